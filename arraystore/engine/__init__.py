@@ -1,0 +1,1 @@
+"""Snapshots and reading them, transactions, and the update buffer."""

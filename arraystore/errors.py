@@ -1,0 +1,56 @@
+"""Every error derives from `Error` and from the built-in that a Python user would catch."""
+
+
+class Error(Exception):
+    """Base class of arraystore's errors."""
+
+
+class CorruptionError(Error, OSError):
+    """Stored bytes are damaged or missing. The message names the file."""
+
+
+class ConflictError(Error, RuntimeError):
+    """Another writer changed what this transaction depends on. Nothing was committed."""
+
+
+class VersionExpiredError(Error, LookupError):
+    """The version was removed by `vacuum`, or its store was replaced."""
+
+
+class StoreNotFoundError(Error, FileNotFoundError):
+    """There is no store at the location."""
+
+
+class NotFoundError(Error, KeyError):
+    """The store has no such array, tag or version."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would put the sentence in quotes
+
+
+class ExistsError(Error, FileExistsError):
+    """The array, tag or location is already taken."""
+
+
+class ReadOnlyError(Error, PermissionError):
+    """The handle cannot write."""
+
+
+class StorageError(Error, OSError):
+    """The file system failed or refused, as on a full disk. `errno` gives the cause."""
+
+
+class BudgetError(Error, MemoryError):
+    """The work does not fit in the memory budget."""
+
+
+class InvalidError(Error, ValueError):
+    """An argument or an input file has a value that cannot be used."""
+
+
+class UnsupportedError(Error, TypeError):
+    """A type, dtype, operation or stored format that this release does not handle."""
+
+
+class HistoryWarning(UserWarning):
+    """Old versions take several times the space of the live data."""

@@ -1,0 +1,1 @@
+"""File access, blocks, versions, the pool and vacuum. Knows nothing of arrays."""

@@ -1,0 +1,56 @@
+"""The two shapes that written data takes: a dense box, or scattered cells."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+
+class Source(Protocol):
+    """Values that can be fetched a part at a time, from several threads. An ndarray is one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, key: tuple[slice, ...], /) -> Any:
+        """Given one step-1 slice per axis, return an ndarray of that shape, in the array's dtype."""
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    """A value for every cell of the box that starts at `lo` and has the shape of `values`."""
+
+    lo: tuple[int, ...]
+    values: Source
+
+    @property
+    def hi(self) -> tuple[int, ...]:
+        return tuple(a + n for a, n in zip(self.lo, self.values.shape, strict=True))
+
+
+@dataclass(frozen=True, slots=True)
+class Cells:
+    """Scattered cells. Where a cell is listed twice, the later value wins."""
+
+    coords: np.ndarray  # (rank, n) int64, C-contiguous
+    values: np.ndarray  # (n,), in the array's dtype
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def nbytes(self) -> int:
+        return self.coords.nbytes + self.values.nbytes
+
+    def take(self, which: np.ndarray) -> "Cells":
+        """The cells at the given positions."""
+        return Cells(self.coords.take(which, axis=1), self.values.take(which))
+
+    @staticmethod
+    def join(parts: "list[Cells]") -> "Cells":
+        if len(parts) == 1:
+            return parts[0]
+        return Cells(np.concatenate([p.coords for p in parts], axis=1), np.concatenate([p.values for p in parts]))
+
+
+Write = Box | Cells

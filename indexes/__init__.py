@@ -1,0 +1,1 @@
+"""Index structures. They do no I/O and know nothing of arraystore."""

@@ -1,0 +1,17 @@
+cmake_minimum_required(VERSION 3.18)
+project(arraystore_kernels LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB SOURCES CONFIGURE_DEPENDS *.cpp)
+nanobind_add_module(_arraystore_kernels NOMINSIZE ${SOURCES})
+# Pages are bytes that the loops view as numbers, so aliasing rules do not hold.
+target_compile_options(_arraystore_kernels PRIVATE -Wall -Wextra -Wno-psabi -fno-strict-aliasing)
+install(TARGETS _arraystore_kernels LIBRARY DESTINATION .)
