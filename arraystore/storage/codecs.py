@@ -1,0 +1,242 @@
+"""Block codecs: a compressor from numcodecs after optional delta and shuffle filters."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import _arraystore_kernels as kernels
+import numpy as np
+
+from arraystore.errors import CorruptionError, InvalidError, UnsupportedError
+from arraystore.storage.files import Bytes
+
+Spec = str | dict[str, Any] | None
+"""A `codec=` option as JSON: "auto", None, or the compressor, its settings and the filters."""
+
+# The allow-list: a name gives its number in a codec id, its numcodecs class and its default settings.
+_COMPRESSORS: dict[str, tuple[int, str, dict[str, Any]]] = {
+    "lz4": (1, "LZ4", {}),
+    "zstd": (2, "Zstd", {"level": 1}),
+    "blosc": (3, "Blosc", {}),
+    "gzip": (4, "GZip", {}),
+}
+_NAMES = {number: name for name, (number, _, _) in _COMPRESSORS.items()}
+_SHUFFLE, _DELTA = 0x10, 0x20
+_DELTA_WIDTHS = (1, 2, 4, 8)
+
+_WORTHWHILE = 0.75  # "auto" compresses only to this share of the size, or less
+_TRIAL_BYTES = 16 << 10
+
+
+@dataclass(frozen=True)
+class Codec:
+    """Delta, then shuffle, then the compressor. The filters work on items of `width` bytes."""
+
+    compressor: str
+    shuffle: bool = False
+    delta: bool = False
+    width: int = 1
+    settings: tuple[tuple[str, Any], ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.compressor not in _COMPRESSORS:
+            raise InvalidError(f"unknown compressor {self.compressor!r}; use {', '.join(_COMPRESSORS)}")
+        if not 1 <= self.width <= 255 or (self.delta and self.width not in _DELTA_WIDTHS):
+            raise InvalidError(
+                f"cannot filter items of {self.width} bytes; shuffle takes 1 to 255 and delta 1, 2, 4 or 8"
+            )
+
+    @property
+    def id(self) -> int:
+        """The number in `Ref.codec`: all that decoding needs."""
+        filters = _SHUFFLE * self.shuffle | _DELTA * self.delta
+        return _COMPRESSORS[self.compressor][0] | filters | (self.width << 8 if filters else 0)
+
+    def encode(self, block: Bytes) -> bytes:
+        data = np.frombuffer(block, np.uint8)
+        if self.delta:
+            data = data.copy()
+            kernels.delta_bytes(data, self.width, False)
+        if self.shuffle:
+            source, data = data, np.empty_like(data)
+            kernels.shuffle_bytes(source, data, self.width, False)
+        elif self.compressor == "blosc" and self.width in _DELTA_WIDTHS and len(data) % self.width == 0:
+            data = data.view(f"u{self.width}")  # Blosc's own shuffle takes its width from the array
+        return bytes(_compressor(self.compressor, self.settings).encode(data))
+
+    def decode(self, stored: Bytes, out: np.ndarray) -> None:
+        """Fill `out`, a uint8 array, exactly."""
+        target = np.empty_like(out) if self.shuffle else out
+        try:
+            _decompress(self.compressor, np.frombuffer(stored, np.uint8), target)
+        except (RuntimeError, ValueError, IndexError, zlib.error) as error:
+            raise CorruptionError(f"its {self.compressor} data cannot be decoded ({error})") from None
+        if self.shuffle:
+            kernels.shuffle_bytes(target, out, self.width, True)
+        if self.delta:
+            kernels.delta_bytes(out, self.width, True)
+
+
+@lru_cache(maxsize=256)
+def codec_of(number: int) -> Codec:
+    """The codec with this id, with default settings."""
+    try:
+        codec = Codec(_NAMES[number & 0xF], bool(number & _SHUFFLE), bool(number & _DELTA), number >> 8 or 1)
+        if codec.id == number:
+            return codec
+    except (KeyError, InvalidError):
+        pass
+    raise CorruptionError(f"its codec {number:#06x} is not one that this release knows")
+
+
+@lru_cache(maxsize=64)
+def _compressor(name: str, settings: tuple[tuple[str, Any], ...]) -> Any:
+    import numcodecs
+
+    _, kind, defaults = _COMPRESSORS[name]
+    return getattr(numcodecs, kind)(**(defaults | dict(settings)))
+
+
+def _decompress(name: str, stored: np.ndarray, out: np.ndarray) -> None:
+    if name == "gzip":  # numcodecs would inflate without a limit
+        inflater = zlib.decompressobj(wbits=31)
+        data = inflater.decompress(stored.data, len(out) + 1)
+        if len(data) != len(out) or not inflater.eof:
+            raise ValueError(f"it does not hold {len(out)} bytes")
+        out[:] = np.frombuffer(data, np.uint8)
+    elif _declared_size(name, stored) == len(out):
+        _compressor(name, ()).decode(stored, out)
+    else:  # numcodecs would leave the end of a larger buffer untouched
+        raise ValueError(f"it does not hold {len(out)} bytes")
+
+
+def _declared_size(name: str, stored: np.ndarray) -> int | None:
+    head = stored[:18].tobytes()
+    if name == "lz4":
+        return int.from_bytes(head[:4], "little")
+    if name == "blosc":
+        whole = len(head) >= 16 and int.from_bytes(head[12:16], "little") == len(stored)
+        return int.from_bytes(head[4:8], "little") if whole else None
+    flags = head[4]  # a Zstandard frame header, RFC 8878 section 3.1.1.1
+    single_segment = flags >> 5 & 1
+    start = 6 - single_segment + (0, 1, 2, 4)[flags & 3]
+    width = (single_segment, 2, 4, 8)[flags >> 6]
+    return int.from_bytes(head[start : start + width], "little") + (256 if width == 2 else 0)
+
+
+def parse_codec(option: object) -> Spec:
+    """Check a `codec=` option and give it the form in which it is stored. A stored form is accepted too."""
+    if isinstance(option, dict):
+        return _checked(option)
+    if isinstance(option, str):
+        option = option.strip().lower()
+        if option in ("auto", "none"):
+            return "auto" if option == "auto" else None
+        option = [name.strip() for name in option.split("+")]
+    elif option is None:
+        return None
+    steps = [_step(step) for step in (option if isinstance(option, list | tuple) else [option])]
+    names = [name for name, _ in steps]
+    filters = names[:-1]
+    if (
+        not names
+        or names[-1] not in _COMPRESSORS
+        or filters not in ([], ["shuffle"], ["delta"], ["delta", "shuffle"])
+    ):
+        raise InvalidError(
+            f"unknown codec {'+'.join(names)!r}; use 'auto', 'none', or one of {', '.join(_COMPRESSORS)}, "
+            "optionally after 'shuffle+', 'delta+' or 'delta+shuffle+'"
+        )
+    widths = {_filter_width(name, settings) for name, settings in steps[:-1] if settings}
+    if len(widths) > 1:
+        raise InvalidError("the Delta and Shuffle filters must have the same item size")
+    return _checked(
+        {
+            "compressor": names[-1],
+            "settings": steps[-1][1],
+            "shuffle": "shuffle" in filters,
+            "delta": "delta" in filters,
+            "width": widths.pop() if widths else None,
+        }
+    )
+
+
+def _step(step: Any) -> tuple[str, dict[str, Any]]:
+    if isinstance(step, str):
+        return step, {}
+    if isinstance(step, type) or not hasattr(step, "get_config"):
+        raise UnsupportedError(f"codec must be a name, None or a numcodecs codec, not {step!r}")
+    settings = dict(step.get_config())
+    return str(settings.pop("id")), settings
+
+
+def _filter_width(name: str, settings: dict[str, Any]) -> int:
+    if name == "shuffle":
+        return int(settings["elementsize"])
+    if np.dtype(settings["astype"]) != np.dtype(settings["dtype"]):
+        raise InvalidError("a Delta filter with astype= can lose values; leave astype out")
+    return np.dtype(settings["dtype"]).itemsize
+
+
+def _checked(spec: dict[str, Any]) -> dict[str, Any]:
+    try:
+        _explicit(spec, 1).encode(bytes(64))
+    except InvalidError:
+        raise
+    except (KeyError, TypeError, ValueError, RuntimeError, OverflowError, zlib.error) as error:
+        raise InvalidError(f"cannot use the codec {spec!r}: {error}") from None
+    return spec
+
+
+def _explicit(spec: dict[str, Any], width: int) -> Codec:
+    if spec["width"] is not None:
+        width = spec["width"]
+    elif spec["delta"]:
+        width = math.gcd(width, 8)
+    settings = tuple(sorted(spec["settings"].items()))
+    return Codec(spec["compressor"], spec["shuffle"], spec["delta"], width, settings)
+
+
+def describe_codec(spec: Spec) -> str:
+    """The name of a stored option, such as "shuffle+lz4"."""
+    if not isinstance(spec, dict):
+        return spec or "none"
+    return "+".join([*(name for name in ("delta", "shuffle") if spec[name]), spec["compressor"]])
+
+
+def choose_codec(spec: Spec, sample: Sequence[Bytes], width: int) -> Codec | None:
+    """The codec for a tile, given a few of its pages and the width of their items."""
+    if spec is None:
+        return None
+    width = width if 1 <= width <= 255 else 1
+    if isinstance(spec, dict):
+        return _explicit(spec, width)
+    pages = [np.frombuffer(page, np.uint8)[:_TRIAL_BYTES] for page in sample]
+    pages = [page for page in pages if len(page)]
+    if not pages:
+        return None
+
+    # Noise is turned away for the price of one small zstd call; LZ4 skips through it almost for free,
+    # and finds the repeated values that a shuffle would hide.
+    shuffle = width > 1
+    lz4, zstd = Codec("lz4"), Codec("zstd", shuffle, width=width)
+    shares = {lz4: _share(lz4, pages)}
+    if shares[lz4] > 0.9 and _share(zstd, [pages[len(pages) // 2]]) > _WORTHWHILE + 0.03:
+        return None
+    others = [zstd, Codec("zstd", shuffle, True, math.gcd(width, 8))]
+    if shuffle:
+        others += [Codec("lz4", True, width=width), Codec("zstd")]
+    shares |= {codec: _share(codec, pages) for codec in others}
+    # LZ4 decodes several times faster, so it wins unless zstd is clearly smaller.
+    return min(
+        (codec for codec, share in shares.items() if share <= _WORTHWHILE),
+        key=lambda codec: shares[codec] * (1 if codec.compressor == "lz4" else 1.15),
+        default=None,
+    )
+
+
+def _share(codec: Codec, pages: list[np.ndarray]) -> float:
+    return sum(min(len(codec.encode(page)), len(page)) for page in pages) / sum(map(len, pages))

@@ -1,0 +1,70 @@
+"""Making a store, and telling one from a folder of other files."""
+
+import re
+import time
+from contextlib import suppress
+
+from arraystore.errors import CorruptionError, ExistsError, StorageError, StoreNotFoundError
+from arraystore.storage.files import Files, SyncGuard, TakenError, new_nonce, write_synced
+from arraystore.storage.segments import list_segments
+from arraystore.storage.versions import Version, encode_version, list_versions, new_id, read_head
+
+_STAGING_NAME = re.compile(r"\.create-[0-9a-f]{16}")
+
+
+def has_versions(files: Files) -> bool:
+    # Twice, because a listing that races with commits and a vacuum can miss every version.
+    return any(read_head(files) is not None or list_versions(files)[0] for _ in range(2))
+
+
+def no_versions(files: Files) -> Exception:
+    """The error for a location without version files."""
+    if list_segments(files) or list_versions(files)[1]:
+        return CorruptionError(
+            f"{files.location}/versions is damaged: the version files are gone; put them back from a backup"
+        )
+    return StoreNotFoundError(f"there is no store at {files.location}")
+
+
+def create_store(files: Files, guard: SyncGuard) -> bool:
+    """Make a store with an empty version 0. False if there is one already, or someone else was faster."""
+    foreign = ExistsError(f"{files.location} exists and is not a store; choose another path")
+    names = files.names("")
+    used = any(name != "segments" and not _STAGING_NAME.fullmatch(name) for name in names)
+    if used or files.names("segments"):
+        if has_versions(files):
+            return False
+        error = no_versions(files)
+        raise error if isinstance(error, CorruptionError) else foreign
+    try:
+        files.make_folder("")
+    except TakenError:
+        raise foreign from None
+
+    first = Version(0, new_id(), new_id(), None, time.time(), "create", {}, {}, None, 0, 0)
+    staging = f".create-{new_nonce():016x}"
+    try:
+        files.make_folder("segments")
+        files.make_folder(staging)
+        write_synced(files, f"{staging}/0", encode_version(first), guard)
+        files.sync_folder(staging)
+        files.rename(staging, "versions")
+    except StorageError:
+        _remove_staging(files, staging)
+        if has_versions(files):
+            return False
+        raise
+    guard.run(files.sync_folder, "")
+    return True
+
+
+def remove_abandoned_creates(files: Files) -> None:
+    """Once the store exists, no other attempt to create it can succeed."""
+    for name in filter(_STAGING_NAME.fullmatch, files.names("")):
+        _remove_staging(files, name)
+
+
+def _remove_staging(files: Files, staging: str) -> None:
+    with suppress(StorageError):
+        files.remove(f"{staging}/0")
+        files.remove(staging)

@@ -1,0 +1,258 @@
+"""`Files` on a local disk. No descriptor is cached, so any number of segments fits under `ulimit -n`."""
+
+import errno
+import fcntl
+import os
+import shutil
+import stat
+import sys
+from contextlib import suppress
+from types import TracebackType
+
+import _arraystore_kernels as kernels
+import numpy as np
+
+from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.storage.files import Bytes, Files, MissingError, NoLocksError, failure
+from arraystore.storage.refs import Refs
+
+Location = str | bytes | os.PathLike[str] | Files
+
+_WRITEBACK_BYTES = 4 << 20
+_NOT_SUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
+
+
+def files_at(location: Location) -> Files:
+    """The files of the store at a path. A `Files` object is passed through."""
+    if isinstance(location, str | bytes | os.PathLike):
+        return LocalFiles(location)
+    if not hasattr(location, "read_ranges"):
+        raise UnsupportedError(f"a store's location must be a path, not {type(location).__name__}")
+    return location
+
+
+class _Doing:
+    """Turns an `OSError` into a `StorageError` that says what failed. A class, being on the commit path."""
+
+    __slots__ = ("_action", "_path")
+
+    def __init__(self, action: str, path: str) -> None:
+        self._action = action
+        self._path = path
+
+    def __enter__(self) -> str:
+        return self._path
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        if isinstance(error, OSError) and error.errno is not None:
+            raise failure(error.errno, self._action, self._path) from None
+
+
+def _sync(fd: int) -> None:
+    if sys.platform == "darwin":
+        try:
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # fsync there stops at the drive's cache
+            return
+        except OSError as error:
+            if error.errno not in (*_NOT_SUPPORTED, errno.ENOTTY):
+                raise
+    os.fsync(fd)
+
+
+def _sync_folder(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        _sync(fd)
+    except OSError as error:
+        if error.errno not in (*_NOT_SUPPORTED, errno.EROFS):  # such mounts have nothing to sync
+            raise
+    finally:
+        os.close(fd)
+
+
+class _Descriptor:
+    _fd = -1
+
+    def close(self, _close=os.close) -> None:  # type: ignore[no-untyped-def]
+        # `os.close` is bound early because `os` may be gone when the interpreter exits.
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            try:  # noqa: SIM105
+                _close(fd)
+            except OSError:
+                pass  # whatever must be durable was synced, and that reported any error
+
+    def __del__(self) -> None:
+        self.close()
+
+
+class _LocalWriter(_Descriptor):
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._size = self._written_back = 0
+        with _Doing("create", path):
+            self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+
+    def write(self, data: Bytes) -> None:
+        rest = data.data if isinstance(data, np.ndarray) else memoryview(data)
+        with _Doing("write", self._path):
+            while rest:
+                written = os.write(self._fd, rest[:_WRITEBACK_BYTES])
+                rest = rest[written:]
+                self._size += written
+                # Whole megabytes only: appending to a page that is on its way to the disk can stall.
+                ready = (self._size >> 20 << 20) - self._written_back
+                if ready >= _WRITEBACK_BYTES:
+                    kernels.start_writeback(self._fd, self._written_back, ready)
+                    self._written_back += ready
+
+    def sync(self) -> None:
+        with _Doing("sync", self._path):
+            _sync(self._fd)
+
+
+class _LocalHandle(_Descriptor):
+    def __init__(self, root: str, path: str) -> None:
+        self._root = root
+        self._path = root + path
+        with _Doing("open", self._path):
+            self._fd = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not hang us
+            self._status = os.fstat(self._fd)
+
+    def read(self) -> bytes:
+        data = b""
+        with _Doing("read", self._path):
+            while len(data) < self._status.st_size:
+                more = os.pread(self._fd, self._status.st_size - len(data), len(data))
+                if not more:
+                    break
+                data += more
+        return data
+
+    def lock(self, *, exclusive: bool) -> bool:
+        try:
+            fcntl.flock(self._fd, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            # NFS answers EBADF to an exclusive lock on a file that is open only for reading.
+            if error.errno in (*_NOT_SUPPORTED, errno.ENOLCK, errno.EBADF):
+                raise NoLocksError(error.errno, f"cannot lock {self._path}: {error.strerror}") from None
+            raise failure(error.errno or errno.EIO, "lock", self._path) from None
+        return True
+
+    def unlock(self) -> None:
+        with _Doing("unlock", self._path):
+            fcntl.flock(self._fd, fcntl.LOCK_UN)
+
+    def is_at(self, path: str) -> bool:
+        # The open descriptor keeps the inode number from being given to another file.
+        try:
+            with _Doing("look at", self._root + path) as full:
+                return os.path.samestat(os.stat(full), self._status)
+        except MissingError:
+            return False
+
+
+class LocalFiles:
+    """The files under a folder. The path is resolved once, so a later `chdir` does not move the store."""
+
+    def __init__(self, path: str | bytes | os.PathLike[str]) -> None:
+        text = os.fsdecode(path)
+        if not text or "\0" in text:
+            raise InvalidError(f"{text!r} is not a path for a store")
+        if "://" in text:
+            raise UnsupportedError(f"{text} is a URL; a store must be a local folder")
+        self.location = os.path.realpath(text)
+        self._root = os.path.join(self.location, "")
+        self._root_bytes = os.fsencode(self._root)
+
+    def __repr__(self) -> str:
+        return f"LocalFiles({self.location!r})"
+
+    def exists(self, path: str) -> bool:
+        try:
+            os.stat(self._root + path if path else self.location)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError as error:  # taking this for "absent" would hide the newest version
+            raise failure(error.errno or errno.EIO, "look at", self._root + path) from None
+        return True
+
+    def size(self, path: str) -> int:
+        with _Doing("look at", self._root + path) as full:
+            return os.stat(full).st_size
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            with _Doing("list", self._root + folder) as full:
+                return os.listdir(full)
+        except MissingError:
+            return []
+
+    def free_bytes(self) -> int:
+        with _Doing("measure the free space of", self.location) as full:
+            return shutil.disk_usage(full).free
+
+    def read(self, path: str) -> bytes:
+        return self.open(path).read()
+
+    def read_ranges(self, path: str, refs: Refs, buffer: np.ndarray, offsets: np.ndarray) -> bool:
+        status = kernels.read_ranges(self._root_bytes + path.encode(), refs, buffer, offsets)
+        if status > 0:
+            raise failure(status, "read", self._root + path)
+        return status == 0
+
+    def advise(self, path: str, refs: Refs) -> None:
+        kernels.advise_ranges(self._root_bytes + path.encode(), refs)
+
+    def open(self, path: str) -> _LocalHandle:
+        return _LocalHandle(self._root, path)
+
+    def create(self, path: str) -> _LocalWriter:
+        return _LocalWriter(self._root + path)
+
+    def note(self, path: str, data: bytes) -> None:
+        # No O_TRUNC and no rename: either makes ext4 flush the file, which would slow every commit.
+        with _Doing("write", self._root + path) as full:
+            fd = os.open(full, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
+            try:
+                if data:
+                    os.write(fd, data)
+            finally:
+                os.close(fd)
+
+    def make_folder(self, folder: str) -> None:
+        with _Doing("make the folder", self._root + folder if folder else self.location) as full:
+            changed = [os.path.dirname(full)]
+            if folder:
+                with suppress(FileExistsError):
+                    os.mkdir(full)
+            else:
+                while not os.path.exists(changed[-1]):
+                    changed.append(os.path.dirname(changed[-1]))
+                os.makedirs(full, exist_ok=True)
+            for parent in changed:
+                with suppress(PermissionError):  # a parent that we may pass through but not open
+                    _sync_folder(parent)
+
+    def sync_folder(self, folder: str) -> None:
+        with _Doing("sync", self._root + folder) as full:
+            _sync_folder(full)
+
+    def link(self, source: str, target: str) -> None:
+        with _Doing("link", self._root + target) as full:
+            os.link(self._root + source, full)
+
+    def rename(self, source: str, target: str) -> None:
+        with _Doing("rename", self._root + source) as full:
+            os.rename(full, self._root + target)
+
+    def remove(self, path: str) -> None:
+        with _Doing("remove", self._root + path) as full, suppress(FileNotFoundError):
+            try:
+                os.unlink(full)
+            except (IsADirectoryError, PermissionError):  # macOS answers EPERM for a folder
+                if not stat.S_ISDIR(os.lstat(full).st_mode):
+                    raise
+                os.rmdir(full)

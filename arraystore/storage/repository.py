@@ -1,0 +1,263 @@
+"""A store's chain of versions. docs/reliability.md gives the rules and why they are safe.
+
+1. Version N + 1 is published by one link, which fails if the name is taken, while N is pinned.
+2. Everything a version names is durable before the link, and the link before the commit returns.
+3. A version that has no `.ok` is made durable before anyone uses it.
+4. Versions expire oldest first, so while N is pinned no later version can go.
+5. After a failed sync this object takes no more writes.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from arraystore.errors import (
+    CorruptionError,
+    ExistsError,
+    InvalidError,
+    NotFoundError,
+    StorageError,
+    VersionExpiredError,
+)
+from arraystore.storage.creation import create_store, has_versions, no_versions
+from arraystore.storage.files import Files, MissingError, SyncGuard, TakenError, size_or_zero, write_synced
+from arraystore.storage.local import Location, files_at
+from arraystore.storage.pins import PATIENCE, Pinned, attempts, busy, hold, locked
+from arraystore.storage.refs import Ref
+from arraystore.storage.sink import Sink
+from arraystore.storage.tags import list_tags, pin_tag, publish_tag, retire_tag, tag_path
+from arraystore.storage.versions import (
+    Version,
+    acknowledge,
+    decode_version,
+    encode_version,
+    list_versions,
+    lost_version,
+    new_id,
+    ok_path,
+    probe_forward,
+    read_head,
+    read_version,
+    temporary_path,
+    version_path,
+)
+
+
+class Repository:
+    """Pins, commits and tags the versions of one store. Holds no file open; safe across threads and forks."""
+
+    def __init__(self, files: Files) -> None:
+        self.files = files
+        self.location = files.location
+        self.guard = SyncGuard(files.location)
+
+    @classmethod
+    def open(cls, location: Location) -> "Repository":
+        files = files_at(location)
+        if not has_versions(files):
+            error = no_versions(files)
+            if not has_versions(files):  # else it was created, and written to, while we looked
+                raise error
+        return cls(files)
+
+    @classmethod
+    def create(cls, location: Location) -> "Repository":
+        """Make an empty store, or open the one that is there."""
+        repo = cls(files_at(location))
+        created = create_store(repo.files, repo.guard)
+        try:
+            newest = repo.newest()
+        except CorruptionError:
+            if repo.files.exists("segments"):
+                raise
+            raise ExistsError(f"{repo.location} exists and is not a store; choose another path") from None
+        if created and newest.version.number == 0:
+            acknowledge(repo.files, 0)
+        return repo
+
+    def newest(self, known: Pinned | None = None) -> Pinned:
+        """Pin the newest version; `known` itself is returned if it still is the newest."""
+        files = self.files
+        number = None
+        if known is not None and known.held and known.tag is None:
+            number = known.version.number
+            last = self._is_last(number)
+            if not known.in_chain():
+                number = None
+            elif last:
+                return known
+        for _ in attempts(PATIENCE):
+            acknowledged: list[int] = []
+            if number is None:
+                number = read_head(files)
+            if number is None:
+                numbers, acknowledged = list_versions(files)
+                if not numbers:
+                    if has_versions(files):
+                        continue
+                    raise no_versions(files)
+                number = numbers[-1]
+            number = probe_forward(files, number)
+            if pinned := self._pin(number):
+                # A version newer than this one was not expired, so if it has an `.ok` it must exist.
+                for later in (number + 1, *acknowledged[-1:]):
+                    if later > number and self._is_lost(later):
+                        raise lost_version(files, later)
+                return pinned
+            number = None
+        raise busy(files, "versions")
+
+    def pin(self, version: int | str) -> Pinned:
+        """Pin the version with this number or tag."""
+        if isinstance(version, str):
+            return pin_tag(self.files, version)
+        for _ in attempts(1):  # a dry run of vacuum locks a version for a moment, and leaves it
+            if pinned := self._pin(version):
+                return pinned
+            if not self.files.exists(version_path(version)):
+                break
+        newest = self.newest().version.number
+        if not 0 <= version <= newest:
+            raise NotFoundError(f"{self.location} has no version {version}; the newest is {newest}")
+        if pinned := self._pin(version):  # it was committed just now
+            return pinned
+        if any(n < version and self.files.exists(version_path(n)) for n in list_versions(self.files)[0][:1]):
+            raise lost_version(self.files, version)
+        raise VersionExpiredError(
+            f"version {version} of {self.location} was removed by vacuum; tag a version to keep it"
+        )
+
+    def sink(self, base: Pinned) -> Sink:
+        """Start a write on `base`, which the sink keeps pinned until it is committed or aborted."""
+        self.guard.check()
+        if base.tag is not None or not base.held:
+            base.check()
+        return Sink(self.files, base, self.guard)
+
+    def commit(
+        self,
+        parent: Pinned,
+        sink: Sink,
+        *,
+        roots: dict[str, Ref],
+        body: dict[str, Any],
+        operation: str,
+        keep: int | None,
+    ) -> Pinned | None:
+        """Publish the version after `parent` and close the sink. None if another writer took the number."""
+        self.guard.check()
+        before = parent.version
+        if sink.base.version.store_id != before.store_id:
+            raise VersionExpiredError(f"{self.location} was replaced during the write; open it again")
+        if sink.maybe_published:
+            raise InvalidError("this write may be committed already; start a new transaction")
+        sink.sync()
+        parent.check()
+        version = Version(
+            number=before.number + 1,
+            id=new_id(),
+            store_id=before.store_id,
+            parent=before.id,
+            time=time.time(),
+            operation=operation,
+            roots=dict(roots),
+            body=body,
+            keep=keep,
+            floor=before.floor,
+            written=before.written + sink.bytes_written,
+        )
+        pinned = self._publish(version, sink)
+        if pinned is not None:
+            self.guard.run(self.files.sync_folder, "versions")
+            acknowledge(self.files, version.number)
+            sink.abort()  # only closes it, now that it is published
+        return pinned
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Take turns with other writers, so that a slow one is not starved. Nothing depends on it."""
+        with ExitStack() as stack:
+            with suppress(StorageError):
+                stack.enter_context(locked(self.files, "versions", exclusive=True, patience=PATIENCE))
+            yield
+
+    def history(self) -> list[Version]:
+        """The versions that vacuum has not removed, oldest first."""
+        newest = self.newest()
+        found = [newest.version]
+        for number in reversed(list_versions(self.files)[0]):
+            if number < newest.version.number:
+                with suppress(MissingError):
+                    found.append(read_version(self.files, version_path(number), number))
+        return found[::-1]
+
+    def tags(self) -> dict[str, int]:
+        found = {}
+        for name in list_tags(self.files):
+            with suppress(MissingError):
+                found[name] = read_version(self.files, tag_path(name), name).number
+        return found
+
+    def tag(self, name: str, pinned: Pinned) -> None:
+        self.guard.check()
+        source, base = pinned.share(), self.newest()
+        if not source.held:
+            raise InvalidError("only a pinned version can be tagged")
+        if source.version.store_id != base.version.store_id:
+            raise VersionExpiredError(f"{self.location} was replaced; open it again")
+        publish_tag(self.files, name, source.version, base.version.number, self.guard)
+
+    def untag(self, name: str) -> None:
+        self.guard.check()
+        retire_tag(self.files, name, self.guard)
+
+    def disk_bytes(self) -> int:
+        return sum(
+            size_or_zero(self.files, f"{folder}/{name}")
+            for folder in ("segments", "versions", "tags", "retired")
+            for name in self.files.names(folder)
+        )
+
+    def _is_last(self, number: int) -> bool:
+        # The `.ok` is checked too, so that a lost version's number is never given out again.
+        return not (self.files.exists(version_path(number + 1)) or self.files.exists(ok_path(number + 1)))
+
+    def _is_lost(self, number: int) -> bool:
+        return self.files.exists(ok_path(number)) and not self.files.exists(version_path(number))
+
+    def _pin(self, number: int) -> Pinned | None:
+        path = version_path(number)
+        handle = hold(self.files, path)
+        if handle is None:
+            return None
+        version = decode_version(handle.read(), f"{self.location}/{path}", number)
+        if not self.files.exists(ok_path(number)):
+            self.guard.run(self.files.sync_folder, "versions" if number else "")
+        return Pinned(version, None, handle)
+
+    def _publish(self, version: Version, sink: Sink) -> Pinned | None:
+        files, path = self.files, version_path(version.number)
+        temporary = temporary_path("versions", version.number - 1)
+        try:
+            write_synced(files, temporary, encode_version(version), self.guard)
+            handle = hold(files, temporary)  # before the link, or vacuum could expire it under us
+            if handle is None:
+                raise busy(files, temporary)
+            sink.maybe_published = True
+            try:
+                files.link(temporary, path)
+            except StorageError as error:
+                # A network file system can report failure for a link that it made. Once the temporary
+                # name is gone no link can still arrive, so what is there now is the answer.
+                files.remove(temporary)
+                winner = read_version(files, path, version.number).id if files.exists(path) else None
+                if winner != version.id:
+                    sink.maybe_published = False
+                    if winner is None and not isinstance(error, TakenError):
+                        raise
+                    return None
+            return Pinned(version, None, handle)
+        finally:
+            with suppress(StorageError):
+                files.remove(temporary)

@@ -1,0 +1,205 @@
+"""Blocks in segments: sealing them for a `Sink`, and reading them back verified and decoded."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import _arraystore_kernels as kernels
+import numpy as np
+
+from arraystore.errors import CorruptionError, InvalidError
+from arraystore.storage.codecs import Codec, codec_of
+from arraystore.storage.counters import count
+from arraystore.storage.files import Files, MissingError
+from arraystore.storage.refs import MAX_BLOCK_BYTES, REF, Ref, Refs, segment_name
+
+SegmentId = tuple[int, int]
+"""A segment's base and nonce."""
+
+_SEGMENT_NAME = re.compile(r"(0|[1-9][0-9]*)-([0-9a-f]{16})")
+_AT_START = np.zeros(1, np.int64)
+
+
+class BlockError(CorruptionError):
+    """Damage in one segment. `file` is its path within the store."""
+
+    file: str
+    reason: str
+
+
+def damaged(files: Files, segment: SegmentId, reason: str) -> BlockError:
+    file = segment_name(*segment)
+    error = BlockError(f"{files.location}/{file} is damaged: {reason}; run verify to see what is affected")
+    error.file, error.reason = file, reason
+    return error
+
+
+@dataclass(frozen=True, eq=False)
+class Sealed:
+    """Blocks as they will be stored, back to back. Offsets in `refs` count from the start of `data`."""
+
+    data: np.ndarray
+    refs: Refs
+
+
+def seal(data: np.ndarray, bounds: np.ndarray, codec: Codec | None) -> Sealed:
+    """Compress and checksum the childless blocks `data[bounds[i]:bounds[i + 1]]`.
+
+    The result may be a view of `data`, which must not change until it has been appended.
+    """
+    bounds = np.ascontiguousarray(bounds, np.int64)
+    if len(data) > MAX_BLOCK_BYTES and (largest := np.diff(bounds).max(initial=0)) > MAX_BLOCK_BYTES:
+        raise InvalidError(f"a block of {largest:,} bytes is over the limit of {MAX_BLOCK_BYTES:,}")
+    refs = np.empty(len(bounds) - 1, REF)
+    if codec is None or not len(refs):
+        kernels.describe_blocks(data, bounds, refs)
+        return Sealed(data[bounds[0] : bounds[-1]], refs)
+
+    sizes = np.diff(bounds)
+    if bounds[0] < 0 or bounds[-1] > len(data) or sizes.min() < 0:
+        raise kernels.Malformed("a block lies outside its buffer")
+    parts = []
+    for start, size in zip(bounds.tolist(), sizes.tolist(), strict=False):
+        block = data[start : start + size]
+        packed = np.frombuffer(codec.encode(block), np.uint8) if size else block
+        parts.append(packed if len(packed) < size else block)
+    stored = np.concatenate(parts)
+    kernels.describe_blocks(stored, np.cumsum([0, *map(len, parts)], dtype=np.int64), refs)
+    refs["size"] = sizes
+    refs["codec"][refs["length"] < sizes] = codec.id
+    return Sealed(stored, refs)
+
+
+def read_blocks(files: Files, refs: Refs, buffer: np.ndarray, offsets: np.ndarray) -> None:
+    """Put block i, verified and decoded, at `buffer[offsets[i]:offsets[i] + size]`."""
+    refs, offsets = np.ascontiguousarray(refs), np.ascontiguousarray(offsets, np.int64)
+    together, plain, stored = kernels.survey_refs(refs)
+    if plain:
+        _read_stored(files, refs, buffer, offsets, together, stored)
+        return
+    packed = (refs["codec"] != 0) | (refs["length"] != refs["size"])
+    if not packed.all():
+        read_blocks(files, refs[~packed], buffer, offsets[~packed])
+        refs, offsets = refs[packed], offsets[packed]
+    if len(refs) != len(offsets) or offsets.min() < 0 or (offsets + refs["size"]).max() > len(buffer):
+        raise kernels.Malformed("a block lies outside its buffer")
+    for part in batches(refs, 1 << 20):  # keeps the compressed copy small, and in the processor's cache
+        _decode(files, refs[part], buffer, offsets[part])
+
+
+def _decode(files: Files, refs: Refs, buffer: np.ndarray, offsets: np.ndarray) -> None:
+    stored = read_sealed(files, refs).data
+    start = 0
+    for (base, nonce, at, length, size, _, _, codec), to in zip(refs.tolist(), offsets.tolist(), strict=True):
+        try:
+            codec_of(codec).decode(stored[start : start + length], buffer[to : to + size])
+        except CorruptionError as error:
+            raise damaged(files, (base, nonce), f"the block at byte {at} is unusable: {error}") from None
+        start += length
+
+
+def read_sealed(files: Files, refs: Refs) -> Sealed:
+    """The blocks verified but still compressed, ready to be appended elsewhere."""
+    refs = np.ascontiguousarray(refs)
+    together, _, stored = kernels.survey_refs(refs)
+    offsets = _back_to_back(files, refs, "length")
+    data = np.empty(stored, np.uint8)
+    _read_stored(files, refs, data, offsets, together, stored)
+    moved = refs.copy()
+    moved["offset"] = offsets
+    return Sealed(data, moved)
+
+
+def read_packed(files: Files, refs: Refs) -> tuple[np.ndarray, np.ndarray]:
+    """A new buffer with the blocks back to back, and the offset of each."""
+    offsets = _back_to_back(files, refs, "size")
+    buffer = np.empty(int(refs["size"].sum()), np.uint8)
+    read_blocks(files, refs, buffer, offsets)
+    return buffer, offsets
+
+
+def read_block(files: Files, ref: Ref) -> bytes:
+    refs = np.frombuffer(ref, REF)
+    size = refs["size"].item()
+    if size > MAX_BLOCK_BYTES:
+        raise _too_large(files, refs)
+    buffer = np.empty(size, np.uint8)
+    read_blocks(files, refs, buffer, _AT_START)
+    return buffer.tobytes()
+
+
+def advise(files: Files, refs: Refs) -> None:
+    """Ask the system to start reading these blocks."""
+    for segment, chosen in by_segment(refs):
+        files.advise(segment_name(*segment), np.ascontiguousarray(refs[chosen]))
+
+
+def _back_to_back(files: Files, refs: Refs, field: str) -> np.ndarray:
+    sizes = refs[field].astype(np.int64)
+    if sizes.max(initial=0) > MAX_BLOCK_BYTES:
+        raise _too_large(files, refs[sizes > MAX_BLOCK_BYTES])
+    return np.cumsum(sizes) - sizes
+
+
+def _too_large(files: Files, refs: Refs) -> BlockError:
+    reason = f"the block at byte {refs['offset'][0]} claims more than {MAX_BLOCK_BYTES:,} bytes"
+    return damaged(files, segment_of(refs), reason)
+
+
+def _read_stored(
+    files: Files, refs: Refs, buffer: np.ndarray, offsets: np.ndarray, together: bool, stored: int
+) -> None:
+    if not len(refs):
+        return
+    if together:
+        _read_segment(files, segment_of(refs), refs, buffer, offsets)
+    else:
+        for segment, chosen in by_segment(refs):
+            _read_segment(files, segment, refs[chosen], buffer, offsets[chosen])
+    count(bytes_read=stored, blocks_read=len(refs))
+
+
+def _read_segment(
+    files: Files, segment: SegmentId, refs: Refs, buffer: np.ndarray, offsets: np.ndarray
+) -> None:
+    try:
+        whole = files.read_ranges(segment_name(*segment), refs, buffer, offsets)
+    except MissingError:
+        raise damaged(files, segment, "the file is missing") from None
+    if not whole:
+        raise damaged(files, segment, "the file is truncated")
+    bad = kernels.first_damaged(refs, buffer, offsets)
+    if bad >= 0:
+        raise damaged(files, segment, f"the block at byte {refs['offset'][bad]} fails its checksum")
+
+
+def segment_of(refs: Refs) -> SegmentId:
+    """The segment of the first block."""
+    return refs.item(0)[:2]
+
+
+def by_segment(refs: Refs) -> Iterator[tuple[SegmentId, np.ndarray]]:
+    """Each segment, with the positions in `refs` of its blocks, in order."""
+    if not len(refs):
+        return
+    order = np.lexsort((refs["nonce"], refs["base"]))
+    bases, nonces = refs["base"][order], refs["nonce"][order]
+    starts = [0, *(np.flatnonzero((bases[1:] != bases[:-1]) | (nonces[1:] != nonces[:-1])) + 1).tolist()]
+    for start, stop in zip(starts, [*starts[1:], len(refs)], strict=True):
+        yield (int(bases[start]), int(nonces[start])), order[start:stop]
+
+
+def batches(refs: Refs, limit: int) -> Iterator[slice]:
+    """Cut `refs` into runs of at most `limit` bytes, or of one block."""
+    ends = np.cumsum(np.maximum(refs["size"], refs["length"]), dtype=np.int64)
+    start = done = 0
+    while start < len(refs):
+        stop = max(start + 1, int(np.searchsorted(ends, done + limit, "right")))
+        yield slice(start, stop)
+        start, done = stop, int(ends[stop - 1])
+
+
+def list_segments(files: Files) -> list[SegmentId]:
+    """The segments on disk. Other files in their folder are not ours, and are left out."""
+    matches = map(_SEGMENT_NAME.fullmatch, files.names("segments"))
+    return sorted((int(match[1]), int(match[2], 16)) for match in matches if match)

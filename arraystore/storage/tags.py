@@ -1,0 +1,112 @@
+"""Tags: named copies of version files.
+
+1. A tag is published by a link, so it appears whole and never moves.
+2. Removing a tag only moves its file to `retired/`, where vacuum still marks it: it may be pinned.
+3. A retired file is deleted only under an exclusive lock on it and on the store's root. Whoever holds
+   a shared lock on the root, and lists `tags/` before `retired/`, therefore misses no tag.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from arraystore.errors import ExistsError, InvalidError, NotFoundError, StorageError
+from arraystore.storage.files import (
+    Files,
+    MissingError,
+    NoLocksError,
+    SyncGuard,
+    TakenError,
+    new_nonce,
+    size_or_zero,
+    write_synced,
+)
+from arraystore.storage.pins import PATIENCE, Pinned, busy, hold, locked
+from arraystore.storage.versions import Version, decode_version, encode_version, temporary_path
+
+_NAME = re.compile(r"(?![0-9]+\Z)[A-Za-z0-9_][A-Za-z0-9_.+=@-]{0,127}")
+_RETIRED_NAME = re.compile(r"[0-9a-f]{16}-(.+)")
+
+
+def tag_path(name: str) -> str:
+    return f"tags/{name}"
+
+
+def list_tags(files: Files) -> list[str]:
+    return sorted(filter(_NAME.fullmatch, files.names("tags")))
+
+
+def list_retired(files: Files) -> list[tuple[str, str]]:
+    """The path and former name of each removed tag that vacuum has not deleted yet."""
+    matches = map(_RETIRED_NAME.fullmatch, sorted(files.names("retired")))
+    return [(f"retired/{match[0]}", match[1]) for match in matches if match]
+
+
+def pin_tag(files: Files, name: str) -> Pinned:
+    # The listing decides, because some file systems would open "V1" for "v1".
+    handle = hold(files, tag_path(name)) if name in list_tags(files) else None
+    if handle is None:
+        raise _no_such_tag(files, name)
+    return Pinned(decode_version(handle.read(), f"{files.location}/{tag_path(name)}", name), name, handle)
+
+
+def publish_tag(files: Files, name: str, version: Version, base: int, guard: SyncGuard) -> None:
+    """The caller pins `version`, and version `base` to protect the temporary file."""
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise InvalidError(
+            f"{name!r} cannot name a tag: use up to 128 letters, digits and _.+=@-, "
+            "starting with a letter, digit or _, and not digits alone"
+        )
+    files.make_folder("tags")
+    temporary = temporary_path("tags", base)
+    try:
+        write_synced(files, temporary, encode_version(version, name), guard)
+        files.link(temporary, tag_path(name))
+    except TakenError:
+        raise ExistsError(f"{files.location} already has a tag {name!r}; untag it first") from None
+    finally:
+        with suppress(StorageError):
+            files.remove(temporary)
+    guard.run(files.sync_folder, "tags")
+
+
+def retire_tag(files: Files, name: str, guard: SyncGuard) -> None:
+    if name not in list_tags(files):
+        raise _no_such_tag(files, name)
+    files.make_folder("retired")
+    try:
+        files.rename(tag_path(name), f"retired/{new_nonce():016x}-{name}")
+    except MissingError:
+        raise _no_such_tag(files, name) from None
+    guard.run(files.sync_folder, "tags")
+
+
+def delete_retired(files: Files, *, dry_run: bool) -> dict[str, int]:
+    """Delete the retired tags that nobody pins, and give the size of each by path."""
+    deleted: dict[str, int] = {}
+    if not list_retired(files):
+        return deleted
+    with locked(files, "", exclusive=True) as alone:
+        for path, _ in list_retired(files) if alone else []:
+            with locked(files, path, exclusive=True) as unpinned:
+                if unpinned:
+                    deleted[path] = size_or_zero(files, path)
+                    if not dry_run:
+                        files.remove(path)
+    return deleted
+
+
+@contextmanager
+def keeping_tags(files: Files) -> Iterator[None]:
+    """Keep the blocks of every tag, even of one that is removed meanwhile."""
+    with ExitStack() as stack:
+        with suppress(NoLocksError):
+            if not stack.enter_context(locked(files, "", exclusive=False, patience=PATIENCE)):
+                raise busy(files, "")
+        yield
+
+
+def _no_such_tag(files: Files, name: str) -> NotFoundError:
+    names = list_tags(files)
+    known = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    return NotFoundError(f"{files.location} has no tag {name!r}" + (f"; it has {known}" if names else ""))

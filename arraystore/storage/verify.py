@@ -1,0 +1,162 @@
+"""Reading everything that a store's versions and tags name, and listing all that is damaged."""
+
+import errno
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+
+from arraystore.errors import CorruptionError, StorageError
+from arraystore.storage.creation import no_versions
+from arraystore.storage.files import Files, MissingError, size_or_zero
+from arraystore.storage.pins import hold_oldest
+from arraystore.storage.refs import Ref, Refs, as_refs, segment_name
+from arraystore.storage.repository import Repository
+from arraystore.storage.segments import BlockError, batches, list_segments, read_packed, segment_of
+from arraystore.storage.tags import keeping_tags, list_tags, tag_path
+from arraystore.storage.versions import Version, list_versions, read_version, version_path
+from arraystore.storage.walk import BATCH_BYTES, MAX_DEPTH, Walker, attempt, read_children
+
+
+@dataclass(frozen=True)
+class Damage:
+    """A damaged block, or with `ref` None a damaged version or tag file, and what depends on it."""
+
+    file: str  # within the store
+    reason: str
+    ref: Ref | None = None
+    versions: tuple[int, ...] = ()
+    tags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Findings:
+    """How much was checked, and what was wrong."""
+
+    versions: int
+    tags: int
+    blocks: int
+    bytes: int
+    damage: list[Damage]
+
+
+Roots = dict[int | str, list[Ref]]  # by version number or tag
+
+
+def find_damage(repo: Repository, progress: Callable[[int, int], None] | None = None) -> Findings:
+    """Read each block of each version and tag once, from disk. `progress` is given bytes done and in all."""
+    files = repo.files
+    oldest = hold_oldest(files)
+    if oldest is None:
+        raise no_versions(files)
+    with closing(oldest[1]), keeping_tags(files):
+        roots, damage = _read_roots(files, oldest[0])
+        blocks, stored, reasons = _read_blocks(files, roots, progress)
+        damage += _attribute(files, roots, reasons)
+    tags = sum(isinstance(name, str) for name in roots)
+    return Findings(len(roots) - tags, tags, blocks, stored, damage)
+
+
+def _read_roots(files: Files, oldest: int) -> tuple[Roots, list[Damage]]:
+    roots: Roots = {}
+    damage = []
+
+    def read(path: str, name: int | str) -> Version | None:
+        try:
+            version = read_version(files, path, name)
+        except (CorruptionError, StorageError) as error:
+            if not (isinstance(name, str) and isinstance(error, MissingError)):  # else it was untagged
+                report(path, name, _reason(error))
+            return None
+        roots[name] = list(version.roots.values())
+        return version
+
+    def report(path: str, name: int | str, reason: str) -> None:
+        users = ((), (name,)) if isinstance(name, str) else ((name,), ())
+        damage.append(Damage(path, reason, None, *users))
+
+    listed, acknowledged = list_versions(files)
+    numbers = sorted({number for number in (*listed, *acknowledged) if number >= oldest})
+    # The first of each gap is tried too. A listing can miss a version that is being committed.
+    numbers = sorted({*numbers, *(number + 1 for number in numbers[:-1])})
+    before = store_id = None
+    for number in numbers:
+        version = read(version_path(number), number)
+        if version and before and before.number == number - 1 and version.parent != before.id:
+            report(version_path(number), number, f"it does not follow from version {before.number}")
+        before = version
+        store_id = version.store_id if version else store_id
+    for name in list_tags(files):
+        version = read(tag_path(name), name)
+        if version and store_id and version.store_id != store_id:
+            report(tag_path(name), name, "it belongs to another store")
+    return roots, damage
+
+
+def _read_blocks(
+    files: Files, roots: Roots, progress: Callable[[int, int], None] | None
+) -> tuple[int, int, dict[Ref, str]]:
+    reasons: dict[Ref, str] = {}
+
+    def on_damage(refs: Refs, error: CorruptionError | StorageError) -> None:
+        reasons[refs.tobytes()] = _reason(error)
+
+    # Dead blocks make this an overestimate; the exact figure would take a second walk.
+    total = sum(size_or_zero(files, segment_name(*s)) for s in list_segments(files)) if progress else 0
+    blocks = stored = 0
+    for refs in Walker(files, on_damage).walk(root for some in roots.values() for root in some):
+        blocks += len(refs)
+        stored += int(refs["length"][refs["children"] > 0].sum())  # the walker reads these
+        leaves = refs[refs["children"] == 0]
+        for part in batches(leaves, BATCH_BYTES):
+            attempt(leaves[part], lambda some: read_packed(files, some)[1], on_damage)
+            stored += int(leaves["length"][part].sum())
+            if progress is not None:
+                progress(min(stored, total), total)
+    if progress is not None:
+        progress(total, total)
+    return blocks, stored, reasons
+
+
+def _attribute(files: Files, roots: Roots, reasons: dict[Ref, str]) -> list[Damage]:
+    """Find the versions and tags that reach each damaged block. This reads the parents again."""
+    if not reasons:
+        return []
+    below: dict[Ref, frozenset[Ref]] = {}
+
+    def reach(ref: Ref, depth: int) -> frozenset[Ref]:
+        if ref in reasons:
+            return frozenset([ref])
+        if ref not in below:
+            parent = as_refs(ref)
+            if not parent["children"][0] or depth > MAX_DEPTH:
+                return frozenset()
+            children = attempt(parent, lambda some: read_children(files, some), lambda *_: None)
+            below[ref] = frozenset().union(*(reach(c.tobytes(), depth + 1) for cs in children for c in cs))
+        return below[ref]
+
+    users: dict[Ref, list[int | str]] = {ref: [] for ref in reasons}
+    for name, refs in roots.items():
+        for ref in frozenset().union(*(reach(root, 0) for root in refs)):
+            users[ref].append(name)
+    return [
+        Damage(
+            segment_name(*segment_of(as_refs(ref))),
+            reasons[ref],
+            ref,
+            tuple(name for name in names if isinstance(name, int)),
+            tuple(name for name in names if isinstance(name, str)),
+        )
+        for ref, names in users.items()
+    ]
+
+
+def _reason(error: CorruptionError | StorageError) -> str:
+    if isinstance(error, BlockError):
+        return error.reason
+    if isinstance(error, CorruptionError):
+        return str(error).rpartition(" is damaged: ")[2]
+    if isinstance(error, MissingError):
+        return "the file is missing"
+    if error.errno in (errno.EIO, errno.EISDIR):
+        return f"it cannot be read ({errno.errorcode[error.errno]})"
+    raise error  # no permission, no descriptors left: that says nothing about the store

@@ -1,0 +1,156 @@
+"""Version files: their bytes, their names, and finding the newest."""
+
+import json
+import re
+import struct
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import _arraystore_kernels as kernels
+
+from arraystore.errors import CorruptionError, StorageError, UnsupportedError
+from arraystore.storage.files import Files, MissingError, new_nonce
+from arraystore.storage.refs import REF, Ref
+
+FORMAT = 1
+HEAD = "versions/HEAD"
+
+_MAGIC = b"ARRSTORE"
+_U32 = struct.Struct("<I")
+_VERSION_NAME = re.compile(r"(0|[1-9][0-9]{0,18})(\.ok)?")
+_TEMPORARY_NAME = re.compile(r"\.tmp-([0-9]+)-[0-9a-f]{16}")
+_FIELDS: dict[str, Any] = {
+    "number": int,
+    "id": str,
+    "store_id": str,
+    "parent": str | None,
+    "time": float | int,
+    "operation": str,
+    "roots": dict,
+    "body": dict,
+    "keep": int | None,
+    "floor": int,
+    "written": int,
+}
+
+
+@dataclass(frozen=True)
+class Version:
+    """One commit. `body` belongs to the rooms above; every block they need hangs from `roots`."""
+
+    number: int
+    id: str
+    store_id: str
+    parent: str | None
+    time: float
+    operation: str
+    roots: dict[str, Ref]
+    body: dict[str, Any]
+    keep: int | None
+    floor: int
+    written: int  # bytes that this commit and all before it put in segments
+
+
+def new_id() -> str:
+    return f"{new_nonce():016x}{new_nonce():016x}"
+
+
+def version_path(number: int) -> str:
+    return f"versions/{number}"
+
+
+def ok_path(number: int) -> str:
+    return f"versions/{number}.ok"
+
+
+def temporary_path(folder: str, base: int) -> str:
+    """A name for an unpublished file, which vacuum leaves alone while version `base` is pinned."""
+    return f"{folder}/.tmp-{base}-{new_nonce():016x}"
+
+
+def temporary_base(name: str) -> int | None:
+    match = _TEMPORARY_NAME.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def encode_version(version: Version, tag: str | None = None) -> bytes:
+    fields = {name: getattr(version, name) for name in _FIELDS}
+    fields |= {"roots": {name: ref.hex() for name, ref in version.roots.items()}, "tag": tag}
+    covered = _U32.pack(FORMAT) + json.dumps(fields, separators=(",", ":")).encode()
+    return _MAGIC + _U32.pack(kernels.crc32c(covered)) + covered
+
+
+def decode_version(data: bytes, file: str, expected: int | str) -> Version:
+    """Parse the bytes of `file`, which should be the version of this number or the tag of this name."""
+    if len(data) < 16 or data[:8] != _MAGIC or data[8:12] != _U32.pack(kernels.crc32c(data[12:])):
+        raise CorruptionError(f"{file} is damaged: it fails its checksum")
+    (stored_format,) = _U32.unpack_from(data, 12)
+    if stored_format != FORMAT:
+        raise UnsupportedError(
+            f"{file} has format {stored_format} and this release reads format {FORMAT}; upgrade arraystore"
+        )
+    try:
+        fields = json.loads(data[16:])
+        for name, kind in _FIELDS.items():
+            if not isinstance(fields[name], kind):
+                raise ValueError(f"bad {name}")
+        fields["roots"] = {name: bytes.fromhex(text) for name, text in fields["roots"].items()}
+        if any(len(ref) != REF.itemsize for ref in fields["roots"].values()):
+            raise ValueError("bad roots")
+        found = fields["number"] if fields["tag"] is None else fields["tag"]
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise CorruptionError(f"{file} is damaged: it is not a version ({error})") from None
+    if found != expected:
+        kind = "tag" if isinstance(found, str) else "version"
+        raise CorruptionError(f"{file} is damaged: it holds {kind} {found!r}")
+    return Version(**{name: fields[name] for name in _FIELDS})
+
+
+def read_version(files: Files, path: str, expected: int | str) -> Version:
+    return decode_version(files.read(path), f"{files.location}/{path}", expected)
+
+
+def list_versions(files: Files) -> tuple[list[int], list[int]]:
+    """The numbers that have a version file, and those that have an `.ok`; both sorted."""
+    matches = [match for match in map(_VERSION_NAME.fullmatch, files.names("versions")) if match]
+    return (
+        sorted(int(match[1]) for match in matches if not match[2]),
+        sorted(int(match[1]) for match in matches if match[2]),
+    )
+
+
+def read_head(files: Files) -> int | None:
+    """The number in HEAD, if that version exists."""
+    try:
+        number = int(files.read(HEAD)[:20])
+    except (MissingError, ValueError):
+        return None
+    return number if files.exists(version_path(number)) else None
+
+
+def acknowledge(files: Files, number: int) -> None:
+    """Record that a version is durable. Both files only save work, so failing to write them is no error."""
+    with suppress(StorageError):
+        files.note(ok_path(number), b"")
+    with suppress(StorageError):
+        files.note(HEAD, b"%020d\n" % number)
+
+
+def probe_forward(files: Files, number: int) -> int:
+    """The last of the run of versions that `number` is in, in logarithmic time."""
+    step = 1
+    while files.exists(version_path(number + step)):
+        number += step
+        step *= 2
+    while step > 1:
+        step //= 2
+        if files.exists(version_path(number + step)):
+            number += step
+    return number
+
+
+def lost_version(files: Files, number: int) -> CorruptionError:
+    return CorruptionError(
+        f"{files.location}/{version_path(number)} was committed but is missing; put it back from a backup"
+    )
