@@ -1,0 +1,118 @@
+"""NumPy's `.npz` files: zip archives of `.npy` members, compressed or not.
+
+Invariants of a member's stream:
+1. A member must end with its last cell, and `zipfile` checks the CRC on reaching the end. So whoever has
+   read every cell has had the CRC checked.
+2. Reads that move forward come straight from the archive. The first that moves back (Fortran order, or
+   tiles that are not whole rows) unpacks the member to a nameless file, which serves all later reads.
+"""
+
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+from arraystore.errors import Error, InvalidError, UnsupportedError
+from arraystore.formats.npy import open_npy
+from arraystore.formats.raw import pread_into
+from arraystore.formats.registry import Member, pick_members
+
+_STEP_BYTES = 256 << 10
+_ENCRYPTED = 0x1
+
+
+@contextmanager
+def read(source: Path, members: Sequence[str] | None, scratch: Path) -> Iterator[list[Member]]:
+    with ExitStack() as files:
+        with _reporting_damage(f"{source} is not an .npz file, or is truncated"):
+            archive = files.enter_context(zipfile.ZipFile(source))
+        entries = {e.filename.removesuffix(".npy"): e for e in archive.infolist() if not e.is_dir()}
+        if _is_scipy_sparse(entries):
+            raise UnsupportedError(
+                f"{source} is a SciPy sparse matrix, and only dense arrays can be imported; "
+                "save its toarray() with numpy.save"
+            )
+        names = pick_members(source, entries, members)
+        opened = []
+        for name in names:
+            try:
+                opened.append(_open_member(archive, name, entries[name], scratch, files))
+            except Error as error:
+                if len(names) == 1:
+                    raise
+                raise type(error)(f"{error}. Pick the other arrays with members= (--member)") from None
+        yield opened
+
+
+def _is_scipy_sparse(names: Collection[str]) -> bool:
+    has_index = any(name in names for name in ("indptr", "row", "coords", "offsets"))
+    return has_index and all(name in names for name in ("format", "shape", "data"))
+
+
+def _open_member(
+    archive: zipfile.ZipFile, name: str, entry: zipfile.ZipInfo, scratch: Path, files: ExitStack
+) -> Member:
+    label = f"{name!r} in {archive.filename}"
+    if entry.flag_bits & _ENCRYPTED:
+        raise UnsupportedError(f"{label} is encrypted; unpack it first")
+    # zipfile puts no bound on what the other methods expand at once.
+    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise UnsupportedError(f"{label} is compressed by a method that NumPy does not use; unpack it first")
+    if entry.header_offset < 0:
+        raise InvalidError(f"{label} is damaged: the directory places it before the start of the file")
+    with _reporting_damage(f"{label} is damaged"):
+        stream = _MemberStream(files.enter_context(archive.open(entry)), label, scratch, files)
+    data = open_npy(stream.read_into, entry.file_size, label, sequential=True)
+    return Member(name, data, data.nbytes)
+
+
+@contextmanager
+def _reporting_damage(message: str) -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError) as error:
+        raise InvalidError(f"{message}: {str(error) or 'its data ends early'}") from None
+
+
+class _MemberStream:
+    """Reads at any offset of one member, for one thread at a time."""
+
+    def __init__(self, stream: IO[bytes], label: str, scratch: Path, files: ExitStack) -> None:
+        self._stream = stream
+        self._label = label
+        self._scratch = scratch
+        self._files = files
+        self._position = 0
+        self._unpacked: IO[bytes] | None = None
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        with _reporting_damage(f"{self._label} is damaged"):
+            if self._unpacked is None and offset < self._position:
+                self._unpacked = self._unpack()
+            if self._unpacked is not None:
+                pread_into(self._unpacked.fileno(), self._label, offset, buffer)
+                return
+            while self._position < offset:  # not seek(), which may skip the CRC
+                self._next(offset - self._position)
+            while buffer:
+                chunk = self._next(len(buffer))
+                buffer[: len(chunk)] = chunk
+                buffer = buffer[len(chunk) :]
+
+    def _next(self, limit: int) -> bytes:
+        chunk = self._stream.read(min(limit, _STEP_BYTES))
+        if not chunk:
+            raise EOFError
+        self._position += len(chunk)
+        return chunk
+
+    def _unpack(self) -> IO[bytes]:
+        file = self._files.enter_context(tempfile.TemporaryFile(dir=self._scratch))  # noqa: SIM115
+        self._stream.seek(0)
+        shutil.copyfileobj(self._stream, file, _STEP_BYTES)
+        file.flush()
+        return file
