@@ -1,0 +1,6 @@
+"""`python -m arraystore`."""
+
+from arraystore.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="arraystore")

@@ -1,0 +1,49 @@
+"""The `arraystore` command."""
+
+import warnings
+from typing import Any
+
+import click
+
+from arraystore.cli import inspection, maintenance, transfer
+from arraystore.cli.options import resource_options
+from arraystore.cli.text import printable
+from arraystore.errors import Error
+
+__all__ = ["main"]
+
+
+class _Commands(click.Group):
+    """Reports what a user can mend as a sentence. Any other exception is a bug, and keeps its traceback."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            try:
+                return super().invoke(ctx)
+            except BrokenPipeError:
+                raise  # click ends quietly, as `| head` expects
+            except (Error, OSError) as error:
+                raise click.ClickException(_explain(error)) from error
+
+
+def _explain(error: Exception) -> str:
+    message = str(error)
+    if isinstance(error, OSError) and error.strerror:
+        message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return "\n".join(map(printable, message.split("\n")))
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    click.echo(f"Warning: {printable(str(message))}", err=True)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[*transfer.COMMANDS, *inspection.COMMANDS, *maintenance.COMMANDS],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="arraystore", message="arraystore %(version)s")
+@resource_options
+def main() -> None:
+    """Import, inspect and maintain stores of arrays."""

@@ -1,0 +1,91 @@
+"""The commands that describe a store: `info`, `stats` and `history`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import click
+import numpy as np
+
+from arraystore.array import Array
+from arraystore.cli.options import common_options, name_option, store_argument, version_option
+from arraystore.cli.output import show
+from arraystore.store import Store
+
+
+@dataclass(frozen=True)
+class ArrayInfo:
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    raw_bytes: int
+    layout: str
+    tile: tuple[int, ...]
+    order: Any
+    encoding: Any
+    codec: Any
+    fill_value: Any
+    attrs: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class StoreInfo:
+    path: str
+    version: int
+    tags: Mapping[str, int]
+    attrs: Mapping[str, Any]
+    arrays: list[ArrayInfo]
+
+
+def _describe(x: Array) -> ArrayInfo:
+    return ArrayInfo(
+        name=x.name,
+        shape=x.shape,
+        dtype=x.dtype,
+        raw_bytes=x.nbytes,
+        layout=x.layout,
+        tile=x.tile,
+        order=x.order,
+        encoding=x.encoding,
+        codec=x.codec,
+        fill_value=x.fill_value,
+        attrs=dict(x.attrs),
+    )
+
+
+@click.command()
+@store_argument
+@name_option
+@version_option
+@common_options
+def info(path: str, name: str | None, version: int | str | None, as_json: bool) -> None:
+    """Show a store's arrays, their settings and attributes."""
+    with Store(path, version=version) as store:
+        arrays = [_describe(store[each]) for each in (store if name is None else [name])]
+        show(StoreInfo(str(store.path), store.version, store.tags, dict(store.attrs), arrays), as_json)
+
+
+@click.command()
+@store_argument
+@name_option
+@version_option
+@common_options
+def stats(path: str, name: str | None, version: int | str | None, as_json: bool) -> None:
+    """Show sizes, compression and structure."""
+    with Store(path, version=version) as store:
+        result = store.stats()
+        show(result if name is None else replace(result, arrays=[store[name].stats()]), as_json)
+
+
+@click.command()
+@store_argument
+@click.option("--last", type=click.IntRange(min=1), metavar="N", help="Show only the newest N versions.")
+@common_options
+def history(path: str, last: int | None, as_json: bool) -> None:
+    """List the versions, oldest first."""
+    with Store(path) as store:
+        versions = store.history()
+    show(versions if last is None else versions[-last:], as_json)
+
+
+COMMANDS = [info, stats, history]

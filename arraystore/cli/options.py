@@ -1,0 +1,74 @@
+"""Arguments and options that several commands share, and the parsing of their values."""
+
+import re
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import click
+
+import arraystore
+from arraystore.errors import Error
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def parse_age(text: str) -> timedelta:
+    match = re.fullmatch(r"(\d{1,8}(?:\.\d+)?) *([smhdw])", text.strip())
+    if match is None:
+        raise ValueError(f"{text!r} is not an age; give a number and s, m, h, d or w, as in 7d")
+    return timedelta(**{_UNITS[match[2]]: float(match[1])})
+
+
+def parse_tile(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"\d+( *[,x] *\d+)*", text.strip()):
+        raise ValueError(f"{text!r} is not a tile shape; give a length for each axis, as in 4096,256")
+    return tuple(map(int, re.findall(r"\d+", text)))
+
+
+def parse_version(text: str) -> int | str:
+    """A version number, or else a tag."""
+    return int(text) if text.isascii() and text.isdigit() else text
+
+
+def _configure(context: click.Context, option: click.Parameter, value: Any) -> None:
+    if value is not None:
+        try:
+            arraystore.configure(**{str(option.name): value})
+        except Error as error:
+            raise click.BadParameter(str(error)) from error
+
+
+def resource_options(command: F) -> F:
+    """`--memory` and `--threads`, which take effect as they are parsed."""
+    memory = click.option(
+        "--memory",
+        metavar="SIZE",
+        callback=_configure,
+        expose_value=False,
+        help="Memory budget, as in 512MB.",
+    )
+    threads = click.option(
+        "--threads",
+        type=click.IntRange(min=1),
+        metavar="N",
+        callback=_configure,
+        expose_value=False,
+        help="Number of worker threads.",
+    )
+    return memory(threads(command))
+
+
+def common_options(command: F) -> F:
+    """What every command takes. The command receives `as_json`."""
+    as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+    return as_json(resource_options(command))
+
+
+store_argument = click.argument("path", metavar="STORE", type=click.Path(readable=False))
+version_option = click.option(
+    "--version", type=parse_version, metavar="N|TAG", help="Look at this version instead of the newest."
+)
+name_option = click.option("--name", metavar="NAME", help="Show only this array.")

@@ -1,0 +1,76 @@
+"""Values as JSON, and as text that is safe to send to a terminal."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+
+from arraystore.storage.limits import format_bytes
+
+
+def printable(text: str) -> str:
+    """Spell out control and invisible characters, so that stored text cannot drive the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def field_values(record: Any) -> dict[str, Any]:
+    """A dataclass's fields by name. Unlike `asdict`, this neither copies nor descends."""
+    return {field.name: getattr(record, field.name) for field in fields(record)}
+
+
+def to_json(value: Any) -> Any:
+    """Plain data that is strict JSON. What JSON has no type for (NaN, dtypes, times) becomes a string."""
+    if is_dataclass(value):
+        value = field_values(value)
+    if isinstance(value, Mapping):
+        return {str(key): to_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_json(item) for item in value]
+    if isinstance(value, np.generic) and value.dtype.kind not in "mM":
+        value = value.item()
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if value is None or isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return str(value)
+
+
+def format_field(name: str, value: Any) -> str:
+    """One cell of a table. The field's name says what its numbers mean."""
+    return printable(_format(name, value))
+
+
+def _format(name: str, value: Any) -> str:
+    words = name.split("_")
+    if name in ("shape", "tile") and isinstance(value, tuple):
+        return " x ".join(f"{length:,}" for length in value) or "()"
+    if value is None or (isinstance(value, Mapping | list | tuple) and not value):
+        return "-"
+    if name == "attrs":
+        return json.dumps(to_json(value), ensure_ascii=False)
+    if name == "fill_value":
+        return str(value)
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key}: {_format(_unit(name, key), item)}" for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return ", ".join(_format(name, item) for item in value)
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, datetime):
+        return value.astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
+    if isinstance(value, int | np.integer):
+        if "bytes" in words:
+            return format_bytes(int(value))
+        return str(value) if "version" in words else f"{value:,}"
+    if isinstance(value, float):
+        return f"{value:,.2f}x" if "ratio" in words else f"{value:.4g}"
+    return str(value)
+
+
+def _unit(field: str, key: Any) -> str:
+    """The name that says what a mapping's value means. Tags are named by users, and map to versions."""
+    return "version" if field == "tags" else str(key)
