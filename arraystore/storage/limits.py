@@ -1,0 +1,85 @@
+"""How much memory and how many threads this process may use."""
+
+import os
+import re
+import resource
+import sys
+from pathlib import Path
+
+from arraystore.errors import InvalidError
+
+MIN_MEMORY = 1 << 20
+
+_UNITS = {"": 1, "b": 1}
+for _power, _letter in enumerate("kmgt", 1):
+    _UNITS |= {_letter: 1000**_power, f"{_letter}b": 1000**_power, f"{_letter}ib": 1024**_power}
+
+
+def parse_bytes(size: int | float | str) -> int:
+    """Bytes in a number, or in text such as "64MB" (10^6 bytes each) or "2 GiB" (2^30)."""
+    match = re.fullmatch(r"\s*(\d+(?:\.\d*)?(?:e\+?\d\d?)?)\s*([a-z]*)\s*", str(size).lower())
+    if not match or match[2] not in _UNITS:
+        raise InvalidError(f"{size!r} is not a size; give bytes, or text such as '512MB' or '2GiB'")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if size < 1000 or unit == "TB":
+            break
+        size /= 1000
+    return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+
+
+def checked_memory(size: int | float | str) -> int:
+    memory = parse_bytes(size)
+    if memory < MIN_MEMORY:
+        raise InvalidError(f"a memory budget of {size!r} is too small; the least is 1MiB")
+    return memory
+
+
+def checked_threads(threads: int | str) -> int:
+    if not str(threads).strip().isdecimal() or int(threads) < 1:
+        raise InvalidError(f"threads must be a positive whole number, not {threads!r}")
+    return int(threads)
+
+
+def default_memory() -> int:
+    """A quarter of what the process may use, divided among local ranks and loader workers."""
+    if setting := os.environ.get("ARRAYSTORE_MEMORY"):
+        return checked_memory(setting)
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_container_limits()]
+    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if address_space != resource.RLIM_INFINITY:
+        limits.append(address_space)
+    return max(min(limits) // 4 // _sharers(), MIN_MEMORY)
+
+
+def default_threads() -> int:
+    if setting := os.environ.get("ARRAYSTORE_THREADS"):
+        return checked_threads(setting)
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(cores // _sharers(), 1)
+
+
+def _sharers() -> int:
+    """Processes of the same training job on this machine."""
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    data = sys.modules.get("torch.utils.data")
+    worker = data.get_worker_info() if data else None
+    return ranks * (worker.num_workers if worker else 1)
+
+
+def _container_limits(groups: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> list[int]:
+    """The memory limits of this process's control group (v1 or v2) and of those above it."""
+    files = []
+    for line in groups.read_text().splitlines() if groups.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            if not controllers:
+                files.append(root / folder / "memory.max")
+            elif "memory" in controllers.split(","):
+                files.append(root / "memory" / folder / "memory.limit_in_bytes")
+    texts = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
+    return [int(text) for text in texts if text.isdecimal()]

@@ -1,0 +1,221 @@
+"""The LRU buffer pool: decoded blocks in one arena, with their bookkeeping in NumPy arrays.
+
+Invariants:
+1. A block is known by (nonce, offset, checksum), never by path, so no entry can be stale.
+2. A slot is FREE, LOADING (claimed and pinned by the one thread that fills it) or READY.
+   Nobody waits for a LOADING slot: a second reader takes a private copy.
+3. A pinned slot is never evicted or moved, so its bytes may be read without the lock.
+4. Arena space and slots are reused only after `_survey`, which also rebuilds the hash table.
+   The table therefore needs no deletion. Evicting in rounds pays for the survey.
+5. Pool state changes only under `lock`.
+"""
+
+import mmap
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import _arraystore_kernels as kernels
+import numpy as np
+
+from arraystore.storage import counters
+from arraystore.storage.refs import Refs
+
+# Mirrors Slot in kernels/pool.hpp.
+SLOT = np.dtype(
+    [
+        ("nonce", "<u8"),
+        ("offset", "<u8"),
+        ("start", "<i8"),
+        ("used", "<i8"),
+        ("checksum", "<u4"),
+        ("room", "<u4"),
+        ("pins", "<i4"),
+        ("state", "<u2"),
+        ("swept", "<u2"),
+    ]
+)
+FREE, LOADING, READY = 0, 1, 2
+ABSENT = -1
+_ROUND = 16  # an eviction round frees at least 1/_ROUND of the pool
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+
+
+@dataclass(slots=True)
+class Sweep:
+    """One pass over more data than the pool holds.
+
+    It may only displace blocks that have gone unused since `horizon`, when the previous pass over the
+    same data began. So a stable part stays resident and the rest streams past.
+    """
+
+    horizon: int
+    full: bool = False
+
+
+class Pool:
+    def __init__(self, arena_bytes: int, parsed_bytes: int) -> None:
+        self.lock = threading.RLock()  # re-entrant, as collecting a Reservation may call set_capacity
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+        self._map = mmap.mmap(-1, arena_bytes, flags=flags)
+        if sys.platform == "linux":
+            kernels.prefer_huge_pages(self._map)
+        self.arena = np.frombuffer(self._map, np.uint8)
+        self.capacity = arena_bytes
+        self.slots = np.zeros(256, SLOT)
+        self.clock = 0
+        self._resident = 0  # the arena has not been touched above this
+        self._sweeps: OrderedDict[Hashable, int] = OrderedDict()
+        self._parsed: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._parsed_room = self._parsed_limit = parsed_bytes
+        self._survey()
+
+    def acquire(self, refs: Refs, sweep: Sweep | None) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """Pin the blocks that are here and claim room for the others.
+
+        Returns each block's slot and start in the arena (ABSENT where there is no room), and the
+        positions of the misses, which the caller must fill and `settle`.
+        """
+        ids = np.empty(len(refs), np.int64)
+        starts = np.empty(len(refs), np.int64)
+        with self.lock:
+            self.clock += 1
+            missed = kernels.pool_find(self.table, self.slots, refs, ids, starts, self.clock, sweep is not None)
+            counters.totals["hits"] += len(refs) - missed
+            if not missed:
+                return ids, starts, None
+            counters.totals["misses"] += missed
+            misses = np.flatnonzero(ids < 0)
+            self._claim(refs, ids, starts, sweep)
+        return ids, starts, misses
+
+    def settle(self, ids: np.ndarray, loaded: bool) -> None:
+        with self.lock:
+            kernels.pool_settle(self.slots, ids, READY if loaded else FREE)
+
+    def release(self, ids: np.ndarray) -> None:
+        with self.lock:
+            kernels.pool_release(self.slots, ids)
+
+    def absent(self, refs: Refs) -> Refs:
+        """Those of `refs` that are not here. Changes nothing."""
+        with self.lock:
+            return refs[np.frombuffer(kernels.pool_absent(self.table, self.slots, refs), np.int64)]
+
+    def sweep(self, key: Hashable) -> Sweep:
+        """Begin a pass over the data known by `key`."""
+        with self.lock:
+            self.clock += 1
+            horizon = self._sweeps.pop(key, self.clock)
+            self._sweeps[key] = self.clock
+            if len(self._sweeps) > 64:
+                self._sweeps.popitem(last=False)
+        return Sweep(horizon)
+
+    def recall(self, key: Hashable) -> Any:
+        """An object that `remember` was given, or None."""
+        with self.lock:
+            entry = self._parsed.get(key)
+            if entry is None:
+                return None
+            self._parsed.move_to_end(key)
+            return entry[0]
+
+    def remember(self, key: Hashable, parsed: object, nbytes: int) -> None:
+        """Keep something derived from immutable blocks, in a small LRU cache beside the arena."""
+        nbytes += 1024  # the Python objects around the data
+        with self.lock:
+            if key in self._parsed or nbytes > self._parsed_limit:
+                return
+            self._parsed[key] = parsed, nbytes
+            self._parsed_room -= nbytes
+            while self._parsed_room < 0:
+                self._parsed_room += self._parsed.popitem(last=False)[1][1]
+
+    def used_bytes(self) -> int:
+        with self.lock:
+            return int(self.slots["room"][self.slots["state"] != FREE].sum())
+
+    def set_capacity(self, capacity: int) -> None:
+        """Give up the arena above `capacity`, or take it back."""
+        capacity = min(capacity, len(self.arena))
+        with self.lock:
+            shrinking, self.capacity = capacity < self.capacity, capacity
+            if shrinking:
+                self._give_back(capacity)
+
+    def clear(self) -> None:
+        with self.lock:
+            self._parsed.clear()
+            self._parsed_room = self._parsed_limit
+            self._sweeps.clear()
+            self._give_back(0)
+
+    def _give_back(self, limit: int) -> None:
+        slots = self.slots
+        ends = slots["start"] + slots["room"]
+        slots["state"][(ends > limit) & (slots["pins"] == 0)] = FREE
+        self._survey()
+        top = max(limit, int(ends[slots["state"] != FREE].max(initial=0)))
+        top += -top % mmap.PAGESIZE
+        if top < self._resident:
+            self._map.madvise(mmap.MADV_DONTNEED, top, self._resident - top)
+            self._resident = top
+
+    def _claim(self, refs: Refs, ids: np.ndarray, starts: np.ndarray, sweep: Sweep | None) -> None:
+        # Freed space may lie in pieces too small to use, so each further try frees more.
+        for attempt in range(5):
+            lacking, top = kernels.pool_place(
+                self.table, self.slots, self._free, self._gaps, self._cursor,
+                refs, ids, starts, self.clock, sweep is not None,
+            )  # fmt: skip
+            self._resident = max(self._resident, top)
+            if not lacking or attempt == 4 or (sweep and sweep.full):
+                return
+            if self._cursor[0] == len(self._free):
+                self._survey(len(refs))
+            else:
+                self._evict(max(lacking, self.capacity // _ROUND) << attempt, sweep)
+                self._survey(len(refs))
+
+    def _evict(self, wanted_free: int, sweep: Sweep | None) -> None:
+        slots = self.slots
+        excess = self.used_bytes() + wanted_free - self.capacity
+        if excess <= 0:
+            return
+        victims = np.flatnonzero((slots["state"] == READY) & (slots["pins"] == 0))
+        victims = victims[np.argsort(slots["used"][victims], kind="stable")]
+        if sweep:
+            # The working set of point reads survives a sweep, up to half of the pool.
+            point = slots["swept"][victims] == 0
+            newer_point_bytes = np.cumsum((slots["room"][victims] * point)[::-1])[::-1]
+            spared = point & (newer_point_bytes <= self.capacity // 2)
+            victims = victims[(slots["used"][victims] < sweep.horizon) & ~spared]
+        enough = int(np.searchsorted(np.cumsum(slots["room"][victims], dtype=np.int64), excess)) + 1
+        if sweep and enough >= len(victims):
+            sweep.full = True
+        slots["state"][victims[:enough]] = FREE
+        counters.totals["evictions"] += min(enough, len(victims))
+
+    def _survey(self, wanted_slots: int = 0) -> None:
+        taken = (self.slots["state"] != FREE) | (self.slots["pins"] > 0)
+        live = np.flatnonzero(taken)
+        size = len(self.slots)
+        while (len(live) + wanted_slots) * 5 > size * 4:
+            size *= 2
+        free = np.append(np.flatnonzero(~taken), np.arange(len(self.slots), size))
+        if size > len(self.slots):
+            self.slots = np.append(self.slots, np.zeros(size - len(self.slots), SLOT))
+        starts = self.slots["start"][live]
+        gaps = np.empty((len(live) + 1, 2), np.int64)
+        gaps[0, 0], gaps[-1, 1] = 0, self.capacity
+        gaps[1:, 0] = np.sort(starts + self.slots["room"][live])
+        gaps[:-1, 1] = np.sort(starts)
+        np.minimum(gaps, self.capacity, out=gaps)
+        table = np.empty(2 * size, np.int32)
+        kernels.pool_index(table, self.slots)
+        self.table, self._free, self._gaps = table, free, gaps[gaps[:, 1] > gaps[:, 0]]
+        self._cursor = np.zeros(2, np.int64)  # the next free slot, and the gap being filled

@@ -1,0 +1,172 @@
+// Reading scattered cells: finding the pages a selection needs, and copying its cells out.
+#include "sparse.hpp"
+
+namespace {
+
+// Like each_cell over the page, but skips cells that the first axis rules out where that is cheap.
+template <class F>
+void each_candidate(SparseReader& reader, const Box& box, const Axis& axis, size_t item, F&& f) {
+    if (!reader.sorted) return each_cell(reader, 0, reader.count, item, f);
+    Positions span = axis.within(box.lo[0], box.hi[0]);
+    if (!span.size()) return;
+    if (axis.consecutive() || size_t(span.size()) * 8 > reader.count) {
+        size_t begin = lower_cell(reader, 0, axis.at(span.begin), 0, reader.count);
+        return each_cell(reader, begin, lower_cell(reader, 0, axis.at(span.end - 1) + 1, begin, reader.count), item, f);
+    }
+    size_t end = 0;
+    for (i64 p = span.begin; p < span.end; ++p) {
+        size_t begin = lower_cell(reader, 0, axis.at(p), end, reader.count);
+        for (end = begin; end < reader.count && reader.coordinate(0, end) == axis.at(p);) ++end;
+        each_cell(reader, begin, end, item, f);
+    }
+}
+
+// Calls f with the offset of every place that a cell has in the result; lists may repeat an index.
+template <class F>
+void each_place(const Selection& s, const i64* coords, size_t pitch, size_t a, i64 offset, F&& f) {
+    for (; a < s.rank; ++a) {
+        const Axis& axis = s.axes[a];
+        i64 index = coords[a * pitch], p = axis.lower(index);
+        if (p == axis.count || axis.at(p) != index) return;
+        for (; axis.index && p + 1 < axis.count && axis.index[p + 1] == index; ++p)
+            each_place(s, coords, pitch, a + 1, offset + axis.out(p), f);
+        offset += axis.out(p);
+    }
+    f(offset);
+}
+
+void paint_page(SparseReader& reader, const Box& box, const Selection& s, const Result& out) {
+    with_item_size(out.item, [&](auto item) {
+        const Axis& first = s.axes[0];
+        if (!s.points)
+            return each_candidate(reader, box, first, item, [&](const i64* coords, size_t pitch, const u8* value) {
+                each_place(s, coords, pitch, 0, 0, [&](i64 offset) { std::memcpy(out.at(offset), value, item); });
+            });
+        Positions span = first.within(box.lo[0], box.hi[0]);
+        if (reader.sorted && size_t(span.size()) < reader.count) {
+            i64 point[MAX_RANK];
+            for (i64 p = span.begin; p < span.end; ++p) {
+                if (!s.point_in(box, p)) continue;
+                for (size_t a = 0; a < s.rank; ++a) point[a] = s.axes[a].index[p];
+                if (const u8* value = find_sorted(reader, point, s.rank)) std::memcpy(out.at(first.out(p)), value, item);
+            }
+            return;
+        }
+        each_cell(reader, 0, reader.count, item, [&](const i64* coords, size_t pitch, const u8* value) {
+            Positions match = span;
+            for (size_t a = 0; a < s.rank && match.size(); ++a) {
+                const i64* index = s.axes[a].index;
+                auto [begin, end] = std::equal_range(index + match.begin, index + match.end, coords[a * pitch]);
+                match = {begin - index, end - index};
+            }
+            for (i64 p = match.begin; p < match.end; ++p) std::memcpy(out.at(first.out(p)), value, item);
+        });
+    });
+}
+
+// Returns (references, tasks) for the pages whose boxes hold selected cells.
+nb::tuple locate_cells(Held tiles, Span<const i64> packed) {
+    Selection s(packed);
+    std::vector<Ref> refs;
+    std::vector<Task> tasks;
+    for (size_t t = 0; t < tiles.size(); ++t) {
+        Tile tile = held_tile(tiles, t);
+        require(tile.sparse && tile.cols == s.rank, "a tile does not fit its index");
+        for (u64 number = 0; number < tile.pages(); ++number) {
+            if (!s.touches(tile.page_box(number))) continue;
+            refs.push_back(tile.page_ref(number));
+            tasks.push_back({i64(t), i64(number), 0, 0});
+        }
+    }
+    return nb::make_tuple(as_bytes(refs), as_bytes(tasks));
+}
+
+// Calls f(reader, box) with each task's page open.
+template <class F>
+void each_page(const Held& tiles, const Held& pages, Span<const Task> tasks, size_t rank, size_t item, F&& f) {
+    for (size_t i = 0; i < tasks.size;) {
+        i64 t = tasks[i].tile;
+        Tile tile = held_tile(tiles, t);
+        auto reader = Readers<SparseReader>::of(tile);
+        require(tile.cols == rank && tile.item == item, "a tile does not fit its array");
+        for (; i < tasks.size && tasks[i].tile == t; ++i) {
+            Box box = tile.page_box(tasks[i].number);
+            reader->open(tile.page_in(pages[i]), box);
+            f(*reader, box);
+        }
+    }
+}
+
+void paint(Held tiles, Held pages, Span<const Task> tasks, Span<const i64> packed, Span<u8> result, size_t item) {
+    nb::gil_scoped_release unlocked;
+    Selection s(packed);
+    Result out(result, item);
+    each_page(tiles, pages, tasks, s.rank, item, [&](SparseReader& reader, const Box& box) { paint_page(reader, box, s, out); });
+}
+
+// Returns (coordinates axis by axis, values) of the stored cells that an outer selection takes, each once.
+nb::tuple collect(Held tiles, Held pages, Span<const Task> tasks, Span<const i64> packed, size_t item) {
+    Selection s(packed);
+    require(!s.points, "cells are collected by outer selections");
+    std::vector<std::vector<i64>> coords(s.rank);
+    std::vector<u8> values;
+    {
+        nb::gil_scoped_release unlocked;
+        size_t n = 0;
+        each_page(tiles, pages, tasks, s.rank, item, [&](SparseReader& reader, const Box& box) {
+            for (auto& axis : coords) axis.resize(n + reader.count);
+            values.resize((n + reader.count) * item);
+            with_item_size(item, [&](auto size) {
+                each_candidate(reader, box, s.axes[0], size, [&](const i64* cell, size_t pitch, const u8* value) {
+                    for (size_t a = 0; a < s.rank; ++a) {
+                        i64 index = coords[a][n] = cell[a * pitch], p = s.axes[a].lower(index);
+                        if (p == s.axes[a].count || s.axes[a].at(p) != index) return;
+                    }
+                    std::memcpy(&values[n++ * size], value, size);
+                });
+            });
+        });
+        values.resize(n * item);
+        coords[0].resize(n);
+        for (size_t a = 1; a < s.rank; ++a) coords[0].insert(coords[0].end(), coords[a].begin(), coords[a].begin() + n);
+    }
+    return nb::make_tuple(as_bytes(coords[0]), as_bytes(values));
+}
+
+// Cells that are still in memory, in lexicographic order.
+class Unencoded final : public SparseReader {
+    const i64* coords;
+    const u8* values;
+    size_t rank, item;
+
+public:
+    Unencoded(Span<const i64> c, Span<const u8> v, size_t rank, size_t item) : coords(c.data), values(v.data), rank(rank), item(item) {
+        count = v.size / item;
+        sorted = true;
+        require(c.size == count * rank, "lengths differ");
+    }
+    void open(Bytes, const Box&) override {}
+    i64 coordinate(size_t axis, size_t cell) override { return coords[axis * count + cell]; }
+    const u8* decode(size_t first, size_t cells, i64* out, size_t pitch) override {
+        for (size_t a = 0; a < rank; ++a) std::copy_n(coords + a * count + first, cells, out + a * pitch);
+        return values + first * item;
+    }
+};
+
+void paint_sorted(Span<const i64> coords, Span<const u8> values, Span<const i64> packed, Span<u8> result, size_t item) {
+    Selection s(packed);
+    Result out(result, item);
+    Unencoded reader(coords, values, s.rank, item);
+    std::vector<i64> everywhere(2 * s.rank, INT64_MAX);
+    std::fill_n(everywhere.begin(), s.rank, 0);
+    paint_page(reader, Box(everywhere.data(), s.rank), s, out);
+}
+
+}  // namespace
+
+KERNELS(m) {
+    m.def("locate_cells", locate_cells);
+    m.def("paint", paint);
+    m.def("collect", collect);
+    m.def("paint_sorted", paint_sorted);
+}
