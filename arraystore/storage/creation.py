@@ -38,13 +38,13 @@ def create_store(files: Files, guard: SyncGuard) -> bool:
         raise error if isinstance(error, CorruptionError) else foreign
     try:
         files.make_folder("")
+        files.make_folder("segments")
     except TakenError:
         raise foreign from None
 
     first = Version(0, new_id(), new_id(), None, time.time(), "create", {}, {}, None, 0, 0)
     staging = f".create-{new_nonce():016x}"
     try:
-        files.make_folder("segments")
         files.make_folder(staging)
         write_synced(files, f"{staging}/0", encode_version(first), guard)
         files.sync_folder(staging)

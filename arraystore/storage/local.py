@@ -7,6 +7,7 @@ import shutil
 import stat
 import sys
 from contextlib import suppress
+from pathlib import Path
 from types import TracebackType
 
 import _arraystore_kernels as kernels
@@ -225,9 +226,8 @@ class LocalFiles:
     def make_folder(self, folder: str) -> None:
         with _Doing("make the folder", self._root + folder if folder else self.location) as full:
             changed = [os.path.dirname(full)]
-            if folder:
-                with suppress(FileExistsError):
-                    os.mkdir(full)
+            if folder:  # never the root with it: that would bring a deleted store half back
+                Path(full).mkdir(exist_ok=True)
             else:
                 while not os.path.exists(changed[-1]):
                     changed.append(os.path.dirname(changed[-1]))

@@ -136,7 +136,8 @@ def _doomed(files: Files, newest: int, keep: int | None, older_than: timedelta |
 
 def _expire(repo: Repository, doomed: list[int], dry_run: bool) -> tuple[list[int], int | None]:
     """The sizes of the version files removed, and the version that stopped us, if one did."""
-    files, sizes = repo.files, []
+    files = repo.files
+    sizes: list[int] = []
     for number in doomed:
         path = version_path(number)
         with suppress(MissingError), locked(files, path, exclusive=True) as unpinned:
