@@ -1,0 +1,109 @@
+"""Walking and relocating, on random graphs of blocks with a dict as the model."""
+
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from arraystore.errors import CorruptionError
+from arraystore.storage import sink as sink_module
+from arraystore.storage import walk as walk_module
+from arraystore.storage.codecs import Codec
+from arraystore.storage.refs import REF, as_refs, child_count
+from arraystore.storage.relocate import mostly_dead, relocate
+from arraystore.storage.repository import Repository
+from arraystore.storage.segments import list_segments, read_block, segment_of
+from arraystore.storage.vacuum import vacuum
+from arraystore.storage.walk import MAX_DEPTH, live_bytes, walk
+from tests.simulator import Simulator
+from tests.storage.stores import assert_sound, commit
+
+
+@pytest.fixture
+def repo():
+    return Repository.create(Simulator())
+
+
+@pytest.fixture(params=range(8))
+def graph(request, repo, monkeypatch):
+    """A root, and the children of each block."""
+    monkeypatch.setattr(sink_module, "SEGMENT_BYTES", 600)
+    monkeypatch.setattr(walk_module, "BATCH_BYTES", 300)
+    rng, sink, model = random.Random(request.param), repo.sink(repo.newest()), {}
+    for step in range(60):
+        children = rng.choices(list(model), k=20 if step == 59 else rng.choice([0, 0, 1, 4])) if model else []
+        payload = rng.randbytes(1) * rng.choice([0, 1, 90])
+        root = sink.put(payload, as_refs(*children), rng.choice([None, Codec("zstd")]))
+        model[root] = children
+    return root, model
+
+
+def reachable(model, ref):
+    return {ref}.union(*(reachable(model, child) for child in model[ref]))
+
+
+def walked(repo, *roots):
+    return [ref.tobytes() for refs in walk(repo.files, roots) for ref in refs]
+
+
+def unfolded(repo, ref):
+    block = read_block(repo.files, ref)
+    children = np.frombuffer(block, REF, child_count(ref))
+    return block[children.nbytes :], [unfolded(repo, child.tobytes()) for child in children]
+
+
+def test_each_reachable_block_once(repo, graph):
+    root, model = graph
+    expected, sizes = reachable(model, root), Counter()
+    assert sorted(walked(repo, root, root)) == sorted(expected)
+    for refs in map(as_refs, expected):
+        sizes[segment_of(refs)] += int(refs["length"][0])
+    assert live_bytes(repo.files, [root]) == dict(sizes)
+    assert walked(repo) == []
+
+
+def test_relocation_keeps_contents_and_sharing(repo, graph):
+    root, _ = graph
+    sink = repo.sink(repo.newest())
+    assert relocate(repo.files, root, {(9, 9)}, sink) == root
+    assert sink.bytes_written == 0
+    segments = set(sorted(live_bytes(repo.files, [root]))[::2])
+    moved = relocate(repo.files, root, segments, sink)
+    assert unfolded(repo, moved) == unfolded(repo, root)
+    assert not segments & set(live_bytes(repo.files, [moved]))
+    assert sink.bytes_written == sum(
+        as_refs(ref)["length"][0] for ref in set(walked(repo, moved)) - set(walked(repo, root))
+    )
+
+
+def test_mostly_dead_segments_are_emptied(repo):
+    kept = []
+    for live, dead in [(10, 70_000), (10, 60_000), (80_000, 70_000)]:
+        sink = repo.sink(repo.newest())
+        sink.put(bytes(dead))
+        kept.append(sink.put(bytes(live)))
+        root = sink.put(b"", as_refs(*kept))
+        commit(repo, repo.newest(), sink, {"x": root})
+    segments = mostly_dead(repo, [root])
+    assert segments == {segment_of(as_refs(kept[0]))}
+    sink = repo.sink(repo.newest())
+    root = relocate(repo.files, root, segments, sink)
+    commit(repo, repo.newest(), sink, {"x": root})
+    vacuum(repo, keep=1)
+    assert not segments & set(list_segments(repo.files))
+    assert mostly_dead(repo, [root]) == set()
+    assert_sound(repo)
+
+
+def test_nonsense_is_refused(repo):
+    sink = repo.sink(repo.newest())
+    ref = sink.put(b"leaf")
+    lying = as_refs(ref).copy()
+    lying["children"] = 1
+    with pytest.raises(CorruptionError, match="too short"):
+        walked(repo, lying.tobytes())
+    for _ in range(MAX_DEPTH + 1):
+        ref = sink.put(b"", as_refs(ref))
+    with pytest.raises(CorruptionError, match="nested"):
+        walked(repo, ref)
