@@ -18,7 +18,7 @@ _NUMPY_NAMES = (
 _ML_NAMES = (
     *("bfloat16", "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "float8_e3m4", "float8_e4m3"),
     *("float8_e4m3b11fnuz", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
-    "float8_e8m0fnu",
+    *("float8_e5m3fnu", "float8_e8m0fnu"),
 )
 _TIME_NAME = re.compile(r"(datetime|timedelta)64\[([1-9][0-9]{0,8})?([YMWDhms]|[munpfa]s)\]")
 _SUPPORTED = (
@@ -53,6 +53,8 @@ def parse_dtype(name: str) -> np.dtype:
     if name in _ML_NAMES:
         import ml_dtypes
 
+        if not hasattr(ml_dtypes, name):
+            raise UnsupportedError(f"dtype {name} needs a newer ml_dtypes than {ml_dtypes.__version__}")
         return np.dtype(getattr(ml_dtypes, name))
     return np.dtype(name)
 

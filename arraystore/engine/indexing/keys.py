@@ -117,7 +117,8 @@ def checked_indices(index: np.ndarray, axis: int, length: int) -> np.ndarray:
     indices = np.ascontiguousarray(index, np.int64)
     if not indices.flags.aligned:
         indices = indices.copy()
-    # Seen as unsigned, a negative index is huge, so one pass settles the usual case. argmax starts sooner than max.
+    # Seen as unsigned, a negative index is huge, so one pass settles the usual case.
+    # On short arrays argmax takes a fraction of the time of max.
     unsigned = indices.view(np.uint64)
     if not indices.size or unsigned.item(unsigned.argmax()) < length:
         return indices

@@ -70,7 +70,7 @@ def _read_axes(reader: Reader, selection: Selection, indices: dict[int, Any]) ->
     axes = indices | {axis: r if r.step > 0 else r[::-1] for axis, (r, _) in selection.ranges.items()}
     block = reader.read([axes[axis] for axis in range(len(axes))])
     backwards = [axis for axis, (r, _) in selection.ranges.items() if r.step < 0]
-    return np.flip(block, backwards) if backwards else block
+    return np.flip(block, tuple(backwards)) if backwards else block
 
 
 def _read_separable(reader: Reader, selection: Selection) -> np.ndarray:
@@ -118,6 +118,6 @@ def _pick(block: np.ndarray, selection: Selection, offsets: dict[int, np.ndarray
     sliced = {axis: dim for axis, (_, dim) in selection.ranges.items() if dim is not None}
     single = [axis for axis in selection.ranges if axis not in sliced]
     dims = tuple(sliced.values())
-    key = (*(index.squeeze(dims) for index in offsets.values()), *(0 for _ in single))
+    key: Any = (*(index.squeeze(dims) for index in offsets.values()), *(0 for _ in single))
     picked = block.transpose([*offsets, *single, *sliced])[key]
     return np.moveaxis(picked, range(picked.ndim - len(dims), picked.ndim), dims)

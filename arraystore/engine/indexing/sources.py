@@ -68,8 +68,6 @@ def broadcast(value: Any, shape: Shape, dtype: np.dtype, cast: Cast) -> Source:
 
 def fetch(value: Any, key: tuple[slice, ...]) -> np.ndarray:
     """`value[key]` as an ndarray, also where slicing gives a SciPy sparse array or a scalar."""
-    if isinstance(value, np.ndarray):
-        return value[(*key, ...)]
     part = value[key]
     return np.asarray(part.toarray() if hasattr(part, "toarray") else part)
 

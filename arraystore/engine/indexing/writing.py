@@ -158,7 +158,7 @@ class _Block:
         if 0 in shape:
             return np.empty(shape, part.dtype)
         part = part.transpose(dims + [dim for dim in range(part.ndim) if dim not in dims]).reshape(shape)
-        return np.flip(part, backwards) if backwards else part
+        return np.flip(part, tuple(backwards)) if backwards else part
 
 
 def _cells(selection: Selection, source: Source, limit: int) -> Iterator[Cells]:
