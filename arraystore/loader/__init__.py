@@ -1,0 +1,5 @@
+"""Mini-batches from stored arrays."""
+
+from arraystore.loader.loader import Loader
+
+__all__ = ["Loader"]
