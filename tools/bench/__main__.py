@@ -6,10 +6,11 @@ from pathlib import Path
 
 import click
 
+from tools.bench import ROOT
 from tools.bench.report import render_section, replace_section
 from tools.bench.suites import SUITES, Settings, Suite, load_suite
 
-PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
+PAGE = ROOT / "docs" / "benchmarks.md"
 
 
 def _check_names(option: str, given: Sequence[str], known: Sequence[str]) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 
 import arraystore
 from arraystore.storage.limits import format_bytes
+from tools.bench import ROOT
 from tools.bench.measure import log, require_equal, timed
 from tools.bench.probes import PROBES, SLICE_ROWS, SOURCE, STORE, digest
 from tools.bench.report import Report, Table, format_seconds, verdict
@@ -30,7 +31,6 @@ SMALL_ROWS = 100_000
 GROWTH_TARGET = 2
 IMPORT_TARGET = 0.15
 
-_ROOT = Path(__file__).parents[3]
 _TIME_IMPORT = (
     "import time, numpy; start = time.perf_counter(); import arraystore; print(time.perf_counter() - start)"
 )
@@ -48,7 +48,7 @@ def _random(rows: int) -> np.ndarray:
 
 def _python(*arguments: str, **variables: str) -> str:
     command, environment = [sys.executable, *arguments], os.environ | variables
-    return subprocess.check_output(command, cwd=_ROOT, env=environment, text=True)
+    return subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
 
 
 def _require_stored(path: Path, model: np.ndarray) -> None:
