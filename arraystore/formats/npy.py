@@ -13,7 +13,8 @@ from numpy.lib import format as npy_format
 
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.formats.raw import RawArray, ReadInto, pread_into
-from arraystore.formats.registry import DEFAULT_NAME, Member, pick_members
+from arraystore.formats.registry import Member, pick_members
+from arraystore.store import DEFAULT_NAME
 
 _HEADER_LIMIT = 10_000  # NumPy's own limit for files that it does not trust
 

@@ -16,8 +16,6 @@ SUFFIXES: dict[str, tuple[str, ...]] = {
     "npz": (".npz",),
 }
 
-DEFAULT_NAME = "data"
-
 
 @dataclass(frozen=True)
 class Member:
