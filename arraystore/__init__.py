@@ -1,0 +1,59 @@
+"""A transactional store for matrices and tensors larger than memory."""
+
+from arraystore.array import Array
+from arraystore.engine.compaction import CompactResult
+from arraystore.engine.reports import ArrayStats, StoreStats, VerifyResult, VersionInfo
+from arraystore.errors import (
+    BudgetError,
+    ConflictError,
+    CorruptionError,
+    Error,
+    ExistsError,
+    HistoryWarning,
+    InvalidError,
+    NotFoundError,
+    ReadOnlyError,
+    StorageError,
+    StoreNotFoundError,
+    UnsupportedError,
+    VersionExpiredError,
+)
+from arraystore.formats import import_file
+from arraystore.layouts.fragments import Fragments
+from arraystore.loader import Loader
+from arraystore.storage.budget import clear_cache, configure, io_stats
+from arraystore.storage.vacuum import VacuumResult
+from arraystore.store import Store, create, open, save
+
+__all__ = [
+    "Array",
+    "ArrayStats",
+    "BudgetError",
+    "CompactResult",
+    "ConflictError",
+    "CorruptionError",
+    "Error",
+    "ExistsError",
+    "Fragments",
+    "HistoryWarning",
+    "InvalidError",
+    "Loader",
+    "NotFoundError",
+    "ReadOnlyError",
+    "StorageError",
+    "Store",
+    "StoreNotFoundError",
+    "StoreStats",
+    "UnsupportedError",
+    "VacuumResult",
+    "VerifyResult",
+    "VersionExpiredError",
+    "VersionInfo",
+    "clear_cache",
+    "configure",
+    "create",
+    "import_file",
+    "io_stats",
+    "open",
+    "save",
+]

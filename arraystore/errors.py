@@ -1,12 +1,20 @@
 """Every error derives from `Error` and from the built-in that a Python user would catch."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
+
 
 class Error(Exception):
     """Base class of arraystore's errors."""
 
 
 class CorruptionError(Error, OSError):
-    """Stored bytes are damaged or missing. The message names the file."""
+    """Stored bytes are damaged or missing. The message names the file.
+
+    When `verify` raises it, `regions` gives the keys of the damaged parts of each array in the newest version.
+    """
+
+    regions: Mapping[str, list[tuple[slice, ...]]] = MappingProxyType({})
 
 
 class ConflictError(Error, RuntimeError):

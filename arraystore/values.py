@@ -46,11 +46,21 @@ class Cells:
         """The cells at the given positions."""
         return Cells(self.coords.take(which, axis=1), self.values.take(which))
 
+    def part(self, start: int, stop: int) -> "Cells":
+        return Cells(np.ascontiguousarray(self.coords[:, start:stop]), self.values[start:stop])
+
+    @staticmethod
+    def of_box(lo: tuple[int, ...], values: np.ndarray) -> "Cells":
+        coords = np.indices(values.shape).reshape(len(lo), -1) + np.array(lo)[:, None]
+        return Cells(coords, values.ravel())
+
     @staticmethod
     def join(parts: "list[Cells]") -> "Cells":
         if len(parts) == 1:
             return parts[0]
-        return Cells(np.concatenate([p.coords for p in parts], axis=1), np.concatenate([p.values for p in parts]))
+        return Cells(
+            np.concatenate([p.coords for p in parts], axis=1), np.concatenate([p.values for p in parts])
+        )
 
 
 Write = Box | Cells

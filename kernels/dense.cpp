@@ -288,16 +288,17 @@ void multiply(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> t
     });
 }
 
-// Returns (positions of the boxes that hold selected cells, how many such cells they hold in all).
-nb::tuple overlapping(Span<const i64> bounds, Span<const i64> packed, bool counting) {
+// Each row of `table`, `pitch` numbers long, opens with a box.
+// Returns (the rows whose boxes hold selected cells, how many such cells they hold in all).
+nb::tuple overlapping(Span<const i64> table, size_t pitch, Span<const i64> packed, bool counting) {
     Selection s(packed);
-    Boxes boxes{bounds, s.rank};
+    require(pitch >= 2 * s.rank, "bad table");
     std::vector<i64> found;
     u64 cells = 0;
     const Axis& first = s.axes[0];
     i64 lo = first.count ? first.at(0) : 0, hi = first.count ? first.at(first.count - 1) : -1;
-    for (size_t i = 0, n = boxes.size(); i < n; ++i) {
-        Box box(bounds.data + 2 * s.rank * i, s.rank);
+    for (size_t i = 0, n = table.size / pitch; i < n; ++i) {
+        Box box(table.data + pitch * i, s.rank);
         if (box.hi[0] <= lo || box.lo[0] > hi || !s.touches(box)) continue;
         found.push_back(i);
         if (counting) cells += s.count_in(box);

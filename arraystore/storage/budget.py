@@ -111,7 +111,8 @@ def scratch(each: int, what: str, *, shared: int = 0, tasks: int | None = None) 
     with state.changed:
         if outermost:
             state.changed.wait_for(
-                lambda: not state.operations or state.reserved + shared + each <= limit * 3 // 4, _WAIT_SECONDS
+                lambda: not state.operations or state.reserved + shared + each <= limit * 3 // 4,
+                _WAIT_SECONDS,
             )
         room = limit * 3 // 4 - state.reserved - shared
         parallel = max(min(tasks or thread_limit(), thread_limit(), room // max(each, 1)), 1)

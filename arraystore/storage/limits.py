@@ -70,7 +70,9 @@ def _sharers() -> int:
     return ranks * (worker.num_workers if worker else 1)
 
 
-def _container_limits(groups: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> list[int]:
+def _container_limits(
+    groups: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
+) -> list[int]:
     """The memory limits of this process's control group (v1 or v2) and of those above it."""
     files = []
     for line in groups.read_text().splitlines() if groups.exists() else []:

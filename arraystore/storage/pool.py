@@ -83,7 +83,9 @@ class Pool:
         starts = np.empty(len(refs), np.int64)
         with self.lock:
             self.clock += 1
-            missed = kernels.pool_find(self.table, self.slots, refs, ids, starts, self.clock, sweep is not None)
+            missed = kernels.pool_find(
+                self.table, self.slots, refs, ids, starts, self.clock, sweep is not None
+            )
             counters.totals["hits"] += len(refs) - missed
             if not missed:
                 return ids, starts, None

@@ -1,0 +1,249 @@
+"""`Array`: a stored array, with NumPy's manners."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from arraystore.engine import indexing, reports, statements
+from arraystore.engine.reports import ArrayStats
+from arraystore.engine.session import Session
+from arraystore.engine.snapshot import Snapshot
+from arraystore.errors import BudgetError, Error, InvalidError, UnsupportedError
+from arraystore.handle import Handle
+from arraystore.layouts.schema import Schema
+from arraystore.ops import products
+from arraystore.storage import budget
+from arraystore.storage.codecs import describe_codec
+from arraystore.storage.limits import format_bytes
+
+_SCALARS = frozenset({bool, int, float, complex, *np.sctypeDict.values()})
+_ITERATION_BYTES = 1 << 20
+
+
+class Array(Handle):
+    """An array in a store. Get one from `save`, `create`, `open` or a `Store`.
+
+    Indexing follows NumPy, and reads return fresh arrays. A write outside a transaction is durable when
+    it returns. `x[i] += 1` is a read and then a write, so it needs a transaction to be safe among writers.
+    """
+
+    _name: str
+
+    def __init__(self, session: Session, name: str, *, shared: bool) -> None:
+        self._session, self._name, self._shared = session, name, shared
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._schema.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._schema.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size that NumPy would need. `stats` gives the size on disk."""
+        return self.size * self.dtype.itemsize
+
+    @property
+    def tile(self) -> tuple[int, ...]:
+        return self._schema.tile[: self.ndim]
+
+    @property
+    def layout(self) -> str:
+        return self._schema.layout["name"]
+
+    @property
+    def order(self) -> str:
+        return self._schema.order
+
+    @property
+    def encoding(self) -> str:
+        return self._schema.encoding
+
+    @property
+    def codec(self) -> str:
+        return describe_codec(self._schema.codec)
+
+    @property
+    def fill_value(self) -> Any:
+        return self._schema.fill_value
+
+    @property
+    def oindex(self) -> "OuterIndex":
+        """Outer indexing: in `x.oindex[rows, cols]`, each index array picks along its own axis."""
+        return OuterIndex(self)
+
+    @property
+    def T(self) -> "Transposed":
+        """The transpose of a matrix or vector, for `x.T @ u` and `v @ x.T`."""
+        return Transposed(self)
+
+    def __len__(self) -> int:
+        if not (shape := self.shape):
+            raise TypeError("len() of unsized object")
+        return shape[0]
+
+    def __getitem__(self, key: Any) -> Any:
+        session = self._session
+        if (
+            session.transactions
+            and (txn := session.current())
+            and (cell := statements.single_cell(txn, self._name, key))
+        ):
+            return txn.draft(self._name).cell(cell)
+        return session.snapshot(self._name)[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        session = self._session
+        if (
+            type(value) in _SCALARS
+            and (txn := session.current())
+            and (cell := statements.single_cell(txn, self._name, key))
+        ):
+            statements.assign_single(txn, self._name, cell, value)
+        else:
+            statements.assign(session, self._name, key, value, indexing.writes)
+
+    def __iter__(self) -> Iterator[Any]:
+        snapshot, length = self._view(), len(self)
+        step = max(_ITERATION_BYTES * length // max(self.nbytes, 1), 1)
+        return (row for start in range(0, length, step) for row in snapshot[start : start + step])
+
+    def append(self, rows: Any, at: int | None = None) -> int:
+        """Add rows, or one row, at the end of the first axis, and return the index of the first.
+
+        Parameters
+        ----------
+        rows
+            A cast to the array's dtype may round floats, but is refused if it changes values otherwise.
+        at
+            Raise `ConflictError` unless the array has exactly this length, which makes a retry safe.
+            Without it, the rows of a transaction move up if another writer appends first.
+        """
+        return statements.append(self._session, self._name, rows, at)
+
+    def resize(self, shape: Any) -> None:
+        """Change the length of any axes. Cells keep their indices, and new cells hold the fill value."""
+        statements.resize(self._session, self._name, shape)
+
+    def stats(self) -> ArrayStats:
+        """Sizes, encodings and structure of the committed array."""
+        return reports.array_stats(self._session.head, self._name)
+
+    def close(self) -> None:
+        """Release the version, so that `vacuum` may remove it. A store that the array came from stays open."""
+        if self._shared:
+            self._session = Session(self._session.head, writable=False, fixed=True)
+            self._shared = False
+        self._session.close()
+
+    def __matmul__(self, other: Any) -> Any:
+        return products.matmul(self._view(), other, left=False)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return products.matmul(self._view(), other, left=True)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a stored array cannot be viewed without a copy")
+        if self.nbytes > budget.memory_limit():
+            raise BudgetError(
+                f"this would load {format_bytes(self.nbytes)}, more than the memory budget of "
+                f"{format_bytes(budget.memory_limit())}; write x[...] to load it anyway"
+            )
+        return np.asarray(self[...], dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if ufunc is not np.matmul or method != "__call__" or options.keys() - {"dtype"}:
+            self._unsupported()
+        left = inputs[0] is not self
+        return products.matmul(self._view(), inputs[1 - left], left=left, **options)
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError("the truth value of an array with other than one element is ambiguous")
+        return bool(self[...])
+
+    def __repr__(self) -> str:
+        try:
+            state = f"{self.shape} {self.dtype}, {format_bytes(self.nbytes)}, {self.layout}, version {self.version}"
+        except Error:
+            state = "closed" if self._session.closed else "deleted"
+        mode = "r+" if self._session.writable else "r"
+        return f"<arraystore.Array {self._name!r} {state}, mode {mode!r}, at {self.path!r}>"
+
+    def _unsupported(self, *_: Any) -> NoReturn:
+        raise UnsupportedError(
+            "a stored array supports only @; compute on a slice such as x[a:b], or on x[...]"
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _unsupported
+    __floordiv__ = __mod__ = __pow__ = __neg__ = __abs__ = __invert__ = __and__ = __or__ = __xor__ = (
+        _unsupported
+    )
+    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __contains__ = _unsupported
+    __hash__ = None  # type: ignore[assignment]
+
+    @property
+    def _schema(self) -> Schema:
+        return self._session.entry(self._name).schema
+
+    def _view(self) -> Snapshot:
+        """The array as this thread sees it now, with its transaction's writes."""
+        return self._session.snapshot(self._name)
+
+    def _snapshot(self) -> Snapshot:
+        """A view that can outlive any transaction."""
+        snapshot = self._view()
+        if snapshot.reopen is None:
+            raise InvalidError(f"array {self._name!r} has uncommitted writes; end the transaction first")
+        return snapshot
+
+
+class OuterIndex:
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __getitem__(self, key: Any) -> Any:
+        return indexing.read_outer(self._array._view(), key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        statements.assign(self._array._session, self._array.name, key, value, indexing.outer_writes)
+
+
+class Transposed:
+    __array_ufunc__ = None  # makes NumPy leave `v @ x.T` to us
+
+    def __init__(self, array: Array) -> None:
+        if array.ndim > 2:
+            raise UnsupportedError(f".T needs a matrix or a vector, not shape {array.shape}")
+        self.T = array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.T.shape[::-1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.T.dtype
+
+    def __matmul__(self, other: Any) -> Any:
+        return self.T.__rmatmul__(np.asarray(other).T).T
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return (self.T @ np.asarray(other).T).T

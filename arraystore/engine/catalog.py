@@ -1,0 +1,86 @@
+"""What a version says about a store's arrays, and its form in the version file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from arraystore.encodings.registry import check_encoding
+from arraystore.engine.dtypes import dtype_name, parse_dtype
+from arraystore.engine.options import check_shape, check_tile
+from arraystore.errors import CorruptionError, UnsupportedError
+from arraystore.layouts.grid import ORDERS
+from arraystore.layouts.protocol import Root
+from arraystore.layouts.registry import layout_record, layout_settings
+from arraystore.layouts.schema import Schema
+from arraystore.storage.codecs import parse_codec
+from arraystore.storage.refs import Ref
+from arraystore.storage.versions import Version
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One array in one version."""
+
+    schema: Schema
+    root: Root = None
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Catalog:
+    arrays: Mapping[str, Entry]
+    attrs: Mapping[str, Any]
+
+    @staticmethod
+    def of(version: Version, location: str) -> "Catalog":
+        try:
+            arrays = {
+                name: Entry(_schema(record), version.roots.get(f"array/{name}"), dict(record["attrs"]))
+                for name, record in version.body.get("arrays", {}).items()
+            }
+            return Catalog(arrays, dict(version.body.get("attrs", {})))
+        except UnsupportedError:
+            raise
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise CorruptionError(f"{location}/versions/{version.number} is malformed: {error!r}") from None
+
+    def body(self) -> dict[str, Any]:
+        return {"arrays": {name: _record(entry) for name, entry in self.arrays.items()}, "attrs": self.attrs}
+
+    def roots(self) -> dict[str, Ref]:
+        return {f"array/{name}": entry.root for name, entry in self.arrays.items() if entry.root}
+
+
+def _record(entry: Entry) -> dict[str, Any]:
+    schema = entry.schema
+    return {
+        "shape": list(schema.shape),
+        "dtype": dtype_name(schema.dtype),
+        "fill": schema.fill.hex(),
+        "tile": list(schema.tile),
+        "order": schema.order,
+        "encoding": schema.encoding,
+        "codec": schema.codec,
+        "layout": schema.layout,
+        "attrs": entry.attrs,
+    }
+
+
+def _schema(record: Mapping[str, Any]) -> Schema:
+    shape, dtype, fill = (
+        check_shape(record["shape"]),
+        parse_dtype(record["dtype"]),
+        bytes.fromhex(record["fill"]),
+    )
+    if len(fill) != dtype.itemsize or record["order"] not in ORDERS:
+        raise ValueError("bad fill value or order")
+    return Schema(
+        shape,
+        dtype,
+        fill,
+        check_tile(record["tile"], shape, dtype.itemsize),
+        record["order"],
+        check_encoding(record["encoding"]),
+        parse_codec(record["codec"]),
+        layout_record(layout_settings(record["layout"])),
+    )

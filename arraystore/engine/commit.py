@@ -1,0 +1,176 @@
+"""Committing a transaction, and rebasing it when others got there first."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from arraystore.engine.changes import Change
+from arraystore.engine.draft import Draft
+from arraystore.engine.head import Head
+from arraystore.engine.snapshot import Snapshot, Window
+from arraystore.engine.transaction import Transaction
+from arraystore.errors import ConflictError, VersionExpiredError
+from arraystore.selection import Region
+from arraystore.storage.versions import Version
+from arraystore.values import Box, Cells, Write
+
+_SYNC_EARLY_BYTES = 1 << 20
+
+
+class RerunError(Exception):
+    """A single statement met a change that it cannot be rebased over. It is to be run again."""
+
+
+def commit(txn: Transaction, *, has_turn: bool = False) -> Head:
+    """Publish the transaction, and return the version that it leaves its handle on."""
+    txn.check_process()
+    for name, draft in list(txn.drafts.items()):
+        if draft:
+            draft.flush()
+        if _is_idle(txn, name, draft):
+            del txn.drafts[name]
+    if not (txn.drafts or txn.attr_keys or txn.keep):
+        return txn.base
+    repo = txn.base.repo
+    if txn.sink.bytes_written > _SYNC_EARLY_BYTES:
+        txn.sink.sync()  # the long wait, before other writers are made to wait too
+    with nullcontext() if has_turn else repo.turn():
+        while True:
+            if (newest := txn.base.newest()) is not txn.base:
+                _rebase(txn, newest)
+            catalog = txn.catalog()
+            roots, changes = catalog.roots(), dict[str, Any]()
+            for name, draft in txn.drafts.items():
+                changes[name], part = (draft.change if draft else Change(replaced=True)).record(txn.sink)
+                roots |= {f"wrote/{name}": part} if part else {}
+            body = catalog.body() | {"changes": changes, "changed_attrs": sorted(txn.attr_keys)}
+            body["bytes_written"] = txn.sink.bytes_written
+            keep = txn.keep or txn.base.version.keep
+            pin = repo.commit(
+                txn.base.pin, txn.sink, roots=roots, body=body, operation=txn.operation, keep=keep
+            )
+            if pin is not None:
+                return Head(repo, pin, catalog)
+
+
+def _is_idle(txn: Transaction, name: str, draft: Draft | None) -> bool:
+    if draft is None:
+        return name not in txn.base.catalog.arrays
+    return draft.change == Change() and not (draft.appended or draft.compacted)
+
+
+def _rebase(txn: Transaction, winner: Head) -> None:
+    base, repo = txn.base, winner.repo
+    if winner.version.store_id != base.version.store_id:
+        raise VersionExpiredError(f"{repo.location} was replaced during the write; nothing was committed")
+    theirs = {name: Change() for name in txn.drafts}
+    their_keys: set[str] = set()
+    for version in _versions_between(base, winner):
+        their_keys.update(version.body["changed_attrs"])
+        for name in theirs.keys() & version.body["changes"].keys():
+            theirs[name].absorb(Change.of(version, name))
+    _check_keys(txn, "the store", txn.attr_keys & their_keys)
+    for name, draft in txn.drafts.items():
+        txn.drafts[name] = _rebase_array(txn, name, draft, theirs[name], winner)
+    txn.attrs = _with_keys(winner.catalog.attrs, txn.attrs, txn.attr_keys)
+    txn.base = winner
+
+
+def _versions_between(base: Head, winner: Head) -> Iterator[Version]:
+    for number in range(base.version.number + 1, winner.version.number):
+        yield base.repo.pin(number).version
+    yield winner.version
+
+
+def _rebase_array(
+    txn: Transaction, name: str, draft: Draft | None, theirs: Change, winner: Head
+) -> Draft | None:
+    before, now = txn.base.catalog.arrays.get(name), winner.catalog.arrays.get(name)
+    grew = bool(before and now and before.schema.shape != now.schema.shape)
+    what = f"array {name!r}"
+    if draft is None or draft.change.replaced:
+        if theirs.replaced or (not txn.statement and (theirs != Change() or grew)):
+            raise _conflict(txn, f"changed {what}")
+        return draft
+    if now is None or before is None:
+        raise _conflict(txn, f"deleted {what}")
+    ours = draft.change
+    result = Draft(now, winner, txn.sink)
+    result.appended, result.length_required, result.compacted = (
+        draft.appended,
+        draft.length_required,
+        draft.compacted,
+    )
+
+    if draft.appended and txn.append_only:
+        return _append_again(txn, name, draft, result, grew)
+    if theirs.replaced or theirs.resized:
+        raise _conflict(txn, f"{'replaced or restored' if theirs.replaced else 'resized'} {what}")
+    if draft.compacted:  # their writes go on top of our blocks, which hold what theirs started from
+        result.entry = replace(now, root=draft.entry.root)
+        result.store(_repeat(theirs, winner.snapshot(name), winner), record=False)
+        return result
+    if (ours.resized and (theirs.wrote or grew)) or (draft.appended and grew):
+        raise _conflict(txn, f"wrote to {what}, whose shape this transaction changes")
+    _check_keys(txn, what, ours.attrs & theirs.attrs)
+    if not txn.statement and ours.meets(theirs, winner.repo.files, now.schema.rank):
+        raise _conflict(txn, f"wrote the same cells of {what}")
+
+    attrs = _with_keys(now.attrs, draft.entry.attrs, ours.attrs)
+    if ours.resized or (now.root == before.root and not grew):
+        draft.entry = replace(draft.entry, attrs=attrs)
+        return draft
+    result.entry, result.change = replace(now, attrs=attrs), ours
+    if draft.appended:
+        result.reshape(draft.entry.schema.shape)
+    result.store(_repeat(ours, draft.snapshot(), winner), record=False)
+    return result
+
+
+def _append_again(txn: Transaction, name: str, draft: Draft, result: Draft, grew: bool) -> Draft:
+    """Move the appended rows to the winner's end."""
+    ours, theirs = draft.entry.schema, result.entry.schema
+    if (ours.shape[1:], ours.dtype, len(ours.shape)) != (theirs.shape[1:], theirs.dtype, len(theirs.shape)):
+        raise _conflict(txn, f"changed the rows of array {name!r} to another shape or dtype")
+    if draft.length_required and grew:
+        raise _conflict(txn, f"changed the length of array {name!r} to {theirs.shape[0]}")
+    rows = ours.domain.along(0, ours.shape[0] - draft.appended, ours.shape[0])
+    lo = (theirs.shape[0], *rows.lo[1:])
+    result.reshape((theirs.shape[0] + draft.appended, *theirs.shape[1:]))
+    if rows.size:
+        result.store([Box(lo, Window(draft.snapshot(), rows, lo, ours.order == theirs.order))])
+    return result
+
+
+def _repeat(change: Change, source: Snapshot, head: Head) -> Iterator[Write]:
+    """The writes that give the changed cells the values they have in `source`."""
+    rank = source.schema.rank
+    for boxes, coords in change.written(head.repo.files, rank):
+        if boxes is not None:
+            single = (boxes[:, rank:] - boxes[:, :rank] == 1).all(axis=1)
+            for region in (Region.of_row(row, rank) for row in boxes[~single]):
+                yield Box(region.lo, Window(source, region, region.lo))
+            coords = np.ascontiguousarray(boxes[single, :rank].T)
+        if coords is not None and coords.size:
+            yield Cells(coords, source.take(coords))
+
+
+def _with_keys(theirs: Any, ours: Any, keys: set[str]) -> dict[str, Any]:
+    kept = {key: value for key, value in theirs.items() if key not in keys}
+    return kept | {key: value for key, value in ours.items() if key in keys}
+
+
+def _check_keys(txn: Transaction, owner: str, shared: set[str]) -> None:
+    if shared and not txn.statement:
+        raise _conflict(txn, f"wrote attribute {min(shared)!r} of {owner}")
+
+
+def _conflict(txn: Transaction, what: str) -> Exception:
+    if txn.statement:
+        return RerunError()
+    return ConflictError(
+        f"another writer {what} after this transaction began; nothing was committed, so run it again"
+    )

@@ -1,0 +1,63 @@
+"""A pinned version with its catalog: what a handle stands on."""
+
+from arraystore.engine.catalog import Catalog, Entry
+from arraystore.engine.snapshot import Snapshot
+from arraystore.errors import NotFoundError, StoreNotFoundError, VersionExpiredError
+from arraystore.layouts.registry import bind_layout
+from arraystore.storage.blocks import Blocks
+from arraystore.storage.pins import Pinned
+from arraystore.storage.repository import Repository
+
+
+class Head:
+    def __init__(self, repo: Repository, pin: Pinned, catalog: Catalog | None = None) -> None:
+        self.repo, self.pin, self.version = repo, pin, pin.version
+        self.catalog = catalog or Catalog.of(pin.version, repo.location)
+        self.blocks = Blocks(repo.files)
+        self._snapshots: dict[str, Snapshot] = {}
+
+    def newest(self) -> "Head":
+        pin = self.repo.newest(self.pin)
+        return self if pin is self.pin else Head(self.repo, pin)
+
+    def entry(self, name: str) -> Entry:
+        if name not in self.catalog.arrays:
+            raise no_such_array(self.repo.location, name, list(self.catalog.arrays))
+        return self.catalog.arrays[name]
+
+    def snapshot(self, name: str) -> Snapshot:
+        snapshot = self._snapshots.get(name)
+        if snapshot is None:
+            entry = self.entry(name)
+            reopen = _reopen_snapshot, (self.address(), name)
+            snapshot = Snapshot(bind_layout(entry.schema, self.blocks), entry.root, self.pin, (), reopen)
+            self._snapshots[name] = snapshot
+        return snapshot
+
+    def address(self) -> tuple[str, int | str, str]:
+        """What a pickle needs to find this very version again."""
+        return self.repo.location, self.pin.tag or self.version.number, self.version.id
+
+    @staticmethod
+    def at(location: str, version: int | str, commit: str) -> "Head":
+        try:
+            repo = Repository.open(location)
+            pin = repo.pin(version)
+        except (StoreNotFoundError, NotFoundError) as error:
+            raise VersionExpiredError(f"the pickled version of {location} is gone: {error}") from None
+        if pin.version.id != commit:
+            raise VersionExpiredError(f"version {version} of {location} is not the one that was pickled")
+        return Head(repo, pin)
+
+
+def _reopen_snapshot(address: tuple[str, int | str, str], name: str) -> Snapshot:
+    return Head.at(*address).snapshot(name)
+
+
+def no_such_array(location: str, name: object, names: list[str]) -> NotFoundError:
+    return NotFoundError(f"{location} has no array {name!r}; it has {list_names(names)}")
+
+
+def list_names(names: list[str]) -> str:
+    more = f" and {len(names) - 20} more" if len(names) > 20 else ""
+    return ", ".join(map(repr, names[:20])) + more if names else "none"

@@ -1,0 +1,96 @@
+"""The options of `create` and `save`, checked and turned into a schema."""
+
+import math
+import operator
+from typing import Any
+
+from arraystore.encodings.registry import check_encoding
+from arraystore.encodings.tile import MAX_TILE_BYTES
+from arraystore.engine.dtypes import check_dtype, fill_bytes
+from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.layouts.grid import ORDERS, TILE_BYTES, default_tile
+from arraystore.layouts.registry import layout_record
+from arraystore.layouts.schema import Schema
+from arraystore.selection import MAX_LENGTH, MAX_RANK
+from arraystore.storage import budget
+from arraystore.storage.codecs import parse_codec
+from arraystore.storage.limits import format_bytes
+
+MAX_NAME_LENGTH = 255
+
+
+def make_schema(
+    shape: Any,
+    dtype: Any,
+    *,
+    layout: Any = "fragments",
+    tile: Any = None,
+    order: str = "row",
+    encoding: str = "auto",
+    codec: Any = "auto",
+    fill_value: Any = None,
+    **unknown: Any,
+) -> Schema:
+    if unknown:
+        raise UnsupportedError(
+            f"unknown option {next(iter(unknown))!r}; the options are name, layout, tile, order, encoding, "
+            "codec, fill_value, attrs, overwrite and keep"
+        )
+    shape, dtype = check_shape(shape), check_dtype(dtype)
+    if order not in ORDERS:
+        raise InvalidError(f"unknown order {order!r}; choose from {', '.join(ORDERS)}")
+    if tile is None:
+        # Writing takes a few tiles at once. The choice is stored, so nothing later depends on the budget.
+        tile = default_tile(
+            shape or (1,), dtype.itemsize, order, min(TILE_BYTES, budget.memory_limit() // 12)
+        )
+    else:
+        tile = check_tile(tile, shape, dtype.itemsize)
+    fill = fill_bytes(fill_value, dtype)
+    return Schema(
+        shape, dtype, fill, tile, order, check_encoding(encoding), parse_codec(codec), layout_record(layout)
+    )
+
+
+def check_shape(shape: Any) -> tuple[int, ...]:
+    lengths = _lengths(shape, "shape")
+    if len(lengths) > MAX_RANK:
+        raise InvalidError(f"an array may have at most {MAX_RANK} axes, not {len(lengths)}")
+    if not all(0 <= length <= MAX_LENGTH for length in lengths):
+        raise InvalidError(f"every length in a shape must be from 0 to 2**62, not {lengths}")
+    return lengths
+
+
+def check_tile(tile: Any, shape: tuple[int, ...], item: int) -> tuple[int, ...]:
+    lengths = _lengths(tile, "tile")
+    if len(lengths) != len(shape) and not (shape == () and lengths == (1,)):
+        raise InvalidError(f"tile {lengths} needs one length for each axis of shape {shape}")
+    if min(lengths, default=1) < 1:
+        raise InvalidError(f"every length in a tile must be at least 1, not {lengths}")
+    if math.prod(lengths) * item > MAX_TILE_BYTES:
+        size = format_bytes(math.prod(lengths) * item)
+        raise InvalidError(f"tile {lengths} takes {size}; the limit is 512 MiB, and a few MiB work best")
+    return lengths or (1,)
+
+
+def check_name(name: Any) -> str:
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+        raise InvalidError(
+            f"an array's name must be 1 to {MAX_NAME_LENGTH} printable characters, not {name!r:.300}"
+        )
+    return name
+
+
+def check_keep(keep: Any) -> int | None:
+    if keep is not None and (isinstance(keep, bool) or not hasattr(keep, "__index__") or keep < 1):
+        raise InvalidError(f"keep must be a whole number of versions, at least 1, not {keep!r}")
+    return None if keep is None else int(keep)
+
+
+def _lengths(lengths: Any, what: str) -> tuple[int, ...]:
+    try:
+        return (
+            tuple(map(operator.index, lengths)) if hasattr(lengths, "__len__") else (operator.index(lengths),)
+        )
+    except TypeError:
+        raise UnsupportedError(f"{what} must be a tuple of whole numbers, not {lengths!r}") from None

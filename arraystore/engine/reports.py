@@ -1,0 +1,215 @@
+"""`history`, `stats` and `verify`."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import islice
+
+import numpy as np
+
+from arraystore.encodings.registry import NAMES
+from arraystore.encodings.tile import Header
+from arraystore.engine.head import Head
+from arraystore.engine.statements import Progress
+from arraystore.errors import CorruptionError, Error
+from arraystore.selection import Region
+from arraystore.storage import budget
+from arraystore.storage.codecs import codec_of, describe_codec
+from arraystore.storage.refs import REF, Ref, as_refs
+from arraystore.storage.repository import Repository
+from arraystore.storage.verify import Damage, find_damage
+from arraystore.storage.walk import live_bytes
+
+_LISTED = 10  # files, and regions of an array, that an error spells out
+
+
+@dataclass(frozen=True)
+class VersionInfo:
+    """One commit. `time` is the writer's clock, and plays no part in the order of versions."""
+
+    version: int
+    time: datetime
+    operation: str
+    arrays: tuple[str, ...]  # those that it changed
+    bytes_written: int
+    tags: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ArrayStats:
+    """Sizes are of this version: raw as NumPy would hold it, encoded as in the pool, stored as on disk."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    layout: str
+    raw_bytes: int
+    encoded_bytes: int
+    stored_bytes: int
+    pool_ratio: float | None  # None if nothing is stored
+    disk_ratio: float | None
+    tiles: int
+    pages: int
+    encodings: dict[str, int]  # tiles of each
+    codecs: dict[str, int]  # pages of each
+    structure: dict[str, int | float]  # depends on the layout
+
+
+@dataclass(frozen=True)
+class StoreStats:
+    """`live_bytes` is what this version needs; `disk_bytes` includes history."""
+
+    path: str
+    version: int
+    versions: int
+    live_bytes: int
+    disk_bytes: int
+    arrays: list[ArrayStats]
+
+
+@dataclass(frozen=True)
+class VerifyResult:
+    """How much was read and found sound."""
+
+    versions: int
+    tags: int
+    blocks: int
+    bytes: int
+
+
+def history(repo: Repository, name: str | None) -> list[VersionInfo]:
+    tags = defaultdict(list)
+    for tag, number in repo.tags().items():
+        tags[number].append(tag)
+    return [
+        VersionInfo(
+            version.number,
+            datetime.fromtimestamp(version.time, UTC),
+            version.operation,
+            tuple(version.body.get("changes", ())),
+            version.body.get("bytes_written", 0),
+            tuple(sorted(tags[version.number])),
+        )
+        for version in repo.history()
+        if name is None or name in version.body.get("arrays", ())
+    ]
+
+
+def array_stats(head: Head, name: str) -> ArrayStats:
+    snapshot = head.snapshot(name)
+    schema, root = snapshot.schema, snapshot.root
+    encodings, codecs = Counter[str](), Counter[int]()
+    for _, header, pages in _headers(head, snapshot.layout.tiles(root) if root else iter(())):
+        encodings[NAMES.get(header.encoding, "unknown")] += 1
+        codecs.update(pages["codec"].tolist())
+    names = Counter[str]()
+    for number, count in codecs.items():
+        names[describe_codec(vars(codec_of(number))) if number else "none"] += count
+    raw = math.prod(schema.shape) * schema.dtype.itemsize
+    stored = sum(live_bytes(head.repo.files, [root] if root else []).values())
+    encoded = snapshot.encoded_bytes
+    return ArrayStats(
+        name=name,
+        shape=schema.shape,
+        dtype=str(schema.dtype),
+        layout=schema.layout["name"],
+        raw_bytes=raw,
+        encoded_bytes=encoded,
+        stored_bytes=stored,
+        pool_ratio=raw / encoded if encoded else None,
+        disk_ratio=raw / stored if stored else None,
+        tiles=encodings.total(),
+        pages=names.total(),
+        encodings=dict(encodings),
+        codecs=dict(names),
+        structure=snapshot.layout.structure(root),
+    )
+
+
+def _headers(head: Head, tiles: Iterator[tuple[Region, Ref]]) -> Iterator[tuple[Region, Header, np.ndarray]]:
+    """Each tile's region and header, and the references of its pages."""
+    sweep = budget.pool().sweep(None)
+    sweep.horizon = 0
+    while group := list(islice(tiles, 32)):
+        refs = as_refs(*(ref for _, ref in group))
+        with head.blocks.hold(refs, sweep) as held:
+            blocks = [held.view(i).copy() for i in range(len(refs))]
+        for i, ((region, _), block) in enumerate(zip(group, blocks, strict=True)):
+            split = int(refs["children"][i]) * REF.itemsize
+            yield region, Header.unpack(block[split:]), block[:split].view(REF) if split else refs[i : i + 1]
+
+
+def store_stats(head: Head) -> StoreStats:
+    repo = head.repo
+    live = sum(live_bytes(repo.files, head.version.roots.values()).values())
+    arrays = [array_stats(head, name) for name in head.catalog.arrays]
+    return StoreStats(
+        repo.location, head.version.number, len(repo.history()), live, repo.disk_bytes(), arrays
+    )
+
+
+def verify(repo: Repository, progress: Progress | None) -> VerifyResult:
+    found = find_damage(repo, progress)
+    if not found.damage:
+        return VerifyResult(found.versions, found.tags, found.blocks, found.bytes)
+    by_file = defaultdict(list)
+    for damage in found.damage:
+        by_file[damage.file].append(damage)
+    lines = [f"{repo.location} is damaged in {len(by_file)} file{'s' * (len(by_file) > 1)}:"]
+    lines += [_describe(file, damage) for file, damage in islice(by_file.items(), _LISTED)]
+    regions: dict[str, list[tuple[slice, ...]]] = {}
+    with suppress(Error):  # the newest version may itself be what is damaged
+        head = Head(repo, repo.newest())
+        for name, damaged in _damaged_regions(head, {damage.ref for damage in found.damage}).items():
+            more = f" and {len(damaged) - _LISTED} more" if len(damaged) > _LISTED else ""
+            lines.append(f"array {name!r} is damaged in {', '.join(map(str, damaged[:_LISTED]))}{more}")
+            rank = len(head.entry(name).schema.shape)
+            regions[name] = [tuple(map(slice, region.lo, region.hi))[:rank] for region in damaged]
+        lines.append(
+            "Overwrite those regions to mend the newest version; vacuum then removes the damaged history."
+            if regions
+            else "The newest version's arrays are whole; vacuum, and untag, remove damaged history."
+        )
+    error = CorruptionError("\n".join(lines))
+    error.regions = regions
+    raise error
+
+
+def _describe(file: str, damage: list[Damage]) -> str:
+    versions = sorted({number for each in damage for number in each.versions})
+    tags = sorted({tag for each in damage for tag in each.tags})
+    users = (
+        [f"version {versions[0]}" if len(versions) == 1 else f"versions {versions[0]} to {versions[-1]}"]
+        if versions
+        else []
+    )
+    users += [f"tag {tag!r}" for tag in tags[:_LISTED]]
+    more = f" (and {len(damage) - 1} more)" if len(damage) > 1 else ""
+    return f"  {file}: {damage[0].reason}{more}" + (f"; needed by {', '.join(users)}" if users else "")
+
+
+def _damaged_regions(head: Head, bad: set[Ref | None]) -> dict[str, list[Region]]:
+    budget.clear_cache()  # or a copy from before the damage would hide it
+    found = {}
+    for name in head.catalog.arrays:
+        snapshot = head.snapshot(name)
+        regions: list[Region] = []
+        for region, ref in snapshot.layout.tiles(snapshot.root, regions.append) if snapshot.root else ():
+            pages = () if ref in bad else next(_headers(head, iter([(region, ref)])))[2]
+            if ref in bad or any(page.tobytes() in bad for page in pages):
+                regions.append(region)
+        if regions:
+            found[name] = _coalesced(regions)
+    return found
+
+
+def _coalesced(regions: list[Region]) -> list[Region]:
+    result: list[Region] = []
+    for region in sorted(set(regions), key=lambda each: (each.lo[1:], each.lo[0])):
+        if result and result[-1].along(0, result[-1].hi[0], region.hi[0]) == region:
+            region = result.pop().join(region)
+        result.append(region)
+    return result

@@ -1,0 +1,171 @@
+"""What a store and the arrays taken from it share: a version to stand on, and each thread's transaction.
+
+Invariants:
+1. `head` only moves forward, and only on a write, a transaction or `refresh`.
+2. A transaction belongs to the thread that began it. Other threads see committed data only.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
+
+from arraystore.engine.catalog import Catalog, Entry
+from arraystore.engine.commit import RerunError, commit
+from arraystore.engine.head import Head
+from arraystore.engine.retention import after_commit
+from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.transaction import Transaction
+from arraystore.errors import InvalidError, ReadOnlyError, UnsupportedError
+from arraystore.storage.limits import parse_bytes
+from arraystore.storage.repository import Repository
+
+T = TypeVar("T")
+
+_moving = threading.Lock()
+
+
+def _after_fork() -> None:
+    global _moving
+    _moving = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+class Session:
+    def __init__(self, head: Head, *, writable: bool, fixed: bool) -> None:
+        self.repo = head.repo
+        self.writable, self.fixed = writable and not fixed, fixed
+        self.transactions: dict[int, Transaction] = {}
+        self._head: Head | None = head
+
+    @staticmethod
+    def open(path: Any, mode: str, version: Any, modes: tuple[str, ...]) -> "Session":
+        if mode not in modes:
+            raise InvalidError(f"mode must be {' or '.join(map(repr, modes))}, not {mode!r}")
+        repo = Repository.create(path) if mode == "a" and version is None else Repository.open(path)
+        pin = repo.newest() if version is None else repo.pin(check_version(version))
+        return Session(Head(repo, pin), writable=mode != "r", fixed=version is not None)
+
+    def __reduce__(self) -> tuple:
+        if (txn := self.current()) and txn.drafts:
+            raise InvalidError("uncommitted writes cannot be pickled; end the transaction first")
+        return _reopen, (self.head.address(), self.writable, self.fixed)
+
+    @property
+    def head(self) -> Head:
+        if self._head is None:
+            raise InvalidError(f"this handle to {self.repo.location} is closed")
+        return self._head
+
+    @property
+    def closed(self) -> bool:
+        return self._head is None
+
+    def close(self) -> None:
+        self._head = None
+
+    def current(self) -> Transaction | None:
+        """This thread's transaction."""
+        txn = self.transactions.get(threading.get_ident())
+        if txn is not None:
+            txn.check_process()
+        return txn
+
+    def snapshot(self, name: str) -> Snapshot:
+        return ((self.transactions and self.current()) or self._head or self.head).snapshot(name)
+
+    def entry(self, name: str) -> Entry:
+        return (self.current() or self.head).entry(name)
+
+    def catalog(self) -> Catalog:
+        return txn.catalog() if (txn := self.current()) else self.head.catalog
+
+    def refresh(self) -> Head:
+        """Move to the newest version, unless the handle was opened at a given one."""
+        self.outside_transaction("refresh")
+        return self.head if self.fixed else self._move(self.head.newest())
+
+    def check_writable(self) -> None:
+        if not self.writable:
+            why = "at a fixed version" if self.fixed else "with mode='r'"
+            raise ReadOnlyError(
+                f"{self.repo.location} was opened {why}; open its newest version with mode='r+' to write"
+            )
+
+    def outside_transaction(self, what: str) -> None:
+        if self.current():
+            raise InvalidError(f"{what} cannot be part of a transaction; call it before or after")
+
+    @contextmanager
+    def transaction(self, buffer: int | str | None = None) -> Iterator[None]:
+        """A transaction inside another is a savepoint: an error undoes only its own writes."""
+        self.check_writable()
+        if outer := self.current():
+            if buffer is not None:
+                raise InvalidError("a nested transaction shares the outer one's buffer; set it there")
+            with outer.savepoint():
+                yield
+            return
+        size = None if buffer is None else max(parse_bytes(buffer), 1)
+        txn = Transaction(self.refresh(), "transaction", statement=False, buffer=size)
+        thread = threading.get_ident()
+        self.transactions[thread] = txn
+        try:
+            yield
+            self._commit(txn)
+        finally:
+            del self.transactions[thread]
+            txn.close()
+
+    def run(
+        self, operation: str, statement: Callable[[Transaction], T], then: Callable[[Head], T] | None = None
+    ) -> T:
+        """Run a statement in this thread's transaction, or else in one of its own.
+
+        In the second case, `then` may work out the result anew from the version that was committed.
+        """
+        self.check_writable()
+        if txn := self.current():
+            return statement(txn)
+        has_turn = False
+        while True:
+            with self.repo.turn() if has_turn else nullcontext():
+                txn = Transaction(self.refresh(), operation, statement=True)
+                try:
+                    result = statement(txn)
+                    self._commit(txn, has_turn)
+                    return then(txn.base) if then else result
+                except RerunError:
+                    has_turn = True  # others wait this time, so that it cannot lose for ever
+                finally:
+                    txn.close()
+
+    def _commit(self, txn: Transaction, has_turn: bool = False) -> None:
+        head = commit(txn, has_turn=has_turn)
+        if head is not txn.base:
+            txn.settle(self._move(head))
+            after_commit(head)
+
+    def _move(self, head: Head) -> Head:
+        with _moving:
+            now = self._head
+            if now and (
+                now.version.store_id != head.version.store_id or now.version.number < head.version.number
+            ):
+                self._head = head
+        return head
+
+
+def _reopen(address: tuple[str, int | str, str], writable: bool, fixed: bool) -> Session:
+    return Session(Head.at(*address), writable=writable, fixed=fixed)
+
+
+def check_version(version: Any) -> int | str:
+    if isinstance(version, str):
+        return version
+    if isinstance(version, bool) or not hasattr(version, "__index__"):
+        raise UnsupportedError(f"a version is a number or a tag, not {version!r}")
+    return int(version)

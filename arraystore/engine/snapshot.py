@@ -1,0 +1,198 @@
+"""One array at one moment, and reading it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from operator import floordiv
+from typing import Any
+
+import _arraystore_kernels as kernels
+import numpy as np
+
+from arraystore.engine import indexing
+from arraystore.engine.buffer import PendingLayer
+from arraystore.errors import CorruptionError, InvalidError
+from arraystore.layouts.protocol import Layer, Layout, Root, compose
+from arraystore.layouts.tiles import POINTER, TILES, DenseTiles, SparseTiles
+from arraystore.selection import Outer, Picks, Points, Region, Selection
+from arraystore.storage import budget, counters
+from arraystore.storage.pins import Pinned
+from arraystore.storage.pool import Sweep
+from arraystore.values import Write
+
+INTEGERS = frozenset({int, *(np.dtype(code).type for code in np.typecodes["AllInteger"])})
+
+_PART_INDICES = 1 << 18  # sorted and planned at a time; they take 48 bytes each
+_PROBES = 4096
+_LARGE_READ = 1 << 18
+
+
+class Snapshot:
+    """Immutable, safe across threads, and it keeps its version from vacuum for as long as it lives.
+
+    `pending` holds a transaction's buffered writes. `reopen` says how another process gets the same
+    snapshot; uncommitted ones have none.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        root: Root,
+        pin: Pinned,
+        pending: Sequence[Write] = (),
+        reopen: tuple[Callable[..., "Snapshot"], tuple] | None = None,
+    ) -> None:
+        self.layout, self.root, self.pin, self.pending, self.reopen = layout, root, pin, pending, reopen
+        self.schema = schema = layout.schema
+        self.shape, self.dtype = schema.shape, schema.dtype
+        self._probes: dict[tuple[int, ...], np.ndarray | None] = {}
+        self._run: tuple[int, int, Sweep | None] = (-1, 0, None)
+
+    def __reduce__(self) -> tuple:
+        if self.reopen is None:
+            raise InvalidError("uncommitted writes cannot be pickled; end the transaction first")
+        return self.reopen
+
+    def __getitem__(self, key: Any) -> Any:
+        if type(key) is tuple:
+            if len(key) == len(self.shape) and INTEGERS.issuperset(map(type, key)):
+                return self.cell(key)
+        elif type(key) in INTEGERS and len(self.shape) == 1:
+            return self.cell((key,))
+        return indexing.read(self, key)
+
+    def layers(self, selection: Selection) -> list[Layer]:
+        layers = self.layout.layers(self.root, selection) if self.root else []
+        if self.pending:
+            layers += [layer for write in self.pending if (layer := PendingLayer(write, selection)).meets()]
+        return layers
+
+    def select(self, selection: Selection, sweep: Sweep | None = None) -> np.ndarray:
+        try:
+            return compose(self.layers(selection) if selection.size else [], selection, self.schema, sweep)
+        except CorruptionError:
+            self.pin.check()  # blocks are missing for a better reason if the store was replaced
+            raise
+
+    def read(self, axes: Sequence[range | np.ndarray]) -> np.ndarray:
+        """The outer product of an ascending range, or of valid indices in any order, for each axis."""
+        first = axes[0]
+        if (
+            len(first) > _PART_INDICES
+            and not isinstance(first, range)
+            and len(first) * 48 > budget.memory_limit() // 4
+        ):
+            out = np.empty([len(axis) for axis in axes], self.dtype)
+            step = max(min(_PART_INDICES, budget.memory_limit() // 8 // (48 + out[:1].nbytes)), 1)
+            order = first.argsort()  # so that each part needs different pages
+            for start in range(0, len(first), step):
+                places = order[start : start + step]
+                out[places] = self.read([first[places], *axes[1:]])
+            return out
+        selection = Outer([axis if isinstance(axis, range) else Picks.of(axis) for axis in axes])
+        large = isinstance(first, range) and selection.size * self.dtype.itemsize >= _LARGE_READ
+        return self.select(selection, self._sweep_for(axes[0], selection) if large else None)
+
+    def rows(self, indices: np.ndarray) -> np.ndarray:
+        return self.read([indices, *map(range, self.shape[1:])])
+
+    def take(self, coords: np.ndarray) -> np.ndarray:
+        return self.select(Points(coords))
+
+    def cell(self, key: tuple[int, ...]) -> Any:
+        """One cell. If its blocks are in the pool this is a single kernel call."""
+        schema = self.schema
+        try:
+            where = tuple(map(floordiv, key, schema.tile))
+        except OverflowError:  # a narrow NumPy integer
+            return self.cell(tuple(map(int, key)))
+        probe = self._probes.get(where)
+        if probe is None and where not in self._probes:
+            probe = self._probe(where)
+        if probe is not None:
+            pool = budget.pool()
+            with pool.lock:
+                pool.clock += 1
+                found = kernels.resident_cell(
+                    pool.table,
+                    pool.slots,
+                    pool.arena,
+                    pool.clock,
+                    probe,
+                    key,
+                    schema.order == "column",
+                    schema.fill,
+                )
+                if found:
+                    counters.totals["hits"] += found[1]
+                    return np.frombuffer(found[0], self.dtype)[0]
+        return indexing.read(self, key)
+
+    @cached_property
+    def encoded_bytes(self) -> int:
+        return self.layout.encoded_bytes(self.root) if self.root else 0
+
+    def sweep(self) -> Sweep | None:
+        """Begin a pass over the array. None if the pool can hold it all."""
+        pool = budget.pool()
+        return pool.sweep(self.root) if self.encoded_bytes > pool.capacity * 0.85 else None
+
+    def _sweep_for(self, rows: Any, selection: Outer) -> Sweep | None:
+        """Slices that follow one another are one pass, once they amount to a good part of the pool."""
+        stop, done, sweep = self._run
+        if rows.start != stop:
+            done, sweep = 0, self.sweep()
+        done += self.encoded_bytes * selection.size // self.schema.domain.size
+        self._run = rows.stop, done, sweep
+        return sweep if done > budget.pool().capacity // 4 else None
+
+    def _probe(self, where: tuple[int, ...]) -> np.ndarray | None:
+        """What `resident_cell` needs to know of one space tile, or None if it cannot serve it."""
+        schema = self.schema
+        corner = [int(i) * n for i, n in zip(where, schema.tile, strict=False)]
+        if self.pending or not corner or (schema.order == "z" and schema.rank > 1):
+            return None
+        if not all(0 <= i < n for i, n in zip(corner, schema.shape, strict=True)):
+            return None
+        region = self.layout.grid.space_tile(corner).meet(schema.domain)
+        layers = self.layers(region.selection())[::-1]
+        tables = [layer.table for layer in layers if isinstance(layer, DenseTiles | SparseTiles)]
+        probe = None
+        if len(tables) == len(layers):
+            rows = [np.hstack([table[:, :TILES], table[:, POINTER:]]).ravel() for table in tables]
+            probe = np.concatenate([np.array([*region.lo, *region.hi], np.int64), *rows])
+        if len(self._probes) >= _PROBES:
+            self._probes.clear()
+        self._probes[where] = probe
+        return probe
+
+
+@dataclass(frozen=True)
+class Window:
+    """A region of a snapshot as the source of a write at `lo`, to the same array in another version."""
+
+    snapshot: Snapshot
+    region: Region
+    lo: tuple[int, ...]
+    same_order: bool = True  # of the cells in a tile
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.region.shape
+
+    def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
+        return self.snapshot.read([axis[part] for axis, part in zip(self.region.ranges(), key, strict=True)])
+
+    def stored_tile(self, target: Region) -> np.ndarray | None:
+        """The row of a tile that already holds exactly what `target` should, so that it need not be written again."""
+        ranges = [axis[part] for axis, part in zip(self.region.ranges(), target.slices(self.lo), strict=True)]
+        layers = self.snapshot.layers(Outer(ranges))
+        if (
+            not (self.same_order and layers and isinstance(layers[-1], DenseTiles))
+            or len(layers[-1].table) > 1
+        ):
+            return None
+        row = layers[-1].table[0]
+        if Region.of_row(row, len(ranges)).ranges() != ranges:
+            return None
+        return np.concatenate([target.lo, target.hi, row[TILES:]])

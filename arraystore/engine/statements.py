@@ -1,0 +1,243 @@
+"""The calls that change a store, each as work on a transaction."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from arraystore.engine import indexing
+from arraystore.engine.attrs import Attrs
+from arraystore.engine.buffer import SINGLE_BYTES
+from arraystore.engine.catalog import Entry
+from arraystore.engine.dtypes import exact_source
+from arraystore.engine.head import Head
+from arraystore.engine.options import check_keep, check_name, check_shape, make_schema
+from arraystore.engine.session import Session, check_version
+from arraystore.engine.snapshot import INTEGERS, Snapshot
+from arraystore.engine.transaction import Transaction
+from arraystore.errors import ConflictError, ExistsError, InvalidError, UnsupportedError
+from arraystore.layouts.protocol import Advance
+from arraystore.values import Box, Source, Write
+
+Progress = Callable[[int, int], None]
+
+
+def frozen(value: Any) -> Any:
+    """A stored array as it is now, so that worker threads and the write itself cannot change what is read."""
+    return value._view() if hasattr(value, "_view") and hasattr(value, "_session") else value
+
+
+def counting(progress: Progress | None, total: int) -> Advance:
+    """Turn amounts done into calls of `progress(done, total)`."""
+    done = 0
+
+    def advance(amount: int) -> None:
+        nonlocal done
+        done = min(done + amount, total)
+        if progress is not None:
+            progress(done, total)
+
+    return advance
+
+
+@dataclass(frozen=True)
+class NewArray:
+    """A checked request to create an array. Nothing has touched the disk yet."""
+
+    name: str
+    entry: Entry
+    source: Source | None
+    overwrite: bool
+    keep: int | None
+    progress: Progress | None
+
+    @staticmethod
+    def empty(
+        name: str,
+        shape: Any,
+        dtype: Any,
+        data: Any = None,
+        progress: Progress | None = None,
+        /,
+        *,
+        attrs: Mapping[str, Any] | None = None,
+        overwrite: bool = False,
+        keep: int | None = None,
+        **options: Any,
+    ) -> "NewArray":
+        schema = make_schema(shape, dtype, **options)
+        plain: dict[str, Any] = {}
+        Attrs(lambda: plain, lambda updates, _: plain.update(updates)).update(attrs or {})
+        source = None
+        if data is not None and schema.domain.size:
+            source = exact_source(data, schema.extent, schema.dtype)
+            if getattr(data, "sequential", False):
+                source = _Sequential(source)
+        return NewArray(
+            check_name(name), Entry(schema, None, plain), source, overwrite, check_keep(keep), progress
+        )
+
+    @staticmethod
+    def of(name: str, data: Any, progress: Progress | None, options: dict[str, Any]) -> "NewArray":
+        data = frozen(data)
+        if hasattr(data, "tocsr"):
+            raise UnsupportedError(
+                "sparse matrices cannot be saved yet; create() an array and assign their cells"
+            )
+        if isinstance(data, np.ma.MaskedArray):
+            raise UnsupportedError(
+                "a masked array would lose its mask; save data.filled(value), or the mask beside it"
+            )
+        if not indexing.is_sliceable(data):
+            data = np.asarray(data)
+        if isinstance(data, Snapshot) and "dtype" not in options:
+            options = {"fill_value": data.schema.fill_value} | options
+        return NewArray.empty(name, data.shape, options.pop("dtype", data.dtype), data, progress, **options)
+
+    def create(self, session: Session) -> None:
+        def statement(txn: Transaction) -> None:
+            if self.name in txn.names() and not self.overwrite:
+                raise ExistsError(
+                    f"{session.repo.location} already has an array {self.name!r}; "
+                    "give another name, or overwrite=True to replace it in a new version"
+                )
+            with txn.savepoint([]):
+                txn.put(self.name, self.entry)
+                txn.change_attrs(self.name, {}, [])
+                txn.keep = self.keep or txn.keep
+                if self.source is not None:
+                    schema = self.entry.schema
+                    advance = counting(self.progress, schema.domain.size * schema.dtype.itemsize)
+                    txn.draft(self.name).store([Box(schema.domain.lo, self.source)], advance)
+
+        session.run("create" if self.source is None else "save", statement)
+
+
+class _Sequential:
+    sequential = True
+
+    def __init__(self, source: Source) -> None:
+        self._source, self.shape = source, source.shape
+
+    def __getitem__(self, key: tuple[slice, ...]) -> Any:
+        return self._source[key]
+
+
+def assign(session: Session, name: str, key: Any, value: Any, plan: Callable[..., Iterator[Write]]) -> None:
+    key, value = _loaded(key), frozen(value)
+
+    def statement(txn: Transaction) -> None:
+        schema = txn.entry(name).schema
+        txn.write(name, plan(schema.shape, schema.dtype, key, value, txn.buffer_limit))
+
+    session.run("write", statement)
+
+
+def _loaded(key: Any) -> Any:
+    return np.asarray(key) if hasattr(key, "_session") else key
+
+
+def single_cell(txn: Transaction, name: str, key: Any) -> tuple[int, ...] | None:
+    """The key as in-range indices, if it is plainly one cell of an array that the transaction has a draft of."""
+    draft = txn.drafts.get(name)
+    if draft is None:
+        return None
+    if type(key) is not tuple:
+        key = (key,)
+    shape = draft.entry.schema.shape
+    plain = key and len(key) == len(shape) and INTEGERS.issuperset(map(type, key))
+    return key if plain and min(key) >= 0 and all(map(operator.lt, key, shape)) else None
+
+
+def assign_single(txn: Transaction, name: str, key: tuple[int, ...], value: Any) -> None:
+    """The inner loop of `x[i, j] = v`."""
+    draft = txn.draft(name)
+    cell = draft.cast
+    cell[0] = value
+    singles = draft.buffer.singles
+    if not len(singles) % 256 and key not in singles:
+        txn.make_room(256 * SINGLE_BYTES)
+        singles = draft.buffer.singles
+    singles[key] = cell[0]
+    txn.append_only = False
+
+
+def append(session: Session, name: str, rows: Any, at: int | None) -> int:
+    rows = frozen(rows)
+    shape = tuple(rows.shape) if indexing.is_sliceable(rows) else np.shape(rows)
+    count = 0
+
+    def statement(txn: Transaction) -> int:
+        nonlocal count
+        schema = txn.entry(name).schema
+        if not schema.shape:
+            raise InvalidError("a 0-d array has no axis to append to")
+        if shape != schema.shape[1:] and (len(shape) != len(schema.shape) or shape[1:] != schema.shape[1:]):
+            raise InvalidError(
+                f"cannot append shape {shape} to shape {schema.shape}: rows must be {schema.shape[1:]}"
+            )
+        start, count = schema.shape[0], shape[0] if len(shape) == len(schema.shape) else 1
+        if at is not None and operator.index(at) != start:
+            raise ConflictError(f"append(at={at}) found {start} rows in array {name!r}; nothing was appended")
+        check_shape((start + count,))
+        source = exact_source(rows, (count, *schema.shape[1:]), schema.dtype)
+        txn.append(name, Box((start, *schema.domain.lo[1:]), source), length_required=at is not None)
+        return start
+
+    return session.run("append", statement, lambda head: head.entry(name).schema.shape[0] - count)
+
+
+def resize(session: Session, name: str, shape: Any) -> None:
+    shape = check_shape(shape)
+
+    def statement(txn: Transaction) -> None:
+        before = txn.entry(name).schema.shape
+        if len(shape) != len(before):
+            raise InvalidError(f"resize cannot change the number of axes: {before} to {shape}")
+        txn.resize(name, shape)
+
+    session.run("resize", statement)
+
+
+def delete(session: Session, name: str) -> None:
+    def statement(txn: Transaction) -> None:
+        txn.entry(name)
+        txn.put(name, None)
+
+    session.run("delete", statement)
+
+
+def restore(session: Session, name: str | None, version: Any) -> None:
+    """Commit an older state of one array or, given no name, of the whole store."""
+    session.check_writable()
+    source = Head(session.repo, session.repo.pin(check_version(version)))
+
+    def statement(txn: Transaction) -> None:
+        txn.sources.append(source)
+        if name is not None:
+            return txn.put(name, source.entry(name))
+        for each in dict.fromkeys([*txn.names(), *source.catalog.arrays]):
+            txn.put(each, source.catalog.arrays.get(each))
+        txn.change_attrs(
+            None, source.catalog.attrs, [key for key in txn.attrs if key not in source.catalog.attrs]
+        )
+
+    session.run("restore", statement)
+
+
+def attrs_of(session: Session, name: str | None) -> Attrs:
+    def get() -> Mapping[str, Any]:
+        return (
+            (session.current() or session.head.catalog).attrs if name is None else session.entry(name).attrs
+        )
+
+    return Attrs(
+        get, lambda new, removed: session.run("attrs", lambda txn: txn.change_attrs(name, new, removed))
+    )
+
+
+def raw_bytes(entry: Entry) -> int:
+    return math.prod(entry.schema.shape) * entry.schema.dtype.itemsize

@@ -1,0 +1,161 @@
+"""A transaction: drafts of the arrays it touches, committed as one version.
+
+Invariants:
+1. The sink pins the version on which the transaction began, so everything since can be examined.
+2. Nothing is visible to others before the commit, however much has been spilled to segments.
+3. Each method is all or nothing, so a transaction can go on after one of its statements has failed.
+4. The buffers together hold no more than a third of the reservation; sorting them takes the rest.
+"""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any
+
+from arraystore.engine.attrs import check_attrs_size
+from arraystore.engine.catalog import Catalog, Entry
+from arraystore.engine.changes import Change
+from arraystore.engine.draft import Draft
+from arraystore.engine.head import Head, no_such_array
+from arraystore.engine.snapshot import Snapshot
+from arraystore.errors import InvalidError
+from arraystore.storage import budget
+from arraystore.values import Box, Write
+
+DEFAULT_BUFFER = 192 << 20
+
+
+class Transaction:
+    """`statement` marks the transaction of a single call, which never fails for a conflict."""
+
+    def __init__(self, base: Head, operation: str, *, statement: bool, buffer: int | None = None) -> None:
+        self.base, self.operation, self.statement = base, operation, statement
+        self.sink = base.repo.sink(base.pin)
+        self.drafts: dict[str, Draft | None] = {}  # None: deleted
+        self.attrs: Mapping[str, Any] = base.catalog.attrs
+        self.attr_keys: set[str] = set()
+        self.keep: int | None = None  # a new policy
+        self.sources: list[Head] = []  # restored versions, pinned until the commit is durable
+        self.append_only = True
+        self.pid = os.getpid()
+        self._reservation = budget.reserve(
+            buffer or min(DEFAULT_BUFFER, budget.memory_limit() // 6), buffer or 0, "the transaction's buffer"
+        )
+        self.buffer_limit = max(self._reservation.nbytes // 3, 4096)
+
+    def settle(self, committed: Head) -> None:
+        """Let go of the older versions, so that a retention policy can remove them."""
+        self.base = committed
+        self.drafts.clear()
+        self.sources.clear()
+
+    def close(self) -> None:
+        self.sink.abort()
+        self._reservation.release()
+        self.drafts.clear()
+        self.sources.clear()
+        del self.base  # a traceback may keep this object, but must not keep its version from vacuum
+
+    def names(self) -> list[str]:
+        names = dict.fromkeys([*self.base.catalog.arrays, *self.drafts])
+        return [name for name in names if self.drafts.get(name, True)]
+
+    def entry(self, name: str) -> Entry:
+        return self.draft(name).entry if name in self.drafts else self.base.entry(name)
+
+    def snapshot(self, name: str) -> Snapshot:
+        return self.draft(name).snapshot() if name in self.drafts else self.base.snapshot(name)
+
+    def catalog(self) -> Catalog:
+        return Catalog({name: self.entry(name) for name in self.names()}, self.attrs)
+
+    def draft(self, name: str) -> Draft:
+        if name not in self.drafts:
+            self.drafts[name] = Draft(self.base.entry(name), self.base, self.sink)
+        draft = self.drafts[name]
+        if draft is None:
+            raise no_such_array(self.base.repo.location, name, self.names())
+        return draft
+
+    @contextmanager
+    def savepoint(self, names: Iterable[str] | None = None) -> Iterator[None]:
+        """Undo what the block did, to the named arrays or to any, if it raises."""
+        drafts = dict(self.drafts)
+        for name in drafts.keys() if names is None else drafts.keys() & set(names):
+            drafts[name] = draft.copy() if (draft := drafts[name]) else None
+        others = self.attrs, set(self.attr_keys), self.keep, self.append_only
+        try:
+            yield
+        except BaseException:
+            self.drafts = drafts
+            self.attrs, self.attr_keys, self.keep, self.append_only = others
+            raise
+
+    def put(self, name: str, entry: Entry | None) -> None:
+        """Create, replace or, given None, delete an array."""
+        self.append_only = False
+        self.drafts[name] = Draft(entry, self.base, self.sink, Change(replaced=True)) if entry else None
+
+    def write(self, name: str, writes: Iterable[Write]) -> None:
+        self._write(self.draft(name), writes)
+        self.append_only = False
+
+    def append(self, name: str, rows: Box, *, length_required: bool) -> None:
+        draft = self.draft(name)
+        before = draft.entry.schema.shape
+        with self.savepoint([name]):
+            draft.reshape((rows.hi[0], *before[1:]))
+            self._write(draft, [rows] if 0 not in rows.values.shape else [])
+        draft.appended += rows.values.shape[0]
+        draft.length_required |= length_required
+
+    def resize(self, name: str, shape: tuple[int, ...]) -> None:
+        draft = self.draft(name)
+        if shape != draft.entry.schema.shape:
+            draft.reshape(shape)
+            draft.change.resized = True
+            self.append_only = False
+
+    def change_attrs(self, name: str | None, updates: Mapping[str, Any], removed: list[str]) -> None:
+        """Change an array's attributes or, given no name, the store's."""
+        before = self.attrs if name is None else self.entry(name).attrs
+        attrs = {key: value for key, value in {**before, **updates}.items() if key not in removed}
+        check_attrs_size(attrs)
+        self.append_only = False
+        if name is None:
+            self.attrs = attrs
+            self.attr_keys.update(updates, removed)
+        else:
+            draft = self.draft(name)
+            draft.entry = replace(draft.entry, attrs=attrs)
+            draft.change.attrs.update(updates, removed)
+
+    def check_process(self) -> None:
+        if self.pid != os.getpid():
+            raise InvalidError(
+                "a child process cannot continue its parent's transaction; open the array again"
+            )
+
+    def make_room(self, wanted: int) -> None:
+        """Spill buffers, largest first, until `wanted` more bytes fit."""
+        drafts = sorted(filter(None, self.drafts.values()), key=lambda draft: draft.buffer.nbytes)
+        while drafts and sum(draft.buffer.nbytes for draft in drafts) + wanted > self.buffer_limit:
+            drafts.pop().flush()
+
+    def _write(self, draft: Draft, writes: Iterable[Write]) -> None:
+        """One small write is buffered. More are stored at once, which makes them all or nothing."""
+        writes = iter(writes)
+        first = list(islice(writes, 2))
+        if not first:
+            return
+        write, item = first[0], draft.entry.schema.dtype.itemsize
+        size = math.prod(write.values.shape) * item if isinstance(write, Box) else write.nbytes
+        if len(first) > 1 or size > self.buffer_limit // 2 or (self.statement and isinstance(write, Box)):
+            return draft.store(chain(first, writes))
+        if draft.buffer.crowded:
+            draft.flush()
+        self.make_room(size)
+        draft.buffer.add(write)

@@ -1,0 +1,126 @@
+"""What arrays and stores have in common: transactions, history and upkeep."""
+
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import Self
+
+from arraystore.engine import reports, statements
+from arraystore.engine.attrs import Attrs
+from arraystore.engine.compaction import CompactResult, compact
+from arraystore.engine.reports import VerifyResult, VersionInfo
+from arraystore.engine.session import Session
+from arraystore.engine.statements import Progress
+from arraystore.storage.vacuum import VacuumResult, vacuum
+
+
+class Handle:
+    _session: Session
+    _name: str | None  # None for a store
+
+    @property
+    def path(self) -> str:
+        return self._session.repo.location
+
+    @property
+    def version(self) -> int:
+        """The version that this handle reads. It moves on a write, a transaction or `refresh`."""
+        return self._session.head.version.number
+
+    @property
+    def attrs(self) -> Attrs:
+        """JSON attributes, written like any other data."""
+        return statements.attrs_of(self._session, self._name)
+
+    @property
+    def tags(self) -> dict[str, int]:
+        """The store's tags, and the version that each keeps."""
+        return self._session.head.repo.tags()
+
+    def transaction(self, *, buffer: int | str | None = None) -> AbstractContextManager[None]:
+        """Make the writes of a `with` block, on this thread, all or nothing. Its reads see its writes.
+
+        Parameters
+        ----------
+        buffer
+            Memory for small writes, such as "64MB". Beyond it they spill to disk, unseen by others.
+
+        Raises
+        ------
+        ConflictError
+            If a commit since the start wrote the same cells or attribute keys, or resized or restored
+            the array. A transaction that only appends never conflicts.
+        """
+        return self._session.transaction(buffer)
+
+    def refresh(self) -> None:
+        """Move to the newest version. A handle opened at a given version stays there."""
+        self._session.refresh()
+
+    def history(self) -> list[VersionInfo]:
+        """The versions that can still be opened, oldest first."""
+        return reports.history(self._session.head.repo, self._name)
+
+    def tag(self, name: str) -> None:
+        """Name this version of the whole store, and keep it from `vacuum`. A tag never moves."""
+        self._session.check_writable()
+        self._session.outside_transaction("tag")
+        self._session.repo.tag(name, self._session.head.pin)
+
+    def untag(self, name: str) -> None:
+        self._session.check_writable()
+        self._session.outside_transaction("untag")
+        self._session.head.repo.untag(name)
+
+    def restore(self, version: int | str) -> None:
+        """Commit a new version with the contents of an older one, given by number or tag. No data is copied."""
+        statements.restore(self._session, self._name, version)
+
+    def compact(self, *, progress: Progress | None = None) -> CompactResult:
+        """Rewrite what updates have scattered. The values stay the same, and no writer is disturbed."""
+        return compact(self._session, self._name, progress)
+
+    def vacuum(
+        self,
+        *,
+        keep: int | None = None,
+        older_than: timedelta | None = None,
+        dry_run: bool = False,
+        progress: Progress | None = None,
+    ) -> VacuumResult:
+        """Remove old versions of the whole store, and the data that only they need.
+
+        Parameters
+        ----------
+        keep, older_than
+            A version goes only if it is not among the last `keep` and is older than `older_than`.
+            One of them is needed, unless the store has a `keep` policy. Tagged data stays, and so does
+            any version from the oldest that a handle has open.
+        dry_run
+            Only report.
+        """
+        session = self._session
+        session.outside_transaction("vacuum")
+        if not dry_run:
+            session.check_writable()
+            session.refresh()
+        return vacuum(session.head.repo, keep=keep, older_than=older_than, dry_run=dry_run, progress=progress)
+
+    def verify(self, *, progress: Progress | None = None) -> VerifyResult:
+        """Read every block of every version and tag from disk, and check it.
+
+        Raises
+        ------
+        CorruptionError
+            Naming the damaged files and regions. Its `regions` has the keys to overwrite.
+        """
+        return reports.verify(self._session.head.repo, progress)
+
+    def close(self) -> None:
+        """Release the version, so that `vacuum` may remove it. Dropping the handle does the same."""
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

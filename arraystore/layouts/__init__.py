@@ -1,0 +1,1 @@
+"""Coordinates to tiles."""

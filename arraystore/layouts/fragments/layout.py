@@ -1,0 +1,263 @@
+"""An array as a list of fragments, oldest first.
+
+Invariants:
+1. A fragment is an R-tree of data tiles that share no cell.
+2. A dense data tile lies within one space tile, and a fragment has at most one there.
+3. Sparse data tiles are runs of at most `capacity` cells in global order.
+4. Every stored cell is inside the array's shape.
+5. A write removes the tiles that its box hides, so they are never read again and vacuum can free them.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from arraystore.errors import CorruptionError, InvalidError
+from arraystore.layouts.fragments.index import Index
+from arraystore.layouts.fragments.merge import Merge, is_worth_a_tile
+from arraystore.layouts.grid import ORDERS, Grid
+from arraystore.layouts.protocol import Advance, Layer, Root, compose
+from arraystore.layouts.schema import Schema
+from arraystore.layouts.tiles import (
+    DENSE_CELLS,
+    ENCODED_BYTES,
+    POINTER,
+    SPARSE_CELLS,
+    TILES,
+    layers_of,
+    refs_of,
+)
+from arraystore.layouts.writer import TileWriter
+from arraystore.selection import Points, Region, Selection
+from arraystore.storage.blocks import Blocks
+from arraystore.storage.refs import Ref
+from arraystore.storage.sink import Sink
+from arraystore.storage.walk import walk
+from arraystore.values import Box, Cells, Write
+from indexes.rtree import Builder
+
+_TIER_FRAGMENTS = 4  # of like size, that are merged
+_LOWEST_TIER = 8192  # fragments up to this weight count as alike
+_SPARSE_WEIGHT = 4  # a scattered cell costs about this many dense ones to store and read
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fragments:
+    """Settings of the "fragments" layout.
+
+    Parameters
+    ----------
+    tile_order
+        The order of the space tiles: "row", "column" or "z". By default, the array's `order`.
+    capacity
+        The most cells in a data tile of a sparse fragment.
+    """
+
+    name: ClassVar[str] = "fragments"
+    tile_order: str | None = None
+    capacity: int = 16384
+
+    def __post_init__(self) -> None:
+        if self.tile_order not in (None, *ORDERS):
+            raise InvalidError(f"unknown tile_order {self.tile_order!r}; choose from {', '.join(ORDERS)}")
+        if type(self.capacity) is not int or not 1 <= self.capacity <= 1 << 20:
+            raise InvalidError(f"capacity must be a whole number from 1 to 1,048,576, not {self.capacity!r}")
+
+    def _bind(self, schema: Schema, blocks: Blocks) -> "FragmentsLayout":
+        return FragmentsLayout(self, schema, blocks)
+
+
+class FragmentsLayout:
+    def __init__(self, settings: Fragments, schema: Schema, blocks: Blocks) -> None:
+        self.schema = schema
+        self.grid = Grid(schema.tile, settings.tile_order or schema.order, schema.order)
+        self._capacity, self._blocks = settings.capacity, blocks
+        self._index = Index(blocks, schema)
+
+    def layers(self, root: Ref, selection: Selection) -> list[Layer]:
+        return self._index.layers(self._index.read(root), selection)
+
+    def encoded_bytes(self, root: Ref) -> int:
+        return int(self._index.read(root)[:, ENCODED_BYTES].sum())
+
+    def apply(self, root: Root, writes: Iterable[Write], sink: Sink, advance: Advance) -> Root:
+        edit = _Edit(self, root, sink)
+        for write in writes:
+            if isinstance(write, Box):
+                edit.add_box(write, advance)
+            else:
+                edit.add_cells(write)
+            edit.merge_tiers()
+        return edit.finish()
+
+    def truncate(self, root: Ref, extent: Sequence[int], sink: Sink) -> Root:
+        edit = _Edit(self, root, sink)
+        edit.truncate(Region.whole(extent))
+        return edit.finish()
+
+    def compact(self, root: Ref, sink: Sink, advance: Advance) -> Root:
+        edit = _Edit(self, root, sink)
+        if len(edit.fragments) == 1:
+            return root
+        edit.merge(0, advance)
+        return edit.finish()
+
+    def compaction_bytes(self, root: Ref) -> int:
+        """The size on disk of the tiles that newer fragments' boxes meet, and of those fragments."""
+        fragments = self._index.read(root)
+        if len(fragments) == 1:
+            return 0
+        newer = Region.around(fragments[1:], self.schema.rank)
+        touched = self._index.tree.search(fragments, newer.selection().overlapping)
+        sample = refs_of(touched[:: len(touched) // 16 + 1])
+        stored = sum(
+            int(refs["length"].sum()) for refs in walk(self._blocks.files, [r.tobytes() for r in sample])
+        )
+        return stored * len(touched) // len(sample)
+
+    def structure(self, root: Root) -> dict[str, int | float]:
+        fragments = self._index.read(root)
+        return {"fragments": len(fragments), "scattered_cells": int(fragments[:, SPARSE_CELLS].sum())}
+
+    def tiles(
+        self, root: Ref, damaged: Callable[[Region], None] | None = None
+    ) -> Iterator[tuple[Region, Ref]]:
+        waiting = [(self.schema.domain, root, 2)]
+        while waiting:
+            region, ref, tiles = waiting.pop()
+            if tiles == 1:
+                yield region, ref
+                continue
+            try:
+                rows = self._index.read(ref)[::-1]
+            except CorruptionError:
+                if damaged is None:
+                    raise
+                damaged(region)
+                continue
+            waiting += [
+                (Region.of_row(row, self.schema.rank), row[POINTER:].tobytes(), row[TILES]) for row in rows
+            ]
+
+
+class _Edit:
+    """The list of fragments while a write changes it."""
+
+    def __init__(self, layout: FragmentsLayout, root: Root, sink: Sink) -> None:
+        self._schema, self._grid, self._capacity = layout.schema, layout.grid, layout._capacity
+        self._index = Index(layout._blocks, layout.schema, sink)
+        self._writer = TileWriter(layout.schema, sink)
+        self._root = root
+        self._before: np.ndarray | None = None
+        self._fragments: np.ndarray | None = None
+
+    @property
+    def fragments(self) -> np.ndarray:
+        # Read on first use, so that overwriting everything works even if the list is damaged.
+        if self._fragments is None:
+            self._before = self._fragments = self._index.read(self._root)
+        return self._fragments
+
+    def finish(self) -> Root:
+        if self.fragments is self._before:
+            return self._root
+        return self._index.write(self.fragments) if len(self.fragments) else None
+
+    def add_box(self, box: Box, advance: Advance) -> None:
+        schema, region = self._schema, Region(box.lo, box.hi)
+        item = schema.dtype.itemsize
+        if not is_worth_a_tile(region, self._grid.aligned(region).meet(schema.domain)):
+            return self.add_cells(Cells.of_box(box.lo, np.asarray(box.values[region.slices(box.lo)])))
+        builder = Builder(self._index.tree)
+
+        def add(row: np.ndarray) -> None:
+            builder.add(row)
+            advance(int(row[DENSE_CELLS]) * item)
+
+        jobs: Iterable[Region | np.ndarray] = self._grid.tiles(region)
+        if stored := getattr(box.values, "stored_tile", None):
+            jobs = (part if (row := stored(part)) is None else row for part in jobs)
+        self._writer.many_dense(
+            jobs,
+            lambda part: box.values[part.slices(box.lo)],
+            add,
+            largest=math.prod(map(min, region.shape, schema.tile)),
+            sequential=getattr(box.values, "sequential", False),
+        )
+        self._drop_inside(region)
+        self._push(builder.finish())
+
+    def add_cells(self, cells: Cells) -> None:
+        cells = self._grid.sort(cells)
+        builder = Builder(self._index.tree)
+        for start in range(0, len(cells), self._capacity):
+            builder.add(self._writer.sparse(cells.part(start, start + self._capacity)))
+        self._push(builder.finish())
+
+    def merge_tiers(self) -> None:
+        """Merge the newest fragments if enough of them are of like size.
+
+        Each fragment that stops the count outweighs all newer ones together, so the number of fragments,
+        and the number of times that a cell is rewritten, grow with the logarithm of the data.
+        """
+        weights = (self.fragments[:, DENSE_CELLS] + _SPARSE_WEIGHT * self.fragments[:, SPARSE_CELLS]).tolist()
+        first, total = len(weights) - 1, sum(weights[-1:])
+        while first > 0 and weights[first - 1] <= max(total, _LOWEST_TIER):
+            first -= 1
+            total += weights[first]
+        if len(weights) - first >= _TIER_FRAGMENTS:
+            with suppress(CorruptionError):  # damage elsewhere must not stop this write; verify reports it
+                self.merge(first, lambda done: None)
+
+    def merge(self, first: int, advance: Advance) -> None:
+        merge = Merge(self._index, self._grid, self._writer, self.fragments, first, self._capacity)
+        merged, older = merge.run(advance), self.fragments[:first]
+        if merge.whole and first:
+
+            def visible(row: np.ndarray) -> np.ndarray | None:
+                box = Region.of_row(row, self._schema.rank)
+                return None if self._grid.aligned(box).meet(self._schema.domain) in merge.whole else row
+
+            corners = Points(np.array([tile.lo for tile in merge.whole]).T.copy())
+            older = self._index.tree.edit(older, corners.overlapping, visible)
+        self._fragments = older
+        self._push(merged)
+
+    def truncate(self, kept: Region) -> None:
+        schema = self._schema
+
+        def sticking_out(table: np.ndarray) -> np.ndarray:
+            return np.flatnonzero((table[:, schema.rank : 2 * schema.rank] > kept.hi).any(axis=1))
+
+        def clip(row: np.ndarray) -> np.ndarray | None:
+            region = Region.of_row(row, schema.rank).meet(kept)
+            if not region.size:
+                return None
+            selection = region.selection()
+            layers = layers_of(self._index.blocks, schema, row[None], selection)
+            if layers[0].dense:
+                return self._writer.dense(region, compose(layers, selection, schema))
+            cells = Cells.join(list(layers[0].cells(None)))
+            return self._writer.sparse(cells) if len(cells) else None
+
+        self._fragments = self._index.tree.edit(self.fragments, sticking_out, clip)
+
+    def _drop_inside(self, region: Region) -> None:
+        if region == self._schema.domain:
+            self._fragments = self._index.read(None)
+            return
+        rank = self._schema.rank
+        self._fragments = self._index.tree.edit(
+            self.fragments,
+            region.selection().overlapping,
+            lambda row: row,
+            doomed=lambda row: region.contains(Region.of_row(row, rank)),
+        )
+
+    def _push(self, fragment: np.ndarray | None) -> None:
+        if fragment is not None:
+            self._fragments = np.concatenate([self.fragments, fragment[None]])

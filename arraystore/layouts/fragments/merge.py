@@ -1,0 +1,185 @@
+"""Merging the newest fragments into one, within the budget.
+
+The merge walks the space tiles in tile order, a window of them at a time. Each ends up as one dense tile
+or as scattered cells. A dense tile takes the values in its gaps from the older fragments, never from the
+fill value, so it may cover anything without hiding data.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from arraystore.layouts.fragments.index import Index
+from arraystore.layouts.grid import Grid
+from arraystore.layouts.protocol import Advance, compose, gather_cells
+from arraystore.layouts.tiles import DENSE_CELLS, DenseTiles, SparseTiles
+from arraystore.layouts.writer import TileWriter
+from arraystore.selection import Region
+from arraystore.storage import budget
+from arraystore.values import Cells
+from indexes.rtree import Builder
+
+_AMPLIFICATION = 8  # a dense tile may hold this many times the cells that were written to it
+_FEWEST_CELLS = 1024  # that are worth a dense tile of their own
+_WINDOW_BYTES = 64 << 20
+_WINDOW_TILES = 4096
+
+
+def is_worth_a_tile(region: Region, space_tile: Region) -> bool:
+    """Small boxes are better kept as cells, but whole rows read and merge best as boxes."""
+    return region.size >= _FEWEST_CELLS or region.shape[1:] == space_tile.shape[1:]
+
+
+class Merge:
+    """Merges `fragments[first:]`. Afterwards `whole` lists the space tiles that it wrote in full."""
+
+    def __init__(
+        self, index: Index, grid: Grid, writer: TileWriter, fragments: np.ndarray, first: int, capacity: int
+    ):
+        self._index, self._schema, self._grid, self._writer = index, index.schema, grid, writer
+        self._all, self._run, self._capacity = fragments, fragments[first:], capacity
+        self._builder = Builder(index.tree)
+        self._waiting: list[Cells] = []
+        self._sweep = budget.pool().sweep(None)
+        self._sweep.horizon = 0  # what a merge reads is about to be superseded, so it displaces nothing
+        self._window_bytes = min(_WINDOW_BYTES, budget.memory_limit() // 4)
+        # Cells are held as read, joined and sorted, beside their keys.
+        self._limit = self._window_bytes // (3 * (8 * self._schema.rank + self._schema.dtype.itemsize) + 32)
+        self.whole: set[Region] = set()
+
+    def run(self, advance: Advance) -> np.ndarray | None:
+        schema = self._schema
+
+        def add(row: np.ndarray) -> None:
+            self._builder.add(row)
+            advance(int(row[DENSE_CELLS]) * schema.dtype.itemsize)
+
+        with budget.scratch(0, "merging fragments", shared=self._window_bytes):
+            largest = min(
+                schema.tile_bytes // schema.dtype.itemsize, Region.around(self._run, schema.rank).size * 2
+            )
+            self._writer.many_dense(self._jobs(), self._compose, add, largest=largest)
+            self._write_cells(1)
+        return self._builder.finish()
+
+    def _compose(self, region: Region) -> np.ndarray:
+        selection = region.selection()
+        return compose(self._index.layers(self._all, selection), selection, self._schema, self._sweep)
+
+    def _jobs(self) -> Iterator[Region | np.ndarray]:
+        """The regions to write as dense tiles, and the rows of tiles to keep. Cells are written on the way."""
+        rank = self._schema.rank
+        windows = [self._schema.domain]
+        while windows:
+            window = windows.pop()
+            layers = self._index.layers(self._run, window.selection())
+            if not layers:
+                continue
+            dense = [layer.table for layer in layers if isinstance(layer, DenseTiles)]
+            sparse = [layer for layer in layers if isinstance(layer, SparseTiles)]
+            tables = np.concatenate([*dense, *(layer.table for layer in sparse)])
+            window = window.meet(self._grid.aligned(Region.around(tables, rank)))
+            halves = self._grid.halves(window)
+            crowded = halves and sum(map(len, dense)) > _WINDOW_TILES
+            cells = None if crowded else gather_cells(sparse, window, self._limit, self._sweep)
+            if cells is not None:
+                yield from self._window_jobs(dense, cells)
+            elif halves:
+                windows += halves[::-1]
+            else:
+                yield self._to_write(window.meet(Region.around(tables, rank)), gaps=True)
+
+    def _window_jobs(self, dense: list[np.ndarray], batches: list[Cells]) -> Iterator[Region | np.ndarray]:
+        grid, schema = self._grid, self._schema
+        rows: dict[Region, list[np.ndarray]] = defaultdict(list)
+        for table in dense:
+            for row in table:
+                rows[grid.space_tile(row[: schema.rank].tolist())].append(row)
+        cells = grid.sort(Cells.join(batches)) if batches else None
+        batches.clear()
+        groups = self._cell_groups(cells, rows) if cells else {}
+        stay = np.ones(len(cells) if cells else 0, bool)
+        loose: list[Cells] = []
+        corners = np.array([tile.lo for tile in rows.keys() | groups.keys()], np.int64).reshape(
+            -1, schema.rank
+        )
+        for corner in grid.sort(Cells(corners.T.copy(), corners[:, 0])).coords.T.tolist():
+            tile = grid.space_tile(corner)
+            boxes = [Region.of_row(row, schema.rank) for row in rows.get(tile, ())]
+            written = sum(box.size for box in boxes)
+            if len(boxes) == 1 and tile not in groups:
+                yield rows[tile][0]
+                continue
+            span = groups.get(tile, slice(0, 0))
+            parts = boxes.copy()
+            if cells and span.stop:
+                coords = cells.coords[:, span]
+                parts.append(
+                    Region(tuple(coords.min(axis=1).tolist()), tuple((coords.max(axis=1) + 1).tolist()))
+                )
+                written += span.stop - span.start
+            bounds = Region.around(np.array([(*part.lo, *part.hi) for part in parts]), schema.rank)
+            if bounds.size <= _AMPLIFICATION * written:
+                stay[span] = False
+                yield self._to_write(bounds, gaps=written < bounds.size)
+            else:
+                loose += [Cells.of_box(box.lo, self._compose(box)) for box in boxes]
+                if cells and boxes:  # cells under the boxes were read with them
+                    stay[span] &= ~_within(cells.coords[:, span], boxes)
+                if sum(map(len, loose)) > self._limit:
+                    self._keep_cells(loose, None, stay)
+        self._keep_cells(loose, cells, stay)
+
+    def _cell_groups(self, cells: Cells, with_boxes: dict[Region, list[np.ndarray]]) -> dict[Region, slice]:
+        """Where the sorted cells of a space tile lie, for the tiles that might become dense."""
+        tile = np.array(self._grid.tile)[:, None]
+        corners = cells.coords // tile
+        starts = np.append(0, np.flatnonzero((corners[:, 1:] != corners[:, :-1]).any(axis=0)) + 1)
+        stops = np.append(starts[1:], len(cells))
+        corners = corners[:, starts] * tile
+        wanted = stops - starts >= min(
+            _FEWEST_CELLS, self._schema.tile_bytes // self._schema.dtype.itemsize // 2
+        )
+        if with_boxes:
+            wanted |= np.isin(corners[0], [tile.lo[0] for tile in with_boxes])
+        found = zip(corners.T[wanted].tolist(), starts[wanted].tolist(), stops[wanted].tolist(), strict=True)
+        groups = {self._grid.space_tile(corner): slice(start, stop) for corner, start, stop in found}
+        return {
+            tile: span
+            for tile, span in groups.items()
+            if tile in with_boxes
+            or span.stop - span.start >= min(_FEWEST_CELLS, tile.meet(self._schema.domain).size // 2)
+        }
+
+    def _to_write(self, bounds: Region, *, gaps: bool) -> Region:
+        """A box with gaps that takes most of its space tile takes it all, so that older tiles there can go."""
+        tile = self._grid.space_tile(bounds.lo).meet(self._schema.domain)
+        if bounds == tile or (gaps and 2 * bounds.size >= tile.size):
+            self.whole.add(tile)
+            return tile
+        return bounds
+
+    def _keep_cells(self, loose: list[Cells], cells: Cells | None, stay: np.ndarray) -> None:
+        if cells and stay.any():
+            loose.append(cells if stay.all() else cells.take(np.flatnonzero(stay)))
+        if loose:
+            self._waiting.append(self._grid.sort(Cells.join(loose)))
+            loose.clear()
+            self._write_cells(self._capacity)
+
+    def _write_cells(self, fewest: int) -> None:
+        """Write the waiting cells as data tiles, for as long as `fewest` are left."""
+        if sum(map(len, self._waiting)) < fewest:
+            return
+        cells = Cells.join(self._waiting)
+        start = 0
+        while len(cells) - start >= fewest:
+            self._builder.add(self._writer.sparse(cells.part(start, start + self._capacity)))
+            start += self._capacity
+        self._waiting = [cells.take(np.arange(start, len(cells)))] if start < len(cells) else []
+
+
+def _within(coords: np.ndarray, boxes: list[Region]) -> np.ndarray:
+    points = coords.T
+    return np.logical_or.reduce([((points >= box.lo) & (points < box.hi)).all(axis=1) for box in boxes])

@@ -1,0 +1,116 @@
+"""Space tiles: the grid of equal boxes over an array, and the global order of its cells."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from operator import floordiv
+
+import numpy as np
+
+from arraystore.selection import Region
+from arraystore.values import Cells
+from indexes.keys import Field, interleave, lexicographic, round_robin, sort_order
+
+ORDERS = ("row", "column", "z")
+TILE_BYTES = 4 << 20
+
+
+def default_tile(shape: Sequence[int], item: int, order: str, tile_bytes: int) -> tuple[int, ...]:
+    """Whole rows, unless they are very long. Column order mirrors that, and Z order takes cubes."""
+    if order == "column":
+        return default_tile(shape[::-1], item, "row", tile_bytes)[::-1]
+    cells = tile_bytes // item
+    tile = [1, *(length or 256 for length in shape[1:])]  # an empty axis is there to be grown
+    if order == "z":
+        limits = [cells, *tile[1:]]
+        tile = [1] * len(shape)
+        while math.prod(tile) * 2 <= cells:
+            tile[min(range(len(tile)), key=lambda a: (tile[a] >= limits[a], tile[a]))] *= 2
+        return tuple(tile)
+    if math.prod(tile) > cells // 2:
+        room = cells // min(max(shape[0], 1), 16)
+        for axis in reversed(range(1, len(tile))):
+            tile[axis] = min(tile[axis], max(room, 1))
+            room //= tile[axis]
+    # The first axis is not held to the array's length, which `append` changes.
+    tile[0] = 1 << max(round(math.log2(cells / math.prod(tile))), 0)
+    return tuple(tile)
+
+
+@dataclass(frozen=True)
+class Grid:
+    tile: tuple[int, ...]
+    tile_order: str
+    cell_order: str
+
+    def space_tile(self, point: Sequence[int]) -> Region:
+        lo = tuple(i - i % n for i, n in zip(point, self.tile, strict=True))
+        return Region(lo, tuple(a + n for a, n in zip(lo, self.tile, strict=True)))
+
+    def span(self, region: Region) -> Region:
+        """The space tiles that a region meets, by their positions in the grid."""
+        hi = tuple(-(-b // n) for b, n in zip(region.hi, self.tile, strict=True))
+        return Region(tuple(map(floordiv, region.lo, self.tile)), hi)
+
+    def aligned(self, region: Region) -> Region:
+        """The region grown to whole space tiles."""
+        return self.space_tile(region.lo).join(self.space_tile([b - 1 for b in region.hi]))
+
+    def halves(self, region: Region) -> tuple[Region, Region] | None:
+        """Two parts, the first wholly before the second in tile order. None within one space tile."""
+        span = self.span(region)
+        axes = [axis for axis, count in enumerate(span.shape) if count > 1]
+        if not axes:
+            return None
+        if self.tile_order == "z":
+            levels = [(a ^ (b - 1)).bit_length() for a, b in zip(span.lo, span.hi, strict=True)]
+            axis = levels.index(max(levels))
+            cut = (span.hi[axis] - 1) >> (levels[axis] - 1) << (levels[axis] - 1)
+        else:
+            axis = axes[0 if self.tile_order == "row" else -1]
+            cut = (span.lo[axis] + span.hi[axis]) // 2
+        cut *= self.tile[axis]
+        return region.along(axis, region.lo[axis], cut), region.along(axis, cut, region.hi[axis])
+
+    def tiles(self, region: Region) -> Iterator[Region]:
+        """The region's part in each space tile, in tile order."""
+        waiting = [region] if region.size else []
+        while waiting:
+            region = waiting.pop()
+            if halves := self.halves(region):
+                waiting += halves[::-1]
+            else:
+                yield region
+
+    def sort(self, cells: Cells) -> Cells:
+        """The cells in global order. Of several values for one cell, the last is kept."""
+        tile = np.array(self.tile)[:, None]
+        if self.tile_order == self.cell_order == "row" and (cells.coords[1:] < tile[1:]).all():
+            fields = lexicographic(cells.coords)
+        else:
+            positions = cells.coords // tile
+            fields = _fields(positions, self.tile_order) + _fields(
+                cells.coords - positions * tile, self.cell_order
+            )
+        order = sort_order(fields, last_only=True)
+        return cells if order is None else cells.take(order)
+
+
+def _fields(coords: np.ndarray, order: str) -> list[Field]:
+    fields = lexicographic(coords)
+    if order == "z":
+        return interleave(list(coords), round_robin([bits for _, bits in fields]))
+    return fields if order == "row" else fields[::-1]
+
+
+@lru_cache(maxsize=2)
+def z_positions(shape: tuple[int, ...]) -> np.ndarray:
+    """Each cell's position in a Z-ordered tile of this shape."""
+    pattern = round_robin([(length - 1).bit_length() for length in shape])
+    keys = interleave(np.indices(shape, sparse=True), pattern)[0][0]
+    if keys.size == 1 << len(pattern):
+        return keys.astype(np.int32)
+    positions = np.empty(keys.size, np.int32)
+    positions[keys.argsort(axis=None)] = np.arange(keys.size, dtype=np.int32)
+    return positions.reshape(shape)

@@ -1,0 +1,104 @@
+"""The seam between the engine and a layout.
+
+A layout answers a selection with layers: what it has stored there, oldest first. Painting them in
+order over the fill value gives the array. Finding layers reads indexes only.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from arraystore.layouts.grid import Grid
+from arraystore.layouts.schema import Schema
+from arraystore.selection import Region, Selection
+from arraystore.storage.pool import Sweep
+from arraystore.storage.refs import Ref
+from arraystore.storage.sink import Sink
+from arraystore.values import Cells, Write
+
+Root = Ref | None
+"""An array's index, or None if nothing is stored."""
+
+Advance = Callable[[int], None]
+"""Told how many more raw bytes are done."""
+
+
+class Layer(Protocol):
+    """Distinct cells that meet one selection."""
+
+    dense: bool  # whether it holds boxes, which are better painted than listed
+
+    def covers(self) -> bool:
+        """Whether it is sure to hold every selected cell."""
+
+    def paint(self, out: np.ndarray, sweep: Sweep | None) -> None:
+        """Write its selected cells to their places in the selection's result."""
+
+    def cells(self, sweep: Sweep | None) -> Iterator[Cells]:
+        """List its selected cells in small batches. Only for regions, and layers that are not dense."""
+
+    def least_cells(self, region: Region) -> int:
+        """A lower bound on its cells in the selected region, from indexes alone."""
+
+
+class Layout(Protocol):
+    """One array's layout, at one shape."""
+
+    schema: Schema
+    grid: Grid
+
+    def layers(self, root: Ref, selection: Selection) -> list[Layer]: ...
+
+    def encoded_bytes(self, root: Ref) -> int:
+        """What the array takes in the pool."""
+
+    def apply(self, root: Root, writes: Iterable[Write], sink: Sink, advance: Advance) -> Root: ...
+
+    def truncate(self, root: Ref, extent: Sequence[int], sink: Sink) -> Root:
+        """Forget every cell outside `extent`."""
+
+    def compact(self, root: Ref, sink: Sink, advance: Advance) -> Root:
+        """The same values in the form that reads best; `root` itself if it already is."""
+
+    def compaction_bytes(self, root: Ref) -> int:
+        """About how much `compact` would write."""
+
+    def structure(self, root: Root) -> dict[str, int | float]:
+        """Figures for `stats`."""
+
+    def tiles(
+        self, root: Ref, damaged: Callable[[Region], None] | None = None
+    ) -> Iterator[tuple[Region, Ref]]:
+        """Every stored tile, with a box around its cells. `damaged` is told of unreadable parts of the index."""
+
+
+def compose(
+    layers: Sequence[Layer], selection: Selection, schema: Schema, sweep: Sweep | None = None
+) -> np.ndarray:
+    """The selection's values: the newest write wins."""
+    for first in reversed(range(len(layers))):
+        if layers[first].covers():
+            out = np.empty(selection.shape, schema.dtype)
+            break
+    else:
+        first, out = 0, schema.filled(selection.shape)
+    for layer in layers[first:]:
+        layer.paint(out, sweep)
+    return out
+
+
+def gather_cells(
+    layers: Sequence[Layer], region: Region, limit: int, sweep: Sweep | None = None
+) -> list[Cells] | None:
+    """The cells of sparse layers over a region, oldest first, or None if there are more than `limit`."""
+    if sum(layer.least_cells(region) for layer in layers) > limit:
+        return None
+    batches = []
+    for layer in layers:
+        for batch in layer.cells(sweep):
+            batches.append(batch)
+            limit -= len(batch)
+            if limit < 0:
+                return None
+    return [batch for batch in batches if len(batch)]

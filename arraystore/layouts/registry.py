@@ -1,0 +1,34 @@
+"""The layouts by name. A layout's settings object is what users pass, and what a store records."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.layouts.fragments import Fragments
+from arraystore.layouts.protocol import Layout
+from arraystore.layouts.schema import Schema
+from arraystore.storage.blocks import Blocks
+
+LAYOUTS: dict[str, Any] = {settings.name: settings for settings in (Fragments,)}
+
+
+def layout_record(option: Any) -> dict[str, Any]:
+    """Check a `layout=` option and give it the form in which it is stored."""
+    if isinstance(option, str) and option in LAYOUTS:
+        option = LAYOUTS[option]()
+    if type(option) not in LAYOUTS.values():
+        raise InvalidError(f"unknown layout {option!r}; choose from {', '.join(LAYOUTS)}")
+    return {"name": option.name, **asdict(option)}
+
+
+def layout_settings(record: Mapping[str, Any]) -> Any:
+    settings = dict(record)
+    name = settings.pop("name")
+    if name not in LAYOUTS:
+        raise UnsupportedError(f"the layout {name!r} is not one that this release of arraystore knows")
+    return LAYOUTS[name](**settings)
+
+
+def bind_layout(schema: Schema, blocks: Blocks) -> Layout:
+    return layout_settings(schema.layout)._bind(schema, blocks)

@@ -1,0 +1,53 @@
+"""What an array is, apart from its values."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from arraystore.selection import Region
+from arraystore.storage.codecs import Spec
+
+
+@dataclass(frozen=True)
+class Schema:
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    fill: bytes  # the bits of an unwritten cell
+    tile: tuple[int, ...]  # one length for each axis of `extent`
+    order: str  # of the cells in a tile
+    encoding: str
+    codec: Spec
+    layout: Mapping[str, Any]  # its name and settings
+
+    @property
+    def extent(self) -> tuple[int, ...]:
+        """The shape as stored: a 0-d array is a vector of one cell."""
+        return self.shape or (1,)
+
+    @property
+    def rank(self) -> int:
+        return len(self.tile)
+
+    @cached_property
+    def domain(self) -> Region:
+        return Region.whole(self.extent)
+
+    @property
+    def tile_bytes(self) -> int:
+        """The most raw bytes that a tile can hold at the present shape."""
+        return math.prod(map(min, self.tile, self.extent)) * self.dtype.itemsize
+
+    @property
+    def fill_value(self) -> Any:
+        return np.frombuffer(self.fill, self.dtype)[0]
+
+    def filled(self, shape: tuple[int, ...]) -> np.ndarray:
+        if not any(self.fill):
+            return np.zeros(shape, self.dtype)
+        values = np.empty(shape, self.dtype)
+        values[...] = np.frombuffer(self.fill, self.dtype).reshape(())
+        return values

@@ -1,0 +1,252 @@
+"""Layers of stored tiles: from a table of tiles to their pages, and from pages to a result.
+
+A table of tiles is int64, with a row for each: the box's lows and highs, the weights below, and the
+40 bytes of the tile's reference.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import _arraystore_kernels as kernels
+import numpy as np
+
+from arraystore.encodings.numbers import as_bytes
+from arraystore.layouts.grid import z_positions
+from arraystore.layouts.protocol import Layer
+from arraystore.layouts.schema import Schema
+from arraystore.selection import Outer, Points, Region, Selection
+from arraystore.storage import budget
+from arraystore.storage.blocks import Blocks, Held
+from arraystore.storage.pool import Sweep
+from arraystore.storage.refs import REF, Refs
+from arraystore.storage.workers import run_all
+from arraystore.values import Cells
+
+# Columns, counted from the end of a row.
+TILES, DENSE_CELLS, SPARSE_CELLS, ENCODED_BYTES, POINTER = -9, -8, -7, -6, -5
+WEIGHTS = POINTER - TILES
+
+BATCH_BYTES = 1 << 20  # of pages in one kernel call; they stay in the processor's cache between read and use
+_AHEAD = 8  # batches that the system is asked to fetch before they are needed
+
+
+def refs_of(table: np.ndarray) -> Refs:
+    return np.frombuffer(table[:, POINTER:].tobytes(), REF)
+
+
+def inside(table: np.ndarray, region: Region) -> np.ndarray:
+    """Which of a table's boxes lie wholly in a region."""
+    rank = len(region.lo)
+    return np.asarray(((table[:, :rank] >= region.lo) & (table[:, rank : 2 * rank] <= region.hi)).all(axis=1))
+
+
+def cuts(refs: Refs, limit: int) -> list[slice]:
+    """Runs of blocks of about `limit` decoded bytes."""
+    ends = refs["size"].cumsum(dtype=np.int64)
+    if not len(refs) or ends[-1] <= limit:
+        return [slice(0, len(refs))]
+    starts = [0, *(np.flatnonzero(np.diff((ends - 1) // limit)) + 1).tolist()]
+    return list(map(slice, starts, [*starts[1:], len(refs)]))
+
+
+class Batch(NamedTuple):
+    """Held pages of dense tiles: the leading arguments of every dense kernel."""
+
+    tiles: tuple
+    boxes: np.ndarray
+    pages: tuple
+    tasks: np.ndarray
+    selection: np.ndarray
+
+
+def _located(found: tuple[bytes, bytes]) -> tuple[Refs, np.ndarray]:
+    return np.frombuffer(found[0], REF), np.frombuffer(found[1], np.int64).reshape(-1, 4)
+
+
+def each_batch(
+    blocks: Blocks,
+    refs: Refs,
+    work: Callable[[Held, slice], object],
+    sweep: Sweep | None,
+    out_bytes: int | None,
+) -> None:
+    """Hold the pages a batch at a time. Given the size of the result they fill, batches may run in parallel;
+    otherwise they run in order, and are cut the same way whatever the budget and the pool hold."""
+    absent = len(budget.pool().absent(refs))
+    if out_bytes is None:
+        parts, parallel = cuts(refs, BATCH_BYTES), 1
+    elif absent:
+        limit = min(BATCH_BYTES, budget.memory_limit() // 16)
+        parts, parallel = cuts(refs, limit), min(budget.thread_limit(), budget.memory_limit() // (8 * limit))
+    elif out_bytes <= BATCH_BYTES:
+        with blocks.hold(refs, sweep) as pages:
+            work(pages, slice(None))
+        return
+    else:
+        step = max(len(refs) * BATCH_BYTES // out_bytes, 1)
+        parts, parallel = [slice(i, i + step) for i in range(0, len(refs), step)], budget.thread_limit()
+
+    def run(index: int) -> None:
+        if (
+            absent > 1
+            and index % _AHEAD == 0
+            and (ahead := parts[index and index + _AHEAD : index + 2 * _AHEAD])
+        ):
+            blocks.read_ahead(refs[ahead[0].start : ahead[-1].stop])
+        with blocks.hold(refs[parts[index]], sweep) as pages:
+            work(pages, parts[index])
+
+    run_all(run, range(len(parts)), parallel)
+
+
+class _Tiles:
+    def __init__(self, blocks: Blocks, schema: Schema, table: np.ndarray, selection: Selection) -> None:
+        self.blocks, self.schema, self.table, self.selection = blocks, schema, table, selection
+
+    def _groups(self) -> Iterator[tuple[Refs, np.ndarray]]:
+        """The tiles in runs whose headers can be held at once."""
+        refs = refs_of(self.table)
+        if len(refs) == 1:
+            yield refs, self.table
+            return
+        for part in cuts(refs, BATCH_BYTES):
+            yield refs[part], self.table[part]
+
+
+class DenseTiles(_Tiles):
+    """Disjoint boxes."""
+
+    dense = True
+
+    def covers(self) -> bool:
+        return self.selection.count_in(self.table) == self.selection.size
+
+    def least_cells(self, region: Region) -> int:
+        return int(self.table[inside(self.table, region), DENSE_CELLS].sum())
+
+    def only(self, which: np.ndarray) -> "DenseTiles":
+        return DenseTiles(self.blocks, self.schema, self.table[which], self.selection)
+
+    def cells(self, sweep: Sweep | None) -> Iterator[Cells]:
+        raise TypeError("dense tiles are painted, not listed")
+
+    def paint(self, out: np.ndarray, sweep: Sweep | None) -> None:
+        if self.schema.order == "z" and self.schema.rank > 1:
+            for row in self.table:
+                self._paint_z(row, out, sweep)
+        else:
+            self._gather(self.selection, out, sweep)
+
+    def visit(
+        self,
+        selection: Selection,
+        work: Callable[[Batch], object],
+        sweep: Sweep | None,
+        out_bytes: int | None = None,
+    ) -> None:
+        """Call `work` on the pages that `selection` needs. Kernels see a column-ordered tile as its transpose."""
+        rank = len(self.table[0, :TILES]) // 2
+        columns: slice | list[int] = slice(2 * rank)
+        if self.schema.order == "column" and rank > 1:
+            selection = selection.reversed()
+            columns = [*reversed(range(rank)), *reversed(range(rank, 2 * rank))]
+        for refs, table in self._groups():
+            share = out_bytes and out_bytes * len(table) // len(self.table)
+            self._visit_group(
+                refs, np.ascontiguousarray(table[:, columns]), selection.packed, work, sweep, share
+            )
+
+    def _visit_group(
+        self,
+        refs: Refs,
+        boxes: np.ndarray,
+        packed: np.ndarray,
+        work: Callable[[Batch], object],
+        sweep: Sweep | None,
+        out_bytes: int | None,
+    ) -> None:
+        with self.blocks.hold(refs, sweep) as tiles:
+            needed, tasks = _located(kernels.locate(tiles.native, boxes, packed))
+            each_batch(
+                self.blocks,
+                needed,
+                lambda pages, part: work(Batch(tiles.native, boxes, pages.native, tasks[part], packed)),
+                sweep,
+                out_bytes,
+            )
+
+    def _gather(self, selection: Selection, out: np.ndarray, sweep: Sweep | None) -> None:
+        raw, item = as_bytes(out), out.itemsize
+        out_bytes = len(raw) if len(raw) <= BATCH_BYTES else selection.count_in(self.table) * item
+        self.visit(selection, lambda batch: kernels.gather(*batch, raw, item), sweep, out_bytes)
+
+    def _paint_z(self, row: np.ndarray, out: np.ndarray, sweep: Sweep | None) -> None:
+        """A Z-ordered tile is stored as one long vector."""
+        region = Region.of_row(row, self.schema.rank)
+        assert isinstance(self.selection, Outer | Points)
+        offsets, places = self.selection.inside(region)
+        outer = isinstance(self.selection, Outer)
+        positions = z_positions(region.shape)[np.ix_(*offsets) if outer else tuple(offsets)]
+        first, end = int(positions.min()), int(positions.max()) + 1
+        thin = positions.size * 32 < end - first
+        wanted = Points(positions.reshape(1, -1).astype(np.int64)) if thin else Outer([range(first, end)])
+        values = np.empty(wanted.size, out.dtype)
+        vector = np.concatenate([[0, region.size], row[TILES:]])[None]
+        DenseTiles(self.blocks, self.schema, vector, wanted)._gather(wanted, values, sweep)
+        out[np.ix_(*places) if outer else places] = (
+            values.reshape(positions.shape) if thin else values[positions - first]
+        )
+
+
+class SparseTiles(_Tiles):
+    """Scattered cells. The tiles' boxes may overlap, but no cell is in two of them."""
+
+    dense = False
+
+    def covers(self) -> bool:
+        return False
+
+    def least_cells(self, region: Region) -> int:
+        return int(self.table[inside(self.table, region), SPARSE_CELLS].sum())
+
+    def paint(self, out: np.ndarray, sweep: Sweep | None) -> None:
+        for refs, _ in self._groups():
+            self._paint_group(refs, as_bytes(out), sweep)
+
+    def _paint_group(self, refs: Refs, raw: np.ndarray, sweep: Sweep | None) -> None:
+        packed, item = self.selection.packed, self.schema.dtype.itemsize
+        with self.blocks.hold(refs, sweep) as tiles:
+            needed, tasks = _located(kernels.locate_cells(tiles.native, packed))
+            each_batch(
+                self.blocks,
+                needed,
+                lambda pages, part: kernels.paint(tiles.native, pages.native, tasks[part], packed, raw, item),
+                sweep,
+                min(len(raw), len(needed) << 16),
+            )
+
+    def cells(self, sweep: Sweep | None) -> Iterator[Cells]:
+        packed, dtype = self.selection.packed, self.schema.dtype
+        refs = refs_of(self.table)
+        for index in range(len(refs)):  # one tile at a time, so that no pins are held between batches
+            with self.blocks.hold(refs[index : index + 1], sweep) as tile:
+                needed, tasks = _located(kernels.locate_cells(tile.native, packed))
+                with self.blocks.hold(needed, sweep) as pages:
+                    coords, values = kernels.collect(tile.native, pages.native, tasks, packed, dtype.itemsize)
+            yield Cells(
+                np.frombuffer(coords, np.int64).reshape(int(packed[0]), -1), np.frombuffer(values, dtype)
+            )
+
+
+def layers_of(blocks: Blocks, schema: Schema, table: np.ndarray, selection: Selection) -> list[Layer]:
+    """The layers of tiles that share no cell."""
+    sparse = np.count_nonzero(table[:, SPARSE_CELLS])
+    if sparse in (0, len(table)):
+        return (
+            [(SparseTiles if sparse else DenseTiles)(blocks, schema, table, selection)] if len(table) else []
+        )
+    is_sparse = table[:, SPARSE_CELLS] > 0
+    return [
+        DenseTiles(blocks, schema, table[~is_sparse], selection),
+        SparseTiles(blocks, schema, table[is_sparse], selection),
+    ]

@@ -1,0 +1,105 @@
+"""Encoding tiles and putting them in a sink. Each stored tile is answered with its row for a table of tiles."""
+
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+
+from arraystore.encodings.registry import encode_dense, encode_sparse
+from arraystore.encodings.tile import Encoded
+from arraystore.layouts.grid import z_positions
+from arraystore.layouts.schema import Schema
+from arraystore.selection import Region
+from arraystore.storage import budget
+from arraystore.storage.codecs import Codec, choose_codec
+from arraystore.storage.segments import Sealed, seal
+from arraystore.storage.sink import Sink
+from arraystore.storage.workers import ordered_map
+from arraystore.values import Cells
+
+_SMALL_BYTES = 4096  # an automatic codec would not save a disk block
+
+
+class _Prepared(NamedTuple):
+    region: Region
+    payload: bytes
+    pages: Sealed | None  # None if the only page follows the header
+    codec: Codec | None  # for the header's block
+    weights: tuple[int, int, int]
+
+
+class TileWriter:
+    def __init__(self, schema: Schema, sink: Sink) -> None:
+        self._schema, self._sink = schema, sink
+
+    def dense(self, region: Region, values: np.ndarray) -> np.ndarray:
+        return self._store(self._prepare_dense(region, values))
+
+    def sparse(self, cells: Cells) -> np.ndarray:
+        lo, hi = cells.coords.min(axis=1), cells.coords.max(axis=1) + 1
+        return self._store(
+            self._prepare(Region(tuple(lo.tolist()), tuple(hi.tolist())), encode_sparse(cells))
+        )
+
+    def many_dense(
+        self,
+        jobs: Iterable[Region | np.ndarray],
+        fetch: Callable[[Region], np.ndarray],
+        add: Callable[[np.ndarray], None],
+        *,
+        largest: int,
+        sequential: bool = False,
+    ) -> None:
+        """Fetch, encode and store each region, of at most `largest` cells, on all cores, and `add` the rows in order.
+
+        A job that is already a row passes through. A `sequential` source is only called from this thread.
+        """
+
+        def prepare(job: Region | np.ndarray | tuple[Region, np.ndarray]) -> _Prepared | np.ndarray:
+            if isinstance(job, np.ndarray):
+                return job
+            return (
+                self._prepare_dense(job, fetch(job)) if isinstance(job, Region) else self._prepare_dense(*job)
+            )
+
+        items = ((job, fetch(job)) if sequential and isinstance(job, Region) else job for job in jobs)
+        tile_bytes = largest * self._schema.dtype.itemsize
+        what = f"writing a tile of {largest:,} cells"
+        with (
+            budget.scratch(2 * tile_bytes, what, shared=tile_bytes) as parallel,
+            closing(ordered_map(prepare, items, parallel)) as results,
+        ):
+            for result in results:
+                add(result if isinstance(result, np.ndarray) else self._store(result))
+
+    def _prepare_dense(self, region: Region, values: np.ndarray) -> _Prepared:
+        schema = self._schema
+        if schema.order == "z" and values.ndim > 1:
+            vector = np.empty(values.size, values.dtype)
+            vector[z_positions(values.shape)] = values
+            values = vector
+        values = np.ascontiguousarray(values.T if schema.order == "column" else values)
+        return self._prepare(region, encode_dense(values.reshape(len(values), -1), schema.encoding))
+
+    def _prepare(self, region: Region, tile: Encoded) -> _Prepared:
+        header, pages = tile.header, len(tile.bounds) - 1
+        codec = None
+        if self._schema.codec != "auto" or tile.nbytes > _SMALL_BYTES:
+            sample = [
+                tile.data[tile.bounds[i] : tile.bounds[i + 1]]
+                for i in sorted({0, pages // 3, pages * 2 // 3})
+            ]
+            codec = choose_codec(self._schema.codec, sample, tile.width)
+        cells = (0, header.rows) if header.sparse else (header.rows * header.cols, 0)
+        payload = header.pack() + tile.shared
+        if pages == 1:
+            return _Prepared(region, payload + tile.data.tobytes(), None, codec, (*cells, tile.nbytes))
+        sealed = seal(tile.data, tile.bounds, codec)
+        return _Prepared(region, payload, sealed, None, (*cells, tile.nbytes + sealed.refs.nbytes))
+
+    def _store(self, tile: _Prepared) -> np.ndarray:
+        pages = None if tile.pages is None else self._sink.append(tile.pages)
+        ref = self._sink.put(tile.payload, pages, tile.codec)
+        row = np.array([*tile.region.lo, *tile.region.hi, 1, *tile.weights], np.int64)
+        return np.concatenate([row, np.frombuffer(ref, np.int64)])

@@ -1,0 +1,189 @@
+"""Sets of cells: a region, the outer product of per-axis indices, or a list of points."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import _arraystore_kernels as kernels
+import numpy as np
+
+from indexes.keys import lexicographic, sort_order
+
+MAX_RANK = 32
+MAX_LENGTH = 1 << 62
+
+
+class Region(NamedTuple):
+    """The cells with lo[a] <= index < hi[a] on every axis a."""
+
+    lo: tuple[int, ...]
+    hi: tuple[int, ...]
+
+    @staticmethod
+    def whole(shape: Sequence[int]) -> "Region":
+        return Region((0,) * len(shape), tuple(shape))
+
+    @staticmethod
+    def of_row(row: np.ndarray, rank: int) -> "Region":
+        """The box that opens a row of an index's table."""
+        bounds = row[: 2 * rank].tolist()
+        return Region(tuple(bounds[:rank]), tuple(bounds[rank:]))
+
+    @staticmethod
+    def around(table: np.ndarray, rank: int) -> "Region":
+        """The bounding box of a table's boxes."""
+        lo, hi = table[:, :rank].min(axis=0), table[:, rank : 2 * rank].max(axis=0)
+        return Region(tuple(lo.tolist()), tuple(hi.tolist()))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(max(b - a, 0) for a, b in zip(self.lo, self.hi, strict=True))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def ranges(self) -> list[range]:
+        return list(map(range, self.lo, self.hi))
+
+    def selection(self) -> "Outer":
+        return Outer(self.ranges())
+
+    def slices(self, origin: Sequence[int]) -> tuple[slice, ...]:
+        """The key of this region in an array whose first cell is at `origin`."""
+        return tuple(slice(a - o, b - o) for a, b, o in zip(self.lo, self.hi, origin, strict=True))
+
+    def meet(self, other: "Region") -> "Region":
+        return Region(tuple(map(max, self.lo, other.lo)), tuple(map(min, self.hi, other.hi)))
+
+    def join(self, other: "Region") -> "Region":
+        """The bounding box of both."""
+        return Region(tuple(map(min, self.lo, other.lo)), tuple(map(max, self.hi, other.hi)))
+
+    def contains(self, other: "Region") -> bool:
+        return self.meet(other) == other
+
+    def along(self, axis: int, lo: int, hi: int) -> "Region":
+        """The same region with other bounds on one axis."""
+        return Region(
+            (*self.lo[:axis], lo, *self.lo[axis + 1 :]), (*self.hi[:axis], hi, *self.hi[axis + 1 :])
+        )
+
+    def __str__(self) -> str:
+        return "[" + ", ".join(f"{a}:{b}" for a, b in zip(self.lo, self.hi, strict=True)) + "]"
+
+
+class Picks(NamedTuple):
+    """Ascending indices, which may repeat, and where each goes in the result (None: in that order)."""
+
+    indices: np.ndarray
+    places: np.ndarray | None = None
+
+    @staticmethod
+    def of(indices: np.ndarray) -> "Picks":
+        if len(indices) <= 2048:  # sorting outright costs less than preparing to sort fast
+            places: np.ndarray | None = indices.argsort()
+        else:
+            places = sort_order(lexicographic(indices[None]))
+        return Picks(indices) if places is None else Picks(indices.take(places), places)
+
+
+Axis = range | Picks
+
+
+class Selection:
+    """What kernels need to know of a read: `packed` is the Selection of kernels/selection.hpp."""
+
+    __slots__ = ("packed", "shape", "size")
+    packed: np.ndarray
+    shape: tuple[int, ...]  # of the result
+    size: int
+
+    def reversed(self) -> "Selection":
+        """The same cells, bound for the same places, in an array whose axes are reversed."""
+        raise NotImplementedError
+
+    def overlapping(self, table: np.ndarray) -> np.ndarray:
+        """The rows of a table whose boxes hold selected cells."""
+        return np.frombuffer(kernels.overlapping(table, table.shape[1], self.packed, False)[0], np.int64)
+
+    def count_in(self, table: np.ndarray) -> int:
+        """How many selected cells lie in a table's boxes, which must be disjoint."""
+        return kernels.overlapping(table, table.shape[1], self.packed, True)[1]
+
+    def _pack(self, axes: Sequence[Axis], strides: Sequence[int], points: bool) -> None:
+        head = [len(axes), int(points)]
+        lists: list[np.ndarray] = []
+        end = 2 + 6 * len(axes)
+        for axis, stride in zip(axes, strides, strict=True):
+            if isinstance(axis, range):
+                count = len(axis)
+                head += (axis.start, axis.step if count > 1 else 1, count, stride, 0, 0)
+                continue
+            count = len(axis.indices)
+            head += (0, 1, count, stride, end, 0 if axis.places is None else end + count)
+            for part in axis:
+                if part is not None:
+                    lists.append(part)
+                    end += count
+        packed = np.array(head, np.int64)
+        self.packed = np.concatenate([packed, *lists]) if lists else packed
+
+
+class Outer(Selection):
+    """Every combination of one index from each axis."""
+
+    __slots__ = ("axes", "strides")
+
+    def __init__(self, axes: Sequence[Axis], strides: Sequence[int] | None = None) -> None:
+        self.axes = axes
+        self.shape = shape = tuple([len(a if isinstance(a, range) else a.indices) for a in axes])
+        self.size = math.prod(shape)
+        if strides is None:
+            # A selection too large to have strides is only ever used to search an index.
+            strides = [math.prod(shape[a + 1 :]) if 0 < self.size < 1 << 63 else 0 for a in range(len(axes))]
+        self.strides = strides
+        self._pack(axes, strides, False)
+
+    def reversed(self) -> "Outer":
+        return Outer(self.axes[::-1], self.strides[::-1])
+
+    def inside(self, region: Region) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """For each axis, the selected indices in a region, counted from its corner, and their places."""
+        offsets, places = [], []
+        for axis, lo, hi in zip(self.axes, region.lo, region.hi, strict=True):
+            if isinstance(axis, range):
+                begin, end = (len(range(axis.start, min(bound, axis.stop), axis.step)) for bound in (lo, hi))
+                part = axis[begin:end]
+                offsets.append(np.arange(len(part)) * (part.step if len(part) > 1 else 1) + (part.start - lo))
+                places.append(np.arange(begin, end))
+            else:
+                begin, end = axis.indices.searchsorted([lo, hi]).tolist()
+                offsets.append(axis.indices[begin:end] - lo)
+                places.append(np.arange(begin, end) if axis.places is None else axis.places[begin:end])
+        return offsets, places
+
+
+class Points(Selection):
+    """Single cells, given as (rank, n) coordinates in any order. `coords` holds them sorted."""
+
+    __slots__ = ("coords", "places")
+
+    def __init__(self, coords: np.ndarray, places: np.ndarray | None = None) -> None:
+        order = sort_order(lexicographic(coords))
+        if order is not None:
+            coords, places = coords.take(order, axis=1), order if places is None else places[order]
+        self.coords, self.places = coords, places
+        self.size = coords.shape[1]
+        self.shape = (self.size,)
+        self._pack([Picks(coords[0], places), *map(Picks, coords[1:])], [1] * len(coords), True)
+
+    def reversed(self) -> "Points":
+        return Points(self.coords[::-1], self.places)
+
+    def inside(self, region: Region) -> tuple[np.ndarray, np.ndarray]:
+        """The points in a region, counted from its corner, and their places."""
+        begin, end = self.coords[0].searchsorted([region.lo[0], region.hi[0]]).tolist()
+        offsets = self.coords[:, begin:end] - np.array(region.lo)[:, None]
+        kept = np.flatnonzero(((offsets >= 0) & (offsets < np.array(region.shape)[:, None])).all(axis=0))
+        return offsets[:, kept], kept + begin if self.places is None else self.places[kept + begin]

@@ -1,0 +1,155 @@
+"""`Store`, and the functions that open one for a single array."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from arraystore.array import Array
+from arraystore.engine import reports, statements
+from arraystore.engine.head import list_names
+from arraystore.engine.reports import StoreStats
+from arraystore.engine.session import Session
+from arraystore.engine.statements import NewArray, Progress
+from arraystore.errors import NotFoundError
+from arraystore.handle import Handle
+from arraystore.storage.local import Location
+
+DEFAULT_NAME = "data"
+
+
+class Store(Handle):
+    """Named arrays that share one version and one transaction.
+
+    Parameters
+    ----------
+    path
+        The store's folder.
+    mode
+        "r" to read, "r+" to write as well, "a" to create the store too if it is not there.
+    version
+        A version number or tag to read, instead of the newest. Such a handle is read-only.
+    """
+
+    def __init__(self, path: Location, mode: str = "r", *, version: int | str | None = None) -> None:
+        self._session = Session.open(path, mode, version, ("r", "r+", "a"))
+        self._name = None
+
+    def save(self, name: str, data: Any, *, progress: Progress | None = None, **options: Any) -> Array:
+        """Store `data` as a new array. See `arraystore.save`."""
+        NewArray.of(name, data, progress, options).create(self._session)
+        return Array(self._session, name, shared=True)
+
+    def create(self, name: str, shape: Any, dtype: Any = "float64", **options: Any) -> Array:
+        """Add an array that holds only its fill value. See `arraystore.create`."""
+        NewArray.empty(name, shape, dtype, **options).create(self._session)
+        return Array(self._session, name, shared=True)
+
+    def stats(self) -> StoreStats:
+        """Sizes of the store and of each committed array."""
+        return reports.store_stats(self._session.head)
+
+    def __getitem__(self, name: str) -> Array:
+        self._session.entry(name)
+        return Array(self._session, name, shared=True)
+
+    def __delitem__(self, name: str) -> None:
+        statements.delete(self._session, name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._session.catalog().arrays
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._session.catalog().arrays))
+
+    def __len__(self) -> int:
+        return len(self._session.catalog().arrays)
+
+    def __repr__(self) -> str:
+        state = (
+            "closed" if self._session.closed else f"version {self.version}, arrays {list_names(list(self))}"
+        )
+        return (
+            f"<arraystore.Store {state}, mode {'r+' if self._session.writable else 'r'!r}, at {self.path!r}>"
+        )
+
+
+def save(
+    path: Location, data: Any, *, name: str = DEFAULT_NAME, progress: Progress | None = None, **options: Any
+) -> Array:
+    """Stream `data` into a new array, in a new or existing store, and return the array, writable.
+
+    Parameters
+    ----------
+    path
+        The store's folder.
+    data
+        An ndarray, a memmap, an `Array`, or anything with a shape, a dtype and slicing.
+    progress
+        Called with the raw bytes done and their total.
+    **options
+        Those of `create`, and `dtype`, a cast that may round floats but not otherwise change values.
+    """
+    return _create(path, NewArray.of(name, data, progress, options))
+
+
+def create(
+    path: Location, shape: Any, dtype: Any = "float64", *, name: str = DEFAULT_NAME, **options: Any
+) -> Array:
+    """Make an array that holds only its fill value, and return it, writable. Unwritten cells cost nothing.
+
+    Parameters
+    ----------
+    path
+        The store's folder. It is created if need be.
+    name
+        The array's name in the store.
+    layout
+        "fragments", or a layout object with its settings.
+    tile
+        The shape of the unit of writing and parallel work. By default, a few MiB of whole rows.
+    order
+        Of the cells in a tile: "row", "column" or "z".
+    encoding
+        The light form that the pool holds and kernels compute on: "auto", or an encoding's name.
+    codec
+        General compression on disk: "auto", None, a name such as "zstd" or "shuffle+lz4", or a numcodecs codec.
+    fill_value
+        What unwritten cells hold. By default, zero.
+    attrs
+        JSON attributes.
+    overwrite
+        Replace an array of that name, in a new version. Otherwise it is an error.
+    keep
+        A policy for the whole store: each commit vacuums all but this many versions.
+    """
+    return _create(path, NewArray.empty(name, shape, dtype, **options))
+
+
+def open(
+    path: Location, mode: str = "r", *, name: str | None = None, version: int | str | None = None
+) -> Array:
+    """Open an array.
+
+    Parameters
+    ----------
+    mode
+        "r" to read, "r+" to write as well.
+    name
+        Needed only if the store has several arrays.
+    version
+        A version number or tag to read, instead of the newest. Such a handle is read-only.
+    """
+    session = Session.open(path, mode, version, ("r", "r+"))
+    if name is None:
+        names = list(session.catalog().arrays)
+        if len(names) != 1:
+            found = f"the arrays {list_names(names)}; choose one with name=" if names else "no arrays"
+            raise NotFoundError(f"{session.repo.location} holds {found}")
+        name = names[0]
+    session.entry(name)
+    return Array(session, name, shared=False)
+
+
+def _create(path: Location, new: NewArray) -> Array:
+    session = Session.open(path, "a", None, ("a",))
+    new.create(session)
+    return Array(session, new.name, shared=False)

@@ -1,0 +1,93 @@
+"""Sort keys made of bit fields, of any total width."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+Field = tuple[np.ndarray, int]
+"""Non-negative 64-bit integers, and how many bits they need."""
+
+
+def round_robin(bits: Sequence[int]) -> tuple[int, ...]:
+    """The axis that supplies each bit of a Z-order key, lowest bit first. The last axis varies fastest."""
+    return tuple(
+        axis
+        for level in range(max(bits, default=0))
+        for axis in reversed(range(len(bits)))
+        if level < bits[axis]
+    )
+
+
+def interleave(coords: Sequence[np.ndarray], pattern: tuple[int, ...]) -> list[Field]:
+    """Keys whose bit i is the next unused bit of axis `pattern[i]`, as words, most significant first.
+
+    The coordinates may be any arrays that broadcast together.
+    """
+    shape = np.broadcast_shapes(*(axis.shape for axis in coords))
+    words = [np.zeros(shape, np.uint64) for _ in range(0, max(len(pattern), 1), 64)]
+    for word, axis, shift, table in _spreading_tables(pattern):
+        words[word] |= table[(coords[axis] >> shift) & (len(table) - 1)]
+    return [(word, min(len(pattern) - 64 * i, 64)) for i, word in enumerate(words)][::-1]
+
+
+@lru_cache(maxsize=32)
+def _spreading_tables(pattern: tuple[int, ...]) -> list[tuple[int, int, int, np.ndarray]]:
+    """For each few bits of an axis that land in one word: the word, the axis, their shift, and a lookup."""
+    tables = []
+    used = dict.fromkeys(pattern, 0)
+    for word, start in enumerate(range(0, len(pattern), 64)):
+        for axis in used:
+            targets = [bit for bit, source in enumerate(pattern[start : start + 64]) if source == axis]
+            for first in range(0, len(targets), 11):
+                table = np.zeros(1, np.uint64)
+                for target in targets[first : first + 11]:
+                    table = np.append(table, table | np.uint64(1 << target))
+                tables.append((word, axis, used[axis] + first, table))
+            used[axis] += len(targets)
+    return tables
+
+
+def sort_order(fields: Sequence[Field], *, last_only: bool = False) -> np.ndarray | None:
+    """The stable order that sorts by the fields, most significant first, or None if nothing would change.
+
+    With `last_only`, only the last of several equal keys is kept.
+    """
+    count = len(fields[0][0])
+    words = _packed(fields)
+    key, bits = words[0]
+    index_bits = (count - 1).bit_length()
+    if count < 2 or (len(words) == 1 and (key[1:] > key[:-1]).all()):
+        return None
+    if len(words) > 1:
+        order = np.lexsort([word for word, _ in reversed(words)])
+        differs = np.logical_or.reduce([np.diff(word[order]) != 0 for word, _ in words])
+    elif bits + index_bits <= 64:
+        # Sorting values is several times faster than argsort, and the position makes it stable.
+        key = (key << np.uint64(index_bits)) | np.arange(count, dtype=np.uint64)
+        key.sort()
+        order = (key & np.uint64((1 << index_bits) - 1)).view(np.int64)
+        key >>= np.uint64(index_bits)
+        differs = key[1:] != key[:-1]
+    else:
+        order = np.argsort(key)
+        differs = np.diff(key[order]) != 0
+        if not differs.all():
+            order = np.argsort(key, kind="stable")
+    return order[np.append(differs, True)] if last_only and not differs.all() else order
+
+
+def lexicographic(coords: np.ndarray) -> list[Field]:
+    """The fields that sort (rank, n) coordinates by the first axis, then the second, and so on."""
+    return [(axis, int(axis.max(initial=0)).bit_length()) for axis in coords]
+
+
+def _packed(fields: Sequence[Field]) -> list[Field]:
+    words: list[Field] = []
+    for values, bits in fields:
+        values = values.view(np.uint64)
+        if not words or words[-1][1] + bits > 64:
+            words.append((values, bits))
+        elif bits:
+            words[-1] = (words[-1][0] << np.uint64(bits)) | values, words[-1][1] + bits
+    return words
