@@ -1,0 +1,53 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import arraystore
+from arraystore.storage import budget
+from tests.layouts import LAYOUTS
+
+
+@pytest.fixture(params=LAYOUTS)
+def layout(request):
+    return request.param
+
+
+def _verified(path):
+    yield path
+    if (path / "versions").is_dir():
+        with arraystore.Store(path) as store:
+            store.verify()
+
+
+@pytest.fixture
+def path(tmp_path):
+    """Where to put a store. It is verified after the test, so tests that do damage use `tmp_path`."""
+    yield from _verified(tmp_path / "x.arr")
+
+
+@pytest.fixture
+def fast_folder(tmp_path):
+    """A folder in memory where there is one, so that loops of small commits do not wait for the disk."""
+    folder = tempfile.mkdtemp(
+        prefix="arraystore-", dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else tmp_path
+    )
+    yield Path(folder)
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def fast_path(fast_folder):
+    """Like `path`, in `fast_folder`. Keep the store small."""
+    yield from _verified(fast_folder / "x.arr")
+
+
+@pytest.fixture(autouse=True)
+def _restored_settings():
+    given = budget._state.given_memory, budget._state.given_threads
+    memory, threads = budget.memory_limit(), budget.thread_limit()
+    yield
+    arraystore.configure(memory=memory, threads=threads)
+    budget._state.given_memory, budget._state.given_threads = given  # forked children work out defaults anew
