@@ -39,13 +39,11 @@ def make_schema(
     shape, dtype = check_shape(shape), check_dtype(dtype)
     if order not in ORDERS:
         raise InvalidError(f"unknown order {order!r}; choose from {', '.join(ORDERS)}")
-    if tile is None:
+    if tile is None and shape:
         # Writing takes a few tiles at once. The choice is stored, so nothing later depends on the budget.
-        tile = default_tile(
-            shape or (1,), dtype.itemsize, order, min(TILE_BYTES, budget.memory_limit() // 12)
-        )
+        tile = default_tile(shape, dtype.itemsize, order, min(TILE_BYTES, budget.memory_limit() // 12))
     else:
-        tile = check_tile(tile, shape, dtype.itemsize)
+        tile = check_tile(() if tile is None else tile, shape, dtype.itemsize)
     fill = fill_bytes(fill_value, dtype)
     return Schema(
         shape, dtype, fill, tile, order, check_encoding(encoding), parse_codec(codec), layout_record(layout)

@@ -128,7 +128,11 @@ class Merge:
                 if cells and boxes:  # cells under the boxes were read with them
                     stay[span] &= ~_within(cells.coords[:, span], boxes)
                 if sum(map(len, loose)) > self._limit:
-                    self._keep_cells(loose, None, stay)
+                    # Earlier cells go out with them, so that data tiles stay runs in global order.
+                    earlier = stay.copy()
+                    earlier[span.stop or self._count_before(cells, corner) :] = False
+                    self._keep_cells(loose, cells, earlier)
+                    stay &= ~earlier
         self._keep_cells(loose, cells, stay)
 
     def _cell_groups(self, cells: Cells, with_boxes: dict[Region, list[np.ndarray]]) -> dict[Region, slice]:
@@ -151,6 +155,13 @@ class Merge:
             if tile in with_boxes
             or span.stop - span.start >= min(_FEWEST_CELLS, tile.meet(self._schema.domain).size // 2)
         }
+
+    def _count_before(self, cells: Cells | None, point: list[int]) -> int:
+        """How many of the cells precede a point in global order."""
+        if not cells:
+            return 0
+        marked = Cells(np.column_stack([cells.coords, point]), np.arange(len(cells) + 1))
+        return int(self._grid.sort(marked).values.argmax())
 
     def _to_write(self, bounds: Region, *, gaps: bool) -> Region:
         """A box with gaps that takes most of its space tile takes it all, so that older tiles there can go."""
