@@ -66,6 +66,8 @@ def _rebase(txn: Transaction, winner: Head) -> None:
     base, repo = txn.base, winner.repo
     if winner.version.store_id != base.version.store_id:
         raise VersionExpiredError(f"{repo.location} was replaced during the write; nothing was committed")
+    if txn.statement and txn.sources:
+        raise RerunError  # restoring is cheap, and must also undo what the winner added to the store
     theirs = {name: Change() for name in txn.drafts}
     their_keys: set[str] = set()
     for version in _versions_between(base, winner):
@@ -92,7 +94,11 @@ def _rebase_array(
     grew = bool(before and now and before.schema.shape != now.schema.shape)
     what = f"array {name!r}"
     if draft is None or draft.change.replaced:
-        if theirs.replaced or (not txn.statement and (theirs != Change() or grew)):
+        if txn.statement:
+            # Only a name that has appeared or gone can change the outcome. Its source may not rewind.
+            if (now is None and draft is None) or (before is None and now is not None):
+                raise RerunError
+        elif theirs != Change() or grew:
             raise _conflict(txn, f"changed {what}")
         return draft
     if now is None or before is None:

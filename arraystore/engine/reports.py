@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import reduce
 from itertools import islice
 
 import numpy as np
@@ -168,14 +169,20 @@ def verify(repo: Repository, progress: Progress | None) -> VerifyResult:
             lines.append(f"array {name!r} is damaged in {', '.join(map(str, damaged[:_LISTED]))}{more}")
             rank = len(head.entry(name).schema.shape)
             regions[name] = [tuple(map(slice, region.lo, region.hi))[:rank] for region in damaged]
-        lines.append(
-            "Overwrite those regions to mend the newest version; vacuum then removes the damaged history."
-            if regions
-            else "The newest version's arrays are whole; vacuum, and untag, remove damaged history."
-        )
+        if regions:
+            lines.append("Overwrite those regions, in order; vacuum then removes the damaged history.")
+        elif any(head.version.number in damage.versions for damage in found.damage):
+            lines.append("The newest version's arrays are whole; commit any change, and then vacuum.")
+        else:
+            lines.append("The newest version's arrays are whole; vacuum, and untag, remove damaged history.")
+    raise _damage_error(lines, regions)
+
+
+def _damage_error(lines: list[str], regions: dict[str, list[tuple[slice, ...]]]) -> CorruptionError:
+    # Named in the frame that raises it, the error would form a cycle that keeps a version from vacuum.
     error = CorruptionError("\n".join(lines))
     error.regions = regions
-    raise error
+    return error
 
 
 def _describe(file: str, damage: list[Damage]) -> str:
@@ -193,17 +200,36 @@ def _describe(file: str, damage: list[Damage]) -> str:
 
 def _damaged_regions(head: Head, bad: set[Ref | None]) -> dict[str, list[Region]]:
     budget.clear_cache()  # or a copy from before the damage would hide it
-    found = {}
-    for name in head.catalog.arrays:
-        snapshot = head.snapshot(name)
-        regions: list[Region] = []
-        for region, ref in snapshot.layout.tiles(snapshot.root, regions.append) if snapshot.root else ():
-            pages = () if ref in bad else next(_headers(head, iter([(region, ref)])))[2]
-            if ref in bad or any(page.tobytes() in bad for page in pages):
-                regions.append(region)
-        if regions:
-            found[name] = _coalesced(regions)
-    return found
+    found = {name: _regions_to_overwrite(head, name, bad) for name in head.catalog.arrays}
+    return {name: regions for name, regions in found.items() if regions}
+
+
+def _regions_to_overwrite(head: Head, name: str, bad: set[Ref | None]) -> list[Region]:
+    """Boxes that, written in this order, replace every damaged block without reading one."""
+    snapshot = head.snapshot(name)
+    grid, domain = snapshot.layout.grid, snapshot.schema.domain
+    unindexed: list[Region] = []
+    rows = []
+    for region, ref in snapshot.layout.tiles(snapshot.root, unindexed.append) if snapshot.root else ():
+        if ref in bad or any(
+            page.tobytes() in bad for page in next(_headers(head, iter([(region, ref)])))[2]
+        ):
+            # Less than whole rows of a tile may be stored as a patch, over the damaged block.
+            rows.append(grid.aligned(region).meet(domain).along(0, region.lo[0], region.hi[0]))
+    # A write reads the parts of the index that it meets but does not cover, so these go first, and whole.
+    first = _disjoint([grid.aligned(region).meet(domain) for region in unindexed])
+    return first + _coalesced([row for row in rows if not any(box.contains(row) for box in first)])
+
+
+def _disjoint(regions: list[Region]) -> list[Region]:
+    """Replace regions that meet by the box around them."""
+    result: list[Region] = []
+    for region in regions:
+        while met := [other for other in result if other.meet(region).size]:
+            result = [other for other in result if other not in met]
+            region = reduce(Region.join, met, region)
+        result.append(region)
+    return result
 
 
 def _coalesced(regions: list[Region]) -> list[Region]:

@@ -38,7 +38,7 @@ class Session:
     def __init__(self, head: Head, *, writable: bool, fixed: bool) -> None:
         self.repo = head.repo
         self.writable, self.fixed = writable and not fixed, fixed
-        self.transactions: dict[int, Transaction] = {}
+        self.transactions: dict[threading.Thread, Transaction] = {}  # identifiers are reused after a fork
         self._head: Head | None = head
 
     @staticmethod
@@ -50,9 +50,10 @@ class Session:
         return Session(Head(repo, pin), writable=mode != "r", fixed=version is not None)
 
     def __reduce__(self) -> tuple:
-        if (txn := self.current()) and txn.drafts:
+        txn = self.current()
+        if txn and (txn.drafts or txn.attr_keys):
             raise InvalidError("uncommitted writes cannot be pickled; end the transaction first")
-        return _reopen, (self.head.address(), self.writable, self.fixed)
+        return _reopen, ((txn.base if txn else self.head).address(), self.writable, self.fixed)
 
     @property
     def head(self) -> Head:
@@ -69,7 +70,7 @@ class Session:
 
     def current(self) -> Transaction | None:
         """This thread's transaction."""
-        txn = self.transactions.get(threading.get_ident())
+        txn = self.transactions.get(threading.current_thread())
         if txn is not None:
             txn.check_process()
         return txn
@@ -111,7 +112,7 @@ class Session:
             return
         size = None if buffer is None else max(parse_bytes(buffer), 1)
         txn = Transaction(self.refresh(), "transaction", statement=False, buffer=size)
-        thread = threading.get_ident()
+        thread = threading.current_thread()
         self.transactions[thread] = txn
         try:
             yield

@@ -50,7 +50,8 @@ class Transaction:
         """Let go of the older versions, so that a retention policy can remove them."""
         self.base = committed
         self.drafts.clear()
-        self.sources.clear()
+        while self.sources:
+            self.sources.pop().pin.release()
 
     def close(self) -> None:
         self.sink.abort()

@@ -43,3 +43,5 @@ def prefetched(
             running = [future for future in pending if not future.cancel()]
             is_worker = threading.current_thread().name.startswith(_THREAD_NAME)
             executor.shutdown(wait=not is_worker and not wait(running, _STOP_SECONDS).not_done)
+            del running
+        pending.clear()  # a failed future and this frame would keep each other, and the version, alive

@@ -44,13 +44,17 @@ class Pinned:
         return handle is not None and self.tag is None and handle.is_at(version_path(self.version.number))
 
     def check(self) -> None:
-        """Raise unless a write can build on this version."""
-        if self.tag is not None or not self.held:
-            raise InvalidError("a write must build on a pinned version, not on a tag or a released one")
-        if not self.in_chain():
+        """Raise if this version's store has been deleted or replaced."""
+        if self._handle is not None and self.tag is None and not self.in_chain():
             raise VersionExpiredError(
                 f"version {self.version.number} is gone: its store was deleted or replaced; open it again"
             )
+
+    def check_base(self) -> None:
+        """Raise unless a write can build on this version."""
+        if self.tag is not None or not self.held:
+            raise InvalidError("a write must build on a pinned version, not on a tag or a released one")
+        self.check()
 
 
 def attempts(seconds: float) -> Iterator[None]:

@@ -132,7 +132,7 @@ class Repository:
         """Start a write on `base`, which the sink keeps pinned until it is committed or aborted."""
         self.guard.check()
         if base.tag is not None or not base.held:
-            base.check()
+            base.check_base()
         return Sink(self.files, base, self.guard)
 
     def commit(
@@ -153,7 +153,7 @@ class Repository:
         if sink.maybe_published:
             raise InvalidError("this write may be committed already; start a new transaction")
         sink.sync()
-        parent.check()
+        parent.check_base()
         version = Version(
             number=before.number + 1,
             id=new_id(),

@@ -121,7 +121,7 @@ class Sink:
         try:
             self._writer = self.files.create(name)
         except MissingError:
-            self.base.check()
+            self.base.check_base()
             self.files.make_folder("segments")  # some ways of copying a store drop empty folders
             self._writer = self.files.create(name)
         return self._writer
