@@ -12,10 +12,14 @@ struct Lanes {
     static constexpr size_t size = 32 / sizeof(A);
     typedef A Vector __attribute__((vector_size(32)));
     typedef std::int32_t Integers __attribute__((vector_size(4 * size)));
+    typedef u64 Words __attribute__((vector_size(32)));
 
     template <class T, size_t... L>
     [[gnu::always_inline]] static Vector widen(const u8* at, std::index_sequence<L...>) {
         if constexpr (std::is_same_v<T, A>) return load<Vector>(at);
+        else if constexpr (size == 4 && std::is_unsigned_v<T> && sizeof(T) < 8)
+            // A code laid in the mantissa of 2^52 needs no conversion, which GCC would do in two halves.
+            return (Vector)(Words{load<T>(at + L * sizeof(T))...} | 0x4330000000000000) - 0x1p52;
         else if constexpr (sizeof(T) < 4 || std::is_same_v<T, std::int32_t>)
             return __builtin_convertvector((Integers{load<T>(at + L * sizeof(T))...}), Vector);
         else return Vector{A(load<T>(at + L * sizeof(T)))...};
