@@ -30,7 +30,8 @@ class _State:
         self.pool: Pool | None = None
         self.reserved = 0
         self.operations = 0
-        self.changed = threading.Condition()
+        self.lock = threading.RLock()
+        self.changed = threading.Condition(self.lock)
         self.local = threading.local()
 
     def fit_pool(self) -> None:
@@ -59,7 +60,7 @@ def pool() -> Pool:
         return found
     with _state.changed:
         if _state.pool is None:
-            _state.pool = Pool(memory_limit() * 3 // 4, memory_limit() // 16)
+            _state.pool = Pool(memory_limit() * 3 // 4, memory_limit() // 16, _state.lock)
             _state.fit_pool()
         return _state.pool
 

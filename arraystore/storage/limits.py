@@ -4,11 +4,13 @@ import os
 import re
 import resource
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from arraystore.errors import InvalidError
 
 MIN_MEMORY = 1 << 20
+MAX_MEMORY = 1 << 45  # the pool takes its address space at once
 
 _UNITS = {"": 1, "b": 1}
 for _power, _letter in enumerate("kmgt", 1):
@@ -35,6 +37,8 @@ def checked_memory(size: int | float | str) -> int:
     memory = parse_bytes(size)
     if memory < MIN_MEMORY:
         raise InvalidError(f"a memory budget of {size!r} is too small; the least is 1MiB")
+    if memory > MAX_MEMORY:
+        raise InvalidError(f"a memory budget of {size!r} is too large; the most is 32TiB")
     return memory
 
 
@@ -46,8 +50,8 @@ def checked_threads(threads: int | str) -> int:
 
 def default_memory() -> int:
     """A quarter of what the process may use, divided among local ranks and loader workers."""
-    if setting := os.environ.get("ARRAYSTORE_MEMORY"):
-        return checked_memory(setting)
+    if memory := _setting("ARRAYSTORE_MEMORY", checked_memory):
+        return memory
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_container_limits()]
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
     if address_space != resource.RLIM_INFINITY:
@@ -56,15 +60,22 @@ def default_memory() -> int:
 
 
 def default_threads() -> int:
-    if setting := os.environ.get("ARRAYSTORE_THREADS"):
-        return checked_threads(setting)
+    if threads := _setting("ARRAYSTORE_THREADS", checked_threads):
+        return threads
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return max(cores // _sharers(), 1)
 
 
+def _setting(name: str, check: Callable[[str], int]) -> int | None:
+    try:
+        return check(text) if (text := os.environ.get(name)) else None
+    except InvalidError as error:
+        raise InvalidError(f"environment variable {name}: {error}") from None
+
+
 def _sharers() -> int:
     """Processes of the same training job on this machine."""
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    ranks = max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
     data = sys.modules.get("torch.utils.data")
     worker = data.get_worker_info() if data else None
     return ranks * (worker.num_workers if worker else 1)

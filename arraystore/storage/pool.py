@@ -7,14 +7,15 @@ Invariants:
 3. A pinned slot is never evicted or moved, so its bytes may be read without the lock.
 4. Arena space and slots are reused only after `_survey`, which also rebuilds the hash table.
    The table therefore needs no deletion. Evicting in rounds pays for the survey.
-5. Pool state changes only under `lock`.
+5. Pool state changes only under `lock`, which is the budget's own and re-entrant: the collector may
+   release a reservation on a thread that holds it, so two locks would be taken in either order.
 """
 
 import mmap
 import sys
-import threading
 from collections import OrderedDict
 from collections.abc import Hashable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,7 @@ SLOT = np.dtype(
 FREE, LOADING, READY = 0, 1, 2
 ABSENT = -1
 _ROUND = 16  # an eviction round frees at least 1/_ROUND of the pool
+_HUGE_ARENA = 64 << 20  # a smaller pool would overshoot noticeably when rounded up to huge pages
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
@@ -57,11 +59,11 @@ class Sweep:
 
 
 class Pool:
-    def __init__(self, arena_bytes: int, parsed_bytes: int) -> None:
-        self.lock = threading.RLock()  # re-entrant, as collecting a Reservation may call set_capacity
+    def __init__(self, arena_bytes: int, parsed_bytes: int, lock: AbstractContextManager) -> None:
+        self.lock = lock
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
         self._map = mmap.mmap(-1, arena_bytes, flags=flags)
-        if sys.platform == "linux":
+        if sys.platform == "linux" and arena_bytes >= _HUGE_ARENA:
             kernels.prefer_huge_pages(self._map)
         self.arena = np.frombuffer(self._map, np.uint8)
         self.capacity = arena_bytes
@@ -147,7 +149,7 @@ class Pool:
         with self.lock:
             shrinking, self.capacity = capacity < self.capacity, capacity
             if shrinking:
-                self._give_back(capacity)
+                counters.totals["evictions"] += self._give_back(capacity)
 
     def clear(self) -> None:
         with self.lock:
@@ -156,16 +158,19 @@ class Pool:
             self._sweeps.clear()
             self._give_back(0)
 
-    def _give_back(self, limit: int) -> None:
+    def _give_back(self, limit: int) -> int:
+        """Drop the unpinned blocks above `limit`, and return how many there were."""
         slots = self.slots
         ends = slots["start"] + slots["room"]
-        slots["state"][(ends > limit) & (slots["pins"] == 0)] = FREE
+        victims = (ends > limit) & (slots["pins"] == 0) & (slots["state"] == READY)
+        slots["state"][victims] = FREE
         self._survey()
         top = max(limit, int(ends[slots["state"] != FREE].max(initial=0)))
         top += -top % mmap.PAGESIZE
         if top < self._resident:
             self._map.madvise(mmap.MADV_DONTNEED, top, self._resident - top)
             self._resident = top
+        return int(np.count_nonzero(victims))
 
     def _claim(self, refs: Refs, ids: np.ndarray, starts: np.ndarray, sweep: Sweep | None) -> None:
         # Freed space may lie in pieces too small to use, so each further try frees more.
