@@ -3,7 +3,7 @@
 The cuts depend only on the version, never on threads, budget or cache, which makes results repeatable.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +17,6 @@ from arraystore.storage.pool import Sweep
 from arraystore.values import Cells
 
 PIECE_BYTES = 16 << 20  # raw
-PIECE_LENGTH = 1 << 16  # bounds the partial results of a piece
 DECODED_BYTES = 1 << 20
 SPARSE_CELLS = 1 << 15
 _THIN = 16  # a region whose cells fill less than one in this many is listed rather than painted
@@ -47,10 +46,13 @@ class EncodedPart:
     selection: Outer
 
 
-def plan(snapshot: Snapshot, *, sparse: bool) -> Iterator[Piece]:
-    """Disjoint pieces that cover the array, in storage order. With `sparse`, thin regions come as their cells."""
+def plan(snapshot: Snapshot, *, sparse: bool, fits: Callable[[Region], bool]) -> Iterator[Piece]:
+    """Disjoint pieces that cover the array, in storage order. With `sparse`, thin regions come as their cells.
+
+    Other pieces are cut, within a tile if need be, until the operator says that each `fits` its scratch.
+    """
     schema, grid = snapshot.schema, snapshot.layout.grid
-    major = _major_axis(snapshot)
+    major = major_axis(snapshot)
     waiting = [(schema.domain, sparse)] if schema.domain.size else []
     while waiting:
         region, may_be_thin = waiting.pop()
@@ -65,23 +67,32 @@ def plan(snapshot: Snapshot, *, sparse: bool) -> Iterator[Piece]:
                 yield Piece(region, grid.sort(Cells.join(batches)) if batches else none)
                 continue
         span = grid.span(region)
-        small = region.size * schema.dtype.itemsize <= PIECE_BYTES and region.shape[major] <= PIECE_LENGTH
-        if (small and span.size == span.shape[major]) or not (halves := grid.halves(region)):
+        small = region.size * schema.dtype.itemsize <= PIECE_BYTES and span.size == span.shape[major]
+        if region.size == 1 or ((small or span.size == 1) and fits(region)):
             yield Piece(region)
         else:
-            waiting += [(half, may_be_thin) for half in halves[::-1]]
+            waiting += [(half, may_be_thin) for half in (grid.halves(region) or _halves(region))[::-1]]
 
 
-def _major_axis(snapshot: Snapshot) -> int:
+def _halves(region: Region) -> tuple[Region, Region]:
+    axis = region.shape.index(max(region.shape))
+    lo, hi = region.lo[axis], region.hi[axis]
+    return region.along(axis, lo, (lo + hi) // 2), region.along(axis, (lo + hi) // 2, hi)
+
+
+def major_axis(snapshot: Snapshot) -> int:
     """The axis along which a tile's rows, as kernels see them, follow one another."""
     return snapshot.schema.rank - 1 if snapshot.schema.order == "column" else 0
 
 
 def parts(
-    snapshot: Snapshot, region: Region, sweep: Sweep | None, *, encoded: bool
+    snapshot: Snapshot, region: Region, sweep: Sweep | None, *, encoded: bool, item: int
 ) -> Iterator[DensePart | EncodedPart]:
-    """A piece's cells, each in exactly one part. Rows that newer writes touch are decoded, never corrected."""
-    major = _major_axis(snapshot)
+    """A piece's cells, each in exactly one part. Rows that newer writes touch are decoded, never corrected.
+
+    Decoded parts are small enough for the operator to convert them to `item` bytes a cell.
+    """
+    major = major_axis(snapshot)
     rows: range | np.ndarray = range(region.lo[major], region.hi[major])
     if encoded and (snapshot.schema.order != "z" or snapshot.schema.rank == 1):
         selection = region.selection()
@@ -94,7 +105,7 @@ def parts(
         if 2 * len(dirty) <= len(rows):
             yield from clean
             rows = dirty + region.lo[major]
-    step = max(DECODED_BYTES * region.shape[major] // (region.size * snapshot.dtype.itemsize), 1)
+    step = max(DECODED_BYTES * region.shape[major] // (region.size * max(snapshot.dtype.itemsize, item)), 1)
     for start in range(0, len(rows), step):
         axes: list[range | np.ndarray] = list(region.ranges())
         axes[major] = rows[start : start + step]

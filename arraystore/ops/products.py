@@ -7,13 +7,16 @@ import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.encodings.numbers import as_bytes, number_code
-from arraystore.engine.pieces import PIECE_LENGTH, DensePart, EncodedPart, Piece, parts
+from arraystore.engine.pieces import DensePart, EncodedPart, Piece, major_axis, parts
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.ops.scan import scan
 from arraystore.storage.pool import Sweep
+from arraystore.values import Cells
 
 _THIN = 8  # beyond this many vectors, decoding for BLAS is faster than a pass over the page for each
+_PIECE_NUMBERS = 1 << 17
+_LEAST_SIDES = 512  # smaller blocks would starve BLAS, however many vectors there are
 
 
 def widened(dtype: np.dtype) -> np.dtype:
@@ -41,63 +44,99 @@ def matmul(x: Snapshot, other: Any, *, left: bool, dtype: Any = None) -> Any:
     axis = max(len(x.shape) - 1 - left, 0)
     if other.shape[-1 if left else 0] != x.shape[axis]:
         raise InvalidError(f"shapes {shapes[0]} and {shapes[1]} do not line up for @")
-    dtype = product_dtype(x.dtype, other.dtype) if dtype is None else np.dtype(dtype)
-    vectors = np.atleast_2d(other if left else other.T)
-    result = _Contraction(x, np.ascontiguousarray(vectors, dtype), axis).run()
-    if other.ndim == 1:
-        return result[0]
-    return np.ascontiguousarray(np.moveaxis(result, 0, axis))
+    natural = product_dtype(x.dtype, other.dtype)
+    dtype = natural if dtype is None else _checked_dtype(np.dtype(dtype), natural)
+    result = _Contraction(x, np.atleast_2d(other if left else other.T), axis, dtype).run()
+    return result if other.ndim == 2 else result.squeeze(axis)[()]
+
+
+def _checked_dtype(dtype: np.dtype, natural: np.dtype) -> np.dtype:
+    if not np.can_cast(natural, widened(dtype), "same_kind") or dtype.kind == "b":
+        raise UnsupportedError(f"a product of {natural} values cannot be taken as {dtype}; leave out dtype=")
+    return dtype
 
 
 class _Contraction:
-    """Sums `x` along one axis, weighted by each of `vectors`. The result's first axis is the vectors'."""
+    """Sums `x` along one axis, weighted by each of `vectors`, whose own axis takes its place in the result.
 
-    def __init__(self, x: Snapshot, vectors: np.ndarray, axis: int) -> None:
-        self.x, self.vectors, self.axis = x, vectors, axis
-        dtype = vectors.dtype
+    The vectors and the result may each be larger than the budget, so they are handled a piece at a time.
+    """
+
+    def __init__(self, x: Snapshot, vectors: np.ndarray, axis: int, dtype: np.dtype) -> None:
+        self.x, self.vectors, self.axis, self.dtype = x, vectors, axis, dtype
         # Partial results meet in double precision.
         self.wide = np.result_type(dtype, np.float64) if dtype.kind in "fc" else dtype
         exact = dtype == np.float64 or (dtype == np.float32 and np.can_cast(x.dtype, dtype))
         self.native = bool(number_code(x.dtype)) and exact and len(x.shape) <= 2 and len(vectors) <= _THIN
 
     def run(self) -> np.ndarray:
-        x, vectors = self.x, self.vectors
-        summed = x.shape[self.axis] > x.schema.tile[self.axis]
-        result = np.zeros((len(vectors), *self._others(x.shape)), self.wide if summed else vectors.dtype)
+        x, axis = self.x, self.axis
+        summed = x.shape[axis] > x.schema.tile[axis]
+        shape = (*x.shape[:axis], len(self.vectors), *x.shape[axis + 1 :])
+        result = np.zeros(shape, self.wide if summed else self.dtype)
+        by_vector = np.moveaxis(result, axis, 0)
 
-        def combine(piece: Piece, partial: Any) -> None:
+        def combine(piece: Piece, partial: np.ndarray | None) -> None:
             if piece.cells is None:
-                result[(slice(None), *self._others(piece.region.slices([0] * len(x.shape))))] += partial
+                by_vector[(slice(None), *self._others(piece.region.slices([0] * len(shape))))] += partial
             else:
-                kept = self._others(piece.cells.coords)
-                for target, terms in zip(result.reshape(len(result), -1), partial, strict=True):
-                    np.add.at(
-                        target,
-                        np.ravel_multi_index(kept, result.shape[1:]) if kept else [0] * len(terms),
-                        terms,
-                    )
+                self._add_cells(piece.cells, result)
 
-        if result.size:
-            # Unwritten cells can be skipped only if they contribute exactly nothing: 0 * inf is NaN.
-            skip = not x.schema.fill_value and bool(np.isfinite(vectors).all())
-            lengths = list(
-                map(min, x.shape, [max(n, PIECE_LENGTH) for n in x.schema.tile[:1]] + [*x.schema.tile[1:]])
-            )
-            scratch = 2 * len(vectors) * math.prod(self._others(lengths)) * self.wide.itemsize
-            scan(x, self._partial, combine, what="the product", sparse=skip, scratch=scratch)
-        return result.astype(vectors.dtype, copy=False)
+        with np.errstate(invalid="ignore", over="ignore"):
+            if result.size:
+                room = self._room()
+                scan(
+                    x,
+                    self._partial,
+                    combine,
+                    what="the product",
+                    # Unwritten cells can be skipped only if they contribute exactly nothing: 0 * inf is NaN.
+                    sparse=not x.schema.fill_value and self._finite(),
+                    scratch=2 * room * self.wide.itemsize,
+                    fits=lambda region: self._numbers(region.shape) <= room,
+                )
+            return result.astype(self.dtype, copy=False)
+
+    def _numbers(self, shape: tuple[int, ...]) -> int:
+        """How many weights and partial results a piece of this shape has."""
+        return len(self.vectors) * (shape[self.axis] + math.prod(self._others(shape)))
+
+    def _room(self) -> int:
+        """The most that `_numbers` may be. It fixes the order of additions, so it cannot follow the budget."""
+        x, count = self.x, len(self.vectors)
+        room = max(_PIECE_NUMBERS, count * _LEAST_SIDES)
+        if self.native and len(x.shape) == 2:  # kernels take whole rows of a tile
+            minor = 1 - major_axis(x)
+            room += count * min(x.shape[minor], x.schema.tile[minor])
+        return min(room, self._numbers(x.shape))
+
+    def _finite(self) -> bool:
+        step = max(_PIECE_NUMBERS // len(self.vectors), 1)
+        starts = range(0, self.vectors.shape[1], step)
+        return all(np.isfinite(self.vectors[:, i : i + step].astype(self.dtype)).all() for i in starts)
 
     def _others(self, per_axis: Any) -> tuple:
         return tuple(item for axis, item in enumerate(per_axis) if axis != self.axis)
 
-    def _partial(self, piece: Piece, sweep: Sweep | None) -> np.ndarray:
+    def _add_cells(self, cells: Cells, result: np.ndarray) -> None:
+        if not len(cells):
+            return
+        values, along = cells.values.astype(self.dtype), cells.coords[self.axis]
+        coords = cells.coords.copy()
+        coords[self.axis] = 0
+        places, stride = np.ravel_multi_index(coords, result.shape), math.prod(result.shape[self.axis + 1 :])
+        for index, vector in enumerate(self.vectors):
+            np.add.at(result.reshape(-1)[index * stride :], places, vector[along].astype(self.dtype) * values)
+
+    def _partial(self, piece: Piece, sweep: Sweep | None) -> np.ndarray | None:
         region, cells = piece
+        if cells is not None:
+            return None
         with np.errstate(invalid="ignore", over="ignore"):
-            if cells is not None:
-                return self.vectors[:, cells.coords[self.axis]] * cells.values.astype(self.vectors.dtype)
-            weights = np.ascontiguousarray(self.vectors[:, region.lo[self.axis] : region.hi[self.axis]])
+            span = slice(region.lo[self.axis], region.hi[self.axis])
+            weights = np.require(self.vectors[:, span], self.dtype, "CA")
             partial = np.zeros((len(weights), *self._others(region.shape)), self.wide)
-            for part in parts(self.x, region, sweep, encoded=self.native):
+            for part in parts(self.x, region, sweep, encoded=self.native, item=self.dtype.itemsize):
                 if isinstance(part, EncodedPart):
                     self._add_encoded(part, weights, partial, sweep)
                 else:

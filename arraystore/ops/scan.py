@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from arraystore.engine.pieces import DECODED_BYTES, Piece, plan
 from arraystore.engine.snapshot import Snapshot
 from arraystore.layouts.tiles import BATCH_BYTES
+from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.pool import Sweep
 from arraystore.storage.workers import ordered_map
@@ -24,13 +25,14 @@ def scan(
     *,
     what: str,
     sparse: bool,
-    scratch: int = 0,
+    scratch: int,
+    fits: Callable[[Region], bool],
 ) -> None:
     """Run `work` on every piece, and `combine` on this thread, in storage order.
 
-    With `sparse`, thinly written regions arrive as their cells. `scratch` is what `work` needs beyond its parts.
+    With `sparse`, thinly written regions arrive as their cells. `scratch` is what `work` needs beyond its parts,
+    for any region that `fits`.
     """
-    sweep = snapshot.sweep()
     raw = snapshot.schema.domain.size * snapshot.dtype.itemsize
     each = min(BATCH_BYTES + 2 * DECODED_BYTES, 3 * raw, budget.memory_limit() // 2) + scratch
 
@@ -40,8 +42,9 @@ def scan(
     with (
         budget.scratch(each, what) as parallel,
         _one_blas_thread(),
-        closing(ordered_map(run, plan(snapshot, sparse=sparse), parallel)) as results,
+        closing(ordered_map(run, plan(snapshot, sparse=sparse, fits=fits), parallel)) as results,
     ):
+        sweep = snapshot.sweep()  # judged by the pool that the scratch leaves
         for piece, result in results:
             combine(piece, result)
 
