@@ -1,0 +1,1 @@
+from tests.kernels.isa import isa  # noqa: F401

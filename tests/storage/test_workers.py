@@ -1,0 +1,98 @@
+import subprocess
+import sys
+import threading
+from contextlib import closing
+
+import pytest
+
+import arraystore
+from arraystore.storage.workers import ordered_map, run_all
+
+
+@pytest.fixture(autouse=True)
+def _three_threads():
+    arraystore.configure(threads=3)
+
+
+def run_ordered(task, items, parallel):
+    return list(ordered_map(task, items, parallel))
+
+
+@pytest.mark.parametrize("parallel", [1, 3, 8])
+@pytest.mark.parametrize("count", [0, 1, 2, 50])
+def test_every_item_runs_once(parallel, count):
+    seen = []
+    run_all(seen.append, range(count), parallel)
+    assert sorted(seen) == list(range(count))
+    assert run_ordered(str, iter(range(count)), parallel) == list(map(str, range(count)))
+
+
+@pytest.mark.parametrize("run", [run_all, run_ordered])
+def test_tasks_really_overlap(run):
+    barrier, arrivals = threading.Barrier(3, timeout=30), []
+    run(lambda _: arrivals.append(barrier.wait()), range(3), 3)
+    assert sorted(arrivals) == [0, 1, 2]
+
+
+def test_results_keep_their_order_and_few_items_are_taken_ahead():
+    second_done, taken = threading.Event(), []
+
+    def task(item):
+        if item == 0:
+            assert second_done.wait(30)
+        second_done.set()
+        return item
+
+    with closing(ordered_map(task, (taken.append(i) or i for i in range(100)), 2)) as results:
+        assert [next(results) for _ in range(5)] == list(range(5))
+    assert len(taken) <= 5 + 2
+
+
+@pytest.mark.parametrize("run", [run_all, run_ordered])
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_an_error_stops_the_work_and_no_task_outlives_the_call(run, error):
+    started, finished = [], []
+
+    def task(item):
+        if item == 2:
+            raise error
+        started.append(item)
+        threading.Event().wait(0.01)
+        finished.append(item)
+
+    with pytest.raises(error):
+        run(task, range(1000), 3)
+    assert sorted(started) == sorted(finished)
+    assert len(started) < 999
+
+
+def test_nested_work_runs_inline():
+    def outer(_):
+        threads = run_ordered(lambda _: threading.get_ident(), range(4), 3)
+        return threading.current_thread() is threading.main_thread() or set(threads) == {
+            threading.get_ident()
+        }
+
+    assert all(run_ordered(outer, range(6), 3))
+
+
+def test_busy_workers_do_not_block_a_caller():
+    busy, release = threading.Barrier(4, timeout=30), threading.Event()
+    hog = threading.Thread(target=run_ordered, args=(lambda _: (busy.wait(), release.wait()), range(3), 3))
+    hog.start()
+    try:
+        busy.wait()
+        seen = run_ordered(abs, [-1, -2], 2)
+        run_all(seen.append, [3, 4], 2)
+        assert seen == [1, 2, 3, 4]
+    finally:
+        release.set()
+        hog.join()
+
+
+def test_work_can_run_at_exit():
+    code = (
+        "import atexit; from arraystore.storage.workers import ordered_map; "
+        "atexit.register(lambda: print(*ordered_map(abs, [-1, -2, -3], 2)))"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "1 2 3\n"
