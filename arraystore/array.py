@@ -193,9 +193,9 @@ class Array(Handle):
         )
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _unsupported
-    __floordiv__ = __mod__ = __pow__ = __neg__ = __abs__ = __invert__ = __and__ = __or__ = __xor__ = (
-        _unsupported
-    )
+    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = _unsupported
+    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _unsupported
+    __neg__ = __pos__ = __abs__ = __invert__ = _unsupported
     __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __contains__ = _unsupported
     __hash__ = None  # type: ignore[assignment]
 
@@ -241,6 +241,9 @@ class Transposed:
     @property
     def dtype(self) -> np.dtype:
         return self.T.dtype
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return self.T.__array__(dtype, copy).T
 
     def __matmul__(self, other: Any) -> Any:
         return self.T.__rmatmul__(np.asarray(other).T).T

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from operator import floordiv
 from typing import Any
 
@@ -45,6 +44,7 @@ class Snapshot:
         self.layout, self.root, self.pin, self.pending, self.reopen = layout, root, pin, pending, reopen
         self.schema = schema = layout.schema
         self.shape, self.dtype = schema.shape, schema.dtype
+        self._encoded_bytes: int | None = None
         self._probes: dict[tuple[int, ...], np.ndarray | None] = {}
         self._run: tuple[int, int, Sweep | None] = (-1, 0, None)
 
@@ -128,9 +128,12 @@ class Snapshot:
                     return np.frombuffer(found[0], self.dtype)[0]
         return indexing.read(self, key)
 
-    @cached_property
+    @property
     def encoded_bytes(self) -> int:
-        return self.layout.encoded_bytes(self.root) if self.root else 0
+        # Not a cached_property: on Python 3.11 that holds a lock, which a forked child may inherit taken.
+        if self._encoded_bytes is None:
+            self._encoded_bytes = self.layout.encoded_bytes(self.root) if self.root else 0
+        return self._encoded_bytes
 
     def sweep(self) -> Sweep | None:
         """Begin a pass over the array. None if the pool can hold it all."""

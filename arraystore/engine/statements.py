@@ -32,6 +32,8 @@ def frozen(value: Any) -> Any:
 
 def counting(progress: Progress | None, total: int) -> Advance:
     """Turn amounts done into calls of `progress(done, total)`."""
+    if progress is not None and not callable(progress):
+        raise UnsupportedError(f"progress must be a function of (done, total), not {progress!r}")
     done = 0
 
     def advance(amount: int) -> None:
@@ -69,6 +71,10 @@ class NewArray:
         **options: Any,
     ) -> "NewArray":
         schema = make_schema(shape, dtype, **options)
+        if not isinstance(overwrite, bool | np.bool_):  # "no" is true, and would replace the array
+            raise UnsupportedError(f"overwrite must be True or False, not {overwrite!r}")
+        if not isinstance(attrs, Mapping | None):
+            raise UnsupportedError(f"attrs must be a dict, not {type(attrs).__name__}")
         plain: dict[str, Any] = {}
         Attrs(lambda: plain, lambda updates, _: plain.update(updates)).update(attrs or {})
         source = None

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,7 +31,7 @@ class Schema:
     def rank(self) -> int:
         return len(self.tile)
 
-    @cached_property
+    @property
     def domain(self) -> Region:
         return Region.whole(self.extent)
 

@@ -112,6 +112,33 @@ def test_random_writes_keep_the_invariants(fast_path, monkeypatch, seed):
     assert_bits(x[...], model)
 
 
+@pytest.mark.parametrize("tile_order", ["row", "column", "z"])
+def test_a_merge_that_turns_boxes_into_cells_keeps_them_in_order(fast_path, monkeypatch, tile_order):
+    monkeypatch.setattr(merge, "_WINDOW_BYTES", 1 << 15)
+    settings = arraystore.Fragments(tile_order=tile_order, capacity=64)
+    x = arraystore.create(fast_path, (4000, 100), tile=(100, 100), layout=settings)
+    model = x[...]
+    for start in range(100, 4000, 200):
+        for key in (start, start + 99, ([start - 50, start - 20], [3, 4])):
+            x[key] = model[key] = start
+            check_invariants(x)
+    x.compact()
+    check_invariants(x)
+    assert_bits(x[...], model)
+
+
+def test_a_merge_skips_empty_space(fast_path):
+    rng = np.random.default_rng(0)
+    arraystore.configure(memory="1MiB")
+    x = arraystore.create(fast_path, 2**40, tile=(5000,))
+    cells = np.concatenate([rng.choice(10**6, 4000, replace=False) + start for start in (0, 2**40 - 10**6)])
+    for part in np.split(rng.permutation(cells), 8):
+        x[part] = part
+    x.compact()
+    assert x.stats().structure == {"fragments": 1, "scattered_cells": len(cells)}
+    assert_bits(x[cells], cells.astype(float))
+
+
 def test_merging_the_last_two_fragments_leaves_the_middle(path):
     x = arraystore.save(path, np.ones((100, 100), "int32"), tile=(100, 100))
     model = x[...]
