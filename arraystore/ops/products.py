@@ -134,7 +134,7 @@ class _Contraction:
             return None
         with np.errstate(invalid="ignore", over="ignore"):
             span = slice(region.lo[self.axis], region.hi[self.axis])
-            weights = np.require(self.vectors[:, span], self.dtype, "CA")
+            weights = np.require(self.vectors[:, span], self.dtype, ["C", "A"])
             partial = np.zeros((len(weights), *self._others(region.shape)), self.wide)
             for part in parts(self.x, region, sweep, encoded=self.native, item=self.dtype.itemsize):
                 if isinstance(part, EncodedPart):

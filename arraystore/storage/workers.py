@@ -4,6 +4,8 @@ Invariants:
 1. Work started on a worker runs there, inline, so workers never wait for one another.
 2. A caller whose task no worker has begun runs it itself, so busy workers cannot block it.
 3. No task outlives the call that started it, even after an error or Ctrl-C.
+4. No frame keeps a failed future. With its traceback that would be a cycle, which pins the
+   task's version until the collector runs.
 """
 
 import os
@@ -64,8 +66,12 @@ def run_all(task: Callable[[T], object], items: Sequence[T], parallel: int) -> N
         drain()
     finally:
         started = _stop(helpers)
-    for helper in started:
-        helper.result()
+    try:
+        while started:
+            started.pop(0).result()
+    finally:
+        helpers.clear()
+        started.clear()
 
 
 def ordered_map(task: Callable[[T], R], items: Iterable[T], parallel: int) -> Generator[R, None, None]:
@@ -95,6 +101,8 @@ def ordered_map(task: Callable[[T], R], items: Iterable[T], parallel: int) -> Ge
             yield result
     finally:
         _stop([future for _, future in running])
+        running.clear()
+        future = Future()  # lets go of the last one (invariant 4)
 
 
 def _stop(futures: list[Future[R]]) -> list[Future[R]]:
