@@ -10,7 +10,8 @@ import arraystore
 from tests.model import assert_bits, random_values
 
 DTYPES = [
-    *map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16 M8[ns] M8[D] m8[15s]".split(" ")),
+    *map(np.dtype, ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")),
+    *map(np.dtype, ("f2", "f4", "f8", "c8", "c16", "M8[ns]", "M8[D]", "m8[15s]")),
     *map(np.dtype, (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)),
 ]
 DATA = np.arange(12.0).reshape(4, 3)

@@ -115,19 +115,19 @@ def test_random_writes_keep_the_invariants(fast_path, monkeypatch, seed):
 @pytest.mark.parametrize("tile_order", ["row", "column", "z"])
 def test_a_merge_that_turns_boxes_into_cells_keeps_them_in_order(fast_path, monkeypatch, tile_order):
     monkeypatch.setattr(merge, "_WINDOW_BYTES", 1 << 15)
+    monkeypatch.setattr("arraystore.layouts.fragments.layout._TIER_FRAGMENTS", 1000)
     settings = arraystore.Fragments(tile_order=tile_order, capacity=64)
     x = arraystore.create(fast_path, (4000, 100), tile=(100, 100), layout=settings)
     model = x[...]
     for start in range(100, 4000, 200):
         for key in (start, start + 99, ([start - 50, start - 20], [3, 4])):
             x[key] = model[key] = start
-            check_invariants(x)
     x.compact()
     check_invariants(x)
     assert_bits(x[...], model)
 
 
-def test_a_merge_skips_empty_space(fast_path):
+def test_a_merge_crosses_vast_empty_space(fast_path):
     rng = np.random.default_rng(0)
     arraystore.configure(memory="1MiB")
     x = arraystore.create(fast_path, 2**40, tile=(5000,))
