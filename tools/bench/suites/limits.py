@@ -1,5 +1,6 @@
 """What must stay bounded: memory under a budget, small operations on large data, and import time."""
 
+import compileall
 import json
 import os
 import shutil
@@ -169,6 +170,8 @@ def _growth(settings: Settings) -> Table:
 
 
 def _import(settings: Settings) -> Table:
+    for package in ("arraystore", "indexes"):  # as pip does when it installs
+        compileall.compile_dir(ROOT / package, quiet=1)
     seconds = statistics.median(float(_python("-c", _TIME_IMPORT)) for _ in range(7))
     cells = [format_seconds(seconds), f"at most {format_seconds(IMPORT_TARGET)}"]
     row = ["`import arraystore`, after NumPy", *cells, verdict(seconds <= IMPORT_TARGET)]
