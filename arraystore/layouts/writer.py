@@ -65,9 +65,10 @@ class TileWriter:
 
         items = ((job, fetch(job)) if sequential and isinstance(job, Region) else job for job in jobs)
         tile_bytes = largest * self._schema.dtype.itemsize
+        # Each task holds its tile, the compressed pages, and their concatenation.
         what = f"writing a tile of {largest:,} cells"
         with (
-            budget.scratch(2 * tile_bytes, what, shared=tile_bytes) as parallel,
+            budget.scratch(3 * tile_bytes, what, shared=tile_bytes) as parallel,
             closing(ordered_map(prepare, items, parallel)) as results,
         ):
             for result in results:
