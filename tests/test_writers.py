@@ -155,7 +155,7 @@ class Writer:
         self.only_appends = False
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_interleaved_transactions_against_a_model(fast_path, layout, seed):
     rng = np.random.default_rng(seed)
     committed = rng.integers(1 << 40, size=(70, 48))

@@ -1,5 +1,7 @@
 """After each commit: apply the stored `keep` policy, or notice that history has grown large."""
 
+import sys
+import traceback
 import warnings
 from contextlib import suppress
 
@@ -44,5 +46,15 @@ def _check_history(head: Head) -> None:
             f"{head.repo.location} takes {format_bytes(disk)} for {format_bytes(live)} of live data; "
             "vacuum(keep=N) removes old versions, and keep=N at creation does so on every commit",
             HistoryWarning,
-            stacklevel=6,
+            stacklevel=_callers_level(),
         )
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the user's line, which is deeper for some calls than for others."""
+    level = 1
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("arraystore", "contextlib"):
+            break
+        level += 1
+    return level

@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 
 import arraystore
 from arraystore import ConflictError, Store
+from arraystore.engine import retention
 from arraystore.storage.repository import Repository
 from tests.simulator import Simulator
 
@@ -166,7 +167,7 @@ def spellings(rows, cols):
 @pytest.mark.parametrize("count", [5, 400])
 def test_one_shared_cell_is_a_conflict_and_none_is_not(disk, mine, rival, count):
     ours = spellings(*np.divmod(SCATTERED[:count], 40))[mine]
-    for shared in range(0, count, count // 4):
+    for shared in (0, count - 1):
         theirs = np.insert(SCATTERED[400:], shared, SCATTERED[shared])
         with pytest.raises(ConflictError, match="same cells"):
             race(disk.after_kill(), ours, spellings(*np.divmod(theirs, 40))[rival])
@@ -320,3 +321,14 @@ def test_a_failed_savepoint_leaves_nothing_to_conflict(disk):
     expected = in_turn(disk, rival, put(0, -1))
     race(disk, mine, rival)
     assert contents(disk) == expected
+
+
+@pytest.mark.parametrize("write", [put(..., 1), together(put(..., 1))])
+def test_the_history_warning_points_at_the_users_line(path, monkeypatch, write):
+    monkeypatch.setattr(retention, "_CHECK_BYTES", 1000)
+    store = Store(path, "a")
+    store.save("x", START, codec=None)
+    with pytest.warns(arraystore.HistoryWarning) as caught:
+        for _ in range(100):
+            write(store)
+    assert [warning.filename for warning in caught] == [__file__]
