@@ -1,8 +1,8 @@
 """The one memory budget, and the process's pool, which gets what reservations leave.
 
 Invariants:
-1. The pool's capacity is the budget less all reservations and the cache of parsed blocks, and at
-   most three quarters of the budget, so that everyday reservations do not disturb the pool.
+1. The pool's capacity is the budget less all reservations, the cache of parsed blocks and a margin,
+   and at most three quarters of the budget, so that everyday reservations do not disturb the pool.
 2. An operation reserves its scratch whole before it starts, and fits its parallelism to the grant.
 3. Only the outermost operation of a thread waits for room, and only for other such operations.
    It holds no pins then. The wait is bounded, because a caller's own threads may depend on it.
@@ -21,6 +21,7 @@ from arraystore.storage.pool import Pool
 __all__ = ["Reservation", "memory_limit", "parse_bytes", "pool", "reserve", "scratch", "thread_limit"]
 
 _WAIT_SECONDS = 5.0
+_MARGIN_BYTES = 8 << 20  # for the buffers of reads, and freed memory that each thread's allocator keeps
 
 
 class _State:
@@ -37,7 +38,8 @@ class _State:
     def fit_pool(self) -> None:
         if self.pool is not None:
             limit = memory_limit()
-            self.pool.set_capacity(max(limit - max(self.reserved + limit // 16, limit // 4), 0))
+            others = self.reserved + limit // 16 + min(limit * 3 // 16, _MARGIN_BYTES)
+            self.pool.set_capacity(max(limit - max(others, limit // 4), 0))
 
 
 _state = _State()

@@ -176,9 +176,9 @@ def test_the_pool_yields_to_a_reservation_and_grows_back(stored):
         return arraystore.io_stats()["pool_bytes"]
 
     assert fill() > 500_000
-    with budget.reserve(800_000, 800_000):
-        assert arraystore.io_stats()["pool_bytes"] <= 2**20 - 800_000
-        assert 0 < fill() <= 2**20 - 800_000
+    with budget.reserve(600_000, 600_000):
+        assert arraystore.io_stats()["pool_bytes"] <= 2**20 - 600_000
+        assert 0 < fill() <= 2**20 - 600_000
     assert fill() > 500_000
 
 
