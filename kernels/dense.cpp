@@ -134,6 +134,28 @@ nb::tuple locate(Held tiles, Span<const i64> bounds, Span<const i64> packed) {
     return nb::make_tuple(as_bytes(refs), as_bytes(tasks));
 }
 
+// Where each task's page lies in the result, in bytes, if all of it is wanted just as it is stored; otherwise -1.
+nb::bytes verbatim(Held tiles, Span<const i64> bounds, Span<const Ref> refs, Span<const Task> tasks, Span<const i64> packed) {
+    Selection s(packed);
+    Boxes boxes{bounds, s.rank};
+    const Axis& first = s.axes[0];
+    Columns columns(s);
+    require(refs.size == tasks.size && !s.points && first.consecutive(), "bad tasks");
+    std::vector<i64> offsets(tasks.size, -1);
+    for (size_t i = 0; i < tasks.size; ++i) {
+        const Task& task = tasks[i];
+        Tile tile = held_tile(tiles, task.tile);
+        if (tile.encoding != PLAIN || !tile.ref.children || refs[i].codec) continue;
+        Page page(tile, task.number, {});
+        columns.fit(boxes[task.tile]);
+        if (columns.runs.size() != 1 || !columns.runs[0].direct() || columns.runs[0].count != tile.cols) continue;
+        bool whole = size_t(task.end - task.begin) == page.rows && refs[i].size == page.rows * page.cols * tile.item;
+        if (whole && (page.rows == 1 || first.stride == tile.cols))
+            offsets[i] = (first.out(task.begin) + columns.runs[0].out + page.col) * tile.item;
+    }
+    return as_bytes(offsets);
+}
+
 // Calls f(row in the page, count, position) for each stretch of a task's rows that is consecutive
 // both in the page and in the result.
 template <class F>
@@ -310,6 +332,7 @@ nb::tuple overlapping(Span<const i64> table, size_t pitch, Span<const i64> packe
 
 KERNELS(m) {
     m.def("locate", locate);
+    m.def("verbatim", verbatim);
     m.def("gather", gather);
     m.def("multiply", multiply);
     m.def("overlapping", overlapping);

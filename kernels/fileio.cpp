@@ -86,6 +86,16 @@ void advise_ranges(nb::bytes path, Span<const Ref> refs) {
     nb::gil_scoped_release released;
     OpenFile file(name);
     if (file.fd < 0) return;
+#if defined(RWF_NOWAIT)
+    // Advice on cached files costs a tenth of reading them, so a few samples are tried first.
+    bool cached = true;
+    for (size_t i = 0; i < refs.size && cached; i += refs.size / 8 + 1) {
+        u8 byte;
+        iovec target{&byte, 1};
+        cached = preadv2(file.fd, &target, 1, off_t(refs[refs.size - 1 - i].offset), RWF_NOWAIT) == 1;
+    }
+    if (cached) return;
+#endif
     std::vector<size_t> order = file_order(refs);
     for (size_t k = 0; k < order.size();) {
         u64 start = refs[order[k]].offset, stop = start;

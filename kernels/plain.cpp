@@ -30,7 +30,7 @@ public:
     }
 };
 
-const bool added = Readers<DenseReader>::add<Plain>(1);
+const bool added = Readers<DenseReader>::add<Plain>(PLAIN);
 
 }  // namespace
 

@@ -9,6 +9,7 @@
 #include "selection.hpp"
 
 constexpr u64 MAX_TILE_CELLS = 1ull << 30;
+constexpr u8 PLAIN = 1;
 
 // Mirrors HEADER in arraystore/encodings/tile.py.
 struct TileHeader {
@@ -105,6 +106,11 @@ public:
     virtual void check(const Page& page) = 0;
     // Writes a rectangle's values row by row, `pitch` bytes apart.
     virtual void decode(const Page& page, size_t row, size_t rows, size_t col, size_t cols, u8* out, size_t pitch) = 0;
+    // Hints that a row is about to be decoded. The default suits pages that hold rows of one size in order.
+    virtual void expect(const Page& page, size_t row) {
+        size_t size = u32(page.bytes.size) / u32(page.rows);
+        for (size_t at = 0; at < std::min<size_t>(size, 1024); at += 64) __builtin_prefetch(page.bytes.data + row * size + at);
+    }
     // Multiplies on the encoded form. If it returns false the rows are decoded instead.
     virtual bool multiply(const Product&) { return false; }
 };

@@ -2,19 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import floordiv
 from typing import Any
 
-import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.engine import indexing
 from arraystore.engine.buffer import PendingLayer
+from arraystore.engine.resident import Resident
 from arraystore.errors import CorruptionError, InvalidError
 from arraystore.layouts.protocol import Layer, Layout, Root, compose
-from arraystore.layouts.tiles import POINTER, TILES, DenseTiles, SparseTiles
+from arraystore.layouts.tiles import TILES, DenseTiles
 from arraystore.selection import Outer, Picks, Points, Region, Selection
-from arraystore.storage import budget, counters
+from arraystore.storage import budget
 from arraystore.storage.pins import Pinned
 from arraystore.storage.pool import Sweep
 from arraystore.values import Write
@@ -22,8 +21,10 @@ from arraystore.values import Write
 INTEGERS = frozenset({int, *(np.dtype(code).type for code in np.typecodes["AllInteger"])})
 
 _PART_INDICES = 1 << 18  # sorted and planned at a time; they take 48 bytes each
-_PROBES = 4096
-_LARGE_READ = 1 << 18
+_INT64 = np.dtype(np.int64)
+_FITS = 0.85  # of the pool: the rest goes to headers, gaps and eviction in rounds
+_DIRECT_READ = 16 << 20
+_LARGE_READ = 1 << 15
 
 
 class Snapshot:
@@ -45,7 +46,7 @@ class Snapshot:
         self.schema = schema = layout.schema
         self.shape, self.dtype = schema.shape, schema.dtype
         self._encoded_bytes: int | None = None
-        self._probes: dict[tuple[int, ...], np.ndarray | None] = {}
+        self._resident = Resident(layout, root, usable=not pending)
         self._run: tuple[int, int, Sweep | None] = (-1, 0, None)
 
     def __reduce__(self) -> tuple:
@@ -54,11 +55,23 @@ class Snapshot:
         return self.reopen
 
     def __getitem__(self, key: Any) -> Any:
-        if type(key) is tuple:
+        kind = type(key)
+        if kind is tuple:
+            if (value := self._resident.cell(key)) is not None:
+                return value
             if len(key) == len(self.shape) and INTEGERS.issuperset(map(type, key)):
                 return self.cell(key)
-        elif type(key) in INTEGERS and len(self.shape) == 1:
-            return self.cell((key,))
+        elif kind is np.ndarray:
+            if key.dtype == _INT64 and key.ndim == 1 and (rows := self._resident.rows(key)) is not None:
+                return rows
+        elif kind in INTEGERS and self.shape:
+            if len(self.shape) == 1:
+                return self.cell((key,))
+            if (
+                0 <= key < self.shape[0]
+                and (rows := self._resident.rows(np.array([key], _INT64))) is not None
+            ):
+                return rows[0]
         return indexing.read(self, key)
 
     def layers(self, selection: Selection) -> list[Layer]:
@@ -94,39 +107,19 @@ class Snapshot:
         return self.select(selection, self._sweep_for(axes[0], selection) if large else None)
 
     def rows(self, indices: np.ndarray) -> np.ndarray:
-        return self.read([indices, *map(range, self.shape[1:])])
+        rows = self._resident.rows(indices)
+        return self.read([indices, *map(range, self.shape[1:])]) if rows is None else rows
 
     def take(self, coords: np.ndarray) -> np.ndarray:
         return self.select(Points(coords))
 
     def cell(self, key: tuple[int, ...]) -> Any:
-        """One cell. If its blocks are in the pool this is a single kernel call."""
-        schema = self.schema
-        try:
-            where = tuple(map(floordiv, key, schema.tile))
-        except OverflowError:  # a narrow NumPy integer
-            return self.cell(tuple(map(int, key)))
-        probe = self._probes.get(where)
-        if probe is None and where not in self._probes:
-            probe = self._probe(where)
-        if probe is not None:
-            pool = budget.pool()
-            with pool.lock:
-                pool.clock += 1
-                found = kernels.resident_cell(
-                    pool.table,
-                    pool.slots,
-                    pool.arena,
-                    pool.clock,
-                    probe,
-                    key,
-                    schema.order == "column",
-                    schema.fill,
-                )
-                if found:
-                    counters.totals["hits"] += found[1]
-                    return np.frombuffer(found[0], self.dtype)[0]
-        return indexing.read(self, key)
+        """One cell, given an integer for each axis."""
+        key = tuple(map(int, key))
+        value = self._resident.cell(key)
+        if value is None and self._resident.prepare_cell(key):
+            value = self._resident.cell(key)
+        return indexing.read(self, key) if value is None else value
 
     @property
     def encoded_bytes(self) -> int:
@@ -138,36 +131,24 @@ class Snapshot:
     def sweep(self) -> Sweep | None:
         """Begin a pass over the array. None if the pool can hold it all."""
         pool = budget.pool()
-        return pool.sweep(self.root) if self.encoded_bytes > pool.capacity * 0.85 else None
+        return pool.sweep(self.root) if self.encoded_bytes > pool.capacity * _FITS else None
 
     def _sweep_for(self, rows: Any, selection: Outer) -> Sweep | None:
-        """Slices that follow one another are one pass, once they amount to a good part of the pool."""
+        """Slices that follow one another are one pass, once they amount to a good part of the pool.
+
+        A first pass in large slices reads plain pages straight into its results. The caller then has the
+        values and the system has the file, so a third copy, in the pool, waits for a second read.
+        """
+        pool = budget.pool()
         stop, done, sweep = self._run
-        if rows.start != stop:
-            done, sweep = 0, self.sweep()
+        if rows.start != stop or sweep is None:
+            done, sweep = 0, pool.sweep(self.root)
         done += self.encoded_bytes * selection.size // self.schema.domain.size
         self._run = rows.stop, done, sweep
-        return sweep if done > budget.pool().capacity // 4 else None
-
-    def _probe(self, where: tuple[int, ...]) -> np.ndarray | None:
-        """What `resident_cell` needs to know of one space tile, or None if it cannot serve it."""
-        schema = self.schema
-        corner = [int(i) * n for i, n in zip(where, schema.tile, strict=False)]
-        if self.pending or not corner or (schema.order == "z" and schema.rank > 1):
-            return None
-        if not all(0 <= i < n for i, n in zip(corner, schema.shape, strict=True)):
-            return None
-        region = self.layout.grid.space_tile(corner).meet(schema.domain)
-        layers = self.layers(region.selection())[::-1]
-        tables = [layer.table for layer in layers if isinstance(layer, DenseTiles | SparseTiles)]
-        probe = None
-        if len(tables) == len(layers):
-            rows = [np.hstack([table[:, :TILES], table[:, POINTER:]]).ravel() for table in tables]
-            probe = np.concatenate([np.array([*region.lo, *region.hi], np.int64), *rows])
-        if len(self._probes) >= _PROBES:
-            self._probes.clear()
-        self._probes[where] = probe
-        return probe
+        large = selection.size * self.dtype.itemsize >= _DIRECT_READ and rows.step == 1
+        sweep.direct = sweep.first and large and len(rows) < self.shape[0]
+        sweep.fits = self.encoded_bytes <= pool.capacity * _FITS
+        return sweep if sweep.direct or (done > pool.capacity // 4 and not sweep.fits) else None
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,14 @@ A table of tiles is int64, with a row for each: the box's lows and highs, the we
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.encodings.numbers import as_bytes
+from arraystore.layouts.batches import BATCH_BYTES, admit_passed, cuts, each_batch, note_passed, read_in_place
 from arraystore.layouts.grid import z_positions
 from arraystore.layouts.protocol import Layer
 from arraystore.layouts.schema import Schema
@@ -19,15 +21,11 @@ from arraystore.storage import budget
 from arraystore.storage.blocks import Blocks, Held
 from arraystore.storage.pool import Sweep
 from arraystore.storage.refs import REF, Refs
-from arraystore.storage.workers import run_all
 from arraystore.values import Cells
 
 # Columns, counted from the end of a row.
 TILES, DENSE_CELLS, SPARSE_CELLS, ENCODED_BYTES, POINTER = -9, -8, -7, -6, -5
 WEIGHTS = POINTER - TILES
-
-BATCH_BYTES = 1 << 20  # of pages in one kernel call; they stay in the processor's cache between read and use
-_AHEAD = 8  # batches that the system is asked to fetch before they are needed
 
 
 def refs_of(table: np.ndarray) -> Refs:
@@ -40,15 +38,6 @@ def inside(table: np.ndarray, region: Region) -> np.ndarray:
     return np.asarray(((table[:, :rank] >= region.lo) & (table[:, rank : 2 * rank] <= region.hi)).all(axis=1))
 
 
-def cuts(refs: Refs, limit: int) -> list[slice]:
-    """Runs of blocks of about `limit` decoded bytes."""
-    ends = refs["size"].cumsum(dtype=np.int64)
-    if not len(refs) or ends[-1] <= limit:
-        return [slice(0, len(refs))]
-    starts = [0, *(np.flatnonzero(np.diff((ends - 1) // limit)) + 1).tolist()]
-    return list(map(slice, starts, [*starts[1:], len(refs)]))
-
-
 class Batch(NamedTuple):
     """Held pages of dense tiles: the leading arguments of every dense kernel."""
 
@@ -59,44 +48,20 @@ class Batch(NamedTuple):
     selection: np.ndarray
 
 
+def _on_batch(
+    work: Callable[[Batch], object],
+    tiles: Held,
+    boxes: np.ndarray,
+    tasks: np.ndarray,
+    packed: np.ndarray,
+    pages: Held,
+    part: slice,
+) -> None:
+    work(Batch(tiles.native, boxes, pages.native, tasks[part], packed))
+
+
 def _located(found: tuple[bytes, bytes]) -> tuple[Refs, np.ndarray]:
     return np.frombuffer(found[0], REF), np.frombuffer(found[1], np.int64).reshape(-1, 4)
-
-
-def each_batch(
-    blocks: Blocks,
-    refs: Refs,
-    work: Callable[[Held, slice], object],
-    sweep: Sweep | None,
-    out_bytes: int | None,
-) -> None:
-    """Hold the pages a batch at a time. Given the size of the result they fill, batches may run in parallel;
-    otherwise they run in order, and are cut the same way whatever the budget and the pool hold."""
-    absent = len(budget.pool().absent(refs))
-    if out_bytes is None:
-        parts, parallel = cuts(refs, BATCH_BYTES), 1
-    elif absent:
-        limit = min(BATCH_BYTES, budget.memory_limit() // 16)
-        parts, parallel = cuts(refs, limit), min(budget.thread_limit(), budget.memory_limit() // (8 * limit))
-    elif out_bytes <= BATCH_BYTES:
-        with blocks.hold(refs, sweep) as pages:
-            work(pages, slice(None))
-        return
-    else:
-        step = max(len(refs) * BATCH_BYTES // out_bytes, 1)
-        parts, parallel = [slice(i, i + step) for i in range(0, len(refs), step)], budget.thread_limit()
-
-    def run(index: int) -> None:
-        if (
-            absent > 1
-            and index % _AHEAD == 0
-            and (ahead := parts[index and index + _AHEAD : index + 2 * _AHEAD])
-        ):
-            blocks.read_ahead(refs[ahead[0].start : ahead[-1].stop])
-        with blocks.hold(refs[parts[index]], sweep) as pages:
-            work(pages, parts[index])
-
-    run_all(run, range(len(parts)), parallel)
 
 
 class _Tiles:
@@ -143,8 +108,12 @@ class DenseTiles(_Tiles):
         work: Callable[[Batch], object],
         sweep: Sweep | None,
         out_bytes: int | None = None,
+        direct: np.ndarray | None = None,
     ) -> None:
-        """Call `work` on the pages that `selection` needs. Kernels see a column-ordered tile as its transpose."""
+        """Call `work` on the pages that `selection` needs. Kernels see a column-ordered tile as its transpose.
+
+        Pages that `direct`, the bytes of the result, wants just as they are stored go straight there instead.
+        """
         rank = len(self.table[0, :TILES]) // 2
         columns: slice | list[int] = slice(2 * rank)
         if self.schema.order == "column" and rank > 1:
@@ -152,33 +121,29 @@ class DenseTiles(_Tiles):
             columns = [*reversed(range(rank)), *reversed(range(rank, 2 * rank))]
         for refs, table in self._groups():
             share = out_bytes and out_bytes * len(table) // len(self.table)
-            self._visit_group(
-                refs, np.ascontiguousarray(table[:, columns]), selection.packed, work, sweep, share
-            )
-
-    def _visit_group(
-        self,
-        refs: Refs,
-        boxes: np.ndarray,
-        packed: np.ndarray,
-        work: Callable[[Batch], object],
-        sweep: Sweep | None,
-        out_bytes: int | None,
-    ) -> None:
-        with self.blocks.hold(refs, sweep) as tiles:
-            needed, tasks = _located(kernels.locate(tiles.native, boxes, packed))
-            each_batch(
-                self.blocks,
-                needed,
-                lambda pages, part: work(Batch(tiles.native, boxes, pages.native, tasks[part], packed)),
-                sweep,
-                out_bytes,
-            )
+            boxes, packed = np.ascontiguousarray(table[:, columns]), selection.packed
+            with self.blocks.hold(refs, sweep) as tiles:
+                needed, tasks = _located(kernels.locate(tiles.native, boxes, packed))
+                if direct is None:
+                    admit_passed(self.blocks, tiles, sweep)
+                else:
+                    note_passed(tiles, sweep)
+                    offsets = np.frombuffer(
+                        kernels.verbatim(tiles.native, boxes, needed, tasks, packed), np.int64
+                    )
+                    absent = budget.pool().absent(needed)
+                    chosen = absent[offsets[absent] >= 0]
+                    read_in_place(self.blocks, needed.take(chosen), direct, offsets[chosen])
+                    needed, tasks = np.delete(needed, chosen), np.delete(tasks, chosen, axis=0)
+                each_batch(
+                    self.blocks, needed, partial(_on_batch, work, tiles, boxes, tasks, packed), sweep, share
+                )
 
     def _gather(self, selection: Selection, out: np.ndarray, sweep: Sweep | None) -> None:
         raw, item = as_bytes(out), out.itemsize
         out_bytes = len(raw) if len(raw) <= BATCH_BYTES else selection.count_in(self.table) * item
-        self.visit(selection, lambda batch: kernels.gather(*batch, raw, item), sweep, out_bytes)
+        direct = raw if sweep and sweep.direct and self.schema.order == "row" else None
+        self.visit(selection, lambda batch: kernels.gather(*batch, raw, item), sweep, out_bytes, direct)
 
     def _paint_z(self, row: np.ndarray, out: np.ndarray, sweep: Sweep | None) -> None:
         """A Z-ordered tile is stored as one long vector."""

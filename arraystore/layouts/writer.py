@@ -1,6 +1,6 @@
 """Encoding tiles and putting them in a sink. Each stored tile is answered with its row for a table of tiles."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from arraystore.storage.workers import ordered_map
 from arraystore.values import Cells
 
 _SMALL_BYTES = 4096  # an automatic codec would not save a disk block
+_ROWS_IN_A_TASK = 128
 
 
 class _Prepared(NamedTuple):
@@ -36,11 +37,11 @@ class TileWriter:
     def dense(self, region: Region, values: np.ndarray) -> np.ndarray:
         return self._store(self._prepare_dense(region, values))
 
-    def sparse(self, cells: Cells) -> np.ndarray:
+    def sparse(self, cells: Cells, *, lasting: bool) -> np.ndarray:
+        """Updates that will soon be merged are not `lasting`, and not worth an automatic codec's time."""
         lo, hi = cells.coords.min(axis=1), cells.coords.max(axis=1) + 1
-        return self._store(
-            self._prepare(Region(tuple(lo.tolist()), tuple(hi.tolist())), encode_sparse(cells))
-        )
+        region = Region(tuple(lo.tolist()), tuple(hi.tolist()))
+        return self._store(self._prepare(region, encode_sparse(cells), lasting))
 
     def many_dense(
         self,
@@ -56,23 +57,36 @@ class TileWriter:
         A job that is already a row passes through. A `sequential` source is only called from this thread.
         """
 
-        def prepare(job: Region | np.ndarray | tuple[Region, np.ndarray]) -> _Prepared | np.ndarray:
-            if isinstance(job, np.ndarray):
-                return job
-            return (
-                self._prepare_dense(job, fetch(job)) if isinstance(job, Region) else self._prepare_dense(*job)
-            )
+        def tasks() -> Iterator[tuple[list[np.ndarray], Region | None, np.ndarray | None]]:
+            rows: list[
+                np.ndarray
+            ] = []  # they ride along with the next region, as a task costs more than they do
+            for job in jobs:
+                if isinstance(job, Region):
+                    yield rows, job, fetch(job) if sequential else None
+                    rows = []
+                elif len(rows := [*rows, job]) == _ROWS_IN_A_TASK:
+                    yield rows, None, None
+                    rows = []
+            if rows:
+                yield rows, None, None
 
-        items = ((job, fetch(job)) if sequential and isinstance(job, Region) else job for job in jobs)
+        def prepare(task: tuple) -> tuple[list[np.ndarray], _Prepared | None]:
+            rows, region, values = task
+            return rows, region and self._prepare_dense(region, fetch(region) if values is None else values)
+
         tile_bytes = largest * self._schema.dtype.itemsize
         # Each task holds its tile, the compressed pages, and their concatenation.
         what = f"writing a tile of {largest:,} cells"
         with (
             budget.scratch(3 * tile_bytes, what, shared=tile_bytes) as parallel,
-            closing(ordered_map(prepare, items, parallel)) as results,
+            closing(ordered_map(prepare, tasks(), parallel)) as results,
         ):
-            for result in results:
-                add(result if isinstance(result, np.ndarray) else self._store(result))
+            for rows, tile in results:
+                for row in rows:
+                    add(row)
+                if tile:
+                    add(self._store(tile))
 
     def _prepare_dense(self, region: Region, values: np.ndarray) -> _Prepared:
         schema = self._schema
@@ -83,10 +97,10 @@ class TileWriter:
         values = np.ascontiguousarray(values.T if schema.order == "column" else values)
         return self._prepare(region, encode_dense(values.reshape(len(values), -1), schema.encoding))
 
-    def _prepare(self, region: Region, tile: Encoded) -> _Prepared:
+    def _prepare(self, region: Region, tile: Encoded, lasting: bool = True) -> _Prepared:
         header, pages = tile.header, len(tile.bounds) - 1
         codec = None
-        if self._schema.codec != "auto" or tile.nbytes > _SMALL_BYTES:
+        if self._schema.codec != "auto" or (lasting and tile.nbytes > _SMALL_BYTES):
             sample = [
                 tile.data[tile.bounds[i] : tile.bounds[i + 1]]
                 for i in sorted({0, pages // 3, pages * 2 // 3})

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from arraystore.engine.pieces import DECODED_BYTES, Piece, plan
 from arraystore.engine.snapshot import Snapshot
-from arraystore.layouts.tiles import BATCH_BYTES
+from arraystore.layouts.batches import BATCH_BYTES
 from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.pool import Sweep

@@ -102,7 +102,7 @@ class Blocks:
         """Have the system start fetching those of `refs` that the pool lacks."""
         absent = budget.pool().absent(refs)
         if len(absent):
-            segments.advise(self.files, absent)
+            segments.advise(self.files, refs.take(absent))
 
 
 def malformed(files: Files, refs: Refs, reason: str) -> CorruptionError:

@@ -23,7 +23,7 @@ import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.storage import counters
-from arraystore.storage.refs import Refs
+from arraystore.storage.refs import Ref, Refs
 
 # Mirrors Slot in kernels/pool.hpp.
 SLOT = np.dtype(
@@ -55,6 +55,9 @@ class Sweep:
     """
 
     horizon: int
+    first: bool = False  # no earlier pass over this data is remembered
+    direct: bool = False  # pages wanted just as they are stored may bypass the pool
+    fits: bool = False  # the pool could hold all the data
     full: bool = False
 
 
@@ -69,6 +72,7 @@ class Pool:
         self.capacity = arena_bytes
         self.slots = np.zeros(256, SLOT)
         self.clock = 0
+        self.passed: set[Ref] = set()  # parents of blocks that were read past the pool; only a hint
         self._resident = 0  # the arena has not been touched above this
         self._sweeps: OrderedDict[Hashable, int] = OrderedDict()
         self._parsed: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
@@ -104,10 +108,10 @@ class Pool:
         with self.lock:
             kernels.pool_release(self.slots, ids)
 
-    def absent(self, refs: Refs) -> Refs:
-        """Those of `refs` that are not here. Changes nothing."""
+    def absent(self, refs: Refs) -> np.ndarray:
+        """The positions of those of `refs` that are not here. Changes nothing."""
         with self.lock:
-            return refs[np.frombuffer(kernels.pool_absent(self.table, self.slots, refs), np.int64)]
+            return np.frombuffer(kernels.pool_absent(self.table, self.slots, refs), np.int64)
 
     def sweep(self, key: Hashable) -> Sweep:
         """Begin a pass over the data known by `key`."""
@@ -117,7 +121,7 @@ class Pool:
             self._sweeps[key] = self.clock
             if len(self._sweeps) > 64:
                 self._sweeps.popitem(last=False)
-        return Sweep(horizon)
+            return Sweep(horizon, horizon == self.clock)
 
     def recall(self, key: Hashable) -> Any:
         """An object that `remember` was given, or None."""
@@ -156,6 +160,7 @@ class Pool:
             self._parsed.clear()
             self._parsed_room = self._parsed_limit
             self._sweeps.clear()
+            self.passed.clear()
             self._give_back(0)
 
     def _give_back(self, limit: int) -> int:
@@ -225,4 +230,6 @@ class Pool:
         table = np.empty(2 * size, np.int32)
         kernels.pool_index(table, self.slots)
         self.table, self._free, self._gaps = table, free, gaps[gaps[:, 1] > gaps[:, 0]]
+        # A memoryview hands its buffer to a kernel faster than an array does.
+        self.views = table.data, self.slots.view(np.uint8).data, self.arena.data
         self._cursor = np.zeros(2, np.int64)  # the next free slot, and the gap being filled

@@ -30,7 +30,7 @@ def touch(pool, numbers, *, keep=False):
 
 
 def resident(pool):
-    return sorted(set(range(1000)) - set(pool.absent(refs_of(range(1000)))["offset"].tolist()))
+    return sorted(set(range(1000)) - set(pool.absent(refs_of(range(1000))).tolist()))
 
 
 @pytest.fixture
@@ -138,7 +138,7 @@ def test_a_failed_load_leaves_no_pin_and_no_block(stored, monkeypatch, error):
             with pytest.raises(error):
                 blocks.hold(refs[2:8])
     assert not budget.pool().slots["pins"].any()
-    assert np.array_equal(budget.pool().absent(refs[2:8]), refs[4:8])
+    assert np.array_equal(budget.pool().absent(refs[2:8]), range(2, 6))
     with blocks.hold(refs[2:8]) as held:
         assert [held.view(i).tobytes() for i in range(6)] == contents[2:8]
     assert not len(budget.pool().absent(refs[2:8]))

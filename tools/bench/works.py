@@ -178,6 +178,9 @@ class Trial:
             return None
         self.model = self.model.copy()
         rows, part = len(self.model), len(self.model) // _UPDATE_SAMPLE
+        self._update_once(
+            next(iter(calls)), part // _UPDATE_SAMPLE + 1
+        )  # one-off costs must not be multiplied up
         estimates = {name: self._update_once(name, part) * rows / part for name in calls}
         best = min(estimates, key=estimates.__getitem__)
         if estimates[best] > _UPDATE_ALLOWANCE:

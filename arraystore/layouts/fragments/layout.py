@@ -28,6 +28,7 @@ from arraystore.layouts.tiles import (
     POINTER,
     SPARSE_CELLS,
     TILES,
+    inside,
     layers_of,
     refs_of,
 )
@@ -170,8 +171,10 @@ class _Edit:
     def add_box(self, box: Box, advance: Advance) -> None:
         schema, region = self._schema, Region(box.lo, box.hi)
         item = schema.dtype.itemsize
-        if not is_worth_a_tile(region, self._grid.aligned(region).meet(schema.domain)):
-            return self.add_cells(Cells.of_box(box.lo, np.asarray(box.values[region.slices(box.lo)])))
+        if not is_worth_a_tile(region.size, self._grid.space_tile(box.lo).meet(schema.domain).size):
+            cells = Cells.of_box(box.lo, np.asarray(box.values[region.slices(box.lo)]))
+            self._drop_inside(region)
+            return self.add_cells(cells)
         builder = Builder(self._index.tree)
 
         def add(row: np.ndarray) -> None:
@@ -195,7 +198,11 @@ class _Edit:
         cells = self._grid.sort(cells)
         builder = Builder(self._index.tree)
         for start in range(0, len(cells), self._capacity):
-            builder.add(self._writer.sparse(cells.part(start, start + self._capacity)))
+            builder.add(
+                self._writer.sparse(
+                    cells.part(start, start + self._capacity), lasting=not len(self.fragments)
+                )
+            )
         self._push(builder.finish())
 
     def merge_tiers(self) -> None:
@@ -242,7 +249,7 @@ class _Edit:
             if layers[0].dense:
                 return self._writer.dense(region, compose(layers, selection, schema))
             cells = Cells.join(list(layers[0].cells(None)))
-            return self._writer.sparse(cells) if len(cells) else None
+            return self._writer.sparse(cells, lasting=True) if len(cells) else None
 
         self._fragments = self._index.tree.edit(self.fragments, sticking_out, clip)
 
@@ -250,10 +257,13 @@ class _Edit:
         if region == self._schema.domain:
             self._fragments = self._index.read(None)
             return
-        rank = self._schema.rank
+        rank, meeting = self._schema.rank, region.selection().overlapping
+        with suppress(CorruptionError):  # a damaged node may be among what is about to go
+            if not inside(self._index.tree.search(self.fragments, meeting), region).any():
+                return
         self._fragments = self._index.tree.edit(
             self.fragments,
-            region.selection().overlapping,
+            meeting,
             lambda row: row,
             doomed=lambda row: region.contains(Region.of_row(row, rank)),
         )

@@ -7,6 +7,7 @@ fill value, so it may cover anything without hiding data.
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -26,9 +27,9 @@ _WINDOW_BYTES = 64 << 20
 _WINDOW_TILES = 4096
 
 
-def is_worth_a_tile(region: Region, space_tile: Region) -> bool:
-    """Small boxes are better kept as cells, but whole rows read and merge best as boxes."""
-    return region.size >= _FEWEST_CELLS or region.shape[1:] == space_tile.shape[1:]
+def is_worth_a_tile(cells: Any, room: Any) -> Any:
+    """Whether so many cells, in a space tile with room for so many, are better stored as a box than listed."""
+    return (cells >= _FEWEST_CELLS) | (2 * cells >= room)
 
 
 class Merge:
@@ -39,6 +40,7 @@ class Merge:
     ):
         self._index, self._schema, self._grid, self._writer = index, index.schema, grid, writer
         self._all, self._run, self._capacity = fragments, fragments[first:], capacity
+        self._lasting = first == 0
         self._builder = Builder(index.tree)
         self._waiting: list[Cells] = []
         self._sweep = budget.pool().sweep(None)
@@ -106,11 +108,11 @@ class Merge:
         )
         for corner in grid.sort(Cells(corners.T.copy(), corners[:, 0])).coords.T.tolist():
             tile = grid.space_tile(corner)
-            boxes = [Region.of_row(row, schema.rank) for row in rows.get(tile, ())]
-            written = sum(box.size for box in boxes)
-            if len(boxes) == 1 and tile not in groups:
+            if tile not in groups and len(rows[tile]) == 1:
                 yield rows[tile][0]
                 continue
+            boxes = [Region.of_row(row, schema.rank) for row in rows.get(tile, ())]
+            written = sum(box.size for box in boxes)
             span = groups.get(tile, slice(0, 0))
             parts = boxes.copy()
             if cells and span.stop:
@@ -142,19 +144,17 @@ class Merge:
         starts = np.append(0, np.flatnonzero((corners[:, 1:] != corners[:, :-1]).any(axis=0)) + 1)
         stops = np.append(starts[1:], len(cells))
         corners = corners[:, starts] * tile
-        wanted = stops - starts >= min(
-            _FEWEST_CELLS, self._schema.tile_bytes // self._schema.dtype.itemsize // 2
-        )
-        if with_boxes:
-            wanted |= np.isin(corners[0], [tile.lo[0] for tile in with_boxes])
-        found = zip(corners.T[wanted].tolist(), starts[wanted].tolist(), stops[wanted].tolist(), strict=True)
-        groups = {self._grid.space_tile(corner): slice(start, stop) for corner, start, stop in found}
-        return {
-            tile: span
-            for tile, span in groups.items()
-            if tile in with_boxes
-            or span.stop - span.start >= min(_FEWEST_CELLS, tile.meet(self._schema.domain).size // 2)
-        }
+        counts = stops - starts
+        room = np.minimum(tile, np.array(self._schema.extent)[:, None] - corners).prod(axis=0)
+        lo, hi = (extreme.reduceat(cells.coords, starts, axis=1) for extreme in (np.minimum, np.maximum))
+        full = is_worth_a_tile(counts, room) & ((hi + 1 - lo).prod(axis=0) <= _AMPLIFICATION * counts)
+        wanted = full | np.isin(corners[0], [tile.lo[0] for tile in with_boxes]) if with_boxes else full
+        groups = {}
+        for i in np.flatnonzero(wanted).tolist():
+            space_tile = self._grid.space_tile(corners[:, i].tolist())
+            if full[i] or space_tile in with_boxes:
+                groups[space_tile] = slice(int(starts[i]), int(stops[i]))
+        return groups
 
     def _count_before(self, cells: Cells | None, point: list[int]) -> int:
         """How many of the cells precede a point in global order."""
@@ -186,7 +186,9 @@ class Merge:
         cells = Cells.join(self._waiting)
         start = 0
         while len(cells) - start >= fewest:
-            self._builder.add(self._writer.sparse(cells.part(start, start + self._capacity)))
+            self._builder.add(
+                self._writer.sparse(cells.part(start, start + self._capacity), lasting=self._lasting)
+            )
             start += self._capacity
         self._waiting = [cells.take(np.arange(start, len(cells)))] if start < len(cells) else []
 

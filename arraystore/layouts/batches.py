@@ -1,0 +1,100 @@
+"""Taking a read's pages in batches: within the budget, on all cores, and with the system reading ahead."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+from arraystore.errors import CorruptionError
+from arraystore.storage import budget, segments
+from arraystore.storage.blocks import Blocks, Held
+from arraystore.storage.pool import Sweep
+from arraystore.storage.refs import REF, Refs
+from arraystore.storage.workers import run_all
+
+BATCH_BYTES = 1 << 20  # of pages in one kernel call; they stay in the processor's cache between read and use
+_DIRECT_BYTES = 4 << 20  # at least a huge page, so that two threads rarely wait for the same fault
+_PASSED_TILES = 1 << 14
+_AHEAD = 8  # batches that the system is asked to fetch before they are needed
+
+
+def cuts(refs: Refs, limit: int) -> list[slice]:
+    """Runs of blocks of about `limit` decoded bytes."""
+    ends = refs["size"].cumsum(dtype=np.int64)
+    if not len(refs) or ends[-1] <= limit:
+        return [slice(0, len(refs))]
+    starts = [0, *(np.flatnonzero(np.diff((ends - 1) // limit)) + 1).tolist()]
+    return list(map(slice, starts, [*starts[1:], len(refs)]))
+
+
+def each_batch(
+    blocks: Blocks,
+    refs: Refs,
+    work: Callable[[Held, slice], object],
+    sweep: Sweep | None,
+    out_bytes: int | None,
+) -> None:
+    """Hold the pages a batch at a time, and call `work` with them and their positions in `refs`.
+
+    Given the size of the result they fill, batches may run in parallel. Otherwise they run in order, and
+    are cut the same way whatever the budget and the pool hold.
+    """
+    absent = len(budget.pool().absent(refs))
+    if out_bytes is None:
+        parts, parallel = cuts(refs, BATCH_BYTES), 1
+    elif absent:
+        limit = min(BATCH_BYTES, budget.memory_limit() // 16)
+        parts, parallel = cuts(refs, limit), min(budget.thread_limit(), budget.memory_limit() // (8 * limit))
+    elif out_bytes <= BATCH_BYTES:
+        with blocks.hold(refs, sweep) as pages:
+            work(pages, slice(None))
+        return
+    else:
+        step = max(len(refs) * BATCH_BYTES // out_bytes, 1)
+        parts, parallel = [slice(i, i + step) for i in range(0, len(refs), step)], budget.thread_limit()
+
+    def run(part: slice) -> None:
+        with blocks.hold(refs[part], sweep) as pages:
+            work(pages, part)
+
+    _run_ahead(blocks, refs if absent > 1 else None, parts, run, parallel)
+
+
+def read_in_place(blocks: Blocks, refs: Refs, out: np.ndarray, offsets: np.ndarray) -> None:
+    """Read and check pages straight into a result, past the pool."""
+
+    def run(part: slice) -> None:
+        segments.read_blocks(blocks.files, refs[part], out, offsets[part])
+
+    _run_ahead(blocks, refs, cuts(refs, _DIRECT_BYTES), run, budget.thread_limit())
+
+
+def note_passed(tiles: Held, sweep: Sweep | None) -> None:
+    """Remember tiles whose pages went past a pool that had room for them."""
+    pool = budget.pool()
+    if sweep and sweep.fits and len(pool.passed) < _PASSED_TILES:
+        pool.passed.update(ref.tobytes() for ref in tiles.refs)
+
+
+def admit_passed(blocks: Blocks, tiles: Held, sweep: Sweep | None) -> None:
+    """A tile that is read again enters the pool whole, so a scan still warms it, at the same cost but later."""
+    passed = budget.pool().passed
+    for index, ref in enumerate(tiles.refs if passed else ()):
+        if ref.tobytes() in passed:
+            passed.discard(ref.tobytes())
+            pages = np.frombuffer(tiles.view(index)[: int(ref["children"]) * REF.itemsize].tobytes(), REF)
+            with suppress(CorruptionError):  # it is for a read that needs the damaged page to say
+                each_batch(blocks, pages, lambda held, part: None, sweep, 0)
+
+
+def _run_ahead(
+    blocks: Blocks, refs: Refs | None, parts: list[slice], run: Callable[[slice], None], parallel: int
+) -> None:
+    def step(index: int) -> None:
+        if refs is not None and index % _AHEAD == 0:
+            ahead = parts[index and index + _AHEAD : index + 2 * _AHEAD]
+            if ahead:
+                blocks.read_ahead(refs[ahead[0].start : ahead[-1].stop])
+        run(parts[index])
+
+    run_all(step, range(len(parts)), parallel)
