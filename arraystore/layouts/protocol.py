@@ -47,8 +47,12 @@ class Layout(Protocol):
 
     schema: Schema
     grid: Grid
+    flush: str  # the default flushing policy
 
     def layers(self, root: Ref, selection: Selection) -> list[Layer]: ...
+
+    def home(self, root: Root, coords: np.ndarray) -> np.ndarray:
+        """For (rank, n) coordinates, int64 numbers that are equal for cells of one page. Reads indexes only."""
 
     def encoded_bytes(self, root: Ref) -> int:
         """What the array takes in the pool."""
