@@ -36,11 +36,17 @@ class Handle:
         """The store's tags, and the version that each keeps."""
         return self._session.head.repo.tags()
 
-    def transaction(self, *, buffer: int | str | None = None) -> AbstractContextManager[None]:
+    def transaction(
+        self, *, flush: str | None = None, buffer: int | str | None = None
+    ) -> AbstractContextManager[None]:
         """Make the writes of a `with` block, on this thread, all or nothing. Its reads see its writes.
 
         Parameters
         ----------
+        flush
+            Which pages give up their updates when the buffer is full: "all", "lru", "smallest_page",
+            "largest_page", "largest_page_probabilistic" or "largest_group". It changes the I/O, never the
+            result. By default each array takes its layout's choice.
         buffer
             Memory for small writes, such as "64MB". Beyond it they spill to disk, unseen by others.
 
@@ -50,7 +56,7 @@ class Handle:
             If a commit since the start wrote the same cells or attribute keys, or resized or restored
             the array. A transaction that only appends never conflicts.
         """
-        return self._session.transaction(buffer)
+        return self._session.transaction(buffer, flush)
 
     def refresh(self) -> None:
         """Move to the newest version. A handle opened at a given version stays there."""

@@ -9,6 +9,8 @@ Invariants:
 import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from arraystore.engine.catalog import Entry
 from arraystore.engine.changes import Change
 from arraystore.engine.head import Head
 from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.spill import Spill
 from arraystore.layouts.protocol import Advance
 from arraystore.layouts.registry import bind_layout
 from arraystore.selection import Region
@@ -30,15 +33,18 @@ def _unobserved(done: int) -> None:
 
 
 class Draft:
-    def __init__(self, entry: Entry, base: Head, sink: Sink, change: Change | None = None) -> None:
+    def __init__(
+        self, entry: Entry, base: Head, sink: Sink, change: Change | None = None, policy: str | None = None
+    ) -> None:
         self.entry, self.change = entry, change or Change()
-        self.buffer = UpdateBuffer(entry.schema.dtype)
         self.cast = np.empty(1, entry.schema.dtype)  # assigning to it applies NumPy's rules for one cell
         self.appended = 0  # rows
         self.length_required = False  # by append(at=)
         self.compacted = False
         self._base, self._sink = base, sink
         self.layout = bind_layout(entry.schema, base.blocks)
+        self.policy = policy or self.layout.flush
+        self.buffer = UpdateBuffer(entry.schema.dtype, timed=self.policy == "lru")
         self._snapshot: Snapshot | None = None
 
     def copy(self) -> "Draft":
@@ -51,26 +57,24 @@ class Draft:
 
     def cell(self, key: tuple[int, ...]) -> Any:
         """Read a cell, given in-range indices, without closing the dict of single writes."""
-        if key in self.buffer.singles:
-            return self.buffer.singles[key]
-        return self._view(self.buffer.settled()).cell(key)
+        value = self.buffer.cell(key)
+        return self._view(()).cell(key) if value is None else value
 
     def store(self, writes: Iterable[Write], advance: Advance = _unobserved, *, record: bool = True) -> None:
         """Hand the buffer, and then these writes, to the layout."""
-        change = self.change.copy()
+        entry, change = self._applied(chain(self.buffer.squashed(), writes), advance, record)
+        self.entry, self.change, self.buffer = entry, change, self.buffer.holding(())
 
-        def recorded() -> Iterator[Write]:
-            for source in (self.buffer.squashed(), writes):
-                for write in source:
-                    if record and isinstance(write, Cells):
-                        change.add_cells(write.coords, self._sink)
-                    elif record and isinstance(write, Box):
-                        change.add_box(Region(write.lo, write.hi), self._sink)
-                    yield write
-
-        root = self.layout.apply(self.entry.root, recorded(), self._sink, advance)
-        self.entry, self.change = replace(self.entry, root=root), change
-        self.buffer = UpdateBuffer(self.entry.schema.dtype)
+    def spill(self, nbytes: int) -> None:
+        """Free at least `nbytes` of the buffer, by storing the updates of the pages that the policy picks."""
+        self.buffer.close_singles()
+        if self.policy == "all" or nbytes >= self.buffer.nbytes:
+            return self.flush()
+        self._snapshot = None  # it would keep the old log in memory
+        home = partial(self.layout.home, self.entry.root)
+        spill = Spill(self.buffer.updates(), home, self.policy, nbytes, seed=self.buffer.clock)
+        entry, change = self._applied(self.buffer.holding(spill.going()).squashed(), _unobserved, True)
+        self.entry, self.change, self.buffer = entry, change, self.buffer.holding(spill.staying())
 
     def flush(self) -> None:
         if self.buffer.nbytes:
@@ -83,6 +87,20 @@ class Draft:
             root = self.entry.root and self.layout.truncate(self.entry.root, shape, self._sink)
         self.entry = replace(self.entry, schema=replace(self.entry.schema, shape=shape), root=root)
         self.layout = bind_layout(self.entry.schema, self._base.blocks)
+
+    def _applied(self, writes: Iterable[Write], advance: Advance, record: bool) -> tuple[Entry, Change]:
+        change = self.change.copy()
+
+        def recorded() -> Iterator[Write]:
+            for write in writes:
+                if record and isinstance(write, Cells):
+                    change.add_cells(write.coords, self._sink)
+                elif record and isinstance(write, Box):
+                    change.add_box(Region(write.lo, write.hi), self._sink)
+                yield write
+
+        root = self.layout.apply(self.entry.root, recorded(), self._sink, advance)
+        return replace(self.entry, root=root), change
 
     def _view(self, pending: tuple[Write, ...]) -> Snapshot:
         last = self._snapshot

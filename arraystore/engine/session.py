@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from arraystore.engine.catalog import Catalog, Entry
 from arraystore.engine.commit import RerunError, commit
+from arraystore.engine.flushing import check_policy
 from arraystore.engine.head import Head
 from arraystore.engine.retention import after_commit
 from arraystore.engine.snapshot import Snapshot
@@ -101,17 +102,20 @@ class Session:
             raise InvalidError(f"{what} cannot be part of a transaction; call it before or after")
 
     @contextmanager
-    def transaction(self, buffer: int | str | None = None) -> Iterator[None]:
+    def transaction(self, buffer: int | str | None = None, flush: str | None = None) -> Iterator[None]:
         """A transaction inside another is a savepoint: an error undoes only its own writes."""
         self.check_writable()
         if outer := self.current():
-            if buffer is not None:
-                raise InvalidError("a nested transaction shares the outer one's buffer; set it there")
+            if buffer is not None or flush is not None:
+                raise InvalidError(
+                    "a nested transaction shares the outer one's buffer and policy; set them there"
+                )
             with outer.savepoint():
                 yield
             return
         size = None if buffer is None else max(parse_bytes(buffer), 1)
-        txn = Transaction(self.refresh(), "transaction", statement=False, buffer=size)
+        policy = check_policy(flush)
+        txn = Transaction(self.refresh(), "transaction", statement=False, buffer=size, policy=policy)
         thread = threading.current_thread()
         self.transactions[thread] = txn
         try:

@@ -164,8 +164,8 @@ def assign_single(txn: Transaction, name: str, key: tuple[int, ...], value: Any)
     cell = draft.cast
     cell[0] = value
     singles = draft.buffer.singles
-    if not len(singles) % 256 and key not in singles:
-        txn.make_room(256 * SINGLE_BYTES)
+    if not len(singles) % txn.singles_step and key not in singles:
+        txn.make_room(txn.singles_step * SINGLE_BYTES)
         singles = draft.buffer.singles
     singles[key] = cell[0]
     txn.append_only = False

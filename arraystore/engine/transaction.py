@@ -16,6 +16,7 @@ from itertools import chain, islice
 from typing import Any
 
 from arraystore.engine.attrs import check_attrs_size
+from arraystore.engine.buffer import SINGLE_BYTES
 from arraystore.engine.catalog import Catalog, Entry
 from arraystore.engine.changes import Change
 from arraystore.engine.draft import Draft
@@ -26,12 +27,21 @@ from arraystore.storage import budget
 from arraystore.values import Box, Write
 
 DEFAULT_BUFFER = 192 << 20
+_FREED = 4  # a full buffer frees at least one part in this many, which spreads the cost of choosing pages
 
 
 class Transaction:
     """`statement` marks the transaction of a single call, which never fails for a conflict."""
 
-    def __init__(self, base: Head, operation: str, *, statement: bool, buffer: int | None = None) -> None:
+    def __init__(
+        self,
+        base: Head,
+        operation: str,
+        *,
+        statement: bool,
+        buffer: int | None = None,
+        policy: str | None = None,
+    ) -> None:
         self.base, self.operation, self.statement = base, operation, statement
         self.sink = base.repo.sink(base.pin)
         self.drafts: dict[str, Draft | None] = {}  # None: deleted
@@ -40,11 +50,16 @@ class Transaction:
         self.keep: int | None = None  # a new policy
         self.sources: list[Head] = []  # restored versions, pinned until the commit is durable
         self.append_only = True
+        self.abandoned = False
         self.pid = os.getpid()
+        self._policy = policy  # None: each layout's own
         self._reservation = budget.reserve(
             buffer or min(DEFAULT_BUFFER, budget.memory_limit() // 6), buffer or 0, "the transaction's buffer"
         )
         self.buffer_limit = max(self._reservation.nbytes // 3, 4096)
+        self.singles_step = min(
+            max(self.buffer_limit // (32 * SINGLE_BYTES), 4), 256
+        )  # between checks for room
 
     def settle(self, committed: Head) -> None:
         """Let go of the older versions, so that a retention policy can remove them."""
@@ -54,6 +69,7 @@ class Transaction:
             self.sources.pop().pin.release()
 
     def close(self) -> None:
+        self.abandoned = not self.sink.maybe_published
         self.sink.abort()
         self._reservation.release()
         self.drafts.clear()
@@ -75,7 +91,7 @@ class Transaction:
 
     def draft(self, name: str) -> Draft:
         if name not in self.drafts:
-            self.drafts[name] = Draft(self.base.entry(name), self.base, self.sink)
+            self.drafts[name] = Draft(self.base.entry(name), self.base, self.sink, policy=self._policy)
         draft = self.drafts[name]
         if draft is None:
             raise no_such_array(self.base.repo.location, name, self.names())
@@ -98,7 +114,7 @@ class Transaction:
     def put(self, name: str, entry: Entry | None) -> None:
         """Create, replace or, given None, delete an array."""
         self.append_only = False
-        self.drafts[name] = Draft(entry, self.base, self.sink, Change(replaced=True)) if entry else None
+        self.drafts[name] = entry and Draft(entry, self.base, self.sink, Change(replaced=True), self._policy)
 
     def write(self, name: str, writes: Iterable[Write]) -> None:
         self._write(self.draft(name), writes)
@@ -142,9 +158,21 @@ class Transaction:
 
     def make_room(self, wanted: int) -> None:
         """Spill buffers, largest first, until `wanted` more bytes fit."""
-        drafts = sorted(filter(None, self.drafts.values()), key=lambda draft: draft.buffer.nbytes)
-        while drafts and sum(draft.buffer.nbytes for draft in drafts) + wanted > self.buffer_limit:
-            drafts.pop().flush()
+        drafts, limit = list(filter(None, self.drafts.values())), self.buffer_limit
+
+        def held() -> int:
+            return sum(draft.buffer.nbytes for draft in drafts)
+
+        if held() + wanted <= limit:
+            return
+        for draft in drafts:
+            draft.buffer.close_singles()
+        if held() + wanted <= limit - limit // 16:
+            return
+        target = min(limit - wanted, held() - limit // _FREED)
+        for draft in sorted(drafts, key=lambda draft: -draft.buffer.nbytes):
+            if (excess := held() - target) > 0:
+                draft.spill(excess)
 
     def _write(self, draft: Draft, writes: Iterable[Write]) -> None:
         """One small write is buffered. More are stored at once, which makes them all or nothing."""
@@ -156,7 +184,7 @@ class Transaction:
         size = math.prod(write.values.shape) * item if isinstance(write, Box) else write.nbytes
         if len(first) > 1 or size > self.buffer_limit // 2 or (self.statement and isinstance(write, Box)):
             return draft.store(chain(first, writes))
-        if draft.buffer.crowded:
-            draft.flush()
+        while draft.buffer.crowded:
+            draft.spill(draft.buffer.nbytes // 2)
         self.make_room(size)
         draft.buffer.add(write)

@@ -73,6 +73,8 @@ class Fragments:
 
 
 class FragmentsLayout:
+    flush = "all"
+
     def __init__(self, settings: Fragments, schema: Schema, blocks: Blocks) -> None:
         self.schema = schema
         self.grid = Grid(schema.tile, settings.tile_order or schema.order, schema.order)
@@ -94,6 +96,15 @@ class FragmentsLayout:
                 edit.add_cells(write)
             edit.merge_tiers()
         return edit.finish()
+
+    def home(self, root: Root, coords: np.ndarray) -> np.ndarray:
+        """Each cell's space tile. Past 2**64 tiles the numbers wrap, and some tiles are flushed together."""
+        homes = np.zeros(coords.shape[1], np.int64)
+        for index, side, count in zip(
+            coords, self.grid.tile, self.grid.span(self.schema.domain).hi, strict=True
+        ):
+            homes = homes * count + index // side
+        return homes
 
     def truncate(self, root: Ref, extent: Sequence[int], sink: Sink) -> Root:
         edit = _Edit(self, root, sink)

@@ -1,0 +1,201 @@
+"""Flushing policies change the I/O of a transaction, and never its result."""
+
+import math
+import subprocess
+import sys
+from collections import Counter
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+import arraystore
+from arraystore.engine.buffer import UpdateBuffer
+from arraystore.engine.flushing import POLICIES, Load, pick
+from arraystore.engine.spill import Spill
+from arraystore.values import Box, Cells
+
+SHAPE = (400, 300)
+
+
+def one_pick(policy, waiting):
+    """The definition of each policy, on {page: (updates, latest)}."""
+    if policy == "all":
+        return list(waiting)
+    if policy == "largest_group":
+        totals = Counter()
+        for updates, _ in waiting.values():
+            totals[int(math.log2(updates))] += updates
+        best = max(totals, key=lambda group: (totals[group], group))
+        return [page for page, (updates, _) in waiting.items() if int(math.log2(updates)) == best]
+    score = {"lru": lambda u, t: t, "smallest_page": lambda u, t: u, "largest_page": lambda u, t: -u}[policy]
+    return [min(waiting, key=lambda page: score(*waiting[page]))]
+
+
+@pytest.mark.parametrize("policy", [name for name in POLICIES if "probabilistic" not in name])
+def test_picks_are_those_of_the_definition(policy):
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        updates, latest = rng.geometric(0.1, 40), rng.permutation(40)
+        wanted = int(rng.integers(1, updates.sum()))
+        waiting, expected = dict(enumerate(zip(updates, latest, strict=True))), []
+        while updates[expected].sum() < wanted:
+            expected += one_pick(policy, waiting)
+            waiting = {page: load for page, load in waiting.items() if page not in expected}
+        assert pick(policy, Load(np.arange(40), updates, updates, latest), wanted, 0).tolist() == sorted(
+            expected
+        )
+
+
+def test_the_probabilistic_policy_draws_in_proportion_and_repeats():
+    updates = np.array([1, 3, 6])
+    load = Load(np.arange(3), updates, updates, updates)
+    draws = [pick("largest_page_probabilistic", load, 1, seed).item() for seed in range(2000)]
+    np.testing.assert_allclose(np.bincount(draws) / 2000, [0.1, 0.3, 0.6], atol=0.04)
+    assert draws[:50] == [pick("largest_page_probabilistic", load, 1, seed).item() for seed in range(50)]
+
+
+def test_lru_goes_by_the_latest_update_of_any_kind():
+    buffer = UpdateBuffer(np.dtype("f8"), timed=True)
+    buffer.add(Cells(np.array([[40, 30, 10]]), np.ones(3)))
+    buffer.add(Box((50,), np.ones(2)))
+    for cell in (0, 20, 0, 11):
+        buffer.singles[(cell,)] = 2.0
+    order = []
+    while buffer.nbytes:
+        spill = Spill(buffer.updates(), lambda coords: coords[0] // 10, "lru", 1, 0)
+        (page,) = {int(i) // 10 for update in spill.going() for i in update.as_cells().write.coords[0]}
+        order.append(page)
+        buffer = buffer.holding(spill.staying())
+    assert order == [4, 3, 5, 2, 0, 1]
+
+
+def write_at_random(rng, *targets):
+    kind, (i, j) = rng.integers(10), rng.integers(SHAPE).tolist()
+    if kind < 3:
+        writes = [(tuple(rng.integers([60, 300]).tolist()), int(rng.integers(100))) for _ in range(60)]
+    elif kind < 6:
+        writes = [(tuple(rng.integers(SHAPE, size=(500, 2)).T), rng.integers(100, size=500))]
+    else:
+        side = int(rng.choice([3, 30, 70, 140]))
+        writes = [(np.s_[i : i + side, j : j + side], int(rng.integers(100)))]
+    for key, value in writes:
+        for target in targets:
+            target[key] = value
+
+
+@pytest.mark.parametrize("buffer", ["30KB", "300KB"])
+@pytest.mark.parametrize("policy", POLICIES)
+def test_every_policy_gives_numpys_result(fast_path, layout, policy, buffer):
+    rng = np.random.default_rng(1)
+    before = rng.integers(100, size=SHAPE).astype("int16")
+    x, model = arraystore.save(fast_path, before, layout=layout, tile=(32, 64)), before.copy()
+    with x.transaction(flush=policy, buffer=buffer):
+        for step in range(120):
+            write_at_random(rng, x, model)
+            if step % 30 == 7:
+                with suppress(ZeroDivisionError), x.transaction():
+                    for _ in range(10):
+                        write_at_random(rng, x)
+                    raise ZeroDivisionError
+                with pytest.raises(IndexError):
+                    x[[1, 999], [1, 1]] = 5
+            cell = tuple(rng.integers([60, 300]).tolist())
+            assert x[cell] == model[cell]
+            if step % 20 == 0:
+                np.testing.assert_array_equal(x[...], model)
+        np.testing.assert_array_equal(arraystore.open(fast_path)[...], before)
+    np.testing.assert_array_equal(arraystore.open(fast_path)[...], model)
+
+
+@pytest.mark.parametrize("policy", ["lru", "largest_group"])
+def test_many_overlapping_boxes_keep_their_order(fast_path, layout, policy):
+    rng = np.random.default_rng(2)
+    x, model = arraystore.create(fast_path, SHAPE, "u1", layout=layout, tile=(16, 16)), np.zeros(SHAPE, "u1")
+    with x.transaction(flush=policy):
+        for value in range(1, 120):
+            i, j = rng.integers(230, size=2)
+            x[i : i + 70, j : j + 70] = model[i : i + 70, j : j + 70] = value
+    np.testing.assert_array_equal(x[...], model)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_spilled_and_kept_updates_both_rebase_and_conflict(fast_path, layout, policy):
+    rng = np.random.default_rng(3)
+    model = np.ones(SHAPE)
+    x = arraystore.save(fast_path, model, layout=layout, tile=(32, 64))
+    other = arraystore.open(fast_path, mode="r+")
+    batches = np.array(divmod(rng.choice(399 * 300, (20, 100), replace=False), 300)).swapaxes(0, 1)
+
+    def transact(value, theirs):
+        with x.transaction(flush=policy, buffer="30KB"):
+            for rows, columns in batches:
+                x[rows, columns] = value
+            other[theirs] = model[theirs] = -value
+
+    transact(2, (399, 0))
+    model[batches[:, 0], batches[:, 1]] = 2
+    for batch in (0, -1):
+        with pytest.raises(arraystore.ConflictError):
+            transact(3, tuple(batches[batch, :, 0]))
+    np.testing.assert_array_equal(arraystore.open(fast_path)[...], model)
+
+
+def test_a_spill_that_fails_loses_nothing(fast_path, layout, monkeypatch):
+    x = arraystore.save(fast_path, np.zeros(SHAPE), layout=layout, tile=(32, 64))
+    model = np.zeros(SHAPE)
+
+    def full(*_):
+        raise OSError("no space")
+
+    with x.transaction(flush="largest_page", buffer="60KB"):
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="no space"):
+            patch.setattr("arraystore.storage.sink.Sink.append", full)
+            for i in range(400):
+                x[i, ::3] = i + 1
+                model[i, ::3] = i + 1
+        x[0, 1] = model[0, 1] = 7
+    assert model.any(axis=1).sum() > 3
+    np.testing.assert_array_equal(x[...], model)
+
+
+def test_bad_policies_are_refused(path):
+    x = arraystore.create(path, (3,), "f8")
+    for policy in ("biggest", ["lru"], 1):
+        with pytest.raises(arraystore.InvalidError, match="largest_group"), x.transaction(flush=policy):
+            pass
+    with x.transaction(), pytest.raises(arraystore.InvalidError, match="outer"), x.transaction(flush="lru"):
+        pass
+
+
+PROGRAM = """
+import re, sys
+import numpy as np
+import arraystore
+
+def peak():
+    with open("/proc/self/status") as status:
+        return int(re.search(r"VmHWM:\\s*(\\d+)", status.read())[1]) * 1024
+
+def fill(name, batches, buffer):
+    rng = np.random.default_rng(0)
+    x = arraystore.create(f"{sys.argv[1]}/{name}", (1 << 20, 1 << 20), "f8", layout=sys.argv[2])
+    with x.transaction(flush=sys.argv[3], buffer=buffer):
+        for _ in range(batches):
+            cells, values = tuple(rng.integers(1 << 20, size=(2, 5000))), rng.random(5000)
+            x[cells] = values
+    assert (x[cells] == values).all()
+
+arraystore.configure(memory=16 << 20, threads=2)
+fill("tiny", 4, 750_000)  # loads the code and libraries
+start = peak()
+fill("large", 10 * 3_000_000 // (5000 * 24), 3_000_000)
+print(peak() - start)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_a_transaction_ten_times_its_buffer_stays_within_the_budget(tmp_path, layout):
+    # LRU holds the most for each cell.
+    command = [sys.executable, "-c", PROGRAM, tmp_path, layout, "lru"]
+    assert int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout) <= 16 << 20
