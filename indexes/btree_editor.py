@@ -110,7 +110,8 @@ class Editor:
             passed = position + 1
             if not draft.count:
                 continue
-            if held and (self._is_short(held) or self._is_short(draft)):
+            # Joining to the left as a rule would let one draft grow to hold every child.
+            if held and (self._is_short(held) or (passed == len(table) and self._is_short(draft))):
                 draft = self._join(held, draft)
             elif held:
                 done.append(self._save(held))
