@@ -17,9 +17,9 @@ from tools.bench.suites import Settings
 PEERS: tuple[str, ...] = ()
 WORKS = ("sequential", "transposed", "strided", "random")
 
-SIDE, STRIDE = 60, 7
+SIDE, STRIDE = 50, 7
 SPARSE, DENSE, FANOUT = 16, 32, 16
-CACHE_PAGES = 40
+CACHE_PAGES = 32
 FIGURE = ROOT / "docs" / "splits.png"
 TREES = {split: (Capacity(SPARSE, DENSE), split) for split in STRATEGIES} | {
     "B+-tree": (Capacity(SPARSE), "middle")
