@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from arraystore.engine import indexing, reports, statements
+from arraystore.engine import cells, indexing, reports, statements
 from arraystore.engine.reports import ArrayStats
 from arraystore.engine.session import Session
 from arraystore.engine.snapshot import Snapshot
@@ -123,6 +123,22 @@ class Array(Handle):
         snapshot, length = self._view(), len(self)
         step = max(_ITERATION_BYTES * length // max(self.nbytes, 1), 1)
         return (row for start in range(0, length, step) for row in snapshot[start : start + step])
+
+    def cells(self, order: Any = None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The cells whose bits differ from the fill value, each once, as the array is at this call.
+
+        Parameters
+        ----------
+        order
+            None for storage order, which reads each page once. Or "row", "column", "z", a registered name, or
+            a linearization such as `indexes.linearizations.Blocked`. Those may sort through a temporary file.
+
+        Yields
+        ------
+        coords, values
+            An (n, ndim) int64 array, and the n values. The budget sets the size of a batch.
+        """
+        return cells.cells(self._session, self._name, order)
 
     def append(self, rows: Any, at: int | None = None) -> int:
         """Add rows, or one row, at the end of the first axis, and return the index of the first.

@@ -114,7 +114,8 @@ class Transaction:
     def put(self, name: str, entry: Entry | None) -> None:
         """Create, replace or, given None, delete an array."""
         self.append_only = False
-        self.drafts[name] = entry and Draft(entry, self.base, self.sink, Change(replaced=True), self._policy)
+        change = Change(replaced=True)
+        self.drafts[name] = Draft(entry, self.base, self.sink, change, self._policy) if entry else None
 
     def write(self, name: str, writes: Iterable[Write]) -> None:
         self._write(self.draft(name), writes)

@@ -54,6 +54,13 @@ class Layout(Protocol):
     def home(self, root: Root, coords: np.ndarray) -> np.ndarray:
         """For (rank, n) coordinates, int64 numbers that are equal for cells of one page. Reads indexes only."""
 
+    def ordered_cells(self, root: Ref, order: str | None, limit: int) -> Iterator[Cells] | None:
+        """The cells whose bits differ from the fill, each once, in non-empty batches of about `limit` at most.
+
+        `order` is None for storage order, or a linearization's name. The answer is None if that order would
+        read pages again and again.
+        """
+
     def encoded_bytes(self, root: Ref) -> int:
         """What the array takes in the pool."""
 

@@ -19,6 +19,7 @@ import numpy as np
 from arraystore.errors import CorruptionError, InvalidError
 from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.fragments.merge import Merge, is_worth_a_tile
+from arraystore.layouts.fragments.ordered import grid_for, walk_cells
 from arraystore.layouts.grid import ORDERS, Grid
 from arraystore.layouts.protocol import Advance, Layer, Root, compose
 from arraystore.layouts.schema import Schema
@@ -83,6 +84,10 @@ class FragmentsLayout:
 
     def layers(self, root: Ref, selection: Selection) -> list[Layer]:
         return self._index.layers(self._index.read(root), selection)
+
+    def ordered_cells(self, root: Ref, order: str | None, limit: int) -> Iterator[Cells] | None:
+        grid = grid_for(self, order)
+        return None if grid is None else walk_cells(self, root, grid, limit)
 
     def encoded_bytes(self, root: Ref) -> int:
         return int(self._index.read(root)[:, ENCODED_BYTES].sum())

@@ -1,0 +1,98 @@
+"""`x.cells()`: the cells that differ from the fill value, in storage order or another."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from arraystore.engine.session import Session
+from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.sorting import Key, sort_cells
+from arraystore.engine.transaction import Transaction
+from arraystore.errors import CorruptionError, InvalidError, UnsupportedError
+from arraystore.storage import budget
+from arraystore.values import Cells
+from indexes.keys import interleave, round_robin
+from indexes.linearizations import MAX_KEYS, Checked
+
+_SCRATCH = 64 << 20
+
+Batch = tuple[np.ndarray, np.ndarray]
+
+
+def cells(session: Session, name: str, order: Any) -> Iterator[Batch]:
+    """This call, and not the first batch, checks the order and fixes the version."""
+    key = None if order is None else _key(order, session.entry(name).schema.extent)
+    txn = session.current()
+    draft = txn.drafts.get(name) if txn else None
+    if draft:
+        draft.flush()  # unseen by others, and it leaves the layout with all that there is to list
+    return _batches(session.snapshot(name), order, key, txn if draft else None)
+
+
+def _batches(snapshot: Snapshot, order: Any, key: Key | None, txn: Transaction | None) -> Iterator[Batch]:
+    schema, root, layout = snapshot.schema, snapshot.root, snapshot.layout
+    if root is None or not schema.domain.size:
+        return
+    with budget.reserve(min(_SCRATCH, budget.memory_limit() // 4)) as scratch:
+        # A cell is held as read, joined, sorted and handed out, beside its keys.
+        limit = max(scratch.nbytes // (4 * (8 * schema.rank + schema.dtype.itemsize) + 32), 256)
+        found = layout.ordered_cells(root, order, limit) if isinstance(order, str | None) else None
+        if found is None:
+            stored = layout.ordered_cells(root, None, limit // 2)
+            assert stored is not None and key is not None
+            found = sort_cells(stored, key, schema.dtype, limit)
+        try:
+            for batch in _while_valid(found, txn):
+                yield np.array(batch.coords[: len(schema.shape)].T, order="C"), batch.values.copy()
+        except CorruptionError:
+            snapshot.pin.check()  # blocks are missing for a better reason if the store was replaced
+            raise
+
+
+def _while_valid(batches: Iterable[Cells], txn: Transaction | None) -> Iterator[Cells]:
+    batches = iter(batches)
+    while not (txn and txn.abandoned and txn.sink.bytes_written):
+        if (batch := next(batches, None)) is None:
+            return
+        yield batch
+    raise InvalidError("the transaction whose cells were being listed was not committed; call cells() again")
+
+
+def _key(order: Any, extent: tuple[int, ...]) -> Key:
+    if not isinstance(order, str):
+        if not all(hasattr(order, part) for part in ("size", "keys", "coords")):
+            raise UnsupportedError(
+                f'order must be None, "row", "column", "z", a registered name or a linearization, not {order!r}'
+            )
+    elif order in ("row", "column", "z"):
+        bits = [max(length - 1, 0).bit_length() for length in extent]
+        axes = range(len(bits))[:: -1 if order == "row" else 1]
+        pattern = round_robin(bits) if order == "z" else tuple(a for a in axes for _ in range(bits[a]))
+        return partial(_interleaved, pattern)
+    elif order in ("blocked", "interleaved"):
+        raise InvalidError(f"order {order!r} has settings; pass indexes.linearizations.{order.title()}(...)")
+    else:
+        from arraystore.layouts.trees.keyspace import Order
+
+        order = Order(order, (), "row", "row", ()).over(tuple(max(length, 1) for length in extent))
+    if order.size > MAX_KEYS:
+        raise InvalidError(
+            'this order needs keys of over 63 bits; only "row", "column" and "z" have no limit'
+        )
+    return partial(_linear, Checked(order))
+
+
+def _interleaved(pattern: tuple[int, ...], coords: np.ndarray) -> np.ndarray:
+    words = [word for word, _ in interleave(list(coords), pattern)]
+    if len(words) == 1:
+        return words[0]
+    return np.column_stack(words).astype(">u8").view(f"S{8 * len(words)}").ravel()
+
+
+def _linear(order: Checked, coords: np.ndarray) -> np.ndarray:
+    try:
+        return order.keys(coords).view(np.uint64)
+    except (ValueError, IndexError) as error:
+        raise InvalidError(f"the order does not suit this array's shape: {error}") from None

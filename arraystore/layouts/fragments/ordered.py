@@ -1,0 +1,88 @@
+"""Listing an array's cells in order, by halving it until each part's cells can be sorted in memory.
+
+Empty space is never visited: a part shrinks to the box around its tiles before it is cut.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from arraystore.layouts.grid import Grid
+from arraystore.layouts.protocol import Layout, compose, gather_cells
+from arraystore.layouts.tiles import DenseTiles, SparseTiles
+from arraystore.selection import Region
+from arraystore.storage import budget
+from arraystore.storage.refs import Ref
+from arraystore.values import Cells
+
+
+def grid_for(layout: Layout, order: str | None) -> Grid | None:
+    """A grid whose global order is `order`, or None if walking it would read pages again and again."""
+    grid, schema = layout.grid, layout.schema
+    if order is None or (schema.rank == 1 and order in ("row", "column", "z")):
+        return grid
+    if order == "z":
+        cubes = len(set(grid.tile)) == 1 and grid.tile[0].bit_count() == 1
+        return grid if cubes and grid.tile_order == grid.cell_order == "z" else None
+    if order not in ("row", "column"):
+        return None
+    major = 0 if order == "row" else schema.rank - 1
+    band = schema.domain.along(major, 0, min(grid.tile[major], schema.extent[major]))
+    single = grid.span(band).size == 1
+    if single and grid.cell_order == order:
+        return grid
+    # Each row of a band of tiles needs all of the band's pages, so the pool must be able to keep them.
+    fits = band.size * schema.dtype.itemsize <= budget.pool().capacity // 2
+    return Grid((1,) * schema.rank, order, order) if fits and (single or grid.tile_order == order) else None
+
+
+def walk_cells(layout: Layout, root: Ref, grid: Grid, limit: int) -> Iterator[Cells]:
+    """The cells that differ from the fill, in the global order of `grid`, holding at most `limit` at a time."""
+    schema = layout.schema
+    windows = [schema.domain]
+    while windows:
+        window = windows.pop()
+        layers = layout.layers(root, window.selection())
+        if not layers:
+            continue
+        tables = [layer.table for layer in layers if isinstance(layer, DenseTiles | SparseTiles)]
+        window = window.meet(Region.around(np.concatenate(tables), schema.rank))
+        cells, dense = None, any(layer.dense for layer in layers)
+        if window.size <= limit and dense:
+            selection = window.selection()
+            values = compose(layout.layers(root, selection), selection, schema)
+            places = np.flatnonzero(_differs(values.ravel(), schema.fill))
+            coords = np.array(np.unravel_index(places, values.shape)) + np.array(window.lo)[:, None]
+            cells = grid.sort(Cells(coords, values.take(places)))
+        elif not dense:
+            batches = gather_cells(layers, window, limit if window.size > 1 else len(layers))
+            if batches == []:
+                continue
+            if batches:
+                cells = grid.sort(Cells.join(batches))
+                batches.clear()
+                cells = cells.take(np.flatnonzero(_differs(cells.values, schema.fill)))
+        if cells is None:
+            windows += _halves(grid, window)[::-1]
+        elif len(cells):
+            yield cells
+
+
+def _differs(values: np.ndarray, fill: bytes) -> np.ndarray:
+    """Bits decide, so that -0.0 and NaN payloads are listed."""
+    word = np.dtype(f"u{min(len(fill), 8)}")
+    bits = values.view(word).reshape(len(values), len(fill) // word.itemsize)
+    return np.asarray((bits != np.frombuffer(fill, word)).any(axis=1))
+
+
+def _halves(grid: Grid, window: Region) -> list[Region]:
+    """Cut between space tiles or, inside one, in cell order, which counts from the tile's corner."""
+    if halves := grid.halves(window):
+        return list(halves)
+    corner = grid.space_tile(window.lo).lo
+    cells = Grid((1,) * len(corner), grid.cell_order, grid.cell_order)
+    return [_moved(half, corner, 1) for half in cells.halves(_moved(window, corner, -1)) or ()]
+
+
+def _moved(region: Region, offset: tuple[int, ...], sign: int) -> Region:
+    return Region(*(tuple(i + sign * o for i, o in zip(end, offset, strict=True)) for end in region))
