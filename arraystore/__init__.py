@@ -18,8 +18,9 @@ from arraystore.errors import (
     UnsupportedError,
     VersionExpiredError,
 )
-from arraystore.formats import import_file
+from arraystore.formats import export_file, import_file
 from arraystore.layouts.fragments import Fragments
+from arraystore.layouts.trees import BTree, LABTree, register_linearization
 from arraystore.loader import Loader
 from arraystore.storage.budget import clear_cache, configure, io_stats
 from arraystore.storage.vacuum import VacuumResult
@@ -28,6 +29,7 @@ from arraystore.store import Store, create, open, save
 __all__ = [
     "Array",
     "ArrayStats",
+    "BTree",
     "BudgetError",
     "CompactResult",
     "ConflictError",
@@ -37,6 +39,7 @@ __all__ = [
     "Fragments",
     "HistoryWarning",
     "InvalidError",
+    "LABTree",
     "Loader",
     "NotFoundError",
     "ReadOnlyError",
@@ -52,8 +55,10 @@ __all__ = [
     "clear_cache",
     "configure",
     "create",
+    "export_file",
     "import_file",
     "io_stats",
     "open",
+    "register_linearization",
     "save",
 ]

@@ -49,7 +49,9 @@ class Strided:
     def coords(self, keys: np.ndarray) -> np.ndarray:
         coords = np.empty((len(self.axes), len(keys)), np.int64)
         for axis in self.axes[:0:-1]:
-            above = keys // self.shape[axis]  # NumPy divides by a constant far faster than it takes remainders
+            above = (
+                keys // self.shape[axis]
+            )  # NumPy divides by a constant far faster than it takes remainders
             np.subtract(keys, above * self.shape[axis], out=coords[axis])
             keys = above
         coords[self.axes[0]] = keys

@@ -24,6 +24,7 @@ from hypothesis.stateful import (
 )
 
 import arraystore
+from indexes.splits import STRATEGIES
 from tests.model import assert_bits, pick, random_indices, random_key, random_slice, random_values
 
 DTYPES = ["bool", "uint8", "int16", "int64", "float16", "float32", "float64", "complex128", "M8[s]"]
@@ -57,10 +58,19 @@ class FailingSource:
         return self.values[key]
 
 
-def random_layout(rng, name):
+def random_layout(rng, name, rank, order):
     if name == "fragments":
         return arraystore.Fragments(tile_order=pick(rng, None, *ORDERS), capacity=pick(rng, 1, 3, 16, 16384))
-    return name
+    options = {"split": pick(rng, *STRATEGIES), "capacity": pick(rng, 1, 2, 5, 16, None)}
+    options |= {"fanout": pick(rng, 3, 4, 128), "reserve": pick(rng, 0, 0, 20)}
+    options |= pick(
+        rng,
+        {},
+        {},
+        {"linearization": "interleaved", "bits": rng.integers(0, max(rank, 1), 4).tolist()},
+        {"linearization": "blocked", "block_order": pick(rng, "row", "column")} if order != "z" else {},
+    )
+    return {"btree": arraystore.BTree, "labtree": arraystore.LABTree}[name](**options)
 
 
 class Machine(RuleBasedStateMachine):
@@ -77,10 +87,11 @@ class Machine(RuleBasedStateMachine):
         self.longest = [0, 60, 14, 7][rank]
         shape = tuple(rng.integers(0, self.longest + 1, rank).tolist())
         self.fill = pick(rng, np.zeros((), dtype), random_values(rng, (), dtype))
+        order = pick(rng, *ORDERS)
         options = {
-            "layout": random_layout(rng, self.layout),
+            "layout": random_layout(rng, self.layout, rank, order),
             "tile": pick(rng, None, *[tuple(rng.integers(2, 8, rank).tolist())] * 4),
-            "order": pick(rng, *ORDERS),
+            "order": order,
             "codec": pick(rng, *CODECS),
             "encoding": pick(rng, "auto", "auto", "plain"),
             "fill_value": self.fill[()],

@@ -81,12 +81,14 @@ class Draft:
             self.store(())
 
     def reshape(self, shape: tuple[int, ...]) -> None:
+        layout = bind_layout(
+            replace(self.entry.schema, shape=shape), self._base.blocks
+        )  # it may refuse the shape
         root = self.entry.root
         if any(new < old for new, old in zip(shape, self.entry.schema.shape, strict=True)):
             self.flush()
             root = self.entry.root and self.layout.truncate(self.entry.root, shape, self._sink)
-        self.entry = replace(self.entry, schema=replace(self.entry.schema, shape=shape), root=root)
-        self.layout = bind_layout(self.entry.schema, self._base.blocks)
+        self.entry, self.layout = replace(self.entry, schema=layout.schema, root=root), layout
 
     def _applied(self, writes: Iterable[Write], advance: Advance, record: bool) -> tuple[Entry, Change]:
         change = self.change.copy()

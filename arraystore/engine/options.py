@@ -9,7 +9,7 @@ from arraystore.encodings.tile import MAX_TILE_BYTES
 from arraystore.engine.dtypes import check_dtype, fill_bytes
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.layouts.grid import ORDERS, TILE_BYTES, default_tile
-from arraystore.layouts.registry import layout_record
+from arraystore.layouts.registry import check_fits, layout_record
 from arraystore.layouts.schema import Schema
 from arraystore.selection import MAX_LENGTH, MAX_RANK
 from arraystore.storage import budget
@@ -25,7 +25,7 @@ def make_schema(
     *,
     layout: Any = "fragments",
     tile: Any = None,
-    order: str = "row",
+    order: str | None = None,
     encoding: str = "auto",
     codec: Any = "auto",
     fill_value: Any = None,
@@ -37,6 +37,12 @@ def make_schema(
             "codec, fill_value, attrs, overwrite and keep"
         )
     shape, dtype = check_shape(shape), check_dtype(dtype)
+    record = layout_record(layout)
+    implied = record["linearization"] if record.get("linearization") in ORDERS else None
+    if order is None:
+        order = implied or "row"
+    elif implied not in (None, order):
+        raise InvalidError(f"order={order!r} contradicts linearization={implied!r}; give only one of them")
     if order not in ORDERS:
         raise InvalidError(f"unknown order {order!r}; choose from {', '.join(ORDERS)}")
     if tile is None and shape:
@@ -45,8 +51,8 @@ def make_schema(
     else:
         tile = check_tile(() if tile is None else tile, shape, dtype.itemsize)
     fill = fill_bytes(fill_value, dtype)
-    return Schema(
-        shape, dtype, fill, tile, order, check_encoding(encoding), parse_codec(codec), layout_record(layout)
+    return check_fits(
+        Schema(shape, dtype, fill, tile, order, check_encoding(encoding), parse_codec(codec), record)
     )
 
 

@@ -101,10 +101,11 @@ def parts(
         if isinstance(top, DenseTiles) and top.covers() and _spanning(top.table, region, major).all():
             yield EncodedPart(top, selection)
             return
-        clean, dirty = _split_rows(layers, region, major, sweep)
-        if 2 * len(dirty) <= len(rows):
-            yield from clean
-            rows = dirty + region.lo[major]
+        if any(isinstance(layer, DenseTiles) for layer in layers):
+            clean, dirty = _split_rows(layers, region, major, sweep)
+            if 2 * len(dirty) <= len(rows):
+                yield from clean
+                rows = dirty + region.lo[major]
     step = max(DECODED_BYTES * region.shape[major] // (region.size * max(snapshot.dtype.itemsize, item)), 1)
     for start in range(0, len(rows), step):
         axes: list[range | np.ndarray] = list(region.ranges())

@@ -16,6 +16,7 @@ from arraystore.encodings.tile import Header
 from arraystore.engine.head import Head
 from arraystore.engine.statements import Progress
 from arraystore.errors import CorruptionError, Error
+from arraystore.layouts.trees.layout import TreeLayout
 from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.codecs import codec_of, describe_codec
@@ -207,6 +208,8 @@ def _damaged_regions(head: Head, bad: set[Ref | None]) -> dict[str, list[Region]
 def _regions_to_overwrite(head: Head, name: str, bad: set[Ref | None]) -> list[Region]:
     """Boxes that, written in this order, replace every damaged block without reading one."""
     snapshot = head.snapshot(name)
+    if isinstance(snapshot.layout, TreeLayout):  # whose leaves do not follow the grid
+        return snapshot.layout.regions_to_overwrite(snapshot.root, bad) if snapshot.root else []
     grid, domain = snapshot.layout.grid, snapshot.schema.domain
     unindexed: list[Region] = []
     rows = []

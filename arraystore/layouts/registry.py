@@ -8,9 +8,10 @@ from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.layouts.fragments import Fragments
 from arraystore.layouts.protocol import Layout
 from arraystore.layouts.schema import Schema
+from arraystore.layouts.trees import BTree, LABTree
 from arraystore.storage.blocks import Blocks
 
-LAYOUTS: dict[str, Any] = {settings.name: settings for settings in (Fragments,)}
+LAYOUTS: dict[str, Any] = {settings.name: settings for settings in (Fragments, BTree, LABTree)}
 
 
 def layout_record(option: Any) -> dict[str, Any]:
@@ -28,6 +29,13 @@ def layout_settings(record: Mapping[str, Any]) -> Any:
     if name not in LAYOUTS:
         raise UnsupportedError(f"the layout {name!r} is not one that this release of arraystore knows")
     return LAYOUTS[name](**settings)
+
+
+def check_fits(schema: Schema) -> Schema:
+    """Refuse a schema that its layout cannot hold."""
+    if isinstance(settings := layout_settings(schema.layout), BTree):
+        settings._least_space(schema)
+    return schema
 
 
 def bind_layout(schema: Schema, blocks: Blocks) -> Layout:

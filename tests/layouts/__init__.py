@@ -1,3 +1,3 @@
 """A layout listed here inherits every test that takes the `layout` fixture."""
 
-LAYOUTS = ["fragments"]
+LAYOUTS = ["fragments", "btree", "labtree"]

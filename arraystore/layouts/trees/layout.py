@@ -1,0 +1,203 @@
+"""An array as one tree. Cells that hold the fill value are not stored."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from arraystore.errors import CorruptionError
+from arraystore.layouts.grid import ORDERS, Grid
+from arraystore.layouts.protocol import Advance, Layer, Root
+from arraystore.layouts.schema import Schema
+from arraystore.layouts.trees.edit import Edit
+from arraystore.layouts.trees.keyspace import KeySpace
+from arraystore.layouts.trees.layer import TreeLayer
+from arraystore.layouts.trees.nodes import NodeReader
+from arraystore.layouts.trees.rows import DENSE_LEAVES, ENCODED_BYTES, LEAVES, POINTER, box_of
+from arraystore.selection import Region, Selection
+from arraystore.storage.blocks import Blocks
+from arraystore.storage.refs import Ref
+from arraystore.storage.sink import Sink
+from arraystore.storage.walk import live_bytes
+from arraystore.values import Box, Cells, Write
+from indexes.btree import COUNT, LEVEL, LOW, BTree, Capacity
+from indexes.linearizations import MAX_KEYS
+
+_SPARE_ROWS = 16  # one more for every so many. They are holes in the dense leaves of short columns
+
+
+class TreeLayout:
+    flush = "largest_group"
+
+    def __init__(
+        self,
+        schema: Schema,
+        blocks: Blocks,
+        least_space: KeySpace,
+        capacity: Capacity,
+        split: str,
+        fanout: int,
+    ) -> None:
+        self.schema, self.nodes = schema, NodeReader(blocks, schema)
+        order = least_space.order
+        # Scans cut the array along this grid, and read the fewest leaves if they cut it as the keys do.
+        among = order.name if order.name in ORDERS else order.among if order.block else "z"
+        self.grid = Grid(schema.tile, among, schema.order)
+        self._order, self._capacity, self._split, self._fanout = order, capacity, split, fanout
+        self._space = self._least_space = least_space
+
+    def tree(self, store: Any, space: KeySpace) -> BTree:
+        fill = np.frombuffer(self.schema.fill, self.schema.dtype).reshape(())
+        return BTree(store, fill, self._capacity, self._split, self._fanout, space.size)
+
+    def space_of(self, root: Ref) -> KeySpace:
+        shape, space = self.nodes.node(root).stamp.shape, self._space
+        if space.shape != shape:
+            space = self._space = KeySpace(self._order, shape).checked()
+        return space
+
+    def fresh_space(self, outgrown: KeySpace | None = None) -> KeySpace:
+        """Keys for the present shape and more rows. Doubling those bounds how often a cell gets a new key."""
+        space = self._least_space
+        if space.open_ended:
+            return space
+        rows = self.schema.extent[0]
+        doubled = 2 * outgrown.shape[0] if outgrown and outgrown.shape[0] < rows else 0
+        return space.with_room(max(space.shape[0], rows + rows // _SPARE_ROWS, doubled))
+
+    def is_padded(self, space: KeySpace) -> bool:
+        """Whether the array has been narrowed since it was given these keys."""
+        return any(
+            room > max(length, 1)
+            for room, length in zip(space.shape[1:], self.schema.extent[1:], strict=True)
+        )
+
+    def layers(self, root: Ref, selection: Selection) -> list[Layer]:
+        return [TreeLayer(self.nodes, self.space_of(root), self.nodes.node(root).table, selection)]
+
+    def home(self, root: Root, coords: np.ndarray) -> np.ndarray:
+        """The low end of each cell's leaf. A cell that has no key yet counts as the nearest that has."""
+        if root is None:
+            return np.zeros(coords.shape[1], np.int64)
+        space = self.space_of(root)
+        if not space.holds(self.schema.extent):
+            coords = np.minimum(coords, np.array(space.shape)[:, None] - 1)
+        return self.tree(self.nodes, space).home(self.nodes.top(root), space.keys(coords))
+
+    def ordered_cells(self, root: Ref, order: str | None, limit: int) -> Iterator[Cells] | None:
+        # Other orders may depend on the shape that they are laid over, and the keys have room to spare.
+        stored = self._order.name
+        if order is not None and not (
+            order in ORDERS and stored in (ORDERS if self.schema.rank == 1 else [order])
+        ):
+            return None
+        (layer,) = self.layers(root, self.schema.domain.selection())
+        return (cells.part(i, i + limit) for cells in layer.cells(None) for i in range(0, len(cells), limit))
+
+    def encoded_bytes(self, root: Ref) -> int:
+        return int(self.nodes.node(root).table[:, ENCODED_BYTES].sum())
+
+    def apply(self, root: Root, writes: Iterable[Write], sink: Sink, advance: Advance) -> Root:
+        edit = None
+        for write in writes:
+            if isinstance(write, Box) and Region(write.lo, write.hi) == self.schema.domain:
+                edit = Edit(self, None, sink)  # not even the root is read, as it may be damaged
+            edit = edit or Edit(self, root, sink)
+            if isinstance(write, Box):
+                edit.add_box(write, advance)
+            else:
+                edit.add_cells(write)
+        return edit.finish() if edit else root
+
+    def truncate(self, root: Ref, extent: Sequence[int], sink: Sink) -> Root:
+        edit = Edit(self, root, sink)
+        edit.truncate(Region.whole(extent))
+        return edit.finish()
+
+    def compact(self, root: Ref, sink: Sink, advance: Advance) -> Root:
+        if self._is_packed(root):
+            return root
+        edit = Edit(self, root, sink)
+        edit.repack(advance)
+        return edit.finish()
+
+    def compaction_bytes(self, root: Ref) -> int:
+        return 0 if self._is_packed(root) else sum(live_bytes(self.nodes.blocks.files, [root]).values())
+
+    def _is_packed(self, root: Ref) -> bool:
+        return self.nodes.node(root).stamp.packed and not self.is_padded(self.space_of(root))
+
+    def structure(self, root: Root) -> dict[str, int | float]:
+        if root is None:
+            return {"height": 0, "leaves": 0, "leaf_fill": 0.0, "dense_share": 0.0}
+        table = self.nodes.node(root).table
+        cells, leaves, dense = table[:, [COUNT, LEAVES, DENSE_LEAVES]].sum(axis=0).tolist()
+        slots = dense * self._capacity.dense + (leaves - dense) * self._capacity.sparse
+        return {
+            "height": int(table[0, LEVEL]) + 2,
+            "leaves": leaves,
+            "leaf_fill": cells / slots,
+            "dense_share": dense / leaves,
+        }
+
+    def tiles(
+        self, root: Ref, damaged: Callable[[Region], None] | None = None
+    ) -> Iterator[tuple[Region, Ref]]:
+        for region, ref, _ in self._walk(root, (lambda region, keys: damaged(region)) if damaged else None):
+            yield region, ref
+
+    def regions_to_overwrite(self, root: Ref, bad: Collection[Ref | None]) -> list[Region]:
+        """Boxes that replace every damaged block without reading one.
+
+        A write reads the nodes whose ranges hold its keys, unless they lie inside it. So damaged nodes that
+        one another's boxes may reach share a box.
+        """
+        found: list[tuple[Region, range]] = []
+        for region, ref, keys in self._walk(root, lambda region, keys: found.append((region, keys))):
+            if ref in bad:
+                found.append((region, keys))
+        groups: list[tuple[Region, range]] = []
+        for region, keys in found:
+            while region != self.schema.domain:
+                space = self.space_of(root)
+                first, end = space.span(region.meet(Region.whole(space.shape)))
+                keys = range(min(keys.start, first), max(keys.stop, end))
+                if not groups or groups[-1][1].stop < keys.start:
+                    break
+                other, reach = groups.pop()
+                region, keys = (
+                    region.join(other),
+                    range(min(keys.start, reach.start), max(keys.stop, reach.stop)),
+                )
+            else:
+                return [region]
+            groups.append((region, keys))
+        return [region for region, _ in groups]
+
+    def _walk(
+        self, root: Ref, damaged: Callable[[Region, range], None] | None
+    ) -> Iterator[tuple[Region, Ref, range]]:
+        """Each leaf's box, block and range of keys, in order."""
+        waiting = [(self.schema.domain, root, range(MAX_KEYS), True)]
+        while waiting:
+            region, ref, keys, inner = waiting.pop()
+            if not inner:
+                yield region, ref, keys
+                continue
+            try:
+                table = self.nodes.node(ref).table
+            except CorruptionError:
+                if damaged is None:
+                    raise
+                damaged(region, keys)
+                continue
+            ends = [keys.start, *table[1:, LOW].tolist(), keys.stop]
+            waiting += [
+                (
+                    box_of(row).meet(self.schema.domain),
+                    row[POINTER:].tobytes(),
+                    range(lo, hi),
+                    bool(row[LEVEL]),
+                )
+                for row, lo, hi in zip(table, ends, ends[1:], strict=False)
+            ][::-1]

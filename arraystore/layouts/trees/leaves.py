@@ -1,0 +1,99 @@
+"""Leaves as blocks. A leaf is a tile of one axis, the key, with its only page inline, so the tiles' kernels read it."""
+
+import _arraystore_kernels as kernels
+import numpy as np
+
+from arraystore.encodings import coo
+from arraystore.encodings.numbers import as_bytes
+from arraystore.encodings.registry import encode_dense
+from arraystore.encodings.tile import Header
+from arraystore.layouts.batches import BATCH_BYTES, cuts
+from arraystore.layouts.schema import Schema
+from arraystore.layouts.tiles import refs_of
+from arraystore.layouts.trees.rows import DENSE_LEAVES, END, FIRST, key_ranges
+from arraystore.selection import Outer, Selection
+from arraystore.storage import budget
+from arraystore.storage.blocks import Blocks, Held, malformed
+from arraystore.storage.codecs import Codec, choose_codec
+from arraystore.storage.pool import Sweep
+from arraystore.storage.refs import Ref
+from arraystore.storage.sink import Sink
+from indexes.btree import COUNT, Leaf
+from indexes.linearizations import MAX_KEYS
+
+_SMALL_BYTES = 4096  # an automatic codec would not save a disk block
+_LEAVES_FOR_A_CODEC = 128  # trying codecs costs as much as writing several leaves
+_EVERY_KEY = Outer([range(MAX_KEYS)]).packed
+
+
+class LeafWriter:
+    def __init__(self, schema: Schema, sink: Sink) -> None:
+        self._schema, self._sink = schema, sink
+        self._codecs: dict[tuple[int, int], tuple[Codec | None, int]] = {}  # and how often each was used
+
+    def write(self, leaf: Leaf) -> tuple[Ref, int]:
+        """The leaf's block, and its size in the pool."""
+        values = np.ascontiguousarray(leaf.values)
+        if leaf.keys is None:
+            tile = encode_dense(values[:, None], self._schema.encoding)
+            header, width = tile.header._replace(page_rows=len(values)), tile.width
+            payload = b"".join((header.pack(), tile.shared, tile.data.data))
+        else:
+            box, ends = np.empty(2, np.int64), np.array([0, len(values)])
+            keys = np.ascontiguousarray(leaf.keys)
+            page = kernels.encode_coo(keys, as_bytes(values), values.itemsize, ends, box, np.empty_like(ends))
+            header, width = Header(coo.ID, values.itemsize, 1, len(values), 1, 1, 0, 0), 1
+            payload = b"".join((header.pack(), box.data, page))
+        return self._sink.put(payload, None, self._codec(header.encoding, width, payload)), len(payload)
+
+    def _codec(self, encoding: int, width: int, payload: bytes) -> Codec | None:
+        if self._schema.codec == "auto" and len(payload) <= _SMALL_BYTES:
+            return None
+        codec, uses = self._codecs.get((encoding, width), (None, 0))
+        if uses % _LEAVES_FOR_A_CODEC == 0:
+            codec = choose_codec(self._schema.codec, [payload], width)
+        self._codecs[encoding, width] = codec, uses + 1
+        return codec
+
+
+def paint(blocks: Blocks, table: np.ndarray, keys: Selection, out: np.ndarray, sweep: Sweep | None) -> None:
+    """Write what these leaves hold of a selection of keys to its places in `out`."""
+    raw, item, packed = as_bytes(out), out.itemsize, keys.packed
+    dense = table[:, DENSE_LEAVES] > 0
+    for leaves in (table[dense], table[~dense]):
+        refs = refs_of(leaves)
+        for part in cuts(refs, min(BATCH_BYTES, budget.memory_limit() // 16)) if len(refs) else ():
+            with blocks.hold(refs[part], sweep) as held:
+                if leaves[0, DENSE_LEAVES]:
+                    ranges = key_ranges(leaves[part])
+                    pages, tasks = _pages(held, kernels.locate(held.native, ranges, packed))
+                    kernels.gather(held.native, ranges, pages, tasks, packed, raw, item)
+                else:
+                    pages, tasks = _pages(held, kernels.locate_cells(held.native, packed))
+                    kernels.paint(held.native, pages, tasks, packed, raw, item)
+
+
+def read_dense(blocks: Blocks, row: np.ndarray, dtype: np.dtype, sweep: Sweep | None) -> Leaf:
+    first, end = int(row[FIRST]), int(row[END])
+    values = np.empty(end - first, dtype)
+    paint(blocks, row[None], Outer([range(first, end)]), values, sweep)
+    return Leaf(first, None, values)
+
+
+def read_sparse(blocks: Blocks, table: np.ndarray, dtype: np.dtype, sweep: Sweep | None) -> Leaf:
+    """Sparse leaves that follow one another, as one."""
+    refs = refs_of(table)
+    with blocks.hold(refs, sweep) as held:
+        pages, tasks = _pages(held, kernels.locate_cells(held.native, _EVERY_KEY))
+        found, values = kernels.collect(held.native, pages, tasks, _EVERY_KEY, dtype.itemsize)
+    keys = np.frombuffer(found, np.int64)
+    if len(keys) != table[:, COUNT].sum() or (keys[0], keys[-1] + 1) != (table[0, FIRST], table[-1, END]):
+        raise malformed(blocks.files, refs, "a leaf does not fit its index")
+    return Leaf(int(keys[0]), keys, np.frombuffer(values, dtype))
+
+
+def _pages(held: Held, located: tuple[bytes, bytes]) -> tuple[tuple, np.ndarray]:
+    """The tasks, and a page for each: the leaf itself, which need not be held a second time."""
+    tasks = np.frombuffer(located[1], np.int64).reshape(-1, 4)
+    arena, spare, starts, refs = held.native
+    return (arena, spare, starts[tasks[:, 0]], refs.take(tasks[:, 0])), tasks

@@ -1,0 +1,126 @@
+"""What users pass as `layout=` for a tree, and what a store records of it."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from arraystore.encodings.tile import PAGE_BYTES
+from arraystore.errors import InvalidError
+from arraystore.layouts.schema import Schema
+from arraystore.layouts.trees.keyspace import KeySpace, Order
+from arraystore.layouts.trees.layout import TreeLayout
+from arraystore.selection import MAX_LENGTH
+from arraystore.storage.blocks import Blocks
+from indexes.leaves import Capacity
+from indexes.splits import STRATEGIES
+
+_MAX_CAPACITY = 1 << 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class BTree:
+    """Settings of the "btree" layout: a B+-tree whose leaves hold pairs of key and value.
+
+    Parameters
+    ----------
+    linearization
+        How coordinates become keys: "row", "column", "z", "blocked", "interleaved", or a name given to
+        `register_linearization`. By default, the array's `order`.
+    block, block_order
+        For "blocked": the shape of a block (by default the array's `tile`), and the order among blocks,
+        "row" or "column". The order within a block is the array's `order`.
+    bits
+        For "interleaved": the axis that supplies each bit of a key, lowest bit first. Further bits that
+        the shape needs follow in row order.
+    reserve
+        The length to which the first axis can grow before any cell needs a new key. By default a
+        sixteenth more than at the first write. Row order never needs new keys for that.
+    split
+        Where a full leaf is cut: "middle", "aligned", "off_dense", "balanced_ratio" or "defer_next".
+    capacity
+        The most pairs in a leaf. By default, as many as make 32 KiB with 8-byte keys.
+    fanout
+        The most children of an inner node.
+    """
+
+    name: ClassVar[str] = "btree"
+    linearization: str | None = None
+    block: tuple[int, ...] | None = None
+    block_order: str = "row"
+    bits: tuple[int, ...] | None = None
+    reserve: int = 0
+    split: str = "middle"
+    capacity: int | None = None
+    fanout: int = 128
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.linearization, str | None):
+            raise InvalidError(f"linearization must be a name, not {self.linearization!r}")
+        if not isinstance(self.split, str) or self.split not in STRATEGIES:
+            raise InvalidError(f"unknown split {self.split!r}; choose from {', '.join(STRATEGIES)}")
+        if self.block_order not in ("row", "column"):
+            raise InvalidError(f"unknown block_order {self.block_order!r}; choose from row, column")
+        if (self.block is not None or self.block_order != "row") and self.linearization != "blocked":
+            raise InvalidError('block and block_order need linearization="blocked"')
+        if (self.bits is not None) != (self.linearization == "interleaved"):
+            raise InvalidError('bits and linearization="interleaved" need each other')
+        for option in ("block", "bits"):
+            if (numbers := getattr(self, option)) is not None:
+                if not isinstance(numbers, tuple | list) or any(type(n) is not int for n in numbers):
+                    raise InvalidError(f"{option} must be a tuple of whole numbers, not {numbers!r}")
+                object.__setattr__(self, option, tuple(numbers))  # a store gives them back as a list
+        if len(self.bits or ()) > 63:
+            raise InvalidError("bits may list at most the 63 bits of a key")
+        _check_number("reserve", self.reserve, 0, MAX_LENGTH)
+        _check_number("fanout", self.fanout, 3, 4096)
+        if self.capacity is not None:
+            _check_number("capacity", self.capacity, 1, _MAX_CAPACITY)
+
+    def _capacity(self, item: int) -> Capacity:
+        return Capacity(self.capacity or PAGE_BYTES // (8 + item))
+
+    def _least_space(self, schema: Schema) -> KeySpace:
+        """The keys that the shape and `reserve` need. It raises if there can be none."""
+        name = self.linearization or schema.order
+        block: tuple[int, ...] = ()
+        if name == "blocked":
+            if schema.order == "z":
+                raise InvalidError('the order within a block must be "row" or "column", not "z"')
+            block = schema.tile if self.block is None else self.block
+        order = Order(name, block, self.block_order, schema.order, self.bits or ())
+        return KeySpace(order, (max(schema.extent[0], self.reserve), *schema.extent[1:])).checked()
+
+    def _bind(self, schema: Schema, blocks: Blocks) -> TreeLayout:
+        capacity = self._capacity(schema.dtype.itemsize)
+        return TreeLayout(schema, blocks, self._least_space(schema), capacity, self.split, self.fanout)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LABTree(BTree):
+    """Settings of the "labtree" layout: a B+-tree whose leaves drop their keys where the array is dense.
+
+    It takes the parameters of `BTree`, with "aligned" as the default `split`, and one more.
+
+    Parameters
+    ----------
+    dense_capacity
+        The most consecutive values in a dense leaf, no fewer than `capacity`. By default twice `capacity`
+        if that is given, and otherwise 32 KiB of them.
+    """
+
+    name: ClassVar[str] = "labtree"
+    split: str = "aligned"
+    dense_capacity: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dense_capacity is not None:
+            _check_number("dense_capacity", self.dense_capacity, self.capacity or 1, 2 * _MAX_CAPACITY)
+
+    def _capacity(self, item: int) -> Capacity:
+        dense = self.dense_capacity or (2 * self.capacity if self.capacity else PAGE_BYTES // item)
+        return Capacity(self.capacity or max(dense * item // (8 + item), 1), dense)
+
+
+def _check_number(option: str, value: object, least: int, most: int) -> None:
+    if type(value) is not int or not least <= value <= most:
+        raise InvalidError(f"{option} must be a whole number from {least} to {most:,}, not {value!r}")
