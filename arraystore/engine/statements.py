@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engine import indexing
+from arraystore.engine import copying, indexing
 from arraystore.engine.attrs import Attrs
 from arraystore.engine.buffer import SINGLE_BYTES
 from arraystore.engine.catalog import Entry
 from arraystore.engine.dtypes import exact_source
 from arraystore.engine.head import Head
+from arraystore.engine.indexing.sources import EAGER_CELLS
 from arraystore.engine.options import check_keep, check_name, check_shape, make_schema
 from arraystore.engine.session import Session, check_version
 from arraystore.engine.snapshot import INTEGERS, Snapshot
@@ -55,6 +56,7 @@ class NewArray:
     overwrite: bool
     keep: int | None
     progress: Progress | None
+    copied: Any = None  # a stored or chunked source, which plans its own writes
 
     @staticmethod
     def empty(
@@ -77,17 +79,27 @@ class NewArray:
             raise UnsupportedError(f"attrs must be a dict, not {type(attrs).__name__}")
         plain: dict[str, Any] = {}
         Attrs(lambda: plain, lambda updates, _: plain.update(updates)).update(attrs or {})
-        source = None
-        if data is not None and schema.domain.size:
+        source = copied = None
+        if copying.is_copied(data) and schema.domain.size > EAGER_CELLS:  # a small one is checked at once
+            copied = data
+        elif data is not None and schema.domain.size:
             source = exact_source(data, schema.extent, schema.dtype)
             if getattr(data, "sequential", False):
                 source = _Sequential(source)
         return NewArray(
-            check_name(name), Entry(schema, None, plain), source, overwrite, check_keep(keep), progress
+            check_name(name),
+            Entry(schema, None, plain),
+            source,
+            overwrite,
+            check_keep(keep),
+            progress,
+            copied,
         )
 
     @staticmethod
     def of(name: str, data: Any, progress: Progress | None, options: dict[str, Any]) -> "NewArray":
+        if hasattr(data, "_session") and hasattr(data, "_view"):
+            options = {"attrs": data.attrs} | options
         data = frozen(data)
         if hasattr(data, "tocsr"):
             raise UnsupportedError(
@@ -104,6 +116,8 @@ class NewArray:
         return NewArray.empty(name, data.shape, options.pop("dtype", data.dtype), data, progress, **options)
 
     def create(self, session: Session) -> None:
+        filled = self.source is not None or self.copied is not None
+
         def statement(txn: Transaction) -> None:
             if self.name in txn.names() and not self.overwrite:
                 raise ExistsError(
@@ -114,12 +128,17 @@ class NewArray:
                 txn.put(self.name, self.entry)
                 txn.change_attrs(self.name, {}, [])
                 txn.keep = self.keep or txn.keep
-                if self.source is not None:
+                if filled:
                     schema = self.entry.schema
                     advance = counting(self.progress, schema.domain.size * schema.dtype.itemsize)
-                    txn.draft(self.name).store([Box(schema.domain.lo, self.source)], advance)
+                    writes = (
+                        copying.writes(self.copied, schema, session.repo.location, advance)
+                        if self.source is None
+                        else iter([Box(schema.domain.lo, self.source)])
+                    )
+                    txn.draft(self.name).store(writes, advance)
 
-        session.run("create" if self.source is None else "save", statement)
+        session.run("save" if filled else "create", statement)
 
 
 class _Sequential:
