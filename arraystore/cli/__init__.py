@@ -46,4 +46,4 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 @click.version_option(package_name="arraystore", message="arraystore %(version)s")
 @resource_options
 def main() -> None:
-    """Import, inspect and maintain stores of arrays."""
+    """Import, export, convert, inspect and maintain stores of arrays."""

@@ -24,8 +24,12 @@ def parse_age(text: str) -> timedelta:
 
 def parse_tile(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"\d+( *[,x] *\d+)*", text.strip()):
-        raise ValueError(f"{text!r} is not a tile shape; give a length for each axis, as in 4096,256")
+        raise ValueError(f"{text!r} is not a shape; give a length for each axis, as in 4096,256")
     return tuple(map(int, re.findall(r"\d+", text)))
+
+
+def parse_row_shape(text: str) -> tuple[int, ...]:
+    return () if text.strip() == "()" else parse_tile(text)
 
 
 def parse_version(text: str) -> int | str:
@@ -69,6 +73,6 @@ def common_options(command: F) -> F:
 
 store_argument = click.argument("path", metavar="STORE", type=click.Path(readable=False))
 version_option = click.option(
-    "--version", type=parse_version, metavar="N|TAG", help="Look at this version instead of the newest."
+    "--version", type=parse_version, metavar="N|TAG", help="Use this version instead of the newest."
 )
 name_option = click.option("--name", metavar="NAME", help="Show only this array.")

@@ -42,6 +42,8 @@ def _print_record(record: Any) -> None:
     for name, value in field_values(record).items():
         if isinstance(value, list | tuple) and value and is_dataclass(value[0]):
             nested.extend(value)
+        elif name == "structure":
+            lines += [[_label(key), format_field(key, figure)] for key, figure in value.items()]
         else:
             lines.append([_label(name), format_field(name, value)])
     _print_table(lines, [False, False], False)

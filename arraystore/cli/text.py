@@ -67,6 +67,8 @@ def _format(name: str, value: Any) -> str:
             return format_bytes(int(value))
         return str(value) if "version" in words else f"{value:,}"
     if isinstance(value, float):
+        if words[-1] in ("fill", "share"):
+            return f"{value:.1%}"
         return f"{value:,.2f}x" if "ratio" in words else f"{value:.4g}"
     return str(value)
 

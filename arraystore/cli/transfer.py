@@ -1,59 +1,173 @@
-"""The command that brings data in: `import`."""
+"""The commands that copy arrays: `import`, `export` and `convert`."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import click
 
-from arraystore.cli.options import common_options, parse_tile, store_argument
+from arraystore.array import Array
+from arraystore.cli.options import (
+    F,
+    common_options,
+    parse_row_shape,
+    parse_tile,
+    store_argument,
+    version_option,
+)
 from arraystore.cli.output import progress_bar, show
-from arraystore.formats import import_file
-from arraystore.formats.registry import SUFFIXES
+from arraystore.formats import export_file, import_file
+from arraystore.formats.converting import convert
+from arraystore.formats.registry import FORMATS, find_format, local_path
+from arraystore.layouts.registry import LAYOUTS
+from arraystore.store import DEFAULT_NAME, Store
 
 
 @dataclass(frozen=True)
-class ImportedArray:
+class MovedArray:
     name: str
     shape: tuple[int, ...]
     dtype: str
     raw_bytes: int
+    layout: str
+    order: Any
+    tile: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class ImportResult:
+class CommitResult:
     path: str
     version: int
     bytes_written: int
-    arrays: list[ImportedArray]
+    arrays: list[MovedArray]
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    path: str
+    format: str
+    version: int
+    arrays: list[MovedArray]
+
+
+_format_option = click.option(
+    "--format", type=click.Choice(list(FORMATS)), help="The format, if the suffix does not say."
+)
+_member_option = click.option(
+    "--member", "members", metavar="NAME", multiple=True, help="Take only this array. Repeatable."
+)
+
+
+def _storage_options(command: F) -> F:
+    options = [
+        click.option("--layout", metavar="NAME", help=f"Layout: {', '.join(LAYOUTS)}."),
+        click.option("--tile", type=parse_tile, metavar="SHAPE", help="Tile shape, as in 4096,256."),
+        click.option("--order", metavar="NAME", help="Order of tiles and cells, such as row, column or z."),
+        click.option("--encoding", metavar="NAME", help="Page encoding."),
+        click.option("--codec", metavar="NAME", help="Block codec, such as lz4, zstd or none."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {option: value for option, value in options.items() if value is not None}
+
+
+def _moved(x: Array) -> MovedArray:
+    return MovedArray(x.name, x.shape, str(x.dtype), x.nbytes, x.layout, x.order, x.tile)
+
+
+def _show_commit(store: Store, as_json: bool) -> None:
+    with store:
+        commit = next(entry for entry in store.history() if entry.version == store.version)
+        arrays = [_moved(store[name]) for name in commit.arrays]
+        show(CommitResult(str(store.path), store.version, commit.bytes_written, arrays), as_json)
 
 
 @click.command("import")
 @click.argument("source", metavar="FILE", type=click.Path(readable=False))
 @store_argument
 @click.option("--name", metavar="NAME", help="Name for the array, when only one is imported.")
-@click.option("--member", "members", metavar="NAME", multiple=True, help="Take only this array. Repeatable.")
-@click.option("--format", type=click.Choice(list(SUFFIXES)), help="The format, if the suffix does not say.")
+@_member_option
+@_format_option
 @click.option("--overwrite", is_flag=True, help="Replace arrays of the same name, as a new version.")
-@click.option("--layout", metavar="NAME", help="Layout of the arrays.")
-@click.option("--tile", type=parse_tile, metavar="SHAPE", help="Tile shape, as in 4096,256.")
-@click.option("--order", metavar="NAME", help="Order of tiles and cells.")
-@click.option("--encoding", metavar="NAME", help="Page encoding.")
-@click.option("--codec", metavar="NAME", help="Block codec, such as lz4, zstd or none.")
+@_storage_options
 @click.option("--keep", type=click.IntRange(min=1), metavar="N", help="Store a policy to keep N versions.")
+@click.option(
+    "--dtype", metavar="DTYPE", help="Cast to this dtype. For foreign LMDB, the dtype of its values."
+)
+@click.option(
+    "--row-shape", type=parse_row_shape, metavar="SHAPE", help="LMDB: each value's shape, as in 28,28 or ()."
+)
+@click.option("--key-order", metavar="bytes|decimal|little", help="LMDB: how the keys number the rows.")
 @common_options
 def import_(source: str, path: str, members: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Copy the arrays of a file into a new or existing store.
 
     The file is streamed, and all its arrays arrive in one commit or not at all.
     """
-    given = {option: value for option, value in options.items() if value is not None}
     with progress_bar("Importing") as progress:
-        store = import_file(source, path, members=members or None, progress=progress, **given)
-    with store:
-        commit = next(entry for entry in store.history() if entry.version == store.version)
-        arrays = [store[name] for name in commit.arrays]
-        imported = [ImportedArray(x.name, x.shape, str(x.dtype), x.nbytes) for x in arrays]
-        show(ImportResult(str(store.path), store.version, commit.bytes_written, imported), as_json)
+        store = import_file(source, path, members=members or None, progress=progress, **_given(options))
+    _show_commit(store, as_json)
 
 
-COMMANDS = [import_]
+@click.command()
+@store_argument
+@click.argument("target", metavar="FILE", type=click.Path(readable=False))
+@click.option("--name", metavar="NAME", help="Export this array by itself, rather than in a group.")
+@_member_option
+@version_option
+@_format_option
+@click.option("--overwrite", is_flag=True, help="Replace the file, once the new one is whole.")
+@click.option("--chunks", type=parse_tile, metavar="SHAPE", help="Zarr, HDF5, TileDB: chunk shape.")
+@click.option("--zarr-format", type=click.IntRange(2, 3), metavar="2|3", help="Zarr: 3 by default.")
+@common_options
+def export(
+    path: str,
+    target: str,
+    name: str | None,
+    members: tuple[str, ...],
+    version: int | str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Copy the arrays of a store into a file of another format.
+
+    The file appears whole or not at all.
+    """
+    if name is not None and members:
+        raise click.UsageError("give --name for one array or --member for a group, not both")
+    with Store(path, version=version) as store:
+        if name is None and not members and list(store) == [DEFAULT_NAME] and not store.attrs:
+            name = DEFAULT_NAME  # nobody named it, so there is no name for a group to keep
+        source = store if name is None else store[name]
+        with progress_bar("Exporting") as progress:
+            export_file(source, target, members=members or None, progress=progress, **_given(options))
+        arrays = [_moved(store[each]) for each in ([name] if name else dict.fromkeys(members) or store)]
+        written = local_path(target)
+        show(
+            ExportResult(str(written), find_format(written, options["format"]).name, store.version, arrays),
+            as_json,
+        )
+
+
+@click.command("convert")
+@click.argument("source", type=click.Path(readable=False))
+@click.argument("target", required=False, type=click.Path(readable=False))
+@click.option("--name", metavar="NAME", help="Convert only this array.")
+@_storage_options
+@click.option("--overwrite", is_flag=True, help="Replace arrays of the same name in TARGET.")
+@common_options
+def convert_(source: str, target: str | None, as_json: bool, **options: Any) -> None:
+    """Change the layout, order, tiling or compression of arrays.
+
+    The result is a new version of the store SOURCE, or goes into the store TARGET. Attributes, fill values
+    and the settings that are not given stay as they are.
+    """
+    with progress_bar("Converting") as progress:
+        store = convert(source, target, progress=progress, **_given(options))
+    _show_commit(store, as_json)
+
+
+COMMANDS = [import_, export, convert_]

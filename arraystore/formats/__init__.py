@@ -1,5 +1,6 @@
-"""Moving arrays from other file formats into a store."""
+"""Moving arrays between a store and other file formats."""
 
+from arraystore.formats.exporting import export_file
 from arraystore.formats.importing import import_file
 
-__all__ = ["import_file"]
+__all__ = ["export_file", "import_file"]

@@ -2,19 +2,24 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from arraystore.engine.dtypes import check_dtype, fill_bytes
 from arraystore.errors import ExistsError, InvalidError
-from arraystore.formats.registry import Member, find_format
+from arraystore.formats.attributes import warn
+from arraystore.formats.incoming import Contents, Member
+from arraystore.formats.registry import FORMATS, check_options, find_format, load, local_path
 from arraystore.storage.files import TakenError
 from arraystore.storage.local import LocalFiles
 from arraystore.store import Store
 
 Progress = Callable[[int, int], None]
+
+_READ_OPTIONS = {option for each in FORMATS.values() for option in each.read_options} - {"dtype"}
 
 
 def import_file(
@@ -34,51 +39,89 @@ def import_file(
     Parameters
     ----------
     source
-        An `.npy` or `.npz` file. Pickled data is never loaded.
+        A local `.npy`, `.npz` or HDF5 file, or a Zarr, TileDB or LMDB folder.
+        Pickled data is never loaded.
     path
         The store.
     name
-        The name for the array, when exactly one is imported. By default an `.npz` member keeps its name,
-        and the array of an `.npy` file is called "data".
+        The name for the array, when exactly one is imported. By default a member keeps its name,
+        and an array without one is called "data".
     members
         The arrays to take from a file that holds several. By default, all.
     format
-        "npy" or "npz". By default, the suffix decides.
+        "npy", "npz", "zarr", "hdf5", "tiledb" or "lmdb". By default, the suffix or the folder's contents decide.
     progress
         Called with the raw bytes done and their total.
     **options
-        Options of `save`, applied to every array.
+        Options of `save`, applied to every array. For an LMDB database that another program wrote, `dtype`
+        and `row_shape` say what its values are, and `key_order` ("bytes", "decimal" or "little") how its keys count.
 
     Returns
     -------
     Store
         The store, open for writing.
     """
-    source, path = Path(source), Path(LocalFiles(path).location)
+    source, path = local_path(source), Path(LocalFiles(path).location)
     source.stat()  # a missing file is reported as missing, whatever its suffix
     wanted = [members] if isinstance(members, str) else members
-    # Scratch space is taken from the store's disk: the system's temporary folder may be in memory.
-    scratch = next(folder for folder in (path, *path.parents) if folder.is_dir())
-    with find_format(source, format).read(source, wanted, scratch) as arrays:
+    chosen = find_format(source, format)
+    own = {key: options.pop(key) for key in _READ_OPTIONS & options.keys()}
+    check_options(chosen, own, chosen.read_options)
+    if "dtype" in options and "dtype" in chosen.read_options:
+        own["dtype"] = options["dtype"]
+    with load(chosen).read(source, wanted, _scratch(path), **own) as contents:
         if name is not None:
-            if len(arrays) > 1:
-                names = ", ".join(repr(member.name) for member in arrays)
+            if len(contents.members) > 1:
+                names = ", ".join(repr(member.name) for member in contents.members)
                 raise InvalidError(
                     f"one name cannot serve the arrays {names} of {source}; pick one with members= (--member)"
                 )
-            arrays = [replace(arrays[0], name=name)]
-        with _destination(path, scratch) as target, Store(target, mode="a") as store, store.transaction():
-            _save_all(store, arrays, progress, options)
+            contents = replace(contents, members=[replace(contents.members[0], name=name)])
+        return import_contents(contents, path, progress, options)
+
+
+def import_contents(
+    contents: Contents, path: Path, progress: Progress | None, options: dict[str, Any]
+) -> Store:
+    """Add arrays and attributes to a new or existing store in one commit, and open it."""
+    with _destination(path, _scratch(path)) as target, Store(target, mode="a") as store, store.transaction():
+        attrs = dict(contents.attrs)
+        for key, value in contents.attrs.items():
+            if store.attrs.get(key, value) != value and not options.get("overwrite"):
+                warn(f"{path} already has an attribute {key!r}, which keeps its value")
+                del attrs[key]
+        store.attrs.update(attrs)
+        save_all(store, contents.members, progress, options)
     return Store(path, mode="r+")
 
 
-def _save_all(store: Store, arrays: list[Member], progress: Progress | None, options: dict[str, Any]) -> None:
+def save_all(store: Store, arrays: list[Member], progress: Progress | None, options: dict[str, Any]) -> None:
     total = sum(member.raw_bytes for member in arrays)
     before = 0
     for member in arrays:
         part = None if progress is None else _part_of(progress, before, member.raw_bytes, total)
-        store.save(member.name, member.data, progress=part, **options)
+        store.save(member.name, member.data, progress=part, **_options_for(member, options))
         before += member.raw_bytes
+
+
+def _options_for(member: Member, given: dict[str, Any]) -> dict[str, Any]:
+    options = {**member.options, **given}
+    if member.attrs and isinstance(added := given.get("attrs") or {}, Mapping):
+        options["attrs"] = {**member.attrs, **added}
+    if member.fill_value is not None and "fill_value" not in given:
+        try:
+            fill_bytes(member.fill_value, check_dtype(given.get("dtype", member.data.dtype)))
+            options["fill_value"] = member.fill_value
+        except InvalidError:
+            warn(
+                f"the fill value {member.fill_value} of {member.name!r} does not fit the new dtype, and becomes 0"
+            )
+    return options
+
+
+def _scratch(path: Path) -> Path:
+    """Scratch space is taken from the store's disk: the system's temporary folder may be in memory."""
+    return next(folder for folder in (path, *path.parents) if folder.is_dir())
 
 
 def _part_of(progress: Progress, before: int, share: int, total: int) -> Progress:

@@ -7,25 +7,28 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy_format
 
 from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.formats.attributes import warn
+from arraystore.formats.incoming import Contents, Member, pick_members
+from arraystore.formats.outgoing import Export, Outgoing, is_numpy_dtype, raw_bytes
 from arraystore.formats.raw import RawArray, ReadInto, pread_into
-from arraystore.formats.registry import Member, pick_members
 from arraystore.store import DEFAULT_NAME
 
 _HEADER_LIMIT = 10_000  # NumPy's own limit for files that it does not trust
 
 
 @contextmanager
-def read(source: Path, members: Sequence[str] | None, scratch: Path) -> Iterator[list[Member]]:
+def read(source: Path, members: Sequence[str] | None, scratch: Path) -> Iterator[Contents]:
     (name,) = pick_members(source, [DEFAULT_NAME], members)
     with source.open("rb", buffering=0) as file:
         read_into = partial(pread_into, file.fileno(), str(source))
         data = open_npy(read_into, os.fstat(file.fileno()).st_size, str(source), sequential=False)
-        yield [Member(name, data, data.nbytes)]
+        yield Contents([Member(name, data, data.nbytes)])
 
 
 def open_npy(read_into: ReadInto, size: int, label: str, *, sequential: bool) -> RawArray:
@@ -73,3 +76,33 @@ def _read_header(read_into: ReadInto, label: str) -> tuple[tuple[int, ...], bool
     except (ValueError, TypeError, SyntaxError, TokenError, RecursionError) as error:
         raise InvalidError(f"{label} has a damaged header: {error}") from None
     return shape, fortran_order, dtype, start + length
+
+
+def write(target: Path, export: Export) -> None:
+    array = export.only("an .npy file")
+    check_export(export, ".npy")
+    with target.open("xb") as file:
+        write_npy(file, array)
+
+
+def check_export(export: Export, format: str) -> None:
+    """Refuse the dtypes that NumPy would read back as raw bytes, and say what else its files cannot hold."""
+    for array in export.arrays:
+        if not is_numpy_dtype(array.dtype):
+            raise array.refusal(format)
+    if export.attrs:
+        warn(f"{format} has no attributes, so the store's {list(export.attrs)} are left out")
+    for array in export.arrays:
+        if array.attrs:
+            warn(f"{format} has no attributes, so {list(array.attrs)} of array {array.name!r} are left out")
+        if any(array.snapshot.schema.fill):
+            warn(
+                f"{format} has no fill value; unwritten cells of array {array.name!r} are written as {array.fill_value}"
+            )
+
+
+def write_npy(file: IO[bytes], array: Outgoing) -> None:
+    header = {"descr": npy_format.dtype_to_descr(array.dtype), "fortran_order": False, "shape": array.shape}
+    npy_format.write_array_header_1_0(file, header)
+    for slab in array.slabs(whole_rows=False):
+        file.write(raw_bytes(slab))

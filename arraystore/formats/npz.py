@@ -16,17 +16,18 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
-from arraystore.errors import Error, InvalidError, UnsupportedError
-from arraystore.formats.npy import open_npy
+from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.formats.incoming import Contents, Member, open_members, pick_members
+from arraystore.formats.npy import check_export, open_npy, write_npy
+from arraystore.formats.outgoing import Export
 from arraystore.formats.raw import pread_into
-from arraystore.formats.registry import Member, pick_members
 
 _STEP_BYTES = 256 << 10
 _ENCRYPTED = 0x1
 
 
 @contextmanager
-def read(source: Path, members: Sequence[str] | None, scratch: Path) -> Iterator[list[Member]]:
+def read(source: Path, members: Sequence[str] | None, scratch: Path) -> Iterator[Contents]:
     with ExitStack() as files:
         with _reporting_damage(f"{source} is not an .npz file, or is truncated"):
             archive = files.enter_context(zipfile.ZipFile(source))
@@ -37,15 +38,18 @@ def read(source: Path, members: Sequence[str] | None, scratch: Path) -> Iterator
                 "save its toarray() with numpy.save"
             )
         names = pick_members(source, entries, members)
-        opened = []
-        for name in names:
-            try:
-                opened.append(_open_member(archive, name, entries[name], scratch, files))
-            except Error as error:
-                if len(names) == 1:
-                    raise
-                raise type(error)(f"{error}. Pick the other arrays with members= (--member)") from None
-        yield opened
+        yield Contents(
+            open_members(names, lambda name: _open_member(archive, name, entries[name], scratch, files))
+        )
+
+
+def write(target: Path, export: Export) -> None:
+    export.check_paths(".npz")
+    check_export(export, ".npz")
+    with zipfile.ZipFile(target, "x") as archive:
+        for array in export.arrays:
+            with archive.open(f"{array.name}.npy", "w", force_zip64=True) as file:
+                write_npy(file, array)
 
 
 def _is_scipy_sparse(names: Collection[str]) -> bool:

@@ -1,62 +1,110 @@
-"""The formats that can be imported, and what a format's module provides."""
+"""The formats, and how one is chosen.
+
+A format is the module of its name in this package. It is imported on first use, so it may depend on
+a slow or optional library.
+"""
 
 import importlib
-from collections.abc import Collection, Sequence
+import os
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from arraystore.errors import InvalidError, NotFoundError, UnsupportedError
-
-# Each format is the module of its name in this package. It is imported on first use, so a format
-# may depend on a slow or optional library.
-SUFFIXES: dict[str, tuple[str, ...]] = {
-    "npy": (".npy",),
-    "npz": (".npz",),
-}
+from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.formats.incoming import Contents
+from arraystore.formats.outgoing import Export
 
 
 @dataclass(frozen=True)
-class Member:
-    """One array of a file. `data` is anything that `save` accepts."""
-
+class Format:
     name: str
-    data: Any
-    raw_bytes: int
+    suffixes: tuple[str, ...]
+    library: str | None = None  # installed by the extra of the format's name
+    markers: tuple[str, ...] = ()  # for a format that is a folder: entries, one of which it always has
+    read_options: tuple[str, ...] = ()
+    write_options: tuple[str, ...] = ()
 
 
-class Format(Protocol):
+FORMATS = {
+    format.name: format
+    for format in (
+        Format("npy", (".npy",)),
+        Format("npz", (".npz",)),
+        Format(
+            "zarr", (".zarr",), "zarr", ("zarr.json", ".zarray", ".zgroup"), (), ("chunks", "zarr_format")
+        ),
+        Format("hdf5", (".h5", ".hdf5", ".hdf"), "h5py", (), (), ("chunks",)),
+        Format(
+            "tiledb",
+            (".tiledb", ".tdb"),
+            "tiledb",
+            ("__schema", "__array_schema.tdb", "__group"),
+            (),
+            ("chunks",),
+        ),
+        Format("lmdb", (".lmdb", ".mdb"), "lmdb", ("data.mdb",), ("dtype", "row_shape", "key_order")),
+    )
+}
+
+
+class Module(Protocol):
     def read(
-        self, source: Path, members: Sequence[str] | None, scratch: Path
-    ) -> AbstractContextManager[list[Member]]:
+        self, source: Path, members: Sequence[str] | None, scratch: Path, **options: Any
+    ) -> AbstractContextManager[Contents]:
         """Open the chosen arrays (all, if None) without loading them. Temporary files go in `scratch`."""
 
+    def write(self, target: Path, export: Export, **options: Any) -> None:
+        """Create `target`, which is in a folder of its own. The caller syncs it and cleans up."""
 
-def find_format(source: Path, name: str | None) -> Format:
-    """The format called `name`, or else the one that the file's suffix stands for."""
-    known = ", ".join(SUFFIXES)
-    if name is None:
-        name = next((name for name, ends in SUFFIXES.items() if source.name.lower().endswith(ends)), None)
-        if name is None:
+    def owns(self, folder: Path) -> bool:
+        """Whether everything in the folder belongs to the format. Only for formats that are folders."""
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """An absolute path, which no library can take for a URL."""
+    text = os.fsdecode(path)
+    if not text or "\0" in text:
+        raise InvalidError(f"{text!r} is not a path")
+    if "://" in text:
+        raise UnsupportedError(f"{text} is a URL; only local files and folders can be imported and exported")
+    return Path(text).absolute()
+
+
+def find_format(path: Path, name: str | None) -> Format:
+    """The format called `name`, or else the one that the suffix, or a folder's contents, stand for."""
+    known = ", ".join(FORMATS)
+    if name is not None:
+        if name not in FORMATS:
+            raise UnsupportedError(f"unknown format {name!r}; the formats are {known}")
+        return FORMATS[name]
+    by_suffix = [format for format in FORMATS.values() if path.name.lower().endswith(format.suffixes)]
+    found = by_suffix or [f for f in FORMATS.values() if any((path / entry).exists() for entry in f.markers)]
+    if not found:
+        raise UnsupportedError(
+            f"cannot tell the format of {path} from its suffix; "
+            f"if it is one of {known}, say which with format= (--format)"
+        )
+    return found[0]
+
+
+def load(format: Format) -> Module:
+    try:
+        return importlib.import_module(f"arraystore.formats.{format.name}")
+    except ModuleNotFoundError as error:
+        if error.name != format.library:
+            raise
+        raise UnsupportedError(
+            f"the {format.name} format needs the {format.library} package; "
+            f"in arraystore's source folder, run: pip install '.[{format.name}]'"
+        ) from None
+
+
+def check_options(format: Format, given: Mapping[str, Any], allowed: Collection[str]) -> None:
+    for option in given:
+        if option not in allowed:
+            others = f"; it takes {', '.join(allowed)}" if allowed else ""
             raise UnsupportedError(
-                f"cannot tell the format of {source} from its suffix; "
-                f"if it is one of {known}, say which with format= (--format)"
+                f"the option {option!r} does not apply to the {format.name} format{others}"
             )
-    if name not in SUFFIXES:
-        raise UnsupportedError(f"unknown format {name!r}; the formats are {known}")
-    return importlib.import_module(f"arraystore.formats.{name}")
-
-
-def pick_members(source: Path, present: Collection[str], wanted: Sequence[str] | None) -> list[str]:
-    """The names to import: those wanted, once each, or else all that are present."""
-    if not present:
-        raise InvalidError(f"{source} holds no arrays")
-    if wanted is None:
-        return list(present)
-    if not wanted:
-        raise InvalidError("members is empty; leave it out to import every array")
-    for name in wanted:
-        if name not in present:
-            raise NotFoundError(f"{source} has no array {name!r}; it has {', '.join(map(repr, present))}")
-    return list(dict.fromkeys(wanted))

@@ -1,0 +1,79 @@
+"""Attributes on their way in and out, and the warning for whatever cannot make the trip."""
+
+import json
+import os
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from arraystore.engine.attrs import MAX_BYTES, Attrs
+from arraystore.errors import Error
+
+JSON_KEY = "arraystore_json"
+"""Where a format lacks a type for some attributes, this one holds them all as a JSON object."""
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+
+
+def warn(message: str) -> None:
+    """Warn at the caller's line."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and (
+        frame.f_code.co_filename.startswith(_PACKAGE) or frame.f_globals["__name__"] == "contextlib"
+    ):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
+
+
+def storable_attrs(
+    attrs: Mapping[str, Any], label: str, get: Callable[[str], Any] | None = None
+) -> dict[str, Any]:
+    """The attributes that JSON can hold. Each of the others gets a warning."""
+    kept: dict[str, Any] = {}
+    room = MAX_BYTES - 1024  # readers add an attribute or two of their own
+    for key in attrs:
+        one: dict[str, Any] = {}
+        try:
+            Attrs(dict, lambda updates, _, one=one: one.update(updates))[key] = (
+                get(key) if get else attrs[key]
+            )  # type: ignore[misc]
+        except (Error, OSError, TypeError, UnicodeDecodeError) as error:
+            warn(f"the attribute {key!r} of {label} is left out: {error}")
+            continue
+        size = len(json.dumps(one, separators=(",", ":"), ensure_ascii=False).encode())
+        if size > room:
+            warn(f"the attribute {key!r} of {label} is left out: attributes are limited to 1 MiB in all")
+            continue
+        room -= size
+        kept |= one
+    return kept
+
+
+def pack(attrs: Mapping[str, Any], is_native: Callable[[str, Any], bool]) -> dict[str, Any]:
+    """The attributes that the format has a type for, and the rest under `JSON_KEY`."""
+    native = {k: v for k, v in attrs.items() if k and k != JSON_KEY and is_text(k) and is_native(k, v)}
+    rest = {key: value for key, value in attrs.items() if key not in native}
+    return native | ({JSON_KEY: json.dumps(rest)} if rest else {})
+
+
+def unpack(attrs: dict[str, Any], label: str) -> dict[str, Any]:
+    """Undo `pack`. Anything else under its key is an ordinary attribute."""
+    try:
+        rest = json.loads(attrs[JSON_KEY])
+    except (KeyError, TypeError, ValueError, RecursionError):
+        return attrs
+    if not isinstance(rest, dict):
+        return attrs
+    return storable_attrs({key: value for key, value in attrs.items() if key != JSON_KEY} | rest, label)
+
+
+def is_text(value: Any) -> bool:
+    """Whether C libraries keep this string whole."""
+    return isinstance(value, str) and "\0" not in value
+
+
+def are_numbers(values: list[Any]) -> bool:
+    """Whether they are all int64, or all floats."""
+    kinds = set(map(type, values))
+    return kinds == {float} or (kinds == {int} and all(-(2**63) <= value < 2**63 for value in values))

@@ -1,0 +1,139 @@
+"""`export_file`: arrays of one version become a file or folder of another format.
+
+Invariants:
+1. The format's library writes only inside a staging folder, which is removed whatever happens.
+2. The target changes only after everything staged has been synced.
+3. A folder is replaced only if all that it holds belongs to the format.
+"""
+
+import math
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from arraystore.array import Array
+from arraystore.engine.statements import Progress, counting
+from arraystore.errors import ExistsError, UnsupportedError
+from arraystore.formats.incoming import pick_members
+from arraystore.formats.outgoing import Export, Outgoing
+from arraystore.formats.registry import Format, check_options, find_format, load, local_path
+from arraystore.storage.files import TakenError
+from arraystore.storage.local import LocalFiles
+from arraystore.store import Store
+
+
+def export_file(
+    source: Array | Store,
+    path: str | os.PathLike[str],
+    *,
+    members: str | Sequence[str] | None = None,
+    format: str | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+    **options: Any,
+) -> None:
+    """Stream an array, or the arrays of a store, into a file or folder of another format.
+
+    The target appears whole and synced, or not at all.
+
+    Parameters
+    ----------
+    source
+        An `Array`, or a `Store`, which becomes a group.
+    path
+        A local path.
+    members
+        The arrays to take from a store. By default, all.
+    format
+        "npy", "npz", "zarr", "hdf5", "tiledb" or "lmdb". By default, the suffix decides.
+    overwrite
+        Replace an existing file, or a folder that holds only this format. Otherwise it is an error.
+    progress
+        Called with the raw bytes done and their total.
+    **options
+        `chunks`, a shape, for Zarr, HDF5 and TileDB; `zarr_format`, 2 or 3.
+    """
+    if not isinstance(overwrite, bool):  # "no" is true, and would replace the target
+        raise UnsupportedError(f"overwrite must be True or False, not {overwrite!r}")
+    arrays = _arrays(source, [members] if isinstance(members, str) else members)
+    chosen = find_format(local_path(path), format)
+    check_options(chosen, options, chosen.write_options)
+    module, target = load(chosen), Path(os.path.realpath(path))
+    _check_target(target, chosen, overwrite)
+
+    parent = next(folder for folder in target.parents if folder.is_dir())
+    staging = parent / f"{target.name[:50]}.exporting-{os.urandom(4).hex()}"
+    advance = counting(progress, sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays))
+    outgoing = [Outgoing(x.name, x._view(), x.attrs.asdict(), str(staging), advance) for x in arrays]
+    is_group = isinstance(source, Store)
+    export = Export(outgoing, source.attrs.asdict() if is_group else {}, is_group)
+    staging.mkdir()
+    try:
+        module.write(staging / "new", export, **options)
+        _sync_tree(staging)
+        _check_target(target, chosen, overwrite)  # again, as an export can take hours
+        _publish(staging, target, overwrite)
+    finally:
+        # If the old target could not be moved back, this folder has the only copy of it.
+        if target.exists() or not (staging / "old").exists():
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _arrays(source: Any, members: Sequence[str] | None) -> list[Array]:
+    if isinstance(source, Store):
+        return [source[name] for name in pick_members(Path(source.path), list(source), members)]
+    if not isinstance(source, Array):
+        raise UnsupportedError(
+            f"export_file takes an Array or a Store, not {type(source).__name__}; "
+            "open one with arraystore.open or arraystore.Store"
+        )
+    if members is not None:
+        raise UnsupportedError("members picks arrays from a Store, and cannot be used with one Array")
+    return [source]
+
+
+def _check_target(target: Path, format: Format, overwrite: bool) -> None:
+    if not target.exists():
+        return
+    if format.markers:
+        replaceable = target.is_dir() and (not any(target.iterdir()) or load(format).owns(target))
+    else:
+        replaceable = target.is_file()
+    if not replaceable:
+        kind = f"a folder of only {format.name} data" if format.markers else "a file"
+        raise ExistsError(f"{target} exists and is not {kind}, so it is never replaced; choose another path")
+    if not overwrite:
+        raise ExistsError(
+            f"{target} exists; choose another path, or replace it with overwrite=True (--overwrite)"
+        )
+
+
+def _sync_tree(root: Path) -> None:
+    files = LocalFiles(root)
+    for folder, _, names in os.walk(root, topdown=False):
+        for name in (*names, ""):
+            files.sync_folder(os.path.relpath(os.path.join(folder, name), root))  # it syncs a file as well
+
+
+def _publish(staging: Path, target: Path, overwrite: bool) -> None:
+    parent = LocalFiles(target.parent)
+    parent.make_folder("")
+    new, old = (os.path.relpath(staging / name, target.parent) for name in ("new", "old"))
+    try:
+        if not (staging / "new").is_dir():
+            (parent.rename if overwrite else parent.link)(new, target.name)
+        elif overwrite and target.exists():
+            try:
+                parent.rename(target.name, old)
+                parent.rename(new, target.name)
+            except BaseException:
+                if not target.exists():
+                    parent.rename(old, target.name)
+                raise
+        else:
+            parent.rename(new, target.name)
+    except TakenError:
+        raise ExistsError(f"{target} was created during the export; choose another path") from None
+    parent.sync_folder("")

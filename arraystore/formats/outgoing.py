@@ -1,0 +1,144 @@
+"""What `export_file` gives to a format's writer, and the steps that writers share."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from arraystore.engine.options import check_tile
+from arraystore.engine.retiling import Shape, block_bytes, cut, grown, retiled_snapshot
+from arraystore.engine.snapshot import Snapshot
+from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.layouts.grid import TILE_BYTES, Grid
+from arraystore.layouts.protocol import Advance
+from arraystore.selection import Region
+from arraystore.storage import budget
+
+_COPIES = 5  # of a block: ours, and the library's as it reorders and compresses it
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    """One array at one version. Temporary files go in `scratch`."""
+
+    name: str
+    snapshot: Snapshot
+    attrs: Mapping[str, Any]
+    scratch: str
+    advance: Advance
+
+    @property
+    def shape(self) -> Shape:
+        return self.snapshot.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.snapshot.dtype
+
+    @property
+    def fill_value(self) -> np.generic:
+        return self.snapshot.schema.fill_value
+
+    def has_fill(self, value: Any) -> bool:
+        """Whether `value` is the fill value, bit for bit."""
+        return np.asarray(value).astype(self.dtype).tobytes() == self.snapshot.schema.fill
+
+    def refusal(self, format: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"array {self.name!r} has dtype {self.dtype}, which {format} lacks; export it to a format "
+            "that has it (LMDB takes any), or save a copy with another dtype= and export that"
+        )
+
+    def chunks(self, given: Any) -> Shape:
+        """The chunk shape asked for, or else the tile, cut down to a few MiB. Never longer than an axis."""
+        schema, item = self.snapshot.schema, self.dtype.itemsize
+        try:
+            chunks = schema.tile if given is None else check_tile(given, self.shape, item)
+        except InvalidError as error:
+            raise InvalidError(f"chunks cannot be used for array {self.name!r}: {error}") from None
+        lengths = [max(min(pair), 1) for pair in zip(chunks, schema.extent, strict=True)]
+        axes = list(range(len(lengths)))[:: -1 if schema.order == "column" else 1]
+        while given is None and math.prod(lengths) * item > min(TILE_BYTES, 2 * block_bytes()):
+            axis = next(axis for axis in axes if lengths[axis] > 1)
+            lengths[axis] = -(-lengths[axis] // 2)
+        return tuple(lengths[: len(self.shape)])
+
+    def chunk_blocks(self, chunks: Shape, *, skip_unwritten: bool) -> Iterator[tuple[Region, np.ndarray]]:
+        """The array in boxes of whole chunks. A 0-d array comes as a vector of one cell."""
+        domain = self.snapshot.schema.domain
+        if not domain.size:
+            return
+        block = grown(chunks or (1,), domain.shape, self.dtype.itemsize)
+        yield from self._read(self._written(block) if skip_unwritten else cut(domain, block), block)
+
+    def slabs(self, *, whole_rows: bool) -> Iterator[np.ndarray]:
+        """Boxes whose cells, one after another, are the array in C order."""
+        domain = self.snapshot.schema.domain
+        if not domain.size:
+            return
+        unit = (1, *domain.shape[1:]) if whole_rows else (1,) * len(domain.shape)
+        block = grown(unit, domain.shape, self.dtype.itemsize)
+        for _, values in self._read(cut(domain, block), block):
+            yield values
+
+    def _written(self, block: Shape) -> Iterator[Region]:
+        grid, waiting = Grid(block, "row", "row"), [self.snapshot.schema.domain]
+        while waiting:
+            region = waiting.pop()
+            if not self._holds_cells(region):
+                self.advance(region.size * self.dtype.itemsize)
+            elif halves := grid.halves(region):
+                waiting += halves[::-1]
+            else:
+                yield region
+
+    def _holds_cells(self, region: Region) -> bool:
+        layers = self.snapshot.layers(region.selection())
+        return any(layer.dense or any(len(cells) for cells in layer.cells(None)) for layer in layers)
+
+    def _read(self, regions: Iterator[Region], block: Shape) -> Iterator[tuple[Region, np.ndarray]]:
+        domain, item = self.snapshot.schema.domain, self.dtype.itemsize
+        nbytes = _COPIES * math.prod(map(min, block, domain.shape)) * item
+        with budget.reserve(nbytes, nbytes, f"exporting array {self.name!r} in parts of shape {block}"):
+            read = retiled_snapshot(self.snapshot, domain, block, self.scratch)
+            for region in regions:
+                yield region, np.ascontiguousarray(read(region))
+                self.advance(region.size * item)
+
+
+@dataclass(frozen=True)
+class Export:
+    arrays: list[Outgoing]
+    attrs: Mapping[str, Any]  # the store's
+    is_group: bool  # a store was given, rather than one array
+
+    def only(self, format: str) -> Outgoing:
+        if len(self.arrays) > 1:
+            names = ", ".join(repr(array.name) for array in self.arrays)
+            raise InvalidError(f"{format} holds one array; pick one of {names} with members= (--member)")
+        return self.arrays[0]
+
+    def check_paths(self, format: str, reserved: tuple[str, ...] = ()) -> None:
+        """Refuse names that cannot be paths of nested groups. No part may start with a `reserved` text."""
+        names = {array.name for array in self.arrays}
+        for name in names:
+            parts = name.split("/")
+            if "\\" in name or any(part in ("", ".", "..") or part.startswith(reserved) for part in parts):
+                raise InvalidError(f"{name!r} cannot name an array in {format}; save it under another name")
+            for count in range(1, len(parts)):
+                if (group := "/".join(parts[:count])) in names:
+                    raise InvalidError(
+                        f"in {format}, {group!r} cannot be both an array and the group of {name!r}; "
+                        "export them separately"
+                    )
+
+
+def is_numpy_dtype(dtype: np.dtype) -> bool:
+    """False for the floats of ml_dtypes."""
+    return dtype.type.__module__ == "numpy"
+
+
+def raw_bytes(values: np.ndarray) -> memoryview:
+    return values.reshape(-1).view(np.uint8).data
