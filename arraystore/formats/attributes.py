@@ -33,11 +33,8 @@ def storable_attrs(
     kept: dict[str, Any] = {}
     room = MAX_BYTES - 1024  # readers add an attribute or two of their own
     for key in attrs:
-        one: dict[str, Any] = {}
         try:
-            Attrs(dict, lambda updates, _, one=one: one.update(updates))[key] = (
-                get(key) if get else attrs[key]
-            )  # type: ignore[misc]
+            one = _as_json(key, get(key) if get else attrs[key])
         except (Error, OSError, TypeError, UnicodeDecodeError) as error:
             warn(f"the attribute {key!r} of {label} is left out: {error}")
             continue
@@ -48,6 +45,12 @@ def storable_attrs(
         room -= size
         kept |= one
     return kept
+
+
+def _as_json(key: str, value: Any) -> dict[str, Any]:
+    plain: dict[str, Any] = {}
+    Attrs(lambda: plain, lambda updates, _: plain.update(updates))[key] = value
+    return plain
 
 
 def pack(attrs: Mapping[str, Any], is_native: Callable[[str, Any], bool]) -> dict[str, Any]:

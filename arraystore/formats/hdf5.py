@@ -81,7 +81,7 @@ def _read_attrs(attrs: Mapping[str, Any], label: str) -> dict[str, Any]:
     def get(key: str) -> Any:
         value = attrs[key]
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "S":
-            return np.char.decode(value, "utf-8")  # h5py gives text of a fixed length as bytes
+            return np.char.decode(np.asarray(value), "utf-8")  # h5py gives text of a fixed length as bytes
         return value
 
     return unpack(storable_attrs(attrs, label, get), label)

@@ -102,6 +102,6 @@ def chunked_member(
         with reading(label):
             return np.asarray(read(region)).astype(dtype, copy=False).reshape(region.shape)
 
-    fill = None if fill_value is None else np.asarray(fill_value).astype(dtype).reshape(())[()]
+    fill = None if fill_value is None else np.asarray(fill_value).astype(dtype).flat[0]
     data = Chunked(tuple(shape), dtype, tuple(chunks) if chunks else None, native, fill, stored)
     return Member(name, data, math.prod(shape) * dtype.itemsize, attrs, fill)

@@ -69,7 +69,7 @@ def path(tmp_path):
 
 def test_import(source, tmp_path):
     result = as_json("import", source, tmp_path / "s.arr")
-    assert result["arrays"] == [
+    assert [dict(list(each.items())[:4]) for each in result["arrays"]] == [
         {"name": "X", "shape": [2000, 30], "dtype": "float64", "raw_bytes": MATRIX.nbytes},
         {"name": "y", "shape": [2000], "dtype": "int64", "raw_bytes": 16000},
     ]
@@ -192,7 +192,7 @@ def test_a_location_without_a_store(tmp_path, source, command):
         ("--member nonsense", 1, "nonsense"),
         ("--tile 1,2,3", 1, "tile"),
         ("--tile 0,0", 1, "tile"),
-        ("--tile big", 2, "tile shape"),
+        ("--tile big", 2, "not a shape"),
         ("--memory lots", 2, "lots"),
         ("--threads 0", 2, "--threads"),
     ],

@@ -1,0 +1,72 @@
+import re
+
+import numpy as np
+import pytest
+import zarr
+
+import arraystore
+from tests.cli.test_commands import MATRIX, as_json, fail, invoke, succeed
+from tests.formats.test_foreign import write_lmdb
+
+
+@pytest.fixture
+def stored(fast_path):
+    with arraystore.Store(fast_path, mode="a") as store:
+        store.save("X", MATRIX, fill_value=7, attrs={"unit": "m"}, codec="zstd", tile=(500, 30))
+        store.tag("first")
+        store.save("y", np.arange(2000))
+        store.attrs["by"] = "me"
+    return fast_path
+
+
+def test_export(stored):
+    target = stored.with_suffix(".zarr")
+    result = as_json("export", stored, target, "--zarr-format", 2)
+    assert (result["format"], [each["name"] for each in result["arrays"]]) == ("zarr", ["X", "y"])
+    assert np.array_equal(zarr.open_group(target, zarr_format=2)["X"][...], MATRIX)
+    assert "--overwrite" in fail("export", stored, target)
+    succeed("export", stored, target, "--overwrite", "--name", "X", "--chunks", "100,10")
+    assert zarr.open_array(target).chunks == (100, 10)
+    assert "--member" in fail("export", stored, stored.with_suffix(".npy"))
+    result = invoke("export", stored, stored.with_suffix(".npy"), "--version", "first")
+    assert result.exit_code == 0 and "Warning: .npy has no attributes" in result.stderr
+    assert np.array_equal(np.load(stored.with_suffix(".npy")), MATRIX)
+
+
+def test_import_of_foreign_lmdb(fast_path):
+    source = write_lmdb(fast_path.parent / "db", [(b"%d" % i, bytes([i] * 6)) for i in range(12)])
+    assert "--key-order" in fail("import", source, fast_path, "--dtype", "u1")
+    succeed("import", source, fast_path, "--dtype", "u1", "--row-shape", "2,3", "--key-order", "decimal")
+    assert arraystore.open(fast_path)[:, 1, 2].tolist() == list(range(12))
+
+
+def test_convert_in_place(stored, layout):
+    version = arraystore.Store(stored).version
+    succeed("convert", stored, "--name", "X", "--encoding", "plain")
+    assert arraystore.open(stored, name="X").tile == (500, 30)
+    assert as_json("convert", stored, "--layout", layout, "--order", "column")["version"] == version + 2
+    x = arraystore.open(stored, name="X")
+    assert (x.layout, x.order, x.codec, x.encoding) == (layout, "column", "zstd", "plain")
+    assert (x.fill_value, dict(x.attrs)) == (7, {"unit": "m"}) and np.array_equal(x[...], MATRIX)
+    assert arraystore.open(stored, name="X", version=version).order == "row"
+
+
+def test_convert_into_another_store(stored, layout):
+    target = stored.with_name("other.arr")
+    assert "nothing to change" in fail("convert", stored)
+    assert "one length for each axis" in fail("convert", stored, target, "--tile", "10,10")
+    assert not target.exists()
+    succeed("convert", stored, target, "--layout", layout, "--codec", "none")
+    assert "already has" in fail("convert", stored, target, "--name", "X", "--tile", "64,8")
+    succeed("convert", stored, target, "--name", "X", "--tile", "64,8", "--overwrite")
+    with arraystore.Store(target) as store:
+        assert (store["y"].layout, store["X"].tile, store.attrs["by"]) == (layout, (64, 8), "me")
+        assert np.array_equal(store["X"][...], MATRIX)
+
+
+def test_stats_has_a_line_for_each_figure_of_the_structure(fast_path, layout):
+    structure = arraystore.save(fast_path, MATRIX, layout=layout).stats().structure
+    text = succeed("stats", fast_path)
+    for key, value in structure.items():
+        figure = f"{value:.1%}" if key in ("leaf_fill", "dense_share") else ".+"
+        assert re.search(f"^{key.replace('_', ' ')} +{figure}$", text, re.MULTILINE), text
