@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,9 +22,9 @@ PEERS: tuple[str, ...] = ()
 WORKS = ("uniform", "skewed", "lu")
 
 LAYOUTS = ("fragments", "btree", "labtree")
-SIDE, BLOCK = 640, 64
-UPDATES, BATCH = 150_000, 500
-BUDGET, BUFFER = 2_000_000, 900_000
+SIDE, BLOCK = 384, 64
+UPDATES, BATCH = 50_000, 1000
+BUDGET, BUFFER = 1_200_000, 600_000
 FIGURE = ROOT / "docs" / "policies.png"
 
 Counts = dict[tuple[str, str, str], tuple[int, int]]  # (layout, work, policy): pages read and written
@@ -77,7 +78,7 @@ def _measure(settings: Settings, side: int) -> Counts:
     counts: Counts = {}
     for layout in LAYOUTS:
         path = settings.folder / f"{layout}.arr"
-        tile = (16, side) if layout == "fragments" else None
+        tile = (BLOCK, BLOCK) if layout == "fragments" else None
         with arraystore.save(path, data, layout=layout, tile=tile, codec=None) as x:
             require_equal(x[...], data, "the matrix")
         for work in settings.works:
@@ -119,7 +120,8 @@ def run(settings: Settings) -> Report:
     memory, threads = budget.memory_limit(), budget.thread_limit()
     arraystore.configure(memory=BUDGET, threads=1)  # one thread, so that evictions repeat
     try:
-        counts = _measure(settings, side)
+        with warnings.catch_warnings(action="ignore", category=arraystore.HistoryWarning):
+            counts = _measure(settings, side)
     finally:
         arraystore.configure(memory=memory, threads=threads)
     if settings.scale == 1 and settings.works == WORKS:
