@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from arraystore.errors import UnsupportedError
+from arraystore.errors import StorageError, UnsupportedError
 from arraystore.formats.attributes import are_numbers, is_text, pack, storable_attrs, unpack, warn
 from arraystore.formats.incoming import (
     Contents,
@@ -19,7 +19,7 @@ from arraystore.formats.incoming import (
     reading,
     storable_dtype,
 )
-from arraystore.formats.outgoing import Export, is_numpy_dtype
+from arraystore.formats.outgoing import Export, Outgoing, is_numpy_dtype
 from arraystore.selection import Region
 
 _VERSIONS = ("v108", "latest")  # before 1.8, an attribute was limited to 64 KiB
@@ -93,19 +93,29 @@ def write(target: Path, export: Export, *, chunks: Any = None) -> None:
         if not is_numpy_dtype(array.dtype) or array.dtype.kind in "mM":
             raise array.refusal("HDF5")
     shapes = [array.chunks(chunks) for array in export.arrays]
-    with h5py.File(target, "x", libver=_VERSIONS, rdcc_nbytes=0) as file:
+    file = h5py.File(target, "x", libver=_VERSIONS, rdcc_nbytes=0)
+    try:
         file.attrs.update(pack(export.attrs, _is_native))
         for array, shape in zip(export.arrays, shapes, strict=True):
-            dataset = file.create_dataset(
-                array.name,
-                array.shape,
-                array.dtype,
-                chunks=shape if array.shape and all(array.shape) else None,
-                fillvalue=array.fill_value,
-            )
-            dataset.attrs.update(pack(array.attrs, _is_native))
-            for region, values in array.chunk_blocks(shape, skip_unwritten=array.has_fill(dataset.fillvalue)):
-                dataset[_key(region, dataset.ndim)] = values if dataset.ndim else values.reshape(())
+            _write_dataset(file, array, shape)
+    finally:
+        try:
+            file.close()
+        except RuntimeError as error:  # as on a full disk
+            raise StorageError(f"HDF5 could not write the export: {error}") from error
+
+
+def _write_dataset(file: h5py.File, array: Outgoing, chunks: tuple[int, ...]) -> None:
+    dataset = file.create_dataset(
+        array.name,
+        array.shape,
+        array.dtype,
+        chunks=chunks if array.shape and all(array.shape) else None,
+        fillvalue=array.fill_value,
+    )
+    dataset.attrs.update(pack(array.attrs, _is_native))
+    for region, values in array.chunk_blocks(chunks, skip_unwritten=array.has_fill(dataset.fillvalue)):
+        dataset[_key(region, dataset.ndim)] = values if dataset.ndim else values.reshape(())
 
 
 def _is_native(key: str, value: Any) -> bool:
