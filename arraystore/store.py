@@ -11,6 +11,7 @@ from arraystore.engine.session import Session
 from arraystore.engine.statements import NewArray, Progress
 from arraystore.errors import NotFoundError
 from arraystore.handle import Handle
+from arraystore.layouts.registry import check_fits
 from arraystore.storage.local import Location
 
 DEFAULT_NAME = "data"
@@ -103,11 +104,11 @@ def create(
     name
         The array's name in the store.
     layout
-        "fragments", or a layout object with its settings.
+        "fragments", "btree" or "labtree", or a `Fragments`, `BTree` or `LABTree` with its settings.
     tile
         The shape of the unit of writing and parallel work. By default, a few MiB of whole rows.
     order
-        Of the cells in a tile: "row", "column" or "z".
+        Of the cells in a tile: "row" (the default), "column" or "z". For a tree, the order of its keys.
     encoding
         The light form that the pool holds and kernels compute on: "auto", or an encoding's name.
     codec
@@ -145,7 +146,7 @@ def open(
             found = f"the arrays {list_names(names)}; choose one with name=" if names else "no arrays"
             raise NotFoundError(f"{session.repo.location} holds {found}")
         name = names[0]
-    session.entry(name)
+    check_fits(session.entry(name).schema)
     return Array(session, name, shared=False)
 
 

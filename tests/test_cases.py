@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import arraystore
+from tests.layouts import TREES
 from tests.model import assert_bits, pick, random_box, random_key
 
 
@@ -194,6 +195,11 @@ def test_shrinking_forgets(path, layout, at_once):
     ],
 )
 def test_large_coordinates(fast_path, layout, order, shape, cell):
+    if layout in TREES and shape[0] * shape[1] >= 2**63:
+        with pytest.raises(arraystore.InvalidError, match="limit of a tree is 63"):
+            arraystore.create(fast_path, shape, "int32", layout=layout, order=order)
+        assert not fast_path.exists()
+        return
     x = arraystore.create(fast_path, shape, "int32", layout=layout, order=order)
     i, j = cell
     x[i - 1 : i + 2, j - 1 : j + 2] = 1

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import arraystore
+from tests.layouts import TREES
 from tests.model import assert_bits
 
 
@@ -32,7 +33,8 @@ def test_a_gather_reads_each_page_once(path, layout):
         arraystore.clear_cache()
         cost = spent(lambda rows=rows: assert_bits(x[rows], model[rows]))
         assert cost["blocks_read"] <= everything["blocks_read"]
-        assert cost["hits"] + cost["misses"] <= everything["hits"] + everything["misses"]
+        # A tree looks keys up in chunks, and two chunks may share a leaf.
+        assert cost["hits"] + cost["misses"] <= everything["hits"] + everything["misses"] + (layout in TREES)
 
 
 def test_row_by_row_reads_each_page_once(path, layout):
@@ -104,6 +106,8 @@ def test_compaction_holds_the_budget(path, layout):
 
 
 def test_a_commit_costs_what_it_changes(path, layout):
+    if layout in TREES:
+        layout = TREES[layout](capacity=8, fanout=8)  # as small as the tiles
     x = arraystore.save(path, np.arange(40_000.0).reshape(-1, 4), layout=layout, tile=(2, 4))
     stored = x.stats().stored_bytes
     for change in (

@@ -25,6 +25,7 @@ from hypothesis.stateful import (
 
 import arraystore
 from indexes.splits import STRATEGIES
+from tests.layouts import TREES
 from tests.model import assert_bits, pick, random_indices, random_key, random_slice, random_values
 
 DTYPES = ["bool", "uint8", "int16", "int64", "float16", "float32", "float64", "complex128", "M8[s]"]
@@ -70,7 +71,7 @@ def random_layout(rng, name, rank, order):
         {"linearization": "interleaved", "bits": rng.integers(0, max(rank, 1), 4).tolist()},
         {"linearization": "blocked", "block_order": pick(rng, "row", "column")} if order != "z" else {},
     )
-    return {"btree": arraystore.BTree, "labtree": arraystore.LABTree}[name](**options)
+    return TREES[name](**options)
 
 
 class Machine(RuleBasedStateMachine):

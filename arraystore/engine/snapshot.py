@@ -1,6 +1,7 @@
 """One array at one moment, and reading it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from arraystore.engine.resident import Resident
 from arraystore.errors import CorruptionError, InvalidError
 from arraystore.layouts.protocol import Layer, Layout, Root, compose
 from arraystore.layouts.tiles import TILES, DenseTiles
+from arraystore.layouts.trees.layout import TreeLayout
 from arraystore.selection import Outer, Picks, Points, Region, Selection
 from arraystore.storage import budget
 from arraystore.storage.pins import Pinned
@@ -116,6 +118,11 @@ class Snapshot:
     def cell(self, key: tuple[int, ...]) -> Any:
         """One cell, given an integer for each axis."""
         key = tuple(map(int, key))
+        if isinstance(self.layout, TreeLayout) and self.root and key and not self.pending:
+            if all(0 <= i < n for i, n in zip(key, self.shape, strict=True)):
+                with suppress(CorruptionError):  # the general path finds the best reason
+                    return self.layout.cell(self.root, key)
+            return indexing.read(self, key)
         value = self._resident.cell(key)
         if value is None and self._resident.prepare_cell(key):
             value = self._resident.cell(key)

@@ -32,7 +32,7 @@ def layout_settings(record: Mapping[str, Any]) -> Any:
 
 
 def check_fits(schema: Schema) -> Schema:
-    """Refuse a schema that its layout cannot hold."""
+    """Refuse a schema that its layout cannot hold, or whose linearization is not registered."""
     if isinstance(settings := layout_settings(schema.layout), BTree):
         settings._least_space(schema)
     return schema

@@ -16,6 +16,7 @@ from arraystore.values import Cells
 
 _THIN = 8  # beyond this many vectors, decoding for BLAS is faster than a pass over the page for each
 _PIECE_NUMBERS = 1 << 17
+_SINGLE_TERMS = 4096  # longer sums in single precision lose digits
 _LEAST_SIDES = 512  # smaller blocks would starve BLAS, however many vectors there are
 
 
@@ -166,5 +167,9 @@ class _Contraction:
             for axis, lo in zip(part.axes, corner, strict=True)
         ]
         values = part.values.astype(weights.dtype, copy=False)
-        terms = np.tensordot(weights[:, keys[self.axis]], values, (1, self.axis))
-        partial[(slice(None), *self._others(keys))] += terms
+        weights, length = weights[:, keys[self.axis]], values.shape[self.axis]
+        step = length if self.wide == self.dtype else _SINGLE_TERMS
+        for start in range(0, length, step):
+            run = slice(start, start + step)
+            terms = np.tensordot(weights[:, run], values[(slice(None),) * self.axis + (run,)], (1, self.axis))
+            partial[(slice(None), *self._others(keys))] += terms

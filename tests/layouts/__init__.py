@@ -1,3 +1,6 @@
 """A layout listed here inherits every test that takes the `layout` fixture."""
 
-LAYOUTS = ["fragments", "btree", "labtree"]
+from arraystore import BTree, LABTree
+
+TREES = {"btree": BTree, "labtree": LABTree}
+LAYOUTS = ["fragments", *TREES]

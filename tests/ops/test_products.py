@@ -235,6 +235,7 @@ def test_long_single_precision_sums_stay_accurate(save):
 
 @pytest.mark.parametrize("order", ["row", "column"])
 @pytest.mark.parametrize("tile", [None, (256, 16)], ids=str)
+@pytest.mark.parametrize("layout", ["fragments"])  # rows straddle a tree's leaves, which are decoded
 def test_clean_tiles_are_multiplied_without_decoding(save, decoded, monkeypatch, order, tile):
     model = whole((1000, 40), "f")
     x = save(model, order=order, tile=tile)
@@ -244,6 +245,7 @@ def test_clean_tiles_are_multiplied_without_decoding(save, decoded, monkeypatch,
     assert decoded == []
 
 
+@pytest.mark.parametrize("layout", ["fragments"])
 def test_only_patched_rows_are_decoded(save, decoded):
     model, v = whole((5000, 40), "f"), whole(40, "f")
     x = save(model)

@@ -12,7 +12,7 @@ from arraystore.layouts.trees import leaves
 from arraystore.layouts.trees.keyspace import KeySpace
 from arraystore.layouts.trees.nodes import NodeReader
 from arraystore.layouts.trees.rows import DENSE_LEAVES, boxes, key_ranges
-from arraystore.selection import Outer, Points, Region, Selection
+from arraystore.selection import Outer, Picks, Points, Region, Selection
 from arraystore.storage import budget
 from arraystore.storage.pool import Sweep
 from arraystore.values import Cells
@@ -30,7 +30,7 @@ def _chunk_cells() -> int:
 
 
 class TreeLayer:
-    """A whole tree, as the lowest layer of a read. It searches the index only when asked, and keeps no list of leaves."""
+    """A whole tree, as the lowest layer of a read. It searches the index as it goes, keeping no list of leaves."""
 
     dense = False  # dense leaves are listed too: a run of keys is no box
 
@@ -144,7 +144,8 @@ class TreeLayer:
             for axis, room in zip(selection.axes, self._space.shape, strict=True)
         ]
         for chunk in self._space.chunks(keyed, _chunk_cells()) if min(keyed) else ():
-            indices, places = [], []
+            indices = []
+            places: list[slice | np.ndarray] = []
             for axis, part in zip(selection.axes, chunk.slices([0] * len(keyed)), strict=True):
                 if isinstance(axis, range):
                     taken = axis[part]
@@ -155,7 +156,12 @@ class TreeLayer:
                 else:
                     indices.append(axis.indices[part])
                     places.append(part if axis.places is None else axis.places[part])
-            values = self._values(self._space.keys(np.ix_(*indices)), sweep)
+            # Without repeats, keys in row order come sorted.
+            distinct = [index[np.diff(index, prepend=-1) > 0] for index in indices]
+            values = self._values(self._space.keys(np.ix_(*distinct)), sweep)
+            for number, (index, once) in enumerate(zip(indices, distinct, strict=True)):
+                if len(once) < len(index):
+                    values = values.take(once.searchsorted(index), number)
             if sum(not isinstance(part, slice) for part in places) > 1:
                 places = list(np.ix_(*(np.r_[part] for part in places)))
             out[tuple(places)] = values  # fill values too, which hide nothing in the lowest layer
@@ -167,5 +173,5 @@ class TreeLayer:
             self._paint_keys(Outer([range(first, end)]), values, sweep)
             return values.take(keys - first)
         values = self._schema.filled(keys.shape)
-        self._paint_keys(Points(keys.reshape(1, -1)), values, sweep)
+        self._paint_keys(Outer([Picks.of(keys.ravel())]), values, sweep)  # runs of keys are copied whole
         return values

@@ -1,5 +1,6 @@
 """An array as one tree. Cells that hold the fill value are not stored."""
 
+import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,8 +13,9 @@ from arraystore.layouts.schema import Schema
 from arraystore.layouts.trees.edit import Edit
 from arraystore.layouts.trees.keyspace import KeySpace
 from arraystore.layouts.trees.layer import TreeLayer
+from arraystore.layouts.trees.leaves import read_value
 from arraystore.layouts.trees.nodes import NodeReader
-from arraystore.layouts.trees.rows import DENSE_LEAVES, ENCODED_BYTES, LEAVES, POINTER, box_of
+from arraystore.layouts.trees.rows import DENSE_LEAVES, ENCODED_BYTES, END, FIRST, LEAVES, POINTER, box_of
 from arraystore.selection import Region, Selection
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.refs import Ref
@@ -27,7 +29,7 @@ _SPARE_ROWS = 16  # one more for every so many. They are holes in the dense leav
 
 
 class TreeLayout:
-    flush = "largest_group"
+    flush = "largest_page"
 
     def __init__(
         self,
@@ -74,6 +76,21 @@ class TreeLayout:
 
     def layers(self, root: Ref, selection: Selection) -> list[Layer]:
         return [TreeLayer(self.nodes, self.space_of(root), self.nodes.node(root).table, selection)]
+
+    def cell(self, root: Ref, key: tuple[int, ...]) -> Any:
+        """One value, given indices inside the shape: a block for each level, and no selection."""
+        space, table, out = self.space_of(root), self.nodes.node(root).table, self.schema.filled((1,))
+        if not all(map(operator.lt, key, space.shape)):
+            return out[0]
+        wanted = int(space.keys(np.array(key)[:, None])[0])
+        while True:
+            row = table[table[1:, LOW].searchsorted(wanted, "right")]
+            if not row[FIRST] <= wanted < row[END]:
+                return out[0]
+            if not row[LEVEL]:
+                read_value(self.nodes.blocks, row, wanted, out)
+                return out[0]
+            table = self.nodes.load_inner(row)
 
     def home(self, root: Root, coords: np.ndarray) -> np.ndarray:
         """The low end of each cell's leaf. A cell that has no key yet counts as the nearest that has."""

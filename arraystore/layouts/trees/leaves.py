@@ -24,6 +24,7 @@ from indexes.linearizations import MAX_KEYS
 _SMALL_BYTES = 4096  # an automatic codec would not save a disk block
 _LEAVES_FOR_A_CODEC = 128  # trying codecs costs as much as writing several leaves
 _EVERY_KEY = Outer([range(MAX_KEYS)]).packed
+_ONLY_TASK = np.array([[0, 0, 0, 1]])  # the first tile's first page, for the first selected key
 
 
 class LeafWriter:
@@ -71,6 +72,18 @@ def paint(blocks: Blocks, table: np.ndarray, keys: Selection, out: np.ndarray, s
                 else:
                     pages, tasks = _pages(held, kernels.locate_cells(held.native, packed))
                     kernels.paint(held.native, pages, tasks, packed, raw, item)
+
+
+def read_value(blocks: Blocks, row: np.ndarray, key: int, out: np.ndarray) -> None:
+    """`paint` for one leaf and one key, with no planning."""
+    packed, raw = Outer([range(key, key + 1)]).packed, as_bytes(out)
+    with blocks.hold(refs_of(row[None])) as held:
+        if row[DENSE_LEAVES]:
+            kernels.gather(
+                held.native, row[FIRST : END + 1], held.native, _ONLY_TASK, packed, raw, out.itemsize
+            )
+        else:
+            kernels.paint(held.native, held.native, _ONLY_TASK, packed, raw, out.itemsize)
 
 
 def read_dense(blocks: Blocks, row: np.ndarray, dtype: np.dtype, sweep: Sweep | None) -> Leaf:
