@@ -22,7 +22,7 @@ def in_order(coords, order):
     """The permutation that sorts (n, ndim) coordinates."""
     axes = list(coords.T)
     if order == "z":
-        axes = [(axis >> bit) & 1 for bit in reversed(range(62)) for axis in axes]
+        axes = [(axis >> bit) & 1 for bit in reversed(range(int(coords.max()).bit_length())) for axis in axes]
     return np.lexsort(axes if order == "column" else axes[::-1])
 
 
@@ -38,19 +38,19 @@ def patched(path, shape, **options):
     return x, model
 
 
-@pytest.mark.parametrize("order", ["row", "column", "z"])
 @pytest.mark.parametrize("stored", ["row", "column", "z"])
 @pytest.mark.parametrize(
     ("shape", "tile"),
     [((30000,), (999,)), ((260, 300), (64, 64)), ((260, 300), None), ((30, 41, 37), (9, 50, 8))],
 )
-def test_any_order_from_any_order_matches_numpy(fast_path, layout, shape, tile, stored, order):
+def test_any_order_from_any_order_matches_numpy(fast_path, layout, shape, tile, stored):
     x, model = patched(fast_path, shape, layout=layout, tile=tile, order=stored)
     arraystore.configure(memory="2MB")
     expected = np.argwhere(model != 3)
-    coords, values = listed(x.cells(order), x.ndim, x.dtype)
-    np.testing.assert_array_equal(coords, expected[in_order(expected, order)])
-    np.testing.assert_array_equal(values, model[tuple(coords.T)])
+    for order in ("row", "column", "z"):
+        coords, values = listed(x.cells(order), x.ndim, x.dtype)
+        np.testing.assert_array_equal(coords, expected[in_order(expected, order)])
+        np.testing.assert_array_equal(values, model[tuple(coords.T)])
 
 
 @pytest.mark.parametrize("tile_order", ["row", "column", "z"])
@@ -67,6 +67,16 @@ def test_fragments_list_in_global_order(fast_path, order, tile_order):
     np.testing.assert_array_equal(values, model[tuple(coords.T)])
 
 
+@pytest.mark.parametrize("tree", [arraystore.BTree, arraystore.LABTree])
+def test_trees_list_in_key_order(fast_path, tree):
+    x, model = patched(fast_path, (90, 70), layout=tree(linearization="blocked", block=(8, 16), capacity=50))
+    expected = np.argwhere(model != 3)
+    i, j = expected.T
+    coords, values = listed(x.cells(), 2, x.dtype)
+    np.testing.assert_array_equal(coords, expected[np.lexsort([j, i, j // 16, i // 8])])
+    np.testing.assert_array_equal(values, model[tuple(coords.T)])
+
+
 def test_linearizations_as_orders(fast_path, layout):
     x, model = patched(fast_path, (90, 70), layout=layout)
     expected = np.argwhere(model != 3)
@@ -75,7 +85,8 @@ def test_linearizations_as_orders(fast_path, layout):
         Blocked(x.shape, (8, 16), (1, 0), (0, 1)): [j, i, i // 8, j // 16],
         Interleaved(x.shape, (0, 0, 1)): [i % 4, j % 2, j // 2, i // 4],
     }
-    for order, keys in orders.items():
+    arraystore.register_linearization("bands", lambda shape: Blocked(shape, (4, 1), (0, 1), (0, 1)))
+    for order, keys in [*orders.items(), ("bands", [i, j, i // 4])]:
         np.testing.assert_array_equal(listed(x.cells(order), 2, x.dtype)[0], expected[np.lexsort(keys)])
     for order in ("diagonal", "blocked", 7):
         with pytest.raises(arraystore.Error, match=r"order|linearization"):

@@ -11,6 +11,7 @@ from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.sorting import Key, sort_cells
 from arraystore.engine.transaction import Transaction
 from arraystore.errors import CorruptionError, InvalidError, UnsupportedError
+from arraystore.layouts.trees.keyspace import Order
 from arraystore.storage import budget
 from arraystore.values import Cells
 from indexes.keys import interleave, round_robin
@@ -74,8 +75,6 @@ def _key(order: Any, extent: tuple[int, ...]) -> Key:
     elif order in ("blocked", "interleaved"):
         raise InvalidError(f"order {order!r} has settings; pass indexes.linearizations.{order.title()}(...)")
     else:
-        from arraystore.layouts.trees.keyspace import Order
-
         order = Order(order, (), "row", "row", ()).over(tuple(max(length, 1) for length in extent))
     if order.size > MAX_KEYS:
         raise InvalidError(

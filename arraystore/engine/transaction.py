@@ -27,6 +27,7 @@ from arraystore.storage import budget
 from arraystore.values import Box, Write
 
 DEFAULT_BUFFER = 192 << 20
+_SPILL_SCRATCH = 4 << 20  # for the pages that a layout decodes, merges and compresses
 _FREED = 4  # a full buffer frees at least one part in this many, which spreads the cost of choosing pages
 
 
@@ -56,6 +57,9 @@ class Transaction:
         self._reservation = budget.reserve(
             buffer or min(DEFAULT_BUFFER, budget.memory_limit() // 6), buffer or 0, "the transaction's buffer"
         )
+        self._spill_scratch: budget.Reservation | None = (
+            None  # kept once taken, as the allocator keeps it too
+        )
         self.buffer_limit = max(self._reservation.nbytes // 3, 4096)
         self.singles_step = min(
             max(self.buffer_limit // (32 * SINGLE_BYTES), 4), 256
@@ -72,6 +76,8 @@ class Transaction:
         self.abandoned = not self.sink.maybe_published
         self.sink.abort()
         self._reservation.release()
+        if self._spill_scratch:
+            self._spill_scratch.release()
         self.drafts.clear()
         self.sources.clear()
         del self.base  # a traceback may keep this object, but must not keep its version from vacuum
@@ -170,6 +176,8 @@ class Transaction:
             draft.buffer.close_singles()
         if held() + wanted <= limit - limit // 16:
             return
+        if self._spill_scratch is None:
+            self._spill_scratch = budget.reserve(min(_SPILL_SCRATCH, budget.memory_limit() // 6))
         target = min(limit - wanted, held() - limit // _FREED)
         for draft in sorted(drafts, key=lambda draft: -draft.buffer.nbytes):
             if (excess := held() - target) > 0:
