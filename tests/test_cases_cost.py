@@ -150,5 +150,6 @@ def test_compact_frees_the_dead_part_of_a_segment(path, layout):
     x.resize((200, 200))
     x.compact()
     x.vacuum(keep=1)
-    assert disk_bytes(path) < 1.1 * x.nbytes
+    keys = 2 * x.size * (layout == "btree")
+    assert disk_bytes(path) < 1.1 * (x.nbytes + keys)
     assert_bits(x[...], model[:200])

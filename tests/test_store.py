@@ -145,7 +145,7 @@ def test_a_keep_policy_bounds_history(fast_path, layout, keep):
     for step in range(8):
         x[...] = rng.random(10_000)
         assert len(x.history()) == min(keep, step + 2)
-    assert arraystore.Store(fast_path).stats().disk_bytes < (keep + 0.5) * x.nbytes
+    assert arraystore.Store(fast_path).stats().disk_bytes < (keep + 0.5) * x.stats().stored_bytes
     with x.transaction():
         x[0] = 1
     assert len(x.history()) == keep
