@@ -223,12 +223,24 @@ class Array(Handle):
         """The array as this thread sees it now, with its transaction's writes."""
         return self._session.snapshot(self._name)
 
+    @staticmethod
+    def _save_like(path: Any, data: Any, options: dict[str, Any]) -> "Array":
+        """`save`, for the operators, which lie below this module."""
+        name, progress = options.pop("name", statements.DEFAULT_NAME), options.pop("progress", None)
+        return created(path, statements.NewArray.of(name, data, progress, options))
+
     def _snapshot(self) -> Snapshot:
         """A view that can outlive any transaction."""
         snapshot = self._view()
         if snapshot.reopen is None:
             raise InvalidError(f"array {self._name!r} has uncommitted writes; end the transaction first")
         return snapshot
+
+
+def created(path: Any, new: statements.NewArray) -> Array:
+    session = Session.open(path, "a", None, ("a",))
+    new.create(session)
+    return Array(session, new.name, shared=False)
 
 
 class OuterIndex:

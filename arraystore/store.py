@@ -3,18 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
-from arraystore.array import Array
+from arraystore.array import Array, created
 from arraystore.engine import reports, statements
 from arraystore.engine.head import list_names
 from arraystore.engine.reports import StoreStats
 from arraystore.engine.session import Session
-from arraystore.engine.statements import NewArray, Progress
+from arraystore.engine.statements import DEFAULT_NAME, NewArray, Progress
 from arraystore.errors import NotFoundError
 from arraystore.handle import Handle
 from arraystore.layouts.registry import check_fits
 from arraystore.storage.local import Location
-
-DEFAULT_NAME = "data"
 
 
 class Store(Handle):
@@ -89,7 +87,7 @@ def save(
     **options
         Those of `create`, and `dtype`, a cast that may round floats but not otherwise change values.
     """
-    return _create(path, NewArray.of(name, data, progress, options))
+    return created(path, NewArray.of(name, data, progress, options))
 
 
 def create(
@@ -122,7 +120,7 @@ def create(
     keep
         A policy for the whole store: each commit vacuums all but this many versions.
     """
-    return _create(path, NewArray.empty(name, shape, dtype, **options))
+    return created(path, NewArray.empty(name, shape, dtype, **options))
 
 
 def open(
@@ -148,9 +146,3 @@ def open(
         name = names[0]
     check_fits(session.entry(name).schema)
     return Array(session, name, shared=False)
-
-
-def _create(path: Location, new: NewArray) -> Array:
-    session = Session.open(path, "a", None, ("a",))
-    new.create(session)
-    return Array(session, new.name, shared=False)

@@ -1,5 +1,5 @@
 // Reading dense tiles of any encoding: finding the pages a selection needs, and copying its cells out.
-#include "tile.hpp"
+#include "dense.hpp"
 
 namespace {
 
@@ -156,32 +156,6 @@ nb::bytes verbatim(Held tiles, Span<const i64> bounds, Span<const Ref> refs, Spa
     return as_bytes(offsets);
 }
 
-// Calls f(row in the page, count, position) for each stretch of a task's rows that is consecutive
-// both in the page and in the result.
-template <class F>
-void each_stretch(const Axis& axis, const Task& task, const Page& page, i64 tile_start, F&& f) {
-    require(task.begin >= 0 && task.end <= axis.count, "bad task");
-    for (i64 p = task.begin, n; p < task.end; p += n) {
-        n = axis.consecutive() ? task.end - p : 1;
-        while (p + n < task.end && axis.at(p + n) == axis.at(p) + n && axis.out(p + n) == axis.out(p) + n * axis.stride) ++n;
-        i64 row = axis.at(p) - tile_start - page.row;
-        require(fits(row, n, page.rows), "a row falls outside its page");
-        f(size_t(row), size_t(n), p);
-    }
-}
-
-// Calls f(tile, reader, box, first task, last task + 1) for each tile that the tasks name.
-template <class F>
-void each_tile(const Held& tiles, const Boxes& boxes, Span<const Task> tasks, F&& f) {
-    for (size_t begin = 0, end; begin < tasks.size; begin = end) {
-        for (end = begin + 1; end < tasks.size && tasks[end].tile == tasks[begin].tile;) ++end;
-        Tile tile = held_tile(tiles, tasks[begin].tile);
-        Box box = boxes[tasks[begin].tile];
-        check_shape(tile, box, boxes.rank);
-        f(tile, *Readers<DenseReader>::of(tile), box, begin, end);
-    }
-}
-
 class Gatherer {
 public:
     Gatherer(const Selection& s, const Result& out) : s(s), out(out), columns(s) {}
@@ -272,44 +246,6 @@ void gather(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> tas
     });
 }
 
-}  // namespace
-
-void multiply_decoded(DenseReader& reader, const Product& product);
-
-namespace {
-
-// Adds the product of the selected rows of a matrix with `count` vectors to `result`.
-// The selection takes whole rows of each tile. Its places and columns index the vectors.
-void multiply(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> tasks, Span<const i64> packed,
-              int number, bool left, Span<const u8> operand, size_t operand_item, size_t count, Span<double> result) {
-    nb::gil_scoped_release unlocked;
-    Selection s(packed);
-    require(s.rank <= 2 && !s.points && count && (operand_item == 4 || operand_item == 8), "bad product");
-    size_t in_length = operand.size / operand_item / count, out_length = result.size / count;
-    Axis axis = s.axes[0];
-    axis.stride = 1;
-    std::vector<Rows> rows;
-    each_tile(tiles, {bounds, s.rank}, tasks, [&](const Tile& tile, DenseReader& reader, const Box& box, size_t begin, size_t end) {
-        require(tile.item == size_of(Number(number)), "a tile holds another dtype");
-        size_t col = s.rank == 2 ? box.lo[1] - s.axes[1].start : 0;
-        require(fits(col, tile.cols, left ? out_length : in_length), "a tile is wider than the vector");
-        rows.clear();
-        for (size_t i = begin; i < end; ++i) {
-            Page page(tile, tasks[i].number, pages[i]);
-            reader.check(page);
-            each_stretch(axis, tasks[i], page, box.lo[0], [&](size_t row, size_t n, i64 p) {
-                require(fits(axis.out(p), n, left ? in_length : out_length), "a tile is taller than the vector");
-                rows.push_back({page, row, n, size_t(axis.out(p))});
-            });
-        }
-        Product product{left, Number(number), rows, {}, {}, {result.data + (left ? col : 0), count, out_length}};
-        const u8* in = operand.data + (left ? 0 : col) * operand_item;
-        if (operand_item == 4) product.single = {reinterpret_cast<const float*>(in), count, in_length};
-        else product.twice = {reinterpret_cast<const double*>(in), count, in_length};
-        if (!reader.multiply(product)) multiply_decoded(reader, product);
-    });
-}
-
 // Each row of `table`, `pitch` numbers long, opens with a box.
 // Returns (the rows whose boxes hold selected cells, how many such cells they hold in all).
 nb::tuple overlapping(Span<const i64> table, size_t pitch, Span<const i64> packed, bool counting) {
@@ -334,6 +270,5 @@ KERNELS(m) {
     m.def("locate", locate);
     m.def("verbatim", verbatim);
     m.def("gather", gather);
-    m.def("multiply", multiply);
     m.def("overlapping", overlapping);
 }

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <limits>
 
+#include "extremes.hpp"
 #include "matvec.hpp"
 
 namespace {
@@ -73,6 +74,13 @@ public:
         with_code(width, [&]<class C>(C) {
             multiply_cells<C>(product, start, [](const Rows& r) { return r.page.bytes.data + r.row * r.page.cols * sizeof(C); });
         });
+        return true;
+    }
+
+    bool extremes(const Extremes& wanted) override {
+        if (!width || wanted.number != number) return false;
+        double start = with_number(number, [&]<class T>(T) { return double(load<T>(base)); });
+        with_code(width, [&]<class C>(C) { extremes_of_cells<C>(wanted, start); });
         return true;
     }
 };

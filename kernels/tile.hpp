@@ -97,6 +97,27 @@ struct Product {
     Vectors<const float> single;  // exactly one of these two has data
     Vectors<const double> twice;
     Vectors<double> out;
+
+    // Calls f(a vector, its result).
+    template <class F>
+    void each_vector(F&& f) const {
+        for (size_t j = 0; j < out.count; ++j) {
+            if (twice.data) f(twice[j], out[j]);
+            else f(single[j], out[j]);
+        }
+    }
+};
+
+// The least or greatest value of each column, or each row, of some of a tile's rows, merged into `out`. NaN wins.
+struct Extremes {
+    bool of_columns, greatest;
+    Number number;
+    std::span<const Rows> rows;
+    double* out;
+
+    void take(size_t at, double value) const {
+        if (value != value || (greatest ? value > out[at] : value < out[at])) out[at] = value;
+    }
 };
 
 class DenseReader {
@@ -111,8 +132,11 @@ public:
         size_t size = u32(page.bytes.size) / u32(page.rows);
         for (size_t at = 0; at < std::min<size_t>(size, 1024); at += 64) __builtin_prefetch(page.bytes.data + row * size + at);
     }
-    // Multiplies on the encoded form. If it returns false the rows are decoded instead.
+    // These compute on the encoded form. If one returns false the rows are decoded instead.
     virtual bool multiply(const Product&) { return false; }
+    virtual bool extremes(const Extremes&) { return false; }
+    // Adds the rows' Gram matrix to `out`.
+    virtual bool gram(Number, std::span<const Rows>, Vectors<double>) { return false; }
 };
 
 class SparseReader {

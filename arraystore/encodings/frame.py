@@ -7,8 +7,9 @@ is what makes a constant tile free.
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.encodings.numbers import as_bytes, number_code
-from arraystore.encodings.tile import Encoded, fixed_width
+from arraystore.encodings import dictionary
+from arraystore.encodings.numbers import as_bytes, as_numbers, number_code, number_dtype
+from arraystore.encodings.tile import Encoded, Header, Mapped, ValueFunction, fixed_width
 
 ID = 2
 
@@ -17,11 +18,7 @@ def encode(matrix: np.ndarray) -> Encoded | None:
     if matrix.itemsize > 8:
         return None
     data = as_bytes(matrix)
-    dtype = (
-        matrix.dtype
-        if number_code(matrix.dtype) and matrix.dtype != bool
-        else np.dtype(f"i{matrix.itemsize}")
-    )
+    dtype = as_numbers(matrix).dtype
     extremes = kernels.integer_range(data, number_code(dtype))
     if extremes is None:
         dtype = np.dtype(f"i{matrix.itemsize}")
@@ -37,6 +34,15 @@ def encode(matrix: np.ndarray) -> Encoded | None:
     if width:
         kernels.narrow(data, number_code(dtype), base, width, codes)
     return fixed_width(ID, matrix, codes, width, bytes([number_code(dtype), width]).ljust(8, b"\0") + base)
+
+
+def map_values(header: Header, meta: bytes, dtype: np.dtype, function: ValueFunction) -> Mapped | None:
+    """One-byte codes are positions in a dictionary of the 256 integers from the base on."""
+    stored = number_dtype(meta[0])
+    if meta[1] != 1:
+        return None
+    values = np.arange(256).astype(stored) + np.frombuffer(meta, stored, 1, 8)
+    return dictionary.with_values(header, function(values.view(dtype)))
 
 
 def _width(least: int, greatest: int) -> int:

@@ -7,11 +7,23 @@ _CODES = {
     for code, name in enumerate(["u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8"], 1)
 }
 _CODES[np.dtype(bool)] = 1
+_BITS = {1: "u1", 2: "i2", 4: "i4", 8: "i8"}
 
 
 def number_code(dtype: np.dtype) -> int:
     """0 for a dtype that kernels can only copy."""
     return _CODES.get(dtype, 0)
+
+
+def number_dtype(code: int) -> np.dtype:
+    return list(_CODES)[code - 1]
+
+
+def as_numbers(values: np.ndarray) -> np.ndarray:
+    """The values themselves or, if kernels cannot compute on them, their bits. Items must have at most 8 bytes."""
+    return (
+        values if number_code(values.dtype) and values.dtype != bool else values.view(_BITS[values.itemsize])
+    )
 
 
 def as_bytes(values: np.ndarray) -> np.ndarray:

@@ -1,28 +1,53 @@
-"""The encodings by name, and the choice among them."""
+"""The encodings by name."""
 
 import numpy as np
 
-from arraystore.encodings import coo, frame, plain
-from arraystore.encodings.tile import DenseEncoding, Encoded, SparseEncoding
+from arraystore.encodings import columns, coo, delta, dictionary, frame, packed, plain
+from arraystore.encodings.goals import GOALS
+from arraystore.encodings.tile import (
+    HEADER_BYTES,
+    DenseEncoding,
+    Encoded,
+    Header,
+    SparseEncoding,
+    ValueFunction,
+)
 from arraystore.errors import InvalidError
+from arraystore.storage.refs import REF
 from arraystore.values import Cells
 
-DENSE: dict[str, DenseEncoding] = {"plain": plain, "frame": frame}
+DENSE: dict[str, DenseEncoding] = {
+    "plain": plain,
+    "frame": frame,
+    "columns": columns,
+    "dictionary": dictionary,
+    "packed": packed,
+    "delta": delta,
+}
 SPARSE: dict[str, SparseEncoding] = {"coo": coo}
 
 NAMES = {encoding.ID: name for name, encoding in (DENSE | SPARSE).items()}
 
 
 def check_encoding(option: object) -> str:
-    choices = ["auto", *DENSE]
+    choices = [*GOALS, *DENSE]
     if not isinstance(option, str) or option not in choices:
         raise InvalidError(f"unknown encoding {option!r}; choose from {', '.join(choices)}")
     return option
 
 
-def encode_dense(matrix: np.ndarray, option: str) -> Encoded:
-    """A tile that the chosen encoding cannot shrink is stored plain."""
-    return DENSE["frame" if option == "auto" else option].encode(matrix) or plain.encode(matrix)
+def map_tile(block: np.ndarray, children: int, dtype: np.dtype, function: ValueFunction) -> bytes | None:
+    """A dense tile's block under which the same pages hold `function` of each value, if its encoding allows that."""
+    split = children * REF.itemsize
+    header = Header.unpack(block[split:])
+    meta = block[split + HEADER_BYTES :][: header.meta_size].tobytes()
+    map_values = getattr(DENSE.get(NAMES.get(header.encoding, "")), "map_values", None)
+    mapped = map_values and map_values(header, meta, dtype, function)
+    if not mapped:
+        return None
+    return b"".join(
+        [block.data[:split], mapped[0].pack(), mapped[1], block.data[split + HEADER_BYTES + len(meta) :]]
+    )
 
 
 def encode_sparse(cells: Cells) -> Encoded:

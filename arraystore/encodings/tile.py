@@ -1,6 +1,7 @@
 """What every encoding produces, and the header that all tiles share."""
 
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -12,6 +13,7 @@ PAGE_BYTES = 32 << 10
 MAX_TILE_BYTES = 512 << 20
 
 _HEADER = struct.Struct("<BBHIIIII")
+HEADER_BYTES = _HEADER.size
 
 
 class Header(NamedTuple):
@@ -53,7 +55,16 @@ class Encoded:
         return _HEADER.size + len(self.shared) + len(self.data)
 
 
+ValueFunction = Callable[[np.ndarray], np.ndarray]
+"""An element-wise function."""
+
+Mapped = tuple[Header, bytes]
+"""A header and meta under which a tile's pages hold other values."""
+
+
 class DenseEncoding(Protocol):
+    """A module. It may also have `map_values(header, meta, dtype, function) -> Mapped | None`."""
+
     ID: int
 
     def encode(self, matrix: np.ndarray) -> Encoded | None:

@@ -1,9 +1,9 @@
 """One array at one moment, and reading it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,11 +20,14 @@ from arraystore.storage.pins import Pinned
 from arraystore.storage.pool import Sweep
 from arraystore.values import Write
 
+T = TypeVar("T")
+
 INTEGERS = frozenset({int, *(np.dtype(code).type for code in np.typecodes["AllInteger"])})
 
 _PART_INDICES = 1 << 18  # sorted and planned at a time; they take 48 bytes each
 _INT64 = np.dtype(np.int64)
 _FITS = 0.85  # of the pool: the rest goes to headers, gaps and eviction in rounds
+_DERIVED_BYTES = 2 << 20
 _DIRECT_READ = 16 << 20
 _LARGE_READ = 1 << 15
 
@@ -47,6 +50,8 @@ class Snapshot:
         self.layout, self.root, self.pin, self.pending, self.reopen = layout, root, pin, pending, reopen
         self.schema = schema = layout.schema
         self.shape, self.dtype = schema.shape, schema.dtype
+        self.derived: dict[Hashable, Any] = {}
+        self._derived_bytes = 0
         self._encoded_bytes: int | None = None
         self._resident = Resident(layout, root, usable=not pending)
         self._run: tuple[int, int, Sweep | None] = (-1, 0, None)
@@ -134,6 +139,13 @@ class Snapshot:
         if self._encoded_bytes is None:
             self._encoded_bytes = self.layout.encoded_bytes(self.root) if self.root else 0
         return self._encoded_bytes
+
+    def derive(self, key: Hashable, value: T, nbytes: int) -> T:
+        """Keep a plan in `derived` if there is room, since iterative methods scan the same way many times."""
+        if self._derived_bytes + nbytes <= min(_DERIVED_BYTES, budget.memory_limit() // 64):
+            self._derived_bytes += nbytes
+            self.derived[key] = value
+        return value
 
     def sweep(self) -> Sweep | None:
         """Begin a pass over the array. None if the pool can hold it all."""

@@ -25,6 +25,8 @@ from arraystore.values import Box, Source, Write
 
 Progress = Callable[[int, int], None]
 
+DEFAULT_NAME = "data"
+
 
 def frozen(value: Any) -> Any:
     """A stored array as it is now, so that worker threads and the write itself cannot change what is read."""

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arraystore.encodings.registry import encode_dense, encode_sparse
+from arraystore.encodings.chooser import Chooser
+from arraystore.encodings.registry import encode_sparse
 from arraystore.encodings.tile import Encoded
 from arraystore.layouts.grid import z_positions
 from arraystore.layouts.schema import Schema
@@ -33,6 +34,7 @@ class _Prepared(NamedTuple):
 class TileWriter:
     def __init__(self, schema: Schema, sink: Sink) -> None:
         self._schema, self._sink = schema, sink
+        self._chooser = Chooser(schema.encoding)
 
     def dense(self, region: Region, values: np.ndarray) -> np.ndarray:
         return self._store(self._prepare_dense(region, values))
@@ -95,7 +97,7 @@ class TileWriter:
             vector[z_positions(values.shape)] = values
             values = vector
         values = np.ascontiguousarray(values.T if schema.order == "column" else values)
-        return self._prepare(region, encode_dense(values.reshape(len(values), -1), schema.encoding))
+        return self._prepare(region, self._chooser.encode(values.reshape(len(values), -1)))
 
     def _prepare(self, region: Region, tile: Encoded, lasting: bool = True) -> _Prepared:
         header, pages = tile.header, len(tile.bounds) - 1

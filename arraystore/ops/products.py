@@ -7,10 +7,12 @@ import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.encodings.numbers import as_bytes, number_code
-from arraystore.engine.pieces import DensePart, EncodedPart, Piece, major_axis, parts
-from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.parts import DensePart, EncodedPart, Operand, parts, source_of
+from arraystore.engine.pieces import Piece, major_axis
 from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.ops.scan import scan
+from arraystore.ops.scan import Progress, scan
+from arraystore.ops.summation import add_compensated
+from arraystore.selection import Region
 from arraystore.storage.pool import Sweep
 from arraystore.values import Cells
 
@@ -34,7 +36,7 @@ def product_dtype(first: np.dtype, second: np.dtype) -> np.dtype:
     return widened(np.result_type(*both))
 
 
-def matmul(x: Snapshot, other: Any, *, left: bool, dtype: Any = None) -> Any:
+def matmul(x: Operand, other: Any, *, left: bool, dtype: Any = None, progress: Progress | None = None) -> Any:
     """`other @ x` if `left`, or else `x @ other`, by NumPy's rules for an `other` of one or two axes."""
     other = np.asarray(other)
     shapes = (other.shape, x.shape) if left else (x.shape, other.shape)
@@ -47,7 +49,7 @@ def matmul(x: Snapshot, other: Any, *, left: bool, dtype: Any = None) -> Any:
         raise InvalidError(f"shapes {shapes[0]} and {shapes[1]} do not line up for @")
     natural = product_dtype(x.dtype, other.dtype)
     dtype = natural if dtype is None else _checked_dtype(np.dtype(dtype), natural)
-    result = _Contraction(x, np.atleast_2d(other if left else other.T), axis, dtype).run()
+    result = Contraction(x, np.atleast_2d(other if left else other.T), axis, dtype).run(progress)
     return result if other.ndim == 2 else result.squeeze(axis)[()]
 
 
@@ -57,45 +59,67 @@ def _checked_dtype(dtype: np.dtype, natural: np.dtype) -> np.dtype:
     return dtype
 
 
-class _Contraction:
+class Contraction:
     """Sums `x` along one axis, weighted by each of `vectors`, whose own axis takes its place in the result.
 
     The vectors and the result may each be larger than the budget, so they are handled a piece at a time.
     """
 
-    def __init__(self, x: Snapshot, vectors: np.ndarray, axis: int, dtype: np.dtype) -> None:
+    def __init__(self, x: Operand, vectors: np.ndarray, axis: int, dtype: np.dtype) -> None:
         self.x, self.vectors, self.axis, self.dtype = x, vectors, axis, dtype
         # Partial results meet in double precision.
         self.wide = np.result_type(dtype, np.float64) if dtype.kind in "fc" else dtype
         exact = dtype == np.float64 or (dtype == np.float32 and np.can_cast(x.dtype, dtype))
         self.native = bool(number_code(x.dtype)) and exact and len(x.shape) <= 2 and len(vectors) <= _THIN
 
-    def run(self) -> np.ndarray:
+    def run(self, progress: Progress | None = None) -> np.ndarray:
         x, axis = self.x, self.axis
         summed = x.shape[axis] > x.schema.tile[axis]
         shape = (*x.shape[:axis], len(self.vectors), *x.shape[axis + 1 :])
         result = np.zeros(shape, self.wide if summed else self.dtype)
         by_vector = np.moveaxis(result, axis, 0)
 
+        # Compensation doubles the result's memory, so it is for the small results that long sums have.
+        compensated = summed and self.wide.kind in "fc" and result.size <= _PIECE_NUMBERS
+        errors = np.zeros_like(by_vector) if compensated else None
+        in_place = not summed and result.dtype == self.wide and len(self.vectors) == 1 and len(shape) <= 2
+
+        def key(piece: Piece) -> tuple:
+            return slice(None), *self._others(piece.region.slices([0] * len(shape)))
+
+        def work(piece: Piece, sweep: Sweep | None) -> np.ndarray | None:
+            if piece.cells is not None:
+                return None
+            # No other piece has these rows, unless the scratch has cut its tiles across.
+            own = in_place and piece.region.shape[axis] == x.shape[axis]
+            partial = self.partial(piece.region, sweep, by_vector[key(piece)] if own else None)
+            return None if own else partial
+
         def combine(piece: Piece, partial: np.ndarray | None) -> None:
-            if piece.cells is None:
-                by_vector[(slice(None), *self._others(piece.region.slices([0] * len(shape))))] += partial
-            else:
+            if piece.cells is not None:
                 self._add_cells(piece.cells, result)
+            elif partial is not None and errors is not None:
+                add_compensated(by_vector[key(piece)], errors[key(piece)], partial)
+            elif partial is not None:
+                by_vector[key(piece)] += partial
 
         with np.errstate(invalid="ignore", over="ignore"):
             if result.size:
                 room = self._room()
                 scan(
                     x,
-                    self._partial,
+                    work,
                     combine,
                     what="the product",
                     # Unwritten cells can be skipped only if they contribute exactly nothing: 0 * inf is NaN.
                     sparse=not x.schema.fill_value and self._finite(),
                     scratch=2 * room * self.wide.itemsize,
                     fits=lambda region: self._numbers(region.shape) <= room,
+                    key=("product", axis, len(self.vectors), room),
+                    progress=progress,
                 )
+            if errors is not None:
+                by_vector += errors
             return result.astype(self.dtype, copy=False)
 
     def _numbers(self, shape: tuple[int, ...]) -> int:
@@ -107,11 +131,14 @@ class _Contraction:
         x, count = self.x, len(self.vectors)
         room = max(_PIECE_NUMBERS, count * _LEAST_SIDES)
         if self.native and len(x.shape) == 2:  # kernels take whole rows of a tile
-            minor = 1 - major_axis(x)
+            minor = 1 - major_axis(source_of(x))
             room += count * min(x.shape[minor], x.schema.tile[minor])
         return min(room, self._numbers(x.shape))
 
     def _finite(self) -> bool:
+        with np.errstate(all="ignore"):  # one pass settles nearly every case
+            if self.vectors.dtype == self.dtype and np.isfinite(self.vectors.sum()):
+                return True
         step = max(_PIECE_NUMBERS // len(self.vectors), 1)
         starts = range(0, self.vectors.shape[1], step)
         return all(np.isfinite(self.vectors[:, i : i + step].astype(self.dtype)).all() for i in starts)
@@ -129,14 +156,14 @@ class _Contraction:
         for index, vector in enumerate(self.vectors):
             np.add.at(result.reshape(-1)[index * stride :], places, vector[along].astype(self.dtype) * values)
 
-    def _partial(self, piece: Piece, sweep: Sweep | None) -> np.ndarray | None:
-        region, cells = piece
-        if cells is not None:
-            return None
+    def partial(self, region: Region, sweep: Sweep | None, zeros: np.ndarray | None = None) -> np.ndarray:
+        """A piece's share of the result, with the vectors' axis first. It is built in `zeros`, if given."""
         with np.errstate(invalid="ignore", over="ignore"):
             span = slice(region.lo[self.axis], region.hi[self.axis])
             weights = np.require(self.vectors[:, span], self.dtype, ["C", "A"])
-            partial = np.zeros((len(weights), *self._others(region.shape)), self.wide)
+            partial = (
+                np.zeros((len(weights), *self._others(region.shape)), self.wide) if zeros is None else zeros
+            )
             for part in parts(self.x, region, sweep, encoded=self.native, item=self.dtype.itemsize):
                 if isinstance(part, EncodedPart):
                     self._add_encoded(part, weights, partial, sweep)
@@ -157,15 +184,12 @@ class _Contraction:
             len(weights),
             partial,
         )
-        part.tiles.visit(part.selection, lambda batch: kernels.multiply(*batch, *arguments), sweep)
+        part.visit(lambda batch: kernels.multiply(*batch, *arguments), sweep)
 
     def _add_dense(
         self, part: DensePart, corner: tuple[int, ...], weights: np.ndarray, partial: np.ndarray
     ) -> None:
-        keys = [
-            slice(axis.start - lo, axis.stop - lo) if isinstance(axis, range) else axis - lo
-            for axis, lo in zip(part.axes, corner, strict=True)
-        ]
+        keys = part.key(corner)
         values = part.values.astype(weights.dtype, copy=False)
         weights, length = weights[:, keys[self.axis]], values.shape[self.axis]
         step = length if self.wide == self.dtype else _SINGLE_TERMS

@@ -2,24 +2,29 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing, contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
-from arraystore.engine.pieces import DECODED_BYTES, Piece, plan
+from arraystore.engine.parts import DECODED_BYTES, Mapped, Operand, source_of
+from arraystore.engine.pieces import Piece, plan
 from arraystore.engine.snapshot import Snapshot
 from arraystore.layouts.batches import BATCH_BYTES
 from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.pool import Sweep
 from arraystore.storage.workers import ordered_map
+from arraystore.values import Cells
 
 R = TypeVar("R")
+Progress = Callable[[int, int], None]
+
+_KEPT_PIECES = 1024
 
 
 def scan(
-    snapshot: Snapshot,
+    x: Operand,
     work: Callable[[Piece, Sweep | None], R],
     combine: Callable[[Piece, R], None],
     *,
@@ -27,26 +32,54 @@ def scan(
     sparse: bool,
     scratch: int,
     fits: Callable[[Region], bool],
+    key: Hashable = None,
+    shared: int = 0,
+    progress: Progress | None = None,
 ) -> None:
     """Run `work` on every piece, and `combine` on this thread, in storage order.
 
     With `sparse`, thinly written regions arrive as their cells. `scratch` is what `work` needs beyond its parts,
-    for any region that `fits`.
+    for any region that `fits`, and `shared` is what `combine` needs. Scans that give the same `key` promise the
+    same `fits`, and share a plan. `progress` is told the raw bytes done and their total.
     """
-    raw = snapshot.schema.domain.size * snapshot.dtype.itemsize
+    snapshot = source_of(x)
+    item = snapshot.dtype.itemsize
+    raw = snapshot.schema.domain.size * item
     each = min(BATCH_BYTES + 2 * DECODED_BYTES, 3 * raw, budget.memory_limit() // 2) + scratch
 
     def run(piece: Piece) -> tuple[Piece, R]:
+        if piece.cells is not None and isinstance(x, Mapped):
+            piece = Piece(piece.region, Cells(piece.cells.coords, x.function(piece.cells.values)))
         return piece, work(piece, sweep)
 
     with (
-        budget.scratch(each, what) as parallel,
-        _one_blas_thread(),
-        closing(ordered_map(run, plan(snapshot, sparse=sparse, fits=fits), parallel)) as results,
+        budget.scratch(each, what, shared=shared) as parallel,
+        one_blas_thread(),
+        closing(ordered_map(run, _pieces(snapshot, sparse, fits, key), parallel)) as results,
     ):
         sweep = snapshot.sweep()  # judged by the pool that the scratch leaves
+        done = 0
         for piece, result in results:
             combine(piece, result)
+            if progress is not None:
+                done += piece.region.size * item
+                progress(done, raw)
+
+
+def _pieces(
+    snapshot: Snapshot, sparse: bool, fits: Callable[[Region], bool], key: Hashable
+) -> Iterator[Piece]:
+    if key is not None and (known := snapshot.derived.get((key, sparse))) is not None:
+        yield from known
+        return
+    kept: list[Piece] | None = None if key is None else []
+    for piece in plan(snapshot, sparse=sparse, fits=fits):
+        if kept is not None:
+            kept.append(piece)
+            kept = None if piece.cells or len(kept) > _KEPT_PIECES else kept
+        yield piece
+    if kept is not None:
+        snapshot.derive((key, sparse), kept, 400 * len(kept))
 
 
 class _Blas:
@@ -63,7 +96,7 @@ def _controller() -> Any:
 
 
 @contextmanager
-def _one_blas_thread() -> Iterator[None]:
+def one_blas_thread() -> Iterator[None]:
     """Our threads already fill the cores, and BLAS on one thread rounds the same way every time."""
     with _Blas.lock:
         if not _Blas.scans:

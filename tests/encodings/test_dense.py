@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from arraystore.encodings.registry import DENSE, NAMES, SPARSE, encode_dense
+from arraystore.encodings.chooser import encode_dense
+from arraystore.encodings.registry import DENSE, NAMES, SPARSE
 from arraystore.encodings.tile import PAGE_BYTES
 from arraystore.selection import Points
 from tests.encodings.samples import DTYPES, NUMBERS, random_bits, samples, whole_numbers

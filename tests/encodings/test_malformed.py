@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.encodings.registry import DENSE, SPARSE, encode_dense
+from arraystore.encodings.chooser import encode_dense
+from arraystore.encodings.registry import DENSE, SPARSE
 from arraystore.encodings.tile import Header
 from arraystore.selection import Points
 from arraystore.values import Cells

@@ -4,8 +4,8 @@ import _arraystore_kernels as kernels
 import numpy as np
 import pytest
 
+from arraystore.encodings.chooser import encode_dense
 from arraystore.encodings.numbers import as_bytes, number_code
-from arraystore.encodings.registry import encode_dense
 from arraystore.selection import Points
 from tests.encodings.samples import NUMBERS, samples
 from tests.kernels.tiles import Tile, outer, random_axis

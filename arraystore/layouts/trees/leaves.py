@@ -3,9 +3,9 @@
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.encodings import coo
+from arraystore.encodings import coo, frame, plain
+from arraystore.encodings.chooser import Chooser
 from arraystore.encodings.numbers import as_bytes
-from arraystore.encodings.registry import encode_dense
 from arraystore.encodings.tile import Header
 from arraystore.layouts.batches import BATCH_BYTES, cuts
 from arraystore.layouts.schema import Schema
@@ -30,13 +30,19 @@ _ONLY_TASK = np.array([[0, 0, 0, 1]])  # the first tile's first page, for the fi
 class LeafWriter:
     def __init__(self, schema: Schema, sink: Sink) -> None:
         self._schema, self._sink = schema, sink
+        # Leaves are rewritten too often for planning to pay, unless it is asked for.
+        self._chooser = Chooser("frame" if schema.encoding == "auto" else schema.encoding)
         self._codecs: dict[tuple[int, int], tuple[Codec | None, int]] = {}  # and how often each was used
 
     def write(self, leaf: Leaf) -> tuple[Ref, int]:
         """The leaf's block, and its size in the pool."""
         values = np.ascontiguousarray(leaf.values)
         if leaf.keys is None:
-            tile = encode_dense(values[:, None], self._schema.encoding)
+            tile = self._chooser.encode(values[:, None])
+            if (
+                len(tile.bounds) > 2
+            ):  # a leaf is one page, and only these encodings' pages can be run together
+                tile = frame.encode(values[:, None]) or plain.encode(values[:, None])
             header, width = tile.header._replace(page_rows=len(values)), tile.width
             payload = b"".join((header.pack(), tile.shared, tile.data.data))
         else:

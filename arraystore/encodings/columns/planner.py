@@ -1,0 +1,158 @@
+"""Choosing which columns to code together: planned on a sample, corrected on the real sizes, and then reused."""
+
+from dataclasses import dataclass
+
+import _arraystore_kernels as kernels
+import numpy as np
+
+from arraystore.encodings.columns import meta
+from arraystore.encodings.columns.survey import MAX_TUPLES, Forms, Survey, best_forms, extrapolated, survey
+from arraystore.encodings.goals import GOALS, Goal
+from arraystore.encodings.numbers import as_bytes, as_numbers, number_code
+from arraystore.encodings.tile import PAGE_BYTES, Encoded, Header
+
+_MAX_COLUMNS = 4096  # beyond this a page holds too few rows for columns to be worth their headers
+_MAX_PAGE_ROWS = 1 << 15
+_SAMPLE_ROWS = 1024
+_NEIGHBOURS = 3  # groups that a column tries to join
+_DRIFT = 1.2  # a plan is kept while a tile costs no more than this times what its first tile did
+
+
+@dataclass(frozen=True)
+class _Plan:
+    groups: list[list[int]]
+    counted: np.ndarray  # for each group, whether a dictionary is worth trying
+    alone: np.ndarray  # for each column, its estimated cost by itself
+    cost: float | None = None  # on the first tile
+
+
+class Planner:
+    """Encodes the tiles of one write. Threads may share it: a plan is replaced whole, and any plan is lossless."""
+
+    def __init__(self, goal: Goal) -> None:
+        self._goal = goal
+        self._plan: _Plan | None = None
+        self.plans_made = 0
+
+    def encode(self, matrix: np.ndarray, to_beat: float = np.inf) -> tuple[Encoded, float] | None:
+        """The tile and the cost of one of its rows, or None if that would not be below `to_beat`."""
+        if matrix.itemsize > 8 or matrix.shape[1] > _MAX_COLUMNS:
+            return None
+        matrix = as_numbers(matrix)
+        plan = self._plan
+        if plan is not None and len(plan.alone) == matrix.shape[1]:
+            _, found, forms = self._corrected(matrix, plan)
+            if plan.cost is not None and forms.cost.sum() <= plan.cost * _DRIFT:
+                return self._finish(matrix, found, forms, to_beat)
+        plan = self._make_plan(matrix, to_beat)
+        if plan is None:
+            self._plan = None
+            return None
+        plan, found, forms = self._corrected(matrix, plan)
+        self._plan = _Plan(plan.groups, plan.counted, plan.alone, float(forms.cost.sum()))
+        return self._finish(matrix, found, forms, to_beat)
+
+    def _make_plan(self, matrix: np.ndarray, to_beat: float) -> _Plan | None:
+        self.plans_made += 1
+        rows = len(matrix)
+        sample = matrix
+        if rows > _SAMPLE_ROWS:
+            sample = matrix[np.sort(np.random.default_rng(0).choice(rows, _SAMPLE_ROWS, replace=False))]
+
+        def estimate(groups: list[list[int]]) -> tuple[dict[str, np.ndarray], np.ndarray]:
+            figures = extrapolated(survey(sample, groups, MAX_TUPLES).figures, len(sample), rows)
+            return figures, best_forms(figures, rows, matrix.itemsize, self._goal).cost
+
+        figures, alone = estimate([[column] for column in range(matrix.shape[1])])
+        tuples = figures["tuples"]
+        repetitive = (tuples > 0) & (tuples <= max(rows // 4, 1))
+        if alone[~repetitive].sum() >= to_beat:
+            return None
+        # Columns that determine one another have like counts, so this order brings them together.
+        order = np.lexsort((-figures["commonest"], tuples))
+        groups: list[list[int]] = []
+        costs: list[float] = []
+        for column in order[repetitive[order]].tolist():
+            near = range(max(len(groups) - _NEIGHBOURS, 0), len(groups))
+            joint = estimate([[*groups[k], column] for k in near])[1] if groups else np.empty(0)
+            savings = np.array(costs[near.start :]) + alone[column] - joint
+            if len(savings) and savings.max() > 0:
+                best = int(savings.argmax())
+                groups[near[best]].append(column)
+                costs[near[best]] = joint[best]
+            else:
+                groups.append([column])
+                costs.append(alone[column])
+        if sum(costs) + alone[~repetitive].sum() >= to_beat:
+            return None
+        groups = sorted(
+            [*map(sorted, groups), *([column] for column in np.flatnonzero(~repetitive).tolist())]
+        )
+        return _Plan(groups, _worth_counting(groups, figures, rows), alone)
+
+    def _corrected(self, matrix: np.ndarray, plan: _Plan) -> tuple[_Plan, Survey, Forms]:
+        """Measure the groups on all rows, and halve those that turn out worse than their columns alone."""
+        while True:
+            found = survey(matrix, plan.groups, plan.counted * MAX_TUPLES)
+            forms = best_forms(found.figures, len(matrix), matrix.itemsize, self._goal)
+            apart = np.add.reduceat(plan.alone[found.columns], found.figures["first"])
+            failed = (found.figures["count"] > 1) & (forms.cost > apart * _DRIFT)
+            if not failed.any():
+                return plan, found, forms
+            groups = []
+            for group, split in zip(plan.groups, failed, strict=True):
+                groups += [group[: len(group) // 2], group[len(group) // 2 :]] if split else [group]
+            plan = _Plan(groups, plan.counted.repeat(1 + failed), plan.alone)
+
+    def _finish(
+        self, matrix: np.ndarray, found: Survey, forms: Forms, to_beat: float
+    ) -> tuple[Encoded, float] | None:
+        cost = float(forms.cost.sum())
+        return (_write(matrix, found, forms), cost) if cost < to_beat else None
+
+
+def _worth_counting(groups: list[list[int]], figures: dict[str, np.ndarray], rows: int) -> np.ndarray:
+    """Hashing is the dearest step, so it is skipped for lone columns that mostly hold new values."""
+    varied = (figures["tuples"] == 0) | (figures["tuples"] > max(rows // 2, 1))
+    return np.array([len(group) > 1 or not varied[group[0]] for group in groups])
+
+
+def _write(matrix: np.ndarray, found: Survey, forms: Forms) -> Encoded:
+    rows, cols = matrix.shape
+    figures, frames = found.figures, forms.kind == meta.FRAME
+    has_dictionary = ~frames & (forms.kind != meta.RAW)
+    groups = np.zeros(len(forms.kind), meta.GROUP)
+    groups["kind"], groups["width"], groups["value_width"] = (
+        forms.kind,
+        forms.width,
+        forms.value_width * has_dictionary,
+    )
+    groups["first"], groups["count"], groups["base"] = figures["first"], figures["count"], figures["base"]
+    groups["tuples"] = np.where(
+        frames & (figures["span"] < MAX_TUPLES), figures["span"] + 1, figures["tuples"] * has_dictionary
+    )
+    examples = found.examples[has_dictionary.repeat(figures["tuples"])]
+
+    pages = max(round(forms.page_bytes.sum() * rows / PAGE_BYTES), 1)
+    page_rows = min(-(-rows // pages), _MAX_PAGE_ROWS)
+    bounds = np.empty(-(-rows // page_rows) + 1, np.int64)
+    dictionaries, data = kernels.write_columns(
+        as_bytes(matrix),
+        cols,
+        number_code(matrix.dtype),
+        found.columns,
+        groups,
+        found.codes,
+        examples,
+        page_rows,
+        bounds,
+    )
+    shared = meta.pack(groups, found.columns, dictionaries, matrix.dtype, bool(figures["finite"].all()))
+    header = Header(meta.ID, matrix.itemsize, 0, rows, cols, page_rows, cols, len(shared))
+    return Encoded(header, shared, np.frombuffer(data, np.uint8), bounds, 1)
+
+
+def encode(matrix: np.ndarray) -> Encoded | None:
+    """One tile, on its own."""
+    found = Planner(GOALS["auto"]).encode(matrix)
+    return found[0] if found and found[0].nbytes < matrix.nbytes else None

@@ -1,0 +1,24 @@
+"""The cost model by which encodings, and the forms of column groups, are chosen."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Goal:
+    """How many bytes of a row are worth one nanosecond of a product over it, and one of fetching it at random."""
+
+    product: float
+    gather: float
+    disk: bool = False  # whether bytes after the codec count as well
+
+    def cost(self, nbytes: Any, product_ns: Any, gather_ns: Any) -> Any:
+        return nbytes + self.product * product_ns + self.gather * gather_ns
+
+
+GOALS = {
+    "auto": Goal(0.5, 0.1),
+    "size": Goal(0.0, 0.0, disk=True),
+    "products": Goal(8.0, 0.0),
+    "rows": Goal(0.0, 2.0),
+}
