@@ -1,5 +1,6 @@
 """A transactional store for matrices and tensors larger than memory."""
 
+from arraystore import algorithms, ops
 from arraystore.array import Array
 from arraystore.engine.compaction import CompactResult
 from arraystore.engine.reports import ArrayStats, StoreStats, VerifyResult, VersionInfo
@@ -52,6 +53,7 @@ __all__ = [
     "VerifyResult",
     "VersionExpiredError",
     "VersionInfo",
+    "algorithms",
     "clear_cache",
     "configure",
     "create",
@@ -59,6 +61,7 @@ __all__ = [
     "import_file",
     "io_stats",
     "open",
+    "ops",
     "register_linearization",
     "save",
 ]
