@@ -98,9 +98,7 @@ public:
     }
 
     bool gram(Number number, std::span<const Rows> rows, Vectors<double> out) override {
-        if (!computable(number)) return false;
-        gram_of_columns(tile, rows, out);
-        return true;
+        return computable(number) && gram_of_columns(tile, rows, out);
     }
 };
 

@@ -77,6 +77,7 @@ public:
         Bytes table = tile.meta.part(sizeof header, u64(header.groups) * sizeof(Group));
         Bytes columns = tile.meta.part(sizeof header + table.size, 4 * cols);
         groups.reserve(header.groups);
+        std::vector<bool> named(cols);
         size_t listed = 0;
         for (size_t i = 0; i < header.groups; ++i) {
             Placed g{table.get<Group>(i * sizeof(Group)), 0, nullptr, nullptr, true};
@@ -85,6 +86,8 @@ public:
             listed += g.count;
             for (size_t j = 0; j < g.count; ++j) {
                 require(g.column(j) < cols, "a group names a column that is not there");
+                require(!named[g.column(j)], "a column is in two groups");
+                named[g.column(j)] = true;
                 g.consecutive &= g.column(j) == g.column(0) + j;
             }
             if (g.has_dictionary()) {
@@ -204,4 +207,4 @@ private:
 // In columns_algebra.cpp. They need finite values.
 void multiply_columns(const Columns& tile, const Product& product);
 void extremes_of_columns(const Columns& tile, const Extremes& extremes);
-void gram_of_columns(const Columns& tile, std::span<const Rows> rows, Vectors<double> out);
+bool gram_of_columns(const Columns& tile, std::span<const Rows> rows, Vectors<double> out);

@@ -150,7 +150,7 @@ template <class A>
 void left(const Columns& tile, std::vector<Prepared>& groups, std::span<const Rows> rows, const A* u, double* result) {
     constexpr size_t COPIES = 4;  // neighbouring rows often share a tuple, and would wait for one another's sums
     vectorized([&] {
-        for (size_t k = 0; k < groups.size(); ++k) groups[k].table.assign(COPIES * std::max<size_t>(tile.groups[k].tuples, 1), 0);
+        for (size_t k = 0; k < groups.size(); ++k) groups[k].table.assign(tile.groups[k].has_dictionary() ? COPIES * tile.groups[k].tuples : 1, 0);
         std::vector<double> ones(CHUNK, 1);
         each_chunk(rows, [&](const Page& page, size_t row, size_t n, size_t at) {
             alignas(32) double weights[CHUNK], column[CHUNK];
@@ -202,7 +202,7 @@ void left(const Columns& tile, std::vector<Prepared>& groups, std::span<const Ro
 // Builds a Gram matrix. Lone columns are multiplied pair by pair. Against a group of several columns they are
 // summed for each tuple, and two such groups meet through counts of their pairs of tuples.
 class Gram {
-    static constexpr size_t ROWS = 256, MOST_PAIRS = 1 << 16;
+    static constexpr size_t ROWS = 256, MOST_PAIRS = 1 << 16, MOST_LONE = 64;
 
     const Columns& tile;
     Vectors<double> out;
@@ -218,22 +218,26 @@ class Gram {
     size_t column(size_t l) const { return tile.groups[lone[l].first].column(lone[l].second); }
 
 public:
-    Gram(const Columns& tile, Vectors<double> out) : tile(tile), out(out), groups(prepare(tile)) {
-        for (size_t k = 0; k < groups.size(); ++k) {
+    Gram(const Columns& tile, Vectors<double> out) : tile(tile), out(out) {
+        for (size_t k = 0; k < tile.groups.size(); ++k) {
             const Placed& g = tile.groups[k];
             bool by_tuple = g.has_dictionary() && g.count > 2;
             for (size_t other : coded) by_tuple = by_tuple && size_t(g.tuples) * tile.groups[other].tuples <= MOST_PAIRS;
             if (by_tuple && coded.size() < 8) coded.push_back(k);
             else for (size_t j = 0; j < g.count; ++j) lone.emplace_back(k, j);
         }
+    }
+
+    // Many lone columns are better decoded for BLAS.
+    bool pays() const { return lone.size() <= MOST_LONE; }
+
+    void run(std::span<const Rows> rows) {
+        groups = prepare(tile);
         for (size_t a = 0; a < coded.size(); ++a) {
             size_t tuples = tile.groups[coded[a]].tuples;
             sums.emplace_back(tuples * (lone.size() + 1));  // the last of each row counts the tuple
             for (size_t b = 0; b < a; ++b) pairs.emplace_back(tuples * tile.groups[coded[b]].tuples);
         }
-    }
-
-    void run(std::span<const Rows> rows) {
         size_t m = lone.size();
         std::vector<double> columns(m * ROWS);
         std::vector<u16> codes((coded.size() + 1) * ROWS);
@@ -308,7 +312,11 @@ void multiply_columns(const Columns& tile, const Product& product) {
     });
 }
 
-void gram_of_columns(const Columns& tile, std::span<const Rows> rows, Vectors<double> out) { Gram(tile, out).run(rows); }
+bool gram_of_columns(const Columns& tile, std::span<const Rows> rows, Vectors<double> out) {
+    Gram gram(tile, out);
+    if (gram.pays()) gram.run(rows);
+    return gram.pays();
+}
 
 // Minima are found as maxima of the negated values.
 void extremes_of_columns(const Columns& tile, const Extremes& wanted) {

@@ -7,7 +7,7 @@
 
 namespace {
 
-// Mirrors SURVEY in arraystore/encodings/columns/survey.py.
+// Mirrors _FIELDS in arraystore/encodings/columns/survey.py.
 struct Survey {
     i64 first, count;
     i64 limit;    // give up on a dictionary beyond this many tuples

@@ -8,7 +8,7 @@ constexpr size_t RESTART = 128, MAX_BITS = 56;
 
 size_t anchor_bytes(bool delta, size_t rows, size_t cols) { return delta ? ((rows - 1) / RESTART + 1) * cols * 8 : 0; }
 
-// A code is read with one 8-byte load, so a page ends with 7 spare bytes.
+// A code is read with one 8-byte load, so a page ends with 8 spare bytes.
 size_t code_bytes(size_t rows, size_t row_bits) { return (rows * row_bits + 7) / 8 + 8; }
 
 // The meta is the number type, 7 zero bytes, each column's base (i64), and each column's bits (u8).
