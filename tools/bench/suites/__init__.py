@@ -8,7 +8,7 @@ from typing import Protocol
 
 from tools.bench.report import Report
 
-SUITES = ("main", "limits", "splits", "policies", "trees")
+SUITES = ("main", "limits", "splits", "policies", "trees", "algebra")
 
 
 @dataclass(frozen=True)

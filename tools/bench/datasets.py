@@ -1,0 +1,55 @@
+"""The real tables that the algebra suite runs on, as float64."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import click
+import numpy as np
+
+from tools.bench import ROOT
+
+VARIABLE = "ARRAYSTORE_BENCH_DATA"
+FILES = {
+    "Covtype": "covtype.npz",
+    "MNIST": "mnist.npz",
+    "Higgs": "higgs_7500.tsv.gz",
+    "nycflights13": "nycflights13.csv.gz",
+}
+_LEAST_ROWS = 1000
+
+
+def _path(name: str) -> Path:
+    return Path(os.environ.get(VARIABLE) or ROOT.parent / "shared" / "data") / "matrices" / FILES[name]
+
+
+def require(names: Iterable[str]) -> None:
+    if missing := [str(_path(name)) for name in dict.fromkeys(names) if not _path(name).is_file()]:
+        raise click.ClickException(
+            f"the algebra suite cannot find {', '.join(missing)}; set {VARIABLE} to the folder that holds "
+            "matrices/ (docs/benchmarks.md describes the files)"
+        )
+
+
+def _numeric_columns(path: Path) -> np.ndarray:
+    from pyarrow import csv, types
+
+    columns = csv.read_csv(path).columns
+    numeric = [
+        column for column in columns if types.is_integer(column.type) or types.is_floating(column.type)
+    ]
+    return np.column_stack([column.to_numpy() for column in numeric])  # a missing value becomes NaN
+
+
+def load(name: str, scale: float, most_bytes: int | None = None) -> np.ndarray:
+    """The table's first rows: the fraction `scale` of all of them, or of as many as fit in `most_bytes`."""
+    path = _path(name)
+    if name == "Higgs":
+        table = np.loadtxt(path)[:, 1:]
+    elif name == "nycflights13":
+        table = _numeric_columns(path)
+    else:
+        with np.load(path) as archive:
+            table = archive["X"]
+    rows = len(table) if most_bytes is None else min(len(table), most_bytes // (8 * table.shape[1]))
+    return np.ascontiguousarray(table[: max(int(rows * scale), _LEAST_ROWS)], np.float64)
