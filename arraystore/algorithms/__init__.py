@@ -1,3 +1,7 @@
 """Solvers on stored arrays. Each stays on one version, keeps to the budget, and repeats exactly."""
 
-__all__: list[str] = []
+from arraystore.algorithms.clustering import KMeansResult, kmeans
+from arraystore.algorithms.components import PCAResult, pca
+from arraystore.algorithms.regression import LinregResult, linreg_cg
+
+__all__ = ["KMeansResult", "LinregResult", "PCAResult", "kmeans", "linreg_cg", "pca"]

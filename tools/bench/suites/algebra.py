@@ -138,7 +138,7 @@ class _Run:
     def _chain(
         self, work: str, data: np.ndarray, share: int, *, fused: bool, stores: bool
     ) -> tuple[Timing, dict[str, Timing], dict[str, Timing]]:
-        v = np.random.default_rng(1).random(data.shape[1]).astype(data.dtype)
+        v = np.asarray(np.random.default_rng(1).random(data.shape[1]), data.dtype)
         bands = (data[start : start + 4096].astype(np.float64) for start in range(0, len(data), 4096))
         expected = np.sum([band.T @ (band @ v) for band in bands], axis=0)
         memory = max(data.nbytes // share, _LEAST_BUDGET)
