@@ -48,12 +48,12 @@ def matmul(x: Operand, other: Any, *, left: bool, dtype: Any = None, progress: P
     if other.shape[-1 if left else 0] != x.shape[axis]:
         raise InvalidError(f"shapes {shapes[0]} and {shapes[1]} do not line up for @")
     natural = product_dtype(x.dtype, other.dtype)
-    dtype = natural if dtype is None else _checked_dtype(np.dtype(dtype), natural)
+    dtype = natural if dtype is None else checked_dtype(np.dtype(dtype), natural)
     result = Contraction(x, np.atleast_2d(other if left else other.T), axis, dtype).run(progress)
     return result if other.ndim == 2 else result.squeeze(axis)[()]
 
 
-def _checked_dtype(dtype: np.dtype, natural: np.dtype) -> np.dtype:
+def checked_dtype(dtype: np.dtype, natural: np.dtype) -> np.dtype:
     if not np.can_cast(natural, widened(dtype), "same_kind") or dtype.kind == "b":
         raise UnsupportedError(f"a product of {natural} values cannot be taken as {dtype}; leave out dtype=")
     return dtype

@@ -34,13 +34,15 @@ def scan(
     fits: Callable[[Region], bool],
     key: Hashable = None,
     shared: int = 0,
+    pieces: Iterator[Piece] | None = None,
     progress: Progress | None = None,
 ) -> None:
     """Run `work` on every piece, and `combine` on this thread, in storage order.
 
     With `sparse`, thinly written regions arrive as their cells. `scratch` is what `work` needs beyond its parts,
     for any region that `fits`, and `shared` is what `combine` needs. Scans that give the same `key` promise the
-    same `fits`, and share a plan. `progress` is told the raw bytes done and their total.
+    same `fits`, and share a plan. `progress` is told the raw bytes done and their total. An operator that
+    must cut across tiles gives its own `pieces`, in place of the plan.
     """
     snapshot = source_of(x)
     item = snapshot.dtype.itemsize
@@ -55,7 +57,7 @@ def scan(
     with (
         budget.scratch(each, what, shared=shared) as parallel,
         one_blas_thread(),
-        closing(ordered_map(run, _pieces(snapshot, sparse, fits, key), parallel)) as results,
+        closing(ordered_map(run, pieces or _pieces(snapshot, sparse, fits, key), parallel)) as results,
     ):
         sweep = snapshot.sweep()  # judged by the pool that the scratch leaves
         done = 0
