@@ -1,38 +1,103 @@
-"""The writes that copy a stored or chunked source into a new array, at the cost of what the source holds."""
+"""The writes that copy a stored, chunked or computed source into a new array, at the cost of what it holds."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from arraystore.engine.dtypes import exact_source
 from arraystore.engine.pieces import plan
-from arraystore.engine.retiling import Chunked, Read, region_of, retiled, retiled_snapshot
+from arraystore.engine.retiling import Chunked, Read, Shape, Staged, cut, region_of, retiled, retiled_snapshot
 from arraystore.engine.snapshot import Snapshot
+from arraystore.errors import CorruptionError
 from arraystore.layouts.protocol import Advance
 from arraystore.layouts.schema import Schema
 from arraystore.selection import Region
 from arraystore.storage import budget
-from arraystore.values import Box, Cells, Write
+from arraystore.storage.pool import Sweep
+from arraystore.values import Box, Cells, Source, Write
 
 _SMALL_BYTES = 256 << 10  # not worth cutting to leave out its unwritten cells
 _BATCH_BYTES = 8 << 20
+_BAND_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A source for `save` that decides the order of its own writes, once it knows how they will be tiled.
+
+    `writes` is given the new array's schema, a folder for temporary files, and `advance` for cells left out.
+    Only a small array is sliced instead.
+    """
+
+    shape: Shape
+    dtype: np.dtype
+    whole: Callable[[], np.ndarray]
+    writes: Callable[[Schema, str, Advance], Iterator[Write]]
+
+    def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
+        return self.whole()[key]
 
 
 def is_copied(data: Any) -> bool:
     """Whether `writes` takes this source."""
-    return isinstance(data, Snapshot | Chunked)
+    return isinstance(data, Snapshot | Chunked | Computed)
 
 
-def writes(data: Snapshot | Chunked, schema: Schema, folder: str, advance: Advance) -> Iterator[Write]:
+def writes(
+    data: Snapshot | Chunked | Computed, schema: Schema, folder: str, advance: Advance
+) -> Iterator[Write]:
     """What gives an empty array of `schema` the values of `data`. `advance` is told of the cells left out."""
+    if isinstance(data, Computed):
+        return data.writes(schema, folder, advance)
     if isinstance(data, Chunked):
         return _from_chunks(data, schema, folder, advance)
     if (data.dtype, data.schema.fill) == (schema.dtype, schema.fill):
         return _from_stored_cells(data, schema, folder, advance)
     return iter([_stored_box(data, schema.domain, schema, folder)])
+
+
+def permuted_writes(
+    source: Snapshot, axes: Shape, schema: Schema, folder: str, advance: Advance
+) -> Iterator[Write]:
+    """Like `writes`, for the transpose: a copy into tiles turned the other way, with each write turned back."""
+    back = tuple(map(axes.index, range(len(axes))))
+    turned = replace(schema, shape=source.shape, tile=tuple(schema.tile[axis] for axis in back))
+    for write in writes(source, turned, folder, advance):
+        if isinstance(write, Box):
+            yield Box(tuple(write.lo[axis] for axis in axes), _Permuted(write.values, axes))
+        else:
+            yield Cells(write.coords[list(axes)], write.values)
+
+
+def row_writes(blocks: Iterator[np.ndarray], schema: Schema, folder: str) -> Iterator[Write]:
+    """The writes for consecutive blocks of whole rows, gathered so that every tile is written once."""
+    read, domain, row = _RowStream(blocks, schema.dtype), schema.domain, schema.shape[1:]
+    row_bytes = math.prod(row) * schema.dtype.itemsize
+    least = min(schema.tile[0], schema.shape[0]) * row_bytes
+    if least > budget.memory_limit() // 4:
+        staged = Staged(read, domain, schema.dtype, (1, *row), schema.tile, folder)
+        yield _box(staged, domain, schema.dtype, schema, sequential=False)
+        return
+    rows = schema.tile[0] * max(min(_BAND_BYTES, budget.memory_limit() // 8) // least, 1)
+    shape = (min(rows, schema.shape[0]), *row)
+    with budget.Reservation(shape[0] * row_bytes):
+        buffer = np.empty(shape, schema.dtype)
+        for band in cut(domain, (rows, *row)):
+            yield Box(band.lo, read(band, buffer[: band.shape[0]]))
+
+
+def read_into(source: Snapshot, region: Region, out: np.ndarray, sweep: Sweep | None) -> None:
+    """Read a region into a contiguous array of its shape and dtype, with no copy if one layer holds it all."""
+    selection = region.selection()
+    layers = source.layers(selection)
+    if layers and layers[-1].covers():
+        with suppress(CorruptionError):  # the general path finds the best reason
+            return layers[-1].paint(out, sweep)
+    out[...] = source.select(selection, sweep)
 
 
 def _from_chunks(data: Chunked, schema: Schema, folder: str, advance: Advance) -> Iterator[Write]:
@@ -121,3 +186,33 @@ class _Part:
 
     def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
         return self.read(region_of(key, self.shape, self.region.lo))
+
+
+@dataclass(frozen=True)
+class _Permuted:
+    values: Source
+    axes: Shape
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape[axis] for axis in self.axes)
+
+    def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
+        return self.values[tuple(key[self.axes.index(axis)] for axis in range(len(key)))].transpose(self.axes)
+
+
+class _RowStream:
+    """Hands out the rows of consecutive blocks, to a reader that asks for whole rows in order."""
+
+    def __init__(self, blocks: Iterator[np.ndarray], dtype: np.dtype) -> None:
+        self._blocks, self._dtype, self._rest = blocks, dtype, np.empty(0)
+
+    def __call__(self, region: Region, out: np.ndarray | None = None) -> np.ndarray:
+        out = np.empty(region.shape, self._dtype) if out is None else out
+        done = 0
+        while done < len(out):
+            rest = self._rest if len(self._rest) else next(self._blocks)
+            count = min(len(rest), len(out) - done)
+            out[done : done + count], self._rest = rest[:count], rest[count:]
+            done += count
+        return out

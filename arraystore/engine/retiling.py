@@ -100,7 +100,7 @@ def retiled(read: Read, region: Region, dtype: np.dtype, chunks: Shape, tile: Sh
     )
     if whole_rows and band_bytes <= budget.memory_limit() // 4:
         return _Bands(read, region, dtype, chunks, band_bytes)
-    return read if times <= _CHEAPER_THAN_A_FILE else _Staged(read, region, dtype, chunks, tile, folder)
+    return read if times <= _CHEAPER_THAN_A_FILE else Staged(read, region, dtype, chunks, tile, folder)
 
 
 def retiled_snapshot(snapshot: Snapshot, region: Region, tile: Shape, folder: str) -> Read:
@@ -109,16 +109,16 @@ def retiled_snapshot(snapshot: Snapshot, region: Region, tile: Shape, folder: st
     def read(part: Region) -> np.ndarray:
         return snapshot.read(part.ranges())
 
-    pages, stored = _page_shape(snapshot), snapshot.encoded_bytes
+    pages, stored = page_shape(snapshot), snapshot.encoded_bytes
     times = decodings(region, pages, tile)
     # The file holds raw cells, so a source that is mostly empty is cheaper to read again.
     thin = times * stored < region.size * snapshot.dtype.itemsize // 4
     if times <= _CHEAPER_THAN_A_FILE or stored <= budget.memory_limit() // 4 or thin:
         return read
-    return _Staged(read, region, snapshot.dtype, pages, tile, folder)
+    return Staged(read, region, snapshot.dtype, pages, tile, folder)
 
 
-def _page_shape(snapshot: Snapshot) -> Shape:
+def page_shape(snapshot: Snapshot) -> Shape:
     """About the box that one page covers."""
     schema = snapshot.schema
     page = list(map(min, schema.tile, schema.extent))
@@ -153,7 +153,7 @@ class _Bands:
         return out
 
 
-class _Staged:
+class Staged:
     """Reads every chunk once into a nameless file, in which each tile's cells lie together."""
 
     def __init__(

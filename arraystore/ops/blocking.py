@@ -1,0 +1,123 @@
+"""How to cut a product of two matrices, given the memory and the shapes of their pages.
+
+A block of the result stays in memory until it is whole. For each stretch of the shared axis, a panel of one
+operand is held, and the other operand streams past it in thinner panels. A panel that cuts through pages
+reads them whole, so the best shapes depend on the tiling: they are found by pricing a grid of candidates.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+# Costs, in bytes read: of each byte that is packed for BLAS or added to the result, and of each step.
+_PACK, _ADD, _STEP = 0.4, 0.5, 1 << 20
+_THICKNESSES = np.array([1, 4, 16, 32, 64, 96, 128, 192, 256, 384, *(1 << n for n in range(9, 19))], float)
+
+
+@dataclass(frozen=True)
+class Storage:
+    """What reading a matrix costs."""
+
+    shape: tuple[int, int]
+    page: tuple[int, int]
+    nbytes: int  # of all its pages; 0 for a matrix in memory
+
+    @property
+    def T(self) -> "Storage":
+        return Storage(self.shape[::-1], self.page[::-1], self.nbytes)
+
+    def pass_bytes(self, down: Any, across: Any) -> Any:
+        """The most that is read when the matrix is taken in a grid of so many panels."""
+        rows, columns = map(_count, self.shape, self.page)
+        return self.nbytes * (1 + (down - 1) / rows) * (1 + (across - 1) / columns)
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """With `swapped`, the shapes are those of the transposed product, `b.T @ a.T`."""
+
+    swapped: bool
+    block: tuple[int, int]
+    depth: int  # of the held panel, which is as tall as the block
+    streamed: tuple[int, int]
+    read_bytes: float  # predicted, with no help from the pool
+    cost: float
+
+    @property
+    def panel_cells(self) -> int:
+        """One streamed panel is read while another is multiplied."""
+        return self.block[0] * self.depth + 2 * self.streamed[0] * self.streamed[1]
+
+
+def choose(
+    a: Storage,
+    b: Storage,
+    tile: tuple[int, int] | None,
+    *,
+    item: int,
+    block_item: int,
+    room: int,
+    block_room: int,
+) -> Blocking:
+    """The cheapest way within `room` bytes, or else the smallest.
+
+    Blocks are made of whole tiles of the result, and take at most `block_room`. Without `tile`, they are views of
+    a result in memory.
+    """
+    sizes = item, block_item, room, block_room
+    straight = _best(a, b, tile, False, *sizes)
+    swapped = _best(b.T, a.T, tile and tile[::-1], True, *sizes)
+    return swapped if swapped.cost < straight.cost else straight
+
+
+def _best(
+    a: Storage,
+    b: Storage,
+    tile: tuple[int, int] | None,
+    swapped: bool,
+    item: int,
+    block_item: int,
+    room: int,
+    block_room: int,
+) -> Blocking:
+    (m, k), n = a.shape, b.shape[1]
+    heights, widths = (
+        (_lengths(m, tile[0]), _lengths(n, tile[1])) if tile else (_lengths(m, 1), np.array([float(n)]))
+    )
+    r, c = (axis.ravel() for axis in np.meshgrid(heights, widths))
+    # Much smaller blocks than fit never win, and would make the grid slow to price.
+    cells = r * c
+    largest = cells[cells * block_item <= block_room].max(initial=cells.min())
+    kept = (cells <= largest) & ((cells * 64 >= largest) | (cells == cells.min()) | (not block_item))
+    r, c = r[kept, None, None], c[kept, None, None]
+    depth = _lengths(k, 1)[:, None]
+    thick = _THICKNESSES[: np.searchsorted(_THICKNESSES, max(k, n)) + 1]
+    endless = np.full_like(thick, np.inf)
+    down, across = np.minimum(depth, np.append(thick, endless)), np.minimum(c, np.append(endless, thick))
+
+    bands, stripes, stretches = _count(m, r), _count(n, c), _count(k, depth)
+    downs, acrosses = stretches * _count(depth, down), stripes * _count(c, across)
+    read = stripes * a.pass_bytes(bands, stretches) + bands * b.pass_bytes(downs, acrosses)
+    moved = _PACK * k * (float(m) * acrosses + float(n) * bands) + _ADD * m * n * downs
+    cost = read + item * moved + _STEP * bands * downs * acrosses
+    excess = r * c * block_item + (r * depth + 2 * down * across) * item - room
+    cost = np.where(excess > 0, 1e100 * excess, cost)
+
+    best = np.unravel_index(cost.argmin(), cost.shape)
+    r, c, depth, down, across, read = (
+        np.broadcast_to(x, cost.shape)[best] for x in (r, c, depth, down, across, read)
+    )
+    return Blocking(
+        swapped, (int(r), int(c)), int(depth), (int(down), int(across)), float(read), float(cost[best])
+    )
+
+
+def _lengths(length: int, unit: int) -> np.ndarray:
+    """Multiples of `unit` that cut an axis into 1, 2, 3... nearly equal parts, ever more thinly sampled."""
+    parts = np.unique(np.ceil(1.2 ** np.arange(np.log(_count(length, unit)) / np.log(1.2) + 2)))
+    return np.unique(np.minimum(_count(_count(length, parts), unit) * unit, length))
+
+
+def _count(length: Any, step: Any) -> Any:
+    return np.ceil(length / step)

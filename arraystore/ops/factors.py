@@ -1,0 +1,100 @@
+"""An operand of `matmul` as a matrix whose panels can be read, whether it is stored, transposed or in memory."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from arraystore.engine.copying import read_into
+from arraystore.engine.retiling import cut, grown, page_shape
+from arraystore.engine.snapshot import Snapshot
+from arraystore.errors import InvalidError
+from arraystore.ops import operands
+from arraystore.ops.blocking import Storage
+from arraystore.selection import Region
+from arraystore.storage.pool import Sweep
+
+Task = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A vector counts as one row."""
+
+    source: Snapshot | np.ndarray
+    flipped: bool
+    handle: Any  # the stored array as it was given, or None
+
+    @staticmethod
+    def of(value: Any, *, left: bool) -> "Factor":
+        flipped = not operands.is_stored(value) and operands.is_stored(getattr(value, "T", None))
+        value = value.T if flipped else value
+        stored = operands.is_stored(value)
+        source = operands.view(value, "matmul") if stored else np.asarray(value)
+        if len(source.shape) not in (1, 2):
+            raise InvalidError(f"matmul takes matrices and vectors, not shape {source.shape}")
+        if len(source.shape) == 1:
+            flipped = not left
+        elif isinstance(source, np.ndarray) and abs(source.strides[0]) < abs(source.strides[1]):
+            source, flipped = source.T, True  # so that copying a panel follows memory
+        return Factor(source, flipped, value if stored else None)
+
+    @property
+    def T(self) -> "Factor":
+        return replace(self, flipped=not self.flipped)
+
+    @property
+    def is_vector(self) -> bool:
+        return len(self.source.shape) == 1
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._turned(self.source.shape)
+
+    def storage(self) -> Storage:
+        if isinstance(self.source, np.ndarray):
+            return Storage(self.shape, (1, 1), 0)
+        return Storage(self.shape, self._turned(page_shape(self.source)), self.source.encoded_bytes)
+
+    def piece_bytes(self) -> int:
+        """The most that one of `panel`'s tasks decodes."""
+        source = self.source
+        return math.prod(map(min, self._piece(source.shape), source.shape)) * source.dtype.itemsize
+
+    def sweep(self) -> Sweep | None:
+        """One for all the passes, so that what the pool has room for stays there and the rest goes past it."""
+        sweep = self.source.sweep() if isinstance(self.source, Snapshot) else None
+        return sweep and replace(sweep, direct=True)
+
+    def panel(self, region: Region, buffer: np.ndarray, sweep: Sweep | None) -> tuple[np.ndarray, list[Task]]:
+        """A view of `buffer`, and the tasks that fill it with a region's values."""
+        lo, hi = (corner[::-1] if self.flipped else corner for corner in region)
+        own = Region(lo[self.is_vector :], hi[self.is_vector :])
+        values = buffer[: own.size].reshape(own.shape)
+        tasks: list[Task] = [
+            partial(self._read, piece, values[piece.slices(own.lo)], sweep)
+            for piece in cut(own, self._piece(own.hi))
+        ]
+        matrix = np.atleast_2d(values)
+        return matrix.T if self.flipped else matrix, tasks
+
+    def _piece(self, extent: tuple[int, ...]) -> tuple[int, ...]:
+        source = self.source
+        page = page_shape(source) if isinstance(source, Snapshot) else (1,) * source.ndim
+        return grown(page, extent, 2 * source.dtype.itemsize)
+
+    def _read(self, region: Region, out: np.ndarray, sweep: Sweep | None) -> None:
+        source = self.source
+        if isinstance(source, np.ndarray):
+            out[...] = source[region.slices([0] * source.ndim)]
+        elif out.dtype == source.dtype and out.flags.c_contiguous:
+            read_into(source, region, out, sweep)
+        else:
+            out[...] = source.select(region.selection(), sweep)
+
+    def _turned(self, lengths: tuple[int, ...]) -> tuple[int, int]:
+        rows, columns = (1, *lengths)[-2:]
+        return (columns, rows) if self.flipped else (rows, columns)

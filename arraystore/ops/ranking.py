@@ -1,0 +1,224 @@
+"""`topk`: the rows with the best inner products with each query.
+
+Scores are ranked by keys, of which the smallest is best and NaN is worst. Bands of rows are merged in order, and
+candidates stay in the order of their rows until the end, so ties always go to the lower row.
+"""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from arraystore.engine.parts import DECODED_BYTES
+from arraystore.engine.retiling import cut, page_shape, retiled_snapshot
+from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.statements import counting
+from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.ops import operands
+from arraystore.ops.products import Contraction, product_dtype
+from arraystore.ops.scan import Progress, one_blas_thread
+from arraystore.selection import Region
+from arraystore.storage import budget
+from arraystore.storage.workers import ordered_map
+
+# These fix the order of additions, so they cannot follow the budget.
+SCORES = 1 << 16  # in one task
+QUERIES = 256  # in one task
+_NATIVE_BYTES = 16 << 20  # raw, in one task
+_NATIVE_COLUMNS = 1 << 14
+_SCORE_BYTES = 48  # a score, its key, and the copies and masks that rank it
+
+Scorer = Callable[[Region, slice], np.ndarray]
+
+
+@dataclass(frozen=True)
+class TopK:
+    """The best rows and their inner products, best first: a row of each for every query."""
+
+    indices: np.ndarray
+    scores: np.ndarray
+
+
+def topk(x: Any, queries: Any, k: int, largest: bool = True, *, progress: Progress | None = None) -> TopK:
+    """The `k` rows of a stored matrix with the largest inner products with each query, in one pass.
+
+    Ties go to the lower row, and NaN comes last. The matrix of all scores is never built.
+
+    Parameters
+    ----------
+    x
+        A stored matrix.
+    queries
+        A vector as long as a row, for results of shape `(k,)`, or a matrix with one such query in each row.
+    k
+        How many rows to find. If the matrix has fewer, all are returned.
+    largest
+        False finds the smallest products instead.
+    progress
+        Called with the scores done and their total.
+    """
+    snapshot, given = operands.view(x, "topk"), np.asarray(queries)
+    dtype = _checked(snapshot, given, k, largest)
+    vectors, (length, width) = np.atleast_2d(given), snapshot.shape
+    k = min(int(k), length)
+    advance = counting(progress, length * len(vectors))
+    indices, scores = np.zeros((len(vectors), k), np.int64), np.zeros((len(vectors), k), dtype)
+    if not width:
+        indices[:] = np.arange(k)
+    elif indices.size:
+        _search(snapshot, vectors, indices, scores, largest, advance)
+    return TopK(indices, scores) if given.ndim == 2 else TopK(indices[0], scores[0])
+
+
+def _checked(x: Snapshot, queries: np.ndarray, k: Any, largest: Any) -> np.dtype:
+    if len(x.shape) != 2:
+        raise InvalidError(f"topk takes a matrix, not shape {x.shape}")
+    if queries.ndim not in (1, 2) or queries.shape[-1] != x.shape[1]:
+        raise InvalidError(
+            f"queries must have shape ({x.shape[1]},) or (n, {x.shape[1]}), not {queries.shape}"
+        )
+    if isinstance(k, bool) or not isinstance(k, int | np.integer) or k < 0:
+        raise InvalidError(f"k must be a whole number, at least 0, not {k!r}")
+    if not isinstance(largest, bool | np.bool_):
+        raise UnsupportedError(f"largest must be True or False, not {largest!r}")
+    dtype = product_dtype(x.dtype, queries.dtype)
+    if dtype.kind == "c":
+        raise UnsupportedError("complex scores have no order; topk needs real rows and queries")
+    return dtype
+
+
+def _search(
+    x: Snapshot,
+    queries: np.ndarray,
+    indices: np.ndarray,
+    keys: np.ndarray,
+    largest: bool,
+    advance: Callable[[int], None],
+) -> None:
+    """Fill `indices`, and `keys` with the scores."""
+    (length, width), count, dtype = x.shape, min(len(queries), QUERIES), keys.dtype
+    batches = [slice(i, i + count) for i in range(0, len(queries), count)]
+    leaders = [_Leaders(indices[batch], keys[batch]) for batch in batches]
+    contraction = Contraction(x, queries, 1, dtype)
+    rows, columns = _steps(x, count, dtype, contraction.native)
+    cells = rows * min(columns, width)
+    each = count * rows * _SCORE_BYTES + min(3 * DECODED_BYTES, 24 * cells)
+    each += count * columns * dtype.itemsize if contraction.native or queries.dtype != dtype else 0
+
+    def work(task: tuple[int, int]) -> tuple[_Leaders, int, tuple]:
+        start, batch = task
+        band = x.schema.domain.along(0, start, min(start + rows, length))
+        with np.errstate(invalid="ignore", over="ignore"):
+            pieces = (score(piece, batches[batch]) for piece in cut(band, (rows, columns)))
+            scores = sum(pieces, next(pieces)).astype(dtype, copy=False)
+        return (
+            leaders[batch],
+            scores.size,
+            leaders[batch].candidates(_reverse(scores) if largest else scores, start),
+        )
+
+    tasks = ((start, batch) for start in range(0, length, rows) for batch in range(len(batches)))
+    with (
+        budget.scratch(each, "the search", shared=count * rows * _SCORE_BYTES) as parallel,
+        one_blas_thread(),
+        closing(ordered_map(work, tasks, parallel)) as results,
+    ):
+        score = (
+            _native_scorer(x, contraction)
+            if contraction.native
+            else _blas_scorer(x, queries, dtype, (rows, columns))
+        )
+        for best, done, candidates in results:
+            best.merge(*candidates)
+            advance(done)
+    for best in leaders:
+        best.sort()
+    if largest:
+        _reverse(keys)
+
+
+def _steps(x: Snapshot, count: int, dtype: np.dtype, native: bool) -> tuple[int, int]:
+    """The rows of a band, and the columns of it that are multiplied at a time."""
+    length, width = x.shape
+    if native:  # kernels take whole rows of a tile, or whole columns in column order
+        columns = min(width, _NATIVE_COLUMNS if x.schema.order == "column" else max(x.schema.tile[1], 256))
+        rows = max(min(_NATIVE_BYTES // (width * x.dtype.itemsize), SCORES // count), page_shape(x)[0])
+        if rows * count <= 2 * SCORES and x.schema.order == "column":
+            return min(rows, length), columns
+        rows = min(rows, 2 * SCORES // count)
+    else:
+        cells = DECODED_BYTES // max(dtype.itemsize, x.dtype.itemsize)
+        columns = min(width, cells)
+        rows = min(cells // columns, SCORES // count)
+    return min(1 << max(rows, 1).bit_length() - 1, length), columns
+
+
+def _native_scorer(x: Snapshot, contraction: Contraction) -> Scorer:
+    sweep = x.sweep()
+    return lambda region, batch: contraction.partial(region, sweep)
+
+
+def _blas_scorer(x: Snapshot, queries: np.ndarray, dtype: np.dtype, steps: tuple[int, int]) -> Scorer:
+    read = retiled_snapshot(x, x.schema.domain, steps, tempfile.gettempdir())
+
+    def score(region: Region, batch: slice) -> np.ndarray:
+        weights = queries[batch, region.lo[1] : region.hi[1]].astype(dtype, copy=False)
+        return weights @ read(region).astype(dtype, copy=False).T
+
+    return score
+
+
+def _reverse(values: np.ndarray) -> np.ndarray:
+    """Turn the order round, in place. Doing it twice gives the values back, and no integer overflows."""
+    return np.negative(values, out=values) if values.dtype.kind == "f" else np.invert(values, out=values)
+
+
+class _Leaders:
+    """The best rows so far for some queries. Workers call `candidates`, and one thread does the rest."""
+
+    def __init__(self, indices: np.ndarray, keys: np.ndarray) -> None:
+        self._indices, self._keys, self._k, self._count = indices, keys, keys.shape[1], 0
+        # The worst key of each query, once it has k. A worker that sees an older one only keeps more.
+        self._bar: np.ndarray | None = None
+
+    def candidates(self, keys: np.ndarray, start: int) -> tuple[Any, np.ndarray, np.ndarray]:
+        """The queries that a band may matter to, and its best rows and keys for them."""
+        queries: Any = slice(None)
+        rows = np.arange(keys.shape[1])
+        if (bar := self._bar) is not None:
+            hopeful = ~(keys >= bar)
+            queries, rows = np.flatnonzero(hopeful.any(axis=1)), np.flatnonzero(hopeful.any(axis=0))
+            keys = keys[np.ix_(queries, rows)]
+        return queries, *_smallest(np.broadcast_to(rows + start, keys.shape), keys, self._k)
+
+    def merge(self, queries: Any, indices: np.ndarray, keys: np.ndarray) -> None:
+        if not keys.size:
+            return
+        indices = np.hstack([self._indices[queries, : self._count], indices])
+        keys = np.hstack([self._keys[queries, : self._count], keys])
+        count = self._count = min(self._k, keys.shape[1])
+        self._indices[queries, :count], self._keys[queries, :count] = _smallest(indices, keys, count)
+        if count == self._k:
+            self._bar = self._keys.max(axis=1, keepdims=True)
+
+    def sort(self) -> None:
+        order = self._keys.argsort(axis=1, kind="stable")
+        for values in (self._indices, self._keys):
+            values[...] = np.take_along_axis(values, order, axis=1)
+
+
+def _smallest(indices: np.ndarray, keys: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `k` smallest keys of each row, and their indices, in the order in which they stand."""
+    if keys.shape[1] <= k:
+        return indices, keys
+    last = np.partition(keys, k - 1, axis=1)[:, k - 1 : k]
+    kept = keys <= last
+    if not (np.count_nonzero(kept, axis=1) == k).all():
+        missing, last_missing = np.isnan(keys), np.isnan(last)
+        better = np.where(last_missing, ~missing, keys < last)
+        tied = np.where(last_missing, missing, keys == last)
+        kept = better | (tied & (tied.cumsum(axis=1) <= k - better.sum(axis=1, keepdims=True)))
+    return indices[kept].reshape(-1, k), keys[kept].reshape(-1, k)

@@ -1,0 +1,125 @@
+import itertools
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import arraystore
+from arraystore import ops
+from arraystore.ops.blocking import Blocking
+from arraystore.ops.factors import Factor
+from arraystore.ops.multiplying import Product
+from tests.ops.stored import (
+    TILINGS,
+    assert_nothing_reserved,
+    assert_same,
+    bytes_read,
+    interrupt,
+    patched,
+    whole,
+)
+
+
+@pytest.mark.parametrize("tiling", TILINGS)
+def test_every_kind_of_operand(fast_path, layout, tiling):
+    a, b = whole((45, 38)), whole((38, 131), seed=1)
+    x, y = (patched(fast_path, m, name=name, layout=layout, **tiling) for name, m in [("a", a), ("b", b)])
+    assert_same(ops.matmul(x, y), a @ b)
+    assert_same(ops.matmul(y.T, x.T), b.T @ a.T)
+    assert_same(ops.matmul(np.asfortranarray(a), y), a @ b)
+    assert_same(ops.matmul(x.T, a[:, ::-2]), a.T @ a[:, ::-2])
+    assert_same(ops.matmul(x, y, fast_path, name="c", layout=layout, **tiling)[...], a @ b)
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+@pytest.mark.parametrize("streamed", [(4, 30), (17, 7)])
+def test_any_blocking_gives_the_product(fast_path, monkeypatch, swapped, streamed):
+    monkeypatch.setattr(Product, "blocking", lambda *_: Blocking(swapped, (40, 30), 17, streamed, 0, 0))
+    a, b = whole((85, 38), "i1"), whole((67, 38), "i2", 1)
+    x, y = patched(fast_path, a, name="a", tile=(9, 20)), patched(fast_path, b, name="b")
+    expected = a.astype(int) @ b.T
+    assert_same(ops.matmul(x, y.T), expected)
+    assert_same(ops.matmul(x, y.T, fast_path, "f", name="c", tile=(10, 10))[...], expected.astype("f"))
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((0, 3), (3, 2)),
+        ((2, 3), (3, 0)),
+        ((70, 0), (0, 70)),
+        ((5,), (5,)),
+        ((3,), (3, 5000)),
+        ((5000, 3), (3,)),
+    ],
+)
+def test_empty_shapes_and_vectors(fast_path, shapes):
+    a, b = map(whole, shapes)
+    x, y = arraystore.save(fast_path, a, name="a"), arraystore.save(fast_path, b, name="b")
+    assert_same(ops.matmul(x, y), a @ b)
+    assert_same(ops.matmul(x, y, fast_path, name="c", fill_value=7)[...], np.asarray(a @ b))
+
+
+@pytest.mark.parametrize(
+    ("stored", "given", "result"),
+    [
+        ("e", None, "f"),
+        (ml_dtypes.bfloat16, None, "f"),
+        ("?", None, "l"),
+        ("u1", None, "L"),
+        ("F", None, "F"),
+        ("f", "d", "d"),
+        ("d", "e", "e"),
+    ],
+)
+def test_dtypes(fast_path, stored, given, result):
+    a = abs(whole((70, 300))).astype(stored)
+    x, expected = arraystore.save(fast_path, a), (a.astype("D") @ a.astype("D").T).real.astype(result)
+    assert_same(ops.matmul(x, x.T, dtype=given), expected)
+    assert_same(ops.matmul(x, x.T, fast_path, given, name="c")[...], expected)
+
+
+def test_large_integers_and_infinities_follow_numpy(fast_path):
+    for a in (np.array([[2**31 - 1, 3], [5, -(2**31)]], "i4"), np.array([[np.inf, 0], [0, 1]])):
+        x, wide = arraystore.save(fast_path, a, overwrite=True), a.astype(a.dtype.kind + "8")
+        with np.errstate(invalid="ignore"):
+            assert_same(ops.matmul(x, x), wide @ wide)
+
+
+def test_reads_stay_within_the_prediction(fast_path):
+    arraystore.configure(memory="1MiB")
+    a = np.random.default_rng(0).random((720, 720))
+    x = arraystore.save(fast_path, a, codec=None)
+    for (left, u), (right, v) in itertools.product([(x, a), (x.T, a.T)], repeat=2):
+        c, read = bytes_read(lambda: ops.matmul(left, right, fast_path, name="c", overwrite=True))  # noqa: B023
+        np.testing.assert_allclose(c[...], u @ v)
+        product = Product(Factor.of(left, left=True), Factor.of(right, left=False), None, None)
+        assert read <= 1.05 * product.blocking(c.tile, 4 * c[: c.tile[0]].nbytes).read_bytes
+        # Column panels of these row pages would read an operand hundreds of times.
+        assert read <= 40 * a.nbytes
+
+
+def test_an_interrupted_product_leaves_nothing(fast_path):
+    arraystore.configure(memory="1MiB")
+    x, calls = arraystore.save(fast_path, whole((400, 400))), []
+    with pytest.raises(KeyboardInterrupt):
+        ops.matmul(x, x, fast_path, name="c", progress=interrupt)
+    assert_nothing_reserved()
+    assert list(arraystore.Store(fast_path)) == ["data"]
+    ops.matmul(x, x, progress=lambda *call: calls.append(call))
+    assert calls == sorted(calls) and calls[-1] == (400**3, 400**3)
+
+
+def test_bad_arguments(fast_path):
+    x = arraystore.save(fast_path, whole((3, 4)))
+    for call, message in [
+        (lambda: ops.matmul(x, x), r"\(3, 4\) and \(3, 4\)"),
+        (lambda: ops.matmul(x, np.ones((4, 2, 2))), "matrices and vectors"),
+        (lambda: ops.matmul(np.eye(2), np.eye(2)), "at least one stored"),
+        (lambda: ops.matmul(x, x.T, codec=None), "need out="),
+        (lambda: ops.matmul(x, x.T, out=np.empty((3, 3))), "path of a store"),
+        (lambda: ops.matmul(x, x.T, dtype=int), "cannot be taken as"),
+        (lambda: ops.matmul(x, x.T, fast_path), "already has an array"),
+    ]:
+        with pytest.raises(arraystore.Error, match=message):
+            call()
