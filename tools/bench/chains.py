@@ -34,17 +34,17 @@ def require_close(result: Any, expected: Any, what: str) -> None:
         raise AssertionError(f"{what} differs from NumPy's")
 
 
-def fastest(calls: dict[str, Call], expected: Any, allowance: float = _ALLOWANCE) -> Timing:
+def _checked_seconds(call: Call, expected: Any) -> float:
+    seconds, result = timed(call)
+    require_close(result, expected, "x.T @ (x @ v)")
+    return seconds
+
+
+def fastest(calls: dict[str, Call], expected: Any) -> Timing:
     """Run each call once, which also fills any cache, and then time the fastest."""
-
-    def once(name: str) -> float:
-        seconds, result = timed(calls[name])
-        require_close(result, expected, name)
-        return seconds
-
     time.sleep(_SETTLE)
-    best = min(calls, key=once)
-    return Timing(median_of(partial(once, best), _REPEATS, allowance), best)
+    best = min(calls, key=lambda name: _checked_seconds(calls[name], expected))
+    return Timing(median_of(partial(_checked_seconds, calls[best], expected), _REPEATS, _ALLOWANCE), best)
 
 
 def _loop(system: System, rows: int, step: int, v: np.ndarray) -> np.ndarray:
@@ -56,13 +56,15 @@ def _loop(system: System, rows: int, step: int, v: np.ndarray) -> np.ndarray:
 
 
 def _time_loops(system: System, data: np.ndarray, v: np.ndarray, expected: np.ndarray) -> Timing:
-    timings = []
-    for chunks, threads in _LOOPS:
-        name = f"bands of {chunks} chunks, BLAS on {threads} of {THREADS} cores"
+    def run(chunks: int, threads: int, repeats: int = 1) -> float:
         call = partial(_loop, system, len(data), chunks * system.chunk_shape(data)[0], v)
+        time.sleep(_SETTLE)
         with threadpool_limits(threads, "blas"):  # off the clock: it takes milliseconds
-            timings.append(fastest({name: call}, expected, _ALLOWANCE / 2))
-    return min(timings, key=lambda timing: timing.seconds)
+            return median_of(partial(_checked_seconds, call, expected), repeats, _ALLOWANCE)
+
+    chunks, threads = min(_LOOPS, key=lambda loop: run(*loop))
+    name = f"bands of {chunks} chunks, BLAS on {threads} of {THREADS} cores"
+    return Timing(run(chunks, threads, _REPEATS), name)
 
 
 def _time_dask(matrix: Any, v: np.ndarray, expected: np.ndarray) -> Timing:

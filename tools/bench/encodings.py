@@ -16,7 +16,7 @@ from tools.bench.measure import files_under, log, median_of, require_equal, samp
 from tools.bench.report import Table, format_seconds
 from tools.bench.works import BATCH_ROWS
 
-_MOST_BYTES = 64_000_000  # of each table, so that forty saves take seconds
+_MOST_BYTES = 40_000_000  # of each table, so that forty saves take seconds
 _BUDGET = 1 << 30
 _ALLOWANCE = 0.1
 
