@@ -23,6 +23,7 @@ from arraystore.formats import export_file, import_file
 from arraystore.layouts.fragments import Fragments
 from arraystore.layouts.trees import BTree, LABTree, register_linearization
 from arraystore.loader import Loader
+from arraystore.ops.lazy.expression import Expression, compute
 from arraystore.storage.budget import clear_cache, configure, io_stats
 from arraystore.storage.vacuum import VacuumResult
 from arraystore.store import Store, create, open, save
@@ -37,6 +38,7 @@ __all__ = [
     "CorruptionError",
     "Error",
     "ExistsError",
+    "Expression",
     "Fragments",
     "HistoryWarning",
     "InvalidError",
@@ -55,6 +57,7 @@ __all__ = [
     "VersionInfo",
     "algorithms",
     "clear_cache",
+    "compute",
     "configure",
     "create",
     "export_file",

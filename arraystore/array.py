@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -10,11 +10,12 @@ from arraystore.engine import cells, indexing, reports, statements
 from arraystore.engine.reports import ArrayStats
 from arraystore.engine.session import Session
 from arraystore.engine.snapshot import Snapshot
-from arraystore.errors import BudgetError, Error, InvalidError, UnsupportedError
+from arraystore.errors import Error, InvalidError
 from arraystore.handle import Handle
 from arraystore.layouts.schema import Schema
-from arraystore.ops import products
-from arraystore.storage import budget
+from arraystore.ops.lazy.expression import Expression, check_loadable, source
+from arraystore.ops.lazy.immediate import Immediate
+from arraystore.ops.lazy.streaming import masked_writes
 from arraystore.storage.codecs import describe_codec
 from arraystore.storage.limits import format_bytes
 
@@ -22,11 +23,12 @@ _SCALARS = frozenset({bool, int, float, complex, *np.sctypeDict.values()})
 _ITERATION_BYTES = 1 << 20
 
 
-class Array(Handle):
+class Array(Handle, Immediate):
     """An array in a store. Get one from `save`, `create`, `open` or a `Store`.
 
     Indexing follows NumPy, and reads return fresh arrays. A write outside a transaction is durable when
     it returns. `x[i] += 1` is a read and then a write, so it needs a transaction to be safe among writers.
+    Reductions and products are computed at once. Other arithmetic gives an `Expression`.
     """
 
     _name: str
@@ -88,10 +90,10 @@ class Array(Handle):
         """Outer indexing: in `x.oindex[rows, cols]`, each index array picks along its own axis."""
         return OuterIndex(self)
 
-    @property
-    def T(self) -> "Transposed":
-        """The transpose of a matrix or vector, for `x.T @ u` and `v @ x.T`."""
-        return Transposed(self)
+    def lazy(self) -> Expression:
+        """The array as it is now, as an expression, whose selections, reductions and products also wait."""
+        session = self._session
+        return Expression(source(self._view(), self._name, session.repo.files, latest=not session.fixed))
 
     def __len__(self) -> int:
         if not (shape := self.shape):
@@ -106,6 +108,8 @@ class Array(Handle):
             and (cell := statements.single_cell(txn, self._name, key))
         ):
             return txn.draft(self._name).cell(cell)
+        if type(key) is Expression and key.dtype == bool and key.ndim:
+            return self.lazy()[key].compute()
         return session.snapshot(self._name)[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -116,6 +120,8 @@ class Array(Handle):
             and (cell := statements.single_cell(txn, self._name, key))
         ):
             statements.assign_single(txn, self._name, cell, value)
+        elif type(key) is Expression and key.dtype == bool and key.ndim and type(value) in _SCALARS:
+            statements.assign(session, self._name, key._stream(), value, masked_writes)
         else:
             statements.assign(session, self._name, key, value, indexing.writes)
 
@@ -168,27 +174,11 @@ class Array(Handle):
             self._shared = False
         self._session.close()
 
-    def __matmul__(self, other: Any) -> Any:
-        return products.matmul(self._view(), other, left=False)
-
-    def __rmatmul__(self, other: Any) -> Any:
-        return products.matmul(self._view(), other, left=True)
-
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("a stored array cannot be viewed without a copy")
-        if self.nbytes > budget.memory_limit():
-            raise BudgetError(
-                f"this would load {format_bytes(self.nbytes)}, more than the memory budget of "
-                f"{format_bytes(budget.memory_limit())}; write x[...] to load it anyway"
-            )
+        check_loadable(self.nbytes, "write x[...]")
         return np.asarray(self[...], dtype)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        if ufunc is not np.matmul or method != "__call__" or options.keys() - {"dtype"}:
-            self._unsupported()
-        left = inputs[0] is not self
-        return products.matmul(self._view(), inputs[1 - left], left=left, **options)
 
     def __bool__(self) -> bool:
         if self.size != 1:
@@ -202,18 +192,6 @@ class Array(Handle):
             state = "closed" if self._session.closed else "deleted"
         mode = "r+" if self._session.writable else "r"
         return f"<arraystore.Array {self._name!r} {state}, mode {mode!r}, at {self.path!r}>"
-
-    def _unsupported(self, *_: Any) -> NoReturn:
-        raise UnsupportedError(
-            "a stored array supports only @; compute on a slice such as x[a:b], or on x[...]"
-        )
-
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _unsupported
-    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = _unsupported
-    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _unsupported
-    __neg__ = __pos__ = __abs__ = __invert__ = _unsupported
-    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __contains__ = _unsupported
-    __hash__ = None  # type: ignore[assignment]
 
     @property
     def _schema(self) -> Schema:
@@ -252,29 +230,3 @@ class OuterIndex:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         statements.assign(self._array._session, self._array.name, key, value, indexing.outer_writes)
-
-
-class Transposed:
-    __array_ufunc__ = None  # makes NumPy leave `v @ x.T` to us
-
-    def __init__(self, array: Array) -> None:
-        if array.ndim > 2:
-            raise UnsupportedError(f".T needs a matrix or a vector, not shape {array.shape}")
-        self.T = array
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.T.shape[::-1]
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.T.dtype
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return self.T.__array__(dtype, copy).T
-
-    def __matmul__(self, other: Any) -> Any:
-        return self.T.__rmatmul__(np.asarray(other).T).T
-
-    def __rmatmul__(self, other: Any) -> Any:
-        return (self.T @ np.asarray(other).T).T

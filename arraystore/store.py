@@ -81,7 +81,7 @@ def save(
     path
         The store's folder.
     data
-        An ndarray, a memmap, an `Array`, or anything with a shape, a dtype and slicing.
+        An ndarray, a memmap, an `Array`, an `Expression`, or anything with a shape, a dtype and slicing.
     progress
         Called with the raw bytes done and their total.
     **options

@@ -106,7 +106,7 @@ def test_a_stored_mask_or_index(x):
 def test_no_accidental_load(path):
     arraystore.configure(memory="1MiB")
     x = arraystore.create(path, (1000, 1000))
-    for load in (np.asarray, np.array, np.mean, lambda a: np.concatenate([a, a])):
+    for load in (np.asarray, np.array, np.median, lambda a: np.concatenate([a, a])):
         with pytest.raises(arraystore.BudgetError, match=r"x\[\.\.\.\]"):
             load(x)
     assert x[...].shape == (1000, 1000)
@@ -115,10 +115,16 @@ def test_no_accidental_load(path):
 @pytest.mark.parametrize(
     "name", ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and_", "or_", "xor", "lt", "eq", "ne"]
 )
-def test_other_operators_raise(x, name):
-    for operands in ((x, 1), (1, x), (DATA, x), (x, x)):
-        with pytest.raises(arraystore.UnsupportedError, match="slice"):
-            getattr(operator, name)(*operands)
+def test_other_operators_are_lazy(path, name):
+    data, function = np.arange(1, 7).reshape(2, 3), getattr(operator, name)
+    x = arraystore.save(path, data)
+    for operands, plain in (
+        ((x, 2), (data, 2)),
+        ((2, x), (2, data)),
+        ((data, x), (data, data)),
+        ((x, x), (data, data)),
+    ):
+        assert_bits(function(*operands).compute(), function(*plain))
 
 
 def test_transposed_products(x):

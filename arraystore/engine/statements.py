@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from arraystore.engine import copying, indexing
 from arraystore.engine.attrs import Attrs
 from arraystore.engine.buffer import SINGLE_BYTES
 from arraystore.engine.catalog import Entry
+from arraystore.engine.changes import Change
 from arraystore.engine.dtypes import exact_source
 from arraystore.engine.head import Head
 from arraystore.engine.indexing.sources import EAGER_CELLS
@@ -29,7 +30,12 @@ DEFAULT_NAME = "data"
 
 
 def frozen(value: Any) -> Any:
-    """A stored array as it is now, so that worker threads and the write itself cannot change what is read."""
+    """A stored array as it is now, so that worker threads and the write itself cannot change what is read.
+
+    An expression becomes a source that can be sliced.
+    """
+    if hasattr(value, "_origins"):
+        return value._stream()
     return value._view() if hasattr(value, "_view") and hasattr(value, "_session") else value
 
 
@@ -59,6 +65,8 @@ class NewArray:
     keep: int | None
     progress: Progress | None
     copied: Any = None  # a stored or chunked source, which plans its own writes
+    origins: tuple[tuple[str, Snapshot], ...] = ()  # the arrays that an expression reads
+    inherits_attrs: bool = False  # from one of them that it replaces
 
     @staticmethod
     def empty(
@@ -102,6 +110,10 @@ class NewArray:
     def of(name: str, data: Any, progress: Progress | None, options: dict[str, Any]) -> "NewArray":
         if hasattr(data, "_session") and hasattr(data, "_view"):
             options = {"attrs": data.attrs} | options
+        if hasattr(data, "_origins"):
+            origins, inherits = tuple(data._origins()), "attrs" not in options
+            new = NewArray.of(name, frozen(data), progress, options)
+            return replace(new, origins=origins, inherits_attrs=inherits)
         data = frozen(data)
         if hasattr(data, "tocsr"):
             raise UnsupportedError(
@@ -126,8 +138,14 @@ class NewArray:
                     f"{session.repo.location} already has an array {self.name!r}; "
                     "give another name, or overwrite=True to replace it in a new version"
                 )
+            entry = self.entry
+            for name, origin in self.origins:
+                if name == self.name and origin.pin.version.store_id == txn.base.version.store_id:
+                    _check_unchanged(txn, name, origin)
+                    if self.inherits_attrs and name in txn.names():
+                        entry = replace(entry, attrs=txn.entry(name).attrs)
             with txn.savepoint([]):
-                txn.put(self.name, self.entry)
+                txn.put(self.name, entry)
                 txn.change_attrs(self.name, {}, [])
                 txn.keep = self.keep or txn.keep
                 if filled:
@@ -141,6 +159,31 @@ class NewArray:
                     txn.draft(self.name).store(writes, advance)
 
         session.run("save" if filled else "create", statement)
+
+
+def _check_unchanged(txn: Transaction, name: str, origin: Snapshot) -> None:
+    """Replacing an array by an expression of `origin` must not lose what was written since, or will be meanwhile."""
+    txn.statement = False  # its commit now meets conflicts as any transaction's does
+    if name not in txn.names():
+        return
+    now = txn.snapshot(name)
+    same_pending = list(map(id, now.pending)) == list(map(id, origin.pending))
+    if same_pending and now.schema == origin.schema:
+        if now.root == origin.root:
+            return
+        # Compaction changes the root too, so the versions in between decide.
+        numbers = range(origin.pin.version.number + 1, txn.base.version.number + 1)
+        changes = (Change.of(txn.base.repo.pin(number).version, name) for number in numbers)
+        if (
+            numbers
+            and name not in txn.drafts
+            and not any(c.wrote or c.replaced or c.resized for c in changes)
+        ):
+            return
+    raise ConflictError(
+        f"array {name!r} has been written since the expression was built from it; nothing was committed, "
+        "so refresh() the array and build the expression again"
+    )
 
 
 class _Sequential:
@@ -164,7 +207,7 @@ def assign(session: Session, name: str, key: Any, value: Any, plan: Callable[...
 
 
 def _loaded(key: Any) -> Any:
-    return np.asarray(key) if hasattr(key, "_session") else key
+    return np.asarray(key) if hasattr(key, "_session") or hasattr(key, "_origins") else key
 
 
 def single_cell(txn: Transaction, name: str, key: Any) -> tuple[int, ...] | None:

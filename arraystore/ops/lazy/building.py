@@ -1,0 +1,164 @@
+"""NumPy's rules of broadcasting and dtypes, applied as nodes are made, so that mistakes raise at once."""
+
+import hashlib
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.ops import products
+from arraystore.ops.lazy.folds import Product, Reduction
+from arraystore.ops.lazy.indices import Dim, Kept, span
+from arraystore.ops.lazy.nodes import WIDE_ROW_BYTES, Apply, Constant, Node, View, shared
+from arraystore.ops.lazy.running import as_fold, counted
+
+_COPIED_BYTES = 1 << 20
+
+
+def digest(values: np.ndarray) -> Hashable:
+    return values.shape, values.dtype, hashlib.blake2b(values.tobytes()).digest()
+
+
+def constant(value: Any) -> Node:
+    if isinstance(value, np.ma.MaskedArray) or hasattr(value, "tocsr"):
+        raise UnsupportedError(f"an expression cannot use a {type(value).__name__}; give it a plain array")
+    values = np.asarray(value)
+    if values.dtype.kind in "OSUT" or values.dtype.names:
+        raise UnsupportedError(f"an expression takes numbers and arrays of numbers, not {value!r:.60}")
+    if values.nbytes > _COPIED_BYTES:
+        return shared((Constant, id(values)), lambda: Constant(values))
+    return shared((Constant, digest(values)), lambda: Constant(values.copy()))
+
+
+def apply(function: Callable[..., Any], operands: Sequence[Any], **options: Any) -> Node:
+    """An element-wise function of nodes and scalars. Python's scalars stay as they are, and so stay weak."""
+    places = [place for place, operand in enumerate(operands) if isinstance(operand, Node)]
+    scalars = [None if isinstance(operand, Node) else operand for operand in operands]
+
+    def bound(*blocks: np.ndarray) -> Any:
+        arguments = list(scalars)
+        for place, block in zip(places, blocks, strict=True):
+            arguments[place] = block
+        return function(*arguments, **options)
+
+    def make() -> Node:
+        children = [operands[place] for place in places]
+        with np.errstate(all="ignore"):
+            dtype = bound(*(np.ones(1, child.dtype) for child in children)).dtype
+        if dtype.kind in "OSUT" or dtype.names:
+            raise UnsupportedError(f"an expression cannot have dtype {dtype}; compute it first")
+        shape = _broadcast([child.shape for child in children])
+        guide = _guide(children, shape)
+        if guide is not None and guide.lead is not None:
+            children = [_once(child, guide.lead - guide.ndim, guide) for child in children]
+        total = not (function is np.power and dtype.kind in "iu" and 1 in places)  # negative powers raise
+        return Apply(bound, children, shape, dtype, guide, total)
+
+    names = tuple(each if isinstance(each, Node) else _name(each) for each in operands)
+    return shared((Apply, function, names, tuple(sorted(options.items()))), make)
+
+
+def _name(scalar: Any) -> Hashable:
+    return type(scalar), digest(np.asarray(scalar)) if isinstance(scalar, np.generic | float) else repr(
+        scalar
+    )
+
+
+def _broadcast(shapes: list[tuple[Dim, ...]]) -> tuple[Dim, ...]:
+    result: list[Dim] = []
+    for axis in range(-max(map(len, shapes)), 0):
+        dims = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
+        if len(dims) > 1 or any(isinstance(dim, Kept) for dim in result):
+            dims = set(map(counted, dims)) - {1}
+        if len(dims) > 1:
+            listed = " ".join(str(tuple(map(counted, shape))) for shape in shapes)
+            raise InvalidError(f"operands could not be broadcast together with shapes {listed}")
+        result.append(dims.pop() if dims else 1)
+    return tuple(result)
+
+
+def _guide(children: list[Node], shape: tuple[Dim, ...]) -> Node | None:
+    """The operand whose rows the result follows: the filtered one, or else the largest that streams."""
+
+    def rank(child: Node) -> tuple[bool, int]:
+        dim = child.shape[child.lead or 0]
+        filtered = isinstance(dim, Kept) and dim is shape[(child.lead or 0) - child.ndim]
+        return filtered, math.prod(map(span, child.shape))
+
+    return max((child for child in children if child.lead is not None), key=rank, default=None)
+
+
+def _once(child: Node, axis: int, guide: Node) -> Node:
+    """An operand that is the same for every row is worked out beforehand, not for each block."""
+    same = child.ndim < -axis or child.shape[axis] == 1
+    small = not any(isinstance(dim, Kept) for dim in child.shape) and (
+        math.prod(map(span, child.shape)) * child.dtype.itemsize <= WIDE_ROW_BYTES
+    )
+    return as_fold(child) if child.streams and same and small and guide.shape[axis] != 1 else child
+
+
+def cast(node: Node, dtype: Any) -> Node:
+    dtype = np.dtype(dtype)
+    if node.dtype.kind == "c" and dtype.kind not in "cb":
+        np.empty(0, node.dtype).astype(dtype)  # NumPy's warning, once and in the caller's thread
+        node = apply(np.real, [node])
+    return node if dtype == node.dtype else apply(_cast, [node], dtype=dtype)
+
+
+def _cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return values.astype(dtype)
+
+
+def view(node: Node, picks: Sequence[Any], axes: Sequence[int | None]) -> Node:
+    if all(p is None for p in picks) and list(axes) == list(range(node.ndim)):
+        return node
+    names = tuple(digest(p) if isinstance(p, np.ndarray) else p for p in picks)
+    return shared((View, node, names, tuple(axes)), lambda: View(node, picks, axes))
+
+
+def transpose(node: Node, axes: Any = None) -> Node:
+    order = range(node.ndim)[::-1] if axes is None else normalize_axis_tuple(axes, node.ndim)
+    if len(order) != node.ndim:
+        raise InvalidError(f"axes {axes} do not match an array of {node.ndim} dimensions")
+    return view(node, [None] * node.ndim, order)
+
+
+def reduce(node: Node, kind: str, axis: Any, dtype: Any, keepdims: bool, ddof: float = 0) -> Node:
+    every = range(node.ndim)
+    axes = tuple(sorted(every if axis is None else normalize_axis_tuple(axis, node.ndim)))
+    dtype = None if dtype is None else np.dtype(dtype)
+    key = Reduction, node, kind, axes, str(dtype), ddof
+    result = shared(key, lambda: Reduction(node, kind, axes, dtype, ddof))
+    if not keepdims:
+        return result
+    kept = iter(every)
+    return view(result, [None] * result.ndim, [None if a in axes else next(kept) for a in every])
+
+
+def matmul(left: Node, right: Node, dtype: Any = None) -> Node:
+    if not {left.ndim, right.ndim} <= {1, 2}:
+        raise InvalidError(
+            f"@ in an expression takes vectors and matrices, not {left.ndim} and {right.ndim} axes"
+        )
+    inner = left.shape[-1]
+    if inner is not right.shape[0] and (inner := counted(inner)) != counted(right.shape[0]):
+        shapes = [tuple(map(counted, node.shape)) for node in (left, right)]
+        raise InvalidError(f"shapes {shapes[0]} and {shapes[1]} do not line up for @")
+    natural = products.product_dtype(left.dtype, right.dtype)
+    dtype = natural if dtype is None else products.checked_dtype(np.dtype(dtype), natural)
+    # Unless both run along the shared axis, every block of one needs the whole of the other.
+    if left.lead is not None and (left.lead, right.lead) != (left.ndim - 1, 0):
+        if left.lead == left.ndim - 1 and right.lead == 1:
+            left = _whole(left)
+        elif right.lead is not None:
+            right = _whole(right)
+    return shared((Product, left, right, dtype), lambda: Product(left, right, inner, dtype))
+
+
+def _whole(node: Node) -> Node:
+    if any(isinstance(dim, Kept) for dim in node.shape):
+        node = view(node, [range(counted(dim)) for dim in node.shape], range(node.ndim))
+    return as_fold(node)

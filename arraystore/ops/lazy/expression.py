@@ -1,0 +1,255 @@
+"""`Expression`: arithmetic on stored arrays that waits to be computed."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from arraystore.engine.snapshot import Snapshot
+from arraystore.errors import BudgetError, UnsupportedError
+from arraystore.ops.lazy import building, explaining, running, selecting
+from arraystore.ops.lazy.nodes import Node, Source, shared
+from arraystore.ops.lazy.planning import held_bytes
+from arraystore.ops.lazy.streaming import Stream
+from arraystore.ops.scan import Progress
+from arraystore.storage import budget
+from arraystore.storage.files import Files
+from arraystore.storage.limits import format_bytes
+
+_SCALARS = bool | int | float | complex | np.number | np.bool_ | np.datetime64
+_REDUCING = {np.add: "sum", np.minimum: "min", np.maximum: "max", np.logical_or: "any", np.logical_and: "all"}
+
+
+class Arithmetic(NDArrayOperatorsMixin):
+    """The operators, ufuncs and NumPy functions that give an expression, for arrays and expressions alike."""
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def lazy(self) -> "Expression":
+        raise NotImplementedError
+
+    def astype(self, dtype: Any) -> "Expression":
+        """The values cast as NumPy would, lazily."""
+        return Expression(building.cast(node_of(self), dtype))
+
+    def clip(self, min: Any = None, max: Any = None, out: None = None) -> "Expression":
+        """The values limited to an interval, lazily."""
+        refuse_out(out)
+        bounds = [None if bound is None else _operand(bound) for bound in (min, max)]
+        return Expression(building.apply(np.clip, [node_of(self), *bounds]))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        refuse_out(options.pop("out", None))
+        if method == "reduce" and ufunc in _REDUCING and options.keys() <= {"axis", "dtype", "keepdims"}:
+            given = {name: value for name, value in options.items() if name != "dtype" or value is not None}
+            return getattr(self.lazy(), _REDUCING[ufunc])(**{"axis": 0} | given)
+        if method != "__call__" or options.keys() - {"dtype"} or (ufunc.signature and ufunc is not np.matmul):
+            raise UnsupportedError(
+                f"{ufunc.__name__}.{method}({', '.join(options)}) cannot be lazy; use it on x[a:b] or x[...]"
+            )
+        if ufunc is np.matmul:
+            return Expression(building.matmul(node_of(inputs[0]), node_of(inputs[1]), **options))
+        operands = [_operand(each) for each in inputs]
+        if ufunc.nout == 1:
+            return Expression(building.apply(ufunc, operands, **options))
+        return tuple(
+            Expression(building.apply(_output, operands, ufunc=ufunc, place=place, **options))
+            for place in range(ufunc.nout)
+        )
+
+    def __array_function__(self, function: Any, types: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if function is np.where and len(args) == 3:
+            return Expression(building.apply(np.where, [_operand(each) for each in args]))
+        if function is np.clip and len(args) == 3 and not kwargs:
+            return Expression(node_of(args[0])).clip(*args[1:])
+        if function in (np.round, np.around, np.nan_to_num) and all(
+            map(np.isscalar, [*args[1:], *kwargs.values()])
+        ):
+            if function is np.nan_to_num and (args[1:] or "copy" in kwargs):
+                refuse_out(self)
+            return Expression(building.apply(function, [node_of(args[0]), *args[1:]], **kwargs))
+        return function._implementation(*args, **kwargs)  # which calls our methods, or asks to load
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any().compute())
+
+
+class Expression(Arithmetic):
+    """A calculation on stored arrays, at the versions they had when it was written. Get one from `Array.lazy`.
+
+    `compute` gives its values, `arraystore.save` stores them, and `explain` says what either would read.
+    """
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """After a lazy mask, finding it takes a pass, once."""
+        return tuple(map(running.counted, self._node.shape))
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._node.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._node.ndim
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def T(self) -> Any:
+        return self.transpose()
+
+    @property
+    def real(self) -> "Expression":
+        return Expression(building.apply(np.real, [self._node]))
+
+    @property
+    def imag(self) -> "Expression":
+        return Expression(building.apply(np.imag, [self._node]))
+
+    def lazy(self) -> "Expression":
+        return Expression(self._node)
+
+    def transpose(self, *axes: Any) -> "Expression":
+        return Expression(building.transpose(self._node, axes[0] if len(axes) == 1 else axes or None))
+
+    def sum(
+        self, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
+    ) -> "Expression":
+        return self._reduce("sum", axis, dtype, out, keepdims)
+
+    def mean(
+        self, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
+    ) -> "Expression":
+        return self._reduce("mean", axis, dtype, out, keepdims)
+
+    def var(
+        self, axis: Any = None, dtype: Any = None, out: None = None, ddof: float = 0, keepdims: bool = False
+    ) -> "Expression":
+        return self._reduce("var", axis, dtype, out, keepdims, ddof)
+
+    def std(
+        self, axis: Any = None, dtype: Any = None, out: None = None, ddof: float = 0, keepdims: bool = False
+    ) -> "Expression":
+        return self._reduce("std", axis, dtype, out, keepdims, ddof)
+
+    def min(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Expression":
+        return self._reduce("min", axis, None, out, keepdims)
+
+    def max(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Expression":
+        return self._reduce("max", axis, None, out, keepdims)
+
+    def any(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Expression":
+        return self._reduce("any", axis, None, out, keepdims)
+
+    def all(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Expression":
+        return self._reduce("all", axis, None, out, keepdims)
+
+    def compute(self, *, progress: Progress | None = None) -> Any:
+        """The values, in memory, whatever their size. See `arraystore.compute`."""
+        return running.compute([self._node], progress)[0]
+
+    def explain(self, *others: Any) -> None:
+        """Print the passes, reads and memory of computing this expression, together with any others."""
+        print(explaining.predict([self._node, *map(node_of, others)]).text)
+
+    def __getitem__(self, key: Any) -> "Expression":
+        items = key if isinstance(key, tuple) else (key,)
+        lazy = tuple(node_of(item) if isinstance(item, Arithmetic) else item for item in items)
+        return Expression(selecting.select(self._node, lazy))
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of unsized object")
+        return running.counted(self._node.shape[0])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("an expression cannot be viewed without a copy")
+        if held_bytes(running.as_fold(self._node)) > budget.memory_limit():
+            check_loadable(self.nbytes, "call .compute()")
+        return np.asarray(self.compute(), dtype)
+
+    def __bool__(self) -> NoReturn:
+        raise UnsupportedError("an expression has no truth value until it is computed; call .compute() on it")
+
+    def __iter__(self) -> Iterator[Any]:
+        raise UnsupportedError(
+            "an expression cannot be iterated; call .compute() on it or on a slice, or save it"
+        )
+
+    def __repr__(self) -> str:
+        return f"<arraystore.Expression {explaining.describe(self._node)}>"
+
+    def _reduce(
+        self, kind: str, axis: Any, dtype: Any, out: None, keepdims: bool, ddof: float = 0
+    ) -> "Expression":
+        refuse_out(out)
+        return Expression(building.reduce(self._node, kind, axis, dtype, keepdims, ddof))
+
+    def _stream(self) -> Stream:
+        return Stream(self._node)
+
+    def _origins(self) -> list[tuple[str, Snapshot]]:
+        """The arrays that it reads, by name, apart from those opened at a chosen version."""
+        seen, waiting = set(), [self._node]
+        while waiting:
+            if (node := waiting.pop()) not in seen:
+                seen.add(node)
+                waiting += node.children
+        return [(node.name, node.snapshot) for node in seen if isinstance(node, Source) and node.latest]
+
+
+def compute(*expressions: Any, progress: Progress | None = None) -> tuple[Any, ...]:
+    """The values of some expressions, as a tuple. They share their passes and common subexpressions.
+
+    Parameters
+    ----------
+    progress
+        Called with the raw bytes done and their total, over all passes.
+    """
+    return running.compute([node_of(each) for each in expressions], progress)
+
+
+def source(snapshot: Snapshot, name: str, files: Files, *, latest: bool) -> Node:
+    return shared((Source, snapshot, latest), lambda: Source(snapshot, name, files, latest))
+
+
+def node_of(value: Any) -> Node:
+    return value.lazy()._node if isinstance(value, Arithmetic) else building.constant(value)
+
+
+def check_loadable(nbytes: int, remedy: str) -> None:
+    if nbytes > budget.memory_limit():
+        raise BudgetError(
+            f"this would load {format_bytes(nbytes)}, more than the memory budget of "
+            f"{format_bytes(budget.memory_limit())}; {remedy} to load it anyway"
+        )
+
+
+def refuse_out(out: Any) -> None:
+    if out is not None:
+        raise UnsupportedError(
+            "out= and operators such as += do not work with stored arrays or expressions; write x[...] = x + 1"
+        )
+
+
+def _operand(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value[()]
+    return value if isinstance(value, _SCALARS) else node_of(value)
+
+
+def _output(*operands: Any, ufunc: np.ufunc, place: int, **options: Any) -> np.ndarray:
+    return ufunc(*operands, **options)[place]

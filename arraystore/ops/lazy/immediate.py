@@ -1,0 +1,162 @@
+"""The arithmetic of a stored array that is computed at once: reductions and products."""
+
+from typing import Any
+
+import numpy as np
+
+from arraystore import ops
+from arraystore.engine.snapshot import Snapshot
+from arraystore.errors import InvalidError
+from arraystore.ops import products, reductions
+from arraystore.ops.lazy import building
+from arraystore.ops.lazy.expression import Arithmetic, Expression, node_of, refuse_out
+from arraystore.ops.scan import Progress
+
+
+class Immediate(Arithmetic):
+    """Reductions take NumPy's arguments and `progress`, which is called with the raw bytes done and their total."""
+
+    def _view(self) -> Snapshot:
+        raise NotImplementedError
+
+    @property
+    def T(self) -> "Transposed":
+        """The transpose, as an expression. Products such as `x.T @ u` are computed at once."""
+        return Transposed(self)
+
+    def sum(
+        self,
+        axis: Any = None,
+        dtype: Any = None,
+        out: None = None,
+        keepdims: bool = False,
+        *,
+        progress: Progress | None = None,
+    ) -> Any:
+        return self._reduce("sum", out, axis=axis, dtype=dtype, keepdims=keepdims, progress=progress)
+
+    def mean(
+        self,
+        axis: Any = None,
+        dtype: Any = None,
+        out: None = None,
+        keepdims: bool = False,
+        *,
+        progress: Progress | None = None,
+    ) -> Any:
+        return self._reduce("mean", out, axis=axis, dtype=dtype, keepdims=keepdims, progress=progress)
+
+    def var(
+        self,
+        axis: Any = None,
+        dtype: Any = None,
+        out: None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        *,
+        progress: Progress | None = None,
+    ) -> Any:
+        return self._reduce(
+            "var", out, axis=axis, dtype=dtype, keepdims=keepdims, ddof=ddof, progress=progress
+        )
+
+    def std(
+        self,
+        axis: Any = None,
+        dtype: Any = None,
+        out: None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        *,
+        progress: Progress | None = None,
+    ) -> Any:
+        return self._reduce(
+            "std", out, axis=axis, dtype=dtype, keepdims=keepdims, ddof=ddof, progress=progress
+        )
+
+    def min(
+        self, axis: Any = None, out: None = None, keepdims: bool = False, *, progress: Progress | None = None
+    ) -> Any:
+        return self._reduce("min", out, axis=axis, keepdims=keepdims, progress=progress)
+
+    def max(
+        self, axis: Any = None, out: None = None, keepdims: bool = False, *, progress: Progress | None = None
+    ) -> Any:
+        return self._reduce("max", out, axis=axis, keepdims=keepdims, progress=progress)
+
+    def matvec(self, v: Any) -> np.ndarray:
+        """`x @ v`. With its three companions, this lets `scipy.sparse.linalg` take the array as an operator."""
+        return products.matmul(self._matrix(), v, left=False)
+
+    def rmatvec(self, u: Any) -> np.ndarray:
+        """The conjugate transpose of the array, times `u`."""
+        x, vectors = self._matrix(), np.asarray(u).T
+        if x.dtype.kind == "c":
+            return products.matmul(x, vectors.conj(), left=True).conj().T
+        return products.matmul(x, vectors, left=True).T
+
+    matmat = matvec
+    rmatmat = rmatvec
+
+    def __matmul__(self, other: Any) -> Any:
+        return _product(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return _product(other, self)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if ufunc is np.matmul and method == "__call__" and options.keys() <= {"dtype"}:
+            return _product(*inputs, **options)
+        result = super().__array_ufunc__(ufunc, method, *inputs, **options)
+        return result.compute() if method == "reduce" else result
+
+    def _reduce(self, kind: str, out: None, **options: Any) -> Any:
+        refuse_out(out)
+        return reductions.reduce(self._view(), kind, **options)
+
+    def _matrix(self) -> Snapshot:
+        x = self._view()
+        if len(x.shape) != 2:
+            raise InvalidError(f"a linear operator is a matrix, not an array of shape {x.shape}")
+        return x
+
+
+class Transposed(Expression):
+    """`x.T` for a stored array. It is an expression, except that its products do not wait."""
+
+    def __init__(self, array: Immediate) -> None:
+        super().__init__(building.transpose(node_of(array)))
+        self._array, self._stored = array, array._view()
+
+    @property
+    def T(self) -> Immediate:
+        return self._array
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if ufunc is np.matmul and method == "__call__" and options.keys() <= {"dtype"}:
+            return _product(*inputs, **options)
+        return super().__array_ufunc__(ufunc, method, *inputs, **options)
+
+
+def _product(a: Any, b: Any, dtype: Any = None) -> Any:
+    """`a @ b`, where at least one is a stored array or its transpose. It is lazy only if the other is."""
+    if Expression in (type(a), type(b)):
+        return Expression(building.matmul(node_of(a), node_of(b), dtype))
+    if isinstance(a, Arithmetic) and isinstance(b, Arithmetic):
+        return _stored_product(a, b, dtype)
+    left = isinstance(b, Arithmetic)
+    x, other = (b, a) if left else (a, b)
+    if isinstance(x, Immediate):
+        return products.matmul(x._view(), other, left=left, dtype=dtype)
+    if x.ndim > 2:
+        raise InvalidError(f"@ takes the transpose of a matrix or a vector, not of shape {x.shape[::-1]}")
+    return products.matmul(x._stored, np.asarray(other).T, left=not left, dtype=dtype).T
+
+
+def _stored_product(a: Any, b: Any, dtype: Any) -> Any:
+    if isinstance(b, Immediate) and a.ndim == len(b._view().shape) == 2:
+        if isinstance(a, Immediate):
+            return ops.matmul(a, b, dtype=dtype)
+        if a._stored is b._view():
+            return ops.gram(b, dtype)
+    return Expression(building.matmul(node_of(a), node_of(b), dtype)).compute()

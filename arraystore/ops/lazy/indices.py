@@ -1,0 +1,114 @@
+"""What a block asks of each axis, including an axis whose length waits on a mask."""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+_RUN = 1 << 16  # mask cells for each running count
+
+
+class Kept:
+    """The length of an axis filtered by a lazy mask. A pass that only goes through the axis never needs it."""
+
+    def __init__(self, mask: Any) -> None:
+        self.mask = mask
+        self._learnt: tuple[np.ndarray, np.ndarray] | None = None
+
+    @property
+    def known(self) -> bool:
+        return self._learnt is not None
+
+    @property
+    def count(self) -> int:
+        assert self._learnt is not None
+        return int(self._learnt[1][-1])
+
+    def learn(self, bits: np.ndarray) -> None:
+        """Take the mask's cells, in row-major order and packed eight to a byte."""
+        runs = range(0, len(bits), _RUN // 8)
+        counts = [int(np.bitwise_count(bits[i : i + _RUN // 8]).sum()) for i in runs]
+        self._learnt = bits, np.cumsum([0, *counts])
+
+    def places(self, index: "range | np.ndarray") -> np.ndarray:
+        """Where the kept cells with these numbers lie in the flattened mask."""
+        assert self._learnt is not None
+        bits, before = self._learnt
+        wanted = as_array(index)
+        runs, places = before.searchsorted(wanted, "right") - 1, np.empty(len(wanted), np.int64)
+        for run in np.unique(runs).tolist():
+            kept = np.flatnonzero(np.unpackbits(bits[run * _RUN // 8 :][: _RUN // 8]).view(bool))
+            mine = runs == run
+            places[mine] = kept[wanted[mine] - before[run]] + run * _RUN
+        return places
+
+
+@dataclass(frozen=True)
+class Among:
+    """Whichever of these rows the masks keep."""
+
+    rows: range
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+Dim = int | Kept
+Index = tuple[Any, ...]  # for each axis: a range, an array of indices, or `Among`
+
+
+def length(dim: Dim) -> int:
+    return dim.count if isinstance(dim, Kept) else dim
+
+
+def span(dim: Dim) -> int:
+    """How many rows a pass along the axis goes through."""
+    return span(dim.mask.shape[0]) if isinstance(dim, Kept) else dim
+
+
+def whole(shape: Iterable[Dim]) -> Index:
+    return tuple(range(length(dim)) for dim in shape)
+
+
+def as_array(index: range | np.ndarray) -> np.ndarray:
+    return np.arange(index.start, index.stop, index.step) if isinstance(index, range) else index
+
+
+def as_key(index: range | np.ndarray) -> slice | np.ndarray:
+    if not isinstance(index, range):
+        return index
+    return slice(index.start, None if index.stop < 0 else index.stop, index.step) if index else slice(0)
+
+
+def compose(picks: range | np.ndarray, index: range | np.ndarray) -> range | np.ndarray:
+    if isinstance(picks, range) and not isinstance(index, range):
+        return picks.start + index * picks.step
+    return picks[as_key(index)]  # type: ignore[index]
+
+
+def take(values: np.ndarray, index: Index) -> np.ndarray:
+    """The outer product of the indices, as a view where they are all ranges."""
+    values = values[(*(as_key(i) if isinstance(i, range) else slice(None) for i in index), ...)]
+    for axis, picks in enumerate(index):
+        if not isinstance(picks, range):
+            values = values.take(picks, axis)
+    return values
+
+
+def identity(index: Index) -> Hashable:
+    return tuple(i.tobytes() if isinstance(i, np.ndarray) else i for i in index)
+
+
+def grid(box: Sequence[range], steps: Sequence[int]) -> Iterator[tuple[range, ...]]:
+    """The box in parts of at most `steps`, in row-major order."""
+    if not box:
+        yield ()
+        return
+    for start in range(0, len(box[0]), steps[0]):
+        others = [
+            [axis[i : i + step] for i in range(0, len(axis), step)]
+            for axis, step in zip(box[1:], steps[1:], strict=True)
+        ]
+        yield from product([box[0][start : start + steps[0]]], *others)

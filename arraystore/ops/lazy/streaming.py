@@ -1,0 +1,72 @@
+"""An expression as the source of a write, which asks for it a box at a time."""
+
+import math
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from arraystore.engine import indexing
+from arraystore.ops.lazy import running
+from arraystore.ops.lazy.folds import Whole
+from arraystore.ops.lazy.indices import grid
+from arraystore.ops.lazy.nodes import Node
+from arraystore.ops.lazy.planning import Pass, schedule
+from arraystore.ops.lazy.reading import Block
+from arraystore.ops.scan import one_blas_thread
+from arraystore.storage import budget
+from arraystore.storage.workers import run_all
+from arraystore.values import Write
+
+
+class Stream:
+    """Making one runs the earlier passes. It holds its share of the budget for as long as it lives."""
+
+    sequential = True  # boxes that come in order find their bands; each is worked out on all cores
+
+    def __init__(self, node: Node) -> None:
+        self.shape, self.dtype, self._node = tuple(map(running.counted, node.shape)), node.dtype, node
+        fold = Whole(node)
+        earlier = [rest for group in schedule([fold]) if (rest := [f for f in group if f is not fold])]
+        self._held = running.run(earlier, [], None)
+        each = Pass([fold], counted=True)
+        kept = running.kept_bytes(earlier, []) + each.shared
+        self._parallel = max(
+            min(budget.thread_limit(), (budget.memory_limit() // 3 - kept) // max(each.each, 1)), 1
+        )
+        nbytes = kept + self._parallel * each.each
+        self._reservation = budget.reserve(nbytes, nbytes, "a block of the expression")
+        self._readers = each.readers(self._parallel)
+        self._steps = list(each.steps) if each.wide else [max(n, 1) for n in self.shape]
+        if self.shape and not each.wide:
+            self._steps[fold.along] = each.steps[0]
+        self._numbers = count()
+
+    def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
+        box = [range(n)[part] for n, part in zip(self.shape, key, strict=True)]
+        out = np.empty([len(axis) for axis in box], self.dtype)
+
+        def fill(task: tuple[tuple[range, ...], int]) -> None:
+            index, number = task
+            place = tuple(slice(i.start - b.start, i.stop - b.start) for i, b in zip(index, box, strict=True))
+            with np.errstate(all="ignore"):
+                out[place] = Block(number, self._readers, self._held).values([(self._node, index)])[0]
+
+        with one_blas_thread():
+            run_all(fill, list(zip(grid(box, self._steps), self._numbers, strict=False)), self._parallel)
+        return out
+
+
+def masked_writes(
+    shape: tuple[int, ...], dtype: np.dtype, mask: Stream, value: Any, chunk_bytes: int
+) -> Iterator[Write]:
+    """The writes of `array[mask] = value` for a scalar, with only some rows of the mask in memory at a time."""
+    if mask.shape != shape[: len(mask.shape)]:
+        raise IndexError(f"boolean index of shape {mask.shape} did not match indexed array of shape {shape}")
+    cell = np.empty((), dtype)
+    cell[...] = value
+    step = max(chunk_bytes // (8 * len(shape) * max(math.prod(mask.shape[1:]), 1)), 1)
+    for start in range(0, shape[0], step):
+        rows, *others = mask[(slice(start, start + step), *(slice(None) for _ in mask.shape[1:]))].nonzero()
+        yield from indexing.writes(shape, dtype, (rows + start, *others), cell, chunk_bytes)
