@@ -86,7 +86,11 @@ class Chooser:
             return 0
         page = tile.data[: tile.bounds[1]]
         codec = choose_codec("auto", [page], tile.width)
-        return tile.nbytes / tile.header.rows * (len(codec.encode(page)) / len(page) if codec else 1)
+        return (
+            tile.nbytes
+            / tile.header.rows
+            * (len(codec.encode(page)) / len(page) if codec and len(page) else 1)
+        )
 
     def _time_cost(self, name: str, cols: int) -> float:
         product, gather = _CELL_NS[name]

@@ -6,7 +6,7 @@ import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.encodings.numbers import as_bytes, number_code
-from arraystore.encodings.tile import Encoded, Header, Mapped, ValueFunction, fixed_width
+from arraystore.encodings.tile import Encoded, Header, Mapped, ValueFunction, fixed_width, items_at
 
 ID = 5
 
@@ -29,7 +29,8 @@ def encode(matrix: np.ndarray) -> Encoded | None:
 
 
 def map_values(header: Header, meta: bytes, dtype: np.dtype, function: ValueFunction) -> Mapped | None:
-    return with_values(header, function(np.frombuffer(meta, dtype, _COUNT.unpack_from(meta)[0], _COUNT.size)))
+    count = int(items_at(meta, "<u4", 1, 0)[0])
+    return with_values(header, function(items_at(meta, dtype, count, _COUNT.size)))
 
 
 def with_values(header: Header, values: np.ndarray) -> Mapped | None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from arraystore.encodings import dictionary
 from arraystore.encodings.numbers import as_bytes, as_numbers, number_code, number_dtype
-from arraystore.encodings.tile import Encoded, Header, Mapped, ValueFunction, fixed_width
+from arraystore.encodings.tile import Encoded, Header, Mapped, ValueFunction, fixed_width, items_at
 
 ID = 2
 
@@ -38,10 +38,11 @@ def encode(matrix: np.ndarray) -> Encoded | None:
 
 def map_values(header: Header, meta: bytes, dtype: np.dtype, function: ValueFunction) -> Mapped | None:
     """One-byte codes are positions in a dictionary of the 256 integers from the base on."""
-    stored = number_dtype(meta[0])
-    if meta[1] != 1:
+    number, width = items_at(meta, "u1", 2, 0).tolist()
+    if width != 1:
         return None
-    values = np.arange(256).astype(stored) + np.frombuffer(meta, stored, 1, 8)
+    stored = number_dtype(number, dtype.itemsize)
+    values = np.arange(256).astype(stored) + items_at(meta, stored, 1, 8)
     return dictionary.with_values(header, function(values.view(dtype)))
 
 

@@ -1,5 +1,6 @@
 """The number types that kernels compute on. The codes are those of kernels/numbers.hpp."""
 
+import _arraystore_kernels as kernels
 import numpy as np
 
 _CODES = {
@@ -15,8 +16,12 @@ def number_code(dtype: np.dtype) -> int:
     return _CODES.get(dtype, 0)
 
 
-def number_dtype(code: int) -> np.dtype:
-    return list(_CODES)[code - 1]
+def number_dtype(code: int, item: int) -> np.dtype:
+    """The type that a stored code stands for, whose items must have `item` bytes."""
+    for dtype, known in _CODES.items():
+        if known == code and dtype.itemsize == item:
+            return dtype
+    raise kernels.Malformed("not a number type")
 
 
 def as_numbers(values: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ ID = 6
 
 _MAX_BITS = 56
 _MAX_COLUMNS = 1 << 12
+_WIDENED_CELLS = 1 << 16  # at a time: as 64-bit integers, a whole tile could take eight times its bytes
 
 
 def encode(matrix: np.ndarray) -> Encoded | None:
@@ -27,17 +28,33 @@ def pack(encoding: int, matrix: np.ndarray, *, delta: bool) -> Encoded | None:
         and kernels.integer_range(as_bytes(numbers), number_code(numbers.dtype)) is None
     ):
         return None
-    values = numbers.astype(np.int64, copy=False)
-    coded = np.diff(values, axis=0) if delta else values
-    bases = coded.min(axis=0)
-    bits = [span.bit_length() for span in (coded.max(axis=0) - bases).view(np.uint64).tolist()]
-    del coded
+    bases, spans = _ranges(numbers, delta)
+    bits = [span.bit_length() for span in spans.tolist()]
     if max(bits) > _MAX_BITS or sum(bits) >= 8 * cols * matrix.itemsize:
         return None
-    page_rows = min(max(PAGE_BYTES * 8 // (sum(bits) + delta * cols or 1), 1), rows)
-    bounds = np.empty(-(-rows // page_rows) + 1, np.int64)
-    data = kernels.pack_bits(values, bases, bytes(bits), delta, page_rows, bounds)
+    page_rows = min(max(PAGE_BYTES * 8 // (max(sum(bits), cols) + delta * cols), 1), rows)
+    ends = np.empty(2, np.int64)
+    pages = [
+        kernels.pack_bits(
+            numbers[row : row + page_rows].astype(np.int64), bases, bytes(bits), delta, page_rows, ends
+        )
+        for row in range(0, rows, page_rows)
+    ]
+    data, bounds = b"".join(pages), np.cumsum([0, *map(len, pages)])
     meta = bytes([number_code(numbers.dtype)]).ljust(8, b"\0") + bases.tobytes() + bytes(bits)
     header = Header(encoding, matrix.itemsize, 0, rows, cols, page_rows, cols, len(meta))
     tile = Encoded(header, meta, np.frombuffer(data, np.uint8), bounds, 1)
     return tile if tile.nbytes < matrix.nbytes else None
+
+
+def _ranges(numbers: np.ndarray, delta: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The least of each column's values or steps, and how far above it the greatest lies."""
+    step = _WIDENED_CELLS // numbers.shape[1]
+    lows, highs = [], []
+    for row in range(0, len(numbers) - delta, step):
+        values = numbers[row : row + step + delta].astype(np.int64)
+        coded = np.diff(values, axis=0) if delta else values
+        lows.append(coded.min(axis=0))
+        highs.append(coded.max(axis=0))
+    least = np.min(lows, axis=0)
+    return least, (np.max(highs, axis=0) - least).view(np.uint64)

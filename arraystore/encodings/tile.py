@@ -5,7 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import _arraystore_kernels as kernels
 import numpy as np
+from numpy.typing import DTypeLike
 
 from arraystore.values import Cells
 
@@ -37,6 +39,8 @@ class Header(NamedTuple):
 
     @staticmethod
     def unpack(payload: np.ndarray) -> "Header":
+        if len(payload) < HEADER_BYTES:
+            raise kernels.Malformed("a tile's header is too short")
         return Header(*_HEADER.unpack_from(payload.data))
 
 
@@ -76,6 +80,13 @@ class SparseEncoding(Protocol):
 
     def encode(self, cells: Cells) -> Encoded:
         """Encode distinct cells. Each page takes a consecutive run of them."""
+
+
+def items_at(meta: bytes, dtype: DTypeLike, count: int, start: int) -> np.ndarray:
+    """Part of a stored meta. Like the kernels, this raises `Malformed` if the part is not there."""
+    if start + count * np.dtype(dtype).itemsize > len(meta):
+        raise kernels.Malformed("a tile's meta is too short")
+    return np.frombuffer(meta, dtype, count, start)
 
 
 def fixed_width(

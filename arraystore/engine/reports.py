@@ -11,8 +11,9 @@ from itertools import islice
 
 import numpy as np
 
+from arraystore.encodings import columns
 from arraystore.encodings.registry import NAMES
-from arraystore.encodings.tile import Header
+from arraystore.encodings.tile import HEADER_BYTES, Header
 from arraystore.engine.head import Head
 from arraystore.engine.statements import Progress
 from arraystore.errors import CorruptionError, Error
@@ -56,6 +57,7 @@ class ArrayStats:
     tiles: int
     pages: int
     encodings: dict[str, int]  # tiles of each
+    groups: dict[str, int]  # column groups of each form, in all the tiles that have them
     codecs: dict[str, int]  # pages of each
     structure: dict[str, int | float]  # depends on the layout
 
@@ -103,9 +105,10 @@ def history(repo: Repository, name: str | None) -> list[VersionInfo]:
 def array_stats(head: Head, name: str) -> ArrayStats:
     snapshot = head.snapshot(name)
     schema, root = snapshot.schema, snapshot.root
-    encodings, codecs = Counter[str](), Counter[int]()
-    for _, header, pages in _headers(head, snapshot.layout.tiles(root) if root else iter(())):
+    encodings, groups, codecs = Counter[str](), Counter[str](), Counter[int]()
+    for header, forms, pages in _headers(head, snapshot.layout.tiles(root) if root else iter(())):
         encodings[NAMES.get(header.encoding, "unknown")] += 1
+        groups.update(forms)
         codecs.update(pages["codec"].tolist())
     names = Counter[str]()
     for number, count in codecs.items():
@@ -126,22 +129,31 @@ def array_stats(head: Head, name: str) -> ArrayStats:
         tiles=encodings.total(),
         pages=names.total(),
         encodings=dict(encodings),
+        groups=dict(groups),
         codecs=dict(names),
         structure=snapshot.layout.structure(root),
     )
 
 
-def _headers(head: Head, tiles: Iterator[tuple[Region, Ref]]) -> Iterator[tuple[Region, Header, np.ndarray]]:
-    """Each tile's region and header, and the references of its pages."""
+def _headers(
+    head: Head, tiles: Iterator[tuple[Region, Ref]]
+) -> Iterator[tuple[Header, Counter[str], np.ndarray]]:
+    """Each tile's header, the forms of its column groups, and the references of its pages."""
     sweep = budget.pool().sweep(None)
     sweep.horizon = 0
     while group := list(islice(tiles, 32)):
         refs = as_refs(*(ref for _, ref in group))
         with head.blocks.hold(refs, sweep) as held:
-            blocks = [held.view(i).copy() for i in range(len(refs))]
-        for i, ((region, _), block) in enumerate(zip(group, blocks, strict=True)):
-            split = int(refs["children"][i]) * REF.itemsize
-            yield region, Header.unpack(block[split:]), block[:split].view(REF) if split else refs[i : i + 1]
+            parsed = [_parse_tile(held.view(i), refs[i : i + 1]) for i in range(len(refs))]
+        yield from parsed
+
+
+def _parse_tile(block: np.ndarray, ref: np.ndarray) -> tuple[Header, Counter[str], np.ndarray]:
+    split = int(ref["children"][0]) * REF.itemsize
+    header, forms = Header.unpack(block[split:]), Counter[str]()
+    if header.encoding == columns.ID:
+        forms = columns.describe(block[split + HEADER_BYTES :][: header.meta_size].tobytes())
+    return header, forms, block[:split].copy().view(REF) if split else ref
 
 
 def store_stats(head: Head) -> StoreStats:

@@ -3,15 +3,18 @@
 import struct
 from collections import Counter
 
+import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.encodings.numbers import number_code, number_dtype
-from arraystore.encodings.tile import Header, Mapped, ValueFunction
+from arraystore.encodings.tile import Header, Mapped, ValueFunction, items_at
 
 ID = 4
 
 CONSTANT, CODED, FRAME, RAW, EXCEPTIONS, OFFSETS, RUNS = range(7)
 _KINDS = ("constant", "ddc", "frame", "uncompressed", "exceptions", "offsets", "runs")
+
+_MAX_MAPPED = 1 << 17  # values; a mapped tile must fit the scratch that a decoded part would take
 
 _HEAD = struct.Struct("<IBBxx")
 # Mirrors Group in kernels/columns.hpp.
@@ -48,7 +51,10 @@ def pack(
 
 
 def _groups(meta: bytes) -> np.ndarray:
-    return np.frombuffer(meta, GROUP, _HEAD.unpack_from(meta)[0], _HEAD.size)
+    groups = items_at(meta, GROUP, int(items_at(meta, "<u4", 1, 0)[0]), _HEAD.size)
+    if not len(groups) or (groups["kind"] > RUNS).any() or (groups["value_width"] > 2).any():
+        raise kernels.Malformed("bad column group")
+    return groups
 
 
 def describe(meta: bytes) -> Counter[str]:
@@ -60,12 +66,14 @@ def describe(meta: bytes) -> Counter[str]:
 def map_values(header: Header, meta: bytes, dtype: np.dtype, function: ValueFunction) -> Mapped | None:
     """Apply `function` to the dictionaries. None if some values are in the pages instead.
 
-    A frame is a dictionary too: that of the integers from its base on.
+    A frame is a dictionary too: that of the integers from its base on. Wide ones can far outnumber the cells.
     """
     groups = _groups(meta).copy()
     frames = groups["kind"] == FRAME
-    stored = number_dtype(_HEAD.unpack_from(meta)[1])
+    stored = number_dtype(_HEAD.unpack_from(meta)[1], dtype.itemsize)
     if (groups["kind"] == RAW).any() or (frames & (groups["tuples"] == 0)).any():
+        return None
+    if groups["tuples"].astype(float) @ groups["count"] > min(header.rows * header.cols, _MAX_MAPPED):
         return None
     bases = groups["base"].astype(f"<u{stored.itemsize}").view(stored)
     parts = []
@@ -73,18 +81,18 @@ def map_values(header: Header, meta: bytes, dtype: np.dtype, function: ValueFunc
         groups.tolist(), bases, strict=True
     ):
         if kind != FRAME and not value_width:
-            parts.append(np.frombuffer(meta, stored, tuples * count, start))
+            parts.append(items_at(meta, stored, tuples * count, start))
         else:
             offsets = (
                 np.arange(tuples)
                 if kind == FRAME
-                else np.frombuffer(meta, f"<u{value_width}", tuples * count, start)
+                else items_at(meta, f"<u{value_width}", tuples * count, start)
             )
             parts.append(offsets.astype(stored) + base)
     values = function(np.concatenate(parts).view(dtype))
     if not number_code(values.dtype):
         return None
     groups["kind"][frames], groups["value_width"] = CODED, 0
-    columns = np.frombuffer(meta, "<u4", header.cols, _HEAD.size + groups.nbytes)
+    columns = items_at(meta, "<u4", header.cols, _HEAD.size + groups.nbytes)
     mapped = pack(groups, columns, values.tobytes(), values.dtype, bool(np.isfinite(values).all()))
     return header._replace(item=values.itemsize, meta_size=len(mapped)), mapped

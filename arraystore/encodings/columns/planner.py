@@ -1,6 +1,6 @@
 """Choosing which columns to code together: planned on a sample, corrected on the real sizes, and then reused."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import _arraystore_kernels as kernels
 import numpy as np
@@ -15,15 +15,19 @@ _MAX_COLUMNS = 4096  # beyond this a page holds too few rows for columns to be w
 _MAX_PAGE_ROWS = 1 << 15
 _SAMPLE_ROWS = 1024
 _NEIGHBOURS = 3  # groups that a column tries to join
-_DRIFT = 1.2  # a plan is kept while a tile costs no more than this times what its first tile did
+_MAX_META_BYTES = 16 << 20  # every read of a tile holds its whole meta
+# A plan is kept while a tile costs between these multiples of what its first tile did.
+_FALL, _DRIFT = 0.5, 1.2
+_MAX_USES = 64  # columns that a plan does not count could turn repetitive with no change in the cost
 
 
 @dataclass(frozen=True)
 class _Plan:
     groups: list[list[int]]
     counted: np.ndarray  # for each group, whether a dictionary is worth trying
-    alone: np.ndarray  # for each column, its estimated cost by itself
-    cost: float | None = None  # on the first tile
+    alone: np.ndarray  # for each column, its cost by itself
+    rows: int  # of the first tile
+    cost: float = np.inf  # on the first tile
 
 
 class Planner:
@@ -32,6 +36,7 @@ class Planner:
     def __init__(self, goal: Goal) -> None:
         self._goal = goal
         self._plan: _Plan | None = None
+        self._uses = 0
         self.plans_made = 0
 
     def encode(self, matrix: np.ndarray, to_beat: float = np.inf) -> tuple[Encoded, float] | None:
@@ -40,24 +45,26 @@ class Planner:
             return None
         matrix = as_numbers(matrix)
         plan = self._plan
-        if plan is not None and len(plan.alone) == matrix.shape[1]:
+        self._uses += 1
+        # Dictionaries that cannot pay on a few rows may well pay on many.
+        fitting = plan is not None and len(plan.alone) == matrix.shape[1] and len(matrix) <= 2 * plan.rows
+        if plan is not None and fitting and self._uses < _MAX_USES:
             _, found, forms = self._corrected(matrix, plan)
-            if plan.cost is not None and forms.cost.sum() <= plan.cost * _DRIFT:
+            if plan.cost * _FALL <= forms.cost.sum() < min(plan.cost * _DRIFT, to_beat):
                 return self._finish(matrix, found, forms, to_beat)
+        self._uses = 0
         plan = self._make_plan(matrix, to_beat)
         if plan is None:
             self._plan = None
             return None
         plan, found, forms = self._corrected(matrix, plan)
-        self._plan = _Plan(plan.groups, plan.counted, plan.alone, float(forms.cost.sum()))
+        self._plan = replace(plan, cost=float(forms.cost.sum()))
         return self._finish(matrix, found, forms, to_beat)
 
     def _make_plan(self, matrix: np.ndarray, to_beat: float) -> _Plan | None:
         self.plans_made += 1
         rows = len(matrix)
-        sample = matrix
-        if rows > _SAMPLE_ROWS:
-            sample = matrix[np.sort(np.random.default_rng(0).choice(rows, _SAMPLE_ROWS, replace=False))]
+        sample = matrix[sampled_rows(rows)] if rows > _SAMPLE_ROWS else matrix
 
         def estimate(groups: list[list[int]]) -> tuple[dict[str, np.ndarray], np.ndarray]:
             figures = extrapolated(survey(sample, groups, MAX_TUPLES).figures, len(sample), rows)
@@ -88,27 +95,49 @@ class Planner:
         groups = sorted(
             [*map(sorted, groups), *([column] for column in np.flatnonzero(~repetitive).tolist())]
         )
-        return _Plan(groups, _worth_counting(groups, figures, rows), alone)
+        return _Plan(groups, _worth_counting(groups, figures, rows), alone, rows)
 
     def _corrected(self, matrix: np.ndarray, plan: _Plan) -> tuple[_Plan, Survey, Forms]:
         """Measure the groups on all rows, and halve those that turn out worse than their columns alone."""
+        alone, measured = plan.alone.copy(), np.zeros(len(plan.alone), bool)
         while True:
-            found = survey(matrix, plan.groups, plan.counted * MAX_TUPLES)
-            forms = best_forms(found.figures, len(matrix), matrix.itemsize, self._goal)
-            apart = np.add.reduceat(plan.alone[found.columns], found.figures["first"])
-            failed = (found.figures["count"] > 1) & (forms.cost > apart * _DRIFT)
+            found, forms = self._measure(matrix, plan.groups, plan.counted * MAX_TUPLES)
+            # A sample that misjudged a group has misjudged its columns too, so they are measured before it is split.
+            suspects = found.columns[_worse_than_apart(found, forms, alone).repeat(found.figures["count"])]
+            if len(suspects := suspects[~measured[suspects]]):
+                alone[suspects] = self._measure(matrix, suspects[:, None].tolist(), MAX_TUPLES)[1].cost
+                measured[suspects] = True
+            plan, failed = replace(plan, alone=alone), _worse_than_apart(found, forms, alone)
             if not failed.any():
                 return plan, found, forms
             groups = []
             for group, split in zip(plan.groups, failed, strict=True):
                 groups += [group[: len(group) // 2], group[len(group) // 2 :]] if split else [group]
-            plan = _Plan(groups, plan.counted.repeat(1 + failed), plan.alone)
+            plan = replace(plan, groups=groups, counted=plan.counted.repeat(1 + failed))
+
+    def _measure(
+        self, matrix: np.ndarray, groups: list[list[int]], limits: np.ndarray | int
+    ) -> tuple[Survey, Forms]:
+        found = survey(matrix, groups, limits)
+        return found, best_forms(found.figures, len(matrix), matrix.itemsize, self._goal)
 
     def _finish(
         self, matrix: np.ndarray, found: Survey, forms: Forms, to_beat: float
     ) -> tuple[Encoded, float] | None:
         cost = float(forms.cost.sum())
-        return (_write(matrix, found, forms), cost) if cost < to_beat else None
+        if cost >= to_beat:
+            return None
+        tile = _write(matrix, found, forms)
+        return (tile, cost) if len(tile.shared) <= _MAX_META_BYTES else None
+
+
+def sampled_rows(rows: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).choice(rows, _SAMPLE_ROWS, replace=False))
+
+
+def _worse_than_apart(found: Survey, forms: Forms, alone: np.ndarray) -> np.ndarray:
+    apart = np.add.reduceat(alone[found.columns], found.figures["first"])
+    return (found.figures["count"] > 1) & (forms.cost > apart * _DRIFT)
 
 
 def _worth_counting(groups: list[list[int]], figures: dict[str, np.ndarray], rows: int) -> np.ndarray:
