@@ -24,6 +24,8 @@ from hypothesis.stateful import (
 )
 
 import arraystore
+from arraystore.encodings.goals import GOALS
+from arraystore.encodings.registry import DENSE
 from indexes.splits import STRATEGIES
 from tests.layouts import TREES
 from tests.model import assert_bits, pick, random_indices, random_key, random_slice, random_values
@@ -94,7 +96,7 @@ class Machine(RuleBasedStateMachine):
             "tile": pick(rng, None, *[tuple(rng.integers(2, 8, rank).tolist())] * 4),
             "order": order,
             "codec": pick(rng, *CODECS),
-            "encoding": pick(rng, "auto", "auto", "plain"),
+            "encoding": pick(rng, "auto", *GOALS, *DENSE),
             "fill_value": self.fill[()],
         }
         if rng.integers(2):

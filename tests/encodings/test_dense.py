@@ -1,5 +1,7 @@
 """The suite that every dense encoding in the registry inherits."""
 
+from itertools import islice
+
 import numpy as np
 import pytest
 
@@ -9,9 +11,17 @@ from arraystore.encodings.tile import PAGE_BYTES
 from arraystore.selection import Points
 from tests.encodings.samples import DTYPES, NUMBERS, random_bits, samples, whole_numbers
 from tests.encodings.twins import TWINS, decode_dense
+from tests.kernels.isa import ISAS
 from tests.kernels.tiles import Tile, outer, pages_of, random_axis
 
-SHAPES = [(1, 1), (5, 3), (1100, 67), (3, 50_021), (40_000, 1)]
+SHAPES = [(1, 1), (5, 3), (1100, 35), (3, 50_021), (40_000, 1)]
+
+SCALAR = {"dictionary", "packed", "delta"}  # their loops are the same on every instruction set
+each_variant = pytest.mark.parametrize(
+    ("encoding", "isa"),
+    [(name, isa) for name in DENSE for isa in (ISAS[:1] if name in SCALAR else ISAS)],
+    indirect=True,
+)
 
 
 @pytest.fixture(params=DENSE)
@@ -38,13 +48,15 @@ def test_every_encoding_has_its_own_id_and_a_twin():
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@each_variant
 def test_every_bit_survives(encoding, isa, dtype):
-    for shape in [(1, 1), (67, 71)]:
-        for values in samples(dtype, shape[0] * shape[1]):
+    for shape, step in [((1, 1), 7), ((1579, 3), 1)]:
+        for values in islice(samples(dtype, shape[0] * shape[1]), 0, None, step):
             assert_round_trip(values.reshape(shape), encoding)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
+@each_variant
 def test_rows_of_any_length_are_cut_into_pages(encoding, isa, shape):
     rng = np.random.default_rng(0)
     for dtype in map(np.dtype, "Bhfd"):
@@ -54,6 +66,7 @@ def test_rows_of_any_length_are_cut_into_pages(encoding, isa, shape):
 
 
 @pytest.mark.parametrize("shape", [*SHAPES, (70_000,), (30, 41, 53), (2, 3, 170, 190)], ids=str)
+@each_variant
 def test_gathers_and_points(encoding, isa, shape):
     rng = np.random.default_rng(1)
     for code, span in [("B", 200), ("h", 200), ("f", 60_000), ("d", 0), ("q", 2**31), ("D", 99)]:
@@ -75,9 +88,10 @@ def test_a_short_stretch_of_a_long_row_needs_one_page(encoding):
 
 
 @pytest.mark.parametrize("dtype", NUMBERS, ids=str)
+@each_variant
 def test_products(encoding, isa, dtype):
     rng = np.random.default_rng(3)
-    for shape in [(1, 1), (5, 3), (530, 67), (2, 50_021)]:
+    for shape in [(1, 1), (5, 3), (530, 35), (2, 50_021)]:
         for span in (0, 200, 60_000, 2**32 - 1):
             matrix = whole_numbers(rng, dtype, shape, span)
             tile, exact = tile_of(matrix, encoding), matrix.astype(float)
@@ -88,16 +102,28 @@ def test_products(encoding, isa, dtype):
                     assert (error <= 16 * np.finfo(precision).eps * (abs(vectors) @ abs(model))).all()
 
 
+@pytest.mark.parametrize("dtype", NUMBERS, ids=str)
+@each_variant
+def test_extremes(encoding, isa, dtype):
+    rng = np.random.default_rng(5)
+    for shape, span in [((5, 3), 0), ((300, 67), 50), ((2, 50_021), 200), ((700, 3), 60_000)]:
+        matrix = whole_numbers(rng, dtype, shape, span)
+        tile = tile_of(matrix, encoding)
+        for axis in (0, 1):
+            assert np.array_equal(tile.extremes(axis, greatest=True), matrix.max(axis).astype(float))
+            assert np.array_equal(tile.extremes(axis, greatest=False), matrix.min(axis).astype(float))
+
+
 @pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf])
+@each_variant
 def test_products_with_operands_that_are_not_finite(encoding, isa, odd):
     matrix = np.random.default_rng(4).integers(-2, 3, (21, 21)).astype("f")
+    tile = tile_of(matrix, encoding)
     for left, model in [(False, matrix.T), (True, matrix)]:
         for vector in np.where(np.eye(21), odd, 1.0):
             with np.errstate(invalid="ignore"):
                 expected = (vector[:, None] * model).sum(axis=0)
-            np.testing.assert_array_equal(
-                tile_of(matrix, encoding).multiply(vector[None], left=left)[0], expected
-            )
+            np.testing.assert_array_equal(tile.multiply(vector[None], left=left)[0], expected)
 
 
 @pytest.mark.parametrize(

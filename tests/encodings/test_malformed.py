@@ -12,6 +12,7 @@ from arraystore.encodings.registry import DENSE, SPARSE
 from arraystore.encodings.tile import Header
 from arraystore.selection import Points
 from arraystore.values import Cells
+from tests.encodings.forms import FORMS, planned, table
 from tests.kernels.tiles import Tile, outer, random_axis
 
 EDGES = [0, 1, 2, 3, 4, 8, 16, 255, 2**15, 2**30, 2**31, 2**32 - 1, 2**63 - 1, 2**63, 2**64 - 1]
@@ -67,6 +68,41 @@ def test_mutations_raise_or_give_a_result(tile, shape, isa):
         except kernels.Malformed:
             refused += 1
     assert refused > 20
+
+
+@pytest.mark.parametrize("name", [*FORMS, "all"])
+def test_mutated_column_groups_raise_or_give_a_result(name):
+    rng, matrix = np.random.default_rng(2), table(name)[:2500]
+    encoded = planned(matrix)
+    tile, refused = Tile(encoded, "d", matrix.shape), 0
+    calls = [
+        lambda: tile.read(outer(*(random_axis(rng, 0, length) for length in matrix.shape))),
+        lambda: tile.multiply(np.ones((1, matrix.shape[0])), left=True),
+        lambda: tile.multiply(np.ones((1, matrix.shape[1])), left=False),
+        lambda: tile.extremes(int(rng.integers(2)), greatest=True),
+        tile.gram,
+    ]
+    sound = [tile.payload[:24], encoded.shared, *(tile.pages or [encoded.data.tobytes()])]
+    for _ in range(40):
+        parts, which = sound.copy(), int(rng.integers(1, 3))
+        if parts[which]:
+            parts[which] = mutated(rng, parts[which])
+        tile.pages = tile.pages and parts[2:]
+        tile.payload = b"".join(parts[:2] if tile.pages else parts)
+        for call in calls:
+            try:
+                call()
+            except kernels.Malformed:
+                refused += 1
+    assert refused > 5
+
+
+def test_a_column_in_two_groups_raises():
+    encoded = planned(table("ddc2"))
+    tile, columns = Tile(encoded, "d", table("ddc2").shape), 24 + 8 + 32
+    tile.payload = tile.payload[:columns] + bytes(8) + tile.payload[columns + 8 :]
+    with pytest.raises(kernels.Malformed, match="two groups"):
+        tile.read(outer([0], range(2)))
 
 
 @pytest.mark.parametrize(

@@ -7,15 +7,15 @@ import numpy as np
 NUMBERS = [None, "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8"]
 
 
-def plain(page, cells, item, meta):
+def plain(page, shape, item, meta):
     assert not meta
     return page
 
 
-def frame(page, cells, item, meta):
+def frame(page, shape, item, meta):
     number, width = np.dtype(NUMBERS[meta[0]]), meta[1]
     assert (len(meta), meta[2:8], number.itemsize) == (16, bytes(6), item)
-    codes = np.frombuffer(page, f"<u{width}") if width else np.zeros(cells, np.uint8)
+    codes = np.frombuffer(page, f"<u{width}") if width else np.zeros(shape, np.uint8)
     return (np.frombuffer(meta, number, 1, 8) + codes.astype(number)).tobytes()
 
 
@@ -34,7 +34,87 @@ def coo(page, lo, hi, item):
     return coords, page[at:]
 
 
-TWINS = {1: plain, 2: frame, 3: coo}
+def _listed_codes(kind, width, tuples, data, rows):
+    codes = np.zeros(rows, int)
+    if kind == 5:
+        ends, places = np.split(np.frombuffer(data, "<u2").astype(int), [tuples - 1])
+        codes[places] = np.arange(1, tuples).repeat(np.diff(ends, prepend=0))
+        return codes
+    count, rest = divmod(len(data), 2 + width)
+    places = np.frombuffer(data, "<u2", count).astype(int)
+    listed = np.frombuffer(data, f"<u{width}", count, 2 * count)
+    assert not rest
+    assert (np.diff(places) > 0).all()
+    if kind == 6:
+        return listed.repeat(np.diff(places, prepend=-1))
+    codes[places] = listed
+    return codes
+
+
+def columns(page, shape, item, meta):
+    rows, cols = shape
+    count, number, finite = struct.unpack_from("<IBB", meta)
+    number = np.dtype(NUMBERS[number])
+    groups = list(struct.iter_unpack("<BBBxIIIQ8s", meta[8 : 8 + 32 * count]))
+    order = np.frombuffer(meta, "<u4", cols, 8 + 32 * count)
+    assert (np.sort(order) == np.arange(cols)).all()
+    fixed = rows * sum(group[1] for group in groups if group[0] < 4)
+    ends = np.frombuffer(page, "<u4", sum(group[0] >= 4 for group in groups), fixed).tolist()
+    tail = page[fixed + 4 * len(ends) :]
+    assert len(tail) == [0, *ends][-1]
+    lists = (tail[a:b] for a, b in zip([0, *ends], ends, strict=False))
+    out, at = np.empty(shape, number), 0
+    for kind, width, value_width, first, size, tuples, start, base in groups:
+        base = np.frombuffer(base, number, 1)
+        if kind >= 4:
+            codes = _listed_codes(kind, width, tuples, next(lists), rows)
+        else:
+            stream = np.frombuffer(page, np.uint8, rows * width, at)
+            at += rows * width
+            codes = None if kind == 3 else 256 ** np.arange(width) @ stream.reshape(width, rows)
+        if kind == 3:
+            values = stream.view(number)
+        elif kind == 2:
+            values = base + codes.astype(number)
+        else:
+            table = np.frombuffer(meta, f"<u{value_width}" if value_width else number, tuples * size, start)
+            values = (base + table.astype(number) if value_width else table).reshape(tuples, size)[codes]
+        out[:, order[first : first + size]] = values.reshape(rows, size)
+    assert not finite or np.isfinite(out).all()
+    return out.tobytes()
+
+
+def dictionary(page, shape, item, meta):
+    values = np.frombuffer(meta, f"V{item}", offset=8)
+    assert struct.unpack_from("<II", meta) == (len(values), 0)
+    return values[np.frombuffer(page, "u1" if len(values) <= 256 else "<u2")].tobytes()
+
+
+def _fields(data, shape, meta):
+    """Base + code for each cell, modulo 2 ** 64."""
+    rows, cols = shape
+    bases, bits = np.frombuffer(meta, "<u8", cols, 8), np.frombuffer(meta, np.uint8, offset=8 + 8 * cols)
+    total = rows * int(bits.sum())
+    assert (len(bits), data[-(-total // 8) :]) == (cols, bytes(8))
+    stream = np.unpackbits(np.frombuffer(data, np.uint8), count=total, bitorder="little")
+    spread = np.zeros((rows, cols, 64), np.uint8)
+    spread[:, np.arange(64) < bits[:, None]] = stream.reshape(rows, total // rows)
+    return bases + np.packbits(spread, bitorder="little").view("<u8").reshape(shape)
+
+
+def packed(page, shape, item, meta):
+    return _fields(page, shape, meta).view("i8").astype(NUMBERS[meta[0]]).tobytes()
+
+
+def delta(page, shape, item, meta):
+    anchors = np.frombuffer(page, "<u8", -(-shape[0] // 128) * shape[1]).reshape(-1, shape[1])
+    steps = _fields(page[anchors.nbytes :], shape, meta)
+    steps[::128] = anchors
+    values = np.vstack([steps[row : row + 128].cumsum(axis=0) for row in range(0, len(steps), 128)])
+    return values.view("i8").astype(NUMBERS[meta[0]]).tobytes()
+
+
+TWINS = {1: plain, 2: frame, 3: coo, 4: columns, 5: dictionary, 6: packed, 7: delta}
 
 
 def decode_dense(payload, pages):
@@ -47,7 +127,7 @@ def decode_dense(payload, pages):
     corners = [(row, col) for row in range(0, rows, page_rows) for col in range(0, cols, page_cols)]
     for (row, col), page in zip(corners, pages, strict=True):
         target = out[row : row + page_rows, col : col + page_cols]
-        values = TWINS[encoding](page, target.size, item, payload[24:])
+        values = TWINS[encoding](page, target.shape, item, payload[24:])
         target[...] = np.frombuffer(values, out.dtype).reshape(target.shape)
     return out.tobytes()
 

@@ -3,9 +3,11 @@
 import _arraystore_kernels as kernels
 import pytest
 
+ISAS = ["portable", "avx2", "avx512"][: kernels.best_isa() + 1]
 
-@pytest.fixture(params=["portable", "avx2", "avx512"][: kernels.best_isa() + 1])
+
+@pytest.fixture(params=ISAS)
 def isa(request):
-    kernels.use_isa(request.param_index)
+    kernels.use_isa(ISAS.index(request.param))
     yield request.param
     kernels.use_isa(kernels.best_isa())

@@ -68,10 +68,26 @@ class Tile:
             values, self.dtype
         )
 
-    def multiply(self, vectors, *, left):
-        out = np.zeros((len(vectors), self.shape[left]))
-        batch = self.batch(outer(*map(range, self.shape)))
-        kernels.multiply(
+    def _rows(self, rows):
+        return self.batch(outer(range(self.shape[0]) if rows is None else rows, range(self.shape[1])))
+
+    def extremes(self, axis, *, greatest, rows=None):
+        count = self.shape[1] if axis == 0 else self.shape[0] if rows is None else len(rows)
+        out = np.full(count, -np.inf if greatest else np.inf)
+        self.decoded = kernels.extremes(*self._rows(rows), number_code(self.dtype), axis == 0, greatest, out)
+        return out
+
+    def gram(self, rows=None):
+        """None if the kernel leaves the rows to be decoded."""
+        out = np.zeros((self.shape[1], self.shape[1]))
+        others = kernels.gram(*self._rows(rows), number_code(self.dtype), len(out), out)
+        self.left_over = np.frombuffer(others, np.int64).reshape(-1, 2)
+        return None if others else out
+
+    def multiply(self, vectors, *, left, rows=None):
+        out = np.zeros((len(vectors), self.shape[left] if left or rows is None else len(rows)))
+        batch = self._rows(rows)
+        self.decoded = kernels.multiply(
             *batch, number_code(self.dtype), left, as_bytes(vectors), vectors.itemsize, len(out), out
         )
         return out
