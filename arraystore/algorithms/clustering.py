@@ -68,7 +68,7 @@ def kmeans(
 
     with arguments.hold(_CENTER_COPIES * (k + 1) * (columns + 1), "kmeans"), one_blas_thread():
         data = centre(snapshot, "kmeans")
-        centers = _plus_plus(data, k, np.random.default_rng(seed)) if start is None else start - data.mean
+        centers = _plus_plus(data, k, seed) if start is None else start - data.mean
         variance = data.squares.mean() / rows
         for iteration in range(1, max_iterations + 1):
             sums, counts = _assign_and_sum(data, centers)
@@ -105,11 +105,11 @@ def _squares(rows: np.ndarray) -> np.ndarray:
     return np.einsum("ij,ij->i", rows, rows)
 
 
-def _plus_plus(data: Centred, k: int, rng: np.random.Generator) -> np.ndarray:
+def _plus_plus(data: Centred, k: int, seed: int) -> np.ndarray:
     """Greedy k-means++: of a few rows drawn by squared distance, keep the one that helps most."""
     rows, columns = data.x.shape
     size = min(max(min(_SAMPLE_ROWS, _SAMPLE_NUMBERS // columns), _ROWS_PER_CLUSTER * k), rows)
-    trials = 2 + int(math.log(k))
+    trials, rng = 2 + int(math.log(k)), np.random.default_rng(seed)
     with arguments.hold(size * max(2 * columns + 4 * trials, _SAMPLE_EXTRA), "the sample for k-means++"):
         sample = data.x.rows(np.sort(rng.choice(rows, size, replace=False))).astype(np.float64, copy=False)
         sample -= data.mean
