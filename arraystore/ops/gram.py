@@ -141,13 +141,12 @@ def _wide(x: Operand, dtype: np.dtype, progress: Progress | None) -> np.ndarray:
     pairs = [(a, b) for index, a in enumerate(panels) for b in panels[index:]]
     height, compensated = rows.block_height(x, dtype.itemsize, _LEAST_ROWS), dtype.kind in "fc"
     block_bytes = height * width * max(dtype.itemsize, x.dtype.itemsize)
-    diagonal_bytes = compensated * width * _PANEL * dtype.itemsize
 
     def errors(a: slice, b: slice) -> np.ndarray:
         shape = a.stop - a.start, b.stop - b.start
         if a == b:
             return diagonal[a, : shape[1]]
-        # Transposing would be slow, and only the last panel makes a block that is not square.
+        # Any cell of the mirrored block will do, so the slow transposed view is only for oblong ones.
         return result[b, a] if shape[0] == shape[1] else result[b, a].T
 
     def add(values: np.ndarray, pair: tuple[slice, slice]) -> None:
@@ -163,22 +162,23 @@ def _wide(x: Operand, dtype: np.dtype, progress: Progress | None) -> np.ndarray:
             return _for_blas(rows.read_block(x, piece.region, sweep), dtype)
 
     each = _TEMPORARIES * _PANEL * _PANEL * dtype.itemsize
-    with budget.scratch(each, _WHAT, shared=diagonal_bytes + block_bytes, tasks=len(pairs)) as parallel:
-        result = np.zeros((width, width), dtype)
-        diagonal = np.zeros((width * compensated, _PANEL), dtype)
-        scan(
-            x,
-            work,
-            lambda _, values: run_all(partial(add, values), pairs, parallel),
-            what=_WHAT,
-            sparse=False,
-            scratch=block_bytes,
-            fits=lambda _: True,
-            pieces=rows.row_blocks(x, height),
-            progress=progress,
-        )
-        for pair in pairs if compensated else ():
-            result[pair] += errors(*pair)
+    parallel = min(max(budget.memory_limit() // 4 // each, 1), budget.thread_limit(), len(pairs))
+    result = np.zeros((width, width), dtype)
+    diagonal = np.zeros((width * compensated, _PANEL), dtype)
+    scan(
+        x,
+        work,
+        lambda _, values: run_all(partial(add, values), pairs, parallel),
+        what=_WHAT,
+        sparse=False,
+        scratch=block_bytes,
+        fits=lambda _: True,
+        shared=diagonal.nbytes + block_bytes + parallel * each,
+        pieces=rows.row_blocks(x, height),
+        progress=progress,
+    )
+    for pair in pairs if compensated else ():
+        result[pair] += errors(*pair)
     return result
 
 

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import _arraystore_kernels as kernels
@@ -154,15 +155,15 @@ class _Reduction:
         starts = range(0, length, step)
         for index, start in enumerate(starts):
             window = range(start, min(start + step, length))
-            told = progress and (
-                lambda done, total, i=index: progress((i * total + done) // len(starts), total)
-            )
+            told = progress and _one_pass_of(progress, index, len(starts))
             self._complete(
                 result[(slice(None),) * along + (slice(start, window.stop),)], along, window, what, told
             )
         return result
 
-    def _complete(self, out: np.ndarray, along: int, window: range, what: str, progress: Any) -> None:
+    def _complete(
+        self, out: np.ndarray, along: int, window: range, what: str, progress: Progress | None
+    ) -> None:
         state, counts = self.fold.empty(out.shape), np.zeros(out.shape, np.int64)
 
         def merge(partial: _Partial) -> None:
@@ -181,7 +182,14 @@ class _Reduction:
             key = (slice(None),) * along + (slice(start, start + step),)
             out[key] = self._finish(tuple(array[key] for array in state), counts[key])
 
-    def _scan(self, wanted: Region, take: Any, what: str, shared: int, progress: Progress | None) -> None:
+    def _scan(
+        self,
+        wanted: Region,
+        take: Callable[[_Partial], None],
+        what: str,
+        shared: int,
+        progress: Progress | None,
+    ) -> None:
         def work(piece: Piece, sweep: Sweep | None) -> _Partial | None:
             with np.errstate(all="ignore"):
                 if not piece.region.meet(wanted).size:
@@ -190,11 +198,15 @@ class _Reduction:
                     return self._of_region(piece.region, sweep)
                 return self._of_cells(piece.cells) if len(piece.cells) else None
 
+        def combine(_: Piece, partial: _Partial | None) -> None:
+            if partial is not None:
+                take(partial)
+
         states = min(math.prod(self.shape), _PIECE_RESULTS) * self.cell_bytes
         scan(
             self.x,
             work,
-            lambda _, partial: partial and take(partial),
+            combine,
             what=what,
             sparse=True,
             scratch=_COPIES * states // 2 + min(DECODED_BYTES, 16 * self.x.schema.domain.size),
@@ -254,6 +266,7 @@ class _Reduction:
         down = self.axes == (self.major,) or (self.major in self.axes and isinstance(fold, Extreme))
         columns = region.size // rows
         out = np.zeros(columns if down else rows)
+        arguments: tuple
         if isinstance(fold, Extreme):
             out[:] = -np.inf if fold.greatest else np.inf
             kernel, arguments = kernels.extremes, (fold.greatest, out)
@@ -271,6 +284,10 @@ class _Reduction:
             sums = out.astype(np.int64) if fold.exact else out
             return fold.of_sums(sums.sum(rest, keepdims=True).astype(fold.wide, copy=False).reshape(shape))
         return (fold.of_values(out, rest)[0].astype(self.dtype).reshape(shape),)
+
+
+def _one_pass_of(progress: Progress, index: int, passes: int) -> Progress:
+    return lambda done, total: progress((index * total + done) // passes, total)
 
 
 def _within(partial: _Partial, along: int, window: range) -> _Partial:

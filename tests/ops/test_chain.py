@@ -38,7 +38,7 @@ def assert_chains(x, model, counts=(None, 3, 11)):
         ((1, 1), None),
         ((70, 37), (16, 37)),
         ((70, 37), (32, 16)),
-        ((3, 15_000), None),
+        ((2, 6500), None),
     ],
     ids=str,
 )

@@ -5,7 +5,7 @@ import pytest
 
 import arraystore
 from arraystore.encodings.registry import DENSE
-from arraystore.ops import gram
+from arraystore.ops import gram, rows
 from tests.ops.tables import patch, table
 
 
@@ -27,8 +27,8 @@ def assert_gram(x, model):
         ((3, 0), None),
         ((1, 1), None),
         ((70, 37), (32, 16)),
-        ((9000, 37), None),
-        ((500, 600), (200, 250)),
+        ((7200, 37), None),
+        ((520, 530), (300, 250)),
     ],
     ids=str,
 )
@@ -104,8 +104,8 @@ def test_dtype_option_and_bad_input(save):
         gram(save(np.ones(3)))
 
 
-def test_wide_sums_are_compensated(save):
-    model = np.zeros((6000, 600), "f")
-    model[0], model[1000::1000] = 4096, 1  # each 1 is in a block of its own, and is half a last digit
-    model[5000] = 0
+def test_wide_sums_are_compensated(save, monkeypatch):
+    monkeypatch.setattr(rows, "_BLOCK_BYTES", 1)
+    model = np.zeros((500, 520), "f")
+    model[0], model[100::100] = 4096, 1  # each 1 is in a block of its own, and is half a last digit
     assert (gram(save(model)) == 4096**2 + 4).all()

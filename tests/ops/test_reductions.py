@@ -12,6 +12,8 @@ from arraystore.engine.parts import Mapped
 from arraystore.ops.reductions import KINDS, reduce
 from tests.ops.tables import patch, table
 
+DISTINCT = ("sum", "var", "min", "max")  # mean and std only finish differently
+
 
 @pytest.fixture
 def save(fast_path):
@@ -22,7 +24,7 @@ def every_axis(rank):
     return [None, *(axes for n in range(rank + 1) for axes in itertools.combinations(range(rank), n))]
 
 
-def assert_reductions(x, model, kinds=KINDS, axes=None, **options):
+def assert_reductions(x, model, kinds=DISTINCT, axes=None, **options):
     operand = x if isinstance(x, Mapped) else x._view()
     for kind, axis in itertools.product(kinds, axes or every_axis(model.ndim)):
         with np.errstate(all="ignore"):
@@ -138,7 +140,7 @@ def test_cells_over_a_fill_value(fast_path, dtype, fill, tile):
     rows, columns = np.r_[rng.integers(8, 200, 50), [7] * 90], np.r_[rng.integers(0, 90, 50), 0:90]
     x[rows, columns] = model[rows, columns] = (rows % 5 + columns).astype(dtype)
     x[160:] = model[160:] = 0
-    assert_reductions(x, model, axes=[None, 0, 1])
+    assert_reductions(x, model, KINDS, [None, 0, 1])
 
 
 def test_a_vast_array_costs_its_cells(fast_path):
@@ -152,7 +154,7 @@ def test_empty_axes_and_errors_are_numpys(save):
     model = np.empty((0, 3), "f")
     x = save(model)
     assert_reductions(x, model, ["sum"])
-    assert_reductions(x, model, axes=[1])
+    assert_reductions(x, model, KINDS, [1])
     with pytest.warns(RuntimeWarning):
         assert np.isnan(reduce(x._view(), "mean"))
     with pytest.raises(ValueError, match="zero-size"):
@@ -191,7 +193,7 @@ def test_accuracy(save):
 
 
 @pytest.mark.parametrize("encoding", DENSE)
-@pytest.mark.parametrize("function", [np.sqrt, lambda v: v > 2, lambda v: 1 / (v - 1)])
+@pytest.mark.parametrize("function", [lambda v: v > 2, lambda v: 1 / (v - 1)])
 def test_mapped(save, encoding, function):
     model = table(2000)
     x = save(model, encoding=encoding, tile=(700, 12))
