@@ -12,6 +12,7 @@ import numpy as np
 
 # Costs, in bytes read: of each byte that is packed for BLAS or added to the result, and of each step.
 _PACK, _ADD, _STEP = 0.4, 0.5, 1 << 20
+_EXPOSED = 1.25  # what a read costs when no product hides it. In return, a single panel can be twice as thick
 _THICKNESSES = np.array([1, 4, 16, 32, 64, 96, 128, 192, 256, 384, *(1 << n for n in range(9, 19))], float)
 
 
@@ -41,13 +42,13 @@ class Blocking:
     block: tuple[int, int]
     depth: int  # of the held panel, which is as tall as the block
     streamed: tuple[int, int]
+    buffers: int  # for streamed panels. With two, one is read while the other is multiplied
     read_bytes: float  # predicted, with no help from the pool
     cost: float
 
     @property
     def panel_cells(self) -> int:
-        """One streamed panel is read while another is multiplied."""
-        return self.block[0] * self.depth + 2 * self.streamed[0] * self.streamed[1]
+        return self.block[0] * self.depth + self.buffers * self.streamed[0] * self.streamed[1]
 
 
 def choose(
@@ -66,9 +67,10 @@ def choose(
     a result in memory.
     """
     sizes = item, block_item, room, block_room
-    straight = _best(a, b, tile, False, *sizes)
-    swapped = _best(b.T, a.T, tile and tile[::-1], True, *sizes)
-    return swapped if swapped.cost < straight.cost else straight
+    sides = (a, b, tile, False), (b.T, a.T, tile and tile[::-1], True)
+    return min(
+        (_best(*side, buffers, *sizes) for side in sides for buffers in (2, 1)), key=lambda plan: plan.cost
+    )
 
 
 def _best(
@@ -76,6 +78,7 @@ def _best(
     b: Storage,
     tile: tuple[int, int] | None,
     swapped: bool,
+    buffers: int,
     item: int,
     block_item: int,
     room: int,
@@ -100,8 +103,8 @@ def _best(
     downs, acrosses = stretches * _count(depth, down), stripes * _count(c, across)
     read = stripes * a.pass_bytes(bands, stretches) + bands * b.pass_bytes(downs, acrosses)
     moved = _PACK * k * (float(m) * acrosses + float(n) * bands) + _ADD * m * n * downs
-    cost = read + item * moved + _STEP * bands * downs * acrosses
-    excess = r * c * block_item + (r * depth + 2 * down * across) * item - room
+    cost = read * (_EXPOSED if buffers == 1 else 1) + item * moved + _STEP * bands * downs * acrosses
+    excess = r * c * block_item + (r * depth + buffers * down * across) * item - room
     cost = np.where(excess > 0, 1e100 * excess, cost)
 
     best = np.unravel_index(cost.argmin(), cost.shape)
@@ -109,7 +112,13 @@ def _best(
         np.broadcast_to(x, cost.shape)[best] for x in (r, c, depth, down, across, read)
     )
     return Blocking(
-        swapped, (int(r), int(c)), int(depth), (int(down), int(across)), float(read), float(cost[best])
+        swapped,
+        (int(r), int(c)),
+        int(depth),
+        (int(down), int(across)),
+        buffers,
+        float(read),
+        float(cost[best]),
     )
 
 

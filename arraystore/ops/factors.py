@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.encodings.tile import PAGE_BYTES
 from arraystore.engine.copying import read_into
 from arraystore.engine.retiling import cut, grown, page_shape
 from arraystore.engine.snapshot import Snapshot
@@ -55,9 +56,15 @@ class Factor:
         return self._turned(self.source.shape)
 
     def storage(self) -> Storage:
-        if isinstance(self.source, np.ndarray):
+        source = self.source
+        if isinstance(source, np.ndarray):
             return Storage(self.shape, (1, 1), 0)
-        return Storage(self.shape, self._turned(page_shape(self.source)), self.source.encoded_bytes)
+        page, nbytes = list(page_shape(source)), source.encoded_bytes
+        if source.schema.order != "z":  # a long row is several pages
+            minor = -1 if source.schema.order == "row" else 0
+            parts = page[minor] * nbytes / source.schema.domain.size / PAGE_BYTES
+            page[minor] = -(-page[minor] // math.ceil(parts)) if parts > 1.5 else page[minor]
+        return Storage(self.shape, self._turned(tuple(page)), nbytes)
 
     def piece_bytes(self) -> int:
         """The most that one of `panel`'s tasks decodes."""

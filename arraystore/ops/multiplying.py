@@ -144,14 +144,13 @@ class Product:
         shared = plan.panel_cells * self.multiplied.itemsize
         with budget.scratch(self._task_bytes(), "the product", shared=shared) as parallel, one_blas_thread():
             held_buffer = np.empty(plan.block[0] * plan.depth, self.multiplied)
-            buffers = np.empty((2, math.prod(plan.streamed)), self.multiplied)
+            buffers = np.empty((plan.buffers, math.prod(plan.streamed)), self.multiplied)
             a_sweep, b_sweep = a.sweep(), b.sweep()
             products: list[Task] = []
             turn = terms = 0
 
             def run(tasks: list[Task]) -> None:
                 run_all(lambda task: task(), tasks, parallel)
-                self.advance(terms)
 
             for start in range(0, k, plan.depth):
                 stretch = Region((start, left), (min(start + plan.depth, k), right))
@@ -162,13 +161,17 @@ class Product:
                         (start + rows.start, left + columns.start), (start + rows.stop, left + columns.stop)
                     )
                     panel, reads = b.panel(place, buffers[turn], b_sweep)
-                    run(reads + products)  # the last panel is multiplied while this one is read
-                    run_all(lambda task: task(), filling, parallel)
+                    if plan.buffers > 1:  # the last panel is multiplied while this one is read
+                        products, reads = reads + products, []
+                    run(products)
+                    self.advance(terms)
+                    run(filling + reads)
                     products = self._products(
                         held[:, rows], panel, block[:, columns], not place.lo[0], parallel
                     )
-                    filling, turn, terms = [], 1 - turn, len(held) * part.size
+                    filling, turn, terms = [], (turn + 1) % plan.buffers, len(held) * part.size
             run(products)
+            self.advance(terms)
 
     def _products(
         self, a: np.ndarray, b: np.ndarray, c: np.ndarray, first: bool, parallel: int
