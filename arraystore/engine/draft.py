@@ -18,6 +18,7 @@ import numpy as np
 from arraystore.engine.buffer import UpdateBuffer
 from arraystore.engine.catalog import Entry
 from arraystore.engine.changes import Change
+from arraystore.engine.clearing import with_blanks
 from arraystore.engine.head import Head
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.spill import Spill
@@ -99,7 +100,7 @@ class Draft:
                     change.add_cells(write.coords, self._sink)
                 elif record and isinstance(write, Box):
                     change.add_box(Region(write.lo, write.hi), self._sink)
-                yield write
+                yield from with_blanks(write, self.entry.schema)
 
         root = self.layout.apply(self.entry.root, recorded(), self._sink, advance)
         return replace(self.entry, root=root), change

@@ -5,6 +5,7 @@ order over the fill value gives the array. Finding layers reads indexes only.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -22,6 +23,18 @@ Root = Ref | None
 
 Advance = Callable[[int], None]
 """Told how many more raw bytes are done."""
+
+
+@dataclass(frozen=True)
+class Blank:
+    """The values of a box that holds only the fill value. A layout may delete what lies there instead."""
+
+    shape: tuple[int, ...]
+    schema: Schema
+
+    def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
+        lengths = tuple(len(range(length)[part]) for length, part in zip(self.shape, key, strict=True))
+        return np.broadcast_to(self.schema.filled(()), lengths)
 
 
 class Layer(Protocol):

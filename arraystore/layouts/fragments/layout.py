@@ -21,7 +21,7 @@ from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.fragments.merge import Merge, is_worth_a_tile
 from arraystore.layouts.fragments.ordered import grid_for, walk_cells
 from arraystore.layouts.grid import ORDERS, Grid
-from arraystore.layouts.protocol import Advance, Layer, Root, compose
+from arraystore.layouts.protocol import Advance, Blank, Layer, Root, compose
 from arraystore.layouts.schema import Schema
 from arraystore.layouts.tiles import (
     DENSE_CELLS,
@@ -45,6 +45,7 @@ from indexes.rtree import Builder
 _TIER_FRAGMENTS = 4  # of like size, that are merged
 _LOWEST_TIER = 8192  # fragments up to this weight count as alike
 _SPARSE_WEIGHT = 4  # a scattered cell costs about this many dense ones to store and read
+_HUGE_BOX = 1 << 22  # cells: a smaller box of fill values is simply written, which reads nothing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,6 +188,10 @@ class _Edit:
     def add_box(self, box: Box, advance: Advance) -> None:
         schema, region = self._schema, Region(box.lo, box.hi)
         item = schema.dtype.itemsize
+        if isinstance(box.values, Blank) and region.size > _HUGE_BOX:
+            with suppress(CorruptionError):  # damage at the box's edge can still be painted over
+                self._clear(region)
+                return advance(region.size * item)
         if not is_worth_a_tile(region.size, self._grid.space_tile(box.lo).meet(schema.domain).size):
             cells = Cells.of_box(box.lo, np.asarray(box.values[region.slices(box.lo)]))
             self._drop_inside(region)
@@ -268,6 +273,33 @@ class _Edit:
             return self._writer.sparse(cells, lasting=True) if len(cells) else None
 
         self._fragments = self._index.tree.edit(self.fragments, sticking_out, clip)
+
+    def _clear(self, region: Region) -> None:
+        """Remove a region's cells from every fragment. Only the tiles across its edge are read."""
+        schema, (lo, hi) = self._schema, np.array(region)[:, :, None]
+        if region == schema.domain:
+            return self._drop_inside(region)
+
+        def cut(row: np.ndarray) -> np.ndarray | None:
+            box = Region.of_row(row, schema.rank)
+            selection = box.selection()
+            layers = layers_of(self._index.blocks, schema, row[None], selection)
+            if layers[0].dense:
+                values = compose(layers, selection, schema)
+                values[box.meet(region).slices(box.lo)] = schema.filled(())
+                return self._writer.dense(box, values)
+            cells = Cells.join(list(layers[0].cells(None)))
+            kept = np.flatnonzero(((cells.coords < lo) | (cells.coords >= hi)).any(axis=0))
+            if len(kept) == len(cells):
+                return row
+            return self._writer.sparse(cells.take(kept), lasting=True) if len(kept) else None
+
+        self._fragments = self._index.tree.edit(
+            self.fragments,
+            region.selection().overlapping,
+            cut,
+            doomed=lambda row: region.contains(Region.of_row(row, schema.rank)),
+        )
 
     def _drop_inside(self, region: Region) -> None:
         if region == self._schema.domain:

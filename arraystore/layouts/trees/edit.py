@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from arraystore.layouts.protocol import Advance, Root
+from arraystore.layouts.protocol import Advance, Blank, Root
 from arraystore.layouts.trees.keyspace import KeySpace
 from arraystore.layouts.trees.nodes import NodeWriter
-from arraystore.layouts.trees.rows import BOX, LEAVES, POINTER, box_of
+from arraystore.layouts.trees.rows import BOX, LEAVES, POINTER, box_of, boxes
 from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.sink import Sink
@@ -58,6 +58,10 @@ class Edit:
             self._update(self._space.keys(cells.coords), cells.values)
 
     def add_box(self, box: Box, advance: Advance) -> None:
+        if isinstance(box.values, Blank):
+            region = Region(box.lo, box.hi)
+            self._clear(region)
+            return advance(region.size * self._schema.dtype.itemsize)
         self._make_room()
         region, space, was_empty = Region(box.lo, box.hi), self._space, self._top is None
         self._nodes.mark()
@@ -101,6 +105,21 @@ class Edit:
             builder.add(keys, values)
             advance(int(len(keys) * share))
         self._top, self._packed = builder.finish(), True
+
+    def _clear(self, region: Region) -> None:
+        selection, (lo, hi) = region.selection(), np.array(region)[:, :, None]
+
+        def unwanted(keys: np.ndarray) -> np.ndarray:
+            coords = self._space.coords(keys)
+            return np.asarray(((coords >= lo) & (coords < hi)).all(axis=0))
+
+        self._packed = False
+        self._top = self._tree.remove(
+            self._top,
+            lambda table: selection.overlapping(boxes(table)),
+            unwanted,
+            doomed=lambda row: region.contains(box_of(row).meet(self._schema.domain)),
+        )
 
     def _update(self, keys: np.ndarray, values: np.ndarray) -> None:
         self._top = self._tree.update(self._top, *_sorted(keys, values))
