@@ -109,6 +109,12 @@ class KeySpace:
         except ValueError as error:
             raise InvalidError(f"the linearization {self.order.name!r} is faulty: {error}") from None
 
+    def key(self, cell: tuple[int, ...]) -> int:
+        """Row and column order work on plain integers too, and several times faster than on arrays."""
+        if self.is_strided:
+            return int(self._linear.keys(cell))  # type: ignore[arg-type]
+        return int(self.keys(np.array(cell)[:, None])[0])
+
     def coords(self, keys: np.ndarray) -> np.ndarray:
         return self._linear.coords(keys)
 

@@ -1,6 +1,7 @@
 """An array as one tree. Cells that hold the fill value are not stored."""
 
 import operator
+from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -53,7 +54,10 @@ class TreeLayout:
         return BTree(store, fill, self._capacity, self._split, self._fanout, space.size)
 
     def space_of(self, root: Ref) -> KeySpace:
-        shape, space = self.nodes.node(root).stamp.shape, self._space
+        return self._space_over(self.nodes.node(root).stamp.shape)
+
+    def _space_over(self, shape: tuple[int, ...]) -> KeySpace:
+        space = self._space
         if space.shape != shape:
             space = self._space = KeySpace(self._order, shape).checked()
         return space
@@ -79,12 +83,13 @@ class TreeLayout:
 
     def cell(self, root: Ref, key: tuple[int, ...]) -> Any:
         """One value, given indices inside the shape: a block for each level, and no selection."""
-        space, table, out = self.space_of(root), self.nodes.node(root).table, self.schema.filled((1,))
+        (stamp, table), out = self.nodes.node(root), self.schema.filled((1,))
+        space = self._space_over(stamp.shape)
         if not all(map(operator.lt, key, space.shape)):
             return out[0]
-        wanted = int(space.keys(np.array(key)[:, None])[0])
+        wanted = space.key(key)
         while True:
-            row = table[table[1:, LOW].searchsorted(wanted, "right")]
+            row = table[bisect_right(table[1:, LOW].data, wanted)]  # type: ignore[arg-type]
             if not row[FIRST] <= wanted < row[END]:
                 return out[0]
             if not row[LEVEL]:

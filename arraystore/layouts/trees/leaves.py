@@ -10,13 +10,13 @@ from arraystore.encodings.tile import Header
 from arraystore.layouts.batches import BATCH_BYTES, cuts
 from arraystore.layouts.schema import Schema
 from arraystore.layouts.tiles import refs_of
-from arraystore.layouts.trees.rows import DENSE_LEAVES, END, FIRST, key_ranges
+from arraystore.layouts.trees.rows import DENSE_LEAVES, END, FIRST, POINTER, key_ranges
 from arraystore.selection import Outer, Selection
 from arraystore.storage import budget
 from arraystore.storage.blocks import Blocks, Held, malformed
 from arraystore.storage.codecs import Codec, choose_codec
 from arraystore.storage.pool import Sweep
-from arraystore.storage.refs import Ref
+from arraystore.storage.refs import REF, Ref
 from arraystore.storage.sink import Sink
 from indexes.btree import COUNT, Leaf
 from indexes.linearizations import MAX_KEYS
@@ -24,6 +24,7 @@ from indexes.linearizations import MAX_KEYS
 _SMALL_BYTES = 4096  # an automatic codec would not save a disk block
 _LEAVES_FOR_A_CODEC = 128  # trying codecs costs as much as writing several leaves
 _EVERY_KEY = Outer([range(MAX_KEYS)]).packed
+_FIRST_KEY, _START = Outer([range(1)]).packed, 2  # and where in it the range starts
 _ONLY_TASK = np.array([[0, 0, 0, 1]])  # the first tile's first page, for the first selected key
 
 
@@ -82,8 +83,9 @@ def paint(blocks: Blocks, table: np.ndarray, keys: Selection, out: np.ndarray, s
 
 def read_value(blocks: Blocks, row: np.ndarray, key: int, out: np.ndarray) -> None:
     """`paint` for one leaf and one key, with no planning."""
-    packed, raw = Outer([range(key, key + 1)]).packed, as_bytes(out)
-    with blocks.hold(refs_of(row[None])) as held:
+    packed, raw = _FIRST_KEY.copy(), out.view(np.uint8)
+    packed[_START] = key
+    with blocks.hold(np.frombuffer(row[POINTER:].data, REF)) as held:
         if row[DENSE_LEAVES]:
             kernels.gather(
                 held.native, row[FIRST : END + 1], held.native, _ONLY_TASK, packed, raw, out.itemsize
