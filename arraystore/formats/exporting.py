@@ -6,6 +6,7 @@ Invariants:
 3. A folder is replaced only if all that it holds belongs to the format.
 """
 
+import ctypes
 import math
 import os
 import shutil
@@ -22,6 +23,8 @@ from arraystore.formats.registry import Format, check_options, find_format, load
 from arraystore.storage.files import TakenError
 from arraystore.storage.local import LocalFiles
 from arraystore.store import Store
+
+_AT_FDCWD, _EXCHANGE = -100, 2  # Linux's RENAME_EXCHANGE and macOS's RENAME_SWAP are the same number
 
 
 def export_file(
@@ -117,6 +120,14 @@ def _sync_tree(root: Path) -> None:
             files.sync_folder(os.path.relpath(os.path.join(folder, name), root))  # it syncs a file as well
 
 
+def _exchange(one: Path, other: Path) -> bool:
+    """Swap two folders in one step. False if nothing was done, as on NFS, which has no such step."""
+    libc, first, second = ctypes.CDLL(None), os.fsencode(one), os.fsencode(other)
+    if hasattr(libc, "renameat2"):
+        return not libc.renameat2(_AT_FDCWD, first, _AT_FDCWD, second, _EXCHANGE)
+    return hasattr(libc, "renamex_np") and not libc.renamex_np(first, second, _EXCHANGE)
+
+
 def _publish(staging: Path, target: Path, overwrite: bool) -> None:
     parent = LocalFiles(target.parent)
     parent.make_folder("")
@@ -124,7 +135,9 @@ def _publish(staging: Path, target: Path, overwrite: bool) -> None:
     try:
         if not (staging / "new").is_dir():
             (parent.rename if overwrite else parent.link)(new, target.name)
-        elif overwrite and target.exists():
+        elif not (overwrite and target.exists()):
+            parent.rename(new, target.name)
+        elif not _exchange(staging / "new", target):
             try:
                 parent.rename(target.name, old)
                 parent.rename(new, target.name)
@@ -132,8 +145,6 @@ def _publish(staging: Path, target: Path, overwrite: bool) -> None:
                 if not target.exists():
                     parent.rename(old, target.name)
                 raise
-        else:
-            parent.rename(new, target.name)
     except TakenError:
         raise ExistsError(f"{target} was created during the export; choose another path") from None
     parent.sync_folder("")

@@ -14,13 +14,13 @@ from arraystore.formats.incoming import (
     Contents,
     Member,
     chunked_member,
+    key_of,
     open_members,
     pick_members,
     reading,
     storable_dtype,
 )
 from arraystore.formats.outgoing import Export, Outgoing, is_numpy_dtype
-from arraystore.selection import Region
 
 _VERSIONS = ("v108", "latest")  # before 1.8, an attribute was limited to 64 KiB
 
@@ -64,17 +64,13 @@ def _open_dataset(name: str, dataset: h5py.Dataset, label: str) -> Member:
     return chunked_member(
         name,
         label,
-        lambda region: dataset[_key(region, dataset.ndim)],
+        lambda region: dataset[key_of(region, dataset.ndim)],
         shape=dataset.shape,
         dtype=dtype,
         chunks=dataset.chunks,
         attrs=_read_attrs(dataset.attrs, label),
         fill_value=dataset.fillvalue,
     )
-
-
-def _key(region: Region, rank: int) -> tuple[slice, ...]:
-    return tuple(map(slice, region.lo, region.hi))[:rank]
 
 
 def _read_attrs(attrs: Mapping[str, Any], label: str) -> dict[str, Any]:
@@ -115,7 +111,7 @@ def _write_dataset(file: h5py.File, array: Outgoing, chunks: tuple[int, ...]) ->
     )
     dataset.attrs.update(pack(array.attrs, _is_native))
     for region, values in array.chunk_blocks(chunks, skip_unwritten=array.has_fill(dataset.fillvalue)):
-        dataset[_key(region, dataset.ndim)] = values if dataset.ndim else values.reshape(())
+        dataset[key_of(region, dataset.ndim)] = values if dataset.ndim else values.reshape(())
 
 
 def _is_native(key: str, value: Any) -> bool:

@@ -62,6 +62,11 @@ def open_members(names: Sequence[str], open_one: Callable[[str], Member]) -> lis
     return opened
 
 
+def key_of(region: Region, rank: int) -> tuple[slice, ...]:
+    """A region as another library's index. That of a 0-d array has one axis too many."""
+    return tuple(map(slice, region.lo, region.hi))[:rank]
+
+
 def storable_dtype(dtype: Any, label: str) -> np.dtype:
     try:
         return check_dtype(dtype)

@@ -16,13 +16,13 @@ from arraystore.formats.incoming import (
     Contents,
     Member,
     chunked_member,
+    key_of,
     open_members,
     pick_members,
     reading,
     storable_dtype,
 )
 from arraystore.formats.outgoing import Export, Outgoing, is_numpy_dtype
-from arraystore.selection import Region
 from arraystore.store import DEFAULT_NAME
 
 _METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
@@ -84,17 +84,13 @@ def _open_array(name: str, folder: Path) -> Member:
     return chunked_member(
         name,
         label,
-        lambda region: array[_key(region, array.ndim)],
+        lambda region: array[key_of(region, array.ndim)],
         shape=array.shape,
         dtype=dtype,
         chunks=array.chunks,  # of a sharded array, the inner ones, which are read one by one
         attrs=attrs,
         fill_value=array.fill_value,
     )
-
-
-def _key(region: Region, rank: int) -> tuple[slice, ...]:
-    return tuple(map(slice, region.lo, region.hi))[:rank]
 
 
 def write(target: Path, export: Export, *, chunks: Any = None, zarr_format: int = 3) -> None:
@@ -133,7 +129,7 @@ def _write_array(
             f"Zarr records the fill value of array {array.name!r} as {recorded}, in other bits; cells keep theirs"
         )
     for region, values in array.chunk_blocks(chunks, skip_unwritten=exact):
-        out[_key(region, out.ndim)] = values if out.ndim else values.reshape(())
+        out[key_of(region, out.ndim)] = values if out.ndim else values.reshape(())
 
 
 def owns(folder: Path) -> bool:

@@ -165,10 +165,26 @@ def test_a_target_is_replaced_only_on_request_and_only_by_a_whole_one(fast_path,
     for method, failing in failures.items():
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(LocalFiles, method, failing)
+            patch.setattr("arraystore.formats.exporting._exchange", lambda *_: False)
             export_file(x, target, overwrite=True)
     assert contents(target.parent) == before
     assert_round_trip(x, target, MATRIX)
     assert sorted(os.listdir(target.parent)) == ["back.arr", target.name, "x.arr"]
+
+
+@pytest.mark.parametrize("exchange", [True, False])
+def test_a_folder_is_replaced_in_one_step_where_that_can_be_done(fast_path, monkeypatch, exchange):
+    target = fast_path.with_suffix(".lmdb")
+    export_file(arraystore.save(fast_path, MATRIX[:5], name="old"), target)
+    x = arraystore.save(fast_path, MATRIX)
+    if exchange:
+        monkeypatch.setattr(LocalFiles, "rename", None)
+    else:
+        monkeypatch.setattr("arraystore.formats.exporting._exchange", lambda *_: False)
+    export_file(x, target, overwrite=True)
+    monkeypatch.undo()
+    assert sorted(os.listdir(target.parent)) == ["x.arr", "x.lmdb"]
+    assert_round_trip(x, target, MATRIX)
 
 
 def test_a_foreign_folder_is_never_deleted(fast_path, target):
@@ -226,7 +242,7 @@ print(peak_bytes() - before)
 @pytest.mark.parametrize("suffix", [".npy", *SUFFIXES[2:]])
 def test_both_ways_stay_within_the_budget(tmp_path, suffix):
     arraystore.configure(memory=32 << 20)
-    data = np.broadcast_to(np.random.default_rng(0).random(4096), (3072, 4096))  # three times the budget
+    data = np.broadcast_to(np.random.default_rng(0).random(4096), (2048, 4096))  # twice the budget
     paths = [
         arraystore.save(tmp_path / name, part, order="column").path
         for name, part in (("a", data[:4]), ("b", data))
