@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from arraystore.errors import InvalidError
 from arraystore.formats.importing import import_contents, save_all
 from arraystore.formats.incoming import Contents, Member, pick_members
 from arraystore.layouts.registry import layout_settings
+from arraystore.layouts.trees.settings import BTree
 from arraystore.storage.local import LocalFiles
 from arraystore.store import Store
 
@@ -53,14 +55,13 @@ def convert(
 
 def _settings(x: Array, changes: dict[str, Any]) -> dict[str, Any]:
     """The changes, and the array's own settings for the rest. A new order or layout picks its own tile."""
-    schema = x._schema
-    kept = {
-        "order": x.order,
-        "encoding": x.encoding,
-        "codec": schema.codec,
-        "layout": layout_settings(schema.layout),
-    }
+    schema, order = x._schema, changes.get("order", x.order)
+    layout = layout_settings(schema.layout)
+    if isinstance(layout, BTree) and order != x.order and (layout.linearization != "blocked" or order == "z"):
+        # The new order replaces the linearization, unless it can be the order within blocks.
+        layout = replace(layout, linearization=None, block=None, block_order="row", bits=None)
+    kept = {"order": x.order, "encoding": x.encoding, "codec": schema.codec, "layout": layout}
     changes = {key: value for key, value in changes.items() if (key, value) != ("layout", x.layout)}
-    if changes.get("order", x.order) == x.order and "layout" not in changes:
+    if order == x.order and "layout" not in changes:
         kept["tile"] = x.tile
     return kept | changes

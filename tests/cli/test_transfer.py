@@ -51,6 +51,22 @@ def test_convert_in_place(stored, layout):
     assert arraystore.open(stored, name="X", version=version).order == "row"
 
 
+@pytest.mark.parametrize(
+    ("keys", "order"),
+    [
+        ({"linearization": "column"}, "row"),
+        ({"linearization": "interleaved", "bits": (0, 1)}, "column"),
+        ({"linearization": "blocked", "block": (2, 2)}, "z"),
+    ],
+)
+def test_a_new_order_replaces_a_trees_linearization(fast_path, keys, order):
+    data = np.arange(1, 17).reshape(4, 4)
+    arraystore.save(fast_path, data, layout=arraystore.LABTree(**keys))
+    succeed("convert", fast_path, "--order", order)
+    ((_, values),) = arraystore.open(fast_path).cells()
+    assert values[:4].tolist() == {"row": [1, 2, 3, 4], "column": [1, 5, 9, 13], "z": [1, 2, 5, 6]}[order]
+
+
 def test_convert_into_another_store(stored, layout):
     target = stored.with_name("other.arr")
     assert "nothing to change" in fail("convert", stored)
