@@ -55,6 +55,7 @@ np.where(a > 0, a, b); np.where(c[:, None] > 0, 1, 2.5)
 np.clip(a, -1, b); np.clip(b, None, 3); np.round(a, 1); divmod(b, 3)[1]
 a.astype("f4") * 2.0; b.astype("i1") + np.int16(1); (a * 1j + b).var(0); (a * 1j).imag; (b > 7).any(1); (b > -4).all(0)
 np.sum(a * b, axis=1); np.std(a + b); np.add.reduce(a + b); np.transpose(a + b); np.max(a + b, axis=0, keepdims=True)
+a.T @ a
 t.sum((0, 2)); (t + 1).var((1, 2)); t.transpose(1, 0, 2) - t.mean(1); t[2, :, [0, 3]]; t[t[:, :, 0] > 0]; t[:, t[0] > 0]
 """
 CASES = [case.strip() for line in CASES.strip().splitlines() for case in line.split(";")]
@@ -144,6 +145,24 @@ def test_edge_shapes_and_long_chains(path):
         scalar = scalar + 1
     assert scalar.compute() == 1502.5
     assert arraystore.compute() == ()
+
+
+def test_times_and_narrow_floats(path):
+    days = np.datetime64("2020-01-01") + B.astype("m8[D]")
+    x, half = arraystore.save(path, days).lazy(), arraystore.save(path, B.astype("f2"), name="half").lazy()
+    assert_array_equal(x[x > np.datetime64("2020-01-05")].compute(), days[days > np.datetime64("2020-01-05")])
+    assert_array_equal((x - x.min(0)).sum(0).compute(), (days - days.min(0)).sum(0))
+    assert (half * 2).dtype == np.float16
+    for total in (*arraystore.compute(half.sum(0), half.T @ np.ones(61, "f2")), half.sum(0).compute()):
+        assert_array_equal(total, B.sum(0, "f4"), strict=True)
+
+
+def test_filtered_rows_may_be_wide(path, monkeypatch):
+    monkeypatch.setattr(nodes, "WIDE_ROW_BYTES", 100)
+    monkeypatch.setattr(planning, "_WIDE_BLOCK_BYTES", 512)
+    a, _, c, _ = (x.lazy() for x in stored(path))
+    check(a[c > 0][:, :, None] * V, A[C > 0][:, :, None] * V)
+    check((a[c > 0][:, :, None] * V).mean(0), (A[C > 0][:, :, None] * V).mean(0))
 
 
 def test_mistakes_raise(path):

@@ -158,3 +158,13 @@ def test_assigning_and_appending(path):
     assert_array_equal(x[...], np.concatenate([model, model[:2] + 1]))
     with pytest.raises(IndexError):
         x[x.lazy()[1:] > 0] = 0
+
+
+def test_very_long_rows_fit_a_small_budget(path):
+    data = np.random.default_rng(2).random((4, 300_000))
+    x = arraystore.save(path, data, encoding="plain", codec=None).lazy()
+    arraystore.configure(memory="32MiB")
+    centred = arraystore.save(
+        path, x - x.mean(1, keepdims=True), name="centred", encoding="plain", codec=None
+    )
+    assert_allclose(centred[...], data - data.mean(1, keepdims=True), atol=1e-12)

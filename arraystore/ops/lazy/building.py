@@ -61,7 +61,7 @@ def apply(function: Callable[..., Any], operands: Sequence[Any], **options: Any)
     return shared((Apply, function, names, tuple(sorted(options.items()))), make)
 
 
-def _name(scalar: Any) -> Hashable:
+def _name(scalar: Any) -> tuple:
     return type(scalar), digest(np.asarray(scalar)) if isinstance(scalar, np.generic | float) else repr(
         scalar
     )
@@ -72,7 +72,7 @@ def _broadcast(shapes: list[tuple[Dim, ...]]) -> tuple[Dim, ...]:
     for axis in range(-max(map(len, shapes)), 0):
         dims = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
         if len(dims) > 1 or any(isinstance(dim, Kept) for dim in result):
-            dims = set(map(counted, dims)) - {1}
+            dims = {dim for dim in map(counted, dims) if dim != 1}
         if len(dims) > 1:
             listed = " ".join(str(tuple(map(counted, shape))) for shape in shapes)
             raise InvalidError(f"operands could not be broadcast together with shapes {listed}")

@@ -72,6 +72,8 @@ class Whole(Fold):
     def __init__(self, child: Node) -> None:
         self.children, self.domain, self.dtype = (child,), child.shape, child.dtype
         self._place(child.lead, child.tile, hold=True)
+        if any(isinstance(dim, Kept) for dim in self.shape):
+            self.domain_wide = False  # the rows that a mask keeps are joined whole
 
     def partial(self, blocks: list[np.ndarray]) -> np.ndarray:
         return blocks[0]

@@ -85,7 +85,8 @@ def as_key(index: range | np.ndarray) -> slice | np.ndarray:
 def compose(picks: range | np.ndarray, index: range | np.ndarray) -> range | np.ndarray:
     if isinstance(picks, range) and not isinstance(index, range):
         return picks.start + index * picks.step
-    return picks[as_key(index)]  # type: ignore[index]
+    key: Any = as_key(index)
+    return picks[key]
 
 
 def take(values: np.ndarray, index: Index) -> np.ndarray:

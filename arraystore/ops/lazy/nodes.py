@@ -186,7 +186,7 @@ class Filter(Node):
         return self.children[0], (*index[: self.axis], rows, *across, *index[self.axis + 1 :])
 
     def make(self, index: Index, blocks: list[np.ndarray]) -> np.ndarray:
-        before = (slice(None),) * self.axis
+        before: Index = (slice(None),) * self.axis
         if isinstance(index[self.axis], Among):
             return blocks[0][(*before, blocks[1])]
         rows, *across = self._cells(index[self.axis])

@@ -16,14 +16,16 @@ from arraystore.ops.lazy.reading import Demand, Reader, Usage, block_bytes, trac
 from arraystore.storage import budget
 
 _BLOCK_BYTES = 512 << 10  # of the largest node, so that a block's values stay in a core's cache
-_WIDE_BLOCK_BYTES = 4 << 20
+_WIDE_BLOCK_BYTES = 1 << 20
+_TASK_PARTIAL_BYTES = 4 << 20
+_PAGE_ROWS = 32  # fewer rows of a tile may be less than a page
 _PRODUCT_ROWS = 1024  # enough to outweigh adding up a large partial product
 
 
 def schedule(folds: Sequence[Fold]) -> list[list[Fold]]:
     """The held folds that these need, and themselves, in groups that can each share a pass, in a working order."""
     depth: dict[Node, int] = {}
-    waiting: list[Node] = list(folds)[::-1]
+    waiting: list[Node] = [*reversed(folds)]
     while waiting:
         node = waiting[-1]
         if missing := [child for child in node.children if child not in depth]:
@@ -82,12 +84,13 @@ class Pass:
         partials = sum(self._partial_bytes(fold, block) for fold in folds)
         self.run = 1
         if banded:
-            most = _WIDE_BLOCK_BYTES // max(partials, 1)
+            most = _TASK_PARTIAL_BYTES // max(partials, 1)
             self.run = max(min(min(self._bands.values()) // self.steps[0], most, room // max(partials, 1)), 1)
         decoding = min(BATCH_BYTES, sum(u.source.snapshot.encoded_bytes for u in self.usages), room)
         # A reduction's wider copies, or a block that straddles two bands, take about two more blocks.
         self.each = sum(sizes) + 2 * max(sizes, default=0) + self.run * partials + decoding
-        self.shared = (self.run + 4) * partials
+        adding = sum(self._partial_bytes(fold, block) for fold in folds if not isinstance(fold, Whole))
+        self.shared = self.run * partials + 4 * adding
         for usage in banded:
             band = self._bands[usage.source] * usage.row_bytes * len(usage.runs)
             self.each += band * -(-self.run * self.steps[0] // self._bands[usage.source])
@@ -149,14 +152,17 @@ class Pass:
         sides = [max(len(axis), 1) for axis in self.box]
         steps = list(map(min, sides, self.folds[0].domain_tile or sides))
 
+        along = self.folds[0].along
+
         def size() -> int:
             block = [axis[:step] for axis, step in zip(self.box, steps, strict=True)]
             partials = (self._partial_bytes(fold, block) for fold in self.folds)
             return max(*map(block_bytes, trace(self._demands(block))), *partials)
 
         while size() > _WIDE_BLOCK_BYTES and max(steps, default=1) > 1:
-            longest = steps.index(max(steps))
-            steps[longest] = -(-steps[longest] // 2)
+            by_rows = steps[along] > _PAGE_ROWS and not any(isinstance(f, Product) for f in self.folds)
+            cut = along if by_rows else steps.index(max(steps))
+            steps[cut] = -(-steps[cut] // 2)
         for axis in reversed(range(len(steps))):
             while steps[axis] < sides[axis] and 2 * size() <= _BLOCK_BYTES:
                 steps[axis] *= 2

@@ -7,6 +7,7 @@ import numpy as np
 
 from arraystore.engine.parts import Mapped, Operand
 from arraystore.ops import products, reductions
+from arraystore.ops.gram import gram
 from arraystore.ops.lazy.folds import Fold, Product, Reduction, Whole
 from arraystore.ops.lazy.nodes import Apply, Constant, Node, Source, View
 from arraystore.ops.scan import Progress
@@ -42,6 +43,8 @@ def _product(node: Product) -> Shortcut | None:
     other, stored = node.children[:: 1 if left else -1]
     flipped = isinstance(stored, View) and stored.axes == [1, 0] and all(p is None for p in stored.picks)
     x = _operand(stored.children[0] if flipped else stored)
+    if flipped and not left and isinstance(other, Source) and x is other.snapshot:
+        return lambda _, progress: gram(x, node.dtype, progress=progress)
     if x is None or not (other.held or isinstance(other, Constant)):
         return None
 
