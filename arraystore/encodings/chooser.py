@@ -20,6 +20,7 @@ from arraystore.storage.codecs import choose_codec
 _CLEARLY = 0.85
 _SMALL_BYTES = 4096  # too little to be worth a plan
 _LONGEST_REST = 63  # tiles
+_WIDE = 256  # columns; planning for more costs as much as writing dozens of tiles
 
 # Nanoseconds for each cell of a row, in a product and in a gather. Finding the row takes `_SEEK_NS` more.
 _CELL_NS = {
@@ -71,7 +72,9 @@ class Chooser:
             if found and (cost := found[1] + self._disk_cost(found[0])) < to_beat:
                 winner, best, to_beat = name, found[0], cost
         for name, rest in tried:
-            rest.left = rest.length = 0 if name == winner else min(4 * rest.length + 3, _LONGEST_REST)
+            dear = name == "columns" and matrix.shape[1] > _WIDE
+            longer = _LONGEST_REST if dear else min(4 * rest.length + 3, _LONGEST_REST)
+            rest.left = rest.length = 0 if name == winner else longer
         return best
 
     def _try(self, name: str, matrix: np.ndarray, to_beat: float) -> tuple[Encoded, float] | None:
@@ -84,13 +87,12 @@ class Chooser:
     def _disk_cost(self, tile: Encoded) -> float:
         if not self._goal.disk:
             return 0
-        page = tile.data[: tile.bounds[1]]
+        middle = (len(tile.bounds) - 1) // 2
+        page = tile.data[tile.bounds[middle] : tile.bounds[middle + 1]]
         codec = choose_codec("auto", [page], tile.width)
-        return (
-            tile.nbytes
-            / tile.header.rows
-            * (len(codec.encode(page)) / len(page) if codec and len(page) else 1)
-        )
+        share = len(codec.encode(page)) / len(page) if codec else 1
+        # The codec is applied to pages, not to what they share.
+        return self._goal.disk * (len(tile.shared) + share * len(tile.data)) / tile.header.rows
 
     def _time_cost(self, name: str, cols: int) -> float:
         product, gather = _CELL_NS[name]

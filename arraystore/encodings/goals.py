@@ -10,7 +10,7 @@ class Goal:
 
     product: float
     gather: float
-    disk: bool = False  # whether bytes after the codec count as well
+    disk: float = 0.0  # how many bytes in the pool are worth one after the codec
 
     def cost(self, nbytes: Any, product_ns: Any, gather_ns: Any) -> Any:
         return nbytes + self.product * product_ns + self.gather * gather_ns
@@ -18,7 +18,7 @@ class Goal:
 
 GOALS = {
     "auto": Goal(0.5, 0.1),
-    "size": Goal(0.0, 0.0, disk=True),
+    "size": Goal(0.0, 0.0, disk=8.0),
     "products": Goal(8.0, 0.0),
     "rows": Goal(0.0, 2.0),
 }

@@ -99,6 +99,22 @@ def test_auto_gives_up_on_noise_and_notices_when_it_ends(monkeypatch):
     assert NAMES[chooser.encode(copies(rng, "aaaabbbb", kinds=9)).header.encoding] == "columns"
 
 
+def test_planning_stops_early_on_a_wide_table_that_cannot_win(monkeypatch):
+    calls, survey = [], planner.survey
+    monkeypatch.setattr(planner, "survey", lambda *arguments: calls.append(1) or survey(*arguments))
+    matrix, chooser = np.random.default_rng(10).integers(0, 100, (500, 600)).astype("d"), Chooser("auto")
+    assert {NAMES[chooser.encode(matrix).header.encoding] for _ in range(6)} == {"frame"}
+    assert 0 < len(calls) < 70
+
+
+def test_size_does_not_trade_the_disk_for_the_pool():
+    rng = np.random.default_rng(11)
+    rows = rng.integers(0, 100, (4, 60))  # a codec finds the repeated rows, whatever their columns share
+    matrix = rows[rng.integers(0, 4, 500)].astype("d")
+    matrix[np.arange(500), rng.integers(0, 60, 500)] = 200
+    assert NAMES[encode_dense(matrix, "size").header.encoding] == "frame"
+
+
 def test_workloads_trade_size_for_speed():
     rng = np.random.default_rng(8)
     times = 10**15 + rng.integers(0, 2**10, (40_000, 4)).cumsum(axis=0) * 2**10

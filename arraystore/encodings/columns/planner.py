@@ -15,6 +15,7 @@ _MAX_COLUMNS = 4096  # beyond this a page holds too few rows for columns to be w
 _MAX_PAGE_ROWS = 1 << 15
 _SAMPLE_ROWS = 1024
 _NEIGHBOURS = 3  # groups that a column tries to join
+_STRETCH = 32  # columns between looks at whether the plan can still win
 _MAX_META_BYTES = 16 << 20  # every read of a tile holds its whole meta
 # A plan is kept while a tile costs between these multiples of what its first tile did.
 _FALL, _DRIFT = 0.5, 1.2
@@ -73,13 +74,20 @@ class Planner:
         figures, alone = estimate([[column] for column in range(matrix.shape[1])])
         tuples = figures["tuples"]
         repetitive = (tuples > 0) & (tuples <= max(rows // 4, 1))
-        if alone[~repetitive].sum() >= to_beat:
+        spent = varied = alone[~repetitive].sum()
+        if varied >= to_beat:
             return None
         # Columns that determine one another have like counts, so this order brings them together.
         order = np.lexsort((-figures["commonest"], tuples))
         groups: list[list[int]] = []
         costs: list[float] = []
-        for column in order[repetitive[order]].tolist():
+        columns = order[repetitive[order]].tolist()
+        for done, column in enumerate(columns):
+            if done and done % _STRETCH == 0:
+                # Later columns are more varied, so they are unlikely to cost less than these did.
+                before, spent = spent, varied + sum(costs)
+                if spent + (spent - before) / _STRETCH * (len(columns) - done) >= to_beat:
+                    return None
             near = range(max(len(groups) - _NEIGHBOURS, 0), len(groups))
             joint = estimate([[*groups[k], column] for k in near])[1] if groups else np.empty(0)
             savings = np.array(costs[near.start :]) + alone[column] - joint
@@ -90,7 +98,7 @@ class Planner:
             else:
                 groups.append([column])
                 costs.append(alone[column])
-        if sum(costs) + alone[~repetitive].sum() >= to_beat:
+        if sum(costs) + varied >= to_beat:
             return None
         groups = sorted(
             [*map(sorted, groups), *([column] for column in np.flatnonzero(~repetitive).tolist())]
