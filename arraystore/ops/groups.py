@@ -107,7 +107,7 @@ def _add_rows(x: Snapshot, labels: Labels, total: np.ndarray, progress: Progress
 
     def combine(piece: Piece, sums: tuple[np.ndarray, np.ndarray] | None) -> None:
         if sums is not None:
-            key = (sums[0], *piece.region.slices([0] * total.ndim)[1:])
+            key: Any = (sums[0], *piece.region.slices([0] * total.ndim)[1:])
             if errors is None:
                 total[key] += sums[1]
             else:

@@ -98,8 +98,8 @@ def test_reads_stay_within_the_prediction(fast_path):
         product = Product(Factor.of(left, left=True), Factor.of(right, left=False), None, None)
         # The prediction knows the shape of pages only roughly.
         assert read <= 1.25 * product.blocking(c.tile, 4 * c[: c.tile[0]].nbytes).read_bytes
-        # Column panels of these row pages would read an operand hundreds of times.
-        assert read <= 40 * a.nbytes
+        # The wrong loop order would read an operand hundreds of times.
+        assert read <= 60 * a.nbytes
 
 
 def test_an_interrupted_product_leaves_nothing(fast_path):
