@@ -108,7 +108,8 @@ def create(
     order
         Of the cells in a tile: "row" (the default), "column" or "z". For a tree, the order of its keys.
     encoding
-        The light form that the pool holds and kernels compute on: "auto", or an encoding's name.
+        The light form that the pool holds and kernels compute on: "auto", an encoding's name, or
+        a workload to choose for: "size", "products" or "rows".
     codec
         General compression on disk: "auto", None, a name such as "zstd" or "shuffle+lz4", or a numcodecs codec.
     fill_value

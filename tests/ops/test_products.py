@@ -17,13 +17,13 @@ def save(fast_path, layout):
 @pytest.fixture
 def decoded(monkeypatch):
     """The sizes of the parts that products decode rather than multiply in place."""
-    sizes, add = [], products._Contraction._add_dense
+    sizes, add = [], products.Contraction._add_dense
 
     def counted(self, part, *rest):
         sizes.append(part.values.size)
         add(self, part, *rest)
 
-    monkeypatch.setattr(products._Contraction, "_add_dense", counted)
+    monkeypatch.setattr(products.Contraction, "_add_dense", counted)
     return sizes
 
 
