@@ -13,7 +13,7 @@ import numpy as np
 # Costs, in bytes read: of each byte that is packed for BLAS or added to the result, and of each step.
 _PACK, _ADD, _STEP = 0.4, 0.5, 1 << 20
 _EXPOSED = 1.25  # what a read costs when no product hides it. In return, a single panel can be twice as thick
-_BLOCKS = 64
+_BLOCKS = 40
 _THICKNESSES = np.array([1, 4, 16, 32, 64, 96, 128, 192, 256, 384, *(1 << n for n in range(9, 19))], float)
 
 
@@ -90,10 +90,13 @@ def _best(
         (_lengths(m, tile[0]), _lengths(n, tile[1])) if tile else (_lengths(m, 1), np.array([float(n)]))
     )
     r, c = (axis.ravel() for axis in np.meshgrid(heights, widths))
-    # Small tiles allow more blocks than are worth pricing: keep the largest that fit, and the smallest of all.
+    # Small tiles allow more blocks than are worth pricing. Keep the largest that fit, the largest bands of
+    # whole rows or columns, and the smallest of all.
     cells = r * c
     fitting = np.flatnonzero(cells * block_item <= block_room)
-    kept = np.append(fitting[cells[fitting].argsort(kind="stable")[-_BLOCKS:]], cells.argmin())
+    fitting = fitting[cells[fitting].argsort(kind="stable")]
+    whole = fitting[(r[fitting] == m) | (c[fitting] == n)]
+    kept = np.unique([*fitting[-_BLOCKS:], *whole[-_BLOCKS // 2 :], cells.argmin()])
     r, c = r[kept, None, None], c[kept, None, None]
     depth = _lengths(k, 1)[:, None]
     thick = _THICKNESSES[: np.searchsorted(_THICKNESSES, max(k, n)) + 1]

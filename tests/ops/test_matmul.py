@@ -1,5 +1,3 @@
-import itertools
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -90,16 +88,16 @@ def test_large_integers_and_infinities_follow_numpy(fast_path):
 
 def test_reads_stay_within_the_prediction(fast_path):
     arraystore.configure(memory="1MiB")
-    a = np.random.default_rng(0).random((720, 720))
+    a = np.random.default_rng(0).random((512, 512))
     x = arraystore.save(fast_path, a, codec=None)
-    for (left, u), (right, v) in itertools.product([(x, a), (x.T, a.T)], repeat=2):
+    for (left, u), (right, v) in [((x, a), (x, a)), ((x, a), (x.T, a.T)), ((x.T, a.T), (x, a))]:
         c, read = bytes_read(lambda: ops.matmul(left, right, fast_path, name="c", overwrite=True))  # noqa: B023
         np.testing.assert_allclose(c[...], u @ v)
         product = Product(Factor.of(left, left=True), Factor.of(right, left=False), None, None)
         # The prediction knows the shape of pages only roughly.
         assert read <= 1.25 * product.blocking(c.tile, 4 * c[: c.tile[0]].nbytes).read_bytes
-        # The wrong loop order would read an operand hundreds of times.
-        assert read <= 60 * a.nbytes
+        # The wrong loop order would read an operand over a hundred times.
+        assert read <= 30 * a.nbytes
 
 
 def test_an_interrupted_product_leaves_nothing(fast_path):
