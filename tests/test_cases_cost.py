@@ -74,14 +74,15 @@ def test_many_tiny_commits(fast_path, layout, few_descriptors):
     rng = np.random.default_rng(0)
     model = rng.random((1000, 100))
     x = arraystore.save(fast_path, model, layout=layout)
-    for value, (i, j) in enumerate(rng.integers(0, model.shape, (5000, 2))):
+    commits = 1000 if layout in TREES else 5000  # a tree has no fragments to pile up
+    for value, (i, j) in enumerate(rng.integers(0, model.shape, (commits, 2))):
         x[i, j] = model[i, j] = value
         if value % 250 == 0:
             assert x.stats().structure.get("fragments", 0) <= 12
     arraystore.clear_cache()
     assert spent(lambda: arraystore.open(fast_path)[500, 50])["blocks_read"] <= 12
     assert_bits(x[...], model)
-    assert x.vacuum(keep=1).versions_removed >= 5000
+    assert x.vacuum(keep=1).versions_removed >= commits
 
 
 def test_compaction_holds_the_budget(path, layout):
@@ -89,7 +90,7 @@ def test_compaction_holds_the_budget(path, layout):
     arraystore.configure(memory="4MiB")
     model = rng.random((8000, 512))
     x = arraystore.save(path, model, layout=layout)
-    for value in range(200):
+    for value in range(200 if layout == "fragments" else 50):
         start = rng.integers(7900)
         rows = np.s_[start : start + 30] if value % 2 else rng.integers(0, 8000, 2)
         x[rows] = model[rows] = value

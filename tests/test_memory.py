@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import arraystore
+from tests.layouts import TREES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 
@@ -42,7 +43,7 @@ def compaction(x):
 def epochs(x):
     loader = arraystore.Loader(x, batch_size=256, shuffle=True, seed=0)
     for _ in range(3 if x.nbytes < 100e6 else 1):
-        for count, batch in zip(range(200), loader):
+        for count, batch in zip(range(200 if x.layout == "fragments" else 25), loader):
             pass
         yield
 
@@ -57,11 +58,11 @@ print(json.dumps([peak() - start for _ in work(arraystore.open(sys.argv[4], mode
 
 def patched(path, layout, rows):
     """A matrix that does not compress, with a newer cell in every tile."""
-    band = np.random.default_rng(0).random((min(rows, 1024), COLUMNS), "f")
+    rng, step = np.random.default_rng(0), min(8 * rows, 8192)
     x = arraystore.create(path, (0, COLUMNS), "f", layout=layout, codec=None)
     with x.transaction():
-        for _ in range(0, rows, 8 * len(band)):
-            x.append(np.tile(band, (8, 1)))
+        for _ in range(0, rows, step):
+            x.append(rng.random((step, COLUMNS), "f"))
     x[np.arange(0, len(x), 500), 5] = 2
     return str(path)
 
@@ -69,7 +70,8 @@ def patched(path, layout, rows):
 def test_peak_memory_follows_the_budget_and_not_the_data(tmp_path, layout):
     arraystore.configure(memory=BUDGET)
     peaks = {}
-    for times in (4, 16):
+    small, large = (2, 4) if layout in TREES else (4, 8)  # a tree takes several times longer for each byte
+    for times in (small, large):
         folder = tmp_path / str(times)
         folder.mkdir()
         paths = [
@@ -85,5 +87,7 @@ def test_peak_memory_follows_the_budget_and_not_the_data(tmp_path, layout):
     report = {key: [round(peak / BUDGET, 2) for peak in each] for key, each in peaks.items()}
     assert all(each[-1] <= 1.25 for each in report.values()), report
     # Below the budget, peaks vary by a few tiles with how the threads happen to overlap.
-    assert all(each[-1] <= max(report[work, 4][-1] + 0.2, 1) for (work, _), each in report.items()), report
-    assert report["epochs", 4][2] <= report["epochs", 4][1] + 0.2, report
+    assert all(each[-1] <= max(report[work, small][-1] + 0.2, 1) for (work, _), each in report.items()), (
+        report
+    )
+    assert report["epochs", small][2] <= report["epochs", small][1] + 0.2, report

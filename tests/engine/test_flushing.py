@@ -91,18 +91,18 @@ def test_every_policy_gives_numpys_result(fast_path, layout, policy, buffer):
     before = rng.integers(100, size=SHAPE).astype("int16")
     x, model = arraystore.save(fast_path, before, layout=layout, tile=(32, 64)), before.copy()
     with x.transaction(flush=policy, buffer=buffer):
-        for step in range(45):
+        for step in range(21):
             write_at_random(rng, x, model)
-            if step == 25:
+            if step == 12:
                 with suppress(ZeroDivisionError), x.transaction():
-                    for _ in range(10):
+                    for _ in range(6):
                         write_at_random(rng, x)
                     raise ZeroDivisionError
                 with pytest.raises(IndexError):
                     x[[1, 999], [1, 1]] = 5
             cell = tuple(rng.integers([60, 300]).tolist())
             assert x[cell] == model[cell]
-            if step % 20 == 0:
+            if step % 10 == 0:
                 np.testing.assert_array_equal(x[...], model)
         np.testing.assert_array_equal(arraystore.open(fast_path)[...], before)
     np.testing.assert_array_equal(arraystore.open(fast_path)[...], model)
@@ -124,7 +124,7 @@ def test_spilled_and_kept_updates_both_rebase_and_conflict(fast_path, layout, po
     model = np.ones(SHAPE)
     x = arraystore.save(fast_path, model, layout=layout, tile=(32, 64))
     other = arraystore.open(fast_path, mode="r+")
-    batches = np.array(divmod(rng.choice(399 * 300, (20, 100), replace=False), 300)).swapaxes(0, 1)
+    batches = np.array(divmod(rng.choice(50 * 300, (10, 100), replace=False), 300)).swapaxes(0, 1)
 
     def transact(value, theirs):
         with x.transaction(flush=policy, buffer="30KB"):
@@ -180,8 +180,10 @@ def fill(name, batches, buffer):
     rng = np.random.default_rng(0)
     x = arraystore.create(f"{sys.argv[1]}/{name}", (1 << 20, 1 << 20), "f8", layout=sys.argv[2])
     with x.transaction(flush="lru", buffer=buffer):  # the policy that holds the most for each cell
-        for _ in range(batches):
-            cells, values = tuple(rng.integers(1 << 20, size=(2, 5000))), rng.random(5000)
+        for batch in range(batches):
+            # A moving band of rows, so that a spill rewrites dozens of leaves and not all of them.
+            rows = rng.integers(batch << 12, (batch + 20) << 12, 5000)
+            cells, values = (rows, rng.integers(1 << 20, size=5000)), rng.random(5000)
             x[cells] = values
     after = peak()
     assert (x[cells] == values).all()

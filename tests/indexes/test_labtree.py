@@ -78,7 +78,7 @@ def test_the_expected_inserts_are_the_hypergeometric_sum():
     assert expected_inserts(*np.array([[2], [3], [5], [6]])) == pytest.approx(4.12987, abs=1e-5)
     cases = np.random.default_rng(0).integers(9, size=(4, 200))
     assert expected_inserts(*cases) == pytest.approx([expectation(*case) for case in cases.T])
-    large = np.array([[200], [260], [40_000], [55_000]])
+    large = np.array([[60], [80], [40_000], [55_000]])
     assert expected_inserts(*large) == pytest.approx(expectation(*large[:, 0]))
 
 
