@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from arraystore.engine.indexing.sources import _Broadcast
-from arraystore.engine.indexing.writing import _Block
+from arraystore.engine.indexing.sources import Broadcast
+from arraystore.engine.indexing.writing import Block
 from arraystore.engine.snapshot import Window
 from arraystore.layouts.protocol import Blank
 from arraystore.layouts.schema import Schema
@@ -31,9 +31,9 @@ def with_blanks(write: Write, schema: Schema) -> Iterator[Write]:
 
 def _is_uniform(values: Source) -> bool:
     """Whether it is one value, broadcast."""
-    if isinstance(values, _Block):
+    if isinstance(values, Block):
         values = values.source
-    if isinstance(values, _Broadcast):
+    if isinstance(values, Broadcast):
         values = values.value
     return isinstance(values, np.ndarray) and all(
         length == 1 or not stride for length, stride in zip(values.shape, values.strides, strict=True)

@@ -63,7 +63,7 @@ def broadcast(value: Any, shape: Shape, dtype: np.dtype, cast: Cast) -> Source:
         and own == shape
     ):
         return value
-    return _Broadcast(value, own, shape, dtype, cast)
+    return Broadcast(value, own, shape, dtype, cast)
 
 
 def fetch(value: Any, key: tuple[slice, ...]) -> np.ndarray:
@@ -73,7 +73,7 @@ def fetch(value: Any, key: tuple[slice, ...]) -> np.ndarray:
 
 
 @dataclass(frozen=True, slots=True)
-class _Broadcast:
+class Broadcast:
     value: Any
     own: Shape
     shape: Shape

@@ -127,14 +127,14 @@ def _box(block: Selection, source: Source, origin: Shape) -> Box:
         block.ranges[axis] if axis in block.ranges else (range(i := block.arrays[axis].item(), i + 1), None)
         for axis in range(block.rank)
     ]
-    values: Source = _Block(source, origin, axes, tuple(len(r) for r, _ in axes))
+    values: Source = Block(source, origin, axes, tuple(len(r) for r, _ in axes))
     if isinstance(source, np.ndarray):
         values = values[(slice(None),) * len(axes)]  # only a view
     return Box(tuple(min(r[0], r[-1]) for r, _ in axes), values)
 
 
 @dataclass(frozen=True, slots=True)
-class _Block:
+class Block:
     """A box of a source, seen with the stored array's axes in ascending order."""
 
     source: Source
