@@ -50,8 +50,13 @@ template <class F>
 #pragma GCC unroll 4
             for (size_t k = 0; k < 4; ++k) f(i + 4 * k, k, values(i + 4 * k));
     };
-    if (g.width == 1) run([=](size_t at) { return L::of<u8>(low + at) + base; });
-    else run([=](size_t at) { return L::of<u8>(high + at) * 256 + base + L::of<u8>(low + at); });
+    if (g.width == 1) {
+        run([=](size_t at) { return L::plus<u8>(low + at, base); });
+    } else {
+        u16 codes[CHUNK];
+        for (size_t k = 0; k < n; ++k) codes[k] = u16(low[k] | high[k] << 8);
+        run([&](size_t at) { return L::plus<u16>(codes + at, base); });
+    }
     return i;
 }
 
@@ -137,7 +142,11 @@ void right(const Columns& tile, std::vector<Prepared>& groups, std::span<const R
                     });
                 } else {
                     tile.codes(g, page, row, n, codes);
-                    for (size_t i = 0; i < n; ++i) sums[i] += table[codes[i]];
+                    size_t i = 0;
+                    for (; i + 4 <= n; i += 4)
+                        *reinterpret_cast<L::Vector*>(sums + i) +=
+                            L::Vector{table[codes[i]], table[codes[i + 1]], table[codes[i + 2]], table[codes[i + 3]]};
+                    for (; i < n; ++i) sums[i] += table[codes[i]];
                 }
             }
             for (size_t i = 0; i < n; ++i) result[at + i] += sums[i];

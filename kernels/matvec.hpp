@@ -17,9 +17,6 @@ struct Lanes {
     template <class T, size_t... L>
     [[gnu::always_inline]] static Vector widen(const u8* at, std::index_sequence<L...>) {
         if constexpr (std::is_same_v<T, A>) return load<Vector>(at);
-        else if constexpr (size == 4 && std::is_unsigned_v<T> && sizeof(T) < 8)
-            // A code laid in the mantissa of 2^52 needs no conversion, which GCC would do in two halves.
-            return (Vector)(Words{load<T>(at + L * sizeof(T))...} | 0x4330000000000000) - 0x1p52;
         else if constexpr (sizeof(T) < 4 || std::is_same_v<T, std::int32_t>)
             return __builtin_convertvector((Integers{load<T>(at + L * sizeof(T))...}), Vector);
         else return Vector{A(load<T>(at + L * sizeof(T)))...};
@@ -28,6 +25,18 @@ struct Lanes {
     template <class T>
     [[gnu::always_inline]] static Vector of(const void* at) {
         return widen<T>(static_cast<const u8*>(at), std::make_index_sequence<size>());
+    }
+    // The same, plus a whole number. A code laid in the mantissa of 2^52 needs no conversion, which GCC
+    // would do in two halves, and one addition both removes the 2^52 and adds the base.
+    template <class T>
+    [[gnu::always_inline]] static Vector plus(const void* at, A base) {
+        if constexpr (size == 4 && std::is_unsigned_v<T> && sizeof(T) < 8) {
+            const u8* p = static_cast<const u8*>(at);
+            Words codes{load<T>(p), load<T>(p + sizeof(T)), load<T>(p + 2 * sizeof(T)), load<T>(p + 3 * sizeof(T))};
+            return (Vector)(codes | 0x4330000000000000) + (base - 0x1p52);
+        } else {
+            return of<T>(at) + base;
+        }
     }
     [[gnu::always_inline]] static A sum(Vector v) {
         if constexpr (size == 4) return (v[0] + v[2]) + (v[1] + v[3]);
@@ -43,9 +52,9 @@ struct Matrix {
     A base;
 
     [[gnu::always_inline]] typename L::Vector lanes(size_t i, size_t j) const {
-        auto values = L::template of<T>(data + (i * cols + j) * sizeof(T));
-        if constexpr (std::is_floating_point_v<T>) return values;
-        else return values + base;
+        const u8* at = data + (i * cols + j) * sizeof(T);
+        if constexpr (std::is_floating_point_v<T>) return L::template of<T>(at);
+        else return L::template plus<T>(at, base);
     }
     [[gnu::always_inline]] A cell(size_t i, size_t j) const { return A(load<T>(data + (i * cols + j) * sizeof(T))) + base; }
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,12 +11,10 @@ from arraystore.engine.dtypes import exact_source
 from arraystore.engine.pieces import plan
 from arraystore.engine.retiling import Chunked, Read, Shape, Staged, cut, region_of, retiled, retiled_snapshot
 from arraystore.engine.snapshot import Snapshot
-from arraystore.errors import CorruptionError
 from arraystore.layouts.protocol import Advance
 from arraystore.layouts.schema import Schema
 from arraystore.selection import Region
 from arraystore.storage import budget
-from arraystore.storage.pool import Sweep
 from arraystore.values import Box, Cells, Source, Write
 
 _SMALL_BYTES = 256 << 10  # not worth cutting to leave out its unwritten cells
@@ -88,16 +85,6 @@ def row_writes(blocks: Iterator[np.ndarray], schema: Schema, folder: str) -> Ite
         buffer = np.empty(shape, schema.dtype)
         for band in cut(domain, (rows, *row)):
             yield Box(band.lo, read(band, buffer[: band.shape[0]]))
-
-
-def read_into(source: Snapshot, region: Region, out: np.ndarray, sweep: Sweep | None) -> None:
-    """Read a region into a contiguous array of its shape and dtype, with no copy if one layer holds it all."""
-    selection = region.selection()
-    layers = source.layers(selection)
-    if layers and layers[-1].covers():
-        with suppress(CorruptionError):  # the general path finds the best reason
-            return layers[-1].paint(out, sweep)
-    out[...] = source.select(selection, sweep)
 
 
 def _from_chunks(data: Chunked, schema: Schema, folder: str, advance: Advance) -> Iterator[Write]:

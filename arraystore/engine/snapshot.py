@@ -87,9 +87,13 @@ class Snapshot:
             layers += [layer for write in self.pending if (layer := PendingLayer(write, selection)).meets()]
         return layers
 
-    def select(self, selection: Selection, sweep: Sweep | None = None) -> np.ndarray:
+    def select(
+        self, selection: Selection, sweep: Sweep | None = None, out: np.ndarray | None = None
+    ) -> np.ndarray:
         try:
-            return compose(self.layers(selection) if selection.size else [], selection, self.schema, sweep)
+            return compose(
+                self.layers(selection) if selection.size else [], selection, self.schema, sweep, out
+            )
         except CorruptionError:
             self.pin.check()  # blocks are missing for a better reason if the store was replaced
             raise

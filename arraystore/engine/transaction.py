@@ -54,9 +54,9 @@ class Transaction:
         self.abandoned = False
         self.pid = os.getpid()
         self._policy = policy  # None: each layout's own
-        self._reservation = budget.reserve(
-            buffer or min(DEFAULT_BUFFER, budget.memory_limit() // 6), buffer or 0, "the transaction's buffer"
-        )
+        # A save buffers nothing, and what computes its values needs the room.
+        wanted = 0 if operation == "save" else min(DEFAULT_BUFFER, budget.memory_limit() // 6)
+        self._reservation = budget.reserve(buffer or wanted, buffer or 0, "the transaction's buffer")
         self._spill_scratch: budget.Reservation | None = (
             None  # kept once taken, as the allocator keeps it too
         )

@@ -13,6 +13,7 @@ from arraystore.storage.refs import REF, Refs
 from arraystore.storage.workers import run_all
 
 BATCH_BYTES = 1 << 20  # of pages in one kernel call; they stay in the processor's cache between read and use
+_SCAN_BYTES = 2 * BATCH_BYTES  # a scan has room for this, and each batch costs its threads turns at the GIL
 _DIRECT_BYTES = 4 << 20  # at least a huge page, so that two threads rarely wait for the same fault
 _PASSED_TILES = 1 << 14
 _AHEAD = 8  # batches that the system is asked to fetch before they are needed
@@ -41,7 +42,7 @@ def each_batch(
     """
     absent = len(budget.pool().absent(refs))
     if out_bytes is None:
-        parts, parallel = cuts(refs, BATCH_BYTES), 1
+        parts, parallel = cuts(refs, _SCAN_BYTES), 1
     elif absent:
         limit = min(BATCH_BYTES, budget.memory_limit() // 16)
         parts, parallel = cuts(refs, limit), min(budget.thread_limit(), budget.memory_limit() // (8 * limit))

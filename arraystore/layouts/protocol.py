@@ -98,15 +98,23 @@ class Layout(Protocol):
 
 
 def compose(
-    layers: Sequence[Layer], selection: Selection, schema: Schema, sweep: Sweep | None = None
+    layers: Sequence[Layer],
+    selection: Selection,
+    schema: Schema,
+    sweep: Sweep | None = None,
+    out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """The selection's values: the newest write wins."""
+    """The selection's values: the newest write wins. They go into `out`, a contiguous array, if it is given."""
     for first in reversed(range(len(layers))):
         if layers[first].covers():
-            out = np.empty(selection.shape, schema.dtype)
+            out = np.empty(selection.shape, schema.dtype) if out is None else out
             break
     else:
-        first, out = 0, schema.filled(selection.shape)
+        first = 0
+        if out is None:
+            out = schema.filled(selection.shape)
+        else:
+            out[...] = schema.filled(())
     for layer in layers[first:]:
         layer.paint(out, sweep)
     return out

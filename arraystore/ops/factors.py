@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from arraystore.encodings.tile import PAGE_BYTES
-from arraystore.engine.copying import read_into
 from arraystore.engine.retiling import cut, grown, page_shape
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import InvalidError
 from arraystore.ops import operands
 from arraystore.ops.blocking import Storage
 from arraystore.selection import Region
+from arraystore.storage import budget
 from arraystore.storage.pool import Sweep
 
 Task = Callable[[], object]
@@ -81,9 +81,12 @@ class Factor:
         lo, hi = (corner[::-1] if self.flipped else corner for corner in region)
         own = Region(lo[self.is_vector :], hi[self.is_vector :])
         values = buffer[: own.size].reshape(own.shape)
+        step, source = self._piece(own.hi), self.source
+        if isinstance(source, Snapshot) and source.dtype == buffer.dtype and source.schema.order == "row":
+            # Bands of the panel are read in place, so they need no scratch, and few large ones cost least.
+            step = (step[0] * -(-own.shape[0] // (step[0] * budget.thread_limit())), *own.hi[1:])
         tasks: list[Task] = [
-            partial(self._read, piece, values[piece.slices(own.lo)], sweep)
-            for piece in cut(own, self._piece(own.hi))
+            partial(self._read, piece, values[piece.slices(own.lo)], sweep) for piece in cut(own, step)
         ]
         matrix = np.atleast_2d(values)
         return matrix.T if self.flipped else matrix, tasks
@@ -98,7 +101,7 @@ class Factor:
         if isinstance(source, np.ndarray):
             out[...] = source[region.slices([0] * source.ndim)]
         elif out.dtype == source.dtype and out.flags.c_contiguous:
-            read_into(source, region, out, sweep)
+            source.select(region.selection(), sweep, out)
         else:
             out[...] = source.select(region.selection(), sweep)
 

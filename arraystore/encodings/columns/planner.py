@@ -16,6 +16,7 @@ _MAX_PAGE_ROWS = 1 << 15
 _SAMPLE_ROWS = 1024
 _NEIGHBOURS = 3  # groups that a column tries to join
 _STRETCH = 32  # columns between looks at whether the plan can still win
+_FEW_TUPLES, _LITTLE_GAIN = 16, 0.75
 _MAX_META_BYTES = 16 << 20  # every read of a tile holds its whole meta
 # A plan is kept while a tile costs between these multiples of what its first tile did.
 _FALL, _DRIFT = 0.5, 1.2
@@ -59,7 +60,9 @@ class Planner:
             self._plan = None
             return None
         plan, found, forms = self._corrected(matrix, plan)
-        self._plan = replace(plan, cost=float(forms.cost.sum()))
+        # A lone column that did best without a dictionary is not hashed again until the next plan.
+        counted = plan.counted & (forms.kind != meta.FRAME) & (forms.kind != meta.RAW)
+        self._plan = replace(plan, counted=counted, cost=float(forms.cost.sum()))
         return self._finish(matrix, found, forms, to_beat)
 
     def _make_plan(self, matrix: np.ndarray, to_beat: float) -> _Plan | None:
@@ -82,6 +85,17 @@ class Planner:
         groups: list[list[int]] = []
         costs: list[float] = []
         columns = order[repetitive[order]].tolist()
+        # One look at pairs turns most wide tables away: varied columns that gain little from a neighbour
+        # will not gain much from several.
+        busy = [column for column in columns if tuples[column] > _FEW_TUPLES]
+        if len(busy) > _STRETCH and to_beat < np.inf:
+            pairs = np.reshape(busy[len(busy) % 2 :], (-1, 2))
+            apart, joint = alone[pairs].sum(axis=1), estimate(pairs.tolist())[1]
+            if (
+                varied + np.minimum(apart, joint)[joint > _LITTLE_GAIN * apart].sum() * _LITTLE_GAIN
+                >= to_beat
+            ):
+                return None
         for done, column in enumerate(columns):
             if done and done % _STRETCH == 0:
                 # Later columns are more varied, so they are unlikely to cost less than these did.
