@@ -89,7 +89,7 @@ class TreeLayout:
             return out[0]
         wanted = space.key(key)
         while True:
-            row = table[bisect_right(table[1:, LOW].data, wanted)]  # type: ignore[arg-type]
+            row = table[bisect_right(table[1:, LOW].data, wanted)]
             if not row[FIRST] <= wanted < row[END]:
                 return out[0]
             if not row[LEVEL]:
