@@ -64,6 +64,7 @@ def kmeans(
     start = _given_centers(init, k, columns)
     seed = arguments.integer(seed, "seed", 0)
     arguments.check_tolerance(tolerance)
+    arguments.check_progress(progress)
     max_iterations = arguments.integer(max_iterations, "max_iterations", 1)
 
     with arguments.hold(_CENTER_COPIES * (k + 1) * (columns + 1), "kmeans"), one_blas_thread():

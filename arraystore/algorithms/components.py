@@ -67,6 +67,7 @@ def pca(
         method = "gram" if columns <= _GRAM_COLUMNS else "randomized"
     seed = arguments.integer(seed, "seed", 0)
     arguments.check_tolerance(tolerance)
+    arguments.check_progress(progress)
     max_iterations = arguments.integer(max_iterations, "max_iterations", 1)
     width = min(2 * count + _EXTRA_VECTORS, columns)
     if method == "gram" and (needed := _GRAM_COPIES * 8 * columns**2) > budget.memory_limit():

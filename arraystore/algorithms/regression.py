@@ -62,6 +62,7 @@ def linreg_cg(
     arguments.require_real(y.dtype, "y")
     penalties = _penalties(penalty)
     arguments.check_tolerance(tolerance)
+    arguments.check_progress(progress)
     max_iterations = arguments.integer(max_iterations, "max_iterations", 1)
     targets = math.prod(y.shape[1:])
 

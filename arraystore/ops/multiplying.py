@@ -52,7 +52,9 @@ def matmul(
     product = Product(Factor.of(a, left=True), Factor.of(b, left=False), dtype, progress)
     like = product.b.handle if product.a.handle is None else product.a.handle
     if like is None:
-        raise UnsupportedError("matmul needs at least one stored array; for two NumPy arrays, write a @ b")
+        raise UnsupportedError(
+            "matmul needs at least one stored array; for NumPy arrays and expressions, write a @ b"
+        )
     result = deliver(
         Computed(product.shape, product.dtype, product.whole, product.writes), like, out, options
     )

@@ -13,7 +13,9 @@ def is_stored(value: Any) -> bool:
 def view(x: Any, operator: str) -> Snapshot:
     """A stored array as this thread sees it now."""
     if not is_stored(x):
-        raise UnsupportedError(f"{operator} takes a stored array, not {type(x).__name__}")
+        raise UnsupportedError(
+            f"{operator} takes a stored array, not {type(x).__name__}; store it with arraystore.save first"
+        )
     return x if isinstance(x, Snapshot) else x._view()
 
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from arraystore.engine.parts import DECODED_BYTES, Mapped, Operand, source_of
 from arraystore.engine.pieces import Piece, plan
 from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.statements import counting
 from arraystore.layouts.batches import BATCH_BYTES
 from arraystore.selection import Region
 from arraystore.storage import budget
@@ -47,6 +48,7 @@ def scan(
     snapshot = source_of(x)
     item = snapshot.dtype.itemsize
     raw = snapshot.schema.domain.size * item
+    advance = counting(progress, raw)
     each = min(BATCH_BYTES + 2 * DECODED_BYTES, 3 * raw, budget.memory_limit() // 2) + scratch
 
     def run(piece: Piece) -> tuple[Piece, R]:
@@ -60,12 +62,9 @@ def scan(
         closing(ordered_map(run, pieces or _pieces(snapshot, sparse, fits, key), parallel)) as results,
     ):
         sweep = snapshot.sweep()  # judged by the pool that the scratch leaves
-        done = 0
         for piece, result in results:
             combine(piece, result)
-            if progress is not None:
-                done += piece.region.size * item
-                progress(done, raw)
+            advance(piece.region.size * item)
 
 
 def _pieces(

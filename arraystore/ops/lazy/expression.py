@@ -44,6 +44,8 @@ class Arithmetic(NDArrayOperatorsMixin):
         refuse_out(options.pop("out", None))
         if method == "reduce" and ufunc in _REDUCING and options.keys() <= {"axis", "dtype", "keepdims"}:
             given = {name: value for name, value in options.items() if name != "dtype" or value is not None}
+            if ufunc in (np.logical_or, np.logical_and) and given.get("dtype") is bool:
+                del given["dtype"]  # np.any and np.all pass it
             return getattr(self.lazy(), _REDUCING[ufunc])(**{"axis": 0} | given)
         if method != "__call__" or options.keys() - {"dtype"} or (ufunc.signature and ufunc is not np.matmul):
             raise UnsupportedError(
@@ -60,6 +62,8 @@ class Arithmetic(NDArrayOperatorsMixin):
         )
 
     def __array_function__(self, function: Any, types: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if function is np.dot and len(args) == 2 and not kwargs and set(map(np.ndim, args)) <= {1, 2}:
+            return np.matmul(*args)
         if function is np.where and len(args) == 3:
             return Expression(building.apply(np.where, [_operand(each) for each in args]))
         if function is np.clip and len(args) == 3 and not kwargs:
@@ -219,6 +223,11 @@ def compute(*expressions: Any, progress: Progress | None = None) -> tuple[Any, .
     progress
         Called with the raw bytes done and their total, over all passes.
     """
+    for each in expressions:
+        if isinstance(each, list | tuple) and any(isinstance(item, Arithmetic) for item in each):
+            raise UnsupportedError(
+                "compute takes each expression as an argument; write compute(*expressions)"
+            )
     return running.compute([node_of(each) for each in expressions], progress)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from arraystore import ops
 from arraystore.engine.snapshot import Snapshot
-from arraystore.errors import InvalidError
+from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.ops import products, reductions
 from arraystore.ops.lazy import building
 from arraystore.ops.lazy.expression import Arithmetic, Expression, node_of, refuse_out
@@ -146,6 +146,8 @@ def _product(a: Any, b: Any, dtype: Any = None) -> Any:
         return _stored_product(a, b, dtype)
     left = isinstance(b, Arithmetic)
     x, other = (b, a) if left else (a, b)
+    if isinstance(other, np.ma.MaskedArray) or hasattr(other, "tocsr"):
+        raise UnsupportedError(f"@ cannot use a {type(other).__name__}; give it a plain array")
     if isinstance(x, Immediate):
         return products.matmul(x._view(), other, left=left, dtype=dtype)
     if x.ndim > 2:

@@ -93,7 +93,8 @@ class Pass:
         self.shared = self.run * partials + 4 * adding
         for usage in banded:
             band = self._bands[usage.source] * usage.row_bytes * len(usage.runs)
-            self.each += band * -(-self.run * self.steps[0] // self._bands[usage.source])
+            rows = min(self.run * self.steps[0], len(self.box[0]))
+            self.each += band * -(-rows // self._bands[usage.source])
             self.shared += band
 
     def index(self, fold: Fold, block: Sequence[range]) -> Index:
@@ -131,6 +132,8 @@ class Pass:
     def _row_steps(self) -> tuple[int, ...]:
         if not self.box:
             return ()
+        if not self.box[0]:  # there is no row to measure
+            return (1,)
         # What does not vary along the rows, such as the vector of a product, is there even for no rows.
         fixed = {(node, tuple(map(len, index))) for node, index in trace(self._demands([range(0)]))}
         row = max(
