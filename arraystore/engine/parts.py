@@ -129,6 +129,8 @@ def _resolve(
     top = layers[-1] if layers else None
     if isinstance(top, DenseTiles) and top.covers() and _spanning(top.table, region, major).all():
         return snapshot.derive(region, [EncodedPart(top, selection)], 2048 + top.table.nbytes), range(0)
+    if not any(isinstance(layer, DenseTiles) for layer in layers):
+        return [], range(0)  # finding the touched rows would read every cell twice
     clean, dirty = _split_rows(layers, region, major, sweep)
     return clean if 2 * len(dirty) <= region.shape[major] else [], dirty + region.lo[major]
 

@@ -192,17 +192,21 @@ def slices(x):
 
 
 def saved(path, layout, megabytes):
-    values = np.random.default_rng(0).random((megabytes * 4000, 64), "f")
-    x = arraystore.save(path, values, layout=layout, codec=None)
+    """An array whose pages take so many megabytes, and exactly how many bytes that is."""
+    rows = (
+        megabytes * 4000 * (2 if layout == "btree" else 3) // 3
+    )  # a B+-tree keeps a 2-byte key for each cell
+    x = arraystore.save(path, np.random.default_rng(0).random((rows, 64), "f"), layout=layout, codec=None)
+    stored = x.stats().encoded_bytes if layout == "btree" else x.nbytes
     arraystore.configure(memory="16MB", threads=2)
     arraystore.clear_cache()
-    return x
+    return x, stored
 
 
 @pytest.mark.parametrize("scan", [product, slices])
 @pytest.mark.parametrize("megabytes", [9, 24])
 def test_repeated_scans_hit_a_stable_part_and_spare_point_reads(fast_path, layout, scan, megabytes):
-    x = saved(fast_path, layout, megabytes)
+    x, stored = saved(fast_path, layout, megabytes)
 
     def points():
         for row in range(0, len(x), len(x) // 30):
@@ -213,20 +217,20 @@ def test_repeated_scans_hit_a_stable_part_and_spare_point_reads(fast_path, layou
     assert traffic(points)["blocks_read"] == 0
     scan(x)
     for _ in range(2):
-        assert traffic(lambda: scan(x))["bytes_read"] < x.nbytes - 2_500_000
+        assert traffic(lambda: scan(x))["bytes_read"] < stored - 2_500_000
     assert traffic(points)["blocks_read"] == 0
 
 
 def test_a_new_scan_takes_the_pool_over_from_an_old_one(fast_folder, layout):
-    old, new = (saved(fast_folder / name, layout, 16) for name in ("old.arr", "new.arr"))
+    (old, _), (new, stored) = (saved(fast_folder / name, layout, 16) for name in ("old.arr", "new.arr"))
     for x in (old, old, new):
         product(x)
-    assert traffic(lambda: product(new))["bytes_read"] < new.nbytes - 2_500_000
+    assert traffic(lambda: product(new))["bytes_read"] < stored - 2_500_000
 
 
 def test_row_by_row_reads_fetch_each_page_once(fast_path, layout):
-    x = saved(fast_path, layout, 2)
+    x, stored = saved(fast_path, layout, 2)
     arraystore.configure(memory="1MiB")
     counted = traffic(lambda: [x[row] for row in range(0, len(x), 8)])
-    assert x.nbytes <= counted["bytes_read"] < x.nbytes * 1.01
+    assert stored <= counted["bytes_read"] < stored * 1.01
     assert counted["evictions"] > 0
