@@ -1,6 +1,9 @@
 """A transactional store for matrices and tensors larger than memory."""
 
-from arraystore import algorithms, ops
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from arraystore import ops
 from arraystore.array import Array
 from arraystore.engine.compaction import CompactResult
 from arraystore.engine.reports import ArrayStats, StoreStats, VerifyResult, VersionInfo
@@ -19,14 +22,37 @@ from arraystore.errors import (
     UnsupportedError,
     VersionExpiredError,
 )
-from arraystore.formats import export_file, import_file
 from arraystore.layouts.fragments import Fragments
 from arraystore.layouts.trees import BTree, LABTree, register_linearization
-from arraystore.loader import Loader
 from arraystore.ops.lazy.expression import Expression, compute
 from arraystore.storage.budget import clear_cache, configure, io_stats
 from arraystore.storage.vacuum import VacuumResult
 from arraystore.store import Store, create, open, save
+
+if TYPE_CHECKING:
+    from arraystore import algorithms
+    from arraystore.formats import export_file, import_file
+    from arraystore.loader import Loader
+
+# Rooms that many programs never enter are imported on first use.
+_DEFERRED = {
+    "algorithms": "algorithms",
+    "export_file": "formats",
+    "import_file": "formats",
+    "Loader": "loader",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _DEFERRED:
+        raise AttributeError(f"module 'arraystore' has no attribute {name!r}")
+    room = importlib.import_module(f"arraystore.{_DEFERRED[name]}")
+    return room if name == _DEFERRED[name] else getattr(room, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_DEFERRED})
+
 
 __all__ = [
     "Array",

@@ -19,6 +19,7 @@ from arraystore.storage.codecs import choose_codec
 
 _CLEARLY = 0.85
 _SMALL_BYTES = 4096  # too little to be worth a plan
+_GLANCE_CELLS = 4096  # enough to meet repeats among the 65,536 values of a full dictionary
 _LONGEST_REST = 63  # tiles
 _WIDE = 256  # columns; planning for more costs as much as writing dozens of tiles
 
@@ -56,7 +57,7 @@ class Chooser:
         if self._option in DENSE:
             return DENSE[self._option].encode(matrix) or plain.encode(matrix)
         best = frame.encode(matrix) or plain.encode(matrix)
-        if len(best.data) <= _SMALL_BYTES:
+        if len(best.data) <= _SMALL_BYTES or (best.header.encoding == plain.ID and _is_noise(matrix)):
             return best
         look = best.width, matrix.shape[1], _variety(matrix)
         to_beat = (self._cost("frame", best) + self._disk_cost(best)) * _CLEARLY
@@ -101,6 +102,17 @@ class Chooser:
     def _cost(self, name: str, tile: Encoded) -> float:
         """Of one row."""
         return tile.nbytes / tile.header.rows + self._time_cost(name, tile.header.cols)
+
+
+def _is_noise(matrix: np.ndarray) -> bool:
+    """Whether a few rows show floats that hardly ever repeat or are whole, which no encoding can shrink."""
+    rows = max(_GLANCE_CELLS // matrix.shape[1], 8)
+    if matrix.dtype not in (np.float32, np.float64) or len(matrix) < 4 * rows:
+        return False
+    cells = np.sort(matrix[:: len(matrix) // rows], axis=None)
+    with np.errstate(invalid="ignore"):
+        telling = np.count_nonzero(~(cells[1:] > cells[:-1]) | (cells[1:] == np.rint(cells[1:])))
+    return bool(telling * 200 < len(cells))
 
 
 def _variety(matrix: np.ndarray) -> int:
