@@ -95,6 +95,11 @@ def test_auto_gives_up_on_noise_and_notices_when_it_ends(monkeypatch):
     rng, chooser = np.random.default_rng(7), Chooser("auto")
     noise = rng.random((ROWS, 8))
     assert {NAMES[chooser.encode(noise).header.encoding] for _ in range(80)} == {"plain"}
+    assert not cells
+
+    # Too few repeats to pay, but enough to get past the glance.
+    noise[:, 0] = np.where(rng.random(ROWS) < 0.1, 1, rng.random(ROWS))
+    assert {NAMES[chooser.encode(noise).header.encoding] for _ in range(80)} == {"plain"}
     assert cells == {"survey_columns": 3 * 1024 * 8, "index_values": 3 * noise.size}
     assert NAMES[chooser.encode(copies(rng, "aaaabbbb", kinds=9)).header.encoding] == "columns"
 
