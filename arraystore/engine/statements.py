@@ -13,6 +13,7 @@ from arraystore.engine.attrs import Attrs
 from arraystore.engine.buffer import SINGLE_BYTES
 from arraystore.engine.catalog import Entry
 from arraystore.engine.changes import Change
+from arraystore.engine.copying import Computed
 from arraystore.engine.dtypes import exact_source
 from arraystore.engine.head import Head
 from arraystore.engine.indexing.sources import EAGER_CELLS
@@ -148,6 +149,8 @@ class NewArray:
                 txn.put(self.name, entry)
                 txn.change_attrs(self.name, {}, [])
                 txn.keep = self.keep or txn.keep
+                if isinstance(self.copied, Computed):  # it plans for the whole budget
+                    txn.lend_buffer()
                 if filled:
                     schema = self.entry.schema
                     advance = counting(self.progress, schema.domain.size * schema.dtype.itemsize)

@@ -54,8 +54,7 @@ class Transaction:
         self.abandoned = False
         self.pid = os.getpid()
         self._policy = policy  # None: each layout's own
-        # A save buffers nothing, and what computes its values needs the room.
-        wanted = 0 if operation == "save" else min(DEFAULT_BUFFER, budget.memory_limit() // 6)
+        wanted = min(DEFAULT_BUFFER, budget.memory_limit() // 6)
         self._reservation = budget.reserve(buffer or wanted, buffer or 0, "the transaction's buffer")
         self._spill_scratch: budget.Reservation | None = (
             None  # kept once taken, as the allocator keeps it too
@@ -71,6 +70,11 @@ class Transaction:
         self.drafts.clear()
         while self.sources:
             self.sources.pop().pin.release()
+
+    def lend_buffer(self) -> None:
+        """Give up the buffer's share of the budget, if this is one statement, which will buffer nothing."""
+        if self.statement:
+            self._reservation.release()
 
     def close(self) -> None:
         self.abandoned = not self.sink.maybe_published
