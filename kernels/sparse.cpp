@@ -81,22 +81,6 @@ nb::tuple locate_cells(Held tiles, Span<const i64> packed) {
     return nb::make_tuple(as_bytes(refs), as_bytes(tasks));
 }
 
-// Calls f(reader, box) with each task's page open.
-template <class F>
-void each_page(const Held& tiles, const Held& pages, Span<const Task> tasks, size_t rank, size_t item, F&& f) {
-    for (size_t i = 0; i < tasks.size;) {
-        i64 t = tasks[i].tile;
-        Tile tile = held_tile(tiles, t);
-        auto reader = Readers<SparseReader>::of(tile);
-        require(tile.cols == rank && tile.item == item, "a tile does not fit its array");
-        for (; i < tasks.size && tasks[i].tile == t; ++i) {
-            Box box = tile.page_box(tasks[i].number);
-            reader->open(tile.page_in(pages[i]), box);
-            f(*reader, box);
-        }
-    }
-}
-
 void paint(Held tiles, Held pages, Span<const Task> tasks, Span<const i64> packed, Span<u8> result, size_t item) {
     nb::gil_scoped_release unlocked;
     Selection s(packed);

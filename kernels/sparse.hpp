@@ -39,3 +39,19 @@ void each_cell(SparseReader& reader, size_t begin, size_t end, size_t item, F&& 
         for (size_t i = 0; i < n; ++i) f(coords + i, CELL_CHUNK, values + i * item);
     }
 }
+
+// Calls f(reader, box) with each task's page open.
+template <class F>
+void each_page(const Held& tiles, const Held& pages, Span<const Task> tasks, size_t rank, size_t item, F&& f) {
+    for (size_t i = 0; i < tasks.size;) {
+        i64 t = tasks[i].tile;
+        Tile tile = held_tile(tiles, t);
+        auto reader = Readers<SparseReader>::of(tile);
+        require(tile.cols == rank && tile.item == item, "a tile does not fit its array");
+        for (; i < tasks.size && tasks[i].tile == t; ++i) {
+            Box box = tile.page_box(tasks[i].number);
+            reader->open(tile.page_in(pages[i]), box);
+            f(*reader, box);
+        }
+    }
+}
