@@ -1,4 +1,7 @@
-"""Coordinate pages: narrow offsets from the page's bounding box, axis by axis, and then the values."""
+"""Coordinate pages: narrow offsets from the page's bounding box, axis by axis, and then the values.
+
+Where it saves bytes, the first axis of a sorted page is steps from every 16th cell.
+"""
 
 import _arraystore_kernels as kernels
 import numpy as np

@@ -8,11 +8,13 @@ import pytest
 
 import arraystore
 from arraystore.encodings.chooser import encode_dense
-from arraystore.encodings.registry import DENSE, SPARSE
+from arraystore.encodings.matrices import ENCODINGS
+from arraystore.encodings.registry import DENSE
 from arraystore.encodings.tile import Header
 from arraystore.selection import Points
 from arraystore.values import Cells
 from tests.encodings.forms import FORMS, planned, table
+from tests.encodings.matrices import csr_of, product
 from tests.kernels.tiles import Tile, outer, random_axis
 
 EDGES = [0, 1, 2, 3, 4, 8, 16, 255, 2**15, 2**30, 2**31, 2**32 - 1, 2**63 - 1, 2**63, 2**64 - 1]
@@ -23,13 +25,13 @@ def shape(request):
     return request.param
 
 
-@pytest.fixture(params=DENSE | SPARSE)
+@pytest.fixture(params=DENSE | ENCODINGS)
 def tile(request, shape):
     values = np.random.default_rng(0).integers(0, 200, shape).astype("f")
     if request.param in DENSE:
         return Tile(encode_dense(values, request.param), "f", shape)
     return Tile(
-        SPARSE[request.param].encode(Cells(np.array(np.nonzero(values < 30)), values[values < 30])), "f"
+        ENCODINGS[request.param].encode(Cells(np.array(np.nonzero(values < 30)), values[values < 30])), "f"
     )
 
 
@@ -62,6 +64,9 @@ def test_mutations_raise_or_give_a_result(tile, shape, isa):
             bad.read(points)
             if tile.sparse:
                 bad.collect(some)
+                csr_of(bad, shape, some.axes[0])
+                for axis, count in [(0, 1), (1, 1), (0, 3), (1, 3)]:
+                    product(bad, shape, axis, np.ones((shape[axis], count), "f"))
             else:
                 bad.multiply(np.ones((1, shape[0])), left=True)
                 bad.multiply(np.ones((1, shape[1]), "f"), left=False)

@@ -1,19 +1,14 @@
-"""The suite that every sparse encoding in the registry inherits."""
+"""Coordinate pages, which hold cells of any rank in any order."""
 
 import numpy as np
 import pytest
 
-from arraystore.encodings.registry import SPARSE
+from arraystore.encodings import coo
 from arraystore.selection import Points
 from arraystore.values import Cells
 from tests.encodings.samples import DTYPES, random_bits
 from tests.encodings.twins import decode_sparse
 from tests.kernels.tiles import Tile, outer, pages_of, random_axis
-
-
-@pytest.fixture(params=SPARSE)
-def encoding(request):
-    return SPARSE[request.param]
 
 
 def scattered(rng, shape, count, dtype, ordered):
@@ -24,12 +19,12 @@ def scattered(rng, shape, count, dtype, ordered):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_bit_survives(encoding, isa, dtype):
+def test_every_bit_survives(isa, dtype):
     rng = np.random.default_rng(0)
     shapes = [(1,), (256, 257), (2**62, 1, 2**33), (2**17, 2**25, 2**41, 2**49), (2,) * 32]
     for shape, count in zip(shapes, [1, 6000, 200, 200, 50], strict=True):
         cells = scattered(rng, shape, count, dtype, ordered=rng.random() < 0.5)
-        encoded = encoding.encode(cells)
+        encoded = coo.encode(cells)
         for coords, values in [
             decode_sparse(encoded.header.pack() + encoded.shared, pages_of(encoded)),
             Tile(encoded, dtype).collect(outer(*map(range, shape))),
@@ -41,10 +36,10 @@ def test_every_bit_survives(encoding, isa, dtype):
 
 @pytest.mark.parametrize("ordered", [True, False])
 @pytest.mark.parametrize("shape", [(30_000,), (300, 100), (20, 30, 40)], ids=str)
-def test_gathers_and_points(encoding, isa, shape, ordered):
+def test_gathers_and_points(isa, shape, ordered):
     rng = np.random.default_rng(1)
     cells = scattered(rng, shape, 9000, "Q", ordered)
-    tile, model = Tile(encoding.encode(cells), "Q"), np.zeros(shape, "Q")
+    tile, model = Tile(coo.encode(cells), "Q"), np.zeros(shape, "Q")
     model[tuple(cells.coords)] = cells.values
     for _ in range(25):
         axes = [random_axis(rng, 0, length) for length in shape]
@@ -56,3 +51,13 @@ def test_gathers_and_points(encoding, isa, shape, ordered):
     for count in (1, 50, 20_000):
         coords = np.array([rng.integers(0, length, count) for length in shape])
         assert np.array_equal(tile.read(Points(coords)), model[tuple(coords)])
+
+
+@pytest.mark.parametrize(("gap", "saved"), [(10, 1), (1000, 1), (2**32, 1), (2**21, 0)])
+def test_sorted_keys_become_steps_where_that_is_smaller(gap, saved):
+    keys = np.arange(2000)[None] * gap + 7
+    cells = Cells(np.ascontiguousarray(keys), np.arange(1, keys.size + 1, dtype="u2"))
+    ordered, shuffled = coo.encode(cells), coo.encode(cells.take(np.arange(keys.size)[::-1]))
+    assert round((shuffled.nbytes - ordered.nbytes) / keys.size) == saved
+    assert np.array_equal(Tile(ordered, "u2").read(Points(cells.coords)), cells.values)
+    assert not Tile(ordered, "u2").read(Points(cells.coords + 1)).any()

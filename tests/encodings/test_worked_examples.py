@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from arraystore.encodings import delta, dictionary, frame, packed
+from arraystore.encodings import delta, dictionary, frame, matrices, packed
+from arraystore.values import Cells
 from tests.encodings.forms import planned
+from tests.encodings.matrices import csr_of
 from tests.kernels.tiles import Tile, outer
 
 
@@ -56,3 +58,16 @@ def test_frames_of_reference():
         encoded = frame.encode(np.array([values]))
         assert encoded.data.tolist() == codes
         assert Tile(encoded, "q", (1, len(values))).read(outer([0], range(len(values)))).tolist() == [values]
+
+
+def test_compressed_rows():
+    matrix = np.array([(0.7, 0, 0.1), (0.2, 0.4, 0), (0, 0.3, 0)])
+    cells, values = Cells(np.array(matrix.nonzero()), matrix[matrix != 0]), [0.7, 0.1, 0.2, 0.4, 0.3]
+    for name in matrices.ENCODINGS:
+        arrays = csr_of(Tile(matrices.encode(cells, name), "d"), (3, 3), range(3))
+        assert [array.tolist() for array in arrays] == [[0, 2, 4, 5], [0, 2, 0, 1, 1], values]
+    header, ends = [5, 0, 3, 0, 1, 0, 0, 0], [2, 0, 4, 0, 5, 0]
+    rows, first_columns, gaps = [0, 1, 2], [0, 0, 1], [2, 1]
+    indices = bytes(header + ends + rows + first_columns + gaps)
+    assert matrices.encode(cells, "csr").data.tobytes() == indices + np.array(values).tobytes()
+    assert matrices.encode(cells, "csr-vi").data.tobytes() == indices + bytes(range(5))

@@ -19,19 +19,56 @@ def frame(page, shape, item, meta):
     return (np.frombuffer(meta, number, 1, 8) + codes.astype(number)).tobytes()
 
 
-def coo(page, lo, hi, item):
-    count, is_sorted = struct.unpack_from("<II", page)
+def _narrow(page, at, count, width):
+    """Unsigned numbers of any width, and where they end."""
+    words = np.zeros((count, 8), np.uint8)
+    words[:, :width] = np.frombuffer(page, np.uint8, count * width, at).reshape(count, width)
+    return words.view("<i8")[:, 0], at + count * width
+
+
+def _offset_width(least, end):
+    return ((int(end) - int(least) - 1).bit_length() + 7) // 8
+
+
+def coo(page, lo, hi, item, meta=b""):
+    count, is_sorted, step_width = struct.unpack_from("<IHH", page)
     coords, at = [], 8
-    for least, end in zip(lo.tolist(), hi.tolist(), strict=True):
-        width = ((end - least - 1).bit_length() + 7) // 8
-        words = np.zeros((count, 8), np.uint8)
-        words[:, :width] = np.frombuffer(page, np.uint8, count * width, at).reshape(count, width)
-        coords.append(words.view("<i8")[:, 0] + least)
-        at += count * width
+    for least, end in zip(lo, hi, strict=True):
+        if step_width and not coords:
+            anchors, at = _narrow(page, at, -(-count // 16), _offset_width(least, end))
+            steps, at = _narrow(page, at, count, step_width)
+            offsets = anchors.repeat(16)[:count] + steps
+        else:
+            offsets, at = _narrow(page, at, count, _offset_width(least, end))
+        coords.append(offsets + least)
     coords = np.array(coords)
     assert is_sorted == (np.lexsort(coords[::-1]) == np.arange(count)).all()
-    assert len(page) == at + count * item
+    assert (len(page), meta) == (at + count * item, b"")
     return coords, page[at:]
+
+
+def csr(page, lo, hi, item, meta=b""):
+    count, units, gap_width = struct.unpack_from("<HHI", page)
+    ends, at = _narrow(page, 8, units, 2)
+    lines, at = _narrow(page, at, units, _offset_width(lo[0], hi[0]))
+    firsts, at = _narrow(page, at, units, _offset_width(lo[1], hi[1]))
+    gaps, at = _narrow(page, at, count - units, gap_width)
+    sizes = np.diff(ends, prepend=0)
+    assert sizes.min() >= 1 and sizes.max() <= 256 and gaps.all()
+    walked = np.insert(gaps, ends - sizes - np.arange(units), 0).cumsum()
+    indices = walked + (firsts - walked[ends - sizes]).repeat(sizes)
+    values = page[at:]
+    if meta:
+        table = np.frombuffer(meta, f"V{item}")
+        code = "u1" if len(table) <= 256 else "<u2" if len(table) <= 65_536 else "<u4"
+        values = table[np.frombuffer(values, code)].tobytes()
+    assert len(values) == count * item
+    return np.array([lines.repeat(sizes) + lo[0], indices + lo[1]]), values
+
+
+def csc(page, lo, hi, item, meta=b""):
+    coords, values = csr(page, lo[::-1], hi[::-1], item, meta)
+    return coords[::-1], values
 
 
 def _listed_codes(kind, width, tuples, data, rows):
@@ -114,7 +151,7 @@ def delta(page, shape, item, meta):
     return values.view("i8").astype(NUMBERS[meta[0]]).tobytes()
 
 
-TWINS = {1: plain, 2: frame, 3: coo, 4: columns, 5: dictionary, 6: packed, 7: delta}
+TWINS = {1: plain, 2: frame, 3: coo, 4: columns, 5: dictionary, 6: packed, 7: delta, 8: csr, 9: csc, 10: csr}
 
 
 def decode_dense(payload, pages):
@@ -136,7 +173,8 @@ def decode_sparse(payload, pages):
     """The tile's coordinates, and the bytes of its values."""
     encoding, item, sparse, count, rank, page_count, _, _ = struct.unpack_from("<BBH5I", payload)
     boxes = np.frombuffer(payload, "<i8", page_count * 2 * rank, 24).reshape(page_count, 2, rank)
-    parts = [TWINS[encoding](page, lo, hi, item) for page, (lo, hi) in zip(pages, boxes, strict=True)]
+    meta = payload[24 + boxes.nbytes :]
+    parts = [TWINS[encoding](page, *box, item, meta) for page, box in zip(pages, boxes, strict=True)]
     for (coords, _), box in zip(parts, boxes, strict=True):
         assert box.tolist() == [coords.min(axis=1).tolist(), (coords.max(axis=1) + 1).tolist()]
     coords = np.hstack([coords for coords, _ in parts])

@@ -1,0 +1,235 @@
+// Products of a sparse matrix's pages with vectors. The order of additions depends only on the pages.
+#include "csr.hpp"
+#include "dispatch.hpp"
+#include "sparse.hpp"
+
+namespace {
+
+constexpr const char* OUTSIDE = "a cell lies outside its tile's box";
+
+// Rows [lo, lo + length) of a matrix with a column for each vector.
+template <class T>
+struct Side {
+    T* data;
+    u64 lo, length;
+
+    // The place of row `start`, if `span` rows from there on are all here.
+    T* at(u64 start, u64 span, size_t vectors) const {
+        require(fits(start - lo, span, length), OUTSIDE);
+        return data + (start - lo) * vectors;
+    }
+};
+
+// A page's values as A: stored so, or looked up by codes of one byte.
+template <class A>
+struct Direct {
+    const u8* data;
+    A operator[](size_t i) const { return load<A>(data + i * sizeof(A)); }
+};
+template <class A>
+struct Coded {
+    const u8* codes;
+    const A* table;
+    A operator[](size_t i) const { return table[codes[i]]; }
+};
+
+template <class A>
+[[gnu::noinline]] void convert(Number number, const u8* from, size_t n, A* __restrict to) {
+    with_number(number, [=](auto value) {
+        for (size_t i = 0; i < n; ++i) to[i] = A(load<decltype(value)>(from + i * sizeof(value)));
+    });
+}
+
+// Each line's product with `in`. Four sums keep additions in flight; the short units bound their rounding error.
+template <class Gap, class Values, class A>
+void dot_lines(const CompressedPage page, Values values, const A* in, double* out) {
+    const u64 span = page.index_span;
+    for (size_t u = 0; u < page.units; ++u) {
+        Unit unit = page.unit(u);
+        auto gap = [&](size_t i) { return load<Gap>(unit.gaps + i * sizeof(Gap)); };
+        u64 at = unit.first;
+        size_t i = 0, n = unit.size - 1, cell = unit.begin + 1;
+        A a = values[unit.begin] * in[at], b = 0, c = 0, d = 0;
+        for (; i + 4 <= n; i += 4) {
+            u64 p = at + gap(i), q = p + gap(i + 1), r = q + gap(i + 2);
+            require((at = r + gap(i + 3)) < span, OUTSIDE);
+            a += values[cell + i] * in[p], b += values[cell + i + 1] * in[q];
+            c += values[cell + i + 2] * in[r], d += values[cell + i + 3] * in[at];
+        }
+        for (; i < n; ++i) {
+            require((at += gap(i)) < span, OUTSIDE);
+            b += values[cell + i] * in[at];
+        }
+        out[unit.line] += (a + b) + (c + d);
+    }
+}
+
+// Adds each line in [begin, end), times its weight, to `out`.
+template <class Gap, class Values, class A>
+void spread_lines(const CompressedPage page, Values values, const A* in, double* out, u64 begin, u64 end) {
+    const u64 span = page.index_span;
+    for (size_t u = 0; u < page.units; ++u) {
+        Unit unit = page.unit(u);
+        if (unit.line < begin || unit.line >= end) continue;
+        double weight = in[unit.line];
+        u64 at = unit.first;
+        out[at] += weight * values[unit.begin];
+#pragma GCC unroll 4
+        for (size_t i = 1; i < unit.size; ++i) {
+            require((at += load<Gap>(unit.gaps + (i - 1) * sizeof(Gap))) < span, OUTSIDE);
+            out[at] += weight * values[unit.begin + i];
+        }
+    }
+}
+
+// One unit's product with BYTES' worth of the vectors from j on, summed in registers. Returns the next j.
+template <size_t BYTES, size_t COUNT, class A>
+[[gnu::always_inline]] inline size_t dot_block(const u64* at, Direct<A> values, size_t n, const A* in, size_t k, size_t j, double* out) {
+    typedef A Vector __attribute__((vector_size(BYTES)));
+    constexpr size_t LANES = BYTES / sizeof(A);
+    for (; j + COUNT * LANES <= k; j += COUNT * LANES) {
+        Vector sums[COUNT] = {};
+        for (size_t i = 0; i < n; ++i) {
+            const u8* row = reinterpret_cast<const u8*>(in + at[i] * k + j);
+#pragma GCC unroll 4
+            for (size_t c = 0; c < COUNT; ++c) sums[c] += load<Vector>(row + c * BYTES) * values[i];
+        }
+        A lanes[COUNT * LANES];
+        std::memcpy(lanes, sums, sizeof(lanes));
+        for (size_t l = 0; l < COUNT * LANES; ++l) out[j + l] += lanes[l];
+    }
+    return j;
+}
+
+template <class A>
+void several_vectors(const CompressedPage& page, Direct<A> all, bool dot, size_t k, const A* in, double* out, u64 begin, u64 end) {
+    u64 at[UNIT_CELLS];
+    for (size_t u = 0; u < page.units; ++u) {
+        Unit unit = page.unit(u);
+        if (unit.line < begin || unit.line >= end) continue;
+        page.indices(unit, 0, at);
+        Direct<A> values{all.data + unit.begin * sizeof(A)};
+        if (dot) {
+            double* to = out + unit.line * k;
+            size_t j = dot_block<32, 4>(at, values, unit.size, in, k, 0, to);
+            j = dot_block<32, 2>(at, values, unit.size, in, k, j, to);
+            j = dot_block<32, 1>(at, values, unit.size, in, k, j, to);
+            j = dot_block<16, 1>(at, values, unit.size, in, k, j, to);
+            dot_block<sizeof(A), 1>(at, values, unit.size, in, k, j, to);
+            continue;
+        }
+        const A* __restrict weights = in + unit.line * k;
+        for (size_t i = 0; i < unit.size; ++i) {
+            double value = values[i], *__restrict to = out + at[i] * k;
+            for (size_t j = 0; j < k; ++j) to[j] += value * weights[j];
+        }
+    }
+}
+
+template <class A>
+struct Multiplier {
+    Number number;
+    size_t axis, k;  // the axis summed over, and the count of vectors
+    Side<const A> in;
+    Side<double> out;
+    u64 row_begin, row_end;  // other rows are left out
+    std::vector<u8> looked_up{};
+    std::vector<A> converted{};
+    A table[256] = {};
+
+    const u8* as_computed(const u8* values, size_t n) {
+        if (is_float(number) && size_of(number) == sizeof(A)) return values;
+        converted.resize(std::max(converted.size(), n));
+        convert(number, values, n, converted.data());
+        return reinterpret_cast<const u8*>(converted.data());
+    }
+
+    void any_page(SparseReader& reader) {
+        i64 coords[2 * CELL_CHUNK];
+        for (size_t first = 0; first < reader.count; first += CELL_CHUNK) {
+            size_t n = std::min(CELL_CHUNK, reader.count - first);
+            Direct<A> values{as_computed(reader.decode(first, n, coords, CELL_CHUNK), n)};
+            const i64 *along = coords + axis * CELL_CHUNK, *across = coords + (1 - axis) * CELL_CHUNK;
+            for (size_t i = 0; i < n; ++i) {
+                if (u64(coords[i]) < row_begin || u64(coords[i]) >= row_end) continue;
+                const A* __restrict weights = in.at(along[i], 1, k);
+                double value = values[i], *__restrict to = out.at(across[i], 1, k);
+                if (k == 1) *to += value * *weights;
+                else
+                    for (size_t j = 0; j < k; ++j) to[j] += value * weights[j];
+            }
+        }
+    }
+
+    // Of a page of columns, all rows must be wanted.
+    void compressed_page(const CompressedPage& page) {
+        bool dot = axis != page.major;
+        const A* from = dot ? in.at(page.index_lo, page.index_span, k) : in.at(page.line_lo, page.line_span, k);
+        double* to = dot ? out.at(page.line_lo, page.line_span, k) : out.at(page.index_lo, page.index_span, k);
+        u64 begin = page.major ? 0 : row_begin - std::min(row_begin, page.line_lo);
+        u64 end = page.major ? page.line_span : row_end - std::min(row_end, page.line_lo);
+        bool single = k == 1 && (!dot || (!begin && end >= page.line_span));
+        auto one_vector = [&](auto values) {
+            with_width(page.gap_width, [&](auto gap) {
+                if (dot) vectorized([=, &page] { dot_lines<decltype(gap)>(page, values, from, to); });
+                else spread_lines<decltype(gap)>(page, values, from, to, begin, end);
+            });
+        };
+        const u8* stored = page.cells;
+        if (page.distinct && page.cell_width == 1 && single) {
+            u8 greatest = 0;
+            for (size_t i = 0, n = page.count; i < n; ++i) greatest = std::max(greatest, stored[i]);
+            require(greatest < page.distinct, "a code lies outside its table");
+            return one_vector(Coded<A>{stored, table});
+        }
+        if (page.distinct) {
+            looked_up.resize(std::max(looked_up.size(), page.count * page.item));
+            page.copy_values(0, page.count, looked_up.data());
+            stored = looked_up.data();
+        }
+        Direct<A> values{as_computed(stored, page.count)};
+        if (single) one_vector(values);
+        else vectorized([=, &page, k = k] { several_vectors(page, values, dot, k, from, to, begin, end); });
+    }
+
+    void run(const Held& tiles, const Held& pages, Span<const Task> tasks) {
+        for (size_t i = 0; i < tasks.size;) {
+            i64 t = tasks[i].tile;
+            Tile tile = held_tile(tiles, t);
+            auto reader = Readers<SparseReader>::of(tile);
+            require(tile.cols == 2 && tile.item == size_of(number), "a tile does not fit its array");
+            bool compressed = is_compressed(tile.encoding);
+            if (compressed) convert(number, tile.meta.data, std::min<size_t>(tile.meta.size / tile.item, 256), table);
+            for (; i < tasks.size && tasks[i].tile == t; ++i) {
+                Box box = tile.page_box(tasks[i].number);
+                Bytes bytes = tile.page_in(pages[i]);
+                if (compressed && (tile.encoding != CSC || (u64(box.lo[0]) >= row_begin && u64(box.hi[0]) <= row_end))) {
+                    CompressedPage page(tile);
+                    page.open(bytes, box);
+                    compressed_page(page);
+                } else {
+                    reader->open(bytes, box);
+                    any_page(*reader);
+                }
+            }
+        }
+    }
+};
+
+// Sums the cells of rows [row_begin, row_end) along `axis`, weighted by each of `k` vectors, into `out`.
+// `weights` and `out` have a column for each vector, and start at the given coordinates.
+template <class A>
+void multiply_sparse(Held tiles, Held pages, Span<const Task> tasks, u8 number, size_t axis, size_t k, Span<const A> weights,
+                     u64 weights_lo, Span<double> out, u64 out_lo, u64 row_begin, u64 row_end) {
+    nb::gil_scoped_release unlocked;
+    require(axis < 2 && k && weights.size % k == 0 && out.size % k == 0, "lengths differ");
+    Multiplier<A>{Number(number), axis, k, {weights.data, weights_lo, weights.size / k}, {out.data, out_lo, out.size / k}, row_begin, row_end}
+        .run(tiles, pages, tasks);
+}
+
+}  // namespace
+
+KERNELS(m) {
+    m.def("multiply_sparse", multiply_sparse<float>);
+    m.def("multiply_sparse", multiply_sparse<double>);
+}
