@@ -22,6 +22,7 @@ from arraystore.errors import (
     UnsupportedError,
     VersionExpiredError,
 )
+from arraystore.layouts.atmatrix import ATMatrix
 from arraystore.layouts.fragments import Fragments
 from arraystore.layouts.trees import BTree, LABTree, register_linearization
 from arraystore.ops.lazy.expression import Expression, compute
@@ -55,6 +56,7 @@ def __dir__() -> list[str]:
 
 
 __all__ = [
+    "ATMatrix",
     "Array",
     "ArrayStats",
     "BTree",

@@ -5,13 +5,16 @@ from dataclasses import asdict
 from typing import Any
 
 from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.layouts.atmatrix import ATMatrix
 from arraystore.layouts.fragments import Fragments
+from arraystore.layouts.grid import TILE_BYTES
 from arraystore.layouts.protocol import Layout
 from arraystore.layouts.schema import Schema
 from arraystore.layouts.trees import BTree, LABTree
+from arraystore.storage import budget
 from arraystore.storage.blocks import Blocks
 
-LAYOUTS: dict[str, Any] = {settings.name: settings for settings in (Fragments, BTree, LABTree)}
+LAYOUTS: dict[str, Any] = {settings.name: settings for settings in (Fragments, BTree, LABTree, ATMatrix)}
 
 
 def layout_record(option: Any) -> dict[str, Any]:
@@ -31,11 +34,18 @@ def layout_settings(record: Mapping[str, Any]) -> Any:
     return LAYOUTS[name](**settings)
 
 
+def layout_tile(record: Mapping[str, Any], shape: tuple[int, ...], item: int) -> tuple[int, ...] | None:
+    """The default tile of a layout that has its own, for values of `item` bytes."""
+    if isinstance(settings := layout_settings(record), ATMatrix):
+        return settings._default_tile(shape, min(TILE_BYTES, budget.memory_limit() // 12) // item)
+    return None
+
+
 def check_fits(schema: Schema) -> Schema:
-    """Refuse a schema that its layout cannot hold, or whose linearization is not registered."""
+    """Refuse a schema that its layout cannot hold, and fix the settings whose defaults depend on it."""
     if isinstance(settings := layout_settings(schema.layout), BTree):
         settings._least_space(schema)
-    return schema
+    return settings._fitted(schema) if isinstance(settings, ATMatrix) else schema
 
 
 def bind_layout(schema: Schema, blocks: Blocks) -> Layout:

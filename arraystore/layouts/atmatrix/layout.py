@@ -1,0 +1,204 @@
+"""A matrix as disjoint tiles, each within an aligned square, under a copy-on-write index.
+
+Invariants:
+1. No two tiles' squares meet, so the table of tiles is itself the density map, and is as sparse as the matrix.
+2. A dense tile starts at its square's corner, and ends with the square or where the matrix then did.
+3. The root is a table, even above one tile. Every other node has at least two entries.
+4. Nothing stored depends on the shape, so growing a matrix writes nothing.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from arraystore.errors import CorruptionError
+from arraystore.layouts.atmatrix.content import square_of
+from arraystore.layouts.atmatrix.edit import Edit, block_grid
+from arraystore.layouts.atmatrix.nodes import Item, Nodes
+from arraystore.layouts.atmatrix.patches import Patch, Scatter, Tidy, Trim
+from arraystore.layouts.atmatrix.settings import ATMatrix, dense_cells
+from arraystore.layouts.fragments.index import Index
+from arraystore.layouts.fragments.ordered import grid_for, walk_cells
+from arraystore.layouts.grid import Grid
+from arraystore.layouts.protocol import Advance, Blank, Entries, Layer, Root
+from arraystore.layouts.schema import Schema
+from arraystore.layouts.tiles import (
+    DENSE_CELLS,
+    ENCODED_BYTES,
+    POINTER,
+    SPARSE_CELLS,
+    TILES,
+    layers_of,
+)
+from arraystore.selection import Region, Selection
+from arraystore.storage import budget
+from arraystore.storage.blocks import Blocks, malformed
+from arraystore.storage.refs import REF, Ref, as_refs, child_count
+from arraystore.storage.sink import Sink
+from arraystore.storage.walk import live_bytes
+from arraystore.values import Box, Cells, Write
+from indexes.quadtree import Rules
+
+_SCRATCH = 96 << 20
+_MAX_DEPTH = 64  # a node's square is smaller than its parent's
+
+
+class ATLayout:
+    flush = "largest_page"
+
+    def __init__(self, settings: ATMatrix, schema: Schema, blocks: Blocks) -> None:
+        self.schema, self.grid = schema, Grid(schema.tile, "z", "row")
+        self._blocks, self._index, self._fanout = blocks, Index(blocks, schema), settings.fanout
+        level = schema.layout["block"].bit_length() - 1
+        self._rules = Rules(schema.shape, level, settings.threshold, dense_cells(schema), settings.capacity)
+
+    def layers(self, root: Ref, selection: Selection) -> list[Layer]:
+        table = self._index.read(root)
+        for _ in range(_MAX_DEPTH):
+            table = table.take(selection.overlapping(table), axis=0)
+            nodes = np.flatnonzero(table[:, TILES] > 1).tolist()
+            if not nodes:
+                return layers_of(self._blocks, self.schema, table, selection)
+            parts, start = [], 0
+            for position in nodes:
+                parts += table[start:position], self._index.load(table[position, POINTER:])
+                start = position + 1
+            table = np.concatenate([*parts, table[start:]])
+        raise malformed(
+            self._blocks.files, as_refs(root), f"a quadtree is more than {_MAX_DEPTH} levels deep"
+        )
+
+    def home(self, root: Root, coords: np.ndarray) -> np.ndarray:
+        """The position of the tile whose square holds each cell. Cells in no tile's go with their node's others."""
+        homes = np.full(coords.shape[1], -1, np.int64)
+        waiting = [(root, np.arange(len(homes)), 0)] if root else []
+        while waiting:
+            ref, which, position = waiting.pop()
+            rows, columns = coords[:, which]
+            for row in self._index.read(ref):
+                square = square_of(Region.of_row(row, 2), self._rules.level)
+                inside = which[((rows ^ square.row) | (columns ^ square.column)) >> square.level == 0]
+                homes[inside] = position if row[TILES] == 1 else -2 - position
+                if row[TILES] > 1 and len(inside):
+                    waiting.append((row[POINTER:].tobytes(), inside, position))
+                position += int(row[TILES])
+        return homes
+
+    def ordered_cells(self, root: Ref, order: str | None, limit: int) -> Iterator[Cells] | None:
+        grid = grid_for(self, order)
+        return None if grid is None else walk_cells(self, root, grid, limit)
+
+    def encoded_bytes(self, root: Ref) -> int:
+        return int(self._index.read(root)[:, ENCODED_BYTES].sum())
+
+    def apply(self, root: Root, writes: Iterable[Write], sink: Sink, advance: Advance) -> Root:
+        patches = (patch for write in writes for patch in self._patches(write, advance))
+        return self._edited(root, patches, self._rules, sink, advance)
+
+    def truncate(self, root: Ref, extent: Sequence[int], sink: Sink) -> Root:
+        rules = replace(self._rules, shape=tuple(extent))
+        return self._edited(root, [Trim(Region.whole(extent))], rules, sink, lambda done: None)
+
+    def compact(self, root: Ref, sink: Sink, advance: Advance) -> Root:
+        return self._edited(root, [Tidy(self.schema.domain, self._rules.level)], self._rules, sink, advance)
+
+    def compaction_bytes(self, root: Ref) -> int:
+        """Writes merge as they go, so what is left to do is the dense tiles that the matrix has outgrown."""
+        tidy = Tidy(self.schema.domain, self._rules.level)
+        outgrown = [
+            row[POINTER:].tobytes()
+            for row in self._rows(root, None)
+            if tidy.is_outgrown(Region.of_row(row, 2), int(row[DENSE_CELLS]))
+        ]
+        return sum(live_bytes(self._blocks.files, outgrown).values())
+
+    def structure(self, root: Root) -> dict[str, int | float]:
+        dense = sum(bool(row[DENSE_CELLS]) for row in self._rows(root, None)) if root else 0
+        top = self._index.read(root)
+        return {
+            "block": 1 << self._rules.level,
+            "dense_tiles": dense,
+            "sparse_tiles": int(top[:, TILES].sum()) - dense,
+            "dense_cells": int(top[:, DENSE_CELLS].sum()),
+            "scattered_cells": int(top[:, SPARSE_CELLS].sum()),
+        }
+
+    def tiles(
+        self, root: Ref, damaged: Callable[[Region], None] | None = None
+    ) -> Iterator[tuple[Region, Ref]]:
+        return ((Region.of_row(row, 2), row[POINTER:].tobytes()) for row in self._rows(root, damaged))
+
+    def regions_to_overwrite(self, root: Ref, bad: Collection[Ref | None]) -> list[Region]:
+        """The boxes of the damaged tiles and nodes. Each lies in a square that holds nothing else."""
+        found: list[Region] = []
+        for region, ref in self.tiles(root, found.append):
+            if ref in bad or any(page in bad for page in self._pages(ref)):
+                found.append(region)
+        return found
+
+    def _pages(self, tile: Ref) -> list[Ref]:
+        if not (count := child_count(tile)):
+            return []
+        with self._blocks.hold(as_refs(tile)) as held:
+            return [page.tobytes() for page in np.frombuffer(held.view(0).tobytes(), REF, count)]
+
+    def _rows(self, root: Ref, damaged: Callable[[Region], None] | None) -> Iterator[np.ndarray]:
+        """Each tile's row, in Z order."""
+        waiting: list[tuple[Region, Ref, np.ndarray | None]] = [(self.schema.domain, root, None)]
+        while waiting:
+            region, ref, row = waiting.pop()
+            if row is not None and row[TILES] == 1:
+                yield row
+                continue
+            try:
+                table = self._index.read(ref)[::-1]
+            except CorruptionError:
+                if damaged is None:
+                    raise
+                damaged(region)
+                continue
+            waiting += [(Region.of_row(row, 2), row[POINTER:].tobytes(), row) for row in table]
+
+    def _patches(self, write: Write, advance: Advance) -> Iterator[Patch]:
+        if isinstance(write, Cells):
+            if len(write):
+                yield Scatter(block_grid(self._rules).sort(write))
+            return
+        region, values = Region(write.lo, write.hi), write.values
+        if isinstance(values, Blank):
+            yield Patch(region)
+            advance(region.size * self.schema.dtype.itemsize)
+        elif isinstance(values, Entries):
+            yield Patch(region, cells=values.ordered(block_grid(self._rules), write.lo))
+            advance(region.size * self.schema.dtype.itemsize)
+        elif getattr(values, "sequential", False):  # it expects to be read row of tiles by row of tiles
+            yield Patch(region)
+            for part in Grid(self.schema.tile, "row", "row").tiles(region):
+                yield Patch(part, box=Box(part.lo, np.asarray(values[part.slices(write.lo)])))
+        else:
+            yield Patch(region, box=write)
+
+    def _edited(
+        self, root: Root, patches: Iterable[Patch], rules: Rules, sink: Sink, advance: Advance
+    ) -> Root:
+        domain = self.schema.domain
+        if not domain.size:
+            return root
+        with budget.reserve(min(_SCRATCH, budget.memory_limit() // 4)) as scratch:
+            nodes = Nodes(self.schema, self._blocks, sink, max(scratch.nbytes // 4, 1 << 16))
+            # Cells are held as taken, joined and cut into tiles, beside their blocks.
+            window = max(scratch.nbytes // (4 * (16 + self.schema.dtype.itemsize) + 32), 4096)
+            before: list[Item] | None = None
+            top: list[Item] = []
+            for patch in patches:
+                if before is None:
+                    try:
+                        top = before = nodes.top(root)
+                    except CorruptionError:
+                        if not patch.covers(domain):
+                            raise
+                        before, root = [], None
+                edit = Edit(self.schema, rules, nodes, self._fanout, window, patch, advance)
+                top = edit.visit(square_of(domain, rules.level), top)
+            return root if before is None or top == before else nodes.finish(top)
