@@ -10,6 +10,7 @@ from arraystore.engine import cells, indexing, reports, statements
 from arraystore.engine.reports import ArrayStats
 from arraystore.engine.session import Session
 from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.sparse.shares import count_entries
 from arraystore.errors import Error, InvalidError
 from arraystore.handle import Handle
 from arraystore.layouts.schema import Schema
@@ -86,6 +87,23 @@ class Array(Handle, Immediate):
         return self._schema.fill_value
 
     @property
+    def sparse(self) -> bool:
+        """Whether only entries are stored, and reads give SciPy arrays."""
+        return self._schema.sparse
+
+    @property
+    def nnz(self) -> int:
+        """How many cells have other bits than the fill value. For a dense array, this reads them all."""
+        if self.sparse:
+            return count_entries(self._view())
+        return sum(len(values) for _, values in self.cells())
+
+    @property
+    def interleave(self) -> tuple[int, ...] | None:
+        """For "alto" and "hicoo", the axis that gives each bit of a cell's key, lowest bit first."""
+        return self._schema.bits or None
+
+    @property
     def oindex(self) -> "OuterIndex":
         """Outer indexing: in `x.oindex[rows, cols]`, each index array picks along its own axis."""
         return OuterIndex(self)
@@ -127,6 +145,8 @@ class Array(Handle, Immediate):
 
     def __iter__(self) -> Iterator[Any]:
         snapshot, length = self._view(), len(self)
+        if self.sparse:
+            return (snapshot[row] for row in range(length))
         step = max(_ITERATION_BYTES * length // max(self.nbytes, 1), 1)
         return (row for start in range(0, length, step) for row in snapshot[start : start + step])
 
@@ -178,16 +198,18 @@ class Array(Handle, Immediate):
         if copy is False:
             raise ValueError("a stored array cannot be viewed without a copy")
         check_loadable(self.nbytes, "write x[...]")
-        return np.asarray(self[...], dtype)
+        snapshot = self._view()
+        return np.asarray(indexing.read(snapshot, ...), dtype)
 
     def __bool__(self) -> bool:
         if self.size != 1:
             raise ValueError("the truth value of an array with other than one element is ambiguous")
-        return bool(self[...])
+        return bool(np.asarray(self))
 
     def __repr__(self) -> str:
         try:
-            state = f"{self.shape} {self.dtype}, {format_bytes(self.nbytes)}, {self.layout}, version {self.version}"
+            size = "sparse" if self.sparse else format_bytes(self.nbytes)
+            state = f"{self.shape} {self.dtype}, {size}, {self.layout}, version {self.version}"
         except Error:
             state = "closed" if self._session.closed else "deleted"
         mode = "r+" if self._session.writable else "r"
@@ -226,7 +248,7 @@ class OuterIndex:
         self._array = array
 
     def __getitem__(self, key: Any) -> Any:
-        return indexing.read_outer(self._array._view(), key)
+        return self._array._view().outer(key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         statements.assign(self._array._session, self._array.name, key, value, indexing.outer_writes)

@@ -69,6 +69,9 @@ class Region(NamedTuple):
             (*self.lo[:axis], lo, *self.lo[axis + 1 :]), (*self.hi[:axis], hi, *self.hi[axis + 1 :])
         )
 
+    def moved(self, offset: Sequence[int]) -> "Region":
+        return Region(*(tuple(i + o for i, o in zip(end, offset, strict=True)) for end in self))
+
     def __str__(self) -> str:
         return "[" + ", ".join(f"{a}:{b}" for a, b in zip(self.lo, self.hi, strict=True)) + "]"
 
@@ -147,6 +150,34 @@ class Outer(Selection):
 
     def reversed(self) -> "Outer":
         return Outer(self.axes[::-1], self.strides[::-1])
+
+    def bounds(self) -> Region:
+        """The box around a selection that is not empty."""
+        lists = [axis if isinstance(axis, range) else axis.indices for axis in self.axes]
+        return Region(tuple(int(a[0]) for a in lists), tuple(int(a[-1]) + 1 for a in lists))
+
+    def within(self, region: Region) -> "Outer":
+        """The selected cells that lie in a region, in ascending order."""
+        axes: list[Axis] = []
+        for axis, lo, hi in zip(self.axes, region.lo, region.hi, strict=True):
+            if isinstance(axis, range):
+                begin, end = (len(range(axis.start, min(bound, axis.stop), axis.step)) for bound in (lo, hi))
+                axes.append(axis[begin:end])
+            else:
+                axes.append(Picks(axis.indices[slice(*axis.indices.searchsorted([lo, hi]))]))
+        return Outer(axes)
+
+    def holds(self, coords: np.ndarray) -> np.ndarray:
+        """Which of these (rank, n) cells are selected."""
+        held = np.ones(coords.shape[1], bool)
+        for axis, index in zip(self.axes, coords, strict=True):
+            if isinstance(axis, range):
+                held &= (index >= axis.start) & (index < axis.stop)
+                if axis.step > 1 and len(axis):
+                    held &= (index - axis.start) % min(axis.step, MAX_LENGTH) == 0
+            else:
+                held &= axis.indices.take(axis.indices.searchsorted(index), mode="clip") == index
+        return held
 
     def inside(self, region: Region) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """For each axis, the selected indices in a region, counted from its corner, and their places."""

@@ -81,7 +81,9 @@ def save(
     path
         The store's folder.
     data
-        An ndarray, a memmap, an `Array`, an `Expression`, or anything with a shape, a dtype and slicing.
+        An ndarray, a memmap, a SciPy sparse array, an `Array`, an `Expression`, or anything with a shape, a
+        dtype and slicing. With `shape=`, an iterable of (coordinates, values) batches in any order. Coordinates
+        are an (n, ndim) array or a tuple of one array for each axis. Values given for one cell are summed.
     progress
         Called with the raw bytes done and their total.
     **options
@@ -102,7 +104,9 @@ def create(
     name
         The array's name in the store.
     layout
-        "fragments", "btree" or "labtree", or a `Fragments`, `BTree` or `LABTree` with its settings.
+        "fragments", "btree", "labtree" or "atmatrix", or a `Fragments`, `BTree`, `LABTree` or `ATMatrix`.
+    sparse
+        Store only the cells that are not zero, and read them as SciPy arrays. `save` follows its data.
     tile
         The shape of the unit of writing and parallel work. By default, a few MiB of whole rows.
     order
@@ -110,6 +114,8 @@ def create(
     encoding
         The light form that the pool holds and kernels compute on: "auto", an encoding's name, or
         a workload to choose for: "size", "products" or "rows".
+    interleave
+        For the "alto" encoding, the axis that gives each bit of a cell's key, lowest bit first.
     codec
         General compression on disk: "auto", None, a name such as "zstd" or "shuffle+lz4", or a numcodecs codec.
     fill_value

@@ -49,6 +49,25 @@ class Cells:
     def part(self, start: int, stop: int) -> "Cells":
         return Cells(np.ascontiguousarray(self.coords[:, start:stop]), self.values[start:stop])
 
+    def where(self, mask: np.ndarray) -> "Cells":
+        return self if mask.all() else self.take(np.flatnonzero(mask))
+
+    def entries(self) -> "Cells":
+        """The cells whose bits are not zero."""
+        return self.where(nonzero(self.values))
+
+    @staticmethod
+    def none(rank: int, dtype: np.dtype) -> "Cells":
+        return Cells(np.empty((rank, 0), np.int64), np.empty(0, dtype))
+
+    @staticmethod
+    def of_entries(lo: tuple[int, ...], values: np.ndarray) -> "Cells":
+        """The cells of a box whose bits are not zero, in row order."""
+        flat = values.ravel()
+        places = np.flatnonzero(nonzero(flat))
+        coords = np.array(np.unravel_index(places, values.shape)) + np.array(lo)[:, None]
+        return Cells(coords, flat.take(places))
+
     @staticmethod
     def of_box(lo: tuple[int, ...], values: np.ndarray) -> "Cells":
         coords = np.indices(values.shape).reshape(len(lo), -1) + np.array(lo)[:, None]
@@ -64,3 +83,11 @@ class Cells:
 
 
 Write = Box | Cells
+
+
+def nonzero(values: np.ndarray) -> np.ndarray:
+    """Which of a vector's values have a bit set, as -0.0 has."""
+    if values.itemsize <= 8:
+        return np.asarray(values.view(f"u{values.itemsize}") != 0)
+    words = np.ascontiguousarray(values).view(np.uint64)
+    return np.asarray((words[::2] | words[1::2]) != 0)

@@ -19,6 +19,30 @@ def round_robin(bits: Sequence[int]) -> tuple[int, ...]:
     )
 
 
+def alto_pattern(shape: Sequence[int]) -> tuple[int, ...]:
+    """ALTO's key: in each round, every axis that has bits left gives one, the shortest axis first."""
+    bits = widths(shape)
+    axes = sorted(range(len(bits)), key=bits.__getitem__)
+    return tuple(axis for level in range(max(bits)) for axis in axes if level < bits[axis])
+
+
+def hicoo_pattern(shape: Sequence[int], block_bits: int = 7) -> tuple[int, ...]:
+    """HiCOO's order: blocks in Z order, and the cells of a block in row order."""
+    within = tuple(axis for axis in reversed(range(len(shape))) for _ in range(block_bits))
+    return within + round_robin([max(bits - block_bits, 0) for bits in widths(shape)])
+
+
+def extended(pattern: tuple[int, ...], widths: Sequence[int]) -> tuple[int, ...]:
+    """The pattern with the bits that it lacks on top, the last axis's first. Growing never reorders cells."""
+    axes = reversed(range(len(widths)))
+    return pattern + tuple(axis for axis in axes for _ in range(widths[axis] - pattern.count(axis)))
+
+
+def widths(shape: Sequence[int]) -> list[int]:
+    """The bits that each axis's indices need."""
+    return [max(length - 1, 0).bit_length() for length in shape]
+
+
 def interleave(coords: Sequence[np.ndarray], pattern: tuple[int, ...]) -> list[Field]:
     """Keys whose bit i is the next unused bit of axis `pattern[i]`, as words, most significant first.
 
@@ -80,6 +104,14 @@ def sort_order(fields: Sequence[Field], *, last_only: bool = False) -> np.ndarra
 def lexicographic(coords: np.ndarray) -> list[Field]:
     """The fields that sort (rank, n) coordinates by the first axis, then the second, and so on."""
     return [(axis, int(axis.max(initial=0)).bit_length()) for axis in coords]
+
+
+def comparable(fields: Sequence[Field]) -> np.ndarray:
+    """The fields as one key: unsigned integers or, beyond 64 bits, byte strings of one length."""
+    words = [word for word, _ in _packed(fields)]
+    if len(words) == 1:
+        return words[0]
+    return np.column_stack(words).astype(">u8").view(f"S{8 * len(words)}").ravel()
 
 
 def _packed(fields: Sequence[Field]) -> list[Field]:

@@ -1,15 +1,16 @@
 """The encodings by name."""
 
+from typing import Any
+
 import numpy as np
 
-from arraystore.encodings import columns, coo, delta, dictionary, frame, packed, plain
+from arraystore.encodings import columns, coo, delta, dictionary, frame, matrices, packed, plain, tensors
 from arraystore.encodings.goals import GOALS
 from arraystore.encodings.tile import (
     HEADER_BYTES,
     DenseEncoding,
     Encoded,
     Header,
-    SparseEncoding,
     ValueFunction,
 )
 from arraystore.errors import InvalidError
@@ -24,13 +25,13 @@ DENSE: dict[str, DenseEncoding] = {
     "packed": packed,
     "delta": delta,
 }
-SPARSE: dict[str, SparseEncoding] = {"coo": coo}
+SPARSE: dict[str, Any] = {"coo": coo, **matrices.ENCODINGS, **tensors.ENCODINGS}
 
 NAMES = {encoding.ID: name for name, encoding in (DENSE | SPARSE).items()}
 
 
 def check_encoding(option: object) -> str:
-    choices = [*GOALS, *DENSE]
+    choices = [*GOALS, *DENSE, *SPARSE]
     if not isinstance(option, str) or option not in choices:
         raise InvalidError(f"unknown encoding {option!r}; choose from {', '.join(choices)}")
     return option
@@ -50,5 +51,9 @@ def map_tile(block: np.ndarray, children: int, dtype: np.dtype, function: ValueF
     )
 
 
-def encode_sparse(cells: Cells) -> Encoded:
-    return coo.encode(cells)
+def encode_sparse(cells: Cells, option: str = "coo", bits: tuple[int, ...] = ()) -> Encoded:
+    if option in tensors.ENCODINGS:
+        return tensors.encode(cells, option, bits)
+    if option == "coo" or len(cells.coords) != 2:
+        return coo.encode(cells)
+    return matrices.encode(cells, "auto" if option in DENSE else option)

@@ -174,13 +174,12 @@ class PendingLayer:
     def cells(self, sweep: Sweep | None) -> Iterator[Cells]:
         cells, selection = self._write, self._selection
         assert isinstance(cells, Cells) and isinstance(selection, Outer)
-        ranges = [axis for axis in selection.axes if isinstance(axis, range)]
-        cells = cells.part(*cells.coords[0].searchsorted([ranges[0].start, ranges[0].stop]).tolist())
-        inside = [
-            (index >= axis.start) & (index < axis.stop)
-            for index, axis in zip(cells.coords, ranges, strict=True)
-        ]
-        yield cells.take(np.flatnonzero(np.logical_and.reduce(inside)))
+        bounds = selection.bounds()
+        cells = cells.part(*cells.coords[0].searchsorted([bounds.lo[0], bounds.hi[0]]).tolist())
+        yield cells.where(selection.holds(cells.coords))
+
+    def over(self, selection: Selection) -> "PendingLayer":
+        return PendingLayer(self._write, selection)
 
     @staticmethod
     def _table(box: Box) -> np.ndarray:

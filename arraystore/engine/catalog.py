@@ -7,6 +7,7 @@ from typing import Any
 from arraystore.encodings.registry import check_encoding
 from arraystore.engine.dtypes import dtype_name, parse_dtype
 from arraystore.engine.options import check_shape, check_tile
+from arraystore.engine.sparse.options import check_interleave
 from arraystore.errors import CorruptionError, UnsupportedError
 from arraystore.layouts.grid import ORDERS
 from arraystore.layouts.protocol import Root
@@ -62,6 +63,8 @@ def _record(entry: Entry) -> dict[str, Any]:
         "encoding": schema.encoding,
         "codec": schema.codec,
         "layout": schema.layout,
+        "sparse": schema.sparse,
+        "bits": list(schema.bits),
         "attrs": entry.attrs,
     }
 
@@ -72,15 +75,18 @@ def _schema(record: Mapping[str, Any]) -> Schema:
         parse_dtype(record["dtype"]),
         bytes.fromhex(record["fill"]),
     )
-    if len(fill) != dtype.itemsize or record["order"] not in ORDERS:
+    sparse = record["sparse"] is True
+    if len(fill) != dtype.itemsize or record["order"] not in ORDERS or (sparse and any(fill)):
         raise ValueError("bad fill value or order")
     return Schema(
         shape,
         dtype,
         fill,
-        check_tile(record["tile"], shape, dtype.itemsize),
+        check_tile(record["tile"], shape, 0 if sparse else dtype.itemsize),
         record["order"],
         check_encoding(record["encoding"]),
         parse_codec(record["codec"]),
         layout_record(layout_settings(record["layout"])),
+        sparse,
+        check_interleave(record["bits"], len(shape)),
     )

@@ -14,7 +14,7 @@ from arraystore.errors import CorruptionError, InvalidError, UnsupportedError
 from arraystore.layouts.trees.keyspace import Order
 from arraystore.storage import budget
 from arraystore.values import Cells
-from indexes.keys import interleave, round_robin
+from indexes.keys import comparable, interleave, round_robin, widths
 from indexes.linearizations import MAX_KEYS, Checked
 
 _SCRATCH = 64 << 20
@@ -68,7 +68,7 @@ def _key(order: Any, extent: tuple[int, ...]) -> Key:
                 f'order must be None, "row", "column", "z", a registered name or a linearization, not {order!r}'
             )
     elif order in ("row", "column", "z"):
-        bits = [max(length - 1, 0).bit_length() for length in extent]
+        bits = widths(extent)
         axes = range(len(bits))[:: -1 if order == "row" else 1]
         pattern = round_robin(bits) if order == "z" else tuple(a for a in axes for _ in range(bits[a]))
         return partial(_interleaved, pattern)
@@ -84,10 +84,7 @@ def _key(order: Any, extent: tuple[int, ...]) -> Key:
 
 
 def _interleaved(pattern: tuple[int, ...], coords: np.ndarray) -> np.ndarray:
-    words = [word for word, _ in interleave(list(coords), pattern)]
-    if len(words) == 1:
-        return words[0]
-    return np.column_stack(words).astype(">u8").view(f"S{8 * len(words)}").ravel()
+    return comparable(interleave(list(coords), pattern))
 
 
 def _linear(order: Checked, coords: np.ndarray) -> np.ndarray:

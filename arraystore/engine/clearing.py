@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from arraystore.engine.indexing.sources import Broadcast
-from arraystore.engine.indexing.writing import Block
+from arraystore.engine.indexing.writing import uniform_bits
 from arraystore.engine.snapshot import Window
+from arraystore.engine.sparse.sources import entries_of
 from arraystore.layouts.protocol import Blank
 from arraystore.layouts.schema import Schema
 from arraystore.layouts.tiles import DenseTiles
 from arraystore.selection import Region
-from arraystore.values import Box, Cells, Source, Write
+from arraystore.values import Box, Cells, Write
 
 _SMALL_BOX = 4096  # cells: looking at them all is as quick as anything else
 _LARGE_WINDOW = 1 << 22  # cells
@@ -20,24 +20,15 @@ _THIN = 16  # a window is copied by what it stores if that is under one cell in 
 
 def with_blanks(write: Write, schema: Schema) -> Iterator[Write]:
     """Writes of the same effect, in which a layout can tell a box of fill values without fetching them."""
+    if isinstance(write, Box) and schema.sparse:
+        return iter([Box(write.lo, entries_of(write.values, schema))])
     if isinstance(write, Box) and (region := Region(write.lo, write.hi)).size > _SMALL_BOX:
         blank, values = Box(region.lo, Blank(region.shape, schema)), write.values
-        if _is_uniform(values) and np.asarray(values[(slice(0, 1),) * schema.rank]).tobytes() == schema.fill:
+        if uniform_bits(values) == schema.fill:
             return iter([blank])
         if isinstance(values, Window) and values.region == region and region.size > _LARGE_WINDOW:
             return _replayed(values, blank, schema)
     return iter([write])
-
-
-def _is_uniform(values: Source) -> bool:
-    """Whether it is one value, broadcast."""
-    if isinstance(values, Block):
-        values = values.source
-    if isinstance(values, Broadcast):
-        values = values.value
-    return isinstance(values, np.ndarray) and all(
-        length == 1 or not stride for length, stride in zip(values.shape, values.strides, strict=True)
-    )
 
 
 def _replayed(window: Window, blank: Box, schema: Schema) -> Iterator[Write]:

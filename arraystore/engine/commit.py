@@ -110,6 +110,7 @@ def _rebase_array(
         draft.length_required,
         draft.compacted,
     )
+    result.claimed = draft.claimed
 
     if draft.appended and txn.append_only:
         return _append_again(txn, name, draft, result, grew)
@@ -122,7 +123,7 @@ def _rebase_array(
     if (ours.resized and (theirs.wrote or grew)) or (draft.appended and grew):
         raise _conflict(txn, f"wrote to {what}, whose shape this transaction changes")
     _check_keys(txn, what, ours.attrs & theirs.attrs)
-    if not txn.statement and ours.meets(theirs, winner.repo.files, now.schema.rank):
+    if (draft.claimed or not txn.statement) and ours.meets(theirs, winner.repo.files, now.schema.rank):
         raise _conflict(txn, f"wrote the same cells of {what}")
 
     attrs = _with_keys(now.attrs, draft.entry.attrs, ours.attrs)

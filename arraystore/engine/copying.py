@@ -11,6 +11,8 @@ from arraystore.engine.dtypes import exact_source
 from arraystore.engine.pieces import plan
 from arraystore.engine.retiling import Chunked, Read, Shape, Staged, cut, region_of, retiled, retiled_snapshot
 from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.sparse.sources import Batches
+from arraystore.layouts.grid import Grid
 from arraystore.layouts.protocol import Advance
 from arraystore.layouts.schema import Schema
 from arraystore.selection import Region
@@ -45,9 +47,11 @@ def is_copied(data: Any) -> bool:
 
 
 def writes(
-    data: Snapshot | Chunked | Computed, schema: Schema, folder: str, advance: Advance
+    data: Snapshot | Chunked | Computed | Batches, schema: Schema, folder: str, advance: Advance
 ) -> Iterator[Write]:
     """What gives an empty array of `schema` the values of `data`. `advance` is told of the cells left out."""
+    if isinstance(data, Batches):
+        return _from_entries(data, schema, advance)
     if isinstance(data, Computed):
         return data.writes(schema, folder, advance)
     if isinstance(data, Chunked):
@@ -85,6 +89,22 @@ def row_writes(blocks: Iterator[np.ndarray], schema: Schema, folder: str) -> Ite
         buffer = np.empty(shape, schema.dtype)
         for band in cut(domain, (rows, *row)):
             yield Box(band.lo, read(band, buffer[: band.shape[0]]))
+
+
+def _from_entries(data: Batches, schema: Schema, advance: Advance) -> Iterator[Write]:
+    domain = schema.domain
+    share = domain.size * schema.dtype.itemsize // max(data.count or domain.size, 1)
+    data = data.watched(lambda count: advance(count * share))
+    if not domain.size:
+        for _ in data.batches():  # it has nowhere to put an entry, and says so
+            pass
+    elif schema.sparse:
+        yield Box(domain.lo, data)
+    else:
+        if any(schema.fill):
+            yield Box(domain.lo, np.broadcast_to(np.zeros((), schema.dtype), schema.extent))
+        yield from data.ordered(Grid(schema.tile, schema.order, schema.order), domain.lo)
+    advance(domain.size * schema.dtype.itemsize)
 
 
 def _from_chunks(data: Chunked, schema: Schema, folder: str, advance: Advance) -> Iterator[Write]:

@@ -42,6 +42,7 @@ class Draft:
         self.appended = 0  # rows
         self.length_required = False  # by append(at=)
         self.compacted = False
+        self.claimed = False  # `change` has a box of which only some cells were written
         self._base, self._sink = base, sink
         self.layout = bind_layout(entry.schema, base.blocks)
         self.policy = policy or self.layout.flush

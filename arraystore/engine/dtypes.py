@@ -72,7 +72,7 @@ def fill_bytes(fill_value: Any, dtype: np.dtype) -> bytes:
         value = fill_value if is_sliceable(fill_value) else _as_array(fill_value, dtype)
         if len(value.shape):
             raise InvalidError(f"it must be a single value, not an array of shape {value.shape}")
-        return _exact_cast(fetch(value, ()), dtype).tobytes()
+        return exact_cast(fetch(value, ()), dtype).tobytes()
     except InvalidError as error:
         raise InvalidError(f"fill_value cannot be used: {error}") from None
 
@@ -85,7 +85,7 @@ def exact_source(value: Any, shape: tuple[int, ...], dtype: np.dtype) -> Source:
     dtype = np.dtype(dtype)
     if isinstance(value, np.ndarray) or not is_sliceable(value):
         value = _as_array(value, dtype)
-    return broadcast(value, shape, dtype, _exact_cast)
+    return broadcast(value, shape, dtype, exact_cast)
 
 
 def _as_array(value: Any, dtype: np.dtype) -> np.ndarray:
@@ -99,7 +99,7 @@ def _as_array(value: Any, dtype: np.dtype) -> np.ndarray:
     return array
 
 
-def _exact_cast(part: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def exact_cast(part: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if part.dtype.name == dtype.name:
         return part.astype(dtype, copy=False)
     with np.errstate(all="ignore"):
@@ -177,7 +177,7 @@ def _from_objects(part: np.ndarray, dtype: np.dtype) -> np.ndarray:
             raise InvalidError(f"{item!r} is not a number, and cannot be stored as {dtype}")
     try:
         if dtype.kind not in "biu":
-            return _exact_cast(part.astype(np.complex128), dtype)
+            return exact_cast(part.astype(np.complex128), dtype)
         whole = [int(item.real) for item in items]
         result = np.array(whole, dtype).reshape(part.shape)
     except InvalidError:

@@ -4,12 +4,15 @@ import math
 import operator
 from typing import Any
 
-from arraystore.encodings.registry import check_encoding
+import numpy as np
+
+from arraystore.encodings.registry import SPARSE, check_encoding
 from arraystore.encodings.tile import MAX_TILE_BYTES
 from arraystore.engine.dtypes import check_dtype, fill_bytes
+from arraystore.engine.sparse.options import as_sparse, sparse_tile
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.layouts.grid import ORDERS, TILE_BYTES, default_tile
-from arraystore.layouts.registry import check_fits, layout_record
+from arraystore.layouts.registry import check_fits, layout_record, layout_tile
 from arraystore.layouts.schema import Schema
 from arraystore.selection import MAX_LENGTH, MAX_RANK
 from arraystore.storage import budget
@@ -29,15 +32,22 @@ def make_schema(
     encoding: str = "auto",
     codec: Any = "auto",
     fill_value: Any = None,
+    sparse: bool | None = None,
+    interleave: Any = None,
     **unknown: Any,
 ) -> Schema:
     if unknown:
         raise UnsupportedError(
-            f"unknown option {next(iter(unknown))!r}; the options are name, layout, tile, order, encoding, "
-            "codec, fill_value, attrs, overwrite and keep"
+            f"unknown option {next(iter(unknown))!r}; the options are name, layout, sparse, tile, order, "
+            "encoding, interleave, codec, fill_value, attrs, overwrite and keep"
         )
     shape, dtype = check_shape(shape), check_dtype(dtype)
     record = layout_record(layout)
+    if not isinstance(sparse, bool | np.bool_ | None):
+        raise UnsupportedError(f"sparse must be True or False, not {sparse!r}")
+    arranged = tile is not None or order is not None or record.get("tile_order") is not None
+    if check_encoding(encoding) == "csc" and order is None:
+        order = "column"
     implied = record["linearization"] if record.get("linearization") in ORDERS else None
     if order is None:
         order = implied or "row"
@@ -45,15 +55,24 @@ def make_schema(
         raise InvalidError(f"order={order!r} contradicts linearization={implied!r}; give only one of them")
     if order not in ORDERS:
         raise InvalidError(f"unknown order {order!r}; choose from {', '.join(ORDERS)}")
-    if tile is None and shape:
+    if tile is None:
+        tile = layout_tile(record, shape, dtype.itemsize)
+    if tile is None and shape and sparse:
+        tile = sparse_tile(shape, order)
+    elif tile is None and shape:
         # Writing takes a few tiles at once. The choice is stored, so nothing later depends on the budget.
         tile = default_tile(shape, dtype.itemsize, order, min(TILE_BYTES, budget.memory_limit() // 12))
     else:
-        tile = check_tile(() if tile is None else tile, shape, dtype.itemsize)
-    fill = fill_bytes(fill_value, dtype)
-    return check_fits(
-        Schema(shape, dtype, fill, tile, order, check_encoding(encoding), parse_codec(codec), record)
+        tile = check_tile(() if tile is None else tile, shape, 0 if sparse else dtype.itemsize)
+    schema = Schema(
+        shape, dtype, fill_bytes(fill_value, dtype), tile, order, encoding, parse_codec(codec), record
     )
+    if sparse:
+        schema = as_sparse(schema, interleave, arranged=arranged)
+    elif encoding in SPARSE or interleave is not None:
+        option = f"encoding={encoding!r}" if encoding in SPARSE else "interleave="
+        raise InvalidError(f"{option} is for sparse arrays; add sparse=True")
+    return check_fits(schema)
 
 
 def check_shape(shape: Any) -> tuple[int, ...]:
@@ -69,8 +88,8 @@ def check_tile(tile: Any, shape: tuple[int, ...], item: int) -> tuple[int, ...]:
     lengths = _lengths(tile, "tile")
     if len(lengths) != len(shape) and not (shape == () and lengths == (1,)):
         raise InvalidError(f"tile {lengths} needs one length for each axis of shape {shape}")
-    if min(lengths, default=1) < 1:
-        raise InvalidError(f"every length in a tile must be at least 1, not {lengths}")
+    if not all(1 <= length <= MAX_LENGTH for length in lengths):
+        raise InvalidError(f"every length in a tile must be at least 1, and at most 2**62, not {lengths}")
     if math.prod(lengths) * item > MAX_TILE_BYTES:
         size = format_bytes(math.prod(lengths) * item)
         raise InvalidError(f"tile {lengths} takes {size}; the limit is 512 MiB, and a few MiB work best")

@@ -17,7 +17,6 @@ from arraystore.encodings.tile import HEADER_BYTES, Header
 from arraystore.engine.head import Head
 from arraystore.engine.statements import Progress
 from arraystore.errors import CorruptionError, Error
-from arraystore.layouts.trees.layout import TreeLayout
 from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.codecs import codec_of, describe_codec
@@ -220,7 +219,7 @@ def _damaged_regions(head: Head, bad: set[Ref | None]) -> dict[str, list[Region]
 def _regions_to_overwrite(head: Head, name: str, bad: set[Ref | None]) -> list[Region]:
     """Boxes that, written in this order, replace every damaged block without reading one."""
     snapshot = head.snapshot(name)
-    if isinstance(snapshot.layout, TreeLayout):  # whose leaves do not follow the grid
+    if hasattr(snapshot.layout, "regions_to_overwrite"):  # its tiles do not follow the grid
         return snapshot.layout.regions_to_overwrite(snapshot.root, bad) if snapshot.root else []
     grid, domain = snapshot.layout.grid, snapshot.schema.domain
     unindexed: list[Region] = []
@@ -231,6 +230,8 @@ def _regions_to_overwrite(head: Head, name: str, bad: set[Ref | None]) -> list[R
         ):
             # Less than whole rows of a tile may be stored as a patch, over the damaged block.
             rows.append(grid.aligned(region).meet(domain).along(0, region.lo[0], region.hi[0]))
+    if snapshot.schema.sparse:  # a write reads the tiles that it cuts across, and their boxes may overlap
+        return _disjoint([*unindexed, *rows])
     # A write reads the parts of the index that it meets but does not cover, so these go first, and whole.
     first = _disjoint([grid.aligned(region).meet(domain) for region in unindexed])
     return first + _coalesced([row for row in rows if not any(box.contains(row) for box in first)])

@@ -13,7 +13,6 @@ from arraystore.engine.resident import Resident
 from arraystore.errors import CorruptionError, InvalidError
 from arraystore.layouts.protocol import Layer, Layout, Root, compose
 from arraystore.layouts.tiles import TILES, DenseTiles
-from arraystore.layouts.trees.layout import TreeLayout
 from arraystore.selection import Outer, Picks, Points, Region, Selection
 from arraystore.storage import budget
 from arraystore.storage.pins import Pinned
@@ -30,6 +29,12 @@ _FITS = 0.85  # of the pool: the rest goes to headers, gaps and eviction in roun
 _DERIVED_BYTES = 2 << 20
 _DIRECT_READ = 16 << 20
 _LARGE_READ = 1 << 15
+
+
+def _sparse_reading() -> Any:
+    from arraystore.engine.sparse import reading  # it builds on this module
+
+    return reading
 
 
 class Snapshot:
@@ -53,7 +58,7 @@ class Snapshot:
         self.derived: dict[Hashable, Any] = {}
         self._derived_bytes = 0
         self._encoded_bytes: int | None = None
-        self._resident = Resident(layout, root, usable=not pending)
+        self._resident = Resident(layout, root, usable=not (pending or schema.bits))
         self._run: tuple[int, int, Sweep | None] = (-1, 0, None)
 
     def __reduce__(self) -> tuple:
@@ -68,7 +73,9 @@ class Snapshot:
                 return value
             if len(key) == len(self.shape) and INTEGERS.issuperset(map(type, key)):
                 return self.cell(key)
-        elif kind is np.ndarray:
+        if self.schema.sparse:
+            return _sparse_reading().read(self, key)
+        if kind is np.ndarray:
             if key.dtype == _INT64 and key.ndim == 1 and (rows := self._resident.rows(key)) is not None:
                 return rows
         elif kind in INTEGERS and self.shape:
@@ -117,7 +124,13 @@ class Snapshot:
         large = isinstance(first, range) and selection.size * self.dtype.itemsize >= _LARGE_READ
         return self.select(selection, self._sweep_for(axes[0], selection) if large else None)
 
-    def rows(self, indices: np.ndarray) -> np.ndarray:
+    def outer(self, key: Any) -> Any:
+        """`array.oindex[key]`."""
+        return (_sparse_reading() if self.schema.sparse else indexing).read_outer(self, key)
+
+    def rows(self, indices: np.ndarray) -> Any:
+        if self.schema.sparse:
+            return self[indices]
         rows = self._resident.rows(indices)
         return self.read([indices, *map(range, self.shape[1:])]) if rows is None else rows
 
@@ -127,7 +140,7 @@ class Snapshot:
     def cell(self, key: tuple[int, ...]) -> Any:
         """One cell, given an integer for each axis."""
         key = tuple(map(int, key))
-        if isinstance(self.layout, TreeLayout) and self.root and key and not self.pending:
+        if hasattr(self.layout, "cell") and self.root and key and not self.pending:
             if all(0 <= i < n for i, n in zip(key, self.shape, strict=True)):
                 with suppress(CorruptionError):  # the general path finds the best reason
                     return self.layout.cell(self.root, key)

@@ -17,7 +17,7 @@ from indexes.keys import sort_order
 _FAN_IN = 16
 
 Key = Callable[[np.ndarray], np.ndarray]
-"""From (rank, n) coordinates to distinct keys: unsigned integers, or byte strings of one length."""
+"""From (rank, n) coordinates to keys: unsigned integers, or byte strings of one length."""
 
 
 def sort_cells(batches: Iterable[Cells], key: Key, dtype: np.dtype, limit: int) -> Iterator[Cells]:
@@ -62,7 +62,11 @@ def _sorted(parts: list[np.ndarray]) -> np.ndarray:
     records = np.concatenate([part.view(whole) for part in parts])
     parts.clear()
     keys = records.view(record)["key"]
-    order = keys.argsort() if keys.dtype.kind == "S" else sort_order([(keys, int(keys.max()).bit_length())])
+    order = (
+        keys.argsort(kind="stable")
+        if keys.dtype.kind == "S"
+        else sort_order([(keys, int(keys.max()).bit_length())])
+    )
     return (records if order is None else records.take(order)).view(record)
 
 

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,15 @@ from arraystore.engine.buffer import SINGLE_BYTES
 from arraystore.engine.catalog import Entry
 from arraystore.engine.changes import Change
 from arraystore.engine.copying import Computed
-from arraystore.engine.dtypes import exact_source
+from arraystore.engine.dtypes import exact_cast, exact_source
 from arraystore.engine.head import Head
+from arraystore.engine.indexing.keys import select, select_outer
 from arraystore.engine.indexing.sources import EAGER_CELLS
 from arraystore.engine.options import check_keep, check_name, check_shape, make_schema
 from arraystore.engine.session import Session, check_version
 from arraystore.engine.snapshot import INTEGERS, Snapshot
+from arraystore.engine.sparse.sources import Batches, as_batches, from_stream
+from arraystore.engine.sparse.writing import sparse_writes
 from arraystore.engine.transaction import Transaction
 from arraystore.errors import ConflictError, ExistsError, InvalidError, UnsupportedError
 from arraystore.layouts.protocol import Advance
@@ -28,6 +32,8 @@ from arraystore.values import Box, Source, Write
 Progress = Callable[[int, int], None]
 
 DEFAULT_NAME = "data"
+
+_SELECTORS: dict[Callable, Callable] = {indexing.writes: select, indexing.outer_writes: select_outer}
 
 
 def frozen(value: Any) -> Any:
@@ -91,7 +97,9 @@ class NewArray:
         plain: dict[str, Any] = {}
         Attrs(lambda: plain, lambda updates, _: plain.update(updates)).update(attrs or {})
         source = copied = None
-        if copying.is_copied(data) and schema.domain.size > EAGER_CELLS:  # a small one is checked at once
+        if isinstance(data, Batches):
+            copied = data.cast(schema.dtype, exact_cast)
+        elif copying.is_copied(data) and schema.domain.size > EAGER_CELLS:  # a small one is checked at once
             copied = data
         elif data is not None and schema.domain.size:
             source = exact_source(data, schema.extent, schema.dtype)
@@ -116,10 +124,13 @@ class NewArray:
             new = NewArray.of(name, frozen(data), progress, options)
             return replace(new, origins=origins, inherits_attrs=inherits)
         data = frozen(data)
-        if hasattr(data, "tocsr"):
-            raise UnsupportedError(
-                "sparse matrices cannot be saved yet; create() an array and assign their cells"
-            )
+        if "shape" in options:
+            options = dict(options)
+            data = from_stream(data, check_shape(options.pop("shape")), options.get("dtype"))
+        elif options.get("sparse") or not isinstance(data, Snapshot) or data.schema.sparse:
+            data = listed if (listed := as_batches(data, any_stored=True)) else data
+        if isinstance(data, Batches) and options.get("sparse") is None:
+            options = options | {"sparse": True}
         if isinstance(data, np.ma.MaskedArray):
             raise UnsupportedError(
                 "a masked array would lose its mask; save data.filled(value), or the mask beside it"
@@ -201,9 +212,15 @@ class _Sequential:
 
 def assign(session: Session, name: str, key: Any, value: Any, plan: Callable[..., Iterator[Write]]) -> None:
     key, value = _loaded(key), frozen(value)
+    value = as_batches(value) or value
 
     def statement(txn: Transaction) -> None:
         schema = txn.entry(name).schema
+        if schema.sparse and plan in _SELECTORS:
+            selection = _SELECTORS[plan](schema.shape, key)
+            return txn.write(
+                name, *sparse_writes(schema, selection, value, txn.buffer_limit, partial(txn.snapshot, name))
+            )
         txn.write(name, plan(schema.shape, schema.dtype, key, value, txn.buffer_limit))
 
     session.run("write", statement)
@@ -240,6 +257,7 @@ def assign_single(txn: Transaction, name: str, key: tuple[int, ...], value: Any)
 
 def append(session: Session, name: str, rows: Any, at: int | None) -> int:
     rows = frozen(rows)
+    rows = as_batches(rows) or rows
     shape = tuple(rows.shape) if indexing.is_sliceable(rows) else np.shape(rows)
     count = 0
 
@@ -256,7 +274,11 @@ def append(session: Session, name: str, rows: Any, at: int | None) -> int:
         if at is not None and operator.index(at) != start:
             raise ConflictError(f"append(at={at}) found {start} rows in array {name!r}; nothing was appended")
         check_shape((start + count,))
-        source = exact_source(rows, (count, *schema.shape[1:]), schema.dtype)
+        source: Source
+        if isinstance(rows, Batches):
+            source = rows.with_shape((count, *schema.shape[1:])).cast(schema.dtype, exact_cast)
+        else:
+            source = exact_source(rows, (count, *schema.shape[1:]), schema.dtype)
         txn.append(name, Box((start, *schema.domain.lo[1:]), source), length_required=at is not None)
         return start
 

@@ -15,6 +15,8 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
+
 from arraystore.engine.attrs import check_attrs_size
 from arraystore.engine.buffer import SINGLE_BYTES
 from arraystore.engine.catalog import Catalog, Entry
@@ -23,11 +25,13 @@ from arraystore.engine.draft import Draft
 from arraystore.engine.head import Head, no_such_array
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import InvalidError
+from arraystore.selection import Region
 from arraystore.storage import budget
-from arraystore.values import Box, Write
+from arraystore.values import Box, Cells, Write
 
 DEFAULT_BUFFER = 192 << 20
 _SPILL_SCRATCH = 4 << 20  # for the pages that a layout decodes, merges and compresses
+_LISTED_CELLS = 4096
 _FREED = 4  # a full buffer frees at least one part in this many, which spreads the cost of choosing pages
 
 
@@ -127,8 +131,16 @@ class Transaction:
         change = Change(replaced=True)
         self.drafts[name] = Draft(entry, self.base, self.sink, change, self._policy) if entry else None
 
-    def write(self, name: str, writes: Iterable[Write]) -> None:
-        self._write(self.draft(name), writes)
+    def write(self, name: str, writes: Iterable[Write], claim: Region | None = None) -> None:
+        """The writes depend on what `claim` held, so no other commit may come between them and that."""
+        draft = self.draft(name)
+        if claim is None:
+            self._write(draft, writes)
+        else:
+            with self.savepoint([name]):
+                self._write(draft, writes)
+                draft.change.add_box(claim, self.sink)
+                draft.claimed = True
         self.append_only = False
 
     def append(self, name: str, rows: Box, *, length_required: bool) -> None:
@@ -195,8 +207,15 @@ class Transaction:
             return
         write, item = first[0], draft.entry.schema.dtype.itemsize
         size = math.prod(write.values.shape) * item if isinstance(write, Box) else write.nbytes
-        if len(first) > 1 or size > self.buffer_limit // 2 or (self.statement and isinstance(write, Box)):
+        sparse = draft.entry.schema.sparse
+        solid = isinstance(write, Box) and (self.statement or (sparse and size > _LISTED_CELLS * item))
+        if len(first) > 1 or size > self.buffer_limit // 2 or solid:
             return draft.store(chain(first, writes))
+        if sparse and isinstance(write, Box):  # its reads list cells, so its buffer holds no boxes
+            write = Cells.of_box(
+                write.lo, np.array(write.values[Region(write.lo, write.hi).slices(write.lo)])
+            )
+            size = write.nbytes
         while draft.buffer.crowded:
             draft.spill(draft.buffer.nbytes // 2)
         self.make_room(size)

@@ -10,7 +10,7 @@ import numpy as np
 
 from arraystore.selection import Region
 from arraystore.values import Cells
-from indexes.keys import Field, interleave, lexicographic, round_robin, sort_order
+from indexes.keys import Field, comparable, extended, interleave, round_robin, sort_order, widths
 
 ORDERS = ("row", "column", "z")
 TILE_BYTES = 4 << 20
@@ -43,6 +43,7 @@ class Grid:
     tile: tuple[int, ...]
     tile_order: str
     cell_order: str
+    bits: tuple[int, ...] = ()  # an interleaving that takes the place of Z order's, over tiles of one cell
 
     def space_tile(self, point: Sequence[int]) -> Region:
         lo = tuple(i - i % n for i, n in zip(point, self.tile, strict=True))
@@ -65,7 +66,7 @@ class Grid:
             return None
         if self.tile_order == "z":
             levels = [(a ^ (b - 1)).bit_length() for a, b in zip(span.lo, span.hi, strict=True)]
-            axis = levels.index(max(levels))
+            axis = _top_axis(self.bits, levels) if self.bits else levels.index(max(levels))
             cut = (span.hi[axis] - 1) >> (levels[axis] - 1) << (levels[axis] - 1)
         else:
             axis = axes[0 if self.tile_order == "row" else -1]
@@ -83,25 +84,66 @@ class Grid:
             else:
                 yield region
 
+    def cell_halves(self, region: Region) -> tuple[Region, Region]:
+        """Two parts of a region of several cells, the first wholly before the second in global order."""
+        if halves := self.halves(region):
+            return halves
+        corner = self.space_tile(region.lo).lo
+        back = tuple(-i for i in corner)
+        halves = Grid((1,) * len(corner), self.cell_order, self.cell_order).halves(region.moved(back))
+        assert halves
+        return halves[0].moved(corner), halves[1].moved(corner)
+
+    def plain_order(self, hi: Sequence[int]) -> str | None:
+        """Which of "row" and "column" the global order is, if either, for cells below `hi`."""
+        if len(hi) == 1:
+            return "row"
+        if self.cell_order == "z":
+            return None
+        minor = slice(1, None) if self.cell_order == "row" else slice(None, -1)
+        whole = all(b <= n for b, n in zip(hi[minor], self.tile[minor], strict=True))
+        single = max(self.tile) == 1 and self.tile_order == self.cell_order
+        return self.cell_order if whole or single else None
+
+    def order(self, coords: np.ndarray, *, last_only: bool = False) -> np.ndarray | None:
+        """The stable order that sorts cells into global order, or None if they are in it, each once."""
+        return sort_order(
+            self._fields(coords, (coords.max(axis=1, initial=0) + 1).tolist()), last_only=last_only
+        )
+
     def sort(self, cells: Cells) -> Cells:
         """The cells in global order. Of several values for one cell, the last is kept."""
-        tile = np.array(self.tile)[:, None]
-        if self.tile_order == self.cell_order == "row" and (cells.coords[1:] < tile[1:]).all():
-            fields = lexicographic(cells.coords)
-        else:
-            positions = cells.coords // tile
-            fields = _fields(positions, self.tile_order) + _fields(
-                cells.coords - positions * tile, self.cell_order
-            )
-        order = sort_order(fields, last_only=True)
+        order = self.order(cells.coords, last_only=True)
         return cells if order is None else cells.take(order)
 
+    def keys(self, coords: np.ndarray, hi: Sequence[int]) -> np.ndarray:
+        """Keys that ascend in global order, and compare with those of any other cells below `hi`."""
+        return comparable(self._fields(coords, hi))
 
-def _fields(coords: np.ndarray, order: str) -> list[Field]:
-    fields = lexicographic(coords)
+    def _fields(self, coords: np.ndarray, hi: Sequence[int]) -> list[Field]:
+        if plain := self.plain_order(hi):
+            return _fields(coords, hi, plain)
+        if self.bits:
+            return interleave(list(coords), extended(self.bits, widths(hi)))
+        tile = np.array(self.tile)[:, None]
+        positions = coords // tile
+        among = _fields(positions, self.span(Region.whole(hi)).hi, self.tile_order)
+        return among + _fields(coords - positions * tile, list(map(min, hi, self.tile)), self.cell_order)
+
+
+def _fields(coords: np.ndarray, hi: Sequence[int], order: str) -> list[Field]:
     if order == "z":
-        return interleave(list(coords), round_robin([bits for _, bits in fields]))
-    return fields if order == "row" else fields[::-1]
+        return interleave(list(coords), round_robin(widths(hi)))
+    return list(zip(coords, widths(hi), strict=True))[:: 1 if order == "row" else -1]
+
+
+def _top_axis(pattern: tuple[int, ...], levels: list[int]) -> int:
+    """The axis that gives the highest key bit, if each has only so many bits."""
+    left, top = list(levels), 0
+    for axis in extended(pattern, levels):
+        left[axis] -= 1
+        top = axis if left[axis] >= 0 else top
+    return top
 
 
 @lru_cache(maxsize=2)

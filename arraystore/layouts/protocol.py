@@ -4,9 +4,9 @@ A layout answers a selection with layers: what it has stored there, oldest first
 order over the fill value gives the array. Finding layers reads indexes only.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -37,6 +37,14 @@ class Blank:
         return np.broadcast_to(self.schema.filled(()), lengths)
 
 
+@runtime_checkable
+class Entries(Protocol):
+    """The values of a box of a sparse array, which gets no other kind. All but its entries become zero."""
+
+    def ordered(self, grid: Grid, lo: tuple[int, ...]) -> Generator[Cells, None, None]:
+        """The entries of the box at `lo`, each once, in the grid's global order, in non-empty, bounded batches."""
+
+
 class Layer(Protocol):
     """Distinct cells that meet one selection."""
 
@@ -49,7 +57,7 @@ class Layer(Protocol):
         """Write its selected cells to their places in the selection's result."""
 
     def cells(self, sweep: Sweep | None) -> Iterator[Cells]:
-        """List its selected cells in small batches. Only for regions, and layers that are not dense."""
+        """List its selected cells in small batches. Only for outer selections, and layers that are not dense."""
 
     def least_cells(self, region: Region) -> int:
         """A lower bound on its cells in the selected region, from indexes alone."""

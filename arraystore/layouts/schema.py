@@ -21,6 +21,8 @@ class Schema:
     encoding: str
     codec: Spec
     layout: Mapping[str, Any]  # its name and settings
+    sparse: bool = False  # only the entries, whose bits are not zero, are stored and read
+    bits: tuple[int, ...] = ()  # the axis of each key bit, if the encoding orders cells by a key
 
     @property
     def extent(self) -> tuple[int, ...]:
@@ -39,6 +41,11 @@ class Schema:
     def tile_bytes(self) -> int:
         """The most raw bytes that a tile can hold at the present shape."""
         return math.prod(map(min, self.tile, self.extent)) * self.dtype.itemsize
+
+    @property
+    def cell_bytes(self) -> int:
+        """What a cell takes in a list, with its coordinates."""
+        return 8 * self.rank + self.dtype.itemsize
 
     @property
     def fill_value(self) -> Any:

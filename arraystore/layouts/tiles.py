@@ -6,7 +6,7 @@ A table of tiles is int64, with a row for each: the box's lows and highs, the we
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import _arraystore_kernels as kernels
 import numpy as np
@@ -24,7 +24,7 @@ from arraystore.storage.refs import REF, Refs
 from arraystore.values import Cells
 
 # Columns, counted from the end of a row.
-TILES, DENSE_CELLS, SPARSE_CELLS, ENCODED_BYTES, POINTER = -9, -8, -7, -6, -5
+TILES, DENSE_CELLS, SPARSE_CELLS, FILL_CELLS, ENCODED_BYTES, POINTER = range(-10, -4)
 WEIGHTS = POINTER - TILES
 
 
@@ -60,6 +60,16 @@ def _on_batch(
     work(Batch(tiles.native, boxes, pages.native, tasks[part], packed))
 
 
+def _on_pages(
+    work: Callable[[tuple, tuple, np.ndarray], object],
+    tiles: Held,
+    tasks: np.ndarray,
+    pages: Held,
+    part: slice,
+) -> None:
+    work(tiles.native, pages.native, tasks[part])
+
+
 def _located(found: tuple[bytes, bytes]) -> tuple[Refs, np.ndarray]:
     return np.frombuffer(found[0], REF), np.frombuffer(found[1], np.int64).reshape(-1, 4)
 
@@ -67,6 +77,10 @@ def _located(found: tuple[bytes, bytes]) -> tuple[Refs, np.ndarray]:
 class _Tiles:
     def __init__(self, blocks: Blocks, schema: Schema, table: np.ndarray, selection: Selection) -> None:
         self.blocks, self.schema, self.table, self.selection = blocks, schema, table, selection
+
+    def over(self, selection: Selection, which: np.ndarray | slice) -> Self:
+        """Some of the tiles, for another selection."""
+        return type(self)(self.blocks, self.schema, self.table[which], selection)
 
     def _groups(self) -> Iterator[tuple[Refs, np.ndarray]]:
         """The tiles in runs whose headers can be held at once."""
@@ -189,6 +203,13 @@ class SparseTiles(_Tiles):
                 sweep,
                 min(len(raw), len(needed) << 16),
             )
+
+    def visit(self, work: Callable[[tuple, tuple, np.ndarray], object], sweep: Sweep | None) -> None:
+        """Call `work` with held tiles, a batch of the pages that the selection needs, and their tasks, in order."""
+        for refs, _ in self._groups():
+            with self.blocks.hold(refs, sweep) as tiles:
+                needed, tasks = _located(kernels.locate_cells(tiles.native, self.selection.packed))
+                each_batch(self.blocks, needed, partial(_on_pages, work, tiles, tasks), sweep, None)
 
     def cells(self, sweep: Sweep | None) -> Iterator[Cells]:
         packed, dtype = self.selection.packed, self.schema.dtype

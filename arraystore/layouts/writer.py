@@ -17,10 +17,16 @@ from arraystore.storage.codecs import Codec, choose_codec
 from arraystore.storage.segments import Sealed, seal
 from arraystore.storage.sink import Sink
 from arraystore.storage.workers import ordered_map
-from arraystore.values import Cells
+from arraystore.values import Cells, nonzero
 
 _SMALL_BYTES = 4096  # an automatic codec would not save a disk block
 _ROWS_IN_A_TASK = 128
+_SPARSE_CAPACITY = 1 << 16
+
+
+def sparse_capacity(schema: Schema) -> int:
+    """How many entries suit one tile of a sparse array. Writing holds a few tiles at once."""
+    return max(min(_SPARSE_CAPACITY, budget.memory_limit() // (24 * schema.cell_bytes)), 1024)
 
 
 class _Prepared(NamedTuple):
@@ -28,7 +34,7 @@ class _Prepared(NamedTuple):
     payload: bytes
     pages: Sealed | None  # None if the only page follows the header
     codec: Codec | None  # for the header's block
-    weights: tuple[int, int, int]
+    weights: tuple[int, int, int, int]
 
 
 class TileWriter:
@@ -41,9 +47,21 @@ class TileWriter:
 
     def sparse(self, cells: Cells, *, lasting: bool) -> np.ndarray:
         """Updates that will soon be merged are not `lasting`, and not worth an automatic codec's time."""
-        lo, hi = cells.coords.min(axis=1), cells.coords.max(axis=1) + 1
-        region = Region(tuple(lo.tolist()), tuple(hi.tolist()))
-        return self._store(self._prepare(region, encode_sparse(cells), lasting))
+        return self._store(self._prepare_sparse(cells, lasting))
+
+    def many_sparse(
+        self, tiles: Iterable[Cells], add: Callable[[np.ndarray], None], *, lasting: bool = True
+    ) -> None:
+        """Encode and store each as a tile, on all cores, and `add` the rows in order."""
+        each = 2 * sparse_capacity(self._schema) * self._schema.cell_bytes
+        with (
+            budget.scratch(each, "writing a sparse tile", shared=each) as parallel,
+            closing(
+                ordered_map(lambda cells: self._prepare_sparse(cells, lasting), tiles, parallel)
+            ) as results,
+        ):
+            for tile in results:
+                add(self._store(tile))
 
     def many_dense(
         self,
@@ -90,6 +108,16 @@ class TileWriter:
                 if tile:
                     add(self._store(tile))
 
+    def _prepare_sparse(self, cells: Cells, lasting: bool) -> _Prepared:
+        schema = self._schema
+        tile = encode_sparse(cells, schema.encoding if schema.sparse else "coo", schema.bits)
+        pages = np.frombuffer(tile.shared, np.int64, tile.header.page_rows * 2 * len(cells.coords))
+        region = Region.around(pages.reshape(tile.header.page_rows, -1), len(cells.coords))
+        return self._prepare(region, tile, self._zeros(cells.values), lasting)
+
+    def _zeros(self, values: np.ndarray) -> int:
+        return values.size - np.count_nonzero(nonzero(values.ravel())) if self._schema.sparse else 0
+
     def _prepare_dense(self, region: Region, values: np.ndarray) -> _Prepared:
         schema = self._schema
         if schema.order == "z" and values.ndim > 1:
@@ -97,9 +125,11 @@ class TileWriter:
             vector[z_positions(values.shape)] = values
             values = vector
         values = np.ascontiguousarray(values.T if schema.order == "column" else values)
-        return self._prepare(region, self._chooser.encode(values.reshape(len(values), -1)))
+        return self._prepare(
+            region, self._chooser.encode(values.reshape(len(values), -1)), self._zeros(values)
+        )
 
-    def _prepare(self, region: Region, tile: Encoded, lasting: bool = True) -> _Prepared:
+    def _prepare(self, region: Region, tile: Encoded, zeros: int, lasting: bool = True) -> _Prepared:
         header, pages = tile.header, len(tile.bounds) - 1
         codec = None
         if self._schema.codec != "auto" or (lasting and tile.nbytes > _SMALL_BYTES):
@@ -108,7 +138,7 @@ class TileWriter:
                 for i in sorted({0, pages // 3, pages * 2 // 3})
             ]
             codec = choose_codec(self._schema.codec, sample, tile.width)
-        cells = (0, header.rows) if header.sparse else (header.rows * header.cols, 0)
+        cells = (0, header.rows, zeros) if header.sparse else (header.rows * header.cols, 0, zeros)
         payload = header.pack() + tile.shared
         if pages == 1:
             return _Prepared(region, payload + tile.data.tobytes(), None, codec, (*cells, tile.nbytes))

@@ -10,7 +10,7 @@ import numpy as np
 
 from arraystore.engine.indexing.keys import select, select_outer
 from arraystore.engine.indexing.selection import Part, Selection, Shape, split
-from arraystore.engine.indexing.sources import as_source, fetch, is_sliceable
+from arraystore.engine.indexing.sources import Broadcast, as_source, fetch, is_sliceable
 from arraystore.values import Box, Cells, Source, Write
 
 BLOCK_CELLS = 4096  # a smaller block costs more as a box of its own than as cells
@@ -23,19 +23,20 @@ def writes(shape: Shape, dtype: np.dtype, key: Any, value: Any, chunk_bytes: int
 
     A box's values are fetched from `value` when they are asked for. Cells own their memory.
     """
-    return _writes(select(shape, key), np.dtype(dtype), value, chunk_bytes)
+    return planned(select(shape, key), np.dtype(dtype), value, chunk_bytes)
 
 
 def outer_writes(shape: Shape, dtype: np.dtype, key: Any, value: Any, chunk_bytes: int) -> Iterator[Write]:
     """The writes of `array.oindex[key] = value`."""
-    return _writes(select_outer(shape, key), np.dtype(dtype), value, chunk_bytes)
+    return planned(select_outer(shape, key), np.dtype(dtype), value, chunk_bytes)
 
 
-def _writes(selection: Selection, dtype: np.dtype, value: Any, chunk_bytes: int) -> Iterator[Write]:
+def planned(selection: Selection, dtype: np.dtype, value: Any, chunk_bytes: int) -> Iterator[Write]:
+    """The writes that give a selection a dense value."""
     source = _source(selection, dtype, value)
     if 0 in selection.shape:
         return iter(())
-    selection = _with_runs_as_ranges(selection)
+    selection = with_runs_as_ranges(selection)
     solid = {dim for r, dim in selection.ranges.values() if dim is not None and abs(r.step) == 1}
     # The result is a grid of equal boxes: `blocks` of them along each dim.
     blocks = tuple(1 if dim in solid else n for dim, n in enumerate(selection.shape))
@@ -75,7 +76,7 @@ def _check_mask_value(shape: Shape, count: int) -> None:
         )
 
 
-def _with_runs_as_ranges(selection: Selection) -> Selection:
+def with_runs_as_ranges(selection: Selection) -> Selection:
     """Replace each index array that is one consecutive run, along a dim of its own, by that range."""
     if not selection.arrays and not selection.mask:
         return selection
@@ -159,6 +160,17 @@ class Block:
             return np.empty(shape, part.dtype)
         part = part.transpose(dims + [dim for dim in range(part.ndim) if dim not in dims]).reshape(shape)
         return np.flip(part, tuple(backwards)) if backwards else part
+
+
+def uniform_bits(values: Source) -> bytes | None:
+    """The bits of every cell, if the source is one value, broadcast."""
+    origin = values.source if isinstance(values, Block) else values
+    origin = origin.value if isinstance(origin, Broadcast) else origin
+    if isinstance(origin, np.ndarray) and all(
+        length == 1 or not stride for length, stride in zip(origin.shape, origin.strides, strict=True)
+    ):
+        return np.asarray(values[(slice(0, 1),) * len(values.shape)]).tobytes()
+    return None
 
 
 def _cells(selection: Selection, source: Source, limit: int) -> Iterator[Cells]:

@@ -3,29 +3,32 @@
 Invariants:
 1. A fragment is an R-tree of data tiles that share no cell.
 2. A dense data tile lies within one space tile, and a fragment has at most one there.
-3. Sparse data tiles are runs of at most `capacity` cells in global order.
+3. Sparse data tiles are runs of at most `capacity` cells in global order. A sparse array has no others,
+   and stores a zero only to hide an older entry.
 4. Every stored cell is inside the array's shape.
 5. A write removes the tiles that its box hides, so they are never read again and vacuum can free them.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
 from arraystore.errors import CorruptionError, InvalidError
+from arraystore.layouts.fragments.entries import merge_entries, needed_cells, tiles_of
 from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.fragments.merge import Merge, is_worth_a_tile
 from arraystore.layouts.fragments.ordered import grid_for, walk_cells
 from arraystore.layouts.grid import ORDERS, Grid
-from arraystore.layouts.protocol import Advance, Blank, Layer, Root, compose
+from arraystore.layouts.protocol import Advance, Blank, Entries, Layer, Root, compose
 from arraystore.layouts.schema import Schema
 from arraystore.layouts.tiles import (
     DENSE_CELLS,
     ENCODED_BYTES,
+    FILL_CELLS,
     POINTER,
     SPARSE_CELLS,
     TILES,
@@ -33,7 +36,7 @@ from arraystore.layouts.tiles import (
     layers_of,
     refs_of,
 )
-from arraystore.layouts.writer import TileWriter
+from arraystore.layouts.writer import TileWriter, sparse_capacity
 from arraystore.selection import Points, Region, Selection
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.refs import Ref
@@ -45,6 +48,8 @@ from indexes.rtree import Builder
 _TIER_FRAGMENTS = 4  # of like size, that are merged
 _LOWEST_TIER = 8192  # fragments up to this weight count as alike
 _SPARSE_WEIGHT = 4  # a scattered cell costs about this many dense ones to store and read
+_CAPACITY = 16384
+_SMALL_BOX = 4096  # cells: such a box of a sparse array is laid over older tiles, not cut out of them
 _HUGE_BOX = 1 << 22  # cells: a smaller box of fill values is simply written, which reads nothing
 
 
@@ -57,17 +62,19 @@ class Fragments:
     tile_order
         The order of the space tiles: "row", "column" or "z". By default, the array's `order`.
     capacity
-        The most cells in a data tile of a sparse fragment.
+        The most cells in a data tile of a sparse fragment. By default 16,384, or up to 65,536 in a sparse array.
     """
 
     name: ClassVar[str] = "fragments"
     tile_order: str | None = None
-    capacity: int = 16384
+    capacity: int | None = None
 
     def __post_init__(self) -> None:
         if self.tile_order not in (None, *ORDERS):
             raise InvalidError(f"unknown tile_order {self.tile_order!r}; choose from {', '.join(ORDERS)}")
-        if type(self.capacity) is not int or not 1 <= self.capacity <= 1 << 20:
+        if self.capacity is not None and (
+            type(self.capacity) is not int or not 1 <= self.capacity <= 1 << 20
+        ):
             raise InvalidError(f"capacity must be a whole number from 1 to 1,048,576, not {self.capacity!r}")
 
     def _bind(self, schema: Schema, blocks: Blocks) -> "FragmentsLayout":
@@ -80,6 +87,8 @@ class FragmentsLayout:
     def __init__(self, settings: Fragments, schema: Schema, blocks: Blocks) -> None:
         self.schema = schema
         self.grid = Grid(schema.tile, settings.tile_order or schema.order, schema.order)
+        if schema.bits:
+            self.grid = Grid((1,) * schema.rank, "z", "z", schema.bits)
         self._capacity, self._blocks = settings.capacity, blocks
         self._index = Index(blocks, schema)
 
@@ -106,10 +115,8 @@ class FragmentsLayout:
     def home(self, root: Root, coords: np.ndarray) -> np.ndarray:
         """Each cell's space tile. Past 2**64 tiles the numbers wrap, and some tiles are flushed together."""
         homes = np.zeros(coords.shape[1], np.int64)
-        for index, side, count in zip(
-            coords, self.grid.tile, self.grid.span(self.schema.domain).hi, strict=True
-        ):
-            homes = homes * count + index // side
+        for index, side, length in zip(coords, self.schema.tile, self.schema.extent, strict=True):
+            homes = homes * -(-length // side) + index // side
         return homes
 
     def truncate(self, root: Ref, extent: Sequence[int], sink: Sink) -> Root:
@@ -119,7 +126,7 @@ class FragmentsLayout:
 
     def compact(self, root: Ref, sink: Sink, advance: Advance) -> Root:
         edit = _Edit(self, root, sink)
-        if len(edit.fragments) == 1:
+        if len(edit.fragments) == 1 and not edit.fragments[0, FILL_CELLS]:
             return root
         edit.merge(0, advance)
         return edit.finish()
@@ -166,7 +173,10 @@ class _Edit:
     """The list of fragments while a write changes it."""
 
     def __init__(self, layout: FragmentsLayout, root: Root, sink: Sink) -> None:
-        self._schema, self._grid, self._capacity = layout.schema, layout.grid, layout._capacity
+        self._schema, self._grid = layout.schema, layout.grid
+        self._capacity = layout._capacity or (
+            sparse_capacity(self._schema) if self._schema.sparse else _CAPACITY
+        )
         self._index = Index(layout._blocks, layout.schema, sink)
         self._writer = TileWriter(layout.schema, sink)
         self._root = root
@@ -188,6 +198,9 @@ class _Edit:
     def add_box(self, box: Box, advance: Advance) -> None:
         schema, region = self._schema, Region(box.lo, box.hi)
         item = schema.dtype.itemsize
+        if schema.sparse:
+            self._add_entries(box)
+            return advance(region.size * item)
         if isinstance(box.values, Blank) and region.size > _HUGE_BOX:
             with suppress(CorruptionError):  # damage at the box's edge can still be painted over
                 self._clear(region)
@@ -217,13 +230,28 @@ class _Edit:
 
     def add_cells(self, cells: Cells) -> None:
         cells = self._grid.sort(cells)
-        builder = Builder(self._index.tree)
-        for start in range(0, len(cells), self._capacity):
-            builder.add(
-                self._writer.sparse(
-                    cells.part(start, start + self._capacity), lasting=not len(self.fragments)
-                )
-            )
+        if self._schema.sparse:
+            cells = needed_cells(self._index, self.fragments, cells)
+        self._add_sorted([cells], lasting=not len(self.fragments))
+
+    def _add_entries(self, box: Box) -> None:
+        assert isinstance(box.values, Entries)
+        region = Region(box.lo, box.hi)
+        with closing(box.values.ordered(self._grid, box.lo)) as batches:
+            if region.size > _SMALL_BOX:
+                self._clear(region)
+                return self._add_sorted(batches, lasting=True)
+            zeros = Cells.of_box(box.lo, self._schema.filled(region.shape))
+            self._drop_inside(region)
+            self.add_cells(Cells.join([zeros, *batches]))
+
+    def _add_sorted(self, batches: Iterable[Cells], *, lasting: bool) -> None:
+        builder, tiles = Builder(self._index.tree), tiles_of(batches, self._capacity)
+        if self._schema.sparse:
+            self._writer.many_sparse(tiles, builder.add, lasting=lasting)
+        else:
+            for tile in tiles:
+                builder.add(self._writer.sparse(tile, lasting=lasting))
         self._push(builder.finish())
 
     def merge_tiers(self) -> None:
@@ -242,6 +270,10 @@ class _Edit:
                 self.merge(first, lambda done: None)
 
     def merge(self, first: int, advance: Advance) -> None:
+        if self._schema.sparse:
+            run = merge_entries(self._index, self._grid, self._writer, self.fragments, first, self._capacity)
+            self._fragments = self.fragments[:first]
+            return self._push(run)
         merge = Merge(self._index, self._grid, self._writer, self.fragments, first, self._capacity)
         merged, older = merge.run(advance), self.fragments[:first]
         if merge.whole and first:

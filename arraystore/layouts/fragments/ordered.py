@@ -21,6 +21,8 @@ def grid_for(layout: Layout, order: str | None) -> Grid | None:
     grid, schema = layout.grid, layout.schema
     if order is None or (schema.rank == 1 and order in ("row", "column", "z")):
         return grid
+    if grid.bits:
+        return None
     if order == "z":
         cubes = len(set(grid.tile)) == 1 and grid.tile[0].bit_count() == 1
         return grid if cubes and grid.tile_order == grid.cell_order == "z" else None
@@ -63,7 +65,7 @@ def walk_cells(layout: Layout, root: Ref, grid: Grid, limit: int) -> Iterator[Ce
                 batches.clear()
                 cells = cells.take(np.flatnonzero(_differs(cells.values, schema.fill)))
         if cells is None:
-            windows += _halves(grid, window)[::-1]
+            windows += grid.cell_halves(window)[::-1]
         elif len(cells):
             yield cells
 
@@ -73,16 +75,3 @@ def _differs(values: np.ndarray, fill: bytes) -> np.ndarray:
     word = np.dtype(f"u{min(len(fill), 8)}")
     bits = values.view(word).reshape(len(values), len(fill) // word.itemsize)
     return np.asarray((bits != np.frombuffer(fill, word)).any(axis=1))
-
-
-def _halves(grid: Grid, window: Region) -> list[Region]:
-    """Cut between space tiles or, inside one, in cell order, which counts from the tile's corner."""
-    if halves := grid.halves(window):
-        return list(halves)
-    corner = grid.space_tile(window.lo).lo
-    cells = Grid((1,) * len(corner), grid.cell_order, grid.cell_order)
-    return [_moved(half, corner, 1) for half in cells.halves(_moved(window, corner, -1)) or ()]
-
-
-def _moved(region: Region, offset: tuple[int, ...], sign: int) -> Region:
-    return Region(*(tuple(i + sign * o for i, o in zip(end, offset, strict=True)) for end in region))

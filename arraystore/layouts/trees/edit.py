@@ -7,12 +7,12 @@ Invariants:
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from arraystore.layouts.protocol import Advance, Blank, Root
+from arraystore.layouts.protocol import Advance, Blank, Entries, Root
 from arraystore.layouts.trees.keyspace import KeySpace
 from arraystore.layouts.trees.nodes import NodeWriter
 from arraystore.layouts.trees.rows import BOX, LEAVES, POINTER, box_of, boxes
@@ -58,9 +58,13 @@ class Edit:
             self._update(self._space.keys(cells.coords), cells.values)
 
     def add_box(self, box: Box, advance: Advance) -> None:
-        if isinstance(box.values, Blank):
+        if isinstance(box.values, Blank | Entries):
             region = Region(box.lo, box.hi)
             self._clear(region)
+            if isinstance(box.values, Entries):
+                with closing(box.values.ordered(self._layout.grid, box.lo)) as batches:
+                    for cells in batches:
+                        self.add_cells(cells)
             return advance(region.size * self._schema.dtype.itemsize)
         self._make_room()
         region, space, was_empty = Region(box.lo, box.hi), self._space, self._top is None

@@ -42,6 +42,8 @@ class TreeLayer:
         return False
 
     def least_cells(self, region: Region) -> int:
+        if region == self._schema.domain:
+            return int(self._table[:, COUNT].sum())
         total = 0
 
         def straddling(table: np.ndarray) -> np.ndarray:
@@ -59,14 +61,8 @@ class TreeLayer:
     def cells(self, sweep: Sweep | None) -> Iterator[Cells]:
         """In the order of their keys."""
         assert isinstance(self._selection, Outer)
-        region = self._bounds(self._selection)
-        assert region is not None
         for cells in self._leaf_cells(sweep):
-            within = [
-                (index >= lo) & (index < hi) for index, lo, hi in zip(cells.coords, *region, strict=True)
-            ]
-            kept = np.logical_and.reduce(within)
-            yield cells if kept.all() else cells.take(np.flatnonzero(kept))
+            yield cells.where(self._selection.holds(cells.coords))
 
     def paint(self, out: np.ndarray, sweep: Sweep | None) -> None:
         selection, space = self._selection, self._space

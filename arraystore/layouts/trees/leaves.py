@@ -32,7 +32,7 @@ class LeafWriter:
     def __init__(self, schema: Schema, sink: Sink) -> None:
         self._schema, self._sink = schema, sink
         # Leaves are rewritten too often for planning to pay, unless it is asked for.
-        self._chooser = Chooser("frame" if schema.encoding == "auto" else schema.encoding)
+        self._chooser = Chooser("frame" if schema.encoding in ("auto", "coo") else schema.encoding)
         self._codecs: dict[tuple[int, int], tuple[Codec | None, int]] = {}  # and how often each was used
 
     def write(self, leaf: Leaf) -> tuple[Ref, int]:

@@ -1,0 +1,1 @@
+"""Sparse arrays: listing their entries, reading them as SciPy arrays, and writing them."""

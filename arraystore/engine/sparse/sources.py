@@ -1,0 +1,263 @@
+"""What can be written to a sparse array, all as `Batches`: SciPy arrays, streams, stored arrays and dense values."""
+
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+
+from arraystore.engine.dtypes import check_dtype, exact_cast
+from arraystore.engine.indexing.selection import split
+from arraystore.engine.indexing.sources import Cast
+from arraystore.engine.indexing.writing import uniform_bits
+from arraystore.engine.pieces import plan
+from arraystore.engine.snapshot import Snapshot, Window
+from arraystore.engine.sparse.entries import bands
+from arraystore.engine.sparse.ordering import batch_cells, in_order, summed
+from arraystore.errors import ConflictError, InvalidError, UnsupportedError
+from arraystore.layouts.grid import Grid
+from arraystore.layouts.schema import Schema
+from arraystore.selection import Region
+from arraystore.values import Cells, Source
+
+Shape = tuple[int, ...]
+
+MAX_FILLED = 1 << 32  # cells that one assignment of a value other than zero may fill
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Entries a batch at a time, with coordinates that count from the source's own corner.
+
+    They may come in any order, unless `order` names the one that they keep: "row", "column" or a grid's.
+    `finish` is applied to the values once duplicates have been summed.
+    """
+
+    shape: Shape
+    dtype: np.dtype
+    batches: Callable[[], Iterator[Cells]]
+    duplicates: str = "sum"  # or "none", a promise that no cell comes twice
+    order: str | Grid | None = None
+    count: int | None = None  # of the entries, about
+    finish: Callable[[np.ndarray], np.ndarray] | None = None
+
+    def ordered(self, grid: Grid, lo: tuple[int, ...]) -> Generator[Cells, None, None]:
+        hi = Region.whole(self.shape).moved(lo).hi
+        batches = (cells for cells in self.batches() if len(cells))
+        if any(lo):
+            batches = (Cells(cells.coords + np.array(lo)[:, None], cells.values) for cells in batches)
+        kept = self.order is not None and self.order in (grid.plain_order(hi), None if any(lo) else grid)
+        found = batches if kept else in_order(batches, grid, hi)
+        for cells in summed(found) if self.duplicates == "sum" else found:
+            cells = Cells(cells.coords, self.finish(cells.values)) if self.finish else cells
+            if len(cells := cells.entries()):
+                yield cells
+
+    def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
+        """A part as a dense array. Each call goes through all the entries."""
+        axes = [range(length)[part] for length, part in zip(self.shape, key, strict=True)]
+        region = Region(tuple(axis.start for axis in axes), tuple(axis.stop for axis in axes))
+        selection, corner = region.selection(), np.array(region.lo)[:, None]
+        part = self.mapped(region.shape, lambda c: _shifted(c.where(selection.holds(c.coords)), -corner))
+        out = np.zeros(region.shape, self.dtype)
+        for cells in part.ordered(Grid((1,) * len(axes), "row", "row"), (0,) * len(axes)):
+            out[tuple(cells.coords)] = cells.values
+        return out
+
+    def mapped(self, shape: Shape, move: Callable[[Cells], Cells], *, keeps_order: bool = True) -> "Batches":
+        """The entries at other coordinates. Distinct cells must stay distinct."""
+        order = self.order if keeps_order and not isinstance(self.order, Grid) else None
+        return replace(self, shape=shape, order=order, batches=lambda: map(move, self.batches()))
+
+    def with_shape(self, shape: Shape) -> "Batches":
+        """The same entries in a shape that has other axes of length 1."""
+        if shape == self.shape:
+            return self
+        old, new = ([axis for axis, length in enumerate(each) if length != 1] for each in (self.shape, shape))
+
+        def move(cells: Cells) -> Cells:
+            coords = np.zeros((len(shape), len(cells)), np.int64)
+            coords[new] = cells.coords[old]
+            return Cells(coords, cells.values)
+
+        return self.mapped(shape, move)
+
+    def cast(self, dtype: np.dtype, cast: Cast) -> "Batches":
+        if dtype == self.dtype:
+            return self
+        before = self.finish or (lambda values: values)
+        return replace(self, dtype=dtype, finish=lambda values: cast(before(values), dtype))
+
+    def watched(self, tell: Callable[[int], None]) -> "Batches":
+        """`tell` hears how many more entries have been taken."""
+
+        def batches() -> Iterator[Cells]:
+            for cells in self.batches():
+                tell(len(cells))
+                yield cells
+
+        return replace(self, batches=batches)
+
+
+def as_batches(data: Any, *, any_stored: bool = False) -> Batches | None:
+    """The entries of sparse data, or None if it is dense. `any_stored` takes dense stored arrays with fill 0 too."""
+    if isinstance(data, Batches):
+        return data
+    if isinstance(data, Snapshot):
+        usable = data.schema.sparse or (any_stored and data.shape and not any(data.schema.fill))
+        return from_stored(data, data.schema.domain) if usable else None
+    return from_scipy(data) if hasattr(data, "tocoo") else None
+
+
+def entries_of(values: Source, schema: Schema) -> Batches:
+    """Whatever a box holds, as its entries."""
+    if isinstance(values, Batches):
+        return values
+    if isinstance(values, Window) and values.snapshot.schema.sparse:
+        return from_stored(values.snapshot, values.region)
+    shape, bits = tuple(values.shape), uniform_bits(values)
+    if bits == schema.fill:
+        return Batches(shape, schema.dtype, lambda: iter(()), "none", "row")
+    if bits is not None:
+        check_filled(math.prod(shape))
+
+    def batches() -> Iterator[Cells]:
+        for part in split(shape, batch_cells(len(shape))):
+            yield Cells.of_entries(tuple(s.start for s in part), np.asarray(values[part]))
+
+    return Batches(shape, schema.dtype, batches, "none", "row")
+
+
+def check_filled(cells: int) -> None:
+    if cells > MAX_FILLED:
+        raise InvalidError(
+            f"this would fill {cells:,} cells of a sparse array; the limit for one assignment is 2**32"
+        )
+
+
+def from_stored(snapshot: Snapshot, region: Region) -> Batches:
+    corner, grid = np.array(region.lo)[:, None], snapshot.layout.grid
+
+    def listed() -> Iterator[Cells]:
+        found = bands(snapshot, region, None, snapshot.sweep(), 2 * batch_cells(len(corner)))
+        return (_shifted(cells, -corner) for _, cells in found)
+
+    def scanned() -> Iterator[Cells]:
+        sweep, limit = snapshot.sweep(), batch_cells(len(corner))
+        for part, cells in plan(snapshot, sparse=True, fits=lambda part: part.size <= limit):
+            yield (
+                Cells.of_entries(part.lo, snapshot.select(part.selection(), sweep))
+                if cells is None
+                else cells
+            )
+
+    if not snapshot.schema.sparse:
+        return Batches(region.shape, snapshot.dtype, scanned, "none")
+    order = grid.plain_order(region.hi) or (None if corner.any() else grid)
+    return Batches(region.shape, snapshot.dtype, listed, "none", order)
+
+
+def from_scipy(matrix: Any) -> Batches:
+    """Any of SciPy's formats. The matrix is not changed."""
+    shape, dtype = tuple(map(int, matrix.shape)), check_dtype(matrix.dtype)
+    step = batch_cells(len(shape))
+    if matrix.format not in ("csr", "csc") or len(shape) != 2:
+        listed = matrix.tocoo()
+
+        def scattered() -> Iterator[Cells]:
+            for start in range(0, listed.nnz, step):
+                part = slice(start, start + step)
+                coords = np.array([axis[part] for axis in listed.coords], np.int64)
+                yield _checked(Cells(coords, listed.data[part].astype(dtype, copy=False)), shape)
+
+        return Batches(shape, dtype, scattered, count=listed.nnz)
+    major, starts, canonical = int(matrix.format == "csc"), matrix.indptr, matrix.has_canonical_format
+    order = ("row", "column")[major]
+
+    def compressed() -> Iterator[Cells]:
+        cuts = np.append(np.arange(0, matrix.nnz, step), matrix.nnz)
+        if not canonical:  # whole rows, so that each batch can be sorted on its own
+            cuts = np.unique(starts[starts.searchsorted(cuts.astype(starts.dtype))])
+        for start, stop in pairwise(cuts.tolist()):
+            first, last = starts.searchsorted(np.array([start, stop - 1], starts.dtype), "right").tolist()
+            counts = np.diff(starts[first - 1 : last + 1].clip(start, stop))
+            filled = np.flatnonzero(counts)
+            coords = np.empty((2, stop - start), np.int64)
+            coords[major], indices = (filled + first - 1).repeat(counts[filled]), matrix.indices[start:stop]
+            coords[1 - major] = indices
+            cells = Cells(coords, np.ascontiguousarray(matrix.data[start:stop], dtype))
+            if indices.min() < 0 or indices.max() >= shape[1 - major]:
+                _checked(cells, shape)
+            sorter = None if canonical else Grid((1, 1), order, order).order(coords)
+            yield cells if sorter is None else cells.take(sorter)
+
+    return Batches(shape, dtype, compressed, "none" if canonical else "sum", order, matrix.nnz)
+
+
+def from_stream(stream: Any, shape: Shape, dtype: Any) -> Batches:
+    """(coordinates, values) pairs. Without a dtype, the first batch's is taken."""
+    if hasattr(stream, "shape") or not isinstance(stream, Iterable):
+        raise UnsupportedError(
+            f"shape= is for an iterable of (coordinates, values) batches, not for {type(stream).__name__}"
+        )
+    pairs = map(_pair, stream)
+    if dtype is None:
+        first = next(pairs, None)
+        dtype = np.float64 if first is None else np.asarray(first[1]).dtype
+        pairs = chain([first] if first else [], pairs)
+    dtype, step, unread = check_dtype(dtype), batch_cells(len(shape)), [pairs]
+
+    def batches() -> Iterator[Cells]:
+        if not unread:
+            raise ConflictError(
+                "another writer got in first, and a stream cannot be read twice; save it again"
+            )
+        for coords, values in unread.pop():
+            coords, values = _coordinates(coords, len(shape)), np.asarray(values)
+            if values.shape != coords.shape[1:]:
+                raise InvalidError(
+                    f"a batch has {coords.shape[1]:,} cells but values of shape {values.shape}"
+                )
+            for start in range(0, len(values), step):  # as copies, since the caller may fill its arrays again
+                part = slice(start, start + step)
+                own = np.array(exact_cast(values[part], dtype))
+                yield _checked(Cells(coords[:, part].astype(np.int64, order="C"), own), shape)
+
+    return Batches(shape, dtype, batches)
+
+
+def _pair(batch: Any) -> tuple[Any, Any]:
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        raise UnsupportedError(f"each batch must be a pair (coordinates, values), not {type(batch).__name__}")
+    return batch[0], batch[1]
+
+
+def _coordinates(given: Any, rank: int) -> np.ndarray:
+    try:
+        coords = np.asarray(given) if isinstance(given, tuple) else np.asarray(given).T
+    except ValueError as error:
+        raise InvalidError(f"a batch's coordinates do not form an array: {error}") from None
+    if not coords.size:
+        return np.empty((rank, 0), np.int64)
+    coords = coords[None] if coords.ndim == rank == 1 else coords
+    if coords.ndim != 2 or len(coords) != rank or coords.dtype.kind not in "iu":
+        raise InvalidError(
+            f"coordinates must be integers, as an (n, {rank}) array or a tuple of {rank} arrays; "
+            f"these are {coords.dtype} of shape {np.shape(given)}"
+        )
+    return coords
+
+
+def _checked(cells: Cells, shape: Shape) -> Cells:
+    outside = (cells.coords.view(np.uint64) >= np.array(shape, np.uint64)[:, None]).any(axis=0)
+    if outside.any():
+        raise InvalidError(
+            f"cell {tuple(cells.coords[:, outside.argmax()].tolist())} is outside shape {shape}"
+        )
+    return cells
+
+
+def _shifted(cells: Cells, offset: np.ndarray) -> Cells:
+    return Cells(cells.coords + offset, cells.values) if offset.any() else cells

@@ -1,0 +1,89 @@
+"""Listing the cells of a sparse array's layers, all at once or a bounded window at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from arraystore.layouts.grid import Grid
+from arraystore.layouts.protocol import Layer, compose
+from arraystore.layouts.tiles import DENSE_CELLS, SPARSE_CELLS, DenseTiles, SparseTiles
+from arraystore.selection import Outer, Picks, Region
+from arraystore.storage.pool import Sweep
+from arraystore.values import Cells
+
+
+def listed(layer: Layer, sweep: Sweep | None) -> Iterator[Cells]:
+    """A layer's selected cells. Dense tiles lie over nothing in a sparse array, so their zeros are left out."""
+    if not isinstance(layer, DenseTiles):
+        yield from layer.cells(sweep)
+        return
+    assert isinstance(layer.selection, Outer)
+    for index, row in enumerate(layer.table):
+        axes = layer.selection.within(Region.of_row(row, layer.schema.rank)).axes
+        part = Outer([axis if isinstance(axis, range) else Picks(np.unique(axis.indices)) for axis in axes])
+        values = compose([layer.over(part, slice(index, index + 1))], part, layer.schema, sweep)
+        cells = Cells.of_entries((0,) * len(axes), values)
+        for places, axis in zip(cells.coords, part.axes, strict=True):
+            if isinstance(axis, range):
+                places *= axis.step if len(axis) > 1 else 1
+                places += axis.start
+            else:
+                places[:] = axis.indices[places]
+        yield cells
+
+
+def windows(
+    layers_of: Callable[[Outer], Sequence[Layer]],
+    grid: Grid,
+    selection: Outer,
+    limit: int,
+    sweep: Sweep | None,
+) -> Iterator[tuple[Region, Cells]]:
+    """Disjoint regions in global order, each with the newest values of up to `limit` stored cells, sorted.
+
+    Empty space is never visited: a window shrinks to the box around its tiles before it is cut.
+    """
+    waiting = [selection.bounds()] if selection.size else []
+    while waiting:
+        window = waiting.pop()
+        part = selection.within(window)
+        layers = layers_of(part) if part.size else []
+        if not layers:
+            continue
+        window = part.bounds()
+        tables = [layer.table for layer in layers if isinstance(layer, DenseTiles | SparseTiles)]
+        if len(tables) == len(layers):
+            table = np.concatenate(tables)
+            share = part.size / window.size
+            window = window.meet(Region.around(table, len(window.lo)))
+            expected = _expected(table, window) * share
+        else:
+            expected = sum(layer.least_cells(window) for layer in layers)
+        batches = None
+        if expected <= limit or window.size == 1:
+            batches = _gathered(layers, limit if window.size > 1 else len(layers), sweep)
+        if batches is None:
+            waiting += grid.cell_halves(window)[::-1]
+        elif batches:
+            cells = grid.sort(Cells.join(batches))
+            batches.clear()
+            yield window, cells
+
+
+def _expected(table: np.ndarray, window: Region) -> float:
+    """How many of the tiles' cells lie in a window, if each tile's are spread evenly."""
+    rank = len(window.lo)
+    lo, hi = table[:, :rank], table[:, rank : 2 * rank]
+    shares = ((np.minimum(hi, window.hi) - np.maximum(lo, window.lo)) / (hi - lo)).prod(axis=1)
+    return float((shares * (table[:, DENSE_CELLS] + table[:, SPARSE_CELLS])).sum())
+
+
+def _gathered(layers: Sequence[Layer], limit: int, sweep: Sweep | None) -> list[Cells] | None:
+    batches = []
+    for layer in layers:
+        for batch in listed(layer, sweep):
+            batches += [batch] if len(batch) else []
+            limit -= len(batch)
+            if limit < 0:
+                return None
+    return batches
