@@ -10,6 +10,7 @@ import numpy as np
 from arraystore.engine.copying import Computed
 from arraystore.engine.indexing.sources import as_source
 from arraystore.engine.retiling import cut
+from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.statements import counting
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.layouts.batches import BATCH_BYTES
@@ -20,6 +21,9 @@ from arraystore.ops.factors import Factor, Task
 from arraystore.ops.products import checked_dtype, product_dtype, widened
 from arraystore.ops.results import check_options, deliver
 from arraystore.ops.scan import Progress, one_blas_thread
+from arraystore.ops.sparse.multiplying.factors import SparseFactor, is_scipy
+from arraystore.ops.sparse.multiplying.mixed import MixedProduct
+from arraystore.ops.sparse.multiplying.product import SparseProduct
 from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.workers import run_all
@@ -38,40 +42,60 @@ def matmul(
     Parameters
     ----------
     a, b
-        Matrices or vectors: stored arrays, their transposes `x.T`, or, for one of them, a NumPy array.
+        Matrices or vectors: stored arrays, their transposes `x.T`, or, for one of them, a NumPy or SciPy array.
+        The result is sparse if both are.
     out
         The path of a store for the result. Without it, the result comes back in memory.
     dtype
         The result's dtype. By default float16 widens to float32, and small integers to 64 bits.
     progress
-        Called with the multiplications done and their total.
+        Called with the multiplications done and their total, which for sparse operands is an upper bound.
     **options
         Options of `save` for the stored result, such as `name`, `overwrite` and `codec`.
     """
     check_options("matmul", out, options)
-    product = Product(Factor.of(a, left=True), Factor.of(b, left=False), dtype, progress)
-    like = product.b.handle if product.a.handle is None else product.a.handle
+    left, right = _factor(a, left=True), _factor(b, left=False)
+    like = right.handle if left.handle is None else left.handle
     if like is None:
         raise UnsupportedError(
-            "matmul needs at least one stored array; for NumPy arrays and expressions, write a @ b"
+            "matmul needs at least one stored array; for arrays in memory and expressions, write a @ b"
         )
+    if left.shape[1] != right.shape[0]:
+        shapes = [x.source.shape if x.is_vector else x.shape for x in (left, right)]
+        raise InvalidError(f"shapes {shapes[0]} and {shapes[1]} do not line up for matmul")
+    natural = product_dtype(left.source.dtype, right.source.dtype)
+    dtype = natural if dtype is None else checked_dtype(np.dtype(dtype), natural)
+    product: Product | MixedProduct
+    if isinstance(left, SparseFactor) and isinstance(right, SparseFactor):
+        return SparseProduct(left, right, dtype, progress).deliver(like, out, options)
+    if isinstance(left, Factor) and isinstance(right, Factor):
+        product = Product(left, right, dtype, progress)
+    else:
+        product = MixedProduct(left, right, dtype, progress)
     result = deliver(
         Computed(product.shape, product.dtype, product.whole, product.writes), like, out, options
     )
     return result[()] if out is None and not product.shape else result
 
 
+def _factor(value: Any, *, left: bool) -> Factor | SparseFactor:
+    if is_scipy(value):
+        return SparseFactor.of_scipy(value, left=left)
+    factor = Factor.of(value, left=left)
+    if isinstance(factor.source, Snapshot) and factor.source.schema.sparse:
+        return SparseFactor.of_stored(factor.source, factor.flipped, factor.handle)
+    return factor
+
+
 class Product:
-    def __init__(self, a: Factor, b: Factor, dtype: Any, progress: Progress | None) -> None:
+    """Of two dense operands."""
+
+    def __init__(self, a: Factor, b: Factor, dtype: np.dtype, progress: Progress | None) -> None:
         (m, k), n = a.shape, b.shape[1]
-        if k != b.shape[0]:
-            shapes = [x.source.shape if x.is_vector else x.shape for x in (a, b)]
-            raise InvalidError(f"shapes {shapes[0]} and {shapes[1]} do not line up for matmul")
         self.a, self.b, self.domain = a, b, Region.whole((m, n))
         self.shape = self._kept((m, n))
         dtypes = a.source.dtype, b.source.dtype
-        natural = product_dtype(*dtypes)
-        self.dtype = natural if dtype is None else checked_dtype(np.dtype(dtype), natural)
+        self.dtype = dtype
         self.summed = self.multiplied = widened(self.dtype)
         if self.summed.kind in "iu" and sum(x.itemsize for x in dtypes) * 8 + k.bit_length() <= 53:
             self.multiplied = np.dtype(np.float64)  # exact, and BLAS has no integers

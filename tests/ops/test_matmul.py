@@ -93,7 +93,7 @@ def test_reads_stay_within_the_prediction(fast_path):
     for (left, u), (right, v) in [((x, a), (x, a)), ((x, a), (x.T, a.T)), ((x.T, a.T), (x, a))]:
         c, read = bytes_read(lambda: ops.matmul(left, right, fast_path, name="c", overwrite=True))  # noqa: B023
         np.testing.assert_allclose(c[...], u @ v)
-        product = Product(Factor.of(left, left=True), Factor.of(right, left=False), None, None)
+        product = Product(Factor.of(left, left=True), Factor.of(right, left=False), a.dtype, None)
         # The prediction knows the shape of pages only roughly.
         assert read <= 1.25 * product.blocking(c.tile, 4 * c[: c.tile[0]].nbytes).read_bytes
         # The wrong loop order would read an operand over a hundred times.

@@ -1,0 +1,1 @@
+"""`matmul` where an operand is sparse."""

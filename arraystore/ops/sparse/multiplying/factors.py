@@ -1,0 +1,167 @@
+"""A sparse operand of `matmul` as a matrix whose panels can be read, whether stored, transposed or in memory."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.sparse.entries import BAND_ENTRIES, bands
+from arraystore.engine.sparse.rows import csr_rows
+from arraystore.engine.sparse.shares import count_entries
+from arraystore.errors import InvalidError
+from arraystore.layouts.tiles import DENSE_CELLS, FILL_CELLS, SPARSE_CELLS, DenseTiles, SparseTiles
+from arraystore.ops.sparse.multiplying.panels import Axis, Panel, is_short
+from arraystore.selection import Region
+from arraystore.values import Cells
+
+ENTRY_BYTES = 112  # the most that an entry takes while its panel is read, numbered and sorted
+
+
+def is_scipy(value: Any) -> bool:
+    module = sys.modules.get("scipy.sparse")  # whoever has such a matrix has imported it
+    return module is not None and module.issparse(value)
+
+
+@dataclass(frozen=True)
+class SparseFactor:
+    """A vector counts as one row."""
+
+    source: Any  # a Snapshot, or a SciPy array in canonical CSR, CSC or COO form
+    flipped: bool
+    handle: Any  # the stored array as it was given, or None
+    count: int  # at least its entries
+
+    @staticmethod
+    def of_stored(source: Snapshot, flipped: bool, handle: Any) -> "SparseFactor":
+        count = source.derived.get("matmul entries")
+        if count is None:
+            count = source.derive("matmul entries", _most_entries(source), 64)
+        return SparseFactor(source, flipped, handle, count)
+
+    @staticmethod
+    def of_scipy(matrix: Any, *, left: bool) -> "SparseFactor":
+        if matrix.ndim not in (1, 2):
+            raise InvalidError(f"matmul takes matrices and vectors, not shape {matrix.shape}")
+        if matrix.format not in ("csr", "csc", "coo"):
+            matrix = matrix.tocoo()
+        if not matrix.has_canonical_format:
+            short = matrix.format == "coo" and matrix.ndim == 2 and is_short(matrix.shape[0], matrix.nnz)
+            matrix = matrix.tocsr() if short else matrix.copy()  # the caller's stays as it is
+            matrix.sum_duplicates()
+        return SparseFactor(matrix, matrix.ndim == 1 and not left, None, matrix.nnz)
+
+    @property
+    def T(self) -> "SparseFactor":
+        return replace(self, flipped=not self.flipped)
+
+    @property
+    def is_vector(self) -> bool:
+        return len(self.source.shape) == 1
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, columns = (1, *map(int, self.source.shape))[-2:]
+        return (columns, rows) if self.flipped else (rows, columns)
+
+    def whole(self, dtype: np.dtype, most: int) -> Panel | None:
+        """All of it, with every row and column, if that takes no more than a panel of `most` entries."""
+        # This way needs no coordinates, so it has room for twice the entries.
+        if self.is_vector or self.count > 2 * most or not is_short(max(self.shape), self.count):
+            return None
+        matrix = self.source
+        if isinstance(matrix, Snapshot):
+            matrix = csr_rows(matrix, range(matrix.shape[0]))
+        return Panel.of_scipy((matrix.T if self.flipped else matrix).tocsr(), dtype)
+
+    def panels(
+        self, dtype: np.dtype, most: int, rows: range | None = None, columns: Axis | None = None
+    ) -> Iterator[Panel]:
+        """The entries in some rows and columns, in storage order, at most `most` at a time.
+
+        Where `columns` is given, every panel has just those.
+        """
+        across = range(self.shape[1]) if columns is None else columns
+        down = range(self.shape[0]) if rows is None else rows
+        if not (self.count and len(down) and len(across)):
+            return
+        region = Region((down.start, int(across[0])), (down.stop, int(across[-1]) + 1))
+        everything = region.shape == self.shape == (len(down), len(across))
+        if everything and (panel := self.whole(dtype, most)) is not None:
+            yield panel
+            return
+        for cells in _regrouped(self._cells(region, most), most):
+            panel = Panel.of_cells(cells, dtype, columns)
+            del cells
+            if panel is not None:
+                yield panel
+
+    def _cells(self, region: Region, most: int) -> Iterator[Cells]:
+        lo, hi = (corner[::-1] if self.flipped else corner for corner in region)
+        own, source = Region(lo[self.is_vector :], hi[self.is_vector :]), self.source
+        if isinstance(source, Snapshot):
+            limit = min(most, BAND_ENTRIES)
+            found: Iterator[Cells] = (
+                cells for _, cells in bands(source, own, sweep=source.sweep(), limit=limit)
+            )
+        else:
+            found = _scipy_cells(source, own, most)
+        for cells in found:
+            coords = (
+                np.vstack([np.zeros_like(cells.coords), cells.coords]) if self.is_vector else cells.coords
+            )
+            yield Cells(coords[::-1].copy() if self.flipped else coords, cells.values)
+
+
+def _most_entries(source: Snapshot) -> int:
+    """From the tables of tiles, where a layout has them. Cells that newer writes hide count too."""
+    domain = source.schema.domain
+    count = 0
+    for layer in source.layers(domain.selection()) if domain.size else []:
+        if not isinstance(layer, DenseTiles | SparseTiles):
+            return count_entries(source)
+        count += int(layer.table[:, [DENSE_CELLS, SPARSE_CELLS]].sum() - layer.table[:, FILL_CELLS].sum())
+    return count
+
+
+def _scipy_cells(matrix: Any, region: Region, most: int) -> Iterator[Cells]:
+    lo, hi = (np.array(corner)[:, None] for corner in region)
+    first, end, major = 0, matrix.nnz, int(matrix.format == "csc")
+    if matrix.format != "coo" and matrix.ndim == 2:
+        first, end = int(matrix.indptr[region.lo[major]]), int(matrix.indptr[region.hi[major]])
+    for start in range(first, end, most):
+        part = slice(start, min(start + most, end))
+        if matrix.format == "coo":
+            axes = [axis[part] for axis in matrix.coords]
+        elif matrix.ndim == 1:
+            axes = [matrix.indices[part]]
+        else:
+            lines = matrix.indptr.searchsorted(
+                np.arange(start, part.stop, dtype=matrix.indptr.dtype), "right"
+            )
+            axes = [matrix.indices[part], lines - 1] if major else [lines - 1, matrix.indices[part]]
+        cells = Cells(np.array(axes, np.int64), matrix.data[part])
+        yield cells.take(np.flatnonzero(((cells.coords >= lo) & (cells.coords < hi)).all(axis=0)))
+
+
+def _regrouped(batches: Iterator[Cells], most: int) -> Iterator[Cells]:
+    waiting: list[Cells] = []
+
+    def emptied() -> Cells:
+        joined = Cells.join(waiting)
+        waiting.clear()
+        return joined
+
+    room = most
+    for batch in batches:
+        start = 0
+        while start < len(batch):
+            waiting.append(batch.part(start, start + room))
+            start, room = start + room, room - len(waiting[-1])
+            if not room:
+                yield emptied()
+                room = most
+    if waiting:
+        yield emptied()
