@@ -1,0 +1,80 @@
+// What the ALTO and HiCOO encodings share: the walk that writes pages, and numbers kept in byte planes.
+#pragma once
+
+#include <bit>
+
+#include "tile.hpp"
+
+constexpr size_t MAX_PAGE_CELLS = 1 << 16;
+
+inline size_t bytes_for(u64 number) { return (std::bit_width(number) + 7) / 8; }
+
+// Plane j holds byte j of each of `count` numbers, which a codec compresses far better than whole numbers.
+inline void read_planes(const u8* planes, size_t width, size_t count, u64* out) {
+    std::fill_n(out, count, 0);
+    for (size_t j = 0; j < width; ++j)
+        for (size_t i = 0; i < count; ++i) out[i] |= u64(planes[j * count + i]) << 8 * j;
+}
+
+inline void require_inside(const i64* coords, size_t count, i64 lo, i64 hi) {
+    i64 outside = 0;
+    for (size_t i = 0; i < count; ++i) outside |= (coords[i] < lo) | (coords[i] >= hi);
+    require(!outside, "a cell lies outside its page's box");
+}
+
+// One page as it is written.
+struct PageWriter {
+    std::vector<u8>& data;
+    const i64* coords;
+    size_t pitch, rank, count;
+    Box box;
+
+    const i64* axis(size_t a) const { return coords + a * pitch; }
+    u8* grow(size_t size) {
+        data.resize(data.size() + size);
+        return data.data() + data.size() - size;
+    }
+    template <class T>
+    void put(T number) {
+        store(grow(sizeof(T)), number);
+    }
+    template <class F>
+    void put_planes(size_t width, size_t n, F number) {
+        u8* planes = grow(width * n);
+        for (size_t j = 0; j < width; ++j)
+            for (size_t i = 0; i < n; ++i) planes[j * n + i] = u8(u64(number(i)) >> 8 * j);
+    }
+};
+
+// Encodes cells [cuts[i], cuts[i + 1]) as page i: the count, what `indices` writes, and the values.
+// Returns the pages, and fills in their boxes and ends.
+template <class F>
+nb::bytes write_pages(Span<const i64> coords, size_t rank, Span<const u8> values, size_t item, Span<const i64> cuts,
+                      Span<i64> boxes, Span<i64> bounds, F&& indices) {
+    require(item && cuts.size >= 2 && bounds.size == cuts.size, "lengths differ");
+    size_t total = values.size / item, pages = cuts.size - 1;
+    require(coords.size == rank * total && boxes.size == pages * 2 * rank, "lengths differ");
+    std::vector<u8> data;
+    {
+        nb::gil_scoped_release unlocked;
+        data.reserve(total * (rank + item));
+        bounds[0] = 0;
+        for (size_t p = 0; p < pages; ++p) {
+            size_t first = cuts[p], n = cuts[p + 1] - cuts[p];
+            require(n && n <= MAX_PAGE_CELLS && fits(first, n, total), "bad cuts");
+            i64* box = boxes.data + 2 * p * rank;
+            PageWriter page{data, coords.data + first, total, rank, n, Box(box, rank)};
+            for (size_t a = 0; a < rank; ++a) {
+                auto [least, greatest] = std::ranges::minmax(std::span(page.axis(a), n));
+                require(least >= 0 && greatest < INT64_MAX, "a coordinate is out of range");
+                box[a] = least;
+                box[rank + a] = greatest + 1;
+            }
+            page.put(u32(n));
+            indices(page);
+            std::memcpy(page.grow(n * item), values.data + first * item, n * item);
+            bounds[p + 1] = data.size();
+        }
+    }
+    return as_bytes(data);
+}
