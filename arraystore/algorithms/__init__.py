@@ -2,6 +2,7 @@
 
 from arraystore.algorithms.clustering import KMeansResult, kmeans
 from arraystore.algorithms.components import PCAResult, pca
+from arraystore.algorithms.decomposition import CPResult, cp_als
 from arraystore.algorithms.regression import LinregResult, linreg_cg
 
-__all__ = ["KMeansResult", "LinregResult", "PCAResult", "kmeans", "linreg_cg", "pca"]
+__all__ = ["CPResult", "KMeansResult", "LinregResult", "PCAResult", "cp_als", "kmeans", "linreg_cg", "pca"]

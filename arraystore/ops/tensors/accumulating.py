@@ -1,0 +1,134 @@
+"""MTTKRP of a sparse tensor: each share sums into an accumulator of its own, and those are added in order.
+
+An accumulator has a row for each index in the share's interval or, where the share has fewer entries than that, for
+each index that it meets. Columns do not affect one another, so taking fewer at a time to fit the budget changes no bit.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import _arraystore_kernels as kernels
+import numpy as np
+
+from arraystore.encodings.numbers import number_code
+from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.sparse.shares import Share
+from arraystore.engine.statements import counting
+from arraystore.ops.scan import Progress
+from arraystore.ops.sparse.scan import scan_shares
+from arraystore.ops.tensors.fibres import summed
+from arraystore.ops.tensors.sizes import Sizes, survey
+from arraystore.storage import budget
+from arraystore.storage.pool import Sweep
+
+_LANES = 4  # the kernel takes columns in fours, and the rest singly
+_TABLE_BYTES = 24  # for each row of an accumulator that lists its rows
+_NO_TABLE, _NO_ROWS = np.empty(0, np.uint32), np.empty(0, np.int64)
+
+
+class _Sums(NamedTuple):
+    rows: slice | np.ndarray  # distinct
+    sums: np.ndarray
+
+
+def add_mttkrp(
+    x: Snapshot, factors: Sequence[Any], mode: int, result: np.ndarray, progress: Progress | None
+) -> None:
+    """Put the product in `result`, which holds zeros."""
+    sizes = survey(x)
+    if result.dtype != np.float64 or not number_code(x.dtype):
+        fixed = 3 * sizes.most * (8 * len(factors) + result.itemsize)
+        work = partial(_by_numpy, factors, mode, result.dtype)
+        return _scan(x, sizes, work, result, fixed, 3 * sizes.most * result.itemsize, progress)
+    used = [factor for factor in factors if factor is not None]
+    dtype = np.dtype(np.float32 if all(factor.dtype == np.float32 for factor in used) else np.float64)
+    copied = [f for f in used if not (f.dtype == dtype and f.flags.c_contiguous and f.flags.aligned)]
+    nbytes = sum(factor.size for factor in copied) * dtype.itemsize
+    with budget.reserve(nbytes, nbytes, f"copying factors that are not C-contiguous {dtype}"):
+        ready = tuple(None if f is None else np.require(f, dtype, ["C", "A"]) for f in factors)
+        work = partial(_by_kernel, x, sizes, ready, mode, dtype == np.float32, result)
+        _scan(x, sizes, work, result, _TABLE_BYTES * sizes.rows[mode], 8 * sizes.rows[mode], progress)
+
+
+def _scan(
+    x: Snapshot,
+    sizes: Sizes,
+    work: Callable[[slice, Share, Sweep | None], _Sums | None],
+    result: np.ndarray,
+    fixed: int,
+    per_column: int,
+    progress: Progress | None,
+) -> None:
+    """Scan once for each run of columns. A task holds `fixed` bytes, and `per_column` for each."""
+    total = result.shape[1]
+    width = min(max(budget.memory_limit() // 8 // max(per_column, 1) // _LANES, 1) * _LANES, total)
+    starts = range(0, total, width)
+    advance = counting(progress, len(starts) * sizes.total)
+
+    def combine(columns: slice, share: Share, found: _Sums | None) -> None:
+        if found is not None and isinstance(found.rows, np.ndarray) and result.dtype == np.float64:
+            kernels.add_rows(result, total, columns.start, found.rows, found.sums, found.sums.shape[1])
+        elif found is not None:
+            result[found.rows, columns] += found.sums
+        advance(share.count)
+
+    for start in starts:
+        columns = slice(start, min(start + width, total))
+        scan_shares(
+            x,
+            partial(work, columns),
+            partial(combine, columns),
+            what="mttkrp",
+            scratch=fixed + width * per_column,
+            shared=width * per_column,
+        )
+
+
+def _by_kernel(
+    x: Snapshot,
+    sizes: Sizes,
+    factors: tuple[np.ndarray | None, ...],
+    mode: int,
+    single: bool,
+    result: np.ndarray,
+    columns: slice,
+    share: Share,
+    sweep: Sweep | None,
+) -> _Sums | None:
+    lo, hi, count = share.region.lo[mode], share.region.hi[mode], share.count
+    (length, total), width = result.shape, columns.stop - columns.start
+    table, rows, pitch, used = _NO_TABLE, _NO_ROWS, width, 0
+    if in_place := share.region == sizes.first:  # nothing else is added until this share is done
+        sums, pitch, lo, hi = result.reshape(-1)[columns.start :], total, 0, length
+    elif hi - lo <= count:
+        sums = np.zeros((hi - lo, width))
+    else:
+        sums, rows = np.empty((count, width)), np.empty(count, np.int64)
+        table = np.zeros(2 << count.bit_length(), np.uint32)
+    product = number_code(x.dtype), mode, factors, single, total, columns.start, width
+
+    def add(*batch: Any) -> None:
+        nonlocal used
+        used = kernels.mttkrp(*batch, *product, sums, pitch, lo, hi, table, rows, used)
+
+    share.visit(add, sweep)
+    if in_place:
+        return None
+    return _Sums(rows[:used], sums[:used]) if len(table) else _Sums(slice(lo, hi), sums)
+
+
+def _by_numpy(
+    factors: Sequence[Any], mode: int, dtype: np.dtype, columns: slice, share: Share, sweep: Sweep | None
+) -> _Sums | None:
+    """For integers, which must stay exact, and complex numbers."""
+    cells = share.cells(sweep)
+    if not len(cells):
+        return None
+    terms = cells.values.astype(dtype)[:, None]
+    with np.errstate(invalid="ignore", over="ignore"):
+        for factor, along in zip(factors, cells.coords, strict=True):
+            if factor is not None:
+                terms = terms * factor[along, columns].astype(dtype, copy=False)
+    rows, sums = summed(cells.coords[mode : mode + 1], terms)
+    return _Sums(rows[0], sums)

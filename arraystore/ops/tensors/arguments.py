@@ -1,0 +1,42 @@
+"""Checks of the arguments that the tensor products share."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from arraystore.engine.snapshot import Snapshot
+from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.ops.operands import is_stored
+
+
+def checked_mode(x: Snapshot, mode: Any, operator: str) -> int:
+    rank = len(x.shape)
+    if not isinstance(mode, Integral) or isinstance(mode, bool):
+        raise UnsupportedError(f"mode must be a whole number, the axis to work along, not {mode!r}")
+    if not rank:
+        raise InvalidError(f"{operator} takes a tensor with at least one mode, not a scalar")
+    if not -rank <= int(mode) < rank:
+        raise InvalidError(f"a tensor of shape {x.shape} has no mode {mode}; modes run from 0 to {rank - 1}")
+    return int(mode) % rank
+
+
+def in_memory(value: Any, name: str, ndim: int) -> np.ndarray:
+    if is_stored(value):
+        raise UnsupportedError(f"{name} must be a NumPy array; read a stored one with x[...] first")
+    if hasattr(value, "toarray"):
+        raise UnsupportedError(f"{name} must be a NumPy array; convert a sparse one with toarray() first")
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise InvalidError(f"{name} is not an array: {error}") from None
+    if array.ndim != ndim:
+        raise InvalidError(
+            f"{name} must be a {'vector' if ndim == 1 else 'matrix'}, not of shape {array.shape}"
+        )
+    return array
+
+
+def summing_dtype(dtype: np.dtype) -> np.dtype:
+    """Floats are summed in double precision, and rounded at the end."""
+    return np.result_type(dtype, np.float64) if dtype.kind in "fc" else dtype

@@ -1,0 +1,128 @@
+"""Contracting a mode of a sparse tensor. A fibre is the cells that agree on all the other modes."""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+
+from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.sparse.shares import Share, shares
+from arraystore.engine.statements import counting
+from arraystore.errors import CorruptionError
+from arraystore.ops.scan import Progress
+from arraystore.ops.tensors.sizes import survey
+from arraystore.storage import budget
+from arraystore.storage.workers import ordered_map
+from arraystore.values import Cells
+from indexes.keys import lexicographic, sort_order
+
+_NUMBERS = 1 << 17  # products in a task. It fixes the order of additions, so it cannot follow the budget
+_CELLS = 1 << 16  # in a batch of the result
+
+
+class Fibres(NamedTuple):
+    coords: np.ndarray  # (rank - 1, n)
+    sums: np.ndarray  # (n, columns)
+
+
+def partial_sums(
+    x: Snapshot, weights: np.ndarray, mode: int, dtype: np.dtype, what: str, progress: Progress | None
+) -> Generator[Fibres, None, None]:
+    """Sums of each entry times its row of `weights`. A fibre may come several times, and then its sums add up."""
+    from scipy.sparse import csr_array
+
+    rank, columns, sizes = len(x.shape), weights.shape[1], survey(x)
+    advance = counting(progress, sizes.total)
+    if not columns:
+        return
+    if weights.size <= _NUMBERS:
+        weights = np.ascontiguousarray(weights, dtype)
+    ready = weights.dtype == dtype and weights.flags.c_contiguous
+    others, step = [axis for axis in range(rank) if axis != mode], max(_NUMBERS // columns, 1)
+
+    def arrange(share: Share) -> tuple[Cells, int]:
+        cells = share.cells(sweep)
+        order = _order(cells.coords[others])
+        return cells if order is None else cells.take(order), share.count
+
+    def runs(arranged: Iterable[tuple[Cells, int]]) -> Iterator[Cells]:
+        for cells, count in arranged:
+            for start in range(0, len(cells), step):
+                yield cells.part(start, start + step)
+            advance(count)
+
+    def multiply(cells: Cells) -> Fibres:
+        coords, along, rows = cells.coords[others], cells.coords[mode], weights
+        if not ready:  # large weights are never copied whole
+            rows, along = weights[along].astype(dtype, copy=False), np.arange(len(cells))
+        starts = _starts(coords)
+        matrix = cells.values.astype(dtype, copy=False), along, np.append(starts, len(cells))
+        return Fibres(coords.take(starts, axis=1), csr_array(matrix, (len(starts), len(rows))) @ rows)
+
+    cell = 8 * rank + dtype.itemsize
+    products = min(step, sizes.most) * (2 * columns * dtype.itemsize + 2 * cell)
+    with budget.scratch(3 * sizes.most * cell + products, what, shared=sizes.most * cell) as parallel:
+        sweep = x.sweep()
+        with (
+            closing(ordered_map(arrange, shares(x), parallel)) as arranged,
+            closing(ordered_map(multiply, runs(arranged), parallel)) as results,
+        ):
+            try:
+                yield from results
+            except CorruptionError:
+                x.pin.check()  # blocks are missing for a better reason if the store was replaced
+                raise
+
+
+def merged(parts: Iterable[Fibres]) -> Fibres | None:
+    """Each fibre once, in row-major order. Merging as parts arrive keeps memory in proportion to the result."""
+    waiting: list[Fibres] = []
+    held, limit = 0, _NUMBERS
+    for part in parts:
+        waiting.append(part)
+        held += part.sums.size
+        if held > limit:
+            waiting = [_merge(waiting)]
+            held = waiting[0].sums.size
+            limit = 3 * held + _NUMBERS
+    return _merge(waiting) if waiting else None
+
+
+def _merge(parts: list[Fibres]) -> Fibres:
+    if len(parts) == 1:
+        return parts[0]
+    coords = np.concatenate([part.coords for part in parts], axis=1)
+    return summed(coords, np.concatenate([part.sums for part in parts]))
+
+
+def summed(coords: np.ndarray, terms: np.ndarray) -> Fibres:
+    """Add up the rows of `terms` that have the same coordinates. There must be at least one."""
+    if (order := _order(coords)) is not None:
+        coords, terms = coords.take(order, axis=1), terms.take(order, axis=0)
+    starts = _starts(coords)
+    if len(starts) == len(terms):
+        return Fibres(coords, terms)
+    with np.errstate(invalid="ignore", over="ignore"):
+        return Fibres(coords.take(starts, axis=1), np.add.reduceat(terms, starts))
+
+
+def entries_of(fibres: Fibres, axis: int | None, dtype: np.dtype) -> Iterator[Cells]:
+    """The sums that are not zero, in batches. Their columns lie along `axis`; with None, there is only one."""
+    step = max(_CELLS // fibres.sums.shape[1], 1)
+    for start in range(0, len(fibres.sums), step):
+        with np.errstate(over="ignore"):
+            sums = fibres.sums[start : start + step].astype(dtype, copy=False)
+        rows, columns = sums.nonzero()
+        coords = list(fibres.coords[:, start : start + step].take(rows, axis=1))
+        if axis is not None:
+            coords.insert(axis, columns)
+        yield Cells(np.array(coords), sums[rows, columns])
+
+
+def _order(coords: np.ndarray) -> np.ndarray | None:
+    return sort_order(lexicographic(coords)) if coords.size else None
+
+
+def _starts(coords: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(np.append(True, (coords[:, 1:] != coords[:, :-1]).any(axis=0)))

@@ -1,0 +1,66 @@
+"""`mttkrp`: a tensor, unfolded along one mode, times the Khatri-Rao product of the other modes' factors."""
+
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from arraystore.engine.snapshot import Snapshot
+from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.ops import operands
+from arraystore.ops.products import product_dtype
+from arraystore.ops.scan import Progress
+from arraystore.ops.tensors import accumulating, dense
+from arraystore.ops.tensors.arguments import checked_mode, in_memory, summing_dtype
+
+
+def mttkrp(t: Any, factors: Any, mode: int, *, progress: Progress | None = None) -> np.ndarray:
+    """The matricized tensor times Khatri-Rao product: a NumPy matrix with a row for each index of `mode`.
+
+    Each cell adds to its row its value times the element-wise product of its rows in the other modes' factors.
+
+    Parameters
+    ----------
+    t
+        A stored array of two or more modes, sparse or dense.
+    factors
+        A NumPy matrix for each mode, with a row for each index, all with the same number of columns. That of `mode`
+        is not used, and may be None. C-contiguous matrices, all float64 or all float32, are not copied.
+    progress
+        Called with the work done and its total.
+    """
+    x = operands.view(t, "mttkrp")
+    if len(x.shape) < 2:
+        raise InvalidError(f"mttkrp takes a tensor of at least 2 modes, not shape {x.shape}")
+    mode = checked_mode(x, mode, "mttkrp")
+    matrices = _checked_factors(x, factors, mode)
+    used = [matrix for matrix in matrices if matrix is not None]
+    dtype = reduce(product_dtype, [matrix.dtype for matrix in used], x.dtype)
+    result = np.zeros((x.shape[mode], used[0].shape[1]), summing_dtype(dtype))
+    with np.errstate(invalid="ignore", over="ignore"):
+        if result.size:
+            (accumulating if x.schema.sparse else dense).add_mttkrp(x, matrices, mode, result, progress)
+        return result.astype(dtype, copy=False)
+
+
+def _checked_factors(x: Snapshot, factors: Any, mode: int) -> list[np.ndarray | None]:
+    if not isinstance(factors, list | tuple) and not (isinstance(factors, np.ndarray) and factors.ndim == 3):
+        raise UnsupportedError(f"factors must be a list of matrices, not {type(factors).__name__}")
+    if len(factors) != len(x.shape):
+        raise InvalidError(
+            f"a tensor of shape {x.shape} needs {len(x.shape)} factors, not {len(factors)}; "
+            f"factors[{mode}] may be None"
+        )
+    matrices = {a: in_memory(factor, f"factors[{a}]", 2) for a, factor in enumerate(factors) if a != mode}
+    columns = matrices[min(matrices)].shape[1]
+    for axis, matrix in matrices.items():
+        if len(matrix) != x.shape[axis]:
+            raise InvalidError(
+                f"factors[{axis}] has shape {matrix.shape}, but needs {x.shape[axis]} rows "
+                f"for mode {axis} of shape {x.shape}"
+            )
+        if matrix.shape[1] != columns:
+            raise InvalidError(
+                f"factors[{axis}] has {matrix.shape[1]} columns, but factors[{min(matrices)}] has {columns}"
+            )
+    return [matrices.get(axis) for axis in range(len(x.shape))]

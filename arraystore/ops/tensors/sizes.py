@@ -1,0 +1,32 @@
+"""What a sparse tensor's shares amount to, from which the products size their scratch."""
+
+from dataclasses import dataclass
+
+from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.sparse.shares import shares
+from arraystore.selection import Region
+
+_KEY = "sizes of shares"
+
+
+@dataclass(frozen=True)
+class Sizes:
+    total: int
+    most: int  # entries in one share
+    rows: tuple[int, ...]  # for each mode, the most indices that one share can meet
+    first: Region | None  # the first share's region, if no other has the same
+
+
+def survey(x: Snapshot) -> Sizes:
+    if (known := x.derived.get(_KEY)) is not None:
+        return known
+    total, most, rows, first = 0, 0, (0,) * len(x.shape), None
+    for number, share in enumerate(shares(x)):
+        total, most = total + share.count, max(most, share.count)
+        rows = tuple(max(a, min(b, share.count)) for a, b in zip(rows, share.region.shape, strict=True))
+        if not number:
+            first = share.region
+        elif share.region == first:
+            first = None
+    sizes = Sizes(total, most, rows, first)
+    return sizes if x.pending else x.derive(_KEY, sizes, 500)
