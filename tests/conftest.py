@@ -7,12 +7,18 @@ import pytest
 
 import arraystore
 from arraystore.storage import budget
-from tests.layouts import LAYOUTS
+from tests.layouts import LAYOUTS, MATRIX_LAYOUTS
 
 
 @pytest.fixture(params=LAYOUTS)
 def layout(request):
     return request.param
+
+
+@pytest.fixture(params=MATRIX_LAYOUTS)
+def matrix_layout(request):
+    """Also the layouts that hold only matrices, set up so that a small one has many tiles and index nodes."""
+    return arraystore.ATMatrix(block=8, fanout=4) if request.param == "atmatrix" else request.param
 
 
 def _verified(path):

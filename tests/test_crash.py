@@ -11,17 +11,18 @@ import pytest
 
 import arraystore
 from arraystore import StorageError, Store
+from tests.layouts import LAYOUTS
 from tests.simulator import Simulator, crashes
 
 START = np.random.default_rng(0).integers(1 << 60, size=(48, 32))
 
 
 @pytest.fixture
-def start(layout):
+def start(matrix_layout):
     disk = Simulator()
     with Store(disk, "a") as store:
-        store.save("y", np.arange(48), layout=layout)
-        x = store.save("x", START, tile=(16, 32), layout=layout)
+        store.save("y", np.arange(48), layout=matrix_layout if matrix_layout in LAYOUTS else "fragments")
+        x = store.save("x", START, tile=(16, 32), layout=matrix_layout)
         store.tag("old")
         x[5:40] = 1
         x[[3, 44], [2, 9]] = 2
@@ -103,9 +104,9 @@ def test_a_crash_at_each_step(start, name):
         assert contents(disk) == new
 
 
-def test_a_crash_while_saving_to_a_new_store(layout):
+def test_a_crash_while_saving_to_a_new_store(matrix_layout):
     def save(disk):
-        arraystore.save(disk, START, layout=layout, overwrite=True)
+        arraystore.save(disk, START, layout=matrix_layout, overwrite=True)
 
     whole = {"data": START.tolist()}, {}
     for disk, finished in crashes(Simulator(), save, seeds=2):

@@ -12,6 +12,7 @@ from arraystore import CorruptionError
 from arraystore.storage.refs import segment_name
 from arraystore.storage.repository import Repository
 from arraystore.storage.walk import walk
+from tests.layouts import LAYOUTS
 
 VALUES = np.random.default_rng(0).integers(1, 1 << 62, (512, 64))
 
@@ -56,8 +57,8 @@ HARMS = {
 
 @pytest.mark.parametrize("harm", HARMS)
 @pytest.mark.parametrize("version", [None, 1, "tagged"])
-def test_reads_and_verify_name_the_file(path, layout, harm, version):
-    arraystore.save(path, VALUES, tile=(128, 64), codec=None, layout=layout).tag("tagged")
+def test_reads_and_verify_name_the_file(path, matrix_layout, harm, version):
+    arraystore.save(path, VALUES, tile=(128, 64), codec=None, layout=matrix_layout).tag("tagged")
     (file,) = (path / "segments").iterdir()
     HARMS[harm](path, file)
     arraystore.clear_cache()
@@ -74,8 +75,8 @@ def test_reads_and_verify_name_the_file(path, layout, harm, version):
             read()
 
 
-def test_verify_is_not_fooled_by_the_pool(path, layout):
-    x = arraystore.save(path, VALUES, layout=layout)
+def test_verify_is_not_fooled_by_the_pool(path, matrix_layout):
+    x = arraystore.save(path, VALUES, layout=matrix_layout)
     assert_array_equal(x[...], VALUES)
     (file,) = (path / "segments").iterdir()
     flip(file, 1000)
@@ -118,8 +119,8 @@ def mend(path, model):
     return regions
 
 
-def test_each_damaged_block_can_be_written_over(tmp_path, path, layout):
-    model = patched(path, layout)
+def test_each_damaged_block_can_be_written_over(tmp_path, path, matrix_layout):
+    model = patched(path, matrix_layout)
     sizes = []
     for number, (file, at, size, _) in enumerate(blocks(path)):
         copy = shutil.copytree(path, tmp_path / str(number))
@@ -128,18 +129,18 @@ def test_each_damaged_block_can_be_written_over(tmp_path, path, layout):
     assert np.median(sizes) <= model.size / 4
 
 
-def test_several_damaged_blocks_can_be_written_over(tmp_path, path, layout):
-    model = patched(path, layout)
+def test_several_damaged_blocks_can_be_written_over(tmp_path, path, matrix_layout):
+    model = patched(path, matrix_layout)
     found, rng = blocks(path), np.random.default_rng(2)
-    for number in range(30):
+    for number in range(30 if matrix_layout in LAYOUTS else 8):
         copy = shutil.copytree(path, tmp_path / str(number))
         for i in rng.choice(len(found), 4, replace=False):
             flip(copy / found[i][0], found[i][1])
         mend(copy, model)
 
 
-def test_lost_segments_can_be_written_over(tmp_path, path, layout):
-    model = patched(path, layout)
+def test_lost_segments_can_be_written_over(tmp_path, path, matrix_layout):
+    model = patched(path, matrix_layout)
     files = sorted({file for file, *_ in blocks(path)})
     for number, lost in enumerate([[file] for file in files] + [files[1:-1], files[:-1]]):
         copy = shutil.copytree(path, tmp_path / str(number))
@@ -183,8 +184,8 @@ def test_a_damaged_newest_version_never_opens_as_the_one_before(path, layout, ha
         older.verify()
 
 
-def test_compaction_does_not_launder_damage(path, layout):
-    patched(path, layout)
+def test_compaction_does_not_launder_damage(path, matrix_layout):
+    patched(path, matrix_layout)
     file, at, *_ = max(blocks(path), key=lambda block: block[2])
     flip(path / file, at)
     arraystore.clear_cache()

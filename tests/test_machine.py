@@ -27,7 +27,7 @@ import arraystore
 from arraystore.encodings.goals import GOALS
 from arraystore.encodings.registry import DENSE
 from indexes.splits import STRATEGIES
-from tests.layouts import TREES
+from tests.layouts import MATRIX_LAYOUTS, TREES
 from tests.model import assert_bits, pick, random_indices, random_key, random_slice, random_values
 
 DTYPES = ["bool", "uint8", "int16", "int64", "float16", "float32", "float64", "complex128", "M8[s]"]
@@ -64,6 +64,13 @@ class FailingSource:
 def random_layout(rng, name, rank, order):
     if name == "fragments":
         return arraystore.Fragments(tile_order=pick(rng, None, *ORDERS), capacity=pick(rng, 1, 3, 16, 16384))
+    if name == "atmatrix":
+        return arraystore.ATMatrix(
+            block=pick(rng, None, 1, 2, 2),
+            threshold=pick(rng, 0, 0.25, 0.6, 1, 1),
+            capacity=pick(rng, 1, 6, 30, 65536),
+            fanout=pick(rng, 4, 5, 64),
+        )
     options = {"split": pick(rng, *STRATEGIES), "capacity": pick(rng, 1, 2, 5, 16, None)}
     options |= {"fanout": pick(rng, 3, 4, 128), "reserve": pick(rng, 0, 0, 20)}
     options |= pick(
@@ -87,10 +94,11 @@ class Machine(RuleBasedStateMachine):
     @initialize(rng=rngs)
     def create(self, rng):
         rank, dtype = pick(rng, 0, 1, 1, 2, 2, 2, 3, 3), pick(rng, *DTYPES)
+        rank = 2 if self.layout == "atmatrix" else rank
         self.longest = [0, 60, 14, 7][rank]
         shape = tuple(rng.integers(0, self.longest + 1, rank).tolist())
         self.fill = pick(rng, np.zeros((), dtype), random_values(rng, (), dtype))
-        order = pick(rng, *ORDERS)
+        order = "row" if self.layout == "atmatrix" else pick(rng, *ORDERS)
         options = {
             "layout": random_layout(rng, self.layout, rank, order),
             "tile": pick(rng, None, *[tuple(rng.integers(2, 8, rank).tolist())] * 4),
@@ -284,11 +292,12 @@ class Machine(RuleBasedStateMachine):
         self.x = arraystore.open(self.path, "r+")
 
 
+@pytest.mark.parametrize("layout", MATRIX_LAYOUTS)
 def test_against_numpy(fast_folder, layout):
     run_state_machine_as_test(
         lambda: Machine(fast_folder, layout),
         settings=settings(
-            max_examples=int(os.environ.get("ARRAYSTORE_TEST_EXAMPLES", 60)),
+            max_examples=int(os.environ.get("ARRAYSTORE_TEST_EXAMPLES", 25 if layout == "atmatrix" else 60)),
             stateful_step_count=40,
             derandomize=True,
             deadline=None,

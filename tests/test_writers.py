@@ -50,8 +50,8 @@ def append_rows(x, i):
 
 
 @WAYS
-def test_appends(fast_path, layout, how):
-    x = arraystore.create(fast_path, (0, 2), int, layout=layout)
+def test_appends(fast_path, matrix_layout, how):
+    x = arraystore.create(fast_path, (0, 2), int, layout=matrix_layout)
     starts = four(how, x, append_rows)
     rows = arraystore.open(fast_path)[...]
     assert len(rows) == 200
@@ -156,10 +156,10 @@ class Writer:
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_interleaved_transactions_against_a_model(fast_path, layout, seed):
+def test_interleaved_transactions_against_a_model(fast_path, matrix_layout, seed):
     rng = np.random.default_rng(seed)
     committed = rng.integers(1 << 40, size=(70, 48))
-    x = arraystore.save(fast_path, committed, tile=(16, 32), layout=layout)
+    x = arraystore.save(fast_path, committed, tile=(16, 32), layout=matrix_layout)
     writers, outcomes = [], set()
     for _ in range(300):
         choice = rng.random()

@@ -9,6 +9,7 @@ import numpy as np
 
 from arraystore.layouts.schema import Schema
 from arraystore.selection import Region
+from arraystore.storage import budget
 from arraystore.values import Box, Cells
 from indexes.keys import lexicographic, sort_order
 from indexes.quadtree import DensityMap, Rules, Square, partition
@@ -67,7 +68,9 @@ def listed(content: Content, fill: bytes) -> Cells:
 
 def painted(region: Region, contents: Sequence[Content], schema: Schema) -> np.ndarray:
     """A region's values, given contents that lie in it."""
-    values = schema.filled(region.shape)
+    # Refused before it is allocated, if the array was given larger tiles than the budget can hold.
+    with budget.reserve(0, region.size * schema.dtype.itemsize, f"writing a tile of {region.size:,} cells"):
+        values = schema.filled(region.shape)
     for content in contents:
         if isinstance(content, Box):
             values[bounds_of(content).slices(region.lo)] = content.values

@@ -7,7 +7,9 @@ Invariants:
 4. Nothing stored depends on the shape, so growing a matrix writes nothing.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +19,7 @@ from arraystore.layouts.atmatrix.content import square_of
 from arraystore.layouts.atmatrix.edit import Edit, block_grid
 from arraystore.layouts.atmatrix.nodes import Item, Nodes
 from arraystore.layouts.atmatrix.patches import Patch, Scatter, Tidy, Trim
-from arraystore.layouts.atmatrix.settings import ATMatrix, dense_cells
+from arraystore.layouts.atmatrix.settings import ATMatrix
 from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.fragments.ordered import grid_for, walk_cells
 from arraystore.layouts.grid import Grid
@@ -51,7 +53,9 @@ class ATLayout:
         self.schema, self.grid = schema, Grid(schema.tile, "z", "row")
         self._blocks, self._index, self._fanout = blocks, Index(blocks, schema), settings.fanout
         level = schema.layout["block"].bit_length() - 1
-        self._rules = Rules(schema.shape, level, settings.threshold, dense_cells(schema), settings.capacity)
+        self._rules = Rules(
+            schema.shape, level, settings.threshold, math.prod(schema.tile), settings.capacity
+        )
 
     def layers(self, root: Ref, selection: Selection) -> list[Layer]:
         table = self._index.read(root)
@@ -93,8 +97,8 @@ class ATLayout:
         return int(self._index.read(root)[:, ENCODED_BYTES].sum())
 
     def apply(self, root: Root, writes: Iterable[Write], sink: Sink, advance: Advance) -> Root:
-        patches = (patch for write in writes for patch in self._patches(write, advance))
-        return self._edited(root, patches, self._rules, sink, advance)
+        with closing(self._patches(writes, advance)) as patches:
+            return self._edited(root, patches, self._rules, sink, advance)
 
     def truncate(self, root: Ref, extent: Sequence[int], sink: Sink) -> Root:
         rules = replace(self._rules, shape=tuple(extent))
@@ -160,24 +164,26 @@ class ATLayout:
                 continue
             waiting += [(Region.of_row(row, 2), row[POINTER:].tobytes(), row) for row in table]
 
-    def _patches(self, write: Write, advance: Advance) -> Iterator[Patch]:
-        if isinstance(write, Cells):
-            if len(write):
-                yield Scatter(block_grid(self._rules).sort(write))
-            return
-        region, values = Region(write.lo, write.hi), write.values
-        if isinstance(values, Blank):
-            yield Patch(region)
-            advance(region.size * self.schema.dtype.itemsize)
-        elif isinstance(values, Entries):
-            yield Patch(region, cells=values.ordered(block_grid(self._rules), write.lo))
-            advance(region.size * self.schema.dtype.itemsize)
-        elif getattr(values, "sequential", False):  # it expects to be read row of tiles by row of tiles
-            yield Patch(region)
-            for part in Grid(self.schema.tile, "row", "row").tiles(region):
-                yield Patch(part, box=Box(part.lo, np.asarray(values[part.slices(write.lo)])))
-        else:
-            yield Patch(region, box=write)
+    def _patches(self, writes: Iterable[Write], advance: Advance) -> Generator[Patch, None, None]:
+        grid = block_grid(self._rules)
+        for write in writes:
+            if isinstance(write, Cells):
+                yield Scatter(grid.sort(write) if len(write) else write)
+                continue
+            region, values = Region(write.lo, write.hi), write.values
+            if isinstance(values, Blank):
+                yield Patch(region)
+                advance(region.size * self.schema.dtype.itemsize)
+            elif isinstance(values, Entries):
+                with closing(values.ordered(grid, write.lo)) as cells:
+                    yield Patch(region, cells=cells)
+                advance(region.size * self.schema.dtype.itemsize)
+            elif getattr(values, "sequential", False):  # it expects to be read by rows of space tiles
+                yield Patch(region)
+                for part in Grid(self.schema.tile, "row", "row").tiles(region):
+                    yield Patch(part, box=Box(part.lo, np.asarray(values[part.slices(write.lo)])))
+            else:
+                yield Patch(region, box=write)
 
     def _edited(
         self, root: Root, patches: Iterable[Patch], rules: Rules, sink: Sink, advance: Advance

@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from arraystore.encodings.tile import MAX_TILE_BYTES
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.layouts.protocol import Layout
 from arraystore.layouts.schema import Schema
 from arraystore.storage.blocks import Blocks
 
 _LARGEST_BLOCK = 4096
-_LARGEST_TILE_BYTES = 512 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,9 +71,13 @@ class ATMatrix:
         if schema.order != "row":
             raise UnsupportedError(
                 f"the atmatrix layout keeps its tiles in Z order and their cells in row order, so it cannot "
-                f'take order={schema.order!r}; give order="row" or none'
+                f'take order={schema.order!r}; give order="row"'
             )
-        cells = dense_cells(schema)
+        cells = math.prod(schema.tile)
+        if cells * schema.dtype.itemsize > MAX_TILE_BYTES:
+            raise InvalidError(
+                f"tile {schema.tile} allows dense tiles of over 512 MiB in the atmatrix layout; a few MiB work best"
+            )
         block = self.block or min(_default_block(schema.shape), 1 << (cells.bit_length() - 1) // 2)
         if block * block > cells:
             raise InvalidError(
@@ -88,15 +92,10 @@ class ATMatrix:
         return ATLayout(self, self._fitted(schema), blocks)
 
 
-def dense_cells(schema: Schema) -> int:
-    """The most cells in a dense tile."""
-    return min(math.prod(schema.tile), _LARGEST_TILE_BYTES // schema.dtype.itemsize)
-
-
 def _default_block(shape: tuple[int, ...]) -> int:
     """Small blocks find the dense regions of a small matrix; large ones keep a large matrix's tiles few."""
-    longest = max(shape)
-    side = 64 if longest <= 4096 else 128 if longest <= 16384 else 256
+    longest = max(length or 4096 for length in shape)  # an empty axis is there to be grown
+    side = 64 if longest <= 256 else 128 if longest <= 16384 else 256
     short = min(length or side for length in shape)
     cells = side * side
     while side < longest and side * short < cells:  # a narrow matrix cuts its blocks off
