@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from arraystore.cli import inspection, maintenance, transfer
+from arraystore.cli import inspection, maintenance, plotting, transfer
 from arraystore.cli.options import resource_options
 from arraystore.cli.text import printable
 from arraystore.errors import Error
@@ -40,10 +40,10 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 @click.group(
     cls=_Commands,
-    commands=[*transfer.COMMANDS, *inspection.COMMANDS, *maintenance.COMMANDS],
+    commands=[*transfer.COMMANDS, *inspection.COMMANDS, *plotting.COMMANDS, *maintenance.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="arraystore", message="arraystore %(version)s")
 @resource_options
 def main() -> None:
-    """Import, export, convert, inspect and maintain stores of arrays."""
+    """Import, export, convert, inspect, plot and maintain stores of arrays."""

@@ -10,6 +10,8 @@ import numpy as np
 from arraystore.array import Array
 from arraystore.cli.options import common_options, name_option, store_argument, version_option
 from arraystore.cli.output import show
+from arraystore.cli.text import field_values
+from arraystore.engine.reports import ArrayStats
 from arraystore.store import Store
 
 
@@ -18,6 +20,8 @@ class ArrayInfo:
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype
+    sparse: bool
+    nnz: int | None  # None for a dense array
     raw_bytes: int
     layout: str
     tile: tuple[int, ...]
@@ -37,11 +41,33 @@ class StoreInfo:
     arrays: list[ArrayInfo]
 
 
+@dataclass(frozen=True)
+class CountedStats(ArrayStats):
+    sparse: bool
+    nnz: int | None
+    bytes_per_entry: float | None  # on disk
+
+
+def _nnz(x: Array) -> int | None:
+    """Counting a dense array's entries would read all of it."""
+    return x.nnz if x.sparse else None
+
+
+def _counted(stats: ArrayStats, x: Array, as_json: bool) -> ArrayStats:
+    if x.sparse and not as_json:  # ratios to the dense form would mostly measure how empty it is
+        stats = replace(stats, pool_ratio=None, disk_ratio=None)
+    nnz = _nnz(x)
+    each = stats.stored_bytes / nnz if nnz else None
+    return CountedStats(**field_values(stats), sparse=x.sparse, nnz=nnz, bytes_per_entry=each)
+
+
 def _describe(x: Array) -> ArrayInfo:
     return ArrayInfo(
         name=x.name,
         shape=x.shape,
         dtype=x.dtype,
+        sparse=x.sparse,
+        nnz=_nnz(x),
         raw_bytes=x.nbytes,
         layout=x.layout,
         tile=x.tile,
@@ -74,7 +100,9 @@ def stats(path: str, name: str | None, version: int | str | None, as_json: bool)
     """Show sizes, compression and structure."""
     with Store(path, version=version) as store:
         result = store.stats()
-        show(result if name is None else replace(result, arrays=[store[name].stats()]), as_json)
+        found = result.arrays if name is None else [store[name].stats()]
+        arrays = [_counted(each, store[each.name], as_json) for each in found]
+        show(replace(result, arrays=arrays), as_json)
 
 
 @click.command()

@@ -1,0 +1,80 @@
+import sys
+
+import numpy as np
+import pytest
+import scipy.sparse
+from matplotlib.image import imread
+from numpy.testing import assert_array_equal
+
+import arraystore
+from arraystore.cli import density as survey
+from tests.cli.test_commands import as_json, fail, succeed
+
+MODEL = (np.random.default_rng(0).random((200, 150)) < 0.01) * 1.0
+MODEL[64:128, :64] = 2
+
+
+def test_the_map_counts_each_entry_in_its_bin(path, matrix_layout):
+    model = np.where(MODEL, MODEL, np.nan)
+    x = arraystore.save(path, model, layout=matrix_layout, tile=(32, 32), fill_value=np.nan)
+    x[70:75, 3] = model[70:75, 3] = np.nan
+    x[199, 149] = model[199, 149] = 0
+    found = survey.density(x._snapshot(), 30)
+    assert found.step == (7, 5)
+    expected, *_ = np.histogram2d(*np.nonzero(model == model), [range(0, 204, 7), range(0, 151, 5)])
+    assert_array_equal(found.counts, expected)
+    assert found.shares[-1, -1] == expected[-1, -1] / (4 * 5)
+
+
+def test_the_picture_tells_dense_tiles_from_sparse_ones(path, tmp_path):
+    name = "$\\bad{$ <b> 行列"
+    x = arraystore.save(path, scipy.sparse.csr_array(MODEL), name=name, layout="atmatrix")
+    result = as_json("plot", path, "-o", tmp_path / "x.png")
+    assert (result["name"], result["entries"]) == (name, np.count_nonzero(MODEL))
+    assert (result["dense_tiles"], result["sparse_tiles"]) == (1, x.stats().tiles - 1)
+    pixels = (imread(tmp_path / "x.png")[:1100, :, :3] * 255).round()  # without the legend
+    dense, sparse = (np.argwhere((pixels == color).all(axis=2)) for color in ((213, 94, 0), (0, 114, 178)))
+    height, width = np.ptp(dense, axis=0)
+    assert height == pytest.approx(width, abs=4)
+    assert height / np.ptp(sparse[:, 0]) == pytest.approx(64 / 200, abs=0.02)
+
+
+def test_a_huge_matrix_with_too_many_tiles(path, tmp_path, monkeypatch):
+    x = arraystore.create(path, (1 << 62, 10**9), "f4")
+    x[5, 7] = x[-1, -1] = 1
+    monkeypatch.setattr(survey, "MOST_OUTLINES", 1)
+    result = as_json("plot", path, "-o", tmp_path / "x.png", "--memory", "16MB")
+    assert (result["entries"], result["sparse_tiles"]) == (2, None)
+
+
+def test_refusals_leave_every_file_as_it_was(path, tmp_path, monkeypatch):
+    target = tmp_path / "x.png"
+    arraystore.create(path, (4, 4), "f4", name="empty")
+    arraystore.create(path, (4, 4, 4), "f4", name="cube")
+    assert "--name" in fail("plot", path, "-o", target)
+    assert "(4, 4, 4)" in fail("plot", path, "-o", target, "--name", "cube")
+    command = "plot", path, "--name", "empty", "-o"
+    assert ".png" in fail(*command, tmp_path / "x.pdf")
+    assert "no folder" in fail(*command, tmp_path / "missing" / "x.png")
+    target.write_text("mine")
+    assert "--overwrite" in fail(*command, target)
+    with monkeypatch.context() as patch:
+        patch.delitem(sys.modules, "arraystore.cli.figure", raising=False)
+        patch.setitem(sys.modules, "matplotlib.collections", None)
+        assert "pip install '.[plot]'" in fail(*command, target, "--overwrite")
+    assert target.read_text() == "mine"
+    succeed(*command, target, "--overwrite")
+    assert target.read_bytes().startswith(b"\x89PNG")
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["x.arr", "x.png"]
+
+
+def test_info_and_stats_count_a_sparse_arrays_entries(path):
+    arraystore.save(path, scipy.sparse.csr_array(MODEL), name="s")
+    arraystore.save(path, MODEL, name="d")
+    for command in ("info", "stats"):
+        arrays = {array["name"]: array for array in as_json(command, path)["arrays"]}
+        assert (arrays["s"]["sparse"], arrays["s"]["nnz"]) == (True, np.count_nonzero(MODEL))
+        assert (arrays["d"]["sparse"], arrays["d"]["nnz"]) == (False, None)
+        assert f"{np.count_nonzero(MODEL):,}" in succeed(command, path, "--name", "s")
+    stats = as_json("stats", path, "--name", "s")["arrays"][0]
+    assert stats["bytes_per_entry"] == stats["stored_bytes"] / stats["nnz"]
