@@ -33,8 +33,8 @@ def dense(result):
         assert np.isscalar(result)
         return result
     assert type(result) is (sparse.csr_array if result.ndim == 2 else sparse.coo_array)
-    assert result.nnz == np.count_nonzero(values := result.toarray())
-    return values
+    assert result.nnz == np.count_nonzero(result.toarray())
+    return result.toarray()
 
 
 def random_options(rng, layout, rank):

@@ -195,9 +195,11 @@ def test_damaged_regions_can_be_overwritten(matrix_layout, tmp_path):
     arraystore.clear_cache()
     with pytest.raises(arraystore.CorruptionError, match=segment.name):
         x[...]
-    with pytest.raises(arraystore.CorruptionError) as caught:
+    try:
         x.verify()
-    for key in caught.value.regions["data"]:
+    except arraystore.CorruptionError as error:  # kept, its traceback would keep the version from vacuum
+        regions = error.regions["data"]
+    for key in regions:
         x[key] = matrix[key]
     x.vacuum(keep=1)
     x.verify()
