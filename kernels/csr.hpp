@@ -73,6 +73,7 @@ public:
 
     size_t end(size_t u) const { return load<u16>(ends + 2 * u); }
     u64 line(size_t u) const { return lines[u]; }
+    u64 first(size_t u) const { return firsts[u]; }
 
     [[gnu::always_inline]] Unit unit(size_t u) const {
         size_t begin = u ? end(u - 1) : 0, stop = end(u);

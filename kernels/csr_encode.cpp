@@ -10,16 +10,33 @@ struct Steps {
     i64 least, greatest;  // index
 };
 
+// How many of the next `most` steps from cell i stay in its line and have gaps from 1 to `limit`.
+[[gnu::always_inline]] inline size_t short_steps(const i64* lines, const i64* indices, size_t i, size_t most, u64 limit) {
+    typedef u64 Four __attribute__((vector_size(32)));
+    auto four = [](const i64* at) { return load<Four>(reinterpret_cast<const u8*>(at)); };
+    size_t n = 0;
+    for (; n + 8 <= most; n += 8) {
+        Four bad = {};
+        for (size_t at = i + n; at < i + n + 8; at += 4) {
+            Four gaps = four(indices + at + 1) - four(indices + at);
+            bad |= ((gaps | (gaps - 1)) & ~limit) | (four(lines + at + 1) ^ u64(lines[i]));
+        }
+        if (bad[0] | bad[1] | bad[2] | bad[3]) break;
+    }
+    while (n < most && lines[i + n + 1] == lines[i] && u64(indices[i + n + 1] - indices[i + n] - 1) < limit) ++n;
+    return n;
+}
+
 Steps survey(const i64* lines, const i64* indices, size_t n) {
     Steps result;
     vectorized([=, &result] {
-        Steps s{.least = indices[0], .greatest = indices[0]};
-        for (size_t i = 1; i < n; ++i) {
+        Steps s{.least = indices[0], .greatest = indices[n - 1]};
+        for (size_t i = 0; !s.backward && (i += short_steps(lines, indices, i, n - 1 - i, 0xFF) + 1) < n;) {
             i64 same = -i64(lines[i] == lines[i - 1]), gap = (indices[i] - indices[i - 1]) & same;
-            s.backward += (lines[i] < lines[i - 1]) | (gap < -same);
+            s.backward = (lines[i] < lines[i - 1]) | (gap < -same);
             s.new_lines += 1 + same;
             s.over_byte += gap > 0xFF, s.over_two += gap > 0xFFFF, s.over_four += gap > 0xFFFFFFFF;
-            s.least = std::min(s.least, indices[i]), s.greatest = std::max(s.greatest, indices[i]);
+            s.least = std::min(s.least, indices[i]), s.greatest = std::max(s.greatest, indices[i - 1]);
         }
         result = s;
     });
@@ -68,13 +85,14 @@ struct ValueTable {
     std::vector<Entry> entries = std::vector<Entry>(1 << 11);
     std::vector<Bits> values;
 
-    Entry& place(Bits bits) {
+    static Entry& place(Entry* entries, size_t mask, Bits bits) {
         u64 h = u64(bits);
         if constexpr (sizeof(Bits) > 8) h ^= u64(bits >> 64) * 0xC2B2AE3D27D4EB4F;
-        size_t mask = entries.size() - 1, at = (h ^ h >> 32) * 0x9E3779B97F4A7C15 >> std::countl_zero(u64(mask));
-        while (entries[at].bits != bits && entries[at].number) at = (at + 1) & mask;
+        size_t at = (h ^ h >> 32) * 0x9E3779B97F4A7C15 >> 32 & mask;
+        while (entries[at].bits != bits && entries[at].number) [[unlikely]] at = (at + 1) & mask;
         return entries[at];
     }
+    Entry& place(Bits bits) { return place(entries.data(), entries.size() - 1, bits); }
     [[gnu::noinline]] u32 add(Bits bits) {
         values.push_back(bits);
         if (values.size() * 4 > entries.size()) {
@@ -98,13 +116,15 @@ nb::bytes tabulate_values(Span<const u8> values, size_t item, size_t limit, Span
             ValueTable<Bits> table;
             const u8* from = values.data;
             u8* to = codes.data;
-            size_t width = 1;
-            for (size_t i = 0; i < n; ++i) {
+            auto* entries = table.entries.data();
+            size_t width = 1, mask = table.entries.size() - 1;
+            for (size_t i = 0, count = n; i < count; ++i) {
                 Bits bits = 0;
                 std::memcpy(&bits, from + i * size, size);
-                u32 number = table.place(bits).number;
+                u32 number = table.place(entries, mask, bits).number;
                 if (!number) [[unlikely]] {
                     if ((number = table.add(bits)) > limit) return;
+                    entries = table.entries.data(), mask = table.entries.size() - 1;
                     if (size_t wider = code_width(number); wider > width) {
                         for (size_t j = i; j-- > 0;) {
                             u32 code = width == 1 ? to[j] : load<u16>(to + 2 * j);
@@ -133,18 +153,17 @@ void append_indices(const i64* lines, const i64* indices, size_t n, std::vector<
     starts.reserve(best.units + 1);
     std::vector<u8> gaps(n * best.gap_width);
     with_width(best.gap_width, [&](auto narrow) {
-        u8* to = gaps.data();
-        for (size_t i = 0; i < n;) {
-            starts.push_back(u16(i));
-            size_t stop = std::min(n, i + UNIT_CELLS);
-            i64 line = lines[i], at = indices[i];
-            for (++i; i < stop && lines[i] == line; ++i, to += sizeof(narrow)) {
-                u64 gap = indices[i] - at;
-                if (gap >> 8 * sizeof(narrow)) break;
-                store(to, decltype(narrow)(gap));
-                at += gap;
+        vectorized([=, &starts, to = gaps.data()]() mutable {
+            using Gap = decltype(narrow);
+            for (size_t i = 0; i < n;) {
+                starts.push_back(u16(i));
+                size_t steps = short_steps(lines, indices, i, std::min(n - i, UNIT_CELLS) - 1, Gap(-1));
+                u8* __restrict out = to;
+                const i64* from = indices + i;
+                for (size_t j = 0; j < steps; ++j) store(out + j * sizeof(Gap), Gap(from[j + 1] - from[j]));
+                i += steps + 1, to += steps * sizeof(Gap);
             }
-        }
+        });
     });
     size_t units = starts.size(), at = data.size();
     starts.push_back(u16(n));

@@ -40,12 +40,41 @@ template <class A>
     });
 }
 
+// A page's units, roughly by their first index if a vector of `bytes` a place would not stay in the nearest cache.
+// Neighbours in that order use the same part of it. The processor cannot foresee such reads, so each step
+// also fetches a little of the next page.
+class UnitOrder {
+    static constexpr size_t MOST = 1024, BUCKETS = 16;
+    u16 order[MOST];
+    bool sorted;
+    Bytes next;
+    size_t stride;
+
+public:
+    UnitOrder(const CompressedPage& page, size_t bytes, Bytes next)
+        : sorted(page.units <= MOST && page.units * 32 <= page.count && page.index_span > (16 << 10) / bytes), next(next),
+          stride(next.size / page.units) {
+        if (!sorted) return;
+        u8 buckets[MOST];
+        u16 starts[BUCKETS + 1] = {};
+        int shift = std::bit_width((page.index_span - 1) / BUCKETS);
+        for (size_t u = 0; u < page.units; ++u) ++starts[1 + (buckets[u] = page.first(u) >> shift & (BUCKETS - 1))];
+        for (size_t b = 0; b < BUCKETS; ++b) starts[b + 1] += starts[b];
+        for (size_t u = 0; u < page.units; ++u) order[starts[buckets[u]]++] = u16(u);
+    }
+    size_t operator[](size_t u) const {
+        if (!sorted) return u;
+        for (size_t at = 0; at < stride; at += 64) __builtin_prefetch(next.data + u * stride + at, 0, 2);
+        return order[u];
+    }
+};
+
 // Each line's product with `in`. Four sums keep additions in flight; the short units bound their rounding error.
 template <class Gap, class Values, class A>
-void dot_lines(const CompressedPage page, Values values, const A* in, double* out) {
+void dot_lines(const CompressedPage page, const UnitOrder& order, Values values, const A* in, double* out) {
     const u64 span = page.index_span;
     for (size_t u = 0; u < page.units; ++u) {
-        Unit unit = page.unit(u);
+        Unit unit = page.unit(order[u]);
         auto gap = [&](size_t i) { return load<Gap>(unit.gaps + i * sizeof(Gap)); };
         u64 at = unit.first;
         size_t i = 0, n = unit.size - 1, cell = unit.begin + 1;
@@ -66,10 +95,10 @@ void dot_lines(const CompressedPage page, Values values, const A* in, double* ou
 
 // Adds each line in [begin, end), times its weight, to `out`.
 template <class Gap, class Values, class A>
-void spread_lines(const CompressedPage page, Values values, const A* in, double* out, u64 begin, u64 end) {
+void spread_lines(const CompressedPage page, const UnitOrder& order, Values values, const A* in, double* out, u64 begin, u64 end) {
     const u64 span = page.index_span;
     for (size_t u = 0; u < page.units; ++u) {
-        Unit unit = page.unit(u);
+        Unit unit = page.unit(order[u]);
         if (unit.line < begin || unit.line >= end) continue;
         double weight = in[unit.line];
         u64 at = unit.first;
@@ -82,10 +111,15 @@ void spread_lines(const CompressedPage page, Values values, const A* in, double*
     }
 }
 
+template <class T, size_t BYTES>
+struct VectorOf {
+    typedef T type __attribute__((vector_size(BYTES)));
+};
+
 // One unit's product with BYTES' worth of the vectors from j on, summed in registers. Returns the next j.
 template <size_t BYTES, size_t COUNT, class A>
 [[gnu::always_inline]] inline size_t dot_block(const u64* at, Direct<A> values, size_t n, const A* in, size_t k, size_t j, double* out) {
-    typedef A Vector __attribute__((vector_size(BYTES)));
+    using Vector = typename VectorOf<A, BYTES>::type;
     constexpr size_t LANES = BYTES / sizeof(A);
     for (; j + COUNT * LANES <= k; j += COUNT * LANES) {
         Vector sums[COUNT] = {};
@@ -101,11 +135,31 @@ template <size_t BYTES, size_t COUNT, class A>
     return j;
 }
 
+// Likewise adds one unit, times its line's weights, to `out`.
+template <size_t BYTES, size_t COUNT, class A>
+[[gnu::always_inline]] inline size_t spread_block(const u64* at, Direct<A> values, size_t n, const A* in, size_t k, size_t j, double* out) {
+    using Vector = typename VectorOf<double, BYTES>::type;
+    constexpr size_t LANES = BYTES / sizeof(double);
+    for (; j + COUNT * LANES <= k; j += COUNT * LANES) {
+        double lanes[COUNT * LANES];
+        std::copy_n(in + j, COUNT * LANES, lanes);
+        Vector weights[COUNT];
+        std::memcpy(weights, lanes, sizeof(lanes));
+        for (size_t i = 0; i < n; ++i) {
+            u8* row = reinterpret_cast<u8*>(out + at[i] * k + j);
+            double value = values[i];
+#pragma GCC unroll 4
+            for (size_t c = 0; c < COUNT; ++c) store(row + c * BYTES, load<Vector>(row + c * BYTES) + weights[c] * value);
+        }
+    }
+    return j;
+}
+
 template <class A>
-void several_vectors(const CompressedPage& page, Direct<A> all, bool dot, size_t k, const A* in, double* out, u64 begin, u64 end) {
+void several_vectors(const CompressedPage& page, const UnitOrder& order, Direct<A> all, bool dot, size_t k, const A* in, double* out, u64 begin, u64 end) {
     u64 at[UNIT_CELLS];
     for (size_t u = 0; u < page.units; ++u) {
-        Unit unit = page.unit(u);
+        Unit unit = page.unit(order[u]);
         if (unit.line < begin || unit.line >= end) continue;
         page.indices(unit, 0, at);
         Direct<A> values{all.data + unit.begin * sizeof(A)};
@@ -118,11 +172,12 @@ void several_vectors(const CompressedPage& page, Direct<A> all, bool dot, size_t
             dot_block<sizeof(A), 1>(at, values, unit.size, in, k, j, to);
             continue;
         }
-        const A* __restrict weights = in + unit.line * k;
-        for (size_t i = 0; i < unit.size; ++i) {
-            double value = values[i], *__restrict to = out + at[i] * k;
-            for (size_t j = 0; j < k; ++j) to[j] += value * weights[j];
-        }
+        const A* weights = in + unit.line * k;
+        size_t j = spread_block<32, 4>(at, values, unit.size, weights, k, 0, out);
+        j = spread_block<32, 2>(at, values, unit.size, weights, k, j, out);
+        j = spread_block<32, 1>(at, values, unit.size, weights, k, j, out);
+        j = spread_block<16, 1>(at, values, unit.size, weights, k, j, out);
+        spread_block<8, 1>(at, values, unit.size, weights, k, j, out);
     }
 }
 
@@ -162,17 +217,18 @@ struct Multiplier {
     }
 
     // Of a page of columns, all rows must be wanted.
-    void compressed_page(const CompressedPage& page) {
+    void compressed_page(const CompressedPage& page, Bytes next) {
         bool dot = axis != page.major;
         const A* from = dot ? in.at(page.index_lo, page.index_span, k) : in.at(page.line_lo, page.line_span, k);
         double* to = dot ? out.at(page.line_lo, page.line_span, k) : out.at(page.index_lo, page.index_span, k);
         u64 begin = page.major ? 0 : row_begin - std::min(row_begin, page.line_lo);
         u64 end = page.major ? page.line_span : row_end - std::min(row_end, page.line_lo);
         bool single = k == 1 && (!dot || (!begin && end >= page.line_span));
+        UnitOrder order(page, k * (dot ? sizeof(A) : sizeof(double)), next);
         auto one_vector = [&](auto values) {
             with_width(page.gap_width, [&](auto gap) {
-                if (dot) vectorized([=, &page] { dot_lines<decltype(gap)>(page, values, from, to); });
-                else spread_lines<decltype(gap)>(page, values, from, to, begin, end);
+                if (dot) vectorized([=, &page, &order] { dot_lines<decltype(gap)>(page, order, values, from, to); });
+                else spread_lines<decltype(gap)>(page, order, values, from, to, begin, end);
             });
         };
         const u8* stored = page.cells;
@@ -189,7 +245,7 @@ struct Multiplier {
         }
         Direct<A> values{as_computed(stored, page.count)};
         if (single) one_vector(values);
-        else vectorized([=, &page, k = k] { several_vectors(page, values, dot, k, from, to, begin, end); });
+        else vectorized([=, &page, &order, k = k] { several_vectors(page, order, values, dot, k, from, to, begin, end); });
     }
 
     void run(const Held& tiles, const Held& pages, Span<const Task> tasks) {
@@ -206,7 +262,7 @@ struct Multiplier {
                 if (compressed && (tile.encoding != CSC || (u64(box.lo[0]) >= row_begin && u64(box.hi[0]) <= row_end))) {
                     CompressedPage page(tile);
                     page.open(bytes, box);
-                    compressed_page(page);
+                    compressed_page(page, i + 1 < tasks.size ? pages[i + 1] : Bytes());
                 } else {
                     reader->open(bytes, box);
                     any_page(*reader);

@@ -12,8 +12,9 @@ from arraystore.engine.pieces import Piece
 from arraystore.errors import InvalidError
 from arraystore.layouts.tiles import Batch
 from arraystore.ops import rows
-from arraystore.ops.products import Contraction, product_dtype
+from arraystore.ops.products import contracted, product_dtype
 from arraystore.ops.scan import Progress, scan
+from arraystore.ops.sparse.products import chain, is_sparse, part_of
 from arraystore.ops.summation import Total
 from arraystore.selection import Region
 from arraystore.storage import budget
@@ -28,7 +29,7 @@ _WHAT = "mmchain"
 
 
 def mmchain(x: Any, v: Any, w: Any = None, *, progress: Progress | None = None) -> np.ndarray:
-    """`x.T @ (w * (x @ v))` for a stored matrix, in one pass.
+    """`x.T @ (w * (x @ v))` for a stored matrix, in one pass where its tiles allow.
 
     Parameters
     ----------
@@ -56,7 +57,11 @@ def mmchain(x: Any, v: Any, w: Any = None, *, progress: Progress | None = None) 
     if not height or not v.size:
         return np.zeros(v.shape, dtype)
     with np.errstate(invalid="ignore", over="ignore"):
-        if v.size > _RESULT_NUMBERS or _mostly_unwritten(operand):
+        if is_sparse(operand):
+            result = chain(operand, vectors.T, None if weights is None else weights.T, dtype, progress)
+            if result is None:
+                result = _two_passes(operand, vectors, weights, dtype, progress)
+        elif v.size > _RESULT_NUMBERS or _mostly_unwritten(operand):
             result = _two_passes(operand, vectors, weights, dtype, progress)
         else:
             result = np.ascontiguousarray(_Chain(operand, vectors, weights, dtype).run(progress).T, dtype)
@@ -78,14 +83,12 @@ def _mostly_unwritten(x: Operand) -> bool:
 def _two_passes(
     x: Operand, vectors: np.ndarray, weights: np.ndarray | None, dtype: np.dtype, progress: Progress | None
 ) -> np.ndarray:
-    first = progress and (lambda done, total: progress(done // 2, total))
-    second = progress and (lambda done, total: progress((total + done) // 2, total))
     nbytes = x.shape[0] * len(vectors) * (dtype.itemsize + np.result_type(dtype, np.float64).itemsize)
     with budget.reserve(nbytes, nbytes, "mmchain's intermediate x @ v"):
-        inner = Contraction(x, vectors, 1, dtype).run(first).T
+        inner = contracted(x, vectors, 1, dtype, part_of(progress, 0, 2)).T
         if weights is not None:
             np.multiply(inner, weights, out=inner, dtype=dtype)
-        return Contraction(x, inner, 0, dtype).run(second).T
+        return contracted(x, inner, 0, dtype, part_of(progress, 1, 2)).T
 
 
 class _Chain:

@@ -11,6 +11,7 @@ from arraystore.engine.parts import DensePart, EncodedPart, Operand, parts, sour
 from arraystore.engine.pieces import Piece, major_axis
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.ops.scan import Progress, scan
+from arraystore.ops.sparse.products import contract, is_sparse
 from arraystore.ops.summation import add_compensated
 from arraystore.selection import Region
 from arraystore.storage.pool import Sweep
@@ -49,8 +50,17 @@ def matmul(x: Operand, other: Any, *, left: bool, dtype: Any = None, progress: P
         raise InvalidError(f"shapes {shapes[0]} and {shapes[1]} do not line up for @")
     natural = product_dtype(x.dtype, other.dtype)
     dtype = natural if dtype is None else checked_dtype(np.dtype(dtype), natural)
-    result = Contraction(x, np.atleast_2d(other if left else other.T), axis, dtype).run(progress)
+    result = contracted(x, np.atleast_2d(other if left else other.T), axis, dtype, progress)
     return result if other.ndim == 2 else result.squeeze(axis)[()]
+
+
+def contracted(
+    x: Operand, vectors: np.ndarray, axis: int, dtype: np.dtype, progress: Progress | None
+) -> np.ndarray:
+    """`x` summed along an axis, weighted by each row of `vectors`, whose own axis takes its place."""
+    if is_sparse(x):
+        return contract(x, vectors.T, axis, dtype, progress)
+    return Contraction(x, vectors, axis, dtype).run(progress)
 
 
 def checked_dtype(dtype: np.dtype, natural: np.dtype) -> np.dtype:

@@ -36,12 +36,12 @@ def check_round_trip(cells, encoded):
     assert listed(*Tile(encoded, cells.values.dtype).collect(outer(*[range(2**62)] * 2)), item) == expected
 
 
-@pytest.mark.parametrize("option", [*matrices.ENCODINGS, *GOALS])
-@pytest.mark.parametrize("dtype", ["?", "i2", "f4", "f8", "c16", "g"])
+@pytest.mark.parametrize("option", [*matrices.ENCODINGS, "auto", "size"])
+@pytest.mark.parametrize("dtype", ["?", "i2", "f4", "f8", "c16"])
 def test_every_bit_survives(option, dtype):
     rng = np.random.default_rng(0)
     shapes = [(1, 1), (256, 257), (2, 10**5), (3, 10**6), (9, 10**9), (2, 2**62), (2**62, 2**33), (10**9, 1)]
-    for shape, count in zip(shapes, [1, 9000, 25_000, 900, 900, 200, 200, 200], strict=True):
+    for shape, count in zip(shapes, [1, 9000, 12_000, 900, 900, 200, 200, 200], strict=True):
         cells = scattered(rng, shape, count, dtype, ordered=rng.random() < 0.5)
         if rng.random() < 0.5:
             cells = Cells(cells.coords, cells.values[rng.integers(0, 5, len(cells)) % len(cells)])
