@@ -80,6 +80,17 @@ def test_dense_and_sparse_tiles_together(fast_path, options):
     assert_same(ops.matmul(a[:77], y), a[:77] @ b)
 
 
+@pytest.mark.parametrize("value", [0, 7])
+@pytest.mark.parametrize("options", [{}, {"layout": "atmatrix"}])
+def test_cells_written_over_dense_tiles(fast_path, options, value):
+    a = np.ones((150, 140), "i2")
+    a[::5, ::3] = 0
+    x = arraystore.save(fast_path, a, sparse=True, **options)
+    assert_sparse(ops.matmul(x, x.T), a.astype(int) @ a.T)
+    x[[3, 5, 149], [4, 0, 139]] = a[[3, 5, 149], [4, 0, 139]] = value
+    assert_sparse(ops.matmul(x, x.T), a.astype(int) @ a.T)
+
+
 @pytest.mark.parametrize("dtype", ["f", "l", "D"])
 @pytest.mark.parametrize(("read", "write", "term"), [(0.001, 0, 1e6), (0.001, 0, 0), (2, 2, 1e6)])
 def test_any_thresholds_give_the_product(fast_path, monkeypatch, dtype, read, write, term):

@@ -15,14 +15,13 @@ _MOST_TILES = 128  # along an axis
 WRITE_DENSITY = 0.05  # a result tile is dense from here on
 READ_DENSITY = 0.5  # and a tile of the left operand, from here on
 
-TERM, ENTRY, CELL, CALL = (
-    0.8,
-    3.0,
-    0.6,
-    5000.0,
-)  # a scattered term, an entry moved, a cell cleared, a kernel call
+TERM, ENTRY, CELL = 0.8, 3.0, 0.6  # a scattered term, an entry moved, a cell cleared
+_CALL, _BAND = (
+    1e4,
+    1e5,
+)  # Python's time for a pair of tiles, and for a row of result tiles that has such pairs
 # One term of a sparse row times a dense tile, and of BLAS, which has no integers.
-_STRIP = {"f4": 0.05, "f8": 0.09, "c16": 0.5, "i8": 0.5, "u8": 0.5}
+_STRIP = {"f4": 0.07, "f8": 0.13, "c16": 0.6, "i8": 0.6, "u8": 0.6}
 _BLAS = {"f4": 0.025, "f8": 0.05, "c16": 0.2, "i8": np.inf, "u8": np.inf}
 _ROW = 0.3  # for each sum that such a row loads and stores
 
@@ -82,8 +81,9 @@ def choose(a: Panel, b: Panel, room: int) -> Choice:
     saving = scattered - strips.sum(axis=0)[:, None] * widths - b_areas * CELL
     if (b_dense := saving > 0).any():
         # A dense tile makes every result tile that it feeds dense, whatever the estimate says.
-        saving -= np.sign(a_counts).T @ (CALL + areas * 2 * CELL * (density < WRITE_DENSITY))
+        saving -= np.sign(a_counts).T @ (_CALL + areas * 2 * CELL * (density < WRITE_DENSITY))
         b_dense = saving > 0
+        b_dense &= saving[b_dense].sum() > _BAND * np.count_nonzero(a_counts @ b_dense.any(axis=1))
 
     # A zero in a dense tile must not meet NaN or infinity, since SciPy never multiplies it.
     if b_dense.any() and (places := _not_finite(a.csr)).size:

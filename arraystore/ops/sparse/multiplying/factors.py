@@ -14,6 +14,7 @@ from arraystore.engine.sparse.shares import count_entries
 from arraystore.errors import InvalidError
 from arraystore.layouts.tiles import DENSE_CELLS, FILL_CELLS, SPARSE_CELLS, DenseTiles, SparseTiles
 from arraystore.ops.sparse.multiplying.panels import Axis, Panel, is_short
+from arraystore.ops.sparse.multiplying.reading import merged_tiles
 from arraystore.selection import Region
 from arraystore.values import Cells
 
@@ -73,7 +74,14 @@ class SparseFactor:
             return None
         matrix = self.source
         if isinstance(matrix, Snapshot):
-            matrix = csr_rows(matrix, range(matrix.shape[0]))
+            if (csr := merged_tiles(matrix, dtype)) is None:
+                matrix = csr_rows(matrix, range(matrix.shape[0]))
+            elif not self.flipped:
+                return Panel(csr, range(self.shape[0]), range(self.shape[1]), whole=True)
+            else:
+                from scipy.sparse import csr_array
+
+                matrix = csr_array(csr[::-1], shape=matrix.shape)
         return Panel.of_scipy((matrix.T if self.flipped else matrix).tocsr(), dtype)
 
     def panels(

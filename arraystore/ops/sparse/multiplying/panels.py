@@ -14,6 +14,7 @@ Axis = range | np.ndarray
 """The ascending indices, in the whole matrix, of a panel's rows or columns."""
 
 NUMBERS = {np.dtype(name): code for name, code in [("f4", 0), ("f8", 1), ("u8", 2), ("i8", 2), ("c16", 3)]}
+_LINE = 64  # bytes in a line of the cache
 MOST_COLUMNS = (1 << 31) - 1
 
 
@@ -30,7 +31,9 @@ class Csr(NamedTuple):
 
     def expanded(self, top: int, bottom: int, left: int, right: int, padding: int = 0) -> np.ndarray:
         """A window as a dense matrix, with `padding` more columns that hold anything."""
-        tile = np.empty((bottom - top, right - left + padding), self.values.dtype)
+        shape = bottom - top, right - left + padding
+        raw = np.empty(shape[0] * shape[1] * self.values.itemsize + _LINE, np.uint8)
+        tile: np.ndarray = np.ndarray(shape, self.values.dtype, raw, -raw.ctypes.data % _LINE)
         kernels.spgemm.expand_tile(self.code, *self, top, bottom, left, right, tile, tile.shape[1])
         return tile
 
@@ -52,7 +55,7 @@ class Panel:
         csr = Csr(
             np.ascontiguousarray(matrix.indptr, np.int64),
             np.ascontiguousarray(matrix.indices[:count], np.int32),
-            _cast(matrix.data[:count], dtype),
+            cast(matrix.data[:count], dtype),
         )
         return Panel(csr, range(matrix.shape[0]), range(matrix.shape[1]), whole=True)
 
@@ -69,12 +72,16 @@ class Panel:
         if columns is None:
             columns, across = _axis(cells.coords[1])
         rows, down = _axis(cells.coords[0])
-        values = _cast(cells.values, dtype)
-        csr = Csr(np.empty(len(rows) + 1, np.int64), np.empty(len(cells), np.int32), np.empty_like(values))
-        if not kernels.spgemm.compress_rows(csr.code, down, across, values, *csr):
-            order = across.argsort()
-            kernels.spgemm.compress_rows(csr.code, down[order], across[order], values[order], *csr)
-        return Panel(csr, rows, columns)
+        return Panel(compressed(down, across, cast(cells.values, dtype), len(rows)), rows, columns)
+
+
+def compressed(rows: np.ndarray, columns: np.ndarray, values: np.ndarray, height: int) -> Csr:
+    """Distinct cells, in any order."""
+    csr = Csr(np.empty(height + 1, np.int64), np.empty(len(values), np.int32), np.empty_like(values))
+    if not kernels.spgemm.compress_rows(csr.code, rows, columns, values, *csr):
+        order = columns.argsort()
+        kernels.spgemm.compress_rows(csr.code, rows[order], columns[order], values[order], *csr)
+    return csr
 
 
 def summed_dtype(dtype: np.dtype) -> np.dtype:
@@ -100,7 +107,7 @@ def as_key(axis: Axis) -> slice | np.ndarray:
     return slice(axis.start, axis.stop) if isinstance(axis, range) else axis
 
 
-def _cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if values.dtype == dtype and values.flags.c_contiguous and values.flags.aligned:
         return values
     with np.errstate(over="ignore"):

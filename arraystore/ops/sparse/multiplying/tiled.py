@@ -25,7 +25,7 @@ from arraystore.ops.sparse.multiplying.panels import Csr, Panel
 from arraystore.storage.workers import run_all
 
 _PADDING = 8  # cells after each row of a dense tile, so that its columns do not share sets of the cache
-_LEAST_COST, _MOST_COST = 2e5, 2e7  # of a task: worth waking a thread for, and soon over after Ctrl-C
+_LEAST_COST, _MOST_COST = 5e5, 2e7  # of a task: worth waking a thread for, and soon over after Ctrl-C
 _LEAST_BLAS_ROWS = 128
 _TASKS_EACH = 4
 _FEW_ENTRIES = 1 << 15
@@ -138,7 +138,10 @@ class TiledProduct:
 
         def expand(place: list[int]) -> None:
             k, j = place
-            self.tiles[k, j] = b.expanded(*self._span(k, self.depth), *self._span(j, self.width), _PADDING)
+            left, right = self._span(j, self.width)
+            self.tiles[k, j] = b.expanded(
+                *self._span(k, self.depth), left, right, _PADDING + (left - right) % 8
+            )
 
         places = np.argwhere(dense).tolist()
         run_all(expand, places, parallel if len(places) << 2 * shift > 1 << 19 else 1)
@@ -200,7 +203,7 @@ class TiledProduct:
                 )
             for j in stripes:
                 b, at = self.tiles[k, j], int(band.places[j])
-                width = b.shape[1] - _PADDING
+                width = min(1 << shift, self.width - (j << shift))
                 if blas:
                     with np.errstate(invalid="ignore", over="ignore"):
                         c[:, at : at + width] += tile @ b[:, :width]
