@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.algorithms import sparse
 from arraystore.algorithms.blocks import sum_rows
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import InvalidError
 from arraystore.ops.chain import mmchain
 from arraystore.ops.gram import gram as raw_gram
+from arraystore.ops.operands import dense_rows
 
 # Subtracting the means after a product loses (mean / deviation) ** 2 in precision: four digits at this ratio.
 _MOST_OFFSET = 100
@@ -23,6 +25,10 @@ class Centred:
     x: Snapshot
     mean: np.ndarray
     squares: np.ndarray  # the diagonal of C.T @ C: exactly 0 for a constant column
+    shifted: sparse.Shifted | None = None  # for a sparse matrix
+
+    def row(self, index: int) -> np.ndarray:
+        return dense_rows(self.x, slice(index, index + 1))[0] - self.mean
 
     def _after_product(self) -> bool:
         deviation = np.sqrt(self.squares / self.x.shape[0])
@@ -30,7 +36,8 @@ class Centred:
 
     def chain(self, vectors: np.ndarray) -> np.ndarray:
         """`C.T @ (C @ vectors)`, in one scan."""
-        if vectors.size > _CHAIN_NUMBERS or not self._after_product():
+        direct = vectors.size <= _CHAIN_NUMBERS and self._after_product()
+        if not direct and self.shifted is None:
 
             def work(_: slice, block: np.ndarray) -> np.ndarray:
                 block -= self.mean
@@ -39,21 +46,27 @@ class Centred:
             return sum_rows(self.x, work, what="the product", result=vectors.size, width=vectors.shape[1])
         varies = self.squares[:, None] > 0
         vectors = vectors * varies
-        product = mmchain(self.x, vectors)
-        return np.where(varies, product - np.outer(self.mean, self.x.shape[0] * (self.mean @ vectors)), 0)
+        if direct or self.shifted is None:
+            product, mean = mmchain(self.x, vectors), self.mean
+        else:
+            product, mean = self.shifted.chain(vectors), self.mean - self.shifted.shift
+        return np.where(varies, product - np.outer(mean, self.x.shape[0] * (mean @ vectors)), 0)
 
     def gram(self) -> np.ndarray:
         """`C.T @ C`, in one scan."""
-        if not self._after_product():
+        if self.shifted is None and not self._after_product():
 
             def work(_: slice, block: np.ndarray) -> np.ndarray:
                 block -= self.mean
                 return block.T @ block
 
             return sum_rows(self.x, work, what="the Gram matrix", result=len(self.mean) ** 2)
-        gram = raw_gram(self.x, dtype=np.float64)
-        for row, mean in zip(gram, self.mean, strict=True):
-            row -= self.x.shape[0] * mean * self.mean
+        if self.shifted is None:
+            gram, means = raw_gram(self.x, dtype=np.float64), self.mean
+        else:
+            gram, means = self.shifted.gram(), self.mean - self.shifted.shift
+        for row, mean in zip(gram, means, strict=True):
+            row -= self.x.shape[0] * mean * means
         gram[self.squares == 0] = gram[:, self.squares == 0] = 0
         return gram
 
@@ -68,11 +81,12 @@ def centre_with_targets(
     """In one scan: C, the means of `y`, and `C.T @ (y - means)`. Without `subtract`, all means count as 0."""
     rows, columns = x.shape
 
-    def targets(span: slice) -> np.ndarray:
-        return np.array(y[span], np.float64).reshape(span.stop - span.start, -1)
+    def targets(span: slice | np.ndarray) -> np.ndarray:
+        values = np.array(dense_rows(y, span), np.float64)
+        return values if values.ndim == 2 else values[:, None]
 
     # Sums are taken about the first row, which lies within the data, so that large offsets do not cancel.
-    first = x[0].astype(np.float64) if subtract else np.zeros(columns)
+    first = dense_rows(x, slice(0, 1))[0].astype(np.float64) if subtract else np.zeros(columns)
     first_y = targets(slice(0, 1))[0]
     count = len(first_y)
     if not subtract:
@@ -86,7 +100,10 @@ def centre_with_targets(
         return np.concatenate([*x_sums, *y_sums, (block.T @ wanted).ravel()])
 
     size = 2 * (columns + count) + columns * count
-    totals = sum_rows(x, work, what=solver, result=2 * size, width=2 * count + 1)
+    if x.schema.sparse:
+        totals, full = sparse.sums_about(x, first, lambda span: targets(span) - first_y, count, solver)
+    else:
+        totals, full = sum_rows(x, work, what=solver, result=2 * size, width=2 * count + 1), None
     sums, squares, sums_y, squares_y, cross = np.split(totals, np.cumsum([columns, columns, count, count]))
     for name, values in (("x", squares), ("y", squares_y)):
         if len(bad := np.flatnonzero(~np.isfinite(values))):
@@ -96,5 +113,7 @@ def centre_with_targets(
             )
     if not subtract:
         sums, sums_y = np.zeros(columns), np.zeros(count)
-    centred = Centred(x, first + sums / rows, np.maximum(squares - sums * (sums / rows), 0))
+    mean = first + sums / rows
+    shifted = None if full is None else sparse.Shifted(x, np.where(full, mean, 0))
+    centred = Centred(x, mean, np.maximum(squares - sums * (sums / rows), 0), shifted)
     return centred, first_y + sums_y / rows, cross.reshape(columns, count) - np.outer(sums, sums_y / rows)

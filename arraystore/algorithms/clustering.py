@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.algorithms import arguments
+from arraystore.algorithms import arguments, sparse
 from arraystore.algorithms.blocks import fold_rows, sum_rows
 from arraystore.algorithms.centring import Centred, centre
 from arraystore.errors import InvalidError
@@ -109,12 +109,19 @@ def _squares(rows: np.ndarray) -> np.ndarray:
 def _plus_plus(data: Centred, k: int, seed: int) -> np.ndarray:
     """Greedy k-means++: of a few rows drawn by squared distance, keep the one that helps most."""
     rows, columns = data.x.shape
-    size = min(max(min(_SAMPLE_ROWS, _SAMPLE_NUMBERS // columns), _ROWS_PER_CLUSTER * k), rows)
+    fitting = _SAMPLE_NUMBERS // columns if data.shifted is None else sparse.sample_size(data.x)
+    size = min(max(min(_SAMPLE_ROWS, fitting), _ROWS_PER_CLUSTER * k), rows)
+    numbers = columns if data.shifted is None else sparse.SAMPLE_ENTRIES // max(fitting, 1) + 1
     trials, rng = 2 + int(math.log(k)), np.random.default_rng(seed)
-    with arguments.hold(size * max(2 * columns + 4 * trials, _SAMPLE_EXTRA), "the sample for k-means++"):
-        sample = data.x.rows(np.sort(rng.choice(rows, size, replace=False))).astype(np.float64, copy=False)
-        sample -= data.mean
-        norms = _squares(sample)
+    with arguments.hold(size * max(2 * numbers + 4 * trials, _SAMPLE_EXTRA), "the sample for k-means++"):
+        picked = np.sort(rng.choice(rows, size, replace=False))
+        if data.shifted is None:
+            sample = data.x.rows(picked).astype(np.float64, copy=False)
+            sample -= data.mean
+            norms = _squares(sample)
+        else:
+            sample = sparse.sample(data.shifted, picked)
+            norms = (sample * sample).sum(axis=1)
         chosen, least = [], np.full(size, np.inf)
         drawn = rng.integers(size, size=1)
         for _ in range(k):
@@ -123,7 +130,9 @@ def _plus_plus(data: Centred, k: int, seed: int) -> np.ndarray:
             chosen.append(drawn[best])
             least = distances[best]
             drawn = least.cumsum().searchsorted(rng.random(trials) * least.sum()).clip(max=size - 1)
-        return sample[chosen]
+        if data.shifted is None:
+            return sample[chosen]
+        return sample[chosen].toarray() - (data.mean - data.shifted.shift)
 
 
 class _Nearest:
@@ -144,6 +153,8 @@ class _Nearest:
 
 
 def _assign_and_sum(data: Centred, centers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if data.shifted is not None:
+        return sparse.Assignment(data.shifted, data.mean, centers).sums()
     nearest, k = _Nearest(data, centers), len(centers)
 
     def work(_: slice, block: np.ndarray) -> np.ndarray:
@@ -156,34 +167,41 @@ def _assign_and_sum(data: Centred, centers: np.ndarray) -> tuple[np.ndarray, np.
     return totals[:, :-1], totals[:, -1]
 
 
-def _refill(data: Centred, centers: np.ndarray, sums: np.ndarray, counts: np.ndarray, least: float) -> bool:
-    """Move the farthest rows into the empty clusters, in `sums` and `counts`. Says whether any moved."""
-    nearest, empty, k = _Nearest(data, centers), np.flatnonzero(counts == 0).tolist(), len(centers)
+def _farthest(data: Centred, centers: np.ndarray) -> np.ndarray:
+    if data.shifted is not None:
+        return sparse.Assignment(data.shifted, data.mean, centers).farthest()
+    nearest, k = _Nearest(data, centers), len(centers)
 
     def farthest(found: np.ndarray) -> np.ndarray:
         # Each cluster may have to keep one of these, so k of them are always enough.
         return found[np.argsort(-found["distance"], kind="stable")[:k]]
 
     def work(span: slice, block: np.ndarray) -> np.ndarray:
-        found = np.empty(len(block), [("row", np.int64), ("label", np.int64), ("distance", np.float64)])
+        found = np.empty(len(block), sparse.FARTHEST)
         found["row"] = np.arange(span.start, span.stop)
         found["label"], found["distance"] = nearest.with_distances(block)
         return farthest(found)
 
-    candidates = fold_rows(
+    return fold_rows(
         data.x, work, lambda a, b: farthest(np.concatenate([a, b])), what="kmeans", result=12 * k, width=k + 6
     )
-    refilled = False
-    for row, label, distance in candidates.tolist():
+
+
+def _refill(data: Centred, centers: np.ndarray, sums: np.ndarray, counts: np.ndarray, least: float) -> bool:
+    """Move the farthest rows into the empty clusters, in `sums` and `counts`. Says whether any moved."""
+    empty, refilled = np.flatnonzero(counts == 0).tolist(), False
+    for row, label, distance in _farthest(data, centers).tolist():
         if empty and distance > least and counts[label] > 1:
             cluster, refilled = empty.pop(0), True
-            sums[cluster], counts[cluster] = data.x[row] - data.mean, 1
+            sums[cluster], counts[cluster] = data.row(row), 1
             sums[label] -= sums[cluster]
             counts[label] -= 1
     return refilled
 
 
 def _label(data: Centred, centers: np.ndarray, out: np.ndarray | None) -> tuple[np.ndarray, float]:
+    if data.shifted is not None:
+        return sparse.Assignment(data.shifted, data.mean, centers).label(out)
     nearest, k = _Nearest(data, centers), len(centers)
 
     def work(span: slice, block: np.ndarray) -> np.ndarray:

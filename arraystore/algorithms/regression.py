@@ -8,7 +8,7 @@ import numpy as np
 
 from arraystore.algorithms import arguments
 from arraystore.algorithms.centring import Centred, centre_with_targets
-from arraystore.errors import InvalidError
+from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.ops.operands import is_stored, view
 from arraystore.ops.scan import Progress, one_blas_thread
 
@@ -56,6 +56,8 @@ def linreg_cg(
     """
     snapshot = arguments.table(x, "linreg_cg")
     rows, columns = snapshot.shape
+    if hasattr(y, "tocoo"):
+        raise UnsupportedError("y in memory must be a NumPy array; pass y.toarray(), or save it")
     y = view(y, "linreg_cg") if is_stored(y) else np.asarray(y)
     if len(y.shape) not in (1, 2) or y.shape[0] != rows or 0 in y.shape:
         raise InvalidError(f"y must have shape ({rows},) or ({rows}, targets) to match x, not {y.shape}")

@@ -19,7 +19,8 @@ class Loader:
     Parameters
     ----------
     *arrays
-        Stored or NumPy arrays of one length. The loader stays on the versions they have now.
+        Stored, NumPy or SciPy arrays of one length. Sparse ones give SciPy batches. The loader
+        stays on the versions they have now.
     batch_size
         Rows in a batch.
     shuffle
@@ -90,15 +91,30 @@ class _InMemory:
         return self._array.take(indices, axis=0) if self._array.flags.carray else self._array[indices]
 
 
+class _InMemorySparse:
+    def __init__(self, matrix: Any) -> None:
+        from scipy.sparse import csr_array
+
+        if matrix.ndim != 2:
+            raise UnsupportedError(f"a SciPy array of {matrix.ndim} axes must be saved before it is loaded")
+        self._matrix = csr_array(matrix)
+        self.shape, self.dtype, self.nnz = matrix.shape, matrix.dtype, matrix.nnz
+
+    def rows(self, indices: np.ndarray) -> Any:
+        return self._matrix[indices]
+
+
 def _rows_of(array: Any) -> Rows:
     source: Rows
     if isinstance(array, np.ndarray):
         source = _InMemory(array)
+    elif hasattr(array, "tocoo"):
+        source = _InMemorySparse(array)
     elif hasattr(array, "_snapshot"):
         source = array._snapshot()
     else:
         raise UnsupportedError(
-            f"Loader takes stored or NumPy arrays, each as its own argument, not {type(array).__name__}"
+            f"Loader takes stored, NumPy or SciPy arrays, each as its own argument, not {type(array).__name__}"
         )
     if not source.shape:
         raise InvalidError("a 0-dimensional array has no rows to put in batches")

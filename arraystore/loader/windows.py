@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.sparse.shares import count_entries
 from arraystore.loader.order import index_dtype, permutation
 from arraystore.loader.prefetch import prefetched
 from arraystore.storage import budget
@@ -30,8 +32,8 @@ class Rows(Protocol):
     @property
     def dtype(self) -> np.dtype: ...
 
-    def rows(self, indices: np.ndarray, /) -> np.ndarray:
-        """A fresh array of the given int64 rows, in that order."""
+    def rows(self, indices: np.ndarray, /) -> Any:
+        """A fresh NumPy or SciPy array of the given int64 rows, in that order."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +50,7 @@ def batches(plan: Pass) -> Iterator[Any]:
     if not plan.count:
         return
     total, size = plan.sources[0].shape[0], min(plan.batch_size, plan.count)
-    row_bytes = sum(math.prod(s.shape[1:]) * s.dtype.itemsize for s in plan.sources)
+    row_bytes = sum(map(_row_bytes, plan.sources))
     batch_bytes = size * (row_bytes + _PLAN_BYTES)
     order_bytes = 0 if plan.seed is None else total * index_dtype(total).itemsize
 
@@ -67,7 +69,7 @@ def batches(plan: Pass) -> Iterator[Any]:
             depth = min(depth, max(0, room // window - _HELD))
         order = None if plan.seed is None else permutation(plan.seed, plan.epoch, total)
 
-        def fetch(start: int) -> list[np.ndarray]:
+        def fetch(start: int) -> list[Any]:
             stop = min(start + window * size, plan.count)
             indices = np.arange(start, stop) if order is None else order[start:stop].astype(np.int64)
             return [source.rows(indices) for source in plan.sources]
@@ -76,5 +78,26 @@ def batches(plan: Pass) -> Iterator[Any]:
         with closing(prefetched(fetch, starts, depth, min(_THREADS, budget.thread_limit()))) as windows:
             for arrays in windows:
                 for start in range(0, arrays[0].shape[0], size):
-                    batch = tuple(array[start : start + size] for array in arrays)
+                    batch = tuple(_part(array, start, start + size) for array in arrays)
                     yield batch if len(batch) > 1 else batch[0]
+
+
+def _row_bytes(source: Rows) -> int:
+    """For a sparse array, the mean."""
+    stored = isinstance(source, Snapshot) and source.schema.sparse
+    entries = count_entries(source) if stored else getattr(source, "nnz", None)  # type: ignore[arg-type]
+    if entries is None:
+        return math.prod(source.shape[1:]) * source.dtype.itemsize
+    return 8 + entries * (8 * len(source.shape) + source.dtype.itemsize) // source.shape[0]
+
+
+def _part(array: Any, start: int, stop: int) -> Any:
+    if getattr(array, "format", None) != "coo":
+        return array[start:stop]
+    # The entries are sorted, which SciPy's own slicing would not use.
+    rows, *others = array.coords
+    part = slice(*rows.searchsorted([start, stop]))
+    coords = rows[part] - start, *(axis[part] for axis in others)
+    return type(array)(
+        (array.data[part], coords), shape=(min(stop, array.shape[0]) - start, *array.shape[1:])
+    )

@@ -4,6 +4,8 @@ import math
 import tempfile
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from heapq import merge
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,9 @@ from arraystore.engine.copying import Computed, row_writes
 from arraystore.engine.dtypes import check_dtype
 from arraystore.engine.retiling import Read, retiled_snapshot
 from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.sparse.results import to_scipy
+from arraystore.engine.sparse.shares import count_entries
+from arraystore.engine.sparse.sources import Batches
 from arraystore.engine.statements import counting
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.layouts.protocol import Advance
@@ -19,10 +24,12 @@ from arraystore.layouts.schema import Schema
 from arraystore.ops import operands
 from arraystore.ops.results import check_options, deliver
 from arraystore.ops.scan import Progress, one_blas_thread
+from arraystore.ops.sparse import feeds
+from arraystore.ops.sparse.blocks import whole_rows
 from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.workers import ordered_map
-from arraystore.values import Write
+from arraystore.values import Cells, Write
 
 BLOCK_BYTES = (
     2 << 20
@@ -30,7 +37,7 @@ BLOCK_BYTES = (
 _FIRST_ROWS = 16  # few, because nothing says yet how much the function returns for each
 _COPIES = 3  # of a block: itself, its pages and what the function may need
 
-Input = Snapshot | np.ndarray
+Input = Any  # a snapshot, a NumPy array or a SciPy one
 
 
 def map_blocks(
@@ -46,10 +53,11 @@ def map_blocks(
     Parameters
     ----------
     function
-        Takes the same rows of each array, as NumPy arrays that it may change, and returns as many rows, of any one
-        shape. It is called once for each block, from several threads at once.
+        Takes the same rows of each array, as NumPy or SciPy arrays that it may change, and returns as many rows,
+        of any one shape. It is called once for each block, from several threads at once. SciPy results make a
+        sparse array.
     *arrays
-        Arrays of one length. At least one is stored; others may be NumPy arrays.
+        Arrays of one length. At least one is stored; others may be NumPy or SciPy arrays.
     out
         The path of a store for the result. Without it, the result comes back in memory.
     dtype
@@ -65,7 +73,7 @@ def map_blocks(
     stored = [array for array in arrays if operands.is_stored(array)]
     if not stored:
         raise UnsupportedError("map_blocks needs at least one stored array after the function")
-    inputs = [operands.view(x, "map_blocks") if operands.is_stored(x) else np.asarray(x) for x in arrays]
+    inputs = [operands.view(x, "map_blocks") if operands.is_stored(x) else _in_memory(x) for x in arrays]
     shapes = [x.shape for x in inputs]
     if not all(shapes) or len({shape[0] for shape in shapes}) > 1:
         raise InvalidError(
@@ -75,6 +83,15 @@ def map_blocks(
         mapping = _Mapping(function, inputs, None if dtype is None else check_dtype(dtype), progress)
         with budget.scratch(mapping.task_bytes, "a block of rows", shared=mapping.result_bytes) as parallel:
             mapping.parallel = parallel
+            if mapping.sparse:
+                batches = Batches(mapping.shape, mapping.dtype, mapping.entries, "none", "row")
+                if out is not None:
+                    return operands.save(stored[0], out, batches, options)
+                return to_scipy(Cells.join(list(mapping.entries())), mapping.shape)
+            if out is None and any(map(_is_sparse, inputs)):
+                feeds.check_dense(
+                    mapping.shape, mapping.dtype, "the result", "return SciPy arrays, or give out="
+                )
             return deliver(
                 Computed(mapping.shape, mapping.dtype, mapping.whole, mapping.writes), stored[0], out, options
             )
@@ -93,12 +110,14 @@ class _Mapping:
         self._function, self._inputs, self._cast, self.parallel = function, inputs, dtype, 1
         length = inputs[0].shape[0]
         self._advance = counting(progress, length)
-        row_bytes = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in inputs)
-        rows = min(_FIRST_ROWS, _block_rows(row_bytes), length)
+        row_bytes = sum(map(_row_bytes, inputs))
+        # Entries may crowd into a few rows, so blocks also end where a sparse array's batches do.
+        self._cuts = sorted(cut for x in inputs if isinstance(x, Snapshot) for cut in _crowded(x))
+        rows = min(_FIRST_ROWS, _block_rows(row_bytes), length, *self._cuts[:1])
         with budget.scratch(_COPIES * rows * row_bytes, "a block of rows", tasks=1):
             self._first = self._call([_reader(x, rows, None) for x in inputs], range(rows))
         self.shape, self.dtype = (length, *self._first.shape[1:]), self._first.dtype
-        result_row = self._first[:1].nbytes
+        self.sparse, result_row = _is_sparse(self._first), _row_bytes(self._first)
         self._rows = _block_rows(row_bytes + result_row)
         self.result_bytes = min(self._rows, length) * result_row
         self.task_bytes = _COPIES * min(self._rows, length) * (row_bytes + result_row)
@@ -115,35 +134,44 @@ class _Mapping:
         with closing(self._blocks(folder)) as blocks:
             yield from row_writes(blocks, schema, folder)
 
-    def _blocks(self, folder: str) -> Generator[np.ndarray, None, None]:
-        length, first, step = self.shape[0], len(self._first), self._rows
+    def entries(self) -> Iterator[Cells]:
+        done = 0
+        with closing(self._blocks(tempfile.gettempdir())) as blocks:
+            for block in blocks:
+                cells = feeds.cells_of(block).entries()
+                cells.coords[0] += done
+                done += block.shape[0]
+                yield Cells(cells.coords, cells.values.astype(self.dtype, copy=False))
+
+    def _blocks(self, folder: str) -> Generator[Any, None, None]:
+        length, first, step = self.shape[0], self._first.shape[0], self._rows
         self._advance(first)
         yield self._first
         if first == length:
             return
         readers = [_reader(x, step, folder) for x in self._inputs]
-        spans = (
-            range(max(lo, first), min(lo + step, length)) for lo in range(first - first % step, length, step)
-        )
+        ends = merge([first], range(first - first % step + step, length, step), self._cuts, [length])
+        spans = (range(lo, hi) for lo, hi in pairwise(ends) if first <= lo < hi)
         with closing(
             ordered_map(lambda rows: self._like_first(self._call(readers, rows)), spans, self.parallel)
         ) as blocks:
             for block in blocks:
-                self._advance(len(block))
+                self._advance(block.shape[0])
                 yield block
 
-    def _call(self, readers: list[Read], rows: range) -> np.ndarray:
+    def _call(self, readers: list[Read], rows: range) -> Any:
         regions = (Region.whole(x.shape).along(0, rows.start, rows.stop) for x in self._inputs)
-        result = np.asarray(
-            self._function(*(read(region) for read, region in zip(readers, regions, strict=True)))
-        )
+        result = self._function(*(read(region) for read, region in zip(readers, regions, strict=True)))
+        result = result if _is_sparse(result) else np.asarray(result)
         if result.shape[:1] != (len(rows),):
             raise InvalidError(
                 f"the function must return a row for each row, but gave shape {result.shape} for {len(rows)} rows"
             )
         return result if self._cast is None else result.astype(self._cast, copy=False)
 
-    def _like_first(self, block: np.ndarray) -> np.ndarray:
+    def _like_first(self, block: Any) -> Any:
+        if _is_sparse(block) != self.sparse:
+            raise InvalidError("the function returned both SciPy and NumPy arrays; keep to one kind")
         if block.shape[1:] != self.shape[1:]:
             raise InvalidError(
                 f"the function returned rows of shape {self.shape[1:]}, and then of shape {block.shape[1:]}"
@@ -155,6 +183,33 @@ class _Mapping:
         return block
 
 
+def _is_sparse(x: Input) -> bool:
+    return x.schema.sparse if isinstance(x, Snapshot) else hasattr(x, "tocoo")
+
+
+def _in_memory(x: Any) -> Input:
+    if not _is_sparse(x):
+        return np.asarray(x)
+    from scipy.sparse import csr_array
+
+    return csr_array(x) if x.ndim == 2 else x.tocoo()
+
+
+def _row_bytes(x: Input) -> int:
+    """For a sparse array, the mean."""
+    if not _is_sparse(x):
+        return math.prod(x.shape[1:]) * x.dtype.itemsize
+    entries = count_entries(x) if isinstance(x, Snapshot) else x.nnz
+    return 8 + entries * (4 * len(x.shape) + x.dtype.itemsize) // max(x.shape[0], 1)
+
+
+def _crowded(x: Snapshot) -> list[int]:
+    """Rows that cut a sparse array into blocks of a bounded number of entries. It takes a pass."""
+    if not x.schema.sparse or count_entries(x) <= feeds.TASK_ENTRIES:
+        return []
+    return [int(cells.coords[0, -1]) + 1 for cells in whole_rows(feeds.stored(x), x.shape[0])]
+
+
 def _block_rows(row_bytes: int) -> int:
     """A power of two, so that blocks tend to end where pages do."""
     return 1 << max((BLOCK_BYTES // max(row_bytes, 1)).bit_length() - 1, 0)
@@ -164,6 +219,10 @@ def _reader(x: Input, rows: int, folder: str | None) -> Read:
     """Given a folder, an array whose pages cross the blocks is first copied to a temporary file there."""
     if isinstance(x, np.ndarray):
         return lambda region: x[region.lo[0] : region.hi[0]].copy()
+    if not isinstance(x, Snapshot):
+        return lambda region: x[region.lo[0] : region.hi[0]]
+    if x.schema.sparse:
+        return lambda region: x[region.lo[0] : region.hi[0]]
     if folder is None or not x.schema.domain.size:
         return lambda region: x.select(region.selection())
     return retiled_snapshot(x, x.schema.domain, (rows, *x.shape[1:]), folder)

@@ -10,9 +10,12 @@ import numpy as np
 from arraystore.encodings.numbers import number_code
 from arraystore.engine.parts import DensePart, EncodedPart, Operand, decoded, parts
 from arraystore.engine.pieces import Piece
+from arraystore.engine.snapshot import Snapshot
 from arraystore.ops import rows
 from arraystore.ops.products import checked_dtype, product_dtype, widened
 from arraystore.ops.scan import Progress, scan
+from arraystore.ops.sparse import feeds
+from arraystore.ops.sparse.blocks import add_gram
 from arraystore.ops.summation import Total, add_compensated
 from arraystore.selection import Region
 from arraystore.storage import budget
@@ -32,7 +35,7 @@ def gram(x: Any, dtype: Any = None, *, progress: Progress | None = None) -> np.n
     Parameters
     ----------
     x
-        A stored matrix. Complex values are not conjugated.
+        A stored matrix, dense or sparse. The result is dense. Complex values are not conjugated.
     dtype
         Of the result. By default narrow floats widen to float32, and integers to 64 bits.
     progress
@@ -45,9 +48,20 @@ def gram(x: Any, dtype: Any = None, *, progress: Progress | None = None) -> np.n
     if 0 in operand.shape:
         return np.zeros((width, width), dtype)
     with np.errstate(invalid="ignore", over="ignore"):
-        result = (_narrow if width <= _PANEL else _wide)(operand, widened(dtype), progress)
+        if isinstance(operand, Snapshot) and operand.schema.sparse:
+            result = _of_entries(operand, widened(dtype), progress)
+        else:
+            result = (_narrow if width <= _PANEL else _wide)(operand, widened(dtype), progress)
         _mirror(result)
         return result.astype(dtype, copy=False)
+
+
+def _of_entries(x: Snapshot, dtype: np.dtype, progress: Progress | None) -> np.ndarray:
+    shape, wide = (x.shape[1],) * 2, np.result_type(dtype, np.float64) if dtype.kind in "fc" else dtype
+    feeds.check_dense(shape, wide, _WHAT, "x.T @ x gives a sparse one")
+    result = np.zeros(shape, wide)
+    add_gram(feeds.stored(x), result, progress)
+    return result
 
 
 def _narrow(x: Operand, dtype: np.dtype, progress: Progress | None) -> np.ndarray:

@@ -12,10 +12,12 @@ from arraystore.errors import BudgetError, InvalidError, UnsupportedError
 from arraystore.ops import operands
 from arraystore.ops.products import checked_dtype, widened
 from arraystore.ops.scan import Progress, scan
+from arraystore.ops.sparse import feeds
 from arraystore.ops.summation import add_compensated
 from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.pool import Sweep
+from arraystore.values import Cells
 
 _PIECE_NUMBERS = (
     1 << 17
@@ -59,10 +61,14 @@ def group_sums(
             f"the largest label is {count - 1:,}, so the sums would exceed the memory budget; renumber the labels "
             "with np.unique(labels, return_inverse=True), or ask for that many with groups="
         )
+    if snapshot.schema.sparse:
+        feeds.check_dense(
+            (count, *row), wide, "the sums", "multiply by a sparse matrix of the groups instead"
+        )
     total = np.zeros((count, *row), wide)
     with np.errstate(invalid="ignore", over="ignore"):
         if total.size:
-            _add_rows(snapshot, labels, total, progress)
+            (_add_entries if snapshot.schema.sparse else _add_rows)(snapshot, labels, total, progress)
         return total.astype(dtype, copy=False)
 
 
@@ -82,7 +88,7 @@ def _count_groups(x: Snapshot, labels: Labels, groups: Any) -> int:
         raise InvalidError(f"groups must be a whole number, at least 0, not {groups!r}")
     count = 0
     for start in range(0, x.shape[0], _LABELS_AT_ONCE):
-        run = labels[start : start + _LABELS_AT_ONCE]
+        run = operands.dense_rows(labels, slice(start, start + _LABELS_AT_ONCE))
         count = max(count, int(run.max()) + 1)
         if run.min() < 0:
             raise InvalidError(
@@ -93,6 +99,21 @@ def _count_groups(x: Snapshot, labels: Labels, groups: Any) -> int:
                 f"row {start + run.argmax()} has the label {count - 1}; labels must be below groups={groups}"
             )
     return count if groups is None else int(groups)
+
+
+def _add_entries(x: Snapshot, labels: Labels, total: np.ndarray, progress: Progress | None) -> None:
+    def work(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
+        own = operands.dense_rows(labels, cells.coords[0]).astype(np.intp)
+        return np.ravel_multi_index((own, *cells.coords[1:]), total.shape), cells.values.astype(total.dtype)
+
+    flat = total.reshape(-1)
+    feeds.fold(
+        feeds.stored(x),
+        work,
+        lambda found: np.add.at(flat, *found),
+        what="the sums by group",
+        progress=progress,
+    )
 
 
 def _add_rows(x: Snapshot, labels: Labels, total: np.ndarray, progress: Progress | None) -> None:
@@ -115,7 +136,7 @@ def _add_rows(x: Snapshot, labels: Labels, total: np.ndarray, progress: Progress
                 add_compensated(high, low, sums[1])
                 total[key], errors[key] = high, low
         elif cells := piece.cells:
-            own = labels[cells.coords[0]].astype(np.intp)
+            own = operands.dense_rows(labels, cells.coords[0]).astype(np.intp)
             np.add.at(total, (own, *cells.coords[1:]), cells.values.astype(total.dtype))
 
     room = min(_PIECE_NUMBERS, numbers(x.shape))
@@ -138,7 +159,8 @@ def _piece_sums(
     x: Snapshot, labels: Labels, region: Region, dtype: np.dtype, sweep: Sweep | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The labels that occur in a region, and their sums over it."""
-    present, places = np.unique(labels[region.lo[0] : region.hi[0]].astype(np.intp), return_inverse=True)
+    own = operands.dense_rows(labels, slice(region.lo[0], region.hi[0]))
+    present, places = np.unique(own.astype(np.intp), return_inverse=True)
     sums = np.zeros((len(present), *region.shape[1:]), dtype)
     with np.errstate(invalid="ignore", over="ignore"):
         for part in parts(x, region, sweep, encoded=False, item=dtype.itemsize):

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import UnsupportedError
 
@@ -17,6 +19,13 @@ def view(x: Any, operator: str) -> Snapshot:
             f"{operator} takes a stored array, not {type(x).__name__}; store it with arraystore.save first"
         )
     return x if isinstance(x, Snapshot) else x._view()
+
+
+def dense_rows(x: Snapshot | np.ndarray, rows: slice | np.ndarray) -> np.ndarray:
+    """Rows of labels or targets as a NumPy array, however they are stored."""
+    if isinstance(x, np.ndarray) or not x.schema.sparse:
+        return x[rows]
+    return x.read([range(x.shape[0])[rows] if isinstance(rows, slice) else rows, *map(range, x.shape[1:])])
 
 
 def save(like: Any, out: Any, data: Any, options: dict[str, Any]) -> Any:

@@ -20,6 +20,8 @@ from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.ops import operands
 from arraystore.ops.products import Contraction, product_dtype
 from arraystore.ops.scan import Progress, one_blas_thread
+from arraystore.ops.sparse import feeds
+from arraystore.ops.sparse.blocks import Block, first_missing, fold_blocks
 from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.workers import ordered_map
@@ -60,6 +62,9 @@ def topk(x: Any, queries: Any, k: int, largest: bool = True, *, progress: Progre
     progress
         Called with the scores done and their total.
     """
+    if hasattr(queries, "tocoo"):
+        feeds.check_dense(queries.shape, queries.dtype, "the queries", "search for fewer at a time")
+        queries = queries.toarray()
     snapshot, given = operands.view(x, "topk"), np.asarray(queries)
     dtype = _checked(snapshot, given, k, largest)
     vectors, (length, width) = np.atleast_2d(given), snapshot.shape
@@ -68,6 +73,8 @@ def topk(x: Any, queries: Any, k: int, largest: bool = True, *, progress: Progre
     indices, scores = np.zeros((len(vectors), k), np.int64), np.zeros((len(vectors), k), dtype)
     if not width:
         indices[:] = np.arange(k)
+    elif indices.size and snapshot.schema.sparse:
+        _search_entries(snapshot, vectors, indices, scores, largest, progress)
     elif indices.size:
         _search(snapshot, vectors, indices, scores, largest, advance)
     return TopK(indices, scores) if given.ndim == 2 else TopK(indices[0], scores[0])
@@ -140,6 +147,50 @@ def _search(
         _reverse(keys)
 
 
+def _search_entries(
+    x: Snapshot,
+    queries: np.ndarray,
+    indices: np.ndarray,
+    keys: np.ndarray,
+    largest: bool,
+    progress: Progress | None,
+) -> None:
+    """Empty rows all score zero, so only the first `k` of them can matter."""
+    k, dtype = keys.shape[1], keys.dtype
+    wide = np.dtype(np.float64) if dtype.kind == "f" else dtype
+    weights, best = np.ascontiguousarray(queries.T, wide), _Leaders(indices, keys)
+    empty, seen = np.arange(0), 0
+
+    def ranked(scores: np.ndarray) -> np.ndarray:
+        return _reverse(scores) if largest else scores
+
+    def work(block: Block) -> tuple[np.ndarray, tuple]:
+        scores = (block.matrix @ weights[block.columns]).T.astype(dtype, order="C")
+        which, places, found = best.candidates(ranked(scores), 0)
+        return block.rows, (which, block.rows[places], found)
+
+    def merge(found: tuple[np.ndarray, tuple]) -> None:
+        nonlocal empty, seen
+        empty, seen = first_missing(empty, seen, found[0], k)
+        best.merge(*found[1])
+
+    fold_blocks(
+        feeds.stored(x),
+        work,
+        merge,
+        what="the search",
+        dtype=wide,
+        vectors=4 * len(queries),
+        progress=progress,
+    )
+    empty = first_missing(empty, seen, np.array(x.shape[:1]), k)[0]
+    filled = best.count
+    rows = np.hstack([indices[:, :filled], np.broadcast_to(empty, (len(queries), len(empty)))])
+    found = np.hstack([keys[:, :filled], ranked(np.zeros((len(queries), len(empty)), dtype))])
+    order = np.lexsort([rows, found])[:, :k]
+    indices[...], keys[...] = np.take_along_axis(rows, order, 1), ranked(np.take_along_axis(found, order, 1))
+
+
 def _steps(x: Snapshot, count: int, dtype: np.dtype, native: bool) -> tuple[int, int]:
     """The rows of a band, and the columns of it that are multiplied at a time."""
     length, width = x.shape
@@ -180,7 +231,7 @@ class _Leaders:
     """The best rows so far for some queries. Workers call `candidates`, and one thread does the rest."""
 
     def __init__(self, indices: np.ndarray, keys: np.ndarray) -> None:
-        self._indices, self._keys, self._k, self._count = indices, keys, keys.shape[1], 0
+        self._indices, self._keys, self._k, self.count = indices, keys, keys.shape[1], 0
         # The worst key of each query, once it has k. A worker that sees an older one only keeps more.
         self._bar: np.ndarray | None = None
 
@@ -197,9 +248,9 @@ class _Leaders:
     def merge(self, queries: Any, indices: np.ndarray, keys: np.ndarray) -> None:
         if not keys.size:
             return
-        indices = np.hstack([self._indices[queries, : self._count], indices])
-        keys = np.hstack([self._keys[queries, : self._count], keys])
-        count = self._count = min(self._k, keys.shape[1])
+        indices = np.hstack([self._indices[queries, : self.count], indices])
+        keys = np.hstack([self._keys[queries, : self.count], keys])
+        count = self.count = min(self._k, keys.shape[1])
         self._indices[queries, :count], self._keys[queries, :count] = _smallest(indices, keys, count)
         if count == self._k:
             self._bar = self._keys.max(axis=1, keepdims=True)

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import _arraystore_kernels as kernels
 import numpy as np
@@ -12,26 +12,27 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from arraystore.encodings.numbers import as_bytes, number_code
 from arraystore.engine.parts import DECODED_BYTES, EncodedPart, Operand, parts, source_of
 from arraystore.engine.pieces import Piece, major_axis
+from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.ops.folds import Extreme, Fold, Moments, State, Sum
+from arraystore.ops.partials import PIECE_RESULTS, Merger, Partial
 from arraystore.ops.products import widened
 from arraystore.ops.scan import Progress, scan
+from arraystore.ops.sparse import feeds
+from arraystore.ops.sparse.feeds import Feed
 from arraystore.selection import Region
-from arraystore.storage import budget
 from arraystore.storage.pool import Sweep
-from arraystore.values import Cells
 
 KINDS = ("sum", "mean", "var", "std", "min", "max")
 
-# These fix the order of additions, so they cannot follow the budget.
-_PIECE_RESULTS = 1 << 15
+# It fixes the order of additions, so it cannot follow the budget.
 _PIECE_TERMS = 1 << 17  # so many 32-bit integers add up exactly in a double
 
 _COPIES = 4  # of a state, while it is merged
 
 
 def reduce(
-    x: Operand,
+    x: Operand | Feed,
     kind: str,
     *,
     axis: Any = None,
@@ -48,9 +49,12 @@ def reduce(
     # NumPy judges the arguments, and names the result's dtype, on a single cell.
     cell = np.zeros((1,) * len(x.shape), x.dtype)
     out = function(cell, axis=axis, **{name: options[name] for name in options.keys() - {"ddof"}}).dtype
-    rank = x.schema.rank
+    if isinstance(x, Snapshot) and x.schema.sparse:
+        x = feeds.stored(x)
+    rank = max(len(x.shape), 1)
     axes = tuple(range(rank) if axis is None or not x.shape else sorted(normalize_axis_tuple(axis, rank)))
-    reduction = _Reduction(x, axes, _fold(x.dtype, kind, out, ddof), out)
+    fold = _fold(x.dtype, kind, out, ddof)
+    reduction = _OfEntries(x, axes, fold, out) if isinstance(x, Feed) else _OfPieces(x, axes, fold, out)
     if ddof >= reduction.count:
         warnings.warn("Degrees of freedom <= 0 for slice", RuntimeWarning, stacklevel=3)
     with np.errstate(all="ignore"):
@@ -100,33 +104,36 @@ def _has_kernel(x: Operand, fold: Fold) -> bool:
     return fold.dtype == np.float64 or (fold.dtype == np.float32 and np.can_cast(x.dtype, fold.dtype))
 
 
-class _Partial(NamedTuple):
-    """What one piece adds to the result's cells at `key`: a slice for each axis, or their coordinates."""
+class _OfEntries(Merger):
+    def __init__(self, x: Feed, axes: tuple[int, ...], fold: Fold, dtype: np.dtype) -> None:
+        super().__init__(x.shape, np.zeros(1, x.dtype), axes, fold, dtype)
+        self.x = x
+        feeds.check_dense(self.shape, dtype, "the reduction", "reduce more axes, or select a part first")
 
-    key: tuple
-    count: Any
-    state: State
+    def _scan(
+        self,
+        wanted: Region,
+        take: Callable[[Partial], None],
+        what: str,
+        shared: int,
+        progress: Progress | None,
+    ) -> None:
+        feeds.fold(self.x, self._of_cells, take, what=what, region=wanted, shared=shared, progress=progress)
 
 
-class _Reduction:
-    """Unwritten cells of thin pieces are never visited. They join at the end, as copies of the fill value."""
+class _OfPieces(Merger):
+    """Unwritten cells of thin pieces are never visited."""
 
     def __init__(self, x: Operand, axes: tuple[int, ...], fold: Fold, dtype: np.dtype) -> None:
-        self.x, self.axes, self.fold, self.dtype = x, axes, fold, dtype
-        extent = x.schema.extent
-        self.shape, self.count = self._kept(extent), math.prod(extent[axis] for axis in axes)
-        self.major = major_axis(source_of(x))
+        super().__init__(x.schema.extent, np.frombuffer(x.schema.fill, x.dtype), axes, fold, dtype)
+        self.x, self.major = x, major_axis(source_of(x))
         self.native = bool(axes) and _has_kernel(x, fold)
         weighted = self.native and isinstance(fold, Sum)
-        self.ones = np.ones(min(max(extent), _PIECE_TERMS) if weighted else 0)
-        self.cell_bytes = 8 + sum(dtype.itemsize for dtype in fold.dtypes)
-
-    def _kept(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(1 if axis in self.axes else length for axis, length in enumerate(shape))
+        self.ones = np.ones(min(max(x.schema.extent), _PIECE_TERMS) if weighted else 0)
 
     def _fits(self, region: Region) -> bool:
         shape = region.shape
-        return math.prod(self._kept(shape)) <= _PIECE_RESULTS and (
+        return math.prod(self._kept(shape)) <= PIECE_RESULTS and (
             not len(self.ones) or max(shape) <= _PIECE_TERMS
         )
 
@@ -136,61 +143,17 @@ class _Reduction:
         if any(schema.extent[axis] > schema.tile[axis] for axis in self.axes):
             return False
         longest = max((schema.extent[axis] for axis in self.axes), default=1)
-        return longest ** max(schema.rank - len(self.axes), 1) <= _PIECE_RESULTS
-
-    def run(self, what: str, progress: Progress | None) -> np.ndarray:
-        result = np.empty(self.shape, self.dtype)
-        if self._pieces_finish_alone():
-            result[...] = self._finish(self.fold.empty((1,)), np.zeros(1, np.int64))
-
-            def store(partial: _Partial) -> None:
-                result[partial.key] = self._finish(partial.state, partial.count)
-
-            self._scan(self.x.schema.domain, store, what, 0, progress)
-            return result
-
-        # States take more room than the result. If they do not fit, each pass completes a window of it.
-        along = self.shape.index(length := max(self.shape))
-        step = max(budget.memory_limit() // 4 // (result.size // length * self.cell_bytes), 1)
-        starts = range(0, length, step)
-        for index, start in enumerate(starts):
-            window = range(start, min(start + step, length))
-            told = progress and _one_pass_of(progress, index, len(starts))
-            self._complete(
-                result[(slice(None),) * along + (slice(start, window.stop),)], along, window, what, told
-            )
-        return result
-
-    def _complete(
-        self, out: np.ndarray, along: int, window: range, what: str, progress: Progress | None
-    ) -> None:
-        state, counts = self.fold.empty(out.shape), np.zeros(out.shape, np.int64)
-
-        def merge(partial: _Partial) -> None:
-            key, count, new = _within(partial, along, window)
-            merged = self.fold.merge(tuple(array[key] for array in state), counts[key], new, count)
-            for array, values in zip(state, merged, strict=True):
-                array[key] = values
-            counts[key] += count
-
-        wanted = self.x.schema.domain
-        if along not in self.axes:
-            wanted = wanted.along(along, window.start, window.stop)
-        self._scan(wanted, merge, what, out.size * self.cell_bytes, progress)
-        step = max(_PIECE_RESULTS * len(window) // out.size, 1)
-        for start in range(0, len(window), step):
-            key = (slice(None),) * along + (slice(start, start + step),)
-            out[key] = self._finish(tuple(array[key] for array in state), counts[key])
+        return longest ** max(schema.rank - len(self.axes), 1) <= PIECE_RESULTS
 
     def _scan(
         self,
         wanted: Region,
-        take: Callable[[_Partial], None],
+        take: Callable[[Partial], None],
         what: str,
         shared: int,
         progress: Progress | None,
     ) -> None:
-        def work(piece: Piece, sweep: Sweep | None) -> _Partial | None:
+        def work(piece: Piece, sweep: Sweep | None) -> Partial | None:
             with np.errstate(all="ignore"):
                 if not piece.region.meet(wanted).size:
                     return None
@@ -198,11 +161,11 @@ class _Reduction:
                     return self._of_region(piece.region, sweep)
                 return self._of_cells(piece.cells) if len(piece.cells) else None
 
-        def combine(_: Piece, partial: _Partial | None) -> None:
+        def combine(_: Piece, partial: Partial | None) -> None:
             if partial is not None:
                 take(partial)
 
-        states = min(math.prod(self.shape), _PIECE_RESULTS) * self.cell_bytes
+        states = min(math.prod(self.shape), PIECE_RESULTS) * self.cell_bytes
         scan(
             self.x,
             work,
@@ -216,26 +179,7 @@ class _Reduction:
             progress=progress,
         )
 
-    def _finish(self, state: State, counts: Any) -> np.ndarray:
-        """The result's values, from states that have seen `counts` cells each."""
-        unwritten = np.asarray(counts < self.count)
-        if unwritten.any():
-            fill = self.fold.of_repeats(np.frombuffer(self.x.schema.fill, self.x.dtype), self.count, counts)
-            merged = self.fold.merge(state, counts, fill, float(self.count) - counts)
-            state = tuple(np.where(unwritten, new, old) for new, old in zip(merged, state, strict=True))
-        return self.fold.finish(state, self.count)
-
-    def _of_cells(self, cells: Cells) -> _Partial:
-        coords = cells.coords.copy()
-        coords[list(self.axes)] = 0
-        places = np.ravel_multi_index(tuple(coords), self.shape)
-        order = places.argsort(kind="stable")
-        starts = np.flatnonzero(np.diff(places[order], prepend=-1))
-        lengths = np.diff(starts, append=len(order))
-        state = self.fold.of_runs(cells.values[order], starts, lengths)
-        return _Partial(tuple(coords[:, order[starts]]), lengths, state)
-
-    def _of_region(self, region: Region, sweep: Sweep | None) -> _Partial:
+    def _of_region(self, region: Region, sweep: Sweep | None) -> Partial:
         fold, shape = self.fold, self._kept(region.shape)
         size = math.prod(shape)
         found = parts(self.x, region, sweep, encoded=self.native, item=fold.dtypes[0].itemsize)
@@ -253,7 +197,7 @@ class _Reduction:
                 for array, values in zip(state, new, strict=True):
                     array[self._key(part.key(region.lo))] = values
             part = next(found, None)
-        return _Partial(self._key(region.slices([0] * len(shape))), region.size // size, state)
+        return Partial(self._key(region.slices([0] * len(shape))), region.size // size, state)
 
     def _key(self, per_axis: Any) -> tuple:
         return tuple(slice(0, 1) if axis in self.axes else item for axis, item in enumerate(per_axis))
@@ -284,22 +228,3 @@ class _Reduction:
             sums = out.astype(np.int64) if fold.exact else out
             return fold.of_sums(sums.sum(rest, keepdims=True).astype(fold.wide, copy=False).reshape(shape))
         return (fold.of_values(out, rest)[0].astype(self.dtype).reshape(shape),)
-
-
-def _one_pass_of(progress: Progress, index: int, passes: int) -> Progress:
-    return lambda done, total: progress((index * total + done) // passes, total)
-
-
-def _within(partial: _Partial, along: int, window: range) -> _Partial:
-    """The share of a partial result that lies in a window, which its key then counts from."""
-    key, count, state = list(partial.key), partial.count, partial.state
-    share: Any
-    if isinstance(span := key[along], slice):
-        lo, hi = max(span.start, window.start), min(span.stop, window.stop)
-        share = (slice(None),) * along + (slice(lo - span.start, hi - span.start),)
-        key[along] = slice(lo - window.start, hi - window.start)
-    else:
-        share = (span >= window.start) & (span < window.stop)
-        key, count = [coords[share] for coords in key], count[share]
-        key[along] -= window.start
-    return _Partial(tuple(key), count, tuple(array[share] for array in state))

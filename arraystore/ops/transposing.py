@@ -16,6 +16,8 @@ from arraystore.layouts.batches import BATCH_BYTES
 from arraystore.ops import operands
 from arraystore.ops.results import check_options, deliver
 from arraystore.ops.scan import Progress
+from arraystore.ops.sparse import feeds
+from arraystore.ops.sparse.viewing import viewed
 from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.workers import ordered_map
@@ -29,7 +31,7 @@ def transpose(
     Parameters
     ----------
     a
-        A stored array of any rank.
+        A stored array of any rank. A sparse one gives a sparse result.
     axes
         For each axis of the result, the axis of `a` that it is. By default they are reversed.
     out
@@ -43,6 +45,11 @@ def transpose(
     check_options("transpose", out, options)
     x = operands.view(a, "transpose")
     order = _checked_axes(axes, len(x.shape))
+    if x.schema.sparse:
+        feed = viewed(feeds.stored(x), [None] * len(order), order)
+        if out is None:
+            return feeds.collect(feed, progress)
+        return operands.save(a, out, feeds.as_batches(feed), options | {"progress": progress})
     shape = tuple(x.shape[axis] for axis in order)
     if out is not None:
         options = (

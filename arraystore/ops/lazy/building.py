@@ -10,6 +10,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.ops import products
+from arraystore.ops.lazy import zeros
+from arraystore.ops.lazy.entries import SparseConstant
 from arraystore.ops.lazy.folds import Product, Reduction
 from arraystore.ops.lazy.indices import Dim, Kept, span
 from arraystore.ops.lazy.nodes import WIDE_ROW_BYTES, Apply, Constant, Node, View, shared
@@ -23,7 +25,9 @@ def digest(values: np.ndarray) -> Hashable:
 
 
 def constant(value: Any) -> Node:
-    if isinstance(value, np.ma.MaskedArray) or hasattr(value, "tocsr"):
+    if hasattr(value, "tocoo"):
+        return SparseConstant(value)
+    if isinstance(value, np.ma.MaskedArray):
         raise UnsupportedError(f"an expression cannot use a {type(value).__name__}; give it a plain array")
     values = np.asarray(value)
     if values.dtype.kind in "OSUT" or values.dtype.names:
@@ -51,6 +55,8 @@ def apply(function: Callable[..., Any], operands: Sequence[Any], **options: Any)
         if dtype.kind in "OSUT" or dtype.names:
             raise UnsupportedError(f"an expression cannot have dtype {dtype}; compute it first")
         shape = _broadcast([child.shape for child in children])
+        if any(child.sparse for child in children):
+            return zeros.applied(function, bound, places, children, shape, dtype)
         guide = _guide(children, shape)
         if guide is not None and guide.lead is not None:
             children = [_once(child, guide.lead - guide.ndim, guide) for child in children]
@@ -116,7 +122,10 @@ def view(node: Node, picks: Sequence[Any], axes: Sequence[int | None]) -> Node:
     if all(p is None for p in picks) and list(axes) == list(range(node.ndim)):
         return node
     names = tuple(digest(p) if isinstance(p, np.ndarray) else p for p in picks)
-    return shared((View, node, names, tuple(axes)), lambda: View(node, picks, axes))
+    result = shared((View, node, names, tuple(axes)), lambda: View(node, picks, axes))
+    if result.sparse and not result.ndim:  # one cell is a number
+        return zeros.reduced(view(node, picks, [None]), "max", (0,), None, 0)
+    return result
 
 
 def transpose(node: Node, axes: Any = None) -> Node:
@@ -131,7 +140,10 @@ def reduce(node: Node, kind: str, axis: Any, dtype: Any, keepdims: bool, ddof: f
     axes = tuple(sorted(every if axis is None else normalize_axis_tuple(axis, node.ndim)))
     dtype = None if dtype is None else np.dtype(dtype)
     key = Reduction, node, kind, axes, str(dtype), ddof
-    result = shared(key, lambda: Reduction(node, kind, axes, dtype, ddof))
+    if node.sparse and kind in ("any", "all"):
+        node = cast(node, bool)
+    make = zeros.reduced if node.sparse else Reduction
+    result = shared(key, lambda: make(node, kind, axes, dtype, ddof))
     if not keepdims:
         return result
     kept = iter(every)
@@ -149,6 +161,8 @@ def matmul(left: Node, right: Node, dtype: Any = None) -> Node:
         raise InvalidError(f"shapes {shapes[0]} and {shapes[1]} do not line up for @")
     natural = products.product_dtype(left.dtype, right.dtype)
     dtype = natural if dtype is None else products.checked_dtype(np.dtype(dtype), natural)
+    if left.sparse or right.sparse:
+        return shared((Product, left, right, dtype), lambda: zeros.product(left, right, dtype))
     # Unless both run along the shared axis, every block of one needs the whole of the other.
     if left.lead is not None and (left.lead, right.lead) != (left.ndim - 1, 0):
         if left.lead == left.ndim - 1 and right.lead == 1:

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from arraystore.ops.lazy import running
+from arraystore.ops.lazy.entries import Gathered, sources
 from arraystore.ops.lazy.folds import Fold
 from arraystore.ops.lazy.indices import Kept, as_array
-from arraystore.ops.lazy.nodes import Node
+from arraystore.ops.lazy.nodes import Node, Source
 from arraystore.ops.lazy.planning import Pass, held_bytes, schedule
 from arraystore.ops.lazy.reading import Usage
 from arraystore.ops.lazy.shortcuts import shortcut
+from arraystore.ops.sparse import feeds
 from arraystore.storage import budget
 from arraystore.storage.limits import format_bytes
 from arraystore.storage.walk import live_bytes
@@ -37,14 +39,20 @@ def predict(nodes: Sequence[Node]) -> Prediction:
         room = (budget.memory_limit() * 3 // 4 - kept - each.shared) // max(each.each, 1)
         threads = max(min(budget.thread_limit(), room, -(-each.blocks // each.run)), 1)
         memory = max(memory, kept + each.shared + threads * each.each)
-        if not each.usages:
+        gathered = isinstance(each.folds[0], Gathered)
+        if gathered:
+            read = [(source, _stored_bytes(source)) for source in sources(each.folds[0])]
+            task = sum(feeds.stored(source.snapshot).task_bytes for source, _ in read if source.sparse)
+            memory = max(memory, min(kept + budget.thread_limit() * task, budget.memory_limit()))
+        else:
+            read = [(usage.source, _bytes_read(usage)) for usage in each.usages]
+        if not read:
             continue
         passes += 1
         size = " x ".join(f"{n:,}" for n in each.steps or (1,)) + (" cells" if each.wide else " rows")
         how = "on the encoded form" if shortcut(each.folds) else f"{each.blocks:,} blocks of up to {size}"
-        lines.append(f"pass {passes}: {how}")
-        for usage in each.usages:
-            source, nbytes = usage.source, _bytes_read(usage)
+        lines.append(f"pass {passes}: {'over the entries' if gathered else how}")
+        for source, nbytes in read:
             total += nbytes
             version = source.snapshot.pin.version.number
             lines.append(
@@ -64,7 +72,7 @@ def describe(node: Node) -> str:
     dims = [
         (str(dim.count) if dim.known else "?") if isinstance(dim, Kept) else str(dim) for dim in node.shape
     ]
-    return f"({', '.join(dims)}{',' * (len(dims) == 1)}) {node.dtype}"
+    return f"({', '.join(dims)}{',' * (len(dims) == 1)}) {node.dtype}{', sparse' * node.sparse}"
 
 
 def _label(fold: Fold) -> str:
@@ -72,12 +80,17 @@ def _label(fold: Fold) -> str:
     return child.label if fold.label == "values" and isinstance(child, Fold) else fold.label
 
 
+def _stored_bytes(source: Source) -> int:
+    root = source.snapshot.root
+    return sum(live_bytes(source.files, [root]).values()) if root else 0
+
+
 def _bytes_read(usage: Usage) -> int:
     """The stored size, times the share of tiles across and of pages down that the pass touches."""
     source, snapshot = usage.source, usage.source.snapshot
     if not snapshot.root or 0 in snapshot.shape:
         return 0
-    stored = sum(live_bytes(source.files, [snapshot.root]).values())
+    stored = _stored_bytes(source)
     if not snapshot.shape:
         return stored
     unit, shape = list(source.tile), snapshot.shape

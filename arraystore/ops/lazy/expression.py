@@ -8,11 +8,12 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.sparse.sources import Batches
 from arraystore.errors import BudgetError, UnsupportedError
 from arraystore.ops.lazy import building, explaining, running, selecting
 from arraystore.ops.lazy.nodes import Node, Source, shared
 from arraystore.ops.lazy.planning import held_bytes
-from arraystore.ops.lazy.streaming import Stream
+from arraystore.ops.lazy.streaming import Stream, as_source
 from arraystore.ops.scan import Progress
 from arraystore.storage import budget
 from arraystore.storage.files import Files
@@ -77,6 +78,9 @@ class Arithmetic(NDArrayOperatorsMixin):
         return function._implementation(*args, **kwargs)  # which calls our methods, or asks to load
 
     def __contains__(self, value: Any) -> bool:
+        own = self.lazy()
+        if own.sparse and np.ndim(value) == 0 and value == 0:
+            return not own.all().compute()
         return bool((self == value).any().compute())
 
 
@@ -101,6 +105,11 @@ class Expression(Arithmetic):
     @property
     def ndim(self) -> int:
         return self._node.ndim
+
+    @property
+    def sparse(self) -> bool:
+        """Whether it computes to a SciPy array, and saves as a sparse one."""
+        return self._node.sparse
 
     @property
     def size(self) -> int:
@@ -181,6 +190,10 @@ class Expression(Arithmetic):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("an expression cannot be viewed without a copy")
+        if self.sparse:
+            raise UnsupportedError(
+                "this needs a dense array, but the expression is sparse; call .compute() for a SciPy array"
+            )
         if held_bytes(running.as_fold(self._node)) > budget.memory_limit():
             check_loadable(self.nbytes, "call .compute()")
         return np.asarray(self.compute(), dtype)
@@ -202,8 +215,8 @@ class Expression(Arithmetic):
         refuse_out(out)
         return Expression(building.reduce(self._node, kind, axis, dtype, keepdims, ddof))
 
-    def _stream(self) -> Stream:
-        return Stream(self._node)
+    def _stream(self) -> Stream | Batches:
+        return as_source(self._node)
 
     def _origins(self) -> list[tuple[str, Snapshot]]:
         """The arrays that it reads, by name, apart from those opened at a chosen version."""

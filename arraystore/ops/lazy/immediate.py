@@ -1,5 +1,6 @@
 """The arithmetic of a stored array that is computed at once: reductions and products."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,59 @@ from arraystore.ops.lazy.expression import Arithmetic, Expression, node_of, refu
 from arraystore.ops.scan import Progress
 
 
+def _total(kind: str) -> Callable[..., Any]:
+    def method(
+        self: "Immediate",
+        axis: Any = None,
+        dtype: Any = None,
+        out: None = None,
+        keepdims: bool = False,
+        *,
+        progress: Progress | None = None,
+    ) -> Any:
+        return self._reduce(kind, out, axis=axis, dtype=dtype, keepdims=keepdims, progress=progress)
+
+    return _named(method, kind)
+
+
+def _spread(kind: str) -> Callable[..., Any]:
+    def method(
+        self: "Immediate",
+        axis: Any = None,
+        dtype: Any = None,
+        out: None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        *,
+        progress: Progress | None = None,
+    ) -> Any:
+        return self._reduce(
+            kind, out, axis=axis, dtype=dtype, keepdims=keepdims, ddof=ddof, progress=progress
+        )
+
+    return _named(method, kind)
+
+
+def _extreme(kind: str) -> Callable[..., Any]:
+    def method(
+        self: "Immediate",
+        axis: Any = None,
+        out: None = None,
+        keepdims: bool = False,
+        *,
+        progress: Progress | None = None,
+    ) -> Any:
+        return self._reduce(kind, out, axis=axis, keepdims=keepdims, progress=progress)
+
+    return _named(method, kind)
+
+
+def _named(method: Callable[..., Any], kind: str) -> Callable[..., Any]:
+    method.__name__, method.__qualname__ = kind, f"Array.{kind}"
+    method.__doc__ = f"`np.{kind}` of the array, computed at once."
+    return method
+
+
 class Immediate(Arithmetic):
     """Reductions take NumPy's arguments and `progress`, which is called with the raw bytes done and their total."""
 
@@ -24,65 +78,9 @@ class Immediate(Arithmetic):
         """The transpose, as an expression. Products such as `x.T @ u` are computed at once."""
         return Transposed(self)
 
-    def sum(
-        self,
-        axis: Any = None,
-        dtype: Any = None,
-        out: None = None,
-        keepdims: bool = False,
-        *,
-        progress: Progress | None = None,
-    ) -> Any:
-        return self._reduce("sum", out, axis=axis, dtype=dtype, keepdims=keepdims, progress=progress)
-
-    def mean(
-        self,
-        axis: Any = None,
-        dtype: Any = None,
-        out: None = None,
-        keepdims: bool = False,
-        *,
-        progress: Progress | None = None,
-    ) -> Any:
-        return self._reduce("mean", out, axis=axis, dtype=dtype, keepdims=keepdims, progress=progress)
-
-    def var(
-        self,
-        axis: Any = None,
-        dtype: Any = None,
-        out: None = None,
-        ddof: float = 0,
-        keepdims: bool = False,
-        *,
-        progress: Progress | None = None,
-    ) -> Any:
-        return self._reduce(
-            "var", out, axis=axis, dtype=dtype, keepdims=keepdims, ddof=ddof, progress=progress
-        )
-
-    def std(
-        self,
-        axis: Any = None,
-        dtype: Any = None,
-        out: None = None,
-        ddof: float = 0,
-        keepdims: bool = False,
-        *,
-        progress: Progress | None = None,
-    ) -> Any:
-        return self._reduce(
-            "std", out, axis=axis, dtype=dtype, keepdims=keepdims, ddof=ddof, progress=progress
-        )
-
-    def min(
-        self, axis: Any = None, out: None = None, keepdims: bool = False, *, progress: Progress | None = None
-    ) -> Any:
-        return self._reduce("min", out, axis=axis, keepdims=keepdims, progress=progress)
-
-    def max(
-        self, axis: Any = None, out: None = None, keepdims: bool = False, *, progress: Progress | None = None
-    ) -> Any:
-        return self._reduce("max", out, axis=axis, keepdims=keepdims, progress=progress)
+    sum, mean = _total("sum"), _total("mean")
+    var, std = _spread("var"), _spread("std")
+    min, max = _extreme("min"), _extreme("max")
 
     def matvec(self, v: Any) -> np.ndarray:
         """`x @ v`. With its three companions, this lets `scipy.sparse.linalg` take the array as an operator."""
@@ -146,7 +144,9 @@ def _product(a: Any, b: Any, dtype: Any = None) -> Any:
         return _stored_product(a, b, dtype)
     left = isinstance(b, Arithmetic)
     x, other = (b, a) if left else (a, b)
-    if isinstance(other, np.ma.MaskedArray) or hasattr(other, "tocsr"):
+    if hasattr(other, "tocoo"):
+        return ops.matmul(a, b, dtype=dtype)
+    if isinstance(other, np.ma.MaskedArray):
         raise UnsupportedError(f"@ cannot use a {type(other).__name__}; give it a plain array")
     if isinstance(x, Immediate):
         return products.matmul(x._view(), other, left=left, dtype=dtype)
@@ -156,6 +156,8 @@ def _product(a: Any, b: Any, dtype: Any = None) -> Any:
 
 
 def _stored_product(a: Any, b: Any, dtype: Any) -> Any:
+    if a.ndim == b.ndim == 2 and (a.sparse or b.sparse):
+        return ops.matmul(a, b, dtype=dtype)
     if isinstance(b, Immediate) and a.ndim == len(b._view().shape) == 2:
         if isinstance(a, Immediate):
             return ops.matmul(a, b, dtype=dtype)

@@ -42,6 +42,7 @@ class Node:
     streams = False  # whether a block of it reads a store
     wide = False  # whether whole rows are too much for a block
     held = False
+    sparse = False  # whether it gives entries, in `entries.py`, and never a block
 
     @property
     def ndim(self) -> int:
@@ -68,7 +69,7 @@ class Source(Node):
     def __init__(self, snapshot: Snapshot, name: str, files: Files, latest: bool) -> None:
         self.snapshot, self.name, self.files, self.latest = snapshot, name, files, latest
         shape = self.shape = snapshot.shape
-        self.dtype, self.lead = snapshot.dtype, 0 if shape else None
+        self.dtype, self.lead, self.sparse = snapshot.dtype, 0 if shape else None, snapshot.schema.sparse
         self.tile = tuple(max(min(pair), 1) for pair in zip(snapshot.schema.tile, shape, strict=False))
         row = math.prod(shape[1:]) * self.dtype.itemsize
         cut_across = self.tile[1:] != shape[1:]
@@ -134,6 +135,7 @@ class View(Node):
 
     def __init__(self, child: Node, picks: Sequence[Any], axes: Sequence[int | None]) -> None:
         self.children, self.picks, self.axes, self.dtype = (child,), picks, list(axes), child.dtype
+        self.sparse = child.sparse
         dims = [dim if p is None else len(p) for dim, p in zip(child.shape, picks, strict=True)]
         self.shape = tuple(1 if axis is None else dims[axis] for axis in axes)
         kept = [axis for axis in axes if axis is not None]

@@ -9,10 +9,12 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import islice
 
 from arraystore.layouts.batches import BATCH_BYTES
+from arraystore.ops.lazy.entries import Collected, Gathered, sources
 from arraystore.ops.lazy.folds import Bits, Fold, Product, Whole
 from arraystore.ops.lazy.indices import Among, Index, Kept, grid, length, span
 from arraystore.ops.lazy.nodes import Node, Source
 from arraystore.ops.lazy.reading import Demand, Reader, Usage, block_bytes, trace
+from arraystore.ops.sparse import feeds
 from arraystore.storage import budget
 
 _BLOCK_BYTES = 512 << 10  # of the largest node, so that a block's values stay in a core's cache
@@ -22,7 +24,7 @@ _PAGE_ROWS = 32  # fewer rows of a tile may be less than a page
 _PRODUCT_ROWS = 1024  # enough to outweigh adding up a large partial product
 
 
-def schedule(folds: Sequence[Fold]) -> list[list[Fold]]:
+def schedule(folds: Sequence[Node]) -> list[list[Fold]]:
     """The held folds that these need, and themselves, in groups that can each share a pass, in a working order."""
     depth: dict[Node, int] = {}
     waiting: list[Node] = [*reversed(folds)]
@@ -37,12 +39,15 @@ def schedule(folds: Sequence[Fold]) -> list[list[Fold]]:
         if isinstance(node, Fold) and node.held:
             rows = span(node.domain[node.along]) if node.domain else None
             streams = any(child.streams for child in node.children)
-            groups[depth[node], streams, rows, node.domain_wide and (node.domain, node.along)].append(node)
+            key = depth[node], streams, rows, node.domain_wide and (node.domain, node.along)
+            groups[node if isinstance(node, Gathered) else key].append(node)
     return list(groups.values())
 
 
 def held_bytes(fold: Fold) -> int:
     """The most that a fold's result can take."""
+    if isinstance(fold, Collected):
+        return sum(feeds.entry_bytes(source.snapshot) for source in sources(fold) if source.sparse)
     cells = math.prod(_most(dim) for dim in fold.shape)
     return cells // 8 if isinstance(fold, Bits) else cells * fold.dtype.itemsize
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from arraystore.engine.statements import counting
+from arraystore.ops.lazy.entries import Collected, Gathered, sources
 from arraystore.ops.lazy.folds import Bits, Fold, Whole
 from arraystore.ops.lazy.indices import Dim, Kept, length
 from arraystore.ops.lazy.nodes import Node, shared
@@ -21,16 +22,22 @@ _HOLDING = "holding the results that later passes of the expression use"
 
 
 def as_fold(node: Node) -> Fold:
-    """What gives the node's values whole."""
+    """What gives the node's values whole: for a sparse one, as a SciPy array."""
+    if node.sparse:
+        return shared((Collected, node), lambda: Collected(node))
     return node if isinstance(node, Fold) and node.held else shared((Whole, node), lambda: Whole(node))
 
 
 def compute(nodes: Sequence[Node], progress: Progress | None = None) -> tuple[Any, ...]:
     folds = [as_fold(node) for node in nodes]
     held = run(schedule(folds), folds, progress)
-    return tuple(
-        (held[fold].copy() if fold in folds[:place] else held[fold])[()] for place, fold in enumerate(folds)
-    )
+    results = [held[fold].copy() if fold in folds[:place] else held[fold] for place, fold in enumerate(folds)]
+    return tuple(result if node.sparse else result[()] for node, result in zip(nodes, results, strict=True))
+
+
+def prepare(nodes: Sequence[Node]) -> dict[Node, np.ndarray]:
+    """The held values that the entries of some nodes need."""
+    return run(schedule(nodes), [], None)
 
 
 def counted(dim: Dim) -> int:
@@ -61,7 +68,9 @@ def run(
             report = _share(advance, weight)
             if fast := shortcut(each.folds):
                 fold = each.folds[0]
-                held[fold] = np.asarray(fast(held, progress and report)).astype(fold.dtype, copy=False)
+                values = fast(held, progress and report)
+                sparse = isinstance(fold, Collected)
+                held[fold] = values if sparse else np.asarray(values).astype(fold.dtype, copy=False)
             else:
                 held |= _scan(each, held, report)
             report(1, 1)
@@ -69,6 +78,8 @@ def run(
 
 
 def raw_bytes(each: Pass) -> int:
+    if isinstance(each.folds[0], Gathered):
+        return sum(source.snapshot.encoded_bytes for source in sources(each.folds[0]))
     return sum(usage.row_bytes * max(map(len, usage.rows), default=1) for usage in each.usages)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from arraystore.engine.indexing.keys import checked_indices, integer_range, slice_range
 from arraystore.errors import UnsupportedError
-from arraystore.ops.lazy import building, running
+from arraystore.ops.lazy import building, running, zeros
 from arraystore.ops.lazy.indices import Kept
 from arraystore.ops.lazy.nodes import Filter, Node, shared
 from arraystore.ops.lazy.running import counted
@@ -16,6 +16,10 @@ from arraystore.ops.lazy.running import counted
 def select(node: Node, key: tuple[Any, ...]) -> Node:
     """Lazy items of the key are given as their nodes."""
     items = [_item(item) for item in key]
+    if any(isinstance(item, Node) and (node.sparse or item.sparse) for item in items):
+        if len(items) == 1 and items[0].sparse and items[0].ndim == node.ndim:
+            return building.constant(zeros.masked(node, _matching(items[0], node)))
+        items = [_worked_out(item) if isinstance(item, Node) else item for item in items]
     arrays = [item for item in items if isinstance(item, Node | np.ndarray)]
     if len(arrays) > 1 or any(array.ndim != 1 for array in arrays if isinstance(array, np.ndarray)):
         raise UnsupportedError(
@@ -54,13 +58,30 @@ def select(node: Node, key: tuple[Any, ...]) -> Node:
     return result
 
 
+def _worked_out(mask: Node) -> np.ndarray:
+    if mask.ndim > 1:
+        raise UnsupportedError(
+            "with sparse arrays, a mask is a vector, or a sparse mask of the whole shape such as X > 5"
+        )
+    return running.compute([zeros.densified(mask) if mask.sparse else mask])[0]
+
+
+def _matching(mask: Node, node: Node) -> Node:
+    for axis, (own, given) in enumerate(zip(zeros.shape_of(node), zeros.shape_of(mask), strict=True)):
+        if own != given:
+            raise _mismatch(axis, own, given)
+    return mask
+
+
 def _item(item: Any) -> Any:
+    if hasattr(item, "tocoo"):
+        item = building.constant(item)
     if item is None or item is Ellipsis or isinstance(item, slice):
         return item
     if isinstance(item, Node):
         if item.dtype == bool and item.ndim:
             return item
-        item = running.compute([item])[0]
+        item = running.compute([zeros.densified(item) if item.sparse else item])[0]
     array = np.asarray(item)
     if array.dtype == bool:
         return building.constant(array) if array.ndim > 1 else array

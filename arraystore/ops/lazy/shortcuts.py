@@ -8,6 +8,7 @@ import numpy as np
 from arraystore.engine.parts import Mapped, Operand
 from arraystore.ops import products, reductions
 from arraystore.ops.gram import gram
+from arraystore.ops.lazy.entries import Gathered
 from arraystore.ops.lazy.folds import Fold, Product, Reduction, Whole
 from arraystore.ops.lazy.nodes import Apply, Constant, Node, Source, View
 from arraystore.ops.scan import Progress
@@ -21,6 +22,8 @@ def shortcut(folds: Sequence[Fold]) -> Shortcut | None:
     """What computes the only fold of a pass on the encoded form, given the held values, if anything does."""
     if len(folds) > 1:
         return None
+    if isinstance(folds[0], Gathered):
+        return folds[0].evaluate
     node = folds[0].children[0] if type(folds[0]) is Whole else folds[0]
     if node is not folds[0] and node.held:
         return None

@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 
 from arraystore.engine import indexing
+from arraystore.engine.sparse.sources import Batches
 from arraystore.ops.lazy import running
+from arraystore.ops.lazy.entries import feed_of
 from arraystore.ops.lazy.folds import Whole
 from arraystore.ops.lazy.indices import grid
 from arraystore.ops.lazy.nodes import Node
 from arraystore.ops.lazy.planning import Pass, schedule
 from arraystore.ops.lazy.reading import Block
 from arraystore.ops.scan import one_blas_thread
+from arraystore.ops.sparse import feeds
 from arraystore.storage import budget
 from arraystore.storage.workers import run_all
 from arraystore.values import Write
@@ -58,14 +61,26 @@ class Stream:
         return out
 
 
+def as_source(node: Node) -> Stream | Batches:
+    if not node.sparse:
+        return Stream(node)
+    feed = feed_of(node, running.prepare([node]))
+    return feeds.as_batches(feed)
+
+
 def masked_writes(
-    shape: tuple[int, ...], dtype: np.dtype, mask: Stream, value: Any, chunk_bytes: int
+    shape: tuple[int, ...], dtype: np.dtype, mask: Stream | Batches, value: Any, chunk_bytes: int
 ) -> Iterator[Write]:
     """The writes of `array[mask] = value` for a scalar, with only some rows of the mask in memory at a time."""
     if mask.shape != shape[: len(mask.shape)]:
         raise IndexError(f"boolean index of shape {mask.shape} did not match indexed array of shape {shape}")
     cell = np.empty((), dtype)
     cell[...] = value
+    if isinstance(mask, Batches):
+        for cells in mask.batches():
+            key = tuple(cells.coords.compress(cells.values, axis=1))
+            yield from indexing.writes(shape, dtype, key, cell, chunk_bytes)
+        return
     step = max(chunk_bytes // (8 * len(shape) * max(math.prod(mask.shape[1:]), 1)), 1)
     for start in range(0, shape[0], step):
         rows, *others = mask[(slice(start, start + step), *(slice(None) for _ in mask.shape[1:]))].nonzero()

@@ -1,0 +1,154 @@
+"""A sparse matrix as small SciPy matrices, without their empty rows, for operators that multiply."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from arraystore.engine.statements import counting
+from arraystore.ops.scan import Progress
+from arraystore.ops.sparse import feeds
+from arraystore.ops.sparse.feeds import ROWS, Feed
+from arraystore.storage import budget
+from arraystore.storage.workers import ordered_map, run_all
+from arraystore.values import Cells
+
+R = TypeVar("R")
+
+BLOCK_NUMBERS = 1 << 18  # in a block's product with some vectors. It fixes the order of additions
+
+
+@dataclass(frozen=True)
+class Block:
+    """`matrix` is a csr_array of the ascending `rows` and `columns`, which hold all of some entries."""
+
+    rows: np.ndarray
+    columns: np.ndarray | slice
+    matrix: Any
+
+    @staticmethod
+    def of(cells: Cells, width: int, dtype: np.dtype) -> "Block":
+        """`cells` are in row order. Their values are copied."""
+        from scipy.sparse import csr_array
+
+        rows, indices = cells.coords
+        starts = np.flatnonzero(np.diff(rows, prepend=-1))
+        columns: np.ndarray | slice = slice(None)
+        if width > len(cells):
+            columns, indices = np.unique(indices, return_inverse=True)
+            width = len(columns)
+        arrays = cells.values.astype(dtype), indices, np.append(starts, len(cells))
+        return Block(rows[starts], columns, csr_array(arrays, shape=(len(starts), width)))
+
+
+def whole_rows(feed: Feed, height: int) -> Generator[Cells, None, None]:
+    """The entries in row order, cut between rows, with at most `height` rows that have entries in each batch."""
+    rest = Cells.none(len(feed.shape), feed.dtype)
+    with closing(feeds.in_order(feed, ROWS, feed.domain)) as batches:
+        for batch in batches:
+            cells = Cells.join([rest, batch]) if len(rest) else batch
+            starts = np.flatnonzero(np.diff(cells.coords[0], prepend=-1))
+            cuts = [*starts[:-1:height].tolist(), int(starts[-1])]  # the last row may go on
+            yield from map(cells.part, cuts, cuts[1:])
+            rest = cells.part(cuts[-1], len(cells))
+    if len(rest):
+        yield rest
+
+
+def fold_blocks(
+    feed: Feed,
+    work: Callable[[Block], R],
+    combine: Callable[[R], object],
+    *,
+    what: str,
+    dtype: np.dtype,
+    vectors: int = 1,
+    scratch: int = 0,
+    progress: Progress | None = None,
+) -> None:
+    """Run `work` on blocks of whole rows, on all cores, and `combine` on this thread, in row order.
+
+    A block is short enough for its product with `vectors` vectors. `scratch` is what `work` needs besides.
+    """
+    height = max(BLOCK_NUMBERS // max(vectors, 1), 1)
+    total = 0 if progress is None else feed.weight()
+    advance = counting(progress, total)
+
+    def run(cells: Cells) -> tuple[int, R]:
+        with np.errstate(all="ignore"):
+            return len(cells), work(Block.of(cells, feed.shape[1], dtype))
+
+    each = feed.task_bytes // 2 + min(height, feed.shape[0]) * vectors * dtype.itemsize + scratch
+    with (
+        budget.scratch(each, what) as parallel,
+        closing(whole_rows(feed, height)) as batches,
+        closing(ordered_map(run, batches, parallel)) as results,
+        np.errstate(all="ignore"),
+    ):
+        for count, result in results:
+            combine(result)
+            advance(count)
+    advance(total)
+
+
+def times(feed: Feed, other: np.ndarray, dtype: np.dtype, progress: Progress | None) -> np.ndarray:
+    """A matrix's product with a dense matrix, summed in `dtype`. The entries may come in any order."""
+    result = np.zeros((feed.shape[0], other.shape[1]), dtype)
+    other = np.ascontiguousarray(other, dtype)
+    # Many vectors go a few at a time, since each entry may have a row and a column of its own.
+    touched = min(feeds.TASK_ENTRIES, max(feed.shape))
+    step = max(BLOCK_NUMBERS // max(touched, 1), 1)
+
+    def product(block: Block, start: int) -> np.ndarray:
+        return block.matrix @ other[block.columns, start : start + step]
+
+    def add(block: Block) -> None:
+        starts = range(0, other.shape[1], step)
+        with closing(ordered_map(lambda start: product(block, start), starts, parallel)) as products:
+            for start, values in zip(starts, products, strict=True):
+                result[block.rows, start : start + step] += values
+
+    each = 2 * touched * min(step, other.shape[1]) * dtype.itemsize
+    with budget.scratch(min(each, budget.memory_limit() // 4), "the product") as parallel:
+        feeds.fold(
+            feed,
+            lambda cells: Block.of(ROWS.sort(cells), feed.shape[1], dtype),
+            add,
+            what="the product",
+            progress=progress,
+        )
+    return result
+
+
+def first_missing(found: np.ndarray, seen: int, rows: np.ndarray, most: int) -> tuple[np.ndarray, int]:
+    """Add to `found`, up to `most`, the numbers from `seen` on that ascending `rows` skip. Also the next `seen`."""
+    end = int(rows[-1]) + 1
+    if len(found) < most:
+        skipped = np.setdiff1d(np.arange(seen, min(end, seen + most + len(rows))), rows, assume_unique=True)
+        found = np.concatenate([found, skipped])[:most]
+    return found, end
+
+
+def add_gram(feed: Feed, result: np.ndarray, progress: Progress | None) -> None:
+    """Add `x.T @ x` to `result`. Threads share out its rows, so that none needs a result of its own."""
+    width = feed.shape[1]
+    panel = max(min(BLOCK_NUMBERS // width, -(-width // 4)), 1)
+
+    def work(block: Block) -> tuple[np.ndarray, Any, Any]:
+        return np.arange(width)[block.columns], block.matrix.T.tocsr(), block.matrix
+
+    def add(found: tuple[np.ndarray, Any, Any]) -> None:
+        columns, turned, matrix = found
+
+        def one(start: int) -> None:
+            product = (turned[start : start + panel] @ matrix).tocoo()
+            with np.errstate(all="ignore"):
+                result[columns[start + product.row], columns[product.col]] += product.data
+
+        run_all(one, range(0, len(columns), panel), parallel)
+
+    each = min(48 * panel * width, budget.memory_limit() // 4)
+    with budget.scratch(each, "the Gram matrix") as parallel:
+        fold_blocks(feed, work, add, what="the Gram matrix", dtype=result.dtype, progress=progress)
