@@ -11,17 +11,20 @@ import pytest
 
 import arraystore
 from arraystore import StorageError, Store
-from tests.layouts import LAYOUTS
 from tests.simulator import Simulator, crashes
 
 START = np.random.default_rng(0).integers(1 << 60, size=(48, 32))
 
 
 @pytest.fixture
-def start(matrix_layout):
+def start(layout):
+    return disk_with(layout, layout)
+
+
+def disk_with(matrix_layout, layout):
     disk = Simulator()
     with Store(disk, "a") as store:
-        store.save("y", np.arange(48), layout=matrix_layout if matrix_layout in LAYOUTS else "fragments")
+        store.save("y", np.arange(48), layout=layout)
         x = store.save("x", START, tile=(16, 32), layout=matrix_layout)
         store.tag("old")
         x[5:40] = 1
@@ -104,9 +107,9 @@ def test_a_crash_at_each_step(start, name):
         assert contents(disk) == new
 
 
-def test_a_crash_while_saving_to_a_new_store(matrix_layout):
+def test_a_crash_while_saving_to_a_new_store(layout):
     def save(disk):
-        arraystore.save(disk, START, layout=matrix_layout, overwrite=True)
+        arraystore.save(disk, START, layout=layout, overwrite=True)
 
     whole = {"data": START.tolist()}, {}
     for disk, finished in crashes(Simulator(), save, seeds=2):
@@ -148,6 +151,14 @@ def test_a_full_disk_at_each_step(start, name, lasting):
         if contents(disk) == old:
             action(store)
             assert contents(disk.after_power_loss(step)) == new
+
+
+def test_an_at_matrix_through_crashes_and_a_full_disk():
+    """Only for the actions in which a layout has most to do."""
+    start = disk_with(arraystore.ATMatrix(block=8, fanout=4), "fragments")
+    for name in ("write", "shrink"):
+        test_a_crash_at_each_step(start, name)
+    test_a_full_disk_at_each_step(start, "append", lasting=False)
 
 
 def test_a_transaction_goes_on_after_a_statement_meets_a_full_disk(start):

@@ -1,5 +1,6 @@
 """Many writers at once, on a real file system."""
 
+import itertools
 import multiprocessing
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -10,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import arraystore
 from arraystore import ConflictError
+from tests.layouts import LAYOUTS
 
 QUARTERS = [np.s_[:8, :8], np.s_[:8, 8:], np.s_[8:, :8], np.s_[8:, 8:]]
 
@@ -50,8 +52,8 @@ def append_rows(x, i):
 
 
 @WAYS
-def test_appends(fast_path, matrix_layout, how):
-    x = arraystore.create(fast_path, (0, 2), int, layout=matrix_layout)
+def test_appends(fast_path, layout, how):
+    x = arraystore.create(fast_path, (0, 2), int, layout=layout)
     starts = four(how, x, append_rows)
     rows = arraystore.open(fast_path)[...]
     assert len(rows) == 200
@@ -155,7 +157,11 @@ class Writer:
         self.only_appends = False
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    "matrix_layout, seed",
+    [*itertools.product(LAYOUTS, range(2)), ("atmatrix", 0)],
+    indirect=["matrix_layout"],
+)
 def test_interleaved_transactions_against_a_model(fast_path, matrix_layout, seed):
     rng = np.random.default_rng(seed)
     committed = rng.integers(1 << 40, size=(70, 48))

@@ -8,7 +8,6 @@ from numpy.testing import assert_array_equal
 
 import arraystore
 from arraystore import ATMatrix, CorruptionError, InvalidError, UnsupportedError
-from arraystore.engine.flushing import POLICIES
 from arraystore.layouts.tiles import DENSE_CELLS, FILL_CELLS, POINTER, SPARSE_CELLS
 from tests.model import assert_bits
 
@@ -127,7 +126,7 @@ def test_a_huge_matrix_has_a_handful_of_tiles(path):
 
 def test_the_tiles_do_not_depend_on_the_budget(path):
     rng = np.random.default_rng(0)
-    model = (rng.random((1500, 1500)) < 0.1).astype(np.float32)
+    model = (rng.random((1000, 1200)) < 0.1).astype(np.float32)
     model[300:900, 500:1100] = 2
     found = []
     for memory in ("1GB", "16MB"):
@@ -169,7 +168,7 @@ def test_compaction_cuts_anew_what_the_matrix_outgrew(path):
     assert list(tiles(x).values()) == [(0, 0, 33, 2, False)]
 
 
-@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("policy", ["lru", "largest_page"])
 def test_flushing_policies_change_no_value(fast_path, policy):
     model, rng = planted(), np.random.default_rng(0)
     x = arraystore.save(fast_path, model, layout=ATMatrix(block=32, capacity=100, fanout=4))

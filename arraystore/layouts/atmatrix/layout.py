@@ -64,7 +64,8 @@ class ATLayout:
             nodes = np.flatnonzero(table[:, TILES] > 1).tolist()
             if not nodes:
                 return layers_of(self._blocks, self.schema, table, selection)
-            parts, start = [], 0
+            parts: list[np.ndarray] = []
+            start = 0
             for position in nodes:
                 parts += table[start:position], self._index.load(table[position, POINTER:])
                 start = position + 1
