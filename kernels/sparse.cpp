@@ -3,21 +3,23 @@
 
 namespace {
 
-// Like each_cell over the page, but skips cells that the first axis rules out where that is cheap.
+constexpr size_t MAX_COLLECTED_BYTES = size_t(1) << 31;
+
+// Calls f(begin, end) for runs of the page's cells, and skips those that the first axis rules out where that is cheap.
 template <class F>
-void each_candidate(SparseReader& reader, const Box& box, const Axis& axis, size_t item, F&& f) {
-    if (!reader.sorted) return each_cell(reader, 0, reader.count, item, f);
+void each_run(SparseReader& reader, const Box& box, const Axis& axis, F&& f) {
+    if (!reader.sorted) return f(size_t(0), reader.count);
     Positions span = axis.within(box.lo[0], box.hi[0]);
     if (!span.size()) return;
     if (axis.consecutive() || size_t(span.size()) * 8 > reader.count) {
         size_t begin = lower_cell(reader, 0, axis.at(span.begin), 0, reader.count);
-        return each_cell(reader, begin, lower_cell(reader, 0, axis.at(span.end - 1) + 1, begin, reader.count), item, f);
+        return f(begin, lower_cell(reader, 0, axis.at(span.end - 1) + 1, begin, reader.count));
     }
     size_t end = 0;
     for (i64 p = span.begin; p < span.end; ++p) {
         size_t begin = lower_cell(reader, 0, axis.at(p), end, reader.count);
         for (end = begin; end < reader.count && reader.coordinate(0, end) == axis.at(p);) ++end;
-        each_cell(reader, begin, end, item, f);
+        f(begin, end);
     }
 }
 
@@ -39,8 +41,10 @@ void paint_page(SparseReader& reader, const Box& box, const Selection& s, const 
     with_item_size(out.item, [&](auto item) {
         const Axis& first = s.axes[0];
         if (!s.points)
-            return each_candidate(reader, box, first, item, [&](const i64* coords, size_t pitch, const u8* value) {
-                each_place(s, coords, pitch, 0, 0, [&](i64 offset) { std::memcpy(out.at(offset), value, item); });
+            return each_run(reader, box, first, [&](size_t begin, size_t end) {
+                each_cell(reader, begin, end, item, [&](const i64* coords, size_t pitch, const u8* value) {
+                    each_place(s, coords, pitch, 0, 0, [&](i64 offset) { std::memcpy(out.at(offset), value, item); });
+                });
             });
         Positions span = first.within(box.lo[0], box.hi[0]);
         if (reader.sorted && size_t(span.size()) < reader.count) {
@@ -88,33 +92,63 @@ void paint(Held tiles, Held pages, Span<const Task> tasks, Span<const i64> packe
     each_page(tiles, pages, tasks, s.rank, item, [&](SparseReader& reader, const Box& box) { paint_page(reader, box, s, out); });
 }
 
+// Whether the selection has every index of the box on this axis.
+bool takes_all(const Axis& axis, i64 lo, i64 hi) { return axis.consecutive() && axis.within(lo, hi).size() == hi - lo; }
+
+// Writes the selected cells of the open page from position n on, and returns where they end.
+size_t collect_page(SparseReader& reader, const Box& box, const Selection& s, i64* coords, size_t pitch, u8* values,
+                    size_t item, size_t n) {
+    size_t filters[MAX_RANK], filter_count = 0;
+    for (size_t a = 0; a < s.rank; ++a)
+        if (!takes_all(s.axes[a], box.lo[a], box.hi[a])) filters[filter_count++] = a;
+    auto take = [&](size_t begin, size_t end) {
+        require(begin <= end && end - begin <= pitch - n, "a tile has more cells than it says");
+        for (; begin < end; begin += CELL_CHUNK) {
+            size_t count = std::min(CELL_CHUNK, end - begin), first = n;
+            const u8* decoded = reader.decode(begin, count, coords + n, pitch);
+            if (!filter_count) {
+                std::memcpy(values + n * item, decoded, count * item);
+                n += count;
+                continue;
+            }
+            for (size_t i = 0; i < count; ++i) {
+                bool selected = true;
+                for (size_t f = 0; f < filter_count && selected; ++f) {
+                    const Axis& axis = s.axes[filters[f]];
+                    i64 index = coords[filters[f] * pitch + first + i];
+                    if (axis.consecutive()) selected = u64(index) - u64(axis.at(0)) < u64(axis.count);
+                    else if (i64 p = axis.lower(index); p == axis.count || axis.at(p) != index) selected = false;
+                }
+                if (!selected) continue;
+                for (size_t a = 0; a < s.rank; ++a) coords[a * pitch + n] = coords[a * pitch + first + i];
+                with_item_size(item, [&](auto size) { std::memcpy(values + n++ * size, decoded + i * size, size); });
+            }
+        }
+    };
+    if (filter_count && filters[0] == 0) each_run(reader, box, s.axes[0], take);
+    else take(0, reader.count);
+    return n;
+}
+
 // Returns (coordinates axis by axis, values) of the stored cells that an outer selection takes, each once.
 nb::tuple collect(Held tiles, Held pages, Span<const Task> tasks, Span<const i64> packed, size_t item) {
     Selection s(packed);
     require(!s.points, "cells are collected by outer selections");
-    std::vector<std::vector<i64>> coords(s.rank);
-    std::vector<u8> values;
+    size_t room = 0, n = 0;
+    each_page(tiles, pages, tasks, s.rank, item, [&](SparseReader& reader, const Box&) { room += reader.count; });
+    require(room * (s.rank * sizeof(i64) + item) <= MAX_COLLECTED_BYTES, "a tile has too many cells");
+    nb::bytes coords(nullptr, room * s.rank * sizeof(i64)), values(nullptr, room * item);  // not yet seen by Python
+    i64* axes = static_cast<i64*>(const_cast<void*>(coords.data()));
+    u8* items = static_cast<u8*>(const_cast<void*>(values.data()));
     {
         nb::gil_scoped_release unlocked;
-        size_t n = 0;
         each_page(tiles, pages, tasks, s.rank, item, [&](SparseReader& reader, const Box& box) {
-            for (auto& axis : coords) axis.resize(n + reader.count);
-            values.resize((n + reader.count) * item);
-            with_item_size(item, [&](auto size) {
-                each_candidate(reader, box, s.axes[0], size, [&](const i64* cell, size_t pitch, const u8* value) {
-                    for (size_t a = 0; a < s.rank; ++a) {
-                        i64 index = coords[a][n] = cell[a * pitch], p = s.axes[a].lower(index);
-                        if (p == s.axes[a].count || s.axes[a].at(p) != index) return;
-                    }
-                    std::memcpy(&values[n++ * size], value, size);
-                });
-            });
+            n = collect_page(reader, box, s, axes, room, items, item, n);
         });
-        values.resize(n * item);
-        coords[0].resize(n);
-        for (size_t a = 1; a < s.rank; ++a) coords[0].insert(coords[0].end(), coords[a].begin(), coords[a].begin() + n);
+        for (size_t a = 1; a < s.rank && n < room; ++a) std::memmove(axes + a * n, axes + a * room, n * sizeof(i64));
     }
-    return nb::make_tuple(as_bytes(coords[0]), as_bytes(values));
+    if (n == room) return nb::make_tuple(coords, values);
+    return nb::make_tuple(nb::bytes(axes, n * s.rank * sizeof(i64)), nb::bytes(items, n * item));
 }
 
 // Cells that are still in memory, in lexicographic order.

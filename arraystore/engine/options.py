@@ -46,7 +46,7 @@ def make_schema(
     if not isinstance(sparse, bool | np.bool_ | None):
         raise UnsupportedError(f"sparse must be True or False, not {sparse!r}")
     arranged = tile is not None or order is not None or record.get("tile_order") is not None
-    if check_encoding(encoding) == "csc" and order is None:
+    if check_encoding(encoding) == "csc" and order is None and record["name"] == "fragments":
         order = "column"
     implied = record["linearization"] if record.get("linearization") in ORDERS else None
     if order is None:

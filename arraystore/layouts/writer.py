@@ -21,6 +21,7 @@ from arraystore.values import Cells, nonzero
 
 _SMALL_BYTES = 4096  # an automatic codec would not save a disk block
 _ROWS_IN_A_TASK = 128
+_CODEC_USES = 16
 _SPARSE_CAPACITY = 1 << 16
 
 
@@ -41,6 +42,7 @@ class TileWriter:
     def __init__(self, schema: Schema, sink: Sink) -> None:
         self._schema, self._sink = schema, sink
         self._chooser = Chooser(schema.encoding)
+        self._codecs: dict[tuple[int, int], tuple[Codec | None, int]] = {}  # and how often each was used
 
     def dense(self, region: Region, values: np.ndarray) -> np.ndarray:
         return self._store(self._prepare_dense(region, values))
@@ -116,7 +118,7 @@ class TileWriter:
         return self._prepare(region, tile, self._zeros(cells.values), lasting)
 
     def _zeros(self, values: np.ndarray) -> int:
-        return values.size - np.count_nonzero(nonzero(values.ravel())) if self._schema.sparse else 0
+        return values.size - int(np.count_nonzero(nonzero(values.ravel()))) if self._schema.sparse else 0
 
     def _prepare_dense(self, region: Region, values: np.ndarray) -> _Prepared:
         schema = self._schema
@@ -133,17 +135,24 @@ class TileWriter:
         header, pages = tile.header, len(tile.bounds) - 1
         codec = None
         if self._schema.codec != "auto" or (lasting and tile.nbytes > _SMALL_BYTES):
-            sample = [
-                tile.data[tile.bounds[i] : tile.bounds[i + 1]]
-                for i in sorted({0, pages // 3, pages * 2 // 3})
-            ]
-            codec = choose_codec(self._schema.codec, sample, tile.width)
+            codec = self._codec(tile)
         cells = (0, header.rows, zeros) if header.sparse else (header.rows * header.cols, 0, zeros)
         payload = header.pack() + tile.shared
         if pages == 1:
             return _Prepared(region, payload + tile.data.tobytes(), None, codec, (*cells, tile.nbytes))
         sealed = seal(tile.data, tile.bounds, codec)
         return _Prepared(region, payload, sealed, None, (*cells, tile.nbytes + sealed.refs.nbytes))
+
+    def _codec(self, tile: Encoded) -> Codec | None:
+        """Sparse tiles are small, and choosing for each would cost as much as compressing it."""
+        pages, kind = len(tile.bounds) - 1, (tile.header.encoding, tile.width)
+        codec, uses = self._codecs.get(kind, (None, 0))
+        if not (tile.header.sparse and uses % _CODEC_USES):
+            sampled = sorted({0, pages // 3, pages * 2 // 3})
+            sample = [tile.data[tile.bounds[i] : tile.bounds[i + 1]] for i in sampled]
+            codec = choose_codec(self._schema.codec, sample, tile.width)
+        self._codecs[kind] = codec, uses + 1
+        return codec
 
     def _store(self, tile: _Prepared) -> np.ndarray:
         pages = None if tile.pages is None else self._sink.append(tile.pages)
