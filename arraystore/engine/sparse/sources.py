@@ -202,7 +202,7 @@ def from_stream(stream: Any, shape: Shape, dtype: Any) -> Batches:
         raise UnsupportedError(
             f"shape= is for an iterable of (coordinates, values) batches, not for {type(stream).__name__}"
         )
-    pairs = map(_pair, stream)
+    pairs: Iterator[tuple[Any, Any]] = map(_pair, stream)
     if dtype is None:
         first = next(pairs, None)
         dtype = np.float64 if first is None else np.asarray(first[1]).dtype
