@@ -372,8 +372,21 @@ template <class T, class F>
                                F note) {
     for (size_t p = 0; p < used; ++p) {
         const auto [run, factor] = parts[p];
-#pragma GCC unroll 2
-        for (size_t e = run.begin; e < run.end; ++e) {
+        size_t e = run.begin;
+        // A row's columns differ, so several sums can be loaded before any is stored, and no load waits for a store.
+        for (constexpr size_t GROUP = 8; e + GROUP <= run.end; e += GROUP) {
+            size_t at[GROUP];
+            T sums[GROUP];
+            for (size_t g = 0; g < GROUP; ++g) {
+                at[g] = u32(columns[e + g]);
+                require(at[g] < row.width, "a column lies outside its matrix");
+                sums[g] = row.sums[at[g]];
+                sums[g] += factor * values[e + g];
+            }
+            for (size_t g = 0; g < GROUP; ++g) row.sums[at[g]] = sums[g];
+            for (size_t g = 0; g < GROUP; ++g) note(row, at[g]);
+        }
+        for (; e < run.end; ++e) {
             size_t j = u32(columns[e]);
             require(j < row.width, "a column lies outside its matrix");
             row.sums[j] += factor * values[e];

@@ -103,6 +103,17 @@ def test_any_thresholds_give_the_product(fast_path, monkeypatch, dtype, read, wr
     assert_same(ops.matmul(x, b.toarray()), a @ b.toarray())
 
 
+@pytest.mark.parametrize("isa", range(kernels.best_isa() + 1))
+def test_every_instruction_set(fast_path, isa):
+    a = planted((520, 530))
+    x = arraystore.save(fast_path, sp.csr_array(a))
+    kernels.use_isa(isa)
+    try:
+        assert_sparse(ops.matmul(x, x.T), a @ a.T)
+    finally:
+        kernels.use_isa(kernels.best_isa())
+
+
 def test_planted_tiles_become_dense_while_there_is_room():
     panel = Panel.of_scipy(sp.csr_array(planted((1024, 1024))), np.dtype("d"))
     choice = density.choose(panel, panel, 1 << 30)
@@ -186,6 +197,8 @@ def test_operands_and_results_beyond_the_budget(fast_path):
     assert_sparse(ops.matmul(a, x.T), a @ a.T)
     assert_same(ops.matmul(x, y, fast_path, name="d")[...], a @ dense)
     assert_same(ops.matmul(y.T, x, fast_path, name="e", tile=(35, 1000))[...], dense.T @ a)
+    few = scattered((9000, 9000), 300, 1)  # so that scattered rows are fetched, and added to
+    assert_same(ops.matmul(few, y), few @ dense)
     assert_nothing_reserved()
 
 

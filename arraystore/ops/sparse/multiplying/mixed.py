@@ -98,7 +98,8 @@ class MixedProduct:
             budget.scratch(3 * task_cells * item, "the product", shared=shared) as parallel,
             one_blas_thread(),
         ):
-            sweep = self.dense.sweep()
+            source = self.dense.source
+            sweep = None if isinstance(source, np.ndarray) else source.sweep()
             for panel in self.sparse.panels(self.summed, most, range(region.lo[0], region.hi[0])):
                 tiles = _dense_tiles(panel, width)
                 for left in range(0, region.shape[1], width):
