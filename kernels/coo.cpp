@@ -3,6 +3,7 @@
 #include <bit>
 #include <optional>
 
+#include "dispatch.hpp"
 #include "tile.hpp"
 
 namespace {
@@ -20,6 +21,17 @@ class Coo final : public SparseReader {
         // The 8 bytes that end with an offset are always inside the page, which opens with 8 of its own.
         i64 operator[](size_t i) const {
             return i64(base + (load<u64>(data + (i + 1) * width - 8) >> ((64 - 8 * width) & 63) & mask));
+        }
+        void decode(size_t first, size_t n, i64* __restrict out) const {
+            auto widen = [=, from = data + first * width, base = base](auto narrow) {
+                vectorized([=] {
+                    for (size_t i = 0; i < n; ++i) out[i] = base + load<decltype(narrow)>(from + i * sizeof(narrow));
+                });
+            };
+            if (n >= 16 && width == 1) return widen(u8());
+            if (n >= 16 && width == 2) return widen(u16());
+            Offsets offsets = *this;
+            for (size_t i = 0; i < n; ++i) out[i] = offsets[first + i];
         }
     };
     size_t rank, item;
@@ -51,10 +63,7 @@ public:
     }
 
     const u8* decode(size_t first, size_t cells, i64* coords, size_t pitch) override {
-        for (size_t a = 0; a < rank; ++a) {
-            Offsets offsets = axes[a];
-            for (size_t i = 0; i < cells; ++i) coords[a * pitch + i] = offsets[first + i];
-        }
+        for (size_t a = 0; a < rank; ++a) axes[a].decode(first, cells, coords + a * pitch);
         if (anchored) {
             Offsets offsets = anchors;
             for (size_t i = 0; i < cells;) {

@@ -18,6 +18,10 @@ struct Side {
         require(fits(start - lo, span, length), OUTSIDE);
         return data + (start - lo) * vectors;
     }
+    T* row(u64 number, size_t vectors) const {
+        require(number - lo < length, OUTSIDE);
+        return data + (number - lo) * vectors;
+    }
 };
 
 // A page's values as A: stored so, or looked up by codes of one byte.
@@ -205,14 +209,16 @@ struct Multiplier {
             size_t n = std::min(CELL_CHUNK, reader.count - first);
             Direct<A> values{as_computed(reader.decode(first, n, coords, CELL_CHUNK), n)};
             const i64 *along = coords + axis * CELL_CHUNK, *across = coords + (1 - axis) * CELL_CHUNK;
-            for (size_t i = 0; i < n; ++i) {
-                if (u64(coords[i]) < row_begin || u64(coords[i]) >= row_end) continue;
-                const A* __restrict weights = in.at(along[i], 1, k);
-                double value = values[i], *__restrict to = out.at(across[i], 1, k);
-                if (k == 1) *to += value * *weights;
-                else
-                    for (size_t j = 0; j < k; ++j) to[j] += value * weights[j];
-            }
+            auto each = [&, in = in, out = out, begin = row_begin, rows = row_end - std::min(row_begin, row_end)](auto count) {
+                for (size_t i = 0; i < n; ++i) {
+                    if (coords[i] - begin >= rows) continue;
+                    const A* __restrict weights = in.row(along[i], count);
+                    double value = values[i], *__restrict to = out.row(across[i], count);
+                    for (size_t j = 0; j < count; ++j) to[j] += value * weights[j];
+                }
+            };
+            if (k == 1) each(std::integral_constant<size_t, 1>());
+            else each(k);
         }
     }
 

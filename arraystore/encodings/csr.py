@@ -86,7 +86,7 @@ def encode_lines(lines: Lines, indexed: Indexed | None) -> Encoded:
     return Encoded(header, boxes + table, np.frombuffer(data, np.uint8), bounds, 1)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Compressed:
     """One of the three encodings, when it is forced."""
 

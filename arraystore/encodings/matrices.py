@@ -17,7 +17,7 @@ ENCODINGS: dict[str, SparseEncoding] = {
 # wider ones first, and a row cannot be read without its tile's whole table.
 _MOST_VALUES = {"auto": 1 << 12, "size": 1 << 20, "products": 1 << 8, "rows": 1 << 10}
 # What a unit's branches cost a product, in bytes. COO has none, so it wins where lines are very short.
-_UNIT_PRICE = {"auto": 0, "size": 0, "products": 2, "rows": 0}
+_UNIT_PRICE = 2
 _WORTHWHILE = 0.85  # a table must bring the values down to this share of their size
 _GLANCE = 4096
 
@@ -29,7 +29,8 @@ def encode(cells: Cells, option: str) -> Encoded:
     lines = _lines(cells, option)
     indexed = _indexed(lines.cells.values, option)
     values = cells.values.nbytes
-    cost = lines.nbytes + _UNIT_PRICE[option] * lines.units + (indexed.nbytes if indexed else values)
+    branches = _UNIT_PRICE * lines.units if option == "products" else 0
+    cost = lines.nbytes + branches + (indexed.nbytes if indexed else values)
     if cost >= lines.coo_bytes + values:
         return coo.encode(lines.cells)
     return csr.encode_lines(lines, indexed)

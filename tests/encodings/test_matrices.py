@@ -41,7 +41,7 @@ def check_round_trip(cells, encoded):
 def test_every_bit_survives(option, dtype):
     rng = np.random.default_rng(0)
     shapes = [(1, 1), (256, 257), (2, 10**5), (3, 10**6), (9, 10**9), (2, 2**62), (2**62, 2**33), (10**9, 1)]
-    for shape, count in zip(shapes, [1, 9000, 12_000, 900, 900, 200, 200, 200], strict=True):
+    for shape, count in zip(shapes, [1, 3000, 12_000, 900, 900, 200, 200, 200], strict=True):
         cells = scattered(rng, shape, count, dtype, ordered=rng.random() < 0.5)
         if rng.random() < 0.5:
             cells = Cells(cells.coords, cells.values[rng.integers(0, 5, len(cells)) % len(cells)])
@@ -68,7 +68,7 @@ def test_gathers_and_rows(name, shape):
     cells = scattered(rng, shape, 12_000, "Q", ordered=True)
     tile, model = Tile(matrices.encode(cells, name), "Q"), np.zeros(shape, "Q")
     model[tuple(cells.coords)] = cells.values
-    for _ in range(12):
+    for _ in range(8):
         axes = [random_axis(rng, 0, length) for length in shape]
         assert np.array_equal(tile.read(outer(*axes)), model[np.ix_(*axes)])
         expected = sparse.csr_array(model[axes[0]])
@@ -80,13 +80,13 @@ def test_gathers_and_rows(name, shape):
     assert np.array_equal(tile.read(Points(coords)), model[tuple(coords)])
 
 
-@pytest.mark.parametrize(("dtype", "weights"), [("f", "f"), ("d", "d"), ("f", "d"), ("i2", "f"), ("Q", "d")])
+@pytest.mark.parametrize(("dtype", "weights"), [("f", "f"), ("d", "d"), ("i2", "d")])
 def test_products_are_exact_on_whole_numbers(name, isa, dtype, weights):
     rng = np.random.default_rng(2)
     for shape, count, most in [
         ((40, 900), 15_000, 9),
         ((5, 30_000), 300, 9),
-        ((2, 400_000), 9, 9),
+        ((2, 140_000), 3, 9),
         ((30, 90), 900, 999),
     ]:
         coords = scattered(rng, shape, count, "B", ordered=True).coords

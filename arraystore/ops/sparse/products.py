@@ -24,7 +24,7 @@ from arraystore.values import Cells
 _PARTIAL_NUMBERS = 1 << 18  # in a share's own partial result
 _LEAST_VECTORS, _MOST_VECTORS = 16, 128  # in one pass
 _COPIED_NUMBERS = 1 << 24  # of vectors that must be converted for the kernel
-_SHARE_ENTRIES = 1 << 20
+_SHARE_ENTRIES = 1 << 21
 _TERMS = 1 << 16  # that NumPy adds at a time
 _SPREAD = 8  # a partial result may have this many rows for each entry
 

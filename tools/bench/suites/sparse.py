@@ -214,8 +214,8 @@ def run(settings: Settings) -> Report:
     rows = [row(title, key, rivals, target) for work, title, key, rivals, target in targets if work in works]
     summary = (
         f"The pbmc3k counts as float32, in {COPIES} row-shuffled copies: {matrix.shape[0]:,} x "
-        f"{matrix.shape[1]:,}, with {matrix.nnz:,} entries. HDF5 holds CSR's three arrays with Blosc's shuffle and LZ4, "
-        "and TileDB a sparse array with Zstandard."
+        f"{matrix.shape[1]:,}, with {matrix.nnz:,} entries. HDF5 holds CSR's three arrays with Blosc's "
+        "shuffle and LZ4, and TileDB a sparse array with Zstandard."
     )
     table = Table("Targets", ["Work", *figures, "Better by", "Target", "Met"], rows)
     return Report(summary, [table], (*settings.peers, "scipy"))
