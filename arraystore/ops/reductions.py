@@ -16,7 +16,7 @@ from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.ops.folds import Extreme, Fold, Moments, State, Sum
 from arraystore.ops.partials import PIECE_RESULTS, Merger, Partial
-from arraystore.ops.products import widened
+from arraystore.ops.products import matmul, widened
 from arraystore.ops.scan import Progress, scan
 from arraystore.ops.sparse import feeds
 from arraystore.ops.sparse.feeds import Feed
@@ -49,11 +49,13 @@ def reduce(
     # NumPy judges the arguments, and names the result's dtype, on a single cell.
     cell = np.zeros((1,) * len(x.shape), x.dtype)
     out = function(cell, axis=axis, **{name: options[name] for name in options.keys() - {"ddof"}}).dtype
-    if isinstance(x, Snapshot) and x.schema.sparse:
-        x = feeds.stored(x)
     rank = max(len(x.shape), 1)
     axes = tuple(range(rank) if axis is None or not x.shape else sorted(normalize_axis_tuple(axis, rank)))
     fold = _fold(x.dtype, kind, out, ddof)
+    if isinstance(x, Snapshot) and x.schema.sparse:
+        if isinstance(fold, Sum) and _is_product(x, axes, out):
+            return _by_product(x, axes, fold, keepdims, progress)
+        x = feeds.stored(x)
     reduction = _OfEntries(x, axes, fold, out) if isinstance(x, Feed) else _OfPieces(x, axes, fold, out)
     if ddof >= reduction.count:
         warnings.warn("Degrees of freedom <= 0 for slice", RuntimeWarning, stacklevel=3)
@@ -90,6 +92,23 @@ def _fold(stored: np.dtype, kind: str, out: np.dtype, ddof: float) -> Fold:
     if kind in ("var", "std"):
         return Moments(stored, ddof, root=kind == "std")
     return Sum(out, mean=kind == "mean")
+
+
+def _is_product(x: Snapshot, axes: tuple[int, ...], out: np.dtype) -> bool:
+    """Whether a sparse array's sum can be a product with ones, which runs on its encoded pages."""
+    floats = x.dtype.kind == "f" and out in (x.dtype, np.float64)
+    return floats and len(x.shape) == 2 and bool(axes) and max(x.shape) <= _PIECE_TERMS
+
+
+def _by_product(
+    x: Snapshot, axes: tuple[int, ...], fold: Sum, keepdims: bool, progress: Progress | None
+) -> Any:
+    axis = axes[-1]
+    with np.errstate(all="ignore"):
+        sums = matmul(x, np.ones(x.shape[axis]), left=axis == 0, progress=progress)
+        sums = np.expand_dims(sums, axis).sum(axes, keepdims=True)
+        result = fold.finish(fold.of_sums(sums), math.prod(x.shape[a] for a in axes)).astype(fold.dtype)
+    return (result if keepdims else result.squeeze(axes))[()]
 
 
 def _has_kernel(x: Operand, fold: Fold) -> bool:

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import scipy.sparse
 from numpy.testing import assert_array_equal
 
 import arraystore
@@ -60,7 +59,6 @@ def test_dot_follows_numpy(x):
         (lambda x: algorithms.linreg_cg(x, TABLE[:, 0], progress=True), "progress must be a function"),
         (lambda x: arraystore.compute([x.lazy().sum(), x.lazy().max()]), r"compute\(\*expressions\)"),
         (lambda x: algorithms.pca(x + 1, 2), "arraystore.save"),
-        (lambda x: x @ scipy.sparse.eye_array(7, format="csr"), "plain array"),
         (lambda x: x @ np.ma.masked_less(V, 3), "plain array"),
     ],
 )

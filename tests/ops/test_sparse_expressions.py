@@ -4,7 +4,7 @@ from scipy import sparse
 
 import arraystore
 from arraystore.algorithms import pca
-from arraystore.ops.sparse import feeds
+from arraystore.ops.sparse import aligning, feeds
 from tests.ops.sparse_data import assert_same, huge, patched, store, thin
 
 W, V = np.arange(1.0, 31)[:, None], np.arange(-5.0, 6)
@@ -45,6 +45,7 @@ GATHERING = [
 @pytest.fixture
 def small_batches(monkeypatch):
     monkeypatch.setattr(feeds, "TASK_ENTRIES", 23)
+    monkeypatch.setattr(aligning, "TASK_ENTRIES", 200)
 
 
 def test_expressions_match_numpy(fast_path, matrix_layout, small_batches):
@@ -74,6 +75,14 @@ def test_dense_and_scipy_operands(fast_path):
     assert np.array_equal((dense - x.lazy().sum(0)).compute(), b - a.sum(0))
     assert_same(x.T @ x, a.T @ a)
     assert_same(x @ sparse.csr_array(b.T), a @ b.T)
+
+
+def test_functions_of_bytes_are_float32(fast_path):
+    values = abs(thin((30, 11))).astype("uint8")
+    x = store(fast_path, values)
+    assert_same(np.log1p(x).compute(), np.log1p(values.astype("float32")))
+    with pytest.raises(arraystore.UnsupportedError, match="no sparse arrays of float16"):
+        x.astype("float16")
 
 
 def test_nan_and_infinity_follow_scipy(fast_path):

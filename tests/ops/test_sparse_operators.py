@@ -18,9 +18,12 @@ def small_batches(monkeypatch, request):
         monkeypatch.setattr(blocks, "BLOCK_NUMBERS", 128)
 
 
-@pytest.mark.parametrize(("shape", "axes"), [((40, 23), [0, 1]), ((6, 7, 8), [1, (0, 2), ()]), ((50,), [0])])
-def test_reductions_count_the_zeros(fast_path, layout, shape, axes):
-    values = thin(shape, 0.5, dtype="int16")
+@pytest.mark.parametrize(
+    ("shape", "axes", "dtype"),
+    [((40, 23), [0, 1], "float32"), ((6, 7, 8), [1, (0, 2), ()], "int16"), ((50,), [0], "float64")],
+)
+def test_reductions_count_the_zeros(fast_path, layout, shape, axes, dtype):
+    values = thin(shape, 0.5, dtype=dtype)
     values[4] = 3
     x = patched(fast_path, values, layout=layout)
     for kind in KINDS:
@@ -30,7 +33,7 @@ def test_reductions_count_the_zeros(fast_path, layout, shape, axes):
                 getattr(values, kind)(axis, keepdims=True),
             )
             assert result.dtype == expected.dtype and result.shape == expected.shape
-            np.testing.assert_allclose(result, expected, atol=1e-12)
+            np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-12)
     assert np.array_equal(np.any(x, axis=0), values.any(0)) and not np.all(x)
 
 
@@ -115,4 +118,6 @@ def test_a_huge_matrix_costs_its_entries_in_a_small_budget(fast_path):
     with pytest.raises(arraystore.BudgetError, match="dense array"):
         ops.gram(x)
     arraystore.configure(memory="400MB")
-    assert kmeans(x, 2, max_iterations=1).counts.sum() == 10**6
+    assert kmeans(x, 1, init=np.zeros((1, 10**6)), max_iterations=1).inertia == pytest.approx(
+        10**6 * x.var(0).sum()
+    )

@@ -56,6 +56,10 @@ def apply(function: Callable[..., Any], operands: Sequence[Any], **options: Any)
             raise UnsupportedError(f"an expression cannot have dtype {dtype}; compute it first")
         shape = _broadcast([child.shape for child in children])
         if any(child.sparse for child in children):
+            if dtype == np.float16 and function is not _cast and "dtype" not in options:
+                # NumPy's functions of bytes are float16, which SciPy lacks.
+                wider = [cast(o, np.float32) if isinstance(o, Node) and o.sparse else o for o in operands]
+                return apply(function, wider, **options)
             return zeros.applied(function, bound, places, children, shape, dtype)
         guide = _guide(children, shape)
         if guide is not None and guide.lead is not None:

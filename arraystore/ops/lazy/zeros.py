@@ -34,6 +34,8 @@ def applied(
 ) -> Node:
     """`bound` is `function` with its scalars in place. `children` are its other operands, which stood at `places`."""
     name, shape = getattr(function, "__name__", "this function"), tuple(map(running.counted, dims))
+    if dtype.kind not in "biufc" or dtype == np.float16:
+        raise UnsupportedError(f"SciPy has no sparse arrays of {dtype}; use integers, float32 or float64")
     if not any(child.sparse and child.shape == shape for child in children):
         raise UnsupportedError(
             f"{name} would repeat a sparse operand to fill shape {shape}; "

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from arraystore.ops.sparse.feeds import ROWS, Feed, Order, Task, in_order
+from arraystore.ops.sparse.feeds import ROWS, TASK_ENTRIES, Feed, Order, Task, in_order
 from arraystore.selection import Region
 from arraystore.values import Cells
 from indexes.keys import lexicographic, sort_order
@@ -53,16 +53,19 @@ def _in_step(
 ) -> Iterator[list[Cells]]:
     """A part of each stream, all cut at the same cell."""
     heads = [Cells.none(len(feed.shape), feed.dtype) for feed in feeds]
+    most = max(TASK_ENTRIES // (2 * len(feeds)), 1)  # a union makes several copies
     while True:
         heads = [head if len(head) else next(rest, head) for head, rest in zip(heads, streams, strict=True)]
-        lasts = np.concatenate([head.coords[:, -1:] for head in heads], axis=1)
+        lasts = np.concatenate([head.coords[:, :most][:, -1:] for head in heads], axis=1)
         if not lasts.size:
             return
         # Nothing that is still unread can come before the least of the last cells.
         bound = order.sort(Cells(lasts, np.zeros(lasts.shape[1]))).coords[:, :1]
         cuts = [_through(head, bound, order) for head in heads]
         yield [head.part(0, cut) for head, cut in zip(heads, cuts, strict=True)]
-        heads = [head.part(cut, len(head)) for head, cut in zip(heads, cuts, strict=True)]
+        heads = [
+            Cells(head.coords[:, cut:], head.values[cut:]) for head, cut in zip(heads, cuts, strict=True)
+        ]
 
 
 def _through(cells: Cells, bound: np.ndarray, order: Order) -> int:

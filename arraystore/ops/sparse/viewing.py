@@ -76,9 +76,9 @@ class _Finder:
             which = np.flatnonzero((off == 0) & (places >= 0) & (places < len(picks)))
             return which, places.take(which)
         if self._table is not None:
-            places = self._table.take(indices)
-            which = np.flatnonzero(places >= 0)
-            return which, places.take(which).astype(np.int64)
+            found: np.ndarray = self._table.take(indices)
+            which = np.flatnonzero(found >= 0)
+            return which, found.take(which).astype(np.int64)
         firsts = self._sorted.searchsorted(indices)
         counts = self._sorted.searchsorted(indices, "right") - firsts
         which = np.arange(len(indices)).repeat(counts)
