@@ -41,8 +41,8 @@ class MixedProduct:
         sparse, dense = (b.T, a.T) if self.turned else (a, b)
         assert isinstance(sparse, SparseFactor) and isinstance(dense, Factor)
         self.sparse, self.dense, self.dtype, self.summed = sparse, dense, dtype, summed_dtype(dtype)
-        self.axes = slice(a.is_vector, 2 - b.is_vector)
-        self.shape = (a.shape[0], b.shape[1])[self.axes]
+        self.axes: slice = slice(a.is_vector, 2 - b.is_vector)
+        self.shape = tuple([a.shape[0], b.shape[1]][self.axes])
         self.domain = Region.whole((sparse.shape[0], dense.shape[1]))
         self.total = sparse.count * dense.shape[1]
         self.advance = counting(progress, self.total)

@@ -41,8 +41,8 @@ class SparseProduct:
                 f"a sparse product cannot have dtype {dtype}, which SciPy lacks; try float32"
             )
         self.a, self.b, self.dtype, self.summed = a, b, dtype, summed_dtype(dtype)
-        self.axes = slice(a.is_vector, 2 - b.is_vector)
-        self.shape = (a.shape[0], b.shape[1])[self.axes]
+        self.axes: slice = slice(a.is_vector, 2 - b.is_vector)
+        self.shape = tuple([a.shape[0], b.shape[1]][self.axes])
         self.total = a.count * b.count
         self.advance = counting(progress, self.total)
 
