@@ -1,6 +1,8 @@
 // Products of a sparse matrix's pages with vectors. The order of additions depends only on the pages.
+#include <cmath>
+
 #include "csr.hpp"
-#include "dispatch.hpp"
+#include "matvec.hpp"
 #include "sparse.hpp"
 
 namespace {
@@ -24,7 +26,7 @@ struct Side {
     }
 };
 
-// A page's values as A: stored so, or looked up by codes of one byte.
+// A page's values as A: stored so, looked up by codes of one byte, or equal to those codes.
 template <class A>
 struct Direct {
     const u8* data;
@@ -35,6 +37,12 @@ struct Coded {
     const u8* codes;
     const A* table;
     A operator[](size_t i) const { return table[codes[i]]; }
+};
+
+template <class A>
+struct Counts {
+    const u8* codes;
+    A operator[](size_t i) const { return codes[i]; }
 };
 
 template <class A>
@@ -83,6 +91,23 @@ void dot_lines(const CompressedPage page, const UnitOrder& order, Values values,
         u64 at = unit.first;
         size_t i = 0, n = unit.size - 1, cell = unit.begin + 1;
         A a = values[unit.begin] * in[at], b = 0, c = 0, d = 0;
+        if constexpr (std::is_same_v<Values, Counts<A>>) {
+            // With no lookups, whole vectors of values convert at once. Gather instructions would be slower.
+            using L = Lanes<A>;
+            typename L::Vector sums{};
+            for (; i + L::size <= n; i += L::size) {
+                u64 p[L::size];
+                for (size_t l = 0; l < L::size; ++l) {
+                    p[l] = at += gap(i + l);
+                    asm("" : "+r"(at));  // keeps the sums in scalar registers, where the loads need them
+                }
+                require(at < span, OUTSIDE);
+                auto weights = L::template of<u8>(values.codes + cell + i);
+                if constexpr (L::size == 4) sums += weights * typename L::Vector{in[p[0]], in[p[1]], in[p[2]], in[p[3]]};
+                else sums += weights * typename L::Vector{in[p[0]], in[p[1]], in[p[2]], in[p[3]], in[p[4]], in[p[5]], in[p[6]], in[p[7]]};
+            }
+            c = L::sum(sums);
+        }
         for (; i + 4 <= n; i += 4) {
             u64 p = at + gap(i), q = p + gap(i + 1), r = q + gap(i + 2);
             require((at = r + gap(i + 3)) < span, OUTSIDE);
@@ -195,6 +220,7 @@ struct Multiplier {
     std::vector<u8> looked_up{};
     std::vector<A> converted{};
     A table[256] = {};
+    bool counts = false;  // whether each value in the table is its own position
 
     const u8* as_computed(const u8* values, size_t n) {
         if (is_float(number) && size_of(number) == sizeof(A)) return values;
@@ -242,6 +268,8 @@ struct Multiplier {
             u8 greatest = 0;
             for (size_t i = 0, n = page.count; i < n; ++i) greatest = std::max(greatest, stored[i]);
             require(greatest < page.distinct, "a code lies outside its table");
+            if (counts && dot && page.gap_width == 1)
+                return vectorized([=, &page, &order] { dot_lines<u8>(page, order, Counts<A>{stored}, from, to); });
             return one_vector(Coded<A>{stored, table});
         }
         if (page.distinct) {
@@ -261,7 +289,10 @@ struct Multiplier {
             auto reader = Readers<SparseReader>::of(tile);
             require(tile.cols == 2 && tile.item == size_of(number), "a tile does not fit its array");
             bool compressed = is_compressed(tile.encoding);
-            if (compressed) convert(number, tile.meta.data, std::min<size_t>(tile.meta.size / tile.item, 256), table);
+            size_t listed = compressed ? std::min<size_t>(tile.meta.size / tile.item, 256) : 0;
+            convert(number, tile.meta.data, listed, table);
+            counts = true;
+            for (size_t code = 0; code < listed; ++code) counts &= table[code] == A(code) && !std::signbit(table[code]);
             for (; i < tasks.size && tasks[i].tile == t; ++i) {
                 Box box = tile.page_box(tasks[i].number);
                 Bytes bytes = tile.page_in(pages[i]);

@@ -30,7 +30,7 @@ class Lines:
 
 @dataclass(frozen=True)
 class Indexed:
-    """Distinct values, and the bytes of each cell's position among them."""
+    """A table of values, and the bytes of each cell's position among them."""
 
     table: bytes
     codes: np.ndarray
@@ -71,6 +71,18 @@ def index_values(values: np.ndarray, limit: int) -> Indexed | None:
     distinct = len(table) // values.itemsize
     width = 1 if distinct <= 1 << 8 else 2 if distinct <= 1 << 16 else 4
     return Indexed(table, codes[: width * len(values)]) if table else None
+
+
+def index_counts(values: np.ndarray) -> Indexed | None:
+    """Whole numbers from 1 to 255 as their own codes, which need no hashing to write or lookups to multiply."""
+    if values.dtype.kind not in "fiu":
+        return None
+    with np.errstate(invalid="ignore"):
+        for some in (values[:64], values):
+            codes = some.astype(np.uint8)
+            if not (codes.min() and (codes == some).all()):
+                return None
+    return Indexed(np.arange(int(codes.max()) + 1, dtype=values.dtype).tobytes(), codes)
 
 
 def encode_lines(lines: Lines, indexed: Indexed | None) -> Encoded:

@@ -47,7 +47,12 @@ def _lines(cells: Cells, option: str) -> csr.Lines:
 
 def _indexed(values: np.ndarray, option: str) -> csr.Indexed | None:
     limit = min(_MOST_VALUES[option], int(len(values) * _WORTHWHILE))
-    if values.itemsize == 1 or (limit > _GLANCE and not csr.index_values(values[:_GLANCE], _GLANCE - 4)):
+    if values.itemsize == 1:
+        return None
+    # The table of counts may list values that no cell holds, which matters only in small tiles.
+    if option != "size" and len(values) >= _GLANCE and (indexed := csr.index_counts(values)):
+        return indexed
+    if limit > _GLANCE and not csr.index_values(values[:_GLANCE], _GLANCE - 4):
         return None
     indexed = csr.index_values(values, limit)
     return indexed if indexed and indexed.nbytes <= values.nbytes * _WORTHWHILE else None

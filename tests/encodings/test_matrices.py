@@ -157,3 +157,18 @@ def test_every_changed_byte_raises_or_gives_a_result(name):
                 except kernels.Malformed:
                     refused += 1
     assert refused > 100
+
+
+@pytest.mark.parametrize("dtype", ["f", "d", "i2"])
+def test_small_counts_are_their_own_codes(isa, dtype):
+    rng, shape = np.random.default_rng(5), (12, 9000)
+    coords = scattered(rng, shape, 5000, "B", ordered=True).coords
+    values = rng.integers(1, 256, coords.shape[1]).astype(dtype)
+    for last in [255, 256, -1, *([1.5, -0.0, np.nan] if dtype != "i2" else [])]:
+        values[-1] = last
+        encoded = matrices.encode(Cells(coords, values), "auto")
+        assert encoded.shared.endswith(np.arange(256, dtype=dtype).tobytes()) == (last == 255)
+        check_round_trip(Cells(coords, values), encoded)
+        for v in (rng.integers(-4, 5, (9000, 1)).astype(kind) for kind in "fd"):
+            expected = sparse.csr_array((values, coords), shape, "d") @ v
+            np.testing.assert_array_equal(product(Tile(encoded, dtype), shape, 1, v), expected)
