@@ -51,17 +51,22 @@ struct Field {
 
 #if defined(__x86_64__)
 [[gnu::target("bmi2")]] void extract_by_pext(u64 mask, size_t shift, const u64* keys, size_t n, i64* out) {
-#pragma GCC unroll 4
-    for (size_t i = 0; i < n; ++i) out[i] |= _pext_u64(keys[i], mask) << shift;
+    if (shift) {
+        for (size_t i = 0; i < n; ++i) out[i] |= _pext_u64(keys[i], mask) << shift;
+        return;
+    }
+#pragma GCC unroll 8
+    for (size_t i = 0; i < n; ++i) out[i] = _pext_u64(keys[i], mask);
 }
 #endif
 
+// An axis's first field sets `out`, and the others add their bits.
 void extract(const Field& field, const u64* keys, size_t n, i64* out) {
 #if defined(__x86_64__)
     if (pext_wanted && active_isa != Isa::portable) return extract_by_pext(field.mask, field.shift, keys, n, out);
 #endif
     vectorized([=] {
-        for (size_t i = 0; i < n; ++i) out[i] |= field.extract(keys[i]);
+        for (size_t i = 0; i < n; ++i) out[i] = (field.shift ? out[i] : 0) | field.extract(keys[i]);
     });
 }
 
@@ -90,11 +95,12 @@ class Alto final : public SparseReader {
     size_t rank, item;
     Pattern pattern;
     std::vector<u64> keys, heads;  // word by word, of the cells and of the runs
+    std::vector<std::int8_t> carried;
     const i64 *lo = nullptr, *hi = nullptr;
     const u8* values = nullptr;
 
     void decode_axis(size_t a, size_t first, size_t cells, i64* out) {
-        std::fill_n(out, cells, 0);
+        if (!pattern.bits[a]) std::fill_n(out, cells, 0);
         for (const Field& field : pattern.fields[a]) extract(field, &keys[field.word * count + first], cells, out);
         vectorized([=, lo = lo[a], hi = hi[a]] { require_inside(out, cells, lo, hi); });
     }
@@ -115,22 +121,28 @@ public:
         lo = box.lo, hi = box.hi;
 
         heads.assign(pattern.words * runs, 0);
-        for (size_t j = 0; j < pattern.bytes; ++j)
-            for (size_t r = 0; r < runs; ++r)
-                heads[j / 8 * runs + r] |= u64(j < varying ? planes[j * runs + r] : common.data[j - varying]) << j % 8 * 8;
+        vectorized([=, bytes = pattern.bytes, out = heads.data()] {
+            for (size_t j = 0; j < bytes; ++j)
+                for (size_t r = 0; r < runs; ++r)
+                    out[j / 8 * runs + r] |= u64(j < varying ? planes[j * runs + r] : common.data[j - varying]) << j % 8 * 8;
+        });
         if (runs == count) return keys.swap(heads);
 
         keys.resize(pattern.words * count);
         u64* low = keys.data();
         vectorized([=, count = count] { read_planes(steps, width, count, low); });
         require(load<u16>(starts) == 0, "bad run");
+        // A mask that forgets the key before spares a mispredicted branch at every run.
+        carried.assign(count, -1);
         for (size_t r = 0; r < runs; ++r) {
             size_t begin = load<u16>(starts + 2 * r), end = r + 1 < runs ? load<u16>(starts + 2 * r + 2) : count;
             require(begin < end && end <= count, "bad run");
-            u64 key = heads[r];
-            for (size_t i = begin; i < end; ++i) low[i] = key += low[i];
+            low[begin] = heads[r];
+            carried[begin] = 0;
             for (size_t w = 1; w < pattern.words; ++w) std::fill_n(low + w * count + begin, end - begin, heads[w * runs + r]);
         }
+        u64 key = 0;
+        for (i64 mask : carried) key = *low += key & mask, ++low;
     }
 
     i64 coordinate(size_t axis, size_t cell) override {

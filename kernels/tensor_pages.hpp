@@ -1,4 +1,4 @@
-// What the ALTO and HiCOO encodings share: the walk that writes pages, and numbers kept in byte planes.
+// What the tensor kernels share: the walk that writes pages, checks of coordinates, and numbers kept in byte planes.
 #pragma once
 
 #include <bit>
@@ -16,10 +16,14 @@ inline void read_planes(const u8* planes, size_t width, size_t count, u64* out) 
         for (size_t i = 0; i < count; ++i) out[i] |= u64(planes[j * count + i]) << 8 * j;
 }
 
+inline bool all_inside(const i64* coords, size_t count, i64 lo, i64 hi) {
+    u64 signs = lo | hi;
+    for (size_t i = 0; i < count; ++i) signs |= (u64(coords[i]) - lo) | (u64(hi) - 1 - coords[i]);
+    return !(signs >> 63);
+}
+
 inline void require_inside(const i64* coords, size_t count, i64 lo, i64 hi) {
-    i64 outside = 0;
-    for (size_t i = 0; i < count; ++i) outside |= (coords[i] < lo) | (coords[i] >= hi);
-    require(!outside, "a cell lies outside its page's box");
+    require(all_inside(coords, count, lo, hi), "a cell lies outside its page's box");
 }
 
 // One page as it is written.

@@ -12,6 +12,7 @@ from arraystore.errors import InvalidError
 from arraystore.ops.operands import view
 from arraystore.ops.scan import Progress, one_blas_thread
 from arraystore.ops.tensors import mttkrp
+from arraystore.ops.tensors.accumulating import aligned
 from arraystore.ops.tensors.arguments import in_memory
 from arraystore.ops.tensors.norms import squared_norm
 
@@ -109,7 +110,7 @@ def _solve(
 def _start(init: Any, shape: tuple[int, ...], rank: int, seed: int) -> list[np.ndarray]:
     if isinstance(init, str) and init == "random":
         rng = np.random.default_rng(seed)
-        factors = [rng.random((length, rank)) for length in shape]
+        factors = [rng.random(out=aligned(np.empty, length, rank)) for length in shape]
     elif isinstance(init, list | tuple) and len(init) == len(shape):
         factors = [_given(init[mode], f"init[{mode}]", (length, rank)) for mode, length in enumerate(shape)]
     else:
@@ -129,4 +130,6 @@ def _given(value: Any, name: str, shape: tuple[int, int]) -> np.ndarray:
         )
     if not np.isfinite(matrix).all():
         raise InvalidError(f"{name} must be finite")
-    return np.array(matrix, np.float64, order="C")
+    factor = aligned(np.empty, *shape)
+    factor[...] = matrix
+    return factor

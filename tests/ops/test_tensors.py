@@ -165,6 +165,28 @@ def test_mttkrp_repeats_whatever_the_threads_and_budget(large):
         ops.mttkrp(t, [np.broadcast_to(1.0, (length, 16)) for length in t.shape], 1)
 
 
+@pytest.mark.parametrize("encoding", ["alto", "hicoo", "coo"])
+def test_threads_that_split_one_share_repeat(fast_path, encoding):
+    rng, shape = np.random.default_rng(3), (9000, 5, 12_000, 2, 3, 2)
+    coords = np.unique((rng.random((20_000, 6)) ** 3 * shape).astype(int), axis=0)
+    values, factors = rng.standard_normal(len(coords)), [rng.random((length, 21)) for length in shape]
+    t = save_entries(fast_path, coords, values, shape, encoding=encoding)
+    for mode in range(3):
+        arraystore.configure(threads=1)
+        first = ops.mttkrp(t, factors, mode)
+        np.testing.assert_allclose(first, listed_mttkrp(coords, values, factors, mode), atol=1e-10)
+        arraystore.configure(threads=5)
+        assert_same(ops.mttkrp(t, factors, mode), first)
+
+
+def test_complex_factors_over_several_shares(large):
+    t, coords, values = large
+    factors = [np.random.default_rng(1).random((length, 2)) for length in t.shape]
+    arraystore.configure(memory="64MiB")
+    found = ops.mttkrp(t, [factors[0], factors[1] * 1j, None], 2)
+    np.testing.assert_allclose(found, 1j * listed_mttkrp(coords, values, factors, 2), atol=1e-10)
+
+
 def test_fibres_that_span_shares_are_summed(large, fast_path):
     t, coords, values = large
     m = np.random.default_rng(2).random((2, t.shape[0]), "f")

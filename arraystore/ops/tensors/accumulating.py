@@ -13,16 +13,25 @@ import numpy as np
 
 from arraystore.encodings.numbers import number_code
 from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.sparse.shares import Share
+from arraystore.engine.sparse.shares import Share, shares
 from arraystore.engine.statements import counting
+from arraystore.errors import CorruptionError
 from arraystore.ops.scan import Progress
 from arraystore.ops.sparse.scan import scan_shares
 from arraystore.ops.tensors.fibres import summed
 from arraystore.ops.tensors.sizes import Sizes, survey
 from arraystore.storage import budget
 from arraystore.storage.pool import Sweep
+from arraystore.storage.workers import run_all
 
 _LANES = 4  # the kernel takes columns in fours, and the rest singly
+_FEW_ENTRIES = 1 << 17
+_LEAST_SPLIT = 1 << 13  # entries. Fewer take less time than waking a thread
+_PRIVATE_PARTS = 4  # it fixes the order of additions, so it cannot follow the threads
+_PRIVATE_NUMBERS = 1 << 15
+_REUSE = 4
+_RUN = 1 << 12  # entries that NumPy multiplies at a time
+_LINE = 64
 _TABLE_BYTES = 24  # for each row of an accumulator that lists its rows
 _NO_TABLE, _NO_ROWS = np.empty(0, np.uint32), np.empty(0, np.int64)
 
@@ -32,21 +41,33 @@ class _Sums(NamedTuple):
     sums: np.ndarray
 
 
+def aligned(
+    allocate: Callable[..., np.ndarray], rows: int, columns: int, dtype: Any = np.float64
+) -> np.ndarray:
+    """A matrix that starts on a cache line. Otherwise most of its rows would straddle one line more."""
+    item = np.dtype(dtype).itemsize
+    room = allocate(rows * columns + _LINE // item, dtype)
+    start = -room.ctypes.data % _LINE // item
+    return room[start : start + rows * columns].reshape(rows, columns)
+
+
 def add_mttkrp(
     x: Snapshot, factors: Sequence[Any], mode: int, result: np.ndarray, progress: Progress | None
 ) -> None:
     """Put the product in `result`, which holds zeros."""
     sizes = survey(x)
     if result.dtype != np.float64 or not number_code(x.dtype):
-        fixed = 3 * sizes.most * (8 * len(factors) + result.itemsize)
+        per_column = 3 * (sizes.rows[mode] + min(sizes.most, _RUN)) * result.itemsize
         work = partial(_by_numpy, factors, mode, result.dtype)
-        return _scan(x, sizes, work, result, fixed, 3 * sizes.most * result.itemsize, progress)
+        return _scan(x, sizes, work, result, 16 * sizes.most, per_column, progress)
     used = [factor for factor in factors if factor is not None]
     dtype = np.dtype(np.float32 if all(factor.dtype == np.float32 for factor in used) else np.float64)
     copied = [f for f in used if not (f.dtype == dtype and f.flags.c_contiguous and f.flags.aligned)]
     nbytes = sum(factor.size for factor in copied) * dtype.itemsize
     with budget.reserve(nbytes, nbytes, f"copying factors that are not C-contiguous {dtype}"):
         ready = tuple(None if f is None else np.require(f, dtype, ["C", "A"]) for f in factors)
+        if sizes.total <= _FEW_ENTRIES:
+            return _within_shares(x, sizes, ready, mode, dtype == np.float32, result, progress)
         work = partial(_by_kernel, x, sizes, ready, mode, dtype == np.float32, result)
         _scan(x, sizes, work, result, _TABLE_BYTES * sizes.rows[mode], 8 * sizes.rows[mode], progress)
 
@@ -102,20 +123,64 @@ def _by_kernel(
     if in_place := share.region == sizes.first:  # nothing else is added until this share is done
         sums, pitch, lo, hi = result.reshape(-1)[columns.start :], total, 0, length
     elif hi - lo <= count:
-        sums = np.zeros((hi - lo, width))
+        sums = aligned(np.zeros, hi - lo, width)
     else:
-        sums, rows = np.empty((count, width)), np.empty(count, np.int64)
+        sums, rows = aligned(np.empty, count, width), np.empty(count, np.int64)
         table = np.zeros(2 << count.bit_length(), np.uint32)
     product = number_code(x.dtype), mode, factors, single, total, columns.start, width
 
     def add(*batch: Any) -> None:
         nonlocal used
-        used = kernels.mttkrp(*batch, *product, sums, pitch, lo, hi, table, rows, used)
+        used = kernels.mttkrp(*batch, *product, sums, pitch, lo, hi, table, rows, used, 0, 1, False)
 
     share.visit(add, sweep)
     if in_place:
         return None
     return _Sums(rows[:used], sums[:used]) if len(table) else _Sums(slice(lo, hi), sums)
+
+
+def _within_shares(
+    x: Snapshot,
+    sizes: Sizes,
+    factors: tuple[np.ndarray | None, ...],
+    mode: int,
+    single: bool,
+    result: np.ndarray,
+    progress: Progress | None,
+) -> None:
+    """A small tensor has too few shares to keep the cores even, so they all work on one share at a time.
+
+    Where rows are many, merging accumulators would cost as much as filling them. Each thread then owns a range of
+    the result's rows, and as a row meets its entries in storage order, the ranges change no bit.
+    """
+    length, total = result.shape
+    by_rows = length * _REUSE > sizes.total or result.size > _PRIVATE_NUMBERS
+    parts = 1 if sizes.total < _LEAST_SPLIT else budget.thread_limit() if by_rows else _PRIVATE_PARTS
+    product = number_code(x.dtype), mode, factors, single, total, 0, total
+    advance = counting(progress, sizes.total)
+    private = 0 if by_rows else parts - 1
+    held = 4 * sizes.most * x.schema.cell_bytes + private * result.nbytes
+    with budget.scratch(0, "mttkrp", shared=held) as parallel:
+        sums = (
+            [result] * parts
+            if by_rows
+            else [result, *(aligned(np.zeros, length, total) for _ in range(private))]
+        )
+
+        def add(batch: tuple, part: int) -> None:
+            accumulator = sums[part], total, 0, length, _NO_TABLE, _NO_ROWS, 0
+            kernels.mttkrp(*batch, *product, *accumulator, part, parts, by_rows)
+
+        sweep = x.sweep()
+        try:
+            for share in shares(x):
+                share.visit(lambda *batch: run_all(partial(add, batch), range(parts), parallel), sweep)
+                advance(share.count)
+        except CorruptionError:
+            x.pin.check()  # blocks are missing for a better reason if the store was replaced
+            raise
+        for other in sums[1 : 1 + private]:
+            result += other
 
 
 def _by_numpy(
@@ -125,10 +190,14 @@ def _by_numpy(
     cells = share.cells(sweep)
     if not len(cells):
         return None
-    terms = cells.values.astype(dtype)[:, None]
-    with np.errstate(invalid="ignore", over="ignore"):
-        for factor, along in zip(factors, cells.coords, strict=True):
-            if factor is not None:
-                terms = terms * factor[along, columns].astype(dtype, copy=False)
-    rows, sums = summed(cells.coords[mode : mode + 1], terms)
+    order, parts = np.argsort(cells.coords[mode], kind="stable"), []
+    for start in range(0, len(cells), _RUN):
+        run = cells.take(order[start : start + _RUN])
+        terms = run.values.astype(dtype)[:, None]
+        with np.errstate(invalid="ignore", over="ignore"):
+            for factor, along in zip(factors, run.coords, strict=True):
+                if factor is not None:
+                    terms = terms * factor[along, columns].astype(dtype, copy=False)
+        parts.append(summed(run.coords[mode : mode + 1], terms))
+    rows, sums = summed(np.hstack([part.coords for part in parts]), np.vstack([part.sums for part in parts]))
     return _Sums(rows[0], sums)

@@ -85,7 +85,7 @@ def merged(parts: Iterable[Fibres]) -> Fibres | None:
         if held > limit:
             waiting = [_merge(waiting)]
             held = waiting[0].sums.size
-            limit = 3 * held + _NUMBERS
+            limit = 2 * held + _NUMBERS
     return _merge(waiting) if waiting else None
 
 

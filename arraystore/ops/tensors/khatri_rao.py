@@ -36,7 +36,7 @@ def mttkrp(t: Any, factors: Any, mode: int, *, progress: Progress | None = None)
     matrices = _checked_factors(x, factors, mode)
     used = [matrix for matrix in matrices if matrix is not None]
     dtype = reduce(product_dtype, [matrix.dtype for matrix in used], x.dtype)
-    result = np.zeros((x.shape[mode], used[0].shape[1]), summing_dtype(dtype))
+    result = accumulating.aligned(np.zeros, x.shape[mode], used[0].shape[1], summing_dtype(dtype))
     with np.errstate(invalid="ignore", over="ignore"):
         if result.size:
             (accumulating if x.schema.sparse else dense).add_mttkrp(x, matrices, mode, result, progress)
