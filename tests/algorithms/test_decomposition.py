@@ -38,7 +38,8 @@ def test_each_step_is_the_least_squares_solution(fast_path, layout, save):
 
 
 def test_it_agrees_with_pyttb(fast_path):
-    pyttb = pytest.importorskip("pyttb")
+    import pyttb  # slow to import
+
     model = thin((30, 5, 12, 20), 0.05)
     init, theirs = (
         start(model.shape, 4),
