@@ -54,7 +54,7 @@ class Cells:
 
     def entries(self) -> "Cells":
         """The cells whose bits are not zero."""
-        return self.where(nonzero(self.values))
+        return self.where(nonzero(self.values)) if count_zeros(self.values) else self
 
     @staticmethod
     def none(rank: int, dtype: np.dtype) -> "Cells":
@@ -91,3 +91,8 @@ def nonzero(values: np.ndarray) -> np.ndarray:
         return np.asarray(values.view(f"u{values.itemsize}") != 0)
     words = np.ascontiguousarray(values).view(np.uint64)
     return np.asarray((words[::2] | words[1::2]) != 0)
+
+
+def count_zeros(values: np.ndarray) -> int:
+    bits = values.view(f"u{values.itemsize}") if values.itemsize <= 8 else nonzero(values)
+    return len(values) - int(np.count_nonzero(bits))

@@ -14,4 +14,5 @@ file(GLOB SOURCES CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_arraystore_kernels NOMINSIZE ${SOURCES})
 # Pages are bytes that the loops view as numbers, so aliasing rules do not hold.
 target_compile_options(_arraystore_kernels PRIVATE -Wall -Wextra -Wno-psabi -fno-strict-aliasing)
+target_precompile_headers(_arraystore_kernels PRIVATE <nanobind/nanobind.h> <algorithm> <array> <cmath> <memory> <span> <vector>)
 install(TARGETS _arraystore_kernels LIBRARY DESTINATION .)

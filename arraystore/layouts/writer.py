@@ -17,12 +17,12 @@ from arraystore.storage.codecs import Codec, choose_codec
 from arraystore.storage.segments import Sealed, seal
 from arraystore.storage.sink import Sink
 from arraystore.storage.workers import ordered_map
-from arraystore.values import Cells, nonzero
+from arraystore.values import Cells, count_zeros
 
 _SMALL_BYTES = 4096  # an automatic codec would not save a disk block
 _ROWS_IN_A_TASK = 128
 _CODEC_USES = 16
-_SPARSE_CAPACITY = 1 << 16
+_SPARSE_CAPACITY = 1 << 17
 
 
 def sparse_capacity(schema: Schema) -> int:
@@ -118,7 +118,7 @@ class TileWriter:
         return self._prepare(region, tile, self._zeros(cells.values), lasting)
 
     def _zeros(self, values: np.ndarray) -> int:
-        return values.size - int(np.count_nonzero(nonzero(values.ravel()))) if self._schema.sparse else 0
+        return count_zeros(values.ravel()) if self._schema.sparse else 0
 
     def _prepare_dense(self, region: Region, values: np.ndarray) -> _Prepared:
         schema = self._schema

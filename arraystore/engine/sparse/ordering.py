@@ -10,7 +10,7 @@ from arraystore.layouts.grid import Grid
 from arraystore.storage import budget
 from arraystore.values import Cells
 
-_BATCH_CELLS = 1 << 16
+_BATCH_CELLS = 1 << 17
 _SORT_BYTES = 2 << 30
 
 

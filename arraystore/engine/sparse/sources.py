@@ -188,7 +188,7 @@ def from_scipy(matrix: Any) -> Batches:
             coords[major], indices = (filled + first - 1).repeat(counts[filled]), matrix.indices[start:stop]
             coords[1 - major] = indices
             cells = Cells(coords, np.ascontiguousarray(matrix.data[start:stop], dtype))
-            if indices.min() < 0 or indices.max() >= shape[1 - major]:
+            if int(indices.view(f"u{indices.itemsize}").max()) >= shape[1 - major]:
                 _checked(cells, shape)
             sorter = None if canonical else Grid((1, 1), order, order).order(coords)
             yield cells if sorter is None else cells.take(sorter)

@@ -62,7 +62,7 @@ class Fragments:
     tile_order
         The order of the space tiles: "row", "column" or "z". By default, the array's `order`.
     capacity
-        The most cells in a data tile of a sparse fragment. By default 16,384, or up to 65,536 in a sparse array.
+        The most cells in a data tile of a sparse fragment. By default 16,384, or up to 131,072 in a sparse array.
     """
 
     name: ClassVar[str] = "fragments"

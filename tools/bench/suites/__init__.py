@@ -8,7 +8,7 @@ from typing import Protocol
 
 from tools.bench.report import Report
 
-SUITES = ("main", "limits", "splits", "policies", "trees", "algebra")
+SUITES = ("main", "limits", "splits", "policies", "trees", "algebra", "sparse", "spgemm", "tensors")
 
 
 @dataclass(frozen=True)

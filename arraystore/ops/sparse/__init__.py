@@ -1,0 +1,1 @@
+"""Operators on sparse arrays, at a cost that follows their entries."""
