@@ -1,5 +1,5 @@
 """Mini-batches from stored arrays."""
 
-from arraystore.loader.loader import Loader
+from arraystore.loader.loader import Loader, LoaderStats
 
-__all__ = ["Loader"]
+__all__ = ["Loader", "LoaderStats"]

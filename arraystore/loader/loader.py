@@ -1,13 +1,50 @@
-"""The loader that users see: its arguments and its epochs."""
+"""The loader that users see: its arguments, its epochs and its place in them.
 
-import numbers
-from collections.abc import Iterator
-from typing import Any
+Invariants:
+1. `_epoch` and `_start` say where the next pass begins. Only a restored state makes `_start` positive.
+2. `_latest` counts the batches that the newest pass has handed over, never those fetched ahead. It is the
+   saved position until that pass ends or another position is set.
+"""
+
+import copy
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from time import perf_counter
+from typing import Any, Literal
 
 import numpy as np
 
 from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.loader.windows import Pass, Rows, batches
+from arraystore.loader import state as states
+from arraystore.loader.arguments import batch_dtypes, choice, cumulative_weights, integer, row_numbers
+from arraystore.loader.epoch import Sampling
+from arraystore.loader.order import BlockGrid
+from arraystore.loader.sources import block_grid, source_of
+from arraystore.loader.spans import Feed, batches
+
+
+@dataclass(frozen=True, slots=True)
+class LoaderStats:
+    """Figures for a loader's newest pass, finished or not."""
+
+    batches: int
+    wait_seconds: float  # that the consumer spent waiting for them
+    elapsed_seconds: float  # from asking for the first to the latest return from the loader
+
+    @property
+    def wait_fraction(self) -> float:
+        return self.wait_seconds / self.elapsed_seconds if self.elapsed_seconds else 0.0
+
+
+@dataclass(slots=True)
+class _Progress:
+    epoch: int = 0
+    start: int = 0
+    open: bool = False
+    batches: int = 0
+    waited: float = 0.0
+    elapsed: float = 0.0
 
 
 class Loader:
@@ -24,110 +61,193 @@ class Loader:
     batch_size
         Rows in a batch.
     shuffle
-        Visit the rows in an exact uniform permutation, which takes 4 bytes a row from the budget.
+        True is an exact uniform permutation, which takes 4 bytes a row from the budget. "block" mixes
+        the rows of 192 random blocks at a time, and so reads each page about once an epoch.
     seed
-        With the epoch and the number of rows, it fixes the order on any machine and release.
+        With the other arguments and the epoch, it fixes the order on any machine and release.
         By default one is drawn, and can be read from `seed`.
     prefetch
         Fetch at least this many batches ahead, where the budget allows. 0 uses no background threads.
     drop_last
         Leave out a last batch that is short.
+    indices
+        Use only these rows: row numbers, which may repeat, or a boolean mask.
+    weights
+        One for each row, or for each of `indices`. An epoch is that many draws, with replacement.
+    transform
+        Called with one argument for each array, on several threads. Its result is yielded as the batch.
+    dtype
+        Convert the first array's batches, before `transform`. A tuple has a dtype or None for each array.
+    echo
+        Deliver every row this many times for each read, reshuffled among its neighbouring batches.
+    rank, world_size
+        Yield only this process's share of each epoch. Every rank needs the same seed.
+    uneven
+        If the ranks cannot have equal shares: "pad" repeats a few rows, "drop" leaves a few out, and
+        "exact" yields each row once, so some ranks may get one batch more.
+    block_rows
+        Rows in a block, for shuffle="block". The default is about a page of the widest stored array.
     """
 
     def __init__(
         self,
         *arrays: Any,
         batch_size: int,
-        shuffle: bool = False,
+        shuffle: bool | Literal["block"] = False,
         seed: int | None = None,
         prefetch: int = 4,
         drop_last: bool = False,
+        indices: Any = None,
+        weights: Any = None,
+        transform: Callable[..., Any] | None = None,
+        dtype: Any = None,
+        echo: int = 1,
+        rank: int = 0,
+        world_size: int = 1,
+        uneven: Literal["pad", "drop", "exact"] = "pad",
+        block_rows: int | None = None,
     ) -> None:
-        self._batch_size = _integer("batch_size", batch_size, 1)
-        self._prefetch = _integer("prefetch", prefetch, 0)
-        self._shuffle = _flag("shuffle", shuffle)
-        self._seed = _integer("seed", np.random.SeedSequence().entropy if seed is None else seed, 0)
-        self._epoch = 0
         if not arrays:
             raise InvalidError("Loader needs at least one array")
-        self._sources = [_rows_of(array) for array in arrays]
-        lengths = [source.shape[0] for source in self._sources]
+        sources = [source_of(array) for array in arrays]
+        lengths = [source.shape[0] for source in sources]
         if len(set(lengths)) > 1:
             raise InvalidError(f"the arrays must have the same number of rows, but they have {lengths}")
-        self._count = lengths[0] - (lengths[0] % self._batch_size if _flag("drop_last", drop_last) else 0)
+        if transform is not None and not callable(transform):
+            raise UnsupportedError(f"transform must be a function, not {type(transform).__name__}")
+        self._feed = Feed(sources, batch_dtypes(dtype, sources), transform, integer("prefetch", prefetch, 0))
+
+        shuffle, grid = choice("shuffle", shuffle, (True, False, "block")), None
+        if indices is not None:
+            indices = row_numbers(indices, lengths[0])
+        if shuffle == "block":
+            if weights is not None:
+                raise InvalidError('weights draw single rows, so they cannot go with shuffle="block"')
+            if indices is not None:
+                indices.sort()
+            length = None if block_rows is None else min(integer("block_rows", block_rows, 1), 1 << 62)
+            grid = block_grid(sources) if length is None else BlockGrid(length, length)
+        elif block_rows is not None:
+            raise InvalidError('block_rows is only for shuffle="block"')
+        if weights is not None:
+            samples, per = (lengths[0], "row") if indices is None else (len(indices), "of indices")
+            weights, shuffle = cumulative_weights(weights, samples, per), True
+        if integer("rank", rank, 0) >= integer("world_size", world_size, 1):
+            raise InvalidError(f"rank must be below world_size, which is {world_size}, not {rank}")
+        if shuffle and seed is None and world_size > 1:
+            raise InvalidError("ranks must agree on a random order, so give them all the same seed")
+
+        self._seeded = seed is not None
+        self._sampling = Sampling(
+            rows=lengths[0],
+            batch_size=integer("batch_size", batch_size, 1),
+            shuffle=shuffle,
+            seed=integer("seed", np.random.SeedSequence().entropy if seed is None else seed, 0),
+            drop_last=choice("drop_last", drop_last, (True, False)),
+            indices=indices,
+            cumulative=weights,
+            echo=integer("echo", echo, 1),
+            rank=int(rank),
+            world_size=int(world_size),
+            uneven=choice("uneven", uneven, ("pad", "drop", "exact")),
+            grid=grid,
+        )
+        self._epoch = self._start = 0
+        self._insists = False  # on that epoch, even if nothing is left of it
+        self._latest = _Progress()
+        self._description: dict[str, Any] | None = None
 
     @property
     def seed(self) -> int:
-        """The seed given, or the one drawn."""
-        return self._seed
+        """The seed given, drawn or restored."""
+        return self._sampling.seed
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next pass."""
+        return self._next_pass()[0]
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass the given epoch. The first is 0."""
-        self._epoch = _integer("epoch", epoch, 0)
+        """Make the next pass the given epoch. The first is 0. A restored place in that same epoch is kept."""
+        epoch = integer("epoch", epoch, 0)
+        self._seek(epoch, self._start if epoch == self._epoch else 0)
+        self._insists = True
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain JSON: the place after the last batch handed over, the versions, and what fixes the order."""
+        epoch, batch = self._position()
+        # The seed is text, because many JSON readers round long numbers.
+        return {**copy.deepcopy(self._described()), "seed": str(self.seed), "epoch": epoch, "batch": batch}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a saved place. A loader made without a seed takes the saved one.
+
+        Raises
+        ------
+        InvalidError
+            If the state is of other arrays or versions, or of another order. The loader is then unchanged.
+        """
+        seed, epoch, batch = states.checked(state, self._described())
+        if self._seeded and seed != self.seed and (self._sampling.shuffle or self._sampling.echo > 1):
+            raise InvalidError(f"the state was saved with seed={seed}, not {self.seed}")
+        if batch > (most := replace(self._sampling, rank=0).batches):
+            raise InvalidError(f"the state is at batch {batch:,}, but an epoch has {most:,}")
+        self._sampling = replace(self._sampling, seed=seed)
+        self._seek(epoch, batch)
+
+    def stats(self) -> LoaderStats:
+        """How long the consumer has waited in the newest pass."""
+        return LoaderStats(self._latest.batches, self._latest.waited, self._latest.elapsed)
 
     def __len__(self) -> int:
-        """The number of batches in an epoch."""
-        return -(-self._count // self._batch_size)
+        """The number of batches in a whole epoch of this rank."""
+        return self._sampling.batches
 
     def __iter__(self) -> Iterator[Any]:
-        epoch, self._epoch = self._epoch, self._epoch + 1
-        seed = self._seed if self._shuffle else None
-        return batches(Pass(self._sources, self._count, self._batch_size, self._prefetch, seed, epoch))
+        epoch, start = self._next_pass()
+        self._seek(epoch + 1, 0)
+        self._latest = _Progress(epoch, start, open=True)
+        return _tracked(self._batches(epoch, start), self._latest)
 
     def __repr__(self) -> str:
         return (
-            f"<Loader of {len(self):,} batches of {self._batch_size:,} rows, "
-            f"shuffle={self._shuffle}, next epoch {self._epoch}>"
+            f"<Loader of {len(self):,} batches of {self._sampling.batch_size:,} rows, "
+            f"shuffle={self._sampling.shuffle!r}, next epoch {self.epoch}>"
         )
 
+    def _batches(self, epoch: int, start: int = 0, step: int = 1) -> Generator[Any, None, None]:
+        """Batches start, start + step, ... of this rank's epoch. It changes no state."""
+        return batches(self._feed, self._sampling, epoch, range(start, len(self), step))
 
-class _InMemory:
-    def __init__(self, array: np.ndarray) -> None:
-        self._array = np.asarray(array)
-        self.shape, self.dtype = array.shape, array.dtype
+    def _position(self) -> tuple[int, int]:
+        """The epoch and the next batch, which is `len(self)` between the last batch and the end of its loop."""
+        latest = self._latest
+        return (latest.epoch, latest.start + latest.batches) if latest.open else (self._epoch, self._start)
 
-    def rows(self, indices: np.ndarray) -> np.ndarray:
-        # take() is faster, but first copies an array that is not contiguous
-        return self._array.take(indices, axis=0) if self._array.flags.carray else self._array[indices]
+    def _seek(self, epoch: int, batch: int) -> None:
+        self._epoch, self._start, self._insists, self._latest.open = epoch, batch, False, False
 
+    def _next_pass(self) -> tuple[int, int]:
+        # Rank 0 has the most batches, and all ranks must move on together.
+        spent = self._start and self._start >= replace(self._sampling, rank=0).batches
+        return (self._epoch + 1, 0) if spent and not self._insists else (self._epoch, self._start)
 
-class _InMemorySparse:
-    def __init__(self, matrix: Any) -> None:
-        from scipy.sparse import csr_array
-
-        if matrix.ndim != 2:
-            raise UnsupportedError(f"a SciPy array of {matrix.ndim} axes must be saved before it is loaded")
-        self._matrix = csr_array(matrix)
-        self.shape, self.dtype, self.nnz = matrix.shape, matrix.dtype, matrix.nnz
-
-    def rows(self, indices: np.ndarray) -> Any:
-        return self._matrix[indices]
-
-
-def _rows_of(array: Any) -> Rows:
-    source: Rows
-    if isinstance(array, np.ndarray):
-        source = _InMemory(array)
-    elif hasattr(array, "tocoo"):
-        source = _InMemorySparse(array)
-    elif hasattr(array, "_snapshot"):
-        source = array._snapshot()
-    else:
-        raise UnsupportedError(
-            f"Loader takes stored, NumPy or SciPy arrays, each as its own argument, not {type(array).__name__}"
-        )
-    if not source.shape:
-        raise InvalidError("a 0-dimensional array has no rows to put in batches")
-    return source
+    def _described(self) -> dict[str, Any]:
+        if self._description is None:
+            self._description = states.describe(self._sampling, self._feed.sources)
+        return self._description
 
 
-def _integer(name: str, value: Any, minimum: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
-        raise InvalidError(f"{name} must be an integer of at least {minimum}, not {value!r}")
-    return int(value)
-
-
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise InvalidError(f"{name} must be True or False, not {value!r}")
-    return bool(value)
+def _tracked(source: Generator[Any, None, None], progress: _Progress) -> Iterator[Any]:
+    began = asked = perf_counter()
+    with closing(source):
+        for batch in source:
+            now = perf_counter()
+            progress.batches += 1
+            progress.waited += now - asked
+            progress.elapsed = now - began
+            yield batch
+            asked = perf_counter()
+    now = perf_counter()
+    progress.waited += now - asked
+    progress.elapsed, progress.open = now - began, False

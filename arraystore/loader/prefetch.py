@@ -1,47 +1,64 @@
-"""Run fetches ahead of their consumer, on background threads.
+"""Run work ahead of its consumer, on background threads.
 
 Invariants:
 1. Results and errors reach the consumer in order, and at most `depth` are under way or waiting.
 2. The threads hold no reference to the generator, so dropping it closes it, which stops them.
 3. A forked child never touches the parent's executor or futures: their threads are gone and their
-   locks may be held. It fetches what is left of an inherited pass by itself.
+   locks may be held. It does what is left of an inherited pass by itself.
+4. No frame keeps a failed future or an error. With its traceback that would be a cycle, which pins
+   the version until the collector runs.
 """
 
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from itertools import islice
 from typing import TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 _THREAD_NAME = "arraystore-loader"
 _STOP_SECONDS = 5.0  # bounded, because the collector may close us while its thread holds a lock a fetch needs
 
 
 def prefetched(
-    fetch: Callable[[int], T], starts: range, depth: int, threads: int
-) -> Generator[T, None, None]:
-    """Yield `fetch(start)` for each start. With a `depth` of 0 there are no threads."""
+    work: Callable[[T], R], items: Iterator[T], depth: int, threads: int
+) -> Generator[R, None, None]:
+    """Yield `work(item)` for each item. With a `depth` of 0 there are no threads."""
+    if not depth:
+        yield from map(work, items)
+        return
     owner = os.getpid()
     executor = ThreadPoolExecutor(threads, _THREAD_NAME)
-    pending: deque[Future[T]] = deque()
+    pending: deque[tuple[T, Future[R]]] = deque()
+    failures: list[Exception] = []  # of `items`, kept until the results before them are delivered
+
+    def start(count: int) -> None:
+        try:
+            pending.extend((item, executor.submit(work, item)) for item in islice(items, count))
+        except Exception as error:
+            failures.append(error)
+
     try:
-        pending.extend(executor.submit(fetch, start) for start in starts[:depth])
-        for position, start in enumerate(starts):
-            if not depth or os.getpid() != owner:
-                yield fetch(start)
-                continue
-            result = pending[0].result()
+        start(depth)
+        while pending and os.getpid() == owner:
+            ready = [pending[0][1].result()]
             pending.popleft()
-            if position + depth < len(starts):
-                pending.append(executor.submit(fetch, starts[position + depth]))
-            yield result
+            start(0 if failures else 1)
+            yield ready.pop()  # so that it is freed as soon as the consumer lets go
+        while pending:
+            yield work(pending.popleft()[0])
+        if failures:
+            raise failures.pop()
+        yield from map(work, items)
     finally:
         if os.getpid() == owner:
-            running = [future for future in pending if not future.cancel()]
+            running = [future for _, future in pending if not future.cancel()]
             is_worker = threading.current_thread().name.startswith(_THREAD_NAME)
             executor.shutdown(wait=not is_worker and not wait(running, _STOP_SECONDS).not_done)
             del running
-        pending.clear()  # a failed future and this frame would keep each other, and the version, alive
+        pending.clear()
+        failures.clear()

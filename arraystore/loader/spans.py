@@ -1,0 +1,198 @@
+"""One pass over an epoch, fetched a span of several batches at a time within the budget.
+
+The length of a span changes what is read and when, but never a batch. Batches that need more than slicing
+are finished by a second stage, a few at a time, so that a long span is neither converted nor echoed at once.
+"""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from arraystore.loader.cutting import slice_rows, take_rows
+from arraystore.loader.epoch import Epoch, Sampling
+from arraystore.loader.prefetch import prefetched
+from arraystore.loader.sources import Source, Stored, page_grid, row_bytes
+from arraystore.storage import budget
+from arraystore.storage.pool import Sweep
+
+_SPAN_BYTES = 2 << 20  # enough to hide the cost of a call, while a span still fits in the processor's cache
+_JOB_BYTES, _JOB_BATCHES = 1 << 20, 8  # the most that the second stage takes on at once
+_PLAN_BYTES = 48  # for each row of a span: its index, and sorting it
+_FITS = 0.6  # of the budget: what the pool can keep beside short spans
+_THREADS = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Feed:
+    """What a loader reads, and what it does to each batch."""
+
+    sources: Sequence[Source]
+    dtypes: Sequence[np.dtype | None]
+    transform: Callable[..., Any] | None
+    prefetch: int
+
+    def finish(self, parts: Sequence[Any]) -> Any:
+        """The batch that the user gets, given each array's rows."""
+        parts = [
+            part if dtype is None else part.astype(dtype, copy=False)
+            for part, dtype in zip(parts, self.dtypes, strict=True)
+        ]
+        if self.transform is not None:
+            return self.transform(*parts)
+        return tuple(parts) if len(parts) > 1 else parts[0]
+
+
+class _Span(NamedTuple):
+    arrays: list[Any]
+    places: np.ndarray | None  # of the batches' rows in the arrays, unless they lie in order
+    bounds: list[int]  # of the batches
+
+
+def batches(feed: Feed, sampling: Sampling, epoch: int, wanted: range) -> Generator[Any, None, None]:
+    """The batches with the numbers in `wanted`."""
+    if not wanted:
+        return
+    size, order_bytes = min(sampling.batch_size, sampling.count), sampling.order_bytes
+    each = size * (sum(map(row_bytes, feed.sources)) + _PLAN_BYTES * sampling.echo)
+    what = f"a batch of {size:,} rows"
+    if order_bytes:
+        remedy = "a larger block_rows" if sampling.grid else 'shuffle="block"'
+        what += f", with the shuffled order of {sampling.samples:,} (which {remedy} would shrink),"
+    with budget.reserve(0, order_bytes + each, what):
+        run = _Pass(feed, sampling, Epoch(sampling, epoch), wanted, each)
+        with budget.reserve(run.wanted_bytes() - each) as reservation:
+            yield from run.batches(reservation.nbytes + each)
+
+
+class _Pass:
+    """Sizes are in batches, of `each` bytes while they are fetched."""
+
+    def __init__(self, feed: Feed, sampling: Sampling, epoch: Epoch, wanted: range, each: int) -> None:
+        self._feed, self._sampling, self._epoch, self._wanted, self._each = (
+            feed,
+            sampling,
+            epoch,
+            wanted,
+            each,
+        )
+        self._stopped = False
+        self._sweeps: list[Sweep | None] = []
+        limit = budget.memory_limit()
+        self._cached = sum(source.encoded_bytes for source in feed.sources) <= limit * _FITS
+        # Scattered rows that the pool cannot keep cost a page each, until a span is long enough to share pages.
+        scattered = sampling.shuffle is True or (sampling.indices is not None and not sampling.grid)
+        self._looking_ahead = scattered and not self._cached
+        self._sorting = self._looking_ahead or sampling.echo > 1
+        converts = feed.transform is not None or any(dtype is not None for dtype in feed.dtypes)
+        self._staged = self._sorting or converts or any(source.sparse for source in feed.sources)
+
+        values = max(min(sampling.batch_size, sampling.count) * sum(map(row_bytes, feed.sources)), each // 4)
+        self._first = max(min(_SPAN_BYTES // values, limit // 16 // each), epoch.window)
+        self._span = max(limit // 4 // each, self._first) if self._looking_ahead else self._first
+        ahead = 1 if self._looking_ahead else _THREADS
+        self._depth = max(ahead, -(-feed.prefetch // self._span)) if feed.prefetch else 0
+
+        converted = sum(map(row_bytes, feed.sources, feed.dtypes)) * min(sampling.batch_size, sampling.count)
+        self._job = max(min(min(_JOB_BYTES, limit // 128) // max(converted, 1), _JOB_BATCHES), 1)
+        self._job_bytes = self._job * converted if self._staged else 0
+        self._jobs = max(_THREADS, -(-feed.prefetch // self._job)) if feed.prefetch else 0
+
+    def wanted_bytes(self) -> int:
+        whole = len(self._wanted) + 1
+        spans = min(self._span * (self._depth + 1), whole)
+        return spans * self._each + min(self._jobs + 1, whole) * self._job_bytes
+
+    def _fit(self, granted: int) -> None:
+        """Shorten the queues and the spans. Cutting a window would read its pages twice, so that comes last."""
+        if self._job_bytes:
+            self._jobs = min(self._jobs, granted // 8 // self._job_bytes)
+        room = max((granted - self._jobs * self._job_bytes) // self._each, 1)
+        least = self._epoch.window if room >= self._epoch.window else 1
+        self._depth = min(self._depth, room // least - 1)
+        self._span = min(self._span, room // (self._depth + 1))
+
+    def _sweep(self, source: Source) -> Sweep | None:
+        """None if the pages should enter the pool, because they fit or the next span may want them."""
+        if self._cached or not isinstance(source, Stored) or source.sparse:
+            return None
+        if grid := self._sampling.grid:
+            plain = source.encoded_bytes >= row_bytes(source) * source.shape[0]
+            aligned = (
+                plain and source.snapshot.schema.layout["name"] == "fragments" and page_grid(source) == grid
+            )
+            if not aligned or self._span < self._epoch.window:
+                return None
+        return source.snapshot.sweep()
+
+    def batches(self, granted: int) -> Generator[Any, None, None]:
+        if granted < self.wanted_bytes():
+            self._fit(granted)
+        self._sweeps = [self._sweep(source) for source in self._feed.sources]
+        threads = min(_THREADS, budget.thread_limit())
+        spans = prefetched(self._fetch, self._cuts(), self._depth, threads)
+        try:
+            if self._staged:
+                with closing(prefetched(self._finish, self._split(spans), self._jobs, threads)) as jobs:
+                    for finished in jobs:
+                        yield from finished
+            else:
+                for span in spans:
+                    sliced = _sliced(span)
+                    del span
+                    yield from sliced
+        finally:
+            self._stopped = True
+            spans.close()
+
+    def _cuts(self) -> Iterator[range]:
+        """Spans double up to their full length, so that the first batch comes soon."""
+        left, room = self._wanted, min(self._first, self._span)
+        while left:
+            count = self._epoch.span_end(left, room)
+            yield left[:count]
+            left, room = left[count:], min(2 * room, self._span)
+
+    def _fetch(self, numbers: range) -> _Span:
+        rows, ends = self._epoch.rows(numbers)
+        places = None
+        if self._sorting:
+            rows, places = np.unique(rows, return_inverse=True)
+        arrays = []
+        for source, sweep in zip(self._feed.sources, self._sweeps, strict=True):
+            if not isinstance(source, Stored) or source.sparse:
+                arrays.append(source.rows(rows))
+            elif self._looking_ahead:
+                arrays.append(source.ascending(rows, sweep, lambda: self._stopped))
+            else:
+                arrays.append(source.streamed(rows, sweep) if sweep else source.rows(rows))
+        return _Span(arrays, places, [0, *ends])
+
+    def _split(self, spans: Iterator[_Span]) -> Iterator[_Span]:
+        for span in spans:
+            for first in range(0, len(span.bounds) - 1, self._job):
+                yield span._replace(bounds=span.bounds[first : first + self._job + 1])
+            del span
+
+    def _finish(self, job: _Span) -> list[Any]:
+        arrays, places, bounds = job
+        if places is not None:
+            arrays = [take_rows(array, places[bounds[0] : bounds[-1]]) for array in arrays]
+            bounds = [bound - bounds[0] for bound in bounds]
+        return [
+            self._feed.finish([slice_rows(array, start, stop) for array in arrays])
+            for start, stop in pairwise(bounds)
+            if not self._stopped
+        ]
+
+
+def _sliced(span: _Span) -> Iterator[Any]:
+    """Dense batches. The last is a copy, or else the consumer's loop variable would keep the whole span."""
+    columns = [[array[start:stop] for start, stop in pairwise(span.bounds)] for array in span.arrays]
+    for column in columns:
+        if len(column) > 1:
+            column[-1] = column[-1].copy()
+    return iter(list(zip(*columns, strict=True)) if len(columns) > 1 else columns[0])

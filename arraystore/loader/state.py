@@ -1,0 +1,87 @@
+"""A loader's saved state: plain JSON that names the data, the order and a place in it."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.loader.arguments import integer
+from arraystore.loader.epoch import Sampling
+from arraystore.loader.sources import Source
+
+_FORMAT = 1
+_KEYS = {"format": int, "epoch": int, "batch": int, "seed": str, "order": Mapping, "arrays": Sequence}
+
+
+def describe(sampling: Sampling, sources: Sequence[Source]) -> dict[str, Any]:
+    """All of a state but the seed and the position. The rank is left out, so one rank's state serves all."""
+    grid = sampling.grid
+    order = {
+        "batch_size": sampling.batch_size,
+        "shuffle": sampling.shuffle,
+        "drop_last": sampling.drop_last,
+        "indices": _digest(sampling.indices),
+        "weights": _digest(sampling.cumulative),
+        "echo": sampling.echo,
+        "world_size": sampling.world_size,
+        "uneven": sampling.uneven,
+        "block_rows": grid and [grid.length, grid.period],
+    }
+    return {"format": _FORMAT, "order": order, "arrays": [source.identity() for source in sources]}
+
+
+def _digest(values: np.ndarray | None) -> str | None:
+    return None if values is None else hashlib.sha256(values.data).hexdigest()[:32]
+
+
+def checked(state: Any, own: Mapping[str, Any]) -> tuple[int, int, int]:
+    """The seed, epoch and batch of a state that matches `own`, the loader's description."""
+    if isinstance(state, Mapping) and isinstance(found := state.get("format"), int) and found > _FORMAT:
+        raise UnsupportedError(f"this loader state has format {found}; it needs a newer arraystore")
+    if not (
+        isinstance(state, Mapping)
+        and all(isinstance(state.get(key), kind) for key, kind in _KEYS.items())
+        and all(isinstance(array, Mapping) for array in state["arrays"])
+        and state["seed"].isdecimal()
+    ):
+        raise InvalidError(f"this is not what Loader.state_dict() returns: {state!r:.200}")
+    if len(state["arrays"]) != len(own["arrays"]):
+        raise InvalidError(
+            f"the state is of a loader of {len(state['arrays'])} arrays, but this one has {len(own['arrays'])}"
+        )
+    for position, (saved, array) in enumerate(zip(state["arrays"], own["arrays"], strict=True)):
+        _check_array(position, saved, array)
+    for name, value in own["order"].items():
+        if (saved := state["order"].get(name)) != value:
+            hidden = name in ("indices", "weights")
+            difference = f"other {name}" if hidden else f"{name}={saved!r}, not {value!r}"
+            raise InvalidError(
+                f"the state was saved with {difference}; make the loader with the same arguments"
+            )
+    return int(state["seed"]), integer("epoch", state["epoch"], 0), integer("batch", state["batch"], 0)
+
+
+def _check_array(position: int, saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    # The path is only for this message, since a store may be moved or copied.
+    if "commit" in saved and any(saved.get(key) != own.get(key) for key in ("commit", "name")):
+        path, version, name = (saved.get(key) for key in ("path", "version", "name"))
+        now = (
+            f"{own['name']!r} at version {own['version']} of {own['path']}"
+            if "commit" in own
+            else "in memory"
+        )
+        replaced = all(saved.get(key) == own.get(key) for key in ("path", "version", "name"))
+        remedy = f"make the loader from arraystore.Store({path!r}, version={version})[{name!r}]"
+        raise InvalidError(
+            f"array {position} was {name!r} at version {version} of {path} when the state was saved, "
+            + ("but that store has since been replaced" if replaced else f"but is now {now}; {remedy}")
+        )
+    if "commit" in own and "commit" not in saved:
+        raise InvalidError(f"array {position} was in memory when the state was saved, but is now stored")
+    for key in ("shape", "dtype", "precision"):
+        if saved.get(key) != own.get(key):
+            raise InvalidError(
+                f"array {position} had {key} {saved.get(key)} when the state was saved, but has {own.get(key)}"
+            )
