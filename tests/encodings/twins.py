@@ -151,7 +151,36 @@ def delta(page, shape, item, meta):
     return values.view("i8").astype(NUMBERS[meta[0]]).tobytes()
 
 
+def toc_parts(page, rows):
+    """The first layer's columns and values, the rows' lengths, and the codes."""
+    pairs, codes, *widths = struct.unpack_from("<II4B", page)
+    parts, at = [], 12
+    for count, width in zip([pairs, pairs, rows, codes], widths, strict=True):
+        numbers, at = _narrow(page, at, count, width)
+        parts.append(numbers)
+    assert page[at:] == bytes(3)
+    return parts
+
+
+def toc(page, shape, item, meta):
+    values = np.frombuffer(meta, f"V{item}", offset=8)
+    assert struct.unpack_from("<II", meta) == (len(values), 0)
+    cols, places, lengths, codes = toc_parts(page, shape[0])
+    deep, rows = len(cols) + 1, np.arange(shape[0]).repeat(lengths)
+    parents = np.concatenate([np.zeros(deep, int), codes])
+    firsts = np.arange(len(parents))
+    while (inner := firsts >= deep).any():
+        firsts[inner] = parents[firsts[inner]]
+    lasts = np.concatenate([np.arange(deep), firsts[codes[1:]]])
+    out = np.zeros(shape, int)
+    while len(codes):
+        out[rows, cols[lasts[codes] - 1]] = places[lasts[codes] - 1]
+        rows, codes = rows[codes >= deep], parents[codes[codes >= deep]]
+    return values[out].tobytes()
+
+
 TWINS = {1: plain, 2: frame, 3: coo, 4: columns, 5: dictionary, 6: packed, 7: delta, 8: csr, 9: csc, 10: csr}
+TWINS |= {13: toc}
 
 
 def decode_dense(payload, pages):
