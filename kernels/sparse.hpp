@@ -40,9 +40,9 @@ void each_cell(SparseReader& reader, size_t begin, size_t end, size_t item, F&& 
     }
 }
 
-// Calls f(reader, box) with each task's page open.
-template <class F>
-void each_page(const Held& tiles, const Held& pages, Span<const Task> tasks, size_t rank, size_t item, F&& f) {
+// Calls f(reader, box) with each task's page open, if `wanted` takes its number and box.
+template <class Wanted, class F>
+void each_wanted_page(const Held& tiles, const Held& pages, Span<const Task> tasks, size_t rank, size_t item, Wanted wanted, F&& f) {
     for (size_t i = 0; i < tasks.size;) {
         i64 t = tasks[i].tile;
         Tile tile = held_tile(tiles, t);
@@ -50,8 +50,14 @@ void each_page(const Held& tiles, const Held& pages, Span<const Task> tasks, siz
         require(tile.cols == rank && tile.item == item, "a tile does not fit its array");
         for (; i < tasks.size && tasks[i].tile == t; ++i) {
             Box box = tile.page_box(tasks[i].number);
+            if (!wanted(tasks[i].number, box)) continue;
             reader->open(tile.page_in(pages[i]), box);
             f(*reader, box);
         }
     }
+}
+
+template <class F>
+void each_page(const Held& tiles, const Held& pages, Span<const Task> tasks, size_t rank, size_t item, F&& f) {
+    each_wanted_page(tiles, pages, tasks, rank, item, [](size_t, const Box&) { return true; }, f);
 }

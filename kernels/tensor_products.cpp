@@ -128,23 +128,6 @@ void check_indices(const i64* indices, size_t n, i64 lo, i64 hi) {
     vectorized([=] { require(all_inside(indices, n, lo, hi), "a cell lies outside its tile"); });
 }
 
-// Like each_page, but opens only the pages that `wanted` takes, by their number and box.
-template <class Wanted, class F>
-void each_wanted_page(const Held& tiles, const Held& pages, Span<const Task> tasks, size_t rank, size_t item, Wanted wanted, F f) {
-    for (size_t i = 0; i < tasks.size;) {
-        i64 t = tasks[i].tile;
-        Tile tile = held_tile(tiles, t);
-        auto reader = Readers<SparseReader>::of(tile);
-        require(tile.cols == rank && tile.item == item, "a tile does not fit its array");
-        for (; i < tasks.size && tasks[i].tile == t; ++i) {
-            Box box = tile.page_box(tasks[i].number);
-            if (!wanted(tasks[i].number, box)) continue;
-            reader->open(tile.page_in(pages[i]), box);
-            f(*reader);
-        }
-    }
-}
-
 // Where part `part` of `parts` begins on an axis, for parts with about as many cells each, going by the pages' boxes.
 i64 cut_at(const Held& tiles, Span<const Task> tasks, size_t axis, i64 lo, i64 hi, size_t part, size_t parts) {
     if (part == 0 || part == parts) return part ? hi : lo;
@@ -215,7 +198,7 @@ size_t mttkrp(Held tiles, Held pages, Span<const Task> tasks, u8 number, size_t 
     auto wanted = [&](size_t page, const Box& box) {
         return by_rows ? box.lo[mode] < own_hi && box.hi[mode] > own_lo : page % parts == part;
     };
-    each_wanted_page(tiles, pages, tasks, rank, size_of(Number(number)), wanted, [&](SparseReader& reader) {
+    each_wanted_page(tiles, pages, tasks, rank, size_of(Number(number)), wanted, [&](SparseReader& reader, const Box&) {
         for (size_t begin = 0; begin < reader.count; begin += CELL_CHUNK) {
             size_t n = std::min(CELL_CHUNK, reader.count - begin);
             const u8* values = reader.decode(begin, n, coords.data(), CELL_CHUNK);

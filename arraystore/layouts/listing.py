@@ -6,10 +6,18 @@ import numpy as np
 
 from arraystore.layouts.grid import Grid
 from arraystore.layouts.protocol import Layer, compose
+from arraystore.layouts.schema import Schema
 from arraystore.layouts.tiles import DENSE_CELLS, SPARSE_CELLS, DenseTiles, SparseTiles
 from arraystore.selection import Outer, Picks, Region
 from arraystore.storage.pool import Sweep
 from arraystore.values import Cells
+
+_CELL_BYTES = 40  # four coordinates and a double
+
+
+def fewer_if_wide(entries: int, schema: Schema) -> int:
+    """A batch's number of entries, halved until it takes no more memory than it would at rank 4."""
+    return max(entries >> ((schema.cell_bytes - 1) // _CELL_BYTES).bit_length(), 1)
 
 
 def listed(layer: Layer, sweep: Sweep | None) -> Iterator[Cells]:

@@ -113,13 +113,13 @@ class ATLayout:
         tidy = Tidy(self.schema.domain, self._rules.level)
         outgrown = [
             row[POINTER:].tobytes()
-            for row in self._rows(root, None)
+            for row in self._index.rows(root)
             if tidy.is_outgrown(Region.of_row(row, 2), int(row[DENSE_CELLS]))
         ]
         return sum(live_bytes(self._blocks.files, outgrown).values())
 
     def structure(self, root: Root) -> dict[str, int | float]:
-        dense = sum(bool(row[DENSE_CELLS]) for row in self._rows(root, None)) if root else 0
+        dense = sum(bool(row[DENSE_CELLS]) for row in self._index.rows(root)) if root else 0
         top = self._index.read(root)
         return {
             "block": 1 << self._rules.level,
@@ -132,7 +132,7 @@ class ATLayout:
     def tiles(
         self, root: Ref, damaged: Callable[[Region], None] | None = None
     ) -> Iterator[tuple[Region, Ref]]:
-        return ((Region.of_row(row, 2), row[POINTER:].tobytes()) for row in self._rows(root, damaged))
+        return self._index.tiles(root, damaged)
 
     def regions_to_overwrite(self, root: Ref, bad: Collection[Ref | None]) -> list[Region]:
         """The boxes of the damaged tiles and nodes. Each lies in a square that holds nothing else."""
@@ -147,23 +147,6 @@ class ATLayout:
             return []
         with self._blocks.hold(as_refs(tile)) as held:
             return [page.tobytes() for page in np.frombuffer(held.view(0).tobytes(), REF, count)]
-
-    def _rows(self, root: Ref, damaged: Callable[[Region], None] | None) -> Iterator[np.ndarray]:
-        """Each tile's row, in Z order."""
-        waiting: list[tuple[Region, Ref, np.ndarray | None]] = [(self.schema.domain, root, None)]
-        while waiting:
-            region, ref, row = waiting.pop()
-            if row is not None and row[TILES] == 1:
-                yield row
-                continue
-            try:
-                table = self._index.read(ref)[::-1]
-            except CorruptionError:
-                if damaged is None:
-                    raise
-                damaged(region)
-                continue
-            waiting += [(Region.of_row(row, 2), row[POINTER:].tobytes(), row) for row in table]
 
     def _patches(self, writes: Iterable[Write], advance: Advance) -> Generator[Patch, None, None]:
         grid = block_grid(self._rules)

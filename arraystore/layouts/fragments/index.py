@@ -1,11 +1,14 @@
 """Tables of tiles as blocks: an array's list of fragments, and the nodes of each fragment's R-tree."""
 
+from collections.abc import Callable, Iterator
+
 import numpy as np
 
+from arraystore.errors import CorruptionError
 from arraystore.layouts.protocol import Layer
 from arraystore.layouts.schema import Schema
 from arraystore.layouts.tiles import POINTER, TILES, WEIGHTS, layers_of, refs_of
-from arraystore.selection import Selection
+from arraystore.selection import Region, Selection
 from arraystore.storage import budget
 from arraystore.storage.blocks import Blocks, malformed
 from arraystore.storage.refs import Ref, Refs
@@ -52,6 +55,25 @@ class Index:
                 raise malformed(self.blocks.files, refs_of(entry), str(error)) from None
             layers += layers_of(self.blocks, self.schema, table, selection)
         return layers
+
+    def rows(self, root: Ref, damaged: Callable[[Region], None] | None = None) -> Iterator[np.ndarray]:
+        """Each tile's row, in order. `damaged` is told of the boxes of unreadable nodes."""
+        waiting: list[np.ndarray | None] = [None]
+        while waiting:
+            row = waiting.pop()
+            if row is not None and row[TILES] == 1:
+                yield row
+                continue
+            try:
+                waiting.extend(self.read(root if row is None else row[POINTER:].tobytes())[::-1])
+            except CorruptionError:
+                if damaged is None:
+                    raise
+                damaged(self.schema.domain if row is None else Region.of_row(row, self.schema.rank))
+
+    def tiles(self, root: Ref, damaged: Callable[[Region], None] | None) -> Iterator[tuple[Region, Ref]]:
+        rank = self.schema.rank
+        return ((Region.of_row(row, rank), row[POINTER:].tobytes()) for row in self.rows(root, damaged))
 
     def _parse(self, children: Refs, payload: memoryview) -> np.ndarray:
         rank = self.schema.rank

@@ -23,15 +23,14 @@ from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.fragments.merge import Merge, is_worth_a_tile
 from arraystore.layouts.fragments.ordered import grid_for, walk_cells
 from arraystore.layouts.grid import ORDERS, Grid
+from arraystore.layouts.listing import fewer_if_wide
 from arraystore.layouts.protocol import Advance, Blank, Entries, Layer, Root, compose
 from arraystore.layouts.schema import Schema
 from arraystore.layouts.tiles import (
     DENSE_CELLS,
     ENCODED_BYTES,
     FILL_CELLS,
-    POINTER,
     SPARSE_CELLS,
-    TILES,
     inside,
     layers_of,
     refs_of,
@@ -151,22 +150,7 @@ class FragmentsLayout:
     def tiles(
         self, root: Ref, damaged: Callable[[Region], None] | None = None
     ) -> Iterator[tuple[Region, Ref]]:
-        waiting = [(self.schema.domain, root, 2)]
-        while waiting:
-            region, ref, tiles = waiting.pop()
-            if tiles == 1:
-                yield region, ref
-                continue
-            try:
-                rows = self._index.read(ref)[::-1]
-            except CorruptionError:
-                if damaged is None:
-                    raise
-                damaged(region)
-                continue
-            waiting += [
-                (Region.of_row(row, self.schema.rank), row[POINTER:].tobytes(), row[TILES]) for row in rows
-            ]
+        return self._index.tiles(root, damaged)
 
 
 class _Edit:
@@ -175,7 +159,7 @@ class _Edit:
     def __init__(self, layout: FragmentsLayout, root: Root, sink: Sink) -> None:
         self._schema, self._grid = layout.schema, layout.grid
         self._capacity = layout._capacity or (
-            sparse_capacity(self._schema) if self._schema.sparse else _CAPACITY
+            fewer_if_wide(sparse_capacity(self._schema), self._schema) if self._schema.sparse else _CAPACITY
         )
         self._index = Index(layout._blocks, layout.schema, sink)
         self._writer = TileWriter(layout.schema, sink)
