@@ -1,11 +1,12 @@
 """The entries of a sparse array on any layout: the newest value of each cell, unless that is zero."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import CorruptionError
 from arraystore.layouts.grid import Grid
-from arraystore.layouts.listing import listed, windows
+from arraystore.layouts.listing import fewer_if_wide, listed, windows
 from arraystore.selection import Outer, Region
 from arraystore.storage.pool import Sweep
 from arraystore.values import Cells
@@ -14,14 +15,21 @@ from indexes.keys import lexicographic, sort_order
 BAND_ENTRIES = 1 << 17
 
 
+@contextmanager
+def explaining_damage(snapshot: Snapshot) -> Iterator[None]:
+    """Blocks are missing for a better reason if the store was replaced."""
+    try:
+        yield
+    except CorruptionError:
+        snapshot.pin.check()
+        raise
+
+
 def entries(snapshot: Snapshot, selection: Outer, sweep: Sweep | None = None) -> Cells:
     """Each selected entry once, at its coordinates in the array, in no promised order."""
-    try:
+    with explaining_damage(snapshot):
         layers = snapshot.layers(selection) if selection.size else []
         batches = [batch for layer in layers for batch in listed(layer, sweep) if len(batch)]
-    except CorruptionError:
-        snapshot.pin.check()  # blocks are missing for a better reason if the store was replaced
-        raise
     if not batches:
         return Cells.none(snapshot.schema.rank, snapshot.dtype)
     cells = Cells.join(batches)
@@ -44,10 +52,8 @@ def bands(
     region = snapshot.schema.domain if region is None else region
     selection = region.selection() if isinstance(region, Region) else region
     grid = snapshot.layout.grid if order is None else Grid((1,) * snapshot.schema.rank, order, order)
-    try:
+    limit = fewer_if_wide(limit, snapshot.schema)
+    with explaining_damage(snapshot):
         for window, cells in windows(snapshot.layers, grid, selection, limit, sweep):
             if len(cells := cells.entries()):
                 yield window, cells
-    except CorruptionError:
-        snapshot.pin.check()
-        raise

@@ -1,6 +1,6 @@
 """Putting entries in a layout's order, within the budget, and summing those that share a cell."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from itertools import chain
 
 import numpy as np
@@ -19,7 +19,7 @@ def batch_cells(rank: int) -> int:
     return max(min(_BATCH_CELLS, budget.memory_limit() // (64 * (8 * rank + 8))), 1024)
 
 
-def in_order(batches: Iterator[Cells], grid: Grid, hi: Sequence[int]) -> Iterator[Cells]:
+def in_order(batches: Iterator[Cells], grid: Grid, hi: Sequence[int]) -> Generator[Cells, None, None]:
     """Cells below `hi` in global order, duplicates side by side. More than memory holds go through a file."""
     first = next(batches, None)
     if first is None:
@@ -29,9 +29,8 @@ def in_order(batches: Iterator[Cells], grid: Grid, hi: Sequence[int]) -> Iterato
     limit = max(min(_SORT_BYTES, budget.memory_limit() // 4) // each, 1024)
     held, count = [first], len(first)
     del first
-    reservations = [
-        budget.Reservation(count * each)
-    ]  # it grows with the need, so small writes spare the pool
+    # It grows with the need, so small writes spare the pool.
+    reservations = [budget.Reservation(count * each)]
     try:
         while count <= limit and (cells := next(batches, None)):
             held.append(cells)

@@ -1,11 +1,13 @@
 """Rows of a sparse matrix as CSR, copied straight from pages into the result's three arrays.
 
 One pass counts each row's entries, and a second copies them. Rows that several writes touch are *patched*:
-the kernels skip them, and `entries` works out what they hold.
+the kernels skip them, and `entries` works out what they hold. Dense tiles, which only the atmatrix layout
+has, share no cell with any other tile, and NumPy copies their entries.
 """
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import _arraystore_kernels as kernels
@@ -13,18 +15,17 @@ import numpy as np
 
 from arraystore.encodings.numbers import as_bytes
 from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.sparse.entries import entries
+from arraystore.engine.sparse.entries import entries, explaining_damage
 from arraystore.engine.sparse.results import to_scipy
-from arraystore.errors import CorruptionError
 from arraystore.layouts.batches import BATCH_BYTES, cuts
-from arraystore.layouts.tiles import FILL_CELLS, SPARSE_CELLS, DenseTiles, SparseTiles, refs_of
-from arraystore.selection import Outer, Picks
+from arraystore.layouts.tiles import DENSE_CELLS, FILL_CELLS, SPARSE_CELLS, DenseTiles, SparseTiles, refs_of
+from arraystore.selection import Outer, Picks, Region
 from arraystore.storage import budget
 from arraystore.storage.blocks import Blocks, Held
 from arraystore.storage.pool import Sweep
 from arraystore.storage.refs import REF
 from arraystore.storage.workers import run_all
-from arraystore.values import Cells
+from arraystore.values import Cells, nonzero
 
 _NONE_SKIPPED = np.empty(0, bool)
 _PLANNED_BYTES = 1 << 29  # up to this size, listing every tile once costs less than searching for each read
@@ -38,25 +39,22 @@ class _Plan(NamedTuple):
     blocks: Blocks
     direct: np.ndarray  # these share no cell and hold no zero
     patches: list[np.ndarray]  # rows in which these hold a cell are patched
-    dense: list[np.ndarray]  # and so are all the rows of these
+    dense: np.ndarray
 
 
 def csr_rows(snapshot: Snapshot, rows: range | np.ndarray) -> Any:
     """A `csr_array` of consecutive rows, or of valid int64 indices in any order."""
     selection = Outer([rows if isinstance(rows, range) else Picks.of(rows), range(snapshot.shape[1])])
-    try:
+    with explaining_damage(snapshot):
         plan = _plan_for(snapshot, selection) if selection.size else None
         # The kernels keep a count for each row, which is waste where nearly all are empty.
         if plan is None or (isinstance(rows, range) and len(rows) > _tallest(plan)):
             return _from_entries(snapshot, rows)
         return _Assembly(snapshot, plan, rows, selection).run()
-    except CorruptionError:
-        snapshot.pin.check()  # blocks are missing for a better reason if the store was replaced
-        raise
 
 
 def _tallest(plan: _Plan) -> int:
-    return (1 << 16) + 16 * int(plan.direct[:, SPARSE_CELLS].sum())
+    return (1 << 16) + 16 * int(plan.direct[:, SPARSE_CELLS].sum() + plan.dense[:, DENSE_CELLS].sum())
 
 
 def _from_entries(snapshot: Snapshot, rows: range | np.ndarray) -> Any:
@@ -77,7 +75,7 @@ def _plan_for(snapshot: Snapshot, selection: Outer) -> _Plan | None:
     if known is None and not snapshot.pending and snapshot.encoded_bytes <= _PLANNED_BYTES:
         snapshot.derived["rows"] = False  # stays so if there is no room for the plan
         if known := _plan(snapshot.layers(snapshot.schema.domain.selection())):
-            nbytes = sum(table.nbytes for table in (known.direct, *known.patches, *known.dense))
+            nbytes = sum(table.nbytes for table in (known.direct, *known.patches, known.dense))
             snapshot.derive("rows", known, nbytes)
     return known or _plan(snapshot.layers(selection))
 
@@ -85,16 +83,17 @@ def _plan_for(snapshot: Snapshot, selection: Outer) -> _Plan | None:
 def _plan(layers: list) -> _Plan | None:
     sparse = [layer for layer in layers if isinstance(layer, SparseTiles)]
     dense = [layer.table for layer in layers if isinstance(layer, DenseTiles)]
-    if not sparse or len(sparse) + len(dense) < len(layers):
+    if not layers or len(sparse) + len(dense) < len(layers):
         return None
-    direct, patches = sparse[0].table[:0], []
+    none = layers[0].table[:0]
+    direct, patches = none, []
     for table in sorted((layer.table for layer in sparse), key=lambda table: -table[:, SPARSE_CELLS].sum()):
         reach = np.maximum.accumulate(np.append(0, direct[:, 2]))
         patching = (table[:, FILL_CELLS] > 0) | (reach[direct[:, 0].searchsorted(table[:, 2])] > table[:, 0])
         patches += [table[patching]] if patching.any() else []
         direct = np.concatenate([direct, table[~patching]])
         direct = direct[direct[:, 0].argsort(kind="stable")]
-    return _Plan(sparse[0].blocks, direct, patches, dense)
+    return _Plan(layers[0].blocks, direct, patches, np.concatenate([none, *dense]))
 
 
 def _apart(begins: np.ndarray, ends: np.ndarray, sizes: np.ndarray, limit: int) -> list[slice]:
@@ -119,10 +118,13 @@ class _Assembly:
 
     def run(self) -> Any:
         patched = self._patched()
-        direct = self._needed(self.plan.direct)
+        direct, dense = self._needed(self.plan.direct), self._needed(self.plan.dense)
         nbytes = int(direct[:, SPARSE_CELLS].sum()) * (self.item + 2)
+        nbytes += int(dense[:, DENSE_CELLS].sum()) * self.item if len(dense) else 0
         if isinstance(self.rows, range) and nbytes > budget.pool().capacity // 4:
             self.sweep = self.snapshot.sweep()
+        if len(dense):
+            return self._with_dense(direct, dense)
         with ExitStack() as held:
             passes = self._passes(direct, held)
             passes(self._count)
@@ -132,21 +134,51 @@ class _Assembly:
             passes(self._fill)
         return self._result()
 
+    def _with_dense(self, sparse: np.ndarray, dense: np.ndarray) -> Any:
+        """The tiles are copied from left to right, so that no row needs sorting."""
+        self._passes(sparse, None)(self._count)
+        for tile in dense:
+            places, _, is_entry = self._dense_rows(tile)
+            self.counts[places] += np.count_nonzero(is_entry, axis=1)
+        self._allocate()
+        sparse, dense = (table[table[:, 1].argsort(kind="stable")] for table in (sparse, dense))
+        stops = [0, *sparse[:, 1].searchsorted(dense[:, 1]).tolist(), len(sparse)]
+        for (start, stop), tile in zip(pairwise(stops), [*dense, None], strict=True):
+            self._passes(sparse[start:stop], None)(self._fill)
+            if tile is not None:
+                self._fill_dense(tile)
+        return self._result()
+
+    def _dense_rows(self, tile: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The places of a dense tile's wanted rows, their values, and which of those are entries."""
+        region = Region.of_row(tile, 2)
+        part = self.selection.within(region)
+        values = np.empty(part.shape, self.snapshot.dtype)
+        DenseTiles(self.blocks, self.snapshot.schema, tile[None], part).paint(values, self.sweep)
+        return self.selection.inside(region)[1][0], values, nonzero(values.ravel()).reshape(part.shape)
+
+    def _fill_dense(self, tile: np.ndarray) -> None:
+        places, values, is_entry = self._dense_rows(tile)
+        counts = np.count_nonzero(is_entry, axis=1)
+        targets = (self.pointers[places + 1] - self.counts[places] - counts.cumsum() + counts).repeat(counts)
+        targets += np.arange(len(targets))
+        columns = np.arange(tile[1], tile[1] + values.shape[1], dtype=self.indices.dtype)
+        self.indices[targets] = np.broadcast_to(columns, values.shape)[is_entry]
+        self.data[targets] = values[is_entry]
+        self.counts[places] -= counts
+
     def _needed(self, table: np.ndarray) -> np.ndarray:
         return table[self.selection.overlapping(table)] if len(table) else table
 
     def _patched(self) -> tuple[np.ndarray, Any] | None:
         """Mark and count the patched rows. Returns their places, and what they hold."""
         plan, rows = self.plan, self.rows
-        if not (plan.patches or plan.dense):
+        if not plan.patches:
             return None
         for table in plan.patches:
             self._passes(self._needed(table), None)(self._count)
         indices = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
         skipped = self.counts > 0
-        for table in plan.dense:
-            starts, stops = np.sort(table[:, 0]), np.sort(table[:, 2])
-            skipped |= starts.searchsorted(indices, "right") > stops.searchsorted(indices, "right")
         places = np.flatnonzero(skipped)
         if not len(places):
             return None

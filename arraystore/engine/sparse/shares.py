@@ -16,7 +16,7 @@ from arraystore.encodings import coo
 from arraystore.engine.buffer import PendingLayer
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.sparse.entries import BAND_ENTRIES, bands
-from arraystore.layouts.listing import listed
+from arraystore.layouts.listing import fewer_if_wide, listed
 from arraystore.layouts.protocol import Layer
 from arraystore.layouts.tiles import DENSE_CELLS, FILL_CELLS, SPARSE_CELLS, DenseTiles, SparseTiles
 from arraystore.selection import Points, Region, Selection
@@ -103,7 +103,7 @@ def _patches(snapshot: Snapshot) -> list[Patch] | None:
 def _divided(snapshot: Snapshot, layers: list[Patch], most: int) -> Iterator[Share]:
     rank = snapshot.schema.rank
     total = sum(int(layer.table[:, SPARSE_CELLS].sum()) for layer in layers if isinstance(layer, SparseTiles))
-    most = min(most, max(total // _SHARES, _LEAST_SHARE))
+    most = fewer_if_wide(min(most, max(total // _SHARES, _LEAST_SHARE)), snapshot.schema)
     for depth, layer in enumerate(layers):
         newer = layers[depth + 1 :]
         if isinstance(layer, PendingLayer):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from arraystore.engine.dtypes import check_dtype, exact_cast
 from arraystore.engine.indexing.selection import split
-from arraystore.engine.indexing.sources import Cast
+from arraystore.engine.indexing.sources import Broadcast, Cast
 from arraystore.engine.indexing.writing import uniform_bits
 from arraystore.engine.pieces import plan
 from arraystore.engine.snapshot import Snapshot, Window
@@ -25,6 +26,7 @@ from arraystore.values import Cells, Source
 Shape = tuple[int, ...]
 
 MAX_FILLED = 1 << 32  # cells that one assignment of a value other than zero may fill
+_THIN = 8  # a repeated dense value is listed once if under one of its cells in this many is an entry
 
 
 @dataclass(frozen=True)
@@ -45,15 +47,19 @@ class Batches:
 
     def ordered(self, grid: Grid, lo: tuple[int, ...]) -> Generator[Cells, None, None]:
         hi = Region.whole(self.shape).moved(lo).hi
-        batches = (cells for cells in self.batches() if len(cells))
-        if any(lo):
-            batches = (Cells(cells.coords + np.array(lo)[:, None], cells.values) for cells in batches)
+        batches = self._moved(np.array(lo)[:, None])
         kept = self.order is not None and self.order in (grid.plain_order(hi), None if any(lo) else grid)
         found = batches if kept else in_order(batches, grid, hi)
-        for cells in summed(found) if self.duplicates == "sum" else found:
-            cells = Cells(cells.coords, self.finish(cells.values)) if self.finish else cells
-            if len(cells := cells.entries()):
-                yield cells
+        # After an error, the traceback would keep these generators, and with them their reservations.
+        with closing(batches), closing(found):
+            for cells in summed(found) if self.duplicates == "sum" else found:
+                cells = Cells(cells.coords, self.finish(cells.values)) if self.finish else cells
+                if len(cells := cells.entries()):
+                    yield cells
+
+    def _moved(self, offset: np.ndarray) -> Generator[Cells, None, None]:
+        for cells in filter(len, self.batches()):
+            yield _shifted(cells, offset)
 
     def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
         """A part as a dense array. Each call goes through all the entries."""
@@ -70,6 +76,31 @@ class Batches:
         """The entries at other coordinates. Distinct cells must stay distinct."""
         order = self.order if keeps_order and not isinstance(self.order, Grid) else None
         return replace(self, shape=shape, order=order, batches=lambda: map(move, self.batches()))
+
+    def broadcast(self, shape: Shape) -> "Batches":
+        """The entries repeated as NumPy repeats a value to fill this shape."""
+        own = ((1,) * len(shape) + self.shape)[-len(shape) :]
+        once, spread = (
+            self.with_shape(own),
+            tuple(n if n > 1 and m == 1 else 1 for n, m in zip(shape, own, strict=True)),
+        )
+        copies, step = math.prod(spread), batch_cells(len(shape))
+        if copies == 1:
+            return once
+
+        def batches() -> Iterator[Cells]:
+            total = 0
+            for cells in filter(len, once.batches()):
+                total += len(cells)
+                check_filled(max(total, self.count or 0) * copies)
+                for part in split(spread, max(step // len(cells), 1)):
+                    offsets = np.mgrid[part].reshape(len(shape), -1, 1)
+                    coords = (offsets + cells.coords[:, None]).reshape(len(shape), -1)
+                    yield Cells(coords, np.tile(cells.values, offsets.shape[1]))
+
+        return replace(
+            once, shape=shape, batches=batches, order=None, count=self.count and self.count * copies
+        )
 
     def with_shape(self, shape: Shape) -> "Batches":
         """The same entries in a shape that has other axes of length 1."""
@@ -118,16 +149,34 @@ def entries_of(values: Source, schema: Schema) -> Batches:
     if isinstance(values, Window) and values.snapshot.schema.sparse:
         return from_stored(values.snapshot, values.region)
     shape, bits = tuple(values.shape), uniform_bits(values)
-    if bits == schema.fill:
+    if bits == bytes(schema.dtype.itemsize):
         return Batches(shape, schema.dtype, lambda: iter(()), "none", "row")
-    if bits is not None:
+    repeats = isinstance(values, Broadcast) and math.prod(values.own) < math.prod(shape)
+    if isinstance(values, Broadcast):
+        own = as_batches(values.value, any_stored=True) or (_from_thin(values.value) if repeats else None)
+        if own is not None:
+            return own.cast(schema.dtype, values.cast).broadcast(shape)
+    if bits is not None or repeats:
         check_filled(math.prod(shape))
+    return _from_dense(values, schema.dtype)
+
+
+def _from_thin(value: Any) -> Batches | None:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        count = int(np.count_nonzero(value))
+        if _THIN * count < value.size and value.ndim and value.itemsize <= 16:
+            return replace(_from_dense(value, value.dtype), count=count)
+    return None
+
+
+def _from_dense(values: Source, dtype: np.dtype) -> Batches:
+    shape = tuple(values.shape)
 
     def batches() -> Iterator[Cells]:
         for part in split(shape, batch_cells(len(shape))):
             yield Cells.of_entries(tuple(s.start for s in part), np.asarray(values[part]))
 
-    return Batches(shape, schema.dtype, batches, "none", "row")
+    return Batches(shape, dtype, batches, "none", "row")
 
 
 def check_filled(cells: int) -> None:

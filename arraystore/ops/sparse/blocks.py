@@ -80,7 +80,7 @@ def fold_blocks(
         with np.errstate(all="ignore"):
             return len(cells), work(Block.of(cells, feed.shape[1], dtype))
 
-    each = feed.task_bytes // 2 + min(height, feed.shape[0]) * vectors * dtype.itemsize + scratch
+    each = feed.task_bytes + min(height, feed.shape[0]) * vectors * dtype.itemsize + scratch
     with (
         budget.scratch(each, what) as parallel,
         closing(whole_rows(feed, height)) as batches,

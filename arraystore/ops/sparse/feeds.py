@@ -15,7 +15,7 @@ import numpy as np
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.sorting import sort_cells
 from arraystore.engine.sparse.entries import bands
-from arraystore.engine.sparse.results import to_scipy
+from arraystore.engine.sparse.results import ALWAYS_DENSE_BYTES, to_scipy
 from arraystore.engine.sparse.shares import count_entries, shares
 from arraystore.engine.sparse.sources import Batches
 from arraystore.engine.statements import counting
@@ -34,7 +34,6 @@ R = TypeVar("R")
 
 TASK_ENTRIES = 1 << 17
 _COPIES = 4  # of a task's entries, while they are sorted and worked on
-_ALWAYS_DENSE_BYTES = 256 << 20
 
 
 class Order(Protocol):
@@ -83,7 +82,7 @@ class Feed:
     @property
     def task_bytes(self) -> int:
         wanted = _COPIES * min(TASK_ENTRIES, self.domain.size) * 8 * (len(self.shape) + 1)
-        return min(wanted, budget.memory_limit() // 4)
+        return min(wanted, budget.memory_limit() // 2)
 
 
 def stored(x: Snapshot) -> Feed:
@@ -167,7 +166,7 @@ def read(feed: Feed, region: Region, ordered: bool) -> Generator[Cells, None, No
     each = max(feed.task_bytes, 1)
     wanted = min(each * budget.thread_limit(), budget.memory_limit() // 4)
     with (
-        budget.reserve(wanted, 0, "a batch of entries") as room,
+        budget.reserve(wanted, each, "a batch of entries") as room,
         closing(ordered_map(run, feed.tasks(region, ordered), room.nbytes // each)) as results,
     ):
         yield from filter(len, results)
@@ -211,7 +210,7 @@ def entry_bytes(x: Snapshot) -> int:
 def check_dense(shape: tuple[int, ...], dtype: np.dtype, what: str, remedy: str) -> None:
     """A sparse array may have any shape, so a dense result of it is refused before it fills the memory."""
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes > max(budget.memory_limit(), _ALWAYS_DENSE_BYTES):
+    if nbytes > max(budget.memory_limit(), ALWAYS_DENSE_BYTES):
         raise BudgetError(
             f"{what} would be a dense array of shape {shape}, which takes {format_bytes(nbytes)}, more than "
             f"the memory budget of {format_bytes(budget.memory_limit())}; {remedy}"

@@ -5,10 +5,9 @@ from contextlib import closing
 from typing import TypeVar
 
 from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.sparse.entries import BAND_ENTRIES
+from arraystore.engine.sparse.entries import BAND_ENTRIES, explaining_damage
 from arraystore.engine.sparse.shares import Share, count_entries, shares
 from arraystore.engine.statements import counting
-from arraystore.errors import CorruptionError
 from arraystore.layouts.batches import BATCH_BYTES
 from arraystore.ops.scan import Progress, one_blas_thread
 from arraystore.storage import budget
@@ -38,17 +37,14 @@ def scan_shares(
     advance = counting(progress, total)
     listed = 2 * BAND_ENTRIES * snapshot.schema.cell_bytes
     each = min(BATCH_BYTES + listed, budget.memory_limit() // 2) + scratch
-    try:
-        with (
-            budget.scratch(each, what, shared=shared) as parallel,
-            one_blas_thread(),
-            closing(ordered_map(lambda s: (s, work(s, sweep)), shares(snapshot, most), parallel)) as results,
-        ):
-            sweep = snapshot.sweep()  # judged by the pool that the scratch leaves
-            for share, result in results:
-                combine(share, result)
-                advance(share.count)
-    except CorruptionError:
-        snapshot.pin.check()  # blocks are missing for a better reason if the store was replaced
-        raise
+    with (
+        explaining_damage(snapshot),
+        budget.scratch(each, what, shared=shared) as parallel,
+        one_blas_thread(),
+        closing(ordered_map(lambda s: (s, work(s, sweep)), shares(snapshot, most), parallel)) as results,
+    ):
+        sweep = snapshot.sweep()  # judged by the pool that the scratch leaves
+        for share, result in results:
+            combine(share, result)
+            advance(share.count)
     advance(total)

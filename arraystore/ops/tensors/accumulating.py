@@ -13,9 +13,9 @@ import numpy as np
 
 from arraystore.encodings.numbers import number_code
 from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.sparse.entries import explaining_damage
 from arraystore.engine.sparse.shares import Share, shares
 from arraystore.engine.statements import counting
-from arraystore.errors import CorruptionError
 from arraystore.ops.scan import Progress
 from arraystore.ops.sparse.scan import scan_shares
 from arraystore.ops.tensors.fibres import summed
@@ -172,13 +172,10 @@ def _within_shares(
             kernels.mttkrp(*batch, *product, *accumulator, part, parts, by_rows)
 
         sweep = x.sweep()
-        try:
+        with explaining_damage(x):
             for share in shares(x):
                 share.visit(lambda *batch: run_all(partial(add, batch), range(parts), parallel), sweep)
                 advance(share.count)
-        except CorruptionError:
-            x.pin.check()  # blocks are missing for a better reason if the store was replaced
-            raise
         for other in sums[1 : 1 + private]:
             result += other
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.sparse.entries import explaining_damage
 from arraystore.engine.sparse.shares import Share, shares
 from arraystore.engine.statements import counting
-from arraystore.errors import CorruptionError
 from arraystore.ops.scan import Progress
 from arraystore.ops.tensors.sizes import survey
 from arraystore.storage import budget
@@ -18,6 +18,7 @@ from arraystore.values import Cells
 from indexes.keys import lexicographic, sort_order
 
 _NUMBERS = 1 << 17  # products in a task. It fixes the order of additions, so it cannot follow the budget
+_RUN = 1 << 15  # entries in a task, whose coordinates it copies
 _CELLS = 1 << 16  # in a batch of the result
 
 
@@ -39,7 +40,7 @@ def partial_sums(
     if weights.size <= _NUMBERS:
         weights = np.ascontiguousarray(weights, dtype)
     ready = weights.dtype == dtype and weights.flags.c_contiguous
-    others, step = [axis for axis in range(rank) if axis != mode], max(_NUMBERS // columns, 1)
+    others, step = [axis for axis in range(rank) if axis != mode], max(min(_NUMBERS // columns, _RUN), 1)
 
     def arrange(share: Share) -> tuple[Cells, int]:
         cells = share.cells(sweep)
@@ -67,12 +68,9 @@ def partial_sums(
         with (
             closing(ordered_map(arrange, shares(x), parallel)) as arranged,
             closing(ordered_map(multiply, runs(arranged), parallel)) as results,
+            explaining_damage(x),
         ):
-            try:
-                yield from results
-            except CorruptionError:
-                x.pin.check()  # blocks are missing for a better reason if the store was replaced
-                raise
+            yield from results
 
 
 def merged(parts: Iterable[Fibres]) -> Fibres | None:

@@ -4,7 +4,7 @@ import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.engine.snapshot import Snapshot
-from arraystore.errors import CorruptionError
+from arraystore.engine.sparse.entries import explaining_damage
 from arraystore.layouts.tiles import DENSE_CELLS, FILL_CELLS, SPARSE_CELLS, DenseTiles, SparseTiles
 from arraystore.ops.sparse.multiplying.panels import Csr, cast, compressed
 from arraystore.selection import Outer
@@ -16,7 +16,7 @@ _DENSE_CELLS = 4  # for each entry, at most, which a panel's room allows
 def merged_tiles(snapshot: Snapshot, dtype: np.dtype) -> Csr | None:
     """None unless the matrix is a layer of dense tiles, with at most a layer of entries around them."""
     domain = snapshot.schema.domain
-    try:
+    with explaining_damage(snapshot):
         layers = snapshot.layers(domain.selection()) if domain.size else []
         dense = [layer for layer in layers if isinstance(layer, DenseTiles)]
         sparse = [layer for layer in layers if isinstance(layer, SparseTiles)]
@@ -32,9 +32,6 @@ def merged_tiles(snapshot: Snapshot, dtype: np.dtype) -> Csr | None:
         sweep = snapshot.sweep()
         rest = _listed(snapshot, sparse, dtype, sweep)
         boxes, values = _painted(dense[0], sweep)
-    except CorruptionError:
-        snapshot.pin.check()  # blocks are missing for a better reason if the store was replaced
-        raise
     csr = Csr(np.empty_like(rest.starts), np.empty(count + 1, np.int32), np.empty(count + 1, dtype))
     count = kernels.spgemm.merge_tiles(csr.code, *rest, boxes, cast(values, dtype), *csr)
     return None if count < 0 else Csr(csr.starts, csr.columns[:count], csr.values[:count])
