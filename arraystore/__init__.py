@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from arraystore import ops
 from arraystore.array import Array
+from arraystore.encodings.lossy import ErrorBound, Lossy
 from arraystore.engine.compaction import CompactResult
 from arraystore.engine.reports import ArrayStats, StoreStats, VerifyResult, VersionInfo
 from arraystore.errors import (
@@ -65,6 +66,7 @@ __all__ = [
     "ConflictError",
     "CorruptionError",
     "Error",
+    "ErrorBound",
     "ExistsError",
     "Expression",
     "Fragments",
@@ -72,6 +74,7 @@ __all__ = [
     "InvalidError",
     "LABTree",
     "Loader",
+    "Lossy",
     "NotFoundError",
     "ReadOnlyError",
     "StorageError",

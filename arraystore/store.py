@@ -113,7 +113,8 @@ def create(
         Of the cells in a tile: "row" (the default), "column" or "z". For a tree, the order of its keys.
     encoding
         The light form that the pool holds and kernels compute on: "auto", an encoding's name, or
-        a workload to choose for: "size", "products" or "rows".
+        a workload to choose for: "size", "products" or "rows". To round floats as they are written, a `Lossy`
+        or the name of one of its formats, such as "float16" or "int8".
     interleave
         For the "alto" encoding, the axis that gives each bit of a cell's key, lowest bit first.
     codec

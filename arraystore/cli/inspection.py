@@ -11,6 +11,7 @@ from arraystore.array import Array
 from arraystore.cli.options import common_options, name_option, store_argument, version_option
 from arraystore.cli.output import show
 from arraystore.cli.text import field_values
+from arraystore.encodings.lossy import ErrorBound
 from arraystore.engine.reports import ArrayStats
 from arraystore.store import Store
 
@@ -27,6 +28,7 @@ class ArrayInfo:
     tile: tuple[int, ...]
     order: Any
     encoding: Any
+    error_bound: ErrorBound | None  # None if nothing is rounded
     codec: Any
     fill_value: Any
     attrs: Mapping[str, Any]
@@ -73,6 +75,7 @@ def _describe(x: Array) -> ArrayInfo:
         tile=x.tile,
         order=x.order,
         encoding=x.encoding,
+        error_bound=x.error_bound,
         codec=x.codec,
         fill_value=x.fill_value,
         attrs=dict(x.attrs),

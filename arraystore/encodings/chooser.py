@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from arraystore.encodings import frame, plain
+from arraystore.encodings import bitplanes, frame, lossy, plain
 from arraystore.encodings.columns import Planner
 from arraystore.encodings.goals import GOALS
 from arraystore.encodings.numbers import as_numbers
@@ -18,6 +18,7 @@ from arraystore.encodings.tile import Encoded
 from arraystore.storage.codecs import choose_codec
 
 _CLEARLY = 0.85
+_FEW_EXCEPTIONS = 1.25  # times the size of the codes
 _SMALL_BYTES = 4096  # too little to be worth a plan
 _GLANCE_CELLS = 4096  # enough to meet repeats among the 65,536 values of a full dictionary
 _LONGEST_REST = 63  # tiles
@@ -51,6 +52,8 @@ class Chooser:
 
     def encode(self, matrix: np.ndarray) -> Encoded:
         """A tile that a forced encoding cannot shrink is stored plain."""
+        if self._option == bitplanes.NAME:  # readers count on its planes, so it is never plain
+            return bitplanes.encode(matrix)
         if self._option == "columns":
             found = self._planner.encode(matrix)
             return found[0] if found and found[0].nbytes < matrix.nbytes else plain.encode(matrix)
@@ -77,6 +80,26 @@ class Chooser:
             longer = _LONGEST_REST if dear else min(4 * rest.length + 3, _LONGEST_REST)
             rest.left = rest.length = 0 if name == winner else longer
         return best
+
+    def encode_rounded(
+        self,
+        matrix: np.ndarray,
+        settings: lossy.Lossy,
+        fill: bytes,
+        place: lossy.Placement,
+        *,
+        one_page: bool = False,
+    ) -> Encoded:
+        """A tile of a lossy array. A lossless form competes if it is free to try, or the codes fit badly."""
+        coded = lossy.encode(matrix, settings, fill, place, one_page=one_page)
+        if coded is None:
+            return self.encode(matrix)
+        fits = len(coded.data) <= _FEW_EXCEPTIONS * coded.width * matrix.size
+        other = frame.encode(matrix) if fits else self.encode(matrix)
+        smaller = (
+            other and other.nbytes < coded.nbytes and not (one_page and not fits and len(other.bounds) > 2)
+        )
+        return other if other and smaller else coded
 
     def _try(self, name: str, matrix: np.ndarray, to_beat: float) -> tuple[Encoded, float] | None:
         if name == "columns":

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from arraystore.encodings.lossy import settings
 from arraystore.encodings.registry import check_encoding
 from arraystore.engine.dtypes import dtype_name, parse_dtype
 from arraystore.engine.options import check_shape, check_tile
@@ -66,7 +67,7 @@ def _record(entry: Entry) -> dict[str, Any]:
         "sparse": schema.sparse,
         "bits": list(schema.bits),
         "attrs": entry.attrs,
-    }
+    } | ({"lossy": settings.record(schema.lossy)} if schema.lossy else {})
 
 
 def _schema(record: Mapping[str, Any]) -> Schema:
@@ -78,6 +79,9 @@ def _schema(record: Mapping[str, Any]) -> Schema:
     sparse = record["sparse"] is True
     if len(fill) != dtype.itemsize or record["order"] not in ORDERS or (sparse and any(fill)):
         raise ValueError("bad fill value or order")
+    lossy = settings.fitted(settings.Lossy(**record["lossy"]), shape, dtype) if "lossy" in record else None
+    if lossy and lossy.per and lossy.range is None:
+        raise ValueError("quantization without a range")
     return Schema(
         shape,
         dtype,
@@ -89,4 +93,5 @@ def _schema(record: Mapping[str, Any]) -> Schema:
         layout_record(layout_settings(record["layout"])),
         sparse,
         check_interleave(record["bits"], len(shape)),
+        lossy,
     )

@@ -142,13 +142,18 @@ def _append_again(txn: Transaction, name: str, draft: Draft, result: Draft, grew
     ours, theirs = draft.entry.schema, result.entry.schema
     if (ours.shape[1:], ours.dtype, len(ours.shape)) != (theirs.shape[1:], theirs.dtype, len(theirs.shape)):
         raise _conflict(txn, f"changed the rows of array {name!r} to another shape or dtype")
+    if ours.lossy != theirs.lossy or (
+        ours.lossy and ours.fill != theirs.fill
+    ):  # the rows are already rounded
+        raise _conflict(txn, f"changed how array {name!r} rounds its values")
     if draft.length_required and grew:
         raise _conflict(txn, f"changed the length of array {name!r} to {theirs.shape[0]}")
     rows = ours.domain.along(0, ours.shape[0] - draft.appended, ours.shape[0])
     lo = (theirs.shape[0], *rows.lo[1:])
     result.reshape((theirs.shape[0] + draft.appended, *theirs.shape[1:]))
     if rows.size:
-        result.store([Box(lo, Window(draft.snapshot(), rows, lo, ours.order == theirs.order))])
+        alike = (ours.order, ours.encoding) == (theirs.order, theirs.encoding)
+        result.store([Box(lo, Window(draft.snapshot(), rows, lo, alike))])
     return result
 
 

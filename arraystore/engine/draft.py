@@ -20,6 +20,7 @@ from arraystore.engine.catalog import Entry
 from arraystore.engine.changes import Change
 from arraystore.engine.clearing import with_blanks
 from arraystore.engine.head import Head
+from arraystore.engine.rounding import rounder_of
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.spill import Spill
 from arraystore.layouts.protocol import Advance
@@ -39,6 +40,7 @@ class Draft:
     ) -> None:
         self.entry, self.change = entry, change or Change()
         self.cast = np.empty(1, entry.schema.dtype)  # assigning to it applies NumPy's rules for one cell
+        self.rounder = rounder_of(entry.schema)
         self.appended = 0  # rows
         self.length_required = False  # by append(at=)
         self.compacted = False

@@ -2,10 +2,13 @@
 
 import math
 import operator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from arraystore.encodings import bitplanes
+from arraystore.encodings.lossy.settings import FORMATS, Lossy, fitted
 from arraystore.encodings.registry import SPARSE, check_encoding
 from arraystore.encodings.tile import MAX_TILE_BYTES
 from arraystore.engine.dtypes import check_dtype, fill_bytes
@@ -29,7 +32,7 @@ def make_schema(
     layout: Any = "fragments",
     tile: Any = None,
     order: str | None = None,
-    encoding: str = "auto",
+    encoding: str | Lossy = "auto",
     codec: Any = "auto",
     fill_value: Any = None,
     sparse: bool | None = None,
@@ -46,7 +49,8 @@ def make_schema(
     if not isinstance(sparse, bool | np.bool_ | None):
         raise UnsupportedError(f"sparse must be True or False, not {sparse!r}")
     arranged = tile is not None or order is not None or record.get("tile_order") is not None
-    if check_encoding(encoding) == "csc" and order is None and record["name"] == "fragments":
+    encoding, lossy = _split_encoding(encoding)
+    if encoding == "csc" and order is None and record["name"] == "fragments":
         order = "column"
     implied = record["linearization"] if record.get("linearization") in ORDERS else None
     if order is None:
@@ -64,6 +68,8 @@ def make_schema(
         tile = default_tile(shape, dtype.itemsize, order, min(TILE_BYTES, budget.memory_limit() // 12))
     else:
         tile = check_tile(() if tile is None else tile, shape, 0 if sparse else dtype.itemsize)
+    if encoding == bitplanes.NAME:
+        bitplanes.check(dtype, record["name"], order, tile, sparse=bool(sparse))
     schema = Schema(
         shape, dtype, fill_bytes(fill_value, dtype), tile, order, encoding, parse_codec(codec), record
     )
@@ -72,7 +78,38 @@ def make_schema(
     elif encoding in SPARSE or interleave is not None:
         option = f"encoding={encoding!r}" if encoding in SPARSE else "interleave="
         raise InvalidError(f"{option} is for sparse arrays; add sparse=True")
-    return check_fits(schema)
+    return check_fits(_with_lossy(schema, lossy) if lossy else schema)
+
+
+def _split_encoding(option: Any) -> tuple[str, Lossy | None]:
+    """The name of a lossless encoding, and any rounding that comes before it."""
+    if isinstance(option, str) and option in FORMATS:
+        option = Lossy(option)
+    if isinstance(option, Lossy):
+        return "auto", option
+    try:
+        return check_encoding(option), None
+    except InvalidError as error:
+        raise InvalidError(f"{error}; or, to round the values, {', '.join(FORMATS)}") from None
+
+
+def _with_lossy(schema: Schema, lossy: Lossy) -> Schema:
+    lossy = fitted(lossy, schema.shape, schema.dtype)
+    if schema.sparse and (lossy.per or lossy.block):
+        raise InvalidError(
+            f"{lossy.format} is for dense arrays; a sparse one takes a float format, mantissa or a threshold"
+        )
+    in_rows = schema.order == "row" and schema.layout.get("linearization") in (None, "row")
+    in_columns = schema.order == "column" and schema.layout["name"] == "fragments"
+    if lossy.block and not in_rows:
+        raise InvalidError(
+            "shared-exponent blocks run along rows, so they need order='row' and no other linearization"
+        )
+    if lossy.per == "column" and not (in_rows or in_columns):
+        raise InvalidError(
+            "per='column' needs order='row' and no other linearization, or order='column' in the fragments layout"
+        )
+    return replace(schema, lossy=lossy)
 
 
 def check_shape(shape: Any) -> tuple[int, ...]:

@@ -20,6 +20,7 @@ from arraystore.engine.head import Head
 from arraystore.engine.indexing.keys import select, select_outer
 from arraystore.engine.indexing.sources import EAGER_CELLS
 from arraystore.engine.options import check_keep, check_name, check_shape, make_schema
+from arraystore.engine.rounding import is_rounded, rounded, with_range
 from arraystore.engine.session import Session, check_version
 from arraystore.engine.snapshot import INTEGERS, Snapshot
 from arraystore.engine.sparse.sources import Batches, as_batches, from_stream
@@ -74,6 +75,7 @@ class NewArray:
     copied: Any = None  # a stored or chunked source, which plans its own writes
     origins: tuple[tuple[str, Snapshot], ...] = ()  # the arrays that an expression reads
     inherits_attrs: bool = False  # from one of them that it replaces
+    is_rounded: bool = False  # the source already has this lossy encoding
 
     @staticmethod
     def empty(
@@ -96,6 +98,7 @@ class NewArray:
             raise UnsupportedError(f"attrs must be a dict, not {type(attrs).__name__}")
         plain: dict[str, Any] = {}
         Attrs(lambda: plain, lambda updates, _: plain.update(updates)).update(attrs or {})
+        schema = with_range(schema, data, rereadable=not isinstance(data, Batches | Computed))
         source = copied = None
         if isinstance(data, Batches):
             copied = data.cast(schema.dtype, exact_cast)
@@ -113,6 +116,7 @@ class NewArray:
             check_keep(keep),
             progress,
             copied,
+            is_rounded=is_rounded(data, schema),
         )
 
     @staticmethod
@@ -170,7 +174,8 @@ class NewArray:
                         if self.source is None
                         else iter([Box(schema.domain.lo, self.source)])
                     )
-                    txn.draft(self.name).store(writes, advance)
+                    draft = txn.draft(self.name)
+                    draft.store(rounded(writes, schema, None if self.is_rounded else draft.rounder), advance)
 
         session.run("save" if filled else "create", statement)
 
@@ -247,6 +252,8 @@ def assign_single(txn: Transaction, name: str, key: tuple[int, ...], value: Any)
     draft = txn.draft(name)
     cell = draft.cast
     cell[0] = value
+    if draft.rounder:
+        cell = draft.rounder.cells(np.array(key, np.int64)[:, None], cell)
     singles = draft.buffer.singles
     if not len(singles) % txn.singles_step and key not in singles:
         txn.make_room(txn.singles_step * SINGLE_BYTES)
@@ -289,9 +296,15 @@ def resize(session: Session, name: str, shape: Any) -> None:
     shape = check_shape(shape)
 
     def statement(txn: Transaction) -> None:
-        before = txn.entry(name).schema.shape
+        schema = txn.entry(name).schema
+        before = schema.shape
         if len(shape) != len(before):
             raise InvalidError(f"resize cannot change the number of axes: {before} to {shape}")
+        if schema.lossy and schema.lossy.per == "column" and shape[-1] != before[-1]:
+            raise InvalidError(
+                f"array {name!r} has a range for each of its {before[-1]} columns, so their number cannot change; "
+                "save it again in the new shape"
+            )
         txn.resize(name, shape)
 
     session.run("resize", statement)

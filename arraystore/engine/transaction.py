@@ -23,6 +23,7 @@ from arraystore.engine.catalog import Catalog, Entry
 from arraystore.engine.changes import Change
 from arraystore.engine.draft import Draft
 from arraystore.engine.head import Head, no_such_array
+from arraystore.engine.rounding import rounded
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import InvalidError
 from arraystore.selection import Region
@@ -201,7 +202,7 @@ class Transaction:
 
     def _write(self, draft: Draft, writes: Iterable[Write]) -> None:
         """One small write is buffered. More are stored at once, which makes them all or nothing."""
-        writes = iter(writes)
+        writes = iter(rounded(writes, draft.entry.schema, draft.rounder))
         first = list(islice(writes, 2))
         if not first:
             return

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.encodings.lossy.settings import ErrorBound, Lossy, error_bound, option
 from arraystore.selection import Region
 from arraystore.storage.codecs import Spec
 
@@ -23,6 +24,18 @@ class Schema:
     layout: Mapping[str, Any]  # its name and settings
     sparse: bool = False  # only the entries, whose bits are not zero, are stored and read
     bits: tuple[int, ...] = ()  # the axis of each key bit, if the encoding orders cells by a key
+    lossy: Lossy | None = (
+        None  # how written values are rounded; `encoding` is then for what its codes cannot hold
+    )
+
+    @property
+    def encoding_option(self) -> str | Lossy:
+        """The `encoding=` that gives another array this one's."""
+        return option(self.lossy) if self.lossy else self.encoding
+
+    @property
+    def error_bound(self) -> ErrorBound | None:
+        return error_bound(self.lossy, self.dtype) if self.lossy else None
 
     @property
     def extent(self) -> tuple[int, ...]:

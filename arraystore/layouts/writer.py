@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from arraystore.encodings.chooser import Chooser
+from arraystore.encodings.lossy import Placement
 from arraystore.encodings.registry import encode_sparse
 from arraystore.encodings.tile import Encoded
 from arraystore.layouts.grid import z_positions
@@ -127,9 +128,15 @@ class TileWriter:
             vector[z_positions(values.shape)] = values
             values = vector
         values = np.ascontiguousarray(values.T if schema.order == "column" else values)
-        return self._prepare(
-            region, self._chooser.encode(values.reshape(len(values), -1)), self._zeros(values)
-        )
+        matrix = values.reshape(len(values), -1)
+        if schema.lossy:
+            place = Placement(
+                region.lo[-1], region.shape[-1], matrix.shape[1] if schema.order == "column" else 1
+            )
+            tile = self._chooser.encode_rounded(matrix, schema.lossy, schema.fill, place)
+        else:
+            tile = self._chooser.encode(matrix)
+        return self._prepare(region, tile, self._zeros(values))
 
     def _prepare(self, region: Region, tile: Encoded, zeros: int, lasting: bool = True) -> _Prepared:
         header, pages = tile.header, len(tile.bounds) - 1

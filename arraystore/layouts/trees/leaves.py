@@ -5,8 +5,9 @@ import numpy as np
 
 from arraystore.encodings import coo, frame, plain
 from arraystore.encodings.chooser import Chooser
+from arraystore.encodings.lossy import Placement
 from arraystore.encodings.numbers import as_bytes
-from arraystore.encodings.tile import Header
+from arraystore.encodings.tile import Encoded, Header
 from arraystore.layouts.batches import BATCH_BYTES, cuts
 from arraystore.layouts.schema import Schema
 from arraystore.layouts.tiles import refs_of
@@ -39,7 +40,7 @@ class LeafWriter:
         """The leaf's block, and its size in the pool."""
         values = np.ascontiguousarray(leaf.values)
         if leaf.keys is None:
-            tile = self._chooser.encode(values[:, None])
+            tile = self._encode(leaf.start, values[:, None])
             if (
                 len(tile.bounds) > 2
             ):  # a leaf is one page, and only these encodings' pages can be run together
@@ -53,6 +54,15 @@ class LeafWriter:
             header, width = Header(coo.ID, values.itemsize, 1, len(values), 1, 1, 0, 0), 1
             payload = b"".join((header.pack(), box.data, page))
         return self._sink.put(payload, None, self._codec(header.encoding, width, payload)), len(payload)
+
+    def _encode(self, first: int, column: np.ndarray) -> Encoded:
+        schema = self._schema
+        if schema.lossy is None:
+            return self._chooser.encode(column)
+        # Settings that depend on a cell's column are only allowed with keys in row order.
+        width = schema.extent[-1]
+        place = Placement(0, width, 1, first % width) if schema.rank > 1 else Placement(first, len(column))
+        return self._chooser.encode_rounded(column, schema.lossy, schema.fill, place, one_page=True)
 
     def _codec(self, encoding: int, width: int, payload: bytes) -> Codec | None:
         if self._schema.codec == "auto" and len(payload) <= _SMALL_BYTES:
