@@ -53,3 +53,9 @@ def load(name: str, scale: float, most_bytes: int | None = None) -> np.ndarray:
             table = archive["X"]
     rows = len(table) if most_bytes is None else min(len(table), most_bytes // (8 * table.shape[1]))
     return np.ascontiguousarray(table[: max(int(rows * scale), _LEAST_ROWS)], np.float64)
+
+
+def labels(name: str) -> np.ndarray:
+    """The classes of Covtype's or MNIST's rows."""
+    with np.load(_path(name)) as archive:
+        return np.asarray(archive["y"])

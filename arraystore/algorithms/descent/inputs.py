@@ -1,0 +1,80 @@
+"""Checking the labels and options of `sgd`."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from arraystore.algorithms import arguments
+from arraystore.engine.snapshot import Snapshot
+from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.ops.operands import dense_rows, is_stored, view
+
+LOSSES = ("squared", "logistic", "hinge")
+
+_LABELS_AT_ONCE = 1 << 16
+_RISING = (2, 4, 8, 16)
+
+
+def labels(y: Any, rows: int) -> Snapshot | np.ndarray:
+    if hasattr(y, "tocoo"):
+        raise UnsupportedError("y in memory must be a NumPy array; pass y.toarray(), or save it")
+    found = view(y, "sgd") if is_stored(y) else np.asarray(y)
+    if found.shape != (rows,):
+        raise InvalidError(f"y must have shape ({rows},) to match x, not {found.shape}")
+    arguments.require_real(found.dtype, "y")
+    return found
+
+
+def starting_loss(y: Snapshot | np.ndarray, loss: str) -> float:
+    """The mean loss of a model of zeros. This pass also checks the labels."""
+    rows, squares, negatives = y.shape[0], 0.0, set()
+    for start in range(0, rows, _LABELS_AT_ONCE):
+        values = dense_rows(y, slice(start, start + _LABELS_AT_ONCE)).astype(np.float64)
+        good = np.isfinite(values) if loss == "squared" else (values == 0) | (np.abs(values) == 1)
+        if not good.all():
+            wanted = "finite" if loss == "squared" else "0 and 1, -1 and 1, or booleans, such as y == label"
+            row = int(good.argmin())
+            raise InvalidError(f"for {loss} loss y must be {wanted}, but y[{start + row}] is {values[row]:g}")
+        if loss == "squared":
+            with np.errstate(over="ignore"):
+                squares += float(np.square(values).sum())
+        else:
+            negatives |= {label for label in (0, -1) if (values == label).any()}
+    if len(negatives) > 1:
+        raise InvalidError(f"y holds both 0 and -1, but {loss} loss takes two classes; pass y == label")
+    return {"squared": squares / rows / 2, "logistic": math.log(2), "hinge": 1.0}[loss]
+
+
+def number(value: Any, name: str, *, zero: bool) -> float:
+    if isinstance(value, Real) and 0 <= float(value) < math.inf and (zero or value):
+        return float(value)
+    raise InvalidError(
+        f"{name} must be a finite number {'of at least' if zero else 'above'} 0, not {value!r}"
+    )
+
+
+def schedule(precision: Any, epochs: int | None, rows: int) -> list[int | None]:
+    """The bits to read in each epoch."""
+    listed = isinstance(precision, Sequence | np.ndarray) and not isinstance(precision, str)
+    if epochs is None:
+        epochs = len(precision) if listed else min(max(-(-500_000 // rows), 10), 200)
+    else:
+        epochs = arguments.integer(epochs, "epochs", 1)
+    if precision is None:
+        return [None] * epochs
+    if isinstance(precision, str) and precision == "rising":
+        # Counted from the end, so that a short run still finishes at the highest.
+        return [_RISING[-1 - left * len(_RISING) // max(epochs, len(_RISING))] for left in range(epochs)][
+            ::-1
+        ]
+    given = list(precision) if listed else [precision]
+    if not given or not all(isinstance(bits, Integral) for bits in given):
+        raise InvalidError(
+            f"precision must be a number of bits, a list of them or 'rising', not {precision!r}"
+        )
+    if len(given) > epochs:
+        raise InvalidError(f"precision lists {len(given)} epochs, but epochs is {epochs}")
+    return [int(bits) for bits in given + given[-1:] * (epochs - len(given))]

@@ -1,0 +1,166 @@
+"""Taking a model through one window of rows, on their pages where that is possible."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import _arraystore_kernels as kernels
+import numpy as np
+
+from arraystore.algorithms.descent.order import Window, step_dtype
+from arraystore.encodings.numbers import as_bytes, number_code
+from arraystore.engine.parts import DECODED_BYTES
+from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.sparse.rows import csr_rows
+from arraystore.errors import CorruptionError, InvalidError
+from arraystore.layouts.planes import has_planes
+from arraystore.layouts.tiles import Batch, DenseTiles, refs_of
+from arraystore.ops.operands import dense_rows
+from arraystore.selection import Outer, Picks
+from arraystore.storage.pool import Sweep
+from arraystore.storage.refs import REF
+
+_LANES = 4
+
+
+class Pace(NamedTuple):
+    """Mirrors Pace in kernels/sgd.cpp. Step t of an epoch has size `first - t * slope`."""
+
+    loss: int
+    intercept: bool
+    penalty: float
+    first: float
+    slope: float
+
+    def decay(self, steps: int) -> float:
+        """What the penalty leaves of a weight after so many steps."""
+        return float(np.exp(-self.penalty * steps * (self.first - self.slope * (steps - 1) / 2)))
+
+
+@dataclass(frozen=True)
+class Model:
+    """Within an epoch the weights lack the penalty's decay, which follows from `clock`, the steps so far."""
+
+    values: np.ndarray  # the weights, zeros up to a whole number of lanes, and the intercept
+    clock: np.ndarray
+
+    @staticmethod
+    def zeros(columns: int) -> "Model":
+        # Cache lines of its own: aligned vectors are faster, and replicas do not disturb one another.
+        length = -(-columns // _LANES) * _LANES + 1
+        room = np.zeros(length + 32)
+        start = -room.ctypes.data % 64 // 8
+        return Model(room[start : start + length], room[-9:-8].view(np.int64))
+
+    def settle(self, pace: Pace) -> None:
+        """End an epoch."""
+        self.values[:-1] *= pace.decay(int(self.clock[0]))
+        self.clock[0] = 0
+
+
+def descend(
+    x: Snapshot, y: Snapshot | np.ndarray, window: Window, model: Model, pace: Pace, sweep: Sweep | None
+) -> float:
+    """One step for each row. Returns the sum of their losses, each taken before its step."""
+    rows = window.rows()
+    labels = np.ascontiguousarray(dense_rows(y, rows), np.float64)
+    state = np.array(pace, np.float64), model.values, model.clock, window.order(), labels
+    try:
+        if x.schema.sparse:
+            loss, bad = kernels.descend_sparse(*_csr(x, rows), *state)
+        else:
+            with ExitStack() as held:
+                loss, bad = kernels.descend_dense(*_dense(x, rows, held, sweep), x.shape[1], *state)
+    except CorruptionError:
+        x.pin.check()  # blocks are missing for a better reason if the store was replaced
+        raise
+    if bad >= 0:
+        raise _not_finite(x, int(rows[bad]))
+    return float(loss)
+
+
+def mean_square(x: Snapshot, window: Window) -> float:
+    """The mean of the rows' squared norms."""
+    rows = window.rows()
+    values = _csr(x, rows)[2] if x.schema.sparse else x.read([rows, range(x.shape[1])])
+    values = values.reshape(-1).astype(step_dtype(values.dtype), copy=False)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return float(np.einsum("i,i->", values, values, dtype=np.float64)) / len(rows)
+
+
+def _csr(x: Snapshot, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    matrix = csr_rows(x, rows)
+    return (
+        np.ascontiguousarray(matrix.indptr, np.int64),
+        np.ascontiguousarray(matrix.indices, np.int64),
+        np.ascontiguousarray(matrix.data, np.float64),
+    )
+
+
+def _dense(
+    x: Snapshot, rows: np.ndarray, held: ExitStack, sweep: Sweep | None
+) -> tuple[list[Batch], np.ndarray, int]:
+    """Held pages for the rows that one tile supplies whole, and a buffer with the others decoded in their places."""
+    dtype, columns = step_dtype(x.dtype), range(x.shape[1])
+    same = number_code(x.dtype) == number_code(dtype)
+    paged = same and x.schema.order == "row" and not has_planes(x.schema)
+    clean, dirty = _resolve(x, rows, sweep) if paged else ([], np.arange(len(rows)))
+    if same and not clean:
+        return [], as_bytes(x.select(Outer([Picks(rows), columns]), sweep)), number_code(dtype)
+    decoded = np.empty((len(rows), len(columns)), dtype)  # what is never written takes no memory
+    step = max(DECODED_BYTES // (len(columns) * x.dtype.itemsize), 1)
+    for start in range(0, len(dirty), step):
+        places = dirty[start : start + step]
+        decoded[places] = x.select(Outer([Picks(rows[places]), columns]), sweep)
+    return [_hold(*part, held, sweep) for part in clean], as_bytes(decoded), number_code(dtype)
+
+
+def _resolve(
+    x: Snapshot, rows: np.ndarray, sweep: Sweep | None
+) -> tuple[list[tuple[DenseTiles, Outer]], np.ndarray]:
+    """Tiles with the rows that they supply whole, and the positions of the other rows."""
+    columns = range(x.shape[1])
+    selection = Outer([Picks(rows), columns])
+    undecided, dirty = np.ones(len(rows), bool), np.ones(len(rows), bool)
+    clean = []
+    for layer in reversed(x.layers(selection)):
+        if not layer.dense:
+            for cells in layer.cells(sweep):
+                undecided[rows.searchsorted(cells.coords[0])] = False
+            continue
+        if not isinstance(layer, DenseTiles):
+            break
+        spanning = (layer.table[:, 1] == 0) & (layer.table[:, 3] == len(columns))
+        if undecided.all() and spanning.all() and layer.covers():
+            return [(layer, selection)], rows[:0]
+        own = np.zeros_like(undecided)
+        for (lo, hi), spans in zip(rows.searchsorted(layer.table[:, [0, 2]]).tolist(), spanning, strict=True):
+            own[lo:hi] = undecided[lo:hi] & spans
+            undecided[lo:hi] = False
+        if len(places := np.flatnonzero(own)):
+            dirty[places] = False
+            clean.append((layer.only(spanning), Outer([Picks(rows[places], places), columns])))
+    return clean, np.flatnonzero(dirty)
+
+
+def _hold(layer: DenseTiles, selection: Outer, held: ExitStack, sweep: Sweep | None) -> Batch:
+    """All the pages at once, unlike a scan's batches, because the steps go back and forth between them."""
+    boxes = np.ascontiguousarray(layer.table[:, :4])
+    tiles = held.enter_context(layer.blocks.hold(refs_of(layer.table), sweep))
+    found, tasks = kernels.locate(tiles.native, boxes, selection.packed)
+    needed = np.frombuffer(found, REF)
+    layer.blocks.read_ahead(needed)  # they are scattered, so the disk should have every request at once
+    pages = held.enter_context(layer.blocks.hold(needed, sweep))
+    return Batch(tiles.native, boxes, pages.native, np.frombuffer(tasks, np.int64), selection.packed)
+
+
+def _not_finite(x: Snapshot, row: int) -> InvalidError:
+    if x.schema.sparse:
+        _, columns, values = _csr(x, np.array([row]))
+    else:
+        columns, values = np.arange(x.shape[1]), x[row].astype(np.float64)
+    if len(bad := np.flatnonzero(~np.isfinite(values))):
+        return InvalidError(
+            f"sgd needs finite values, but x has {values[bad[0]]} in row {row}, column {columns[bad[0]]}"
+        )
+    return InvalidError(f"the squares of row {row} of x overflow; scale its columns down")

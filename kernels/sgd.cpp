@@ -1,0 +1,287 @@
+// Steps of stochastic gradient descent over one window of rows, in a given order.
+//
+// The weights are `scale * model`, where the scale is the L2 penalty's decay since the epoch began. It follows
+// from the clock alone, so a step touches only its row's entries, and workers need not share it.
+// Lock-free workers share the model and the clock. Single weights go through relaxed atomics. Dense rows use plain
+// vector loads and stores of aligned doubles, which may lose an update but never tear a weight or move an address.
+#include <atomic>
+
+#include "dense.hpp"
+#include "matvec.hpp"
+
+namespace {
+
+using L = Lanes<double>;
+constexpr u8 QUANTIZED = 14;
+constexpr size_t TURN = 64;  // steps claimed from the clock at a time
+constexpr size_t AHEAD = 8;  // rows between a prefetch and its use
+
+enum Loss { SQUARED, LOGISTIC, HINGE };
+
+// Mirrors Pace in arraystore/algorithms/descent/steps.py. Step t of the epoch has size first - t * slope.
+struct Pace {
+    double loss, intercept, penalty, first, slope;
+};
+
+double peek(double& cell) { return std::atomic_ref(cell).load(std::memory_order_relaxed); }
+void nudge(double& cell, double by) { std::atomic_ref(cell).store(peek(cell) + by, std::memory_order_relaxed); }
+
+struct Outcome {
+    double loss = 0;      // each row's, before its step
+    i64 not_finite = -1;  // the row that stopped the work
+};
+
+struct Descent {
+    Pace pace;
+    Span<double> model;  // the weights, zeros up to a whole number of lanes, and the intercept
+    i64* clock;
+    Span<const u32> order;
+    Span<const double> labels;
+
+    Descent(Span<const double> settings, Span<double> model, Span<i64> clock, Span<const u32> order, Span<const double> labels)
+        : model(model), clock(clock.data), order(order), labels(labels) {
+        require(settings.size * sizeof(double) == sizeof(Pace) && clock.size == 1 && model.size % L::size == 1, "bad descent");
+        require(std::ranges::all_of(order, [&](u32 row) { return row < labels.size; }), "no such row");
+        pace = load<Pace>(reinterpret_cast<const u8*>(settings.data));
+    }
+
+    // `rows.open(i)` makes row i the current one and returns its squared norm.
+    template <class Source>
+    Outcome run(Source rows) const {
+        Outcome outcome;
+        const Pace p = pace;
+        const Loss loss = Loss(p.loss);
+        double& intercept = model[model.size - 1];
+        const double easing = std::exp(p.penalty * p.slope);
+        for (size_t begin = 0; begin < order.size; begin += TURN) {
+            size_t end = std::min(begin + TURN, order.size);
+            double t = double(std::atomic_ref(*clock).fetch_add(i64(end - begin), std::memory_order_relaxed));
+            double size = p.first - t * p.slope, decay = std::exp(-p.penalty * size);
+            double scale = std::exp(-p.penalty * t * (p.first - p.slope * (t - 1) / 2));
+            double odds = 1;  // one logarithm serves a turn's logistic losses
+            for (size_t i = begin; i < end; ++i) {
+                if (i + 2 * AHEAD < order.size) rows.expect_place(order[i + 2 * AHEAD]);
+                if (i + AHEAD < order.size) rows.expect(order[i + AHEAD]), __builtin_prefetch(&labels[order[i + AHEAD]]);
+                double norm = rows.open(order[i]) + p.intercept, y = labels[order[i]], inverse = 1 / scale;
+                if (!std::isfinite(norm)) [[unlikely]] return {outcome.loss, order[i]};
+                double z = scale * rows.dot(model.data) + peek(intercept), move;
+                // Each move is damped by the row's norm, so that an outlier cannot overshoot.
+                if (loss == SQUARED) {
+                    outcome.loss += (y - z) * (y - z) / 2;
+                    move = (y - z) * (size / (1 + size * norm));
+                } else {
+                    y = std::copysign(1.0, y - 0.5);  // signs are random, so a branch would be mispredicted
+                    double margin = y * z;
+                    if (loss == LOGISTIC) {
+                        double e = std::exp(-std::abs(margin)), wrong = 0.5 - std::copysign(0.5, margin);
+                        outcome.loss -= wrong * margin;
+                        odds *= 1 + e;
+                        move = y * size / (1 + size * norm / 4) * (wrong + (1 - wrong) * e) / (1 + e);
+                    } else {
+                        double lack = std::max(1 - margin, 0.0);
+                        outcome.loss += lack;
+                        move = lack > 0 ? y * std::min(size, lack / norm) : 0;
+                    }
+                }
+                if (move != 0) {
+                    rows.add(move * inverse, model.data);
+                    if (p.intercept != 0) nudge(intercept, move);
+                }
+                scale *= decay, decay *= easing, size -= p.slope;
+            }
+            outcome.loss += std::log(odds);
+        }
+        return outcome;
+    }
+};
+
+// Where a row's cells lie: in a page, or among the decoded rows.
+struct Place {
+    const u8* cells;
+    const double* levels;  // for 8-bit codes: the columns' lowest levels, then their steps, then their highest levels
+};
+
+template <class T>
+struct DenseRows {
+    const Place* places;
+    size_t cols, padded;
+    double* row;  // the current one, with zeros after it
+
+    // Unless they are inlined early, GCC drops calls that only prefetch.
+    [[gnu::always_inline]] void expect_place(size_t i) const { __builtin_prefetch(places + i); }
+    [[gnu::always_inline]] void expect(size_t i) const {
+        size_t bytes = std::min<size_t>(cols * (places[i].levels ? 1 : sizeof(T)), 512);
+        for (size_t at = 0; at < bytes + 63; at += 64) __builtin_prefetch(places[i].cells + at);
+    }
+    double open(size_t i) const {
+        auto [cells, levels] = places[i];
+        if (!levels)
+            return fill([=](size_t j) { return L::of<T>(cells + j * sizeof(T)); },
+                        [=](size_t j) { return double(load<T>(cells + j * sizeof(T))); });
+        const double *steps = levels + cols, *highest = steps + cols;
+        auto lanes = [=](size_t j) {
+            L::Vector x = L::of<double>(levels + j) + L::plus<u8>(cells + j, 0) * L::of<double>(steps + j), top = L::of<double>(highest + j);
+            return x < top ? x : top;
+        };
+        return fill(lanes, [=](size_t j) { return std::min(levels[j] + cells[j] * steps[j], highest[j]); });
+    }
+    double fill(auto lanes, auto cell) const {
+        L::Vector squares{}, last{};
+        size_t j = 0;
+        for (; j + L::size <= cols; j += L::size) {
+            L::Vector x = lanes(j);
+            store(reinterpret_cast<u8*>(row + j), x);
+            squares += x * x;
+        }
+        // The tail is stored whole: loading a vector from separate stores would stall.
+        if (j < cols) {
+            last = L::Vector{cell(j), j + 1 < cols ? cell(j + 1) : 0, j + 2 < cols ? cell(j + 2) : 0, 0};
+            store(reinterpret_cast<u8*>(row + j), last);
+        }
+        return L::sum(squares + last * last);
+    }
+    double dot(const double* model) const {
+        L::Vector sums[4] = {};
+        size_t j = 0;
+        auto term = [&](size_t at) { return L::of<double>(row + at) * L::of<double>(model + at); };
+        for (; j + 4 * L::size <= padded; j += 4 * L::size)
+            for (size_t k = 0; k < 4; ++k) sums[k] += term(j + k * L::size);
+        for (; j < padded; j += L::size) sums[0] += term(j);
+        return L::sum(sums[0] + (sums[1] + (sums[2] + sums[3])));
+    }
+    void add(double times, double* model) const {
+        for (size_t j = 0; j < padded; j += L::size)
+            store(reinterpret_cast<u8*>(model + j), L::of<double>(model + j) + times * L::of<double>(row + j));
+    }
+};
+
+struct SparseRows {
+    const i64 *pointers, *columns;
+    const double* values;
+    i64 begin = 0, end = 0;
+
+    [[gnu::always_inline]] void expect_place(size_t i) const { __builtin_prefetch(pointers + i); }
+    [[gnu::always_inline]] void expect(size_t i) const {
+        for (i64 at = pointers[i]; at < std::min(pointers[i + 1], pointers[i] + 32); at += 8)
+            __builtin_prefetch(columns + at), __builtin_prefetch(values + at);
+    }
+    double open(size_t i) {
+        begin = pointers[i], end = pointers[i + 1];
+        double norm = 0;
+        for (i64 at = begin; at < end; ++at) norm += values[at] * values[at];
+        return norm;
+    }
+    double dot(double* model) const {
+        double sum = 0;
+        for (i64 at = begin; at < end; ++at) sum += values[at] * peek(model[columns[at]]);
+        return sum;
+    }
+    void add(double times, double* model) const {
+        for (i64 at = begin; at < end; ++at) nudge(model[columns[at]], times * values[at]);
+    }
+};
+
+// `Batch` of arraystore/layouts/tiles.py.
+struct Batch {
+    Held tiles;
+    Span<const i64> bounds;
+    Held pages;
+    Span<const Task> tasks;
+    Span<const i64> packed;
+};
+
+// The levels of a tile quantized to 8 bits by column or as a whole, whose meta is in lossy.cpp; otherwise nothing.
+std::vector<double> byte_levels(const Tile& tile) {
+    if (tile.encoding != QUANTIZED || tile.meta.get<u8>(0) != 8) return {};
+    size_t period = tile.meta.get<u32>(16), repeat = tile.meta.get<u32>(20);
+    if (period != 1 && (period != tile.cols || repeat != 1)) return {};
+    std::vector<double> levels;
+    for (size_t table = 0; table < 3; ++table)
+        for (size_t j = 0; j < tile.cols; ++j) {
+            size_t at = 24 + (table * period + (period == 1 ? 0 : j)) * tile.item;
+            levels.push_back(tile.item == 4 ? tile.meta.get<float>(at) : tile.meta.get<double>(at));
+        }
+    return levels;
+}
+
+// Points each of a batch's rows at its page if steps can read that as it is, and otherwise decodes the row.
+void place_rows(const Batch& batch, size_t cols, size_t item, u8* decoded, std::vector<Place>& places,
+                std::vector<std::vector<double>>& all_levels) {
+    Selection s(batch.packed);
+    require(s.rank == 2 && !s.points, "not a matrix");
+    Axis axis = s.axes[0];
+    axis.stride = 1;
+    each_tile(batch.tiles, {batch.bounds, 2}, batch.tasks, [&](const Tile& tile, DenseReader& reader, const Box& box, size_t begin, size_t end) {
+        require(tile.item == item && tile.cols == cols, "a tile does not hold whole rows");
+        bool whole = tile.page_cols == cols;
+        const double* levels = nullptr;
+        if (auto found = whole ? byte_levels(tile) : std::vector<double>(); !found.empty())
+            levels = all_levels.emplace_back(std::move(found)).data();
+        size_t pitch = cols * item, page_pitch = levels ? cols : pitch;
+        for (size_t i = begin; i < end; ++i) {
+            Page page(tile, batch.tasks[i].number, batch.pages[i]);
+            reader.check(page);
+            // A longer page of codes has exceptions, which only its reader knows how to apply.
+            bool direct = (levels || (whole && tile.encoding == PLAIN)) && page.bytes.size == page.rows * page_pitch;
+            each_stretch(axis, batch.tasks[i], page, box.lo[0], [&](size_t row, size_t n, i64 p) {
+                size_t at = axis.out(p);
+                require(fits(at, n, places.size()), "a row falls outside the window");
+                if (!direct) return reader.decode(page, row, n, 0, page.cols, decoded + at * pitch + page.col * item, pitch);
+                for (size_t k = 0; k < n; ++k) places[at + k] = {page.bytes.data + (row + k) * page_pitch, levels};
+            });
+        }
+    });
+}
+
+// `decoded` has room for the whole window, and already holds the rows that no batch supplies.
+nb::tuple descend_dense(nb::list held, Span<u8> decoded, int number, size_t cols, Span<const double> settings, Span<double> model,
+                        Span<i64> clock, Span<const u32> order, Span<const double> labels) {
+    std::vector<Batch> batches;
+    for (nb::handle b : held)
+        batches.push_back({nb::cast<Held>(b[0]), nb::cast<Span<const i64>>(b[1]), nb::cast<Held>(b[2]),
+                           nb::cast<Span<const Task>>(b[3]), nb::cast<Span<const i64>>(b[4])});
+    Outcome outcome;
+    {
+        nb::gil_scoped_release unlocked;
+        Descent descent(settings, model, clock, order, labels);
+        size_t item = size_of(Number(number)), padded = model.size - 1;
+        require(cols && cols <= padded && decoded.size / item / cols == labels.size, "lengths differ");
+        std::vector<Place> places(labels.size);
+        for (size_t i = 0; i < places.size(); ++i) places[i] = {decoded.data + i * cols * item, nullptr};
+        std::vector<std::vector<double>> levels;
+        for (const Batch& batch : batches) place_rows(batch, cols, item, decoded.data, places, levels);
+        std::vector<double> room(padded + L::size);
+        double* row = room.data() + -reinterpret_cast<uintptr_t>(room.data()) % sizeof(L::Vector) / sizeof(double);
+        auto run = [&]<class T>(T) {
+            vectorized([=, out = &outcome, rows = DenseRows<T>{places.data(), cols, padded, row}] { *out = descent.run(rows); });
+        };
+        switch (Number(number)) {
+            case Number::f32: run(float()); break;
+            case Number::f64: run(double()); break;
+            case Number::u8: run(u8()); break;
+            default: fail("steps take float32, float64 or uint8");
+        }
+    }
+    return nb::make_tuple(outcome.loss, outcome.not_finite);
+}
+
+nb::tuple descend_sparse(Span<const i64> pointers, Span<const i64> columns, Span<const double> values, Span<const double> settings,
+                         Span<double> model, Span<i64> clock, Span<const u32> order, Span<const double> labels) {
+    Outcome outcome;
+    {
+        nb::gil_scoped_release unlocked;
+        Descent descent(settings, model, clock, order, labels);
+        require(pointers.size == labels.size + 1 && columns.size == values.size && pointers[0] == 0 &&
+                    u64(pointers[labels.size]) == values.size && std::ranges::is_sorted(pointers), "bad row pointers");
+        require(std::ranges::all_of(columns, [&](i64 column) { return u64(column) < model.size - 1; }), "no such column");
+        outcome = descent.run(SparseRows{pointers.data, columns.data, values.data});
+    }
+    return nb::make_tuple(outcome.loss, outcome.not_finite);
+}
+
+}  // namespace
+
+KERNELS(m) {
+    m.def("descend_dense", descend_dense, "Returns the sum of the rows' losses, and a row that is not finite or -1.");
+    m.def("descend_sparse", descend_sparse, "The same, for rows in CSR.");
+}
