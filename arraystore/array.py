@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.encodings.lossy import ErrorBound, Lossy
 from arraystore.engine import cells, indexing, reports, statements
 from arraystore.engine.reports import ArrayStats
-from arraystore.engine.session import Session
+from arraystore.engine.session import CoarseSession, Session
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.sparse.shares import count_entries
 from arraystore.errors import Error, InvalidError
@@ -75,8 +76,13 @@ class Array(Handle, Immediate):
         return self._schema.order
 
     @property
-    def encoding(self) -> str:
-        return self._schema.encoding
+    def encoding(self) -> str | Lossy:
+        return self._schema.encoding_option
+
+    @property
+    def error_bound(self) -> ErrorBound | None:
+        """How far a lossy encoding may move a written value. None if values are stored exactly."""
+        return self._schema.error_bound
 
     @property
     def codec(self) -> str:
@@ -107,6 +113,21 @@ class Array(Handle, Immediate):
     def oindex(self) -> "OuterIndex":
         """Outer indexing: in `x.oindex[rows, cols]`, each index array picks along its own axis."""
         return OuterIndex(self)
+
+    @property
+    def precision(self) -> int | None:
+        """The bits of a view from `at_precision`, or else None."""
+        return self._session.bits if isinstance(self._session, CoarseSession) else None
+
+    def at_precision(self, bits: int) -> "Array":
+        """A read-only view of this version of a "bitplanes" array, which reads `bits` bits of each cell, from 1 to 32.
+
+        A value errs by at most about 2 ** -(bits + 1) of its column's range in its tile. NaN, infinities, and
+        cells that updates hold outside the planes come back as they are.
+        """
+        self._view().at_precision(bits)  # refuses now what no read could do
+        head = txn.base if (txn := self._session.current()) else self._session.head
+        return Array(CoarseSession(head, int(bits)), self._name, shared=False)
 
     def lazy(self) -> Expression:
         """The array as it is now, as an expression, whose selections, reductions and products also wait."""
@@ -210,6 +231,7 @@ class Array(Handle, Immediate):
         try:
             size = "sparse" if self.sparse else format_bytes(self.nbytes)
             state = f"{self.shape} {self.dtype}, {size}, {self.layout}, version {self.version}"
+            state += f", {self.precision} bits" if self.precision else ""
         except Error:
             state = "closed" if self._session.closed else "deleted"
         mode = "r+" if self._session.writable else "r"

@@ -30,7 +30,8 @@ class Head:
         if snapshot is None:
             entry = self.entry(name)
             reopen = _reopen_snapshot, (self.address(), name)
-            snapshot = Snapshot(bind_layout(entry.schema, self.blocks), entry.root, self.pin, (), reopen)
+            layout = bind_layout(entry.schema, self.blocks)
+            snapshot = Snapshot(layout, entry.root, self.pin, (), reopen, self.blocks)
             self._snapshots[name] = snapshot
         return snapshot
 

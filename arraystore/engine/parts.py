@@ -10,8 +10,9 @@ from arraystore.encodings.registry import map_tile
 from arraystore.encodings.tile import ValueFunction
 from arraystore.engine.pieces import major_axis
 from arraystore.engine.snapshot import Snapshot
+from arraystore.layouts.planes import has_planes
 from arraystore.layouts.protocol import Layer
-from arraystore.layouts.tiles import Batch, DenseTiles, refs_of
+from arraystore.layouts.tiles import AnyBatch, Batch, DenseTiles, refs_of
 from arraystore.selection import Outer, Picks, Region
 from arraystore.storage.pool import Sweep
 from arraystore.storage.refs import Ref
@@ -67,12 +68,12 @@ class EncodedPart:
     selection: Outer
     mapped: dict[Ref, bytes] | None = None  # blocks that stand in for the tiles' own
 
-    def visit(self, work: Callable[[Batch], object], sweep: Sweep | None) -> None:
+    def visit(self, work: Callable[[AnyBatch], object], sweep: Sweep | None) -> None:
         """Call `work` with the leading arguments of a kernel, a batch of pages at a time, in order."""
         self.tiles.visit(self.selection, work if self.mapped is None else lambda b: work(self._map(b)), sweep)
 
-    def _map(self, batch: Batch) -> Batch:
-        assert self.mapped is not None
+    def _map(self, batch: AnyBatch) -> Batch:
+        assert self.mapped is not None and isinstance(batch, Batch)
         refs = batch.tiles[3].copy()
         blocks = [self.mapped[ref.tobytes()] for ref in refs]
         refs["size"] = sizes = np.array([len(block) for block in blocks])
@@ -80,13 +81,16 @@ class EncodedPart:
 
 
 def parts(
-    x: Operand, region: Region, sweep: Sweep | None, *, encoded: bool, item: int
+    x: Operand, region: Region, sweep: Sweep | None, *, encoded: bool, item: int, planes: bool = False
 ) -> Iterator[DensePart | EncodedPart]:
     """A piece's cells, each in exactly one part. Rows that newer writes touch are decoded, never corrected.
 
-    Decoded parts are small enough for the operator to convert them to `item` bytes a cell.
+    Decoded parts are small enough for the operator to convert them to `item` bytes a cell. Bit planes stay
+    encoded only with `planes`, for an operator that calls nothing but a batch's own methods.
     """
     snapshot = source_of(x)
+    if has_planes(snapshot.schema):
+        encoded = encoded and planes and x is snapshot
     major = major_axis(snapshot)
     rows: range | np.ndarray = range(region.lo[major], region.hi[major])
     if encoded and (snapshot.schema.order != "z" or snapshot.schema.rank == 1):

@@ -164,6 +164,34 @@ class Session:
         return head
 
 
+class CoarseSession(Session):
+    """One version, whose arrays are read from their first bit planes."""
+
+    def __init__(self, head: Head, bits: int) -> None:
+        super().__init__(head, writable=False, fixed=True)
+        self.bits = bits
+        self._snapshots: dict[str, Snapshot] = {}
+
+    def __reduce__(self) -> tuple:
+        return _reopen_coarse, (self.head.address(), self.bits)
+
+    def close(self) -> None:
+        super().close()
+        self._snapshots = {}
+
+    def snapshot(self, name: str) -> Snapshot:
+        if name not in self._snapshots:
+            self._snapshots[name] = self.head.snapshot(name).at_precision(self.bits)
+        return self._snapshots[name]
+
+    def check_writable(self) -> None:
+        raise ReadOnlyError(f"a view at {self.bits} bits is read-only; write to the array that it came from")
+
+
+def _reopen_coarse(address: tuple[str, int | str, str], bits: int) -> Session:
+    return CoarseSession(Head.at(*address), bits)
+
+
 def _reopen(address: tuple[str, int | str, str], writable: bool, fixed: bool) -> Session:
     return Session(Head.at(*address), writable=writable, fixed=fixed)
 

@@ -11,10 +11,13 @@ from arraystore.engine import indexing
 from arraystore.engine.buffer import PendingLayer
 from arraystore.engine.resident import Resident
 from arraystore.errors import CorruptionError, InvalidError
+from arraystore.layouts.planes import coarse, has_planes, precision_of
 from arraystore.layouts.protocol import Layer, Layout, Root, compose
+from arraystore.layouts.registry import bind_layout
 from arraystore.layouts.tiles import TILES, DenseTiles
 from arraystore.selection import Outer, Picks, Points, Region, Selection
 from arraystore.storage import budget
+from arraystore.storage.blocks import Blocks
 from arraystore.storage.pins import Pinned
 from arraystore.storage.pool import Sweep
 from arraystore.values import Write
@@ -41,7 +44,7 @@ class Snapshot:
     """Immutable, safe across threads, and it keeps its version from vacuum for as long as it lives.
 
     `pending` holds a transaction's buffered writes. `reopen` says how another process gets the same
-    snapshot; uncommitted ones have none.
+    snapshot; uncommitted ones have none, and no `blocks`. `precision` is None unless only some bit planes are read.
     """
 
     def __init__(
@@ -51,20 +54,35 @@ class Snapshot:
         pin: Pinned,
         pending: Sequence[Write] = (),
         reopen: tuple[Callable[..., "Snapshot"], tuple] | None = None,
+        blocks: Blocks | None = None,
     ) -> None:
         self.layout, self.root, self.pin, self.pending, self.reopen = layout, root, pin, pending, reopen
         self.schema = schema = layout.schema
         self.shape, self.dtype = schema.shape, schema.dtype
+        self.precision = precision_of(schema)
+        self._blocks = blocks
+        self._coarse: dict[int, Snapshot] = {}
         self.derived: dict[Hashable, Any] = {}
         self._derived_bytes = 0
         self._encoded_bytes: int | None = None
-        self._resident = Resident(layout, root, usable=not (pending or schema.bits))
+        self._resident = Resident(layout, root, usable=not (pending or schema.bits or has_planes(schema)))
         self._run: tuple[int, int, Sweep | None] = (-1, 0, None)
 
     def __reduce__(self) -> tuple:
         if self.reopen is None:
             raise InvalidError("uncommitted writes cannot be pickled; end the transaction first")
         return self.reopen
+
+    def at_precision(self, bits: int) -> "Snapshot":
+        """The same version, read from the first `bits` planes of the stored values."""
+        schema = coarse(self.schema, bits)
+        if self._blocks is None or self.reopen is None:
+            raise InvalidError("uncommitted writes cannot be read at a precision; end the transaction first")
+        if (known := self._coarse.get(schema.precision)) is not None:
+            return known
+        reopen = _reopen_coarse, (self.reopen, schema.precision)
+        view = Snapshot(bind_layout(schema, self._blocks), self.root, self.pin, (), reopen, self._blocks)
+        return self._coarse.setdefault(schema.precision, view)
 
     def __getitem__(self, key: Any) -> Any:
         kind = type(key)
@@ -154,7 +172,10 @@ class Snapshot:
     def encoded_bytes(self) -> int:
         # Not a cached_property: on Python 3.11 that holds a lock, which a forked child may inherit taken.
         if self._encoded_bytes is None:
-            self._encoded_bytes = self.layout.encoded_bytes(self.root) if self.root else 0
+            size = self.layout.encoded_bytes(self.root) if self.root else 0
+            if self.precision:  # about what is read, and so what the pool has to hold
+                size = min(size, -(-self.schema.domain.size * self.precision * 11 // 80))
+            self._encoded_bytes = size
         return self._encoded_bytes
 
     def derive(self, key: Hashable, value: T, nbytes: int) -> T:
@@ -185,6 +206,10 @@ class Snapshot:
         sweep.direct = sweep.first and large and len(rows) < self.shape[0]
         sweep.fits = self.encoded_bytes <= pool.capacity * _FITS
         return sweep if sweep.direct or (done > pool.capacity // 4 and not sweep.fits) else None
+
+
+def _reopen_coarse(reopen: tuple[Callable[..., Snapshot], tuple], bits: int) -> Snapshot:
+    return reopen[0](*reopen[1]).at_precision(bits)
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,9 @@ _AHEAD = 8  # batches that the system is asked to fetch before they are needed
 
 
 def cuts(refs: Refs, limit: int) -> list[slice]:
-    """Runs of blocks of about `limit` decoded bytes."""
-    ends = refs["size"].cumsum(dtype=np.int64)
+    """Runs of blocks, or of rows of blocks, of about `limit` decoded bytes."""
+    sizes = refs["size"] if refs.ndim == 1 else refs["size"].sum(axis=1, dtype=np.int64)
+    ends = sizes.cumsum(dtype=np.int64)
     if not len(refs) or ends[-1] <= limit:
         return [slice(0, len(refs))]
     starts = [0, *(np.flatnonzero(np.diff((ends - 1) // limit)) + 1).tolist()]
@@ -38,16 +39,20 @@ def each_batch(
     """Hold the pages a batch at a time, and call `work` with them and their positions in `refs`.
 
     Given the size of the result they fill, batches may run in parallel. Otherwise they run in order, and
-    are cut the same way whatever the budget and the pool hold.
+    are cut the same way whatever the budget and the pool hold. If `refs` is a matrix, each row's pages stay together.
     """
-    absent = len(budget.pool().absent(refs))
+    absent = len(budget.pool().absent(refs.ravel()))
     if out_bytes is None:
         parts, parallel = cuts(refs, _SCAN_BYTES), 1
     elif absent:
         limit = min(BATCH_BYTES, budget.memory_limit() // 16)
-        parts, parallel = cuts(refs, limit), min(budget.thread_limit(), budget.memory_limit() // (8 * limit))
+        most = limit if refs.ndim == 1 else max(limit, int(refs["size"].sum(axis=1).max()))
+        parts, parallel = (
+            cuts(refs, limit),
+            min(budget.thread_limit(), budget.memory_limit() // (8 * most) or 1),
+        )
     elif out_bytes <= BATCH_BYTES:
-        with blocks.hold(refs, sweep) as pages:
+        with blocks.hold(refs.ravel(), sweep) as pages:
             work(pages, slice(None))
         return
     else:
@@ -55,7 +60,7 @@ def each_batch(
         parts, parallel = [slice(i, i + step) for i in range(0, len(refs), step)], budget.thread_limit()
 
     def run(part: slice) -> None:
-        with blocks.hold(refs[part], sweep) as pages:
+        with blocks.hold(refs[part].ravel(), sweep) as pages:
             work(pages, part)
 
     _run_ahead(blocks, refs if absent > 1 else None, parts, run, parallel)
@@ -95,7 +100,7 @@ def _run_ahead(
         if refs is not None and index % _AHEAD == 0:
             ahead = parts[index and index + _AHEAD : index + 2 * _AHEAD]
             if ahead:
-                blocks.read_ahead(refs[ahead[0].start : ahead[-1].stop])
+                blocks.read_ahead(refs[ahead[0].start : ahead[-1].stop].ravel())
         run(parts[index])
 
     run_all(step, range(len(parts)), parallel)

@@ -6,7 +6,7 @@ A table of tiles is int64, with a row for each: the box's lows and highs, the we
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import _arraystore_kernels as kernels
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from arraystore.encodings.numbers import as_bytes
 from arraystore.layouts.batches import BATCH_BYTES, admit_passed, cuts, each_batch, note_passed, read_in_place
 from arraystore.layouts.grid import z_positions
+from arraystore.layouts.planes import PlaneBatch, has_planes, visit_planes
 from arraystore.layouts.protocol import Layer
 from arraystore.layouts.schema import Schema
 from arraystore.selection import Outer, Points, Region, Selection
@@ -46,6 +47,15 @@ class Batch(NamedTuple):
     pages: tuple
     tasks: np.ndarray
     selection: np.ndarray
+
+    def gather(self, out: np.ndarray, item: int) -> None:
+        kernels.gather(*self, out, item)
+
+    def multiply(self, *arguments: Any) -> int:
+        return int(kernels.multiply(*self, *arguments))
+
+
+AnyBatch = Batch | PlaneBatch
 
 
 def _on_batch(
@@ -119,7 +129,7 @@ class DenseTiles(_Tiles):
     def visit(
         self,
         selection: Selection,
-        work: Callable[[Batch], object],
+        work: Callable[[AnyBatch], object],
         sweep: Sweep | None,
         out_bytes: int | None = None,
         direct: np.ndarray | None = None,
@@ -136,6 +146,9 @@ class DenseTiles(_Tiles):
         for refs, table in self._groups():
             share = out_bytes and out_bytes * len(table) // len(self.table)
             boxes, packed = np.ascontiguousarray(table[:, columns]), selection.packed
+            if has_planes(self.schema):
+                visit_planes(self.blocks, self.schema, refs, boxes, packed, work, sweep, share)
+                continue
             with self.blocks.hold(refs, sweep) as tiles:
                 needed, tasks = _located(kernels.locate(tiles.native, boxes, packed))
                 if direct is None:
@@ -157,7 +170,7 @@ class DenseTiles(_Tiles):
         raw, item = as_bytes(out), out.itemsize
         out_bytes = len(raw) if len(raw) <= BATCH_BYTES else selection.count_in(self.table) * item
         direct = raw if sweep and sweep.direct and self.schema.order == "row" else None
-        self.visit(selection, lambda batch: kernels.gather(*batch, raw, item), sweep, out_bytes, direct)
+        self.visit(selection, lambda batch: batch.gather(raw, item), sweep, out_bytes, direct)
 
     def _paint_z(self, row: np.ndarray, out: np.ndarray, sweep: Sweep | None) -> None:
         """A Z-ordered tile is stored as one long vector."""

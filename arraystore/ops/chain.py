@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.encodings.numbers import as_bytes, number_code
@@ -10,7 +9,7 @@ from arraystore.encodings.tile import PAGE_BYTES
 from arraystore.engine.parts import DensePart, EncodedPart, Operand, parts, source_of
 from arraystore.engine.pieces import Piece
 from arraystore.errors import InvalidError
-from arraystore.layouts.tiles import Batch
+from arraystore.layouts.tiles import AnyBatch
 from arraystore.ops import rows
 from arraystore.ops.products import contracted, product_dtype
 from arraystore.ops.scan import Progress, scan
@@ -136,7 +135,7 @@ class _Chain:
                 self._add_dense(rows.read_block(self.x, region, sweep), weights, share)
                 return share
             for part in parts(
-                self.x, region, sweep, encoded=encoded and self.native, item=self.dtype.itemsize
+                self.x, region, sweep, encoded=encoded and self.native, item=self.dtype.itemsize, planes=True
             ):
                 if isinstance(part, DensePart):
                     own = None if weights is None else weights[:, part.key(region.lo)[0]]
@@ -162,17 +161,17 @@ class _Chain:
         left = (self.number, True, as_bytes(weighted), item, count, share)
         every_row, served = part.selection.size == height * width, 0
 
-        def both(batch: Batch) -> None:
+        def both(batch: AnyBatch) -> None:
             nonlocal served
             begins, ends = batch.tasks[:, 2], batch.tasks[:, 3]
             served += int((ends - begins).sum())
-            kernels.multiply(*batch, *right)
+            batch.multiply(*right)
             if weighted is not inner and len(begins):
                 span = slice(begins.min(), ends.max()) if every_row else slice(None)
                 weighted[:, span] = inner[:, span]
                 if weights is not None:
                     np.multiply(weighted[:, span], weights[:, span], out=weighted[:, span], dtype=self.dtype)
-            kernels.multiply(*batch, *left)
+            batch.multiply(*left)
 
         part.visit(both, sweep)
         return served * width == part.selection.size

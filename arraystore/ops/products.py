@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.encodings.numbers import as_bytes, number_code
@@ -174,7 +173,9 @@ class Contraction:
             partial = (
                 np.zeros((len(weights), *self._others(region.shape)), self.wide) if zeros is None else zeros
             )
-            for part in parts(self.x, region, sweep, encoded=self.native, item=self.dtype.itemsize):
+            for part in parts(
+                self.x, region, sweep, encoded=self.native, item=self.dtype.itemsize, planes=True
+            ):
                 if isinstance(part, EncodedPart):
                     self._add_encoded(part, weights, partial, sweep)
                 else:
@@ -194,7 +195,7 @@ class Contraction:
             len(weights),
             partial,
         )
-        part.visit(lambda batch: kernels.multiply(*batch, *arguments), sweep)
+        part.visit(lambda batch: batch.multiply(*arguments), sweep)
 
     def _add_dense(
         self, part: DensePart, corner: tuple[int, ...], weights: np.ndarray, partial: np.ndarray

@@ -14,6 +14,7 @@ from arraystore.engine.parts import DECODED_BYTES, EncodedPart, Operand, parts, 
 from arraystore.engine.pieces import Piece, major_axis
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.layouts.tiles import AnyBatch
 from arraystore.ops.folds import Extreme, Fold, Moments, State, Sum
 from arraystore.ops.partials import PIECE_RESULTS, Merger, Partial
 from arraystore.ops.products import matmul, widened
@@ -201,7 +202,8 @@ class _OfPieces(Merger):
     def _of_region(self, region: Region, sweep: Sweep | None) -> Partial:
         fold, shape = self.fold, self._kept(region.shape)
         size = math.prod(shape)
-        found = parts(self.x, region, sweep, encoded=self.native, item=fold.dtypes[0].itemsize)
+        item = fold.dtypes[0].itemsize
+        found = parts(self.x, region, sweep, encoded=self.native, item=item, planes=isinstance(fold, Sum))
         encoded = []
         while isinstance(part := next(found, None), EncodedPart):
             encoded.append(part)
@@ -229,17 +231,17 @@ class _OfPieces(Merger):
         down = self.axes == (self.major,) or (self.major in self.axes and isinstance(fold, Extreme))
         columns = region.size // rows
         out = np.zeros(columns if down else rows)
-        arguments: tuple
         if isinstance(fold, Extreme):
             out[:] = -np.inf if fold.greatest else np.inf
-            kernel, arguments = kernels.extremes, (fold.greatest, out)
-        else:
-            kernel, arguments = (
-                kernels.multiply,
-                (as_bytes(self.ones[: rows if down else columns]), 8, 1, out),
-            )
+
+        def work(batch: AnyBatch) -> None:
+            if isinstance(fold, Extreme):
+                kernels.extremes(*batch, number, down, fold.greatest, out)
+            else:
+                batch.multiply(number, down, as_bytes(self.ones[: rows if down else columns]), 8, 1, out)
+
         for part in encoded:
-            part.visit(lambda batch: kernel(*batch, number, down, *arguments), sweep)
+            part.visit(work, sweep)
 
         shape = self._kept(region.shape)
         rest = (0,) if len(self.axes) == 2 else ()

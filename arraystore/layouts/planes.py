@@ -1,0 +1,89 @@
+"""Reading tiles of bit planes, in which a band of rows needs a page for each plane that is read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+import _arraystore_kernels as kernels
+import numpy as np
+
+from arraystore.encodings import bitplanes
+from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.layouts.batches import BATCH_BYTES, each_batch
+from arraystore.layouts.schema import Schema
+from arraystore.storage.blocks import Blocks, Held
+from arraystore.storage.pool import Sweep
+from arraystore.storage.refs import REF, Refs
+
+
+@dataclass(frozen=True)
+class CoarseSchema(Schema):
+    """An array as seen through its first planes. It is never stored, and nothing writes under it."""
+
+    precision: int = bitplanes.PLANES
+
+
+def has_planes(schema: Schema) -> bool:
+    """Whether its dense tiles are bit planes. Either all are or none is."""
+    return schema.encoding == bitplanes.NAME
+
+
+def precision_of(schema: Schema) -> int | None:
+    return schema.precision if isinstance(schema, CoarseSchema) else None
+
+
+def coarse(schema: Schema, bits: Any) -> CoarseSchema:
+    if not has_planes(schema):
+        raise UnsupportedError(
+            f"at_precision needs an array with encoding={bitplanes.NAME!r}, not {schema.encoding!r}; "
+            "save a copy with that encoding"
+        )
+    if isinstance(bits, bool) or not isinstance(bits, int | np.integer) or not 1 <= bits <= bitplanes.PLANES:
+        raise InvalidError(
+            f"a precision is a whole number of bits from 1 to {bitplanes.PLANES}, not {bits!r}"
+        )
+    same = {field.name: getattr(schema, field.name) for field in fields(Schema)}
+    return CoarseSchema(**same, precision=int(bits))
+
+
+class PlaneBatch(NamedTuple):
+    """Held bands: the leading arguments of the kernels for planes."""
+
+    tiles: tuple
+    boxes: np.ndarray
+    pages: tuple
+    tasks: np.ndarray
+    selection: np.ndarray
+    bits: int  # 0 for the exact values
+
+    def gather(self, out: np.ndarray, item: int) -> None:
+        kernels.planes.gather(*self, out, item)
+
+    def multiply(self, *arguments: Any) -> int:
+        return int(kernels.planes.multiply(*self, *arguments))
+
+
+def visit_planes(
+    blocks: Blocks,
+    schema: Schema,
+    refs: Refs,
+    boxes: np.ndarray,
+    packed: np.ndarray,
+    work: Callable[[PlaneBatch], object],
+    sweep: Sweep | None,
+    out_bytes: int | None,
+) -> None:
+    """Call `work` on the bands of some tiles that a selection needs. The rest is as in `each_batch`."""
+    bits = precision_of(schema) or 0
+    if len(refs) > 1 and not (out_bytes and out_bytes <= BATCH_BYTES):
+        blocks.read_ahead(refs)  # waiting for each header in turn would take as long as reading a few planes
+    with blocks.hold(refs, sweep) as tiles:
+        found = kernels.planes.locate(tiles.native, boxes, packed, bits)
+        needed, tasks = np.frombuffer(found[0], REF), np.frombuffer(found[1], np.int64).reshape(-1, 4)
+        if not len(tasks):
+            return
+
+        def on_pages(pages: Held, part: slice) -> None:
+            work(PlaneBatch(tiles.native, boxes, pages.native, tasks[part], packed, bits))
+
+        each_batch(blocks, needed.reshape(len(tasks), -1), on_pages, sweep, out_bytes)
