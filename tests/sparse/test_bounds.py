@@ -33,6 +33,8 @@ def test_a_sparse_row_is_repeated_by_its_entries(fast_path):
         x[...] = sparse.coo_array((np.ones(5), (np.arange(5),)), shape=(SIDE,))
     with pytest.raises(ValueError, match="could not broadcast"):
         x[:3] = sparse.coo_array((2, SIDE))
+    x[...] = sparse.coo_array((np.zeros(5), (np.arange(5),)), shape=(SIDE,))  # stored zeros are not repeated
+    assert x.nnz == 0
 
 
 def test_a_thin_dense_value_is_repeated_by_its_entries(fast_path):

@@ -90,7 +90,7 @@ class Batches:
 
         def batches() -> Iterator[Cells]:
             total = 0
-            for cells in filter(len, once.batches()):
+            for cells in filter(len, map(Cells.entries, once.batches())):
                 total += len(cells)
                 check_filled(max(total, self.count or 0) * copies)
                 for part in split(spread, max(step // len(cells), 1)):
