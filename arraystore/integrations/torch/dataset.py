@@ -1,0 +1,53 @@
+"""The map-style dataset, for PyTorch's own samplers."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch.utils.data
+
+from arraystore.errors import InvalidError
+from arraystore.integrations.torch.allowance import Allowance
+from arraystore.integrations.torch.collating import Rows
+from arraystore.loader import Loader
+
+
+class Dataset(torch.utils.data.Dataset):
+    """Rows of stored, NumPy or SciPy arrays of one length, as tensors. Several arrays give tuples.
+
+    A DataLoader reads each batch in one call. The dataset stays on the versions that the arrays have now.
+    `transform` and `dtype` are those of `Loader`: they act on whole NumPy or SciPy batches.
+    """
+
+    def __init__(self, *arrays: Any, transform: Callable[..., Any] | None = None, dtype: Any = None) -> None:
+        self._feed = Loader(*arrays, batch_size=1, transform=transform, dtype=dtype)._feed
+        self._allowance = Allowance()
+
+    def __len__(self) -> int:
+        return self._feed.sources[0].shape[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        """A row; or a batch, given a slice or a vector of row numbers."""
+        if isinstance(index, slice):
+            return self._fetch(np.arange(*index.indices(len(self)))).tensors
+        return self._fetch(index).tensors if np.ndim(index) else self._fetch([operator.index(index)])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
+        if type(self).__getitem__ is not Dataset.__getitem__:  # a subclass's own work must not be skipped
+            return [self[index] for index in indices]
+        return self._fetch(indices)
+
+    def _fetch(self, indices: Any) -> Rows:
+        self._allowance.take()
+        rows, length = np.asarray(indices), len(self)
+        if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+            raise InvalidError(
+                f"a batch needs a vector of row numbers, not {rows.dtype} of shape {rows.shape}"
+            )
+        for index in (int(rows.min()), int(rows.max())) if rows.size else ():
+            if not -length <= index < length:
+                raise IndexError(f"row {index} is out of bounds for a dataset of {length:,} rows")
+        rows = rows.astype(np.int64)
+        rows[rows < 0] += length
+        return Rows(self._feed.finish([source.rows(rows) for source in self._feed.sources]), len(rows))

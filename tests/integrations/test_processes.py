@@ -1,0 +1,82 @@
+"""Workers that are not forked, and ranks. Each new interpreter imports PyTorch, so there are few."""
+
+import json
+import multiprocessing
+import os
+import sys
+from datetime import timedelta
+
+import numpy as np
+import pytest
+import torch
+from torch import distributed
+from torch.utils.data import DataLoader, DistributedSampler
+
+import arraystore
+from arraystore.storage import budget
+from arraystore.torch import Dataset, IterableDataset
+from tests.integrations.batches import flat, quiet, rows_of
+
+pytestmark = quiet
+OPTIONS = {"batch_size": 50, "shuffle": True, "seed": 1}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _one_import_for_the_forkserver():
+    multiprocessing.set_forkserver_preload(["arraystore.torch", "scipy.sparse", "pytest"])
+
+
+def in_half_the_budget(*parts):
+    assert budget.memory_limit() == 32 << 20
+    return parts
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_workers_start_while_the_parent_prefetches(arrays, model, method):
+    arraystore.configure(memory=64 << 20)
+    parent = iter(arraystore.Loader(*arrays, **OPTIONS))
+    own = [next(parent)[2].tolist()]
+    workers = {"num_workers": 2, "multiprocessing_context": method}
+    dataset = IterableDataset(*arrays, transform=in_half_the_budget, **OPTIONS)
+    loader = DataLoader(dataset, persistent_workers=True, **workers)
+    first, second = rows_of(loader, model), rows_of(loader, model)
+    assert first == own + [batch[2].tolist() for batch in parent] != second
+    assert sorted(flat(first)) == sorted(flat(second)) == list(range(203))
+    if method != "spawn":  # the forkserver's workers unpickle the dataset just the same
+        loader = DataLoader(Dataset(*arrays, transform=in_half_the_budget), 50, **workers)
+        assert flat(rows_of(loader, model)) == list(range(203))
+    assert np.array_equal(arrays[0][...], model)
+
+
+def train(rank, folder, arrays, model):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    early = IterableDataset(*arrays, **OPTIONS)
+    distributed.init_process_group(
+        "gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2, timeout=timedelta(seconds=120)
+    )
+    with pytest.raises(arraystore.InvalidError, match="after init_process_group"):
+        iter(early)
+    with pytest.raises(arraystore.InvalidError, match="same seed"):
+        IterableDataset(*arrays, batch_size=50, shuffle=True)
+    workers, mapped = {"num_workers": 2, "multiprocessing_context": "fork"}, Dataset(*arrays)
+    loaders = [
+        DataLoader(IterableDataset(*arrays, **OPTIONS), **workers),
+        DataLoader(mapped, 50, sampler=DistributedSampler(mapped), **workers),
+    ]
+    found = []
+    for loader in loaders:
+        found.append([])
+        for batch in loader:
+            distributed.all_reduce(steps := torch.ones(1))  # it would hang if the ranks' counts differed
+            assert steps == 2
+            found[-1] += rows_of([batch], model)
+    (folder / f"{rank}.json").write_text(json.dumps(found))
+    distributed.destroy_process_group()
+
+
+def test_two_ranks(arrays, model, tmp_path):
+    torch.multiprocessing.start_processes(train, (tmp_path, arrays, model), 2, start_method="forkserver")
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)]
+    for first, second in zip(*ranks, strict=True):
+        assert len(first) == len(second) == 3
+        assert (len(flat(first + second)), set(flat(first + second))) == (204, set(range(203)))
