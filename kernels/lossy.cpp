@@ -2,8 +2,7 @@
 #include <bit>
 #include <cmath>
 
-#include "dispatch.hpp"
-#include "tile.hpp"
+#include "matvec.hpp"
 
 namespace {
 
@@ -87,6 +86,51 @@ template <class T>
     return value < hi ? value : hi;
 }
 
+// Products with rows of one-byte codes, which become values in registers. Rows are taken four at a time and columns a
+// vector at a time, so the codes, the operand and the tables are all padded, the last two with zeros.
+template <class T>
+struct CodeMatrix {
+    using L = Lanes<T>;
+    const u8* codes;
+    size_t rows, cols;
+    const T *lo, *step, *hi;
+
+    [[gnu::always_inline]] static typename L::Vector lanes(const T* at) { return L::template of<T>(at); }
+    [[gnu::always_inline]] typename L::Vector values(size_t i, size_t j) const {
+        return level(L::template of<u8>(codes + i * cols + j), lanes(lo + j), lanes(step + j), lanes(hi + j));
+    }
+
+    void right(const T* v, double* out) const {
+        vectorized([=, m = *this] {
+            for (size_t i = 0; i < m.rows; i += 4) {
+                typename L::Vector sums[4] = {};
+                for (size_t j = 0; j < m.cols; j += L::size)
+#pragma GCC unroll 4
+                    for (size_t r = 0; r < 4; ++r) sums[r] += m.values(i + r, j) * lanes(v + j);
+#pragma GCC unroll 4
+                for (size_t r = 0; r < 4; ++r)
+                    if (i + r < m.rows) out[i + r] += L::sum(sums[r]);
+            }
+        });
+    }
+
+    void left(const T* u, double* out, T* sums) const {
+        vectorized([=, m = *this] {
+            for (size_t i = 0; i < m.rows; i += 4) {
+                T weights[4];
+                for (size_t r = 0; r < 4; ++r) weights[r] = i + r < m.rows ? u[i + r] : 0;
+                for (size_t j = 0; j < m.cols; j += L::size) {
+                    auto sum = i ? lanes(sums + j) : typename L::Vector{};
+#pragma GCC unroll 4
+                    for (size_t r = 0; r < 4; ++r) sum += m.values(i + r, j) * weights[r];
+                    std::memcpy(sums + j, &sum, sizeof sum);
+                }
+            }
+            for (size_t j = 0; j < m.cols; ++j) out[j] += sums[j];
+        });
+    }
+};
+
 // The meta goes on with `period` and `repeat` (u32), then `period` each of lo, step and hi. Cell k uses entry k / repeat % period.
 class Quantized final : public Coded {
     static constexpr size_t CHUNK = 2048;
@@ -135,6 +179,43 @@ class Quantized final : public Coded {
             const u8* codes = codes_of(page, at + done, n, spare);
             with_float([&]<class T>(T) { convert<T>(codes, cell + done, n, out + done * item); });
         }
+    }
+
+    template <class T>
+    bool multiply_as(const Product& product, Vectors<const T> in) const {
+        size_t cols = tile_cols, pitch = cols + Lanes<T>::size, chunk = std::clamp<size_t>(16384 / cols & ~size_t(3), 4, 256);
+        auto entry = [&](size_t part, size_t k) { return load<T>(table + (part * period + k % period) * sizeof(T)); };
+        std::vector<T> padded((4 + (product.left ? 0 : in.count)) * pitch);
+        for (size_t part = 0; part < 3; ++part) {
+            for (size_t k = 0; k < period; ++k)
+                if (entry(part, k) != entry(part, k + cols)) return false;  // a column's range differs from row to row
+            for (size_t j = 0; j < cols; ++j) padded[part * pitch + j] = entry(part, j);
+        }
+        T* operands = padded.data() + 4 * pitch;
+        for (size_t j = 0; j < in.count && !product.left; ++j) std::copy_n(in[j], cols, operands + j * pitch);
+        std::vector<u8> spare(chunk * cols + 2 + Lanes<T>::size);
+        for (const Rows& rows : product.rows)
+            for (size_t done = 0; done < rows.count; done += chunk) {
+                size_t n = std::min(chunk, rows.count - done), at = (rows.row + done) * cols;
+                const u8* codes = codes_of(rows.page, at, n * cols, spare.data());
+                if (bits == 8 && at + chunk * cols + Lanes<T>::size > rows.page.bytes.size)
+                    codes = static_cast<u8*>(std::memcpy(spare.data(), codes, n * cols));
+                CodeMatrix<T> matrix{codes, n, cols, &padded[0], &padded[pitch], &padded[2 * pitch]};
+                for (size_t j = 0; j < in.count; ++j) {
+                    if (product.left) matrix.left(in[j] + rows.at + done, product.out[j], &padded[3 * pitch]);
+                    else matrix.right(operands + j * pitch, product.out[j] + rows.at + done);
+                }
+            }
+        return true;
+    }
+
+    // With exceptions, a wider operand or many vectors, decoding a few rows at a time is as quick.
+    bool multiply(const Product& product) override {
+        for (const Rows& rows : product.rows)
+            if (rows.page.cols != tile_cols || rows.page.bytes.size != code_bytes(rows.page)) return false;
+        if (repeat > 1 || product.out.count > 2) return false;
+        if (item == 4) return product.number == Number::f32 && product.single.data && multiply_as(product, product.single);
+        return product.number == Number::f64 && product.twice.data && multiply_as(product, product.twice);
     }
 
 public:

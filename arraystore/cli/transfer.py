@@ -15,7 +15,7 @@ from arraystore.cli.options import (
     version_option,
 )
 from arraystore.cli.output import progress_bar, show
-from arraystore.encodings.lossy import FORMATS
+from arraystore.encodings import lossy
 from arraystore.formats import export_file, import_file
 from arraystore.formats.converting import convert
 from arraystore.formats.registry import FORMATS, find_format, local_path
@@ -64,7 +64,9 @@ def _storage_options(command: F) -> F:
         click.option("--tile", type=parse_tile, metavar="SHAPE", help="Tile shape, as in 4096,256."),
         click.option("--order", metavar="NAME", help="Order of tiles and cells, such as row, column or z."),
         click.option(
-            "--encoding", metavar="NAME", help=f"Page encoding. These round the values: {', '.join(FORMATS)}."
+            "--encoding",
+            metavar="NAME",
+            help=f"Page encoding. These round the values: {', '.join(lossy.FORMATS)}.",
         ),
         click.option("--codec", metavar="NAME", help="Block codec, such as lz4, zstd or none."),
     ]

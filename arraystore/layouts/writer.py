@@ -99,10 +99,11 @@ class TileWriter:
             return rows, region and self._prepare_dense(region, fetch(region) if values is None else values)
 
         tile_bytes = largest * self._schema.dtype.itemsize
-        # Each task holds its tile, the compressed pages, and their concatenation.
+        # Each task holds its tile, the compressed pages, and their concatenation. Rounding takes two more.
+        copies = 5 if self._schema.lossy else 3
         what = f"writing a tile of {largest:,} cells"
         with (
-            budget.scratch(3 * tile_bytes, what, shared=tile_bytes) as parallel,
+            budget.scratch(copies * tile_bytes, what, shared=tile_bytes) as parallel,
             closing(ordered_map(prepare, tasks(), parallel)) as results,
         ):
             for rows, tile in results:

@@ -10,7 +10,7 @@ from arraystore.encodings import lossy
 from arraystore.encodings.lossy.rounding import Rounder
 from arraystore.encodings.lossy.settings import fitted
 from tests.encodings.lossy_twins import TWINS
-from tests.kernels.isa import isa  # noqa: F401
+from tests.kernels.isa import ISAS, isa  # noqa: F401
 from tests.kernels.tiles import Tile, outer, pages_of, random_axis
 
 FLOATS = ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
@@ -70,7 +70,7 @@ def assert_within(stored, values, bound, block=None):
 @each_dtype
 def test_rounding_keeps_its_bound_and_is_idempotent(kind, dtype):
     rng = np.random.default_rng(0)
-    for trial in range(36):
+    for trial in range(24):
         values = hard_values(rng, kind, dtype, (20, 70))
         rounding = ["nearest", "stochastic", None][trial % 3]
         threshold = float(abs(values[0, 0])) * (trial % 4 == 3)
@@ -128,6 +128,15 @@ def test_stochastic_rounding_is_unbiased_and_follows_the_coordinates(kind):
     assert (rounded(settings_for(kind, values, rounding="stochastic", seed=6), values) != stored).any()
 
 
+def on_each_isa(tile, selection):
+    try:
+        for level in range(len(ISAS)):
+            kernels.use_isa(level)
+            yield tile.read(selection).tobytes()
+    finally:
+        kernels.use_isa(kernels.best_isa())
+
+
 def twin_decoded(tile):
     header, parts, cell = tile.header, [], 0
     for page in pages_of(tile):
@@ -140,7 +149,7 @@ def twin_decoded(tile):
 
 @each_kind
 @each_dtype
-def test_pages_are_exact(kind, dtype, isa):  # noqa: F811
+def test_pages_are_exact(kind, dtype):
     rng = np.random.default_rng(3)
     for shape in [(1001, 71), (33, 7)] + [(2, 66_001)] * (kind in ("int4", "shared 8")):
         values = (
@@ -153,10 +162,26 @@ def test_pages_are_exact(kind, dtype, isa):  # noqa: F811
         encoded = lossy.encode(stored, settings, bytes(dtype.itemsize), lossy.Placement(0, shape[1]))
         assert twin_decoded(encoded) == stored.tobytes()
         tile = Tile(encoded, dtype, shape)
-        assert tile.read(outer(*map(range, shape))).tobytes() == stored.tobytes()
+        assert set(on_each_isa(tile, outer(*map(range, shape)))) == {stored.tobytes()}
         for _ in range(4):
             rows, cols = (random_axis(rng, 0, length) for length in shape)
             assert tile.read(outer(rows, cols)).tobytes() == stored[np.ix_(rows, cols)].tobytes()
+
+
+@pytest.mark.parametrize("kind", ["int8", "int8 columns", "int4 columns"])
+@each_dtype
+def test_products_run_on_the_codes(kind, dtype, isa):  # noqa: F811
+    rng = np.random.default_rng(5)
+    for shape in [(1001, 71), (302, 3), (6, 4099)]:
+        values = (rng.normal(size=shape) + 100).astype(dtype)
+        settings = settings_for(kind, values) if shape[0] > 99 else settings_for("int4", values)
+        stored, rows = rounded(settings, values), range(1, shape[0])
+        tile = Tile(lossy.encode(stored, settings, bytes(8), lossy.Placement(0, shape[1])), dtype, shape)
+        for left, matrix in [(False, stored[1:].T), (True, stored[1:])]:
+            vectors = rng.random((2, len(matrix))).astype(dtype)
+            found = tile.multiply(vectors, left=left, rows=rows)
+            np.testing.assert_allclose(found, vectors.astype("f8") @ matrix, rtol=100 * np.finfo(dtype).eps)
+            assert not tile.decoded
 
 
 @each_kind

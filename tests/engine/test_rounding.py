@@ -110,6 +110,24 @@ def test_small_shapes(fast_path, encoding, data):
     assert_within(np.atleast_1d(x[...]), np.atleast_1d(data), x.error_bound, 64)
 
 
+def test_a_leaf_may_straddle_long_rows(fast_path):
+    x = arraystore.create(fast_path, (2, 1 << 40), "f4", encoding="shared-exponent", layout="labtree")
+    values = DATA.ravel()[:2000]
+    with x.transaction():
+        x[0, -2000:] = x[1, :2000] = values
+        before = x[0, -2000:], x[1, :2000]
+    assert np.array_equal((x[0, -2000:], x[1, :2000]), before)
+    assert x.stats().encoded_bytes < 4000 * 2.2
+
+
+def test_a_small_budget_gives_the_same_values(fast_path, fast_folder):
+    data = np.tile(DATA, (8, 1))
+    encoding = Lossy("shared-exponent", rounding="stochastic")
+    expected = arraystore.save(fast_folder / "y", data, encoding=encoding)[...]
+    arraystore.configure(memory="16MB", threads=1)
+    assert (arraystore.save(fast_path, data, encoding=encoding)[...] == expected).all()
+
+
 def test_the_range_leaves_out_what_is_kept(fast_path):
     data = np.array([[1, np.nan, 7], [3, np.nan, -9999], [np.inf, np.nan, 8]])
     x = arraystore.save(fast_path, data, encoding=Lossy("int4", per="column"), fill_value=-9999)

@@ -54,13 +54,12 @@ class Levels(NamedTuple):
         return Levels(self.lo[columns], self.step[columns], self.hi[columns], self.top)
 
     def position(self, values: np.ndarray) -> np.ndarray:
-        """In steps from `lo`, within the codes. NaN is at 0."""
-        return np.fmin(np.fmax((values - self.lo) / self.step, 0), self.top)
+        """In steps from `lo`, within the codes."""
+        return np.asarray(np.clip((values - self.lo) / self.step, 0, self.top))
 
     def at(self, codes: np.ndarray) -> np.ndarray:
         """The values of whole-numbered codes, which are given in the array's dtype."""
-        values = self.lo + codes * self.step
-        return np.where(values < self.hi, values, self.hi)
+        return np.asarray(np.minimum(self.lo + codes * self.step, self.hi))
 
 
 def shared_exponents(greatest: np.ndarray, bits: int, dtype: np.dtype) -> np.ndarray:

@@ -87,6 +87,7 @@ def _quantized(cells: np.ndarray, grid: Levels, place: Placement) -> _Coded:
         elif len(part) < step:
             own = own.take(np.arange(len(part)))
         found = np.rint(own.position(part))
+        found[np.isnan(found)] = 0
         codes[start : start + step], exact[start : start + step] = (
             found,
             bits_of(own.at(found)) == bits_of(part),
@@ -114,6 +115,8 @@ def _shared(cells: np.ndarray, bits: int, block: int, fill: bytes, place: Placem
     count, length, start, phase = len(cells), place.length, place.start, place.first % block
     if start + count <= length:  # part of one line, which may be far longer than a tile
         length, start, phase = count, 0, (phase + start) % block
+    unused = max(length - count - block, 0) // block * block  # of a long line, when the tile holds its end
+    length, start = length - unused, start - unused
     in_line = np.maximum(np.arange(-phase, length, block), 0)
     starts = (np.arange(0, start + count, length)[:, None] + in_line).ravel() - start
     starts = np.concatenate([[0], starts[(starts > 0) & (starts < count)]])

@@ -65,7 +65,8 @@ class Rounder:
         if not self._levels and (at := _first(np.isinf(rounded) & ~kept)):
             raise _refusal(values, coords, at, f"would round to infinity in {self._dtype}; clip it first")
         # In a sparse array, -0.0 would be an entry.
-        return np.where(kept, values, rounded + 0 if self._sparse else rounded)
+        rounded = rounded + 0 if self._sparse else rounded
+        return np.where(kept, values, rounded) if kept.any() else rounded
 
     def _to_levels(self, values: np.ndarray, coords: Coords, kept: np.ndarray) -> np.ndarray:
         assert self._levels
@@ -81,7 +82,7 @@ class Rounder:
         # Going by the levels themselves, not by the position, keeps the mean exact and a level where it is.
         codes = np.minimum(np.floor(grid.position(values)), grid.top - 1)
         below, above = grid.at(codes), grid.at(codes + 1)
-        return np.where(self._uniform(coords) < (values - below) / (above - below), above, below)
+        return grid.at(codes + (self._uniform(coords) < (values - below) / (above - below)))
 
     def _to_floats(self, values: np.ndarray, coords: Coords, kept: np.ndarray) -> np.ndarray:
         grid = float_grid(self._lossy, self._dtype)
@@ -122,9 +123,11 @@ class Rounder:
 
 def _mixed(state: np.ndarray) -> np.ndarray:
     state = (state + 1) * 0x9E3779B97F4A7C15
-    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9
-    state = (state ^ state >> 27) * 0x94D049BB133111EB
-    return np.asarray(state ^ state >> 31)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        state ^= state >> shift
+        state *= factor
+    state ^= state >> 31
+    return state
 
 
 def _first(mask: np.ndarray) -> tuple[np.intp, ...] | None:
