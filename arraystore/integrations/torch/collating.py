@@ -51,8 +51,8 @@ class BatchDict(dict):
     pass
 
 
-_ROWS = RowTensor, RowTuple, RowDict
-_BATCHES = BatchTensor, BatchTuple, BatchDict
+_ROWS: tuple[type, type, type] = RowTensor, RowTuple, RowDict
+_BATCHES: tuple[type, type, type] = BatchTensor, BatchTuple, BatchDict
 
 
 class Rows(Sequence):
