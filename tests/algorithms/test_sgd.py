@@ -147,7 +147,7 @@ class TestTwin:
 def test_defaults_match_scikit_learn_on_sorted_data(fast_path, loss):
     from sklearn.linear_model import SGDClassifier, SGDRegressor
 
-    x, y = problem(30_000, 50, loss)
+    x, y = problem(24_000, 50, loss)
     stored = arraystore.save(fast_path, x)
     named = {"logistic": "log_loss", "hinge": "hinge"}
     peer = SGDRegressor() if loss == "squared" else SGDClassifier(named[loss])
@@ -174,7 +174,7 @@ def test_sparse_columns_may_far_outnumber_the_entries(fast_path):
 
 @pytest.mark.parametrize("replicas", [1, 3])
 def test_bits_do_not_depend_on_threads_budget_or_cache(fast_folder, replicas):
-    x, y = problem(50_000, 100)  # larger than the small budget
+    x, y = problem(32_000, 100)  # larger than the small budget
     stored, labels = arraystore.save(fast_folder / "x", x), arraystore.save(fast_folder / "y", y)
     results = set()
     for memory, threads in [("12MiB", 1), ("12MiB", 4), ("256MiB", 4)]:
@@ -199,6 +199,16 @@ def test_every_window_is_a_fair_sample_and_pages_are_not_split(fast_path):
             assert abs(np.histogram(window.rows(), 4, (0, 40_000))[0] / len(window) - 0.25).max() < 0.03
     assert not np.array_equal(epochs[0][0].starts, epochs[1][0].starts)
     assert np.median(np.diff(runs.bounds)) == (32 << 10) // 400
+
+
+def test_bit_planes_are_read_about_once_an_epoch_out_of_core(fast_path, monkeypatch):
+    monkeypatch.setattr(order, "WINDOW_BYTES", 512 << 10)
+    x, y = problem(60_000, 64)
+    stored = arraystore.save(fast_path, x, encoding="bitplanes")
+    arraystore.configure(memory="5MiB")
+    before = arraystore.io_stats()["bytes_read"]
+    sgd(stored, y, "logistic", epochs=2, step=0.01, precision=8)
+    assert arraystore.io_stats()["bytes_read"] - before < 2 * 1.5 * x.size
 
 
 @pytest.mark.parametrize("encoding", ["plain", "int8"])

@@ -31,6 +31,7 @@ class Runs:
     bounds: np.ndarray
     strata: int
     window_bytes: int
+    pages: np.ndarray | None  # each run's page, if pages are typically cut into several
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Window:
 def cut_runs(x: Snapshot) -> Runs:
     rows = x.shape[0]
     longest = max(rows // LEAST_RUNS, 1)  # small arrays have too few pages to mix
+    pages = None
     if x.schema.sparse:
         places, weights = _weights(x)
         cuts = np.interp(np.arange(0, weights[-1], _RUN_BYTES), weights, places).astype(np.int64)
@@ -62,20 +64,24 @@ def cut_runs(x: Snapshot) -> Runs:
         sizes = np.diff(np.interp(bounds, places, weights))
     else:
         row_bytes = max(x.shape[1] * step_dtype(x.dtype).itemsize, _LEAST_ROW_BYTES)
-        pages = np.unique(np.concatenate([[0, rows], *_page_starts(x)]))
-        bounds = _split(pages, min(max(_RUN_BYTES // row_bytes, 1), longest))
+        starts = np.unique(np.concatenate([[0, rows], *_page_starts(x)]))
+        bounds = _split(starts, min(max(_RUN_BYTES // row_bytes, 1), longest))
+        if len(starts) > 2 and 2 * len(bounds) > 3 * len(starts):
+            pages = starts.searchsorted(bounds[:-1], "right") - 1
         sizes = np.diff(bounds) * row_bytes
     largest = int(sizes.max()) + 1
     strata = min(max(WINDOW_BYTES // largest, 1), len(sizes))
-    return Runs(bounds, strata, strata * largest)
+    return Runs(bounds, strata, strata * largest, pages)
 
 
 def windows(runs: Runs, seed: int, epoch: int, lanes: int) -> list[Window]:
     """Every row is in exactly one. Their number is a multiple of `lanes`, if there are enough runs."""
     total = len(runs.bounds) - 1
     count = min(-(-total // (runs.strata * lanes)) * lanes, total)
-    keys = np.full(-(-total // count) * count, total)
+    keys = np.full(-(-total // count) * count, total * total)
     keys[:total] = permutation(seed, epoch, total)
+    if runs.pages is not None:  # a page's runs go to consecutive windows, which find it still in the pool
+        keys[:total] += keys[runs.pages.searchsorted(runs.pages)] * total
     # The last stratum may be short, and then the first windows take it, so that the last ones are not lopsided.
     picks = keys.reshape(-1, count).argsort(axis=1, kind="stable") + np.arange(0, total, count)[:, None]
     seeds = np.random.SeedSequence(seed, spawn_key=(epoch, 0)).generate_state(count, np.uint64).tolist()

@@ -15,6 +15,7 @@ from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import InvalidError
 from arraystore.ops.scan import Progress
 from arraystore.storage import budget
+from arraystore.storage.pool import Sweep
 from arraystore.storage.workers import run_all
 
 _BOLDNESS = {"squared": 2.0, "logistic": 12.0, "hinge": 4.0}  # of the default step; found by trial
@@ -98,7 +99,7 @@ def sgd(
     scratch = 2 * runs.window_bytes + min(DECODED_BYTES, runs.window_bytes)
     scratch += 0 if snapshot.schema.sparse else 8 * columns
     with (
-        arguments.hold((replicas + 1) * columns + 6 * len(runs.bounds), "sgd"),
+        arguments.hold((replicas + 1) * columns + 8 * len(runs.bounds), "sgd"),
         budget.scratch(scratch, "sgd", tasks=workers * replicas) as parallel,
     ):
         if step is None:
@@ -112,8 +113,10 @@ def sgd(
             began = time.perf_counter()
             pace = Pace(inputs.LOSSES.index(loss), bool(intercept), penalty, step - epoch * fall, fall)
             windows = order.windows(runs, seed, epoch, workers * replicas)
+            # A sweep streams pages past the pool, which is wrong for those that the next window needs too.
+            sweep = views[bits].sweep() if runs.pages is None else None
             with np.errstate(over="ignore", invalid="ignore"):
-                total = _epoch(views[bits], y, windows, models, pace, parallel)
+                total = _epoch(views[bits], y, windows, models, pace, parallel, sweep)
                 size = float(np.einsum("i,i->", values[:-1], values[:-1]))
             losses.append(total / rows + penalty / 2 * size)
             seconds.append(time.perf_counter() - began)
@@ -142,9 +145,10 @@ def _epoch(
     models: list[Model],
     pace: Pace,
     parallel: int,
+    sweep: Sweep | None,
 ) -> float:
     """Returns the sum of the rows' losses. `pace.slope` is the whole epoch's fall. The models end up equal."""
-    sweep, count = x.sweep(), len(models)
+    count = len(models)
     lengths = np.array([sum(map(len, windows[lane::count])) for lane in range(count)])
     paces = [pace._replace(slope=pace.slope / length) for length in lengths.tolist()]
 
