@@ -16,6 +16,7 @@ from arraystore.loader.order import LANES, BlockGrid, BlockOrder, Draws, index_d
 
 _ECHO_BATCHES = 32  # in a window, unless blocks decide. It is part of the order
 _BLOCK_BYTES = 64  # for each block, at the peak of ordering them
+_WINDOW_BYTES = 24  # for each row of the window that is being shuffled
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -54,7 +55,8 @@ class Sampling:
     @property
     def order_bytes(self) -> int:
         if self.grid:
-            return _BLOCK_BYTES * min(self.grid.count(self.rows), self.samples)
+            blocks = min(self.grid.count(self.rows), self.samples)
+            return _BLOCK_BYTES * blocks + _WINDOW_BYTES * min(LANES * self.grid.length, self.count)
         permuted = self.shuffle and self.cumulative is None
         return self.samples * index_dtype(self.samples).itemsize if permuted else 0
 

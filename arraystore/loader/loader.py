@@ -3,7 +3,7 @@
 Invariants:
 1. `_epoch` and `_start` say where the next pass begins. Only a restored state makes `_start` positive.
 2. `_latest` counts the batches that the newest pass has handed over, never those fetched ahead. It is the
-   saved position until that pass ends or another position is set.
+   saved position while `_running`, that is until another is set, unless that pass has ended.
 """
 
 import copy
@@ -41,7 +41,7 @@ class LoaderStats:
 class _Progress:
     epoch: int = 0
     start: int = 0
-    open: bool = False
+    ended: bool = False
     batches: int = 0
     waited: float = 0.0
     elapsed: float = 0.0
@@ -154,7 +154,7 @@ class Loader:
         )
         self._epoch = self._start = 0
         self._insists = False  # on that epoch, even if nothing is left of it
-        self._latest = _Progress()
+        self._latest, self._running = _Progress(), False
         self._description: dict[str, Any] | None = None
 
     @property
@@ -206,7 +206,7 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         epoch, start = self._next_pass()
         self._seek(epoch + 1, 0)
-        self._latest = _Progress(epoch, start, open=True)
+        self._latest, self._running = _Progress(epoch, start), True
         return _tracked(self._batches(epoch, start), self._latest)
 
     def __repr__(self) -> str:
@@ -222,10 +222,13 @@ class Loader:
     def _position(self) -> tuple[int, int]:
         """The epoch and the next batch, which is `len(self)` between the last batch and the end of its loop."""
         latest = self._latest
-        return (latest.epoch, latest.start + latest.batches) if latest.open else (self._epoch, self._start)
+        if self._running and not latest.ended:
+            return latest.epoch, latest.start + latest.batches
+        return self._epoch, self._start
 
     def _seek(self, epoch: int, batch: int) -> None:
-        self._epoch, self._start, self._insists, self._latest.open = epoch, batch, False, False
+        self._epoch, self._start, self._insists = epoch, batch, False
+        self._running = False
 
     def _next_pass(self) -> tuple[int, int]:
         # Rank 0 has the most batches, and all ranks must move on together.
@@ -250,4 +253,4 @@ def _tracked(source: Generator[Any, None, None], progress: _Progress) -> Iterato
             asked = perf_counter()
     now = perf_counter()
     progress.waited += now - asked
-    progress.elapsed, progress.open = now - began, False
+    progress.elapsed, progress.ended = now - began, True

@@ -6,7 +6,7 @@ import _arraystore_kernels as kernels
 import numpy as np
 
 LANES = 192  # blocks in a window. Two rows of a batch of 16 then share a block about 0.6 times
-_MOST_RUN = 8
+_MOST_RUN = 32
 
 
 def index_dtype(rows: int) -> np.dtype:
@@ -64,10 +64,10 @@ class BlockOrder:
 
     def __init__(self, seed: int, epoch: int, starts: np.ndarray, total: int) -> None:
         self.blocks = count = len(starts)
-        run = min(max(count // (4 * LANES), 1), _MOST_RUN)
+        run = min(max(count // (2 * LANES), 1), _MOST_RUN)
         runs = permutation(seed, epoch, -(-count // run)).astype(np.int64)
         order = (runs[:, None] * run + np.arange(run)).ravel()
-        order = order[order < count]
+        order = np.roll(order[order < count], int(runs[0]))  # or else lanes might always begin with a run
         turns, longer = divmod(count, LANES)
         turn, lane = np.divmod(np.arange(count), LANES)
         order = order[lane * turns + np.minimum(lane, longer) + turn]

@@ -29,7 +29,7 @@ def prefetched(
 ) -> Generator[R, None, None]:
     """Yield `work(item)` for each item. With a `depth` of 0 there are no threads."""
     if not depth:
-        yield from map(work, items)
+        yield from (work(item) for item in items)  # map() would take a StopIteration from `work` for the end
         return
     owner = os.getpid()
     executor = ThreadPoolExecutor(threads, _THREAD_NAME)
@@ -53,7 +53,7 @@ def prefetched(
             yield work(pending.popleft()[0])
         if failures:
             raise failures.pop()
-        yield from map(work, items)
+        yield from (work(item) for item in items)
     finally:
         if os.getpid() == owner:
             running = [future for _, future in pending if not future.cancel()]

@@ -1,8 +1,7 @@
 """The arrays that a loader reads: their rows, their sizes, and their names in a saved state."""
 
 import math
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,18 +9,13 @@ import numpy as np
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.sparse.shares import count_entries
 from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.layouts.tiles import DenseTiles, refs_of
 from arraystore.loader.cutting import take_rows
 from arraystore.loader.order import BlockGrid
-from arraystore.selection import Outer, Picks
-from arraystore.storage import budget
-from arraystore.storage.pool import Sweep
 
-# These two are part of the block order, so they stay as they are even if pages change.
+# These are part of the block order, so they stay as they are even if pages change.
 _PAGE_BYTES = 32 << 10
 _MOST_BLOCK_BYTES = 256 << 10
-
-_PART_BYTES = 64 << 20  # of pages, between two looks at whether the consumer has left
+_MOST_BLOCK_ROWS = 1024  # or else ordering a window of narrow rows would take far more memory than they do
 
 
 class InMemory:
@@ -57,30 +51,6 @@ class Stored:
     def rows(self, indices: np.ndarray) -> Any:
         return self.snapshot.rows(indices)
 
-    def streamed(self, indices: np.ndarray, sweep: Sweep | None, out: np.ndarray | None = None) -> np.ndarray:
-        """Dense rows, whose pages pass by a full pool. Their tiles' headers enter it, since they are used again."""
-        first, count = int(indices[0]), len(indices)
-        consecutive = indices[-1] - first == count - 1 and (np.diff(indices) == 1).all()
-        axis = range(first, first + count) if consecutive else Picks.of(indices)
-        selection = Outer([axis, *map(range, self.shape[1:])])
-        if sweep and not consecutive and selection.size:
-            for layer in self.snapshot.layers(selection):
-                if isinstance(layer, DenseTiles):
-                    refs = refs_of(layer.table)
-                    if refs["size"].sum() <= budget.pool().capacity // 4:
-                        with layer.blocks.hold(refs):
-                            pass
-        return self.snapshot.select(selection, sweep, out)
-
-    def ascending(self, indices: np.ndarray, sweep: Sweep | None, stopped: Callable[[], bool]) -> np.ndarray:
-        """Dense rows from all over the array, a part at a time. The result is unfinished once `stopped`."""
-        out = np.empty((len(indices), *self.shape[1:]), self.dtype)
-        parts = 1 + min(self.encoded_bytes, len(indices) * _PAGE_BYTES + out.nbytes) // _PART_BYTES
-        for start, stop in pairwise(len(indices) * part // parts for part in range(parts + 1)):
-            if start < stop and not stopped():
-                self.streamed(indices[start:stop], sweep, out[start:stop])
-        return out
-
     def identity(self) -> dict[str, Any]:
         version = self.snapshot.pin.version
         return {
@@ -90,7 +60,7 @@ class Stored:
             "name": self._name,
             "version": version.number,
             "commit": version.id,
-            "precision": getattr(self.snapshot, "precision", None),
+            "precision": self.snapshot.precision,
         }
 
 
@@ -117,28 +87,43 @@ def row_bytes(source: Source, dtype: np.dtype | None = None) -> int:
     item = (source.dtype if dtype is None else dtype).itemsize
     if source.entries is None:
         return math.prod(source.shape[1:]) * item
-    return 8 + source.entries * (8 * len(source.shape) + item) // max(source.shape[0], 1)
+    index = 8 if len(source.shape) == 2 else 8 * len(source.shape)
+    return 8 + source.entries * (index + item) // max(source.shape[0], 1)
 
 
 def block_grid(sources: Sequence[Source]) -> BlockGrid:
     """Blocks that match the pages of the widest stored array, from facts that compaction cannot change."""
-    return page_grid(max(sources, key=lambda source: (isinstance(source, Stored), row_bytes(source))))
+    widest = max(sources, key=lambda source: (isinstance(source, Stored), row_bytes(source)))
+    pages = _page_grid(widest)
+    most = min(max(_MOST_BLOCK_BYTES // max(*map(row_bytes, sources), 1), 1), _MOST_BLOCK_ROWS)
+    return BlockGrid(min(pages.length, most), pages.period)
 
 
-def page_grid(source: Source) -> BlockGrid:
+def fits_pages(grid: BlockGrid, source: Source) -> bool:
+    """Whether no two blocks are likely to share a page."""
+    if isinstance(source, InMemory):
+        return True
+    plain = not source.sparse and source.encoded_bytes >= row_bytes(source) * source.shape[0]
+    pages = _page_grid(source)
+    aligned = pages.period == grid.period and grid.length % pages.length == 0
+    tiled = source.snapshot.schema.layout["name"] == "fragments"
+    return plain and tiled and (aligned or grid.length >= 8 * pages.length)
+
+
+def _page_grid(source: Source) -> BlockGrid:
     """Where pages begin if they are plain, or else about how many rows they hold."""
-    width = max(row_bytes(source), 1)
+    rows, item = source.shape[0], source.dtype.itemsize
     if source.entries is not None:
-        length = max(_PAGE_BYTES * source.shape[0] // max(source.entries * (source.dtype.itemsize + 2), 1), 1)
-        length = min(length, _PAGE_BYTES)
+        # Half a page: entries grow when decoded, and the pool must keep a window's pages for a second pass.
+        length = _PAGE_BYTES // 2 * rows // max(source.entries * (item + 2), 1)
     elif isinstance(source, InMemory):
-        length = max(_PAGE_BYTES // width, 1)
+        length = _PAGE_BYTES // max(row_bytes(source), 1)
     else:
         schema = source.snapshot.schema
-        tile_width = math.prod(map(min, schema.tile[1:], schema.shape[1:])) * source.dtype.itemsize
-        length = _PAGE_BYTES // max(tile_width, 1) if schema.order == "row" else schema.tile[0]
-        return BlockGrid(max(min(length, schema.tile[0], _MOST_BLOCK_BYTES // width), 1), schema.tile[0])
-    return BlockGrid(length, length)
+        width = math.prod(map(min, schema.tile[1:], schema.shape[1:])) * item
+        length = _PAGE_BYTES // max(width, 1) if schema.order == "row" or schema.rank == 1 else schema.tile[0]
+        return BlockGrid(max(min(length, schema.tile[0]), 1), schema.tile[0])
+    return BlockGrid(max(length, 1), max(length, 1))
 
 
 def _by_rows(array: Any) -> Any:

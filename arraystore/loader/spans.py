@@ -12,14 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from arraystore.loader import streaming
 from arraystore.loader.cutting import slice_rows, take_rows
 from arraystore.loader.epoch import Epoch, Sampling
 from arraystore.loader.prefetch import prefetched
-from arraystore.loader.sources import Source, Stored, page_grid, row_bytes
+from arraystore.loader.sources import Source, Stored, fits_pages, row_bytes
 from arraystore.storage import budget
 from arraystore.storage.pool import Sweep
 
 _SPAN_BYTES = 2 << 20  # enough to hide the cost of a call, while a span still fits in the processor's cache
+_STREAM_BYTES = 8 << 20  # reading from files has more calls to hide
 _JOB_BYTES, _JOB_BATCHES = 1 << 20, 8  # the most that the second stage takes on at once
 _PLAN_BYTES = 48  # for each row of a span: its index, and sorting it
 _FITS = 0.6  # of the budget: what the pool can keep beside short spans
@@ -60,11 +62,11 @@ def batches(feed: Feed, sampling: Sampling, epoch: int, wanted: range) -> Genera
     each = size * (sum(map(row_bytes, feed.sources)) + _PLAN_BYTES * sampling.echo)
     what = f"a batch of {size:,} rows"
     if order_bytes:
-        remedy = "a larger block_rows" if sampling.grid else 'shuffle="block"'
-        what += f", with the shuffled order of {sampling.samples:,} (which {remedy} would shrink),"
+        remedy = "another block_rows" if sampling.grid else 'shuffle="block"'
+        what += f", with the shuffled order of {sampling.samples:,} (which {remedy} could shrink),"
     with budget.reserve(0, order_bytes + each, what):
         run = _Pass(feed, sampling, Epoch(sampling, epoch), wanted, each)
-        with budget.reserve(run.wanted_bytes() - each) as reservation:
+        with budget.reserve(run.wanted_bytes() - each, run.window_bytes() - each) as reservation:
             yield from run.batches(reservation.nbytes + each)
 
 
@@ -92,8 +94,12 @@ class _Pass:
 
         values = max(min(sampling.batch_size, sampling.count) * sum(map(row_bytes, feed.sources)), each // 4)
         self._first = max(min(_SPAN_BYTES // values, limit // 16 // each), epoch.window)
-        self._span = max(limit // 4 // each, self._first) if self._looking_ahead else self._first
-        ahead = 1 if self._looking_ahead else _THREADS
+        most = limit // 4 if self._looking_ahead else 0 if self._cached else min(_STREAM_BYTES, limit // 8)
+        self._span = max(most // each, self._first)
+        # Spans that share pages go one at a time, or else both would miss them in the pool.
+        large = [source for source in feed.sources if not self._cached and source.encoded_bytes > limit // 8]
+        sharing = sampling.grid is not None and not all(fits_pages(sampling.grid, source) for source in large)
+        self._fetchers = ahead = 1 if self._looking_ahead or sharing else _THREADS
         self._depth = max(ahead, -(-feed.prefetch // self._span)) if feed.prefetch else 0
 
         converted = sum(map(row_bytes, feed.sources, feed.dtypes)) * min(sampling.batch_size, sampling.count)
@@ -106,26 +112,27 @@ class _Pass:
         spans = min(self._span * (self._depth + 1), whole)
         return spans * self._each + min(self._jobs + 1, whole) * self._job_bytes
 
+    def window_bytes(self) -> int:
+        """What a window takes if the budget can spare it, or else a batch."""
+        window = min(self._epoch.window, len(self._wanted)) * self._each
+        return window if window + self._sampling.order_bytes <= budget.memory_limit() * 5 // 8 else self._each
+
     def _fit(self, granted: int) -> None:
         """Shorten the queues and the spans. Cutting a window would read its pages twice, so that comes last."""
         if self._job_bytes:
-            self._jobs = min(self._jobs, granted // 8 // self._job_bytes)
+            self._jobs = min(self._jobs, min(granted // 8, granted - self.window_bytes()) // self._job_bytes)
         room = max((granted - self._jobs * self._job_bytes) // self._each, 1)
-        least = self._epoch.window if room >= self._epoch.window else 1
-        self._depth = min(self._depth, room // least - 1)
+        self._depth = min(self._depth, room * self._each // self.window_bytes() - 1)
         self._span = min(self._span, room // (self._depth + 1))
 
     def _sweep(self, source: Source) -> Sweep | None:
         """None if the pages should enter the pool, because they fit or the next span may want them."""
         if self._cached or not isinstance(source, Stored) or source.sparse:
             return None
-        if grid := self._sampling.grid:
-            plain = source.encoded_bytes >= row_bytes(source) * source.shape[0]
-            aligned = (
-                plain and source.snapshot.schema.layout["name"] == "fragments" and page_grid(source) == grid
-            )
-            if not aligned or self._span < self._epoch.window:
-                return None
+        if (grid := self._sampling.grid) and (
+            self._span < self._epoch.window or not fits_pages(grid, source)
+        ):
+            return None
         return source.snapshot.sweep()
 
     def batches(self, granted: int) -> Generator[Any, None, None]:
@@ -133,7 +140,7 @@ class _Pass:
             self._fit(granted)
         self._sweeps = [self._sweep(source) for source in self._feed.sources]
         threads = min(_THREADS, budget.thread_limit())
-        spans = prefetched(self._fetch, self._cuts(), self._depth, threads)
+        spans = prefetched(self._fetch, self._cuts(), self._depth, min(threads, self._fetchers))
         try:
             if self._staged:
                 with closing(prefetched(self._finish, self._split(spans), self._jobs, threads)) as jobs:
@@ -161,15 +168,17 @@ class _Pass:
         places = None
         if self._sorting:
             rows, places = np.unique(rows, return_inverse=True)
-        arrays = []
-        for source, sweep in zip(self._feed.sources, self._sweeps, strict=True):
-            if not isinstance(source, Stored) or source.sparse:
-                arrays.append(source.rows(rows))
-            elif self._looking_ahead:
-                arrays.append(source.ascending(rows, sweep, lambda: self._stopped))
-            else:
-                arrays.append(source.streamed(rows, sweep) if sweep else source.rows(rows))
+        arrays = [self._read(*pair, rows) for pair in zip(self._feed.sources, self._sweeps, strict=True)]
         return _Span(arrays, places, [0, *ends])
+
+    def _read(self, source: Source, sweep: Sweep | None, rows: np.ndarray) -> Any:
+        if isinstance(source, Stored) and not source.sparse:
+            if self._looking_ahead:
+                return streaming.ascending(source.snapshot, rows, sweep, lambda: self._stopped)
+            if sweep:
+                alone = min(self._depth, self._fetchers) >= budget.thread_limit()
+                return streaming.streamed(source.snapshot, rows, sweep, alone=alone)
+        return source.rows(rows)
 
     def _split(self, spans: Iterator[_Span]) -> Iterator[_Span]:
         for span in spans:

@@ -1,0 +1,69 @@
+"""Dense rows of an array that the pool cannot hold, read without churning it.
+
+Under a sweep, pages fill what room the pool has and then pass it by. Their tiles' headers always enter it,
+since the next span needs them again.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from arraystore.encodings.numbers import as_bytes
+from arraystore.engine.snapshot import Snapshot
+from arraystore.errors import CorruptionError
+from arraystore.layouts.tiles import DenseTiles, refs_of
+from arraystore.selection import Outer, Picks
+from arraystore.storage import budget
+from arraystore.storage.pool import Sweep
+
+_PART_BYTES = 64 << 20  # of pages, between two looks at whether the consumer has left
+_PAGE_BYTES = 32 << 10  # a guess will do
+
+
+def _whole_rows(snapshot: Snapshot, axis: range | Picks) -> Outer:
+    return Outer([axis, *map(range, snapshot.shape[1:])])
+
+
+def streamed(snapshot: Snapshot, rows: np.ndarray, sweep: Sweep, *, alone: bool) -> np.ndarray:
+    """Rows in any order. When other spans keep the cores busy, this thread reads best `alone`, in larger calls."""
+    if (np.diff(rows) == 1).all():
+        selection = _whole_rows(snapshot, range(rows[0], rows[-1] + 1))
+        return snapshot.select(selection, replace(sweep, direct=True) if sweep.full else sweep)
+    selection = _whole_rows(snapshot, Picks.of(rows))
+    with suppress(CorruptionError):  # the general path finds the best reason
+        newest = _admit_headers(snapshot, selection)
+        if alone and newest and snapshot.schema.order == "row" and newest.covers():
+            out = np.empty(selection.shape, snapshot.dtype)
+            newest.visit(selection, lambda batch: batch.gather(as_bytes(out), out.itemsize), sweep)
+            return out
+    return snapshot.select(selection, sweep)
+
+
+def ascending(
+    snapshot: Snapshot, rows: np.ndarray, sweep: Sweep | None, stopped: Callable[[], bool]
+) -> np.ndarray:
+    """Rows from all over the array, in storage order, a part at a time. The result is unfinished once `stopped`."""
+    out = np.empty((len(rows), *snapshot.shape[1:]), snapshot.dtype)
+    parts = 1 + min(snapshot.encoded_bytes, len(rows) * _PAGE_BYTES + out.nbytes) // _PART_BYTES
+    for start, stop in pairwise(len(rows) * part // parts for part in range(parts + 1)):
+        if start < stop and out.size and not stopped():
+            selection = _whole_rows(snapshot, Picks(rows[start:stop]))
+            if sweep:
+                with suppress(CorruptionError):  # the read that follows finds the best reason
+                    _admit_headers(snapshot, selection)
+            snapshot.select(selection, sweep, out[start:stop])
+    return out
+
+
+def _admit_headers(snapshot: Snapshot, selection: Outer) -> DenseTiles | None:
+    """Returns the newest layer, if it is dense."""
+    newest = None
+    for layer in snapshot.layers(selection):
+        newest = layer if isinstance(layer, DenseTiles) else None
+        if newest and (refs := refs_of(newest.table))["size"].sum() <= budget.pool().capacity // 4:
+            with newest.blocks.hold(refs):
+                pass
+    return newest
