@@ -3,18 +3,25 @@
 The cuts depend only on the version, never on threads, budget or cache, which makes results repeatable.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from itertools import islice, starmap
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from arraystore.engine.snapshot import Snapshot
 from arraystore.layouts.protocol import gather_cells
+from arraystore.layouts.tiles import DenseTiles, refs_of
 from arraystore.selection import Region
+from arraystore.storage.pool import Sweep
 from arraystore.values import Cells
+
+T = TypeVar("T")
 
 PIECE_BYTES = 16 << 20  # raw; up to four times that where pages are much smaller than their values
 SPARSE_CELLS = 1 << 15
+_HEADERS_AHEAD, _PAGES_AHEAD = 8, 4  # pieces
 _THIN = 16  # a region whose cells fill less than one in this many is listed rather than painted
 
 
@@ -51,6 +58,40 @@ def plan(snapshot: Snapshot, *, sparse: bool, fits: Callable[[Region], bool]) ->
             yield Piece(region)
         else:
             waiting += [(half, may_be_thin) for half in (grid.halves(region) or _halves(region))[::-1]]
+
+
+def fetched_ahead(
+    snapshot: Snapshot, bits: int, pieces: Iterator[Piece], sweep: Sweep | None
+) -> Iterator[Piece]:
+    """The same pieces, but the system is already reading each one's first planes when it is handed out.
+
+    A few planes are so little to read that a scan would otherwise spend its time waiting, first for a piece's
+    headers and then for the pages that they name.
+    """
+
+    def headers(piece: Piece) -> tuple[Piece, list[DenseTiles]]:
+        found = snapshot.layers(piece.region.selection()) if piece.cells is None else []
+        first = max((index for index, layer in enumerate(found) if layer.covers()), default=0)
+        layers = [layer for layer in found[first:] if isinstance(layer, DenseTiles)]
+        for layer in layers:
+            layer.blocks.read_ahead(refs_of(layer.table))
+        return piece, layers
+
+    def pages(piece: Piece, layers: list[DenseTiles]) -> Piece:
+        for layer in layers:
+            layer.fetch_planes(bits, sweep)
+        return piece
+
+    return _ahead(starmap(pages, _ahead(map(headers, pieces), _HEADERS_AHEAD)), _PAGES_AHEAD)
+
+
+def _ahead(items: Iterator[T], count: int) -> Iterator[T]:
+    """The same items, each taken `count` places before it is given."""
+    waiting = deque(islice(items, count))
+    for item in items:
+        waiting.append(item)
+        yield waiting.popleft()
+    yield from waiting
 
 
 def _halves(region: Region) -> tuple[Region, Region]:

@@ -1,6 +1,7 @@
 """Reading tiles of bit planes, in which a band of rows needs a page for each plane that is read."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.encodings import bitplanes
-from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.errors import CorruptionError, InvalidError, UnsupportedError
 from arraystore.layouts.batches import BATCH_BYTES, each_batch
 from arraystore.layouts.schema import Schema
 from arraystore.storage.blocks import Blocks, Held
@@ -61,6 +62,14 @@ class PlaneBatch(NamedTuple):
 
     def multiply(self, *arguments: Any) -> int:
         return int(kernels.planes.multiply(*self, *arguments))
+
+
+def fetch_planes(
+    blocks: Blocks, bits: int, refs: Refs, boxes: np.ndarray, packed: np.ndarray, sweep: Sweep | None
+) -> None:
+    """Have the system start reading what `visit_planes` will need."""
+    with suppress(CorruptionError), blocks.hold(refs, sweep) as tiles:  # it is for the read itself to say
+        blocks.read_ahead(np.frombuffer(kernels.planes.locate(tiles.native, boxes, packed, bits)[0], REF))
 
 
 def visit_planes(

@@ -14,7 +14,7 @@ import numpy as np
 from arraystore.encodings.numbers import as_bytes
 from arraystore.layouts.batches import BATCH_BYTES, admit_passed, cuts, each_batch, note_passed, read_in_place
 from arraystore.layouts.grid import z_positions
-from arraystore.layouts.planes import PlaneBatch, has_planes, visit_planes
+from arraystore.layouts.planes import PlaneBatch, fetch_planes, has_planes, visit_planes
 from arraystore.layouts.protocol import Layer
 from arraystore.layouts.schema import Schema
 from arraystore.selection import Outer, Points, Region, Selection
@@ -165,6 +165,12 @@ class DenseTiles(_Tiles):
                 each_batch(
                     self.blocks, needed, partial(_on_batch, work, tiles, boxes, tasks, packed), sweep, share
                 )
+
+    def fetch_planes(self, bits: int, sweep: Sweep | None) -> None:
+        """Hint that the selection's first planes are about to be read."""
+        for refs, table in self._groups():
+            boxes = np.ascontiguousarray(table[:, :TILES])
+            fetch_planes(self.blocks, bits, refs, boxes, self.selection.packed, sweep)
 
     def _gather(self, selection: Selection, out: np.ndarray, sweep: Sweep | None) -> None:
         raw, item = as_bytes(out), out.itemsize

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from arraystore.engine.parts import DECODED_BYTES, Mapped, Operand, source_of
-from arraystore.engine.pieces import Piece, plan
+from arraystore.engine.pieces import Piece, fetched_ahead, plan
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.statements import counting
 from arraystore.layouts.batches import BATCH_BYTES
@@ -56,15 +56,15 @@ def scan(
             piece = Piece(piece.region, Cells(piece.cells.coords, x.function(piece.cells.values)))
         return piece, work(piece, sweep)
 
-    with (
-        budget.scratch(each, what, shared=shared) as parallel,
-        one_blas_thread(),
-        closing(ordered_map(run, pieces or _pieces(snapshot, sparse, fits, key), parallel)) as results,
-    ):
+    with budget.scratch(each, what, shared=shared) as parallel, one_blas_thread():
         sweep = snapshot.sweep()  # judged by the pool that the scratch leaves
-        for piece, result in results:
-            combine(piece, result)
-            advance(piece.region.size * item)
+        planned = pieces or _pieces(snapshot, sparse, fits, key)
+        if snapshot.precision:
+            planned = fetched_ahead(snapshot, snapshot.precision, planned, sweep)
+        with closing(ordered_map(run, planned, parallel)) as results:
+            for piece, result in results:
+                combine(piece, result)
+                advance(piece.region.size * item)
 
 
 def _pieces(

@@ -315,3 +315,21 @@ def test_kernels_check_every_length(dtype):
             block[at] ^= int(rng.integers(1, 256))
             with suppress(kernels.Malformed):
                 read([*whole[:index], bytes(block), *whole[index + 1 :]])
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (3, 0), (2, 2), (1, 70_000)])
+def test_odd_shapes(fast_path, shape):
+    data = normal(shape)
+    x = save(fast_path, data)
+    same_bits(x[...], np.asarray(data))
+    np.testing.assert_allclose(x.at_precision(24)[...], data, atol=1e-6)
+    np.testing.assert_allclose(x.at_precision(16).sum(), data.sum(), atol=1e-3)
+
+
+def test_unwritten_cells_keep_the_fill_value(fast_path):
+    x = arraystore.create(fast_path, (30_000, 8), "f4", encoding="bitplanes", fill_value=0.3, tile=(256, 8))
+    model = np.full(x.shape, 0.3, "f4")
+    x[512:768] = rows = normal((256, 8))
+    model[512:768] = plane_twins.top_bits(rows, 2)
+    same_bits(x.at_precision(2)[...], model)
+    np.testing.assert_allclose(x.at_precision(2) @ rows[0], model @ rows[0], atol=1e-5)

@@ -27,7 +27,7 @@ _CHECKED_ROWS = 20_000
 def _measure(path: Path, bits: int | None, data: np.ndarray) -> tuple[int, float, float, float]:
     """The bytes and seconds of a cold `x @ v`, and the seconds of both products once warm."""
     rng = np.random.default_rng(1)
-    u, v = (rng.standard_normal(length, np.float32) for length in data.shape)
+    u, v = rng.standard_normal(len(data), np.float32), rng.standard_normal(data.shape[1], np.float32)
     read = 0
 
     def opened() -> arraystore.Array:
