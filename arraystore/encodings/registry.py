@@ -4,7 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.encodings import columns, coo, delta, dictionary, frame, matrices, packed, plain, tensors
+from arraystore.encodings import (
+    bitplanes,
+    columns,
+    coo,
+    delta,
+    dictionary,
+    frame,
+    lossy,
+    matrices,
+    packed,
+    plain,
+    tensors,
+    toc,
+)
 from arraystore.encodings.goals import GOALS
 from arraystore.encodings.tile import (
     HEADER_BYTES,
@@ -24,14 +37,16 @@ DENSE: dict[str, DenseEncoding] = {
     "dictionary": dictionary,
     "packed": packed,
     "delta": delta,
+    "toc": toc,
 }
 SPARSE: dict[str, Any] = {"coo": coo, **matrices.ENCODINGS, **tensors.ENCODINGS}
 
-NAMES = {encoding.ID: name for name, encoding in (DENSE | SPARSE).items()}
+NAMES = {encoding.ID: name for name, encoding in (DENSE | SPARSE | lossy.ENCODINGS).items()}
+NAMES[bitplanes.ID] = bitplanes.NAME
 
 
 def check_encoding(option: object) -> str:
-    choices = [*GOALS, *DENSE, *SPARSE]
+    choices = [*GOALS, *DENSE, bitplanes.NAME, *SPARSE]
     if not isinstance(option, str) or option not in choices:
         raise InvalidError(f"unknown encoding {option!r}; choose from {', '.join(choices)}")
     return option

@@ -1,12 +1,14 @@
 """Boxes that are all, or nearly all, fill value. They cost what is stored in them, and not their size."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
 from arraystore.engine.indexing.writing import uniform_bits
 from arraystore.engine.snapshot import Window
-from arraystore.engine.sparse.sources import entries_of
+from arraystore.engine.sparse.sources import Batches, entries_of
+from arraystore.layouts.grid import Grid
 from arraystore.layouts.protocol import Blank
 from arraystore.layouts.schema import Schema
 from arraystore.layouts.tiles import DenseTiles
@@ -24,6 +26,10 @@ def with_blanks(write: Write, schema: Schema) -> Iterator[Write]:
         return iter([Box(write.lo, entries_of(write.values, schema))])
     if isinstance(write, Box) and (region := Region(write.lo, write.hi)).size > _SMALL_BOX:
         blank, values = Box(region.lo, Blank(region.shape, schema)), write.values
+        if isinstance(values, Batches):
+            zeros = Box(region.lo, np.broadcast_to(np.zeros((), schema.dtype), region.shape))
+            grid = Grid(schema.tile, schema.order, schema.order)
+            return chain(with_blanks(zeros, schema), values.ordered(grid, region.lo))
         if uniform_bits(values) == schema.fill:
             return iter([blank])
         if isinstance(values, Window) and values.region == region and region.size > _LARGE_WINDOW:

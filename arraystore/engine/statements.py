@@ -23,6 +23,7 @@ from arraystore.engine.options import check_keep, check_name, check_shape, make_
 from arraystore.engine.rounding import is_rounded, rounded, with_range
 from arraystore.engine.session import Session, check_version
 from arraystore.engine.snapshot import INTEGERS, Snapshot
+from arraystore.engine.sparse.keys import is_sparse_mask, true_cells
 from arraystore.engine.sparse.sources import Batches, as_batches, from_stream
 from arraystore.engine.sparse.writing import sparse_writes
 from arraystore.engine.transaction import Transaction
@@ -139,6 +140,8 @@ class NewArray:
             raise UnsupportedError(
                 "a masked array would lose its mask; save data.filled(value), or the mask beside it"
             )
+        if isinstance(data, Iterator):
+            raise UnsupportedError("an iterator is saved as (coordinates, values) batches, which need shape=")
         if not indexing.is_sliceable(data):
             data = np.asarray(data)
         if isinstance(data, Snapshot) and "dtype" not in options:
@@ -216,17 +219,19 @@ class _Sequential:
 
 
 def assign(session: Session, name: str, key: Any, value: Any, plan: Callable[..., Iterator[Write]]) -> None:
-    key, value = _loaded(key), frozen(value)
+    masked = plan is indexing.writes and is_sparse_mask(key)
+    key, value = frozen(key) if masked else _loaded(key), frozen(value)
     value = as_batches(value) or value
 
     def statement(txn: Transaction) -> None:
         schema = txn.entry(name).schema
-        if schema.sparse and plan in _SELECTORS:
-            selection = _SELECTORS[plan](schema.shape, key)
+        own = true_cells(key, schema.shape) if masked else key
+        if (schema.sparse or isinstance(value, Batches)) and plan in _SELECTORS:
+            selection = _SELECTORS[plan](schema.shape, own)
             return txn.write(
                 name, *sparse_writes(schema, selection, value, txn.buffer_limit, partial(txn.snapshot, name))
             )
-        txn.write(name, plan(schema.shape, schema.dtype, key, value, txn.buffer_limit))
+        txn.write(name, plan(schema.shape, schema.dtype, own, value, txn.buffer_limit))
 
     session.run("write", statement)
 

@@ -20,6 +20,7 @@ from arraystore.errors import ExistsError, UnsupportedError
 from arraystore.formats.incoming import pick_members
 from arraystore.formats.outgoing import Export, Outgoing
 from arraystore.formats.registry import Format, check_options, find_format, load, local_path
+from arraystore.ops.sparse.feeds import check_dense
 from arraystore.storage.files import TakenError
 from arraystore.storage.local import LocalFiles
 from arraystore.store import Store
@@ -61,6 +62,10 @@ def export_file(
     if not isinstance(overwrite, bool):  # "no" is true, and would replace the target
         raise UnsupportedError(f"overwrite must be True or False, not {overwrite!r}")
     arrays = _arrays(source, [members] if isinstance(members, str) else members)
+    for x in arrays:
+        if x.sparse:
+            remedy = "copy it with save(path, x, sparse=False) and export that, if that is what you want"
+            check_dense(x.shape, x.dtype, f"the export of sparse array {x.name!r}", remedy)
     chosen = find_format(local_path(path), format)
     check_options(chosen, options, chosen.write_options)
     module, target = load(chosen), Path(os.path.realpath(path))

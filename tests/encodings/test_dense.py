@@ -5,6 +5,7 @@ from itertools import islice
 import numpy as np
 import pytest
 
+from arraystore.encodings import bitplanes, lossy
 from arraystore.encodings.chooser import encode_dense
 from arraystore.encodings.registry import DENSE, NAMES, SPARSE
 from arraystore.encodings.tile import PAGE_BYTES
@@ -16,7 +17,7 @@ from tests.kernels.tiles import Tile, outer, pages_of, random_axis
 
 SHAPES = [(1, 1), (5, 3), (1100, 35), (3, 50_021), (40_000, 1)]
 
-SCALAR = {"dictionary", "packed", "delta"}  # their loops are the same on every instruction set
+SCALAR = {"dictionary", "packed", "delta", "toc"}  # their loops are the same on every instruction set
 each_variant = pytest.mark.parametrize(
     ("encoding", "isa"),
     [(name, isa) for name in DENSE for isa in (ISAS[:1] if name in SCALAR else ISAS)],
@@ -43,8 +44,8 @@ def assert_round_trip(matrix, encoding):
 
 
 def test_every_encoding_has_its_own_id_and_a_twin():
-    assert len(NAMES) == len(DENSE) + len(SPARSE)
-    assert set(NAMES) == set(TWINS)
+    assert len(NAMES) == len(DENSE) + len(SPARSE) + len(lossy.ENCODINGS) + 1
+    assert set(NAMES) - {bitplanes.ID} == set(TWINS)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -122,3 +122,51 @@ def test_a_failed_save_gives_back_its_reservations(fast_path):
         with pytest.raises(arraystore.InvalidError) as kept:  # as a notebook keeps the last error
             arraystore.save(fast_path, data, name="bytes", dtype="int8", **options)
         assert kept.value and budget._state.reserved == before
+
+
+def test_a_dense_array_takes_a_sparse_value_by_its_entries(fast_path):
+    value = scattered((SIDE, SIDE), 20)
+    stored = arraystore.save(fast_path, value, name="value")
+    x = arraystore.create(fast_path, (SIDE, SIDE), "f8")
+    x[1, 1] = 9
+    x[...] = stored
+    x.append(value)
+    wanted = listed(stored)
+    assert listed(x) == wanted | {(i + SIDE, j): value for (i, j), value in wanted.items()}
+
+
+@pytest.mark.parametrize("key", [np.s_[5:95, ::-1], np.arange(90) % 40, np.s_[:, :90]], ids=range(3))
+def test_a_sparse_value_writes_zeros_over_another_fill(key, fast_path):
+    x = arraystore.create(fast_path, (100, 100), "f2", fill_value=7)
+    model = np.full((100, 100), 7, "f2")
+    value = scattered(model[key].shape, 300)
+    x[key], model[key] = value, value.toarray()
+    rows = scattered((60, 100), 50)
+    x.append(rows)
+    np.testing.assert_array_equal(x[...], np.vstack([model, rows.toarray()]))
+
+
+def test_sparse_masks_write_by_their_entries(fast_path):
+    matrix = scattered((10**6, 10**6), 50).tocsr()
+    x = arraystore.save(fast_path, matrix)
+    x[x > 4] = x[x > 4] * 10
+    x[matrix == 2] = 0
+    x[arraystore.save(fast_path, x == 1, name="mask")] = -1
+    matrix.data = np.select(
+        [matrix.data > 4, matrix.data == 2, matrix.data == 1], [matrix.data * 10, 0, -1], matrix.data
+    )
+    assert_same(x[...], matrix)
+
+
+def test_a_huge_sparse_array_is_not_exported_as_dense(fast_path, tmp_path):
+    x = arraystore.save(fast_path, scattered((SIDE, SIDE), 9))
+    with pytest.raises(arraystore.BudgetError, match="export of sparse array"):
+        arraystore.export_file(x, tmp_path / "x.npy")
+    small = arraystore.save(fast_path, scattered((9, 9), 9), name="small")
+    arraystore.export_file(small, tmp_path / "x.npy")
+    np.testing.assert_array_equal(np.load(tmp_path / "x.npy"), small[...].toarray())
+
+
+def test_a_stream_needs_a_shape(fast_path):
+    with pytest.raises(arraystore.UnsupportedError, match="need shape="):
+        arraystore.save(fast_path, iter([([[0, 0]], [1])]))

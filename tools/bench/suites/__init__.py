@@ -8,7 +8,21 @@ from typing import Protocol
 
 from tools.bench.report import Report
 
-SUITES = ("main", "limits", "splits", "policies", "trees", "algebra", "sparse", "spgemm", "tensors")
+SUITES = (
+    "main",
+    "limits",
+    "splits",
+    "policies",
+    "trees",
+    "algebra",
+    "sparse",
+    "spgemm",
+    "tensors",
+    "loader",
+    "planes",
+    "toc",
+    "sgd",
+)
 
 
 @dataclass(frozen=True)
