@@ -67,9 +67,8 @@ def schedule(precision: Any, epochs: int | None, rows: int) -> list[int | None]:
         return [None] * epochs
     if isinstance(precision, str) and precision == "rising":
         # Counted from the end, so that a short run still finishes at the highest.
-        return [_RISING[-1 - left * len(_RISING) // max(epochs, len(_RISING))] for left in range(epochs)][
-            ::-1
-        ]
+        stages = max(epochs, len(_RISING))
+        return [_RISING[-1 - left * len(_RISING) // stages] for left in reversed(range(epochs))]
     given = list(precision) if listed else [precision]
     if not given or not all(isinstance(bits, Integral) for bits in given):
         raise InvalidError(

@@ -22,7 +22,7 @@ FIGURE = ROOT / "docs" / "sgd.png"
 PENALTY = 1e-4
 EPOCHS = (1, 2, 4, 8, 16)
 REPEATS = 3
-PEER_STEPS = (1e-4, 1e-3, 1e-2)
+PEER_STEPS = (1e-5, 1e-4, 1e-3)
 
 Model = tuple[np.ndarray, float]
 
@@ -88,7 +88,7 @@ def _target(problem: Problem, stores: dict[str, Any], least: float, race: bool) 
     note = f"8-bit loss within 1% of float32's: {verdict(close)}."
     if race:
         default = problem.measure(problem.theirs, 1)
-        # Its default steps are far too long for this table, so it also gets the best of several constant ones.
+        # To be fair it also gets the best of several constant steps, with no stopping test to pay for.
         tuned = {
             step: problem.measure(
                 partial(problem.theirs, learning_rate="constant", eta0=step, max_iter=10, tol=None), 1
@@ -119,6 +119,7 @@ def _curves(problem: Problem, stores: dict[str, Any]) -> dict[str, list[Point]]:
 
 def _draw(curves: dict[str, list[Point]], least: float) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator, NullFormatter
 
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     axes = figure.subplots()
@@ -131,6 +132,7 @@ def _draw(curves: dict[str, list[Point]], least: float) -> None:
         xlabel="Seconds",
         ylabel="Loss above the least possible (%)",
     )
+    axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
     axes.xaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_major_formatter("{x:g}")
     axes.spines[["top", "right"]].set_visible(False)
