@@ -25,9 +25,12 @@ _STOP_SECONDS = 5.0  # bounded, because the collector may close us while its thr
 
 
 def prefetched(
-    work: Callable[[T], R], items: Iterator[T], depth: int, threads: int
+    work: Callable[[T], R], items: Iterator[T], depth: int, threads: int, *, helping: bool = False
 ) -> Generator[R, None, None]:
-    """Yield `work(item)` for each item. With a `depth` of 0 there are no threads."""
+    """Yield `work(item)` for each item. With a `depth` of 0 there are no threads.
+
+    A `helping` consumer does the next item itself if no thread has begun it, which saves two hand-offs.
+    """
     if not depth:
         yield from (work(item) for item in items)  # map() would take a StopIteration from `work` for the end
         return
@@ -45,7 +48,7 @@ def prefetched(
     try:
         start(depth)
         while pending and os.getpid() == owner:
-            ready = [pending[0][1].result()]
+            ready = [work(pending[0][0]) if helping and pending[0][1].cancel() else pending[0][1].result()]
             pending.popleft()
             start(0 if failures else 1)
             yield ready.pop()  # so that it is freed as soon as the consumer lets go

@@ -7,7 +7,7 @@ are finished by a second stage, a few at a time, so that a long span is neither 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,8 @@ _JOB_BYTES, _JOB_BATCHES = 1 << 20, 8  # the most that the second stage takes on
 _PLAN_BYTES = 48  # for each row of a span: its index, and sorting it
 _FITS = 0.6  # of the budget: what the pool can keep beside short spans
 _THREADS = 2
+_LONG_SPAN = 8  # batches
+_GATHER_ROWS = 4096  # the most that the pool serves in one kernel call, without sorting them
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +68,7 @@ def batches(feed: Feed, sampling: Sampling, epoch: int, wanted: range) -> Genera
         what += f", with the shuffled order of {sampling.samples:,} (which {remedy} could shrink),"
     with budget.reserve(0, order_bytes + each, what):
         run = _Pass(feed, sampling, Epoch(sampling, epoch), wanted, each)
-        with budget.reserve(run.wanted_bytes() - each, run.window_bytes() - each) as reservation:
+        with budget.reserve(run.wanted_bytes() - each, run.least_bytes() - each) as reservation:
             yield from run.batches(reservation.nbytes + each)
 
 
@@ -94,12 +96,20 @@ class _Pass:
 
         values = max(min(sampling.batch_size, sampling.count) * sum(map(row_bytes, feed.sources)), each // 4)
         self._first = max(min(_SPAN_BYTES // values, limit // 16 // each), epoch.window)
-        most = limit // 4 if self._looking_ahead else 0 if self._cached else min(_STREAM_BYTES, limit // 8)
+        most = limit // 4 if self._looking_ahead else min(_STREAM_BYTES, limit // 8)
+        if self._cached and values <= _SPAN_BYTES:
+            most = 0
         self._span = max(most // each, self._first)
         # Spans that share pages go one at a time, or else both would miss them in the pool.
         large = [source for source in feed.sources if not self._cached and source.encoded_bytes > limit // 8]
-        sharing = sampling.grid is not None and not all(fits_pages(sampling.grid, source) for source in large)
-        self._fetchers = ahead = 1 if self._looking_ahead or sharing else _THREADS
+        self._sharing = sampling.grid is not None and not all(
+            fits_pages(sampling.grid, source) for source in large
+        )
+        # A short gather from the pool holds the GIL, so a second thread would only contend for it.
+        self._short = (
+            self._cached and values <= _SPAN_BYTES and not any(source.sparse for source in feed.sources)
+        )
+        self._fetchers = ahead = 1 if self._looking_ahead or self._sharing or self._short else _THREADS
         self._depth = max(ahead, -(-feed.prefetch // self._span)) if feed.prefetch else 0
 
         converted = sum(map(row_bytes, feed.sources, feed.dtypes)) * min(sampling.batch_size, sampling.count)
@@ -109,20 +119,25 @@ class _Pass:
 
     def wanted_bytes(self) -> int:
         whole = len(self._wanted) + 1
-        spans = min(self._span * (self._depth + 1), whole)
+        spans = min(self._span * (self._depth + 1 + (self._span < _LONG_SPAN)), whole)
         return spans * self._each + min(self._jobs + 1, whole) * self._job_bytes
 
-    def window_bytes(self) -> int:
-        """What a window takes if the budget can spare it, or else a batch."""
+    def least_bytes(self) -> int:
+        """What to insist on: a window to use and one to fetch, or else one window, or else a batch."""
         window = min(self._epoch.window, len(self._wanted)) * self._each
-        return window if window + self._sampling.order_bytes <= budget.memory_limit() * 5 // 8 else self._each
+        # Pages that blocks share need room in the pool too.
+        spare = budget.memory_limit() * (4 if self._sharing else 7) // 8 - self._sampling.order_bytes
+        windows = min(spare // window, 2 if self._depth and self._epoch.window > 1 else 1)
+        return min(windows * window, self.wanted_bytes()) if windows > 0 else self._each
 
     def _fit(self, granted: int) -> None:
         """Shorten the queues and the spans. Cutting a window would read its pages twice, so that comes last."""
         if self._job_bytes:
-            self._jobs = min(self._jobs, min(granted // 8, granted - self.window_bytes()) // self._job_bytes)
-        room = max((granted - self._jobs * self._job_bytes) // self._each, 1)
-        self._depth = min(self._depth, room * self._each // self.window_bytes() - 1)
+            self._jobs = min(self._jobs, granted // 16 // self._job_bytes)
+        least = self.least_bytes()
+        room = max(granted - self._jobs * self._job_bytes, least) // self._each
+        windows = room // min(self._epoch.window, len(self._wanted))
+        self._depth = min(self._depth, (windows or min(room, 2)) - 1)
         self._span = min(self._span, room // (self._depth + 1))
 
     def _sweep(self, source: Source) -> Sweep | None:
@@ -140,17 +155,16 @@ class _Pass:
             self._fit(granted)
         self._sweeps = [self._sweep(source) for source in self._feed.sources]
         threads = min(_THREADS, budget.thread_limit())
-        spans = prefetched(self._fetch, self._cuts(), self._depth, min(threads, self._fetchers))
+        spans = prefetched(
+            self._fetch, self._cuts(), self._depth, min(threads, self._fetchers), helping=self._short
+        )
         try:
             if self._staged:
                 with closing(prefetched(self._finish, self._split(spans), self._jobs, threads)) as jobs:
                     for finished in jobs:
                         yield from finished
             else:
-                for span in spans:
-                    sliced = _sliced(span)
-                    del span
-                    yield from sliced
+                yield from chain.from_iterable(spans)
         finally:
             self._stopped = True
             spans.close()
@@ -163,13 +177,15 @@ class _Pass:
             yield left[:count]
             left, room = left[count:], min(2 * room, self._span)
 
-    def _fetch(self, numbers: range) -> _Span:
+    def _fetch(self, numbers: range) -> Any:
+        """A span for the second stage, or else its batches."""
         rows, ends = self._epoch.rows(numbers)
         places = None
         if self._sorting:
             rows, places = np.unique(rows, return_inverse=True)
         arrays = [self._read(*pair, rows) for pair in zip(self._feed.sources, self._sweeps, strict=True)]
-        return _Span(arrays, places, [0, *ends])
+        span = _Span(arrays, places, [0, *ends])
+        return span if self._staged else _sliced(span)
 
     def _read(self, source: Source, sweep: Sweep | None, rows: np.ndarray) -> Any:
         if isinstance(source, Stored) and not source.sparse:
@@ -178,6 +194,9 @@ class _Pass:
             if sweep:
                 alone = min(self._depth, self._fetchers) >= budget.thread_limit()
                 return streaming.streamed(source.snapshot, rows, sweep, alone=alone)
+            if self._cached and len(rows) > _GATHER_ROWS and self._sampling.shuffle is True:
+                parts = np.array_split(rows, -(-len(rows) // _GATHER_ROWS))
+                return np.concatenate([source.rows(part) for part in parts])
         return source.rows(rows)
 
     def _split(self, spans: Iterator[_Span]) -> Iterator[_Span]:
@@ -198,10 +217,10 @@ class _Pass:
         ]
 
 
-def _sliced(span: _Span) -> Iterator[Any]:
-    """Dense batches. The last is a copy, or else the consumer's loop variable would keep the whole span."""
+def _sliced(span: _Span) -> list[Any]:
+    """Dense batches. A long span's last is a copy, or else the consumer's loop variable would keep it all."""
     columns = [[array[start:stop] for start, stop in pairwise(span.bounds)] for array in span.arrays]
     for column in columns:
-        if len(column) > 1:
+        if len(column) >= _LONG_SPAN:
             column[-1] = column[-1].copy()
-    return iter(list(zip(*columns, strict=True)) if len(columns) > 1 else columns[0])
+    return list(zip(*columns, strict=True)) if len(columns) > 1 else columns[0]
