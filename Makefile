@@ -2,6 +2,7 @@
 #
 #   make demo [DATA=file.npz]     the whole job, checked against NumPy
 #   make test [ARGS="-k vacuum"]  the tests
+#   make test ARGS=--thorough     also the slowest tests on the B+-tree
 #   make lint                     style, types and the import rules
 #   make bench [ARGS="limits"]    the benchmarks
 
@@ -21,7 +22,9 @@ REQUIREMENT_bench := .[bench]
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m tools.demo $(if $(DATA),"$(DATA)")
 
+# Many tests start a process, and where Python may not write bytecode each would compile the package again.
 test: .venv-test/installed
+	.venv-test/bin/python -m compileall -q arraystore indexes
 	.venv-test/bin/python -m pytest --numprocesses auto $(ARGS)
 
 lint: .venv-test/installed

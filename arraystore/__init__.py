@@ -34,7 +34,7 @@ from arraystore.store import Store, create, open, save
 if TYPE_CHECKING:
     from arraystore import algorithms
     from arraystore.formats import export_file, import_file
-    from arraystore.loader import Loader
+    from arraystore.loader import Loader, LoaderStats
 
 # Rooms that many programs never enter are imported on first use.
 _DEFERRED = {
@@ -42,6 +42,7 @@ _DEFERRED = {
     "export_file": "formats",
     "import_file": "formats",
     "Loader": "loader",
+    "LoaderStats": "loader",
 }
 
 
@@ -74,6 +75,7 @@ __all__ = [
     "InvalidError",
     "LABTree",
     "Loader",
+    "LoaderStats",
     "Lossy",
     "NotFoundError",
     "ReadOnlyError",

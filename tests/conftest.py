@@ -10,6 +10,29 @@ from arraystore.storage import budget
 from tests.layouts import LAYOUTS, MATRIX_LAYOUTS
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run the heavy tests on the B+-tree too")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "heavy: runs on the B+-tree only with --thorough; the LAB-tree shares its code"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    def spared(item):
+        params = getattr(item, "callspec", None) and item.callspec.params
+        return item.get_closest_marker("heavy") and "btree" in (
+            params.get("layout"),
+            params.get("matrix_layout"),
+        )
+
+    if not config.getoption("thorough"):
+        config.hook.pytest_deselected(items=list(filter(spared, items)))
+        items[:] = [item for item in items if not spared(item)]
+
+
 @pytest.fixture(params=LAYOUTS)
 def layout(request):
     return request.param

@@ -74,7 +74,7 @@ def test_only_rows_under_a_patch_leave_the_encoding(path, monkeypatch, encoding)
     x = arraystore.save(path, model, encoding=encoding)
     x[[9, 3000], [0, 3]] = model[[9, 3000], [0, 3]] = np.inf, 0.5
     returned, gathered, multiply, gather = [], [], kernels.multiply, kernels.gather
-    monkeypatch.setattr(kernels, "multiply", lambda *arguments: returned.append(multiply(*arguments)))
+    monkeypatch.setattr(kernels, "multiply", lambda *args: returned.append(multiply(*args)) or returned[-1])
     monkeypatch.setattr(kernels, "gather", lambda *args: (gathered.append(args[-2].nbytes), gather(*args)))
     assert np.array_equal(x @ np.arange(1.0, 5), model @ np.arange(1.0, 5))
     assert set(returned) == {0}
