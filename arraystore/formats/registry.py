@@ -21,17 +21,26 @@ from arraystore.formats.outgoing import Export
 class Format:
     name: str
     suffixes: tuple[str, ...]
-    library: str | None = None  # installed by the extra of the format's name
+    library: str | None = None  # installed by `extra`
     markers: tuple[str, ...] = ()  # for a format that is a folder: entries, one of which it always has
     read_options: tuple[str, ...] = ()
     write_options: tuple[str, ...] = ()
+    extra: str | None = None  # if it is not the format's name
+
+
+_TEXT_READ = ("dtype", "columns", "header", "delimiter", "decimal", "skip_rows", "missing", "text_encoding")
+_TEXT_WRITE = ("header", "delimiter")
+
+
+def _packed(*suffixes: str) -> tuple[str, ...]:
+    return tuple(suffix + packing for suffix in suffixes for packing in ("", ".gz", ".bz2"))
 
 
 FORMATS = {
     format.name: format
     for format in (
         Format("npy", (".npy",)),
-        Format("npz", (".npz",)),
+        Format("npz", (".npz",), write_options=("sparse_format",)),
         Format(
             "zarr", (".zarr",), "zarr", ("zarr.json", ".zarray", ".zgroup"), (), ("chunks", "zarr_format")
         ),
@@ -45,6 +54,15 @@ FORMATS = {
             ("chunks",),
         ),
         Format("lmdb", (".lmdb", ".mdb"), "lmdb", ("data.mdb",), ("dtype", "row_shape", "key_order")),
+        Format("csv", (".csv", ".csv.gz"), "pyarrow", (), _TEXT_READ, _TEXT_WRITE, "tables"),
+        Format("tsv", (".tsv", ".tsv.gz"), "pyarrow", (), _TEXT_READ, _TEXT_WRITE, "tables"),
+        Format("parquet", (".parquet", ".pq"), "pyarrow", (), ("dtype", "columns"), (), "tables"),
+        Format("mtx", _packed(".mtx", ".mm")),
+        Format(
+            "libsvm", _packed(".libsvm", ".svm", ".svmlight"), None, (), ("base", "width", "dtype"), ("base",)
+        ),
+        Format("tns", _packed(".tns"), None, (), ("base", "shape", "dtype")),
+        Format("h5ad", (".h5ad",), "h5py", (), ("layer",), (), "hdf5"),
     )
 }
 
@@ -93,11 +111,11 @@ def load(format: Format) -> Module:
     try:
         return importlib.import_module(f"arraystore.formats.{format.name}")
     except ModuleNotFoundError as error:
-        if error.name != format.library:
+        if (error.name or "").partition(".")[0] != format.library:
             raise
         raise UnsupportedError(
             f"the {format.name} format needs the {format.library} package; "
-            f"in arraystore's source folder, run: pip install '.[{format.name}]'"
+            f"in arraystore's source folder, run: pip install '.[{format.extra or format.name}]'"
         ) from None
 
 
