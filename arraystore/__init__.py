@@ -28,7 +28,8 @@ from arraystore.layouts.fragments import Fragments
 from arraystore.layouts.trees import BTree, LABTree, register_linearization
 from arraystore.ops.lazy.expression import Expression, compute
 from arraystore.storage.budget import clear_cache, configure, io_stats
-from arraystore.storage.vacuum import VacuumResult
+from arraystore.storage.s3.address import S3
+from arraystore.storage.sweeping import VacuumResult
 from arraystore.store import Store, create, open, save
 
 if TYPE_CHECKING:
@@ -58,6 +59,7 @@ def __dir__() -> list[str]:
 
 
 __all__ = [
+    "S3",
     "ATMatrix",
     "Array",
     "ArrayStats",

@@ -73,6 +73,54 @@ def fast_path(fast_folder):
     yield from _verified(fast_folder / "x.arr")
 
 
+@pytest.fixture(scope="session")
+def s3_bucket(tmp_path_factory):
+    """An empty bucket on a server that runs on loopback until the tests end."""
+    pytest.importorskip("obstore")
+    from tests import s3
+
+    with s3.server(tmp_path_factory.mktemp("s3")) as bucket:
+        yield bucket
+
+
+@pytest.fixture
+def s3_path(s3_bucket):
+    """Where to put a store in that bucket: an `arraystore.S3` with its endpoint and keys."""
+    from tests import s3
+
+    return s3.fresh(s3_bucket)
+
+
+@pytest.fixture
+def s3_url(s3_path, monkeypatch):
+    """The same as text, with the AWS_* variables set for it."""
+    from tests import s3
+
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in s3.environment(s3_path).items():
+        monkeypatch.setenv(name, value)
+    return s3_path.url
+
+
+@pytest.fixture(scope="session")
+def _running_proxy(s3_bucket):
+    from tests import s3
+
+    with s3.Proxy(s3_bucket.endpoint) as proxy:
+        yield proxy
+        proxy.shutdown()
+
+
+@pytest.fixture
+def proxy(_running_proxy, monkeypatch):
+    """`proxy.to(s3_path)` is the same store, reached through a `tests.s3.Proxy`, with short retries."""
+    monkeypatch.setattr("arraystore.storage.s3.bucket.RETRIES", 2)
+    monkeypatch.setattr("arraystore.storage.s3.bucket.FIRST_PAUSE", 0.001)
+    _running_proxy.reset()
+    return _running_proxy
+
+
 @pytest.fixture(autouse=True)
 def _restored_settings():
     given = budget._state.given_memory, budget._state.given_threads

@@ -17,7 +17,7 @@ import weakref
 
 import numpy as np
 
-from arraystore.storage.files import NoLocksError, failure
+from arraystore.storage.files import NoLocksError, failure, size_or_zero
 
 
 class PowerLoss(BaseException):
@@ -52,8 +52,10 @@ def _apply(change, view):
 
 
 class Simulator:
+    remote = False
+
     def __init__(self, capacity=None, locks=True):
-        self.location = "simulated.arr"
+        self.location = self.address = "simulated.arr"
         self.capacity = capacity  # bytes; when they are used up no name can be made either
         self.locks = locks
         self.log = []  # (step, path)
@@ -132,6 +134,9 @@ class Simulator:
     def names(self, folder):
         self._call("names", folder)
         return list(getattr(self._find(folder), "entries", ()))
+
+    def sizes(self, folder):
+        return {name: size_or_zero(self, f"{folder}/{name}".lstrip("/")) for name in self.names(folder)}
 
     def free_bytes(self):
         return 1 << 50 if self.capacity is None else max(0, self.capacity - self.used_bytes())
@@ -303,6 +308,9 @@ class _Writer:
 
     def _append(self, data):
         self._disk._write(self._path, self._file, len(self._file.data), data)
+
+    def finish(self):
+        pass
 
     def sync(self):
         file = self._file

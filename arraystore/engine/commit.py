@@ -12,7 +12,7 @@ from arraystore.engine.draft import Draft
 from arraystore.engine.head import Head
 from arraystore.engine.snapshot import Snapshot, Window
 from arraystore.engine.transaction import Transaction
-from arraystore.errors import ConflictError, VersionExpiredError
+from arraystore.errors import ConflictError, CorruptionError, VersionExpiredError
 from arraystore.selection import Region
 from arraystore.storage.versions import Version
 from arraystore.values import Box, Cells, Write
@@ -40,7 +40,12 @@ def commit(txn: Transaction, *, has_turn: bool = False) -> Head:
     with nullcontext() if has_turn else repo.turn():
         while True:
             if (newest := txn.base.newest()) is not txn.base:
-                _rebase(txn, newest)
+                try:
+                    _rebase(txn, newest)
+                except (VersionExpiredError, CorruptionError):
+                    # Without locks, a vacuum can remove what the rebase is reading.
+                    repo.check_floor(txn.sink.base, newest.newest().version)
+                    raise
             catalog = txn.catalog()
             roots, changes = catalog.roots(), dict[str, Any]()
             for name, draft in txn.drafts.items():
@@ -50,7 +55,13 @@ def commit(txn: Transaction, *, has_turn: bool = False) -> Head:
             body["bytes_written"] = txn.sink.bytes_written
             keep = txn.keep or txn.base.version.keep
             pin = repo.commit(
-                txn.base.pin, txn.sink, roots=roots, body=body, operation=txn.operation, keep=keep
+                txn.base.pin,
+                txn.sink,
+                roots=roots,
+                body=body,
+                operation=txn.operation,
+                keep=keep,
+                sources=[source.pin for source in txn.sources],
             )
             if pin is not None:
                 return Head(repo, pin, catalog)
@@ -68,6 +79,7 @@ def _rebase(txn: Transaction, winner: Head) -> None:
         raise VersionExpiredError(f"{repo.location} was replaced during the write; nothing was committed")
     if txn.statement and txn.sources:
         raise RerunError  # restoring is cheap, and must also undo what the winner added to the store
+    repo.check_floor(txn.sink.base, winner.version)
     theirs = {name: Change() for name in txn.drafts}
     their_keys: set[str] = set()
     for version in _versions_between(base, winner):

@@ -5,8 +5,12 @@ from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import NotFoundError, StoreNotFoundError, VersionExpiredError
 from arraystore.layouts.registry import bind_layout
 from arraystore.storage.blocks import Blocks
+from arraystore.storage.local import Location
 from arraystore.storage.pins import Pinned
 from arraystore.storage.repository import Repository
+
+Address = tuple[Location, int | str, str]
+"""A store, a version's number or tag, and its commit id."""
 
 
 class Head:
@@ -35,12 +39,12 @@ class Head:
             self._snapshots[name] = snapshot
         return snapshot
 
-    def address(self) -> tuple[str, int | str, str]:
+    def address(self) -> Address:
         """What a pickle needs to find this very version again."""
-        return self.repo.location, self.pin.tag or self.version.number, self.version.id
+        return self.repo.files.address, self.pin.tag or self.version.number, self.version.id
 
     @staticmethod
-    def at(location: str, version: int | str, commit: str) -> "Head":
+    def at(location: Location, version: int | str, commit: str) -> "Head":
         try:
             repo = Repository.open(location)
             pin = repo.pin(version)
@@ -51,7 +55,7 @@ class Head:
         return Head(repo, pin)
 
 
-def _reopen_snapshot(address: tuple[str, int | str, str], name: str) -> Snapshot:
+def _reopen_snapshot(address: Address, name: str) -> Snapshot:
     return Head.at(*address).snapshot(name)
 
 

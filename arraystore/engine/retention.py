@@ -7,8 +7,9 @@ from contextlib import suppress
 
 from arraystore.engine.head import Head
 from arraystore.errors import Error, HistoryWarning
+from arraystore.storage.floor import is_due
 from arraystore.storage.limits import format_bytes
-from arraystore.storage.vacuum import vacuum
+from arraystore.storage.vacuum import has_locks, vacuum
 from arraystore.storage.walk import live_bytes
 
 _CHECK_BYTES = 16 << 20
@@ -21,7 +22,8 @@ def after_commit(head: Head) -> None:
     # The commit is durable and must be acknowledged. What fails here fails again in vacuum or verify.
     with suppress(Error):
         if head.version.keep is not None:
-            vacuum(head.repo)
+            if has_locks(head.repo.files, head.pin) or is_due(head.repo, head.version):
+                vacuum(head.repo)
         elif head.version.store_id not in _warned and _is_check_due(head):
             _check_history(head)
 

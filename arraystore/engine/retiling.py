@@ -18,6 +18,7 @@ from arraystore.engine.snapshot import Snapshot
 from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.files import failure
+from arraystore.storage.local import scratch_folder
 
 Shape = tuple[int, ...]
 Read = Callable[[Region], np.ndarray]
@@ -166,6 +167,7 @@ class Staged:
         self._block = grown(chunks, region.hi, dtype.itemsize)
         nbytes = math.prod(map(min, self._block, region.shape)) * dtype.itemsize
         with budget.scratch(2 * nbytes, f"reading chunks of shape {chunks}", tasks=1):
+            folder = scratch_folder(folder)
             file = self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
             weakref.finalize(self, file.raw.close)
             for block in cut(region, self._block):

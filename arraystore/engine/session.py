@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from arraystore.engine.catalog import Catalog, Entry
 from arraystore.engine.commit import RerunError, commit
 from arraystore.engine.flushing import check_policy
-from arraystore.engine.head import Head
+from arraystore.engine.head import Address, Head
 from arraystore.engine.retention import after_commit
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.transaction import Transaction
@@ -188,11 +188,11 @@ class CoarseSession(Session):
         raise ReadOnlyError(f"a view at {self.bits} bits is read-only; write to the array that it came from")
 
 
-def _reopen_coarse(address: tuple[str, int | str, str], bits: int) -> Session:
+def _reopen_coarse(address: Address, bits: int) -> Session:
     return CoarseSession(Head.at(*address), bits)
 
 
-def _reopen(address: tuple[str, int | str, str], writable: bool, fixed: bool) -> Session:
+def _reopen(address: Address, writable: bool, fixed: bool) -> Session:
     return Session(Head.at(*address), writable=writable, fixed=fixed)
 
 

@@ -1,6 +1,5 @@
 """Changing the layout, order, tiling or compression of stored arrays."""
 
-import os
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -13,13 +12,13 @@ from arraystore.formats.importing import import_contents, save_all
 from arraystore.formats.incoming import Contents, Member, pick_members
 from arraystore.layouts.registry import layout_settings
 from arraystore.layouts.trees.settings import BTree
-from arraystore.storage.local import LocalFiles
+from arraystore.storage.local import Location, files_at, same_store
 from arraystore.store import Store
 
 
 def convert(
-    source: str | os.PathLike[str],
-    target: str | os.PathLike[str] | None = None,
+    source: Location,
+    target: Location | None = None,
     *,
     name: str | None = None,
     overwrite: bool = False,
@@ -30,27 +29,31 @@ def convert(
 
     Without a target, the result is a new version of the source.
     """
-    location = LocalFiles(source).location
-    in_place = target is None or LocalFiles(target).location == location
+    files = files_at(source)
+    written = files if target is None else files_at(target)
+    in_place = same_store(files, written)
     if in_place and not changes:
         raise InvalidError(
             "nothing to change; give --layout, --order, --tile, --codec or --encoding, or a target"
         )
     with ExitStack() as stack:
-        store = stack.enter_context(Store(location, mode="r+" if in_place else "r"))
+        store = stack.enter_context(Store(files, mode="r+" if in_place else "r"))
         if in_place:
             # The arrays are read inside it, so that a write meanwhile is a conflict rather than lost.
             stack.enter_context(store.transaction())
-        names = pick_members(Path(location), list(store), None if name is None else [name])
+        names = pick_members(files.location, list(store), None if name is None else [name])
         arrays = [store[each] for each in names]
         members = [Member(x.name, x, x.nbytes, options=_settings(x, changes)) for x in arrays]
-        if target is not None and not in_place:
+        if not in_place:
             contents = Contents(members, store.attrs.asdict() if name is None else {})
             return import_contents(
-                contents, Path(LocalFiles(target).location), progress, {"overwrite": overwrite}
+                contents,
+                written if written.remote else Path(written.location),
+                progress,
+                {"overwrite": overwrite},
             )
         save_all(store, members, progress, {"overwrite": True})
-    return Store(location, mode="r+")
+    return Store(files, mode="r+")
 
 
 def _settings(x: Array, changes: dict[str, Any]) -> dict[str, Any]:

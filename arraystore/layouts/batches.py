@@ -96,11 +96,18 @@ def admit_passed(blocks: Blocks, tiles: Held, sweep: Sweep | None) -> None:
 def _run_ahead(
     blocks: Blocks, refs: Refs | None, parts: list[slice], run: Callable[[slice], None], parallel: int
 ) -> None:
+    remote = blocks.files.remote
+    hints = segments.hints(refs, parts) if remote and refs is not None and len(parts) > 1 else {}
+
     def step(index: int) -> None:
-        if refs is not None and index % _AHEAD == 0:
+        if refs is not None and index and index in hints:
+            blocks.read_ahead(refs[hints[index]].ravel())
+        elif refs is not None and not remote and index % _AHEAD == 0:
             ahead = parts[index and index + _AHEAD : index + 2 * _AHEAD]
             if ahead:
                 blocks.read_ahead(refs[ahead[0].start : ahead[-1].stop].ravel())
         run(parts[index])
 
+    if refs is not None and hints:  # before any thread asks for its own small part
+        blocks.read_ahead(refs[hints[0]].ravel())
     run_all(step, range(len(parts)), parallel)

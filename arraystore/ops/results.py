@@ -10,6 +10,7 @@ from arraystore.errors import UnsupportedError
 from arraystore.layouts.protocol import Advance
 from arraystore.layouts.schema import Schema
 from arraystore.ops import operands
+from arraystore.storage.s3.address import S3
 from arraystore.values import Write
 
 
@@ -18,7 +19,7 @@ def check_options(operator: str, out: Any, options: dict[str, Any]) -> None:
         raise UnsupportedError(
             f"{operator} got {next(iter(options))!r}, but options of save need out=, the path of the result"
         )
-    if out is not None and not (isinstance(out, str) or hasattr(out, "__fspath__")):
+    if out is not None and not (isinstance(out, str | S3) or hasattr(out, "__fspath__")):
         raise UnsupportedError(f"out must be the path of a store, not {type(out).__name__}")
 
 

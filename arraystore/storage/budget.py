@@ -10,7 +10,7 @@ Invariants:
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from arraystore.errors import BudgetError
@@ -22,6 +22,8 @@ __all__ = ["Reservation", "memory_limit", "parse_bytes", "pool", "reserve", "scr
 
 _WAIT_SECONDS = 5.0
 _MARGIN_BYTES = 8 << 20  # for the buffers of reads, and freed memory that each thread's allocator keeps
+
+on_clear_cache: list[Callable[[], None]] = []  # empty the caches that lie outside the pool
 
 
 class _State:
@@ -169,6 +171,8 @@ def configure(*, memory: int | str | None = None, threads: int | None = None) ->
 
 def clear_cache() -> None:
     """Empty the pool and give its memory back to the system."""
+    for clear in on_clear_cache:
+        clear()
     if _state.pool is not None:
         _state.pool.clear()
 

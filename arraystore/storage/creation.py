@@ -3,11 +3,23 @@
 import re
 import time
 from contextlib import suppress
+from typing import cast
 
 from arraystore.errors import CorruptionError, ExistsError, StorageError, StoreNotFoundError
-from arraystore.storage.files import Files, SyncGuard, TakenError, new_nonce, write_synced
+from arraystore.storage.files import Files, ObjectFiles, SyncGuard, TakenError, new_nonce, write_synced
 from arraystore.storage.segments import list_segments
-from arraystore.storage.versions import Version, encode_version, list_versions, new_id, read_head
+from arraystore.storage.versions import (
+    HEAD,
+    Version,
+    encode_version,
+    head_bytes,
+    list_versions,
+    new_id,
+    read_head,
+    version_path,
+)
+
+UNFINISHED_COPY = "unfinished-copy"
 
 _STAGING_NAME = re.compile(r"\.create-[0-9a-f]{16}")
 
@@ -19,11 +31,19 @@ def has_versions(files: Files) -> bool:
 
 def no_versions(files: Files) -> Exception:
     """The error for a location without version files."""
+    if files.exists(UNFINISHED_COPY):
+        return StoreNotFoundError(
+            f"there is no store at {files.location}, only an unfinished copy; wait for it, or delete it and copy again"
+        )
     if list_segments(files) or list_versions(files)[1]:
         return CorruptionError(
             f"{files.location}/versions is damaged: the version files are gone; put them back from a backup"
         )
     return StoreNotFoundError(f"there is no store at {files.location}")
+
+
+def first_version() -> Version:
+    return Version(0, new_id(), new_id(), None, time.time(), "create", {}, {}, None, 0, 0)
 
 
 def create_store(files: Files, guard: SyncGuard) -> bool:
@@ -41,12 +61,24 @@ def create_store(files: Files, guard: SyncGuard) -> bool:
         files.make_folder("segments")
     except TakenError:
         raise foreign from None
+    return publish_first(files, first_version(), guard)
 
-    first = Version(0, new_id(), new_id(), None, time.time(), "create", {}, {}, None, 0, 0)
+
+def publish_first(files: Files, version: Version, guard: SyncGuard) -> bool:
+    """Make the files a store whose only version is this one. False if they are a store already."""
+    data = encode_version(version)
+    if files.remote:  # only racers for the same number are told apart; a copy claims its target beforehand
+        if version.number and has_versions(files):
+            return False
+        if cast(ObjectFiles, files).claim(version_path(version.number), data) != data:
+            return False
+        with suppress(StorageError):
+            files.note(HEAD, head_bytes(version.number))
+        return True
     staging = f".create-{new_nonce():016x}"
     try:
         files.make_folder(staging)
-        write_synced(files, f"{staging}/0", encode_version(first), guard)
+        write_synced(files, f"{staging}/{version.number}", data, guard)
         files.sync_folder(staging)
         files.rename(staging, "versions")
     except StorageError:
@@ -66,5 +98,6 @@ def remove_abandoned_creates(files: Files) -> None:
 
 def _remove_staging(files: Files, staging: str) -> None:
     with suppress(StorageError):
-        files.remove(f"{staging}/0")
+        for name in files.names(staging):
+            files.remove(f"{staging}/{name}")
         files.remove(staging)

@@ -7,7 +7,7 @@ Nothing is durable until it is synced: a file's bytes by `Writer.sync`, its name
 import errno
 import os
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -30,6 +30,10 @@ class NoLocksError(StorageError):
     """The file system does not support locks."""
 
 
+class UncertainError(StorageError):
+    """A put was not answered, so it may have been made, or may still be."""
+
+
 def failure(code: int, action: str, path: str) -> StorageError:
     """The error for `action` on the file at the full path `path` failing with the errno `code`."""
     kind = StorageError
@@ -47,7 +51,11 @@ class Writer(Protocol):
     def write(self, data: Bytes) -> None:
         """Append all of `data`, readable at once. After an error, any part of it may have been written."""
 
-    def sync(self) -> None: ...
+    def finish(self) -> None:
+        """Hint that nothing more will be written, and that a sync will follow."""
+
+    def sync(self) -> None:
+        """In an object store this makes the file, whole, and nothing more can be written to it."""
 
     def close(self) -> None: ...
 
@@ -73,6 +81,13 @@ class Files(Protocol):
     """The files of one store."""
 
     location: str
+    """For messages: a full path or a URL, with no secret in it."""
+
+    address: Any
+    """For `files_at` in another process. It can be pickled, and may hold keys."""
+
+    remote: bool
+    """Whether these are `ObjectFiles`."""
 
     def exists(self, path: str) -> bool: ...
 
@@ -80,6 +95,9 @@ class Files(Protocol):
 
     def names(self, folder: str) -> list[str]:
         """The entries of a folder, in any order; none if it is missing."""
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """The size of each file in a folder, by name."""
 
     def free_bytes(self) -> int: ...
 
@@ -114,6 +132,20 @@ class Files(Protocol):
         """Remove a file or an empty folder, if it exists."""
 
 
+class ObjectFiles(Files, Protocol):
+    """Objects in a bucket, where each call is a request.
+
+    There are no locks, and no folders to make, sync or rename. `note` replaces a whole object, atomically and
+    durably. `rename` is a copy and then a removal. A taken name shows only when its writer is synced.
+    """
+
+    def claim(self, path: str, data: bytes) -> bytes:
+        """Put an object unless there is one, and return what is there afterwards. May raise `UncertainError`."""
+
+    def opened(self, path: str, data: bytes) -> Handle:
+        """What `open` would give for an object that holds `data`, without a request."""
+
+
 class SyncGuard:
     """Remembers a failed sync. The system may have dropped the bytes, and a second sync would not say so."""
 
@@ -140,7 +172,10 @@ def write_synced(files: Files, path: str, data: bytes, guard: SyncGuard) -> None
     writer = files.create(path)
     try:
         writer.write(data)
-        guard.run(writer.sync)
+        if files.remote:
+            writer.sync()  # a failed upload loses nothing silently
+        else:
+            guard.run(writer.sync)
     finally:
         writer.close()
 

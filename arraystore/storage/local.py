@@ -6,6 +6,7 @@ import os
 import shutil
 import stat
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
@@ -14,22 +15,38 @@ import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.storage.files import Bytes, Files, MissingError, NoLocksError, failure
+from arraystore.storage.files import Bytes, Files, MissingError, NoLocksError, failure, size_or_zero
 from arraystore.storage.refs import Refs
+from arraystore.storage.s3.address import S3, is_s3
 
-Location = str | bytes | os.PathLike[str] | Files
+Location = str | bytes | os.PathLike[str] | S3 | Files
 
 _WRITEBACK_BYTES = 4 << 20
 _NOT_SUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 
 
 def files_at(location: Location) -> Files:
-    """The files of the store at a path. A `Files` object is passed through."""
+    """The files of the store at a path or in a bucket. A `Files` object is passed through."""
+    if isinstance(location, S3) or (isinstance(location, str) and is_s3(location)):
+        from arraystore.storage.s3.files import S3Files
+
+        return S3Files(location if isinstance(location, S3) else S3(location))
     if isinstance(location, str | bytes | os.PathLike):
         return LocalFiles(location)
     if not hasattr(location, "read_ranges"):
         raise UnsupportedError(f"a store's location must be a path, not {type(location).__name__}")
     return location
+
+
+def same_store(one: Files, other: Files) -> bool:
+    return one.location == other.location and getattr(one, "endpoint", None) == getattr(
+        other, "endpoint", None
+    )
+
+
+def scratch_folder(location: str) -> str:
+    """Where a write to this store may put temporary files: on its own disk, if it has one."""
+    return tempfile.gettempdir() if is_s3(location) else location
 
 
 class _Doing:
@@ -107,6 +124,9 @@ class _LocalWriter(_Descriptor):
                     kernels.start_writeback(self._fd, self._written_back, ready)
                     self._written_back += ready
 
+    def finish(self) -> None:
+        pass  # the bytes are on their way already
+
     def sync(self) -> None:
         with _Doing("sync", self._path):
             _sync(self._fd)
@@ -158,13 +178,22 @@ class _LocalHandle(_Descriptor):
 class LocalFiles:
     """The files under a folder. The path is resolved once, so a later `chdir` does not move the store."""
 
+    remote = False
+
     def __init__(self, path: str | bytes | os.PathLike[str]) -> None:
         text = os.fsdecode(path)
         if not text or "\0" in text:
             raise InvalidError(f"{text!r} is not a path for a store")
         if "://" in text:
-            raise UnsupportedError(f"{text} is a URL; a store must be a local folder")
-        self.location = os.path.realpath(text)
+            scheme = text.partition("://")[0]  # the rest may hold a password
+            raise UnsupportedError(
+                f"{scheme}:// is a URL; a store must be a local folder or at s3://bucket/prefix"
+            )
+        if text.startswith("s3:/"):
+            raise InvalidError(
+                "pathlib drops a slash of s3://; give the URL as text, or as arraystore.S3(url)"
+            )
+        self.location = self.address = os.path.realpath(text)
         self._root = os.path.join(self.location, "")
         self._root_bytes = os.fsencode(self._root)
 
@@ -190,6 +219,9 @@ class LocalFiles:
                 return os.listdir(full)
         except MissingError:
             return []
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        return {name: size_or_zero(self, os.path.join(folder, name)) for name in self.names(folder)}
 
     def free_bytes(self) -> int:
         with _Doing("measure the free space of", self.location) as full:

@@ -44,10 +44,11 @@ class Pinned:
         return handle is not None and self.tag is None and handle.is_at(version_path(self.version.number))
 
     def check(self) -> None:
-        """Raise if this version's store has been deleted or replaced."""
+        """Raise if this version's store has been deleted or replaced, or vacuumed without locks."""
         if self._handle is not None and self.tag is None and not self.in_chain():
             raise VersionExpiredError(
-                f"version {self.version.number} is gone: its store was deleted or replaced; open it again"
+                f"version {self.version.number} is gone: its store was deleted or replaced, or vacuumed "
+                "where there are no locks; open it again"
             )
 
     def check_base(self) -> None:
@@ -76,7 +77,7 @@ def hold(files: Files, path: str) -> Handle | None:
     try:
         locked = handle.lock(exclusive=False)
     except NoLocksError:
-        locked = True  # vacuum refuses to run here, so there is nothing to keep away
+        return handle  # vacuum goes by FLOOR and a grace period here, not by pins
     return handle if locked and handle.is_at(path) else None
 
 

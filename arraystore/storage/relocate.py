@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable
 import numpy as np
 
 from arraystore.storage.codecs import codec_of
-from arraystore.storage.files import Files, size_or_zero
+from arraystore.storage.files import Files
 from arraystore.storage.refs import REF, Ref, Refs, as_refs, segment_name
 from arraystore.storage.repository import Repository
-from arraystore.storage.segments import SegmentId, batches, by_segment, read_block, read_sealed
+from arraystore.storage.segments import SegmentId, by_segment, fetched_batches, read_block, read_sealed
 from arraystore.storage.sink import Sink
 from arraystore.storage.walk import BATCH_BYTES, MAX_DEPTH, live_bytes, too_deep, walk
 
@@ -19,10 +19,11 @@ _KEY = np.dtype(f"S{REF.itemsize}")  # sorts and compares whole references
 
 def mostly_dead(repo: Repository, roots: Iterable[Ref]) -> set[SegmentId]:
     """The segments that the roots use, but for less than half, where that wastes enough to matter."""
+    sizes = {f"segments/{name}": size for name, size in repo.files.sizes("segments").items()}
     return {
         segment
         for segment, live in live_bytes(repo.files, roots).items()
-        if (dead := size_or_zero(repo.files, segment_name(*segment)) - live) > live and dead >= MIN_DEAD_BYTES
+        if (dead := sizes.get(segment_name(*segment), 0) - live) > live and dead >= MIN_DEAD_BYTES
     }
 
 
@@ -65,7 +66,10 @@ def _copy_leaves(
     for refs in walk(files, [root]):
         leaves = refs[_inside(refs, segments) & (refs["children"] == 0)]
         old.append(leaves)
-        new += [sink.append(read_sealed(files, leaves[part])) for part in batches(leaves, BATCH_BYTES)]
+        new += [
+            sink.append(read_sealed(files, leaves[part]))
+            for part in fetched_batches(files, leaves, BATCH_BYTES)
+        ]
     keys = np.concatenate(old).view(_KEY)
     order = np.argsort(keys)
     return keys[order], np.concatenate(new)[order]

@@ -5,14 +5,16 @@
 3. A version that has no `.ok` is made durable before anyone uses it.
 4. Versions expire oldest first, so while N is pinned no later version can go.
 5. After a failed sync this object takes no more writes.
+6. No commit builds on anything below FLOOR, which only a vacuum without locks raises.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from arraystore.errors import (
+    ConflictError,
     CorruptionError,
     ExistsError,
     InvalidError,
@@ -21,13 +23,14 @@ from arraystore.errors import (
     VersionExpiredError,
 )
 from arraystore.storage.creation import create_store, has_versions, no_versions
-from arraystore.storage.files import Files, MissingError, SyncGuard, TakenError, size_or_zero, write_synced
+from arraystore.storage.files import Files, MissingError, SyncGuard, TakenError, write_synced
 from arraystore.storage.local import Location, files_at
 from arraystore.storage.pins import PATIENCE, Pinned, attempts, busy, hold, locked
 from arraystore.storage.refs import Ref
 from arraystore.storage.sink import Sink
 from arraystore.storage.tags import list_tags, pin_tag, publish_tag, retire_tag, tag_path
 from arraystore.storage.versions import (
+    TombstoneError,
     Version,
     acknowledge,
     decode_version,
@@ -52,29 +55,36 @@ class Repository:
         self.location = files.location
         self.guard = SyncGuard(files.location)
 
-    @classmethod
-    def open(cls, location: Location) -> "Repository":
-        files = files_at(location)
-        if not has_versions(files):
-            error = no_versions(files)
-            if not has_versions(files):  # else it was created, and written to, while we looked
-                raise error
-        return cls(files)
-
-    @classmethod
-    def create(cls, location: Location) -> "Repository":
-        """Make an empty store, or open the one that is there."""
-        repo = cls(files_at(location))
-        created = create_store(repo.files, repo.guard)
-        try:
-            newest = repo.newest()
-        except CorruptionError:
-            if repo.files.exists("segments"):
-                raise
-            raise ExistsError(f"{repo.location} exists and is not a store; choose another path") from None
-        if created and newest.version.number == 0:
-            acknowledge(repo.files, 0)
+    @staticmethod
+    def open(location: Location) -> "Repository":
+        """In a bucket, a missing store is reported by the first `newest` or `pin`."""
+        repo = _repository_at(location)
+        repo._check_exists()
         return repo
+
+    @staticmethod
+    def create(location: Location) -> "Repository":
+        """Make an empty store, or open the one that is there."""
+        repo = _repository_at(location)
+        repo._create()
+        return repo
+
+    def _check_exists(self) -> None:
+        if not has_versions(self.files):
+            error = no_versions(self.files)
+            if not has_versions(self.files):  # else it was created, and written to, while we looked
+                raise error
+
+    def _create(self) -> None:
+        created = create_store(self.files, self.guard)
+        try:
+            newest = self.newest()
+        except CorruptionError:
+            if self.files.exists("segments"):
+                raise
+            raise ExistsError(f"{self.location} exists and is not a store; choose another path") from None
+        if created and newest.version.number == 0:
+            self._acknowledge(0)
 
     def newest(self, known: Pinned | None = None) -> Pinned:
         """Pin the newest version; `known` itself is returned if it still is the newest."""
@@ -99,7 +109,13 @@ class Repository:
                     raise no_versions(files)
                 number = numbers[-1]
             number = probe_forward(files, number)
-            if pinned := self._pin(number):
+            try:
+                pinned = self._pin(number)
+            except TombstoneError:
+                if not files.exists(version_path(number + 1)):  # vacuum never expires the newest
+                    raise lost_version(files, number + 1) from None
+                pinned = None
+            if pinned:
                 # A version newer than this one was not expired, so if it has an `.ok` it must exist.
                 for later in (number + 1, *acknowledged[-1:]):
                     if later > number and self._is_lost(later):
@@ -144,16 +160,28 @@ class Repository:
         body: dict[str, Any],
         operation: str,
         keep: int | None,
+        sources: Iterable[Pinned] = (),
+        floor: int = 0,
     ) -> Pinned | None:
-        """Publish the version after `parent` and close the sink. None if another writer took the number."""
+        """Publish the version after `parent` and close the sink. None if another writer took the number.
+
+        `sources` are the versions or tags, other than the sink's base and its successors, whose blocks it names.
+        """
         self.guard.check()
         before = parent.version
         if sink.base.version.store_id != before.store_id:
             raise VersionExpiredError(f"{self.location} was replaced during the write; open it again")
         if sink.maybe_published:
             raise InvalidError("this write may be committed already; start a new transaction")
+        for source in (sink.base, *sources):
+            self.check_floor(source, before)
         sink.sync()
-        parent.check_base()
+        try:
+            parent.check_base()
+        except VersionExpiredError:
+            if self._is_tombstone(before):
+                raise self._overtaken(f"version {before.number}") from None
+            raise
         version = Version(
             number=before.number + 1,
             id=new_id(),
@@ -164,15 +192,26 @@ class Repository:
             roots=dict(roots),
             body=body,
             keep=keep,
-            floor=before.floor,
+            floor=max(before.floor, floor),
             written=before.written + sink.bytes_written,
         )
         pinned = self._publish(version, sink)
         if pinned is not None:
             self.guard.run(self.files.sync_folder, "versions")
-            acknowledge(self.files, version.number)
+            self._acknowledge(version.number)
             sink.abort()  # only closes it, now that it is published
         return pinned
+
+    def check_floor(self, source: Pinned, newest: Version) -> None:
+        """Raise if, as of `newest`, a vacuum without locks is free to delete the blocks of `source`."""
+        if source.version.number >= newest.floor:
+            return
+        if source.tag is None:
+            raise self._overtaken(f"version {source.version.number}")
+        with suppress(MissingError):
+            if read_version(self.files, tag_path(source.tag), source.tag).id == source.version.id:
+                return
+        raise self._overtaken(f"the removed tag {source.tag!r}")
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -187,8 +226,8 @@ class Repository:
         newest = self.newest()
         found = [newest.version]
         for number in reversed(list_versions(self.files)[0]):
-            if number < newest.version.number:
-                with suppress(MissingError):
+            if newest.version.floor <= number < newest.version.number:
+                with suppress(MissingError, TombstoneError):
                     found.append(read_version(self.files, version_path(number), number))
         return found[::-1]
 
@@ -206,18 +245,48 @@ class Repository:
             raise InvalidError("only a pinned version can be tagged")
         if source.version.store_id != base.version.store_id:
             raise VersionExpiredError(f"{self.location} was replaced; open it again")
-        publish_tag(self.files, name, source.version, base.version.number, self.guard)
+
+        def check_source() -> None:
+            self.check_floor(source, self.newest(base).version)
+
+        publish_tag(self.files, name, source.version, base.version.number, self.guard, check_source)
 
     def untag(self, name: str) -> None:
         self.guard.check()
         retire_tag(self.files, name, self.guard)
 
     def disk_bytes(self) -> int:
-        return sum(
-            size_or_zero(self.files, f"{folder}/{name}")
-            for folder in ("segments", "versions", "tags", "retired")
-            for name in self.files.names(folder)
+        folders = ("segments", "versions", "tags", "retired")
+        return sum(sum(self.files.sizes(folder).values()) for folder in folders)
+
+    def _acknowledge(self, number: int) -> None:
+        acknowledge(self.files, number)
+
+    def _overtaken(self, what: str) -> ConflictError:
+        return ConflictError(
+            f"vacuum removed {what} of {self.location} while this write depended on it; nothing was committed. "
+            "Run it again, and give vacuum an older_than that is longer than your longest write"
         )
+
+    def _is_tombstone(self, version: Version) -> bool:
+        try:
+            read_version(self.files, version_path(version.number), version.number)
+        except TombstoneError as tombstone:
+            return tombstone.id == version.id
+        except MissingError:
+            pass
+        return False
+
+    def _is_ours(self, found: bytes, version: Version, sink: Sink) -> bool:
+        """Whether the file that has the number of `version` is its own. If not, it was never published."""
+        path = f"{self.location}/{version_path(version.number)}"
+        try:
+            sink.maybe_published = decode_version(found, path, version.number).id == version.id
+        except TombstoneError as tombstone:
+            sink.maybe_published = tombstone.id == version.id
+            if not sink.maybe_published:
+                raise self._overtaken(f"version {version.number - 1}") from None
+        return sink.maybe_published
 
     def _is_last(self, number: int) -> bool:
         # The `.ok` is checked too, so that a lost version's number is never given out again.
@@ -251,13 +320,23 @@ class Repository:
                 # A network file system can report failure for a link that it made. Once the temporary
                 # name is gone no link can still arrive, so what is there now is the answer.
                 files.remove(temporary)
-                winner = read_version(files, path, version.number).id if files.exists(path) else None
-                if winner != version.id:
+                if not files.exists(path):
                     sink.maybe_published = False
-                    if winner is None and not isinstance(error, TakenError):
+                    if not isinstance(error, TakenError):
                         raise
+                    return None
+                if not self._is_ours(files.read(path), version, sink):
                     return None
             return Pinned(version, None, handle)
         finally:
             with suppress(StorageError):
                 files.remove(temporary)
+
+
+def _repository_at(location: Location) -> Repository:
+    files = files_at(location)
+    if not files.remote:
+        return Repository(files)
+    from arraystore.storage.remote import RemoteRepository  # it builds on this module
+
+    return RemoteRepository(files)

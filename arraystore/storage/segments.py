@@ -8,6 +8,7 @@ import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.errors import CorruptionError, InvalidError
+from arraystore.storage import budget
 from arraystore.storage.codecs import Codec, codec_of
 from arraystore.storage.counters import count
 from arraystore.storage.files import Files, MissingError
@@ -17,6 +18,7 @@ SegmentId = tuple[int, int]
 """A segment's base and nonce."""
 
 _SEGMENT_NAME = re.compile(r"(0|[1-9][0-9]*)-([0-9a-f]{16})")
+_MISSING = "the file is missing"
 _AT_START = np.zeros(1, np.int64)
 
 
@@ -29,7 +31,10 @@ class BlockError(CorruptionError):
 
 def damaged(files: Files, segment: SegmentId, reason: str) -> BlockError:
     file = segment_name(*segment)
-    error = BlockError(f"{files.location}/{file} is damaged: {reason}; run verify to see what is affected")
+    remedy = "run verify to see what is affected"
+    if files.remote and reason == _MISSING:
+        remedy = f"if vacuum has removed this handle's version, refresh it, and otherwise {remedy}"
+    error = BlockError(f"{files.location}/{file} is damaged: {reason}; {remedy}")
     error.file, error.reason = file, reason
     return error
 
@@ -83,7 +88,8 @@ def read_blocks(files: Files, refs: Refs, buffer: np.ndarray, offsets: np.ndarra
         refs, offsets = refs[packed], offsets[packed]
     if len(refs) != len(offsets) or offsets.min() < 0 or (offsets + refs["size"]).max() > len(buffer):
         raise kernels.Malformed("a block lies outside its buffer")
-    for part in batches(refs, 1 << 20):  # keeps the compressed copy small, and in the processor's cache
+    # Batches keep the compressed copy small, and in the processor's cache.
+    for part in fetched_batches(files, refs, 1 << 20):
         _decode(files, refs[part], buffer, offsets[part])
 
 
@@ -134,6 +140,42 @@ def advise(files: Files, refs: Refs) -> None:
         files.advise(segment_name(*segment), np.ascontiguousarray(refs[chosen]))
 
 
+def ahead_bytes() -> int:
+    """How much this process may have fetched from buckets ahead of need."""
+    return min(budget.memory_limit() // 8, 256 << 20)
+
+
+def request_bytes() -> int:
+    """The usual size of a read from a bucket."""
+    return min(ahead_bytes() // 8, 4 << 20)
+
+
+def hints(refs: Refs, parts: list[slice]) -> dict[int, slice]:
+    """For reading `parts` in order from a bucket: the blocks to ask for before some of them.
+
+    Each hint makes about one request, and together they keep half of `ahead_bytes` on the way.
+    """
+    ends = np.cumsum(refs["length"].reshape(len(refs), -1).sum(axis=1, dtype=np.int64))
+    found, asked = {}, 0
+    for index, part in enumerate(parts):
+        done = int(ends[part.start - 1]) if part.start else 0
+        stop = max(int(np.searchsorted(ends, done + ahead_bytes() // 2, "right")), part.stop)
+        more = int(ends[stop - 1]) - (int(ends[asked - 1]) if asked else 0)
+        if stop > asked and (more >= request_bytes() or stop == len(refs) or asked < part.stop):
+            found[index], asked = slice(asked, stop), stop
+    return found
+
+
+def fetched_batches(files: Files, refs: Refs, limit: int) -> Iterator[slice]:
+    """`batches` for a caller that reads each, which a bucket is asked for ahead."""
+    parts = list(batches(refs, limit))
+    ahead = hints(refs, parts) if files.remote and len(parts) > 1 else {}
+    for index, part in enumerate(parts):
+        if index in ahead:
+            advise(files, refs[ahead[index]])
+        yield part
+
+
 def _back_to_back(files: Files, refs: Refs, field: str) -> np.ndarray:
     sizes = refs[field].astype(np.int64)
     if sizes.max(initial=0) > MAX_BLOCK_BYTES:
@@ -154,6 +196,8 @@ def _read_stored(
     if together:
         _read_segment(files, segment_of(refs), refs, buffer, offsets)
     else:
+        if files.remote:
+            advise(files, refs)  # all segments at once
         for segment, chosen in by_segment(refs):
             _read_segment(files, segment, refs[chosen], buffer, offsets[chosen])
     count(bytes_read=stored, blocks_read=len(refs))
@@ -165,7 +209,7 @@ def _read_segment(
     try:
         whole = files.read_ranges(segment_name(*segment), refs, buffer, offsets)
     except MissingError:
-        raise damaged(files, segment, "the file is missing") from None
+        raise damaged(files, segment, _MISSING) from None
     if not whole:
         raise damaged(files, segment, "the file is truncated")
     bad = kernels.first_damaged(refs, buffer, offsets)

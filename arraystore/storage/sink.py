@@ -1,7 +1,8 @@
 """Where a write puts its new blocks.
 
 1. The sink pins BASE, which its segments carry in their names, so vacuum leaves them alone.
-2. At most one segment is open. Every earlier one is synced and is never written again.
+2. At most one segment is open, and no earlier one is written again. Those are synced, but for the last few
+   in a bucket, which are being uploaded.
 3. A segment takes nothing more after a failed write, as its length is then unknown.
 4. Segments are deleted only while no version can name them.
 5. Only the process that made the sink touches its files.
@@ -9,11 +10,12 @@
 
 import os
 import threading
-from contextlib import suppress
+from collections import deque
 
 import numpy as np
 
 from arraystore.errors import InvalidError, StorageError
+from arraystore.storage import budget
 from arraystore.storage.codecs import Codec
 from arraystore.storage.counters import count
 from arraystore.storage.files import Files, MissingError, SyncGuard, Writer, new_nonce
@@ -22,6 +24,12 @@ from arraystore.storage.refs import MAX_CHILDREN, Ref, Refs, segment_name
 from arraystore.storage.segments import Sealed, seal
 
 SEGMENT_BYTES = 256 << 20
+_UPLOADS = 3  # under way while the next segment fills
+
+
+def remote_segment_bytes() -> int:
+    """Segments wait in memory for their upload, twice over. Together they take an eighth of the budget."""
+    return min(budget.memory_limit() // (16 * (_UPLOADS + 1)), 32 << 20)
 
 
 class Sink:
@@ -37,6 +45,7 @@ class Sink:
         self._lock = threading.Lock()
         self._nonces: list[int] = []
         self._writer: Writer | None = None
+        self._uploading: deque[Writer] = deque()
         self._size = 0
         self._spoiled = self._closed = self._unsynced_bytes = self._unsynced_names = False
 
@@ -48,7 +57,8 @@ class Sink:
         with self._lock:
             self._check()
             writer = self._writer
-            if writer is None or self._spoiled or (self._size and self._size + length > SEGMENT_BYTES):
+            limit = remote_segment_bytes() if self.files.remote else SEGMENT_BYTES
+            if writer is None or self._spoiled or (self._size and self._size + length > limit):
                 writer = self._start_segment()
             nonce, start = self._nonces[-1], self._size
             self._spoiled = self._unsynced_bytes = True
@@ -92,9 +102,14 @@ class Sink:
                 if self._writer is not None:
                     self._writer.close()
                     self._writer = None
+                while self._uploading:
+                    self._uploading.pop().close()
                 while self._nonces and not self.maybe_published:
-                    with suppress(StorageError):  # vacuum will take it
+                    try:
                         self.files.remove(segment_name(self.base.version.number, self._nonces.pop()))
+                    except StorageError:  # vacuum will take it
+                        if self.files.remote:
+                            self._nonces.clear()  # each would wait out its retries
         self.base.release()
 
     def _check(self) -> None:
@@ -105,17 +120,36 @@ class Sink:
         self._guard.check()
 
     def _sync_bytes(self) -> None:
-        if self._writer is not None and self._unsynced_bytes:
+        if self.files.remote:
+            self._upload(0)
+        elif self._writer is not None and self._unsynced_bytes:
             self._guard.run(self._writer.sync)
             self._unsynced_bytes = False
 
-    def _start_segment(self) -> Writer:
+    def _upload(self, under_way: int) -> None:
+        """End the open segment, and wait for all but the last few. One that fails stays, to be tried again."""
         if self._writer is not None:
+            self._uploading.append(self._writer)
+            self._writer = None
+            self._uploading[-1].finish()
+        while len(self._uploading) > under_way:
+            self._uploading[0].sync()
+            self._uploading.popleft().close()
+
+    def _start_segment(self) -> Writer:
+        if self.files.remote:
+            self._upload(_UPLOADS)
+        elif self._writer is not None:
             self._sync_bytes()
             self._writer.close()
             self._writer = None
         nonce = new_nonce()
         name = segment_name(self.base.version.number, nonce)
+        if self.files.remote:  # it makes no file yet, so a refusal leaves nothing to remove
+            self._writer = self.files.create(name)
+            self._nonces.append(nonce)
+            self._size = 0
+            return self._writer
         self._nonces.append(nonce)
         self._size, self._unsynced_names = 0, True
         try:

@@ -4,13 +4,16 @@
 2. Removing a tag only moves its file to `retired/`, where vacuum still marks it: it may be pinned.
 3. A retired file is deleted only under an exclusive lock on it and on the store's root. Whoever holds
    a shared lock on the root, and lists `tags/` before `retired/`, therefore misses no tag.
+4. Without locks, a tag's temporary file stands in for a pin: vacuum marks it, from before its source is
+   checked against FLOOR until after the tag is published.
 """
 
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from arraystore.errors import ExistsError, InvalidError, NotFoundError, StorageError
+from arraystore.errors import ConflictError, ExistsError, InvalidError, NotFoundError, StorageError
 from arraystore.storage.files import (
     Files,
     MissingError,
@@ -44,13 +47,26 @@ def list_retired(files: Files) -> list[tuple[str, str]]:
 
 def pin_tag(files: Files, name: str) -> Pinned:
     # The listing decides, because some file systems would open "V1" for "v1".
-    handle = hold(files, tag_path(name)) if name in list_tags(files) else None
+    possible = _NAME.fullmatch(name) if files.remote else name in list_tags(files)
+    handle = hold(files, tag_path(name)) if possible else None
     if handle is None:
         raise _no_such_tag(files, name)
     return Pinned(decode_version(handle.read(), f"{files.location}/{tag_path(name)}", name), name, handle)
 
 
-def publish_tag(files: Files, name: str, version: Version, base: int, guard: SyncGuard) -> None:
+def retired_at(path: str) -> int:
+    """When a tag was removed, in seconds since the Unix epoch."""
+    return int(path.removeprefix("retired/")[:8], 16)
+
+
+def publish_tag(
+    files: Files,
+    name: str,
+    version: Version,
+    base: int,
+    guard: SyncGuard,
+    check_source: Callable[[], None] | None = None,
+) -> None:
     """The caller pins `version`, and version `base` to protect the temporary file."""
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise InvalidError(
@@ -61,7 +77,12 @@ def publish_tag(files: Files, name: str, version: Version, base: int, guard: Syn
     temporary = temporary_path("tags", base)
     try:
         write_synced(files, temporary, encode_version(version, name), guard)
+        if check_source is not None:
+            check_source()
         files.link(temporary, tag_path(name))
+        if files.remote and not files.exists(temporary):  # a link there is a read and then a put
+            files.remove(tag_path(name))
+            raise ConflictError(f"vacuum overtook the making of tag {name!r}, which was not made; try again")
     except TakenError:
         raise ExistsError(f"{files.location} already has a tag {name!r}; untag it first") from None
     finally:
@@ -75,7 +96,7 @@ def retire_tag(files: Files, name: str, guard: SyncGuard) -> None:
         raise _no_such_tag(files, name)
     files.make_folder("retired")
     try:
-        files.rename(tag_path(name), f"retired/{new_nonce():016x}-{name}")
+        files.rename(tag_path(name), f"retired/{int(time.time()) % 2**32:08x}{new_nonce() >> 32:08x}-{name}")
     except MissingError:
         raise _no_such_tag(files, name) from None
     guard.run(files.sync_folder, "tags")

@@ -1,5 +1,7 @@
 """Expiring old versions and deleting the segments that nothing needs. It only ever removes files.
 
+These are the rules where locks work; `floor` has those for elsewhere.
+
 1. Versions expire oldest first, each under an exclusive lock, and never the newest.
 2. The oldest survivor, FLOOR, is pinned from before marking until after sweeping.
 3. Whatever was seen to be gone is durably gone before a segment is deleted.
@@ -9,20 +11,22 @@
 
 import numbers
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from datetime import timedelta
 
-from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.errors import InvalidError
 from arraystore.storage.creation import no_versions, remove_abandoned_creates
 from arraystore.storage.files import Files, MissingError, NoLocksError, size_or_zero
+from arraystore.storage.floor import vacuum_by_floor
 from arraystore.storage.pins import Pinned, hold_oldest, locked
 from arraystore.storage.refs import segment_name
 from arraystore.storage.repository import Repository
 from arraystore.storage.segments import SegmentId, list_segments
-from arraystore.storage.tags import delete_retired, keeping_tags, list_retired, list_tags, tag_path
+from arraystore.storage.sweeping import Progress, VacuumResult, mark, sweep, tagged
+from arraystore.storage.tags import delete_retired, keeping_tags
 from arraystore.storage.versions import (
+    TombstoneError,
     Version,
     list_versions,
     lost_version,
@@ -34,29 +38,13 @@ from arraystore.storage.versions import (
 from arraystore.storage.walk import Walker
 
 
-@dataclass(frozen=True)
-class VacuumResult:
-    """What `vacuum` removed, or with `dry_run` would remove.
-
-    `held_version` is the version at which it had to stop because a handle or a write still uses it, and
-    `bytes_waiting` is what it could free once that is closed or refreshed.
-    """
-
-    versions_removed: int
-    segments_removed: int
-    bytes_freed: int
-    held_version: int | None
-    bytes_waiting: int
-    dry_run: bool
-
-
 def vacuum(
     repo: Repository,
     *,
     keep: int | None = None,
     older_than: timedelta | None = None,
     dry_run: bool = False,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> VacuumResult:
     """Remove the versions that are not among the last `keep` and are older than `older_than`."""
     _check_limits(keep, older_than)
@@ -68,8 +56,9 @@ def vacuum(
         keep = newest.version.keep
         if keep is None:
             raise InvalidError("vacuum needs keep= or older_than=, as the store has no policy of its own")
-    _require_locks(files, newest)
-    doomed = _doomed(files, newest.version.number, keep, older_than)
+    if not has_locks(files, newest):
+        return vacuum_by_floor(repo, int(keep or 1), older_than, dry_run, progress)
+    doomed = _doomed(files, newest.version, keep, older_than)
     newest.release()  # or a vacuum that runs beside later commits would take us for a reader
 
     expired, held = _expire(repo, doomed, dry_run)
@@ -90,7 +79,8 @@ def vacuum(
         ] + [version_path(number) for number in range(floor, wanted_floor)]
         sizes = {path: size_or_zero(files, path) for path in (*dead, *_litter(files, floor, oldest[0]))}
         if not dry_run:
-            _sweep(repo, sizes, progress)
+            sweep(repo, sizes, progress)
+            remove_abandoned_creates(files)
         return VacuumResult(
             versions_removed=len(expired),
             segments_removed=len(dead),
@@ -110,25 +100,24 @@ def _check_limits(keep: object, older_than: object) -> None:
         raise InvalidError(f"older_than must be a timedelta that is not negative, not {older_than!r}")
 
 
-def _require_locks(files: Files, newest: Pinned) -> None:
+def has_locks(files: Files, pinned: Pinned) -> bool:
+    if files.remote:
+        return False
     try:  # our own pin makes a working lock refuse
-        with locked(files, version_path(newest.version.number), exclusive=True) as taken:
-            if not taken:
-                return
+        with locked(files, version_path(pinned.version.number), exclusive=True) as taken:
+            return not taken
     except NoLocksError:
-        pass
-    raise UnsupportedError(
-        f"the file system of {files.location} has no working file locks, so vacuum cannot tell which "
-        "versions are in use; move the store to a local disk to vacuum it"
-    )
+        return False
 
 
-def _doomed(files: Files, newest: int, keep: int | None, older_than: timedelta | None) -> list[int]:
-    doomed = [number for number in list_versions(files)[0] if number <= newest - int(keep or 1)]
+def _doomed(files: Files, newest: Version, keep: int | None, older_than: timedelta | None) -> list[int]:
+    # A store that has been without locks has tombstones below its FLOOR.
+    last = max(newest.number - int(keep or 1), newest.floor - 1)
+    doomed = [number for number in list_versions(files)[0] if number <= last]
     if older_than is not None:
         cutoff = time.time() - older_than.total_seconds()
         for position, number in enumerate(doomed):
-            with suppress(MissingError):
+            with suppress(MissingError, TombstoneError):
                 if read_version(files, version_path(number), number).time > cutoff:
                     return doomed[:position]
     return doomed
@@ -159,37 +148,26 @@ def _mark(
     """The segments that the tags and the versions from `wanted_floor` need; and those from `floor`."""
     files, walker = repo.files, Walker(repo.files)
 
-    def mark(versions: Iterable[Version]) -> None:
-        for _ in walker.walk({ref for version in versions for ref in version.roots.values()}):
-            pass
-
     def chain(start: int, stop: int) -> Iterator[Version]:
         for number in range(start, stop):
             try:
                 yield read_version(files, version_path(number), number)
             except MissingError:
                 raise lost_version(files, number) from None
+            except TombstoneError:
+                continue
 
     def end() -> int:
         listed, acknowledged = list_versions(files)  # sees past a gap, which probing does not
         return max([repo.newest().version.number, *listed[-1:], *acknowledged[-1:]]) + 1
 
     first_end = end()
-    mark(chain(wanted_floor, first_end))
-    mark(_tagged(files, ignored))
-    mark(chain(first_end, end()))
+    mark(walker, chain(wanted_floor, first_end))
+    mark(walker, tagged(files, ignored))
+    mark(walker, chain(first_end, end()))
     wanted = walker.segments
-    mark(chain(floor, wanted_floor))
+    mark(walker, chain(floor, wanted_floor))
     return wanted, walker.segments
-
-
-def _tagged(files: Files, ignored: dict[str, int]) -> Iterator[Version]:
-    for name in list_tags(files):
-        with suppress(MissingError):  # it is among the retired now
-            yield read_version(files, tag_path(name), name)
-    for path, name in list_retired(files):
-        if path not in ignored:
-            yield read_version(files, path, name)
 
 
 def _litter(files: Files, floor: int, oldest: int) -> Iterator[str]:
@@ -200,16 +178,3 @@ def _litter(files: Files, floor: int, oldest: int) -> Iterator[str]:
             if base is not None and base < floor:
                 yield f"{folder}/{name}"
     yield from (ok_path(number) for number in list_versions(files)[1] if number < oldest)
-
-
-def _sweep(repo: Repository, sizes: dict[str, int], progress: Callable[[int, int], None] | None) -> None:
-    files, total, done = repo.files, sum(sizes.values()), 0
-    if sizes:
-        for folder in filter(files.exists, ("versions", "tags", "retired")):
-            repo.guard.run(files.sync_folder, folder)
-    for path, size in sizes.items():
-        files.remove(path)
-        done += size
-        if progress is not None:
-            progress(done, total)
-    remove_abandoned_creates(files)

@@ -6,14 +6,15 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from arraystore.errors import CorruptionError, StorageError
+from arraystore.storage import budget
 from arraystore.storage.creation import no_versions
-from arraystore.storage.files import Files, MissingError, size_or_zero
+from arraystore.storage.files import Files, MissingError
 from arraystore.storage.pins import hold_oldest
 from arraystore.storage.refs import Ref, Refs, as_refs, segment_name
 from arraystore.storage.repository import Repository
-from arraystore.storage.segments import BlockError, batches, list_segments, read_packed, segment_of
+from arraystore.storage.segments import BlockError, fetched_batches, read_packed, segment_of
 from arraystore.storage.tags import keeping_tags, list_tags, tag_path
-from arraystore.storage.versions import Version, list_versions, read_version, version_path
+from arraystore.storage.versions import TombstoneError, Version, list_versions, read_version, version_path
 from arraystore.storage.walk import BATCH_BYTES, MAX_DEPTH, Walker, attempt, read_children
 
 
@@ -45,15 +46,29 @@ Roots = dict[int | str, list[Ref]]  # by version number or tag
 def find_damage(repo: Repository, progress: Callable[[int, int], None] | None = None) -> Findings:
     """Read each block of each version and tag once, from disk. `progress` is given bytes done and in all."""
     files = repo.files
+    if files.remote:
+        budget.clear_cache()  # of what was fetched ahead, perhaps before the damage
     oldest = hold_oldest(files)
     if oldest is None:
         raise no_versions(files)
     with closing(oldest[1]), keeping_tags(files):
         roots, damage = _read_roots(files, oldest[0])
         blocks, stored, reasons = _read_blocks(files, roots, progress)
-        damage += _attribute(files, roots, reasons)
+        damage += [each for each in _attribute(files, roots, reasons) if not _was_vacuumed(files, each)]
     tags = sum(isinstance(name, str) for name in roots)
     return Findings(len(roots) - tags, tags, blocks, stored, damage)
+
+
+def _was_vacuumed(files: Files, damage: Damage) -> bool:
+    """Without locks, the versions that need a block can expire while they are checked."""
+    if damage.tags or not damage.versions:
+        return False
+    last = max(damage.versions)
+    try:
+        read_version(files, version_path(last), last)
+    except TombstoneError:
+        return True
+    return False
 
 
 def _read_roots(files: Files, oldest: int) -> tuple[Roots, list[Damage]]:
@@ -63,6 +78,8 @@ def _read_roots(files: Files, oldest: int) -> tuple[Roots, list[Damage]]:
     def read(path: str, name: int | str) -> Version | None:
         try:
             version = read_version(files, path, name)
+        except TombstoneError:
+            return None
         except (CorruptionError, StorageError) as error:
             if not (isinstance(name, str) and isinstance(error, MissingError)):  # else it was untagged
                 report(path, name, _reason(error))
@@ -101,13 +118,13 @@ def _read_blocks(
         reasons[refs.tobytes()] = _reason(error)
 
     # Dead blocks make this an overestimate; the exact figure would take a second walk.
-    total = sum(size_or_zero(files, segment_name(*s)) for s in list_segments(files)) if progress else 0
+    total = sum(files.sizes("segments").values()) if progress else 0
     blocks = stored = 0
     for refs in Walker(files, on_damage).walk(root for some in roots.values() for root in some):
         blocks += len(refs)
         stored += int(refs["length"][refs["children"] > 0].sum())  # the walker reads these
         leaves = refs[refs["children"] == 0]
-        for part in batches(leaves, BATCH_BYTES):
+        for part in fetched_batches(files, leaves, BATCH_BYTES):
             attempt(leaves[part], lambda some: read_packed(files, some)[1], on_damage)
             stored += int(leaves["length"][part].sum())
             if progress is not None:

@@ -9,14 +9,17 @@ from typing import Any
 
 import _arraystore_kernels as kernels
 
-from arraystore.errors import CorruptionError, StorageError, UnsupportedError
+from arraystore.errors import CorruptionError, StorageError, UnsupportedError, VersionExpiredError
 from arraystore.storage.files import Files, MissingError, new_nonce
 from arraystore.storage.refs import REF, Ref
 
 FORMAT = 1
 HEAD = "versions/HEAD"
+PROBE = ".probe"
 
 _MAGIC = b"ARRSTORE"
+_TOMBSTONE = re.compile(rb"EXPIRED ([0-9a-f]{32})\n")
+_TOMBSTONE_BYTES = 41
 _U32 = struct.Struct("<I")
 _VERSION_NAME = re.compile(r"(0|[1-9][0-9]{0,18})(\.ok)?")
 _TEMPORARY_NAME = re.compile(r"\.tmp-([0-9]+)-[0-9a-f]{16}")
@@ -33,6 +36,12 @@ _FIELDS: dict[str, Any] = {
     "floor": int,
     "written": int,
 }
+
+
+class TombstoneError(VersionExpiredError):
+    """A vacuum without locks has replaced the version's file. `id` is that of its commit."""
+
+    id: str
 
 
 @dataclass(frozen=True)
@@ -81,8 +90,25 @@ def encode_version(version: Version, tag: str | None = None) -> bytes:
     return _MAGIC + _U32.pack(kernels.crc32c(covered)) + covered
 
 
-def decode_version(data: bytes, file: str, expected: int | str) -> Version:
-    """Parse the bytes of `file`, which should be the version of this number or the tag of this name."""
+def encode_tombstone(version: Version | None) -> bytes:
+    """None stands for a version too damaged to give its id."""
+    return f"EXPIRED {version.id if version else 32 * '0'}\n".encode()
+
+
+def _expired(file: str, commit: bytes) -> TombstoneError:
+    store, _, number = file.rpartition("/versions/")
+    error = TombstoneError(f"version {number} of {store} was removed by vacuum; tag a version to keep it")
+    error.id = commit.decode()
+    return error
+
+
+def decode_version(data: bytes, file: str, expected: int | str | None) -> Version:
+    """Parse the bytes of `file`, which should be the version of this number or the tag of this name.
+
+    None stands for a tag of any name.
+    """
+    if isinstance(expected, int) and (tombstone := _TOMBSTONE.fullmatch(data)):
+        raise _expired(file, tombstone[1])
     if len(data) < 16 or data[:8] != _MAGIC or data[8:12] != _U32.pack(kernels.crc32c(data[12:])):
         raise CorruptionError(f"{file} is damaged: it fails its checksum")
     (stored_format,) = _U32.unpack_from(data, 12)
@@ -101,19 +127,26 @@ def decode_version(data: bytes, file: str, expected: int | str) -> Version:
         found = fields["number"] if fields["tag"] is None else fields["tag"]
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise CorruptionError(f"{file} is damaged: it is not a version ({error})") from None
-    if found != expected:
+    if found != expected and not (expected is None and isinstance(found, str)):
         kind = "tag" if isinstance(found, str) else "version"
         raise CorruptionError(f"{file} is damaged: it holds {kind} {found!r}")
     return Version(**{name: fields[name] for name in _FIELDS})
 
 
-def read_version(files: Files, path: str, expected: int | str) -> Version:
+def read_version(files: Files, path: str, expected: int | str | None) -> Version:
     return decode_version(files.read(path), f"{files.location}/{path}", expected)
 
 
 def list_versions(files: Files) -> tuple[list[int], list[int]]:
-    """The numbers that have a version file, and those that have an `.ok`; both sorted."""
-    matches = [match for match in map(_VERSION_NAME.fullmatch, files.names("versions")) if match]
+    """The numbers that have a version file, and those that have an `.ok`; both sorted.
+
+    Tombstones are left out in a bucket, whose listing gives their size away. Elsewhere they show when read.
+    """
+    if files.remote:
+        names = [name for name, size in files.sizes("versions").items() if size != _TOMBSTONE_BYTES]
+    else:
+        names = files.names("versions")
+    matches = [match for match in map(_VERSION_NAME.fullmatch, names) if match]
     return (
         sorted(int(match[1]) for match in matches if not match[2]),
         sorted(int(match[1]) for match in matches if match[2]),
@@ -134,7 +167,11 @@ def acknowledge(files: Files, number: int) -> None:
     with suppress(StorageError):
         files.note(ok_path(number), b"")
     with suppress(StorageError):
-        files.note(HEAD, b"%020d\n" % number)
+        files.note(HEAD, head_bytes(number))
+
+
+def head_bytes(number: int) -> bytes:
+    return b"%020d\n" % number
 
 
 def probe_forward(files: Files, number: int) -> int:

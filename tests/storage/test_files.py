@@ -144,7 +144,7 @@ def test_locations(tmp_path, monkeypatch):
     assert files_at(simulator) is simulator
     with pytest.raises(InvalidError):
         files_at("")
-    for location in (None, 3, "s3://bucket/x"):
+    for location in (None, 3, "gs://bucket/x"):
         with pytest.raises(UnsupportedError):
             files_at(location)
 

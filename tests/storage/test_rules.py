@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from arraystore.errors import CorruptionError, StorageError, UnsupportedError, VersionExpiredError
+from arraystore.errors import CorruptionError, StorageError, VersionExpiredError
 from arraystore.storage.files import failure
 from arraystore.storage.repository import Repository
 from arraystore.storage.vacuum import vacuum
@@ -71,13 +71,12 @@ def test_2_a_child_that_lets_go_does_not_unpin_its_parent(tmp_path):
     assert vacuum(repo, keep=1).held_version is None
 
 
-def test_2_without_locks_only_vacuum_refuses():
+def test_2_without_locks_everything_carries_on():
     repo = filled(Simulator(locks=False), 2)
     with repo.turn():
         repo.tag("t", write(repo, b"three"))
     assert_sound(repo)
-    with pytest.raises(UnsupportedError, match="locks"):
-        vacuum(repo, keep=1)
+    assert vacuum(repo, keep=1).held_version == 0  # by the grace period; see test_floor.py
     assert numbers(repo) == [0, 1, 2, 3]
 
 

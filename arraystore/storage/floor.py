@@ -1,0 +1,227 @@
+"""Vacuum without locks: in a bucket, or on a file system that has no `flock`.
+
+1. FLOOR is committed first, in a version that changes nothing. Every later commit inherits it, and fails
+   if it builds on a version below it, or on a tag of such a version that has been removed.
+2. The versions below FLOOR then become tombstones, oldest first, so that their numbers stay taken.
+3. A removed tag is deleted only if it was already gone from `tags/` before that commit.
+4. A segment is deleted only if it is unmarked and its BASE is below FLOOR.
+5. Anything unreadable stops the vacuum before it deletes a segment.
+6. Clocks only decide how long readers and writers are spared. No other rule depends on them.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import timedelta
+from functools import cache, partial
+
+from arraystore.errors import ConflictError, CorruptionError, StorageError
+from arraystore.storage.creation import remove_abandoned_creates
+from arraystore.storage.files import Files, MissingError, size_or_zero, write_synced
+from arraystore.storage.pins import Pinned
+from arraystore.storage.refs import segment_name
+from arraystore.storage.repository import Repository
+from arraystore.storage.segments import SegmentId, list_segments
+from arraystore.storage.sweeping import Progress, VacuumResult, mark, sweep, tagged
+from arraystore.storage.tags import list_retired, retired_at, tag_path
+from arraystore.storage.versions import (
+    TombstoneError,
+    Version,
+    encode_tombstone,
+    list_versions,
+    lost_version,
+    ok_path,
+    read_version,
+    temporary_base,
+    temporary_path,
+    version_path,
+)
+from arraystore.storage.walk import Walker
+
+GRACE = timedelta(hours=1)
+"""How long a version stays after it stops being the newest, unless `older_than` says otherwise."""
+
+_OPERATION = "vacuum"
+_NO_CHANGES: dict[str, object] = {"changes": {}, "changed_attrs": [], "bytes_written": 0}
+
+Read = Callable[[int], Version]
+
+
+def is_due(repo: Repository, newest: Version) -> bool:
+    """For a `keep` policy. Each vacuum reads every version within the grace period, so it runs once in each."""
+    with suppress(MissingError, TombstoneError):
+        successor = read_version(repo.files, version_path(newest.floor + 1), newest.floor + 1)
+        return successor.time <= time.time() - 2 * GRACE.total_seconds()
+    return newest.floor < newest.number
+
+
+def vacuum_by_floor(
+    repo: Repository, keep: int, older_than: timedelta | None, dry_run: bool, progress: Progress | None
+) -> VacuumResult:
+    cutoff = time.time() - (GRACE if older_than is None else older_than).total_seconds()
+    while True:
+        newest = repo.newest()
+        try:
+            return _vacuum(repo, newest, keep, cutoff, older_than is None, dry_run, progress)
+        except (TombstoneError, CorruptionError, ConflictError):
+            if repo.newest().version.floor == newest.version.floor:
+                raise  # otherwise another vacuum may have removed what this one was reading
+
+
+def _vacuum(
+    repo: Repository,
+    newest: Pinned,
+    keep: int,
+    cutoff: float,
+    report_held: bool,
+    dry_run: bool,
+    progress: Progress | None,
+) -> VacuumResult:
+    files = repo.files
+    read = cache(partial(_read, files))
+    present = list_versions(files)[0]
+    floor = max([newest.version.floor, *present[:1]])
+    wanted_floor = _oldest_kept(read, floor, newest.version.number, keep)
+    while floor < wanted_floor and read(floor + 1).time <= cutoff:
+        floor += 1
+    if not report_held:
+        wanted_floor = floor
+    retired = _long_retired(files, cutoff)
+
+    if not dry_run and (floor > newest.version.floor or retired):
+        _commit_floor(repo, floor)
+    expired = [
+        size for number in present if number < floor and (size := _expire(repo, number, floor, dry_run))
+    ]
+    litter = {path: size_or_zero(files, path) for path in (*retired, *_temporaries(files, floor))}
+    if not dry_run:
+        sweep(repo, litter, None)  # before marking, so that a tag made from one of them cannot be missed
+
+    wanted, needed = _mark(repo, read, floor, wanted_floor, litter)
+    sizes = {f"segments/{name}": size for name, size in files.sizes("segments").items()}
+    dead, waiting = (
+        {},
+        sum(size_or_zero(files, version_path(number)) for number in range(floor, wanted_floor)),
+    )
+    for segment in list_segments(files):
+        path = segment_name(*segment)
+        if segment[0] < floor and segment not in needed:
+            dead[path] = sizes.get(path, 0)
+        elif segment[0] < wanted_floor and segment not in wanted:
+            waiting += sizes.get(path, 0)
+    if not dry_run:
+        sweep(repo, dead, progress)
+        remove_abandoned_creates(files)
+    return VacuumResult(
+        versions_removed=len(expired),
+        segments_removed=len(dead),
+        bytes_freed=sum(expired) + sum(litter.values()) + sum(dead.values()),
+        held_version=floor if floor < wanted_floor else None,
+        bytes_waiting=waiting,
+        dry_run=dry_run,
+    )
+
+
+def _read(files: Files, number: int) -> Version:
+    try:
+        return read_version(files, version_path(number), number)
+    except MissingError:
+        raise lost_version(files, number) from None
+
+
+def _oldest_kept(read: Read, floor: int, newest: int, keep: int) -> int:
+    """Vacuum's own versions do not count, or each run would push out one more."""
+    for number in range(newest, floor, -1):
+        keep -= read(number).operation != _OPERATION
+        if not keep:
+            return number
+    return floor
+
+
+def _long_retired(files: Files, cutoff: float) -> list[str]:
+    found = []
+    for path, name in list_retired(files):
+        # A time far in the future comes from a wrong clock, and must not keep the file for ever.
+        if not cutoff < retired_at(path) < time.time() + 86400:
+            with suppress(MissingError):  # a removal in a bucket copies first, and may not have finished
+                if files.read(tag_path(name)) == files.read(path):
+                    continue
+            found.append(path)
+    return found
+
+
+def _commit_floor(repo: Repository, floor: int) -> None:
+    while True:
+        parent = repo.newest()
+        before, sink = parent.version, repo.sink(parent)
+        body = before.body | {key: value for key, value in _NO_CHANGES.items() if key in before.body}
+        roots = {name: ref for name, ref in before.roots.items() if not name.startswith("wrote/")}
+        try:
+            if repo.commit(
+                parent, sink, roots=roots, body=body, operation=_OPERATION, keep=before.keep, floor=floor
+            ):
+                return
+        finally:
+            sink.abort()
+
+
+def _expire(repo: Repository, number: int, floor: int, dry_run: bool) -> int:
+    """The bytes that the version's file took; none if it had expired already."""
+    files, path = repo.files, version_path(number)
+    try:
+        size, tombstone = files.size(path), encode_tombstone(read_version(files, path, number))
+    except (TombstoneError, MissingError):
+        return 0
+    except CorruptionError:  # removing damaged history is one of vacuum's uses
+        size, tombstone = files.size(path), encode_tombstone(None)
+    if dry_run:
+        return size
+    if files.remote:
+        files.note(path, tombstone)
+        return size
+    temporary = temporary_path("versions", floor)
+    try:
+        write_synced(files, temporary, tombstone, repo.guard)
+        files.remove(ok_path(number))
+        files.rename(temporary, path)
+    except StorageError:
+        files.remove(temporary)
+        raise
+    return size
+
+
+def _temporaries(files: Files, floor: int) -> Iterator[str]:
+    for folder in ("tags",) if files.remote else ("versions", "tags"):
+        for name in files.names(folder):
+            if (base := temporary_base(name)) is not None and base < floor:
+                yield f"{folder}/{name}"
+
+
+def _mark(
+    repo: Repository, read: Read, floor: int, wanted_floor: int, ignored: dict[str, int]
+) -> tuple[set[SegmentId], set[SegmentId]]:
+    """The segments that the tags and the versions from `wanted_floor` need; and those from `floor`."""
+    walker = Walker(repo.files)
+
+    def end() -> int:
+        return max([repo.newest().version.number, *list_versions(repo.files)[0][-1:]]) + 1
+
+    first_end = end()
+    mark(walker, map(read, range(wanted_floor, first_end)))
+    mark(walker, _tagged(repo.files, ignored))
+    mark(walker, map(read, range(first_end, end())))
+    wanted = walker.segments
+    mark(walker, map(read, range(floor, wanted_floor)))
+    return wanted, walker.segments
+
+
+def _tagged(files: Files, ignored: dict[str, int]) -> Iterator[Version]:
+    """Tags are looked for in the order in which they move. One may be made from another, hence twice."""
+    for _ in range(2):
+        for name in files.names("tags"):
+            if temporary_base(name) is not None and f"tags/{name}" not in ignored:
+                with suppress(
+                    MissingError, CorruptionError
+                ):  # one that is not whole has not checked FLOOR yet
+                    yield read_version(files, f"tags/{name}", None)
+        yield from tagged(files, ignored)

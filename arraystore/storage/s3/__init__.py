@@ -1,0 +1,1 @@
+"""Stores in S3 buckets. Only `address` is imported before one is opened."""

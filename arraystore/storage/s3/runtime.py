@@ -1,0 +1,109 @@
+"""obstore and the threads that wait on it, in whatever process we are.
+
+1. obstore's threads do not survive a fork and it cannot start others, so a request in a child would hang.
+   A child whose parent had imported it loads a second copy of the library, which starts its own.
+2. A child never drops its parent's clients: they share their sockets with the parent.
+"""
+
+import errno
+import importlib.util
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from arraystore.errors import StorageError
+
+T = TypeVar("T")
+
+IN_FLIGHT = 32
+
+
+class _Process:
+    def __init__(self, parent: "_Process | None" = None) -> None:
+        self.parent = parent  # invariant 2
+        self.inherited = parent is not None and "obstore" in sys.modules
+        self.lock = threading.RLock()
+        self.library: Any = None
+        self.clients: dict[Any, Any] = {}
+        self.executor: ThreadPoolExecutor | None = None
+
+
+_process = _Process()
+
+
+def _after_fork() -> None:
+    global _process
+    _process = _Process(_process)
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def library() -> Any:
+    """obstore's extension module."""
+    process = _process
+    if process.library is None:
+        with process.lock:
+            if process.library is None:
+                process.library = _second_copy(_imported()) if process.inherited else _imported()
+    return process.library
+
+
+def client(key: Any, make: Callable[[Any], Any]) -> Any:
+    """What `make` builds from the library, once for each key: a client keeps its connections open."""
+    process = _process
+    if (found := process.clients.get(key)) is None:
+        with process.lock:
+            if (found := process.clients.get(key)) is None:
+                found = process.clients[key] = make(library())
+    return found
+
+
+def start(task: Callable[..., T], *arguments: Any) -> "Future[T]":
+    """Run a request on a thread of its own."""
+    process = _process
+    with process.lock:
+        if process.executor is None:
+            process.executor = ThreadPoolExecutor(IN_FLIGHT, "arraystore-s3")
+    try:
+        return process.executor.submit(task, *arguments)
+    except RuntimeError:  # the main thread has ended, but atexit handlers may still read and write
+        done: Future[T] = Future()
+    try:
+        done.set_result(task(*arguments))
+    except StorageError as error:
+        done.set_exception(error)
+    return done
+
+
+def _imported() -> Any:
+    try:
+        from obstore import _obstore
+    except ImportError:
+        raise ModuleNotFoundError(
+            "s3:// locations need the obstore package; in arraystore's source folder, run: pip install '.[s3]'",
+            name="obstore",
+        ) from None
+    return _obstore
+
+
+def _second_copy(original: Any) -> Any:
+    try:
+        with tempfile.NamedTemporaryFile(prefix="obstore-", suffix=".so") as file:
+            shutil.copyfile(original.__file__, file.name)
+            spec = importlib.util.spec_from_file_location(f"_forked_{os.getpid()}._obstore", file.name)
+            assert spec and spec.loader
+            module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+            return module
+    except (ImportError, OSError) as error:
+        raise StorageError(
+            errno.ENOEXEC,
+            f"a forked process needs its own copy of obstore, and could not load one ({error}); "
+            "set TMPDIR to a folder that allows programs, or start processes with 'spawn'",
+        ) from None

@@ -1,0 +1,59 @@
+"""What vacuum does the same way with locks and without: marking, deleting and reporting."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from arraystore.storage.files import Files, MissingError
+from arraystore.storage.repository import Repository
+from arraystore.storage.tags import list_retired, list_tags, tag_path
+from arraystore.storage.versions import Version, read_version
+from arraystore.storage.walk import Walker
+
+Progress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class VacuumResult:
+    """What `vacuum` removed, or with `dry_run` would remove.
+
+    `held_version` is the version at which it had to stop because a handle or a write still uses it, and
+    `bytes_waiting` is what it could free once that is closed or refreshed. Where there are no locks, as on
+    S3, it is the oldest version that the grace period spares.
+    """
+
+    versions_removed: int
+    segments_removed: int
+    bytes_freed: int
+    held_version: int | None
+    bytes_waiting: int
+    dry_run: bool
+
+
+def mark(walker: Walker, versions: Iterable[Version]) -> None:
+    for _ in walker.walk({ref for version in versions for ref in version.roots.values()}):
+        pass
+
+
+def tagged(files: Files, ignored: dict[str, int]) -> Iterator[Version]:
+    """The tags, and then the removed ones whose paths are not in `ignored`."""
+    for name in list_tags(files):
+        with suppress(MissingError):  # it is among the retired now
+            yield read_version(files, tag_path(name), name)
+    for path, name in list_retired(files):
+        if path not in ignored:
+            with suppress(MissingError):  # without locks, another vacuum may have deleted it
+                yield read_version(files, path, name)
+
+
+def sweep(repo: Repository, sizes: dict[str, int], progress: Progress | None) -> None:
+    """Delete these files, once whatever was seen to be gone is durably gone."""
+    files, total, done = repo.files, sum(sizes.values()), 0
+    if sizes and not files.remote:
+        for folder in filter(files.exists, ("versions", "tags", "retired")):
+            repo.guard.run(files.sync_folder, folder)
+    for path, size in sizes.items():
+        files.remove(path)
+        done += size
+        if progress is not None:
+            progress(done, total)
