@@ -71,6 +71,17 @@ def unpack(attrs: dict[str, Any], label: str) -> dict[str, Any]:
     return storable_attrs({key: value for key, value in attrs.items() if key != JSON_KEY} | rest, label)
 
 
+def as_comment(attrs: Mapping[str, Any], mark: bytes) -> bytes:
+    """The line of a text file that holds the attributes, if there are any."""
+    return b"%s %s %s\n" % (mark, JSON_KEY.encode(), json.dumps(attrs).encode()) if attrs else b""
+
+
+def from_comment(comment: bytes, label: str) -> dict[str, Any]:
+    """Undo `as_comment`. Other comments give nothing."""
+    key, _, text = comment[1:].strip().partition(b" ")
+    return unpack({JSON_KEY: text.decode(errors="replace")}, label) if key == JSON_KEY.encode() else {}
+
+
 def is_text(value: Any) -> bool:
     """Whether C libraries keep this string whole."""
     return isinstance(value, str) and "\0" not in value

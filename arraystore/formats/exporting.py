@@ -15,11 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from arraystore.array import Array
+from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.sparse.sources import from_stored
 from arraystore.engine.statements import Progress, counting
 from arraystore.errors import ExistsError, UnsupportedError
 from arraystore.formats.incoming import pick_members
 from arraystore.formats.outgoing import Export, Outgoing
-from arraystore.formats.registry import Format, check_options, find_format, load, local_path
+from arraystore.formats.registry import FORMATS, Format, check_options, find_format, load, local_path
 from arraystore.ops.sparse.feeds import check_dense
 from arraystore.storage.files import TakenError
 from arraystore.storage.local import LocalFiles
@@ -51,35 +53,46 @@ def export_file(
     members
         The arrays to take from a store. By default, all.
     format
-        "npy", "npz", "zarr", "hdf5", "tiledb" or "lmdb". By default, the suffix decides.
+        "npy", "npz", "zarr", "hdf5", "tiledb", "lmdb", "csv", "tsv", "parquet", "mtx", "libsvm" or "tns".
+        By default, the suffix decides.
     overwrite
         Replace an existing file, or a folder that holds only this format. Otherwise it is an error.
     progress
         Called with the raw bytes done and their total.
     **options
-        `chunks`, a shape, for Zarr, HDF5 and TileDB; `zarr_format`, 2 or 3.
+        `chunks`, a shape, for Zarr, HDF5 and TileDB; `zarr_format`, 2 or 3; `sparse_format`, "csr" or "coo", for
+        `.npz`; `base`, 0 or 1, for LIBSVM; `header` for `.tns`, CSV and TSV; `delimiter` for the last two.
     """
     if not isinstance(overwrite, bool):  # "no" is true, and would replace the target
         raise UnsupportedError(f"overwrite must be True or False, not {overwrite!r}")
     arrays = _arrays(source, [members] if isinstance(members, str) else members)
-    for x in arrays:
-        if x.sparse:
-            remedy = "copy it with save(path, x, sparse=False) and export that, if that is what you want"
-            check_dense(x.shape, x.dtype, f"the export of sparse array {x.name!r}", remedy)
     chosen = find_format(local_path(path), format)
     check_options(chosen, options, chosen.write_options)
+    stays_sparse = len(arrays) <= chosen.sparse
+    for x in arrays:
+        if x.sparse and not stays_sparse:
+            others = ", ".join(format.name for format in FORMATS.values() if format.sparse)
+            remedy = f"export it alone to a sparse format ({others}), or first copy it with save(path, x, sparse=False)"
+            check_dense(x.shape, x.dtype, f"the export of sparse array {x.name!r}", remedy)
     module, target = load(chosen), Path(os.path.realpath(path))
     _check_target(target, chosen, overwrite)
 
     parent = next(folder for folder in target.parents if folder.is_dir())
     staging = parent / f"{target.name[:50]}.exporting-{os.urandom(4).hex()}"
-    advance = counting(progress, sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays))
-    outgoing = [Outgoing(x.name, x._view(), x.attrs.asdict(), str(staging), advance) for x in arrays]
+    views = [x._view() for x in arrays]
+    counts = [_count_entries(view) if view.schema.sparse and stays_sparse else None for view in views]
+    total = sum(map(_raw_bytes, views, counts))
+    advance = counting(progress, total)
+    outgoing = [
+        Outgoing(x.name, view, x.attrs.asdict(), str(staging), advance, count)
+        for x, view, count in zip(arrays, views, counts, strict=True)
+    ]
     is_group = isinstance(source, Store)
-    export = Export(outgoing, source.attrs.asdict() if is_group else {}, is_group)
+    export = Export(outgoing, source.attrs.asdict() if is_group else {}, is_group, Path(path).name)
     staging.mkdir()
     try:
         module.write(staging / "new", export, **options)
+        advance(total)
         _sync_tree(staging)
         _check_target(target, chosen, overwrite)  # again, as an export can take hours
         _publish(staging, target, overwrite)
@@ -100,6 +113,15 @@ def _arrays(source: Any, members: Sequence[str] | None) -> list[Array]:
     if members is not None:
         raise UnsupportedError("members picks arrays from a Store, and cannot be used with one Array")
     return [source]
+
+
+def _count_entries(view: Snapshot) -> int:
+    return sum(len(cells.entries()) for cells in from_stored(view, view.schema.domain).batches())
+
+
+def _raw_bytes(view: Snapshot, nnz: int | None) -> int:
+    item = view.dtype.itemsize
+    return math.prod(view.shape) * item if nnz is None else nnz * (8 * len(view.shape) + item)
 
 
 def _check_target(target: Path, format: Format, overwrite: bool) -> None:

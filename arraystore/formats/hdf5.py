@@ -40,7 +40,7 @@ def _open_all(file: h5py.File, source: Path, members: Sequence[str] | None) -> C
     file.visititems_links(links.__setitem__)
     kinds = {n: file.get(n, getclass=True) for n, link in links.items() if isinstance(link, h5py.HardLink)}
     names = pick_members(source, [name for name, kind in kinds.items() if kind is h5py.Dataset], members)
-    opened = open_members(names, lambda name: _open_dataset(name, file[name], f"{name!r} in {source}"))
+    opened = open_members(names, lambda name: open_dataset(name, file[name], f"{name!r} in {source}"))
     if members is None and (others := [name for name in links if name not in kinds]):
         warn(f"the soft or external links {others} in {source} are not followed")
     for group in (name for name, kind in kinds.items() if kind is h5py.Group):
@@ -49,12 +49,10 @@ def _open_all(file: h5py.File, source: Path, members: Sequence[str] | None) -> C
     return Contents(opened, _read_attrs(file.attrs, str(source)))
 
 
-def _open_dataset(name: str, dataset: h5py.Dataset, label: str) -> Member:
+def open_dataset(name: str, dataset: h5py.Dataset, label: str) -> Member:
     if dataset.shape is None:
         raise UnsupportedError(f"{label} has a null dataspace, and so no shape")
-    if dataset.is_virtual or dataset.external:
-        # HDF5 would open whatever paths the file names, and give the fill value for those that are missing.
-        raise UnsupportedError(f"{label} keeps its values in other files; import those instead")
+    check_self_contained(dataset, label)
     with reading(label):
         if h5py.check_string_dtype(dataset.dtype):
             raise UnsupportedError(f"{label} holds strings; only numbers and booleans can be stored")
@@ -71,6 +69,12 @@ def _open_dataset(name: str, dataset: h5py.Dataset, label: str) -> Member:
         attrs=_read_attrs(dataset.attrs, label),
         fill_value=dataset.fillvalue,
     )
+
+
+def check_self_contained(dataset: h5py.Dataset, label: str) -> None:
+    if dataset.is_virtual or dataset.external:
+        # HDF5 would open whatever paths the file names, and give the fill value for those that are missing.
+        raise UnsupportedError(f"{label} keeps its values in other files; import those instead")
 
 
 def _read_attrs(attrs: Mapping[str, Any], label: str) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from arraystore.engine.dtypes import check_dtype, fill_bytes
+from arraystore.engine.statements import counting
 from arraystore.errors import ExistsError, InvalidError
 from arraystore.formats.attributes import warn
 from arraystore.formats.incoming import Contents, Member
@@ -20,6 +21,7 @@ from arraystore.store import Store
 Progress = Callable[[int, int], None]
 
 _READ_OPTIONS = {option for each in FORMATS.values() for option in each.read_options} - {"dtype"}
+_FOR_ANY_ARRAY = ("overwrite", "keep", "codec")
 
 
 def import_file(
@@ -39,8 +41,7 @@ def import_file(
     Parameters
     ----------
     source
-        A local `.npy`, `.npz` or HDF5 file, or a Zarr, TileDB or LMDB folder.
-        Pickled data is never loaded.
+        A local file, or a Zarr, TileDB or LMDB folder. Pickled data is never loaded.
     path
         The store.
     name
@@ -49,12 +50,16 @@ def import_file(
     members
         The arrays to take from a file that holds several. By default, all.
     format
-        "npy", "npz", "zarr", "hdf5", "tiledb" or "lmdb". By default, the suffix or the folder's contents decide.
+        "npy", "npz", "zarr", "hdf5", "tiledb", "lmdb", "csv", "tsv", "parquet", "mtx", "libsvm", "tns" or "h5ad".
+        By default, the suffix or the contents decide.
     progress
         Called with the raw bytes done and their total.
     **options
         Options of `save`, applied to every array. For an LMDB database that another program wrote, `dtype`
         and `row_shape` say what its values are, and `key_order` ("bytes", "decimal" or "little") how its keys count.
+        `base` (0 or 1) is the first index in LIBSVM and `.tns`; `width` and `shape` give their sizes. `layer` picks
+        a layer of an `.h5ad`. Tables take `columns`, and delimited text also `header`, `delimiter`, `decimal`,
+        `skip_rows`, `missing` and `text_encoding`.
 
     Returns
     -------
@@ -64,11 +69,13 @@ def import_file(
     source, path = local_path(source), Path(LocalFiles(path).location)
     source.stat()  # a missing file is reported as missing, whatever its suffix
     wanted = [members] if isinstance(members, str) else members
-    chosen = find_format(source, format)
+    chosen = find_format(source, format, look_inside=True)
     own = {key: options.pop(key) for key in _READ_OPTIONS & options.keys()}
     check_options(chosen, own, chosen.read_options)
     if "dtype" in options and "dtype" in chosen.read_options:
         own["dtype"] = options["dtype"]
+    if chosen.scans:
+        own["scanned"], progress = _in_halves(progress, source.stat().st_size)
     with load(chosen).read(source, wanted, _scratch(path), **own) as contents:
         if name is not None:
             if len(contents.members) > 1:
@@ -105,6 +112,8 @@ def save_all(store: Store, arrays: list[Member], progress: Progress | None, opti
 
 
 def _options_for(member: Member, given: dict[str, Any]) -> dict[str, Any]:
+    if member.beside:
+        given = {key: value for key, value in given.items() if key in _FOR_ANY_ARRAY}
     options = {**member.options, **given}
     if member.attrs and isinstance(added := given.get("attrs") or {}, Mapping):
         options["attrs"] = {**member.attrs, **added}
@@ -122,6 +131,24 @@ def _options_for(member: Member, given: dict[str, Any]) -> dict[str, Any]:
 def _scratch(path: Path) -> Path:
     """Scratch space is taken from the store's disk: the system's temporary folder may be in memory."""
     return next(folder for folder in (path, *path.parents) if folder.is_dir())
+
+
+def _in_halves(progress: Progress | None, size: int) -> tuple[Callable[[int], None], Progress | None]:
+    """Progress in bytes of a file that may be read first and saved after. Saving gets what reading has left."""
+    counting(progress, size)  # checks it
+    used = 0
+
+    def scanned(done: int) -> None:
+        nonlocal used
+        used = min(done, size) // 2
+        if progress is not None:
+            progress(used, size)
+
+    def saved(done: int, total: int) -> None:
+        if progress is not None:
+            progress(used + (size - used) * done // total if total else size, size)
+
+    return scanned, progress and saved
 
 
 def _part_of(progress: Progress, before: int, share: int, total: int) -> Progress:

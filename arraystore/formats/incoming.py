@@ -11,6 +11,7 @@ import numpy as np
 
 from arraystore.engine.dtypes import check_dtype
 from arraystore.engine.retiling import Chunked, Read
+from arraystore.engine.sparse.sources import Batches
 from arraystore.errors import Error, InvalidError, NotFoundError, UnsupportedError
 from arraystore.selection import Region
 
@@ -25,6 +26,9 @@ class Member:
     attrs: Mapping[str, Any] = field(default_factory=dict)
     fill_value: np.generic | None = None
     options: Mapping[str, Any] = field(default_factory=dict)  # of `save`, for this array alone
+    beside: bool = (
+        False  # it goes with another, as labels do, and takes none of the options that shape that one
+    )
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,11 @@ def open_members(names: Sequence[str], open_one: Callable[[str], Member]) -> lis
         hint = f". Pick the other arrays with members= (--member): {others}" if opened else ""
         raise type(refused[0])(".\n".join(map(str, refused)) + hint)
     return opened
+
+
+def sparse_member(name: str, entries: Batches, attrs: Mapping[str, Any] | None = None) -> Member:
+    nbytes = (entries.count or 0) * (8 * len(entries.shape) + entries.dtype.itemsize)
+    return Member(name, entries, nbytes, attrs or {})
 
 
 def key_of(region: Region, rank: int) -> tuple[slice, ...]:

@@ -11,18 +11,23 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
+import numpy as np
+
 from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.formats.incoming import Contents, Member, open_members, pick_members
+from arraystore.formats.incoming import Contents, Member, open_members, pick_members, reading, sparse_member
 from arraystore.formats.npy import check_export, open_npy, write_npy
+from arraystore.formats.npz_sparse import is_scipy_sparse, read_sparse, write_sparse
 from arraystore.formats.outgoing import Export
-from arraystore.formats.raw import pread_into
+from arraystore.formats.raw import RawArray, pread_into
+from arraystore.store import DEFAULT_NAME
 
 _STEP_BYTES = 256 << 10
+_SMALL_BYTES = 8 << 20  # room for 1 MiB of attributes, escaped
 _ENCRYPTED = 0x1
 
 
@@ -32,18 +37,20 @@ def read(source: Path, members: Sequence[str] | None, scratch: Path) -> Iterator
         with _reporting_damage(f"{source} is not an .npz file, or is truncated"):
             archive = files.enter_context(zipfile.ZipFile(source))
         entries = {e.filename.removesuffix(".npy"): e for e in archive.infolist() if not e.is_dir()}
-        if _is_scipy_sparse(entries):
-            raise UnsupportedError(
-                f"{source} is a SciPy sparse matrix, and only dense arrays can be imported; "
-                "save its toarray() with numpy.save"
-            )
+        if is_scipy_sparse(entries):
+            (name,) = pick_members(source, [DEFAULT_NAME], members)
+            yield Contents([_open_sparse(archive, name, entries, scratch, files)])
+            return
         names = pick_members(source, entries, members)
         yield Contents(
             open_members(names, lambda name: _open_member(archive, name, entries[name], scratch, files))
         )
 
 
-def write(target: Path, export: Export) -> None:
+def write(target: Path, export: Export, *, sparse_format: str | None = None) -> None:
+    if sparse_format is not None or export.arrays[0].nnz is not None:
+        with zipfile.ZipFile(target, "x") as archive:
+            return write_sparse(archive, export, sparse_format)
     export.check_paths(".npz")
     check_export(export, ".npz")
     with zipfile.ZipFile(target, "x") as archive:
@@ -52,9 +59,27 @@ def write(target: Path, export: Export) -> None:
                 write_npy(file, array)
 
 
-def _is_scipy_sparse(names: Collection[str]) -> bool:
-    has_index = any(name in names for name in ("indptr", "row", "coords", "offsets"))
-    return has_index and all(name in names for name in ("format", "shape", "data"))
+def _open_sparse(
+    archive: zipfile.ZipFile,
+    name: str,
+    entries: Mapping[str, zipfile.ZipInfo],
+    scratch: Path,
+    files: ExitStack,
+) -> Member:
+    label = str(archive.filename)
+
+    def member(key: str) -> RawArray:
+        if key not in entries:
+            raise InvalidError(f"{label} is damaged: its sparse matrix has no {key!r}")
+        return _open_member(archive, key, entries[key], scratch, files).data
+
+    def load(key: str) -> np.ndarray:
+        if entries[key].file_size > _SMALL_BYTES:
+            raise InvalidError(f"{label} is damaged: its {key!r} takes {entries[key].file_size:,} bytes")
+        with reading(f"{key!r} in {label}"), archive.open(entries[key]) as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+
+    return sparse_member(name, *read_sparse(entries, member, load, label))
 
 
 def _open_member(

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,14 @@ import numpy as np
 from arraystore.engine.options import check_tile
 from arraystore.engine.retiling import Shape, block_bytes, cut, grown, retiled_snapshot
 from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.sparse.ordering import batch_cells
+from arraystore.engine.sparse.sources import from_stored
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.layouts.grid import TILE_BYTES, Grid
 from arraystore.layouts.protocol import Advance
 from arraystore.selection import Region
 from arraystore.storage import budget
+from arraystore.values import Cells
 
 _COPIES = 5  # of a block: ours, and the library's as it reorders and compresses it
 
@@ -28,6 +32,7 @@ class Outgoing:
     attrs: Mapping[str, Any]
     scratch: str
     advance: Advance
+    nnz: int | None = None  # of a sparse array that stays sparse
 
     @property
     def shape(self) -> Shape:
@@ -60,7 +65,11 @@ class Outgoing:
             raise InvalidError(f"chunks cannot be used for array {self.name!r}: {error}") from None
         lengths = [max(min(pair), 1) for pair in zip(chunks, schema.extent, strict=True)]
         axes = list(range(len(lengths)))[:: -1 if schema.order == "column" else 1]
-        while given is None and math.prod(lengths) * item > min(TILE_BYTES, 2 * block_bytes()):
+        while (
+            given is None
+            and self.nnz is None
+            and math.prod(lengths) * item > min(TILE_BYTES, 2 * block_bytes())
+        ):
             axis = next(axis for axis in axes if lengths[axis] > 1)
             lengths[axis] = -(-lengths[axis] // 2)
         return tuple(lengths[: len(self.shape)])
@@ -82,6 +91,42 @@ class Outgoing:
         block = grown(unit, domain.shape, self.dtype.itemsize)
         for _, values in self._read(cut(domain, block), block):
             yield values
+
+    def column_slabs(self) -> Iterator[np.ndarray]:
+        """Like `slabs`, for the transpose."""
+        domain = self.snapshot.schema.domain
+        if not domain.size:
+            return
+        block = grown((1,) * len(domain.shape), domain.shape[::-1], self.dtype.itemsize)
+        turned = (
+            Region(part.lo[::-1], part.hi[::-1]) for part in cut(Region.whole(domain.shape[::-1]), block)
+        )
+        for _, values in self._read(turned, block[::-1]):
+            yield values.T
+
+    def count_entries(self) -> int:
+        if self.nnz is not None:
+            return self.nnz
+        return sum(map(len, replace(self, advance=lambda _: None).entries()))
+
+    def entries(self) -> Iterator[Cells]:
+        """The cells that are not zero, in row order and in batches that are not empty."""
+        domain = self.snapshot.schema.domain
+        ones = (1,) * len(domain.shape)
+        if self.snapshot.schema.sparse:
+            with closing(
+                from_stored(self.snapshot, domain).ordered(Grid(ones, "row", "row"), domain.lo)
+            ) as batches:
+                for cells in batches:
+                    yield cells
+                    self.advance(cells.nbytes)
+        elif domain.size:
+            block = grown(
+                ones, domain.shape, max(block_bytes() // batch_cells(len(ones)), self.dtype.itemsize)
+            )
+            for region, values in self._read(cut(domain, block), block):
+                if len(cells := Cells.of_entries(region.lo, values)):
+                    yield cells
 
     def _written(self, block: Shape) -> Iterator[Region]:
         grid, waiting = Grid(block, "row", "row"), [self.snapshot.schema.domain]
@@ -113,6 +158,7 @@ class Export:
     arrays: list[Outgoing]
     attrs: Mapping[str, Any]  # the store's
     is_group: bool  # a store was given, rather than one array
+    file_name: str = ""  # that the target will have, whose suffix may ask for compression
 
     def only(self, format: str) -> Outgoing:
         if len(self.arrays) > 1:

@@ -5,7 +5,9 @@ a slow or optional library.
 """
 
 import importlib
+import math
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from typing import Any, Protocol
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.formats.incoming import Contents
 from arraystore.formats.outgoing import Export
+from arraystore.formats.text import opening_of
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,11 @@ class Format:
     read_options: tuple[str, ...] = ()
     write_options: tuple[str, ...] = ()
     extra: str | None = None  # if it is not the format's name
+    sparse: float = 0  # an export of up to this many arrays keeps them sparse
+    scans: bool = (
+        False  # `read` may go through the file first, and tells `scanned` how many of its bytes it has read
+    )
+    opening: bytes | None = None  # a pattern for the start of a text file whose suffix says nothing
 
 
 _TEXT_READ = ("dtype", "columns", "header", "delimiter", "decimal", "skip_rows", "missing", "text_encoding")
@@ -40,7 +48,7 @@ FORMATS = {
     format.name: format
     for format in (
         Format("npy", (".npy",)),
-        Format("npz", (".npz",), write_options=("sparse_format",)),
+        Format("npz", (".npz",), write_options=("sparse_format",), sparse=1),
         Format(
             "zarr", (".zarr",), "zarr", ("zarr.json", ".zarray", ".zgroup"), (), ("chunks", "zarr_format")
         ),
@@ -52,16 +60,31 @@ FORMATS = {
             ("__schema", "__array_schema.tdb", "__group"),
             (),
             ("chunks",),
+            sparse=math.inf,
         ),
         Format("lmdb", (".lmdb", ".mdb"), "lmdb", ("data.mdb",), ("dtype", "row_shape", "key_order")),
         Format("csv", (".csv", ".csv.gz"), "pyarrow", (), _TEXT_READ, _TEXT_WRITE, "tables"),
         Format("tsv", (".tsv", ".tsv.gz"), "pyarrow", (), _TEXT_READ, _TEXT_WRITE, "tables"),
         Format("parquet", (".parquet", ".pq"), "pyarrow", (), ("dtype", "columns"), (), "tables"),
-        Format("mtx", _packed(".mtx", ".mm")),
+        Format("mtx", _packed(".mtx", ".mm"), sparse=math.inf, scans=True, opening=rb"(?i)%%?MatrixMarket"),
         Format(
-            "libsvm", _packed(".libsvm", ".svm", ".svmlight"), None, (), ("base", "width", "dtype"), ("base",)
+            "libsvm",
+            _packed(".libsvm", ".svm", ".svmlight"),
+            read_options=("base", "width"),
+            write_options=("base",),
+            sparse=math.inf,
+            scans=True,
+            opening=rb"(?:#.*\n\s*|[-+.,\deE]+\s+)*+(?:qid|\d+):[-+.\deE]+\s",
         ),
-        Format("tns", _packed(".tns"), None, (), ("base", "shape", "dtype")),
+        Format(
+            "tns",
+            _packed(".tns"),
+            read_options=("base", "shape", "dtype"),
+            write_options=("header",),
+            sparse=math.inf,
+            scans=True,
+            opening=rb"sptensor\s",
+        ),
         Format("h5ad", (".h5ad",), "h5py", (), ("layer",), (), "hdf5"),
     )
 }
@@ -90,8 +113,8 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     return Path(text).absolute()
 
 
-def find_format(path: Path, name: str | None) -> Format:
-    """The format called `name`, or else the one that the suffix, or a folder's contents, stand for."""
+def find_format(path: Path, name: str | None, *, look_inside: bool = False) -> Format:
+    """The format called `name`, or else the one that the suffix, a folder's entries or the text stands for."""
     known = ", ".join(FORMATS)
     if name is not None:
         if name not in FORMATS:
@@ -99,6 +122,9 @@ def find_format(path: Path, name: str | None) -> Format:
         return FORMATS[name]
     by_suffix = [format for format in FORMATS.values() if path.name.lower().endswith(format.suffixes)]
     found = by_suffix or [f for f in FORMATS.values() if any((path / entry).exists() for entry in f.markers)]
+    if not found and look_inside and path.is_file():
+        start = opening_of(path)
+        found = [f for f in FORMATS.values() if f.opening and re.match(f.opening, start)]
     if not found:
         raise UnsupportedError(
             f"cannot tell the format of {path} from its suffix; "

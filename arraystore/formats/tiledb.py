@@ -1,4 +1,4 @@
-"""Dense TileDB arrays, and groups of them. Each TileDB attribute is one array of ours."""
+"""TileDB arrays, and groups of them. Each TileDB attribute is one array of ours."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tiledb
 
+from arraystore.engine.sparse.ordering import batch_cells
 from arraystore.errors import InvalidError, StorageError, UnsupportedError
 from arraystore.formats.attributes import are_numbers, is_text, pack, storable_attrs, unpack, warn
 from arraystore.formats.incoming import (
@@ -18,9 +19,11 @@ from arraystore.formats.incoming import (
     open_members,
     pick_members,
     reading,
+    sparse_member,
     storable_dtype,
 )
 from arraystore.formats.outgoing import Export, Outgoing, is_numpy_dtype
+from arraystore.formats.tiledb_sparse import read_bytes, read_entries, write_entries
 from arraystore.selection import MAX_LENGTH, Region
 from arraystore.storage import budget
 from arraystore.store import DEFAULT_NAME
@@ -41,6 +44,8 @@ def _context() -> tiledb.Ctx:
             "vfs.max_batch_size": 1 << 20,
             "vfs.min_batch_gap": 0,
             "vfs.read_ahead_cache_size": 0,
+            "sm.mem.total_budget": read_bytes(),
+            "py.init_buffer_bytes": 8 * batch_cells(2),
         }
     )
 
@@ -102,8 +107,11 @@ def _read_meta(meta: Mapping[str, Any], label: str) -> dict[str, Any]:
 
 def _open(name: str, array: Any, index: int, label: str) -> Member:
     schema, attr = array.schema, array.schema.attr(index)
-    if schema.sparse:
-        raise UnsupportedError(f"{label} is a sparse TileDB array; only dense ones can be imported")
+    for dim in schema.domain:
+        if dim.dtype.kind not in "iumM":
+            raise UnsupportedError(
+                f"the dimension {dim.name!r} of {label} is {dim.dtype.name}; indices must be integers"
+            )
     if attr.isvar or attr.isnullable:
         kind = "values of varying length" if attr.isvar else "a nullable type, and nulls cannot be stored"
         raise UnsupportedError(f"{label} has {kind}")
@@ -127,6 +135,9 @@ def _open(name: str, array: Any, index: int, label: str) -> Member:
     attrs = _read_meta(array.meta, label)
     if any(origin):
         attrs.setdefault("tiledb_origin", origin)
+    if schema.sparse:
+        count = sum(tiledb.array_fragments(array.uri, ctx=array.ctx).cell_num)
+        return sparse_member(name, read_entries(array, attr.name, dtype, origin, shape, count, label), attrs)
 
     def read_region(region: Region) -> np.ndarray:
         # `multi_index` takes coordinates as they are, where plain slices count negative ones from the end.
@@ -201,7 +212,10 @@ def _schema(array: Outgoing, chunks: tuple[int, ...], context: tiledb.Ctx) -> ti
         tiledb.Dim(f"d{axis}", domain=(0, length - 1), tile=tile, dtype=np.int64, ctx=context)
         for axis, (length, tile) in enumerate(zip(array.shape, chunks, strict=True))
     ]
-    return tiledb.ArraySchema(domain=tiledb.Domain(*dims, ctx=context), attrs=[attr], ctx=context)
+    sparse = array.snapshot.schema.sparse
+    return tiledb.ArraySchema(
+        domain=tiledb.Domain(*dims, ctx=context), attrs=[attr], sparse=sparse, ctx=context
+    )
 
 
 def _write_array(
@@ -210,6 +224,8 @@ def _write_array(
     tiledb.Array.create(uri, schema, ctx=context)
     with tiledb.open(uri, "w", ctx=context) as out:
         out.meta.update(pack(array.attrs, _is_native))
+        if schema.sparse:
+            return write_entries(out, array)
         if not (exact := array.has_fill(_fill(out.schema.attr(0)))):
             warn(f"TileDB records the fill value of array {array.name!r} in other bits; cells keep theirs")
         for region, values in array.chunk_blocks(chunks, skip_unwritten=exact):

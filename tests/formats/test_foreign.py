@@ -168,8 +168,8 @@ def test_tiledb_dates_as_coordinates(fast_folder):
 
 
 def test_tiledb_refusals(fast_folder):
-    create_tiledb(fast_folder / "a.tdb", [((0, 3), 4, "i4")], [tiledb.Attr("a", "i4")], sparse=True)
-    assert_refused(fast_folder / "a.tdb", UnsupportedError, "sparse")
+    create_tiledb(fast_folder / "a.tdb", [((0, 3), 2, "f8")], [tiledb.Attr("a", "i4")], sparse=True)
+    assert_refused(fast_folder / "a.tdb", UnsupportedError, "must be integers")
     create_tiledb(fast_folder / "b.tdb", [((0, 3), 4, "i4")], [tiledb.Attr("a", "i4", nullable=True)])
     assert_refused(fast_folder / "b.tdb", UnsupportedError, "nullable")
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import scipy.sparse
 
 import arraystore
 from arraystore.errors import ExistsError, InvalidError, NotFoundError, UnsupportedError
@@ -225,12 +224,6 @@ def test_a_member_that_cannot_be_stored_can_be_left_out(tmp_path):
     assert_refused(tmp_path / "in.npz", UnsupportedError, "'names' in .*--member")
     with import_file(tmp_path / "in.npz", tmp_path / "out.arr", members="X") as store:
         assert list(store) == ["X"]
-
-
-@pytest.mark.parametrize("format", ["csr", "csc", "coo", "dia", "bsr"])
-def test_scipy_sparse_is_refused(tmp_path, format):
-    scipy.sparse.save_npz(tmp_path / "in.npz", scipy.sparse.eye_array(4, format=format))
-    assert_refused(tmp_path / "in.npz", UnsupportedError, "SciPy sparse")
 
 
 def test_unusual_archives(tmp_path):
