@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from arraystore.engine import reports, statements
 from arraystore.engine.attrs import Attrs
@@ -10,7 +10,12 @@ from arraystore.engine.compaction import CompactResult, compact
 from arraystore.engine.reports import VerifyResult, VersionInfo
 from arraystore.engine.session import Session
 from arraystore.engine.statements import Progress
+from arraystore.errors import Error
+from arraystore.storage.local import Location
 from arraystore.storage.vacuum import VacuumResult, vacuum
+
+if TYPE_CHECKING:
+    from arraystore.engine.backup import CopyResult
 
 
 class Handle:
@@ -100,7 +105,9 @@ class Handle:
         keep, older_than
             A version goes only if it is not among the last `keep` and is older than `older_than`.
             One of them is needed, unless the store has a `keep` policy. Tagged data stays, and so does
-            any version from the oldest that a handle has open.
+            any version from the oldest that a handle has open. Without locks, as on S3, open handles cannot
+            be seen: `older_than` then counts from when a version stopped being the newest, is an hour by
+            default, and is all that spares them.
         dry_run
             Only report.
         """
@@ -120,6 +127,35 @@ class Handle:
             Naming the damaged files and regions. Its `regions` has the keys to overwrite.
         """
         return reports.verify(self._session.head.repo, progress)
+
+    def copy_to(
+        self, target: Location, *, tags: bool = True, progress: Progress | None = None
+    ) -> "CopyResult":
+        """Back up this handle's version of the whole store as a new store, while others write and vacuum.
+
+        The copy holds that one version, under the same number. Each block's checksum is verified on the way.
+
+        Parameters
+        ----------
+        target
+            A folder or an `s3://` prefix that is empty or does not exist. It becomes a whole store or no store.
+        tags
+            Take along the tags of this and earlier versions, and their data.
+        progress
+            Called with the stored bytes done and their total.
+        """
+        from arraystore.engine.backup import copy_store
+
+        self._session.outside_transaction("copy_to")
+        return copy_store(self._session.head, target, tags, progress)
+
+    def _repr_html_(self) -> str | None:
+        from arraystore.engine.notebook import to_html
+
+        try:
+            return to_html(self._session, self._name)
+        except Error:  # closed or deleted: given None, a notebook shows the `repr`, which says so
+            return None
 
     def close(self) -> None:
         """Release the version, so that `vacuum` may remove it. Dropping the handle does the same."""
