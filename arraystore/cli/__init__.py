@@ -5,8 +5,9 @@ from typing import Any
 
 import click
 
-from arraystore.cli import inspection, maintenance, plotting, transfer
-from arraystore.cli.options import resource_options
+from arraystore.cli import inspection, maintenance, plotting, showing, transfer, versions
+from arraystore.cli.completion import completion_script
+from arraystore.cli.options import examples, resource_options
 from arraystore.cli.text import printable
 from arraystore.errors import Error
 
@@ -40,10 +41,34 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 @click.group(
     cls=_Commands,
-    commands=[*transfer.COMMANDS, *inspection.COMMANDS, *plotting.COMMANDS, *maintenance.COMMANDS],
+    commands=[
+        *transfer.COMMANDS,
+        *inspection.COMMANDS,
+        *showing.COMMANDS,
+        *plotting.COMMANDS,
+        *versions.COMMANDS,
+        *maintenance.COMMANDS,
+    ],
+    epilog=examples(
+        "import table.csv table.arr", "ls table.arr", "show table.arr :5", "copy table.arr backup.arr"
+    ),
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="arraystore", message="arraystore %(version)s")
 @resource_options
 def main() -> None:
-    """Import, export, convert, inspect, plot and maintain stores of arrays."""
+    """Import, export, convert, inspect, back up and maintain stores of arrays.
+
+    A STORE is a folder, or s3://BUCKET/PREFIX with its settings in the AWS_* variables.
+    """
+
+
+@main.command(epilog=examples("completion bash", "completion fish"))
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print a shell completion script.
+
+    It completes commands, options, array names and tags. Save it to a file, and source that from your
+    shell's start-up file.
+    """
+    click.echo(completion_script(shell, main))

@@ -1,4 +1,4 @@
-"""The commands that describe a store: `info`, `stats` and `history`."""
+"""The commands that describe a store: `ls`, `info`, `stats` and `history`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,12 +8,24 @@ import click
 import numpy as np
 
 from arraystore.array import Array
-from arraystore.cli.options import common_options, name_option, store_argument, version_option
+from arraystore.cli.advising import advice_lines
+from arraystore.cli.options import common_options, examples, name_option, store_argument, version_option
 from arraystore.cli.output import show
 from arraystore.cli.text import field_values
 from arraystore.encodings.lossy import ErrorBound
+from arraystore.engine.advice import advise_compact, advise_vacuum
 from arraystore.engine.reports import ArrayStats
 from arraystore.store import Store
+
+
+@dataclass(frozen=True)
+class ArrayLine:
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    sparse: bool
+    layout: str
+    raw_bytes: int | None  # None for a sparse array
 
 
 @dataclass(frozen=True)
@@ -82,9 +94,23 @@ def _describe(x: Array) -> ArrayInfo:
     )
 
 
-@click.command()
+@click.command(epilog=examples("ls data.arr", "ls data.arr --version raw --json"))
 @store_argument
-@name_option
+@version_option
+@common_options
+def ls(path: str, version: int | str | None, as_json: bool) -> None:
+    """List a store's arrays, one a line."""
+    with Store(path, version=version) as store:
+        lines = [
+            ArrayLine(x.name, x.shape, x.dtype, x.sparse, x.layout, None if x.sparse else x.nbytes)
+            for x in map(store.__getitem__, store)
+        ]
+    show(lines, as_json)
+
+
+@click.command(epilog=examples("info data.arr", "info data.arr --name X --version raw"))
+@store_argument
+@name_option("Show only this array.")
 @version_option
 @common_options
 def info(path: str, name: str | None, version: int | str | None, as_json: bool) -> None:
@@ -94,21 +120,32 @@ def info(path: str, name: str | None, version: int | str | None, as_json: bool) 
         show(StoreInfo(str(store.path), store.version, store.tags, dict(store.attrs), arrays), as_json)
 
 
-@click.command()
+@click.command(epilog=examples("stats data.arr", "stats data.arr --name X --json"))
 @store_argument
-@name_option
+@name_option("Show only this array.")
 @version_option
 @common_options
 def stats(path: str, name: str | None, version: int | str | None, as_json: bool) -> None:
-    """Show sizes, compression and structure."""
+    """Show sizes, compression, structure and advice.
+
+    The advice says what compact and vacuum would gain. It is about the whole store as it is now, so --version
+    leaves it out.
+    """
     with Store(path, version=version) as store:
         result = store.stats()
         found = result.arrays if name is None else [store[name].stats()]
         arrays = [_counted(each, store[each.name], as_json) for each in found]
-        show(replace(result, arrays=arrays), as_json)
+        result, head = replace(result, arrays=arrays), store._session.head
+        if version is not None:
+            return show(result, as_json)
+        compact, vacuum = advise_compact(head), advise_vacuum(head)
+    if as_json:
+        return show(field_values(result) | {"advice": {"compact": compact, "vacuum": vacuum}}, as_json)
+    show(result, as_json)
+    click.echo("\n".join(["", *advice_lines(result.path, compact, vacuum)]))
 
 
-@click.command()
+@click.command(epilog=examples("history data.arr --last 5"))
 @store_argument
 @click.option("--last", type=click.IntRange(min=1), metavar="N", help="Show only the newest N versions.")
 @common_options
@@ -119,4 +156,4 @@ def history(path: str, last: int | None, as_json: bool) -> None:
     show(versions if last is None else versions[-last:], as_json)
 
 
-COMMANDS = [info, stats, history]
+COMMANDS = [ls, info, stats, history]

@@ -4,12 +4,12 @@ from datetime import timedelta
 
 import click
 
-from arraystore.cli.options import common_options, parse_age, store_argument
+from arraystore.cli.options import common_options, examples, parse_age, store_argument
 from arraystore.cli.output import progress_bar, show
 from arraystore.store import Store
 
 
-@click.command()
+@click.command(epilog=examples("compact data.arr"))
 @store_argument
 @common_options
 def compact(path: str, as_json: bool) -> None:
@@ -22,7 +22,7 @@ def compact(path: str, as_json: bool) -> None:
     show(result, as_json)
 
 
-@click.command()
+@click.command(epilog=examples("vacuum data.arr --keep 3 --dry-run", "vacuum data.arr --older-than 7d"))
 @store_argument
 @click.option("--keep", type=click.IntRange(min=1), metavar="N", help="Keep the newest N versions.")
 @click.option(
@@ -34,14 +34,15 @@ def vacuum(path: str, keep: int | None, older_than: timedelta | None, dry_run: b
     """Remove old versions and free their space.
 
     Needs --keep or --older-than, unless the store has a policy of its own. The newest version, tags and
-    versions that are open elsewhere always stay.
+    versions that are open elsewhere always stay. In a bucket, where that cannot be seen, a version stays for
+    an hour after it is replaced, or for as long as --older-than says.
     """
     with Store(path, mode="r+") as store, progress_bar("Vacuuming") as progress:
         result = store.vacuum(keep=keep, older_than=older_than, dry_run=dry_run, progress=progress)
     show(result, as_json)
 
 
-@click.command()
+@click.command(epilog=examples("verify data.arr"))
 @store_argument
 @common_options
 def verify(path: str, as_json: bool) -> None:

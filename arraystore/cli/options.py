@@ -8,7 +8,10 @@ from typing import Any, TypeVar
 import click
 
 import arraystore
-from arraystore.errors import Error
+from arraystore.cli.completion import complete_arrays, complete_tags
+from arraystore.engine.head import list_names
+from arraystore.errors import Error, NotFoundError
+from arraystore.store import Store
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -73,6 +76,26 @@ def common_options(command: F) -> F:
 
 store_argument = click.argument("path", metavar="STORE", type=click.Path(readable=False))
 version_option = click.option(
-    "--version", type=parse_version, metavar="N|TAG", help="Use this version instead of the newest."
+    "--version",
+    type=parse_version,
+    metavar="N|TAG",
+    shell_complete=complete_tags,
+    help="Use this version instead of the newest.",
 )
-name_option = click.option("--name", metavar="NAME", help="Show only this array.")
+
+
+def name_option(help: str) -> Callable[[F], F]:
+    """`--name`, for an array that the store already has."""
+    return click.option("--name", metavar="NAME", shell_complete=complete_arrays, help=help)
+
+
+def only_array(store: Store) -> str:
+    if len(names := list(store)) != 1:
+        found = f"the arrays {list_names(names)}; choose one with --name" if names else "no arrays"
+        raise NotFoundError(f"{store.path} holds {found}")
+    return names[0]
+
+
+def examples(*lines: str) -> str:
+    """The end of a command's help. The tests run each line. `\\b` keeps click from rewrapping them."""
+    return "\n".join(["\b", "Examples:", *(f"  arraystore {line}" for line in lines)])

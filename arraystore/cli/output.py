@@ -15,7 +15,7 @@ import click
 
 from arraystore.cli.text import field_values, format_field, to_json
 
-_PIPE_WIDTH = 10_000  # a record stays on one line for grep
+_PIPE_WIDTH = 100_000  # a record stays on one line for grep
 
 
 def show(result: Any, as_json: bool) -> None:
@@ -33,7 +33,7 @@ def _print_rows(records: Sequence[Any]) -> None:
         return
     first = field_values(records[0])
     rows = [[format_field(*field) for field in field_values(record).items()] for record in records]
-    _print_table([list(map(_label, first)), *rows], [type(value) is int for value in first.values()], True)
+    print_table([list(map(_label, first)), *rows], [type(value) is int for value in first.values()], True)
 
 
 def _print_record(record: Any) -> None:
@@ -46,7 +46,7 @@ def _print_record(record: Any) -> None:
             lines += [[_label(key), format_field(key, figure)] for key, figure in value.items()]
         else:
             lines.append([_label(name), format_field(name, value)])
-    _print_table(lines, [False, False], False)
+    print_table(lines, [False, False], False)
     for child in nested:
         click.echo()
         _print_record(child)
@@ -56,7 +56,8 @@ def _label(name: str) -> str:
     return name.replace("_", " ")
 
 
-def _print_table(rows: list[list[str]], numeric: list[bool], has_header: bool) -> None:
+def print_table(rows: list[list[str]], numeric: list[bool], has_header: bool, *, wrap: bool = True) -> None:
+    """The cells must be `printable` already. With `wrap`, they fold to fit a terminal."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -71,7 +72,7 @@ def _print_table(rows: list[list[str]], numeric: list[bool], has_header: bool) -
         )
     for row in rows[has_header:]:
         table.add_row(*map(Text, row))
-    console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+    console = Console(width=None if wrap and sys.stdout.isatty() else _PIPE_WIDTH)
     with console.capture() as captured:
         console.print(table)
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))

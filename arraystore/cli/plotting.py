@@ -7,9 +7,15 @@ from pathlib import Path
 
 import click
 
-from arraystore.cli.options import common_options, store_argument, version_option
+from arraystore.cli.options import (
+    common_options,
+    examples,
+    name_option,
+    only_array,
+    store_argument,
+    version_option,
+)
 from arraystore.cli.output import progress_bar, show
-from arraystore.engine.head import list_names
 from arraystore.errors import ExistsError, InvalidError, NotFoundError, UnsupportedError
 from arraystore.storage.blocks import Blocks
 from arraystore.store import Store
@@ -25,10 +31,10 @@ class PlotResult:
     sparse_tiles: int | None
 
 
-@click.command()
+@click.command(epilog=examples("plot data.arr --name X -o X.png --bins 64"))
 @store_argument
 @click.option("-o", "--output", required=True, metavar="FILE", help="The PNG file to write.")
-@click.option("--name", metavar="NAME", help="The array, if the store has several.")
+@name_option("The array, if the store has several.")
 @version_option
 @click.option(
     "--bins",
@@ -54,7 +60,7 @@ def plot(
     target = _checked(output, overwrite)
     draw = _drawing()
     with Store(path, version=version) as store:
-        x = store[_only_array(store) if name is None else name]
+        x = store[only_array(store) if name is None else name]
         if x.ndim != 2 or 0 in x.shape:
             raise InvalidError(
                 f"plot needs a matrix with at least one cell, but {x.name!r} has shape {x.shape}"
@@ -97,13 +103,6 @@ def _drawing() -> Callable[..., None]:
             "plot needs the matplotlib package; in arraystore's source folder, run: pip install '.[plot]'"
         ) from None
     return draw
-
-
-def _only_array(store: Store) -> str:
-    if len(names := list(store)) != 1:
-        found = f"the arrays {list_names(names)}; choose one with --name" if names else "no arrays"
-        raise NotFoundError(f"{store.path} holds {found}")
-    return names[0]
 
 
 COMMANDS = [plot]

@@ -19,6 +19,8 @@ def printable(text: str) -> str:
 
 def field_values(record: Any) -> dict[str, Any]:
     """A dataclass's fields by name. Unlike `asdict`, this neither copies nor descends."""
+    if isinstance(record, dict):
+        return record
     return {field.name: getattr(record, field.name) for field in fields(record)}
 
 
@@ -28,6 +30,8 @@ def to_json(value: Any) -> Any:
         value = field_values(value)
     if isinstance(value, Mapping):
         return {str(key): to_json(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        value = list(value) if value.ndim else value[()]
     if isinstance(value, list | tuple):
         return [to_json(item) for item in value]
     if isinstance(value, np.generic) and value.dtype.kind not in "mM":

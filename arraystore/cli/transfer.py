@@ -6,19 +6,18 @@ from typing import Any
 import click
 
 from arraystore.array import Array
+from arraystore.cli.completion import complete_arrays
+from arraystore.cli.format_options import read_options, stacked, write_options
 from arraystore.cli.options import (
-    F,
     common_options,
-    parse_row_shape,
+    examples,
+    name_option,
     parse_tile,
     store_argument,
     version_option,
 )
 from arraystore.cli.output import progress_bar, show
 from arraystore.encodings import lossy
-from arraystore.formats import export_file, import_file
-from arraystore.formats.converting import convert
-from arraystore.formats.registry import FORMATS, find_format, local_path
 from arraystore.layouts.registry import LAYOUTS
 from arraystore.store import DEFAULT_NAME, Store
 
@@ -50,29 +49,36 @@ class ExportResult:
     arrays: list[MovedArray]
 
 
-_format_option = click.option(
-    "--format", type=click.Choice(list(FORMATS)), help="The format, if the suffix does not say."
-)
-_member_option = click.option(
-    "--member", "members", metavar="NAME", multiple=True, help="Take only this array. Repeatable."
-)
+class _Formats(click.Choice):
+    """The formats' names. They are looked up on first use, so that other commands start without that room."""
+
+    def __init__(self) -> None:
+        self.case_sensitive = True
+
+    @property
+    def choices(self) -> tuple[str, ...]:  # type: ignore[override]
+        from arraystore.formats.registry import FORMATS
+
+        return tuple(FORMATS)
 
 
-def _storage_options(command: F) -> F:
-    options = [
-        click.option("--layout", metavar="NAME", help=f"Layout: {', '.join(LAYOUTS)}."),
-        click.option("--tile", type=parse_tile, metavar="SHAPE", help="Tile shape, as in 4096,256."),
-        click.option("--order", metavar="NAME", help="Order of tiles and cells, such as row, column or z."),
-        click.option(
-            "--encoding",
-            metavar="NAME",
-            help=f"Page encoding. These round the values: {', '.join(lossy.FORMATS)}.",
-        ),
-        click.option("--codec", metavar="NAME", help="Block codec, such as lz4, zstd or none."),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+_format_option = click.option("--format", type=_Formats(), help="The format, if the suffix does not say.")
+_storage_options = stacked(
+    click.option(
+        "--sparse/--dense",
+        default=None,
+        help="Store only the entries, or every cell. By default, as they come.",
+    ),
+    click.option("--layout", metavar="NAME", help=f"Layout: {', '.join(LAYOUTS)}."),
+    click.option("--tile", type=parse_tile, metavar="SHAPE", help="Tile shape, as in 4096,256."),
+    click.option("--order", metavar="NAME", help="Order of tiles and cells, such as row, column or z."),
+    click.option(
+        "--encoding",
+        metavar="NAME",
+        help=f"Page encoding. These round the values: {', '.join(lossy.FORMATS)}.",
+    ),
+    click.option("--codec", metavar="NAME", help="Block codec, such as lz4, zstd or none."),
+)
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
@@ -90,11 +96,18 @@ def _show_commit(store: Store, as_json: bool) -> None:
         show(CommitResult(str(store.path), store.version, commit.bytes_written, arrays), as_json)
 
 
-@click.command("import")
+@click.command(
+    "import",
+    epilog=examples(
+        "import matrix.npy new.arr --tile 4096,256",
+        "import table.csv new.arr --columns age,height --missing '?' --name people",
+        "import matrix.npy sparse.arr --sparse --dtype float32",
+    ),
+)
 @click.argument("source", metavar="FILE", type=click.Path(readable=False))
 @store_argument
 @click.option("--name", metavar="NAME", help="Name for the array, when only one is imported.")
-@_member_option
+@click.option("--member", "members", metavar="NAME", multiple=True, help="Take only this array. Repeatable.")
 @_format_option
 @click.option("--overwrite", is_flag=True, help="Replace arrays of the same name, as a new version.")
 @_storage_options
@@ -102,31 +115,42 @@ def _show_commit(store: Store, as_json: bool) -> None:
 @click.option(
     "--dtype", metavar="DTYPE", help="Cast to this dtype. For foreign LMDB, the dtype of its values."
 )
-@click.option(
-    "--row-shape", type=parse_row_shape, metavar="SHAPE", help="LMDB: each value's shape, as in 28,28 or ()."
-)
-@click.option("--key-order", metavar="bytes|decimal|little", help="LMDB: how the keys number the rows.")
+@read_options
 @common_options
 def import_(source: str, path: str, members: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Copy the arrays of a file into a new or existing store.
 
     The file is streamed, and all its arrays arrive in one commit or not at all.
     """
+    from arraystore.formats import import_file
+
     with progress_bar("Importing") as progress:
         store = import_file(source, path, members=members or None, progress=progress, **_given(options))
     _show_commit(store, as_json)
 
 
-@click.command()
+@click.command(
+    epilog=examples(
+        "export data.arr data.h5",
+        "export data.arr X.zarr --name X --version raw",
+        "export data.arr X.csv.gz --name X --no-header",
+    )
+)
 @store_argument
 @click.argument("target", metavar="FILE", type=click.Path(readable=False))
-@click.option("--name", metavar="NAME", help="Export this array by itself, rather than in a group.")
-@_member_option
+@name_option("Export this array by itself, rather than in a group.")
+@click.option(
+    "--member",
+    "members",
+    metavar="NAME",
+    multiple=True,
+    shell_complete=complete_arrays,
+    help="Take only this array. Repeatable.",
+)
 @version_option
 @_format_option
 @click.option("--overwrite", is_flag=True, help="Replace the file, once the new one is whole.")
-@click.option("--chunks", type=parse_tile, metavar="SHAPE", help="Zarr, HDF5, TileDB: chunk shape.")
-@click.option("--zarr-format", type=click.IntRange(2, 3), metavar="2|3", help="Zarr: 3 by default.")
+@write_options
 @common_options
 def export(
     path: str,
@@ -141,6 +165,9 @@ def export(
 
     The file appears whole or not at all.
     """
+    from arraystore.formats import export_file
+    from arraystore.formats.registry import find_format, local_path
+
     if name is not None and members:
         raise click.UsageError("give --name for one array or --member for a group, not both")
     with Store(path, version=version) as store:
@@ -157,21 +184,30 @@ def export(
         )
 
 
-@click.command("convert")
-@click.argument("source", type=click.Path(readable=False))
+@click.command(
+    "convert",
+    epilog=examples(
+        "convert data.arr --name X --order column",
+        "convert data.arr tree.arr --layout labtree",
+        "convert data.arr --name X --sparse",
+    ),
+)
+@click.argument("path", metavar="SOURCE", type=click.Path(readable=False))
 @click.argument("target", required=False, type=click.Path(readable=False))
-@click.option("--name", metavar="NAME", help="Convert only this array.")
+@name_option("Convert only this array.")
 @_storage_options
 @click.option("--overwrite", is_flag=True, help="Replace arrays of the same name in TARGET.")
 @common_options
-def convert_(source: str, target: str | None, as_json: bool, **options: Any) -> None:
+def convert_(path: str, target: str | None, as_json: bool, **options: Any) -> None:
     """Change the layout, order, tiling or compression of arrays.
 
     The result is a new version of the store SOURCE, or goes into the store TARGET. Attributes, fill values
     and the settings that are not given stay as they are.
     """
+    from arraystore.formats.converting import convert
+
     with progress_bar("Converting") as progress:
-        store = convert(source, target, progress=progress, **_given(options))
+        store = convert(path, target, progress=progress, **_given(options))
     _show_commit(store, as_json)
 
 

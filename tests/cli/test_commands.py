@@ -16,7 +16,7 @@ from arraystore.cli import main
 
 ROOT = Path(__file__).parents[2]
 MATRIX = np.random.default_rng(0).random((2000, 30))
-STORE_COMMANDS = ["info", "stats", "history", "compact", "vacuum", "verify"]
+STORE_COMMANDS = ["ls", "show", "info", "stats", "history", "compact", "vacuum", "verify"]
 
 
 def invoke(*arguments):
@@ -126,7 +126,7 @@ def test_stats_has_the_fields_of_the_library(path):
     with arraystore.Store(path) as store:
         expected = store.stats()
     result = as_json("stats", path)
-    assert list(result) == [field.name for field in fields(expected)]
+    assert list(result) == [*(field.name for field in fields(expected)), "advice"]
     assert list(result["arrays"][0]) == [
         *(field.name for field in fields(expected.arrays[0])),
         "sparse",
@@ -222,7 +222,7 @@ def test_memory_and_threads_reach_the_library(path, monkeypatch):
 def test_stored_text_is_never_interpreted(tmp_path):
     path, name, note = tmp_path / "[b]\x1b[31m.arr", "[bold]x[red]", "\x1b]0;title\x07\x9b[/nothing]"
     arraystore.save(path, np.ones(3), name=name, attrs={note: note}).close()
-    for command in ("info", "stats", "history"):
+    for command in ("ls", "show", "info", "stats", "history"):
         output = CliRunner().invoke(main, [command, str(path)], color=True).stdout
         assert name in output and output.replace("\n", "").isprintable()
     assert "[/nothing]" in succeed("info", path)

@@ -3,6 +3,7 @@ import re
 import numpy as np
 import pytest
 import zarr
+from scipy import sparse
 
 import arraystore
 from tests.cli.test_commands import MATRIX, as_json, fail, invoke, succeed
@@ -86,3 +87,43 @@ def test_stats_has_a_line_for_each_figure_of_the_structure(fast_path, layout):
     for key, value in structure.items():
         figure = f"{value:.1%}" if key in ("leaf_fill", "dense_share") else ".+"
         assert re.search(f"^{key.replace('_', ' ')} +{figure}$", text, re.MULTILINE), text
+
+
+def test_sparse_and_dense(tmp_path, layout):
+    data, store = np.eye(300, 40), tmp_path / "s.arr"
+    np.save(tmp_path / "in.npy", data)
+    succeed("import", tmp_path / "in.npy", store, "--sparse", "--layout", layout)
+    for flag in ("--dense", "--sparse"):
+        assert arraystore.open(store).sparse == (flag == "--dense")
+        succeed("convert", store, flag)
+        x = arraystore.open(store)
+        assert (x.sparse, x.layout) == (flag == "--sparse", layout)
+        np.testing.assert_array_equal(np.asarray(x), data)
+    succeed("export", store, tmp_path / "out.npz", "--sparse-format", "coo")
+    assert sparse.load_npz(tmp_path / "out.npz").format == "coo"
+    succeed("import", tmp_path / "out.npz", tmp_path / "t.arr", "--dense")
+    np.testing.assert_array_equal(arraystore.open(tmp_path / "t.arr")[...], data)
+
+
+def test_the_flags_of_delimited_text(tmp_path):
+    text = 'Größen\nname;"a,b";höhe\nx;1,5;fehlt\ny;2;3\n'
+    (tmp_path / "in.csv").write_text(text, encoding="latin-1")
+    flags = "--skip-rows 1 --header --delimiter ; --decimal , --missing fehlt --text-encoding latin-1"
+    succeed("import", tmp_path / "in.csv", tmp_path / "s.arr", "--columns", 'höhe, "a,b"', *flags.split())
+    x = arraystore.open(tmp_path / "s.arr")
+    assert list(x.attrs["columns"]) == ["höhe", "a,b"]
+    np.testing.assert_array_equal(x[...], [[np.nan, 1.5], [3, 2]])
+    invoke("export", tmp_path / "s.arr", tmp_path / "out.csv", "--no-header", "--delimiter", "|")
+    np.testing.assert_array_equal(np.genfromtxt(tmp_path / "out.csv", delimiter="|"), x[...])
+    assert "'width'" in fail("import", tmp_path / "in.csv", tmp_path / "t.arr", "--width", 3)
+    assert "not a list" in fail("import", tmp_path / "in.csv", tmp_path / "t.arr", "--columns", "", status=2)
+
+
+def test_the_flags_of_sparse_text(tmp_path):
+    (tmp_path / "in.svm").write_text("1 1:5\n")
+    succeed("import", tmp_path / "in.svm", tmp_path / "s.arr", "--base", 0, "--width", 4)
+    assert arraystore.open(tmp_path / "s.arr", name="X")[...].toarray().tolist() == [[0, 5, 0, 0]]
+    (tmp_path / "in.tns").write_text("1 1 2 7\n")
+    succeed("import", tmp_path / "in.tns", tmp_path / "t.arr", "--shape", "2,3,4")
+    x = arraystore.open(tmp_path / "t.arr")
+    assert (x.shape, x[0, 0, 1]) == ((2, 3, 4), 7)
