@@ -34,7 +34,14 @@ void permutation(Span<const u64> seed, Span<T> out) {
     nb::gil_scoped_release unlocked;
     Random random{seed[0], seed[1], seed[2], seed[3]};
     std::iota(out.begin(), out.end(), T(0));
-    for (size_t left = out.size; left > 1; --left) std::swap(out[left - 1], out[random.below(left)]);
+    // The draws do not depend on the items, so a run of them is made first and its cache misses overlap.
+    constexpr size_t RUN = 64;
+    T* picks[RUN];
+    for (size_t left = out.size; left > 1;) {
+        size_t count = std::min(RUN, left - 1);
+        for (size_t i = 0; i < count; ++i) __builtin_prefetch(picks[i] = &out[random.below(left - i)], 1);
+        for (size_t i = 0; i < count; ++i) std::swap(out[--left], *picks[i]);
+    }
 }
 
 }  // namespace

@@ -23,6 +23,8 @@ from arraystore.loader.order import BlockGrid
 from arraystore.loader.sources import block_grid, source_of
 from arraystore.loader.spans import Feed, batches
 
+_MOST = 1 << 62  # any greater count means the same, and would overflow
+
 
 @dataclass(frozen=True, slots=True)
 class LoaderStats:
@@ -115,7 +117,8 @@ class Loader:
             raise InvalidError(f"the arrays must have the same number of rows, but they have {lengths}")
         if transform is not None and not callable(transform):
             raise UnsupportedError(f"transform must be a function, not {type(transform).__name__}")
-        self._feed = Feed(sources, batch_dtypes(dtype, sources), transform, integer("prefetch", prefetch, 0))
+        prefetch = min(integer("prefetch", prefetch, 0), _MOST)
+        self._feed = Feed(sources, batch_dtypes(dtype, sources), transform, prefetch)
 
         shuffle, grid = choice("shuffle", shuffle, (True, False, "block")), None
         if indices is not None:
@@ -125,7 +128,7 @@ class Loader:
                 raise InvalidError('weights draw single rows, so they cannot go with shuffle="block"')
             if indices is not None:
                 indices.sort()
-            length = None if block_rows is None else min(integer("block_rows", block_rows, 1), 1 << 62)
+            length = None if block_rows is None else min(integer("block_rows", block_rows, 1), _MOST)
             grid = block_grid(sources) if length is None else BlockGrid(length, length)
         elif block_rows is not None:
             raise InvalidError('block_rows is only for shuffle="block"')

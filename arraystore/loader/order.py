@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import _arraystore_kernels as kernels
 import numpy as np
 
+from arraystore.encodings.splitmix import fractions, splitmix
+
 LANES = 192  # blocks in a window. Two rows of a batch of 16 then share a block about 0.6 times
 _MOST_RUN = 32
 
@@ -26,17 +28,14 @@ def permutation(seed: int, epoch: int, rows: int, stream: tuple[int, ...] = ()) 
 
 
 class Draws:
-    """Independent weighted draws. SplitMix64 computes any of them without those before it."""
+    """Independent weighted draws, any of which is computed without those before it."""
 
     def __init__(self, seed: int, epoch: int, cumulative: np.ndarray) -> None:
         self._key, self._cumulative = _state(seed, (epoch,))[0], cumulative
 
     def take(self, positions: np.ndarray) -> np.ndarray:
-        bits = (positions.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + self._key
-        for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
-            bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
-        bits ^= bits >> np.uint64(31)
-        return self._cumulative.searchsorted((bits >> np.uint64(11)) * 2.0**-53, "right")
+        draws = fractions(splitmix(positions.astype(np.uint64), self._key))
+        return self._cumulative.searchsorted(draws, "right")
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,6 +24,11 @@ _THREAD_NAME = "arraystore-loader"
 _STOP_SECONDS = 5.0  # bounded, because the collector may close us while its thread holds a lock a fetch needs
 
 
+def in_background() -> bool:
+    """Whether this is one of the loader's threads."""
+    return threading.current_thread().name.startswith(_THREAD_NAME)
+
+
 def prefetched(
     work: Callable[[T], R], items: Iterator[T], depth: int, threads: int, *, helping: bool = False
 ) -> Generator[R, None, None]:
@@ -60,8 +65,7 @@ def prefetched(
     finally:
         if os.getpid() == owner:
             running = [future for _, future in pending if not future.cancel()]
-            is_worker = threading.current_thread().name.startswith(_THREAD_NAME)
-            executor.shutdown(wait=not is_worker and not wait(running, _STOP_SECONDS).not_done)
+            executor.shutdown(wait=not in_background() and not wait(running, _STOP_SECONDS).not_done)
             del running
         pending.clear()
         failures.clear()

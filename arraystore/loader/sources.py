@@ -69,6 +69,8 @@ Source = InMemory | Stored
 
 def source_of(array: Any) -> Source:
     source: Source
+    if isinstance(array, np.ma.MaskedArray):
+        raise UnsupportedError("batches would lose a masked array's mask; pass its filled() and its mask")
     if isinstance(array, np.ndarray) or hasattr(array, "tocoo"):
         source = InMemory(array)
     elif hasattr(array, "_snapshot") and hasattr(array, "path"):

@@ -15,7 +15,7 @@ import numpy as np
 from arraystore.loader import streaming
 from arraystore.loader.cutting import slice_rows, take_rows
 from arraystore.loader.epoch import Epoch, Sampling
-from arraystore.loader.prefetch import prefetched
+from arraystore.loader.prefetch import in_background, prefetched
 from arraystore.loader.sources import Source, Stored, fits_pages, row_bytes
 from arraystore.storage import budget
 from arraystore.storage.pool import Sweep
@@ -26,6 +26,7 @@ _JOB_BYTES, _JOB_BATCHES = 1 << 20, 8  # the most that the second stage takes on
 _PLAN_BYTES = 48  # for each row of a span: its index, and sorting it
 _FITS = 0.6  # of the budget: what the pool can keep beside short spans
 _THREADS = 2
+_GATHERS = 4  # in a span of cached rows
 _LONG_SPAN = 8  # batches
 _GATHER_ROWS = 4096  # the most that the pool serves in one kernel call, without sorting them
 
@@ -76,13 +77,8 @@ class _Pass:
     """Sizes are in batches, of `each` bytes while they are fetched."""
 
     def __init__(self, feed: Feed, sampling: Sampling, epoch: Epoch, wanted: range, each: int) -> None:
-        self._feed, self._sampling, self._epoch, self._wanted, self._each = (
-            feed,
-            sampling,
-            epoch,
-            wanted,
-            each,
-        )
+        self._feed, self._sampling, self._epoch = feed, sampling, epoch
+        self._wanted, self._each = wanted, each
         self._stopped = False
         self._sweeps: list[Sweep | None] = []
         limit = budget.memory_limit()
@@ -109,6 +105,10 @@ class _Pass:
         self._short = (
             self._cached and values <= _SPAN_BYTES and not any(source.sparse for source in feed.sources)
         )
+        # Taking over a span costs the consumer far more than its batches do, so several gathers go as one.
+        self._gathering, self._starved = self._short and not self._staged, False
+        if self._gathering:
+            self._span = max(min(_GATHERS * self._first, limit // 16 // each), self._first)
         self._fetchers = ahead = 1 if self._looking_ahead or self._sharing or self._short else _THREADS
         self._depth = max(ahead, -(-feed.prefetch // self._span)) if feed.prefetch else 0
 
@@ -155,8 +155,9 @@ class _Pass:
             self._fit(granted)
         self._sweeps = [self._sweep(source) for source in self._feed.sources]
         threads = min(_THREADS, budget.thread_limit())
+        fetch: Callable[[range], Any] = self._fetch if self._staged else self._dense_batches
         spans = prefetched(
-            self._fetch, self._cuts(), self._depth, min(threads, self._fetchers), helping=self._short
+            fetch, self._cuts(), self._depth, min(threads, self._fetchers), helping=self._short
         )
         try:
             if self._staged:
@@ -170,22 +171,33 @@ class _Pass:
             spans.close()
 
     def _cuts(self) -> Iterator[range]:
-        """Spans double up to their full length, so that the first batch comes soon."""
+        """Spans grow to their full length, so that the first batch comes soon."""
         left, room = self._wanted, min(self._first, self._span)
         while left:
             count = self._epoch.span_end(left, room)
             yield left[:count]
-            left, room = left[count:], min(2 * room, self._span)
+            if not self._gathering:
+                room *= 2
+            else:  # slowly, so that each is ready in time; and one gather at a time is the fastest
+                room = self._first if self._starved else room + -(-self._first // 2)
+            left, room = left[count:], min(room, self._span)
 
-    def _fetch(self, numbers: range) -> Any:
-        """A span for the second stage, or else its batches."""
+    def _dense_batches(self, numbers: range) -> list[Any]:
+        """Those that need no second stage."""
+        self._starved, found = not in_background(), []
+        while numbers:
+            count = self._epoch.span_end(numbers, self._first) if self._gathering else len(numbers)
+            found += _sliced(self._fetch(numbers[:count]))
+            numbers = numbers[count:]
+        return found
+
+    def _fetch(self, numbers: range) -> _Span:
         rows, ends = self._epoch.rows(numbers)
         places = None
         if self._sorting:
             rows, places = np.unique(rows, return_inverse=True)
         arrays = [self._read(*pair, rows) for pair in zip(self._feed.sources, self._sweeps, strict=True)]
-        span = _Span(arrays, places, [0, *ends])
-        return span if self._staged else _sliced(span)
+        return _Span(arrays, places, [0, *ends])
 
     def _read(self, source: Source, sweep: Sweep | None, rows: np.ndarray) -> Any:
         if isinstance(source, Stored) and not source.sparse:

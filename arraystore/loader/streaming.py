@@ -12,6 +12,7 @@ from itertools import pairwise
 import numpy as np
 
 from arraystore.encodings.numbers import as_bytes
+from arraystore.encodings.tile import PAGE_BYTES
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import CorruptionError
 from arraystore.layouts.tiles import DenseTiles, refs_of
@@ -20,7 +21,6 @@ from arraystore.storage import budget
 from arraystore.storage.pool import Sweep
 
 _PART_BYTES = 64 << 20  # of pages, between two looks at whether the consumer has left
-_PAGE_BYTES = 32 << 10  # a guess will do
 
 
 def _whole_rows(snapshot: Snapshot, axis: range | Picks) -> Outer:
@@ -47,7 +47,7 @@ def ascending(
 ) -> np.ndarray:
     """Rows from all over the array, in storage order, a part at a time. The result is unfinished once `stopped`."""
     out = np.empty((len(rows), *snapshot.shape[1:]), snapshot.dtype)
-    parts = 1 + min(snapshot.encoded_bytes, len(rows) * _PAGE_BYTES + out.nbytes) // _PART_BYTES
+    parts = 1 + min(snapshot.encoded_bytes, len(rows) * PAGE_BYTES + out.nbytes) // _PART_BYTES
     for start, stop in pairwise(len(rows) * part // parts for part in range(parts + 1)):
         if start < stop and out.size and not stopped():
             selection = _whole_rows(snapshot, Picks(rows[start:stop]))

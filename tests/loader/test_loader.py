@@ -10,6 +10,7 @@ from scipy import sparse
 
 import arraystore
 from arraystore import BudgetError, CorruptionError, InvalidError, Loader, UnsupportedError
+from arraystore.loader import spans
 from arraystore.loader.order import permutation
 from arraystore.loader.sources import Stored
 from arraystore.storage import budget
@@ -46,7 +47,7 @@ def test_any_rank_dense_or_sparse(fast_path, layout, shape):
 def test_order_ignores_budget_threads_and_prefetch(fast_path, monkeypatch, mode):
     x = arraystore.save(fast_path, np.random.default_rng(0).random((1001, 40)), tile=(100, 40))
     expected = listed(Loader(x, batch_size=50, seed=9, **mode))
-    for memory, threads, prefetch in (150_000, 2, 4), (400_000, 1, 10**6), (400_000, 2, 0):
+    for memory, threads, prefetch in (150_000, 2, 4), (400_000, 1, 10**30), (400_000, 2, 0):
         monkeypatch.setattr(budget, "_state", budget._State(memory, threads))
         batches = iter(Loader(x, batch_size=50, seed=9, prefetch=prefetch, **mode))
         first = next(batches)
@@ -89,6 +90,29 @@ def test_looking_ahead_shares_pages_and_leaves_the_pool_alone(large):
     evictions = arraystore.io_stats()["evictions"]
     assert share_read(large, loader) < 12  # a page for each row would be 40
     assert arraystore.io_stats()["evictions"] - evictions < 300
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_a_slow_consumer_takes_several_gathers_at_once(monkeypatch, background):
+    """A consumer that has had to fetch for itself gets them one by one."""
+    lengths = []
+
+    def inline(work, items, *_, **__):
+        for item in items:
+            lengths.append(len(item))
+            yield work(item)
+
+    monkeypatch.setattr(spans, "prefetched", inline)
+    monkeypatch.setattr(spans, "in_background", lambda: background)
+    monkeypatch.setattr(spans, "_SPAN_BYTES", 4 * 10 * 800)
+    x = np.arange(100_000).reshape(1000, 100)
+    got = [batch[:, 0] // 100 for batch in Loader(x, batch_size=10, shuffle=True, seed=0)]
+    assert joined(got) == permutation(0, 0, 1000).tolist()
+    assert lengths == ([4, 6, 8, 10, 12, 14, 16, 16, 14] if background else [4] * 25)
+
+
+def test_any_prefetch_will_do():
+    assert joined(Loader(np.arange(9), batch_size=2, prefetch=10**30)) == list(range(9))
 
 
 def test_echoing_reads_each_row_once(fast_path, fetched):
@@ -224,6 +248,7 @@ def test_refusals():
         Loader(x, batch_size=2, shuffle="block", weights=x)
     for array, options in [
         ([x, x], {}),
+        (np.ma.masked_less(x, 2), {}),
         (x, {"transform": 3}),
         (x * 1j, {"dtype": "f4"}),
         (sparse.eye_array(3), {"dtype": "f2"}),

@@ -6,6 +6,7 @@ import numpy as np
 
 from arraystore.encodings.lossy.grids import FLOATS, INTEGERS, is_kept, shared_exponents
 from arraystore.encodings.lossy.settings import Lossy, float_grid, levels
+from arraystore.encodings.splitmix import fractions, splitmix
 from arraystore.errors import InvalidError
 
 Coords = Sequence[np.ndarray]
@@ -115,19 +116,10 @@ class Rounder:
 
     def _uniform(self, coords: Coords) -> np.ndarray:
         """A number in [0, 1) for each cell: SplitMix64 of the seed, and then of that plus each coordinate."""
-        state = _mixed(np.array([self._lossy.seed], np.uint64))
+        state = splitmix(np.array([self._lossy.seed], np.uint64))
         for index in coords:
-            state = _mixed(state + index.astype(np.uint64))
-        return (state >> 11).view(np.int64) * 2.0**-53
-
-
-def _mixed(state: np.ndarray) -> np.ndarray:
-    state = (state + 1) * 0x9E3779B97F4A7C15
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        state ^= state >> shift
-        state *= factor
-    state ^= state >> 31
-    return state
+            state = splitmix(state + index.astype(np.uint64))
+        return fractions(state)
 
 
 def _first(mask: np.ndarray) -> tuple[np.intp, ...] | None:
