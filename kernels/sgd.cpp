@@ -194,7 +194,8 @@ struct Batch {
 std::vector<double> byte_levels(const Tile& tile) {
     if (tile.encoding != QUANTIZED || tile.meta.get<u8>(0) != 8) return {};
     size_t period = tile.meta.get<u32>(16), repeat = tile.meta.get<u32>(20);
-    if (period != 1 && (period != tile.cols || repeat != 1)) return {};
+    // A large tile lists its columns' levels several times over.
+    if (period != 1 && (period % tile.cols || repeat != 1)) return {};
     std::vector<double> levels;
     for (size_t table = 0; table < 3; ++table)
         for (size_t j = 0; j < tile.cols; ++j) {

@@ -211,9 +211,11 @@ def test_bit_planes_are_read_about_once_an_epoch_out_of_core(fast_path, monkeypa
     assert arraystore.io_stats()["bytes_read"] - before < 2 * 1.5 * x.size
 
 
-@pytest.mark.parametrize("encoding", ["plain", "int8"])
-def test_plain_pages_and_codes_are_not_decoded(fast_path, monkeypatch, encoding):
-    x, y = problem(1000, 8)
+@pytest.mark.parametrize(
+    ("encoding", "rows"), [("plain", 1000), ("int8", 1000), (arraystore.Lossy("int8", per="column"), 8200)]
+)
+def test_plain_pages_and_codes_are_not_decoded(fast_path, monkeypatch, encoding, rows):
+    x, y = problem(rows, 8)  # a tile of the most rows lists its columns' levels twice
     stored, seen, real = arraystore.save(fast_path, x, encoding=encoding), [], kernels.descend_dense
 
     def spy(held, decoded, *rest):
@@ -250,6 +252,11 @@ def test_values_that_are_not_finite(fast_folder):
             sgd(arraystore.save(fast_folder / str(index), x, sparse=sparse), y, "hinge")
 
 
+def test_tiny_values_have_a_finite_step(fast_path):
+    x, y = problem(300, 2, "squared", "float64")
+    assert sgd(arraystore.save(fast_path, x * 1e-160), y, intercept=False, epochs=1).step < 5
+
+
 def test_divergence(fast_path):
     x, y = problem(300, 2, "squared", "float64")
     x[::2] *= 1e-4
@@ -266,6 +273,10 @@ def test_divergence(fast_path):
         ({"y": np.arange(10), "loss": "hinge"}, r"y\[2\] is 2"),
         ({"y": np.arange(10) % 3 - 1, "loss": "logistic"}, "both 0 and -1"),
         ({"y": np.full(10, "a")}, "real numbers"),
+        ({"y": np.full(10, 1e200)}, "squares of y overflow"),
+        ({"intercept": "no"}, "intercept"),
+        ({"precision": True}, "number of bits"),
+        ({"precision": np.array(4)}, "bitplanes"),
         ({"penalty": -1}, "penalty"),
         ({"step": 0}, "step"),
         ({"step": 1, "penalty": 100}, "at most 0.3"),

@@ -43,6 +43,8 @@ def starting_loss(y: Snapshot | np.ndarray, loss: str) -> float:
                 squares += float(np.square(values).sum())
         else:
             negatives |= {label for label in (0, -1) if (values == label).any()}
+    if squares == math.inf:
+        raise InvalidError("the squares of y overflow; scale it down")
     if len(negatives) > 1:
         raise InvalidError(f"y holds both 0 and -1, but {loss} loss takes two classes; pass y == label")
     return {"squared": squares / rows / 2, "logistic": math.log(2), "hinge": 1.0}[loss]
@@ -58,7 +60,8 @@ def number(value: Any, name: str, *, zero: bool) -> float:
 
 def schedule(precision: Any, epochs: int | None, rows: int) -> list[int | None]:
     """The bits to read in each epoch."""
-    listed = isinstance(precision, Sequence | np.ndarray) and not isinstance(precision, str)
+    precision = precision.tolist() if isinstance(precision, np.ndarray) else precision
+    listed = isinstance(precision, Sequence) and not isinstance(precision, str)
     if epochs is None:
         epochs = len(precision) if listed else min(max(-(-500_000 // rows), 10), 200)
     else:
@@ -70,7 +73,7 @@ def schedule(precision: Any, epochs: int | None, rows: int) -> list[int | None]:
         stages = max(epochs, len(_RISING))
         return [_RISING[-1 - left * len(_RISING) // stages] for left in reversed(range(epochs))]
     given = list(precision) if listed else [precision]
-    if not given or not all(isinstance(bits, Integral) for bits in given):
+    if not given or not all(isinstance(bits, Integral) and not isinstance(bits, bool) for bits in given):
         raise InvalidError(
             f"precision must be a number of bits, a list of them or 'rising', not {precision!r}"
         )

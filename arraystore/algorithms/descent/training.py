@@ -20,6 +20,7 @@ from arraystore.storage.workers import run_all
 
 _BOLDNESS = {"squared": 2.0, "logistic": 12.0, "hinge": 4.0}  # of the default step; found by trial
 _MOST_DECAY = 300  # an epoch's weights are kept exp(step * penalty * rows) too large, and must not overflow
+_LEAST_NORM = 1e-300  # of a row, squared: a step for smaller rows would overflow
 _DIVERGED = 10  # times the loss of a model of zeros
 
 
@@ -79,6 +80,8 @@ def sgd(
     rows, columns = snapshot.shape
     if not isinstance(loss, str) or loss not in inputs.LOSSES:
         raise InvalidError(f"unknown loss {loss!r}; choose from {', '.join(inputs.LOSSES)}")
+    if not isinstance(intercept, bool | np.bool_):
+        raise InvalidError(f"intercept must be True or False, not {intercept!r}")
     y = inputs.labels(y, rows)
     penalty = inputs.number(penalty, "penalty", zero=True)
     seed = arguments.integer(seed, "seed", 0)
@@ -105,7 +108,7 @@ def sgd(
         if step is None:
             norm = mean_square(views[precisions[-1]], order.windows(runs, seed, 0, 1)[0]) + bool(intercept)
             boldness = min(_BOLDNESS[loss] * math.sqrt(min(columns, rows) / (each * len(precisions))), 4)
-            step = min(boldness / (norm if 0 < norm < math.inf else 1), most_step)
+            step = min(boldness / (norm if _LEAST_NORM < norm < math.inf else 1), most_step)
         models = [Model.zeros(columns) for _ in range(replicas)]
         values, fall = models[0].values, step / len(precisions)
         losses, seconds = [], []
