@@ -1,5 +1,7 @@
 """Checks on batches of the `arrays` fixture."""
 
+from collections import namedtuple
+
 import pytest
 import torch
 
@@ -20,3 +22,6 @@ def rows_of(batches, model):
 
 def flat(batches):
     return [row for batch in batches for row in batch]
+
+
+Pair = namedtuple("Pair", "first second")

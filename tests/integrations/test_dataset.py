@@ -9,7 +9,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 import arraystore
 from arraystore.storage import budget
 from arraystore.torch import Dataset
-from tests.integrations.batches import flat, quiet, rows_of
+from tests.integrations.batches import Pair, flat, quiet, rows_of
 
 pytestmark = quiet
 FORKED = {"num_workers": 2, "multiprocessing_context": "fork"}
@@ -58,6 +58,19 @@ def test_custom_collate_functions_and_subclasses_see_rows(arrays, model):
             return -super().__getitem__(index)
 
     assert next(iter(DataLoader(Negated(arrays[0]), 3))).tolist() == (-model[:3]).tolist()
+
+
+def test_rows_follow_the_structure_that_a_transform_returns(arrays, model):
+    def dataset(transform):
+        return Dataset(arrays[0], arrays[2], transform=transform)
+
+    values, number = dataset(lambda x, y: [x, y])[5]
+    assert (values.tolist(), number) == (model[5].tolist(), 5)
+    assert dataset(Pair)[5].second == 5
+    assert next(iter(DataLoader(dataset(Pair), 3))).second.tolist() == [0, 1, 2]
+    mixed = dataset(lambda x, y: (None, 0.5, "all", [f"row {each}" for each in y]))
+    assert mixed[5] == (None, 0.5, "all", "row 5")
+    assert next(iter(DataLoader(mixed, 2))) == [None, 0.5, "all", ["row 0", "row 1"]]
 
 
 def test_indexing(arrays, model):

@@ -11,9 +11,10 @@ import torch
 from torch.utils.data import DataLoader
 
 import arraystore
+from arraystore.integrations.torch import iterable
 from arraystore.integrations.torch.ledger import Ledger, Position
 from arraystore.torch import IterableDataset
-from tests.integrations.batches import quiet, rows_of
+from tests.integrations.batches import Pair, quiet, rows_of
 
 pytestmark = quiet
 OPTIONS = {"batch_size": 20, "shuffle": True, "seed": 5}
@@ -88,8 +89,27 @@ def test_the_dataloader_adds_no_axis(arrays, model, batch_size, workers):
 def test_errors_reach_the_loop(arrays):
     with pytest.raises(arraystore.InvalidError, match="give batch_size to it"):
         list(DataLoader(IterableDataset(*arrays, batch_size=5), batch_size=5))
+    batches = iter(loading(IterableDataset(arrays[0], batch_size=5, transform=lambda _: 1 // 0), 1))
     with pytest.raises(ZeroDivisionError):
-        list(loading(IterableDataset(arrays[0], batch_size=5, transform=lambda _: 1 // 0), 1))
+        next(batches)
+    batches._shutdown_workers()  # left to the garbage collector, PyTorch waits five seconds for them
+
+
+@pytest.mark.parametrize("batch_size", [1, None])
+def test_a_named_tuple_gains_no_axis(arrays, batch_size):
+    dataset = IterableDataset(*arrays[:2], batch_size=5, transform=Pair)
+    batch = next(iter(DataLoader(dataset, batch_size)))
+    assert batch.first.shape == batch.second.shape == (5, 6)
+
+
+def test_rank_and_world_size_each_default_to_the_group(monkeypatch):
+    def rows(**options):
+        return next(iter(IterableDataset(np.arange(4), batch_size=4, **options))).tolist()
+
+    monkeypatch.setattr(iterable, "_group", lambda: {"rank": 1, "world_size": 2})
+    assert rows() == rows(world_size=2) == rows(rank=1) == [2, 3]
+    assert rows(rank=0, world_size=2) == [0, 1]
+    assert rows(world_size=1) == [0, 1, 2, 3]
 
 
 def test_a_copy_goes_its_own_way_and_nothing_is_left(arrays, model):

@@ -26,24 +26,25 @@ def _one_import_for_the_forkserver():
     multiprocessing.set_forkserver_preload(["arraystore.torch", "scipy.sparse", "pytest"])
 
 
-def in_half_the_budget(*parts):
+def in_its_share_of_the_budget(*parts):
     assert budget.memory_limit() == 32 << 20
     return parts
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_workers_start_while_the_parent_prefetches(arrays, model, method):
-    arraystore.configure(memory=64 << 20)
+    count = 1 if method == "spawn" else 2  # each spawned worker takes seconds to import PyTorch
+    arraystore.configure(memory=count * 32 << 20)
     parent = iter(arraystore.Loader(*arrays, **OPTIONS))
     own = [next(parent)[2].tolist()]
-    workers = {"num_workers": 2, "multiprocessing_context": method}
-    dataset = IterableDataset(*arrays, transform=in_half_the_budget, **OPTIONS)
+    workers = {"num_workers": count, "multiprocessing_context": method}
+    dataset = IterableDataset(*arrays, transform=in_its_share_of_the_budget, **OPTIONS)
     loader = DataLoader(dataset, persistent_workers=True, **workers)
     first, second = rows_of(loader, model), rows_of(loader, model)
     assert first == own + [batch[2].tolist() for batch in parent] != second
     assert sorted(flat(first)) == sorted(flat(second)) == list(range(203))
     if method != "spawn":  # the forkserver's workers unpickle the dataset just the same
-        loader = DataLoader(Dataset(*arrays, transform=in_half_the_budget), 50, **workers)
+        loader = DataLoader(Dataset(*arrays, transform=in_its_share_of_the_budget), 50, **workers)
         assert flat(rows_of(loader, model)) == list(range(203))
     assert np.array_equal(arrays[0][...], model)
 

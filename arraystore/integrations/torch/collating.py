@@ -68,7 +68,12 @@ class Rows(Sequence):
         chosen = range(self._count)[index]
         if isinstance(chosen, range):
             return [self[each] for each in chosen]
-        return _marked(to_tensors(_row(self.batch, chosen)), _ROWS)
+        row = self.row(chosen)
+        # The default collate function would take a named tuple's rows one by one.
+        return RowTuple(row) if hasattr(row, "_make") else row
+
+    def row(self, index: int) -> Any:
+        return _marked(to_tensors(_row(self.batch, index, self._count)), _ROWS)
 
 
 def ready_batch(batch: Any) -> Any:
@@ -76,18 +81,27 @@ def ready_batch(batch: Any) -> Any:
     return _marked(to_tensors(batch), _BATCHES)
 
 
-def _row(batch: Any, index: int) -> Any:
-    if isinstance(batch, tuple):
-        return tuple(_row(part, index) for part in batch)
+def _row(batch: Any, index: int, count: int) -> Any:
+    if isinstance(batch, tuple) or (isinstance(batch, list) and _lists_fields(batch, count)):
+        return getattr(batch, "_make", tuple)(_row(part, index, count) for part in batch)
     if isinstance(batch, Mapping):
-        return {key: _row(part, index) for key, part in batch.items()}
+        return {key: _row(part, index, count) for key, part in batch.items()}
+    if not (isinstance(batch, list) or getattr(batch, "ndim", 0)):
+        return batch  # one value for the whole batch
     # SciPy finds a row of CSR quickly, but only its newest releases index COO.
     return to_tensors(batch)[index] if getattr(batch, "format", None) == "coo" else batch[index]
+
+
+def _lists_fields(parts: list, count: int) -> bool:
+    """A transform's list may hold a batch's arrays, as a tuple does, or else an item for each row."""
+    return len(parts) != count or all(getattr(part, "shape", ())[:1] == (count,) for part in parts)
 
 
 def _marked(value: Any, types: tuple[type, type, type]) -> Any:
     if isinstance(value, torch.Tensor):
         return torch.Tensor._make_subclass(types[0], value)
+    if isinstance(value, tuple) and hasattr(value, "_make"):  # collating keeps its type and visits its fields
+        return value._make(_marked(part, types) for part in value)
     if type(value) in (tuple, list):
         return types[1](value)
     return types[2](value) if type(value) is dict else value

@@ -31,7 +31,7 @@ class Dataset(torch.utils.data.Dataset):
         """A row; or a batch, given a slice or a vector of row numbers."""
         if isinstance(index, slice):
             return self._fetch(np.arange(*index.indices(len(self)))).tensors
-        return self._fetch(index).tensors if np.ndim(index) else self._fetch([operator.index(index)])[0]
+        return self._fetch(index).tensors if np.ndim(index) else self._fetch([operator.index(index)]).row(0)
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
         if type(self).__getitem__ is not Dataset.__getitem__:  # a subclass's own work must not be skipped

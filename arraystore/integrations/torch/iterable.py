@@ -30,9 +30,9 @@ class IterableDataset(torch.utils.data.IterableDataset):
     """
 
     def __init__(self, *arrays: Any, batch_size: int, **options: Any) -> None:
-        placed = bool(options.keys() & {"rank", "world_size"})
+        placed = options.keys() >= {"rank", "world_size"} or options.get("world_size") == 1
         self._alone = not placed and not _group()
-        self._loader = Loader(*arrays, batch_size=batch_size, **(options if placed else options | _group()))
+        self._loader = Loader(*arrays, batch_size=batch_size, **(options if placed else _group() | options))
         self._ledger, self._allowance = Ledger(None, self._next_pass()), Allowance()
         self._passes = 0  # in this worker
         self._taken: dict[Position, int] = {}  # batches of the latest pass in this process, by where it began
