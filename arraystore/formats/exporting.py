@@ -61,7 +61,8 @@ def export_file(
         Called with the raw bytes done and their total.
     **options
         `chunks`, a shape, for Zarr, HDF5 and TileDB; `zarr_format`, 2 or 3; `sparse_format`, "csr" or "coo", for
-        `.npz`; `base`, 0 or 1, for LIBSVM; `header` for `.tns`, CSV and TSV; `delimiter` for the last two.
+        `.npz`; `base`, 0 or 1, for LIBSVM; `header` for `.tns`, CSV and TSV; `delimiter` for the last two;
+        `row_lists` for Parquet.
     """
     if not isinstance(overwrite, bool):  # "no" is true, and would replace the target
         raise UnsupportedError(f"overwrite must be True or False, not {overwrite!r}")
@@ -104,7 +105,7 @@ def export_file(
 
 def _arrays(source: Any, members: Sequence[str] | None) -> list[Array]:
     if isinstance(source, Store):
-        return [source[name] for name in pick_members(Path(source.path), list(source), members)]
+        return [source[name] for name in pick_members(source.path, list(source), members)]
     if not isinstance(source, Array):
         raise UnsupportedError(
             f"export_file takes an Array or a Store, not {type(source).__name__}; "

@@ -14,8 +14,8 @@ from arraystore.errors import ExistsError, InvalidError
 from arraystore.formats.attributes import warn
 from arraystore.formats.incoming import Contents, Member
 from arraystore.formats.registry import FORMATS, check_options, find_format, load, local_path
-from arraystore.storage.files import TakenError
-from arraystore.storage.local import LocalFiles
+from arraystore.storage.files import Files, TakenError
+from arraystore.storage.local import LocalFiles, Location, files_at, scratch_folder
 from arraystore.store import Store
 
 Progress = Callable[[int, int], None]
@@ -26,7 +26,7 @@ _FOR_ANY_ARRAY = ("overwrite", "keep", "codec")
 
 def import_file(
     source: str | os.PathLike[str],
-    path: str | os.PathLike[str],
+    path: Location,
     *,
     name: str | None = None,
     members: str | Sequence[str] | None = None,
@@ -36,14 +36,14 @@ def import_file(
 ) -> Store:
     """Stream the arrays of a file into a new or existing store, as one commit.
 
-    A failure leaves an existing store as it was, and creates no new one.
+    A failure leaves an existing store as it was, and creates no new one, or in a bucket an empty one.
 
     Parameters
     ----------
     source
         A local file, or a Zarr, TileDB or LMDB folder. Pickled data is never loaded.
     path
-        The store.
+        The store: a folder, or a place in a bucket.
     name
         The name for the array, when exactly one is imported. By default a member keeps its name,
         and an array without one is called "data".
@@ -59,14 +59,14 @@ def import_file(
         and `row_shape` say what its values are, and `key_order` ("bytes", "decimal" or "little") how its keys count.
         `base` (0 or 1) is the first index in LIBSVM and `.tns`; `width` and `shape` give their sizes. `layer` picks
         a layer of an `.h5ad`. Tables take `columns`, and delimited text also `header`, `delimiter`, `decimal`,
-        `skip_rows`, `missing` and `text_encoding`.
+        `skip_rows`, `missing`, `empty_rows` and `text_encoding`.
 
     Returns
     -------
     Store
         The store, open for writing.
     """
-    source, path = local_path(source), Path(LocalFiles(path).location)
+    source, files = local_path(source), files_at(path)
     source.stat()  # a missing file is reported as missing, whatever its suffix
     wanted = [members] if isinstance(members, str) else members
     chosen = find_format(source, format, look_inside=True)
@@ -76,7 +76,7 @@ def import_file(
         own["dtype"] = options["dtype"]
     if chosen.scans:
         own["scanned"], progress = _in_halves(progress, source.stat().st_size)
-    with load(chosen).read(source, wanted, _scratch(path), **own) as contents:
+    with load(chosen).read(source, wanted, _scratch(files), **own) as contents:
         if name is not None:
             if len(contents.members) > 1:
                 names = ", ".join(repr(member.name) for member in contents.members)
@@ -84,22 +84,23 @@ def import_file(
                     f"one name cannot serve the arrays {names} of {source}; pick one with members= (--member)"
                 )
             contents = replace(contents, members=[replace(contents.members[0], name=name)])
-        return import_contents(contents, path, progress, options)
+        return import_contents(contents, files, progress, options)
 
 
 def import_contents(
-    contents: Contents, path: Path, progress: Progress | None, options: dict[str, Any]
+    contents: Contents, path: Location, progress: Progress | None, options: dict[str, Any]
 ) -> Store:
     """Add arrays and attributes to a new or existing store in one commit, and open it."""
-    with _destination(path, _scratch(path)) as target, Store(target, mode="a") as store, store.transaction():
+    files = files_at(path)
+    with _destination(files) as target, Store(target, mode="a") as store, store.transaction():
         attrs = dict(contents.attrs)
         for key, value in contents.attrs.items():
             if store.attrs.get(key, value) != value and not options.get("overwrite"):
-                warn(f"{path} already has an attribute {key!r}, which keeps its value")
+                warn(f"{files.location} already has an attribute {key!r}, which keeps its value")
                 del attrs[key]
         store.attrs.update(attrs)
         save_all(store, contents.members, progress, options)
-    return Store(path, mode="r+")
+    return Store(files, mode="r+")
 
 
 def save_all(store: Store, arrays: list[Member], progress: Progress | None, options: dict[str, Any]) -> None:
@@ -128,8 +129,9 @@ def _options_for(member: Member, given: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _scratch(path: Path) -> Path:
+def _scratch(files: Files) -> Path:
     """Scratch space is taken from the store's disk: the system's temporary folder may be in memory."""
+    path = Path(scratch_folder(files.location))
     return next(folder for folder in (path, *path.parents) if folder.is_dir())
 
 
@@ -157,15 +159,17 @@ def _part_of(progress: Progress, before: int, share: int, total: int) -> Progres
 
 
 @contextmanager
-def _destination(path: Path, scratch: Path) -> Iterator[Path]:
+def _destination(files: Files) -> Iterator[Location]:
     """Where to write. A new store is built under another name, and moved to `path` once it is whole.
 
     Removing a failed store from `path` itself could destroy what another process had put there meanwhile.
+    A bucket has no rename, so there a failure may leave an empty store.
     """
-    if os.path.lexists(path):
-        yield path
+    if files.remote or os.path.lexists(files.location):
+        yield files
         return
-    staged = scratch / f"{path.name[:50]}.importing-{os.urandom(4).hex()}"
+    path = Path(files.location)
+    staged = _scratch(files) / f"{path.name[:50]}.importing-{os.urandom(4).hex()}"
     try:
         yield staged
         _publish(staged, path)

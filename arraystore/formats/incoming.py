@@ -37,7 +37,7 @@ class Contents:
     attrs: Mapping[str, Any] = field(default_factory=dict)  # of the file as a whole
 
 
-def pick_members(source: Path, present: Collection[str], wanted: Sequence[str] | None) -> list[str]:
+def pick_members(source: Path | str, present: Collection[str], wanted: Sequence[str] | None) -> list[str]:
     """The names to move: those wanted, once each, or else all that are present."""
     if not present:
         raise InvalidError(f"{source} holds no arrays")

@@ -36,7 +36,17 @@ class Format:
     opening: bytes | None = None  # a pattern for the start of a text file whose suffix says nothing
 
 
-_TEXT_READ = ("dtype", "columns", "header", "delimiter", "decimal", "skip_rows", "missing", "text_encoding")
+_TEXT_READ = (
+    "dtype",
+    "columns",
+    "header",
+    "delimiter",
+    "decimal",
+    "skip_rows",
+    "missing",
+    "text_encoding",
+    "empty_rows",
+)
 _TEXT_WRITE = ("header", "delimiter")
 
 
@@ -65,7 +75,7 @@ FORMATS = {
         Format("lmdb", (".lmdb", ".mdb"), "lmdb", ("data.mdb",), ("dtype", "row_shape", "key_order")),
         Format("csv", (".csv", ".csv.gz"), "pyarrow", (), _TEXT_READ, _TEXT_WRITE, "tables"),
         Format("tsv", (".tsv", ".tsv.gz"), "pyarrow", (), _TEXT_READ, _TEXT_WRITE, "tables"),
-        Format("parquet", (".parquet", ".pq"), "pyarrow", (), ("dtype", "columns"), (), "tables"),
+        Format("parquet", (".parquet", ".pq"), "pyarrow", (), ("dtype", "columns"), ("row_lists",), "tables"),
         Format("mtx", _packed(".mtx", ".mm"), sparse=math.inf, scans=True, opening=rb"(?i)%%?MatrixMarket"),
         Format(
             "libsvm",

@@ -89,7 +89,7 @@ def _first_lines(text: Text) -> tuple[list[Block], dict[str, Any]]:
 
 
 def _take_header(lines: list[Block], label: str) -> _Header:
-    """Remove the header from `lines`. It is told by its numbers of fields, which in entries are all one above the rank."""
+    """Remove the header from `lines`. Its numbers of fields tell it from entries, which all have as many."""
     if not lines:
         return _Header()
     fields = [line.data.partition(_COMMENT)[0].split() for line in lines]

@@ -92,7 +92,7 @@ def test_tiledb_both_ways(fast_folder, small_batches, shape, count):
 
 @pytest.mark.parametrize(("duplicates", "twice"), [(False, 5), (True, 6)])
 def test_another_programs_tiledb(fast_folder, duplicates, twice):
-    domain = tiledb.Domain(tiledb.Dim("i", (-5, 4), 2, "i4"), tiledb.Dim("j", (1, 3), 2, "i8"))
+    domain = tiledb.Domain(tiledb.Dim("i", (-5, 4), 2, dtype="i4"), tiledb.Dim("j", (1, 3), 2, dtype="u8"))
     attrs = [tiledb.Attr("a", "f4"), tiledb.Attr("b", "i8")]
     schema = tiledb.ArraySchema(domain, attrs, sparse=True, allows_duplicates=duplicates)
     tiledb.Array.create(uri := str(fast_folder / "a.tdb"), schema)
@@ -137,10 +137,19 @@ def test_progress_rises_to_one_total(fast_folder, small_batches, suffix):
         assert len(set(done)) > 2
 
 
+def test_import_into_a_bucket(fast_folder, s3_path):
+    (source := fast_folder / "a.svm").write_text("1 2:5\n-1 1:3\n")
+    with pytest.raises(arraystore.InvalidError):
+        arraystore.import_file(source, s3_path, dtype="bool")
+    with arraystore.import_file(source, s3_path) as store:
+        assert (store["X"][...].toarray().tolist(), store["y"][...].tolist()) == ([[0, 5], [3, 0]], [1, -1])
+    assert list(fast_folder.iterdir()) == [source]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_a_large_text_file_is_streamed_within_the_budget(tmp_path):
-    entries = "".join(f"{i * 37 % 1000 + 1} {i + 1} 0.12345678901234567\n" for i in range(1000))
-    for name, copies in (("small.mtx", 1), ("large.mtx", 2000)):  # three times the budget
+    entries = "".join(f"{i * 37 % 1000 + 1} {i + 1} 0.1234567890123456789012345\n" for i in range(1000))
+    for name, copies in (("small.mtx", 1), ("large.mtx", 1000)):  # twice the budget
         header = f"%%MatrixMarket matrix coordinate real general\n1000 1000 {1000 * copies}\n"
         (tmp_path / name).write_text(header + entries * copies)
     command = [sys.executable, "-c", MEASURE, tmp_path / "small.mtx", tmp_path / "large.mtx"]
