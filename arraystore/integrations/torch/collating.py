@@ -86,7 +86,7 @@ def _row(batch: Any, index: int, count: int) -> Any:
         return getattr(batch, "_make", tuple)(_row(part, index, count) for part in batch)
     if isinstance(batch, Mapping):
         return {key: _row(part, index, count) for key, part in batch.items()}
-    if not (isinstance(batch, list) or getattr(batch, "ndim", 0)):
+    if not isinstance(batch, list) and getattr(batch, "ndim", 0) == 0:
         return batch  # one value for the whole batch
     # SciPy finds a row of CSR quickly, but only its newest releases index COO.
     return to_tensors(batch)[index] if getattr(batch, "format", None) == "coo" else batch[index]
