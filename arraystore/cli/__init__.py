@@ -24,7 +24,7 @@ class _Commands(click.Group):
                 return super().invoke(ctx)
             except BrokenPipeError:
                 raise  # click ends quietly, as `| head` expects
-            except (Error, OSError) as error:
+            except (Error, OSError, ModuleNotFoundError) as error:  # the last is a missing extra
                 raise click.ClickException(_explain(error)) from error
 
 

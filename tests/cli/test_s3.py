@@ -1,5 +1,6 @@
 """Every command on a store in a bucket, which the `s3_url` fixture serves on loopback."""
 
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -65,3 +66,9 @@ def test_an_interrupted_copy_to_a_bucket_can_be_repeated(s3_path, fast_path):
     second = replace(s3_path, url=s3_path.url + "2")
     arraystore.open(s3_path).copy_to(second)
     np.testing.assert_array_equal(arraystore.open(second)[...], DATA)
+
+
+def test_a_missing_extra_says_what_to_install(s3_url, monkeypatch):
+    monkeypatch.setattr("arraystore.storage.s3.runtime._process.library", None)
+    monkeypatch.setitem(sys.modules, "obstore", None)
+    assert "pip install '.[s3]'" in fail("ls", s3_url)
