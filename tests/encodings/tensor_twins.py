@@ -76,17 +76,4 @@ def hicoo(page, lo, hi, item, meta):
     return corners.repeat(np.diff(pointers), axis=1) + offsets, values
 
 
-TENSOR_TWINS = {11: alto, 12: hicoo}
-
-
-def decode_tensor(payload, pages):
-    """The tile's coordinates, and the bytes of its values."""
-    encoding, item, sparse, count, rank, page_count, _, meta_size = struct.unpack_from("<BBH5I", payload)
-    boxes = np.frombuffer(payload, "<i8", page_count * 2 * rank, 24).reshape(page_count, 2, rank)
-    meta = payload[24 + boxes.nbytes :]
-    parts = [TENSOR_TWINS[encoding](page, *box, item, meta) for page, box in zip(pages, boxes, strict=True)]
-    for (coords, _), box in zip(parts, boxes, strict=True):
-        assert box.tolist() == [coords.min(axis=1).tolist(), (coords.max(axis=1) + 1).tolist()]
-    coords = np.hstack([coords for coords, _ in parts])
-    assert (sparse, len(meta), coords.shape) == (1, meta_size, (rank, count))
-    return coords, np.frombuffer(b"".join(values for _, values in parts), np.uint8)
+TWINS = {11: alto, 12: hicoo}

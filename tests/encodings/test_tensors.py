@@ -12,8 +12,9 @@ from arraystore.selection import Points
 from arraystore.values import Cells
 from indexes.keys import alto_pattern, hicoo_pattern, interleave, sort_order
 from tests.encodings.samples import random_bits
-from tests.encodings.tensor_twins import alto_keys, decode_tensor, hicoo_parts
+from tests.encodings.tensor_twins import alto_keys, hicoo_parts
 from tests.encodings.test_malformed import mutated
+from tests.encodings.twins import decode_sparse
 from tests.kernels.tiles import Tile, outer, pages_of
 from tests.tensors import EXAMPLE, real
 
@@ -47,7 +48,7 @@ def clustered(rng, shape, count, dtype="d"):
 
 def assert_survives(cells, encoded, shape):
     tile = Tile(encoded, cells.values.dtype)
-    twin = decode_tensor(encoded.header.pack() + encoded.shared, pages_of(encoded))
+    twin = decode_sparse(encoded.header.pack() + encoded.shared, pages_of(encoded))
     for coords, values in [twin, tile.collect(outer(*map(range, shape)))]:
         assert np.array_equal(coords, cells.coords)
         assert values.tobytes() == cells.values.tobytes()

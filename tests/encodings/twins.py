@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 
-from tests.encodings import lossy_twins
+from tests.encodings import lossy_twins, tensor_twins
 
 NUMBERS = [None, "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8"]
 
@@ -182,7 +182,7 @@ def toc(page, shape, item, meta):
 
 
 TWINS = {1: plain, 2: frame, 3: coo, 4: columns, 5: dictionary, 6: packed, 7: delta, 8: csr, 9: csc, 10: csr}
-TWINS |= {13: toc} | lossy_twins.TWINS
+TWINS |= {13: toc} | tensor_twins.TWINS | lossy_twins.TWINS
 
 
 def decode_dense(payload, pages):
