@@ -1,6 +1,8 @@
 """`Array`: a stored array, with NumPy's manners."""
 
+import importlib
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,10 +10,12 @@ import numpy as np
 
 from arraystore.encodings.lossy import ErrorBound, Lossy
 from arraystore.engine import cells, indexing, reports, statements
+from arraystore.engine.head import Head
 from arraystore.engine.reports import ArrayStats
 from arraystore.engine.session import CoarseSession, Session
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.sparse.shares import count_entries
+from arraystore.engine.viewing import ClusterSession
 from arraystore.errors import Error, InvalidError
 from arraystore.handle import Handle
 from arraystore.layouts.schema import Schema
@@ -117,7 +121,7 @@ class Array(Handle, Immediate):
     @property
     def precision(self) -> int | None:
         """The bits of a view from `at_precision`, or else None."""
-        return self._session.bits if isinstance(self._session, CoarseSession) else None
+        return self._session.bits if isinstance(self._session, CoarseSession | ClusterSession) else None
 
     def at_precision(self, bits: int) -> "Array":
         """A read-only view of this version of a "bitplanes" array, which reads `bits` bits of each cell, from 1 to 32.
@@ -126,8 +130,31 @@ class Array(Handle, Immediate):
         cells that updates hold outside the planes come back as they are.
         """
         self._view().at_precision(bits)  # refuses now what no read could do
-        head = txn.base if (txn := self._session.current()) else self._session.head
-        return Array(CoarseSession(head, int(bits)), self._name, shared=False)
+        if isinstance(self._session, ClusterSession):
+            return Array(
+                ClusterSession(self._base, self._session.cluster, int(bits)), self._name, shared=False
+            )
+        return Array(CoarseSession(self._base, int(bits)), self._name, shared=False)
+
+    def on(self, client: Any) -> "Array":
+        """A read-only view of this version, whose products, reductions and solvers run on a Dask cluster.
+
+        Each worker of the `dask.distributed.Client` gets the same tiles in every scan, and must see the store at
+        the same location. Indexing reads in this process. An operator that cannot use the cluster raises.
+        """
+        self._snapshot()
+        session = ClusterSession(self._base, _dask().DaskCluster(client), self.precision)
+        return Array(session, self._name, shared=False)
+
+    def to_dask(self, chunks: Any = None) -> Any:
+        """This version as a Dask array, which keeps it from `vacuum`. A sparse matrix has SciPy chunks.
+
+        Parameters
+        ----------
+        chunks
+            A length for each axis, or -1 for all of it, which is rounded up to whole tiles. By default, one tile.
+        """
+        return _dask().to_dask(self._snapshot(), self._name, chunks)
 
     def lazy(self) -> Expression:
         """The array as it is now, as an expression, whose selections, reductions and products also wait."""
@@ -241,6 +268,10 @@ class Array(Handle, Immediate):
     def _schema(self) -> Schema:
         return self._session.entry(self._name).schema
 
+    @property
+    def _base(self) -> Head:
+        return txn.base if (txn := self._session.current()) else self._session.head
+
     def _view(self) -> Snapshot:
         """The array as this thread sees it now, with its transaction's writes."""
         return self._session.snapshot(self._name)
@@ -249,7 +280,7 @@ class Array(Handle, Immediate):
     def _save_like(path: Any, data: Any, options: dict[str, Any]) -> "Array":
         """`save`, for the operators, which lie below this module."""
         name, progress = options.pop("name", statements.DEFAULT_NAME), options.pop("progress", None)
-        return created(path, statements.NewArray.of(name, data, progress, options))
+        return created(path, new_array(name, data, progress, options))
 
     def _snapshot(self) -> Snapshot:
         """A view that can outlive any transaction."""
@@ -257,6 +288,19 @@ class Array(Handle, Immediate):
         if snapshot.reopen is None:
             raise InvalidError(f"array {self._name!r} has uncommitted writes; end the transaction first")
         return snapshot
+
+
+def _dask() -> Any:
+    """The integration builds on this room and needs an extra, so it is found by name, on first use."""
+    return importlib.import_module("arraystore.integrations.dask")
+
+
+def new_array(
+    name: str, data: Any, progress: statements.Progress | None, options: dict[str, Any]
+) -> statements.NewArray:
+    if isinstance(data, getattr(sys.modules.get("dask.array"), "Array", ())):
+        data = _dask().as_source(data)
+    return statements.NewArray.of(name, data, progress, options)
 
 
 def created(path: Any, new: statements.NewArray) -> Array:

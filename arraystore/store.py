@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from arraystore.array import Array, created
+from arraystore.array import Array, created, new_array
 from arraystore.engine import reports, statements
 from arraystore.engine.head import list_names
 from arraystore.engine.reports import StoreStats
@@ -34,7 +34,7 @@ class Store(Handle):
 
     def save(self, name: str, data: Any, *, progress: Progress | None = None, **options: Any) -> Array:
         """Store `data` as a new array. See `arraystore.save`."""
-        NewArray.of(name, data, progress, options).create(self._session)
+        new_array(name, data, progress, options).create(self._session)
         return Array(self._session, name, shared=True)
 
     def create(self, name: str, shape: Any, dtype: Any = "float64", **options: Any) -> Array:
@@ -81,15 +81,16 @@ def save(
     path
         The store's folder.
     data
-        An ndarray, a memmap, a SciPy sparse array, an `Array`, an `Expression`, or anything with a shape, a
-        dtype and slicing. With `shape=`, an iterable of (coordinates, values) batches in any order. Coordinates
-        are an (n, ndim) array or a tuple of one array for each axis. Values given for one cell are summed.
+        An ndarray, a memmap, a SciPy sparse array, an `Array`, an `Expression`, a Dask array, or anything with
+        a shape, a dtype and slicing. With `shape=`, an iterable of (coordinates, values) batches in any order.
+        Coordinates are an (n, ndim) array or a tuple of one array for each axis. Values given for one cell
+        are summed.
     progress
         Called with the raw bytes done and their total.
     **options
         Those of `create`, and `dtype`, a cast that may round floats but not otherwise change values.
     """
-    return created(path, NewArray.of(name, data, progress, options))
+    return created(path, new_array(name, data, progress, options))
 
 
 def create(

@@ -13,9 +13,9 @@ from arraystore.storage import budget
 from arraystore.storage.limits import format_bytes
 
 
-def table(x: Any, solver: str) -> Snapshot:
+def table(x: Any, solver: str, client: Any = None) -> Snapshot:
     """The one version of `x` that the solver will see."""
-    snapshot = view(x, solver)
+    snapshot = view(x, solver, client)
     if len(snapshot.shape) != 2 or 0 in snapshot.shape:
         raise InvalidError(f"{solver} takes a matrix with rows and columns, not shape {snapshot.shape}")
     require_real(snapshot.dtype, "x")

@@ -1,7 +1,7 @@
 """Scans that hand a solver whole rows as float64, however the matrix is tiled."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -25,10 +25,12 @@ def fold_rows(
     what: str,
     result: int,
     width: int = 0,
+    targets: Any = None,
 ) -> R:
     """Merge, in row order, what `work` makes of each block of rows. It may change the block, and `merge` its first.
 
     `result` is how many numbers `work` returns, and `width` how many it needs for each row beyond the block.
+    Of `targets` it reads only the block's own rows, so a cluster's workers get only theirs.
     """
     columns = x.shape[1]
     across = columns + width
@@ -67,11 +69,20 @@ def fold_rows(
         fits=lambda _: True,
         key="whole rows",
         pieces=None if rows.tiles_hold_rows(x) else rows.row_blocks(x, height),
+        along=[(targets, 0, 0)],
     )
     return total[0]
 
 
 def sum_rows(
-    x: Snapshot, work: Callable[[slice, np.ndarray], np.ndarray], *, what: str, result: int, width: int = 0
+    x: Snapshot,
+    work: Callable[[slice, np.ndarray], np.ndarray],
+    *,
+    what: str,
+    result: int,
+    width: int = 0,
+    targets: Any = None,
 ) -> np.ndarray:
-    return fold_rows(x, work, lambda a, b: np.add(a, b, out=a), what=what, result=result, width=width)
+    return fold_rows(
+        x, work, lambda a, b: np.add(a, b, out=a), what=what, result=result, width=width, targets=targets
+    )

@@ -103,7 +103,7 @@ def centre_with_targets(
     if x.schema.sparse:
         totals, full = sparse.sums_about(x, first, lambda span: targets(span) - first_y, count, solver)
     else:
-        totals, full = sum_rows(x, work, what=solver, result=2 * size, width=2 * count + 1), None
+        totals, full = sum_rows(x, work, what=solver, result=2 * size, width=2 * count + 1, targets=y), None
     sums, squares, sums_y, squares_y, cross = np.split(totals, np.cumsum([columns, columns, count, count]))
     for name, values in (("x", squares), ("y", squares_y)):
         if len(bad := np.flatnonzero(~np.isfinite(values))):

@@ -19,6 +19,8 @@ _SAMPLE_EXTRA = 50  # numbers for each sampled row: NumPy may draw them from a p
 _CENTER_COPIES = 6
 _ROUNDING = 1e-24  # of the variance: a row this near its center is on it
 
+_Labelled = tuple[np.ndarray, list[tuple[slice, np.ndarray]]]
+
 
 @dataclass(frozen=True)
 class KMeansResult:
@@ -41,6 +43,7 @@ def kmeans(
     tolerance: float = 1e-4,
     max_iterations: int = 300,
     labels: bool = True,
+    client: Any = None,
     progress: Progress | None = None,
 ) -> KMeansResult:
     """Group the rows into `k` clusters, with one scan to start, one for each iteration and one to finish.
@@ -55,10 +58,12 @@ def kmeans(
         Stop when the centers' squared moves add up to at most this times the mean variance of the columns.
     labels
         Whether to return each row's cluster, which takes 4 bytes a row outside the budget.
+    client
+        A `dask.distributed.Client` whose workers do the scans, as with `Array.on`.
     progress
         Called after each iteration with their number so far and `max_iterations`.
     """
-    snapshot = arguments.table(x, "kmeans")
+    snapshot = arguments.table(x, "kmeans", client)
     rows, columns = snapshot.shape
     k = arguments.integer(k, "k", 1, rows, ", the number of rows")
     start = _given_centers(init, k, columns)
@@ -204,11 +209,22 @@ def _label(data: Centred, centers: np.ndarray, out: np.ndarray | None) -> tuple[
         return sparse.Assignment(data.shifted, data.mean, centers).label(out)
     nearest, k = _Nearest(data, centers), len(centers)
 
-    def work(span: slice, block: np.ndarray) -> np.ndarray:
-        labels, distances = nearest.with_distances(block)
-        if out is not None:
-            out[span] = labels
-        return np.append(np.bincount(labels, minlength=k), distances.sum())
+    # A cluster's workers cannot write to `out`, so their labels come back with the sums.
+    shared, returned = None if data.x.cluster else out, data.x.cluster is not None and out is not None
 
-    totals = sum_rows(data.x, work, what="kmeans", result=2 * k + 1, width=k + 2)
+    def work(span: slice, block: np.ndarray) -> _Labelled:
+        labels, distances = nearest.with_distances(block)
+        if shared is not None:
+            shared[span] = labels
+        totals = np.append(np.bincount(labels, minlength=k), distances.sum())
+        return totals, [(span, labels.astype(np.int32))] if returned else []
+
+    def merge(first: _Labelled, second: _Labelled) -> _Labelled:
+        first[1].extend(second[1])
+        return first[0] + second[0], first[1]
+
+    totals, found = fold_rows(data.x, work, merge, what="kmeans", result=2 * k + 1, width=k + 2)
+    for span, labels in found:
+        assert out is not None
+        out[span] = labels
     return totals[:-1].astype(np.int64), float(totals[-1])

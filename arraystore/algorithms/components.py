@@ -42,6 +42,7 @@ def pca(
     seed: int = 0,
     tolerance: float = 1e-6,
     max_iterations: int = 100,
+    client: Any = None,
     progress: Progress | None = None,
 ) -> PCAResult:
     """The leading principal components of the rows, with one scan to start and one for each iteration.
@@ -53,10 +54,12 @@ def pca(
         subspace iteration, whose memory follows columns times components. "auto" is "gram" up to 1,024 columns.
     seed, tolerance, max_iterations
         For "randomized", which stops when each component's residual is within `tolerance` of its variance.
+    client
+        A `dask.distributed.Client` whose workers do the scans, as with `Array.on`.
     progress
         Called after each iteration with their number so far and the most there can be.
     """
-    snapshot = arguments.table(x, "pca")
+    snapshot = arguments.table(x, "pca", client)
     rows, columns = snapshot.shape
     if rows < 2:
         raise InvalidError("pca needs at least 2 rows to measure variance, but x has 1")

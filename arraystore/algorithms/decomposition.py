@@ -39,6 +39,7 @@ def cp_als(
     seed: int = 0,
     tolerance: float = 1e-4,
     max_iterations: int = 100,
+    client: Any = None,
     progress: Progress | None = None,
 ) -> CPResult:
     """Approximate a tensor by a sum of `rank` outer products, with one scan to start and one per mode per iteration.
@@ -52,10 +53,12 @@ def cp_als(
         The first mode is solved first, so its start has no effect.
     tolerance
         Stop when an iteration changes the fit by less than this.
+    client
+        A `dask.distributed.Client` whose workers do the scans, as with `Array.on`.
     progress
         Called after each iteration with their number so far and `max_iterations`.
     """
-    x = view(t, "cp_als")
+    x = view(t, "cp_als", client)
     if len(x.shape) < 2 or 0 in x.shape:
         raise InvalidError(
             f"cp_als takes a tensor of at least 2 modes, none of them empty, not shape {x.shape}"

@@ -37,6 +37,7 @@ def linreg_cg(
     intercept: bool = True,
     tolerance: float = 1e-9,
     max_iterations: int = 1000,
+    client: Any = None,
     progress: Progress | None = None,
 ) -> LinregResult:
     """Minimize `|x @ w + b - y|^2 + penalty * |w|^2`, with one scan to start and one for each iteration.
@@ -51,10 +52,12 @@ def linreg_cg(
         Whether to fit `b`, which is not penalized.
     tolerance
         The relative residual at which a fit stops.
+    client
+        A `dask.distributed.Client` whose workers do the scans, as with `Array.on`.
     progress
         Called after each iteration with their number so far and `max_iterations`.
     """
-    snapshot = arguments.table(x, "linreg_cg")
+    snapshot = arguments.table(x, "linreg_cg", client)
     rows, columns = snapshot.shape
     if hasattr(y, "tocoo"):
         raise UnsupportedError("y in memory must be a NumPy array; pass y.toarray(), or save it")

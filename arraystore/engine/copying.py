@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from arraystore.engine.dtypes import exact_source
+from arraystore.engine.head import Address
 from arraystore.engine.pieces import plan
 from arraystore.engine.retiling import Chunked, Read, Shape, Staged, cut, region_of, retiled, retiled_snapshot
 from arraystore.engine.snapshot import Snapshot
@@ -17,6 +18,7 @@ from arraystore.layouts.protocol import Advance
 from arraystore.layouts.schema import Schema
 from arraystore.selection import Region
 from arraystore.storage import budget
+from arraystore.storage.sink import Sink
 from arraystore.values import Box, Cells, Source, Write
 
 _SMALL_BYTES = 256 << 10  # not worth cutting to leave out its unwritten cells
@@ -39,6 +41,19 @@ class Computed:
 
     def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
         return self.whole()[key]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delegated(Chunked):
+    """A source whose own tasks can round, encode and store a new array's tiles. Otherwise it is read in chunks.
+
+    `write` is given the schema, and the version and sink of the write. What it returns has every `stored_tile`.
+    """
+
+    write: Callable[[Schema, Address, Sink, Advance], Source]
+
+    def suits(self, schema: Schema) -> bool:
+        return schema.layout["name"] == "fragments" and not schema.sparse
 
 
 def is_copied(data: Any) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from arraystore.engine import indexing
 from arraystore.engine.buffer import PendingLayer
+from arraystore.engine.cluster import Cluster
 from arraystore.engine.resident import Resident
 from arraystore.errors import CorruptionError, InvalidError
 from arraystore.layouts.planes import coarse, has_planes, precision_of
@@ -45,6 +46,7 @@ class Snapshot:
 
     `pending` holds a transaction's buffered writes. `reopen` says how another process gets the same
     snapshot; uncommitted ones have none, and no `blocks`. `precision` is None unless only some bit planes are read.
+    With a `cluster`, scans run on its workers. A pickle leaves the cluster behind.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class Snapshot:
         self.schema = schema = layout.schema
         self.shape, self.dtype = schema.shape, schema.dtype
         self.precision = precision_of(schema)
+        self.cluster: Cluster | None = None
         self._blocks = blocks
         self._coarse: dict[int, Snapshot] = {}
         self.derived: dict[Hashable, Any] = {}
@@ -83,6 +86,11 @@ class Snapshot:
         reopen = _reopen_coarse, (self.reopen, schema.precision)
         view = Snapshot(bind_layout(schema, self._blocks), self.root, self.pin, (), reopen, self._blocks)
         return self._coarse.setdefault(schema.precision, view)
+
+    def on(self, cluster: Cluster) -> "Snapshot":
+        view = Snapshot(self.layout, self.root, self.pin, self.pending, self.reopen, self._blocks)
+        view.cluster = cluster
+        return view
 
     def __getitem__(self, key: Any) -> Any:
         kind = type(key)

@@ -14,7 +14,7 @@ from arraystore.engine.attrs import Attrs
 from arraystore.engine.buffer import SINGLE_BYTES
 from arraystore.engine.catalog import Entry
 from arraystore.engine.changes import Change
-from arraystore.engine.copying import Computed
+from arraystore.engine.copying import Computed, Delegated
 from arraystore.engine.dtypes import exact_cast, exact_source
 from arraystore.engine.head import Head
 from arraystore.engine.indexing.keys import select, select_outer
@@ -172,6 +172,9 @@ class NewArray:
                 if filled:
                     schema = self.entry.schema
                     advance = counting(self.progress, schema.domain.size * schema.dtype.itemsize)
+                    if isinstance(self.copied, Delegated) and self.copied.suits(schema):
+                        tiles = self.copied.write(schema, txn.base.address(), txn.sink, advance)
+                        return txn.draft(self.name).store([Box(schema.domain.lo, tiles)])
                     writes = (
                         copying.writes(self.copied, schema, session.repo.location, advance)
                         if self.source is None

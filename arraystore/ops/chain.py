@@ -27,7 +27,9 @@ _MOSTLY_UNWRITTEN = 16
 _WHAT = "mmchain"
 
 
-def mmchain(x: Any, v: Any, w: Any = None, *, progress: Progress | None = None) -> np.ndarray:
+def mmchain(
+    x: Any, v: Any, w: Any = None, *, client: Any = None, progress: Progress | None = None
+) -> np.ndarray:
     """`x.T @ (w * (x @ v))` for a stored matrix, in one pass where its tiles allow.
 
     Parameters
@@ -38,10 +40,12 @@ def mmchain(x: Any, v: Any, w: Any = None, *, progress: Progress | None = None) 
         A vector of length n, or a matrix of shape (n, k). The result has the same shape.
     w
         A weight for each row of `x`. If `v` is a matrix, it may instead have shape (m, k).
+    client
+        A `dask.distributed.Client` whose workers do the scans, as with `Array.on`.
     progress
         Called with the raw bytes done and their total.
     """
-    operand, v = rows.matrix(x, _WHAT), np.asarray(v)
+    operand, v = rows.matrix(x, _WHAT, client), np.asarray(v)
     height, width = operand.shape
     if v.ndim not in (1, 2) or len(v) != width:
         raise InvalidError(f"mmchain needs v of shape ({width},) or ({width}, k), not {v.shape}")
@@ -123,6 +127,7 @@ class _Chain:
             key=(_WHAT, most),
             shared=7 * nbytes,
             pieces=None if self.in_tiles else rows.row_blocks(x, most),
+            along=[(self.weights, 1, 0)],
             progress=progress,
         )
         return total.result()

@@ -8,7 +8,7 @@ import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.encodings.numbers import number_code
-from arraystore.engine.parts import DensePart, EncodedPart, Operand, decoded, parts
+from arraystore.engine.parts import DensePart, EncodedPart, Operand, decoded, parts, source_of
 from arraystore.engine.pieces import Piece
 from arraystore.engine.snapshot import Snapshot
 from arraystore.ops import rows
@@ -26,10 +26,11 @@ _PANEL = 256  # columns; up to this width, every thread can have a result of its
 _PIECE_ROWS = 1 << 18  # so many products of 16-bit integers add up exactly in a double
 _LEAST_ROWS = 64  # fewer would leave BLAS waiting for the result's memory
 _TEMPORARIES = 5  # of a compensated addition
+_BANDS = 16  # of a wide matrix on a cluster: each sends back a whole result
 _WHAT = "the Gram matrix"
 
 
-def gram(x: Any, dtype: Any = None, *, progress: Progress | None = None) -> np.ndarray:
+def gram(x: Any, dtype: Any = None, *, client: Any = None, progress: Progress | None = None) -> np.ndarray:
     """`x.T @ x` for a stored matrix, in one pass. The result is exactly symmetric.
 
     Parameters
@@ -38,10 +39,12 @@ def gram(x: Any, dtype: Any = None, *, progress: Progress | None = None) -> np.n
         A stored matrix, dense or sparse. The result is dense. Complex values are not conjugated.
     dtype
         Of the result. By default narrow floats widen to float32, and integers to 64 bits.
+    client
+        A `dask.distributed.Client` whose workers do the scans, as with `Array.on`.
     progress
         Called with the raw bytes done and their total.
     """
-    operand = rows.matrix(x, "gram")
+    operand = rows.matrix(x, "gram", client)
     natural = product_dtype(operand.dtype, operand.dtype)
     dtype = natural if dtype is None else checked_dtype(np.dtype(dtype), natural)
     width = operand.shape[1]
@@ -51,7 +54,8 @@ def gram(x: Any, dtype: Any = None, *, progress: Progress | None = None) -> np.n
         if isinstance(operand, Snapshot) and operand.schema.sparse:
             result = _of_entries(operand, widened(dtype), progress)
         else:
-            result = (_narrow if width <= _PANEL else _wide)(operand, widened(dtype), progress)
+            method = _narrow if width <= _PANEL else _in_bands if source_of(operand).cluster else _wide
+            result = method(operand, widened(dtype), progress)
         _mirror(result)
         return result.astype(dtype, copy=False)
 
@@ -193,6 +197,39 @@ def _wide(x: Operand, dtype: np.dtype, progress: Progress | None) -> np.ndarray:
     )
     for pair in pairs if compensated else ():
         result[pair] += errors(*pair)
+    return result
+
+
+def _in_bands(x: Operand, dtype: np.dtype, progress: Progress | None) -> np.ndarray:
+    """For a cluster, where threads cannot share one result: a few tall bands each have their own."""
+    width = x.shape[1]
+    wide = np.result_type(dtype, np.float64) if dtype.kind in "fc" else dtype
+    height, nbytes = rows.block_height(x, wide.itemsize, _LEAST_ROWS), width * width * wide.itemsize
+
+    def work(piece: Piece, sweep: Sweep | None) -> np.ndarray:
+        region, share = piece.region, np.zeros((width, width), wide)
+        with np.errstate(invalid="ignore", over="ignore"):
+            for top in range(region.lo[0], region.hi[0], height):
+                block = region.along(0, top, min(top + height, region.hi[0]))
+                _add_dense(rows.read_block(x, block, sweep), dtype, share)
+        return share
+
+    def combine(_: Piece, share: np.ndarray) -> None:
+        np.add(result, share, out=result)
+
+    result = np.zeros((width, width), wide)
+    scan(
+        x,
+        work,
+        combine,
+        what=_WHAT,
+        sparse=False,
+        scratch=2 * nbytes + height * width * wide.itemsize,
+        fits=lambda _: True,
+        shared=nbytes,
+        pieces=rows.row_blocks(x, height * -(-x.shape[0] // (height * _BANDS))),
+        progress=progress,
+    )
     return result
 
 

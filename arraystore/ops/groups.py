@@ -29,7 +29,13 @@ Labels = Snapshot | np.ndarray
 
 
 def group_sums(
-    x: Any, labels: Any, groups: int | None = None, *, dtype: Any = None, progress: Progress | None = None
+    x: Any,
+    labels: Any,
+    groups: int | None = None,
+    *,
+    dtype: Any = None,
+    client: Any = None,
+    progress: Progress | None = None,
 ) -> np.ndarray:
     """For each label, the sum of the rows that have it, as an array of shape `(groups, *x.shape[1:])`.
 
@@ -43,10 +49,12 @@ def group_sums(
         The default is the largest label plus one. A group with no rows sums to zero.
     dtype
         The result's dtype. By default float16 widens to float32, and small integers to 64 bits.
+    client
+        A `dask.distributed.Client` whose workers do the scans, as with `Array.on`.
     progress
         Called with the raw bytes done and their total.
     """
-    snapshot = operands.view(x, "group_sums")
+    snapshot = operands.view(x, "group_sums", client)
     labels = operands.view(labels, "group_sums") if operands.is_stored(labels) else np.asarray(labels)
     natural = widened(snapshot.dtype)
     dtype = natural if dtype is None else checked_dtype(np.dtype(dtype), natural)
@@ -104,9 +112,9 @@ def _count_groups(x: Snapshot, labels: Labels, groups: Any) -> int:
 def _add_entries(x: Snapshot, labels: Labels, total: np.ndarray, progress: Progress | None) -> None:
     def work(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
         own = operands.dense_rows(labels, cells.coords[0]).astype(np.intp)
-        return np.ravel_multi_index((own, *cells.coords[1:]), total.shape), cells.values.astype(total.dtype)
+        return np.ravel_multi_index((own, *cells.coords[1:]), shape), cells.values.astype(dtype)
 
-    flat = total.reshape(-1)
+    flat, shape, dtype = total.reshape(-1), total.shape, total.dtype
     feeds.fold(
         feeds.stored(x),
         work,
@@ -120,11 +128,13 @@ def _add_rows(x: Snapshot, labels: Labels, total: np.ndarray, progress: Progress
     # Compensation doubles the result's memory, so it is for the small results that long sums have.
     errors = np.zeros_like(total) if total.dtype.kind in "fc" and total.size <= _PIECE_NUMBERS else None
 
+    dtype = total.dtype
+
     def numbers(shape: tuple[int, ...]) -> int:
         return min(len(total), shape[0]) * math.prod(shape[1:]) + 2 * shape[0]
 
     def work(piece: Piece, sweep: Sweep | None) -> tuple[np.ndarray, np.ndarray] | None:
-        return None if piece.cells is not None else _piece_sums(x, labels, piece.region, total.dtype, sweep)
+        return None if piece.cells is not None else _piece_sums(x, labels, piece.region, dtype, sweep)
 
     def combine(piece: Piece, sums: tuple[np.ndarray, np.ndarray] | None) -> None:
         if sums is not None:
@@ -149,6 +159,7 @@ def _add_rows(x: Snapshot, labels: Labels, total: np.ndarray, progress: Progress
         scratch=2 * room * total.itemsize + min(DECODED_BYTES, 32 * x.schema.domain.size),
         fits=lambda region: numbers(region.shape) <= room,
         shared=0 if errors is None else 6 * total.nbytes,
+        along=[(labels, 0, 0)],
         progress=progress,
     )
     if errors is not None:

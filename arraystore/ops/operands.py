@@ -7,18 +7,30 @@ import numpy as np
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import UnsupportedError
 
+_ON_CLUSTER = ("mmchain", "gram", "group_sums", "mttkrp", "linreg_cg", "pca", "kmeans", "cp_als")
+
 
 def is_stored(value: Any) -> bool:
     return isinstance(value, Snapshot) or hasattr(value, "_save_like")
 
 
-def view(x: Any, operator: str) -> Snapshot:
-    """A stored array as this thread sees it now."""
+def view(x: Any, operator: str, client: Any = None) -> Snapshot:
+    """A stored array as this thread sees it now, on a Dask client if one is given."""
     if not is_stored(x):
         raise UnsupportedError(
             f"{operator} takes a stored array, not {type(x).__name__}; store it with arraystore.save first"
         )
-    return x if isinstance(x, Snapshot) else x._view()
+    snapshot = x if isinstance(x, Snapshot) else (x if client is None else x.on(client))._view()
+    if snapshot.cluster and operator not in _ON_CLUSTER:
+        raise not_on_cluster(operator)
+    return snapshot
+
+
+def not_on_cluster(what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{what} cannot run on a Dask client; use the array without on(), or its to_dask(). "
+        f"What can: x @ v, u @ x, reductions, {', '.join(_ON_CLUSTER)}"
+    )
 
 
 def dense_rows(x: Snapshot | np.ndarray, rows: slice | np.ndarray) -> np.ndarray:

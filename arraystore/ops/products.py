@@ -93,6 +93,8 @@ class Contraction:
         errors = np.zeros_like(by_vector) if compensated else None
         in_place = not summed and result.dtype == self.wide and len(self.vectors) == 1 and len(shape) <= 2
 
+        remote = source_of(x).cluster is not None
+
         def key(piece: Piece) -> tuple:
             return slice(None), *self._others(piece.region.slices([0] * len(shape)))
 
@@ -103,6 +105,9 @@ class Contraction:
             own = in_place and piece.region.shape[axis] == x.shape[axis]
             partial = self.partial(piece.region, sweep, by_vector[key(piece)] if own else None)
             return None if own else partial
+
+        def on_worker(piece: Piece, sweep: Sweep | None) -> np.ndarray | None:
+            return None if piece.cells is not None else self.partial(piece.region, sweep)
 
         def combine(piece: Piece, partial: np.ndarray | None) -> None:
             if piece.cells is not None:
@@ -117,7 +122,7 @@ class Contraction:
                 room = self._room()
                 scan(
                     x,
-                    work,
+                    on_worker if remote else work,
                     combine,
                     what="the product",
                     # Unwritten cells can be skipped only if they contribute exactly nothing: 0 * inf is NaN.
@@ -125,6 +130,7 @@ class Contraction:
                     scratch=2 * room * self.wide.itemsize,
                     fits=lambda region: self._numbers(region.shape) <= room,
                     key=("product", axis, len(self.vectors), room),
+                    along=[(self.vectors, 1, axis)],
                     progress=progress,
                 )
             if errors is not None:

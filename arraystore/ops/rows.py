@@ -17,8 +17,8 @@ _BLOCK_BYTES = 2 << 20
 _SINGLE_TERMS = 4096  # longer sums in single precision lose digits
 
 
-def matrix(x: Any, operator: str) -> Operand:
-    operand = x if isinstance(x, Mapped) else view(x, operator)
+def matrix(x: Any, operator: str, client: Any = None) -> Operand:
+    operand = x if isinstance(x, Mapped) else view(x, operator, client)
     if len(operand.shape) != 2:
         raise InvalidError(f"{operator} takes a matrix, not an array of shape {operand.shape}")
     return operand

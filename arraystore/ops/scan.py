@@ -2,16 +2,18 @@
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
+from arraystore.engine.fetching import from_bucket
 from arraystore.engine.parts import DECODED_BYTES, Mapped, Operand, source_of
 from arraystore.engine.pieces import Piece, fetched_ahead, plan
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.statements import counting
 from arraystore.layouts.batches import BATCH_BYTES
+from arraystore.ops.spreading import Along, Job, spread
 from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.pool import Sweep
@@ -36,6 +38,7 @@ def scan(
     key: Hashable = None,
     shared: int = 0,
     pieces: Iterator[Piece] | None = None,
+    along: Along = (),
     progress: Progress | None = None,
 ) -> None:
     """Run `work` on every piece, and `combine` on this thread, in storage order.
@@ -44,27 +47,61 @@ def scan(
     for any region that `fits`, and `shared` is what `combine` needs. Scans that give the same `key` promise the
     same `fits`, and share a plan. `progress` is told the raw bytes done and their total. An operator that
     must cut across tiles gives its own `pieces`, in place of the plan.
+
+    On a cluster `work` runs in other processes, so it must return what it finds, and close over nothing large
+    but the arrays in `along`.
     """
     snapshot = source_of(x)
     item = snapshot.dtype.itemsize
     raw = snapshot.schema.domain.size * item
     advance = counting(progress, raw)
+    planned = pieces or _pieces(snapshot, sparse, fits, key)
+
+    def remote(some: list[Piece]) -> Generator[R, None, None]:
+        with closing(_results(x, work, some, what, scratch, 0)) as results:
+            yield from (result for _, result in results)
+
+    if snapshot.cluster:
+        jobs = (Job(p, p, p.region, p.region.size, p.cells.nbytes if p.cells else 0) for p in planned)
+        spreading = spread(snapshot, jobs, snapshot.schema.domain.size, remote, along, shared)
+        found = ((_mapped(x, piece), result) for piece, result in spreading)
+    else:
+        found = spreading = _results(x, work, planned, what, scratch, shared)
+    with closing(spreading), one_blas_thread():
+        for piece, result in found:
+            combine(piece, result)
+            advance(piece.region.size * item)
+
+
+def _mapped(x: Operand, piece: Piece) -> Piece:
+    if piece.cells is not None and isinstance(x, Mapped):
+        return Piece(piece.region, Cells(piece.cells.coords, x.function(piece.cells.values)))
+    return piece
+
+
+def _results(
+    x: Operand,
+    work: Callable[[Piece, Sweep | None], R],
+    pieces: Iterable[Piece],
+    what: str,
+    scratch: int,
+    shared: int,
+) -> Generator[tuple[Piece, R], None, None]:
+    """The pieces' results from this process's cores, in order."""
+    snapshot, planned = source_of(x), iter(pieces)
+    raw = snapshot.schema.domain.size * snapshot.dtype.itemsize
     each = min(BATCH_BYTES + 2 * DECODED_BYTES, 3 * raw, budget.memory_limit() // 2) + scratch
 
     def run(piece: Piece) -> tuple[Piece, R]:
-        if piece.cells is not None and isinstance(x, Mapped):
-            piece = Piece(piece.region, Cells(piece.cells.coords, x.function(piece.cells.values)))
+        piece = _mapped(x, piece)
         return piece, work(piece, sweep)
 
     with budget.scratch(each, what, shared=shared) as parallel, one_blas_thread():
         sweep = snapshot.sweep()  # judged by the pool that the scratch leaves
-        planned = pieces or _pieces(snapshot, sparse, fits, key)
+        planned = from_bucket(snapshot, planned, sweep)
         if snapshot.precision:
             planned = fetched_ahead(snapshot, snapshot.precision, planned, sweep)
-        with closing(ordered_map(run, planned, parallel)) as results:
-            for piece, result in results:
-                combine(piece, result)
-                advance(piece.region.size * item)
+        yield from ordered_map(run, planned, parallel)
 
 
 def _pieces(

@@ -13,7 +13,9 @@ from arraystore.errors import BudgetError, UnsupportedError
 from arraystore.ops.lazy import building, explaining, running, selecting
 from arraystore.ops.lazy.nodes import Node, Source, shared
 from arraystore.ops.lazy.planning import held_bytes
+from arraystore.ops.lazy.shortcuts import on_cluster
 from arraystore.ops.lazy.streaming import Stream, as_source
+from arraystore.ops.operands import not_on_cluster
 from arraystore.ops.scan import Progress
 from arraystore.storage import budget
 from arraystore.storage.files import Files
@@ -216,6 +218,8 @@ class Expression(Arithmetic):
         return Expression(building.reduce(self._node, kind, axis, dtype, keepdims, ddof))
 
     def _stream(self) -> Stream | Batches:
+        if on_cluster([running.as_fold(self._node)]) and not self._node.held:
+            raise not_on_cluster("writing an expression")
         return as_source(self._node)
 
     def _origins(self) -> list[tuple[str, Snapshot]]:

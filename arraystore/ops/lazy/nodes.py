@@ -75,6 +75,9 @@ class Source(Node):
         cut_across = self.tile[1:] != shape[1:]
         self.wide = row > WIDE_ROW_BYTES or (cut_across and row * self.tile[0] > _WIDE_BAND_BYTES)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"files": None}  # only `explain` uses them, and never on a worker
+
 
 class Constant(Node):
     def __init__(self, values: np.ndarray) -> None:

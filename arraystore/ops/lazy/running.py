@@ -13,7 +13,7 @@ from arraystore.ops.lazy.indices import Dim, Kept, length
 from arraystore.ops.lazy.nodes import Node, shared
 from arraystore.ops.lazy.planning import Pass, held_bytes, schedule
 from arraystore.ops.lazy.reading import Block
-from arraystore.ops.lazy.shortcuts import shortcut
+from arraystore.ops.lazy.shortcuts import cluster_shortcut, on_cluster, shortcut
 from arraystore.ops.scan import Progress, one_blas_thread
 from arraystore.storage import budget
 from arraystore.storage.workers import ordered_map
@@ -58,6 +58,9 @@ def kept_bytes(groups: Sequence[Sequence[Fold]], asked: Sequence[Fold]) -> int:
 def run(
     groups: Sequence[Sequence[Fold]], asked: Sequence[Fold], progress: Progress | None
 ) -> dict[Node, np.ndarray]:
+    # Workers have the tiles in their pools, so there a pass for each fold costs little more than a shared one.
+    groups = [part for group in groups for part in ([[f] for f in group] if on_cluster(group) else [group])]
+    remote = {group[0]: cluster_shortcut(group[0]) for group in groups if on_cluster(group)}
     passes = [Pass(group) for group in groups]
     weights = [raw_bytes(each) for each in passes]
     advance = counting(progress, sum(weights))
@@ -66,7 +69,7 @@ def run(
     with budget.reserve(nbytes, nbytes, _HOLDING), np.errstate(all="ignore"):
         for each, weight in zip(passes, weights, strict=True):
             report = _share(advance, weight)
-            if fast := shortcut(each.folds):
+            if fast := remote.get(each.folds[0]) or shortcut(each.folds):
                 fold = each.folds[0]
                 values = fast(held, progress and report)
                 sparse = isinstance(fold, Collected)

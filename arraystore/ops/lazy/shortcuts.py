@@ -7,10 +7,12 @@ import numpy as np
 
 from arraystore.engine.parts import Mapped, Operand
 from arraystore.ops import products, reductions
+from arraystore.ops.chain import mmchain
 from arraystore.ops.gram import gram
-from arraystore.ops.lazy.entries import Gathered
+from arraystore.ops.lazy.entries import Gathered, whole_values
 from arraystore.ops.lazy.folds import Fold, Product, Reduction, Whole
 from arraystore.ops.lazy.nodes import Apply, Constant, Node, Source, View
+from arraystore.ops.operands import not_on_cluster
 from arraystore.ops.scan import Progress
 
 Shortcut = Callable[[Mapping[Node, np.ndarray], Progress | None], Any]
@@ -32,6 +34,45 @@ def shortcut(folds: Sequence[Fold]) -> Shortcut | None:
     return _product(node) if isinstance(node, Product) else None
 
 
+def on_cluster(nodes: Sequence[Node]) -> bool:
+    """Whether a pass for these nodes reads an array that is on a cluster. Held results come from earlier passes."""
+    seen, waiting = set(), [child for node in nodes for child in node.children]
+    while waiting:
+        if (node := waiting.pop()) not in seen and not node.held:
+            seen.add(node)
+            waiting += node.children
+    return any(isinstance(node, Source) and node.snapshot.cluster for node in seen)
+
+
+def cluster_shortcut(fold: Fold) -> Shortcut:
+    """What computes one fold on a cluster: a shortcut, or `mmchain` for `x.T @ (x @ v)`."""
+    fast = None if isinstance(fold, Gathered) else _chain(fold) or shortcut([fold])
+    if fast is None:
+        raise not_on_cluster("this expression")
+    return fast
+
+
+def _chain(node: Node) -> Shortcut | None:
+    if not isinstance(node, Product):
+        return None
+    turned, inner = node.children
+    if not (isinstance(inner, Product) and not inner.held and _is_transpose(turned)):
+        return None
+    x, vectors = inner.children
+    if (
+        not isinstance(x, Source)
+        or turned.children[0] is not x
+        or not (vectors.held or isinstance(vectors, Constant))
+        or not node.dtype == inner.dtype == products.product_dtype(x.dtype, vectors.dtype)
+    ):
+        return None
+    return lambda held, progress: mmchain(x.snapshot, whole_values(vectors, held), progress=progress)
+
+
+def _is_transpose(node: Node) -> bool:
+    return isinstance(node, View) and node.axes == [1, 0] and all(pick is None for pick in node.picks)
+
+
 def _reduction(node: Reduction) -> Shortcut | None:
     x = _operand(node.children[0])
     if x is None:
@@ -44,7 +85,7 @@ def _reduction(node: Reduction) -> Shortcut | None:
 def _product(node: Product) -> Shortcut | None:
     left = not node.children[0].streams
     other, stored = node.children[:: 1 if left else -1]
-    flipped = isinstance(stored, View) and stored.axes == [1, 0] and all(p is None for p in stored.picks)
+    flipped = _is_transpose(stored)
     x = _operand(stored.children[0] if flipped else stored)
     if flipped and not left and isinstance(other, Source) and x is other.snapshot:
         return lambda _, progress: gram(x, node.dtype, progress=progress)

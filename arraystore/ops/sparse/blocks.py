@@ -1,16 +1,23 @@
 """A sparse matrix as small SciPy matrices, without their empty rows, for operators that multiply."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
 
+from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.sparse.entries import bands
+from arraystore.engine.sparse.shares import shares
 from arraystore.engine.statements import counting
-from arraystore.ops.scan import Progress
+from arraystore.ops.scan import Progress, one_blas_thread
 from arraystore.ops.sparse import feeds
-from arraystore.ops.sparse.feeds import ROWS, Feed
+from arraystore.ops.sparse.feeds import ROWS, Feed, Task
+from arraystore.ops.sparse.scan import stored_entries
+from arraystore.ops.spreading import Job, spread
+from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.workers import ordered_map, run_all
 from arraystore.values import Cells
@@ -18,6 +25,8 @@ from arraystore.values import Cells
 R = TypeVar("R")
 
 BLOCK_NUMBERS = 1 << 18  # in a block's product with some vectors. It fixes the order of additions
+
+_BANDS = 16  # of rows, for a cluster, where stored tiles do not follow one another by row
 
 
 @dataclass(frozen=True)
@@ -80,17 +89,62 @@ def fold_blocks(
         with np.errstate(all="ignore"):
             return len(cells), work(Block.of(cells, feed.shape[1], dtype))
 
-    each = feed.task_bytes + min(height, feed.shape[0]) * vectors * dtype.itemsize + scratch
+    def results(batches: Iterable[Cells]) -> Generator[tuple[int, R], None, None]:
+        held = min(height, feed.shape[0]) * vectors * dtype.itemsize
+        with budget.scratch(feed.task_bytes + held + scratch, what) as parallel:
+            yield from ordered_map(run, batches, parallel)
+
     with (
-        budget.scratch(each, what) as parallel,
         closing(whole_rows(feed, height)) as batches,
-        closing(ordered_map(run, batches, parallel)) as results,
+        closing(
+            results(batches) if feed.remote is None else _on_cluster(feed.remote, height, results)
+        ) as found,
         np.errstate(all="ignore"),
     ):
-        for count, result in results:
+        for count, result in found:
             combine(result)
             advance(count)
     advance(total)
+
+
+def _on_cluster(
+    x: Snapshot, height: int, results: Callable[[Iterable[Cells]], Iterator[R]]
+) -> Generator[R, None, None]:
+    """Workers take bands of rows. Where shares follow one another by row, the blocks are those of `whole_rows`."""
+    length, feed = x.shape[0], feeds.stored(x)
+    follow = feed.order is ROWS and feeds.one_fragment(x)
+    if follow:
+        cuts = [0, *(share.region.hi[0] - 1 for share in shares(x)), length]
+        weights = [*(share.count for share in shares(x)), 0]
+    else:
+        cuts, weights = (
+            [length * i // _BANDS for i in range(_BANDS + 1)],
+            [stored_entries(x) // _BANDS + 1] * _BANDS,
+        )
+
+    def blocks(region: Region, sweep: Any) -> Iterator[Cells]:
+        batches = (cells for _, cells in bands(x, region, "row", sweep))
+        if not follow:
+            yield from whole_rows(replace(feed, tasks=lambda *_: map(Task.of, batches), order=ROWS), height)
+        elif found := list(batches):
+            cells = Cells.join(found)
+            starts = np.flatnonzero(np.diff(cells.coords[0], prepend=-1))[::height].tolist()
+            yield from map(cells.part, starts, [*starts[1:], len(cells)])
+
+    def remote(regions: list[Region]) -> Generator[list[R], None, None]:
+        sweep = x.sweep()
+        with one_blas_thread():
+            yield from ordered_map(lambda r: list(results(blocks(r, sweep))), regions, budget.thread_limit())
+
+    regions = (x.schema.domain.along(0, lo, hi) for lo, hi in pairwise(cuts))
+    jobs = [
+        Job(None, region, region, weight)
+        for region, weight in zip(regions, weights, strict=True)
+        if region.size
+    ]
+    with closing(spread(x, jobs, sum(job.weight for job in jobs), remote)) as found:
+        for _, some in found:
+            yield from some
 
 
 def times(feed: Feed, other: np.ndarray, dtype: np.dtype, progress: Progress | None) -> np.ndarray:
@@ -149,6 +203,18 @@ def add_gram(feed: Feed, result: np.ndarray, progress: Progress | None) -> None:
 
         run_all(one, range(0, len(columns), panel), parallel)
 
+    def on_worker(block: Block) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        columns, turned, matrix = work(block)
+        product = (turned @ matrix).tocoo()
+        return columns[product.row], columns[product.col], product.data
+
+    def take(found: tuple[np.ndarray, np.ndarray, np.ndarray]) -> None:
+        result[found[:2]] += found[2]
+
+    if feed.remote is not None:
+        return fold_blocks(
+            feed, on_worker, take, what="the Gram matrix", dtype=result.dtype, progress=progress
+        )
     each = min(48 * panel * width, budget.memory_limit() // 4)
     with budget.scratch(each, "the Gram matrix") as parallel:
         fold_blocks(feed, work, add, what="the Gram matrix", dtype=result.dtype, progress=progress)

@@ -16,16 +16,18 @@ from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.sorting import sort_cells
 from arraystore.engine.sparse.entries import bands
 from arraystore.engine.sparse.results import ALWAYS_DENSE_BYTES, to_scipy
-from arraystore.engine.sparse.shares import count_entries, shares
+from arraystore.engine.sparse.shares import Share, count_entries, shares
 from arraystore.engine.sparse.sources import Batches
 from arraystore.engine.statements import counting
 from arraystore.errors import BudgetError
 from arraystore.layouts.grid import Grid
 from arraystore.layouts.tiles import SparseTiles
 from arraystore.ops.scan import Progress
+from arraystore.ops.sparse.scan import scan_shares
 from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.limits import format_bytes
+from arraystore.storage.pool import Sweep
 from arraystore.storage.workers import ordered_map
 from arraystore.values import Cells
 from indexes.keys import lexicographic, sort_order
@@ -41,6 +43,9 @@ class Order(Protocol):
 
 
 class _RowMajor:
+    def __reduce__(self) -> str:
+        return "ROWS"  # it is told by its identity
+
     def sort(self, cells: Cells) -> Cells:
         order = sort_order(lexicographic(cells.coords), last_only=True)
         return cells if order is None else cells.take(order)
@@ -67,6 +72,7 @@ class Feed:
     """`tasks(region, ordered)` gives each entry in the region once, and perhaps others too.
 
     If `ordered`, which needs an `order`, they come in that order. `weight` counts the stored entries behind it.
+    `remote` is the array itself, if these are just its entries and it is on a cluster.
     """
 
     shape: tuple[int, ...]
@@ -74,6 +80,7 @@ class Feed:
     tasks: Callable[[Region, bool], Iterator[Task]]
     order: Order | None
     weight: Callable[[], int]
+    remote: Snapshot | None = None
 
     @property
     def domain(self) -> Region:
@@ -93,7 +100,7 @@ def stored(x: Snapshot) -> Feed:
         if not region.size:
             return
         sweep = x.sweep()
-        if ordered and not _one_fragment(x):
+        if ordered and not one_fragment(x):
             for _, cells in bands(x, region, "row" if order is ROWS else None, sweep):
                 yield Task.of(cells)
             return
@@ -102,10 +109,10 @@ def stored(x: Snapshot) -> Feed:
                 task = Task(share.count, partial(share.cells, sweep))
                 yield task.then(order.sort) if ordered else task
 
-    return Feed(x.shape, x.dtype, tasks, order, lambda: count_entries(x))
+    return Feed(x.shape, x.dtype, tasks, order, lambda: count_entries(x), x if x.cluster else None)
 
 
-def _one_fragment(x: Snapshot) -> bool:
+def one_fragment(x: Snapshot) -> bool:
     """Whether the shares follow one another in storage order, so that threads can decode them ahead."""
     if x.schema.layout["name"] != "fragments":
         return False
@@ -137,6 +144,21 @@ def fold(
     progress: Progress | None = None,
 ) -> None:
     """Run `work` on batches of entries, on all cores, and `combine` on this thread, in a fixed order."""
+    if feed.remote is not None:
+        wanted = region or feed.domain
+
+        def on_worker(share: Share, sweep: Sweep | None) -> list[R]:
+            with np.errstate(all="ignore"):
+                return list(map(work, _even([share.cells(sweep)]))) if share.region.meet(wanted).size else []
+
+        def take(_: Share, partials: list[R]) -> None:
+            for each in partials:
+                combine(each)
+
+        with np.errstate(all="ignore"):
+            return scan_shares(
+                feed.remote, on_worker, take, what=what, scratch=scratch, shared=shared, progress=progress
+            )
     total = 0 if progress is None else feed.weight()
     advance = counting(progress, total)
 

@@ -113,25 +113,29 @@ def _add_native(
     snapshot: Snapshot, weights: np.ndarray, axis: int, result: np.ndarray, progress: Progress | None
 ) -> None:
     count, number, other = weights.shape[1], number_code(snapshot.dtype), 1 - axis
+    length, remote = len(result), snapshot.cluster is not None
 
     def add(share: Share, sweep: Sweep | None, out: np.ndarray, start: int) -> None:
         arguments = number, axis, count, weights, 0, out, start, *_EVERY_ROW
         share.visit(lambda *batch: kernels.multiply_sparse(*batch, *arguments), sweep)
 
-    def work(share: Share, sweep: Sweep | None) -> tuple[np.ndarray | None, Sweep | None]:
-        start, stop = share.region.lo[other], min(share.region.hi[other], len(result))
-        if (stop - start) * count > _PARTIAL_NUMBERS or stop - start > _SPREAD * share.count:
-            return None, sweep
+    def work(share: Share, sweep: Sweep | None) -> tuple[Any, np.ndarray] | Sweep | None:
+        start, stop = share.region.lo[other], min(share.region.hi[other], length)
+        scattered = (stop - start) * count > _PARTIAL_NUMBERS or stop - start > _SPREAD * share.count
+        if scattered and not remote:
+            return sweep
         partial = np.zeros((stop - start, count))
         add(share, sweep, partial, start)
-        return partial, sweep
+        if scattered:
+            rows = np.flatnonzero(partial.any(axis=1))
+            return rows + start, partial[rows]
+        return slice(start, stop), partial
 
-    def combine(share: Share, done: tuple[np.ndarray | None, Sweep | None]) -> None:
-        partial, sweep = done
-        if partial is None:  # its entries are spread too widely for a partial result, so they go straight in
-            add(share, sweep, result, 0)
-        else:
-            result[share.region.lo[other] :][: len(partial)] += partial
+    def combine(share: Share, done: tuple[Any, np.ndarray] | Sweep | None) -> None:
+        if isinstance(done, tuple):
+            result[done[0]] += done[1]
+        else:  # its entries are spread too widely for a partial result, so they go straight in
+            add(share, done, result, 0)
 
     scratch = 8 * min(_PARTIAL_NUMBERS, result.size)
     most = _share_entries(snapshot, _PARTIAL_NUMBERS // count if axis else 16 * snapshot.shape[0])
@@ -144,6 +148,7 @@ def _add_native(
         shared=scratch,
         progress=progress,
         most=most,
+        along=[(weights, 0, axis)],
     )
 
 
@@ -188,7 +193,15 @@ def chain(
 
     scratch = 8 * vectors.size + 12 * min(_PARTIAL_NUMBERS, x.shape[0] * count)
     scan_shares(
-        snapshot, work, combine, what="mmchain", scratch=scratch, shared=scratch, progress=progress, most=most
+        snapshot,
+        work,
+        combine,
+        what="mmchain",
+        scratch=scratch,
+        shared=scratch,
+        progress=progress,
+        most=most,
+        along=[(weights, 0, 0)],
     )
     rows, step = np.array(sorted(split), np.int64), max(_PARTIAL_NUMBERS // x.shape[1], 1)
     for start in range(0, len(rows), step):

@@ -66,9 +66,9 @@ def add_mttkrp(
     nbytes = sum(factor.size for factor in copied) * dtype.itemsize
     with budget.reserve(nbytes, nbytes, f"copying factors that are not C-contiguous {dtype}"):
         ready = tuple(None if f is None else np.require(f, dtype, ["C", "A"]) for f in factors)
-        if sizes.total <= _FEW_ENTRIES:
+        if sizes.total <= _FEW_ENTRIES and not x.cluster:
             return _within_shares(x, sizes, ready, mode, dtype == np.float32, result, progress)
-        work = partial(_by_kernel, x, sizes, ready, mode, dtype == np.float32, result)
+        work = partial(_by_kernel, x, sizes, ready, mode, dtype == np.float32, None if x.cluster else result)
         _scan(x, sizes, work, result, _TABLE_BYTES * sizes.rows[mode], 8 * sizes.rows[mode], progress)
 
 
@@ -112,15 +112,17 @@ def _by_kernel(
     factors: tuple[np.ndarray | None, ...],
     mode: int,
     single: bool,
-    result: np.ndarray,
+    result: np.ndarray | None,
     columns: slice,
     share: Share,
     sweep: Sweep | None,
 ) -> _Sums | None:
     lo, hi, count = share.region.lo[mode], share.region.hi[mode], share.count
-    (length, total), width = result.shape, columns.stop - columns.start
+    length, width = x.shape[mode], columns.stop - columns.start
+    total = next(factor.shape[1] for factor in factors if factor is not None)
     table, rows, pitch, used = _NO_TABLE, _NO_ROWS, width, 0
-    if in_place := share.region == sizes.first:  # nothing else is added until this share is done
+    in_place = result is not None and share.region == sizes.first  # nothing else is added until this is done
+    if result is not None and in_place:
         sums, pitch, lo, hi = result.reshape(-1)[columns.start :], total, 0, length
     elif hi - lo <= count:
         sums = aligned(np.zeros, hi - lo, width)

@@ -64,11 +64,11 @@ def scan_blocks(
 def add_mttkrp(
     x: Snapshot, factors: Sequence[Any], mode: int, result: np.ndarray, progress: Progress | None
 ) -> None:
-    columns = result.shape[1]
+    columns, dtype = result.shape[1], result.dtype
 
     def work(region: Region, block: np.ndarray) -> np.ndarray:
         def rows(axis: int) -> np.ndarray:
-            return factors[axis][region.lo[axis] : region.hi[axis]].astype(result.dtype, copy=False)
+            return factors[axis][region.lo[axis] : region.hi[axis]].astype(dtype, copy=False)
 
         axes = list(range(block.ndim))
         longest, *rest = sorted(set(axes) - {mode}, key=lambda axis: -block.shape[axis])

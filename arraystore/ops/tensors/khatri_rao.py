@@ -14,7 +14,9 @@ from arraystore.ops.tensors import accumulating, dense
 from arraystore.ops.tensors.arguments import checked_mode, in_memory, summing_dtype
 
 
-def mttkrp(t: Any, factors: Any, mode: int, *, progress: Progress | None = None) -> np.ndarray:
+def mttkrp(
+    t: Any, factors: Any, mode: int, *, client: Any = None, progress: Progress | None = None
+) -> np.ndarray:
     """The matricized tensor times Khatri-Rao product: a NumPy matrix with a row for each index of `mode`.
 
     Each cell adds to its row its value times the element-wise product of its rows in the other modes' factors.
@@ -26,10 +28,12 @@ def mttkrp(t: Any, factors: Any, mode: int, *, progress: Progress | None = None)
     factors
         A NumPy matrix for each mode, with a row for each index, all with the same number of columns. That of `mode`
         is not used, and may be None. C-contiguous matrices, all float64 or all float32, are not copied.
+    client
+        A `dask.distributed.Client` whose workers do the scans, as with `Array.on`.
     progress
         Called with the work done and its total.
     """
-    x = operands.view(t, "mttkrp")
+    x = operands.view(t, "mttkrp", client)
     if len(x.shape) < 2:
         raise InvalidError(f"mttkrp takes a tensor of at least 2 modes, not shape {x.shape}")
     mode = checked_mode(x, mode, "mttkrp")
