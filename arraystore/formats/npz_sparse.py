@@ -141,9 +141,12 @@ def write_sparse(archive: zipfile.ZipFile, export: Export, format: str | None) -
             npy_format.write_array(file, np.asarray(value))
     with ExitStack() as files:
         # An archive takes one member at a time, so the indices wait until the values are in.
-        axes = [files.enter_context(tempfile.TemporaryFile(dir=array.scratch)) for _ in range(rank)]
+        axes: list[IO[bytes]] = [
+            files.enter_context(tempfile.TemporaryFile(dir=array.scratch)) for _ in range(rank)
+        ]
         with _create(archive, "data", array.dtype, (count,)) as file:
             _write_entries(array, file, axes, index, format == "csr")
+        plan: list[tuple[str, Shape, list[IO[bytes]]]]
         if format == "csr":
             plan = [("indptr", (array.shape[0] + 1,), axes[:1]), ("indices", (count,), axes[1:])]
         elif rank == 2:

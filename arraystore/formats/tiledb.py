@@ -136,8 +136,7 @@ def _open(name: str, array: Any, index: int, label: str) -> Member:
     if any(origin):
         attrs.setdefault("tiledb_origin", origin)
     if schema.sparse:
-        count = sum(tiledb.array_fragments(array.uri, ctx=array.ctx).cell_num)
-        return sparse_member(name, read_entries(array, attr.name, dtype, origin, shape, count, label), attrs)
+        return sparse_member(name, read_entries(array, attr.name, dtype, origin, shape, label), attrs)
 
     def read_region(region: Region) -> np.ndarray:
         # `multi_index` takes coordinates as they are, where plain slices count negative ones from the end.

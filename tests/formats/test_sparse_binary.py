@@ -104,6 +104,19 @@ def test_another_programs_tiledb(fast_folder, duplicates, twice):
     assert found["a"][1] == {"tiledb_origin": [-5, 1]}
 
 
+@pytest.mark.parametrize(("capacity", "fragments"), [(300_000, 1), (50_000, 6)])
+def test_tiledb_tiles_beyond_the_budget_are_refused(fast_folder, small_batches, capacity, fragments):
+    domain = tiledb.Domain(tiledb.Dim("i", (0, 10**6), 10**6, dtype="i8"))
+    schema = tiledb.ArraySchema(domain, [tiledb.Attr("a", "f8")], sparse=True, capacity=capacity)
+    tiledb.Array.create(uri := str(fast_folder / "a.tdb"), schema)
+    with tiledb.open(uri, "w") as out:
+        for first in range(fragments):
+            out[np.arange(first, 300_000, fragments)] = np.ones(capacity)
+    assert_refused(fast_folder / "a.tdb", "raise the .*budget", arraystore.BudgetError)
+    arraystore.configure(memory=80 << 20)
+    assert values_of(fast_folder / "a.tdb", "a").nnz == 300_000
+
+
 def test_anndata(fast_folder, small_batches):
     anndata = pytest.importorskip("anndata")
     data = anndata.AnnData(MATRIX.tocsr(), layers={"csc": 2 * MATRIX.tocsc(), "dense": 3 * MATRIX.toarray()})

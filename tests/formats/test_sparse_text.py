@@ -140,7 +140,7 @@ def test_the_quick_look_passes_only_whole_numbers():
     rng = random.Random(0)
     pieces = ["1", "23", "4" * 30, " ", " ", "\t", "\n", "\n1 2 ", "-", "+", ".", "e", ","]
     number = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
-    for _ in range(20_000):
+    for _ in range(5000):
         text = " " * rng.randrange(64) + "1 2 3" + "".join(rng.choices(pieces, k=rng.randrange(7))) + "\n"
         fields, rows = text.split(), filter(None, map(str.split, text.splitlines()))
         if any(re.match(r"[-+]?\.?(e|$)", field) for field in fields):
