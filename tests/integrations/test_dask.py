@@ -18,6 +18,7 @@ from scipy import sparse
 import arraystore
 from arraystore import algorithms, ops
 from arraystore.engine import pieces
+from arraystore.integrations.dask import cluster
 from arraystore.ops import spreading
 from arraystore.storage import budget
 
@@ -27,7 +28,12 @@ ROWS, COLUMNS = 20_000, 12
 @pytest.fixture(scope="module")
 def client():
     with (
-        dask.config.set({"distributed.worker.profile.enabled": False}),
+        dask.config.set(
+            {
+                "distributed.worker.profile.enabled": False,
+                "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+            }
+        ),
         LocalCluster(
             n_workers=2,
             threads_per_worker=1,
@@ -35,8 +41,8 @@ def client():
             dashboard_address=None,
             scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
             silence_logs=50,
-        ) as cluster,
-        Client(cluster, set_as_default=False) as client,
+        ) as local,
+        Client(local, set_as_default=False) as client,
     ):
         yield client
 
@@ -327,6 +333,10 @@ def test_workers_share_the_machine_and_pin_nothing(x, client):
     assert len(x.history()) == 1
 
 
+def test_the_documented_setting_leaves_the_allocator_alone(client):
+    assert not any(client.run(lambda: os.environ.get("MALLOC_TRIM_THRESHOLD_")).values())
+
+
 def test_results_that_exceed_the_budget_come_in_turns(fast_path, table, client, monkeypatch):
     x, v = (
         arraystore.save(fast_path, table, tile=(2048, COLUMNS)),
@@ -401,13 +411,14 @@ def test_a_save_survives_a_worker_killed_after_writing(fast_folder, fast_path, t
     assert_same(x[:], table)
 
 
-def test_a_product_survives_a_lost_worker(fast_folder, fast_path, table, client):
+def test_a_product_survives_a_lost_worker(fast_folder, fast_path, table, client, monkeypatch):
     def arm():
         from arraystore.ops.products import Contraction
 
         Contraction.partial = lambda *_: ((fast_folder / "killed").touch(), os._exit(1))
 
     x, u = arraystore.save(fast_path, table, tile=(2048, COLUMNS)), np.random.default_rng(0).random(ROWS)
+    monkeypatch.setattr(cluster, "_INLINE_BYTES", 0)  # so that the argument is lost with the worker
     client.run(arm, workers=[min(client.nthreads())])
     assert_same(u @ x.on(client), u @ x)
     assert (fast_folder / "killed").exists()

@@ -19,6 +19,7 @@ PEERS = ("zarr",)
 WORKS = ("plain", "mmchain", "lazy")
 
 COPIES, ITERATIONS = 20, 10
+_PEER_ITERATIONS = 2  # each decodes everything anew, and ten would take minutes
 _ZARR_ROWS = 1 << 16  # 28 MB a chunk
 
 Step = Callable[[Any, np.ndarray], np.ndarray]
@@ -89,7 +90,10 @@ def _dask_on_zarr(path: Path, expected: np.ndarray) -> float:
 
     preload(path)
     x = da.from_zarr(str(path))
-    return _seconds(lambda v: (x.T @ (x @ v)).compute(), expected)
+    (x[: 4 * _ZARR_ROWS].T @ (x[: 4 * _ZARR_ROWS] @ expected)).compute()  # imports
+    seconds, found = timed(_iterate, lambda v: (x.T @ (x @ v)).compute(), len(expected), _PEER_ITERATIONS)
+    np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-12)
+    return seconds * ITERATIONS / _PEER_ITERATIONS
 
 
 def run(settings: Settings) -> Report:
@@ -109,7 +113,9 @@ def run(settings: Settings) -> Report:
                 seconds[work, workers] = _seconds(partial(FORMS[work][1], x.on(client)), expected)
             if workers == 2 and "zarr" in settings.peers:
                 log("cluster: Dask on zarr")
-                peer = _dask_on_zarr(settings.folder / "x.zarr", expected)
+                peer = _dask_on_zarr(
+                    settings.folder / "x.zarr", _iterate(gram.__matmul__, len(gram), _PEER_ITERATIONS)
+                )
     rows = []
     for work in settings.works:
         (title, step), one, two = FORMS[work], seconds[work, 1], seconds[work, 2]
@@ -129,6 +135,7 @@ def run(settings: Settings) -> Report:
         f"{ITERATIONS} iterations on {COPIES} stacked copies of Covtype, {x.shape[0]:,} x {x.shape[1]}, after one to "
         "warm up. Each worker is a process of one thread, and client and scheduler share their machine. The plain "
         f"form carries `x @ v`, {8 * x.shape[0] / 1e6:.0f} MB, to the client and back. The other forms, and Dask's "
-        f"graph, leave it on the workers. zarr has its default codec and chunks of {_ZARR_ROWS:,} rows."
+        f"graph, leave it on the workers. zarr has its default codec and chunks of {_ZARR_ROWS:,} rows; "
+        f"its time is that of {_PEER_ITERATIONS} iterations, scaled to {ITERATIONS}."
     )
     return Report(summary, [Table("Iterated products on a cluster", header, rows)], settings.peers)
