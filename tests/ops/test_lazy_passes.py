@@ -168,3 +168,13 @@ def test_very_long_rows_fit_a_small_budget(path):
         path, x - x.mean(1, keepdims=True), name="centred", encoding="plain", codec=None
     )
     assert_allclose(centred[...], data - data.mean(1, keepdims=True), atol=1e-12)
+
+
+def test_a_view_is_predicted_to_read_only_its_planes(fast_path):
+    values = np.random.default_rng(0).random((20_000, 54), np.float32)
+    total = (arraystore.save(fast_path, values, encoding="bitplanes").at_precision(4) ** 2).sum()
+    predicted = predict([total._node]).bytes_read
+    arraystore.clear_cache()
+    before = arraystore.io_stats()["bytes_read"]
+    total.compute()
+    assert predicted == pytest.approx(arraystore.io_stats()["bytes_read"] - before, rel=0.15)

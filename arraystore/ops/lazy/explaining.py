@@ -81,8 +81,9 @@ def _label(fold: Fold) -> str:
 
 
 def _stored_bytes(source: Source) -> int:
-    root = source.snapshot.root
-    return sum(live_bytes(source.files, [root]).values()) if root else 0
+    snapshot = source.snapshot
+    stored = sum(live_bytes(source.files, [snapshot.root]).values()) if snapshot.root else 0
+    return min(stored, snapshot.encoded_bytes) if snapshot.precision else stored  # a view reads a few planes
 
 
 def _bytes_read(usage: Usage) -> int:
