@@ -34,12 +34,14 @@ from arraystore.store import Store, create, open, save
 
 if TYPE_CHECKING:
     from arraystore import algorithms
+    from arraystore.engine.backup import CopyResult
     from arraystore.formats import export_file, import_file
     from arraystore.loader import Loader, LoaderStats
 
 # Rooms that many programs never enter are imported on first use.
 _DEFERRED = {
     "algorithms": "algorithms",
+    "CopyResult": "engine.backup",
     "export_file": "formats",
     "import_file": "formats",
     "Loader": "loader",
@@ -67,6 +69,7 @@ __all__ = [
     "BudgetError",
     "CompactResult",
     "ConflictError",
+    "CopyResult",
     "CorruptionError",
     "Error",
     "ErrorBound",

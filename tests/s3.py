@@ -111,7 +111,7 @@ class _Relay(BaseHTTPRequestHandler):
             action = action()
         if isinstance(action, int | tuple):
             status, text = action if isinstance(action, tuple) else (action, b"")
-            return self.answer(status, [("Content-Length", len(text))], text)
+            return self.answer(status, [("Content-Length", len(text)), ("ETag", '"0"')], text)
         self.close_connection = action in ("drop", "lose", "cut")
         if action == "drop":
             return None

@@ -45,7 +45,7 @@ def each_batch(
     if out_bytes is None:
         parts, parallel = cuts(refs, _SCAN_BYTES), 1
     elif absent:
-        limit = min(BATCH_BYTES, budget.memory_limit() // 16)
+        limit = min(_DIRECT_BYTES if blocks.files.remote else BATCH_BYTES, budget.memory_limit() // 16)
         most = limit if refs.ndim == 1 else max(limit, int(refs["size"].sum(axis=1).max()))
         parts, parallel = (
             cuts(refs, limit),

@@ -63,7 +63,7 @@ def vacuum_by_floor(
         newest = repo.newest()
         try:
             return _vacuum(repo, newest, keep, cutoff, older_than is None, dry_run, progress)
-        except (TombstoneError, CorruptionError, ConflictError):
+        except (TombstoneError, CorruptionError, ConflictError, MissingError):
             if repo.newest().version.floor == newest.version.floor:
                 raise  # otherwise another vacuum may have removed what this one was reading
 

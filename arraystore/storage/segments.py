@@ -142,12 +142,12 @@ def advise(files: Files, refs: Refs) -> None:
 
 def ahead_bytes() -> int:
     """How much this process may have fetched from buckets ahead of need."""
-    return min(budget.memory_limit() // 8, 256 << 20)
+    return min(budget.memory_limit() // 8, 128 << 20)
 
 
 def request_bytes() -> int:
     """The usual size of a read from a bucket."""
-    return min(ahead_bytes() // 8, 4 << 20)
+    return min(ahead_bytes() // 8, 8 << 20)
 
 
 def hints(refs: Refs, parts: list[slice]) -> dict[int, slice]:

@@ -85,6 +85,10 @@ def publish_tag(
             raise ConflictError(f"vacuum overtook the making of tag {name!r}, which was not made; try again")
     except TakenError:
         raise ExistsError(f"{files.location} already has a tag {name!r}; untag it first") from None
+    except MissingError:
+        if check_source is not None:
+            check_source()  # a vacuum without locks may have taken the temporary file
+        raise
     finally:
         with suppress(StorageError):
             files.remove(temporary)

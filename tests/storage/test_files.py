@@ -11,14 +11,27 @@ from arraystore.errors import InvalidError, StorageError, UnsupportedError
 from arraystore.storage.files import MissingError, SyncGuard, TakenError, write_synced
 from arraystore.storage.local import LocalFiles, files_at
 from arraystore.storage.refs import REF
+from arraystore.storage.versions import PROBE
 from tests.simulator import PowerLoss, Simulator
 
 
-@pytest.fixture(params=["local", "simulator"])
-def files(request, tmp_path):
+def _empty(request, tmp_path):
+    if request.param == "s3":
+        return files_at(request.getfixturevalue("s3_path"))
     files = LocalFiles(tmp_path / "a" / "b") if request.param == "local" else Simulator()
     files.make_folder("")
     return files
+
+
+@pytest.fixture(params=["local", "simulator", "s3"])
+def files(request, tmp_path):
+    return _empty(request, tmp_path)
+
+
+@pytest.fixture(params=["local", "simulator"])
+def disk(request, tmp_path):
+    """Those that have folders and locks."""
+    return _empty(request, tmp_path)
 
 
 def put(files, path, data):
@@ -35,7 +48,9 @@ def test_writes_are_readable_at_once(files):
     writer = files.create("f")
     writer.write(b"ab")
     writer.write(np.frombuffer(b"cd", np.uint8))
-    assert (files.read("f"), files.size("f"), files.names("")) == (b"abcd", 4, ["f"])
+    assert (files.read("f"), files.size("f")) == (b"abcd", 4)
+    writer.sync()
+    assert (files.read("f"), files.sizes("")["f"], set(files.names("")) - {PROBE}) == (b"abcd", 4, {"f"})
     assert files.free_bytes() > 0
 
 
@@ -43,7 +58,12 @@ def test_missing_paths(files):
     assert not files.exists("no")
     assert files.names("no") == []
     files.remove("no")
-    for call in (files.read, files.size, files.open, files.sync_folder, files.create):
+    for call in (
+        files.read,
+        files.size,
+        files.open,
+        *(() if files.remote else (files.sync_folder, files.create)),
+    ):
         with pytest.raises(MissingError, match="no") as caught:
             call("no/file")
         assert caught.value.errno == errno.ENOENT
@@ -53,7 +73,7 @@ def test_create_and_link_never_replace(files):
     put(files, "a", b"1")
     put(files, "b", b"2")
     with pytest.raises(TakenError):
-        files.create("a")
+        put(files, "a", b"3")
     with pytest.raises(TakenError):
         files.link("b", "a")
     files.link("b", "c")
@@ -61,17 +81,17 @@ def test_create_and_link_never_replace(files):
     assert (files.read("a"), files.read("c")) == (b"1", b"2")
 
 
-def test_rename_does_not_replace_a_folder_in_use(files):
+def test_rename_does_not_replace_a_folder_in_use(disk):
     for folder in ("a", "b"):
-        files.make_folder(folder)
-        put(files, f"{folder}/f", folder.encode())
+        disk.make_folder(folder)
+        put(disk, f"{folder}/f", folder.encode())
     with pytest.raises(TakenError):
-        files.rename("a", "b")
-    files.rename("a", "c")
-    assert files.read("c/f") == b"a"
-    files.remove("c/f")
-    files.remove("c")
-    assert files.names("") == ["b"]
+        disk.rename("a", "b")
+    disk.rename("a", "c")
+    assert disk.read("c/f") == b"a"
+    disk.remove("c/f")
+    disk.remove("c")
+    assert disk.names("") == ["b"]
 
 
 def test_note_writes_in_place(files):
@@ -111,17 +131,17 @@ def test_ranges_past_the_end(files):
 
 
 @pytest.mark.parametrize("path", ["f", ""])
-def test_locks(files, path):
-    put(files, "f", b"")
-    one, two, three = (files.open(path) for _ in range(3))
+def test_locks(disk, path):
+    put(disk, "f", b"")
+    one, two, three = (disk.open(path) for _ in range(3))
     assert one.lock(exclusive=False) and two.lock(exclusive=False)
     one.close()
     assert not three.lock(exclusive=True)
     del two
     assert three.lock(exclusive=True)
-    assert not files.open(path).lock(exclusive=False)
+    assert not disk.open(path).lock(exclusive=False)
     three.unlock()
-    assert files.open(path).lock(exclusive=True)
+    assert disk.open(path).lock(exclusive=True)
 
 
 def test_a_handle_outlives_its_name(files):

@@ -48,6 +48,12 @@ class _Ahead:
         self.fetches: dict[tuple[Bucket, str], list[_Fetch]] = {}
         self.nbytes = 0
 
+    def near(self, key: tuple[Bucket, str], starts: np.ndarray, stops: np.ndarray) -> list[_Fetch]:
+        if key not in self.fetches or not len(starts):
+            return []
+        start, stop = int(starts.min()), int(stops.max())
+        return [fetch for fetch in self.fetches[key] if fetch.start < stop and start < fetch.stop]
+
     def drop(self, key: tuple[Bucket, str], fetch: _Fetch) -> None:
         self.fetches[key].remove(fetch)
         if not self.fetches[key]:
@@ -88,7 +94,7 @@ def fetch_ahead(bucket: Bucket, path: str, refs: Refs) -> None:
     with ahead.lock:
         ahead.drop_unclaimed(_UNCLAIMED_SECONDS)
         lacking = (stops > starts) & (stops < _LARGEST_OFFSET)
-        for fetch in ahead.fetches.get(key, ()):
+        for fetch in ahead.near(key, starts, stops):
             inside = lacking & (starts >= fetch.start) & (stops <= fetch.stop)
             fetch.unread.update(starts[inside].tolist())
             lacking &= ~inside
@@ -119,8 +125,11 @@ def read_ranges(bucket: Bucket, path: str, refs: Refs, buffer: np.ndarray, offse
             lacking[chosen] = True  # a hint never fails; asking again gives the error, or the bytes
         else:
             whole &= place(fetch.start, fetch.data.result(), chosen)
-    for start, data, chosen in _fetched(bucket, path, list(spans(starts, stops, np.flatnonzero(lacking)))):
-        whole &= place(start, data, chosen)
+    if lacking.any():
+        for start, data, chosen in _fetched(
+            bucket, path, list(spans(starts, stops, np.flatnonzero(lacking)))
+        ):
+            whole &= place(start, data, chosen)
     return whole
 
 
@@ -147,6 +156,9 @@ def scatter(
     if stops.max() > len(data):
         return False
     apart = (starts[1:] != stops[:-1]) | (np.diff(to) != np.diff(starts))
+    if not apart.any():
+        buffer[to[0] : to[0] + stops[-1] - starts[0]] = data[starts[0] : stops[-1]]
+        return True
     first = np.append(0, np.flatnonzero(apart) + 1)
     last = np.append(first[1:], len(starts)) - 1
     for start, stop, at in zip(starts[first].tolist(), stops[last].tolist(), to[first].tolist(), strict=True):
@@ -170,7 +182,7 @@ def _claim(
     """The fetches that hold some of the blocks, and which. Those are struck from `lacking`."""
     found, ahead = [], _ahead
     with ahead.lock:
-        for fetch in list(ahead.fetches.get(key, ())):
+        for fetch in ahead.near(key, starts, stops):
             chosen = np.flatnonzero(lacking & (starts >= fetch.start) & (stops <= fetch.stop))
             if len(chosen):
                 lacking[chosen] = False
