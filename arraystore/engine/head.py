@@ -1,16 +1,17 @@
 """A pinned version with its catalog: what a handle stands on."""
 
+from typing import Any
+
 from arraystore.engine.catalog import Catalog, Entry
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import NotFoundError, StoreNotFoundError, VersionExpiredError
 from arraystore.layouts.registry import bind_layout
 from arraystore.storage.blocks import Blocks
-from arraystore.storage.local import Location
 from arraystore.storage.pins import Pinned
 from arraystore.storage.repository import Repository
 
-Address = tuple[Location, int | str, str]
-"""A store, a version's number or tag, and its commit id."""
+Address = tuple[Any, int | str, str]
+"""A store's `Files.address`, a version's number or tag, and its commit id."""
 
 
 class Head:
@@ -44,7 +45,7 @@ class Head:
         return self.repo.files.address, self.pin.tag or self.version.number, self.version.id
 
     @staticmethod
-    def at(location: Location, version: int | str, commit: str) -> "Head":
+    def at(location: Any, version: int | str, commit: str) -> "Head":
         try:
             repo = Repository.open(location)
             pin = repo.pin(version)

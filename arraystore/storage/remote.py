@@ -16,6 +16,7 @@ from arraystore.storage.creation import first_version, no_versions, publish_firs
 from arraystore.storage.files import MissingError, ObjectFiles, UncertainError
 from arraystore.storage.pins import PATIENCE, Pinned, attempts, busy
 from arraystore.storage.repository import Repository
+from arraystore.storage.s3 import runtime
 from arraystore.storage.sink import Sink
 from arraystore.storage.versions import (
     HEAD,
@@ -98,12 +99,13 @@ class RemoteRepository(Repository):
             return None
 
     def _last_from(self, number: int) -> Pinned:
-        """Two requests if `number` is the newest, and three if it is one behind."""
-        for _ in range(2):
-            if not self.files.exists(version_path(number + 1)):
-                return self._read(number)
-            number += 1
-        return self._read(probe_forward(self.files, number))
+        """Two requests at once if `number` is the newest, and a third if it is one behind."""
+        following = runtime.start(self._pin, number + 1)
+        pinned = self._read(number)
+        if (later := following.result()) is None:
+            return pinned
+        last = probe_forward(self.files, number + 1)
+        return later if last == number + 1 else self._read(last)
 
     def _read(self, number: int) -> Pinned:
         path = version_path(number)

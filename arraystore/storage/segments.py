@@ -147,7 +147,7 @@ def ahead_bytes() -> int:
 
 def request_bytes() -> int:
     """The usual size of a read from a bucket."""
-    return min(ahead_bytes() // 8, 8 << 20)
+    return min(ahead_bytes() // 8, 4 << 20)
 
 
 def hints(refs: Refs, parts: list[slice]) -> dict[int, slice]:

@@ -162,8 +162,7 @@ def test_a_commit_is_made_once_whatever_happens_to_its_put(s3_path, proxy, fault
 
 def test_a_commit_of_unknown_outcome_keeps_its_segments(s3_path, proxy):
     repo = Repository.create(proxy.to(s3_path))
-    proxy.rule("PUT .*/versions/1$", "lose", 99)
-    proxy.rule("GET .*/versions/1$", 500, 99)
+    proxy.rule("PUT .*/versions/1$", lambda: proxy.rule("GET .*/versions/1$", 500, 99) or "lose", 99)
     with pytest.raises(StorageError, match="may or may not"):
         write(repo, b"made")
     assert current(Repository.open(s3_path)) == b"made"
@@ -189,6 +188,7 @@ def test_requests_are_retried_and_a_failed_upload_commits_nothing(s3_path, proxy
     proxy.rule("PUT .*/segments/", 503, 2)
     write(repo, b"kept")
     for fault in (503, 429, "drop", "cut"):
+        arraystore.clear_cache()
         proxy.rule("GET .*/segments/", fault)
         assert current(repo) == b"kept"
     assert (numbers(repo), bases(repo)) == ([0, 1], [0])

@@ -1,7 +1,8 @@
 """Reading blocks from objects: neighbours in one request, many requests at once, and ahead of need.
 
 1. Segments never change, so a fetched span is never stale.
-2. A span that was fetched ahead is dropped once every block hinted for it has been read.
+2. A span that was fetched ahead is dropped once every block hinted for it has been read. One that was
+   fetched on a guess, around an index block, goes when it has lain unused for a moment.
 3. Such spans are reserved from the budget, and together stay within `ahead_bytes`. A hint beyond that is
    ignored, unless spans that nobody came for can make room.
 """
@@ -25,6 +26,7 @@ from arraystore.storage.s3.bucket import Bucket
 from arraystore.storage.segments import ahead_bytes, request_bytes
 
 GAP_BYTES = 128 << 10  # reading this much for nothing costs less than another request
+_INDEX_BYTES = 64 << 10
 _UNCLAIMED_SECONDS = 2.0
 _LARGEST_OFFSET = 1 << 62
 
@@ -53,6 +55,12 @@ class _Ahead:
             return []
         start, stop = int(starts.min()), int(stops.max())
         return [fetch for fetch in self.fetches[key] if fetch.start < stop and start < fetch.stop]
+
+    def add(self, key: tuple[Bucket, str], start: int, stop: int, unread: set[int]) -> None:
+        data = runtime.start(key[0].get_range, key[1], start, stop)
+        fetch = _Fetch(start, stop, unread, data, budget.Reservation(stop - start), time.monotonic())
+        self.fetches.setdefault(key, []).append(fetch)
+        self.nbytes += stop - start
 
     def drop(self, key: tuple[Bucket, str], fetch: _Fetch) -> None:
         self.fetches[key].remove(fetch)
@@ -101,11 +109,7 @@ def fetch_ahead(bucket: Bucket, path: str, refs: Refs) -> None:
         for start, stop, chosen in spans(starts, stops, np.flatnonzero(lacking)):
             if ahead.nbytes + stop - start > ahead_bytes():
                 return
-            data = runtime.start(bucket.get_range, path, start, stop)
-            unread, reservation = set(starts[chosen].tolist()), budget.Reservation(stop - start)
-            fetch = _Fetch(start, stop, unread, data, reservation, time.monotonic())
-            ahead.fetches.setdefault(key, []).append(fetch)
-            ahead.nbytes += stop - start
+            ahead.add(key, start, stop, set(starts[chosen].tolist()))
 
 
 def read_ranges(bucket: Bucket, path: str, refs: Refs, buffer: np.ndarray, offsets: np.ndarray) -> bool:
@@ -114,6 +118,8 @@ def read_ranges(bucket: Bucket, path: str, refs: Refs, buffer: np.ndarray, offse
     if stops.max(initial=0) >= _LARGEST_OFFSET:
         return False
     lacking = stops > starts
+    if len(refs) == 1 and refs["children"][0] and refs["length"][0] < _INDEX_BYTES:
+        _fetch_with_children(bucket, path, int(starts[0]), int(stops[0]))
     found = _claim((bucket, path), starts, stops, lacking)
 
     def place(start: int, data: np.ndarray, chosen: np.ndarray) -> bool:
@@ -121,10 +127,13 @@ def read_ranges(bucket: Bucket, path: str, refs: Refs, buffer: np.ndarray, offse
 
     whole = True
     for fetch, chosen in found:
-        if isinstance(fetch.data.exception(), StorageError):
+        if (
+            isinstance(fetch.data.exception(), StorageError)
+            or len(fetch.data.result()) < fetch.stop - fetch.start
+        ):
             lacking[chosen] = True  # a hint never fails; asking again gives the error, or the bytes
         else:
-            whole &= place(fetch.start, fetch.data.result(), chosen)
+            place(fetch.start, fetch.data.result(), chosen)
     if lacking.any():
         for start, data, chosen in _fetched(
             bucket, path, list(spans(starts, stops, np.flatnonzero(lacking)))
@@ -174,6 +183,18 @@ def check_room(refs: Refs, buffer: np.ndarray, offsets: np.ndarray) -> None:
 def _bounds(refs: Refs) -> tuple[np.ndarray, np.ndarray]:
     starts = np.minimum(refs["offset"], _LARGEST_OFFSET).astype(np.int64)
     return starts, starts + refs["length"]
+
+
+def _fetch_with_children(bucket: Bucket, path: str, start: int, stop: int) -> None:
+    """An index block is written just after its children, which would each be the next request."""
+    key, ahead = (bucket, path), _ahead
+    with ahead.lock:
+        ahead.drop_unclaimed(_UNCLAIMED_SECONDS)
+        if any(fetch.start <= start and stop <= fetch.stop for fetch in ahead.fetches.get(key, ())):
+            return
+        start = max(start - _INDEX_BYTES, 0)
+        if ahead.nbytes + stop - start <= ahead_bytes() // 4:
+            ahead.add(key, start, stop, {-1})  # no block has that offset, so it stays until it is unclaimed
 
 
 def _claim(

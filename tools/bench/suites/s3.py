@@ -119,6 +119,9 @@ def run(settings: Settings) -> Report:
     log("s3: starting SeaweedFS")
     with seaweed.running(weed, settings.folder) as bucket:
         location = replace(bucket, url=f"{bucket.url}/x.arr")
+        arraystore.save(
+            replace(bucket, url=f"{bucket.url}/first"), values[:2000]
+        )  # the server's first put is slow
         saves = [format_seconds(timed(arraystore.save, location, values)[0]), "", ""]
         if "zarr" in settings.peers:
             saves[1:] = [format_seconds(timed(_save_zarr, location, form, values)[0]) for form in FORMS]
@@ -134,7 +137,8 @@ def run(settings: Settings) -> Report:
                     rows += _scans(relay.location, values, settings.peers, f"{DELAY * 1000:.0f} ms away")
     summary = (
         f"{len(values):,} x {COLUMNS:,} random float64 values in SeaweedFS, which shares the machine's cores. "
-        f"zarr reads through obstore, in chunks of {CHUNK_ROWS} rows; the faster form sets the target. Each read opens the array "
+        f"zarr reads through obstore, in chunks of {CHUNK_ROWS} rows; the faster form sets the target. "
+        "Each read opens the array "
         "anew, with an empty pool. The distant rows go through a relay that delays every request."
     )
     header = ["Work", "arraystore", "zarr, default", "zarr, uncompressed", "Better by", "Target", "Met"]
