@@ -30,9 +30,7 @@ class Format:
     write_options: tuple[str, ...] = ()
     extra: str | None = None  # if it is not the format's name
     sparse: float = 0  # an export of up to this many arrays keeps them sparse
-    scans: bool = (
-        False  # `read` may go through the file first, and tells `scanned` how many of its bytes it has read
-    )
+    scans: bool = False  # `read` may go through the file first, and tells `scanned` the bytes done
     opening: bytes | None = None  # a pattern for the start of a text file whose suffix says nothing
 
 
