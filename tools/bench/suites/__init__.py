@@ -22,6 +22,8 @@ SUITES = (
     "planes",
     "toc",
     "sgd",
+    "s3",
+    "cluster",
 )
 
 
