@@ -211,7 +211,8 @@ class Snapshot:
         done += self.encoded_bytes * selection.size // self.schema.domain.size
         self._run = rows.stop, done, sweep
         large = selection.size * self.dtype.itemsize >= _DIRECT_READ and rows.step == 1
-        sweep.direct = sweep.first and large and len(rows) < self.shape[0]
+        remote = self._blocks is not None and self._blocks.files.remote  # whose bytes are copied once already
+        sweep.direct = sweep.first and large and (remote or len(rows) < self.shape[0])
         sweep.fits = self.encoded_bytes <= pool.capacity * _FITS
         return sweep if sweep.direct or (done > pool.capacity // 4 and not sweep.fits) else None
 
