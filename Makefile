@@ -8,6 +8,9 @@
 
 PYTHON ?= python3
 
+# Only the modules that are used get compiled, and only once, though many tests start a process.
+unexport PYTHONDONTWRITEBYTECODE
+
 # The installs are editable, so only the extension and the dependencies can go stale.
 # The folder itself is listed so that removing a file counts as a change.
 BUILD_INPUTS := pyproject.toml kernels $(shell find kernels -type f)
@@ -22,9 +25,7 @@ REQUIREMENT_bench := .[bench]
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m tools.demo $(if $(DATA),"$(DATA)")
 
-# Many tests start a process, and where Python may not write bytecode each would compile the package again.
 test: .venv-test/installed
-	.venv-test/bin/python -m compileall -q arraystore indexes
 	.venv-test/bin/python -m pytest --numprocesses auto $(ARGS)
 
 lint: .venv-test/installed
@@ -41,5 +42,5 @@ clean:
 
 .venv-%/installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable "$(REQUIREMENT_$*)"
+	$(@D)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check --editable "$(REQUIREMENT_$*)"
 	touch $@

@@ -15,7 +15,7 @@ trap 'rm -rf "$work"' EXIT
 # is most of their time. `make test` runs the optimized build.
 export SKBUILD_CMAKE_BUILD_TYPE=None
 export PIP_DISABLE_PIP_VERSION_CHECK=1
-unset PYTHONPATH
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 
 git clone --quiet "$root" "$work/clone"
 "$python" -m venv "$work/venv"
