@@ -10,6 +10,7 @@ import numpy as np
 
 from arraystore.encodings.lossy import ErrorBound, Lossy
 from arraystore.engine import cells, indexing, reports, statements
+from arraystore.engine.creating import NewArray
 from arraystore.engine.head import Head
 from arraystore.engine.reports import ArrayStats
 from arraystore.engine.session import CoarseSession, Session
@@ -297,13 +298,13 @@ def _dask() -> Any:
 
 def new_array(
     name: str, data: Any, progress: statements.Progress | None, options: dict[str, Any]
-) -> statements.NewArray:
+) -> NewArray:
     if isinstance(data, getattr(sys.modules.get("dask.array"), "Array", ())):
         data = _dask().as_source(data)
-    return statements.NewArray.of(name, data, progress, options)
+    return NewArray.of(name, data, progress, options)
 
 
-def created(path: Any, new: statements.NewArray) -> Array:
+def created(path: Any, new: NewArray) -> Array:
     session = Session.open(path, "a", None, ("a",))
     new.create(session)
     return Array(session, new.name, shared=False)

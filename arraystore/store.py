@@ -5,10 +5,11 @@ from typing import Any
 
 from arraystore.array import Array, created, new_array
 from arraystore.engine import reports, statements
+from arraystore.engine.creating import NewArray
 from arraystore.engine.head import list_names
 from arraystore.engine.reports import StoreStats
 from arraystore.engine.session import Session
-from arraystore.engine.statements import DEFAULT_NAME, NewArray, Progress
+from arraystore.engine.statements import DEFAULT_NAME, Progress
 from arraystore.errors import NotFoundError
 from arraystore.handle import Handle
 from arraystore.layouts.registry import check_fits
