@@ -241,3 +241,22 @@ def test_a_block_too_large_for_memory_goes_up_from_a_file(s3_path):
     assert files_at(s3_path).read("segments/s") == data
     with pytest.raises(StorageError, match="once synced"):
         writer.write(b"more")
+
+
+def test_a_commit_whose_retry_is_denied_keeps_its_segments(s3_path, proxy):
+    repo = Repository.create(proxy.to(s3_path))
+    proxy.rule("PUT .*/versions/1$", "lose")
+    proxy.rule("PUT .*/versions/[12]$", 403, 99)  # as when a token expires between two tries
+    assert write(repo, b"made").version.number == 1
+    with pytest.raises(StorageError, match="check the keys") as caught:
+        write(repo, b"denied")
+    assert caught.value.errno == errno.EACCES
+    assert (bases(repo), current(Repository.open(s3_path))) == ([0], b"made")
+
+
+@pytest.mark.parametrize("name", ["AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION"])
+def test_a_variable_with_a_line_ending_is_named_but_not_quoted(s3_url, monkeypatch, name):
+    monkeypatch.setenv(name, "hunter2\r")
+    with pytest.raises(InvalidError, match=name) as caught:
+        arraystore.open(s3_url)
+    assert "hunter2" not in str(caught.value)

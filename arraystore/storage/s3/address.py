@@ -1,13 +1,16 @@
 """Naming a store in a bucket, and the settings that reach it."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, fields
 from urllib.parse import urlsplit
 
 from arraystore.errors import InvalidError
 
 SCHEME = "s3://"
+SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_TOKEN")
 
+_SIGNING_VARIABLES = (*SECRET_VARIABLES, "AWS_REGION", "AWS_DEFAULT_REGION")
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
@@ -83,6 +86,16 @@ def is_s3(location: object) -> bool:
     return isinstance(location, S3) or (
         isinstance(location, str) and location[: len(SCHEME)].lower() == SCHEME
     )
+
+
+def check_variables(variables: Iterable[tuple[str, str]]) -> None:
+    """obstore panics on a value that cannot go in a header."""
+    for name, value in sorted(variables):
+        if name in _SIGNING_VARIABLES and _CONTROL.search(value):
+            raise InvalidError(
+                f"{name} holds a line ending or another control character, as from a file saved on Windows; "
+                "set it again without"
+            )
 
 
 def check_endpoint(endpoint: str, source: str) -> None:

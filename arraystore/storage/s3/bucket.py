@@ -13,7 +13,7 @@ import numpy as np
 from arraystore.errors import InvalidError, StorageError
 from arraystore.storage.files import MissingError, TakenError
 from arraystore.storage.s3 import runtime
-from arraystore.storage.s3.address import S3, check_endpoint
+from arraystore.storage.s3.address import S3, SECRET_VARIABLES, check_endpoint, check_variables
 
 T = TypeVar("T")
 
@@ -22,7 +22,6 @@ FIRST_PAUSE = 0.1  # seconds; it grows at random, up to five
 PART_BYTES = 8 << 20
 
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
-_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_TOKEN")
 _STATUS = re.compile(r"status code: (\d{3})")
 _CODE = re.compile(r"<Code>(\w{1,60})</Code>")
 _NO_BYTES = np.empty(0, np.uint8)
@@ -36,6 +35,7 @@ class Bucket:
         self.endpoint = address.endpoint or _endpoint_from_environment()
         self._prefix = address.prefix + "/" if address.prefix else ""
         variables = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
+        check_variables(variables)
         self._key = replace(address, url=f"s3://{address.bucket}"), variables, RETRIES, FIRST_PAUSE
         runtime.client(self._key, self._connect)  # so that bad settings are reported at once
 
@@ -129,7 +129,7 @@ class Bucket:
     def _scrubbed(self, text: str) -> str:
         given = self.address.access_key_id, self.address.secret_access_key, self.address.session_token
         text = text.partition("\n")[0].rpartition(" - ")[2]
-        for secret in filter(None, (*given, *map(os.environ.get, _SECRET_VARIABLES))):
+        for secret in filter(None, (*given, *map(os.environ.get, SECRET_VARIABLES))):
             text = text.replace(secret, "...")
         return text[:200]
 

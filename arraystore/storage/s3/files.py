@@ -124,6 +124,7 @@ class S3Files:
         self._probe()
         unanswered = 0
         for _ in attempts(_CONTENDED_SECONDS):
+            denied = None
             try:
                 self._bucket.put(path, data, only_new=True)
                 return data
@@ -131,11 +132,13 @@ class S3Files:
                 reason = error.strerror
             except StorageError as error:
                 if error.errno == errno.EACCES and not unanswered:
-                    raise
+                    denied = error  # perhaps only obstore's retry was, after a put whose reply was lost
                 unanswered, reason = unanswered + 1, error.strerror
             try:
                 return self._bucket.get(path)
             except MissingError:
+                if denied:
+                    raise denied from None
                 if unanswered == _UNANSWERED_PUTS:
                     break
             except StorageError as error:
