@@ -94,6 +94,9 @@ class Sink:
                 self._guard.run(self.files.sync_folder, "segments")
                 self._unsynced_names = False
 
+    def segment_paths(self) -> list[str]:
+        return [segment_name(self.base.version.number, nonce) for nonce in self._nonces]
+
     def abort(self) -> None:
         """Close the sink, and delete its segments unless a version may name them. Never fails."""
         if os.getpid() == self._pid:

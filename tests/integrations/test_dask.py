@@ -2,10 +2,12 @@
 
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import time
 from dataclasses import astuple
+from datetime import timedelta
 
 import dask
 import dask.array as da
@@ -18,6 +20,7 @@ from scipy import sparse
 import arraystore
 from arraystore import algorithms, ops
 from arraystore.engine import pieces
+from arraystore.engine.head import Head
 from arraystore.integrations.dask import cluster
 from arraystore.ops import spreading
 from arraystore.storage import budget
@@ -211,6 +214,31 @@ def test_a_failure_leaves_no_array_and_vacuum_takes_the_orphans(fast_path, table
             break
         time.sleep(0.01)
     assert not segments(fast_path)
+
+
+def test_segments_that_workers_wrote_to_a_copy_are_not_committed(fast_folder, fast_path, monkeypatch):
+    store = arraystore.Store(fast_path, "a")
+    replica, at = shutil.copytree(fast_path, fast_folder / "replica"), Head.at
+    # What a worker finds when each machine has its own copy at the same path.
+    monkeypatch.setattr(Head, "at", lambda _, *version: at(replica, *version))
+    with dask.config.set(scheduler="sync"), pytest.raises(arraystore.StorageError, match="not a copy"):
+        store.save("y", da.ones((ROWS, COLUMNS)))
+    assert list(arraystore.Store(fast_path)) == []
+
+
+def test_a_save_that_vacuum_overtakes_in_a_bucket_is_a_conflict(s3_path):
+    store = arraystore.Store(s3_path, "a")
+
+    def overtake(chunk):
+        other = arraystore.Store(s3_path, "r+")
+        other.attrs["a"] = 1
+        other.vacuum(keep=1, older_than=timedelta(0))
+        return chunk
+
+    slow = da.ones((ROWS, COLUMNS)).map_blocks(overtake, meta=np.empty((0, 0)))
+    with dask.config.set(scheduler="sync"), pytest.raises(arraystore.ConflictError, match="older_than"):
+        store.save("y", slow)
+    assert list(arraystore.Store(s3_path)) == []
 
 
 def test_vacuum_spares_a_live_write(fast_path, table, distributed):

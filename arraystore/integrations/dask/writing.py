@@ -4,8 +4,10 @@ Invariants:
 1. A task writes new segments, named for the caller's BASE, which the caller keeps pinned. So vacuum spares them.
 2. A task syncs its segments before it returns their tiles' rows. Only the caller commits, and only returned rows.
 3. A task that is lost or run again leaves segments that no version names. Vacuum takes them once BASE expires.
+4. The caller sees each segment before it takes the rows. A worker may have found a copy of the store instead.
 """
 
+import errno
 import math
 from collections.abc import Iterator
 from contextlib import closing
@@ -24,7 +26,7 @@ from arraystore.engine.head import Address, Head
 from arraystore.engine.retiling import region_of
 from arraystore.engine.rounding import rounded, rounder_of
 from arraystore.engine.sparse.sources import from_stream
-from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.errors import InvalidError, UnsupportedError, VersionExpiredError
 from arraystore.integrations.dask.worker import as_worker, process
 from arraystore.layouts.protocol import Advance
 from arraystore.layouts.registry import bind_layout
@@ -32,6 +34,8 @@ from arraystore.layouts.schema import Schema
 from arraystore.layouts.writer import TileWriter
 from arraystore.selection import Region
 from arraystore.storage import budget
+from arraystore.storage.files import Files, MissingError
+from arraystore.storage.repository import Repository
 from arraystore.storage.sink import Sink
 from arraystore.values import Box, Source
 
@@ -97,13 +101,29 @@ def _write(array: Any, schema: Schema, base: Address, sink: Sink, advance: Advan
         store(chunk, _Place(region)) for region, chunk in zip(regions, array.to_delayed().flat, strict=True)
     ]
     rows: dict[Region, np.ndarray] = {}
-    with closing(_results(tasks)) as results:
-        for table, nbytes in results:
-            sink.bytes_written += nbytes
-            for row in table:
-                rows[region := Region.of_row(row, schema.rank)] = row
-                advance(region.size * schema.dtype.itemsize)
+    try:
+        with closing(_results(tasks)) as results:
+            for table, nbytes, segments in results:
+                _check_arrived(sink.files, segments)
+                sink.bytes_written += nbytes
+                for row in table:
+                    rows[region := Region.of_row(row, schema.rank)] = row
+                    advance(region.size * schema.dtype.itemsize)
+    except (VersionExpiredError, MissingError):
+        repo = Repository.open(sink.files)  # without locks, a vacuum may have overtaken the save
+        repo.check_floor(sink.base, repo.newest().version)
+        raise
     return _Stored(schema.shape, rows)
+
+
+def _check_arrived(files: Files, segments: list[str]) -> None:
+    for path in segments:
+        if not files.exists(path):
+            raise MissingError(
+                errno.ENOENT,
+                f"a worker wrote {files.location}/{path}, but it is not here, so nothing was committed; "
+                "every worker must see the very same store, not a copy at the same location",
+            )
 
 
 def _results(tasks: list[Any]) -> Any:
@@ -129,8 +149,8 @@ class _Place:
 
 def _store(
     schema: Schema, base: Address, caller: tuple[str, int], chunk: Any, place: _Place
-) -> tuple[np.ndarray, int]:
-    """One task: the rows of the chunk's tiles, and the bytes that they took."""
+) -> tuple[np.ndarray, int, list[str]]:
+    """One task: the rows of the chunk's tiles, the bytes that they took, and the segments that hold them."""
     region, rows = place.region, list[np.ndarray]()
     with as_worker(caller):
         values = exact_cast(_checked(chunk, region), schema.dtype)
@@ -149,7 +169,7 @@ def _store(
         finally:
             sink.abort()
             head.pin.release()  # Dask keeps a failed task's traceback, and with it this frame
-    return np.array(rows), sink.bytes_written
+    return np.array(rows), sink.bytes_written, sink.segment_paths()
 
 
 def _checked(chunk: Any, region: Region) -> np.ndarray:
