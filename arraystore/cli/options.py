@@ -1,5 +1,6 @@
 """Arguments and options that several commands share, and the parsing of their values."""
 
+import os
 import re
 from collections.abc import Callable
 from datetime import timedelta
@@ -10,7 +11,7 @@ import click
 import arraystore
 from arraystore.cli.completion import complete_arrays, complete_tags
 from arraystore.engine.head import list_names
-from arraystore.errors import Error, NotFoundError
+from arraystore.errors import Error, InvalidError, NotFoundError
 from arraystore.store import Store
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -94,6 +95,20 @@ def only_array(store: Store) -> str:
         found = f"the arrays {list_names(names)}; choose one with --name" if names else "no arrays"
         raise NotFoundError(f"{store.path} holds {found}")
     return names[0]
+
+
+def check_store_name(target: str | None) -> None:
+    """Whoever types `convert x.arr x.zarr` wants Zarr, and would get a store that no Zarr reader opens."""
+    from arraystore.formats.registry import FORMATS
+
+    if target is None or "://" in target or os.path.lexists(target):
+        return
+    for format in FORMATS.values():
+        if target.rstrip("/").lower().endswith(format.suffixes):
+            raise InvalidError(
+                f"{target} would be a store, though its suffix says {format.name}; choose a name that ends in "
+                ".arr, and use `arraystore export STORE FILE` for other formats"
+            )
 
 
 def examples(*lines: str) -> str:

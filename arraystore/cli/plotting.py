@@ -83,6 +83,8 @@ def plot(
 def _checked(output: str, overwrite: bool) -> Path:
     if not output.lower().endswith(".png"):
         raise InvalidError(f"plot writes a PNG, so the name of its file must end in .png, unlike {output!r}")
+    if "://" in output:
+        raise InvalidError("a picture goes to a local file, not to a URL")
     target = Path(os.path.realpath(output))
     if not target.parent.is_dir():
         raise NotFoundError(f"there is no folder {target.parent}; make it, or choose another path")

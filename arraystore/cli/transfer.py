@@ -9,6 +9,7 @@ from arraystore.array import Array
 from arraystore.cli.completion import complete_arrays
 from arraystore.cli.format_options import read_options, stacked, write_options
 from arraystore.cli.options import (
+    check_store_name,
     common_options,
     examples,
     name_option,
@@ -124,6 +125,7 @@ def import_(source: str, path: str, members: tuple[str, ...], as_json: bool, **o
     """
     from arraystore.formats import import_file
 
+    check_store_name(path)
     with progress_bar("Importing") as progress:
         store = import_file(source, path, members=members or None, progress=progress, **_given(options))
     _show_commit(store, as_json)
@@ -206,6 +208,7 @@ def convert_(path: str, target: str | None, as_json: bool, **options: Any) -> No
     """
     from arraystore.formats.converting import convert
 
+    check_store_name(target)
     with progress_bar("Converting") as progress:
         store = convert(path, target, progress=progress, **_given(options))
     _show_commit(store, as_json)

@@ -6,6 +6,7 @@ import click
 
 from arraystore.cli.completion import complete_tags
 from arraystore.cli.options import (
+    check_store_name,
     common_options,
     examples,
     name_option,
@@ -103,6 +104,7 @@ def copy(path: str, target: str, version: int | str | None, tags: bool, as_json:
     The copy holds one version and the tags up to it, without other history. Checksums are verified on the way.
     TARGET, a new folder or s3://BUCKET/PREFIX, becomes a whole store or no store, and is never overwritten.
     """
+    check_store_name(target)
     with Store(path, version=version) as store, progress_bar("Copying") as progress:
         result = store.copy_to(target, tags=tags, progress=progress)
     show(result, as_json)

@@ -1,5 +1,6 @@
 """Making a store, and telling one from a folder of other files."""
 
+import os
 import re
 import time
 from contextlib import suppress
@@ -38,6 +39,11 @@ def no_versions(files: Files) -> Exception:
     if list_segments(files) or list_versions(files)[1]:
         return CorruptionError(
             f"{files.location}/versions is damaged: the version files are gone; put them back from a backup"
+        )
+    if not files.remote and os.path.isfile(files.location):
+        return StoreNotFoundError(
+            f"there is no store at {files.location}, only a file; "
+            "import_file (arraystore import FILE STORE) makes a store from one"
         )
     return StoreNotFoundError(f"there is no store at {files.location}")
 

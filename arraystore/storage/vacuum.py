@@ -55,7 +55,9 @@ def vacuum(
     if keep is None and older_than is None:
         keep = newest.version.keep
         if keep is None:
-            raise InvalidError("vacuum needs keep= or older_than=, as the store has no policy of its own")
+            raise InvalidError(
+                "vacuum needs keep= or older_than= (--keep or --older-than), as the store has no policy of its own"
+            )
     if not has_locks(files, newest):
         return vacuum_by_floor(repo, int(keep or 1), older_than, dry_run, progress)
     doomed = _doomed(files, newest.version, keep, older_than)

@@ -249,3 +249,14 @@ def test_progress_goes_to_a_terminal_and_json_stays_clean(source, tmp_path):
     os.close(screen)
     assert b"Importing" in shown and b"100%" in shown
     assert len(json.loads(result.stdout)["arrays"]) == 2
+
+
+def test_a_store_and_a_file_taken_for_each_other(fast_path, tmp_path):
+    arraystore.save(fast_path, [[1, 2]])
+    np.save(file := tmp_path / "in.npy", [1, 2])
+    for command, source in (("convert", fast_path), ("copy", fast_path), ("import", file)):
+        assert "arraystore export" in fail(command, source, tmp_path / "out.zarr")
+    assert "arraystore import" in fail("show", file)
+    assert "--keep or --older-than" in fail("vacuum", fast_path)
+    assert "local file" in fail("plot", fast_path, "-o", "s3://bucket/x.png")
+    assert os.listdir(tmp_path) == ["in.npy"]
