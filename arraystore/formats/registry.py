@@ -71,8 +71,8 @@ FORMATS = {
             sparse=math.inf,
         ),
         Format("lmdb", (".lmdb", ".mdb"), "lmdb", ("data.mdb",), ("dtype", "row_shape", "key_order")),
-        Format("csv", (".csv", ".csv.gz"), "pyarrow", (), _TEXT_READ, _TEXT_WRITE, "tables"),
-        Format("tsv", (".tsv", ".tsv.gz"), "pyarrow", (), _TEXT_READ, _TEXT_WRITE, "tables"),
+        Format("csv", _packed(".csv"), "pyarrow", (), _TEXT_READ, _TEXT_WRITE, "tables", scans=True),
+        Format("tsv", _packed(".tsv"), "pyarrow", (), _TEXT_READ, _TEXT_WRITE, "tables", scans=True),
         Format("parquet", (".parquet", ".pq"), "pyarrow", (), ("dtype", "columns"), ("row_lists",), "tables"),
         Format("mtx", _packed(".mtx", ".mm"), sparse=math.inf, scans=True, opening=rb"(?i)%%?MatrixMarket"),
         Format(

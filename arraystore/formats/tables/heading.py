@@ -1,0 +1,240 @@
+"""The top of a delimited file: its title, its header, and which columns become the array."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from arraystore.errors import InvalidError
+from arraystore.formats.attributes import warn
+from arraystore.formats.tables import dialect
+from arraystore.formats.tables.columns import listed, others_hint, pick_columns, shown, title, unescaped
+from arraystore.formats.tables.dialect import INTEGER, NUMBER, TIME, Options, Row, is_value
+from arraystore.formats.tables.records import Block
+
+SKIP_HINT = "skip_rows={0} (--skip-rows {0})"
+_HEADER_HINT = "header=True (--header) or header=False (--no-header)"
+_SEP_LINE = re.compile(rb'"?sep=([^\r\n])"?[,;\t]*\r?(?:\n|(?<=\r))', re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Table:
+    """How to read the rows. Columns are known by their positions in the file."""
+
+    delimiter: str
+    decimal: str
+    thousands: bool  # the other mark may group digits
+    width: int  # fields in a row
+    named_width: int  # of which a row may leave out no more than those after these
+    names: list[str] | None
+    picked: list[int]
+    padding: list[int]  # left out for being empty, which they must remain
+    markers: tuple[str, ...]
+    empty_rows: str | None
+
+
+def read_heading(block: Block, default_delimiter: str, options: Options) -> tuple[Table, Block]:
+    """The table that starts in this block, and the rest of the block."""
+    block.check_text()
+    delimiter = options.delimiter
+    if sep := _SEP_LINE.match(block.data):
+        delimiter, block = delimiter or sep[1].decode(), block.after(block.line + 1)
+    is_guessed = delimiter is None
+    delimiter = dialect.check_delimiter(
+        dialect.find_delimiter(block, default_delimiter, options.decimal) if is_guessed else delimiter
+    )
+    rows = dialect.sample(block, delimiter)
+    if not any(any(fields) for _, fields in rows):
+        after = f" after the {options.skip_rows} lines skipped" if options.skip_rows else ""
+        raise InvalidError(f"{block.label} is empty{after}")
+
+    rows = _without_title(rows, options)
+    has_header = options.header
+    if has_header is None:
+        has_header = _has_header(block, rows, delimiter, options)
+    if is_guessed and not has_header:
+        dialect.check_one_or_two(block, rows, delimiter)
+    body = rows[1:] if has_header else rows
+    if not body and options.header is None:
+        raise block.error(
+            rows[0][0], "no rows follow this header; header=True (--header) imports an array without rows"
+        )
+    width = dialect.usual_width(body or rows)
+    names = _names(block, rows, delimiter, width) if has_header else None
+    if names is None and len(rows[0][1]) < width and not any(map(is_value, rows[0][1][-1:])):
+        _refuse_first_row(block, rows, width)
+
+    width = max(width, len(names or ()))
+    used = [
+        index
+        for index in range(width)
+        if (names and any(names[index : index + 1])) or any(any(row[index : index + 1]) for _, row in body)
+    ]
+    # One column is padding only beside a header, or at the end: else it may start with missing values.
+    first, end = (used[0] if names else 0), used[-1] + 1
+    if options.columns is not None:
+        picked, padding = pick_columns(block.label, _plain(names), width, options.columns), []
+    else:
+        picked, padding = list(range(first, end)), [*range(first), *range(end, width)]
+        if names and not names[first] and len(picked) > 1:
+            del picked[0]
+            warn(
+                f"the first column of {block.label} has no name, so it is taken for row labels and left out; "
+                "to keep it, list it by position in columns= (--columns)"
+            )
+    names = names and _plain(names + [""] * (width - len(names)))
+    _refuse_text(block, body, names, picked, options)
+    decimal, thousands = options.decimal, True
+    if decimal is None:
+        decimal, thousands = dialect.find_decimal(block, body, picked, delimiter)
+    table = Table(
+        delimiter, decimal, thousands, width, end, names, picked, padding, options.markers, options.empty_rows
+    )
+    if not has_header:
+        return table, block.after(rows[0][0])
+    following = (line for line, _ in block.records(delimiter) if line > rows[0][0])
+    return table, block.after(next(following, block.line + len(block.lines())))
+
+
+def _plain(names: list[str] | None) -> list[str] | None:
+    return names and [unescaped(name) for name in names]
+
+
+def _is_text(cell: str, options: Options) -> bool:
+    return cell not in options.markers and not is_value(cell)
+
+
+def _is_note(fields: list[str], options: Options) -> bool:
+    return not any(fields) or (_is_text(fields[0], options) and (fields[0][0] == "#" or not any(fields[1:])))
+
+
+def _without_title(rows: list[Row], options: Options) -> list[Row]:
+    """Drop empty rows, `#` comments and lone texts, where a header follows them."""
+    if options.header is False:
+        return rows
+    start = next((index for index, (_, fields) in enumerate(rows) if not _is_note(fields, options)), None)
+    if start is None:
+        return rows
+    fields = rows[start][1]
+    filled = [cell for cell in fields if cell]
+    if options.header and len(rows[0][1]) == len(fields) and all(rows[0][1]):
+        return rows
+    if len(filled) > 1 and (options.header or not any(map(is_value, filled))):
+        return rows[start:]
+    if all(row[0].startswith("#") for _, row in rows[:start]):  # NumPy writes its header as a comment
+        return rows[start - (start > 0 and len(rows[start - 1][1]) >= len(fields)) :]
+    return rows
+
+
+def _has_header(block: Block, rows: list[Row], delimiter: str, options: Options) -> bool:
+    (line, first), body = rows[0], [fields for _, fields in rows[1:]]
+    if _is_quoted(block, line, delimiter) and body and not _is_quoted(block, rows[1][0], delimiter):
+        return True
+    texts = [index for index, cell in enumerate(first) if _is_text(cell, options)]
+    values = [cell for cell in first if is_value(cell) and cell not in options.markers]
+    if not values:
+        return bool(texts)
+    counts = values == [str(number) for number in range(len(values))]
+    if counts and first == ["", *values] and body and all(row[0] for row in body):
+        return True  # as pandas writes columns that were never named
+    if _names_a_column(first, options):
+        return True
+
+    def below(index: int) -> list[str]:
+        return [row[index] for row in body if index < len(row) and row[index] not in options.markers]
+
+    if texts:
+        is_data = not any(any(map(is_value, below(index))) for index in texts) and (
+            not all(INTEGER.fullmatch(cell) for cell in values)
+            or any(first[index] in below(index) for index in texts)
+        )
+        reason = f"it has both text, {shown(first[texts[0]])}, and values, {shown(values[0])}"
+    else:
+        cells = [cell for index in range(len(first)) for cell in below(index)]
+        is_data = not (
+            len(first) > 1
+            and len(body) > (0 if counts else 2)
+            and cells
+            and all(map(INTEGER.fullmatch, first))
+            and len(set(first)) == len(first)
+            and not any(map(INTEGER.fullmatch, cells))
+        )
+        reason = "it has whole numbers, and the rows below have none"
+        if is_data and counts and len(values) > 2 and body and body[0][0] != str(len(values)):
+            warn(
+                f"line {line} of {block.label} counts from 0, as a header by pandas does, and is read as data; "
+                f"say which it is with {_HEADER_HINT}"
+            )
+    if not is_data:
+        raise block.error(
+            line,
+            f"cannot tell whether this is a header: {reason}. Give {_HEADER_HINT}; "
+            f"if it is a title, {SKIP_HINT.format(line)}",
+        )
+    return False
+
+
+def _names_a_column(first: list[str], options: Options) -> bool:
+    wanted = [options.columns] if isinstance(options.columns, str) else options.columns
+    return isinstance(wanted, list | tuple) and any(
+        isinstance(item, str) and item in first and not is_value(item) for item in wanted
+    )
+
+
+def _is_quoted(block: Block, line: int, delimiter: str) -> bool:
+    """Whether every field of the record is in quotes."""
+    field, mark = rb'"(?:[^"]++|"")*+"', re.escape(delimiter.encode())
+    return bool(re.match(rb"%s(?:%s%s)*+[\r\n]" % (field, mark, field), block.after(line).data))
+
+
+def _names(block: Block, rows: list[Row], delimiter: str, width: int) -> list[str]:
+    line, names = rows[0]
+    if _is_quoted(block, line, delimiter):
+        names = next(block.after(line).records(delimiter))[1]
+    elif names[0].startswith("# ") or (names[0] == "#" and len(names) > width):
+        names = [names[0][2:].strip(), *names[1:]][names[0] == "#" :]
+    if any(names[width:]) or any(any(row[len(names) :]) for _, row in rows[1:] if len(row) == width):
+        _refuse_first_row(block, rows, width)
+    return names[:width]
+
+
+def _refuse_first_row(block: Block, rows: list[Row], width: int) -> None:
+    line, fields = rows[0]
+    other = next(number for number, row in rows if len(row) == width)
+    commas = (
+        "; if the rows have decimal commas, decimal=',' (--decimal ,)" if width == 2 * len(fields) else ""
+    )
+    raise block.error(
+        line,
+        f"this line has {len(fields)} fields, and line {other} has {width}. "
+        f"If the table starts there, give {SKIP_HINT.format(other - 1)}{commas}",
+    )
+
+
+def _refuse_text(
+    block: Block, body: Sequence[Row], names: list[str] | None, picked: list[int], options: Options
+) -> None:
+    """Name at once every column that is mostly text, or times among numbers."""
+    texts: dict[int, tuple[int, str]] = {}
+    times: dict[int, tuple[int, str]] = {}
+    has_numbers = False
+    for index in picked:
+        cells = [(n, row[index]) for n, row in body if index < len(row) and row[index] not in options.markers]
+        if not cells or any(NUMBER.fullmatch(cell) for _, cell in cells):
+            has_numbers = has_numbers or bool(cells)
+        elif TIME.fullmatch(cells[0][1]):
+            times[index] = cells[0]
+        elif not is_value(cells[0][1]):
+            texts[index] = cells[0]
+    refused = texts | (times if has_numbers else {})
+    if not refused:
+        return
+    found = [
+        f"{title(names, index)} has {'text' if index in texts else 'times'} ({shown(cell)})"
+        for index, (_, cell) in refused.items()
+    ]
+    raise block.error(
+        min(line for line, _ in refused.values()),
+        f"not every column holds numbers: {listed(found)}. "
+        + others_hint(names, [index for index in picked if index not in refused])
+        + (". If that text marks a missing value, give it with missing= (--missing)" if texts else ""),
+    )

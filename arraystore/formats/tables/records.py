@@ -1,0 +1,121 @@
+"""Cutting delimited text into blocks of whole records, and walking the records of one."""
+
+import csv
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from arraystore.errors import BudgetError, InvalidError
+from arraystore.storage import budget
+from arraystore.storage.limits import format_bytes
+
+ENCODING_HINT = "give its encoding with text_encoding= (--text-encoding), such as 'utf-16' or 'latin-1'"
+
+_LINE_END = re.compile(rb"\r\n|\n|\r(?=.)", re.DOTALL)
+# A quote opens a field only at its start. Elsewhere, as in 5", it is a character like any other.
+_RECORDS = re.compile(
+    rb'(?:(?:[^"\r\n]++|(?<![^,;|\t\r\n ])"(?:[^"]++|"")*+"|(?<=[^,;|\t\r\n ])")*+[\r\n])*+'
+)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Whole records in UTF-8, from line `line` of the file that `label` names."""
+
+    label: str
+    line: int
+    data: bytes
+
+    def error(self, line: int, message: str) -> InvalidError:
+        return InvalidError(f"{self.label}, line {line}: {message}")
+
+    def check_text(self) -> None:
+        offset = self.data.find(b"\0")
+        try:
+            if not self.data.isascii():
+                self.data.decode()
+        except UnicodeDecodeError as error:
+            offset = error.start
+        if offset >= 0:
+            raise self.error(
+                self.line + count_lines(self.data[:offset]),
+                f"byte {self.data[offset]:#04x} is not UTF-8 text; if the file is text, {ENCODING_HINT}",
+            )
+
+    def lines(self) -> list[bytes]:
+        return self.data.splitlines(keepends=True)
+
+    def after(self, line: int) -> "Block":
+        """From that line on."""
+        skipped = sum(map(len, self.lines()[: line - self.line]))
+        return Block(self.label, line, self.data[skipped:])
+
+    def records(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+        """Each record with its first line. A blank line has no fields. Slow: not for the usual block."""
+        lines = (line.decode() for line in self.lines())
+        reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), self.line
+        try:
+            for fields in reader:
+                is_blank = len(fields) == 1 and not fields[0].strip() and self._is_bare(line)
+                yield line, [] if is_blank or (delimiter == " " and fields == ["", ""]) else fields
+                line = self.line + reader.line_num
+        except csv.Error as error:
+            raise self.error(line, f"{error}; is a closing quote missing?") from None
+
+    def _is_bare(self, line: int) -> bool:
+        """Tells spaces from `""`, which is an empty cell."""
+        return b'""' not in self.data or line not in self._quoted_lines
+
+    @cached_property
+    def _quoted_lines(self) -> set[int]:
+        return {number for number, text in enumerate(self.lines(), self.line) if b'"' in text}
+
+
+def count_lines(data: bytes) -> int:
+    codes = np.frombuffer(data, np.uint8)
+    feeds = codes == 10
+    count = np.count_nonzero(feeds)
+    if b"\r" in data:
+        returns = codes == 13
+        count += np.count_nonzero(returns) - np.count_nonzero(returns[:-1] & feeds[1:])
+    return int(count)
+
+
+def blocks(read: Callable[[int], bytes], label: str, size: int, skip: int) -> Iterator[Block]:
+    """Blocks of about `size` bytes, after `skip` lines."""
+    rest, line = read(size).removeprefix(b"\xef\xbb\xbf"), 1
+    Block(label, 1, rest[:2] if rest[:2] in (b"\xff\xfe", b"\xfe\xff") else b"").check_text()
+    longest, ended = max(budget.memory_limit() // 64, 2 * size), False
+    while rest or not ended:
+        start = 0
+        while line <= skip and (found := _LINE_END.search(rest, start)):
+            start, line = found.end(), line + 1
+        rest = rest[start:]
+        if line > skip and (end := _last_record_end(rest, ended)):
+            block, rest = Block(label, line, rest[:end]), rest[end:]
+            line += count_lines(block.data)
+            yield block
+        if ended:
+            if rest and line > skip:
+                raise Block(label, line, rest).error(line, "a quote opens here and is never closed")
+            return
+        if len(rest) > longest:
+            raise BudgetError(
+                f"{label}, line {line}: the row is longer than {format_bytes(longest)}; "
+                "if no closing quote is missing, raise the budget with arraystore.configure(memory=...)"
+            )
+        more = read(size)
+        ended = not more
+        rest += more if more or not rest or rest.endswith(b"\n") else b"\n"
+
+
+def _last_record_end(data: bytes, ended: bool) -> int:
+    # A return at the very end may be half of a line end.
+    end = data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, len(data) - (not ended)) + 1
+    if b'"' in data and np.count_nonzero(np.frombuffer(data, np.uint8, end) == ord('"')) % 2:
+        whole = _RECORDS.match(data, 0, end)
+        return whole.end() if whole else 0
+    return end
