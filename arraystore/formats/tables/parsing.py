@@ -229,13 +229,7 @@ class Parser:
         is_number = pc.and_not(pc.match_substring_regex(text, _FLOAT, ignore_case=True), is_stray)
         if (row := pc.index(is_number, False).as_py()) >= 0:
             cell = given[row].as_py()
-            remedy = (
-                "Give the file's decimal mark with decimal= (--decimal)"
-                if NUMBER.fullmatch(cell)
-                else f"If it marks a missing value, give missing={shown(cell)} (--missing); "
-                "if the table starts here, skip_rows= (--skip-rows); or pick other columns with columns= (--columns)"
-            )
-            raise CellError(row, f"{shown(cell)} is not a number. {remedy}")
+            raise CellError(row, f"{shown(cell)} is not a number. {_remedy(cell)}")
         return self._numbers(pc.utf8_ltrim(text, "+"))
 
     def _numbers(self, text: pa.Array) -> pa.Array:
@@ -259,6 +253,18 @@ class Parser:
                     row, f"{shown(cell)} would be rounded, as the column needs floats; {ROUNDING_HINT}"
                 )
         return _whole(floats, exact, self._dtype) if exact else floats
+
+
+def _remedy(cell: str) -> str:
+    if NUMBER.fullmatch(cell):
+        return "Give the file's decimal mark with decimal= (--decimal)"
+    others = "pick other columns with columns= (--columns)"
+    if re.search(r"\d", cell) and not cell.startswith("#"):  # marking it as missing would lose a value
+        return f"Save numbers plainly, like -1234.5, without units, spaces or brackets; or {others}"
+    return (
+        f"If it marks a missing value, give missing={shown(cell)} (--missing); if the table starts here "
+        f"or below, skip_rows= (--skip-rows); if the line is a note or a total, remove it; or {others}"
+    )
 
 
 def _is_doubtful(column: pa.Array, is_hex: bool) -> bool:

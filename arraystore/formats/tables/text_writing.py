@@ -1,6 +1,7 @@
 """Exporting a matrix or a vector as delimited text."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -78,7 +79,7 @@ def _texts(values: np.ndarray) -> pa.Array:
     if values.dtype.kind == "M":
         unit = np.datetime_data(values.dtype)[0]
         # Readers take a year or an hour alone for something else.
-        written = "D" if unit in ("Y", "M", "W") else "s" if unit in ("h", "m") else unit
+        written: Any = "D" if unit in ("Y", "M", "W") else "s" if unit in ("h", "m") else unit
         return pa.array(np.where(np.isnat(values), "NA", np.datetime_as_string(values, written)).tolist())
     # Readers parse float64. The shortest digits of a narrower float would give them a different number.
     with np.errstate(invalid="ignore"):
