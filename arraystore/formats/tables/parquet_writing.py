@@ -1,0 +1,83 @@
+"""Exporting to Parquet: a row group for each slab of rows."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from arraystore.engine.dtypes import exact_cast
+from arraystore.errors import InvalidError
+from arraystore.formats.outgoing import Export, Outgoing
+from arraystore.formats.tables.columns import COLUMNS, names_of
+from arraystore.formats.tables.parquet_record import Record, made_up_names, written_dtype
+
+_MOST_COLUMNS = 100  # without names; each one costs an entry in the footer for every row group
+
+
+def write_parquet(target: Path, export: Export, row_lists: bool | None) -> None:
+    array = export.only("a Parquet file")
+    if (dtype := written_dtype(array.dtype)) is None:
+        raise array.refusal("Parquet")
+    row_shape = array.shape[1:]
+    width = math.prod(row_shape)
+    names = names_of(array, width) if len(row_shape) == 1 else None
+    lists = row_shape if _as_lists(array, row_lists, is_named=names is not None) else ()
+    attrs = dict(array.attrs)
+    # pyarrow and pandas cannot open a file whose names repeat.
+    if is_made_up := bool(lists) or not names or len(set(names)) < width:
+        names = made_up_names(width, is_whole=width > 0 and (bool(lists) or not row_shape))
+    else:
+        del attrs[COLUMNS]
+    kind = pa.from_numpy_dtype(dtype)
+    for length in reversed(lists):
+        kind = pa.list_(kind, length)
+    record = Record(
+        array.shape, array.dtype, array.snapshot.schema.fill, attrs, dict(export.attrs), is_made_up
+    )
+    schema = pa.schema([(name, kind) for name in names or ()], record.encode())
+    # A dictionary seldom pays for floats, and costs a hash table for each column.
+    with (
+        pa.OSFile(str(target), "wb") as file,
+        pq.ParquetWriter(file, schema, use_dictionary=dtype.kind != "f", write_page_checksum=True) as writer,
+    ):
+        for slab in array.slabs(whole_rows=True):
+            values = _as_written(slab, dtype, array)
+            if lists:
+                columns = [_nested(values.reshape(-1), lists)]
+            else:
+                columns = [_nested(each, ()) for each in np.ascontiguousarray(values.reshape(-1, width).T)]
+            writer.write_batch(pa.record_batch(columns, schema=schema), row_group_size=len(slab))
+    pa.default_memory_pool().release_unused()
+
+
+def _as_lists(array: Outgoing, row_lists: bool | None, *, is_named: bool) -> bool:
+    rank = len(array.shape)
+    if row_lists is None:
+        return rank > 2 or (rank == 2 and not is_named and array.shape[1] > _MOST_COLUMNS)
+    if not isinstance(row_lists, bool):
+        raise InvalidError(f"row_lists must be True or False, not {row_lists!r}")
+    if rank < 2 if row_lists else rank > 2:
+        needs = "lists need two axes or more" if row_lists else "a column each needs at most two axes"
+        raise InvalidError(f"array {array.name!r} has shape {array.shape}, and {needs}; leave out row_lists")
+    return row_lists
+
+
+def _as_written(values: np.ndarray, dtype: np.dtype, array: Outgoing) -> np.ndarray:
+    try:
+        values = exact_cast(values, dtype)
+        if dtype == "M8[D]":
+            exact_cast(values[~np.isnat(values)].view(np.int64), np.dtype(np.int32))
+    except InvalidError:
+        raise InvalidError(
+            f"array {array.name!r} has times beyond the range of Parquet; export it to .npy or Zarr"
+        ) from None
+    return values
+
+
+def _nested(values: np.ndarray, lists: tuple[int, ...]) -> pa.Array:
+    column = pa.array(values)
+    for length in reversed(lists):
+        column = pa.FixedSizeListArray.from_arrays(column, length)
+    return column
