@@ -87,6 +87,8 @@ def test_files_as_people_save_them(load, habit):
         ("a;b\n1.234;2\n", {"decimal": ","}, [[1234, 2]], ["a", "b"]),
         ("run,7\na,b,c\n1,2,3\n", {"skip_rows": 1}, [[1, 2, 3]], ["a", "b", "c"]),
         ("a,b\n?,-999\n1,2\n", {"missing": ["?", "-999"]}, [[NAN, NAN], [1, 2]], ["a", "b"]),
+        ("a,b\n-9.0, -9\n1, 2\n", {"missing": "-9"}, [[NAN, NAN], [1, 2]], ["a", "b"]),
+        ("a\n1\n \n2\n", {"empty_rows": "skip"}, [[1], [2]], ["a"]),
         ("a,b\n,\n1,2\n", {"empty_rows": "skip"}, [[1, 2]], ["a", "b"]),
         ("a,b\n1,2\n,\n", {"empty_rows": "keep"}, [[1, 2], [NAN, NAN]], ["a", "b"]),
         ("a\n1\n\n2\n", {"empty_rows": "keep"}, [[1], [NAN], [2]], ["a"]),

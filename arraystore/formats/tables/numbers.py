@@ -1,10 +1,16 @@
 """Arrow's columns as one NumPy matrix, without changing a value."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from arraystore.engine.dtypes import exact_cast
 from arraystore.errors import InvalidError
+
+POOL = pa.system_memory_pool()
+"""Arrow's own allocator keeps several MiB for each thread, which the budget cannot count."""
 
 EXACT_LIMIT = 2**53
 ROUNDING_HINT = (
@@ -23,9 +29,9 @@ class CellError(Exception):
 def stacked(batch: pa.RecordBatch) -> np.ndarray:
     """Numeric columns side by side, in one call. Nulls are NaN."""
     try:
-        return batch.to_tensor().to_numpy()
+        return batch.to_tensor(memory_pool=POOL).to_numpy()
     except pa.ArrowTypeError:  # it has nulls; asking for NaN at once would turn integers into floats
-        return batch.to_tensor(null_to_nan=True).to_numpy()
+        return batch.to_tensor(null_to_nan=True, memory_pool=POOL).to_numpy()
 
 
 def may_be_rounded(values: np.ndarray) -> bool:
@@ -54,6 +60,14 @@ def cells_of(column: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
     if nulls is not None and (pa.types.is_integer(column.type) or pa.types.is_boolean(column.type)):
         column = column.fill_null(pa.scalar(0).cast(column.type))
     return column.to_numpy(zero_copy_only=False), nulls
+
+
+def without(column: pa.Array, marks: Sequence[float]) -> pa.Array:
+    """A column with nulls in place of those numbers."""
+    if not marks or not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+        return column
+    is_marked = np.isin(column.to_numpy(zero_copy_only=False), marks)
+    return pc.if_else(is_marked, None, column) if is_marked.any() else column
 
 
 def converted(values: np.ndarray, nulls: np.ndarray | None, dtype: np.dtype, *, rounding: bool) -> np.ndarray:

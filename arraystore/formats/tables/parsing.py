@@ -23,7 +23,7 @@ from arraystore.formats.tables import numbers
 from arraystore.formats.tables.columns import shown, title
 from arraystore.formats.tables.dialect import FALSE, INTEGER, NUMBER, TIME, TRUE
 from arraystore.formats.tables.heading import SKIP_HINT, Table
-from arraystore.formats.tables.numbers import EXACT_LIMIT, ROUNDING_HINT, CellError
+from arraystore.formats.tables.numbers import EXACT_LIMIT, POOL, ROUNDING_HINT, CellError
 from arraystore.formats.tables.records import Block
 
 _PLAIN = {pa.int64(), pa.float64()}
@@ -31,6 +31,7 @@ _TIME_TYPES = (
     pa.date32(),
     *(pa.timestamp(u, zone) for u in ("s", "ms", "us", "ns") for zone in (None, "UTC")),
 )
+_SPACES_ALONE = re.compile(rb"(?m)^ +\r?$")
 _FLOAT = r"^[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity|nan)$"
 
 
@@ -54,9 +55,12 @@ class Parser:
         )
         self._taken = [*table.picked, *table.padding]
         self._inferring = self._conversion(self._taken, as_text=False)
+        # A marker such as -999 is also meant where it is written -999.0, or after a space.
+        marks = (float(text.replace(",", ".")) for text in table.markers if NUMBER.fullmatch(text))
+        self._marks = [mark for mark in marks if abs(mark) < EXACT_LIMIT]
         mark = re.escape(table.delimiter.encode())
         self._empty_row = re.compile(
-            rb"(?:\A|\n)(\r?\n)" if table.width == 1 else rb"(?m)^((?:%s *)+)\r?$" % mark
+            rb"(?:\A|\n)( *\r?\n)" if table.width == 1 else rb"(?m)^((?:%s *)+)\r?$" % mark
         )
 
     def __call__(self, block: Block) -> Parsed:
@@ -65,6 +69,8 @@ class Parser:
         try:
             # With spaces between the fields, pyarrow takes each extra one for an empty cell.
             is_regular = self._table.delimiter != " " or b"  " not in data
+            if self._table.width == 1 and b" " in data:
+                is_regular = is_regular and not _SPACES_ALONE.search(data)
             batch = self._read(data, self._inferring) if is_regular else None
         except pa.ArrowInvalid:
             batch = None
@@ -79,6 +85,8 @@ class Parser:
             return Parsed(block, np.empty((0, count)), True, empty_line)
         self._check_padding(block, batch)
         batch = batch.select(range(count)) if self._table.padding else batch
+        if self._marks:
+            batch = pa.record_batch([numbers.without(each, self._marks) for each in batch], batch.schema)
         # pyarrow reads 0xFFFFFFFFFFFFFFFF as -1.
         is_hex = (b"x" in data and b"0x" in data) or (b"X" in data and b"0X" in data)
         types = set(batch.schema.types)
@@ -122,8 +130,12 @@ class Parser:
         reading = arrow_csv.ReadOptions(
             use_threads=False, block_size=len(data) + 1, column_names=self._fields
         )
-        table = arrow_csv.read_csv(pa.BufferReader(data), reading, self._parse, conversion) if data else None
-        batches = table.combine_chunks().to_batches() if table else []
+        table = (
+            arrow_csv.read_csv(pa.BufferReader(data), reading, self._parse, conversion, POOL)
+            if data
+            else None
+        )
+        batches = table.combine_chunks(POOL).to_batches() if table else []
         return batches[0] if batches else pa.record_batch([])
 
     def _regular(self, block: Block) -> bytes:
@@ -176,7 +188,7 @@ class Parser:
             if doubtful:
                 texts = self._read(data, self._conversion([picked[i] for i in doubtful], as_text=True))
                 for place, text in zip(doubtful, texts.columns, strict=True):
-                    columns[place] = self._from_text(text)
+                    columns[place] = numbers.without(self._from_text(text), self._marks)
             cells = [numbers.cells_of(column) for column in columns]
             dtypes = {
                 values.dtype: place
