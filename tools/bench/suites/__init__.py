@@ -24,6 +24,7 @@ SUITES = (
     "sgd",
     "s3",
     "cluster",
+    "importing",
 )
 
 

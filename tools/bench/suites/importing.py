@@ -1,0 +1,163 @@
+"""Importing a file ten times the budget: peak memory, and time against the format's own library."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import scipy.sparse
+import zarr
+from pyarrow import compute, csv, parquet
+
+import arraystore
+from arraystore.storage.limits import format_bytes
+from tools.bench import ROOT
+from tools.bench.measure import files_under, log, require_equal
+from tools.bench.report import Report, Table, format_seconds, verdict
+from tools.bench.suites import Settings
+
+LIBRARIES = {
+    "npy": "NumPy",
+    "zarr": "zarr",
+    "hdf5": "h5py",
+    "csv": "pyarrow",
+    "parquet": "pyarrow",
+    "mtx": "SciPy",
+    "libsvm": "scikit-learn",
+    "tns": "NumPy's `loadtxt`",
+}
+PEERS: tuple[str, ...] = ()
+WORKS = tuple(LIBRARIES)
+
+BUDGET = 16 << 20
+FILE_OVER_BUDGET = 10
+MEMORY_TARGET, TIME_TARGET = 1, 1.5
+COLUMNS, SPARSE_COLUMNS, ROW_ENTRIES = 32, 4096, 16
+SAMPLE_ROWS = 2000
+_SPARSE = ("mtx", "libsvm", "tns")
+
+
+def run(settings: Settings) -> Report:
+    rows = [_measure(format, settings) for format in settings.works]
+    header = ["Format", "File", "Memory growth", "In budgets", f"At most {MEMORY_TARGET}x", "Import"]
+    header += ["Library", "Its read, and `save`", "Ratio", f"At most {TIME_TARGET}x"]
+    return Report(
+        f"Random float64: a matrix of {COLUMNS} columns, or for the sparse formats {ROW_ENTRIES} entries a row. "
+        "Each figure is one run in a new process, after a tiny file has loaded the code, with the file in the "
+        "page cache. The library reads the whole file into memory, and `save` then has the same budget.",
+        [Table(f"Importing with a budget of {format_bytes(BUDGET)}", header, rows)],
+    )
+
+
+def _measure(format: str, settings: Settings) -> list[str]:
+    folder = settings.folder / format
+    folder.mkdir()
+    warm_up, source = folder / f"tiny.{format}", folder / f"large.{format}"
+    _write(format, warm_up, _model(format, SAMPLE_ROWS))
+    wanted = FILE_OVER_BUDGET * BUDGET * settings.scale
+    model = _model(format, max(round(SAMPLE_ROWS * wanted / _size(warm_up)), SAMPLE_ROWS))
+    _write(format, source, model)
+    results = {}
+    for way in ("import", "library"):
+        command = [
+            sys.executable,
+            "-m",
+            "tools.bench.import_probes",
+            way,
+            format,
+            warm_up,
+            source,
+            folder / way,
+        ]
+        environment = os.environ | {"ARRAYSTORE_MEMORY": str(BUDGET)}
+        results[way] = json.loads(subprocess.check_output(list(map(str, command)), cwd=ROOT, env=environment))
+        _check(format, folder / way, model)
+    size, growth = _size(source), results["import"]["growth"]
+    ours, theirs = results["import"]["seconds"], results["library"]["seconds"]
+    shutil.rmtree(folder)
+    log(f"{format:<10}{format_bytes(growth):>12}{format_seconds(ours):>12}{format_seconds(theirs):>12}")
+    memory = [format_bytes(growth), f"{growth / BUDGET:.2f}x", verdict(growth <= MEMORY_TARGET * BUDGET)]
+    times = [format_seconds(ours), LIBRARIES[format], format_seconds(theirs), f"{ours / theirs:.2f}x"]
+    return [format, format_bytes(size), *memory, *times, verdict(ours <= TIME_TARGET * theirs)]
+
+
+def _size(path: Path) -> int:
+    return sum(file.stat().st_size for file in (files_under(path) if path.is_dir() else [path]))
+
+
+def _model(format: str, rows: int) -> Any:
+    rng = np.random.default_rng(0)
+    if format not in _SPARSE:
+        return rng.random((rows, COLUMNS))
+    step = SPARSE_COLUMNS // ROW_ENTRIES
+    columns = rng.integers(step, size=(rows, ROW_ENTRIES), dtype=np.int32) + np.arange(
+        0, SPARSE_COLUMNS, step
+    )
+    columns[0, -1] = SPARSE_COLUMNS - 1  # LIBSVM and .tns have no shape but their largest indices
+    starts = np.arange(rows + 1) * ROW_ENTRIES
+    return scipy.sparse.csr_array((rng.random(columns.size), columns.ravel(), starts), (rows, SPARSE_COLUMNS))
+
+
+def _labels(rows: int) -> np.ndarray:
+    return np.arange(rows) % 2
+
+
+def _write(format: str, path: Path, model: Any) -> None:
+    """With the libraries' default settings, so Parquet has one row group."""
+    if format == "npy":
+        np.save(path, model)
+    elif format == "zarr":
+        zarr.create_array(str(path), data=model)
+    elif format == "hdf5":
+        with h5py.File(path, "x") as file:
+            file["data"] = model
+    elif format in _SPARSE:
+        _write_sparse(format, path, model)
+    else:
+        table = pa.table({f"c{i}": column for i, column in enumerate(model.T)})
+        (csv.write_csv if format == "csv" else parquet.write_table)(table, path)
+
+
+def _write_sparse(format: str, path: Path, model: Any) -> None:
+    """Through pyarrow, as the formats' own writers would take most of the suite's time."""
+    rows, columns = model.tocoo().coords
+    head = ""
+    if format == "mtx":
+        head = (
+            f"%%MatrixMarket matrix coordinate real general\n{model.shape[0]} {SPARSE_COLUMNS} {model.nnz}\n"
+        )
+        fields = [rows + 1, columns + 1, model.data]
+    elif format == "tns":
+        fields = [rows + 1, columns // 64 + 1, columns % 64 + 1, model.data]
+    else:
+        fields = [_labels(model.shape[0])]
+        for i in range(ROW_ENTRIES):
+            pair = (
+                pa.array(part).cast("string")
+                for part in (columns[i::ROW_ENTRIES] + 1, model.data[i::ROW_ENTRIES])
+            )
+            fields.append(compute.binary_join_element_wise(*pair, ":"))
+    options = csv.WriteOptions(include_header=False, delimiter=" ", quoting_style="none")
+    with path.open("wb") as file:
+        file.write(head.encode())
+        csv.write_csv(pa.table({str(i): field for i, field in enumerate(fields)}), file, options)
+
+
+def _check(format: str, path: Path, model: Any) -> None:
+    with arraystore.Store(path) as store:
+        values = store["X" if format == "libsvm" else "data"][...]
+        if format == "libsvm":
+            require_equal(store["y"][...], _labels(model.shape[0]), "the labels")
+    arraystore.clear_cache()
+    if format not in _SPARSE:
+        require_equal(values, model, "the matrix")
+        return
+    matrix = scipy.sparse.csr_array(values.reshape(model.shape) if format == "tns" else values)
+    for part in ("shape", "indptr", "indices", "data"):
+        require_equal(getattr(matrix, part), getattr(model, part), f"the matrix's {part}")
