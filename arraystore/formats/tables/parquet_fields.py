@@ -139,13 +139,24 @@ def matrix_of(values: pa.Array, column: Column, dtype: np.dtype, *, rounding: bo
     elif pa.types.is_decimal(values.type):
         values = values.cast("string").cast("float64")  # the direct cast does not give the nearest float
     try:
-        return converted(*cells_of(values), dtype, rounding=rounding).reshape(rows, column.width)
+        return converted(*_cells(values), dtype, rounding=rounding).reshape(rows, column.width)
     except CellError as error:
         raise CellError(error.row // column.width, str(error)) from None
 
 
+def _cells(values: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
+    """Like `cells_of`. Plain numbers go around `to_numpy`, which loads pandas: more memory than a small budget."""
+    kind = values.type
+    if values.null_count or not len(values) or not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
+        return cells_of(values)
+    return np.frombuffer(values.buffers()[1], dtype_of(kind), values.offset + len(values))[
+        values.offset :
+    ], None
+
+
 def _check_lengths(lists: pa.Array, length: int, present: np.ndarray | None, per_row: int) -> None:
-    lengths = pc.list_value_length(lists).fill_null(length).to_numpy()
+    lengths, nulls = _cells(pc.list_value_length(lists))
+    lengths = lengths if nulls is None else np.where(nulls, length, lengths)
     if (wrong := np.flatnonzero(lengths != length)).size:
         place = wrong[0] if present is None else np.flatnonzero(present)[wrong[0]]
         raise CellError(

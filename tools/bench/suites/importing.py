@@ -1,5 +1,6 @@
 """Importing a file ten times the budget: peak memory, and time against the format's own library."""
 
+import compileall
 import json
 import os
 import shutil
@@ -44,6 +45,8 @@ _SPARSE = ("mtx", "libsvm", "tns")
 
 
 def run(settings: Settings) -> Report:
+    for package in ("arraystore", "indexes"):  # as pip does when it installs
+        compileall.compile_dir(ROOT / package, quiet=1)
     rows = [_measure(format, settings) for format in settings.works]
     header = ["Format", "File", "Memory growth", "In budgets", f"At most {MEMORY_TARGET}x", "Import"]
     header += ["Library", "Its read, and `save`", "Ratio", f"At most {TIME_TARGET}x"]
