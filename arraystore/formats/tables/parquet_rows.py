@@ -150,16 +150,24 @@ class Rows:
             len(band) > 1 and self._dtype.name in _PLAIN and kinds == {pa.from_numpy_dtype(self._dtype)}
         )
         rows = batch_rows(width, self._item)
-        for batch in batches(self._file, range(group, group + 1), leaves, rows, threads=self._threads):
-            batch = batch.select(order)
+        decoded = batches(self._file, range(group, group + 1), leaves, rows, threads=self._threads)
+        for number, batch in enumerate(each.select(order) for each in decoded):
+            if number % 8 == 1:
+                self._release()
             if is_plain and (values := stacked(batch)).dtype == self._dtype:
                 yield values
             else:
                 parts = [self._cells(*pair, first) for pair in zip(batch.columns, band, strict=True)]
                 yield parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
             first += len(batch)
+        self._release()
         if first != end:
             raise InvalidError(f"{self._label} is damaged: row group {group} does not have its {count} rows")
+
+    def _release(self) -> None:
+        """Arrow keeps freed pages for a while, which a small budget has no room for."""
+        if budget.memory_limit() < _THREADED_BYTES:
+            pa.default_memory_pool().release_unused()
 
     def _cells(self, values: pa.Array, column: Column, first: int) -> np.ndarray:
         try:

@@ -49,7 +49,7 @@ def write_parquet(target: Path, export: Export, row_lists: bool | None) -> None:
             else:
                 columns = [_nested(each, ()) for each in np.ascontiguousarray(values.reshape(-1, width).T)]
             writer.write_batch(pa.record_batch(columns, schema=schema), row_group_size=len(slab))
-    pa.default_memory_pool().release_unused()
+            pa.default_memory_pool().release_unused()  # Arrow would keep the freed pages for a while
 
 
 def _as_lists(array: Outgoing, row_lists: bool | None, *, is_named: bool) -> bool:
