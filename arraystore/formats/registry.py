@@ -117,7 +117,10 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     if not text or "\0" in text:
         raise InvalidError(f"{text!r} is not a path")
     if "://" in text:
-        raise UnsupportedError(f"{text} is a URL; only local files and folders can be imported and exported")
+        scheme = text.partition("://")[0]  # the rest may hold a password
+        raise UnsupportedError(
+            f"{scheme}:// is a URL; only local files and folders can be imported and exported"
+        )
     return Path(text).absolute()
 
 
