@@ -2,7 +2,7 @@
 #
 #   make demo [DATA=file.npz]     the whole job, checked against NumPy
 #   make test [ARGS="-k vacuum"]  the tests
-#   make test ARGS=--thorough     also the slowest tests on the B+-tree
+#   make test ARGS=--thorough     the slowest tests on every layout
 #   make lint                     style, types and the import rules
 #   make bench [ARGS="limits"]    the benchmarks
 

@@ -11,22 +11,18 @@ from tests.layouts import LAYOUTS, MATRIX_LAYOUTS
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="run the heavy tests on the B+-tree too")
+    parser.addoption("--thorough", action="store_true", help="run the heavy tests on every layout")
 
 
 def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "heavy: runs on the B+-tree only with --thorough; the LAB-tree shares its code"
-    )
+    config.addinivalue_line("markers", "heavy(*layouts): runs on those layouts only with --thorough")
 
 
 def pytest_collection_modifyitems(config, items):
     def spared(item):
-        params = getattr(item, "callspec", None) and item.callspec.params
-        return item.get_closest_marker("heavy") and "btree" in (
-            params.get("layout"),
-            params.get("matrix_layout"),
-        )
+        if not (marker := item.get_closest_marker("heavy")):
+            return False
+        return any(item.callspec.params.get(name) in marker.args for name in ("layout", "matrix_layout"))
 
     if not config.getoption("thorough"):
         config.hook.pytest_deselected(items=list(filter(spared, items)))

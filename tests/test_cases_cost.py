@@ -70,7 +70,7 @@ def few_descriptors():
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
-@pytest.mark.heavy
+@pytest.mark.heavy("btree")
 def test_many_tiny_commits(fast_path, layout, few_descriptors):
     rng = np.random.default_rng(0)
     model = rng.random((1000, 100))
@@ -86,7 +86,7 @@ def test_many_tiny_commits(fast_path, layout, few_descriptors):
     assert x.vacuum(keep=1).versions_removed >= commits
 
 
-@pytest.mark.heavy
+@pytest.mark.heavy("btree")
 def test_compaction_holds_the_budget(path, layout):
     rng = np.random.default_rng(0)
     arraystore.configure(memory="4MiB")

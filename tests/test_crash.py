@@ -94,7 +94,7 @@ def old_and_new(start, action):
 
 
 @pytest.mark.parametrize("name", ACTIONS)
-@pytest.mark.heavy
+@pytest.mark.heavy("btree")
 def test_a_crash_at_each_step(start, name):
     action = ACTIONS[name]
     old, new = old_and_new(start, action)
@@ -122,7 +122,7 @@ def test_a_crash_while_saving_to_a_new_store(layout):
 
 @pytest.mark.parametrize("lasting", [False, True])
 @pytest.mark.parametrize("name", ["write", "spill", "append", "compact", "policy"])
-@pytest.mark.heavy
+@pytest.mark.heavy("btree")
 def test_a_full_disk_at_each_step(start, name, lasting):
     action = ACTIONS[name]
     old, new = old_and_new(start, action)
@@ -201,7 +201,7 @@ while True:
 """
 
 
-@pytest.mark.heavy
+@pytest.mark.heavy("btree")
 def test_real_kills(tmp_path, layout):
     path = tmp_path / "x.arr"
     arraystore.create(path, (64, 64), int, name="x", layout=layout, keep=2)

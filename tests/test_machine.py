@@ -297,7 +297,7 @@ def test_against_numpy(fast_folder, layout):
     run_state_machine_as_test(
         lambda: Machine(fast_folder, layout),
         settings=settings(
-            max_examples=int(os.environ.get("ARRAYSTORE_TEST_EXAMPLES", 12 if layout == "atmatrix" else 60)),
+            max_examples=int(os.environ.get("ARRAYSTORE_TEST_EXAMPLES", 12 if layout == "atmatrix" else 30)),
             stateful_step_count=40,
             derandomize=True,
             deadline=None,

@@ -59,7 +59,7 @@ def share_of_epoch(x, loader, worker):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-@pytest.mark.heavy
+@pytest.mark.heavy("btree", "labtree")
 def test_workers_beside_a_parent_that_prefetches(x, method):
     assert x[7, 0] == VALUES[7, 0]
     arraystore.clear_cache()

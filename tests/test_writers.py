@@ -33,7 +33,7 @@ def write_quarter(x, i):
 
 
 @WAYS
-@pytest.mark.heavy
+@pytest.mark.heavy("btree")
 def test_disjoint_quarters_of_one_tile(fast_path, layout, how):
     x = arraystore.create(fast_path, (16, 16), int, tile=(16, 16), layout=layout)
     first = x.version
@@ -53,7 +53,7 @@ def append_rows(x, i):
 
 
 @WAYS
-@pytest.mark.heavy
+@pytest.mark.heavy("btree")
 def test_appends(fast_path, layout, how):
     x = arraystore.create(fast_path, (0, 2), int, layout=layout)
     starts = four(how, x, append_rows)

@@ -39,6 +39,7 @@ def _context() -> tiledb.Ctx:
         {
             "sm.compute_concurrency_level": threads,
             "sm.io_concurrency_level": threads,
+            "sm.enable_signal_handlers": "false",  # Ctrl-C is for the program that uses us
             # By default, reads of neighbouring tiles are merged into batches of up to 100 MiB.
             "vfs.min_batch_size": 1 << 20,
             "vfs.max_batch_size": 1 << 20,

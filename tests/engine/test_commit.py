@@ -103,6 +103,7 @@ KINDS = list(writes(0))
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.heavy("btree")
 def test_a_statement_that_loses_a_race_acts_as_if_it_came_second(disk, kind):
     for other, rival in writes(-2).items():
         mine, copy = writes(-1)[kind], disk.after_kill()
@@ -111,6 +112,7 @@ def test_a_statement_that_loses_a_race_acts_as_if_it_came_second(disk, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.heavy("btree")
 def test_a_statement_can_lose_again_and_again(disk, kind):
     mine = writes(-1)[kind]
     rivals = [append(3, -2), put((3, 4), -3), together(put((3, 4), -4), put(np.s_[:, 5], -5)), attr("k", 6)]
@@ -136,6 +138,7 @@ def conflicts(kind, other):
 
 
 @pytest.mark.parametrize("kind", KINDS[:-1])
+@pytest.mark.heavy("btree")
 def test_which_transactions_conflict(disk, kind):
     assert 3 * 40 + 4 in SCATTERED
     for other, rival in writes(-2).items():

@@ -197,6 +197,7 @@ print(fill("large", 10 * 2_400_000 // (5000 * 24), 2_400_000) - start)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.heavy("btree")
 def test_a_transaction_ten_times_its_buffer_stays_within_the_budget(tmp_path, layout):
     command = [sys.executable, "-c", PROGRAM, tmp_path, layout]
     assert int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout) <= 16 << 20

@@ -52,7 +52,7 @@ def read_text(
     (name,) = pick_members(source, [DEFAULT_NAME], members)
     options = Options(**{key: value for key, value in given.items() if value is not None})
     dtype = None if dtype is None else check_dtype(dtype)
-    size = max(min(_BLOCK_BYTES, budget.memory_limit() // 128), _LEAST_BYTES)
+    size = max(min(_BLOCK_BYTES, budget.memory_limit() // 80), _LEAST_BYTES)
     with tempfile.TemporaryFile(dir=scratch) as file:
         with (
             budget.scratch(_GROWTH * size, f"parsing {source}", shared=4 * size) as parallel,
