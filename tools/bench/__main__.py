@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from arraystore.storage import budget
 from tools.bench import ROOT
 from tools.bench.report import render_section, replace_section
 from tools.bench.suites import SUITES, Settings, Suite, load_suite
@@ -30,7 +31,11 @@ def _run(
     name: str, suite: Suite, peers: Sequence[str], works: Sequence[str], scale: float, folder: Path
 ) -> str:
     settings = Settings(folder, scale, _chosen(suite.PEERS, peers), _chosen(suite.WORKS, works))
-    return render_section(name, suite.run(settings))
+    memory, threads = budget.memory_limit(), budget.thread_limit()
+    try:
+        return render_section(name, suite.run(settings))
+    finally:
+        budget.configure(memory=memory, threads=threads)  # one suite's budget must not reach the next
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
