@@ -125,7 +125,7 @@ class _LocalWriter(_Descriptor):
                     self._written_back += ready
 
     def finish(self) -> None:
-        pass  # the bytes are on their way already
+        kernels.start_writeback(self._fd, self._written_back, self._size - self._written_back)
 
     def sync(self) -> None:
         with _Doing("sync", self._path):

@@ -119,6 +119,7 @@ class RemoteRepository(Repository):
             return None
 
     def _publish(self, version: Version, sink: Sink) -> Pinned | None:
+        sink.sync()
         path, data, started = version_path(version.number), encode_version(version), time.monotonic()
         sink.maybe_published = True
         try:

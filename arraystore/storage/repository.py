@@ -10,7 +10,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 from arraystore.errors import (
@@ -23,7 +23,7 @@ from arraystore.errors import (
     VersionExpiredError,
 )
 from arraystore.storage.creation import create_store, has_versions, no_versions
-from arraystore.storage.files import Files, MissingError, SyncGuard, TakenError, write_synced
+from arraystore.storage.files import Files, MissingError, SyncGuard, TakenError
 from arraystore.storage.local import Location, files_at
 from arraystore.storage.pins import PATIENCE, Pinned, attempts, busy, hold, locked
 from arraystore.storage.refs import Ref
@@ -175,7 +175,7 @@ class Repository:
             raise InvalidError("this write may be committed already; start a new transaction")
         for source in (sink.base, *sources):
             self.check_floor(source, before)
-        sink.sync()
+        sink.finish()
         try:
             parent.check_base()
         except VersionExpiredError:
@@ -309,7 +309,11 @@ class Repository:
         files, path = self.files, version_path(version.number)
         temporary = temporary_path("versions", version.number - 1)
         try:
-            write_synced(files, temporary, encode_version(version), self.guard)
+            with closing(files.create(temporary)) as writer:
+                writer.write(encode_version(version))
+                writer.finish()  # both files travel to the disk at once
+                sink.sync()
+                self.guard.run(writer.sync)
             handle = hold(files, temporary)  # before the link, or vacuum could expire it under us
             if handle is None:
                 raise busy(files, temporary)

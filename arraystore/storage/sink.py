@@ -84,6 +84,13 @@ class Sink:
             sealed.refs["children"] = len(children)
         return self.append(sealed).tobytes()
 
+    def finish(self) -> None:
+        """Start the last bytes on their way to a local disk, so that `sync` has less to wait for."""
+        self._check()
+        with self._lock:
+            if self._writer is not None and self._unsynced_bytes and not self.files.remote:
+                self._writer.finish()
+
     def sync(self) -> None:
         """Make everything appended so far durable."""
         self._check()

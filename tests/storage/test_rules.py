@@ -97,10 +97,10 @@ def test_3_a_write_in_progress_keeps_its_segments(disk):
 def test_4_the_order_of_a_commit(disk):
     repo = filled(disk, 1)
     assert steps(disk, lambda: write(repo, b"two"))[4:] == [
-        "sync segments/1",
-        "sync_folder segments",
         "create versions/.tmp-1",
         "write versions/.tmp-1",
+        "sync segments/1",
+        "sync_folder segments",
         "sync versions/.tmp-1",
         "link versions/2",
         "remove versions/.tmp-1",
