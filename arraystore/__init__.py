@@ -1,13 +1,11 @@
 """A transactional store for matrices and tensors larger than memory."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from arraystore import ops
 from arraystore.array import Array
+from arraystore.deferring import exports
 from arraystore.encodings.lossy import ErrorBound, Lossy
-from arraystore.engine.compaction import CompactResult
-from arraystore.engine.reports import ArrayStats, StoreStats, VerifyResult, VersionInfo
 from arraystore.errors import (
     BudgetError,
     ConflictError,
@@ -25,40 +23,42 @@ from arraystore.errors import (
 )
 from arraystore.layouts.atmatrix import ATMatrix
 from arraystore.layouts.fragments import Fragments
-from arraystore.layouts.trees import BTree, LABTree, register_linearization
+from arraystore.layouts.trees import BTree, LABTree
 from arraystore.ops.lazy.expression import Expression, compute
 from arraystore.storage.budget import clear_cache, configure, io_stats
 from arraystore.storage.s3.address import S3
-from arraystore.storage.sweeping import VacuumResult
 from arraystore.store import Store, create, open, save
 
 if TYPE_CHECKING:
     from arraystore import algorithms
     from arraystore.engine.backup import CopyResult
+    from arraystore.engine.compaction import CompactResult
+    from arraystore.engine.reports import ArrayStats, StoreStats, VerifyResult, VersionInfo
     from arraystore.formats import export_file, import_file
+    from arraystore.layouts.trees.keyspace import register_linearization
     from arraystore.loader import Loader, LoaderStats
+    from arraystore.storage.sweeping import VacuumResult
+else:
+    __getattr__, __dir__ = exports(
+        __name__,
+        {
+            "algorithms": "arraystore.algorithms",
+            "CopyResult": "arraystore.engine.backup",
+            "CompactResult": "arraystore.engine.compaction",
+            "ArrayStats": "arraystore.engine.reports",
+            "StoreStats": "arraystore.engine.reports",
+            "VerifyResult": "arraystore.engine.reports",
+            "VersionInfo": "arraystore.engine.reports",
+            "export_file": "arraystore.formats",
+            "import_file": "arraystore.formats",
+            "register_linearization": "arraystore.layouts.trees.keyspace",
+            "Loader": "arraystore.loader",
+            "LoaderStats": "arraystore.loader",
+            "VacuumResult": "arraystore.storage.sweeping",
+        },
+    )
 
-# Rooms that many programs never enter are imported on first use.
-_DEFERRED = {
-    "algorithms": "algorithms",
-    "CopyResult": "engine.backup",
-    "export_file": "formats",
-    "import_file": "formats",
-    "Loader": "loader",
-    "LoaderStats": "loader",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _DEFERRED:
-        raise AttributeError(f"module 'arraystore' has no attribute {name!r}")
-    room = importlib.import_module(f"arraystore.{_DEFERRED[name]}")
-    return room if name == _DEFERRED[name] else getattr(room, name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *_DEFERRED})
-
+__version__ = "1.0.0"
 
 __all__ = [
     "S3",

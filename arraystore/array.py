@@ -1,30 +1,42 @@
 """`Array`: a stored array, with NumPy's manners."""
 
-import importlib
 import math
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from arraystore.deferring import Deferred
 from arraystore.encodings.lossy import ErrorBound, Lossy
-from arraystore.engine import cells, indexing, reports, statements
-from arraystore.engine.creating import NewArray
+from arraystore.engine import indexing
 from arraystore.engine.head import Head
-from arraystore.engine.reports import ArrayStats
+from arraystore.engine.options import DEFAULT_NAME
 from arraystore.engine.session import CoarseSession, Session
 from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.sparse.shares import count_entries
 from arraystore.engine.viewing import ClusterSession
 from arraystore.errors import Error, InvalidError
 from arraystore.handle import Handle
 from arraystore.layouts.schema import Schema
 from arraystore.ops.lazy.expression import Expression, check_loadable, source
 from arraystore.ops.lazy.immediate import Immediate
-from arraystore.ops.lazy.streaming import masked_writes
+from arraystore.progress import Progress
 from arraystore.storage.codecs import describe_codec
 from arraystore.storage.limits import format_bytes
+
+if TYPE_CHECKING:
+    from arraystore.engine import cells, creating, reports, statements
+    from arraystore.engine.sparse import shares
+    from arraystore.integrations import dask
+    from arraystore.ops.lazy import streaming
+else:
+    creating = Deferred("arraystore.engine.creating")
+    statements = Deferred("arraystore.engine.statements")
+    cells = Deferred("arraystore.engine.cells")
+    reports = Deferred("arraystore.engine.reports")
+    shares = Deferred("arraystore.engine.sparse.shares")
+    dask = Deferred("arraystore.integrations.dask")
+    streaming = Deferred("arraystore.ops.lazy.streaming")
 
 _SCALARS = frozenset({bool, int, float, complex, *np.sctypeDict.values()})
 _ITERATION_BYTES = 1 << 20
@@ -106,7 +118,7 @@ class Array(Handle, Immediate):
     def nnz(self) -> int:
         """How many cells have other bits than the fill value. For a dense array, this reads them all."""
         if self.sparse:
-            return count_entries(self._view())
+            return shares.count_entries(self._view())
         return sum(len(values) for _, values in self.cells())
 
     @property
@@ -144,7 +156,7 @@ class Array(Handle, Immediate):
         the same location. Indexing reads in this process. An operator that cannot use the cluster raises.
         """
         self._snapshot()
-        session = ClusterSession(self._base, _dask().DaskCluster(client), self.precision)
+        session = ClusterSession(self._base, dask.DaskCluster(client), self.precision)
         return Array(session, self._name, shared=False)
 
     def to_dask(self, chunks: Any = None) -> Any:
@@ -155,7 +167,7 @@ class Array(Handle, Immediate):
         chunks
             A length for each axis, or -1 for all of it, which is rounded up to whole tiles. By default, one tile.
         """
-        return _dask().to_dask(self._snapshot(), self._name, chunks)
+        return dask.to_dask(self._snapshot(), self._name, chunks)
 
     def lazy(self) -> Expression:
         """The array as it is now, as an expression, whose selections, reductions and products also wait."""
@@ -188,7 +200,7 @@ class Array(Handle, Immediate):
         ):
             statements.assign_single(txn, self._name, cell, value)
         elif type(key) is Expression and key.dtype == bool and key.ndim and type(value) in _SCALARS:
-            statements.assign(session, self._name, key._stream(), value, masked_writes)
+            statements.assign(session, self._name, key._stream(), value, streaming.masked_writes)
         else:
             statements.assign(session, self._name, key, value, indexing.writes)
 
@@ -232,7 +244,7 @@ class Array(Handle, Immediate):
         """Change the length of any axes. Cells keep their indices, and new cells hold the fill value."""
         statements.resize(self._session, self._name, shape)
 
-    def stats(self) -> ArrayStats:
+    def stats(self) -> "reports.ArrayStats":
         """Sizes, encodings and structure of the committed array."""
         return reports.array_stats(self._session.head, self._name)
 
@@ -280,7 +292,7 @@ class Array(Handle, Immediate):
     @staticmethod
     def _save_like(path: Any, data: Any, options: dict[str, Any]) -> "Array":
         """`save`, for the operators, which lie below this module."""
-        name, progress = options.pop("name", statements.DEFAULT_NAME), options.pop("progress", None)
+        name, progress = options.pop("name", DEFAULT_NAME), options.pop("progress", None)
         return created(path, new_array(name, data, progress, options))
 
     def _snapshot(self) -> Snapshot:
@@ -291,20 +303,15 @@ class Array(Handle, Immediate):
         return snapshot
 
 
-def _dask() -> Any:
-    """The integration builds on this room and needs an extra, so it is found by name, on first use."""
-    return importlib.import_module("arraystore.integrations.dask")
-
-
 def new_array(
-    name: str, data: Any, progress: statements.Progress | None, options: dict[str, Any]
-) -> NewArray:
+    name: str, data: Any, progress: Progress | None, options: dict[str, Any]
+) -> "creating.NewArray":
     if isinstance(data, getattr(sys.modules.get("dask.array"), "Array", ())):
-        data = _dask().as_source(data)
-    return NewArray.of(name, data, progress, options)
+        data = dask.as_source(data)
+    return creating.NewArray.of(name, data, progress, options)
 
 
-def created(path: Any, new: NewArray) -> Array:
+def created(path: Any, new: "creating.NewArray") -> Array:
     session = Session.open(path, "a", None, ("a",))
     new.create(session)
     return Array(session, new.name, shared=False)

@@ -4,18 +4,24 @@ from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Self
 
-from arraystore.engine import reports, statements
+from arraystore.deferring import Deferred
 from arraystore.engine.attrs import Attrs
-from arraystore.engine.compaction import CompactResult, compact
-from arraystore.engine.reports import VerifyResult, VersionInfo
 from arraystore.engine.session import Session
-from arraystore.engine.statements import Progress
 from arraystore.errors import Error
+from arraystore.progress import Progress
 from arraystore.storage.local import Location
-from arraystore.storage.vacuum import VacuumResult, vacuum
 
 if TYPE_CHECKING:
-    from arraystore.engine.backup import CopyResult
+    from arraystore.engine import backup, compaction, notebook, reports, statements
+    from arraystore.storage import vacuum
+    from arraystore.storage.sweeping import VacuumResult
+else:
+    statements = Deferred("arraystore.engine.statements")
+    vacuum = Deferred("arraystore.storage.vacuum")
+    backup = Deferred("arraystore.engine.backup")
+    compaction = Deferred("arraystore.engine.compaction")
+    notebook = Deferred("arraystore.engine.notebook")
+    reports = Deferred("arraystore.engine.reports")
 
 
 class Handle:
@@ -67,7 +73,7 @@ class Handle:
         """Move to the newest version. A handle opened at a given version stays there."""
         self._session.refresh()
 
-    def history(self) -> list[VersionInfo]:
+    def history(self) -> "list[reports.VersionInfo]":
         """The versions that can still be opened, oldest first."""
         return reports.history(self._session.head.repo, self._name)
 
@@ -86,9 +92,9 @@ class Handle:
         """Commit a new version with the contents of an older one, given by number or tag. No data is copied."""
         statements.restore(self._session, self._name, version)
 
-    def compact(self, *, progress: Progress | None = None) -> CompactResult:
+    def compact(self, *, progress: Progress | None = None) -> "compaction.CompactResult":
         """Rewrite what updates have scattered. The values stay the same, and no writer is disturbed."""
-        return compact(self._session, self._name, progress)
+        return compaction.compact(self._session, self._name, progress)
 
     def vacuum(
         self,
@@ -97,7 +103,7 @@ class Handle:
         older_than: timedelta | None = None,
         dry_run: bool = False,
         progress: Progress | None = None,
-    ) -> VacuumResult:
+    ) -> "VacuumResult":
         """Remove old versions of the whole store, and the data that only they need.
 
         Parameters
@@ -116,9 +122,11 @@ class Handle:
         if not dry_run:
             session.check_writable()
             session.refresh()
-        return vacuum(session.head.repo, keep=keep, older_than=older_than, dry_run=dry_run, progress=progress)
+        return vacuum.vacuum(
+            session.head.repo, keep=keep, older_than=older_than, dry_run=dry_run, progress=progress
+        )
 
-    def verify(self, *, progress: Progress | None = None) -> VerifyResult:
+    def verify(self, *, progress: Progress | None = None) -> "reports.VerifyResult":
         """Read every block of every version and tag from disk, and check it.
 
         Raises
@@ -130,7 +138,7 @@ class Handle:
 
     def copy_to(
         self, target: Location, *, tags: bool = True, progress: Progress | None = None
-    ) -> "CopyResult":
+    ) -> "backup.CopyResult":
         """Back up this handle's version of the whole store as a new store, while others write and vacuum.
 
         The copy holds that one version, under the same number. Each block's checksum is verified on the way.
@@ -144,16 +152,12 @@ class Handle:
         progress
             Called with the stored bytes done and their total.
         """
-        from arraystore.engine.backup import copy_store
-
         self._session.outside_transaction("copy_to")
-        return copy_store(self._session.head, target, tags, progress)
+        return backup.copy_store(self._session.head, target, tags, progress)
 
     def _repr_html_(self) -> str | None:
-        from arraystore.engine.notebook import to_html
-
         try:
-            return to_html(self._session, self._name)
+            return notebook.to_html(self._session, self._name)
         except Error:  # closed or deleted: given None, a notebook shows the `repr`, which says so
             return None
 

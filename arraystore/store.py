@@ -1,19 +1,25 @@
 """`Store`, and the functions that open one for a single array."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from arraystore.array import Array, created, new_array
-from arraystore.engine import reports, statements
-from arraystore.engine.creating import NewArray
+from arraystore.deferring import Deferred
 from arraystore.engine.head import list_names
-from arraystore.engine.reports import StoreStats
+from arraystore.engine.options import DEFAULT_NAME
 from arraystore.engine.session import Session
-from arraystore.engine.statements import DEFAULT_NAME, Progress
 from arraystore.errors import NotFoundError
 from arraystore.handle import Handle
 from arraystore.layouts.registry import check_fits
+from arraystore.progress import Progress
 from arraystore.storage.local import Location
+
+if TYPE_CHECKING:
+    from arraystore.engine import creating, reports, statements
+else:
+    creating = Deferred("arraystore.engine.creating")
+    statements = Deferred("arraystore.engine.statements")
+    reports = Deferred("arraystore.engine.reports")
 
 
 class Store(Handle):
@@ -40,10 +46,10 @@ class Store(Handle):
 
     def create(self, name: str, shape: Any, dtype: Any = "float64", **options: Any) -> Array:
         """Add an array that holds only its fill value. See `arraystore.create`."""
-        NewArray.empty(name, shape, dtype, **options).create(self._session)
+        creating.NewArray.empty(name, shape, dtype, **options).create(self._session)
         return Array(self._session, name, shared=True)
 
-    def stats(self) -> StoreStats:
+    def stats(self) -> "reports.StoreStats":
         """Sizes of the store and of each committed array."""
         return reports.store_stats(self._session.head)
 
@@ -130,7 +136,7 @@ def create(
     keep
         A policy for the whole store: each commit vacuums all but this many versions.
     """
-    return created(path, NewArray.empty(name, shape, dtype, **options))
+    return created(path, creating.NewArray.empty(name, shape, dtype, **options))
 
 
 def open(

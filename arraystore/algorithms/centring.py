@@ -10,7 +10,7 @@ from arraystore.algorithms.blocks import sum_rows
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import InvalidError
 from arraystore.ops.chain import mmchain
-from arraystore.ops.gram import gram as raw_gram
+from arraystore.ops.grams import gram as raw_gram
 from arraystore.ops.operands import dense_rows
 
 # Subtracting the means after a product loses (mean / deviation) ** 2 in precision: four digits at this ratio.

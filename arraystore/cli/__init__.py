@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from arraystore import __version__
 from arraystore.cli import inspection, maintenance, plotting, showing, transfer, versions
 from arraystore.cli.completion import completion_script
 from arraystore.cli.options import examples, resource_options
@@ -54,7 +55,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     ),
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-@click.version_option(package_name="arraystore", message="arraystore %(version)s")
+@click.version_option(__version__, message="arraystore %(version)s")
 @resource_options
 def main() -> None:
     """Import, export, convert, inspect, back up and maintain stores of arrays.

@@ -22,6 +22,7 @@ from arraystore.storage import budget
 from arraystore.storage.codecs import parse_codec
 from arraystore.storage.limits import format_bytes
 
+DEFAULT_NAME = "data"
 MAX_NAME_LENGTH = 255
 
 

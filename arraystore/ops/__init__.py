@@ -1,30 +1,36 @@
 """The scan engine, and the operators that run on it."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from arraystore.ops.blocks import map_blocks
-from arraystore.ops.chain import mmchain
-from arraystore.ops.gram import gram
-from arraystore.ops.groups import group_sums
-from arraystore.ops.multiplying import matmul
-from arraystore.ops.ranking import TopK, topk
-from arraystore.ops.transposing import transpose
+from arraystore.deferring import exports
 
 if TYPE_CHECKING:
+    from arraystore.ops.blocks import map_blocks
+    from arraystore.ops.chain import mmchain
+    from arraystore.ops.grams import gram
+    from arraystore.ops.groups import group_sums
+    from arraystore.ops.multiplying import matmul
+    from arraystore.ops.ranking import TopK, topk
     from arraystore.ops.tensors import mttkrp, ttm, ttv
-
-
-def __getattr__(name: str) -> Any:
-    """Most programs have no tensors, so their operators are imported on first use."""
-    if name not in ("mttkrp", "ttm", "ttv"):
-        raise AttributeError(f"module 'arraystore.ops' has no attribute {name!r}")
-    return getattr(importlib.import_module("arraystore.ops.tensors"), name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
-
+    from arraystore.ops.transposing import transpose
+else:
+    # No module may be named like an operator: importing it would put the module in the operator's place.
+    __getattr__, __dir__ = exports(
+        __name__,
+        {
+            "map_blocks": "arraystore.ops.blocks",
+            "mmchain": "arraystore.ops.chain",
+            "gram": "arraystore.ops.grams",
+            "group_sums": "arraystore.ops.groups",
+            "matmul": "arraystore.ops.multiplying",
+            "TopK": "arraystore.ops.ranking",
+            "topk": "arraystore.ops.ranking",
+            "mttkrp": "arraystore.ops.tensors",
+            "ttm": "arraystore.ops.tensors",
+            "ttv": "arraystore.ops.tensors",
+            "transpose": "arraystore.ops.transposing",
+        },
+    )
 
 __all__ = [
     "TopK",

@@ -5,7 +5,6 @@ import re
 import resource
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 from arraystore.errors import InvalidError
 
@@ -81,18 +80,23 @@ def _sharers() -> int:
     return ranks * (worker.num_workers if worker else 1)
 
 
-def _container_limits(
-    groups: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
-) -> list[int]:
+def _container_limits(groups: str = "/proc/self/cgroup", root: str = "/sys/fs/cgroup") -> list[int]:
     """The memory limits of this process's control group (v1 or v2) and of those above it."""
     files = []
-    for line in groups.read_text().splitlines() if groups.exists() else []:
+    for line in _text(groups).splitlines():
         _, controllers, path = line.split(":", 2)
-        group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents):
+        names = [name for name in path.split("/") if name]
+        for depth in range(len(names), -1, -1):
             if not controllers:
-                files.append(root / folder / "memory.max")
+                files.append(os.path.join(root, *names[:depth], "memory.max"))
             elif "memory" in controllers.split(","):
-                files.append(root / "memory" / folder / "memory.limit_in_bytes")
-    texts = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
+                files.append(os.path.join(root, "memory", *names[:depth], "memory.limit_in_bytes"))
+    texts = [_text(file).strip() for file in files]
     return [int(text) for text in texts if text.isdecimal()]
+
+
+def _text(path: str) -> str:
+    if not os.access(path, os.R_OK):
+        return ""
+    with open(path) as file:
+        return file.read()

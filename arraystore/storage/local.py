@@ -3,12 +3,9 @@
 import errno
 import fcntl
 import os
-import shutil
 import stat
 import sys
-import tempfile
 from contextlib import suppress
-from pathlib import Path
 from types import TracebackType
 
 import _arraystore_kernels as kernels
@@ -46,6 +43,8 @@ def same_store(one: Files, other: Files) -> bool:
 
 def scratch_folder(location: str) -> str:
     """Where a write to this store may put temporary files: on its own disk, if it has one."""
+    import tempfile  # slow to import, and no reader needs it
+
     return tempfile.gettempdir() if is_s3(location) else location
 
 
@@ -225,7 +224,8 @@ class LocalFiles:
 
     def free_bytes(self) -> int:
         with _Doing("measure the free space of", self.location) as full:
-            return shutil.disk_usage(full).free
+            disk = os.statvfs(full)
+            return disk.f_bavail * disk.f_frsize
 
     def read(self, path: str) -> bytes:
         return self.open(path).read()
@@ -259,7 +259,11 @@ class LocalFiles:
         with _Doing("make the folder", self._root + folder if folder else self.location) as full:
             changed = [os.path.dirname(full)]
             if folder:  # never the root with it: that would bring a deleted store half back
-                Path(full).mkdir(exist_ok=True)
+                try:
+                    os.mkdir(full)
+                except OSError:  # a read-only disk may say so before it says that the folder exists
+                    if not os.path.isdir(full):
+                        raise
             else:
                 while not os.path.exists(changed[-1]):
                     changed.append(os.path.dirname(changed[-1]))

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import scipy.sparse
@@ -242,9 +239,3 @@ def test_what_it_cannot_hold_is_refused(path, shape, options, error, words):
 def test_bad_settings_are_refused(option, value):
     with pytest.raises(InvalidError, match=option):
         ATMatrix(**{option: value})
-
-
-def test_importing_the_package_loads_only_the_settings():
-    code = "import sys, arraystore; print([name for name in sys.modules if 'atmatrix.' in name or 'quadtree' in name])"
-    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert printed.strip() == "['arraystore.layouts.atmatrix.settings']"

@@ -3,14 +3,13 @@
 import os
 import platform
 import re
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
+import arraystore
 from arraystore.storage.limits import format_bytes
-from tools.bench import ROOT
 
 
 @dataclass(frozen=True)
@@ -55,11 +54,9 @@ def _render_table(table: Table) -> str:
 def render_section(suite: str, report: Report) -> str:
     packages = dict.fromkeys(["numpy", "numcodecs", *report.packages])
     versions = ", ".join(f"{package} {version(package)}" for package in packages)
-    # The checkout is what runs, whatever is installed.
-    ours = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     provenance = (
         f"Measured with `python -m tools.bench {suite}` on {_hardware()}.\n"
-        f"Python {platform.python_version()}, arraystore {ours}, {versions}."
+        f"Python {platform.python_version()}, arraystore {arraystore.__version__}, {versions}."
     )
     tables = [_render_table(table) for table in report.tables if table.rows]
     return "\n\n".join([report.summary, *tables, provenance]) + "\n"

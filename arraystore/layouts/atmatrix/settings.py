@@ -2,13 +2,19 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
+from arraystore.deferring import Deferred
 from arraystore.encodings.tile import MAX_TILE_BYTES
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.layouts.protocol import Layout
 from arraystore.layouts.schema import Schema
 from arraystore.storage.blocks import Blocks
+
+if TYPE_CHECKING:
+    from arraystore.layouts.atmatrix import layout
+else:
+    layout = Deferred("arraystore.layouts.atmatrix.layout")
 
 _LARGEST_BLOCK = 4096
 
@@ -87,9 +93,7 @@ class ATMatrix:
         return replace(schema, layout={**schema.layout, "block": block})
 
     def _bind(self, schema: Schema, blocks: Blocks) -> Layout:
-        from arraystore.layouts.atmatrix.layout import ATLayout
-
-        return ATLayout(self, self._fitted(schema), blocks)
+        return layout.ATLayout(self, self._fitted(schema), blocks)
 
 
 def _default_block(shape: tuple[int, ...]) -> int:

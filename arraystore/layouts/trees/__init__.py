@@ -1,6 +1,8 @@
-"""The "btree" and "labtree" layouts: an array as a tree from linear keys to values."""
+"""The "btree" and "labtree" layouts: an array as a tree from linear keys to values.
 
-from arraystore.layouts.trees.keyspace import register_linearization
+Only the settings are imported here. The rest waits until a tree is used.
+"""
+
 from arraystore.layouts.trees.settings import BTree, LABTree
 
-__all__ = ["BTree", "LABTree", "register_linearization"]
+__all__ = ["BTree", "LABTree"]

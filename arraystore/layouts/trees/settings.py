@@ -1,17 +1,23 @@
 """What users pass as `layout=` for a tree, and what a store records of it."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
+from arraystore.deferring import Deferred
 from arraystore.encodings.tile import PAGE_BYTES
 from arraystore.errors import InvalidError
 from arraystore.layouts.schema import Schema
-from arraystore.layouts.trees.keyspace import KeySpace, Order
-from arraystore.layouts.trees.layout import TreeLayout
 from arraystore.selection import MAX_LENGTH
 from arraystore.storage.blocks import Blocks
-from indexes.leaves import Capacity
-from indexes.splits import STRATEGIES
+
+if TYPE_CHECKING:
+    from arraystore.layouts.trees import keyspace, layout
+    from indexes import leaves, splits
+else:
+    keyspace = Deferred("arraystore.layouts.trees.keyspace")
+    layout = Deferred("arraystore.layouts.trees.layout")
+    leaves = Deferred("indexes.leaves")
+    splits = Deferred("indexes.splits")
 
 _MAX_CAPACITY = 1 << 16
 
@@ -55,8 +61,8 @@ class BTree:
     def __post_init__(self) -> None:
         if not isinstance(self.linearization, str | None):
             raise InvalidError(f"linearization must be a name, not {self.linearization!r}")
-        if not isinstance(self.split, str) or self.split not in STRATEGIES:
-            raise InvalidError(f"unknown split {self.split!r}; choose from {', '.join(STRATEGIES)}")
+        if not isinstance(self.split, str) or self.split not in splits.STRATEGIES:
+            raise InvalidError(f"unknown split {self.split!r}; choose from {', '.join(splits.STRATEGIES)}")
         if self.block_order not in ("row", "column"):
             raise InvalidError(f"unknown block_order {self.block_order!r}; choose from row, column")
         if (self.block is not None or self.block_order != "row") and self.linearization != "blocked":
@@ -75,10 +81,10 @@ class BTree:
         if self.capacity is not None:
             _check_number("capacity", self.capacity, 1, _MAX_CAPACITY)
 
-    def _capacity(self, item: int) -> Capacity:
-        return Capacity(self.capacity or PAGE_BYTES // (8 + item))
+    def _capacity(self, item: int) -> "leaves.Capacity":
+        return leaves.Capacity(self.capacity or PAGE_BYTES // (8 + item))
 
-    def _least_space(self, schema: Schema) -> KeySpace:
+    def _least_space(self, schema: Schema) -> "keyspace.KeySpace":
         """The keys that the shape and `reserve` need. It raises if there can be none."""
         name = self.linearization or schema.order
         block: tuple[int, ...] = ()
@@ -86,12 +92,12 @@ class BTree:
             if schema.order == "z":
                 raise InvalidError('the order within a block must be "row" or "column", not "z"')
             block = schema.tile if self.block is None else self.block
-        order = Order(name, block, self.block_order, schema.order, self.bits or ())
-        return KeySpace(order, (max(schema.extent[0], self.reserve), *schema.extent[1:])).checked()
+        order = keyspace.Order(name, block, self.block_order, schema.order, self.bits or ())
+        return keyspace.KeySpace(order, (max(schema.extent[0], self.reserve), *schema.extent[1:])).checked()
 
-    def _bind(self, schema: Schema, blocks: Blocks) -> TreeLayout:
+    def _bind(self, schema: Schema, blocks: Blocks) -> "layout.TreeLayout":
         capacity = self._capacity(schema.dtype.itemsize)
-        return TreeLayout(schema, blocks, self._least_space(schema), capacity, self.split, self.fanout)
+        return layout.TreeLayout(schema, blocks, self._least_space(schema), capacity, self.split, self.fanout)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,9 +122,9 @@ class LABTree(BTree):
         if self.dense_capacity is not None:
             _check_number("dense_capacity", self.dense_capacity, self.capacity or 1, 2 * _MAX_CAPACITY)
 
-    def _capacity(self, item: int) -> Capacity:
+    def _capacity(self, item: int) -> "leaves.Capacity":
         dense = self.dense_capacity or (2 * self.capacity if self.capacity else PAGE_BYTES // item)
-        return Capacity(self.capacity or max(dense * item // (8 + item), 1), dense)
+        return leaves.Capacity(self.capacity or max(dense * item // (8 + item), 1), dense)
 
 
 def _check_number(option: str, value: object, least: int, most: int) -> None:

@@ -2,24 +2,41 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from arraystore.deferring import Deferred
 from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.sparse.sources import Batches
 from arraystore.errors import BudgetError, UnsupportedError
-from arraystore.ops.lazy import building, explaining, running, selecting
-from arraystore.ops.lazy.nodes import Node, Source, shared
-from arraystore.ops.lazy.planning import held_bytes
-from arraystore.ops.lazy.shortcuts import on_cluster
-from arraystore.ops.lazy.streaming import Stream, as_source
 from arraystore.ops.operands import not_on_cluster
-from arraystore.ops.scan import Progress
+from arraystore.progress import Progress
 from arraystore.storage import budget
 from arraystore.storage.files import Files
 from arraystore.storage.limits import format_bytes
+
+if TYPE_CHECKING:
+    from arraystore.engine.sparse.sources import Batches
+    from arraystore.ops.lazy import (
+        building,
+        explaining,
+        nodes,
+        planning,
+        running,
+        selecting,
+        shortcuts,
+        streaming,
+    )
+else:
+    building = Deferred("arraystore.ops.lazy.building")
+    explaining = Deferred("arraystore.ops.lazy.explaining")
+    nodes = Deferred("arraystore.ops.lazy.nodes")
+    planning = Deferred("arraystore.ops.lazy.planning")
+    running = Deferred("arraystore.ops.lazy.running")
+    selecting = Deferred("arraystore.ops.lazy.selecting")
+    shortcuts = Deferred("arraystore.ops.lazy.shortcuts")
+    streaming = Deferred("arraystore.ops.lazy.streaming")
 
 _SCALARS = bool | int | float | complex | np.number | np.bool_ | np.datetime64
 _REDUCING = {np.add: "sum", np.minimum: "min", np.maximum: "max", np.logical_or: "any", np.logical_and: "all"}
@@ -92,7 +109,7 @@ class Expression(Arithmetic):
     `compute` gives its values, `arraystore.save` stores them, and `explain` says what either would read.
     """
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: "nodes.Node") -> None:
         self._node = node
 
     @property
@@ -196,7 +213,7 @@ class Expression(Arithmetic):
             raise UnsupportedError(
                 "this needs a dense array, but the expression is sparse; call .compute() for a SciPy array"
             )
-        if held_bytes(running.as_fold(self._node)) > budget.memory_limit():
+        if planning.held_bytes(running.as_fold(self._node)) > budget.memory_limit():
             check_loadable(self.nbytes, "call .compute()")
         return np.asarray(self.compute(), dtype)
 
@@ -217,10 +234,10 @@ class Expression(Arithmetic):
         refuse_out(out)
         return Expression(building.reduce(self._node, kind, axis, dtype, keepdims, ddof))
 
-    def _stream(self) -> Stream | Batches:
-        if on_cluster([running.as_fold(self._node)]) and not self._node.held:
+    def _stream(self) -> "streaming.Stream | Batches":
+        if shortcuts.on_cluster([running.as_fold(self._node)]) and not self._node.held:
             raise not_on_cluster("writing an expression")
-        return as_source(self._node)
+        return streaming.as_source(self._node)
 
     def _origins(self) -> list[tuple[str, Snapshot]]:
         """The arrays that it reads, by name, apart from those opened at a chosen version."""
@@ -229,7 +246,7 @@ class Expression(Arithmetic):
             if (node := waiting.pop()) not in seen:
                 seen.add(node)
                 waiting += node.children
-        return [(node.name, node.snapshot) for node in seen if isinstance(node, Source) and node.latest]
+        return [(node.name, node.snapshot) for node in seen if isinstance(node, nodes.Source) and node.latest]
 
 
 def compute(*expressions: Any, progress: Progress | None = None) -> tuple[Any, ...]:
@@ -248,11 +265,11 @@ def compute(*expressions: Any, progress: Progress | None = None) -> tuple[Any, .
     return running.compute([node_of(each) for each in expressions], progress)
 
 
-def source(snapshot: Snapshot, name: str, files: Files, *, latest: bool) -> Node:
-    return shared((Source, snapshot, latest), lambda: Source(snapshot, name, files, latest))
+def source(snapshot: Snapshot, name: str, files: Files, *, latest: bool) -> "nodes.Node":
+    return nodes.shared((nodes.Source, snapshot, latest), lambda: nodes.Source(snapshot, name, files, latest))
 
 
-def node_of(value: Any) -> Node:
+def node_of(value: Any) -> "nodes.Node":
     return value.lazy()._node if isinstance(value, Arithmetic) else building.constant(value)
 
 

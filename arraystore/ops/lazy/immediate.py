@@ -1,17 +1,24 @@
 """The arithmetic of a stored array that is computed at once: reductions and products."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from arraystore import ops
+from arraystore.deferring import Deferred
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.ops import products, reductions
-from arraystore.ops.lazy import building
 from arraystore.ops.lazy.expression import Arithmetic, Expression, node_of, refuse_out
-from arraystore.ops.scan import Progress
+from arraystore.progress import Progress
+
+if TYPE_CHECKING:
+    from arraystore.ops import products, reductions
+    from arraystore.ops.lazy import building
+else:
+    products = Deferred("arraystore.ops.products")
+    reductions = Deferred("arraystore.ops.reductions")
+    building = Deferred("arraystore.ops.lazy.building")
 
 
 def _total(kind: str) -> Callable[..., Any]:

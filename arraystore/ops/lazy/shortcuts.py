@@ -8,7 +8,7 @@ import numpy as np
 from arraystore.engine.parts import Mapped, Operand
 from arraystore.ops import products, reductions
 from arraystore.ops.chain import mmchain
-from arraystore.ops.gram import gram
+from arraystore.ops.grams import gram
 from arraystore.ops.lazy.entries import Gathered, whole_values
 from arraystore.ops.lazy.folds import Fold, Product, Reduction, Whole
 from arraystore.ops.lazy.nodes import Apply, Constant, Node, Source, View

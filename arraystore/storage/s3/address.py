@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, fields
-from urllib.parse import urlsplit
 
 from arraystore.errors import InvalidError
 
@@ -99,6 +98,8 @@ def check_variables(variables: Iterable[tuple[str, str]]) -> None:
 
 
 def check_endpoint(endpoint: str, source: str) -> None:
+    from urllib.parse import urlsplit  # slow to import, and no local store needs it
+
     # The value is not quoted back, as it may hold a password.
     try:
         parts = urlsplit(endpoint)
