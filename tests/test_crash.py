@@ -11,7 +11,7 @@ import pytest
 
 import arraystore
 from arraystore import StorageError, Store
-from tests.simulator import Simulator, crashes
+from tools.prove.simulator import Simulator, crashes
 
 START = np.random.default_rng(0).integers(1 << 60, size=(48, 32))
 

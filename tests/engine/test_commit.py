@@ -10,7 +10,7 @@ import arraystore
 from arraystore import ConflictError, Store
 from arraystore.engine import retention
 from arraystore.storage.repository import Repository
-from tests.simulator import Simulator
+from tools.prove.simulator import Simulator
 
 START = np.arange(60 * 40).reshape(60, 40)
 SCATTERED = np.random.default_rng(0).permutation(30 * 40)[:900]

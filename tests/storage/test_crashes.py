@@ -1,6 +1,7 @@
 """Kills, power losses and errors at every step of every operation."""
 
 import errno
+import re
 
 import pytest
 
@@ -8,21 +9,21 @@ from arraystore.errors import CorruptionError, StorageError, StoreNotFoundError
 from arraystore.storage import sink
 from arraystore.storage.repository import Repository
 from arraystore.storage.vacuum import vacuum
-from tests.simulator import Simulator, crashes
 from tests.storage.stores import assert_sound, bases, current, filled, numbers, value_of, write
+from tools.prove.simulator import Simulator, crashes
 
 
 def start_with(versions, skip=None):
     disk = Simulator()
     if versions is not None:
         filled(disk, versions)
-    disk.skip_sync(skip)
+    disk.skips_sync = None if skip is None else re.compile(skip).fullmatch
     return disk
 
 
 def assert_recovers(disk):
     """A later write is durable, and a vacuum then leaves no trace of the accident."""
-    disk.skip_sync(None)
+    disk.skips_sync = None
     repo = Repository.create(disk)
     assert_sound(repo)
     for name in repo.tags():

@@ -12,7 +12,7 @@ from arraystore.storage.files import MissingError, SyncGuard, TakenError, write_
 from arraystore.storage.local import LocalFiles, files_at
 from arraystore.storage.refs import REF
 from arraystore.storage.versions import PROBE
-from tests.simulator import PowerLoss, Simulator
+from tools.prove.simulator import PowerLoss, Simulator
 
 
 def _empty(request, tmp_path):

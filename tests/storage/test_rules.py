@@ -10,7 +10,6 @@ from arraystore.errors import CorruptionError, StorageError, VersionExpiredError
 from arraystore.storage.files import failure
 from arraystore.storage.repository import Repository
 from arraystore.storage.vacuum import vacuum
-from tests.simulator import PowerLoss, Simulator
 from tests.storage.stores import (
     assert_sound,
     bases,
@@ -23,6 +22,7 @@ from tests.storage.stores import (
     value_of,
     write,
 )
+from tools.prove.simulator import PowerLoss, Simulator
 
 
 @pytest.fixture

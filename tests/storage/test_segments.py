@@ -11,8 +11,8 @@ from arraystore.storage.codecs import Codec
 from arraystore.storage.refs import MAX_BLOCK_BYTES, MAX_CHILDREN, REF, as_refs, child_count
 from arraystore.storage.repository import Repository
 from arraystore.storage.segments import advise, read_block, read_blocks, seal
-from tests.simulator import Simulator
 from tests.storage.stores import bases, commit, current, file_of, put_value
+from tools.prove.simulator import Simulator
 
 
 @pytest.fixture

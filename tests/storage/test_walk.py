@@ -16,8 +16,8 @@ from arraystore.storage.repository import Repository
 from arraystore.storage.segments import list_segments, read_block, segment_of
 from arraystore.storage.vacuum import vacuum
 from arraystore.storage.walk import MAX_DEPTH, live_bytes, walk
-from tests.simulator import Simulator
 from tests.storage.stores import assert_sound, commit
+from tools.prove.simulator import Simulator
 
 
 @pytest.fixture
