@@ -21,6 +21,8 @@ from arraystore.engine.sparse.sources import Batches, as_batches, from_stream
 from arraystore.engine.statements import Progress, counting, frozen
 from arraystore.engine.transaction import Transaction
 from arraystore.errors import ConflictError, ExistsError, UnsupportedError
+from arraystore.storage.local import Location, files_at
+from arraystore.storage.withdrawal import withdrawn_on_failure
 from arraystore.values import Box, Source
 
 
@@ -108,6 +110,18 @@ class NewArray:
         if isinstance(data, Snapshot) and "dtype" not in options:
             options = {"fill_value": data.schema.fill_value} | options
         return NewArray.empty(name, data.shape, options.pop("dtype", data.dtype), data, progress, **options)
+
+    def create_at(self, path: Location) -> Session:
+        """Create the array, and its store if need be. A failure leaves no new store."""
+        files = files_at(path)
+        with withdrawn_on_failure(files):
+            session = Session.open(files, "a", None, ("a",))
+            try:
+                self.create(session)
+            except BaseException:
+                session.head.pin.release()  # the traceback would keep it
+                raise
+        return session
 
     def create(self, session: Session) -> None:
         filled = self.source is not None or self.copied is not None
