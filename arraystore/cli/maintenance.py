@@ -6,6 +6,8 @@ import click
 
 from arraystore.cli.options import common_options, examples, parse_age, store_argument
 from arraystore.cli.output import progress_bar, show
+from arraystore.engine import reports
+from arraystore.storage.repository import Repository
 from arraystore.store import Store
 
 
@@ -48,10 +50,11 @@ def vacuum(path: str, keep: int | None, older_than: timedelta | None, dry_run: b
 def verify(path: str, as_json: bool) -> None:
     """Check every stored byte against its checksum.
 
-    Covers all versions and tags. On damage, names the files and regions and exits with status 1.
+    Covers all versions and tags. On damage, names the files and regions, says how to mend the store, and
+    exits with status 1.
     """
-    with Store(path) as store, progress_bar("Verifying") as progress:
-        result = store.verify(progress=progress)
+    with progress_bar("Verifying") as progress:
+        result = reports.verify(Repository.open(path), progress)  # a handle needs a sound newest version
     show(result, as_json)
     if not as_json:
         click.echo("No damage found.")

@@ -81,15 +81,17 @@ def delete(path: str, name: str, as_json: bool) -> None:
 def restore(path: str, version: int | str, name: str | None, as_json: bool) -> None:
     """Bring back an older version, as a new one.
 
-    No data is copied. What it replaces stays in the history, and can be restored in turn.
+    No data is copied. What it replaces stays in the history, and can be restored in turn. The whole store can
+    be restored even if its newest version is damaged.
     """
-    with Store(path, mode="r+") as store, Store(path, version=version) as old:
-        before = store.version
-        statements.restore(store._session, name, version)
-        commit = store._session.head.version
-        wrote = commit.number != before and commit.operation == "restore"
-        changed = list(commit.body["changes"]) if wrote else []
-        show(RestoreResult(store.path, old.version, commit.number, changed), as_json)
+    with Store(path, mode="r+", version=version) as old:
+        writer = old if name is None else Store(path, mode="r+")
+        commit = statements.restore(writer._session, name, version)
+        number = commit.number if commit else Store(path).version
+        show(
+            RestoreResult(old.path, old.version, number, list(commit.body["changes"]) if commit else []),
+            as_json,
+        )
 
 
 @click.command(epilog=examples("copy data.arr backup.arr", "copy data.arr raw.arr --version raw --no-tags"))

@@ -14,7 +14,7 @@ from arraystore.engine.snapshot import Snapshot, Window
 from arraystore.engine.transaction import Transaction
 from arraystore.errors import ConflictError, CorruptionError, VersionExpiredError
 from arraystore.selection import Region
-from arraystore.storage.versions import Version
+from arraystore.storage.versions import Version, VersionFileError
 from arraystore.values import Box, Cells, Write
 
 _SYNC_EARLY_BYTES = 1 << 20
@@ -94,9 +94,21 @@ def _rebase(txn: Transaction, winner: Head) -> None:
 
 
 def _versions_between(base: Head, winner: Head) -> Iterator[Version]:
-    for number in range(base.version.number + 1, winner.version.number):
-        yield base.repo.pin(number).version
-    yield winner.version
+    """Past a damaged version nobody knows what changed, and a lost one's pin has kept nothing from vacuum."""
+    before = base.version
+    while before.id != winner.version.id:
+        try:
+            number = before.number + 1
+            version = winner.version if number >= winner.version.number else base.repo.pin(number).version
+        except VersionFileError:
+            version = None
+        if version is None or version.parent != before.id:
+            raise ConflictError(
+                f"a version of {base.repo.location} was damaged after this write began; "
+                "nothing was committed, so run it again"
+            )
+        yield version
+        before = version
 
 
 def _rebase_array(

@@ -18,11 +18,11 @@ from arraystore.engine.head import Head
 from arraystore.engine.statements import Progress
 from arraystore.errors import CorruptionError, Error
 from arraystore.selection import Region
-from arraystore.storage import budget
+from arraystore.storage import budget, remedies
 from arraystore.storage.codecs import codec_of, describe_codec
 from arraystore.storage.refs import REF, Ref, as_refs
 from arraystore.storage.repository import Repository
-from arraystore.storage.verify import Damage, find_damage
+from arraystore.storage.verify import Damage, Findings, find_damage
 from arraystore.storage.walk import live_bytes
 
 _LISTED = 10  # files, and regions of an array, that an error spells out
@@ -173,9 +173,21 @@ def verify(repo: Repository, progress: Progress | None) -> VerifyResult:
         by_file[damage.file].append(damage)
     lines = [f"{repo.location} is damaged in {len(by_file)} file{'s' * (len(by_file) > 1)}:"]
     lines += [_describe(file, damage) for file, damage in islice(by_file.items(), _LISTED)]
-    regions: dict[str, list[tuple[slice, ...]]] = {}
-    with suppress(Error):  # the newest version may itself be what is damaged
+    regions = _regions(repo, found, lines)
+    lines.append(_remedy(repo, found, regions is not None, bool(regions)))
+    raise _damage_error(lines, regions or {})
+
+
+def _regions(
+    repo: Repository, found: Findings, lines: list[str]
+) -> dict[str, list[tuple[slice, ...]]] | None:
+    """The keys to overwrite in the newest version, also added to `lines`. None if it cannot be opened."""
+    try:
         head = Head(repo, repo.newest())
+    except Error:
+        return None
+    regions: dict[str, list[tuple[slice, ...]]] = {}
+    with suppress(Error):
         for name, damaged in _damaged_regions(head, {damage.ref for damage in found.damage}).items():
             more = f" and {len(damaged) - _LISTED} more" if len(damaged) > _LISTED else ""
             lines.append(f"array {name!r} is damaged in {', '.join(map(str, damaged[:_LISTED]))}{more}")
@@ -183,11 +195,42 @@ def verify(repo: Repository, progress: Progress | None) -> VerifyResult:
             regions[name] = [tuple(map(slice, region.lo, region.hi))[:rank] for region in damaged]
         if regions:
             lines.append("Overwrite those regions, in order; vacuum then removes the damaged history.")
-        elif any(head.version.number in damage.versions for damage in found.damage):
-            lines.append("The newest version's arrays are whole; commit any change, and then vacuum.")
         else:
-            lines.append("The newest version's arrays are whole; vacuum, and untag, remove damaged history.")
-    raise _damage_error(lines, regions)
+            lines.append("The newest version's arrays are whole.")
+    return regions
+
+
+def _remedy(repo: Repository, found: Findings, opens: bool, regions: bool) -> str:
+    """The steps after which `verify` passes, giving up as little as they can."""
+    files = repo.files
+    versions = {number for damage in found.damage for number in damage.versions}
+    numbers = [name for name in found.whole if isinstance(name, int)]
+    keep = remedies.commits_after(files, max(versions)) if versions else 0
+    aims, steps = [], []
+    if not opens or (versions and not keep):
+        source: int | str | None
+        if opens and not regions:  # only the record of what it wrote is damaged, and a restore drops that
+            source = repo.newest().version.number
+            aims.append("commit them again")
+        else:
+            tags = [name for name in found.whole if isinstance(name, str)]
+            source = numbers[-1] if numbers and numbers[-1] else remedies.newest_tag(files, tags)
+            if source is None and (opens or not numbers):
+                return "No earlier version with data, and no tag, is whole. A backup has the damaged files."
+            source = source or 0
+            aims.append(f"go back to {remedies.describe_source(source)}, the last that is whole")
+        steps.append(remedies.restore_step(files, source))
+        keep = 1
+        if not opens:  # the restore abandons the unreadable files at the end of the chain
+            last = remedies.last_readable(files)
+            versions = {number for number in versions if isinstance(last, int) and number <= last}
+    for tag in sorted({tag for damage in found.damage for tag in damage.tags}):
+        aims.append(f"remove tag {tag!r}")
+        steps.append(remedies.untag_step(files, tag))
+    if versions:
+        aims.append(f"remove all versions but the last {keep}, once no handle has them open")
+        steps.append(remedies.vacuum_step(files, keep))
+    return remedies.recipe(f"{'Or, to' if regions else 'To'} {'; then '.join(aims)}", steps)
 
 
 def _damage_error(lines: list[str], regions: dict[str, list[tuple[slice, ...]]]) -> CorruptionError:

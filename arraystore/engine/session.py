@@ -39,6 +39,7 @@ class Session:
     def __init__(self, head: Head, *, writable: bool, fixed: bool) -> None:
         self.repo = head.repo
         self.writable, self.fixed = writable and not fixed, fixed
+        self.may_restore = writable  # a fixed version is the one way in when the newest is damaged
         self.transactions: dict[threading.Thread, Transaction] = {}  # identifiers are reused after a fork
         self._head: Head | None = head
 
@@ -54,7 +55,7 @@ class Session:
         txn = self.current()
         if txn and (txn.drafts or txn.attr_keys):
             raise InvalidError("uncommitted writes cannot be pickled; end the transaction first")
-        return _reopen, ((txn.base if txn else self.head).address(), self.writable, self.fixed)
+        return _reopen, ((txn.base if txn else self.head).address(), self.may_restore, self.fixed)
 
     @property
     def head(self) -> Head:

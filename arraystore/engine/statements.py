@@ -24,6 +24,9 @@ from arraystore.engine.sparse.writing import sparse_writes
 from arraystore.engine.transaction import Transaction
 from arraystore.errors import ConflictError, InvalidError, UnsupportedError
 from arraystore.layouts.protocol import Advance
+from arraystore.storage.pins import PATIENCE, attempts, busy
+from arraystore.storage.recovery import recover
+from arraystore.storage.versions import Version, VersionFileError
 from arraystore.values import Box, Source, Write
 
 Progress = Callable[[int, int], None]
@@ -163,22 +166,53 @@ def delete(session: Session, name: str) -> None:
     session.run("delete", statement)
 
 
-def restore(session: Session, name: str | None, version: Any) -> None:
-    """Commit an older state of one array or, given no name, of the whole store."""
-    session.check_writable()
-    source = Head(session.repo, session.repo.pin(check_version(version)))
+def restore(session: Session, name: str | None, version: Any) -> Version | None:
+    """Commit an older state of one array or, given no name, of the whole store.
+
+    The whole store can be restored even if its newest version is damaged. Returns the commit, if it made one.
+    """
+    if not session.may_restore or name is not None:
+        session.check_writable()
+    repo = session.head.repo
+    source = Head(repo, repo.pin(check_version(version)))
+    changes = False
 
     def statement(txn: Transaction) -> None:
+        nonlocal changes
         txn.sources.append(source)
         if name is not None:
-            return txn.put(name, source.entry(name))
-        for each in dict.fromkeys([*txn.names(), *source.catalog.arrays]):
-            txn.put(each, source.catalog.arrays.get(each))
-        txn.change_attrs(
-            None, source.catalog.attrs, [key for key in txn.attrs if key not in source.catalog.attrs]
-        )
+            txn.put(name, source.entry(name))
+        else:
+            for each in dict.fromkeys([*txn.names(), *source.catalog.arrays]):
+                txn.put(each, source.catalog.arrays.get(each))
+            removed = [key for key in txn.attrs if key not in source.catalog.attrs]
+            txn.change_attrs(None, source.catalog.attrs, removed)
+        changes = bool(txn.drafts or txn.attr_keys)
 
-    session.run("restore", statement)
+    for _ in attempts(PATIENCE):
+        try:
+            writer = (
+                Session(Head(repo, repo.newest()), writable=True, fixed=False) if session.fixed else session
+            )
+            return writer.run("restore", statement, lambda head: head.version if changes else None)
+        except VersionFileError:
+            if name is not None or session.current():
+                raise
+        if recovered := _recover(source):
+            session.refresh()
+            return recovered
+    raise busy(repo.files, "versions")
+
+
+def _recover(source: Head) -> Version | None:
+    catalog = source.catalog
+    body = catalog.body() | {
+        "changes": {name: {"replaced": True} for name in catalog.arrays},
+        "changed_attrs": sorted(catalog.attrs),
+        "bytes_written": 0,
+    }
+    pinned = recover(source.repo, source.pin, catalog.roots(), body)
+    return pinned.version if pinned else None
 
 
 def attrs_of(session: Session, name: str | None) -> Attrs:

@@ -12,6 +12,7 @@ from arraystore.storage.segments import list_segments
 from arraystore.storage.versions import (
     HEAD,
     Version,
+    damaged_file,
     encode_version,
     head_bytes,
     list_versions,
@@ -37,9 +38,7 @@ def no_versions(files: Files) -> Exception:
             f"there is no store at {files.location}, only an unfinished copy; wait for it, or delete it and copy again"
         )
     if list_segments(files) or list_versions(files)[1]:
-        return CorruptionError(
-            f"{files.location}/versions is damaged: the version files are gone; put them back from a backup"
-        )
+        return damaged_file(f"{files.location}/versions", "the version files are gone")
     if not files.remote and os.path.isfile(files.location):
         return StoreNotFoundError(
             f"there is no store at {files.location}, only a file; "

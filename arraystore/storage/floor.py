@@ -5,7 +5,8 @@
 2. The versions below FLOOR then become tombstones, oldest first, so that their numbers stay taken.
 3. A removed tag is deleted only if it was already gone from `tags/` before that commit.
 4. A segment is deleted only if it is unmarked and its BASE is below FLOOR.
-5. Anything unreadable stops the vacuum before it deletes a segment.
+5. Anything unreadable that is to be kept stops the vacuum before it deletes a segment. If a recovery has
+   abandoned it, that is no error.
 6. Clocks only decide how long readers and writers are spared. No other rule depends on them.
 """
 
@@ -22,15 +23,18 @@ from arraystore.storage.pins import Pinned
 from arraystore.storage.refs import segment_name
 from arraystore.storage.repository import Repository
 from arraystore.storage.segments import SegmentId, list_segments
-from arraystore.storage.sweeping import Progress, VacuumResult, mark, sweep, tagged
+from arraystore.storage.sweeping import Progress, VacuumResult, kept, mark, sweep, tagged
 from arraystore.storage.tags import list_retired, retired_at, tag_path
 from arraystore.storage.versions import (
+    VACUUM,
     TombstoneError,
     Version,
+    VersionFileError,
     encode_tombstone,
     list_versions,
-    lost_version,
+    next_readable,
     ok_path,
+    read_committed,
     read_version,
     temporary_base,
     temporary_path,
@@ -41,7 +45,6 @@ from arraystore.storage.walk import Walker
 GRACE = timedelta(hours=1)
 """How long a version stays after it stops being the newest, unless `older_than` says otherwise."""
 
-_OPERATION = "vacuum"
 _NO_CHANGES: dict[str, object] = {"changes": {}, "changed_attrs": [], "bytes_written": 0}
 
 Read = Callable[[int], Version]
@@ -49,9 +52,9 @@ Read = Callable[[int], Version]
 
 def is_due(repo: Repository, newest: Version) -> bool:
     """For a `keep` policy. Each vacuum reads every version within the grace period, so it runs once in each."""
-    with suppress(MissingError, TombstoneError):
-        successor = read_version(repo.files, version_path(newest.floor + 1), newest.floor + 1)
-        return successor.time <= time.time() - 2 * GRACE.total_seconds()
+    if newest.floor < newest.number:
+        with suppress(TombstoneError):
+            return next_readable(repo.files, newest.floor + 1).time <= time.time() - 2 * GRACE.total_seconds()
     return newest.floor < newest.number
 
 
@@ -78,11 +81,11 @@ def _vacuum(
     progress: Progress | None,
 ) -> VacuumResult:
     files = repo.files
-    read = cache(partial(_read, files))
-    present = list_versions(files)[0]
+    read = cache(partial(read_committed, files))
+    present, acknowledged = list_versions(files)
     floor = max([newest.version.floor, *present[:1]])
     wanted_floor = _oldest_kept(read, floor, newest.version.number, keep)
-    while floor < wanted_floor and read(floor + 1).time <= cutoff:
+    while floor < wanted_floor and _time_of(files, read, floor + 1) <= cutoff:
         floor += 1
     if not report_held:
         wanted_floor = floor
@@ -90,9 +93,8 @@ def _vacuum(
 
     if not dry_run and (floor > newest.version.floor or retired):
         _commit_floor(repo, floor)
-    expired = [
-        size for number in present if number < floor and (size := _expire(repo, number, floor, dry_run))
-    ]
+    oldest = min([floor, *present[:1], *acknowledged[:1]])
+    expired = [size for number in range(oldest, floor) if (size := _expire(repo, number, floor, dry_run))]
     litter = {path: size_or_zero(files, path) for path in (*retired, *_temporaries(files, floor))}
     if not dry_run:
         sweep(repo, litter, None)  # before marking, so that a tag made from one of them cannot be missed
@@ -122,17 +124,20 @@ def _vacuum(
     )
 
 
-def _read(files: Files, number: int) -> Version:
+def _time_of(files: Files, read: Read, number: int) -> float:
     try:
-        return read_version(files, version_path(number), number)
-    except MissingError:
-        raise lost_version(files, number) from None
+        return read(number).time
+    except VersionFileError:
+        return next_readable(files, number).time
 
 
 def _oldest_kept(read: Read, floor: int, newest: int, keep: int) -> int:
     """Vacuum's own versions do not count, or each run would push out one more."""
     for number in range(newest, floor, -1):
-        keep -= read(number).operation != _OPERATION
+        try:
+            keep -= read(number).operation != VACUUM
+        except VersionFileError:  # marking reports it, if it stays
+            keep -= 1
         if not keep:
             return number
     return floor
@@ -158,7 +163,7 @@ def _commit_floor(repo: Repository, floor: int) -> None:
         roots = {name: ref for name, ref in before.roots.items() if not name.startswith("wrote/")}
         try:
             if repo.commit(
-                parent, sink, roots=roots, body=body, operation=_OPERATION, keep=before.keep, floor=floor
+                parent, sink, roots=roots, body=body, operation=VACUUM, keep=before.keep, floor=floor
             ):
                 return
         finally:
@@ -170,10 +175,10 @@ def _expire(repo: Repository, number: int, floor: int, dry_run: bool) -> int:
     files, path = repo.files, version_path(number)
     try:
         size, tombstone = files.size(path), encode_tombstone(read_version(files, path, number))
-    except (TombstoneError, MissingError):
+    except TombstoneError:
         return 0
-    except CorruptionError:  # removing damaged history is one of vacuum's uses
-        size, tombstone = files.size(path), encode_tombstone(None)
+    except (CorruptionError, MissingError):  # removing damaged history is one of vacuum's uses
+        size, tombstone = size_or_zero(files, path), encode_tombstone(None)
     if dry_run:
         return size
     if files.remote:
@@ -202,17 +207,21 @@ def _mark(
 ) -> tuple[set[SegmentId], set[SegmentId]]:
     """The segments that the tags and the versions from `wanted_floor` need; and those from `floor`."""
     walker = Walker(repo.files)
+    abandoned: list[int] = []
+
+    def chain(start: int, stop: int) -> Iterator[Version]:
+        return kept(repo.files, read, range(start, stop), abandoned)
 
     def end() -> int:
         return max([repo.newest().version.number, *list_versions(repo.files)[0][-1:]]) + 1
 
     first_end = end()
-    mark(walker, map(read, range(wanted_floor, first_end)))
+    mark(walker, chain(wanted_floor, first_end))
     mark(walker, _tagged(repo.files, ignored))
-    mark(walker, map(read, range(first_end, end())))
+    mark(walker, chain(first_end, end()))
     wanted = walker.segments
-    mark(walker, map(read, range(floor, wanted_floor)))
-    return wanted, walker.segments
+    mark(walker, chain(floor, wanted_floor))
+    return wanted, set(list_segments(repo.files)) if abandoned else walker.segments
 
 
 def _tagged(files: Files, ignored: dict[str, int]) -> Iterator[Version]:

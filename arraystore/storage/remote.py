@@ -58,7 +58,7 @@ class RemoteRepository(Repository):
             )
         publish_first(files, first_version(), self.guard)
 
-    def newest(self, known: Pinned | None = None) -> Pinned:
+    def _newest(self, known: Pinned | None) -> Pinned:
         files = self.files
         if known is not None and known.held and known.tag is None:
             number = known.version.number

@@ -20,6 +20,7 @@ from arraystore.errors import (
     InvalidError,
     NotFoundError,
     StorageError,
+    StoreNotFoundError,
     VersionExpiredError,
 )
 from arraystore.storage.creation import create_store, has_versions, no_versions
@@ -27,20 +28,25 @@ from arraystore.storage.files import Files, MissingError, SyncGuard, TakenError
 from arraystore.storage.local import Location, files_at
 from arraystore.storage.pins import PATIENCE, Pinned, attempts, busy, hold, locked
 from arraystore.storage.refs import Ref
+from arraystore.storage.remedies import advising
 from arraystore.storage.sink import Sink
 from arraystore.storage.tags import list_tags, pin_tag, publish_tag, retire_tag, tag_path
 from arraystore.storage.versions import (
     TombstoneError,
     Version,
+    VersionFileError,
     acknowledge,
     decode_version,
     encode_version,
+    is_abandoned,
     list_versions,
     lost_version,
+    misplaced_tombstone,
     new_id,
     ok_path,
     probe_forward,
     read_head,
+    read_held,
     read_version,
     temporary_path,
     version_path,
@@ -66,14 +72,22 @@ class Repository:
     def create(location: Location) -> "Repository":
         """Make an empty store, or open the one that is there."""
         repo = _repository_at(location)
-        repo._create()
+        try:
+            repo._create()
+        except (StoreNotFoundError, MissingError, ExistsError):
+            if repo.files.remote:
+                raise
+            repo._create()  # a failed `save` may have been taking its empty store back
         return repo
 
     def _check_exists(self) -> None:
         if not has_versions(self.files):
             error = no_versions(self.files)
+            if isinstance(error, CorruptionError) and list_tags(self.files):
+                return  # a tag can still be read, and restored
             if not has_versions(self.files):  # else it was created, and written to, while we looked
-                raise error
+                with advising(self.files, newest=True):
+                    raise error
 
     def _create(self) -> None:
         created = create_store(self.files, self.guard)
@@ -88,6 +102,13 @@ class Repository:
 
     def newest(self, known: Pinned | None = None) -> Pinned:
         """Pin the newest version; `known` itself is returned if it still is the newest."""
+        try:
+            return self._newest(known)
+        except VersionFileError:
+            with advising(self.files, newest=True):  # only now, as this is on the path of every commit
+                raise
+
+    def _newest(self, known: Pinned | None) -> Pinned:
         files = self.files
         number = None
         if known is not None and known.held and known.tag is None:
@@ -113,6 +134,8 @@ class Repository:
                 pinned = self._pin(number)
             except TombstoneError:
                 if not files.exists(version_path(number + 1)):  # vacuum never expires the newest
+                    if files.exists(ok_path(number)) and not files.exists(ok_path(number + 1)):
+                        raise misplaced_tombstone(files, number) from None
                     raise lost_version(files, number + 1) from None
                 pinned = None
             if pinned:
@@ -126,8 +149,14 @@ class Repository:
 
     def pin(self, version: int | str) -> Pinned:
         """Pin the version with this number or tag."""
-        if isinstance(version, str):
-            return pin_tag(self.files, version)
+        with advising(self.files):
+            try:
+                return pin_tag(self.files, version) if isinstance(version, str) else self._pin_number(version)
+            except TombstoneError:
+                self._check_expired(int(version))
+                raise
+
+    def _pin_number(self, version: int) -> Pinned:
         for _ in attempts(1):  # a dry run of vacuum locks a version for a moment, and leaves it
             if pinned := self._pin(version):
                 return pinned
@@ -138,11 +167,22 @@ class Repository:
             raise NotFoundError(f"{self.location} has no version {version}; the newest is {newest}")
         if pinned := self._pin(version):  # it was committed just now
             return pinned
-        if any(n < version and self.files.exists(version_path(n)) for n in list_versions(self.files)[0][:1]):
-            raise lost_version(self.files, version)
+        self._check_removed(version)
         raise VersionExpiredError(
             f"version {version} of {self.location} was removed by vacuum; tag a version to keep it"
         )
+
+    def _check_removed(self, number: int) -> None:
+        """Raise unless vacuum can have removed this missing version: after its `.ok` and all earlier ones."""
+        files = self.files
+        earlier = any(n < number and files.exists(version_path(n)) for n in list_versions(files)[0][:1])
+        if earlier or (not files.remote and files.exists(ok_path(number))):
+            raise lost_version(files, number) from None
+
+    def _check_expired(self, number: int) -> None:
+        """Raise unless this version, a tombstone, is below FLOOR, which vacuum commits first."""
+        if number >= self.newest().version.floor:
+            raise misplaced_tombstone(self.files, number) from None
 
     def sink(self, base: Pinned) -> Sink:
         """Start a write on `base`, which the sink keeps pinned until it is committed or aborted."""
@@ -222,19 +262,31 @@ class Repository:
             yield
 
     def history(self) -> list[Version]:
-        """The versions that vacuum has not removed, oldest first."""
+        """The versions that vacuum has not removed nor a recovery abandoned, oldest first."""
         newest = self.newest()
         found = [newest.version]
-        for number in reversed(list_versions(self.files)[0]):
-            if newest.version.floor <= number < newest.version.number:
-                with suppress(MissingError, TombstoneError):
+        listed, acknowledged = list_versions(self.files)
+        oldest = max(newest.version.floor, min([newest.version.number, *listed[:1], *acknowledged[:1]]))
+        with advising(self.files):
+            for number in reversed(range(oldest, newest.version.number)):
+                try:
                     found.append(read_version(self.files, version_path(number), number))
+                except VersionFileError:
+                    if not is_abandoned(self.files, number):
+                        raise
+                except MissingError:
+                    self._check_removed(number)
+                    break
+                except TombstoneError:
+                    if not is_abandoned(self.files, number):
+                        self._check_expired(number)
+                        break
         return found[::-1]
 
     def tags(self) -> dict[str, int]:
         found = {}
         for name in list_tags(self.files):
-            with suppress(MissingError):
+            with advising(self.files), suppress(MissingError):
                 found[name] = read_version(self.files, tag_path(name), name).number
         return found
 
@@ -300,7 +352,7 @@ class Repository:
         handle = hold(self.files, path)
         if handle is None:
             return None
-        version = decode_version(handle.read(), f"{self.location}/{path}", number)
+        version = read_held(handle, f"{self.location}/{path}", number)
         if not self.files.exists(ok_path(number)):
             self.guard.run(self.files.sync_folder, "versions" if number else "")
         return Pinned(version, None, handle)

@@ -31,7 +31,7 @@ class BlockError(CorruptionError):
 
 def damaged(files: Files, segment: SegmentId, reason: str) -> BlockError:
     file = segment_name(*segment)
-    remedy = "run verify to see what is affected"
+    remedy = "run verify to see what is affected and how to mend it"
     if files.remote and reason == _MISSING:
         remedy = f"if vacuum has removed this handle's version, refresh it, and otherwise {remedy}"
     error = BlockError(f"{files.location}/{file} is damaged: {reason}; {remedy}")

@@ -7,7 +7,12 @@ from dataclasses import dataclass
 from arraystore.storage.files import Files, MissingError
 from arraystore.storage.repository import Repository
 from arraystore.storage.tags import list_retired, list_tags, tag_path
-from arraystore.storage.versions import Version, read_version
+from arraystore.storage.versions import (
+    Version,
+    VersionFileError,
+    is_abandoned,
+    read_version,
+)
 from arraystore.storage.walk import Walker
 
 Progress = Callable[[int, int], None]
@@ -19,7 +24,8 @@ class VacuumResult:
 
     `held_version` is the version at which it had to stop because a handle or a write still uses it, and
     `bytes_waiting` is what it could free once that is closed or refreshed. Where there are no locks, as on
-    S3, it is the oldest version that the grace period spares.
+    S3, it is the oldest version that the grace period spares. No segment is deleted while a damaged version
+    that `restore` went back from is kept; that shows in `bytes_waiting` too.
     """
 
     versions_removed: int
@@ -33,6 +39,19 @@ class VacuumResult:
 def mark(walker: Walker, versions: Iterable[Version]) -> None:
     for _ in walker.walk({ref for version in versions for ref in version.roots.values()}):
         pass
+
+
+def kept(
+    files: Files, read: Callable[[int], Version], numbers: range, abandoned: list[int]
+) -> Iterator[Version]:
+    """The versions to mark. One that a recovery abandoned is added to `abandoned`: it may name any segment."""
+    for number in numbers:
+        try:
+            yield read(number)
+        except VersionFileError:
+            if not is_abandoned(files, number):
+                raise
+            abandoned.append(number)
 
 
 def tagged(files: Files, ignored: dict[str, int]) -> Iterator[Version]:

@@ -6,7 +6,8 @@ These are the rules where locks work; `floor` has those for elsewhere.
 2. The oldest survivor, FLOOR, is pinned from before marking until after sweeping.
 3. Whatever was seen to be gone is durably gone before a segment is deleted.
 4. A segment is deleted only if it is unmarked and its BASE is below FLOOR.
-5. Anything unreadable stops the vacuum before it deletes a segment.
+5. Anything unreadable that is to be kept stops the vacuum before it deletes a segment. If a recovery has
+   abandoned it, that is no error.
 """
 
 import numbers
@@ -15,22 +16,25 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from datetime import timedelta
 
-from arraystore.errors import InvalidError
+from arraystore.errors import CorruptionError, InvalidError, StorageError
 from arraystore.storage.creation import no_versions, remove_abandoned_creates
 from arraystore.storage.files import Files, MissingError, NoLocksError, size_or_zero
 from arraystore.storage.floor import vacuum_by_floor
 from arraystore.storage.pins import Pinned, hold_oldest, locked
 from arraystore.storage.refs import segment_name
+from arraystore.storage.remedies import advising
 from arraystore.storage.repository import Repository
 from arraystore.storage.segments import SegmentId, list_segments
-from arraystore.storage.sweeping import Progress, VacuumResult, mark, sweep, tagged
+from arraystore.storage.sweeping import Progress, VacuumResult, kept, mark, sweep, tagged
 from arraystore.storage.tags import delete_retired, keeping_tags
 from arraystore.storage.versions import (
     TombstoneError,
     Version,
     list_versions,
-    lost_version,
+    misplaced_tombstone,
+    next_readable,
     ok_path,
+    read_committed,
     read_version,
     temporary_base,
     version_path,
@@ -59,7 +63,8 @@ def vacuum(
                 "vacuum needs keep= or older_than= (--keep or --older-than), as the store has no policy of its own"
             )
     if not has_locks(files, newest):
-        return vacuum_by_floor(repo, int(keep or 1), older_than, dry_run, progress)
+        with advising(files):
+            return vacuum_by_floor(repo, int(keep or 1), older_than, dry_run, progress)
     doomed = _doomed(files, newest.version, keep, older_than)
     newest.release()  # or a vacuum that runs beside later commits would take us for a reader
 
@@ -68,7 +73,7 @@ def vacuum(
     oldest = hold_oldest(files)
     if oldest is None:
         raise no_versions(files)
-    with closing(oldest[1]), keeping_tags(files):
+    with closing(oldest[1]), keeping_tags(files), advising(files):
         wanted_floor = max(oldest[0], doomed[-1] + 1 if doomed else 0)
         floor = max(oldest[0], held or 0) if held is not None or not dry_run else wanted_floor
         wanted, needed = _mark(repo, floor, wanted_floor, retired if dry_run else {})
@@ -115,12 +120,13 @@ def has_locks(files: Files, pinned: Pinned) -> bool:
 def _doomed(files: Files, newest: Version, keep: int | None, older_than: timedelta | None) -> list[int]:
     # A store that has been without locks has tombstones below its FLOOR.
     last = max(newest.number - int(keep or 1), newest.floor - 1)
-    doomed = [number for number in list_versions(files)[0] if number <= last]
+    listed, acknowledged = list_versions(files)
+    doomed = sorted(number for number in {*listed, *acknowledged} if number <= last)
     if older_than is not None:
         cutoff = time.time() - older_than.total_seconds()
         for position, number in enumerate(doomed):
-            with suppress(MissingError, TombstoneError):
-                if read_version(files, version_path(number), number).time > cutoff:
+            with suppress(TombstoneError):
+                if next_readable(files, number).time > cutoff:
                     return doomed[:position]
     return doomed
 
@@ -135,6 +141,10 @@ def _expire(repo: Repository, doomed: list[int], dry_run: bool) -> tuple[list[in
             if not unpinned:
                 return sizes, number
             size = files.size(path)  # raises if another vacuum was faster
+            with suppress(
+                CorruptionError, StorageError, TombstoneError
+            ):  # damage may go, but not a newer format
+                read_version(files, path, number)
             if not dry_run:
                 files.remove(ok_path(number))
                 # Also makes the last unlink durable, so that a power loss leaves no gap in the chain.
@@ -149,27 +159,29 @@ def _mark(
 ) -> tuple[set[SegmentId], set[SegmentId]]:
     """The segments that the tags and the versions from `wanted_floor` need; and those from `floor`."""
     files, walker = repo.files, Walker(repo.files)
+    abandoned: list[int] = []
+
+    def read(number: int) -> Version:
+        try:
+            return read_committed(files, number)
+        except TombstoneError:
+            raise misplaced_tombstone(files, number) from None
 
     def chain(start: int, stop: int) -> Iterator[Version]:
-        for number in range(start, stop):
-            try:
-                yield read_version(files, version_path(number), number)
-            except MissingError:
-                raise lost_version(files, number) from None
-            except TombstoneError:
-                continue
+        # A store that has been without locks has tombstones below its FLOOR.
+        return kept(files, read, range(max(start, expired_below), stop), abandoned)
 
     def end() -> int:
         listed, acknowledged = list_versions(files)  # sees past a gap, which probing does not
         return max([repo.newest().version.number, *listed[-1:], *acknowledged[-1:]]) + 1
 
-    first_end = end()
+    first_end, expired_below = end(), repo.newest().version.floor
     mark(walker, chain(wanted_floor, first_end))
     mark(walker, tagged(files, ignored))
     mark(walker, chain(first_end, end()))
     wanted = walker.segments
     mark(walker, chain(floor, wanted_floor))
-    return wanted, walker.segments
+    return wanted, set(list_segments(files)) if abandoned else walker.segments
 
 
 def _litter(files: Files, floor: int, oldest: int) -> Iterator[str]:

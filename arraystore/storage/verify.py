@@ -11,10 +11,22 @@ from arraystore.storage.creation import no_versions
 from arraystore.storage.files import Files, MissingError
 from arraystore.storage.pins import hold_oldest
 from arraystore.storage.refs import Ref, Refs, as_refs, segment_name
+from arraystore.storage.remedies import advising
 from arraystore.storage.repository import Repository
 from arraystore.storage.segments import BlockError, fetched_batches, read_packed, segment_of
 from arraystore.storage.tags import keeping_tags, list_tags, tag_path
-from arraystore.storage.versions import TombstoneError, Version, list_versions, read_version, version_path
+from arraystore.storage.versions import (
+    UNKNOWN_ID,
+    TombstoneError,
+    Version,
+    VersionFileError,
+    is_abandoned,
+    list_versions,
+    misplaced_tombstone,
+    read_version,
+    readable_versions,
+    version_path,
+)
 from arraystore.storage.walk import BATCH_BYTES, MAX_DEPTH, Walker, attempt, read_children
 
 
@@ -38,6 +50,7 @@ class Findings:
     blocks: int
     bytes: int
     damage: list[Damage]
+    whole: tuple[int | str, ...]  # the versions, oldest first, and then the tags that have no damage
 
 
 Roots = dict[int | str, list[Ref]]  # by version number or tag
@@ -50,13 +63,30 @@ def find_damage(repo: Repository, progress: Callable[[int, int], None] | None = 
         budget.clear_cache()  # of what was fetched ahead, perhaps before the damage
     oldest = hold_oldest(files)
     if oldest is None:
-        raise no_versions(files)
+        with advising(files, newest=True):
+            raise no_versions(files)
     with closing(oldest[1]), keeping_tags(files):
         roots, damage = _read_roots(files, oldest[0])
+        damage += _lost_newest(repo, damage)
         blocks, stored, reasons = _read_blocks(files, roots, progress)
         damage += [each for each in _attribute(files, roots, reasons) if not _was_vacuumed(files, each)]
     tags = sum(isinstance(name, str) for name in roots)
-    return Findings(len(roots) - tags, tags, blocks, stored, damage)
+    harmed = {name for each in damage for name in (*each.versions, *each.tags)}
+    whole = tuple(name for name in roots if name not in harmed)
+    return Findings(len(roots) - tags, tags, blocks, stored, damage, whole)
+
+
+def _lost_newest(repo: Repository, known: list[Damage]) -> list[Damage]:
+    """What keeps the store from opening although the files that are there are sound."""
+    try:
+        repo.newest()
+    except VersionFileError as error:
+        file = error.file.removeprefix(f"{repo.location}/")
+        if all(each.file != file for each in known):
+            return [Damage(file, error.reason, None, (int(file.rpartition("/")[2]),))]
+    except StorageError as error:
+        _reason(error)  # an unreadable file is listed already
+    return []
 
 
 def _was_vacuumed(files: Files, damage: Damage) -> bool:
@@ -74,13 +104,17 @@ def _was_vacuumed(files: Files, damage: Damage) -> bool:
 def _read_roots(files: Files, oldest: int) -> tuple[Roots, list[Damage]]:
     roots: Roots = {}
     damage = []
+    tombstones = []
 
     def read(path: str, name: int | str) -> Version | None:
         try:
             version = read_version(files, path, name)
         except TombstoneError:
+            tombstones.append(int(name))
             return None
         except (CorruptionError, StorageError) as error:
+            if isinstance(name, int) and isinstance(error, VersionFileError) and is_abandoned(files, name):
+                return None
             if not (isinstance(name, str) and isinstance(error, MissingError)):  # else it was untagged
                 report(path, name, _reason(error))
             return None
@@ -92,16 +126,27 @@ def _read_roots(files: Files, oldest: int) -> tuple[Roots, list[Damage]]:
         damage.append(Damage(path, reason, None, *users))
 
     listed, acknowledged = list_versions(files)
-    numbers = sorted({number for number in (*listed, *acknowledged) if number >= oldest})
+    # An `.ok` goes before its version, so one that outlasts it shows a loss.
+    numbers = sorted({*(number for number in listed if number >= oldest), *acknowledged})
     # The first of each gap is tried too. A listing can miss a version that is being committed.
     numbers = sorted({*numbers, *(number + 1 for number in numbers[:-1])})
     before = store_id = None
     for number in numbers:
         version = read(version_path(number), number)
-        if version and before and before.number == number - 1 and version.parent != before.id:
+        if (
+            version
+            and before
+            and before.number == number - 1
+            and version.parent not in (before.id, UNKNOWN_ID)
+        ):
             report(version_path(number), number, f"it does not follow from version {before.number}")
         before = version
         store_id = version.store_id if version else store_id
+    # FLOOR is committed before its tombstones are made, so it is read after them.
+    latest = next(readable_versions(files, reversed(list_versions(files)[0])), None) if tombstones else None
+    for number in tombstones:
+        if latest and latest.floor <= number < latest.number and not is_abandoned(files, number):
+            report(version_path(number), number, misplaced_tombstone(files, number).reason)
     for name in list_tags(files):
         version = read(tag_path(name), name)
         if version and store_id and version.store_id != store_id:
@@ -168,7 +213,7 @@ def _attribute(files: Files, roots: Roots, reasons: dict[Ref, str]) -> list[Dama
 
 
 def _reason(error: CorruptionError | StorageError) -> str:
-    if isinstance(error, BlockError):
+    if isinstance(error, BlockError | VersionFileError):
         return error.reason
     if isinstance(error, CorruptionError):
         return str(error).rpartition(" is damaged: ")[2]

@@ -3,6 +3,7 @@
 import json
 import re
 import struct
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +11,15 @@ from typing import Any
 import _arraystore_kernels as kernels
 
 from arraystore.errors import CorruptionError, StorageError, UnsupportedError, VersionExpiredError
-from arraystore.storage.files import Files, MissingError, new_nonce
+from arraystore.storage.files import Files, Handle, MissingError, new_nonce
 from arraystore.storage.refs import REF, Ref
 
 FORMAT = 1
 HEAD = "versions/HEAD"
 PROBE = ".probe"
+VACUUM = "vacuum"  # the operation of a commit that only raises FLOOR
+UNKNOWN_ID = 32 * "0"  # of a version too damaged to give its own
+PLACEHOLDER = b"LOST\n"  # keeps the number of a missing version taken
 
 _MAGIC = b"ARRSTORE"
 _TOMBSTONE = re.compile(rb"EXPIRED ([0-9a-f]{32})\n")
@@ -42,6 +46,20 @@ class TombstoneError(VersionExpiredError):
     """A vacuum without locks has replaced the version's file. `id` is that of its commit."""
 
     id: str
+
+
+class VersionFileError(CorruptionError):
+    """A version or tag file is damaged or missing. `file` is its full path."""
+
+    file: str
+    reason: str
+    advised = False  # whether the message gives the remedy yet
+
+
+def damaged_file(file: str, reason: str) -> VersionFileError:
+    error = VersionFileError(f"{file} is damaged: {reason}")
+    error.file, error.reason = file, reason
+    return error
 
 
 @dataclass(frozen=True)
@@ -92,7 +110,7 @@ def encode_version(version: Version, tag: str | None = None) -> bytes:
 
 def encode_tombstone(version: Version | None) -> bytes:
     """None stands for a version too damaged to give its id."""
-    return f"EXPIRED {version.id if version else 32 * '0'}\n".encode()
+    return f"EXPIRED {version.id if version else UNKNOWN_ID}\n".encode()
 
 
 def _expired(file: str, commit: bytes) -> TombstoneError:
@@ -109,8 +127,10 @@ def decode_version(data: bytes, file: str, expected: int | str | None) -> Versio
     """
     if isinstance(expected, int) and (tombstone := _TOMBSTONE.fullmatch(data)):
         raise _expired(file, tombstone[1])
+    if data == PLACEHOLDER:
+        raise damaged_file(file, "it was lost, and this file only keeps its number taken")
     if len(data) < 16 or data[:8] != _MAGIC or data[8:12] != _U32.pack(kernels.crc32c(data[12:])):
-        raise CorruptionError(f"{file} is damaged: it fails its checksum")
+        raise damaged_file(file, "it fails its checksum")
     (stored_format,) = _U32.unpack_from(data, 12)
     if stored_format != FORMAT:
         raise UnsupportedError(
@@ -126,15 +146,57 @@ def decode_version(data: bytes, file: str, expected: int | str | None) -> Versio
             raise ValueError("bad roots")
         found = fields["number"] if fields["tag"] is None else fields["tag"]
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise CorruptionError(f"{file} is damaged: it is not a version ({error})") from None
+        raise damaged_file(file, f"it is not a version ({error})") from None
+    if unknown := [key for key in fields if key not in _FIELDS and key != "tag" and not key.startswith("_")]:
+        raise UnsupportedError(
+            f"{file} has the key {unknown[0]!r:.100}, which this release does not know; upgrade arraystore"
+        )
     if found != expected and not (expected is None and isinstance(found, str)):
         kind = "tag" if isinstance(found, str) else "version"
-        raise CorruptionError(f"{file} is damaged: it holds {kind} {found!r}")
+        raise damaged_file(file, f"it holds {kind} {found!r}")
     return Version(**{name: fields[name] for name in _FIELDS})
 
 
 def read_version(files: Files, path: str, expected: int | str | None) -> Version:
     return decode_version(files.read(path), f"{files.location}/{path}", expected)
+
+
+def read_held(handle: Handle, file: str, expected: int | str) -> Version:
+    try:
+        return decode_version(handle.read(), file, expected)
+    except BaseException:
+        handle.close()  # a prompt keeps the last traceback, whose pin would keep the damage from vacuum
+        raise
+
+
+def readable_versions(files: Files, numbers: Iterable[int]) -> Iterator[Version]:
+    for number in numbers:
+        with suppress(VersionFileError, TombstoneError, MissingError):
+            yield read_version(files, version_path(number), number)
+
+
+def next_readable(files: Files, number: int) -> Version:
+    """Version `number` or, if it is damaged or missing, the first after it that is not."""
+    with suppress(VersionFileError, MissingError):
+        return read_version(files, version_path(number), number)
+    for version in readable_versions(files, (each for each in list_versions(files)[0] if each > number)):
+        return version
+    return read_committed(files, number)
+
+
+def is_abandoned(files: Files, number: int) -> bool:
+    """Whether a recovery has committed over this unreadable version, so that its damage is known and done with."""
+    with suppress(VersionFileError, TombstoneError):
+        return next_readable(files, number + 1).parent == UNKNOWN_ID
+    return False
+
+
+def read_committed(files: Files, number: int) -> Version:
+    """Read a version that must exist."""
+    try:
+        return read_version(files, version_path(number), number)
+    except MissingError:
+        raise lost_version(files, number) from None
 
 
 def list_versions(files: Files) -> tuple[list[int], list[int]]:
@@ -187,7 +249,9 @@ def probe_forward(files: Files, number: int) -> int:
     return number
 
 
-def lost_version(files: Files, number: int) -> CorruptionError:
-    return CorruptionError(
-        f"{files.location}/{version_path(number)} was committed but is missing; put it back from a backup"
-    )
+def lost_version(files: Files, number: int) -> VersionFileError:
+    return damaged_file(f"{files.location}/{version_path(number)}", "it was committed but is missing")
+
+
+def misplaced_tombstone(files: Files, number: int) -> VersionFileError:
+    return damaged_file(f"{files.location}/{version_path(number)}", "it is a tombstone, but has not expired")
