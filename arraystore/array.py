@@ -15,7 +15,7 @@ from arraystore.engine.options import DEFAULT_NAME
 from arraystore.engine.session import CoarseSession, Session
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.viewing import ClusterSession
-from arraystore.errors import Error, InvalidError
+from arraystore.errors import Error, InvalidError, UnsupportedError
 from arraystore.handle import Handle
 from arraystore.layouts.schema import Schema
 from arraystore.ops.lazy.expression import Expression, check_loadable, source
@@ -57,22 +57,27 @@ class Array(Handle, Immediate):
 
     @property
     def name(self) -> str:
+        """The array's name in its store."""
         return self._name
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return self._schema.shape
 
     @property
     def dtype(self) -> np.dtype:
+        """The type of the values, as reads return them."""
         return self._schema.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of cells, written or not."""
         return math.prod(self.shape)
 
     @property
@@ -82,18 +87,22 @@ class Array(Handle, Immediate):
 
     @property
     def tile(self) -> tuple[int, ...]:
+        """The shape of the unit of writing and parallel work."""
         return self._schema.tile[: self.ndim]
 
     @property
     def layout(self) -> str:
+        """The layout's name: "fragments", "btree", "labtree" or "atmatrix"."""
         return self._schema.layout["name"]
 
     @property
     def order(self) -> str:
+        """The order of the cells in a tile: "row", "column" or "z"."""
         return self._schema.order
 
     @property
     def encoding(self) -> str | Lossy:
+        """The `encoding` option, in a form that `create` takes. `stats` says what each tile got."""
         return self._schema.encoding_option
 
     @property
@@ -103,10 +112,12 @@ class Array(Handle, Immediate):
 
     @property
     def codec(self) -> str:
+        """The `codec` option by name, or "none". `stats` says what each page got."""
         return describe_codec(self._schema.codec)
 
     @property
     def fill_value(self) -> Any:
+        """What unwritten cells hold."""
         return self._schema.fill_value
 
     @property
@@ -204,6 +215,11 @@ class Array(Handle, Immediate):
         else:
             statements.assign(session, self._name, key, value, indexing.writes)
 
+    def __delitem__(self, key: Any) -> None:
+        raise UnsupportedError(
+            "cells cannot be deleted; assign the fill value, resize, or save the rows to keep with overwrite=True"
+        )
+
     def __iter__(self) -> Iterator[Any]:
         snapshot, length = self._view(), len(self)
         if self.sparse:
@@ -217,8 +233,9 @@ class Array(Handle, Immediate):
         Parameters
         ----------
         order
-            None for storage order, which reads each page once. Or "row", "column", "z", a registered name, or
-            a linearization such as `indexes.linearizations.Blocked`. Those may sort through a temporary file.
+            None for storage order, which reads each page once. Or "row", "column", "z", a registered name, a
+            `BTree` for the order of its keys, or an object such as a registered factory returns. Those may
+            sort through a temporary file.
 
         Yields
         ------
@@ -312,12 +329,12 @@ def new_array(
 
 
 def created(path: Any, new: "creating.NewArray") -> Array:
-    session = Session.open(path, "a", None, ("a",))
-    new.create(session)
-    return Array(session, new.name, shared=False)
+    return Array(new.create_at(path), new.name, shared=False)
 
 
 class OuterIndex:
+    """What `Array.oindex` gives: index it to read or write."""
+
     def __init__(self, array: Array) -> None:
         self._array = array
 

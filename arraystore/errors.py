@@ -33,7 +33,7 @@ class NotFoundError(Error, KeyError):
     """The store has no such array, tag or version."""
 
     def __str__(self) -> str:
-        return str(self.args[0])  # KeyError would put the sentence in quotes
+        return Exception.__str__(self)  # KeyError would put the sentence in quotes
 
 
 class ExistsError(Error, FileExistsError):

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Self
 
+from arraystore.arguments import check_flag, check_progress
 from arraystore.deferring import Deferred
 from arraystore.engine.attrs import Attrs
 from arraystore.engine.session import Session
@@ -25,11 +26,14 @@ else:
 
 
 class Handle:
+    """A view of one version of a store. Its members are public as those of `Array` and `Store`."""
+
     _session: Session
     _name: str | None  # None for a store
 
     @property
     def path(self) -> str:
+        """The store's absolute path, or its URL."""
         return self._session.repo.location
 
     @property
@@ -84,6 +88,7 @@ class Handle:
         self._session.repo.tag(name, self._session.head.pin)
 
     def untag(self, name: str) -> None:
+        """Remove a tag. What only it kept goes with the next `vacuum`."""
         self._session.check_writable()
         self._session.outside_transaction("untag")
         self._session.head.repo.untag(name)
@@ -119,7 +124,8 @@ class Handle:
         """
         session = self._session
         session.outside_transaction("vacuum")
-        if not dry_run:
+        check_progress(progress)
+        if not (dry_run := check_flag(dry_run, "dry_run")):
             session.check_writable()
             session.refresh()
         return vacuum.vacuum(
@@ -134,6 +140,7 @@ class Handle:
         CorruptionError
             Naming the damaged files and regions. Its `regions` has the keys to overwrite.
         """
+        check_progress(progress)
         return reports.verify(self._session.head.repo, progress)
 
     def copy_to(
@@ -153,7 +160,8 @@ class Handle:
             Called with the stored bytes done and their total.
         """
         self._session.outside_transaction("copy_to")
-        return backup.copy_store(self._session.head, target, tags, progress)
+        check_progress(progress)
+        return backup.copy_store(self._session.head, target, check_flag(tags, "tags"), progress)
 
     def _repr_html_(self) -> str | None:
         try:

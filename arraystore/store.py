@@ -8,7 +8,7 @@ from arraystore.deferring import Deferred
 from arraystore.engine.head import list_names
 from arraystore.engine.options import DEFAULT_NAME
 from arraystore.engine.session import Session
-from arraystore.errors import NotFoundError
+from arraystore.errors import NotFoundError, UnsupportedError
 from arraystore.handle import Handle
 from arraystore.layouts.registry import check_fits
 from arraystore.progress import Progress
@@ -28,7 +28,7 @@ class Store(Handle):
     Parameters
     ----------
     path
-        The store's folder.
+        The store's folder, or an `s3://` URL or `S3`.
     mode
         "r" to read, "r+" to write as well, "a" to create the store too if it is not there.
     version
@@ -56,6 +56,11 @@ class Store(Handle):
     def __getitem__(self, name: str) -> Array:
         self._session.entry(name)
         return Array(self._session, name, shared=True)
+
+    def __setitem__(self, name: str, data: Any) -> None:
+        raise UnsupportedError(
+            f"an array cannot be assigned; call save({name!r}, data), with overwrite=True to replace one"
+        )
 
     def __delitem__(self, name: str) -> None:
         statements.delete(self._session, name)
@@ -86,7 +91,7 @@ def save(
     Parameters
     ----------
     path
-        The store's folder.
+        The store's folder, or an `s3://` URL or `S3`.
     data
         An ndarray, a memmap, a SciPy sparse array, an `Array`, an `Expression`, a Dask array, or anything with
         a shape, a dtype and slicing. With `shape=`, an iterable of (coordinates, values) batches in any order.
@@ -97,6 +102,8 @@ def save(
     **options
         Those of `create`, and `dtype`, a cast that may round floats but not otherwise change values.
     """
+    if hasattr(path, "shape"):
+        raise UnsupportedError("save takes the store's path first, and then the data")
     return created(path, new_array(name, data, progress, options))
 
 
@@ -108,7 +115,7 @@ def create(
     Parameters
     ----------
     path
-        The store's folder. It is created if need be.
+        The store's folder, or an `s3://` URL or `S3`. The store is created if need be.
     name
         The array's name in the store.
     layout
@@ -146,6 +153,8 @@ def open(
 
     Parameters
     ----------
+    path
+        The store's folder, or an `s3://` URL or `S3`.
     mode
         "r" to read, "r+" to write as well.
     name

@@ -61,10 +61,10 @@ class Cells:
         return Cells(np.empty((rank, 0), np.int64), np.empty(0, dtype))
 
     @staticmethod
-    def of_entries(lo: tuple[int, ...], values: np.ndarray) -> "Cells":
-        """The cells of a box whose bits are not zero, in row order."""
+    def of_entries(lo: tuple[int, ...], values: np.ndarray, fill: bytes | None = None) -> "Cells":
+        """The cells of a box whose bits are not those of `fill`, or else zero, in row order."""
         flat = values.ravel()
-        places = np.flatnonzero(nonzero(flat))
+        places = np.flatnonzero(differs(flat, fill or bytes(flat.itemsize)))
         coords = np.array(np.unravel_index(places, values.shape)) + np.array(lo)[:, None]
         return Cells(coords, flat.take(places))
 
@@ -85,12 +85,17 @@ class Cells:
 Write = Box | Cells
 
 
+def differs(values: np.ndarray, fill: bytes) -> np.ndarray:
+    """Which values have other bits than `fill`. So -0.0 differs from zero, and NaNs by their payloads."""
+    if len(fill) <= 8:
+        return np.asarray(values.view(f"u{len(fill)}") != int.from_bytes(fill, "little"))
+    words = np.ascontiguousarray(values).view(np.uint64).reshape(*values.shape, 2)
+    low, high = np.frombuffer(fill, np.uint64)
+    return np.asarray((words[..., 0] != low) | (words[..., 1] != high))
+
+
 def nonzero(values: np.ndarray) -> np.ndarray:
-    """Which of a vector's values have a bit set, as -0.0 has."""
-    if values.itemsize <= 8:
-        return np.asarray(values.view(f"u{values.itemsize}") != 0)
-    words = np.ascontiguousarray(values).view(np.uint64)
-    return np.asarray((words[::2] | words[1::2]) != 0)
+    return differs(values, bytes(values.itemsize))
 
 
 def count_zeros(values: np.ndarray) -> int:

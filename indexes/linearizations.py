@@ -58,14 +58,6 @@ class Strided:
         return coords
 
 
-def row_major(shape: Sequence[int]) -> Strided:
-    return Strided(shape, range(len(shape)))
-
-
-def column_major(shape: Sequence[int]) -> Strided:
-    return Strided(shape, range(len(shape))[::-1])
-
-
 class Blocked:
     """Equal blocks, with one order of axes among them and another within. Edge blocks are padded."""
 

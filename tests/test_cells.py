@@ -83,6 +83,7 @@ def test_linearizations_as_orders(fast_path, layout):
     i, j = expected.T
     orders = {
         Blocked(x.shape, (8, 16), (1, 0), (0, 1)): [j, i, i // 8, j // 16],
+        arraystore.BTree(linearization="blocked", block=(4, 32)): [j, i, j // 32, i // 4],
         Interleaved(x.shape, (0, 0, 1)): [i % 4, j % 2, j // 2, i // 4],
     }
     arraystore.register_linearization("bands", lambda shape: Blocked(shape, (4, 1), (0, 1), (0, 1)))

@@ -9,6 +9,7 @@ import numpy as np
 from arraystore.algorithms import arguments, sparse
 from arraystore.algorithms.blocks import fold_rows, sum_rows
 from arraystore.algorithms.centring import Centred, centre
+from arraystore.arguments import check_flag, check_progress
 from arraystore.errors import InvalidError
 from arraystore.ops.scan import Progress, one_blas_thread
 
@@ -69,7 +70,8 @@ def kmeans(
     start = _given_centers(init, k, columns)
     seed = arguments.integer(seed, "seed", 0)
     arguments.check_tolerance(tolerance)
-    arguments.check_progress(progress)
+    check_progress(progress)
+    check_flag(labels, "labels")
     max_iterations = arguments.integer(max_iterations, "max_iterations", 1)
 
     with arguments.hold(_CENTER_COPIES * (k + 1) * (columns + 1), "kmeans"), one_blas_thread():

@@ -7,6 +7,7 @@ import numpy as np
 
 from arraystore.algorithms import arguments
 from arraystore.algorithms.centring import Centred, centre
+from arraystore.arguments import check_progress
 from arraystore.errors import BudgetError, InvalidError
 from arraystore.ops.scan import Progress, one_blas_thread
 from arraystore.storage import budget
@@ -70,7 +71,7 @@ def pca(
         method = "gram" if columns <= _GRAM_COLUMNS else "randomized"
     seed = arguments.integer(seed, "seed", 0)
     arguments.check_tolerance(tolerance)
-    arguments.check_progress(progress)
+    check_progress(progress)
     max_iterations = arguments.integer(max_iterations, "max_iterations", 1)
     width = min(2 * count + _EXTRA_VECTORS, columns)
     if method == "gram" and (needed := _GRAM_COPIES * 8 * columns**2) > budget.memory_limit():

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from arraystore.algorithms import arguments
+from arraystore.arguments import check_progress
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import InvalidError
 from arraystore.ops.operands import view
@@ -67,7 +68,7 @@ def cp_als(
     rank = arguments.integer(rank, "rank", 1)
     seed = arguments.integer(seed, "seed", 0)
     arguments.check_tolerance(tolerance)
-    arguments.check_progress(progress)
+    check_progress(progress)
     max_iterations = arguments.integer(max_iterations, "max_iterations", 1)
 
     rows = sum(x.shape) + max(x.shape) + (len(x.shape) + _SQUARE_COPIES) * rank

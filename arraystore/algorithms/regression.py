@@ -8,6 +8,7 @@ import numpy as np
 
 from arraystore.algorithms import arguments
 from arraystore.algorithms.centring import Centred, centre_with_targets
+from arraystore.arguments import check_flag, check_progress
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.ops.operands import is_stored, view
 from arraystore.ops.scan import Progress, one_blas_thread
@@ -67,7 +68,8 @@ def linreg_cg(
     arguments.require_real(y.dtype, "y")
     penalties = _penalties(penalty)
     arguments.check_tolerance(tolerance)
-    arguments.check_progress(progress)
+    check_progress(progress)
+    check_flag(intercept, "intercept")
     max_iterations = arguments.integer(max_iterations, "max_iterations", 1)
     targets = math.prod(y.shape[1:])
 

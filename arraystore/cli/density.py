@@ -9,11 +9,11 @@ from arraystore.encodings.tile import Header
 from arraystore.engine.pieces import plan
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.statements import Progress, counting
-from arraystore.layouts.atmatrix.content import is_entry
 from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.refs import REF, as_refs, child_count
+from arraystore.values import differs
 
 MOST_OUTLINES = 20_000  # more would hide the map
 _PIECE_BYTES = 8 << 20
@@ -52,10 +52,10 @@ def density(snapshot: Snapshot, bins: int, progress: Progress | None = None) -> 
     with budget.scratch(room, "mapping a matrix's density", shared=4 * counts.nbytes, tasks=1):
         for region, cells in plan(snapshot, sparse=True, fits=lambda region: region.size <= most_cells):
             if cells is not None:
-                rows, columns = cells.coords[:, is_entry(cells.values, schema.fill)]
+                rows, columns = cells.coords[:, differs(cells.values, schema.fill)]
                 np.add.at(counts, (rows // step[0], columns // step[1]), 1)
             else:
-                sums = is_entry(snapshot.select(region.selection(), sweep), schema.fill)
+                sums = differs(snapshot.select(region.selection(), sweep), schema.fill)
                 key = [slice(0)] * 2
                 for axis in (1, 0):
                     lo, hi, side = region.lo[axis], region.hi[axis], step[axis]

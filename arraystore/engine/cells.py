@@ -11,6 +11,8 @@ from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.sorting import Key, sort_cells
 from arraystore.engine.transaction import Transaction
 from arraystore.errors import CorruptionError, InvalidError, UnsupportedError
+from arraystore.layouts.schema import Schema
+from arraystore.layouts.trees import BTree
 from arraystore.layouts.trees.keyspace import Order
 from arraystore.storage import budget
 from arraystore.values import Cells
@@ -24,7 +26,7 @@ Batch = tuple[np.ndarray, np.ndarray]
 
 def cells(session: Session, name: str, order: Any) -> Iterator[Batch]:
     """This call, and not the first batch, checks the order and fixes the version."""
-    key = None if order is None else _key(order, session.entry(name).schema.extent)
+    key = None if order is None else _key(order, session.entry(name).schema)
     txn = session.current()
     draft = txn.drafts.get(name) if txn else None
     if draft:
@@ -61,11 +63,16 @@ def _while_valid(batches: Iterable[Cells], txn: Transaction | None) -> Iterator[
     raise InvalidError("the transaction whose cells were being listed was not committed; call cells() again")
 
 
-def _key(order: Any, extent: tuple[int, ...]) -> Key:
-    if not isinstance(order, str):
+def _key(order: Any, schema: Schema) -> Key:
+    extent = schema.extent
+    if isinstance(order, BTree):
+        space = order._least_space(schema)
+        order = space.order.over(space.shape)
+    elif not isinstance(order, str):
         if not all(hasattr(order, part) for part in ("size", "keys", "coords")):
             raise UnsupportedError(
-                f'order must be None, "row", "column", "z", a registered name or a linearization, not {order!r}'
+                'order must be None, "row", "column", "z", a registered name, a BTree or a linearization, '
+                f"not {order!r}"
             )
     elif order in ("row", "column", "z"):
         bits = widths(extent)
@@ -73,7 +80,9 @@ def _key(order: Any, extent: tuple[int, ...]) -> Key:
         pattern = round_robin(bits) if order == "z" else tuple(a for a in axes for _ in range(bits[a]))
         return partial(_interleaved, pattern)
     elif order in ("blocked", "interleaved"):
-        raise InvalidError(f"order {order!r} has settings; pass indexes.linearizations.{order.title()}(...)")
+        raise InvalidError(
+            f"order {order!r} has settings; pass arraystore.BTree(linearization={order!r}, ...)"
+        )
     else:
         order = Order(order, (), "row", "row", ()).over(tuple(max(length, 1) for length in extent))
     if order.size > MAX_KEYS:

@@ -1,7 +1,6 @@
 """Boxes that are all, or nearly all, fill value. They cost what is stored in them, and not their size."""
 
 from collections.abc import Iterator
-from itertools import chain
 
 import numpy as np
 
@@ -27,14 +26,19 @@ def with_blanks(write: Write, schema: Schema) -> Iterator[Write]:
     if isinstance(write, Box) and (region := Region(write.lo, write.hi)).size > _SMALL_BOX:
         blank, values = Box(region.lo, Blank(region.shape, schema)), write.values
         if isinstance(values, Batches):
-            zeros = Box(region.lo, np.broadcast_to(np.zeros((), schema.dtype), region.shape))
-            grid = Grid(schema.tile, schema.order, schema.order)
-            return chain(with_blanks(zeros, schema), values.ordered(grid, region.lo))
+            return densely(values, region.lo, schema, on_zeros=False)
         if uniform_bits(values) == schema.fill:
             return iter([blank])
         if isinstance(values, Window) and values.region == region and region.size > _LARGE_WINDOW:
             return _replayed(values, blank, schema)
     return iter([write])
+
+
+def densely(entries: Batches, lo: tuple[int, ...], schema: Schema, *, on_zeros: bool) -> Iterator[Write]:
+    """Sparse values as writes to a dense array: zeros, unless those are there already, and then the entries."""
+    if not on_zeros:
+        yield from with_blanks(Box(lo, np.broadcast_to(np.zeros((), schema.dtype), entries.shape)), schema)
+    yield from entries.ordered(Grid(schema.tile, schema.order, schema.order), lo)
 
 
 def _replayed(window: Window, blank: Box, schema: Schema) -> Iterator[Write]:

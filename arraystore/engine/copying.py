@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.engine.clearing import densely
 from arraystore.engine.dtypes import exact_source
 from arraystore.engine.head import Address
 from arraystore.engine.pieces import plan
 from arraystore.engine.retiling import Chunked, Read, Shape, Staged, cut, region_of, retiled, retiled_snapshot
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.sparse.sources import Batches
-from arraystore.layouts.grid import Grid
 from arraystore.layouts.protocol import Advance
 from arraystore.layouts.schema import Schema
 from arraystore.selection import Region
@@ -116,9 +116,7 @@ def _from_entries(data: Batches, schema: Schema, advance: Advance) -> Iterator[W
     elif schema.sparse:
         yield Box(domain.lo, data)
     else:
-        if any(schema.fill):
-            yield Box(domain.lo, np.broadcast_to(np.zeros((), schema.dtype), schema.extent))
-        yield from data.ordered(Grid(schema.tile, schema.order, schema.order), domain.lo)
+        yield from densely(data.with_shape(schema.extent), domain.lo, schema, on_zeros=not any(schema.fill))
     advance(domain.size * schema.dtype.itemsize)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.arguments import check_flag
 from arraystore.engine import copying, indexing
 from arraystore.engine.attrs import Attrs
 from arraystore.engine.catalog import Entry
@@ -56,8 +57,7 @@ class NewArray:
         **options: Any,
     ) -> "NewArray":
         schema = make_schema(shape, dtype, **options)
-        if not isinstance(overwrite, bool | np.bool_):  # "no" is true, and would replace the array
-            raise UnsupportedError(f"overwrite must be True or False, not {overwrite!r}")
+        check_flag(overwrite, "overwrite")
         if not isinstance(attrs, Mapping | None):
             raise UnsupportedError(f"attrs must be a dict, not {type(attrs).__name__}")
         plain: dict[str, Any] = {}

@@ -5,8 +5,7 @@ import operator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
+from arraystore.arguments import check_flag
 from arraystore.encodings import bitplanes
 from arraystore.encodings.lossy.settings import FORMATS, Lossy, fitted
 from arraystore.encodings.registry import SPARSE, check_encoding
@@ -47,8 +46,8 @@ def make_schema(
         )
     shape, dtype = check_shape(shape), check_dtype(dtype)
     record = layout_record(layout)
-    if not isinstance(sparse, bool | np.bool_ | None):
-        raise UnsupportedError(f"sparse must be True or False, not {sparse!r}")
+    if sparse is not None:
+        check_flag(sparse, "sparse")
     arranged = tile is not None or order is not None or record.get("tile_order") is not None
     encoding, lossy = _split_encoding(encoding)
     if encoding == "csc" and order is None and record["name"] == "fragments":

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator
 from itertools import islice, starmap
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-
 from arraystore.engine.snapshot import Snapshot
 from arraystore.layouts.protocol import gather_cells
 from arraystore.layouts.tiles import DenseTiles, refs_of
@@ -49,7 +47,7 @@ def plan(snapshot: Snapshot, *, sparse: bool, fits: Callable[[Region], bool]) ->
             elif (
                 batches := gather_cells(layers, region, min(SPARSE_CELLS, region.size // _THIN))
             ) is not None:
-                none = Cells(np.empty((schema.rank, 0), np.int64), np.empty(0, schema.dtype))
+                none = Cells.none(schema.rank, schema.dtype)
                 yield Piece(region, grid.sort(Cells.join(batches)) if batches else none)
                 continue
         span = grid.span(region)

@@ -36,6 +36,7 @@ class LoaderStats:
 
     @property
     def wait_fraction(self) -> float:
+        """The share of the pass that the consumer spent waiting."""
         return self.wait_seconds / self.elapsed_seconds if self.elapsed_seconds else 0.0
 
 

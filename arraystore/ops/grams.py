@@ -30,7 +30,7 @@ _BANDS = 16  # of a wide matrix on a cluster: each sends back a whole result
 _WHAT = "the Gram matrix"
 
 
-def gram(x: Any, dtype: Any = None, *, client: Any = None, progress: Progress | None = None) -> np.ndarray:
+def gram(x: Any, *, dtype: Any = None, client: Any = None, progress: Progress | None = None) -> np.ndarray:
     """`x.T @ x` for a stored matrix, in one pass. The result is exactly symmetric.
 
     Parameters

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.arguments import check_flag
 from arraystore.engine.parts import DECODED_BYTES
 from arraystore.engine.retiling import cut, page_shape, retiled_snapshot
 from arraystore.engine.snapshot import Snapshot
@@ -44,7 +45,7 @@ class TopK:
     scores: np.ndarray
 
 
-def topk(x: Any, queries: Any, k: int, largest: bool = True, *, progress: Progress | None = None) -> TopK:
+def topk(x: Any, queries: Any, k: int, *, largest: bool = True, progress: Progress | None = None) -> TopK:
     """The `k` rows of a stored matrix with the largest inner products with each query, in one pass.
 
     Ties go to the lower row, and NaN comes last. The matrix of all scores is never built.
@@ -89,8 +90,7 @@ def _checked(x: Snapshot, queries: np.ndarray, k: Any, largest: Any) -> np.dtype
         )
     if isinstance(k, bool) or not isinstance(k, int | np.integer) or k < 0:
         raise InvalidError(f"k must be a whole number, at least 0, not {k!r}")
-    if not isinstance(largest, bool | np.bool_):
-        raise UnsupportedError(f"largest must be True or False, not {largest!r}")
+    check_flag(largest, "largest")
     dtype = product_dtype(x.dtype, queries.dtype)
     if dtype.kind == "c":
         raise UnsupportedError("complex scores have no order; topk needs real rows and queries")

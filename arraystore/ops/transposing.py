@@ -24,7 +24,7 @@ from arraystore.storage.workers import ordered_map
 
 
 def transpose(
-    a: Any, axes: Any = None, out: Any = None, *, progress: Progress | None = None, **options: Any
+    a: Any, axes: Any = None, *, out: Any = None, progress: Progress | None = None, **options: Any
 ) -> Any:
     """`np.transpose(a, axes)` of a stored array, within the memory budget.
 

@@ -4,9 +4,17 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from indexes.linearizations import Blocked, Checked, Interleaved, column_major, row_major, z_order
+from indexes.linearizations import Blocked, Checked, Interleaved, Strided, z_order
 
 SHAPES = [(1,), (9,), (4, 4), (3, 10), (10, 3), (5, 1, 6), (2, 3, 4, 5)]
+
+
+def row_major(shape):
+    return Strided(shape, range(len(shape)))
+
+
+def column_major(shape):
+    return Strided(shape, range(len(shape))[::-1])
 
 
 def every_cell(shape):

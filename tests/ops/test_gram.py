@@ -95,11 +95,11 @@ def test_large_integers_stay_exact(save, width):
 def test_dtype_option_and_bad_input(save):
     model = table(300)
     x = save(model.astype("B"))
-    np.testing.assert_array_equal(gram(x, "d"), model.T @ model, strict=True)
+    np.testing.assert_array_equal(gram(x, dtype="d"), model.T @ model, strict=True)
     with pytest.raises(TypeError, match="stored array"):
         gram(model)
     with pytest.raises(TypeError, match="leave out dtype"):
-        gram(save(model), int)
+        gram(save(model), dtype=int)
     with pytest.raises(ValueError, match="takes a matrix"):
         gram(save(np.ones(3)))
 

@@ -26,7 +26,7 @@ def test_every_kind_of_operand(fast_path, layout, tiling):
     assert_same(ops.matmul(y.T, x.T), b.T @ a.T)
     assert_same(ops.matmul(np.asfortranarray(a), y), a @ b)
     assert_same(ops.matmul(x.T, a[:, ::-2]), a.T @ a[:, ::-2])
-    assert_same(ops.matmul(x, y, fast_path, name="c", layout=layout, **tiling)[...], a @ b)
+    assert_same(ops.matmul(x, y, out=fast_path, name="c", layout=layout, **tiling)[...], a @ b)
 
 
 @pytest.mark.parametrize("swapped", [False, True])
@@ -39,7 +39,9 @@ def test_any_blocking_gives_the_product(fast_path, monkeypatch, swapped, streame
     x, y = patched(fast_path, a, name="a", tile=(9, 20)), patched(fast_path, b, name="b")
     expected = a.astype(int) @ b.T
     assert_same(ops.matmul(x, y.T), expected)
-    assert_same(ops.matmul(x, y.T, fast_path, "f", name="c", tile=(10, 10))[...], expected.astype("f"))
+    assert_same(
+        ops.matmul(x, y.T, out=fast_path, dtype="f", name="c", tile=(10, 10))[...], expected.astype("f")
+    )
 
 
 @pytest.mark.parametrize(
@@ -57,7 +59,7 @@ def test_empty_shapes_and_vectors(fast_path, shapes):
     a, b = map(whole, shapes)
     x, y = arraystore.save(fast_path, a, name="a"), arraystore.save(fast_path, b, name="b")
     assert_same(ops.matmul(x, y), a @ b)
-    assert_same(ops.matmul(x, y, fast_path, name="c", fill_value=7)[...], np.asarray(a @ b))
+    assert_same(ops.matmul(x, y, out=fast_path, name="c", fill_value=7)[...], np.asarray(a @ b))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +78,7 @@ def test_dtypes(fast_path, stored, given, result):
     a = abs(whole((70, 300))).astype(stored)
     x, expected = arraystore.save(fast_path, a), (a.astype("D") @ a.astype("D").T).real.astype(result)
     assert_same(ops.matmul(x, x.T, dtype=given), expected)
-    assert_same(ops.matmul(x, x.T, fast_path, given, name="c")[...], expected)
+    assert_same(ops.matmul(x, x.T, out=fast_path, dtype=given, name="c")[...], expected)
 
 
 def test_large_integers_and_infinities_follow_numpy(fast_path):
@@ -91,7 +93,7 @@ def test_reads_stay_within_the_prediction(fast_path):
     a = np.random.default_rng(0).random((512, 512))
     x = arraystore.save(fast_path, a, codec=None)
     for (left, u), (right, v) in [((x, a), (x, a)), ((x, a), (x.T, a.T)), ((x.T, a.T), (x, a))]:
-        c, read = bytes_read(lambda: ops.matmul(left, right, fast_path, name="c", overwrite=True))  # noqa: B023
+        c, read = bytes_read(lambda: ops.matmul(left, right, out=fast_path, name="c", overwrite=True))  # noqa: B023
         np.testing.assert_allclose(c[...], u @ v)
         product = Product(Factor.of(left, left=True), Factor.of(right, left=False), a.dtype, None)
         # The prediction knows the shape of pages only roughly.
@@ -104,7 +106,7 @@ def test_an_interrupted_product_leaves_nothing(fast_path):
     arraystore.configure(memory="1MiB")
     x, calls = arraystore.save(fast_path, whole((400, 400))), []
     with pytest.raises(KeyboardInterrupt):
-        ops.matmul(x, x, fast_path, name="c", progress=interrupt)
+        ops.matmul(x, x, out=fast_path, name="c", progress=interrupt)
     assert_nothing_reserved()
     assert list(arraystore.Store(fast_path)) == ["data"]
     ops.matmul(x, x, progress=lambda *call: calls.append(call))
@@ -120,7 +122,7 @@ def test_bad_arguments(fast_path):
         (lambda: ops.matmul(x, x.T, codec=None), "need out="),
         (lambda: ops.matmul(x, x.T, out=np.empty((3, 3))), "path of a store"),
         (lambda: ops.matmul(x, x.T, dtype=int), "cannot be taken as"),
-        (lambda: ops.matmul(x, x.T, fast_path), "already has an array"),
+        (lambda: ops.matmul(x, x.T, out=fast_path), "already has an array"),
     ]:
         with pytest.raises(arraystore.Error, match=message):
             call()

@@ -52,11 +52,11 @@ def test_every_kind_of_operand(fast_path, layout):
     assert_same(ops.matmul(x.T, a[:, ::-2]), a.T @ a[:, ::-2])
     assert_same(ops.matmul(np.asfortranarray(a), y), a @ b)
     assert_same(ops.matmul(sp.csr_matrix(a), dense), a @ b)
-    stored = ops.matmul(x, y, fast_path, name="c", layout=layout)
+    stored = ops.matmul(x, y, out=fast_path, name="c", layout=layout)
     assert stored.sparse and stored.nnz == np.count_nonzero(a @ b)
     assert_sparse(stored[...], a @ b)
-    assert_same(ops.matmul(x, dense, fast_path, name="d")[...], a @ b)
-    assert_same(ops.matmul(a, y, fast_path, name="e", tile=(7, 5))[...], a @ b)
+    assert_same(ops.matmul(x, dense, out=fast_path, name="d")[...], a @ b)
+    assert_same(ops.matmul(a, y, out=fast_path, name="e", tile=(7, 5))[...], a @ b)
 
 
 @pytest.mark.parametrize("form", ["csr", "csc", "coo", "bsr", "lil", "dok", "dia"])
@@ -138,7 +138,7 @@ def test_dtypes(fast_path, stored, given, result):
     x, wide = arraystore.save(fast_path, sp.csr_array(a)), a.real.astype("l")
     expected = (wide @ wide.T).astype(result)
     assert_sparse(ops.matmul(x, x.T, dtype=given), expected)
-    assert_sparse(ops.matmul(x, x.T, fast_path, given, name="c")[...], expected)
+    assert_sparse(ops.matmul(x, x.T, out=fast_path, dtype=given, name="c")[...], expected)
     assert_same(ops.matmul(x, a.T, dtype=given), expected)
 
 
@@ -160,12 +160,12 @@ def test_zeros_never_meet_nan_or_infinity(fast_path):
 def test_empty_shapes_and_vectors(fast_path, shapes):
     a, b = map(whole, shapes)
     x, y = (arraystore.save(fast_path, sp.coo_array(m), name=name) for name, m in [("a", a), ("b", b)])
-    stored = ops.matmul(x, y, fast_path, name="c")[...]
+    stored = ops.matmul(x, y, out=fast_path, name="c")[...]
     for result in (ops.matmul(x, y), ops.matmul(sp.coo_array(a), y), ops.matmul(x, sp.csr_array(b)), stored):
         assert sp.issparse(result) == (np.ndim(a @ b) > 0)
         assert_same(result.toarray() if sp.issparse(result) else result, a @ b)
     assert_same(ops.matmul(x, b), a @ b)
-    assert_same(ops.matmul(a, y, fast_path, name="d", fill_value=7)[...], np.asarray(a @ b))
+    assert_same(ops.matmul(a, y, out=fast_path, name="d", fill_value=7)[...], np.asarray(a @ b))
 
 
 @pytest.mark.parametrize("count", [50_000, 200_000])
@@ -181,7 +181,7 @@ def test_cost_follows_the_entries(fast_path, options):
     huge = sp.coo_array((small.data, (names[small.row], names[small.col])), shape=(side, side))
     x = arraystore.save(fast_path, huge, **options)
     for name, other, expected in [("a", x, small @ small), ("b", huge.T, small @ small.T)]:
-        c = ops.matmul(x, other, fast_path, name=name)
+        c = ops.matmul(x, other, out=fast_path, name=name)
         assert c.shape == (side, side) and c.nnz == expected.count_nonzero()
         found = expected.tocoo()
         values = c._view().take(np.stack([names[found.row], names[found.col]]))
@@ -192,11 +192,11 @@ def test_operands_and_results_beyond_the_budget(fast_path):
     a, dense = scattered((9000, 9000), 40_000).tocsr(), whole((9000, 70))
     x, y = arraystore.save(fast_path, a, name="a"), arraystore.save(fast_path, dense, name="b")
     arraystore.configure(memory="4MiB")
-    assert_sparse(ops.matmul(x, x, fast_path, name="c")[...], a @ a)
+    assert_sparse(ops.matmul(x, x, out=fast_path, name="c")[...], a @ a)
     assert_sparse(ops.matmul(x.T, a.tocsc()), a.T @ a)
     assert_sparse(ops.matmul(a, x.T), a @ a.T)
-    assert_same(ops.matmul(x, y, fast_path, name="d")[...], a @ dense)
-    assert_same(ops.matmul(y.T, x, fast_path, name="e", tile=(35, 1000))[...], dense.T @ a)
+    assert_same(ops.matmul(x, y, out=fast_path, name="d")[...], a @ dense)
+    assert_same(ops.matmul(y.T, x, out=fast_path, name="e", tile=(35, 1000))[...], dense.T @ a)
     few = scattered((9000, 9000), 300, 1)  # so that scattered rows are fetched, and added to
     assert_same(ops.matmul(few, y), few @ dense)
     assert_nothing_reserved()
@@ -207,7 +207,7 @@ def test_an_interrupted_product_leaves_nothing(fast_path, dense):
     x, calls = arraystore.save(fast_path, scattered((3000, 3000), 9000)), []
     other = whole((3000, 5)) if dense else x
     with pytest.raises(KeyboardInterrupt):
-        ops.matmul(x, other, fast_path, name="c", progress=interrupt)
+        ops.matmul(x, other, out=fast_path, name="c", progress=interrupt)
     assert_nothing_reserved()
     assert list(arraystore.Store(fast_path)) == ["data"]
     ops.matmul(x, other, progress=lambda *call: calls.append(call))

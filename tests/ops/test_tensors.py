@@ -206,7 +206,7 @@ def test_progress_and_interruption(large, tmp_path):
     assert calls == sorted(calls) and len(calls) > 1 and calls[-1][0] == calls[-1][1]
     for out in (None, tmp_path / "v.arr"):
         with pytest.raises(KeyboardInterrupt):
-            ops.ttv(t, np.ones(7), 1, out, progress=interrupt)
+            ops.ttv(t, np.ones(7), 1, out=out, progress=interrupt)
         assert_nothing_reserved()
 
 

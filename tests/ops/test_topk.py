@@ -17,7 +17,7 @@ def check(x, model, queries, k, largest=True):
     with np.errstate(invalid="ignore"):
         scores = queries @ model.T
     indices = np.argsort(-scores.astype("d") if largest else scores, kind="stable")[..., :k]
-    found = ops.topk(x, queries, k, largest)
+    found = ops.topk(x, queries, k, largest=largest)
     assert_same(found.indices, indices)
     assert_same(found.scores, np.take_along_axis(scores, indices, -1))
 
@@ -53,11 +53,12 @@ def test_bad_arguments_and_interruption(fast_path):
     for arguments, message in [
         ((np.ones(4), 1), "queries must have shape"),
         ((np.ones(3), -1), "k must be"),
-        ((np.ones(3), 1, "no"), "largest must be"),
         ((np.ones(3, "D"), 1), "no order"),
     ]:
         with pytest.raises(arraystore.Error, match=message):
             ops.topk(x, *arguments)
+    with pytest.raises(arraystore.Error, match="largest must be"):
+        ops.topk(x, np.ones(3), 1, largest="no")
     with pytest.raises(KeyboardInterrupt):
         ops.topk(x, np.ones(3), 2, progress=interrupt)
     assert_nothing_reserved()

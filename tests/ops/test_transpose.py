@@ -37,7 +37,7 @@ def test_ranks_and_axes(fast_path, shape, axes):
     model = whole(shape, "i2")
     x = arraystore.save(fast_path, model)
     assert_same(ops.transpose(x, axes), model.transpose(axes))
-    assert_same(ops.transpose(x, axes, fast_path, overwrite=True)[...], np.asarray(model.transpose(axes)))
+    assert_same(ops.transpose(x, axes, out=fast_path, overwrite=True)[...], np.asarray(model.transpose(axes)))
 
 
 def test_a_mostly_empty_matrix_costs_its_cells(fast_path, layout):

@@ -10,7 +10,7 @@ import numpy as np
 from arraystore.layouts.schema import Schema
 from arraystore.selection import Region
 from arraystore.storage import budget
-from arraystore.values import Box, Cells
+from arraystore.values import Box, Cells, differs
 from indexes.keys import lexicographic, sort_order
 from indexes.quadtree import DensityMap, Rules, Square, partition
 
@@ -35,26 +35,15 @@ def bounds_of(content: Content) -> Region:
     )
 
 
-def is_entry(values: np.ndarray, fill: bytes) -> np.ndarray:
-    if len(fill) <= 8:
-        return np.asarray(values.view(f"u{len(fill)}") != int.from_bytes(fill, "little"))
-    words = np.ascontiguousarray(values).view(np.uint64).reshape(*values.shape, len(fill) // 8)
-    return np.asarray((words != np.frombuffer(fill, np.uint64)).any(axis=-1))
-
-
 def within(cells: Cells, region: Region) -> np.ndarray:
     (rows, columns), (top, left), (bottom, right) = cells.coords, *region
     return np.asarray((rows >= top) & (rows < bottom) & (columns >= left) & (columns < right))
 
 
-def chosen(cells: Cells, mask: np.ndarray) -> Cells:
-    return cells if mask.all() else cells.take(np.flatnonzero(mask))
-
-
 def clipped(content: Content, region: Region) -> Content | None:
     """The part of it in a region, if there is any."""
     if isinstance(content, Cells):
-        return chosen(content, within(content, region)) or None
+        return content.where(within(content, region)) or None
     part = region.meet(bounds_of(content))
     return Box(part.lo, content.values[part.slices(content.lo)]) if part.size else None
 
@@ -63,7 +52,7 @@ def listed(content: Content, fill: bytes) -> Cells:
     if isinstance(content, Cells):
         return content
     values = np.asarray(content.values)
-    return _entries(content.lo, values, is_entry(values, fill))
+    return _entries(content.lo, values, differs(values, fill))
 
 
 def painted(region: Region, contents: Sequence[Content], schema: Schema) -> np.ndarray:
@@ -103,7 +92,7 @@ def tiles_of_cells(cells: Cells, rules: Rules, schema: Schema) -> Iterator[Conte
 
 def tiles_of_values(region: Region, values: np.ndarray, rules: Rules, schema: Schema) -> Iterator[Content]:
     """Given the values of all of a square that is in the matrix."""
-    mask = is_entry(values, schema.fill)
+    mask = differs(values, schema.fill)
     for leaf in partition(DensityMap.of_mask(mask, region.lo, rules.level), rules):
         part = region_of(leaf.square).meet(region)
         key = part.slices(region.lo)

@@ -17,9 +17,7 @@ from arraystore.errors import CorruptionError
 from arraystore.layouts.atmatrix.content import (
     Content,
     bounds_of,
-    chosen,
     clipped,
-    is_entry,
     listed,
     painted,
     region_of,
@@ -34,7 +32,7 @@ from arraystore.layouts.grid import Grid
 from arraystore.layouts.protocol import Advance
 from arraystore.layouts.schema import Schema
 from arraystore.selection import Region
-from arraystore.values import Box, Cells
+from arraystore.values import Box, Cells, differs
 from indexes.quadtree import Rules, Square
 
 _THIN = 8  # part of a box that fills less than one in this many of its square's cells is listed, not painted
@@ -121,13 +119,13 @@ class Edit:
             return tiles_of_values(region, values, self.rules, schema)
         parts = [listed(each, schema.fill) for each in new]
         if isinstance(old, Cells):
-            parts.insert(0, chosen(old, ~within(old, cleared)) if cleared else old)
+            parts.insert(0, old.where(~within(old, cleared)) if cleared else old)
         if not (parts := [part for part in parts if len(part)]):
             return []
         cells = Cells.join(parts)
         if old or box:
             cells = block_grid(self.rules).sort(cells)
-        return tiles_of_cells(chosen(cells, is_entry(cells.values, schema.fill)), self.rules, schema)
+        return tiles_of_cells(cells.where(differs(cells.values, schema.fill)), self.rules, schema)
 
     def _merged(self, square: Square, items: list[Item]) -> list[Item]:
         """One tile in place of several, if they are of one class and the rules allow its size."""

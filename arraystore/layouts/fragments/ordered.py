@@ -13,7 +13,7 @@ from arraystore.layouts.tiles import DenseTiles, SparseTiles
 from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.refs import Ref
-from arraystore.values import Cells
+from arraystore.values import Cells, differs
 
 
 def grid_for(layout: Layout, order: str | None) -> Grid | None:
@@ -53,9 +53,7 @@ def walk_cells(layout: Layout, root: Ref, grid: Grid, limit: int) -> Iterator[Ce
         if window.size <= limit and dense:
             selection = window.selection()
             values = compose(layout.layers(root, selection), selection, schema)
-            places = np.flatnonzero(_differs(values.ravel(), schema.fill))
-            coords = np.array(np.unravel_index(places, values.shape)) + np.array(window.lo)[:, None]
-            cells = grid.sort(Cells(coords, values.take(places)))
+            cells = grid.sort(Cells.of_entries(window.lo, values, schema.fill))
         elif not dense:
             batches = gather_cells(layers, window, limit if window.size > 1 else len(layers))
             if batches == []:
@@ -63,15 +61,8 @@ def walk_cells(layout: Layout, root: Ref, grid: Grid, limit: int) -> Iterator[Ce
             if batches:
                 cells = grid.sort(Cells.join(batches))
                 batches.clear()
-                cells = cells.take(np.flatnonzero(_differs(cells.values, schema.fill)))
+                cells = cells.where(differs(cells.values, schema.fill))
         if cells is None:
             windows += grid.cell_halves(window)[::-1]
         elif len(cells):
             yield cells
-
-
-def _differs(values: np.ndarray, fill: bytes) -> np.ndarray:
-    """Bits decide, so that -0.0 and NaN payloads are listed."""
-    word = np.dtype(f"u{min(len(fill), 8)}")
-    bits = values.view(word).reshape(len(values), len(fill) // word.itemsize)
-    return np.asarray((bits != np.frombuffer(fill, word)).any(axis=1))

@@ -119,10 +119,12 @@ class Expression(Arithmetic):
 
     @property
     def dtype(self) -> np.dtype:
+        """The type of the values, by NumPy's rules, except that sums and products widen."""
         return self._node.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self._node.ndim
 
     @property
@@ -132,60 +134,75 @@ class Expression(Arithmetic):
 
     @property
     def size(self) -> int:
+        """The number of cells."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The size of the values as a NumPy array."""
         return self.size * self.dtype.itemsize
 
     @property
     def T(self) -> Any:
+        """The axes reversed, lazily."""
         return self.transpose()
 
     @property
     def real(self) -> "Expression":
+        """The real part, lazily."""
         return Expression(building.apply(np.real, [self._node]))
 
     @property
     def imag(self) -> "Expression":
+        """The imaginary part, lazily."""
         return Expression(building.apply(np.imag, [self._node]))
 
     def lazy(self) -> "Expression":
+        """The same expression, so that code can take arrays and expressions alike."""
         return Expression(self._node)
 
     def transpose(self, *axes: Any) -> "Expression":
+        """The axes in the given order, or else reversed, lazily."""
         return Expression(building.transpose(self._node, axes[0] if len(axes) == 1 else axes or None))
 
     def sum(
         self, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
     ) -> "Expression":
+        """`np.sum` of the expression, lazily."""
         return self._reduce("sum", axis, dtype, out, keepdims)
 
     def mean(
         self, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
     ) -> "Expression":
+        """`np.mean` of the expression, lazily."""
         return self._reduce("mean", axis, dtype, out, keepdims)
 
     def var(
         self, axis: Any = None, dtype: Any = None, out: None = None, ddof: float = 0, keepdims: bool = False
     ) -> "Expression":
+        """`np.var` of the expression, lazily."""
         return self._reduce("var", axis, dtype, out, keepdims, ddof)
 
     def std(
         self, axis: Any = None, dtype: Any = None, out: None = None, ddof: float = 0, keepdims: bool = False
     ) -> "Expression":
+        """`np.std` of the expression, lazily."""
         return self._reduce("std", axis, dtype, out, keepdims, ddof)
 
     def min(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Expression":
+        """`np.min` of the expression, lazily."""
         return self._reduce("min", axis, None, out, keepdims)
 
     def max(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Expression":
+        """`np.max` of the expression, lazily."""
         return self._reduce("max", axis, None, out, keepdims)
 
     def any(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Expression":
+        """`np.any` of the expression, lazily."""
         return self._reduce("any", axis, None, out, keepdims)
 
     def all(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Expression":
+        """`np.all` of the expression, lazily."""
         return self._reduce("all", axis, None, out, keepdims)
 
     def compute(self, *, progress: Progress | None = None) -> Any:
@@ -224,6 +241,12 @@ class Expression(Arithmetic):
         raise UnsupportedError(
             "an expression cannot be iterated; call .compute() on it or on a slice, or save it"
         )
+
+    def __copy__(self) -> "Expression":
+        return self.lazy()
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("an expression cannot be pickled; send its arrays, and build it where it runs")
 
     def __repr__(self) -> str:
         return f"<arraystore.Expression {explaining.describe(self._node)}>"

@@ -169,5 +169,5 @@ def _stored_product(a: Any, b: Any, dtype: Any) -> Any:
         if isinstance(a, Immediate):
             return ops.matmul(a, b, dtype=dtype)
         if a._stored is b._view():
-            return ops.gram(b, dtype)
+            return ops.gram(b, dtype=dtype)
     return Expression(building.matmul(node_of(a), node_of(b), dtype)).compute()

@@ -88,7 +88,7 @@ def _product(node: Product) -> Shortcut | None:
     flipped = _is_transpose(stored)
     x = _operand(stored.children[0] if flipped else stored)
     if flipped and not left and isinstance(other, Source) and x is other.snapshot:
-        return lambda _, progress: gram(x, node.dtype, progress=progress)
+        return lambda _, progress: gram(x, dtype=node.dtype, progress=progress)
     if x is None or not (other.held or isinstance(other, Constant)):
         return None
 

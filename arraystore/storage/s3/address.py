@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, fields
 
+from arraystore.arguments import check_flag
 from arraystore.errors import InvalidError
 
 SCHEME = "s3://"
@@ -56,15 +57,17 @@ class S3:
             raise InvalidError("access_key_id and secret_access_key go together; give both or neither")
         if self.session_token and not self.access_key_id:
             raise InvalidError("session_token needs access_key_id and secret_access_key")
-        if self.anonymous and self.access_key_id:
+        if check_flag(self.anonymous, "anonymous") and self.access_key_id:
             raise InvalidError("anonymous=True sends no credentials; leave out the keys, or anonymous")
 
     @property
     def bucket(self) -> str:
+        """The bucket's name, from the URL."""
         return self.url.removeprefix(SCHEME).partition("/")[0]
 
     @property
     def prefix(self) -> str:
+        """The rest of the URL, which is empty for a store at the bucket's root."""
         return self.url.removeprefix(SCHEME).partition("/")[2]
 
     def __str__(self) -> str:
