@@ -38,27 +38,39 @@ template <class F>
 
 using L = Lanes<double>;
 
-// Calls f(i, i / 4 % 4, the values of rows i to i + 3) over a frame group, and returns how many rows that covered.
-// Compilers widen bytes to doubles poorly when left to themselves.
+constexpr size_t BLOCK = 32;  // rows
+
+bool in_blocks(const Placed& g) { return g.kind == Kind::frame && g.width <= 2; }
+
+// Calls f(j, the values of rows j, 8 + j, 16 + j and 24 + j) for j below 8. In this order each lane takes its
+// codes from its own eight bytes, with masks and no shuffles. A code laid in the mantissa of a power of two
+// needs no conversion: one addition removes that power and adds the base, exactly.
 template <class F>
-[[gnu::always_inline]] inline size_t each_four(const Columns& tile, const Placed& g, double base, const Page& page, size_t row, size_t n, F&& f) {
-    if (g.kind != Kind::frame || g.width > 2) return 0;
-    const u8 *low = tile.stream(g, page) + row, *high = low + page.rows;
-    size_t i = 0;
-    auto run = [&](auto values) {
-        for (; i + 16 <= n; i += 16)
-#pragma GCC unroll 4
-            for (size_t k = 0; k < 4; ++k) f(i + 4 * k, k, values(i + 4 * k));
-    };
-    if (g.width == 1) {
-        run([=](size_t at) { return L::plus<u8>(low + at, base); });
-    } else {
-        u16 codes[CHUNK];
-        for (size_t k = 0; k < n; ++k) codes[k] = u16(low[k] | high[k] << 8);
-        run([&](size_t at) { return L::plus<u16>(codes + at, base); });
+[[gnu::always_inline]] inline void each_of_block(const u8* low, const u8* high, double base, F&& f) {
+    using W = L::Words;
+    constexpr u64 LOW_BYTES = 0x00FF00FF00FF00FF;
+    W bytes = load<W>(low), pairs[2] = {bytes & LOW_BYTES, bytes >> 8 & LOW_BYTES};
+    if (high) bytes = load<W>(high), pairs[0] |= bytes << 8 & ~LOW_BYTES, pairs[1] |= bytes & ~LOW_BYTES;
+    auto value = [=](W code) { return (L::Vector)(code | 0x4330000000000000) + (base - 0x1p52); };
+#pragma GCC unroll 2
+    for (size_t j = 0; j < 2; ++j) {
+        f(j, value(pairs[j] & 0xFFFF));
+        f(j + 2, value(pairs[j] >> 16 & 0xFFFF));
+        f(j + 4, value(pairs[j] >> 32 & 0xFFFF));
+        f(j + 6, value(pairs[j] >> 48));
     }
-    return i;
 }
+
+struct Planes {
+    const u8 *low, *high;
+    double base, weight;
+
+    Planes(const Columns& tile, const Placed& g, const Page& page, size_t row, double base, double weight)
+        : low(tile.stream(g, page) + row), high(g.width == 2 ? low + page.rows : nullptr), base(base), weight(weight) {}
+
+    template <class F>
+    [[gnu::always_inline]] void each(size_t i, F&& f) const { each_of_block(low + i, high ? high + i : nullptr, base, f); }
+};
 
 // Calls f(page, first row, rows, position in the vectors) for cache-sized parts.
 template <class F>
@@ -67,6 +79,24 @@ template <class F>
         for (size_t done = 0; done < rows.count; done += chunk)
             f(rows.page, rows.row + done, std::min(chunk, rows.count - done), rows.at + done);
 }
+
+// A page is too many short streams for the processor to follow, so the next is fetched while one is used.
+class NextPage {
+    std::span<const Rows> all;
+    const u8 *at = nullptr, *end = nullptr;
+
+public:
+    explicit NextPage(std::span<const Rows> all) : all(all) {}
+
+    void begin(const Page& page) {
+        if (all.empty() || &page != &all[0].page) return;
+        all = all.subspan(1);
+        if (!all.empty()) at = all[0].page.bytes.data, end = at + all[0].page.bytes.size;
+    }
+    [[gnu::always_inline]] void fetch_line() {
+        if (end - at >= 64) __builtin_prefetch(at, 0, 2), at += 64;
+    }
+};
 
 // The lanes are fixed, so that the result does not depend on alignment.
 [[gnu::always_inline]] inline double sum_of(const double* __restrict a, const double* __restrict b, size_t n) {
@@ -118,19 +148,36 @@ void right(const Columns& tile, std::vector<Prepared>& groups, std::span<const R
             for (size_t t = 0; t < g.tuples; ++t) groups[k].table[t] = sum_of(&groups[k].values[t * g.count], weights.data(), g.count);
             if (g.kind == Kind::constant) constant += groups[k].table[0];
         }
+        std::vector<Planes> frames;
+        NextPage next(rows);
         each_chunk(rows, [&](const Page& page, size_t row, size_t n, size_t at) {
             alignas(32) double sums[CHUNK];
             u16 codes[CHUNK];
-            std::fill_n(sums, n, constant);
+            next.begin(page);
+            frames.clear();
+            for (size_t k = 0; k < groups.size(); ++k)
+                if (const Placed& g = tile.groups[k]; in_blocks(g)) frames.emplace_back(tile, g, page, row, groups[k].values[0], v[g.column(0)]);
+            size_t whole = n / BLOCK * BLOCK;
+            for (size_t i = 0; i < whole; i += BLOCK) {
+                L::Vector block[8] = {};
+                for (const Planes& frame : frames) {
+                    next.fetch_line();
+                    frame.each(i, [&](size_t j, L::Vector values) { block[j] += values * frame.weight; });
+                }
+#pragma GCC unroll 8
+                for (size_t k = 0; k < 8; ++k) {
+                    const L::Vector* from = block + k % 2 * 4;
+                    *reinterpret_cast<L::Vector*>(sums + i + 4 * k) = L::Vector{from[0][k / 2], from[1][k / 2], from[2][k / 2], from[3][k / 2]};
+                }
+            }
+            std::fill(sums + whole, sums + n, 0);
             for (size_t k = 0; k < groups.size(); ++k) {
                 const Placed& g = tile.groups[k];
                 const double* table = groups[k].table.data();
                 if (g.kind == Kind::constant) continue;
                 if (!g.has_dictionary()) {
                     double weight = v[g.column(0)];
-                    size_t done = each_four(tile, g, groups[k].values[0], page, row, n, [&](size_t i, size_t, L::Vector values) {
-                        *reinterpret_cast<L::Vector*>(sums + i) += values * weight;
-                    });
+                    size_t done = in_blocks(g) ? whole : 0;
                     with_column(tile, g, groups[k].values[0], page, row + done, n - done, [&](auto value) {
                         for (size_t i = done; i < n; ++i) sums[i] += value(i - done) * weight;
                     });
@@ -149,7 +196,7 @@ void right(const Columns& tile, std::vector<Prepared>& groups, std::span<const R
                     for (; i < n; ++i) sums[i] += table[codes[i]];
                 }
             }
-            for (size_t i = 0; i < n; ++i) result[at + i] += sums[i];
+            std::transform(sums, sums + n, result + at, result + at, [constant](double sum, double before) { return before + (sum + constant); });
         });
     });
 }
@@ -161,10 +208,17 @@ void left(const Columns& tile, std::vector<Prepared>& groups, std::span<const Ro
     vectorized([&] {
         for (size_t k = 0; k < groups.size(); ++k) groups[k].table.assign(tile.groups[k].has_dictionary() ? COPIES * tile.groups[k].tuples : 1, 0);
         std::vector<double> ones(CHUNK, 1);
+        NextPage next(rows);
         each_chunk(rows, [&](const Page& page, size_t row, size_t n, size_t at) {
             alignas(32) double weights[CHUNK], column[CHUNK];
+            L::Vector by_block[CHUNK / 4];
             u16 codes[CHUNK];
+            next.begin(page);
             std::copy_n(u + at, n, weights);
+            size_t whole = n / BLOCK * BLOCK;
+            for (size_t i = 0; i < whole; i += BLOCK)
+#pragma GCC unroll 8
+                for (size_t j = 0; j < 8; ++j) by_block[i / 4 + j] = L::Vector{weights[i + j], weights[i + j + 8], weights[i + j + 16], weights[i + j + 24]};
             double total = sum_of(weights, ones.data(), n);
             for (size_t k = 0; k < groups.size(); ++k) {
                 const Placed& g = tile.groups[k];
@@ -173,9 +227,13 @@ void left(const Columns& tile, std::vector<Prepared>& groups, std::span<const Ro
                     table[0] += total;
                 } else if (!g.has_dictionary()) {
                     L::Vector sums[4] = {};
-                    size_t done = each_four(tile, g, groups[k].values[0], page, row, n, [&](size_t i, size_t lane, L::Vector values) {
-                        sums[lane] += values * L::of<double>(weights + i);
-                    });
+                    size_t done = in_blocks(g) ? whole : 0;
+                    Planes frame(tile, g, page, row, groups[k].values[0], 0);
+                    for (size_t i = 0; i < done; i += BLOCK) {
+                        const L::Vector* own = by_block + i / 4;
+                        next.fetch_line();
+                        frame.each(i, [&](size_t j, L::Vector values) { sums[j / 2] += values * own[j]; });
+                    }
                     with_column(tile, g, groups[k].values[0], page, row + done, n - done, [&](auto value) {
                         for (size_t i = 0; i < n - done; ++i) column[i] = value(i);
                     });

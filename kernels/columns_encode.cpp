@@ -7,6 +7,8 @@
 
 namespace {
 
+constexpr u64 GOLDEN = 0x9E3779B97F4A7C15ull;
+
 // Mirrors _FIELDS in arraystore/encodings/columns/survey.py.
 struct Survey {
     i64 first, count;
@@ -44,7 +46,12 @@ bool number_tuples(const Table<T>& table, std::span<const u32> columns, Survey& 
     int bits = std::bit_width(2 * limit);
     std::vector<std::int32_t> slots(size_t(1) << bits, -1);
     std::vector<u32> counts;
+    // Each column has its own multiplier, so a tuple's products do not wait for one another.
+    std::vector<u64> factors(columns.size());
+    for (u64 state = 0; u64& factor : factors) factor = (state = (state ^ state >> 29) * GOLDEN + GOLDEN) | 1;
+    bool adjoining = columns.size() > 4 && std::ranges::adjacent_find(columns, [](u32 a, u32 b) { return b != a + 1; }) == columns.end();
     auto same = [&](size_t a, size_t b) {
+        if (adjoining) return !std::memcmp(table.at(a, columns[0]), table.at(b, columns[0]), columns.size() * sizeof(T));
         u64 differs = 0;
         for (u32 column : columns) differs |= table.bits(a, column) ^ table.bits(b, column);
         return !differs;
@@ -56,11 +63,11 @@ bool number_tuples(const Table<T>& table, std::span<const u32> columns, Survey& 
             continue;
         }
         u64 hash = 0;
-        for (u32 column : columns) {
-            u64 value = table.bits(row, column);
-            hash = (std::rotl(hash, 23) ^ value ^ value >> 32) * 0x9E3779B97F4A7C15ull;
+        for (size_t j = 0; j < columns.size(); ++j) {
+            u64 value = table.bits(row, columns[j]);
+            hash += (value ^ value >> 32) * factors[j];
         }
-        size_t at = hash >> (64 - bits);
+        size_t at = (hash ^ hash >> 32) * GOLDEN >> (64 - bits);
         while (slots[at] >= 0 && !same(row, examples[slots[at]])) at = (at + 1) & (slots.size() - 1);
         if (slots[at] < 0) {
             if (examples.size() == limit) return false;
@@ -140,6 +147,12 @@ void put(std::vector<u8>& out, u64 value, size_t bytes) {
     for (size_t k = 0; k < bytes; ++k) out.push_back(u8(value >> 8 * k));
 }
 
+template <class Code>
+void write_planes(const Code* __restrict codes, size_t rows, size_t planes, u8* __restrict to) {
+    for (size_t plane = 0; plane < planes; ++plane)
+        for (size_t i = 0; i < rows; ++i) to[plane * rows + i] = u8(codes[i] >> 8 * plane);
+}
+
 void write_list(const Group& g, const u16* codes, size_t rows, std::vector<u8>& out) {
     std::vector<u16> listed;
     for (size_t i = 0; i < rows; ++i)
@@ -178,6 +191,7 @@ nb::tuple write_columns(Span<const u8> matrix, size_t cols, int number, Span<con
                     }
                 }
             }
+            std::vector<u32> offsets(std::min(page_rows, table.rows));
             pages.reserve(table.rows * row_bytes);
             bounds[0] = 0;
             for (size_t page = 0, start = 0; start < table.rows; start += page_rows, bounds[++page] = pages.size()) {
@@ -195,11 +209,13 @@ nb::tuple write_columns(Span<const u8> matrix, size_t cols, int number, Span<con
                         ends += 4;
                     } else if (g.kind == Kind::raw) {
                         for (size_t i = 0; i < rows; ++i) store(to + i * sizeof(T), table.bits(start + i, column));
-                    } else if (g.width) {
-                        for (size_t i = 0; i < rows; ++i) {
-                            u32 code = g.kind == Kind::frame ? offset_from(g.base, table.value(start + i, column)) : own[i];
-                            for (size_t plane = 0; plane < g.width; ++plane) to[plane * rows + i] = u8(code >> 8 * plane);
-                        }
+                    } else if (g.kind == Kind::frame) {
+                        const Table<T> cells = table;  // a copy, which the stores cannot change
+                        u32* __restrict found = offsets.data();
+                        for (size_t i = 0; i < rows; ++i) found[i] = offset_from(g.base, cells.value(start + i, column));
+                        write_planes(found, rows, g.width, to);
+                    } else {
+                        write_planes(own, rows, g.width, to);
                     }
                 }
             }

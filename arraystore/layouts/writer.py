@@ -23,6 +23,7 @@ from arraystore.values import Cells, count_zeros
 _SMALL_BYTES = 4096  # an automatic codec would not save a disk block
 _ROWS_IN_A_TASK = 128
 _CODEC_USES = 16
+_FEW_PAGES = 32
 _SPARSE_CAPACITY = 1 << 17
 
 
@@ -152,10 +153,11 @@ class TileWriter:
         return _Prepared(region, payload, sealed, None, (*cells, tile.nbytes + sealed.refs.nbytes))
 
     def _codec(self, tile: Encoded) -> Codec | None:
-        """Sparse tiles are small, and choosing for each would cost as much as compressing it."""
+        """For a tile of few pages, choosing costs more than compressing, so a choice serves several."""
         pages, kind = len(tile.bounds) - 1, (tile.header.encoding, tile.width)
         codec, uses = self._codecs.get(kind, (None, 0))
-        if not (tile.header.sparse and uses % _CODEC_USES):
+        few = tile.header.sparse or (pages <= _FEW_PAGES and codec is not None)
+        if not (few and uses % _CODEC_USES):
             sampled = sorted({0, pages // 3, pages * 2 // 3})
             sample = [tile.data[tile.bounds[i] : tile.bounds[i + 1]] for i in sampled]
             codec = choose_codec(self._schema.codec, sample, tile.width)

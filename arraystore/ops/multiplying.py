@@ -35,7 +35,7 @@ _SMALL_RESULT = 1 << 17  # cells. Long sums have small results, and these are ke
 
 
 def matmul(
-    a: Any, b: Any, out: Any = None, dtype: Any = None, *, progress: Progress | None = None, **options: Any
+    a: Any, b: Any, *, out: Any = None, dtype: Any = None, progress: Progress | None = None, **options: Any
 ) -> Any:
     """The matrix product `a @ b`, within the memory budget.
 
@@ -222,4 +222,7 @@ def _multiply(a: np.ndarray, b: np.ndarray, c: np.ndarray, first: bool) -> None:
         if first:
             np.matmul(a, b, out=c, casting="unsafe")
         else:
+            np.setbufsize(
+                16
+            )  # until errstate ends. NumPy would copy the short rows of c to a buffer and back
             c += (a @ b).astype(c.dtype, copy=False) if c.dtype.kind in "iu" else a @ b

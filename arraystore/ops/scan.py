@@ -14,6 +14,7 @@ from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.statements import counting
 from arraystore.layouts.batches import BATCH_BYTES
 from arraystore.ops.spreading import Along, Job, spread
+from arraystore.progress import Progress
 from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.pool import Sweep
@@ -21,7 +22,6 @@ from arraystore.storage.workers import ordered_map
 from arraystore.values import Cells
 
 R = TypeVar("R")
-Progress = Callable[[int, int], None]
 
 _KEPT_PIECES = 1024
 

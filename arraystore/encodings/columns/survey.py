@@ -102,5 +102,5 @@ def best_forms(figures: dict[str, np.ndarray], rows: int, item: int, goal: Goal)
     cost[RAW, count > 1] = np.inf
 
     kind, each = cost.argmin(axis=0), np.arange(len(count))
-    width = np.select([kind == CONSTANT, kind == FRAME, kind == RAW], [0, offset, item], code)
+    width = np.where(kind == FRAME, offset, np.where(kind == RAW, item, code * (kind != CONSTANT)))
     return Forms(kind, width, value_width, page[kind, each], cost[kind, each])
