@@ -3,19 +3,22 @@
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from arraystore.engine.dtypes import check_dtype, fill_bytes
 from arraystore.engine.statements import counting
-from arraystore.errors import ExistsError, InvalidError
+from arraystore.errors import ExistsError, InvalidError, StorageError
 from arraystore.formats.attributes import warn
 from arraystore.formats.incoming import Contents, Member
 from arraystore.formats.registry import FORMATS, check_options, find_format, load, local_path
 from arraystore.storage.files import Files, TakenError
 from arraystore.storage.local import LocalFiles, Location, files_at, scratch_folder
+from arraystore.storage.pins import hold
+from arraystore.storage.versions import ok_path, version_path
+from arraystore.storage.withdrawal import withdrawn_on_failure
 from arraystore.store import Store
 
 Progress = Callable[[int, int], None]
@@ -162,11 +165,11 @@ def _part_of(progress: Progress, before: int, share: int, total: int) -> Progres
 def _destination(files: Files) -> Iterator[Location]:
     """Where to write. A new store is built under another name, and moved to `path` once it is whole.
 
-    Removing a failed store from `path` itself could destroy what another process had put there meanwhile.
     A bucket has no rename, so there a failure may leave an empty store.
     """
-    if files.remote or os.path.lexists(files.location):
-        yield files
+    if files.remote or files.exists(""):
+        with withdrawn_on_failure(files):  # it may be an empty folder
+            yield files
         return
     path = Path(files.location)
     staged = _scratch(files) / f"{path.name[:50]}.importing-{os.urandom(4).hex()}"
@@ -180,8 +183,15 @@ def _destination(files: Files) -> Iterator[Location]:
 def _publish(staged: Path, path: Path) -> None:
     parent = LocalFiles(path.parent)
     parent.make_folder("")
+    # Without its `.ok`, whoever uses the version first makes the move durable, should this process die.
+    store = LocalFiles(staged)
+    pin = hold(store, version_path(1))
+    store.remove(ok_path(1))
     try:
         parent.rename(os.path.relpath(staged, path.parent), path.name)
     except TakenError:
         raise ExistsError(f"{path} was created during the import; import again to add to it") from None
     parent.sync_folder("")
+    if pin is not None:
+        with closing(pin), suppress(StorageError):
+            LocalFiles(path).note(ok_path(1), b"")
