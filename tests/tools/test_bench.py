@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tools.bench.chart import recorded_ratio
 from tools.bench.report import format_seconds, replace_section
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks need Linux")
@@ -19,6 +20,12 @@ def test_only_the_suites_own_section_is_replaced():
     page = "intro\n<!-- begin a -->\nold\n<!-- end a -->\nbetween\n<!-- begin b -->\nkept\n<!-- end b -->\n"
     assert replace_section(page, "a", "new\n") == page.replace("old", "new")
     assert replace_section(page, "c", "more\n") == page + "\n<!-- begin c -->\nmore\n<!-- end c -->\n"
+
+
+def test_the_chart_takes_a_rows_ratio_and_not_its_target():
+    rows = "| Scan, warm | 1 s | 1.25x | 1.4x | no |\n| Scan, cold | 2 s | 0.75x | 1.1x | no |\n"
+    page = replace_section(replace_section("", "a", rows.replace("0.75", "9")), "b", rows)
+    assert recorded_ratio(page, "b", "Scan, cold") == 0.75
 
 
 def test_times_have_three_digits():

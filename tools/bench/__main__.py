@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from arraystore.storage import budget
-from tools.bench import ROOT
+from tools.bench import ROOT, chart
 from tools.bench.report import render_section, replace_section
 from tools.bench.suites import SUITES, Settings, Suite, load_suite
 
@@ -51,7 +51,9 @@ def _run(
     default=".",
     help="Where the temporary data goes, and so which disk is measured.  [default: the current folder]",
 )
-@click.option("--write", is_flag=True, help="Replace each suite's section of docs/benchmarks.md.")
+@click.option(
+    "--write", is_flag=True, help="Replace each suite's section of docs/benchmarks.md, and the chart."
+)
 def main(
     names: Sequence[str], peers: Sequence[str], works: Sequence[str], scale: float, folder: str, write: bool
 ) -> None:
@@ -69,6 +71,8 @@ def main(
         click.echo(section)
         if write:
             PAGE.write_text(replace_section(PAGE.read_text(), name, section))
+    if write:
+        chart.draw(PAGE.read_text())
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from tools.bench.peers.system import BAND_BYTES, RowCall, System, UpdateCall
 
 BATCH_ROWS = 256
 COMMITS = 500
+SCANS = 7  # fresh memory and the disk both vary much from one to the next
 ROWS_PER_UPDATED_CELL = 5  # 100,000 cells in 500,000 rows
 MIN_CACHE_BYTES = 8 << 20  # binds only in scaled-down runs
 
@@ -86,7 +87,7 @@ class Trial:
         return seconds
 
     def scan(self, cold: bool = False) -> Timing:
-        return Timing(median_of(partial(self._scan_once, cold), _REPEATS, _WHOLE_ALLOWANCE))
+        return Timing(median_of(partial(self._scan_once, cold), SCANS, _WHOLE_ALLOWANCE))
 
     def _batch(self, call: RowCall, rows: np.ndarray) -> float:
         seconds, values = timed(call, rows)

@@ -5,18 +5,19 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from arraystore.storage.budget import memory_limit
 from arraystore.storage.limits import format_bytes
-from tools.bench import peers
+from tools.bench import floors, peers
 from tools.bench.measure import files_under, log
 from tools.bench.peers.ours import Ours
 from tools.bench.peers.system import System
 from tools.bench.report import Report, Table, format_seconds, verdict
 from tools.bench.suites import Settings
-from tools.bench.works import BATCH_ROWS, COMMITS, ROWS_PER_UPDATED_CELL, Timing, Trial
+from tools.bench.works import BATCH_ROWS, COMMITS, ROWS_PER_UPDATED_CELL, SCANS, Timing, Trial
 
 ROWS, COLUMNS = 500_000, 256
 LIMIT = "np.memmap"
@@ -30,17 +31,34 @@ class Work:
     measure: Callable[[Trial], Timing | None]
     speedup: float  # the target, over the best peer
     crash_safe_only: bool = False
+    floor: Callable[[Path], float] | None = None  # given our store's folder
 
 
 # In running order: those that change the data come last.
 _RACES = {
     "write": Work("Write, synced", Trial.write, 1),
-    "scan": Work("Scan in 32 MiB slices, files in the page cache", Trial.scan, 1.4),
-    "scan-cold": Work("Scan in 32 MiB slices, cold", partial(Trial.scan, cold=True), 1.1),
+    "scan": Work(
+        "Scan in 32 MiB slices, files in the page cache",
+        Trial.scan,
+        1.4,
+        floor=partial(floors.scan, cold=False, repeats=SCANS),
+    ),
+    "scan-cold": Work(
+        "Scan in 32 MiB slices, cold",
+        partial(Trial.scan, cold=True),
+        1.1,
+        floor=partial(floors.scan, cold=True, repeats=SCANS),
+    ),
     "rows": Work(f"{BATCH_ROWS} random rows, cached, per row", Trial.rows_cached, 4),
     "rows-small": Work("The same, cache an eighth of the data", Trial.rows_small_cache, 1.5),
     "cell": Work("One cell, cached", Trial.cell, 2),
-    "commit": Work("Commit one row, against the crash-safe peers", Trial.commit, 3, crash_safe_only=True),
+    "commit": Work(
+        "Commit one row, against the crash-safe peers",
+        Trial.commit,
+        3,
+        crash_safe_only=True,
+        floor=lambda store: floors.commit(store.parent / "bare", COMMITS),
+    ),
     "update": Work("Update scattered cells, committed", Trial.update, 50),
 }
 
@@ -53,6 +71,7 @@ class Result:
     system: System
     disk_bytes: int
     timings: dict[str, Timing]
+    floors: dict[str, Timing]
 
 
 def run(settings: Settings) -> Report:
@@ -93,14 +112,17 @@ def _race(trial: Trial, settings: Settings) -> Result:
             trial.check()
     disk_bytes = sum(file.stat().st_size for file in files_under(trial.folder))
 
+    bare = {}
     for name, work in _RACES.items():
+        if ours and work.floor and name in works:
+            bare[name] = Timing(work.floor(trial.folder / "x.arr"))
         if name == "commit" and ours and AGED in works:
             record(name, trial.commit(allowance=math.inf))
             record(AGED, trial.scan())
         elif name in works and name != "write":
             record(name, work.measure(trial))
     shutil.rmtree(trial.folder)
-    return Result(trial.system, disk_bytes, timings)
+    return Result(trial.system, disk_bytes, timings, bare)
 
 
 def _cell(timing: Timing | None) -> str:
@@ -109,7 +131,6 @@ def _cell(timing: Timing | None) -> str:
 
 def _targets(results: list[Result]) -> Table:
     ours, *others = results
-    limit = next((result.timings for result in others if result.system.name == LIMIT), {})
     rows = []
     for name, work in _RACES.items():
         if name not in ours.timings:
@@ -130,8 +151,8 @@ def _targets(results: list[Result]) -> Table:
                 f"{speedup:.2f}x",
                 verdict(speedup >= work.speedup),
             )
-        ours_cell, limit_cell = _cell(ours.timings[name]), _cell(limit.get(name))
-        rows.append([work.title, ours_cell, best, limit_cell, ratio, f"{work.speedup:g}x", met])
+        ours_cell, floor = _cell(ours.timings[name]), _cell(ours.floors.get(name))
+        rows.append([work.title, ours_cell, best, floor, ratio, f"{work.speedup:g}x", met])
     if AGED in ours.timings:
         aged, fresh = ours.timings[AGED], ours.timings["scan"]
         slowdown = aged.seconds / fresh.seconds
@@ -146,8 +167,12 @@ def _targets(results: list[Result]) -> Table:
                 verdict(slowdown <= AGED_TARGET),
             ]
         )
-    header = ["Work", "arraystore", "Best peer", LIMIT, "Ratio", "Target", "Met"]
-    return Table("Targets", header, rows, "The ratio is the best peer's time over ours.")
+    header = ["Work", "arraystore", "Best peer", "Bare calls", "Ratio", "Target", "Met"]
+    note = (
+        "The ratio is the best peer's time over ours. Bare calls are the reads and checksums, or the new files "
+        "and syncs, that our work needs, with no store around them."
+    )
+    return Table("Targets", header, rows, note)
 
 
 def _times(results: list[Result]) -> Table:
