@@ -43,6 +43,13 @@ class Square(NamedTuple):
     def holds(self, row: int, column: int) -> bool:
         return not ((row ^ self.row) | (column ^ self.column)) >> self.level
 
+    def precedes(self, other: "Square") -> bool:
+        """Whether it ends before the other begins, in Z order."""
+        rows, columns = (self.row ^ other.row).bit_length(), (self.column ^ other.column).bit_length()
+        if max(rows, columns) <= max(self.level, other.level):
+            return False
+        return self.row < other.row if rows >= columns else self.column < other.column
+
     def quarters(self) -> list["Square"]:
         level = self.level - 1
         half = 1 << level

@@ -8,8 +8,10 @@ Invariants:
    points to a node, which has at least two entries.
 2. A node's entry has the bounding box of the node, and the sums of its weights.
 3. Items stay in the order in which they were added, so boxes are tight if that order has locality.
+4. No node is under two entries. One that is, or lies too deep, is refused, so no store can make a walk endless.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -23,7 +25,11 @@ Filter = Callable[[np.ndarray], np.ndarray]
 
 
 class NodeStore(Protocol):
-    def load(self, pointer: np.ndarray) -> np.ndarray: ...
+    def load(self, entry: np.ndarray) -> np.ndarray:
+        """The node that an entry points to."""
+
+    def refusal(self, entry: np.ndarray, reason: str) -> Exception:
+        """The error for an entry that cannot be part of a tree."""
 
     def save(self, node: np.ndarray) -> np.ndarray:
         """Keep a node, and return its pointer."""
@@ -35,21 +41,32 @@ class RTree:
     rank: int
     weights: int
     fanout: int = 256
+    max_depth: int = MAX_DEPTH
 
     def search(self, entries: np.ndarray, wanted: Filter) -> np.ndarray:
         """The items under `entries` that `wanted` picks, in order. It is applied a level at a time."""
-        items, pointer = 2 * self.rank, 2 * self.rank + self.weights
-        for _ in range(MAX_DEPTH):
+        items, seen = 2 * self.rank, set[bytes]()
+        for depth in itertools.count():
             entries = entries.take(wanted(entries), axis=0)
             if len(entries) == 1 and entries[0, items] > 1:
-                entries = self.nodes.load(entries[0, pointer:])
+                entries = self.descend(entries[0], depth, seen)
             elif len(entries) <= 1 or entries[:, items].max() == 1:
-                return entries
+                break
             else:
                 entries = np.concatenate(
-                    [self.nodes.load(row[pointer:]) if row[items] > 1 else row[None] for row in entries]
+                    [self.descend(row, depth, seen) if row[items] > 1 else row[None] for row in entries]
                 )
-        raise RecursionError(f"an R-tree is more than {MAX_DEPTH} levels deep")
+        return entries
+
+    def descend(self, entry: np.ndarray, depth: int, seen: set[bytes]) -> np.ndarray:
+        """The node under an entry, in a walk that has passed through the nodes in `seen`."""
+        pointer = entry[2 * self.rank + self.weights :].tobytes()
+        if depth >= self.max_depth:
+            raise self.nodes.refusal(entry, f"an index is more than {self.max_depth} levels deep")
+        if pointer in seen:
+            raise self.nodes.refusal(entry, "an index lists a node twice")
+        seen.add(pointer)
+        return self.nodes.load(entry)
 
     def edit(
         self,
@@ -59,13 +76,13 @@ class RTree:
         *,
         doomed: Callable[[np.ndarray], bool] | None = None,
         depth: int = 0,
+        seen: set[bytes] | None = None,
     ) -> np.ndarray:
         """Replace each wanted item by what `change` returns, or drop it for None. Only their paths are copied.
 
         A wanted entry that is `doomed` goes whole, unread. Returns `entries` itself if nothing changed.
         """
-        if depth > MAX_DEPTH:
-            raise RecursionError(f"an R-tree is more than {MAX_DEPTH} levels deep")
+        seen = set() if seen is None else seen
         changed: dict[int, np.ndarray | None] = {}
         for position in wanted(entries).tolist():
             row = entries[position]
@@ -76,8 +93,9 @@ class RTree:
                 if (replacement := change(row)) is not row:
                     changed[position] = replacement
                 continue
-            node = self.nodes.load(row[2 * self.rank + self.weights :])
-            if (edited := self.edit(node, wanted, change, doomed=doomed, depth=depth + 1)) is not node:
+            node = self.descend(row, depth, seen)
+            edited = self.edit(node, wanted, change, doomed=doomed, depth=depth + 1, seen=seen)
+            if edited is not node:
                 changed[position] = self.enclose(edited)
         if not changed:
             return entries

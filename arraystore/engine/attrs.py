@@ -77,9 +77,19 @@ class Attrs(MutableMapping[str, Any]):
 
 def check_attrs_size(mapping: Mapping[str, Any]) -> None:
     """Refuse attributes that take more than 1 MiB as compact UTF-8 JSON."""
-    size = len(json.dumps(dict(mapping), separators=(",", ":"), ensure_ascii=False).encode())
+    size = len(json.dumps(dict(mapping), separators=(",", ":"), ensure_ascii=False, allow_nan=False).encode())
     if size > MAX_BYTES:
         raise InvalidError(f"these attributes take {size:,} bytes, but {_TOO_LARGE}")
+
+
+def check_stored_attrs(mapping: Mapping[str, Any]) -> None:
+    """Hold attributes read from a version to the limits on written ones, without copying them."""
+    level: list[Any] = [dict(mapping)]
+    for _ in range(MAX_DEPTH + 1):
+        items = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
+        if not (level := [item for item in items if isinstance(item, dict | list)]):
+            return check_attrs_size(mapping) if mapping else None
+    raise InvalidError(f"attributes are nested more than {MAX_DEPTH} levels deep")
 
 
 class _Converter:

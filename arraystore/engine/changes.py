@@ -7,7 +7,8 @@ from typing import Any
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.selection import Points, Region
+from arraystore.selection import MAX_LENGTH, Points, Region
+from arraystore.storage.blocks import malformed
 from arraystore.storage.codecs import Codec
 from arraystore.storage.files import Files
 from arraystore.storage.refs import REF, Ref, as_refs, child_count
@@ -19,6 +20,8 @@ _LISTED = 16  # boxes that the version file lists itself
 _PART = 1 << 16  # cells or boxes in one block
 _FANOUT = 4096
 _CELLS, _BOXES = 0, 1
+
+Written = tuple[np.ndarray | None, np.ndarray | None]
 
 
 @dataclass
@@ -61,22 +64,25 @@ class Change:
         for start in range(0, coords.shape[1], _PART):
             self._store(_CELLS, coords[:, start : start + _PART], sink)
 
-    def written(self, files: Files, rank: int) -> Iterator[tuple[np.ndarray | None, np.ndarray | None]]:
+    def written(self, files: Files, rank: int) -> Iterator[Written]:
         """Bounded batches of (boxes, None), with a row of lows and highs for each, or of (None, coordinates)."""
         if self.boxes:
             yield np.array([(*box.lo, *box.hi) for box in self.boxes], np.int64), None
-        waiting = list(self.parts)
+        # A block that is listed twice says nothing new, and skipping it keeps shared ones from multiplying the walk.
+        waiting, seen = list(self.parts), set[Ref]()
         while waiting:
-            ref = waiting.pop()
-            block = read_block(files, ref)
-            if child_count(ref):
-                waiting += [child.tobytes() for child in np.frombuffer(block, REF)]
+            if (ref := waiting.pop()) in seen:
                 continue
-            numbers = np.frombuffer(block, np.int64)
-            if numbers[0] == _CELLS:
-                yield None, numbers[1:].reshape(rank, -1)
-            else:
-                yield numbers[1:].reshape(2 * rank, -1).T.copy(), None
+            seen.add(ref)
+            block = read_block(files, ref)
+            try:
+                if count := child_count(ref):
+                    waiting += [child.tobytes() for child in np.frombuffer(block, REF, count)]
+                    continue
+                written = _parse(np.frombuffer(block, np.int64), rank)
+            except ValueError as error:
+                raise malformed(files, as_refs(ref), str(error)) from None
+            yield written
 
     def meets(self, other: "Change", files: Files, rank: int) -> bool:
         """Whether both wrote some cell."""
@@ -128,6 +134,22 @@ class Change:
         self.parts.append(sink.put(np.int64(kind).tobytes() + numbers.tobytes(), None, codec))
         if len(self.parts) >= _FANOUT:
             self.parts = [sink.put(b"", as_refs(*self.parts))]
+
+
+def _parse(numbers: np.ndarray, rank: int) -> Written:
+    if (
+        len(numbers) < 2
+        or numbers.min() < 0
+        or numbers.max() > MAX_LENGTH
+        or numbers[0] not in (_CELLS, _BOXES)
+    ):
+        raise ValueError("a record of writes holds impossible numbers")
+    if numbers[0] == _CELLS:
+        return None, numbers[1:].reshape(rank, -1)
+    boxes = numbers[1:].reshape(2 * rank, -1).T.copy()
+    if (boxes[:, :rank] > boxes[:, rank:]).any():
+        raise ValueError("a record of writes holds an impossible box")
+    return boxes, None
 
 
 def _given(table: np.ndarray | None) -> np.ndarray:

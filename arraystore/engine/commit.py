@@ -11,6 +11,7 @@ from arraystore.engine.changes import Change
 from arraystore.engine.draft import Draft
 from arraystore.engine.head import Head
 from arraystore.engine.snapshot import Snapshot, Window
+from arraystore.engine.soundness import check_changes
 from arraystore.engine.transaction import Transaction
 from arraystore.errors import ConflictError, CorruptionError, VersionExpiredError
 from arraystore.selection import Region
@@ -83,8 +84,9 @@ def _rebase(txn: Transaction, winner: Head) -> None:
     theirs = {name: Change() for name in txn.drafts}
     their_keys: set[str] = set()
     for version in _versions_between(base, winner):
-        their_keys.update(version.body["changed_attrs"])
-        for name in theirs.keys() & version.body["changes"].keys():
+        check_changes(version, repo.location)
+        their_keys.update(version.body.get("changed_attrs", ()))
+        for name in theirs.keys() & version.body.get("changes", {}).keys():
             theirs[name].absorb(Change.of(version, name))
     _check_keys(txn, "the store", txn.attr_keys & their_keys)
     for name, draft in txn.drafts.items():
@@ -185,6 +187,11 @@ def _repeat(change: Change, source: Snapshot, head: Head) -> Iterator[Write]:
     """The writes that give the changed cells the values they have in `source`."""
     rank = source.schema.rank
     for boxes, coords in change.written(head.repo.files, rank):
+        extent = source.schema.extent
+        if (boxes is not None and (boxes[:, rank:] > extent).any()) or (
+            coords is not None and (extent <= coords.T).any()
+        ):
+            raise CorruptionError(f"a version of {head.repo.location} lists writes outside its array's shape")
         if boxes is not None:
             single = (boxes[:, rank:] - boxes[:, :rank] == 1).all(axis=1)
             for region in (Region.of_row(row, rank) for row in boxes[~single]):

@@ -4,6 +4,7 @@ from typing import Any
 
 from arraystore.engine.catalog import Catalog, Entry
 from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.soundness import checked_catalog
 from arraystore.errors import NotFoundError, StoreNotFoundError, VersionExpiredError
 from arraystore.layouts.registry import bind_layout
 from arraystore.storage.blocks import Blocks
@@ -17,7 +18,7 @@ Address = tuple[Any, int | str, str]
 class Head:
     def __init__(self, repo: Repository, pin: Pinned, catalog: Catalog | None = None) -> None:
         self.repo, self.pin, self.version = repo, pin, pin.version
-        self.catalog = catalog or Catalog.of(pin.version, repo.location)
+        self.catalog = catalog or checked_catalog(pin.version, repo.location)
         self.blocks = Blocks(repo.files)
         self._snapshots: dict[str, Snapshot] = {}
 

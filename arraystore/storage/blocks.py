@@ -1,6 +1,6 @@
 """Reading a store's blocks through the pool."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 import _arraystore_kernels as kernels
@@ -14,6 +14,7 @@ from arraystore.storage.refs import MAX_BLOCK_BYTES, REF, Ref, Refs, as_refs, se
 
 T = TypeVar("T")
 
+_MOST_HELD = 1 << 30  # twice the largest tile
 _NO_SPARE = np.empty(0, np.uint8)
 
 
@@ -53,6 +54,8 @@ class Held:
             raise malformed(self._files, refs, "a block is larger than the format allows")
         rooms = (refs["size"].astype(np.int64) + 63) & ~63
         ends = np.cumsum(rooms)
+        if ends[-1] > _MOST_HELD and ends[-1] > budget.memory_limit():
+            raise malformed(self._files, refs, "a tile's pages are larger than the format allows")
         spare = np.empty(ends[-1], np.uint8)
         segments.read_blocks(self._files, refs, spare, ends - rooms)
         starts[outside] = ends - rooms + len(self._pool.arena)
@@ -82,10 +85,13 @@ class Blocks:
     def hold(self, refs: Refs, sweep: Sweep | None = None) -> Held:
         return Held(self.files, refs, sweep)
 
-    def parsed(self, ref: Ref, parse: Callable[[Refs, memoryview], T]) -> T:
-        """What `parse` makes of an index block's children and payload. The result is shared: never change it."""
+    def parsed(self, ref: Ref, parse: Callable[[Refs, memoryview], T], kind: Hashable = None) -> T:
+        """What `parse` makes of an index block's children and payload. The result is shared: never change it.
+
+        `kind` tells parsers apart, since nothing keeps two unlike arrays from naming the same block.
+        """
         pool = budget.pool()
-        found = pool.recall(ref)
+        found = pool.recall((ref, kind))
         if found is None:
             refs = as_refs(ref)
             with self.hold(refs) as held:
@@ -95,7 +101,7 @@ class Blocks:
                 found = parse(np.frombuffer(block[:split], REF), block[split:])
             except ValueError as error:
                 raise malformed(self.files, refs, str(error)) from None
-            pool.remember(ref, found, len(block))
+            pool.remember((ref, kind), found, len(block))
         return found
 
     def read_ahead(self, refs: Refs) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.storage.files import Bytes, Files, MissingError, NoLocksError, failure, size_or_zero
-from arraystore.storage.refs import Refs
+from arraystore.storage.refs import MAX_VERSION_BYTES, Refs
 from arraystore.storage.s3.address import S3, is_s3
 
 Location = str | bytes | os.PathLike[str] | S3 | Files
@@ -140,10 +140,11 @@ class _LocalHandle(_Descriptor):
             self._status = os.fstat(self._fd)
 
     def read(self) -> bytes:
-        data = b""
+        """Of a file that is too large to be a version, only enough to tell that."""
+        data, size = b"", min(self._status.st_size, MAX_VERSION_BYTES + 1)
         with _Doing("read", self._path):
-            while len(data) < self._status.st_size:
-                more = os.pread(self._fd, self._status.st_size - len(data), len(data))
+            while len(data) < size:
+                more = os.pread(self._fd, size - len(data), len(data))
                 if not more:
                     break
                 data += more

@@ -20,6 +20,7 @@ REF = np.dtype(
 )
 MAX_BLOCK_BYTES = 1 << 26
 MAX_CHILDREN = 0xFFFF
+MAX_VERSION_BYTES = 1 << 26  # of a version or tag file, the largest kind that is read whole
 
 Ref = bytes
 """One reference: the 40 bytes of a REF record. Hashable, and cheap to pass around."""

@@ -10,9 +10,15 @@ from typing import Any
 
 import _arraystore_kernels as kernels
 
-from arraystore.errors import CorruptionError, StorageError, UnsupportedError, VersionExpiredError
+from arraystore.errors import (
+    CorruptionError,
+    InvalidError,
+    StorageError,
+    UnsupportedError,
+    VersionExpiredError,
+)
 from arraystore.storage.files import Files, Handle, MissingError, new_nonce
-from arraystore.storage.refs import REF, Ref
+from arraystore.storage.refs import MAX_VERSION_BYTES, REF, Ref
 
 FORMAT = 1
 HEAD = "versions/HEAD"
@@ -40,6 +46,10 @@ _FIELDS: dict[str, Any] = {
     "floor": int,
     "written": int,
 }
+# Reports read these from any version, without the checks that opening one makes.
+_BODY_FIELDS = {"arrays": dict, "attrs": dict, "changes": dict, "changed_attrs": list, "bytes_written": int}
+_LAST_TIME = 253_402_300_799  # the end of the year 9999, and of `datetime`
+_SPARE_BYTES = 1024  # a tag or a vacuum adds a few to a version, and must not be refused
 
 
 class TombstoneError(VersionExpiredError):
@@ -105,6 +115,11 @@ def encode_version(version: Version, tag: str | None = None) -> bytes:
     fields = {name: getattr(version, name) for name in _FIELDS}
     fields |= {"roots": {name: ref.hex() for name, ref in version.roots.items()}, "tag": tag}
     covered = _U32.pack(FORMAT) + json.dumps(fields, separators=(",", ":")).encode()
+    if len(covered) > MAX_VERSION_BYTES - _SPARE_BYTES and tag is None and version.operation != VACUUM:
+        raise InvalidError(
+            f"the store's schemas and attributes would take {len(covered):,} bytes, and the limit is 64 MiB; "
+            "nothing was committed. Store large attributes as arrays, or use several stores"
+        )
     return _MAGIC + _U32.pack(kernels.crc32c(covered)) + covered
 
 
@@ -120,6 +135,19 @@ def _expired(file: str, commit: bytes) -> TombstoneError:
     return error
 
 
+def _check_values(fields: dict[str, Any]) -> None:
+    for name, kind in _BODY_FIELDS.items():
+        if not isinstance(fields["body"].get(name, kind()), kind):
+            raise ValueError(f"bad {name}")
+    counts = fields["number"], fields["floor"], fields["written"], fields["body"].get("bytes_written", 0)
+    if not all(0 <= count < 1 << 63 for count in counts) or (
+        fields["keep"] is not None and fields["keep"] < 1
+    ):
+        raise ValueError("a count is out of range")
+    if not 0 <= fields["time"] <= _LAST_TIME:
+        raise ValueError("bad time")
+
+
 def decode_version(data: bytes, file: str, expected: int | str | None) -> Version:
     """Parse the bytes of `file`, which should be the version of this number or the tag of this name.
 
@@ -129,6 +157,8 @@ def decode_version(data: bytes, file: str, expected: int | str | None) -> Versio
         raise _expired(file, tombstone[1])
     if data == PLACEHOLDER:
         raise damaged_file(file, "it was lost, and this file only keeps its number taken")
+    if len(data) > MAX_VERSION_BYTES:
+        raise damaged_file(file, "it is larger than 64 MiB, the limit of a version")
     if len(data) < 16 or data[:8] != _MAGIC or data[8:12] != _U32.pack(kernels.crc32c(data[12:])):
         raise damaged_file(file, "it fails its checksum")
     (stored_format,) = _U32.unpack_from(data, 12)
@@ -141,6 +171,7 @@ def decode_version(data: bytes, file: str, expected: int | str | None) -> Versio
         for name, kind in _FIELDS.items():
             if not isinstance(fields[name], kind):
                 raise ValueError(f"bad {name}")
+        _check_values(fields)
         fields["roots"] = {name: bytes.fromhex(text) for name, text in fields["roots"].items()}
         if any(len(ref) != REF.itemsize for ref in fields["roots"].values()):
             raise ValueError("bad roots")

@@ -11,9 +11,12 @@ class Nodes:
     def __init__(self):
         self.saved, self.loads = [], 0
 
-    def load(self, pointer):
+    def load(self, entry):
         self.loads += 1
-        return self.saved[pointer[0]]
+        return self.saved[entry[POINTER]]
+
+    def refusal(self, entry, reason):
+        return RecursionError(reason)
 
     def save(self, node):
         node = node.copy()
@@ -96,5 +99,5 @@ def test_a_cycle_raises():
     tree.nodes.save(root)
     with pytest.raises(RecursionError):
         tree.search(root, meeting(0, 9))
-    with pytest.raises(RecursionError, match="levels deep"):
+    with pytest.raises(RecursionError, match="node twice"):
         tree.edit(root, meeting(0, 9), lambda row: None)

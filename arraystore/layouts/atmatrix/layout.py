@@ -35,7 +35,7 @@ from arraystore.layouts.tiles import (
 )
 from arraystore.selection import Region, Selection
 from arraystore.storage import budget
-from arraystore.storage.blocks import Blocks, malformed
+from arraystore.storage.blocks import Blocks
 from arraystore.storage.refs import REF, Ref, as_refs, child_count
 from arraystore.storage.sink import Sink
 from arraystore.storage.walk import live_bytes
@@ -43,7 +43,6 @@ from arraystore.values import Box, Cells, Write
 from indexes.quadtree import Rules
 
 _SCRATCH = 96 << 20
-_MAX_DEPTH = 64  # a node's square is smaller than its parent's
 
 
 class ATLayout:
@@ -58,8 +57,8 @@ class ATLayout:
         )
 
     def layers(self, root: Ref, selection: Selection) -> list[Layer]:
-        table = self._index.read(root)
-        for _ in range(_MAX_DEPTH):
+        table, tree, seen, depth = self._index.read(root), self._index.tree, set[bytes](), 0
+        while True:
             table = table.take(selection.overlapping(table), axis=0)
             nodes = np.flatnonzero(table[:, TILES] > 1).tolist()
             if not nodes:
@@ -67,26 +66,24 @@ class ATLayout:
             parts: list[np.ndarray] = []
             start = 0
             for position in nodes:
-                parts += table[start:position], self._index.load(table[position, POINTER:])
+                parts += table[start:position], tree.descend(table[position], depth, seen)
                 start = position + 1
-            table = np.concatenate([*parts, table[start:]])
-        raise malformed(
-            self._blocks.files, as_refs(root), f"a quadtree is more than {_MAX_DEPTH} levels deep"
-        )
+            table, depth = np.concatenate([*parts, table[start:]]), depth + 1
 
     def home(self, root: Root, coords: np.ndarray) -> np.ndarray:
         """The position of the tile whose square holds each cell. Cells in no tile's go with their node's others."""
         homes = np.full(coords.shape[1], -1, np.int64)
-        waiting = [(root, np.arange(len(homes)), 0)] if root else []
+        waiting = [(self._index.read(root), np.arange(len(homes)), 0, 0)] if root else []
+        tree, seen = self._index.tree, set[bytes]()
         while waiting:
-            ref, which, position = waiting.pop()
+            table, which, position, depth = waiting.pop()
             rows, columns = coords[:, which]
-            for row in self._index.read(ref):
+            for row in table:
                 square = square_of(Region.of_row(row, 2), self._rules.level)
                 inside = which[((rows ^ square.row) | (columns ^ square.column)) >> square.level == 0]
                 homes[inside] = position if row[TILES] == 1 else -2 - position
                 if row[TILES] > 1 and len(inside):
-                    waiting.append((row[POINTER:].tobytes(), inside, position))
+                    waiting.append((tree.descend(row, depth, seen), inside, position, depth + 1))
                 position += int(row[TILES])
         return homes
 

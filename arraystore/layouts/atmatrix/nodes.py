@@ -13,11 +13,11 @@ from functools import reduce
 
 import numpy as np
 
-from arraystore.layouts.atmatrix.content import Content, bounds_of, clipped, in_row_order
+from arraystore.layouts.atmatrix.content import Content, bounds_of, clipped, in_row_order, square_of
 from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.protocol import Root, compose
 from arraystore.layouts.schema import Schema
-from arraystore.layouts.tiles import DENSE_CELLS, POINTER, SPARSE_CELLS, TILES, layers_of
+from arraystore.layouts.tiles import DENSE_CELLS, SPARSE_CELLS, TILES, layers_of
 from arraystore.layouts.writer import TileWriter
 from arraystore.selection import Region
 from arraystore.storage.blocks import Blocks
@@ -50,13 +50,13 @@ class Nodes:
         self._queue: dict[Item, int] = {}  # with the bytes that each holds
 
     def top(self, root: Root) -> list[Item]:
-        return _items(self._index.read(root))
+        return self._items(self._index.read(root))
 
     def children(self, node: Item) -> list[Item]:
         if node.row is None:
             assert isinstance(node.content, list)
             return node.content
-        return _items(self._index.load(node.row[POINTER:]))
+        return self._items(self._index.load(node.row))
 
     def read(self, tile: Item, domain: Region) -> Content | None:
         """What a tile holds inside the domain."""
@@ -114,9 +114,15 @@ class Nodes:
                 item.row, item.content = self._index.tree.enclose(table), None
         self._queue, self._used = {}, 0
 
-
-def _items(table: np.ndarray) -> list[Item]:
-    return [
-        Item(Region((n[0], n[1]), (n[2], n[3])), n[TILES] > 1, n[DENSE_CELLS], n[SPARSE_CELLS], row)
-        for n, row in zip(table.tolist(), table, strict=True)
-    ]
+    def _items(self, table: np.ndarray) -> list[Item]:
+        items = [
+            Item(Region((n[0], n[1]), (n[2], n[3])), n[TILES] > 1, n[DENSE_CELLS], n[SPARSE_CELLS], row)
+            for n, row in zip(table.tolist(), table, strict=True)
+        ]
+        # An edit divides a square until it holds one item, which for two that share theirs is never.
+        level = self._schema.layout["block"].bit_length() - 1
+        squares = [square_of(item.box, level) for item in items]
+        for row, square, before in zip(table[1:], squares[1:], squares, strict=False):
+            if not before.precedes(square):
+                raise self._index.refusal(row, "an index holds squares that overlap or are out of order")
+        return items

@@ -1,19 +1,34 @@
-"""Tables of tiles as blocks: an array's list of fragments, and the nodes of each fragment's R-tree."""
+"""Tables of tiles as blocks: an array's list of fragments, and the nodes of each fragment's R-tree.
 
+A checksum does not make a table sensible. Every table that leaves here lies within the array's shape, and a
+node adds up to the entry that led to it.
+"""
+
+import operator
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
+from arraystore.encodings.tile import MAX_TILE_BYTES
 from arraystore.errors import CorruptionError
 from arraystore.layouts.protocol import Layer
 from arraystore.layouts.schema import Schema
 from arraystore.layouts.tiles import POINTER, TILES, WEIGHTS, layers_of, refs_of
-from arraystore.selection import Region, Selection
+from arraystore.selection import MAX_LENGTH, Region, Selection
 from arraystore.storage import budget
 from arraystore.storage.blocks import Blocks, malformed
-from arraystore.storage.refs import Ref, Refs
+from arraystore.storage.refs import Ref, Refs, as_refs
 from arraystore.storage.sink import Sink
-from indexes.rtree import RTree
+from indexes.rtree import MAX_DEPTH, RTree
+
+_MAX_QUADTREE_DEPTH = 64  # a node's square is smaller than its parent's
+
+
+class _Node(NamedTuple):
+    table: np.ndarray
+    entry: bytes  # the row that stands for it, up to the pointer
+    hi: list[int]
 
 
 class Index:
@@ -21,24 +36,36 @@ class Index:
 
     def __init__(self, blocks: Blocks, schema: Schema, sink: Sink | None = None) -> None:
         self.blocks, self.schema, self._sink = blocks, schema, sink
+        self._kind = "table", schema.rank
+        self._max_depth = _MAX_QUADTREE_DEPTH if schema.layout["name"] == "atmatrix" else MAX_DEPTH
 
     @property
     def tree(self) -> RTree:
-        return RTree(self, self.schema.rank, WEIGHTS)
+        return RTree(self, self.schema.rank, WEIGHTS, max_depth=self._max_depth)
 
     def read(self, ref: Ref | None) -> np.ndarray:
         if ref is None:
             return np.empty((0, 2 * self.schema.rank - TILES), np.int64)
-        return self.blocks.parsed(ref, self._parse)
+        node = self.blocks.parsed(ref, self._parse, self._kind)
+        if any(map(operator.gt, node.hi, self.schema.extent)):
+            raise malformed(self.blocks.files, as_refs(ref), "an index reaches past the array's shape")
+        return node.table
 
     def write(self, table: np.ndarray) -> Ref:
         assert self._sink is not None
         ref = self._sink.put(table[:, :POINTER].tobytes(), refs_of(table))
-        budget.pool().remember(ref, table, table.nbytes)  # the next commit starts from it
+        node = _node(table, self.schema.rank)
+        budget.pool().remember((ref, self._kind), node, table.nbytes)  # the next commit starts from it
         return ref
 
-    def load(self, pointer: np.ndarray) -> np.ndarray:
-        return self.blocks.parsed(pointer.tobytes(), self._parse)
+    def load(self, entry: np.ndarray) -> np.ndarray:
+        node = self.blocks.parsed(entry[POINTER:].tobytes(), self._parse, self._kind)
+        if node.entry != entry[:POINTER].tobytes() or len(node.table) < 2:
+            raise self.refusal(entry, "a node does not fit its entry in the index")
+        return node.table
+
+    def refusal(self, entry: np.ndarray, reason: str) -> Exception:
+        return malformed(self.blocks.files, refs_of(entry[None]), reason)
 
     def save(self, node: np.ndarray) -> np.ndarray:
         return np.frombuffer(self.write(node), np.int64)
@@ -48,24 +75,22 @@ class Index:
         for position in (
             selection.overlapping(fragments).tolist() if len(fragments) > 1 else range(len(fragments))
         ):
-            entry = fragments[position : position + 1]
-            try:
-                table = self.tree.search(entry, selection.overlapping)
-            except RecursionError as error:
-                raise malformed(self.blocks.files, refs_of(entry), str(error)) from None
+            table = self.tree.search(fragments[position : position + 1], selection.overlapping)
             layers += layers_of(self.blocks, self.schema, table, selection)
         return layers
 
     def rows(self, root: Ref, damaged: Callable[[Region], None] | None = None) -> Iterator[np.ndarray]:
         """Each tile's row, in order. `damaged` is told of the boxes of unreadable nodes."""
-        waiting: list[np.ndarray | None] = [None]
+        waiting: list[tuple[np.ndarray | None, int]] = [(None, -1)]
+        tree, seen = self.tree, set[bytes]()
         while waiting:
-            row = waiting.pop()
+            row, depth = waiting.pop()
             if row is not None and row[TILES] == 1:
                 yield row
                 continue
             try:
-                waiting.extend(self.read(root if row is None else row[POINTER:].tobytes())[::-1])
+                table = self.read(root) if row is None else tree.descend(row, depth, seen)
+                waiting += [(child, depth + 1) for child in table[::-1]]
             except CorruptionError:
                 if damaged is None:
                     raise
@@ -75,9 +100,32 @@ class Index:
         rank = self.schema.rank
         return ((Region.of_row(row, rank), row[POINTER:].tobytes()) for row in self.rows(root, damaged))
 
-    def _parse(self, children: Refs, payload: memoryview) -> np.ndarray:
+    def _parse(self, children: Refs, payload: memoryview) -> _Node:
         rank = self.schema.rank
         rows = np.frombuffer(payload, np.int64).reshape(len(children), 2 * rank + WEIGHTS)
         if not len(rows) or rows.min() < 0 or (rows[:, :rank] >= rows[:, rank : 2 * rank]).any():
             raise ValueError("an index holds an impossible box")
-        return np.concatenate([rows, children.view(np.int64).reshape(len(rows), -1)], axis=1)
+        table = np.concatenate([rows, children.view(np.int64).reshape(len(rows), -1)], axis=1)
+        _check_weights(table, rank)
+        return _node(table, rank)
+
+
+def _node(table: np.ndarray, rank: int) -> _Node:
+    lo, hi = table[:, :rank].min(axis=0), table[:, rank:TILES].max(axis=0)
+    return _Node(
+        table, lo.tobytes() + hi.tobytes() + table[:, TILES:POINTER].sum(axis=0).tobytes(), hi.tolist()
+    )
+
+
+def _check_weights(table: np.ndarray, rank: int) -> None:
+    """Buffers are sized by these counts."""
+    tiles, dense, sparse, zeros, _ = weights = table[:, TILES:POINTER].T.astype(np.float64)
+    # Sides are clipped so that their product stays finite. It is then still more than any tile's cells.
+    room = np.minimum(table[:, rank:TILES] - table[:, :rank], 2 * MAX_TILE_BYTES).prod(
+        axis=1, dtype=np.float64
+    )
+    cells = dense + sparse
+    sound = (tiles >= 1) & (tiles <= cells) & (cells <= tiles * MAX_TILE_BYTES) & (zeros <= cells)
+    sound &= (tiles > 1) | np.where(sparse > 0, (dense == 0) & (sparse <= room), dense == room)
+    if not sound.all() or weights.sum(axis=1).max() > MAX_LENGTH:
+        raise ValueError("an index holds impossible counts")

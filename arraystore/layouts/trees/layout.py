@@ -15,11 +15,11 @@ from arraystore.layouts.trees.edit import Edit
 from arraystore.layouts.trees.keyspace import KeySpace
 from arraystore.layouts.trees.layer import TreeLayer
 from arraystore.layouts.trees.leaves import read_value
-from arraystore.layouts.trees.nodes import NodeReader
+from arraystore.layouts.trees.nodes import Node, NodeReader
 from arraystore.layouts.trees.rows import DENSE_LEAVES, ENCODED_BYTES, END, FIRST, LEAVES, POINTER, box_of
 from arraystore.selection import Region, Selection
-from arraystore.storage.blocks import Blocks
-from arraystore.storage.refs import Ref
+from arraystore.storage.blocks import Blocks, malformed
+from arraystore.storage.refs import Ref, as_refs
 from arraystore.storage.sink import Sink
 from arraystore.storage.walk import live_bytes
 from arraystore.values import Box, Cells, Write
@@ -54,12 +54,15 @@ class TreeLayout:
         return BTree(store, fill, self._capacity, self._split, self._fanout, space.size)
 
     def space_of(self, root: Ref) -> KeySpace:
-        return self._space_over(self.nodes.node(root).stamp.shape)
+        return self._space_over(root, self.nodes.node(root))
 
-    def _space_over(self, shape: tuple[int, ...]) -> KeySpace:
+    def _space_over(self, root: Ref, node: Node) -> KeySpace:
         space = self._space
-        if space.shape != shape:
-            space = self._space = KeySpace(self._order, shape).checked()
+        if space.shape != node.stamp.shape:
+            space = KeySpace(self._order, node.stamp.shape)
+        if not int(node.table[-1, END]) <= space.size <= MAX_KEYS:
+            raise malformed(self.nodes.blocks.files, as_refs(root), "an index does not fit its keyed shape")
+        self._space = space
         return space
 
     def fresh_space(self, outgrown: KeySpace | None = None) -> KeySpace:
@@ -83,8 +86,8 @@ class TreeLayout:
 
     def cell(self, root: Ref, key: tuple[int, ...]) -> Any:
         """One value, given indices inside the shape: a block for each level, and no selection."""
-        (stamp, table), out = self.nodes.node(root), self.schema.filled((1,))
-        space = self._space_over(stamp.shape)
+        node, out = self.nodes.node(root), self.schema.filled((1,))
+        space, table = self._space_over(root, node), node.table
         if not all(map(operator.lt, key, space.shape)):
             return out[0]
         wanted = space.key(key)
@@ -200,14 +203,14 @@ class TreeLayout:
         self, root: Ref, damaged: Callable[[Region, range], None] | None
     ) -> Iterator[tuple[Region, Ref, range]]:
         """Each leaf's box, block and range of keys, in order."""
-        waiting = [(self.schema.domain, root, range(MAX_KEYS), True)]
+        waiting: list[tuple[Region, np.ndarray | None, range]] = [(self.schema.domain, None, range(MAX_KEYS))]
         while waiting:
-            region, ref, keys, inner = waiting.pop()
-            if not inner:
-                yield region, ref, keys
+            region, entry, keys = waiting.pop()
+            if entry is not None and not entry[LEVEL]:
+                yield region, entry[POINTER:].tobytes(), keys
                 continue
             try:
-                table = self.nodes.node(ref).table
+                table = self.nodes.node(root).table if entry is None else self.nodes.load_inner(entry)
             except CorruptionError:
                 if damaged is None:
                     raise
@@ -215,11 +218,6 @@ class TreeLayout:
                 continue
             ends = [keys.start, *table[1:, LOW].tolist(), keys.stop]
             waiting += [
-                (
-                    box_of(row).meet(self.schema.domain),
-                    row[POINTER:].tobytes(),
-                    range(lo, hi),
-                    bool(row[LEVEL]),
-                )
+                (box_of(row).meet(self.schema.domain), row, range(lo, hi))
                 for row, lo, hi in zip(table, ends, ends[1:], strict=False)
             ][::-1]

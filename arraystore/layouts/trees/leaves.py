@@ -120,6 +120,8 @@ def read_sparse(blocks: Blocks, table: np.ndarray, dtype: np.dtype, sweep: Sweep
     keys = np.frombuffer(found, np.int64)
     if len(keys) != table[:, COUNT].sum() or (keys[0], keys[-1] + 1) != (table[0, FIRST], table[-1, END]):
         raise malformed(blocks.files, refs, "a leaf does not fit its index")
+    if (keys[1:] <= keys[:-1]).any():
+        raise malformed(blocks.files, refs, "a leaf holds keys out of order")
     return Leaf(int(keys[0]), keys, np.frombuffer(values, dtype))
 
 

@@ -4,8 +4,11 @@ Invariants:
 1. An array's root is an inner node, even above a single leaf, and its `Stamp` is the tree's.
    The stamps of the nodes below it mean nothing.
 2. A row's box holds every cell stored beneath it.
+3. A node's rows add up to the row that led to it, and their keys ascend. So no node is under two rows, and
+   no store can make a walk endless. Reading checks this, since a checksum does not make a node sensible.
 """
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -16,10 +19,20 @@ from arraystore.layouts.schema import Schema
 from arraystore.layouts.tiles import refs_of
 from arraystore.layouts.trees import leaves
 from arraystore.layouts.trees.keyspace import KeySpace
-from arraystore.layouts.trees.rows import BOX, DENSE_LEAVES, END, FIRST, POINTER, summary
+from arraystore.layouts.trees.rows import (
+    BOX,
+    DENSE_LEAVES,
+    ENCODED_BYTES,
+    END,
+    FIRST,
+    LEAVES,
+    POINTER,
+    summary,
+)
+from arraystore.selection import MAX_LENGTH
 from arraystore.storage import budget
 from arraystore.storage.blocks import Blocks, malformed
-from arraystore.storage.refs import Ref, Refs
+from arraystore.storage.refs import Ref, Refs, as_refs
 from arraystore.storage.sink import Sink
 from indexes.btree import COUNT, LEVEL, LOW, Leaf
 
@@ -34,14 +47,25 @@ class Stamp(NamedTuple):
 class Node(NamedTuple):
     stamp: Stamp
     table: np.ndarray
+    row: bytes  # what stands for it in its parent, from LEVEL up to the pointer
+    hi: list[int]  # of the box around its cells
+
+    @staticmethod
+    def of(stamp: Stamp, table: np.ndarray) -> "Node":
+        row = np.concatenate([(table[0, LEVEL] + 1, table[:, COUNT].sum()), summary(table)])
+        return Node(stamp, table, row.tobytes(), row[-len(stamp.shape) :].tolist())
 
 
 class NodeReader:
     def __init__(self, blocks: Blocks, schema: Schema) -> None:
         self.blocks, self.schema = blocks, schema
+        self._kind = "tree", schema.rank
 
     def node(self, ref: Ref) -> Node:
-        return self.blocks.parsed(ref, self._parse)
+        node = self.blocks.parsed(ref, self._parse, self._kind)
+        if any(map(operator.gt, node.hi, self.schema.extent)):
+            raise malformed(self.blocks.files, as_refs(ref), "an index reaches past the array's shape")
+        return node
 
     def top(self, root: Ref) -> np.ndarray:
         """The row that names the tree."""
@@ -52,10 +76,12 @@ class NodeReader:
         return np.concatenate([own, summary(table), np.frombuffer(root, np.int64)])
 
     def load_inner(self, row: np.ndarray) -> np.ndarray:
-        table = self.node(row[POINTER:].tobytes()).table
-        if table[0, LEVEL] != row[LEVEL] - 1:
-            raise malformed(self.blocks.files, refs_of(row[None]), "a node is on the wrong level")
-        return table
+        node = self.blocks.parsed(row[POINTER:].tobytes(), self._parse, self._kind)
+        if node.row != row[LEVEL:POINTER].tobytes():
+            raise malformed(
+                self.blocks.files, refs_of(row[None]), "a node does not fit its entry in the index"
+            )
+        return node.table
 
     def load_leaf(self, row: np.ndarray) -> Leaf:
         if row[DENSE_LEAVES]:
@@ -80,12 +106,25 @@ class NodeReader:
         level, lengths = rows[0, LEVEL], rows[:, END] - rows[:, FIRST]
         if level > _MAX_LEVEL or (rows[:, LEVEL] != level).any() or rows[:, COUNT].min() < 1:
             raise ValueError("an index holds an impossible node")
-        if lengths.min() < 1 or (rows[1:, LOW] < rows[:-1, END]).any():
+        if (
+            lengths.min() < 1
+            or (rows[1:, LOW] < rows[:-1, END]).any()
+            or (rows[1:, LOW] > rows[1:, FIRST]).any()
+        ):
             raise ValueError("an index holds keys out of order")
+        count, leaf_count, dense = rows[:, [COUNT, LEAVES, DENSE_LEAVES]].T
+        sound = (
+            (count <= lengths)
+            & (leaf_count >= 1)
+            & (leaf_count <= (count if level else 1))
+            & (dense <= leaf_count)
+        )
+        if not sound.all() or rows[:, ENCODED_BYTES].sum(dtype=np.float64) > MAX_LENGTH:
+            raise ValueError("an index holds impossible counts")
         if not level and (lengths[rows[:, DENSE_LEAVES] > 0] > MAX_TILE_BYTES >> 4).any():
             raise ValueError("an index holds an impossible leaf")
         table = np.concatenate([rows, children.view(np.int64).reshape(len(rows), -1)], axis=1)
-        return Node(Stamp(bool(numbers[0]), tuple(numbers[1 : 1 + rank].tolist())), table)
+        return Node.of(Stamp(bool(numbers[0]), tuple(numbers[1 : 1 + rank].tolist())), table)
 
 
 class NodeWriter(NodeReader):
@@ -126,7 +165,7 @@ class NodeWriter(NodeReader):
         table = row[None]
         if row[LEVEL]:
             ref = row[POINTER:].tobytes()
-            stamp, table = self.node(ref)
+            stamp, table, *_ = self.node(ref)
             if stamp == self.stamp and not table[0, LOW]:
                 return ref
         table = table.copy()
@@ -136,9 +175,8 @@ class NodeWriter(NodeReader):
     def _put(self, table: np.ndarray) -> Ref:
         stamp = np.array([self.stamp.packed, *self.stamp.shape], np.int64)
         ref = self._sink.put(stamp.tobytes() + table[:, :POINTER].tobytes(), refs_of(table))
-        budget.pool().remember(
-            ref, Node(self.stamp, table.copy()), table.nbytes
-        )  # the next write starts from it
+        node = Node.of(self.stamp, table.copy())
+        budget.pool().remember((ref, self._kind), node, table.nbytes)  # the next write starts from it
         return ref
 
     def _pointer(self, ref: Ref) -> list[int]:

@@ -1,0 +1,49 @@
+"""Refusing a version that matches its checksum but breaks the limits that every writer keeps."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from arraystore.engine.attrs import check_stored_attrs
+from arraystore.engine.catalog import Catalog
+from arraystore.engine.options import check_name
+from arraystore.errors import CorruptionError
+from arraystore.selection import MAX_LENGTH
+from arraystore.storage.versions import Version
+
+
+def checked_catalog(version: Version, location: str) -> Catalog:
+    catalog = Catalog.of(version, location)
+    with _malformed(version, location):
+        check_stored_attrs(catalog.attrs)
+        for name, entry in catalog.arrays.items():
+            check_name(name)
+            check_stored_attrs(entry.attrs)
+    return catalog
+
+
+def check_changes(version: Version, location: str) -> None:
+    """Before a writer relies on what the commit says that it wrote."""
+    with _malformed(version, location):
+        _check_keys(version.body.get("changed_attrs", []))
+        for name, change in version.body.get("changes", {}).items():
+            _check_keys(change.get("attrs", []))
+            for box in change.get("boxes", []):
+                rank = len(version.body["arrays"][name]["tile"])
+                if len(box) != 2 * rank or not all(type(i) is int and 0 <= i <= MAX_LENGTH for i in box):
+                    raise ValueError("a written box is not one of its array")
+                if any(lo > hi for lo, hi in zip(box[:rank], box[rank:], strict=True)):
+                    raise ValueError("a written box ends before it starts")
+
+
+def _check_keys(keys: Any) -> None:
+    if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
+        raise ValueError("the attribute keys written are not a list of strings")
+
+
+@contextmanager
+def _malformed(version: Version, location: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise CorruptionError(f"{location}/versions/{version.number} is malformed: {error}") from None
