@@ -3,6 +3,11 @@
 
 #include "refs.hpp"
 
+#ifdef ARRAYSTORE_SANITIZE
+#include <map>
+#include <memory>
+#endif
+
 enum SlotState : u16 { FREE, LOADING, READY };
 
 struct Slot {
@@ -63,18 +68,42 @@ struct Bytes {
     }
 };
 
+// The arena is one allocation, so a sanitizer would not see a loop run from a block into its neighbour.
+// In a sanitized build the loops therefore get each block as a copy of exactly its size.
+struct Fence {
+#ifdef ARRAYSTORE_SANITIZE
+    struct Free {
+        void operator()(u8* copy) const { ::operator delete(copy, std::align_val_t(64)); }
+    };
+    using Copies = std::map<std::pair<const u8*, size_t>, std::unique_ptr<u8, Free>>;
+    std::shared_ptr<Copies> copies = std::make_shared<Copies>();
+
+    Bytes operator()(Bytes block) const {
+        auto& copy = (*copies)[{block.data, block.size}];
+        if (!copy) {
+            copy.reset(static_cast<u8*>(::operator new(block.size, std::align_val_t(64))));
+            std::copy_n(block.data, block.size, copy.get());
+        }
+        return {copy.get(), block.size};
+    }
+#else
+    Bytes operator()(Bytes block) const { return block; }
+#endif
+};
+
 // `Held.native` of arraystore/storage/blocks.py.
 struct Held {
     Span<const u8> arena, spare;
     Span<const i64> starts;
     Span<const Ref> refs;
+    Fence fence = {};
 
     size_t size() const { return refs.size; }
     Bytes operator[](size_t i) const {
         require(i < starts.size && i < refs.size, "no such held block");
         u64 start = starts[i];
-        if (start < arena.size) return Bytes{arena.data, arena.size}.part(start, refs[i].size);
-        return Bytes{spare.data, spare.size}.part(start - arena.size, refs[i].size);
+        if (start < arena.size) return fence(Bytes{arena.data, arena.size}.part(start, refs[i].size));
+        return fence(Bytes{spare.data, spare.size}.part(start - arena.size, refs[i].size));
     }
 };
 

@@ -10,6 +10,7 @@ class Resident {
     SlotTable index;
     Bytes arena;
     i64 now;
+    Fence fence;
 
 public:
     size_t hits = 0;
@@ -28,7 +29,7 @@ public:
         slot->used = now;
         slot->swept = 0;
         ++hits;
-        return arena.part(slot->start, ref.size);
+        return fence(arena.part(slot->start, ref.size));
     }
 };
 
