@@ -33,7 +33,8 @@ if TYPE_CHECKING:
     from arraystore import algorithms
     from arraystore.engine.backup import CopyResult
     from arraystore.engine.compaction import CompactResult
-    from arraystore.engine.reports import ArrayStats, StoreStats, VerifyResult, VersionInfo
+    from arraystore.engine.reports import VerifyResult, VersionInfo
+    from arraystore.engine.stats import ArrayStats, StoreStats
     from arraystore.formats import export_file, import_file
     from arraystore.layouts.trees.keyspace import register_linearization
     from arraystore.loader import Loader, LoaderStats
@@ -45,8 +46,8 @@ else:
             "algorithms": "arraystore.algorithms",
             "CopyResult": "arraystore.engine.backup",
             "CompactResult": "arraystore.engine.compaction",
-            "ArrayStats": "arraystore.engine.reports",
-            "StoreStats": "arraystore.engine.reports",
+            "ArrayStats": "arraystore.engine.stats",
+            "StoreStats": "arraystore.engine.stats",
             "VerifyResult": "arraystore.engine.reports",
             "VersionInfo": "arraystore.engine.reports",
             "export_file": "arraystore.formats",

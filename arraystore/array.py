@@ -25,15 +25,16 @@ from arraystore.storage.codecs import describe_codec
 from arraystore.storage.limits import format_bytes
 
 if TYPE_CHECKING:
-    from arraystore.engine import cells, creating, reports, statements
+    from arraystore.engine import cells, creating, statements, stats
     from arraystore.engine.sparse import shares
+    from arraystore.engine.stats import ArrayStats
     from arraystore.integrations import dask
     from arraystore.ops.lazy import streaming
 else:
     creating = Deferred("arraystore.engine.creating")
     statements = Deferred("arraystore.engine.statements")
     cells = Deferred("arraystore.engine.cells")
-    reports = Deferred("arraystore.engine.reports")
+    stats = Deferred("arraystore.engine.stats")
     shares = Deferred("arraystore.engine.sparse.shares")
     dask = Deferred("arraystore.integrations.dask")
     streaming = Deferred("arraystore.ops.lazy.streaming")
@@ -261,9 +262,9 @@ class Array(Handle, Immediate):
         """Change the length of any axes. Cells keep their indices, and new cells hold the fill value."""
         statements.resize(self._session, self._name, shape)
 
-    def stats(self) -> "reports.ArrayStats":
+    def stats(self) -> "ArrayStats":
         """Sizes, encodings and structure of the committed array."""
-        return reports.array_stats(self._session.head, self._name)
+        return stats.array_stats(self._session.head, self._name)
 
     def close(self) -> None:
         """Release the version, so that `vacuum` may remove it. A store that the array came from stays open."""

@@ -15,11 +15,12 @@ from arraystore.progress import Progress
 from arraystore.storage.local import Location
 
 if TYPE_CHECKING:
-    from arraystore.engine import creating, reports, statements
+    from arraystore.engine import creating, statements, stats
+    from arraystore.engine.stats import StoreStats
 else:
     creating = Deferred("arraystore.engine.creating")
     statements = Deferred("arraystore.engine.statements")
-    reports = Deferred("arraystore.engine.reports")
+    stats = Deferred("arraystore.engine.stats")
 
 
 class Store(Handle):
@@ -32,7 +33,8 @@ class Store(Handle):
     mode
         "r" to read, "r+" to write as well, "a" to create the store too if it is not there.
     version
-        A version number or tag to read, instead of the newest. Such a handle is read-only.
+        A version number or tag to read, instead of the newest. Such a handle is read-only, except that
+        with mode "r+" it can `restore`, even if the newest version is damaged.
     """
 
     def __init__(self, path: Location, mode: str = "r", *, version: int | str | None = None) -> None:
@@ -49,9 +51,9 @@ class Store(Handle):
         creating.NewArray.empty(name, shape, dtype, **options).create(self._session)
         return Array(self._session, name, shared=True)
 
-    def stats(self) -> "reports.StoreStats":
-        """Sizes of the store and of each committed array."""
-        return reports.store_stats(self._session.head)
+    def stats(self) -> "StoreStats":
+        """Sizes of the store and of each committed array, and what `compact` and `vacuum` would gain."""
+        return stats.store_stats(self._session.head, advised=not self._session.fixed)
 
     def __getitem__(self, name: str) -> Array:
         self._session.entry(name)

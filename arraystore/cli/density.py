@@ -8,7 +8,8 @@ import numpy as np
 from arraystore.encodings.tile import Header
 from arraystore.engine.pieces import plan
 from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.statements import Progress, counting
+from arraystore.engine.statements import counting
+from arraystore.progress import Progress
 from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.blocks import Blocks

@@ -13,8 +13,7 @@ from arraystore.cli.options import common_options, examples, name_option, store_
 from arraystore.cli.output import show
 from arraystore.cli.text import field_values
 from arraystore.encodings.lossy import ErrorBound
-from arraystore.engine.advice import advise_compact, advise_vacuum
-from arraystore.engine.reports import ArrayStats
+from arraystore.engine.stats import ArrayStats
 from arraystore.store import Store
 
 
@@ -55,24 +54,9 @@ class StoreInfo:
     arrays: list[ArrayInfo]
 
 
-@dataclass(frozen=True)
-class CountedStats(ArrayStats):
-    sparse: bool
-    nnz: int | None
-    bytes_per_entry: float | None  # on disk
-
-
-def _nnz(x: Array) -> int | None:
-    """Counting a dense array's entries would read all of it."""
-    return x.nnz if x.sparse else None
-
-
-def _counted(stats: ArrayStats, x: Array, as_json: bool) -> ArrayStats:
-    if x.sparse and not as_json:  # ratios to the dense form would mostly measure how empty it is
-        stats = replace(stats, pool_ratio=None, disk_ratio=None)
-    nnz = _nnz(x)
-    each = stats.stored_bytes / nnz if nnz else None
-    return CountedStats(**field_values(stats), sparse=x.sparse, nnz=nnz, bytes_per_entry=each)
+def _for_table(stats: ArrayStats) -> ArrayStats:
+    """A sparse array's ratios to the dense form would mostly measure how empty it is."""
+    return replace(stats, pool_ratio=None, disk_ratio=None) if stats.sparse else stats
 
 
 def _describe(x: Array) -> ArrayInfo:
@@ -81,7 +65,7 @@ def _describe(x: Array) -> ArrayInfo:
         shape=x.shape,
         dtype=x.dtype,
         sparse=x.sparse,
-        nnz=_nnz(x),
+        nnz=x.nnz if x.sparse else None,  # counting a dense array's would read all of it
         raw_bytes=x.nbytes,
         layout=x.layout,
         tile=x.tile,
@@ -133,16 +117,15 @@ def stats(path: str, name: str | None, version: int | str | None, as_json: bool)
     """
     with Store(path, version=version) as store:
         result = store.stats()
-        found = result.arrays if name is None else [store[name].stats()]
-        arrays = [_counted(each, store[each.name], as_json) for each in found]
-        result, head = replace(result, arrays=arrays), store._session.head
-        if version is not None:
-            return show(result, as_json)
-        compact, vacuum = advise_compact(head), advise_vacuum(head)
+        if name is not None:
+            result = replace(result, arrays=[store[name].stats()])
     if as_json:
-        return show(field_values(result) | {"advice": {"compact": compact, "vacuum": vacuum}}, as_json)
-    show(result, as_json)
-    click.echo("\n".join(["", *advice_lines(result.path, compact, vacuum)]))
+        return show(result, as_json)
+    table = field_values(result) | {"arrays": list(map(_for_table, result.arrays))}
+    advice = table.pop("advice")
+    show(table, as_json)
+    if advice:
+        click.echo("\n".join(["", *advice_lines(result.path, advice.compact, advice.vacuum)]))
 
 
 @click.command(epilog=examples("history data.arr --last 5"))

@@ -44,7 +44,19 @@ class VacuumAdvice:
     grace: bool  # the store has no locks, so readers are spared by the clock
 
 
-def advise_compact(head: Head) -> CompactAdvice | None:
+@dataclass(frozen=True)
+class Advice:
+    """What each command would gain, or None where that is little."""
+
+    compact: CompactAdvice | None
+    vacuum: VacuumAdvice | None
+
+
+def advise(head: Head) -> Advice:
+    return Advice(_advise_compact(head), _advise_vacuum(head))
+
+
+def _advise_compact(head: Head) -> CompactAdvice | None:
     fragments, leaves, to_write = [], [], 0
     for snapshot in map(head.snapshot, head.catalog.arrays):
         if snapshot.root is None:
@@ -93,7 +105,7 @@ def _tag_roots(repo: Repository, name: str) -> list[bytes]:
         return []
 
 
-def advise_vacuum(head: Head) -> VacuumAdvice | None:
+def _advise_vacuum(head: Head) -> VacuumAdvice | None:
     """For the store's own `keep` policy, or else for keeping one version."""
     repo, keep = head.repo, head.version.keep or 1
     planned = vacuum(repo, keep=keep, dry_run=True)

@@ -55,6 +55,7 @@ class Attrs(MutableMapping[str, Any]):
             self._change(updates, [])
 
     def setdefault(self, key: str, default: Any = None) -> Any:
+        """The stored value, after storing `default` if there was none."""
         if key not in self:
             self[key] = default
         return self[key]  # not `default`, whose changes would be lost silently

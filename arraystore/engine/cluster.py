@@ -1,8 +1,10 @@
 """What the operators need of a cluster."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 import numpy as np
 
@@ -18,7 +20,7 @@ class Cluster(Protocol):
     def pickler(self) -> Any:
         """A subclass of `pickle.Pickler` that takes closures."""
 
-    def start(self, place: int, function: Callable[[Frames], Any], argument: Frames) -> Future:
+    def start(self, place: int, function: Callable[[Frames], Any], argument: Frames) -> "Future":
         """Call `function` on a worker, and again on another if that one is lost.
 
         One `place` means one worker for as long as the workers stay the same.

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from arraystore.engine.head import Head
 from arraystore.engine.session import Session
-from arraystore.engine.statements import Progress, counting, raw_bytes
+from arraystore.engine.statements import counting, raw_bytes
 from arraystore.engine.transaction import Transaction
 from arraystore.errors import StorageError
+from arraystore.progress import Progress
 from arraystore.storage.limits import format_bytes
 from arraystore.storage.relocate import mostly_dead, relocate
 from arraystore.storage.walk import live_bytes

@@ -19,9 +19,10 @@ from arraystore.engine.rounding import is_rounded, rounded, with_range
 from arraystore.engine.session import Session
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.sparse.sources import Batches, as_batches, from_stream
-from arraystore.engine.statements import Progress, counting, frozen
+from arraystore.engine.statements import counting, frozen
 from arraystore.engine.transaction import Transaction
 from arraystore.errors import ConflictError, ExistsError, UnsupportedError
+from arraystore.progress import Progress
 from arraystore.storage.local import Location, files_at
 from arraystore.storage.withdrawal import withdrawn_on_failure
 from arraystore.values import Box, Source

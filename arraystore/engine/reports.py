@@ -1,29 +1,21 @@
-"""`history`, `stats` and `verify`."""
+"""`history` and `verify`."""
 
-import math
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import reduce
 from itertools import islice
 
-import numpy as np
-
-from arraystore.encodings import columns
-from arraystore.encodings.registry import NAMES
-from arraystore.encodings.tile import HEADER_BYTES, Header
 from arraystore.engine.head import Head
-from arraystore.engine.statements import Progress
+from arraystore.engine.stats import tile_headers
 from arraystore.errors import CorruptionError, Error
+from arraystore.progress import Progress
 from arraystore.selection import Region
 from arraystore.storage import budget, remedies
-from arraystore.storage.codecs import codec_of, describe_codec
-from arraystore.storage.refs import REF, Ref, as_refs
+from arraystore.storage.refs import Ref
 from arraystore.storage.repository import Repository
 from arraystore.storage.verify import Damage, Findings, find_damage
-from arraystore.storage.walk import live_bytes
 
 _LISTED = 10  # files, and regions of an array, that an error spells out
 
@@ -38,39 +30,6 @@ class VersionInfo:
     arrays: tuple[str, ...]  # those that it changed
     bytes_written: int
     tags: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class ArrayStats:
-    """Sizes are of this version: raw as NumPy would hold it, encoded as in the pool, stored as on disk."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    layout: str
-    raw_bytes: int
-    encoded_bytes: int
-    stored_bytes: int
-    pool_ratio: float | None  # None if nothing is stored
-    disk_ratio: float | None
-    tiles: int
-    pages: int
-    encodings: dict[str, int]  # tiles of each
-    groups: dict[str, int]  # column groups of each form, in all the tiles that have them
-    codecs: dict[str, int]  # pages of each
-    structure: dict[str, int | float]  # depends on the layout
-
-
-@dataclass(frozen=True)
-class StoreStats:
-    """`live_bytes` is what this version needs; `disk_bytes` includes history."""
-
-    path: str
-    version: int
-    versions: int
-    live_bytes: int
-    disk_bytes: int
-    arrays: list[ArrayStats]
 
 
 @dataclass(frozen=True)
@@ -99,69 +58,6 @@ def history(repo: Repository, name: str | None) -> list[VersionInfo]:
         for version in repo.history()
         if name is None or name in version.body.get("arrays", ())
     ]
-
-
-def array_stats(head: Head, name: str) -> ArrayStats:
-    snapshot = head.snapshot(name)
-    schema, root = snapshot.schema, snapshot.root
-    encodings, groups, codecs = Counter[str](), Counter[str](), Counter[int]()
-    for header, forms, pages in _headers(head, snapshot.layout.tiles(root) if root else iter(())):
-        encodings[NAMES.get(header.encoding, "unknown")] += 1
-        groups.update(forms)
-        codecs.update(pages["codec"].tolist())
-    names = Counter[str]()
-    for number, count in codecs.items():
-        names[describe_codec(vars(codec_of(number))) if number else "none"] += count
-    raw = math.prod(schema.shape) * schema.dtype.itemsize
-    stored = sum(live_bytes(head.repo.files, [root] if root else []).values())
-    encoded = snapshot.encoded_bytes
-    return ArrayStats(
-        name=name,
-        shape=schema.shape,
-        dtype=str(schema.dtype),
-        layout=schema.layout["name"],
-        raw_bytes=raw,
-        encoded_bytes=encoded,
-        stored_bytes=stored,
-        pool_ratio=raw / encoded if encoded else None,
-        disk_ratio=raw / stored if stored else None,
-        tiles=encodings.total(),
-        pages=names.total(),
-        encodings=dict(encodings),
-        groups=dict(groups),
-        codecs=dict(names),
-        structure=snapshot.layout.structure(root),
-    )
-
-
-def _headers(
-    head: Head, tiles: Iterator[tuple[Region, Ref]]
-) -> Iterator[tuple[Header, Counter[str], np.ndarray]]:
-    """Each tile's header, the forms of its column groups, and the references of its pages."""
-    sweep = budget.pool().sweep(None)
-    sweep.horizon = 0
-    while group := list(islice(tiles, 32)):
-        refs = as_refs(*(ref for _, ref in group))
-        with head.blocks.hold(refs, sweep) as held:
-            parsed = [_parse_tile(held.view(i), refs[i : i + 1]) for i in range(len(refs))]
-        yield from parsed
-
-
-def _parse_tile(block: np.ndarray, ref: np.ndarray) -> tuple[Header, Counter[str], np.ndarray]:
-    split = int(ref["children"][0]) * REF.itemsize
-    header, forms = Header.unpack(block[split:]), Counter[str]()
-    if header.encoding == columns.ID:
-        forms = columns.describe(block[split + HEADER_BYTES :][: header.meta_size].tobytes())
-    return header, forms, block[:split].copy().view(REF) if split else ref
-
-
-def store_stats(head: Head) -> StoreStats:
-    repo = head.repo
-    live = sum(live_bytes(repo.files, head.version.roots.values()).values())
-    arrays = [array_stats(head, name) for name in head.catalog.arrays]
-    return StoreStats(
-        repo.location, head.version.number, len(repo.history()), live, repo.disk_bytes(), arrays
-    )
 
 
 def verify(repo: Repository, progress: Progress | None) -> VerifyResult:
@@ -269,7 +165,7 @@ def _regions_to_overwrite(head: Head, name: str, bad: set[Ref | None]) -> list[R
     rows = []
     for region, ref in snapshot.layout.tiles(snapshot.root, unindexed.append) if snapshot.root else ():
         if ref in bad or any(
-            page.tobytes() in bad for page in next(_headers(head, iter([(region, ref)])))[2]
+            page.tobytes() in bad for page in next(tile_headers(head, iter([(region, ref)])))[2]
         ):
             # Less than whole rows of a tile may be stored as a patch, over the damaged block.
             rows.append(grid.aligned(region).meet(domain).along(0, region.lo[0], region.hi[0]))

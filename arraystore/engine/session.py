@@ -9,18 +9,24 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from arraystore.deferring import Deferred
 from arraystore.engine.catalog import Catalog, Entry
-from arraystore.engine.commit import RerunError, commit
-from arraystore.engine.flushing import check_policy
 from arraystore.engine.head import Address, Head
-from arraystore.engine.retention import after_commit
 from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.transaction import Transaction
 from arraystore.errors import InvalidError, ReadOnlyError, UnsupportedError
 from arraystore.storage.limits import parse_bytes
 from arraystore.storage.repository import Repository
+
+if TYPE_CHECKING:
+    from arraystore.engine import commit, flushing, retention, transaction
+    from arraystore.engine.transaction import Transaction
+else:
+    commit = Deferred("arraystore.engine.commit")
+    flushing = Deferred("arraystore.engine.flushing")
+    retention = Deferred("arraystore.engine.retention")
+    transaction = Deferred("arraystore.engine.transaction")
 
 T = TypeVar("T")
 
@@ -70,7 +76,7 @@ class Session:
     def close(self) -> None:
         self._head = None
 
-    def current(self) -> Transaction | None:
+    def current(self) -> "Transaction | None":
         """This thread's transaction."""
         txn = self.transactions.get(threading.current_thread())
         if txn is not None:
@@ -115,8 +121,10 @@ class Session:
                 yield
             return
         size = None if buffer is None else max(parse_bytes(buffer), 1)
-        policy = check_policy(flush)
-        txn = Transaction(self.refresh(), "transaction", statement=False, buffer=size, policy=policy)
+        policy = flushing.check_policy(flush)
+        txn = transaction.Transaction(
+            self.refresh(), "transaction", statement=False, buffer=size, policy=policy
+        )
         thread = threading.current_thread()
         self.transactions[thread] = txn
         try:
@@ -127,7 +135,7 @@ class Session:
             txn.close()
 
     def run(
-        self, operation: str, statement: Callable[[Transaction], T], then: Callable[[Head], T] | None = None
+        self, operation: str, statement: Callable[["Transaction"], T], then: Callable[[Head], T] | None = None
     ) -> T:
         """Run a statement in this thread's transaction, or else in one of its own.
 
@@ -139,21 +147,21 @@ class Session:
         has_turn = False
         while True:
             with self.repo.turn() if has_turn else nullcontext():
-                txn = Transaction(self.refresh(), operation, statement=True)
+                txn = transaction.Transaction(self.refresh(), operation, statement=True)
                 try:
                     result = statement(txn)
                     self._commit(txn, has_turn)
                     return then(txn.base) if then else result
-                except RerunError:
+                except commit.RerunError:
                     has_turn = True  # others wait this time, so that it cannot lose for ever
                 finally:
                     txn.close()
 
-    def _commit(self, txn: Transaction, has_turn: bool = False) -> None:
-        head = commit(txn, has_turn=has_turn)
+    def _commit(self, txn: "Transaction", has_turn: bool = False) -> None:
+        head = commit.commit(txn, has_turn=has_turn)
         if head is not txn.base:
             txn.settle(self._move(head))
-            after_commit(head)
+            retention.after_commit(head)
 
     def _move(self, head: Head) -> Head:
         with _moving:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.arguments import check_progress
 from arraystore.engine import indexing
 from arraystore.engine.attrs import Attrs
 from arraystore.engine.buffer import SINGLE_BYTES
@@ -22,16 +23,13 @@ from arraystore.engine.sparse.keys import is_sparse_mask, true_cells
 from arraystore.engine.sparse.sources import Batches, as_batches
 from arraystore.engine.sparse.writing import sparse_writes
 from arraystore.engine.transaction import Transaction
-from arraystore.errors import ConflictError, InvalidError, UnsupportedError
+from arraystore.errors import ConflictError, InvalidError
 from arraystore.layouts.protocol import Advance
+from arraystore.progress import Progress
 from arraystore.storage.pins import PATIENCE, attempts, busy
 from arraystore.storage.recovery import recover
 from arraystore.storage.versions import Version, VersionFileError
 from arraystore.values import Box, Source, Write
-
-Progress = Callable[[int, int], None]
-
-DEFAULT_NAME = "data"
 
 _SELECTORS: dict[Callable, Callable] = {indexing.writes: select, indexing.outer_writes: select_outer}
 
@@ -48,8 +46,7 @@ def frozen(value: Any) -> Any:
 
 def counting(progress: Progress | None, total: int) -> Advance:
     """Turn amounts done into calls of `progress(done, total)`."""
-    if progress is not None and not callable(progress):
-        raise UnsupportedError(f"progress must be a function of (done, total), not {progress!r}")
+    check_progress(progress)
     done = 0
 
     def advance(amount: int) -> None:

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from arraystore.array import Array
-from arraystore.engine.statements import Progress
 from arraystore.errors import InvalidError
 from arraystore.formats.importing import import_contents, save_all
 from arraystore.formats.incoming import Contents, Member, pick_members
 from arraystore.layouts.registry import layout_settings
 from arraystore.layouts.trees.settings import BTree
+from arraystore.progress import Progress
 from arraystore.storage.local import Location, files_at, same_store
 from arraystore.store import Store
 

@@ -17,12 +17,13 @@ from typing import Any
 from arraystore.array import Array
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.sparse.sources import from_stored
-from arraystore.engine.statements import Progress, counting
+from arraystore.engine.statements import counting
 from arraystore.errors import ExistsError, UnsupportedError
 from arraystore.formats.incoming import pick_members
 from arraystore.formats.outgoing import Export, Outgoing
 from arraystore.formats.registry import FORMATS, Format, check_options, find_format, load, local_path
 from arraystore.ops.sparse.feeds import check_dense
+from arraystore.progress import Progress
 from arraystore.storage.files import TakenError
 from arraystore.storage.local import LocalFiles
 from arraystore.store import Store

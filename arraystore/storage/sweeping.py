@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from arraystore.progress import Progress
 from arraystore.storage.files import Files, MissingError
 from arraystore.storage.repository import Repository
 from arraystore.storage.tags import list_retired, list_tags, tag_path
@@ -14,8 +15,6 @@ from arraystore.storage.versions import (
     read_version,
 )
 from arraystore.storage.walk import Walker
-
-Progress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)

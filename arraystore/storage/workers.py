@@ -12,12 +12,19 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from itertools import chain, islice
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
+from arraystore.deferring import Deferred
 from arraystore.storage import budget
+
+if TYPE_CHECKING:
+    from concurrent import futures
+    from concurrent.futures import Future, thread
+else:  # they bring in `logging`, which is slow
+    futures = Deferred("concurrent.futures")
+    thread = Deferred("concurrent.futures.thread")
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -31,8 +38,8 @@ def _enlist() -> None:
 
 
 @cache
-def _executor(threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads, "arraystore", _enlist)
+def _executor(threads: int) -> "thread.ThreadPoolExecutor":
+    return thread.ThreadPoolExecutor(threads, "arraystore", _enlist)
 
 
 os.register_at_fork(after_in_child=_executor.cache_clear)
@@ -93,7 +100,7 @@ def ordered_map(task: Callable[[T], R], items: Iterable[T], parallel: int) -> Ge
         start(parallel)
         while running:
             item, future = running[0]
-            while not wait([future], 0.1).done and not future.cancel():
+            while not futures.wait([future], 0.1).done and not future.cancel():
                 pass
             result = task(item) if future.cancelled() else future.result()
             running.popleft()
@@ -102,10 +109,10 @@ def ordered_map(task: Callable[[T], R], items: Iterable[T], parallel: int) -> Ge
     finally:
         _stop([future for _, future in running])
         running.clear()
-        future = Future()  # lets go of the last one (invariant 4)
+        future = futures.Future()  # lets go of the last one (invariant 4)
 
 
-def _stop(futures: list[Future[R]]) -> list[Future[R]]:
-    started = [future for future in futures if not future.cancel()]
-    wait(started)
+def _stop(tasks: "list[Future[R]]") -> "list[Future[R]]":
+    started = [future for future in tasks if not future.cancel()]
+    futures.wait(started)
     return started

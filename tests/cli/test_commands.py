@@ -126,13 +126,8 @@ def test_stats_has_the_fields_of_the_library(path):
     with arraystore.Store(path) as store:
         expected = store.stats()
     result = as_json("stats", path)
-    assert list(result) == [*(field.name for field in fields(expected)), "advice"]
-    assert list(result["arrays"][0]) == [
-        *(field.name for field in fields(expected.arrays[0])),
-        "sparse",
-        "nnz",
-        "bytes_per_entry",
-    ]
+    assert list(result) == [field.name for field in fields(expected)]
+    assert list(result["arrays"][0]) == [field.name for field in fields(expected.arrays[0])]
     assert result["disk_bytes"] == expected.disk_bytes
     assert [array["raw_bytes"] for array in as_json("stats", path, "--name", "y")["arrays"]] == [16000]
     assert "disk ratio" in succeed("stats", path)

@@ -1,0 +1,126 @@
+"""What `import arraystore` loads, and that the rest arrives soundly on first use."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import arraystore
+
+ROOT = Path(__file__).parent.parent
+
+SLOW_LIBRARIES = {
+    *("scipy", "numcodecs", "ml_dtypes", "threadpoolctl", "click", "rich", "torch", "dask", "obstore"),
+    *(
+        "tempfile",
+        "shutil",
+        "pathlib",
+        "hashlib",
+        "random",
+        "urllib",
+        "multiprocessing",
+        "asyncio",
+        "logging",
+    ),
+}
+# Of these packages, only the modules named may load.
+ONLY = {
+    "arraystore.ops": {"operands", "lazy", "lazy.expression", "lazy.immediate"},
+    "arraystore.layouts.trees": {"settings"},
+    "arraystore.layouts.atmatrix": {"settings"},
+    "arraystore.engine.sparse": {"options"},
+    "arraystore.storage.s3": {"address"},
+    "indexes": {"keys", "rtree"},
+}
+ABSENT = ("algorithms", "cli", "formats", "integrations", "loader", "engine.commit", "engine.creating")
+
+
+def run(code, *arguments):
+    done = subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.returncode == 0 and not done.stderr, done.stderr
+    return done.stdout.split()
+
+
+def test_opening_and_reading_load_only_the_core(tmp_path):
+    arraystore.save(tmp_path / "x.arr", [[1.0, 2.0]], codec=None)
+    code = """
+import sys, numpy
+before = set(sys.modules)
+import arraystore
+assert arraystore.open(sys.argv[1])[0, 1] == 2
+assert set(arraystore.__all__) <= set(dir(arraystore)) and "mttkrp" in dir(arraystore.ops)
+print(*set(sys.modules) - before)
+"""
+    loaded = set(run(code, tmp_path / "x.arr"))
+    assert not loaded & (SLOW_LIBRARIES | {f"arraystore.{name}" for name in ABSENT})
+    for package, allowed in ONLY.items():
+        assert {
+            name.removeprefix(f"{package}.") for name in loaded if name.startswith(f"{package}.")
+        } <= allowed
+
+
+def test_threads_and_a_fork_meet_at_a_first_use(tmp_path):
+    arraystore.save(tmp_path / "x.arr", [[1.0, 2.0]], codec=None)
+    code = """
+import os, signal, sys, threading, time, warnings
+from concurrent.futures import ThreadPoolExecutor
+import arraystore
+
+warnings.simplefilter("ignore", DeprecationWarning)  # of forking among threads
+x, stalled = arraystore.open(sys.argv[1]), threading.Event()
+
+def stall(frame, *_):
+    if frame.f_globals.get("__name__") == "arraystore.ops.scan" and not stalled.is_set():
+        stalled.set()
+        time.sleep(0.2)
+
+threading.setprofile(stall)
+uses = [x.sum, lambda: (x + 0).sum().compute(), lambda: (x @ [1, 1])[0], lambda: arraystore.ops.gram(x)[0].sum()]
+with ThreadPoolExecutor(4) as threads:
+    results = [threads.submit(use) for use in uses]
+    stalled.wait()
+    if not (child := os.fork()):
+        signal.alarm(60)
+        os._exit(int([use() for use in uses] != [3] * 4))
+print(*(result.result() for result in results), os.waitpid(child, 0)[1])
+"""
+    assert run(code, tmp_path / "x.arr") == ["3.0", "3.0", "3.0", "3.0", "0"]
+
+
+def test_an_unknown_name_is_an_attribute_error():
+    with pytest.raises(AttributeError, match="ops' has no attribute 'grm'"):
+        _ = arraystore.ops.grm
+
+
+def test_no_module_hides_an_operator():
+    folder = Path(arraystore.ops.__file__).parent
+    assert not {path.stem for path in folder.iterdir()} & set(arraystore.ops.__all__)
+
+
+def test_checkers_see_every_deferred_import():
+    checked = 0
+    for path in (ROOT / "arraystore").rglob("*.py"):
+        if "arraystore.deferring import" not in (text := path.read_text()):
+            continue
+        tree = ast.parse(text)
+        (block,) = (node for node in tree.body if isinstance(node, ast.If))
+        declared = {alias.name: node.module for node in block.body for alias in node.names}
+        for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+            if ast.unparse(call.func) == "Deferred":
+                package, _, name = call.args[0].value.rpartition(".")
+                assert declared.get(name) == package, f"{path}: {name}"
+                checked += 1
+            elif ast.unparse(call.func) == "exports":
+                homes = ast.literal_eval(call.args[1])
+                assert homes.keys() == declared.keys(), path
+                for name, home in homes.items():
+                    assert home in (declared[name], f"{declared[name]}.{name}"), f"{path}: {name}"
+    assert checked
