@@ -3,9 +3,8 @@
 // The weights are `scale * model`, where the scale is the L2 penalty's decay since the epoch began. It follows
 // from the clock alone, so a step touches only its row's entries, and workers need not share it.
 // Lock-free workers share the model and the clock. Single weights go through relaxed atomics. Dense rows use plain
-// vector loads and stores of aligned doubles, which may lose an update but never tear a weight or move an address.
-#include <atomic>
-
+// vector loads and stores of aligned doubles, because C++ has no atomic vectors. By the standard that is a data race.
+// On x86-64 and AArch64 it may lose an update but never tears a weight, and no address depends on a weight.
 #include "dense.hpp"
 #include "matvec.hpp"
 
@@ -23,8 +22,16 @@ struct Pace {
     double loss, intercept, penalty, first, slope;
 };
 
-double peek(double& cell) { return std::atomic_ref(cell).load(std::memory_order_relaxed); }
-void nudge(double& cell, double by) { std::atomic_ref(cell).store(peek(cell) + by, std::memory_order_relaxed); }
+// Builtins, because libc++ has std::atomic_ref only from release 19.
+double peek(double& cell) {
+    double value;
+    __atomic_load(&cell, &value, __ATOMIC_RELAXED);
+    return value;
+}
+void nudge(double& cell, double by) {
+    double value = peek(cell) + by;
+    __atomic_store(&cell, &value, __ATOMIC_RELAXED);
+}
 
 struct Outcome {
     double loss = 0;      // each row's, before its step
@@ -55,7 +62,7 @@ struct Descent {
         const double easing = std::exp(p.penalty * p.slope);
         for (size_t begin = 0; begin < order.size; begin += TURN) {
             size_t end = std::min(begin + TURN, order.size);
-            double t = double(std::atomic_ref(*clock).fetch_add(i64(end - begin), std::memory_order_relaxed));
+            double t = double(__atomic_fetch_add(clock, i64(end - begin), __ATOMIC_RELAXED));
             double size = p.first - t * p.slope, decay = std::exp(-p.penalty * size);
             double scale = std::exp(-p.penalty * t * (p.first - p.slope * (t - 1) / 2));
             double odds = 1;  // one logarithm serves a turn's logistic losses
@@ -85,7 +92,7 @@ struct Descent {
                 }
                 if (move != 0) {
                     rows.add(move * inverse, model.data);
-                    if (p.intercept != 0) nudge(intercept, move);
+                    if (p.intercept != 0) nudge(intercept, move * p.intercept);
                 }
                 scale *= decay, decay *= easing, size -= p.slope;
             }

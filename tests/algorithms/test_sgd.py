@@ -291,3 +291,20 @@ def test_divergence(fast_path):
 def test_bad_arguments(fast_path, options, message):
     with pytest.raises((InvalidError, UnsupportedError), match=message):
         sgd(arraystore.save(fast_path, np.ones((10, 2))), **{"y": np.zeros(10), **options})
+
+
+@pytest.mark.parametrize("penalty", [1e3, 1e12])
+def test_a_huge_penalty_leaves_the_intercept_free(path, penalty):
+    x, y = problem(4000, 5, "squared")
+    stored, labels = arraystore.save(path, x), y > -1
+    odds = math.log(labels.mean() / (1 - labels.mean()))
+    for loss, target, best in (
+        ("squared", y + 7, y.mean() + 7),
+        ("logistic", labels, odds),
+        ("hinge", labels, 1),
+    ):
+        fit = sgd(stored, target, loss, penalty=penalty, epochs=20)
+        assert fit.intercept == pytest.approx(best, abs=0.05) and abs(fit.coefficients).max() < 10 / penalty
+    assert sgd(stored, labels, "hinge", penalty=penalty, epochs=20, step=fit.step).intercept == fit.intercept
+    with pytest.raises(InvalidError, match="penalty"):
+        sgd(stored, y, penalty=1e308)

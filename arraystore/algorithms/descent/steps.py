@@ -27,7 +27,7 @@ class Pace(NamedTuple):
     """Mirrors Pace in kernels/sgd.cpp. Step t of an epoch has size `first - t * slope`."""
 
     loss: int
-    intercept: bool
+    intercept: float  # the size of its steps over the weights'; 0 if there is none
     penalty: float
     first: float
     slope: float

@@ -19,8 +19,10 @@ from arraystore.storage.pool import Sweep
 from arraystore.storage.workers import run_all
 
 _BOLDNESS = {"squared": 2.0, "logistic": 12.0, "hinge": 4.0}  # of the default step; found by trial
+_MOST_BOLDNESS = 4
 _MOST_DECAY = 300  # an epoch's weights are kept exp(step * penalty * rows) too large, and must not overflow
 _LEAST_NORM = 1e-300  # of a row, squared: a step for smaller rows would overflow
+_LEAST_STEP = 1e-200
 _DIVERGED = 10  # times the loss of a model of zeros
 
 
@@ -94,6 +96,8 @@ def sgd(
     views = {bits: snapshot if bits is None else snapshot.at_precision(bits) for bits in precisions}
     each = -(-rows // replicas)
     most_step = _MOST_DECAY / (penalty * each) if penalty else math.inf
+    if most_step < _LEAST_STEP:
+        raise InvalidError(f"a penalty of {penalty:.3g} leaves no step that can be taken; use a smaller one")
     if step is not None and (step := inputs.number(step, "step", zero=False)) > most_step:
         raise InvalidError(f"with this penalty and so many rows, step must be at most {most_step:.3g}")
     start_loss = inputs.starting_loss(y, loss)
@@ -105,16 +109,19 @@ def sgd(
         arguments.hold((replicas + 1) * columns + 8 * len(runs.bounds), "sgd"),
         budget.scratch(scratch, "sgd", tasks=workers * replicas) as parallel,
     ):
-        if step is None:
+        gain = float(intercept)
+        if step is None or (intercept and most_step < _MOST_BOLDNESS):
             norm = mean_square(views[precisions[-1]], order.windows(runs, seed, 0, 1)[0]) + bool(intercept)
-            boldness = min(_BOLDNESS[loss] * math.sqrt(min(columns, rows) / (each * len(precisions))), 4)
-            step = min(boldness / (norm if _LEAST_NORM < norm < math.inf else 1), most_step)
+            boldness = _BOLDNESS[loss] * math.sqrt(min(columns, rows) / (each * len(precisions)))
+            usual = min(boldness, _MOST_BOLDNESS) / (norm if _LEAST_NORM < norm < math.inf else 1)
+            step = step or min(usual, most_step)
+            gain *= max(usual / most_step, 1)  # a penalty shortens the weights' steps, not the intercept's
         models = [Model.zeros(columns) for _ in range(replicas)]
         values, fall = models[0].values, step / len(precisions)
         losses, seconds = [], []
         for epoch, bits in enumerate(precisions):
             began = time.perf_counter()
-            pace = Pace(inputs.LOSSES.index(loss), bool(intercept), penalty, step - epoch * fall, fall)
+            pace = Pace(inputs.LOSSES.index(loss), gain, penalty, step - epoch * fall, fall)
             windows = order.windows(runs, seed, epoch, workers * replicas)
             # A sweep streams pages past the pool, which is wrong for those that the next window needs too.
             sweep = views[bits].sweep() if runs.pages is None else None
