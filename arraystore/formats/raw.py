@@ -16,12 +16,14 @@ ReadInto = Callable[[int, memoryview], None]
 _GAP_BYTES = 8 << 10
 # The most that one read holds beside its result.
 _SPAN_BYTES = 256 << 10
+# macOS refuses a read of 2 GiB, where Linux cuts it short.
+_MOST_READ = 1 << 30
 
 
 def pread_into(descriptor: int, label: str, offset: int, buffer: memoryview) -> None:
     """A `ReadInto` for an open file, once the first two arguments are bound."""
     while buffer:
-        count = os.preadv(descriptor, [buffer], offset)
+        count = os.preadv(descriptor, [buffer[:_MOST_READ]], offset)
         if count == 0:
             raise InvalidError(f"{label} is truncated: it has no byte {offset:,}")
         buffer, offset = buffer[count:], offset + count

@@ -11,7 +11,7 @@ from types import TracebackType
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.errors import InvalidError, StorageError, UnsupportedError
 from arraystore.storage.files import Bytes, Files, MissingError, NoLocksError, failure, size_or_zero
 from arraystore.storage.refs import MAX_VERSION_BYTES, Refs
 from arraystore.storage.s3.address import S3, is_s3
@@ -61,7 +61,7 @@ class _Doing:
         return self._path
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        if isinstance(error, OSError) and error.errno is not None:
+        if isinstance(error, OSError) and error.errno is not None and not isinstance(error, StorageError):
             raise failure(error.errno, self._action, self._path) from None
 
 
@@ -76,15 +76,23 @@ def _sync(fd: int) -> None:
     os.fsync(fd)
 
 
-def _sync_folder(path: str) -> None:
+def _sync_folder(path: str, *, changed: bool) -> None:
     fd = os.open(path, os.O_RDONLY)
     try:
         _sync(fd)
     except OSError as error:
-        if error.errno not in (*_NOT_SUPPORTED, errno.EROFS):  # such mounts have nothing to sync
+        # Some mounts have nothing to sync. But EROFS is also the answer of one that a disk error has shut down.
+        if error.errno not in _NOT_SUPPORTED and (changed or error.errno != errno.EROFS):
             raise
     finally:
         os.close(fd)
+
+
+def _same_file(one: str, other: str) -> bool:
+    try:
+        return os.path.samefile(one, other)
+    except OSError:
+        return False
 
 
 class _Descriptor:
@@ -179,6 +187,7 @@ class LocalFiles:
     """The files under a folder. The path is resolved once, so a later `chdir` does not move the store."""
 
     remote = False
+    _changed = False  # whether this object has changed a name
 
     def __init__(self, path: str | bytes | os.PathLike[str]) -> None:
         text = os.fsdecode(path)
@@ -244,7 +253,9 @@ class LocalFiles:
         return _LocalHandle(self._root, path)
 
     def create(self, path: str) -> _LocalWriter:
-        return _LocalWriter(self._root + path)
+        writer = _LocalWriter(self._root + path)
+        self._changed = True
+        return writer
 
     def note(self, path: str, data: bytes) -> None:
         # No O_TRUNC and no rename: either makes ext4 flush the file, which would slow every commit.
@@ -271,19 +282,31 @@ class LocalFiles:
                 os.makedirs(full, exist_ok=True)
             for parent in changed:
                 with suppress(PermissionError):  # a parent that we may pass through but not open
-                    _sync_folder(parent)
+                    _sync_folder(parent, changed=True)
 
     def sync_folder(self, folder: str) -> None:
         with _Doing("sync", self._root + folder) as full:
-            _sync_folder(full)
+            _sync_folder(full, changed=self._changed)
 
     def link(self, source: str, target: str) -> None:
         with _Doing("link", self._root + target) as full:
-            os.link(self._root + source, full)
+            try:
+                os.link(self._root + source, full)
+            except OSError as error:
+                if error.errno in (errno.EPERM, errno.EMLINK, *_NOT_SUPPORTED):
+                    raise StorageError(
+                        error.errno,
+                        f"cannot link {full}: {error.strerror}; its file system must have hard links, "
+                        "which FAT, exFAT and mounted buckets lack",
+                    ) from None
+                if not _same_file(self._root + source, full):  # NFS may fail a link that it has made
+                    raise
+        self._changed = True
 
     def rename(self, source: str, target: str) -> None:
         with _Doing("rename", self._root + source) as full:
             os.rename(full, self._root + target)
+        self._changed = True
 
     def remove(self, path: str) -> None:
         with _Doing("remove", self._root + path) as full, suppress(FileNotFoundError):
@@ -293,3 +316,4 @@ class LocalFiles:
                 if not stat.S_ISDIR(os.lstat(full).st_mode):
                     raise
                 os.rmdir(full)
+        self._changed = True

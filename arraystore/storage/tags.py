@@ -84,7 +84,7 @@ def publish_tag(
             files.remove(tag_path(name))
             raise ConflictError(f"vacuum overtook the making of tag {name!r}, which was not made; try again")
     except TakenError:
-        raise ExistsError(f"{files.location} already has a tag {name!r}; untag it first") from None
+        raise _taken(files, name) from None
     except MissingError:
         if check_source is not None:
             check_source()  # a vacuum without locks may have taken the temporary file
@@ -129,6 +129,15 @@ def keeping_tags(files: Files) -> Iterator[None]:
             if not stack.enter_context(locked(files, "", exclusive=False, patience=PATIENCE)):
                 raise busy(files, "")
         yield
+
+
+def _taken(files: Files, name: str) -> ExistsError:
+    twins = [known for known in list_tags(files) if known.lower() == name.lower()]
+    if twins and name not in twins:
+        return ExistsError(
+            f"{files.location} has a tag {twins[0]!r}, and its file system ignores case; choose another name"
+        )
+    return ExistsError(f"{files.location} already has a tag {name!r}; untag it first")
 
 
 def _no_such_tag(files: Files, name: str) -> NotFoundError:
