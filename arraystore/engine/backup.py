@@ -26,6 +26,7 @@ from arraystore.storage.creation import UNFINISHED_COPY, has_versions, publish_f
 from arraystore.storage.files import Files, MissingError, SyncGuard, TakenError, UncertainError, write_synced
 from arraystore.storage.limits import format_bytes
 from arraystore.storage.local import Location, files_at
+from arraystore.storage.origin import ORIGIN, claim_origin, claimed_by_creator
 from arraystore.storage.pins import Pinned
 from arraystore.storage.refs import REF, Ref, Refs, as_refs
 from arraystore.storage.segments import batches, fetched_batches, read_packed, read_sealed
@@ -123,6 +124,8 @@ def _claimed(target: Files, sink: Sink, guard: SyncGuard) -> Iterator[None]:
         guard.run(target.sync_folder, "")
         if has_versions(target):  # a faster copy has come and gone
             raise _taken(target)
+        if not claim_origin(target, b"copy"):
+            raise ExistsError(f"a store is being created at {target.location}; choose another path")
         target.make_folder("segments")
         yield
     except BaseException as error:
@@ -138,11 +141,11 @@ def _claimed(target: Files, sink: Sink, guard: SyncGuard) -> Iterator[None]:
 
 def _withdraw(target: Files, sink: Sink, keep_root: bool) -> None:
     """Remove a failed copy. If a store is there after all, ours or a racing creator's, that stays whole."""
-    if has_versions(target):
+    if has_versions(target) or claimed_by_creator(target):
         return target.remove(UNFINISHED_COPY)
     sink.maybe_published = False
     sink.abort()
-    for path in (*map(tag_path, list_tags(target)), "tags", "segments", UNFINISHED_COPY):
+    for path in (*map(tag_path, list_tags(target)), "tags", "segments", ORIGIN, UNFINISHED_COPY):
         target.remove(path)
     if not keep_root:
         target.remove("")

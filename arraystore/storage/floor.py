@@ -19,6 +19,7 @@ from functools import cache, partial
 from arraystore.errors import ConflictError, CorruptionError, StorageError
 from arraystore.storage.creation import remove_abandoned_creates
 from arraystore.storage.files import Files, MissingError, size_or_zero, write_synced
+from arraystore.storage.late_tags import dangling_tags, record_overtaken
 from arraystore.storage.pins import Pinned
 from arraystore.storage.refs import segment_name
 from arraystore.storage.repository import Repository
@@ -95,8 +96,10 @@ def _vacuum(
         _commit_floor(repo, floor)
     oldest = min([floor, *present[:1], *acknowledged[:1]])
     expired = [size for number in range(oldest, floor) if (size := _expire(repo, number, floor, dry_run))]
-    litter = {path: size_or_zero(files, path) for path in (*retired, *_temporaries(files, floor))}
+    unwanted = *retired, *_temporaries(files, floor), *dangling_tags(files)
+    litter = {path: size_or_zero(files, path) for path in unwanted}
     if not dry_run:
+        record_overtaken(files, litter)
         sweep(repo, litter, None)  # before marking, so that a tag made from one of them cannot be missed
 
     wanted, needed = _mark(repo, read, floor, wanted_floor, litter)

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from arraystore.errors import CorruptionError, ExistsError, NotFoundError, StorageError
 from arraystore.storage.creation import first_version, no_versions, publish_first
 from arraystore.storage.files import MissingError, ObjectFiles, UncertainError
+from arraystore.storage.origin import ORIGIN, claim_origin
 from arraystore.storage.pins import PATIENCE, Pinned, attempts, busy
 from arraystore.storage.repository import Repository
 from arraystore.storage.s3 import runtime
@@ -45,7 +46,7 @@ class RemoteRepository(Repository):
         files = self.files
         if self._hint() is not None:
             return
-        if set(files.names("")) - {PROBE}:
+        if set(files.names("")) - {PROBE, ORIGIN}:
             if list_versions(files)[0]:
                 return
             error = no_versions(files)
@@ -56,7 +57,10 @@ class RemoteRepository(Repository):
             raise ExistsError(
                 f"{self.location} holds other objects and is not a store; choose another prefix"
             )
-        publish_first(files, first_version(), self.guard)
+        if claim_origin(files, b"create"):
+            publish_first(files, first_version(), self.guard)
+        elif not list_versions(files)[0]:
+            raise ExistsError(f"{self.location} holds an unfinished copy; wait for it, or delete it")
 
     def _newest(self, known: Pinned | None) -> Pinned:
         files = self.files

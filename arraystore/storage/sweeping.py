@@ -54,10 +54,11 @@ def kept(
 
 
 def tagged(files: Files, ignored: dict[str, int]) -> Iterator[Version]:
-    """The tags, and then the removed ones whose paths are not in `ignored`."""
+    """The tags, and then the removed ones, except for those whose paths are in `ignored`."""
     for name in list_tags(files):
-        with suppress(MissingError):  # it is among the retired now
-            yield read_version(files, tag_path(name), name)
+        if tag_path(name) not in ignored:
+            with suppress(MissingError):  # it is among the retired now
+                yield read_version(files, tag_path(name), name)
     for path, name in list_retired(files):
         if path not in ignored:
             with suppress(MissingError):  # without locks, another vacuum may have deleted it

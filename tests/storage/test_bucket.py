@@ -260,3 +260,40 @@ def test_a_variable_with_a_line_ending_is_named_but_not_quoted(s3_url, monkeypat
     with pytest.raises(InvalidError, match=name) as caught:
         arraystore.open(s3_url)
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_fork_under_an_unknown_obstore_says_what_to_do(s3_path, monkeypatch):
+    files_at(s3_path)
+    monkeypatch.setattr(runtime, "_process", runtime._Process(runtime._process))
+    monkeypatch.delattr("obstore._obstore")
+    with pytest.raises(arraystore.UnsupportedError, match="spawn"):
+        arraystore.open(s3_path)
+
+
+def test_a_creator_overtaken_by_a_copy_opens_the_copy(s3_path, proxy, path):
+    x = arraystore.save(path, [1, 2])
+    proxy.rule(r"PUT .*/\.probe$", lambda: x.copy_to(s3_path) and None)  # it has seen an empty prefix
+    assert numbers(Repository.create(proxy.to(s3_path))) == [1]
+    assert arraystore.open(s3_path)[:].tolist() == [1, 2]
+
+
+def test_a_copy_gives_way_to_a_creator_whose_put_is_on_its_way(s3_path, proxy, path):
+    x, refusals = arraystore.save(path, [1, 2]), []
+
+    def copy():
+        with pytest.raises(ExistsError) as caught:
+            x.copy_to(s3_path)
+        refusals.append(caught.value)
+
+    proxy.rule("PUT .*/versions/0$", copy)
+    repo = Repository.create(proxy.to(s3_path))
+    assert (len(refusals), numbers(repo), bases(repo)) == (1, [0], [])
+
+
+def test_a_failed_copy_or_creation_leaves_the_prefix_to_the_next_creator(s3_path, proxy, path):
+    proxy.rule("PUT .*/(segments/|versions/0$)", 403, 99)
+    with pytest.raises(StorageError):
+        arraystore.save(path, [1, 2]).copy_to(proxy.to(s3_path))
+    with pytest.raises(StorageError):
+        Repository.create(proxy.to(s3_path))
+    assert numbers(Repository.create(s3_path)) == [0]

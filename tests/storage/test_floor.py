@@ -5,11 +5,13 @@ from datetime import timedelta
 
 import pytest
 
-from arraystore.errors import ConflictError, CorruptionError, VersionExpiredError
+import arraystore
+from arraystore.errors import ConflictError, CorruptionError, StorageError, VersionExpiredError
+from arraystore.storage.files import write_synced
 from arraystore.storage.repository import Repository
 from arraystore.storage.tags import list_retired
 from arraystore.storage.vacuum import vacuum
-from tests.simulator import PowerLoss, Simulator
+from arraystore.storage.versions import encode_version, temporary_path
 from tests.storage.stores import (
     assert_sound,
     bases,
@@ -22,6 +24,7 @@ from tests.storage.stores import (
     value_of,
     write,
 )
+from tools.prove.simulator import PowerLoss, Simulator
 
 
 @pytest.fixture(params=["simulator", "s3"])
@@ -142,6 +145,45 @@ def test_a_tag_that_vacuum_overtakes_in_a_bucket_is_withdrawn(s3_path, proxy):
     with pytest.raises(ConflictError):
         slow.tag("t", slow.pin(1))
     assert repo.tags() == {}
+
+
+@pytest.mark.parametrize("untag", [False, True])
+def test_vacuum_withdraws_an_overtaken_tag_whose_maker_died(s3_path, proxy, untag):
+    repo = filled(s3_path, 2)
+    slow = Repository.open(proxy.to(s3_path))
+
+    def overtake():
+        write(repo, b"next")
+        sweep(repo)
+        proxy.rule("", 403, 99)  # nothing after this put reaches the server
+
+    proxy.rule("PUT .*/tags/t$", overtake)
+    with pytest.raises(StorageError):
+        slow.tag("t", slow.pin(1))
+    arraystore.clear_cache()
+    vacuum(repo, keep=1, dry_run=True)
+    assert repo.tags() == {"t": 1}
+    if untag:
+        repo.untag("t")
+    vacuum(repo, keep=1)
+    assert (repo.tags(), list_retired(repo.files), current(repo)) == ({}, [], b"next")
+    assert_sound(repo)
+
+
+def test_only_a_tag_that_was_never_made_may_lose_a_segment_unreported(place):
+    repo = filled(place, 3)
+    first, second = repo.pin(1).version, repo.pin(2)
+    repo.tag("kept", second)
+    sweep(repo)
+    litter = temporary_path("tags", repo.newest().version.number)  # its maker died before checking FLOOR
+    write_synced(repo.files, litter, encode_version(first, "t"), repo.guard)
+    sweep(repo)
+    assert not repo.files.exists(litter)
+    repo.files.remove(file_of(second.version.roots["x"]))
+    arraystore.clear_cache()
+    with pytest.raises(CorruptionError):
+        sweep(repo)
+    assert repo.tags() == {"kept": 2}
 
 
 def test_a_restore_that_passed_its_check_survives_untag_and_vacuum():

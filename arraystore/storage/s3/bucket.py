@@ -85,7 +85,7 @@ class Bucket:
         self._request("remove", path, lambda s3, client, key: s3.delete(client, key))
 
     def _request(self, action: str, path: str, send: Callable[[Any, Any, str], T]) -> T:
-        s3, client = runtime.library(), runtime.client(self._key, self._connect)
+        s3, client = runtime.library().functions, runtime.client(self._key, self._connect)
         try:
             return send(s3, client, (self._prefix + path).rstrip("/"))
         except Exception as error:
@@ -133,7 +133,7 @@ class Bucket:
             text = text.replace(secret, "...")
         return text[:200]
 
-    def _connect(self, s3: Any) -> Any:
+    def _connect(self, library: runtime.Library) -> Any:
         address = self.address
         config: dict[str, Any] = {"conditional_put": "etag"}
         options: dict[str, Any] = {"timeout": timedelta(minutes=5)}  # a segment may go up a slow line
@@ -163,7 +163,7 @@ class Bucket:
         }
         retries = {"max_retries": RETRIES, "retry_timeout": timedelta(minutes=10), "backoff": backoff}
         try:
-            return s3._store.S3Store(
+            return library.new_client(
                 address.bucket,
                 config=config,
                 client_options=options,

@@ -1,7 +1,8 @@
 """obstore and the threads that wait on it, in whatever process we are.
 
 1. obstore's threads do not survive a fork and it cannot start others, so a request in a child would hang.
-   A child whose parent had imported it loads a second copy of the library, which starts its own.
+   It offers no remedy. So a child whose parent had imported it loads a second copy of its private extension
+   module, which starts its own. Nothing else uses private names, and the `s3` extra bounds the version for this.
 2. A child never drops its parent's clients: they share their sockets with the parent.
 """
 
@@ -14,13 +15,18 @@ import tempfile
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from arraystore.errors import StorageError
+from arraystore.errors import StorageError, UnsupportedError
 
 T = TypeVar("T")
 
 IN_FLIGHT = 32
+
+
+class Library(NamedTuple):
+    functions: Any  # get, put and the others, each of which takes a client
+    new_client: Callable[..., Any]
 
 
 class _Process:
@@ -28,7 +34,7 @@ class _Process:
         self.parent = parent  # invariant 2
         self.inherited = parent is not None and "obstore" in sys.modules
         self.lock = threading.RLock()
-        self.library: Any = None
+        self.library: Library | None = None
         self.clients: dict[Any, Any] = {}
         self.executor: ThreadPoolExecutor | None = None
 
@@ -44,17 +50,16 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def library() -> Any:
-    """obstore's extension module."""
+def library() -> Library:
     process = _process
     if process.library is None:
         with process.lock:
             if process.library is None:
-                process.library = _second_copy(_imported()) if process.inherited else _imported()
+                process.library = _second_copy() if process.inherited else _imported()
     return process.library
 
 
-def client(key: Any, make: Callable[[Any], Any]) -> Any:
+def client(key: Any, make: Callable[[Library], Any]) -> Any:
     """What `make` builds from the library, once for each key: a client keeps its connections open."""
     process = _process
     if (found := process.clients.get(key)) is None:
@@ -81,26 +86,33 @@ def start(task: Callable[..., T], *arguments: Any) -> "Future[T]":
     return done
 
 
-def _imported() -> Any:
+def _imported() -> Library:
     try:
-        from obstore import _obstore
+        import obstore
+        from obstore.store import S3Store
     except ImportError:
         raise ModuleNotFoundError(
             "s3:// locations need the obstore package; in arraystore's source folder, run: pip install '.[s3]'",
             name="obstore",
         ) from None
-    return _obstore
+    return Library(obstore, S3Store)
 
 
-def _second_copy(original: Any) -> Any:
+def _second_copy() -> Library:
+    obstore = _imported().functions
     try:
         with tempfile.NamedTemporaryFile(prefix="obstore-", suffix=".so") as file:
-            shutil.copyfile(original.__file__, file.name)
+            shutil.copyfile(obstore._obstore.__file__, file.name)
             spec = importlib.util.spec_from_file_location(f"_forked_{os.getpid()}._obstore", file.name)
             assert spec and spec.loader
             module = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(module)
-            return module
+            return Library(module, module._store.S3Store)
+    except AttributeError:
+        raise UnsupportedError(
+            f"obstore {obstore.__version__} cannot be used after a fork; install the version that arraystore's "
+            "s3 extra names, or start processes with 'spawn'"
+        ) from None
     except (ImportError, OSError) as error:
         raise StorageError(
             errno.ENOEXEC,
