@@ -4,6 +4,7 @@
 #   make test [ARGS="-k vacuum"]  the tests
 #   make test ARGS=--thorough     the slowest tests on every layout
 #   make lint                     style, types and the import rules
+#   make fuzz [ARGS="--seed 7"]   malformed stores and the kernel tests, under sanitizers (Linux, GCC)
 #   make bench [ARGS="limits"]    the benchmarks
 
 PYTHON ?= python3
@@ -18,8 +19,15 @@ BUILD_INPUTS := pyproject.toml kernels $(shell find kernels -type f)
 REQUIREMENT_demo := .
 REQUIREMENT_test := .[test,lint]
 REQUIREMENT_bench := .[bench]
+REQUIREMENT_fuzz := .[fuzz]
+PIP_OPTIONS_fuzz := --config-settings=cmake.define.ARRAYSTORE_SANITIZE=ON --config-settings=install.strip=false
 
-.PHONY: demo test lint bench clean
+# Python is not built with the sanitizer, whose library must load first. It hooks `throw`, so it needs C++'s too.
+SANITIZED = LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1
+KERNEL_TESTS := tests/kernels tests/encodings tests/storage/test_kernels.py
+
+.PHONY: demo test lint fuzz bench clean
 .PRECIOUS: .venv-%/installed
 
 demo: .venv-demo/installed
@@ -34,13 +42,17 @@ lint: .venv-test/installed
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
 
+fuzz: .venv-fuzz/installed
+	$(SANITIZED) .venv-fuzz/bin/python -m pytest --capture=sys --numprocesses auto $(KERNEL_TESTS)
+	$(SANITIZED) .venv-fuzz/bin/python -m tools.prove.fuzz $(ARGS)
+
 bench: .venv-bench/installed
 	.venv-bench/bin/python -m tools.bench $(ARGS)
 
 clean:
-	rm -rf .venv-demo .venv-test .venv-bench build dist
+	rm -rf .venv-demo .venv-test .venv-fuzz .venv-bench build dist
 
 .venv-%/installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check --editable "$(REQUIREMENT_$*)"
+	$(@D)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check $(PIP_OPTIONS_$*) --editable "$(REQUIREMENT_$*)"
 	touch $@
