@@ -77,7 +77,9 @@ nb::tuple locate_cells(Held tiles, Span<const i64> packed) {
         Tile tile = held_tile(tiles, t);
         require(tile.sparse && tile.cols == s.rank, "a tile does not fit its index");
         for (u64 number = 0; number < tile.pages(); ++number) {
-            if (!s.touches(tile.page_box(number))) continue;
+            Box box = tile.page_box(number);
+            if (!s.touches(box)) continue;
+            for (size_t a = 0; a < s.rank; ++a) require(box.lo[a] >= 0 && box.hi[a] > box.lo[a], "bad page box");
             refs.push_back(tile.page_ref(number));
             tasks.push_back({i64(t), i64(number), 0, 0});
         }
@@ -95,6 +97,16 @@ void paint(Held tiles, Held pages, Span<const Task> tasks, Span<const i64> packe
 // Whether the selection has every index of the box on this axis.
 bool takes_all(const Axis& axis, i64 lo, i64 hi) { return axis.consecutive() && axis.within(lo, hi).size() == hi - lo; }
 
+// An offset can pass the end of its page's box. Callers use collected cells as indices, some in SciPy's unchecked loops.
+void check_inside(const Box& box, size_t rank, const i64* coords, size_t pitch, size_t count) {
+    u64 outside = 0;  // in the sign bit, which needs no 64-bit comparison to vectorize
+    for (size_t a = 0; a < rank; ++a) {
+        u64 lo = box.lo[a], last = u64(box.hi[a]) - 1;
+        for (size_t i = 0; i < count; ++i) outside |= (coords[a * pitch + i] - lo) | (last - coords[a * pitch + i]);
+    }
+    require(!(outside >> 63), "a cell lies outside its page's box");
+}
+
 // Writes the selected cells of the open page from position n on, and returns where they end.
 size_t collect_page(SparseReader& reader, const Box& box, const Selection& s, i64* coords, size_t pitch, u8* values,
                     size_t item, size_t n) {
@@ -106,6 +118,7 @@ size_t collect_page(SparseReader& reader, const Box& box, const Selection& s, i6
         for (; begin < end; begin += CELL_CHUNK) {
             size_t count = std::min(CELL_CHUNK, end - begin), first = n;
             const u8* decoded = reader.decode(begin, count, coords + n, pitch);
+            check_inside(box, s.rank, coords + n, pitch, count);
             if (!filter_count) {
                 std::memcpy(values + n * item, decoded, count * item);
                 n += count;
