@@ -43,12 +43,12 @@ SPARSE: dict[str, Any] = {"coo": coo, **matrices.ENCODINGS, **tensors.ENCODINGS}
 
 NAMES = {encoding.ID: name for name, encoding in (DENSE | SPARSE | lossy.ENCODINGS).items()}
 NAMES[bitplanes.ID] = bitplanes.NAME
+OPTIONS = (*GOALS, *DENSE, bitplanes.NAME, *SPARSE)
 
 
 def check_encoding(option: object) -> str:
-    choices = [*GOALS, *DENSE, bitplanes.NAME, *SPARSE]
-    if not isinstance(option, str) or option not in choices:
-        raise InvalidError(f"unknown encoding {option!r}; choose from {', '.join(choices)}")
+    if not isinstance(option, str) or option not in OPTIONS:
+        raise InvalidError(f"unknown encoding {option!r}; choose from {', '.join(OPTIONS)}")
     return option
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from arraystore.encodings.lossy import settings
 from arraystore.encodings.registry import check_encoding
+from arraystore.engine.compatibility import check_understood
 from arraystore.engine.dtypes import dtype_name, parse_dtype
 from arraystore.engine.options import check_shape, check_tile
 from arraystore.engine.sparse.options import check_interleave
@@ -14,7 +15,7 @@ from arraystore.layouts.grid import ORDERS
 from arraystore.layouts.protocol import Root
 from arraystore.layouts.registry import layout_record, layout_settings
 from arraystore.layouts.schema import Schema
-from arraystore.storage.codecs import parse_codec
+from arraystore.storage.codecs import stored_codec
 from arraystore.storage.refs import Ref
 from arraystore.storage.versions import Version
 
@@ -36,13 +37,14 @@ class Catalog:
     @staticmethod
     def of(version: Version, location: str) -> "Catalog":
         try:
+            check_understood(version)
             arrays = {
                 name: Entry(_schema(record), version.roots.get(f"array/{name}"), dict(record["attrs"]))
                 for name, record in version.body.get("arrays", {}).items()
             }
             return Catalog(arrays, dict(version.body.get("attrs", {})))
-        except UnsupportedError:
-            raise
+        except UnsupportedError as error:
+            raise UnsupportedError(f"cannot read version {version.number} of {location}: {error}") from None
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise CorruptionError(f"{location}/versions/{version.number} is malformed: {error!r}") from None
 
@@ -76,7 +78,8 @@ def _schema(record: Mapping[str, Any]) -> Schema:
         parse_dtype(record["dtype"]),
         bytes.fromhex(record["fill"]),
     )
-    sparse = record["sparse"] is True
+    if not isinstance(sparse := record["sparse"], bool):
+        raise ValueError("sparse is neither true nor false")
     if len(fill) != dtype.itemsize or record["order"] not in ORDERS or (sparse and any(fill)):
         raise ValueError("bad fill value or order")
     lossy = settings.fitted(settings.Lossy(**record["lossy"]), shape, dtype) if "lossy" in record else None
@@ -89,7 +92,7 @@ def _schema(record: Mapping[str, Any]) -> Schema:
         check_tile(record["tile"], shape, 0 if sparse else dtype.itemsize),
         record["order"],
         check_encoding(record["encoding"]),
-        parse_codec(record["codec"]),
+        stored_codec(record["codec"]),
         layout_record(layout_settings(record["layout"])),
         sparse,
         check_interleave(record["bits"], len(shape)),

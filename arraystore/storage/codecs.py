@@ -15,15 +15,16 @@ from arraystore.storage.files import Bytes
 
 Spec = str | dict[str, Any] | None
 """A `codec=` option as JSON: "auto", None, or the compressor, its settings and the filters."""
+SPEC_KEYS = ("compressor", "settings", "shuffle", "delta", "width")
 
 # The allow-list: a name gives its number in a codec id, its numcodecs class and its default settings.
-_COMPRESSORS: dict[str, tuple[int, str, dict[str, Any]]] = {
+COMPRESSORS: dict[str, tuple[int, str, dict[str, Any]]] = {
     "lz4": (1, "LZ4", {}),
     "zstd": (2, "Zstd", {"level": 1}),
     "blosc": (3, "Blosc", {}),
     "gzip": (4, "GZip", {}),
 }
-_NAMES = {number: name for name, (number, _, _) in _COMPRESSORS.items()}
+_NAMES = {number: name for name, (number, _, _) in COMPRESSORS.items()}
 _SHUFFLE, _DELTA = 0x10, 0x20
 _DELTA_WIDTHS = (1, 2, 4, 8)
 
@@ -42,8 +43,8 @@ class Codec:
     settings: tuple[tuple[str, Any], ...] = ()
 
     def __post_init__(self) -> None:
-        if self.compressor not in _COMPRESSORS:
-            raise InvalidError(f"unknown compressor {self.compressor!r}; use {', '.join(_COMPRESSORS)}")
+        if self.compressor not in COMPRESSORS:
+            raise InvalidError(f"unknown compressor {self.compressor!r}; use {', '.join(COMPRESSORS)}")
         if not 1 <= self.width <= 255 or (self.delta and self.width not in _DELTA_WIDTHS):
             raise InvalidError(
                 f"cannot filter items of {self.width} bytes; shuffle takes 1 to 255 and delta 1, 2, 4 or 8"
@@ -53,7 +54,7 @@ class Codec:
     def id(self) -> int:
         """The number in `Ref.codec`: all that decoding needs."""
         filters = _SHUFFLE * self.shuffle | _DELTA * self.delta
-        return _COMPRESSORS[self.compressor][0] | filters | (self.width << 8 if filters else 0)
+        return COMPRESSORS[self.compressor][0] | filters | (self.width << 8 if filters else 0)
 
     def encode(self, block: Bytes) -> bytes:
         data = np.frombuffer(block, np.uint8)
@@ -96,8 +97,16 @@ def codec_of(number: int) -> Codec:
 def _compressor(name: str, settings: tuple[tuple[str, Any], ...]) -> Any:
     import numcodecs
 
-    _, kind, defaults = _COMPRESSORS[name]
-    return getattr(numcodecs, kind)(**(defaults | dict(settings)))
+    _, kind, defaults = COMPRESSORS[name]
+    try:
+        compressor = getattr(numcodecs, kind)(**(defaults | dict(settings)))
+        compressor.encode(bytes(64))  # most settings are checked only when they are used
+    except (TypeError, ValueError, RuntimeError, OverflowError, zlib.error) as error:
+        raise UnsupportedError(
+            f"numcodecs {numcodecs.__version__} refuses the {name} settings {dict(settings)!r:.200} ({error}); "
+            "upgrade it, or save the array with another codec"
+        ) from None
+    return compressor
 
 
 def _decompress(name: str, stored: np.ndarray, out: np.ndarray) -> None:
@@ -143,11 +152,11 @@ def parse_codec(option: object) -> Spec:
     filters = names[:-1]
     if (
         not names
-        or names[-1] not in _COMPRESSORS
+        or names[-1] not in COMPRESSORS
         or filters not in ([], ["shuffle"], ["delta"], ["delta", "shuffle"])
     ):
         raise InvalidError(
-            f"unknown codec {'+'.join(names)!r}; use 'auto', 'none', or one of {', '.join(_COMPRESSORS)}, "
+            f"unknown codec {'+'.join(names)!r}; use 'auto', 'none', or one of {', '.join(COMPRESSORS)}, "
             "optionally after 'shuffle+', 'delta+' or 'delta+shuffle+'"
         )
     widths = {_filter_width(name, settings) for name, settings in steps[:-1] if settings}
@@ -164,12 +173,26 @@ def parse_codec(option: object) -> Spec:
     )
 
 
+def stored_codec(spec: Any) -> Spec:
+    """Check the form of a stored option. Its settings wait for a write, so no read depends on numcodecs taking them."""
+    if spec is None or spec == "auto":
+        return spec
+    kinds = {"settings": dict, "shuffle": bool, "delta": bool, "width": int | None}
+    if not all(isinstance(spec[key], kind) for key, kind in kinds.items()):  # type: ignore[arg-type]
+        raise InvalidError(f"bad codec {spec!r:.200}")
+    hash(_explicit(spec, 1))  # settings are single values
+    return spec
+
+
 def _step(step: Any) -> tuple[str, dict[str, Any]]:
     if isinstance(step, str):
         return step, {}
     if isinstance(step, type) or not hasattr(step, "get_config"):
         raise UnsupportedError(f"codec must be a name, None or a numcodecs codec, not {step!r}")
-    settings = dict(step.get_config())
+    given = step.get_config().items()
+    settings = {
+        name: value.item() if isinstance(value, np.generic) else value for name, value in given
+    }  # JSON
     return str(settings.pop("id")), settings
 
 
