@@ -15,6 +15,7 @@ from arraystore.storage import budget
 from arraystore.storage.counters import totals
 from arraystore.storage.refs import REF
 from tests.encodings import plane_twins
+from tests.encodings.twins import decode_dense
 
 PRECISIONS = (1, 4, 8, 9, 16, 17, 24, 31, 32)
 
@@ -71,8 +72,8 @@ def small_bands(monkeypatch):
 def test_pages_follow_the_format(dtype, each_isa, small_bands):
     for data in awkward(dtype), normal((300, 1), dtype), normal((1, 5), dtype):
         tile = bitplanes.encode(data)
-        same_bits(plane_twins.decode(tile), data)
-        same_bits(plane_twins.decode(tile, 5), plane_twins.top_bits(data, 5))
+        assert decode_dense(tile) == data.tobytes()
+        assert decode_dense(tile, 5) == plane_twins.top_bits(data, 5).tobytes()
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])

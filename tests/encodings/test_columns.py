@@ -9,7 +9,7 @@ from arraystore.selection import Points
 from tests.encodings.forms import FORMS, ROWS, encoded_table, planned, table
 from tests.encodings.samples import DTYPES, random_bits
 from tests.encodings.twins import decode_dense
-from tests.kernels.tiles import Tile, outer, pages_of, random_axis
+from tests.kernels.tiles import Tile, outer, random_axis
 
 every_table = pytest.mark.parametrize("name", [*FORMS, "all"])
 
@@ -19,7 +19,7 @@ def tile_of(name):
 
 
 def assert_lossless(matrix, encoded):
-    assert decode_dense(encoded.header.pack() + encoded.shared, pages_of(encoded)) == matrix.tobytes()
+    assert decode_dense(encoded) == matrix.tobytes()
     tile = Tile(encoded, matrix.dtype, matrix.shape)
     assert tile.read(outer(*map(range, matrix.shape))).tobytes() == matrix.tobytes()
     return tile

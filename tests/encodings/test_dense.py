@@ -5,15 +5,16 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from arraystore.encodings import bitplanes, lossy
+from arraystore.encodings import lossy
 from arraystore.encodings.chooser import encode_dense
 from arraystore.encodings.registry import DENSE, NAMES, SPARSE
 from arraystore.encodings.tile import PAGE_BYTES
 from arraystore.selection import Points
 from tests.encodings.samples import DTYPES, NUMBERS, random_bits, samples, whole_numbers
-from tests.encodings.twins import TWINS, decode_dense
+from tests.encodings.twins import decode_dense
+from tests.format.reader import tiles as twins
 from tests.kernels.isa import ISAS
-from tests.kernels.tiles import Tile, outer, pages_of, random_axis
+from tests.kernels.tiles import Tile, outer, random_axis
 
 SHAPES = [(1, 1), (5, 3), (1100, 35), (3, 50_021), (40_000, 1)]
 
@@ -36,7 +37,7 @@ def tile_of(values, encoding):
 
 def assert_round_trip(matrix, encoding):
     encoded = encode_dense(matrix, encoding)
-    assert decode_dense(encoded.header.pack() + encoded.shared, pages_of(encoded)) == matrix.tobytes()
+    assert decode_dense(encoded) == matrix.tobytes()
     whole = outer(*map(range, matrix.shape))
     assert Tile(encoded, matrix.dtype, matrix.shape).read(whole).tobytes() == matrix.tobytes()
     assert np.diff(encoded.bounds).max() <= 2 * PAGE_BYTES
@@ -45,7 +46,7 @@ def assert_round_trip(matrix, encoding):
 
 def test_every_encoding_has_its_own_id_and_a_twin():
     assert len(NAMES) == len(DENSE) + len(SPARSE) + len(lossy.ENCODINGS) + 1
-    assert set(NAMES) - {bitplanes.ID} == set(TWINS)
+    assert set(NAMES) == {*twins.DENSE, *twins.SPARSE, twins.BITPLANES}
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -9,9 +9,9 @@ from arraystore import InvalidError, Lossy
 from arraystore.encodings import lossy
 from arraystore.encodings.lossy.rounding import Rounder
 from arraystore.encodings.lossy.settings import fitted
-from tests.encodings.lossy_twins import TWINS
+from tests.encodings.twins import decode_dense
 from tests.kernels.isa import ISAS, isa  # noqa: F401
-from tests.kernels.tiles import Tile, outer, pages_of, random_axis
+from tests.kernels.tiles import Tile, outer, random_axis
 
 FLOATS = ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
 KINDS = {
@@ -137,16 +137,6 @@ def on_each_isa(tile, selection):
         kernels.use_isa(kernels.best_isa())
 
 
-def twin_decoded(tile):
-    header, parts, cell = tile.header, [], 0
-    for page in pages_of(tile):
-        row, col = divmod(cell, header.cols)
-        shape = min(header.page_rows, header.rows - row), min(header.page_cols, header.cols - col)
-        parts.append(TWINS[header.encoding](page, shape, header.item, tile.shared, cell))
-        cell += shape[0] * shape[1]
-    return b"".join(parts)
-
-
 @each_kind
 @each_dtype
 def test_pages_are_exact(kind, dtype):
@@ -160,7 +150,7 @@ def test_pages_are_exact(kind, dtype):
         stored[rng.random(shape) < 0.1 * (shape[0] > 99)] = np.nan
         stored.flat[rng.integers(stored.size, size=3)] = np.pi
         encoded = lossy.encode(stored, settings, bytes(dtype.itemsize), lossy.Placement(0, shape[1]))
-        assert twin_decoded(encoded) == stored.tobytes()
+        assert decode_dense(encoded) == stored.tobytes()
         tile = Tile(encoded, dtype, shape)
         assert set(on_each_isa(tile, outer(*map(range, shape)))) == {stored.tobytes()}
         for _ in range(4):

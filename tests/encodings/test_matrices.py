@@ -14,7 +14,7 @@ from tests.encodings.matrices import csr_of, product
 from tests.encodings.samples import random_bits
 from tests.encodings.test_sparse import scattered
 from tests.encodings.twins import decode_sparse
-from tests.kernels.tiles import Tile, outer, pages_of, random_axis
+from tests.kernels.tiles import Tile, outer, random_axis
 
 NAMES = {encoding.ID: name for name, encoding in matrices.ENCODINGS.items()}
 
@@ -32,7 +32,7 @@ def listed(coords, values, item):
 def check_round_trip(cells, encoded):
     item = cells.values.itemsize
     expected = listed(cells.coords, cells.values, item)
-    assert listed(*decode_sparse(encoded.header.pack() + encoded.shared, pages_of(encoded)), item) == expected
+    assert listed(*decode_sparse(encoded), item) == expected
     assert listed(*Tile(encoded, cells.values.dtype).collect(outer(*[range(2**62)] * 2)), item) == expected
 
 

@@ -8,7 +8,7 @@ from arraystore.selection import Points
 from arraystore.values import Cells
 from tests.encodings.samples import DTYPES, random_bits
 from tests.encodings.twins import decode_sparse
-from tests.kernels.tiles import Tile, outer, pages_of, random_axis
+from tests.kernels.tiles import Tile, outer, random_axis
 
 
 def scattered(rng, shape, count, dtype, ordered):
@@ -26,7 +26,7 @@ def test_every_bit_survives(isa, dtype):
         cells = scattered(rng, shape, count, dtype, ordered=rng.random() < 0.5)
         encoded = coo.encode(cells)
         for coords, values in [
-            decode_sparse(encoded.header.pack() + encoded.shared, pages_of(encoded)),
+            decode_sparse(encoded),
             Tile(encoded, dtype).collect(outer(*map(range, shape))),
         ]:
             assert np.array_equal(coords, cells.coords)

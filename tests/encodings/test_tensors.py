@@ -12,10 +12,11 @@ from arraystore.selection import Points
 from arraystore.values import Cells
 from indexes.keys import alto_pattern, hicoo_pattern, interleave, sort_order
 from tests.encodings.samples import random_bits
-from tests.encodings.tensor_twins import alto_keys, hicoo_parts
 from tests.encodings.test_malformed import mutated
 from tests.encodings.twins import decode_sparse
-from tests.kernels.tiles import Tile, outer, pages_of
+from tests.format.reader.cursor import Cursor
+from tests.format.reader.sparse import alto_keys, hicoo_parts
+from tests.kernels.tiles import Tile, outer
 from tests.tensors import EXAMPLE, real
 
 PATTERNS = {"alto": alto_pattern, "hicoo": hicoo_pattern}
@@ -48,7 +49,7 @@ def clustered(rng, shape, count, dtype="d"):
 
 def assert_survives(cells, encoded, shape):
     tile = Tile(encoded, cells.values.dtype)
-    twin = decode_sparse(encoded.header.pack() + encoded.shared, pages_of(encoded))
+    twin = decode_sparse(encoded)
     for coords, values in [twin, tile.collect(outer(*map(range, shape)))]:
         assert np.array_equal(coords, cells.coords)
         assert values.tobytes() == cells.values.tobytes()
@@ -61,7 +62,7 @@ def test_the_worked_alto_keys():
     assert masks == [0b001010, 0b110100, 0b000001]
     coords = np.array([(1, 0, 0), (3, 1, 1), (0, 3, 0), (2, 2, 1), (3, 4, 0), (1, 6, 1)]).T
     encoded = tensors.encode(Cells(coords, np.ones(6)), "alto", bits)
-    assert alto_keys(encoded.data.tobytes(), 8, bytes(bits))[0] == [2, 15, 20, 25, 42, 51]
+    assert alto_keys(Cursor(encoded.data), bits) == [2, 15, 20, 25, 42, 51]
 
 
 def test_the_worked_hicoo_blocks():
@@ -70,12 +71,12 @@ def test_the_worked_hicoo_blocks():
         in_order(Cells(EXAMPLE.T.copy(), np.arange(1, 9, dtype="u1")), bits), "hicoo", bits
     )
     lo, hi = np.frombuffer(encoded.shared[:48], np.int64).reshape(2, 3)
-    pointers, corners, offsets, values = hicoo_parts(encoded.data.tobytes(), lo, hi, 1, encoded.shared[48:])
+    lengths, corners, offsets = hicoo_parts(page := Cursor(encoded.data), lo, hi, encoded.shared[48:])
     blocks, offsets = (["".join(map(str, cell)) for cell in part.T] for part in (corners // 2, offsets))
-    assert pointers.tolist() == [0, 3, 4, 6, 8]
+    assert [0, *lengths.cumsum()] == [0, 3, 4, 6, 8]
     assert blocks == ["000", "001", "100", "111"]
     assert offsets == ["000", "010", "100", "100", "010", "101", "000", "110"]
-    assert list(values) == [1, 2, 3, 4, 5, 7, 6, 8]
+    assert list(page.rest("u1")) == [1, 2, 3, 4, 5, 7, 6, 8]
 
 
 def test_blocks_follow_the_lowest_bits():

@@ -11,8 +11,10 @@ from arraystore.encodings import toc
 from arraystore.encodings.registry import map_tile
 from tests.encodings.samples import DTYPES, random_bits
 from tests.encodings.test_malformed import mutated
-from tests.encodings.twins import decode_dense, toc_parts
-from tests.kernels.tiles import Tile, outer, pages_of
+from tests.encodings.twins import decode_dense
+from tests.format.reader.cursor import Cursor
+from tests.format.reader.dense import toc_parts
+from tests.kernels.tiles import Tile, outer
 
 EXAMPLE = np.array([(1.1, 2, 3, 1.4), (1.1, 2, 3, 0), (0, 1.1, 3, 1.4), (1.1, 2, 0, 0)])
 
@@ -31,7 +33,7 @@ def tile_of(matrix):
 
 def test_the_worked_example():
     encoded = toc.encode(EXAMPLE)
-    columns, places, lengths, codes = toc_parts(encoded.data.tobytes(), 4)
+    columns, places, lengths, codes = toc_parts(Cursor(encoded.data), 4)
     values = np.frombuffer(encoded.shared, offset=8)[places]
     assert list(zip(columns, values, strict=True)) == [(0, 1.1), (1, 2), (2, 3), (3, 1.4), (1, 1.1)]
     assert [row.tolist() for row in np.split(codes, lengths.cumsum()[:-1])] == [
@@ -55,7 +57,7 @@ def test_every_bit_survives_in_deep_tries(dtype):
     matrix = table[batches((600, 70))]
     encoded, tile = toc.encode(matrix), tile_of(matrix)
     assert encoded.header.page_rows == 256
-    assert decode_dense(encoded.header.pack() + encoded.shared, pages_of(encoded)) == matrix.tobytes()
+    assert decode_dense(encoded) == matrix.tobytes()
     for rows, cols in [(range(600), range(70)), (rng.integers(0, 600, 30), range(5, 40))]:
         assert tile.read(outer(rows, cols)).tobytes() == matrix[np.ix_(rows, cols)].tobytes()
 

@@ -1,0 +1,91 @@
+"""Version files, references, blocks and codecs."""
+
+import json
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+import google_crc32c
+import numcodecs
+import numpy as np
+
+COMPRESSORS = {1: numcodecs.LZ4, 2: numcodecs.Zstd, 3: numcodecs.Blosc, 4: numcodecs.GZip}
+
+
+class Reference(NamedTuple):
+    base: int
+    nonce: int
+    offset: int
+    length: int
+    size: int
+    checksum: int
+    children: int
+    codec: int
+
+
+def references(data):
+    return [Reference(*fields) for fields in struct.iter_unpack("<QQQIIIHH", data)]
+
+
+def undo_codec(data, codec):
+    if codec & 15:
+        data = bytes(COMPRESSORS[codec & 15]().decode(data))
+    width = codec >> 8
+    whole = len(data) // width * width if width else 0
+    items, tail = np.frombuffer(data[:whole], np.uint8), data[whole:]
+    if codec & 16:
+        items = items.reshape(width, -1).T.ravel()
+    if codec & 32:
+        items = np.cumsum(items.view(f"<u{width}"), dtype=f"<u{width}")
+    return items.tobytes() + tail
+
+
+def refuse_constant(name):
+    raise AssertionError(f"{name} is not JSON")
+
+
+def parse_version(data):
+    """The JSON object of a version file or a tag, or None for a tombstone or a lost version."""
+    if data == b"LOST\n" or (len(data) == 41 and data.startswith(b"EXPIRED ")):
+        return None
+    magic, checksum, version = struct.unpack_from("<8sII", data)
+    assert (magic, checksum, version) == (b"ARRSTORE", google_crc32c.value(data[12:]), 1)
+    return json.loads(data[16:].decode("utf-8"), parse_constant=refuse_constant)
+
+
+class Folder:
+    def __init__(self, path):
+        self.path = Path(path)
+        self.codecs = set()  # of the blocks read so far
+
+    def files(self, folder):
+        found = (self.path / folder).glob("*")
+        return {file.name: file for file in found if not file.name.startswith(".")}
+
+    def versions(self):
+        """Each version by number, oldest first; None where only the number is left."""
+        files = {int(name): f for name, f in self.files("versions").items() if name.isdigit()}
+        return {number: parse_version(files[number].read_bytes()) for number in sorted(files)}
+
+    def newest(self):
+        versions = self.versions()
+        return versions[max(versions)]
+
+    def tags(self, folder="tags"):
+        found = [parse_version(file.read_bytes()) for file in self.files(folder).values()]
+        return {version["tag"]: version for version in found}
+
+    def root(self, version, name):
+        text = version["roots"].get(name)
+        return references(bytes.fromhex(text))[0] if text else None
+
+    def block(self, ref):
+        """A block's child references and its payload."""
+        with open(self.path / "segments" / f"{ref.base}-{ref.nonce:016x}", "rb") as file:
+            file.seek(ref.offset)
+            data = file.read(ref.length)
+        assert google_crc32c.value(data) == ref.checksum
+        self.codecs.add(ref.codec)
+        data = undo_codec(data, ref.codec)
+        assert len(data) == ref.size
+        return references(data[: 40 * ref.children]), data[40 * ref.children :]
