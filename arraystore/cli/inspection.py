@@ -122,9 +122,9 @@ def stats(path: str, name: str | None, version: int | str | None, as_json: bool)
     if as_json:
         return show(result, as_json)
     table = field_values(result) | {"arrays": list(map(_for_table, result.arrays))}
-    advice = table.pop("advice")
+    del table["advice"]
     show(table, as_json)
-    if advice:
+    if advice := result.advice:
         click.echo("\n".join(["", *advice_lines(result.path, advice.compact, advice.vacuum)]))
 
 
