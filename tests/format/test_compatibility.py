@@ -94,6 +94,22 @@ def test_a_newer_format_is_refused_everywhere_and_nothing_changes(place, acknowl
     assert (x[...] == 2).all() and (arraystore.open(place, version=2)[...] == 1).all()
 
 
+def test_a_newer_format_is_refused_in_a_bucket(s3_path, tmp_path):
+    x, files = arraystore.save(s3_path, DATA), Repository.open(s3_path).files
+    make_newer(tmp_path / "2")
+    files.note("versions/2", (tmp_path / "2").read_bytes())
+    before = files.sizes("versions"), files.sizes("segments")
+    for call in (
+        lambda: arraystore.open(s3_path),
+        lambda: x.append(DATA),
+        lambda: x.vacuum(keep=1, older_than=timedelta(0)),
+        *(x.refresh, x.history, x.verify, x.compact),
+    ):
+        with pytest.raises(UnsupportedError, match=NEWER):
+            call()
+    assert (files.sizes("versions"), files.sizes("segments")) == before
+
+
 def test_a_transaction_does_not_commit_over_a_newer_format(place):
     x = arraystore.open(place, "r+")
     with pytest.raises(UnsupportedError, match=NEWER), x.transaction():
