@@ -95,7 +95,7 @@ def import_contents(
 ) -> Store:
     """Add arrays and attributes to a new or existing store in one commit, and open it."""
     files = files_at(path)
-    with _destination(files) as target, Store(target, mode="a") as store, store.transaction():
+    with _destination(files) as target, _opened(target) as store, store.transaction():
         attrs = dict(contents.attrs)
         for key, value in contents.attrs.items():
             if store.attrs.get(key, value) != value and not options.get("overwrite"):
@@ -159,6 +159,16 @@ def _in_halves(progress: Progress | None, size: int) -> tuple[Callable[[int], No
 def _part_of(progress: Progress, before: int, share: int, total: int) -> Progress:
     """Report one array's progress, in whatever unit it comes, as bytes of the whole file."""
     return lambda done, steps: progress(before + share * done // max(steps, 1), total)
+
+
+@contextmanager
+def _opened(target: Location) -> Iterator[Store]:
+    with Store(target, mode="a") as store:
+        try:
+            yield store
+        except BaseException:
+            store._session.head.pin.release()  # the traceback would keep it, and so an empty store
+            raise
 
 
 @contextmanager

@@ -354,9 +354,13 @@ class Repository:
             return None
         version = read_held(handle, f"{self.location}/{path}", number)
         if not self.files.exists(ok_path(number)):
-            self.guard.run(self.files.sync_folder, "versions" if number else "")
-            if number == 1:  # an import moves a new store into place, and may not have synced its name
-                self.guard.run(self.files.make_folder, "")
+            try:
+                self.guard.run(self.files.sync_folder, "versions" if number else "")
+                if number == 1:  # an import moves a new store into place, and may not have synced its name
+                    self.guard.run(self.files.make_folder, "")
+            except BaseException:
+                handle.close()  # the traceback would keep the pin
+                raise
         return Pinned(version, None, handle)
 
     def _publish(self, version: Version, sink: Sink) -> Pinned | None:
