@@ -107,8 +107,9 @@ class Disk:
         return Loss(names, tuple(rng.choice(FATES) for _ in range(self._writes())))
 
     def broad_losses(self) -> Iterator[Loss]:
-        """Everything lost; every write lost; and the changes of one folder lost."""
+        """Nothing lost; everything; every write; and the changes of one folder."""
         total = self.total_loss()
+        yield self.no_loss()
         yield total
         yield Loss((True,) * len(total.names), total.writes)
         for lost in dict.fromkeys(folder for folder, _ in self.unsynced):
@@ -116,12 +117,14 @@ class Disk:
                 tuple(folder is not lost for folder, _ in self.unsynced), ("kept",) * len(total.writes)
             )
 
-    def single_losses(self) -> Iterator[Loss]:
-        """Nothing lost; one write dropped, garbled or cut; one change of names lost; and only one kept."""
+    def no_loss(self) -> Loss:
+        return Loss((True,) * len(self.unsynced), ("kept",) * self._writes())
+
+    def single_losses(self, last: int | None = None) -> Iterator[Loss]:
+        """One write, or one of the `last` few, dropped, garbled or cut; one change of names lost; only one kept."""
         names, writes = range(len(self.unsynced)), range(self._writes())
         all_names, all_writes = (True,) * len(names), ("kept",) * len(writes)
-        yield Loss(all_names, all_writes)
-        for one in writes:
+        for one in writes[-last:] if last else writes:
             for fate in ("dropped", "garbled", "cut"):
                 yield Loss(all_names, tuple(fate if each == one else "kept" for each in writes))
         for one in names:

@@ -228,8 +228,11 @@ class Simulator:
 
     def _find(self, path: str) -> Any:
         node: Any = self.disk.top
-        for name in ["store", *filter(None, path.split("/"))]:
-            node = getattr(node, "entries", {}).get(name)
+        try:
+            for name in f"store/{path}".rstrip("/").split("/"):
+                node = node.entries[name]
+        except (KeyError, AttributeError):
+            return None
         return node
 
     def _node(self, path: str) -> Any:

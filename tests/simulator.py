@@ -1,1 +1,0 @@
-from tools.prove.simulator import PowerLoss, Simulator, crashes  # noqa: F401
