@@ -74,6 +74,7 @@ def _open_sparse(
         return _open_member(archive, key, entries[key], scratch, files).data
 
     def load(key: str) -> np.ndarray:
+        _check_entry(entries[key], f"{key!r} in {label}")
         if entries[key].file_size > _SMALL_BYTES:
             raise InvalidError(f"{label} is damaged: its {key!r} takes {entries[key].file_size:,} bytes")
         with reading(f"{key!r} in {label}"), archive.open(entries[key]) as file:
@@ -86,6 +87,14 @@ def _open_member(
     archive: zipfile.ZipFile, name: str, entry: zipfile.ZipInfo, scratch: Path, files: ExitStack
 ) -> Member:
     label = f"{name!r} in {archive.filename}"
+    _check_entry(entry, label)
+    with _reporting_damage(f"{label} is damaged"):
+        stream = _MemberStream(files.enter_context(archive.open(entry)), label, scratch, files)
+    data = open_npy(stream.read_into, entry.file_size, label, sequential=True)
+    return Member(name, data, data.nbytes)
+
+
+def _check_entry(entry: zipfile.ZipInfo, label: str) -> None:
     if entry.flag_bits & _ENCRYPTED:
         raise UnsupportedError(f"{label} is encrypted; unpack it first")
     # zipfile puts no bound on what the other methods expand at once.
@@ -93,10 +102,6 @@ def _open_member(
         raise UnsupportedError(f"{label} is compressed by a method that NumPy does not use; unpack it first")
     if entry.header_offset < 0:
         raise InvalidError(f"{label} is damaged: the directory places it before the start of the file")
-    with _reporting_damage(f"{label} is damaged"):
-        stream = _MemberStream(files.enter_context(archive.open(entry)), label, scratch, files)
-    data = open_npy(stream.read_into, entry.file_size, label, sequential=True)
-    return Member(name, data, data.nbytes)
 
 
 @contextmanager

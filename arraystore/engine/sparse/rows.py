@@ -93,6 +93,8 @@ def _plan(layers: list) -> _Plan | None:
         patches += [table[patching]] if patching.any() else []
         direct = np.concatenate([direct, table[~patching]])
         direct = direct[direct[:, 0].argsort(kind="stable")]
+    if patches and dense:  # no writer mixes them, and assembling would leave the patched rows unset
+        return None
     return _Plan(layers[0].blocks, direct, patches, np.concatenate([none, *dense]))
 
 

@@ -1,0 +1,151 @@
+"""Stores and files that match their checksums but make no sense: a short run of the fuzzer, and what it has found."""
+
+import zipfile
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import arraystore
+from arraystore import CorruptionError, ops
+from tools.prove.fuzz import cases, running, uses
+from tools.prove.fuzz.mutation import Editor
+
+EYE = np.eye(40)
+
+
+def edited(path, change, data=EYE, **options):
+    """Save, let `change` edit the root, and open the result."""
+    arraystore.save(path, data, **options).close()
+    editor = Editor(path)
+    editor.store(change(editor.roots["array/data"]))
+    editor.link()
+    editor.finish()
+    return arraystore.open(path, "r+")
+
+
+def with_number(block, position, number):
+    numbers = np.frombuffer(block.payload, np.int64).copy()
+    numbers[position] = number
+    block.payload = numbers.tobytes()
+    return block
+
+
+def test_a_short_run_finds_no_fault():
+    pytest.importorskip("pyarrow"), pytest.importorskip("lmdb")
+    seeds = range(0, 2 * len(cases.STARTS), 3)  # most kinds of store and file, on two instruction sets
+    outcomes = running.run(seeds, seconds=250, jobs=1)
+    assert [outcome for outcome in outcomes if outcome.faults] == []
+    assert len(outcomes) == len(seeds)
+    assert 5 < sum(outcome.refused for outcome in outcomes) < len(outcomes) - 5
+
+
+def test_stray_errors_and_unsound_results_are_faults():
+    outcome, outside = cases.Outcome(0), scipy.sparse.csr_array(([1.0], [9], [0, 1]), (1, 2))
+    outcome.attempt([("stray", lambda: 1 / 0), ("unsound", lambda: [outside]), ("sound", lambda: EYE)])
+    assert [fault.split(":")[0] for fault in outcome.faults] == ["stray", "unsound"]
+
+
+@pytest.mark.parametrize("use", [ops.gram, lambda x: x.max(axis=0), lambda x: list(x.cells())])
+def test_a_cell_outside_its_page_never_becomes_an_index(tmp_path, use):
+    def change(root):
+        (tile,) = root.children
+        at = len(tile.payload) - 40 * 8 - 1  # the last cell's column, just before the values
+        tile.payload = tile.payload[:at] + b"\xff" + tile.payload[at + 1 :]
+        return tile
+
+    x = edited(tmp_path / "x.arr", change, sparse=True, encoding="coo")
+    with pytest.raises(CorruptionError, match="outside"):
+        use(x)
+
+
+@pytest.mark.parametrize(
+    ("layout", "position", "number", "words"),
+    [
+        ("fragments", 3, 2**40, "does not fit|past the array|impossible counts"),
+        ("fragments", 4, 3, "does not fit its entry"),
+        ("fragments", 5, 2**62, "impossible counts"),
+        ("btree", 2, 1, "keyed shape"),
+        ("btree", 5, 2**40, "impossible counts"),
+        ("btree", 8, 0, "impossible counts"),
+        ("btree", 14, 41, "past the array"),
+    ],
+)
+def test_an_index_that_does_not_add_up(tmp_path, layout, position, number, words):
+    x = edited(
+        tmp_path / "x.arr",
+        lambda root: with_number(root, position, number),
+        EYE + 1,
+        layout=layout,
+        tile=(20, 20),
+    )
+    with pytest.raises(CorruptionError, match=words):
+        x[...]
+
+
+def test_dense_tiles_beside_deletions_give_a_sound_matrix(tmp_path):
+    with arraystore.save(path := tmp_path / "x.arr", EYE + 1) as x:
+        x[[3, 9], [5, 6]] = 7
+    editor = Editor(path)
+    editor.fields["body"]["arrays"]["data"]["sparse"] = True
+    editor.store(with_number(editor.roots["array/data"], -2, 1))
+    editor.link()
+    editor.finish()
+    expected = EYE + 1
+    expected[[3, 9], [5, 6]] = 7
+    assert np.array_equal(arraystore.open(path)[:].toarray(), expected)
+
+
+def twice_written(path):
+    with arraystore.save(path, EYE) as x:
+        x[np.arange(20), np.arange(20)] = 5
+    return Editor(path)
+
+
+@pytest.mark.parametrize("numbers", [[], [0, 1, 2, 3], [2, 1, 1], [0, -1, 0], [1, 5, 5, 2, 2]], ids=str)
+def test_a_bad_write_record(tmp_path, numbers):
+    editor = twice_written(path := tmp_path / "x.arr")
+    record = editor.roots["wrote/data"]
+    record.payload = np.array(numbers, np.int64).tobytes()
+    editor.store(record)
+    editor.link()
+    editor.finish()
+    with pytest.raises(CorruptionError, match="malformed block"):
+        uses.commit_beside(path, editor.number)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"changes": {"data": {"boxes": [[1, 2]]}}},
+        {"changes": {"data": {"attrs": 5}}},
+        {"changed_attrs": [[]]},
+    ],
+    ids=str,
+)
+def test_bad_changes_in_a_version(tmp_path, body):
+    editor = twice_written(path := tmp_path / "x.arr")
+    editor.fields["body"] |= body
+    editor.finish()
+    with pytest.raises(CorruptionError, match="is malformed"):
+        uses.commit_beside(path, editor.number)
+
+
+@pytest.mark.parametrize(
+    "field", [{"time": 1e300}, {"written": -1}, {"keep": 0}, {"body": {"changes": 1}}], ids=str
+)
+def test_a_version_with_an_impossible_field(tmp_path, field):
+    editor = twice_written(path := tmp_path / "x.arr")
+    editor.fields |= field
+    editor.finish()
+    with pytest.raises(CorruptionError, match="not a version"):
+        arraystore.open(path)
+
+
+def test_a_sparse_npz_whose_members_start_before_the_file(tmp_path):
+    scipy.sparse.save_npz(file := tmp_path / "x.npz", scipy.sparse.csr_array(EYE))
+    data = file.read_bytes()
+    file.write_bytes(data[:-6] + (1 << 20).to_bytes(4, "little") + data[-2:])  # where the directory starts
+    assert zipfile.ZipFile(file).infolist()[0].header_offset < 0
+    with pytest.raises(arraystore.InvalidError, match="before the start"):
+        arraystore.import_file(file, tmp_path / "x.arr")
