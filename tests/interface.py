@@ -104,8 +104,8 @@ def members(kind):
             continue
         for name, member in vars(base).items():
             special = name.startswith("__") and name.endswith("__") and inspect.isfunction(member)
-            # Pickling hooks and what `dataclass` writes differ between Python's releases.
-            generated = fields or name in ("__reduce__", "__getstate__", "__setstate__")
+            # Pickling hooks are private, and what Python writes differs between its releases.
+            generated = fields or name in ("__reduce__", "__getstate__", "__setstate__", "__annotate_func__")
             if name not in seen and ((special and not generated) or not name.startswith("_")):
                 seen.add(name)
                 yield name, member

@@ -39,11 +39,6 @@ def check_tolerance(value: Any) -> None:
         raise InvalidError(f"tolerance must be a finite number of at least 0, not {value!r}")
 
 
-def check_progress(value: Any) -> None:
-    if value is not None and not callable(value):
-        raise UnsupportedError(f"progress must be a function of (done, total), not {value!r}")
-
-
 def hold(numbers: int, what: str) -> budget.Reservation:
     """Reserve the float64 values that a solver keeps between scans. The scans need the rest of the budget."""
     if (nbytes := 8 * numbers) > budget.memory_limit() // 2:

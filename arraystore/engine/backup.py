@@ -18,8 +18,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from arraystore.engine.head import Head
-from arraystore.engine.statements import Progress
 from arraystore.errors import CorruptionError, ExistsError, InvalidError, StorageError
+from arraystore.progress import Progress
 from arraystore.storage import budget
 from arraystore.storage.codecs import codec_of
 from arraystore.storage.creation import UNFINISHED_COPY, has_versions, publish_first

@@ -10,6 +10,7 @@ import numpy as np
 from arraystore.algorithms import arguments
 from arraystore.algorithms.descent import inputs, order
 from arraystore.algorithms.descent.steps import Model, Pace, descend, mean_square
+from arraystore.arguments import check_progress
 from arraystore.engine.parts import DECODED_BYTES
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import InvalidError
@@ -91,7 +92,7 @@ def sgd(
     replicas = arguments.integer(replicas, "replicas", 1, min(order.LEAST_RUNS, rows))
     if workers > 1 and replicas > 1:
         raise InvalidError("give workers= for one shared model or replicas= for several models, not both")
-    arguments.check_progress(progress)
+    check_progress(progress)
     precisions = inputs.schedule(precision, epochs, rows)
     views = {bits: snapshot if bits is None else snapshot.at_precision(bits) for bits in precisions}
     each = -(-rows // replicas)
