@@ -68,7 +68,6 @@ def test_a_cell_outside_its_page_never_becomes_an_index(tmp_path, use):
         ("btree", 2, 1, "keyed shape"),
         ("btree", 5, 2**40, "impossible counts"),
         ("btree", 8, 0, "impossible counts"),
-        ("btree", 14, 41, "past the array"),
     ],
 )
 def test_an_index_that_does_not_add_up(tmp_path, layout, position, number, words):
@@ -149,3 +148,19 @@ def test_a_sparse_npz_whose_members_start_before_the_file(tmp_path):
     assert zipfile.ZipFile(file).infolist()[0].header_offset < 0
     with pytest.raises(arraystore.InvalidError, match="before the start"):
         arraystore.import_file(file, tmp_path / "x.arr")
+
+
+@pytest.mark.parametrize(
+    "layout", ["fragments", "btree", "labtree", arraystore.ATMatrix(block=8, fanout=4)], ids=str
+)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_checks_pass_what_resizing_leaves(fast_path, layout, sparse):
+    """Writers remember the nodes that they write, so only a cold read meets the checks."""
+    rng, expected = np.random.default_rng(0), np.triu(EYE + 1)
+    with arraystore.save(fast_path, expected, layout=layout, sparse=sparse) as x:
+        for shape in rng.integers(1, 60, (6, 2)).tolist():
+            x.resize(shape)
+            expected = np.pad(expected, (0, 60))[: shape[0], : shape[1]]
+            x[shape[0] // 2 :, 0] = expected[shape[0] // 2 :, 0] = 3
+            arraystore.clear_cache()
+            assert np.array_equal(x[...].toarray() if sparse else x[...], expected)

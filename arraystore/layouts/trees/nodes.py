@@ -8,7 +8,6 @@ Invariants:
    no store can make a walk endless. Reading checks this, since a checksum does not make a node sensible.
 """
 
-import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -32,7 +31,7 @@ from arraystore.layouts.trees.rows import (
 from arraystore.selection import MAX_LENGTH
 from arraystore.storage import budget
 from arraystore.storage.blocks import Blocks, malformed
-from arraystore.storage.refs import Ref, Refs, as_refs
+from arraystore.storage.refs import Ref, Refs
 from arraystore.storage.sink import Sink
 from indexes.btree import COUNT, LEVEL, LOW, Leaf
 
@@ -48,12 +47,11 @@ class Node(NamedTuple):
     stamp: Stamp
     table: np.ndarray
     row: bytes  # what stands for it in its parent, from LEVEL up to the pointer
-    hi: list[int]  # of the box around its cells
 
     @staticmethod
     def of(stamp: Stamp, table: np.ndarray) -> "Node":
         row = np.concatenate([(table[0, LEVEL] + 1, table[:, COUNT].sum()), summary(table)])
-        return Node(stamp, table, row.tobytes(), row[-len(stamp.shape) :].tolist())
+        return Node(stamp, table, row.tobytes())
 
 
 class NodeReader:
@@ -62,10 +60,7 @@ class NodeReader:
         self._kind = "tree", schema.rank
 
     def node(self, ref: Ref) -> Node:
-        node = self.blocks.parsed(ref, self._parse, self._kind)
-        if any(map(operator.gt, node.hi, self.schema.extent)):
-            raise malformed(self.blocks.files, as_refs(ref), "an index reaches past the array's shape")
-        return node
+        return self.blocks.parsed(ref, self._parse, self._kind)
 
     def top(self, root: Ref) -> np.ndarray:
         """The row that names the tree."""
@@ -76,7 +71,7 @@ class NodeReader:
         return np.concatenate([own, summary(table), np.frombuffer(root, np.int64)])
 
     def load_inner(self, row: np.ndarray) -> np.ndarray:
-        node = self.blocks.parsed(row[POINTER:].tobytes(), self._parse, self._kind)
+        node = self.node(row[POINTER:].tobytes())
         if node.row != row[LEVEL:POINTER].tobytes():
             raise malformed(
                 self.blocks.files, refs_of(row[None]), "a node does not fit its entry in the index"
@@ -165,7 +160,7 @@ class NodeWriter(NodeReader):
         table = row[None]
         if row[LEVEL]:
             ref = row[POINTER:].tobytes()
-            stamp, table, *_ = self.node(ref)
+            stamp, table, _ = self.node(ref)
             if stamp == self.stamp and not table[0, LOW]:
                 return ref
         table = table.copy()

@@ -108,8 +108,8 @@ def _values(rng: np.random.Generator, recipe: Recipe) -> np.ndarray:
         return _table(rng, *shape)
     if recipe.values == "real":
         values = rng.standard_normal(shape).clip(-8, 8)
-        if not isinstance(recipe.options["encoding"], Lossy):
-            values.flat[5] = np.nan  # kept as an exception
+        if len(values) < 100 and not isinstance(recipe.options["encoding"], Lossy):
+            values.flat[5] = np.nan  # kept as an exception; only in small stores, since sgd refuses it
         return values
     values = rng.integers(0, 9, shape)
     if recipe.values == "rare":
