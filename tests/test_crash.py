@@ -2,6 +2,7 @@
 
 import errno
 import os
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -87,6 +88,16 @@ def test_writes_are_refused_after_a_failed_sync(start):
     assert contents(start) == before
     Store(start, "r+")["x"][0] = 7
     assert contents(start.after_power_loss())[0]["x"][0] == [7] * 32
+
+
+def test_a_failed_sync_of_a_tombstone_is_not_hidden_by_the_clean_up(start):
+    def break_disk():
+        start.fail_at(0, errno.EIO, lasting=True)
+
+    start.locks = False
+    start.before("remove", r"versions/0\.ok", lambda: start.before("sync", ".*", break_disk))
+    with pytest.raises(StorageError, match="cannot sync"):
+        Store(start, "r+").vacuum(keep=1, older_than=timedelta(0))
 
 
 def test_a_transaction_goes_on_after_a_statement_meets_a_full_disk(start):

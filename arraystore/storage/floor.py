@@ -193,7 +193,8 @@ def _expire(repo: Repository, number: int, floor: int, dry_run: bool) -> int:
         files.remove(ok_path(number))
         files.rename(temporary, path)
     except StorageError:
-        files.remove(temporary)
+        with suppress(StorageError):  # the first error is the one to report
+            files.remove(temporary)
         raise
     return size
 

@@ -124,7 +124,9 @@ class Sweep:
             when = f"{'lasting' if lasting else 'one'} {errno.errorcode[code]} at step {step} ({call} {path})"
             arm = partial(Simulator.fail_at, step=step, code=code, lasting=lasting)
             faults.append(_Fault(when, code, not lasting, arm))
-        for look in rng.sample(range(clean.looks), min(_LOOKS, clean.looks)):
+        for look in rng.sample(
+            range(clean.looks), clean.looks if self.thorough else min(_LOOKS, clean.looks)
+        ):
             faults.append(
                 _Fault(f"EIO at look {look}", errno.EIO, False, partial(Simulator.fail_look, look=look))
             )
