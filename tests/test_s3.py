@@ -226,3 +226,23 @@ def test_an_idle_copy_opens_where_nothing_can_be_written(fast_folder, path, medi
     reader.join()
     subprocess.run(["chmod", "-R", "u+w", fast_folder], check=True)
     assert reader.exitcode == 0
+
+
+@pytest.mark.parametrize("codec", [None, "lz4"])
+def test_whole_tiles_come_with_their_headers(s3_path, proxy, codec):
+    values = np.random.default_rng(0).integers(0, 99, (12 * 512, 64)).astype(float)
+    x = arraystore.save(s3_path, values, tile=(512, 64), encoding="plain", codec=codec)
+
+    def requests(read):
+        arraystore.clear_cache()
+        y = arraystore.open(proxy.to(s3_path))
+        proxy.reset()
+        np.testing.assert_array_equal(read(y), read(values))
+        return len(proxy.log)
+
+    assert requests(lambda y: y[:]) <= 3 and requests(lambda y: y.sum(axis=0)) <= 3
+    assert requests(lambda y: y[700:5000]) <= 6
+    x[600:1100, 3:] = values[600:1100, 3:] = -1  # guesses are now wrong in places
+    x.compact()
+    requests(lambda y: y[:])
+    requests(lambda y: y[700:5000])

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,8 @@ from arraystore.engine.pieces import Piece
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import CorruptionError
 from arraystore.layouts.batches import BATCH_BYTES, cuts
-from arraystore.layouts.tiles import DenseTiles, SparseTiles, refs_of
+from arraystore.layouts.extents import Extents
+from arraystore.layouts.tiles import ENCODED_BYTES, DenseTiles, SparseTiles, refs_of
 from arraystore.storage import budget
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.pool import Sweep
@@ -19,7 +21,11 @@ from arraystore.storage.segments import ahead_bytes
 
 _MOST_PIECES = 8  # whose headers, and as many whose pages, are on their way
 
-Headers = list[tuple[Blocks, Refs]]
+
+class _Asked(NamedTuple):
+    piece: Piece
+    headers: list[tuple[Blocks, Refs]]
+    guessed: int  # bytes of pages that are coming with the headers
 
 
 def from_bucket(snapshot: Snapshot, pieces: Iterator[Piece], sweep: Sweep | None) -> Iterator[Piece]:
@@ -30,29 +36,34 @@ def from_bucket(snapshot: Snapshot, pieces: Iterator[Piece], sweep: Sweep | None
     return _with_pages(_with_headers(snapshot, pieces), sweep)
 
 
-def _with_headers(snapshot: Snapshot, pieces: Iterator[Piece]) -> Iterator[tuple[Piece, Headers]]:
-    waiting: deque[tuple[Piece, Headers]] = deque()
+def _with_headers(snapshot: Snapshot, pieces: Iterator[Piece]) -> Iterator[_Asked]:
+    waiting: deque[_Asked] = deque()
+    extents = Extents()
     for piece in pieces:
         layers = snapshot.layers(piece.region.selection()) if piece.cells is None else []
         first = max((index for index, layer in enumerate(layers) if layer.covers()), default=0)
-        headers = []
+        headers, guessed = [], 0
         for layer in layers[first:]:
             if isinstance(layer, DenseTiles | SparseTiles):
                 # A tile that is cut into pieces belongs to the one that has its corner.
                 begins = (layer.table[:, : snapshot.schema.rank] >= piece.region.lo).all(axis=1)
-                headers.append((layer.blocks, refs_of(layer.table[begins])))
-                layer.blocks.read_ahead(headers[-1][1])
-        waiting.append((piece, headers))
-        if len(waiting) > _MOST_PIECES:
+                refs = refs_of(layer.table[begins])
+                grown = extents.of(refs, layer.table[begins, ENCODED_BYTES])
+                layer.blocks.read_ahead(grown)
+                headers.append((layer.blocks, refs))
+                guessed += int((grown["length"] - refs["length"]).sum())
+        waiting.append(_Asked(piece, headers, guessed))
+        while len(waiting) > _MOST_PIECES or sum(each.guessed for each in waiting) > ahead_bytes() // 2:
             yield waiting.popleft()
     yield from waiting
 
 
-def _with_pages(pieces: Iterator[tuple[Piece, Headers]], sweep: Sweep | None) -> Iterator[Piece]:
+def _with_pages(pieces: Iterator[_Asked], sweep: Sweep | None) -> Iterator[Piece]:
     waiting: deque[tuple[Piece, int]] = deque()
-    for piece, headers in pieces:
+    for piece, headers, guessed in pieces:
         waiting.append((piece, sum(_ask_for_pages(blocks, refs, sweep) for blocks, refs in headers)))
-        while len(waiting) > _MOST_PIECES or sum(size for _, size in waiting) > ahead_bytes() // 3:
+        most = 0 if guessed else _MOST_PIECES  # the stage before is then ahead by enough
+        while len(waiting) > most or sum(size for _, size in waiting) > ahead_bytes() // 3:
             yield waiting.popleft()[0]
     yield from (piece for piece, _ in waiting)
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from arraystore.encodings.numbers import as_bytes
 from arraystore.layouts.batches import BATCH_BYTES, admit_passed, cuts, each_batch, note_passed, read_in_place
+from arraystore.layouts.extents import fetched_runs
 from arraystore.layouts.grid import z_positions
 from arraystore.layouts.planes import PlaneBatch, fetch_planes, has_planes, visit_planes
 from arraystore.layouts.protocol import Layer
@@ -92,14 +93,31 @@ class _Tiles:
         """Some of the tiles, for another selection."""
         return type(self)(self.blocks, self.schema, self.table[which], selection)
 
-    def _groups(self) -> Iterator[tuple[Refs, np.ndarray]]:
-        """The tiles in runs whose headers can be held at once."""
+    def _groups(self, wanted: Region | None = None) -> Iterator[tuple[Refs, np.ndarray]]:
+        """The tiles in runs whose headers can be held at once.
+
+        Those inside `wanted` are fetched ahead. The runs and their order then depend on the budget and the pool.
+        """
         refs = refs_of(self.table)
         if len(refs) == 1:
             yield refs, self.table
             return
         for part in cuts(refs, BATCH_BYTES):
-            yield refs[part], self.table[part]
+            some, table = refs[part], self.table[part]
+            if wanted and (whole := inside(table, wanted)).any():
+                for run in fetched_runs(self.blocks, some, table[:, ENCODED_BYTES] * whole):
+                    yield some[run], table[run]
+            else:
+                yield some, table
+
+    def _wanted_from_bucket(self, selection: Selection) -> Region | None:
+        """The region whose every page the selection needs, if there is one and the pages are in a bucket."""
+        if not self.blocks.files.remote or not isinstance(selection, Outer) or has_planes(self.schema):
+            return None
+        spans = [axis for axis in selection.axes if isinstance(axis, range) and axis.step == 1]
+        if len(spans) != self.schema.rank:
+            return None
+        return Region(tuple(axis.start for axis in spans), tuple(axis.stop for axis in spans))
 
 
 class DenseTiles(_Tiles):
@@ -140,10 +158,11 @@ class DenseTiles(_Tiles):
         """
         rank = len(self.table[0, :TILES]) // 2
         columns: slice | list[int] = slice(2 * rank)
+        groups = self._groups(None if out_bytes is None else self._wanted_from_bucket(selection))
         if self.schema.order == "column" and rank > 1:
             selection = selection.reversed()
             columns = [*reversed(range(rank)), *reversed(range(rank, 2 * rank))]
-        for refs, table in self._groups():
+        for refs, table in groups:
             share = out_bytes and out_bytes * len(table) // len(self.table)
             boxes, packed = np.ascontiguousarray(table[:, columns]), selection.packed
             if has_planes(self.schema):
@@ -208,7 +227,7 @@ class SparseTiles(_Tiles):
         return int(self.table[inside(self.table, region), SPARSE_CELLS].sum())
 
     def paint(self, out: np.ndarray, sweep: Sweep | None) -> None:
-        for refs, _ in self._groups():
+        for refs, _ in self._groups(self._wanted_from_bucket(self.selection)):
             self._paint_group(refs, as_bytes(out), sweep)
 
     def _paint_group(self, refs: Refs, raw: np.ndarray, sweep: Sweep | None) -> None:

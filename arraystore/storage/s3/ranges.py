@@ -106,7 +106,7 @@ def fetch_ahead(bucket: Bucket, path: str, refs: Refs) -> None:
             inside = lacking & (starts >= fetch.start) & (stops <= fetch.stop)
             fetch.unread.update(starts[inside].tolist())
             lacking &= ~inside
-        for start, stop, chosen in spans(starts, stops, np.flatnonzero(lacking)):
+        for start, stop, chosen in spans(starts, stops, lacking.nonzero()[0]):
             if ahead.nbytes + stop - start > ahead_bytes():
                 return
             ahead.add(key, start, stop, set(starts[chosen].tolist()))
@@ -164,7 +164,8 @@ def scatter(
         return True
     if stops.max() > len(data):
         return False
-    apart = (starts[1:] != stops[:-1]) | (np.diff(to) != np.diff(starts))
+    shifts = to - starts
+    apart = (starts[1:] != stops[:-1]) | (shifts[1:] != shifts[:-1])
     if not apart.any():
         buffer[to[0] : to[0] + stops[-1] - starts[0]] = data[starts[0] : stops[-1]]
         return True
@@ -204,7 +205,7 @@ def _claim(
     found, ahead = [], _ahead
     with ahead.lock:
         for fetch in ahead.near(key, starts, stops):
-            chosen = np.flatnonzero(lacking & (starts >= fetch.start) & (stops <= fetch.stop))
+            chosen = (lacking & (starts >= fetch.start) & (stops <= fetch.stop)).nonzero()[0]
             if len(chosen):
                 lacking[chosen] = False
                 found.append((fetch, chosen))
