@@ -100,7 +100,7 @@ def _check(
         folder = Path(temporary).resolve()
         scenario = scenarios(kind, folder)[name]
         sweep = Sweep(scenario, folder, seed, thorough=options.thorough)
-        checks = {
+        checks: dict[str, Callable[[], int]] = {
             "crashes": sweep.crashes,
             "double-crashes": sweep.double_crashes,
             "errors": sweep.errors,

@@ -130,7 +130,8 @@ def _adding(arrays: dict[str, np.ndarray]) -> Callable[[Model], Model]:
 
 
 def _save(kind: Kind, name: str, seed: int, keep: int | None = None) -> Call:
-    values, options = kind.values(seed), kind.options() | {"name": name, "keep": keep, "overwrite": True}
+    values = kind.values(seed)
+    options: dict[str, Any] = kind.options() | {"name": name, "keep": keep, "overwrite": True}
 
     def run(user: User) -> None:
         user.close()  # its pin would hold up the policy
