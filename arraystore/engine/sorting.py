@@ -3,10 +3,14 @@
 Runs lie back to back in a temporary file, which has no name and so vanishes even after a kill.
 """
 
+import bisect
+import heapq
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from typing import IO
+from functools import partial
+from itertools import chain
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -14,36 +18,41 @@ from arraystore.errors import StorageError
 from arraystore.values import Cells
 from indexes.keys import sort_order
 
-_FAN_IN = 16
+_FAN_IN = 16  # runs whose keys may overlap in one merge
 
 Key = Callable[[np.ndarray], np.ndarray]
 """From (rank, n) coordinates to keys: unsigned integers, or byte strings of one length."""
 
 
 def sort_cells(batches: Iterable[Cells], key: Key, dtype: np.dtype, limit: int) -> Iterator[Cells]:
-    """The cells in order of key, holding about `limit` of them at a time."""
+    """The cells in order of key, holding about `limit` of them at a time. Equal keys keep their order."""
     with ExitStack() as files:
         held: list[np.ndarray] = []
         count, runs = 0, None
-        for cells in batches:
+        for cells in chain.from_iterable(map(partial(_at_most, limit), batches)):
             if held and count + len(cells) > limit:
                 runs = runs or _Runs(files, held[0].dtype)
                 runs.add([_sorted(held)])
                 count = 0
             held.append(_records(cells, key))
             count += len(cells)
+            del cells  # it may be a view of a large batch
         if runs is None:
             blocks: Iterable[np.ndarray] = [_sorted(held)] if held else []
         else:
             runs.add([_sorted(held)])
-            while len(runs.spans) > _FAN_IN:
+            while _depth(runs.runs) > _FAN_IN:
                 shorter, runs = runs, _Runs(files, runs.record)
-                for first in range(0, len(shorter.spans), _FAN_IN):
+                for first in range(0, len(shorter.runs), _FAN_IN):
                     runs.add(shorter.merged(slice(first, first + _FAN_IN), limit))
                 shorter.file.close()
             blocks = runs.merged(slice(None), limit)
         for block in blocks:
             yield Cells(block["coords"].T, block["value"].copy().view(dtype))
+
+
+def _at_most(limit: int, cells: Cells) -> Iterator[Cells]:
+    return (cells.part(start, start + limit) for start in range(0, len(cells), limit))
 
 
 def _records(cells: Cells, key: Key) -> np.ndarray:
@@ -58,54 +67,84 @@ def _records(cells: Cells, key: Key) -> np.ndarray:
 def _sorted(parts: list[np.ndarray]) -> np.ndarray:
     """Empties `parts`, so that their memory is free for the sort."""
     record = parts[0].dtype
-    whole = f"V{record.itemsize}"  # NumPy copies plain bytes far faster than fields
-    records = np.concatenate([part.view(whole) for part in parts])
+    # NumPy copies plain bytes far faster than fields, and checks each view of a record in Python.
+    records = np.frombuffer(b"".join([part.data for part in parts]), f"V{record.itemsize}")
     parts.clear()
-    keys = records.view(record)["key"]
+    keys = np.frombuffer(records, record)["key"]
     order = (
         keys.argsort(kind="stable")
         if keys.dtype.kind == "S"
         else sort_order([(keys, int(keys.max()).bit_length())])
     )
-    return (records if order is None else records.take(order)).view(record)
+    return np.frombuffer(records if order is None else records.take(order), record)
+
+
+class _Run(NamedTuple):
+    span: range  # counted in records
+    least: Any  # key
+    greatest: Any
+
+
+def _depth(runs: list[_Run]) -> int:
+    """The most runs whose ranges share a key. Cells that come nearly in order give few, however many runs."""
+    starts, ends = sorted(run.least for run in runs), sorted(run.greatest for run in runs)
+    return max(count - bisect.bisect_left(ends, start) for count, start in enumerate(starts, 1))
 
 
 class _Runs:
     def __init__(self, files: ExitStack, record: np.dtype) -> None:
         self.record = record
         self.file: IO[bytes] = files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self.spans: list[range] = []  # counted in records
+        self.runs: list[_Run] = []
 
     def add(self, blocks: Iterable[np.ndarray]) -> None:
-        start = stop = self.spans[-1].stop if self.spans else 0
+        start = stop = self.runs[-1].span.stop if self.runs else 0
+        ends: list[Any] = []
         for block in blocks:
             try:
-                self.file.write(block.view(np.uint8).data)
+                self.file.write(np.frombuffer(block, np.uint8).data)
                 self.file.flush()
             except OSError as error:
                 raise StorageError(
                     f"cannot sort cells in {tempfile.gettempdir()}: {error}; point TMPDIR at a disk with room"
                 ) from error
             stop += len(block)
-        self.spans.append(range(start, stop))
+            ends = [ends[0] if ends else block["key"].item(0), block["key"].item(-1)]
+        self.runs.append(_Run(range(start, stop), *ends))
 
     def merged(self, which: slice, limit: int) -> Iterator[np.ndarray]:
-        unread = self.spans[which]
-        step = max(limit // (2 * len(unread)), 1)
-        heads = [np.empty(0, self.record)] * len(unread)
-        while True:
-            for i, span in enumerate(unread):
-                if span and 2 * len(heads[i]) < step:  # topped up early, so that rounds stay large
-                    span = range(span.start - len(heads[i]), span.stop)
-                    heads[i], unread[i] = self._read(span[:step]), span[step:]
-            if not any(map(len, heads)):
-                return
-            # Nothing that is still unread can come before the least of the last keys.
-            bound = min(head["key"][-1] for head in heads if len(head))
-            counts = [int(head["key"].searchsorted(bound, "right")) for head in heads]
-            yield _sorted([head[:count] for head, count in zip(heads, counts, strict=True)])
-            heads = [head[count:] for head, count in zip(heads, counts, strict=True)]
+        """Always reads on in the run that is furthest behind, so each keeps at most a step that must wait."""
+        runs = self.runs[which]
+        step, unread = max(limit // (4 * _depth(runs)), 1), [run.span for run in runs]
+        # For each run, a key that none of its unread records is below.
+        behind = sorted((run.least, i) for i, run in enumerate(runs))
+        heads: dict[int, list[np.ndarray]] = {}
+        while behind:
+            room = limit // 2
+            while behind and room >= 0:
+                _, i = heapq.heappop(behind)
+                records, unread[i] = self._read(unread[i][:step]), unread[i][step:]
+                heads.setdefault(i, []).append(records)
+                room -= step
+                if unread[i]:
+                    heapq.heappush(behind, (records["key"].item(-1), i))
+            if ready := _take_ready(heads, behind[0] if behind else None):
+                yield _sorted(ready)
 
     def _read(self, span: range) -> np.ndarray:
         self.file.seek(span.start * self.record.itemsize)
         return np.frombuffer(self.file.read(len(span) * self.record.itemsize), self.record, len(span))
+
+
+def _take_ready(heads: dict[int, list[np.ndarray]], bound: tuple[Any, int] | None) -> list[np.ndarray]:
+    """Remove the records that no unread one can come before, by key and then by run. Only a last part has others."""
+    ready = []
+    for i in sorted(heads):
+        *whole, last = heads.pop(i)
+        count, keys = len(last), last["key"]
+        if bound is not None:
+            count = int(keys.searchsorted(keys.dtype.type(bound[0]), "right" if i <= bound[1] else "left"))
+        ready += [*whole, last[:count]] if count else whole
+        if count < len(last):
+            heads[i] = [last[count:]]
+    return ready

@@ -88,7 +88,7 @@ def ordered_map(task: Callable[[T], R], items: Iterable[T], parallel: int) -> Ge
     if len(first) < 2:
         yield from map(task, chain(first, remaining))
         return
-    remaining = chain(first, remaining)
+    remaining = chain((first.pop(0) for _ in range(2)), remaining)  # items may be large, so none is kept
     executor = _executor(budget.thread_limit())
     running: deque[tuple[T, Future[R]]] = deque()
 

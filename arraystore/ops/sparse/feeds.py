@@ -122,7 +122,9 @@ def one_fragment(x: Snapshot) -> bool:
 
 def in_memory(cells: Cells, shape: tuple[int, ...]) -> Feed:
     """`cells` are distinct, and in row-major order."""
-    return Feed(shape, cells.values.dtype, lambda *_: map(Task.of, _even([cells])), ROWS, cells.__len__)
+    return Feed(
+        shape, cells.values.dtype, lambda *_: map(Task.of, _even([cells], TASK_ENTRIES)), ROWS, cells.__len__
+    )
 
 
 def cells_of(matrix: Any) -> Cells:
@@ -149,7 +151,11 @@ def fold(
 
         def on_worker(share: Share, sweep: Sweep | None) -> list[R]:
             with np.errstate(all="ignore"):
-                return list(map(work, _even([share.cells(sweep)]))) if share.region.meet(wanted).size else []
+                return (
+                    list(map(work, _even([share.cells(sweep)], TASK_ENTRIES)))
+                    if share.region.meet(wanted).size
+                    else []
+                )
 
         def take(_: Share, partials: list[R]) -> None:
             for each in partials:
@@ -164,7 +170,7 @@ def fold(
 
     def run(task: Task) -> tuple[int, list[R]]:
         with np.errstate(all="ignore"):
-            return task.weight, [work(cells) for cells in _even([task.read()])]
+            return task.weight, [work(cells) for cells in _even([task.read()], TASK_ENTRIES)]
 
     with (
         budget.scratch(feed.task_bytes + scratch, what, shared=shared) as parallel,
@@ -205,7 +211,8 @@ def in_order(feed: Feed, order: Order, region: Region) -> Generator[Cells, None,
         closing(read(feed, region, False)) as batches,
     ):
         limit = max(room.nbytes // record, 1 << 12)
-        yield from _even(sort_cells(batches, partial(_row_keys, feed.shape), feed.dtype, limit))
+        found = sort_cells(batches, partial(_row_keys, feed.shape), feed.dtype, limit)
+        yield from _even(found, TASK_ENTRIES // 4)  # held beside the sort's own, and other operands'
 
 
 def collect(feed: Feed, progress: Progress | None = None) -> Any:
@@ -245,17 +252,17 @@ def _row_keys(shape: tuple[int, ...], coords: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(coords.T, ">u8").view(f"S{8 * len(shape)}")[:, 0]
 
 
-def _even(batches: Iterable[Cells]) -> Iterator[Cells]:
+def _even(batches: Iterable[Cells], size: int) -> Iterator[Cells]:
     """The same cells, in batches that do not depend on how they came."""
     held: list[Cells] = []
     count = 0
     for cells in batches:
         held.append(cells)
         count += len(cells)
-        if count >= TASK_ENTRIES:
-            joined, rest = Cells.join(held), count % TASK_ENTRIES
-            for start in range(0, count - rest, TASK_ENTRIES):
-                yield joined.part(start, start + TASK_ENTRIES)
+        if count >= size:
+            joined, rest = Cells.join(held), count % size
+            for start in range(0, count - rest, size):
+                yield joined.part(start, start + size)
             held, count = [joined.part(count - rest, count)], rest
     if count:
         yield Cells.join(held).part(0, count)
