@@ -1,4 +1,4 @@
-// Text formats: a parser for LIBSVM, and a quick look at a block of numbers.
+// Text formats: a parser for LIBSVM, and quick looks at blocks of numbers.
 #include <bit>
 #include <charconv>
 #include <functional>
@@ -184,9 +184,28 @@ i64 count_plain_fields(Span<const u8> text, bool reals, bool indexed) {
     return wrong ? -1 : fields;
 }
 
+// Copies rows of `width` fields to `out` with a line for each field, and returns how many rows there are.
+// It is -1 if a row has another width, or if there are quotes or lone returns, which may hide where one ends.
+i64 line_for_each_field(Span<const u8> text, u8 delimiter, size_t width, Span<u8> out) {
+    require(text.size && text[text.size - 1] == '\n' && out.size == text.size, "a block must end with its last line");
+    nb::gil_scoped_release unlocked;
+    i64 rows = 0;
+    for (const u8 *line = text.data, *end; line < text.end(); line = end + 1, ++rows) {
+        end = static_cast<const u8*>(std::memchr(line, '\n', text.end() - line));
+        u32 fields = 1;  // narrower than std::count's sum, so that it vectorizes well
+        for (const u8* at = line; at < end; ++at) fields += *at == delimiter;
+        if (fields != width) return -1;
+    }
+    u8 doubtful = 0;
+    for (size_t i = 0; i + 1 < text.size; ++i) doubtful |= (text[i] == '"') | ((text[i] == '\r') & (text[i + 1] != '\n'));
+    std::replace_copy(text.begin(), text.end(), out.data, delimiter, u8('\n'));
+    return doubtful ? -1 : rows;
+}
+
 }  // namespace
 
 KERNELS(m) {
     m.def("parse_libsvm", parse_libsvm);
+    m.def("line_for_each_field", line_for_each_field);
     m.def("count_plain_fields", count_plain_fields);
 }

@@ -160,6 +160,23 @@ def test_a_large_integer_is_not_rounded_by_a_later_block(load):
     assert load(text)[0, 1] == BIG
 
 
+@pytest.mark.parametrize("quote", ["", '"'])
+def test_a_wide_table_with_missing_cells(load, quote):
+    values = np.random.default_rng(0).integers(-99, 99, (30, 150)) / 4
+    values[3, 0] = values[7, 70] = values[29, 149] = NAN
+    rows = (
+        ",".join("" if cell != cell else f"{quote}{cell}{quote}" for cell in row) for row in values.tolist()
+    )
+    assert_array_equal(load("\r\n".join(rows) + "\r\n")[...], values, strict=True)
+
+
+def test_a_long_row_does_not_make_up_for_a_short_one(load):
+    arraystore.configure(memory="16MB")
+    rows = "1,2,3\n" * 50_000
+    with pytest.raises(arraystore.InvalidError, match=r"line 50001.* 2 fields"):
+        load(rows + "1,2\n1,2,3,4\n" + rows)
+
+
 def test_quoted_line_ends_across_blocks(load):
     arraystore.configure(memory="16MB")
     text = "note,a\r\n" + "".join(f'"x\r\n""y"",\r\n",{row}\r\n' for row in range(20_000))

@@ -1,17 +1,17 @@
 """One block of delimited text as a matrix.
 
-pyarrow parses it and infers each column's type. The usual block, all numbers, then takes one more call.
-Only a column that came out as text, or too large to trust, is looked at again.
+pyarrow parses it and infers each column's type. That has a fixed cost for each column, in time and memory, which
+would outweigh a small block. So the usual block, all numbers, is given to it as one long column. In any other, only
+a column that came out as text, or too large to trust, is looked at again.
 """
 
 import csv
 import io
 import itertools
 import re
-from contextlib import suppress
 from dataclasses import dataclass
-from decimal import Decimal
 
+import _arraystore_kernels as kernels
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,18 +21,15 @@ from arraystore.engine.dtypes import exact_cast
 from arraystore.errors import InvalidError
 from arraystore.formats.tables import numbers
 from arraystore.formats.tables.columns import shown, title
-from arraystore.formats.tables.dialect import FALSE, INTEGER, NUMBER, TIME, TRUE
+from arraystore.formats.tables.dialect import FALSE, NUMBER, TRUE
 from arraystore.formats.tables.heading import SKIP_HINT, Table
-from arraystore.formats.tables.numbers import EXACT_LIMIT, POOL, ROUNDING_HINT, CellError
+from arraystore.formats.tables.numbers import EXACT_LIMIT, POOL, CellError
 from arraystore.formats.tables.records import Block
+from arraystore.formats.tables.text_cells import from_text
 
 _PLAIN = {pa.int64(), pa.float64()}
-_TIME_TYPES = (
-    pa.date32(),
-    *(pa.timestamp(u, zone) for u in ("s", "ms", "us", "ns") for zone in (None, "UTC")),
-)
+_COLUMNS_AT_ONCE = 64  # pyarrow holds about 10 KB for each column while it converts them
 _SPACES_ALONE = re.compile(rb"(?m)^ +\r?$")
-_FLOAT = r"^[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity|nan)$"
 
 
 @dataclass(frozen=True)
@@ -54,7 +51,12 @@ class Parser:
             delimiter=table.delimiter, newlines_in_values=True, ignore_empty_lines=not self._keeps_blanks
         )
         self._taken = [*table.picked, *table.padding]
-        self._inferring = self._conversion(self._taken, as_text=False)
+        self._inferring = self._conversions(self._taken, None)
+        self._takes_all = list(self._taken) == list(table.picked) == list(range(table.width))
+        self._unquoted = arrow_csv.ParseOptions(
+            delimiter=table.delimiter, quote_char=False, ignore_empty_lines=False
+        )
+        self._as_any, self._as_floats = *self._conversions([0], None), *self._conversions([0], pa.float64())
         # A marker such as -999 is also meant where it is written -999.0, or after a space.
         marks = (float(text.replace(",", ".")) for text in table.markers if NUMBER.fullmatch(text))
         self._marks = [mark for mark in marks if abs(mark) < EXACT_LIMIT]
@@ -66,6 +68,10 @@ class Parser:
     def __call__(self, block: Block) -> Parsed:
         block.check_text()
         data = block.data
+        # pyarrow reads 0xFFFFFFFFFFFFFFFF as -1.
+        is_hex = (b"x" in data and b"0x" in data) or (b"X" in data and b"0X" in data)
+        if self._takes_all and not is_hex and (values := self._as_one_column(data)) is not None:
+            return Parsed(block, values)
         try:
             # With spaces between the fields, pyarrow takes each extra one for an empty cell.
             is_regular = self._table.delimiter != " " or b"  " not in data
@@ -87,10 +93,8 @@ class Parser:
         batch = batch.select(range(count)) if self._table.padding else batch
         if self._marks:
             batch = pa.record_batch([numbers.without(each, self._marks) for each in batch], batch.schema)
-        # pyarrow reads 0xFFFFFFFFFFFFFFFF as -1.
-        is_hex = (b"x" in data and b"0x" in data) or (b"X" in data and b"0X" in data)
         types = set(batch.schema.types)
-        if types <= _PLAIN and not is_hex and (values := self._at_once(batch)) is not None:
+        if types <= _PLAIN and not is_hex and (values := self._checked(numbers.stacked(batch))) is not None:
             return Parsed(block, values, False, empty_line)
         values, is_void = self._by_column(block, data, batch, is_hex)
         return Parsed(block, values, is_void, empty_line)
@@ -114,29 +118,54 @@ class Parser:
         found = self._empty_row.search(data)
         return block.line + data.count(b"\n", 0, found.start(1)) if found else None
 
-    def _conversion(self, columns: list[int], *, as_text: bool) -> arrow_csv.ConvertOptions:
+    def _conversions(self, columns: list[int], kind: pa.DataType | None) -> list[arrow_csv.ConvertOptions]:
+        """For a few columns at a time. Without a `kind`, their types are inferred."""
         fields = [self._fields[index] for index in columns]
-        return arrow_csv.ConvertOptions(
-            include_columns=fields,
-            column_types=dict.fromkeys(fields, pa.string()) if as_text else None,
-            null_values=self._table.markers,
-            true_values=TRUE,
-            false_values=FALSE,
-            decimal_point=self._table.decimal,
-            check_utf8=False,
-        )
+        groups = (fields[i : i + _COLUMNS_AT_ONCE] for i in range(0, len(fields), _COLUMNS_AT_ONCE))
+        return [
+            arrow_csv.ConvertOptions(
+                include_columns=group,
+                column_types=None if kind is None else dict.fromkeys(group, kind),
+                null_values=self._table.markers,
+                true_values=TRUE,
+                false_values=FALSE,
+                decimal_point=self._table.decimal,
+                check_utf8=False,
+            )
+            for group in groups
+        ]
 
-    def _read(self, data: bytes, conversion: arrow_csv.ConvertOptions) -> pa.RecordBatch:
-        reading = arrow_csv.ReadOptions(
-            use_threads=False, block_size=len(data) + 1, column_names=self._fields
-        )
-        table = (
-            arrow_csv.read_csv(pa.BufferReader(data), reading, self._parse, conversion, POOL)
-            if data
-            else None
-        )
-        batches = table.combine_chunks(POOL).to_batches() if table else []
-        return batches[0] if batches else pa.record_batch([])
+    def _read(self, data: bytes, conversions: list[arrow_csv.ConvertOptions]) -> pa.RecordBatch:
+        columns = [
+            column
+            for conversion in (conversions if data else ())
+            for column in _columns(data, self._fields, self._parse, conversion)
+        ]
+        return pa.record_batch(columns, names=[""] * len(columns))
+
+    def _as_one_column(self, data: bytes) -> np.ndarray | None:
+        """The matrix of a block whose cells are numbers or missing, and whose every row has a number."""
+        if not data.endswith(b"\n"):
+            return None
+        lines, width = np.empty(len(data), np.uint8), self._table.width
+        rows = kernels.line_for_each_field(data, ord(self._table.delimiter), width, lines)
+        if rows < 0:
+            return None
+        # Inference would try every kind of time before it came to floats.
+        has_fractions = self._table.decimal != self._table.delimiter and self._table.decimal.encode() in data
+        conversion = self._as_floats if has_fractions else self._as_any
+        try:
+            (column,) = _columns(lines, self._fields[:1], self._unquoted, conversion)
+        except pa.ArrowInvalid:
+            return None
+        if column.type not in _PLAIN or len(column) != rows * width:
+            return None
+        if (column := numbers.without(column, self._marks)).null_count:
+            # With spaces between the fields, an extra one looks like an empty cell.
+            nulls = column.is_null().to_numpy(zero_copy_only=False).reshape(rows, width)
+            if self._table.delimiter == " " or nulls.all(axis=1).any():
+                return None
+        return self._checked(numbers.stacked(pa.record_batch([column], names=[""])).reshape(rows, width))
 
     def _regular(self, block: Block) -> bytes:
         """The same rows, each with the table's number of fields, and no spaces before quotes."""
@@ -167,8 +196,8 @@ class Parser:
                             "a spare delimiter; list the columns to take with columns= (--columns)",
                         )
 
-    def _at_once(self, batch: pa.RecordBatch) -> np.ndarray | None:
-        values = numbers.stacked(batch)
+    def _checked(self, values: np.ndarray) -> np.ndarray | None:
+        """None if the columns must be looked at one by one."""
         if values.dtype.kind == "f" and numbers.may_be_rounded(values):
             return None
         if self._dtype is None:
@@ -186,9 +215,9 @@ class Parser:
         place = 0
         try:
             if doubtful:
-                texts = self._read(data, self._conversion([picked[i] for i in doubtful], as_text=True))
+                texts = self._read(data, self._conversions([picked[i] for i in doubtful], pa.string()))
                 for place, text in zip(doubtful, texts.columns, strict=True):
-                    columns[place] = numbers.without(self._from_text(text), self._marks)
+                    columns[place] = numbers.without(from_text(text, self._table, self._dtype), self._marks)
             cells = [numbers.cells_of(column) for column in columns]
             dtypes = {
                 values.dtype: place
@@ -214,69 +243,17 @@ class Parser:
             raise self.error(block, error.row, place, str(error)) from None
         return np.ascontiguousarray(out), not dtypes
 
-    def _from_text(self, given: pa.Array) -> pa.Array:
-        table = self._table
-        given = pc.utf8_trim_whitespace(given)
-        given = pc.utf8_trim_whitespace(pc.replace_substring_regex(given, '^"(.*)"$', r"\1"))
-        given = pc.if_else(pc.is_in(given, pa.array(table.markers)), None, given)
-        if given.null_count == len(given):
-            return pa.nulls(len(given))
-        if pc.all(pc.is_in(given.drop_null(), pa.array(TRUE + FALSE))).as_py():
-            return given.cast(pa.bool_())
-        if TIME.fullmatch(given.drop_null()[0].as_py()):
-            for time_type in _TIME_TYPES:
-                with suppress(pa.ArrowInvalid):
-                    return given.cast(time_type)
-            row = _first_not_time(given)
-            raise CellError(row, f"{shown(given[row].as_py())} is not a time written like the others")
 
-        text, other = given, "," if table.decimal == "." else "."
-        if table.thousands:
-            grouped = rf"^[-+]?[1-9][0-9]{{0,2}}([{other}][0-9]{{3}})+([{table.decimal}][0-9]*)?$"
-            text = pc.if_else(
-                pc.match_substring_regex(text, grouped), pc.replace_substring(text, other, ""), text
-            )
-        is_stray = pc.match_substring(text, other)
-        text = pc.replace_substring(text, table.decimal, ".")
-        is_number = pc.and_not(pc.match_substring_regex(text, _FLOAT, ignore_case=True), is_stray)
-        if (row := pc.index(is_number, False).as_py()) >= 0:
-            cell = given[row].as_py()
-            raise CellError(row, f"{shown(cell)} is not a number. {_remedy(cell)}")
-        return self._numbers(pc.utf8_ltrim(text, "+"))
-
-    def _numbers(self, text: pa.Array) -> pa.Array:
-        """Integers if they all are, or else floats that round no integer unasked."""
-        for integer_type in (pa.int64(), pa.uint64()):
-            with suppress(pa.ArrowInvalid):
-                return text.cast(integer_type)
-        floats = text.cast(pa.float64())
-        wants_integers = self._dtype is not None and self._dtype.kind in "iumM"
-        values = floats.to_numpy(zero_copy_only=False)
-        exact = {}
-        for row in np.flatnonzero(abs(values) >= EXACT_LIMIT).tolist():
-            cell = text[row].as_py()
-            if np.isinf(values[row]):
-                if "inf" not in cell.lower():
-                    raise CellError(row, f"{shown(cell)} is too large for any dtype; mend the cell")
-            elif wants_integers and abs(values[row]) <= 2.0**64:
-                exact[row] = Decimal(cell)
-            elif self._dtype is None and INTEGER.fullmatch(cell) and Decimal(cell) != float(values[row]):
-                raise CellError(
-                    row, f"{shown(cell)} would be rounded, as the column needs floats; {ROUNDING_HINT}"
-                )
-        return _whole(floats, exact, self._dtype) if exact else floats
-
-
-def _remedy(cell: str) -> str:
-    if NUMBER.fullmatch(cell):
-        return "Give the file's decimal mark with decimal= (--decimal)"
-    others = "pick other columns with columns= (--columns)"
-    if re.search(r"\d", cell) and not cell.startswith("#"):  # marking it as missing would lose a value
-        return f"Save numbers plainly, like -1234.5, without units, spaces or brackets; or {others}"
-    return (
-        f"If it marks a missing value, give missing={shown(cell)} (--missing); if the table starts here "
-        f"or below, skip_rows= (--skip-rows); if the line is a note or a total, remove it; or {others}"
-    )
+def _columns(
+    data: bytes | np.ndarray,
+    fields: list[str],
+    parse: arrow_csv.ParseOptions,
+    conversion: arrow_csv.ConvertOptions,
+) -> list[pa.Array]:
+    reading = arrow_csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=fields)
+    table = arrow_csv.read_csv(pa.BufferReader(data), reading, parse, conversion, POOL)
+    batches = table.combine_chunks(POOL).to_batches()
+    return batches[0].columns if batches else []
 
 
 def _is_doubtful(column: pa.Array, is_hex: bool) -> bool:
@@ -287,31 +264,3 @@ def _is_doubtful(column: pa.Array, is_hex: bool) -> bool:
         return is_hex
     # Left alone, pyarrow makes any fraction of a second nanoseconds, which span only 584 years.
     return kind not in (pa.null(), pa.bool_(), pa.date32(), pa.timestamp("s"), pa.timestamp("s", "UTC"))
-
-
-def _whole(floats: pa.Array, exact: dict[int, Decimal], dtype: np.dtype | None) -> pa.Array:
-    """A column for an integer dtype, in which some whole numbers are written as floats."""
-    unsigned = dtype is not None and dtype.kind == "u"
-    low, high = (0, 2**64) if unsigned else (-(2**63), 2**63)
-    cells = [exact.get(row, cell) for row, cell in enumerate(floats.to_pylist())]
-    for row, cell in enumerate(cells):
-        if cell is not None and not (low <= cell < high and cell == int(cell)):
-            raise CellError(row, f"{cell} cannot be stored as {dtype}; give another dtype=")
-    return pa.array(
-        [cell if cell is None else int(cell) for cell in cells], pa.uint64() if unsigned else pa.int64()
-    )
-
-
-def _first_not_time(text: pa.Array) -> int:
-    """The end of the longest start of the column that one type of time can hold."""
-    low, high = 0, len(text)
-    while high - low > 1:
-        middle = (low + high) // 2
-        for time_type in _TIME_TYPES:
-            with suppress(pa.ArrowInvalid):
-                text[:middle].cast(time_type)
-                low = middle
-                break
-        else:
-            high = middle
-    return low

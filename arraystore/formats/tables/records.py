@@ -14,6 +14,7 @@ from arraystore.storage.limits import format_bytes
 
 ENCODING_HINT = "give its encoding with text_encoding= (--text-encoding), such as 'utf-16' or 'latin-1'"
 
+_USUAL_FIELD_BYTES = 8
 _LINE_END = re.compile(rb"\r\n|\n|\r(?=.)", re.DOTALL)
 # A quote opens a field only at its start. Elsewhere, as in 5", it is a character like any other.
 _RECORDS = re.compile(
@@ -85,10 +86,10 @@ def count_lines(data: bytes) -> int:
 
 
 def blocks(read: Callable[[int], bytes], label: str, size: int, skip: int) -> Iterator[Block]:
-    """Blocks of about `size` bytes, after `skip` lines."""
+    """Blocks of about `size` bytes, after `skip` lines. Short fields grow most when parsed, so theirs are smaller."""
     rest, line = read(size).removeprefix(b"\xef\xbb\xbf"), 1
     Block(label, 1, rest[:2] if rest[:2] in (b"\xff\xfe", b"\xfe\xff") else b"").check_text()
-    longest, ended = max(budget.memory_limit() // 64, 2 * size), False
+    longest, ended, step = max(budget.memory_limit() // 64, 2 * size), False, size
     while rest or not ended:
         start = 0
         while line <= skip and (found := _LINE_END.search(rest, start)):
@@ -97,6 +98,7 @@ def blocks(read: Callable[[int], bytes], label: str, size: int, skip: int) -> It
         if line > skip and (end := _last_record_end(rest, ended)):
             block, rest = Block(label, line, rest[:end]), rest[end:]
             line += count_lines(block.data)
+            step = max(min(size * _field_bytes(block.data) // _USUAL_FIELD_BYTES, size), 1)
             yield block
         if ended:
             if rest and line > skip:
@@ -107,9 +109,15 @@ def blocks(read: Callable[[int], bytes], label: str, size: int, skip: int) -> It
                 f"{label}, line {line}: the row is longer than {format_bytes(longest)}; "
                 "if no closing quote is missing, raise the budget with arraystore.configure(memory=...)"
             )
-        more = read(size)
+        more = read(step)
         ended = not more
         rest += more if more or not rest or rest.endswith(b"\n") else b"\n"
+
+
+def _field_bytes(data: bytes) -> int:
+    """About how long the last fields are, with their delimiters."""
+    tail = data[-4096:]
+    return len(tail) // max(len(tail.translate(None, b"0123456789.-")), 1)
 
 
 def _last_record_end(data: bytes, ended: bool) -> int:
