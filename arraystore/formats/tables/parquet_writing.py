@@ -1,6 +1,12 @@
-"""Exporting to Parquet: a row group for each slab of rows."""
+"""Exporting to Parquet: a row group for every few slabs of rows.
+
+pyarrow keeps an entry for each column of each row group until it writes the footer, so groups are as large as
+the budget allows, and those entries are counted in it.
+"""
 
 import math
+from collections.abc import Generator
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +17,16 @@ from arraystore.engine.dtypes import exact_cast
 from arraystore.errors import InvalidError
 from arraystore.formats.outgoing import Export, Outgoing
 from arraystore.formats.tables.columns import COLUMNS, names_of
+from arraystore.formats.tables.numbers import POOL
 from arraystore.formats.tables.parquet_record import Record, made_up_names, written_dtype
+from arraystore.storage import budget
 
 _MOST_COLUMNS = 100  # without names; each one costs an entry in the footer for every row group
+_GROUP_BYTES = 64 << 20
+_PAGE_BYTES = 1 << 20
+_ARROW_BYTES = 16 << 20  # that its own allocator, which pages always come from, may hold
+_ENTRY_BYTES = 1100  # of the footer, in memory
+_LEVEL_BYTES = 8  # for each cell of a list, while pyarrow works out where rows begin
 
 
 def write_parquet(target: Path, export: Export, row_lists: bool | None) -> None:
@@ -37,19 +50,51 @@ def write_parquet(target: Path, export: Export, row_lists: bool | None) -> None:
         array.shape, array.dtype, array.snapshot.schema.fill, attrs, dict(export.attrs), is_made_up
     )
     schema = pa.schema([(name, kind) for name in names or ()], record.encode())
-    # A dictionary seldom pays for floats, and costs a hash table for each column.
+    length = array.shape[0] if array.shape else 1
+    limit, row_bytes = budget.memory_limit(), max(width, 1) * (dtype.itemsize + _LEVEL_BYTES * bool(lists))
+    group_bytes = min(_GROUP_BYTES, limit // (6 if len(schema) > 1 else 16))
+    rows, page_bytes = max(min(group_bytes // row_bytes, length), 1), min(_PAGE_BYTES, limit // 256)
+    footer = -(-length // rows) * len(schema) * _ENTRY_BYTES
+    nbytes = rows * row_bytes + footer + min(_ARROW_BYTES, limit // 3)
+    what = f"exporting array {array.name!r} to Parquet"
+    if len(schema) > 1:
+        what += f" as {len(schema):,} columns, and not as one with row_lists=True (--row-lists),"
     with (
+        budget.reserve(nbytes, nbytes, what),
         pa.OSFile(str(target), "wb") as file,
-        pq.ParquetWriter(file, schema, use_dictionary=dtype.kind != "f", write_page_checksum=True) as writer,
+        pq.ParquetWriter(
+            file,
+            schema,
+            # A dictionary seldom pays for floats, and costs a hash table for each column.
+            use_dictionary=dtype.kind != "f",
+            dictionary_pagesize_limit=page_bytes // 8,  # its hash table is some thirty times as large
+            data_page_size=page_bytes,
+            write_page_checksum=True,
+            memory_pool=POOL,
+        ) as writer,
+        closing(_groups(array, np.empty((rows, width), dtype, order="C" if lists else "F"))) as groups,
     ):
-        for slab in array.slabs(whole_rows=True):
-            values = _as_written(slab, dtype, array)
-            if lists:
-                columns = [_nested(values.reshape(-1), lists)]
-            else:
-                columns = [_nested(each, ()) for each in np.ascontiguousarray(values.reshape(-1, width).T)]
-            writer.write_batch(pa.record_batch(columns, schema=schema), row_group_size=len(slab))
+        for group in groups:
+            columns = (
+                [_nested(group.reshape(-1), lists)] if lists else [_nested(each, ()) for each in group.T]
+            )
+            writer.write_batch(pa.record_batch(columns, schema=schema), row_group_size=len(group))
             pa.default_memory_pool().release_unused()  # Arrow would keep the freed pages for a while
+
+
+def _groups(array: Outgoing, buffer: np.ndarray) -> Generator[np.ndarray, None, None]:
+    """The array's rows, a buffer full at a time."""
+    used = 0
+    for slab in array.slabs(whole_rows=True):
+        values = _as_written(slab, buffer.dtype, array).reshape(len(slab), -1)
+        while len(values):
+            part, values = np.split(values, [len(buffer) - used])
+            buffer[used : used + len(part)] = part
+            used = (used + len(part)) % len(buffer)
+            if not used:
+                yield buffer
+    if used:
+        yield buffer[:used]
 
 
 def _as_lists(array: Outgoing, row_lists: bool | None, *, is_named: bool) -> bool:
@@ -77,7 +122,7 @@ def _as_written(values: np.ndarray, dtype: np.dtype, array: Outgoing) -> np.ndar
 
 
 def _nested(values: np.ndarray, lists: tuple[int, ...]) -> pa.Array:
-    column = pa.array(values)
+    column = pa.array(values, memory_pool=POOL)
     for length in reversed(lists):
         column = pa.FixedSizeListArray.from_arrays(column, length)
     return column
