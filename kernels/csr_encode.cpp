@@ -1,4 +1,7 @@
 // Measuring a matrix's cells, indexing their values, and writing the pages that csr.hpp reads.
+#include <bit>
+#include <limits>
+
 #include "csr.hpp"
 #include "dispatch.hpp"
 
@@ -142,6 +145,42 @@ nb::bytes tabulate_values(Span<const u8> values, size_t item, size_t limit, Span
     return as_bytes(distinct);
 }
 
+// 0 unless it is a whole number from 1 to 255.
+template <class T>
+u8 as_count(T value) {
+    if constexpr (std::is_floating_point_v<T>) {
+        // This sum has the nearest integer in its lowest bits. A cast would be undefined for large values.
+        constexpr T SHIFT = T(u64(1) << (std::numeric_limits<T>::digits - 1));
+        using Bits = std::conditional_t<sizeof(T) == 4, u32, u64>;
+        int code = std::bit_cast<Bits>(value + SHIFT) & 0xFF;
+        return code & -int(T(code) == value);
+    } else {
+        return u8(value) & -int(u64(value) <= 0xFF);
+    }
+}
+
+// Writes each value as a byte, and returns the greatest. It is 0 unless they are all whole numbers from 1 to 255.
+unsigned tabulate_counts(u8 number, Span<const u8> values, Span<u8> codes) {
+    require(values.size == codes.size * size_of(Number(number)), "lengths differ");
+    nb::gil_scoped_release unlocked;
+    u8 least = 1, greatest = 0;
+    with_number(Number(number), [&]<class T>(T) {
+        constexpr size_t GLANCE = 1024;
+        for (size_t first = 0; first < codes.size && least; first += GLANCE)
+            vectorized([=, &least, &greatest] {
+                const u8* __restrict from = values.data + first * sizeof(T);
+                u8* __restrict to = codes.data + first;
+                u8 low = least, high = greatest;
+                for (size_t i = 0, n = std::min(GLANCE, codes.size - first); i < n; ++i) {
+                    u8 code = as_count(load<T>(from + i * sizeof(T)));
+                    to[i] = code, low = std::min(low, code), high = std::max(high, code);
+                }
+                least = low, greatest = high;
+            });
+    });
+    return least ? greatest : 0;
+}
+
 // Appends a page, but for its values, and gives its box as lines and then indices, lows before highs.
 void append_indices(const i64* lines, const i64* indices, size_t n, std::vector<u8>& data, i64* box) {
     Steps s = survey(lines, indices, n);
@@ -206,10 +245,44 @@ nb::tuple encode_lines(Span<const i64> lines, Span<const i64> indices, Span<cons
     return nb::make_tuple(as_bytes(data), as_bytes(boxes), as_bytes(bounds));
 }
 
+// Lists the coordinates of SciPy's compressed form, whose two arrays have integers of `item` bytes, for the entries
+// from `first` on. Returns whether every index is below `length`.
+bool expand_lines(Span<const u8> pointers, Span<const u8> indices, size_t item, size_t first, u64 length, Span<i64> lines,
+                  Span<i64> out) {
+    size_t n = out.size;
+    require((item == 4 || item == 8) && lines.size == n && fits(first, n, indices.size / item), "lengths differ");
+    nb::gil_scoped_release unlocked;
+    bool inside = false;
+    auto expand = [&]<class T>(T) {
+        auto pointer = [&](size_t line) { return u64(load<T>(pointers.data + line * sizeof(T))); };
+        size_t count = pointers.size / sizeof(T), next = 0;  // the first line that starts after `first`
+        for (size_t step = std::bit_floor(count); step; step /= 2)
+            if (next + step <= count && pointer(next + step - 1) <= first) next += step;
+        for (size_t done = 0; done < n; ++next) {
+            require(next && next < count && pointer(next) >= first + done, "a matrix's pointers do not ascend");
+            size_t end = std::min<u64>(pointer(next) - first, n);
+            std::fill(lines.data + done, lines.data + end, next - 1);
+            done = end;
+        }
+        vectorized([=, &inside] {
+            u64 signs = 0;
+            for (size_t i = 0; i < n; ++i) {
+                u64 index = out[i] = load<T>(indices.data + (first + i) * sizeof(T));
+                signs |= index | (length - 1 - index);
+            }
+            inside = !(signs >> 63);
+        });
+    };
+    item == 4 ? expand(std::int32_t()) : expand(i64());
+    return inside;
+}
+
 }  // namespace
 
 KERNELS(m) {
     m.def("measure_lines", measure_lines);
     m.def("tabulate_values", tabulate_values);
+    m.def("tabulate_counts", tabulate_counts);
+    m.def("expand_lines", expand_lines);
     m.def("encode_lines", encode_lines);
 }

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.encodings.numbers import as_bytes
+from arraystore.encodings.numbers import as_bytes, number_code
 from arraystore.encodings.tile import PAGE_BYTES, Encoded, Header
 from arraystore.errors import InvalidError
 from arraystore.values import Cells
@@ -77,12 +77,10 @@ def index_counts(values: np.ndarray) -> Indexed | None:
     """Whole numbers from 1 to 255 as their own codes, which need no hashing to write or lookups to multiply."""
     if values.dtype.kind not in "fiu":
         return None
-    with np.errstate(invalid="ignore"):
-        for some in (values[:64], values):
-            codes = some.astype(np.uint8)
-            if not (codes.min() and (codes == some).all()):
-                return None
-    return Indexed(np.arange(int(codes.max()) + 1, dtype=values.dtype).tobytes(), codes)
+    numbers = np.ascontiguousarray(values, None if number_code(values.dtype) else np.float32)
+    codes = np.empty(len(values), np.uint8)
+    greatest = kernels.tabulate_counts(number_code(numbers.dtype), as_bytes(numbers), codes)
+    return Indexed(np.arange(greatest + 1, dtype=values.dtype).tobytes(), codes) if greatest else None
 
 
 def encode_lines(lines: Lines, indexed: Indexed | None) -> Encoded:

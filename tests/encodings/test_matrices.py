@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from arraystore.encodings import matrices
+from arraystore.encodings import csr, matrices
 from arraystore.encodings.goals import GOALS
 from arraystore.errors import InvalidError
 from arraystore.selection import Points
@@ -172,3 +172,15 @@ def test_small_counts_are_their_own_codes(isa, dtype):
         for v in (rng.integers(-4, 5, (9000, 1)).astype(kind) for kind in "fd"):
             expected = sparse.csr_array((values, coords), shape, "d") @ v
             np.testing.assert_array_equal(product(Tile(encoded, dtype), shape, 1, v), expected)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i2", "u4", "i8"])
+def test_only_whole_numbers_from_1_to_255_are_their_own_codes(dtype):
+    values = (np.arange(3000) % 255 + 1).astype(dtype)
+    indexed = csr.index_counts(values)
+    assert np.array_equal(indexed.codes, values) and indexed.table == np.arange(256, dtype=dtype).tobytes()
+    others = [-0.0, 1.5, -1, np.nan, np.inf, 2.0**23 + 1, 2.0**52 + 1] if dtype[0] == "f" else [-1, -255]
+    for other in [0, 256, 257, *others]:
+        with np.errstate(over="ignore"):
+            values[2999] = np.array(other).astype(dtype)
+        assert csr.index_counts(values) is None, other

@@ -4,18 +4,20 @@ import math
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import chain, pairwise
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from arraystore.engine.dtypes import check_dtype, exact_cast
+from arraystore.engine.dtypes import check_dtype
 from arraystore.engine.indexing.selection import split
 from arraystore.engine.indexing.sources import Broadcast, Cast
 from arraystore.engine.indexing.writing import uniform_bits
 from arraystore.engine.pieces import plan
 from arraystore.engine.snapshot import Snapshot, Window
 from arraystore.engine.sparse.entries import bands
+from arraystore.engine.sparse.given import as_pair, compressed_cells, coo_cells, streamed_cells
 from arraystore.engine.sparse.ordering import batch_cells, in_order, summed
 from arraystore.errors import ConflictError, InvalidError, UnsupportedError
 from arraystore.layouts.grid import Grid
@@ -211,38 +213,14 @@ def from_stored(snapshot: Snapshot, region: Region) -> Batches:
 def from_scipy(matrix: Any) -> Batches:
     """Any of SciPy's formats. The matrix is not changed."""
     shape, dtype = tuple(map(int, matrix.shape)), check_dtype(matrix.dtype)
-    step = batch_cells(len(shape))
     if matrix.format not in ("csr", "csc") or len(shape) != 2:
         listed = matrix.tocoo()
-
-        def scattered() -> Iterator[Cells]:
-            for start in range(0, listed.nnz, step):
-                part = slice(start, start + step)
-                coords = np.array([axis[part] for axis in listed.coords], np.int64)
-                yield _checked(Cells(coords, listed.data[part].astype(dtype, copy=False)), shape)
-
-        return Batches(shape, dtype, scattered, count=listed.nnz)
-    major, starts, canonical = int(matrix.format == "csc"), matrix.indptr, matrix.has_canonical_format
-    order = ("row", "column")[major]
-
-    def compressed() -> Iterator[Cells]:
-        cuts = np.append(np.arange(0, matrix.nnz, step), matrix.nnz)
-        if not canonical:  # whole rows, so that each batch can be sorted on its own
-            cuts = np.unique(starts[starts.searchsorted(cuts.astype(starts.dtype))])
-        for start, stop in pairwise(cuts.tolist()):
-            first, last = starts.searchsorted(np.array([start, stop - 1], starts.dtype), "right").tolist()
-            counts = np.diff(starts[first - 1 : last + 1].clip(start, stop))
-            filled = np.flatnonzero(counts)
-            coords = np.empty((2, stop - start), np.int64)
-            coords[major], indices = (filled + first - 1).repeat(counts[filled]), matrix.indices[start:stop]
-            coords[1 - major] = indices
-            cells = Cells(coords, np.ascontiguousarray(matrix.data[start:stop], dtype))
-            if int(indices.view(f"u{indices.itemsize}").max()) >= shape[1 - major]:
-                _checked(cells, shape)
-            sorter = None if canonical else Grid((1, 1), order, order).order(coords)
-            yield cells if sorter is None else cells.take(sorter)
-
-    return Batches(shape, dtype, compressed, "none" if canonical else "sum", order, matrix.nnz)
+        return Batches(shape, dtype, partial(coo_cells, listed, dtype), count=listed.nnz)
+    order = "row" if matrix.format == "csr" else "column"
+    duplicates = "none" if matrix.has_canonical_format else "sum"
+    return Batches(
+        shape, dtype, partial(compressed_cells, matrix, dtype, order), duplicates, order, matrix.nnz
+    )
 
 
 def from_stream(stream: Any, shape: Shape, dtype: Any) -> Batches:
@@ -251,61 +229,21 @@ def from_stream(stream: Any, shape: Shape, dtype: Any) -> Batches:
         raise UnsupportedError(
             f"shape= is for an iterable of (coordinates, values) batches, not for {type(stream).__name__}"
         )
-    pairs: Iterator[tuple[Any, Any]] = map(_pair, stream)
+    pairs: Iterator[tuple[Any, Any]] = map(as_pair, stream)
     if dtype is None:
         first = next(pairs, None)
         dtype = np.float64 if first is None else np.asarray(first[1]).dtype
         pairs = chain([first] if first else [], pairs)
-    dtype, step, unread = check_dtype(dtype), batch_cells(len(shape)), [pairs]
+    dtype, unread = check_dtype(dtype), [pairs]
 
     def batches() -> Iterator[Cells]:
         if not unread:
             raise ConflictError(
                 "another writer got in first, and a stream cannot be read twice; save it again"
             )
-        for coords, values in unread.pop():
-            coords, values = _coordinates(coords, len(shape)), np.asarray(values)
-            if values.shape != coords.shape[1:]:
-                raise InvalidError(
-                    f"a batch has {coords.shape[1]:,} cells but values of shape {values.shape}"
-                )
-            for start in range(0, len(values), step):  # as copies, since the caller may fill its arrays again
-                part = slice(start, start + step)
-                own = np.array(exact_cast(values[part], dtype))
-                yield _checked(Cells(coords[:, part].astype(np.int64, order="C"), own), shape)
+        yield from streamed_cells(unread.pop(), shape, dtype)
 
     return Batches(shape, dtype, batches)
-
-
-def _pair(batch: Any) -> tuple[Any, Any]:
-    if not isinstance(batch, tuple | list) or len(batch) != 2:
-        raise UnsupportedError(f"each batch must be a pair (coordinates, values), not {type(batch).__name__}")
-    return batch[0], batch[1]
-
-
-def _coordinates(given: Any, rank: int) -> np.ndarray:
-    try:
-        coords = np.asarray(given) if isinstance(given, tuple) else np.asarray(given).T
-    except ValueError as error:
-        raise InvalidError(f"a batch's coordinates do not form an array: {error}") from None
-    if not coords.size:
-        return np.empty((rank, 0), np.int64)
-    coords = coords[None] if coords.ndim == rank == 1 else coords
-    if coords.ndim != 2 or len(coords) != rank or coords.dtype.kind not in "iu":
-        raise InvalidError(
-            f"coordinates must be integers, as an (n, {rank}) array or a tuple of {rank} arrays; "
-            f"these are {coords.dtype} of shape {np.shape(given)}"
-        )
-    return coords
-
-
-def _checked(cells: Cells, shape: Shape) -> Cells:
-    outside = (cells.coords.view(np.uint64) >= np.array(shape, np.uint64)[:, None]).any(axis=0)
-    if outside.any():
-        raise InvalidError(
-            f"cell {tuple(cells.coords[:, outside.argmax()].tolist())} is outside shape {shape}"
-        )
-    return cells
 
 
 def _shifted(cells: Cells, offset: np.ndarray) -> Cells:
