@@ -1,90 +1,15 @@
-// The kernels of sparse matrix products, and of bringing their operands into CSR. Columns ascend in each row.
+// The kernels of sparse matrix products.
 // Tiles are squares of 2^shift cells a side. A dense matrix is a flat buffer and the pitch of its rows.
 #include <nanobind/stl/pair.h>
 
 #include <bit>
 
-#include "binding.hpp"
 #include "dispatch.hpp"
-#include "sparse.hpp"
+#include "spgemm.hpp"
 
 namespace {
 
-using i32 = std::int32_t;
-
-// The textbook product, as SciPy's is: std::complex would turn some NaNs back into infinities.
-struct Complex {
-    double re, im;
-    Complex operator*(Complex o) const { return {re * o.re - im * o.im, re * o.im + im * o.re}; }
-    void operator+=(Complex o) { re += o.re, im += o.im; }
-    bool operator==(const Complex&) const = default;
-};
-
-// The codes are the positions in NUMBERS of ops/sparse/multiplying/panels.py. Signed sums wrap as unsigned ones do.
-template <class F>
-void with_summed(int code, F&& f) {
-    switch (code) {
-        case 0: return f(float());
-        case 1: return f(double());
-        case 2: return f(u64());
-        case 3: return f(Complex());
-        default: fail("not a type of sums");
-    }
-}
-
-template <class T, class B>
-Span<T> viewed(Span<B> bytes) {
-    require(!bytes.size || reinterpret_cast<uintptr_t>(bytes.data) % alignof(T) == 0, "values are not aligned");
-    return {reinterpret_cast<T*>(bytes.data), bytes.size / sizeof(T)};
-}
-
-struct Run {
-    size_t begin, end;
-};
-
-struct Pattern {
-    Span<const i64> starts;
-    Span<const i32> columns;
-
-    size_t rows() const { return starts.size ? starts.size - 1 : 0; }
-
-    Run row(size_t i) const {
-        require(i < rows(), "a row lies outside its matrix");
-        Run run{size_t(starts[i]), size_t(starts[i + 1])};
-        require(run.begin <= run.end && run.end <= columns.size, "row pointers do not ascend");
-        return run;
-    }
-
-    // The entries of a run whose columns are in [lo, hi).
-    Run window(Run run, i64 lo, i64 hi) const {
-        const i32 *begin = columns.data + run.begin, *end = columns.data + run.end;
-        if (begin != end && *begin < lo) begin = std::lower_bound(begin, end, lo);
-        if (begin != end && end[-1] >= hi) end = std::lower_bound(begin, end, hi);
-        return {size_t(begin - columns.data), size_t(end - columns.data)};
-    }
-
-    // Calls f(tile, run) for each tile that a row meets.
-    template <class F>
-    void each_tile(size_t i, unsigned shift, size_t tiles, F&& f) const {
-        for (Run run = row(i); run.begin < run.end;) {
-            size_t tile = size_t(columns[run.begin]) >> shift, end = run.begin + 1;
-            require(tile < tiles, "a column lies outside its matrix");
-            while (end + 8 <= run.end && size_t(columns[end + 7]) >> shift == tile) end += 8;
-            while (end < run.end && size_t(columns[end]) >> shift == tile) ++end;
-            f(tile, Run{run.begin, end});
-            run.begin = end;
-        }
-    }
-};
-
-template <class T>
-struct Csr : Pattern {
-    const T* values;
-    Csr(Span<const i64> starts, Span<const i32> columns, Span<const u8> bytes)
-        : Pattern{starts, columns}, values(viewed<const T>(bytes).data) {
-        require(bytes.size / sizeof(T) == columns.size, "lengths differ");
-    }
-};
+using namespace spgemm;
 
 template <class T, class B>
 T* matrix(Span<B> bytes, size_t rows, size_t columns, size_t pitch) {
@@ -92,118 +17,6 @@ T* matrix(Span<B> bytes, size_t rows, size_t columns, size_t pitch) {
     bool inside = columns <= pitch && columns <= cells.size && rows - 1 <= (cells.size - columns) / std::max<size_t>(pitch, 1);
     require(!rows || !columns || inside, "a dense matrix is larger than its buffer");
     return cells.data;
-}
-
-#define CSR(x) Span<const i64> x##_starts, Span<const i32> x##_columns, Span<const u8> x##_values
-
-// Decodes whole pages into `coords`, of two rows, and `values`, from cell `at` on. Returns where they end.
-size_t list_pages(Held tiles, Held pages, Span<const Task> tasks, size_t item, size_t at, Span<i64> coords, Span<u8> values) {
-    nb::gil_scoped_release unlocked;
-    size_t room = coords.size / 2;
-    require(values.size == room * item, "lengths differ");
-    each_page(tiles, pages, tasks, 2, item, [&](SparseReader& reader, const Box&) {
-        require(fits(at, reader.count, room), "tiles have more cells than their index says");
-        for (size_t first = 0; first < reader.count; first += CELL_CHUNK) {
-            size_t n = std::min(CELL_CHUNK, reader.count - first);
-            std::memcpy(values.data + at * item, reader.decode(first, n, coords.data + at, room), n * item);
-            at += n;
-        }
-    });
-    return at;
-}
-
-// Joins `a` and the entries of dense tiles. Their `boxes` are disjoint, and `cells` holds one tile
-// after another. The result needs one spare place. Returns its entries, or -1 if `a` has one in a box.
-i64 merge_tiles(int code, CSR(a), Span<const i64> boxes, Span<const u8> cells, Span<i64> starts, Span<i32> columns,
-                Span<u8> values) {
-    nb::gil_scoped_release unlocked;
-    i64 result = -1;
-    with_summed(code, [&]<class T>(T) {
-        struct Dense {
-            size_t top, left, bottom, right;
-            const T* cells;
-        };
-        const Csr<T> a(a_starts, a_columns, a_values);
-        require(starts.size == a.rows() + 1 && values.size / sizeof(T) == columns.size, "lengths differ");
-        std::vector<Dense> all, met;
-        Span<const T> unused = viewed<const T>(cells);
-        for (const i64* box = boxes.data; box + 4 <= boxes.end(); box += 4) {
-            Dense tile{size_t(box[0]), size_t(box[1]), size_t(box[2]), size_t(box[3]), unused.data};
-            require(tile.top < tile.bottom && tile.left < tile.right && !((tile.bottom | tile.right) >> 31), "not a box");
-            size_t size = (tile.bottom - tile.top) * (tile.right - tile.left);
-            require(size <= unused.size, "a dense matrix is larger than its buffer");
-            unused = {unused.data + size, unused.size - size};
-            all.push_back(tile);
-        }
-        std::sort(all.begin(), all.end(), [](const Dense& x, const Dense& y) { return x.left < y.left; });
-        i32* const to_columns = columns.data;
-        T* const to = viewed<T>(values).data;
-        size_t n = starts[0] = 0, change = 0, room = columns.size;
-        for (size_t i = 0; i < a.rows(); starts[++i] = n) {
-            if (i == change) {
-                met.clear(), change = a.rows();
-                for (const Dense& tile : all) {
-                    if (tile.top <= i && i < tile.bottom) met.push_back(tile);
-                    if (i < tile.bottom) change = std::min(change, i < tile.top ? tile.top : tile.bottom);
-                }
-            }
-            Run run = a.row(i);
-            auto copy_before = [&](size_t bound) {
-                size_t count = a.window(run, 0, bound).end - run.begin;
-                require(n + count < room, "tiles have more entries than their index says");
-                std::copy_n(a.columns.data + run.begin, count, to_columns + n);
-                std::copy_n(a.values + run.begin, count, to + n);
-                n += count, run.begin += count;
-            };
-            for (const Dense tile : met) {
-                copy_before(tile.left);
-                if (run.begin < run.end && size_t(a.columns[run.begin]) < tile.right) return;
-                const T *from = tile.cells + (i - tile.top) * (tile.right - tile.left), zero = T();
-                for (size_t j = tile.left; j < tile.right; ++j, ++from) {
-                    require(n < room, "tiles have more entries than their index says");
-                    to_columns[n] = i32(j), to[n] = *from;
-                    n += std::memcmp(from, &zero, sizeof(T)) != 0;
-                }
-            }
-            copy_before(size_t(1) << 31);
-        }
-        result = n;
-    });
-    return result;
-}
-
-// A counting sort of cells by row, which keeps their order within a row. Returns whether the columns ascend.
-bool compress_rows(int code, Span<const i64> rows, Span<const i64> columns, Span<const u8> values, Span<i64> starts,
-                   Span<i32> out_columns, Span<u8> out_values) {
-    nb::gil_scoped_release unlocked;
-    size_t n = rows.size;
-    require(starts.size && columns.size == n && out_columns.size == n && out_values.size == values.size, "lengths differ");
-    std::fill(starts.begin(), starts.end(), 0);
-    // Cells of one row mostly come together, and a run of them needs its counter only once.
-    auto each_run = [&](auto f) {
-        for (size_t e = 0, end = 0; e < n; e = end) {
-            i64 row = rows[e];
-            require(size_t(row) < starts.size - 1, "a row lies outside its matrix");
-            while (end < n && rows[end] == row) ++end;
-            f(starts[row + 1], e, end);
-        }
-    };
-    each_run([](i64& count, size_t begin, size_t end) { count += end - begin; });
-    i64 total = 0;
-    for (i64& start : starts) total += start, start = total - start;  // each row's start, one place late
-    with_summed(code, [&]<class T>(T) {
-        require(values.size == n * sizeof(T), "lengths differ");
-        const T* from = viewed<const T>(values).data;
-        T* to = viewed<T>(out_values).data;
-        each_run([=](i64& next, size_t begin, size_t end) {
-            size_t at = next;
-            next += end - begin;
-            for (size_t e = begin; e < end; ++e, ++at) out_columns[at] = i32(columns[e]), to[at] = from[e];
-        });
-    });
-    for (size_t i = 0; i + 1 < starts.size; ++i)
-        if (!std::is_sorted(out_columns.data + starts[i], out_columns.data + starts[i + 1])) return false;
-    return true;
 }
 
 // Adds the entries of each tile to `counts`, which has `across` tiles in a row.
@@ -494,9 +307,6 @@ std::pair<size_t, size_t> multiply_rows(int code, CSR(a), CSR(b), size_t top, un
 
 KERNELS(m) {
     nb::module_ inner = m.def_submodule("spgemm");
-    inner.def("list_pages", list_pages);
-    inner.def("merge_tiles", merge_tiles);
-    inner.def("compress_rows", compress_rows);
     inner.def("count_tiles", count_tiles);
     inner.def("drop_tiles", drop_tiles);
     inner.def("expand_tile", expand_tile);

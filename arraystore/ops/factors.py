@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -22,12 +22,33 @@ Task = Callable[[], object]
 
 
 @dataclass(frozen=True)
-class Factor:
-    """A vector counts as one row."""
+class Oriented:
+    """An operand, dense or sparse, as a matrix. A vector counts as one row."""
 
-    source: Snapshot | np.ndarray
+    source: Any
     flipped: bool
     handle: Any  # the stored array as it was given, or None
+
+    @property
+    def T(self) -> Self:
+        return replace(self, flipped=not self.flipped)
+
+    @property
+    def is_vector(self) -> bool:
+        return len(self.source.shape) == 1
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._turned(self.source.shape)
+
+    def _turned(self, lengths: tuple[int, ...]) -> tuple[int, int]:
+        rows, columns = (1, *map(int, lengths))[-2:]
+        return (columns, rows) if self.flipped else (rows, columns)
+
+
+@dataclass(frozen=True)
+class Factor(Oriented):
+    source: Snapshot | np.ndarray
 
     @staticmethod
     def of(value: Any, *, left: bool) -> "Factor":
@@ -42,18 +63,6 @@ class Factor:
         elif isinstance(source, np.ndarray) and abs(source.strides[0]) < abs(source.strides[1]):
             source, flipped = source.T, True  # so that copying a panel follows memory
         return Factor(source, flipped, value if stored else None)
-
-    @property
-    def T(self) -> "Factor":
-        return replace(self, flipped=not self.flipped)
-
-    @property
-    def is_vector(self) -> bool:
-        return len(self.source.shape) == 1
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self._turned(self.source.shape)
 
     def storage(self) -> Storage:
         source = self.source
@@ -104,7 +113,3 @@ class Factor:
             source.select(region.selection(), sweep, out)
         else:
             out[...] = source.select(region.selection(), sweep)
-
-    def _turned(self, lengths: tuple[int, ...]) -> tuple[int, int]:
-        rows, columns = (1, *lengths)[-2:]
-        return (columns, rows) if self.flipped else (rows, columns)

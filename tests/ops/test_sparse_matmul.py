@@ -114,6 +114,24 @@ def test_every_instruction_set(fast_path, isa):
         kernels.use_isa(kernels.best_isa())
 
 
+def test_a_repeated_product_follows_every_write(fast_path):
+    model = scattered((300, 300), 2000).tolil()
+    x = arraystore.save(fast_path, model)
+
+    def check(x):
+        for _ in range(2):
+            assert_sparse(ops.matmul(x, x), model @ model)
+            assert_sparse(ops.matmul(x.T, x), model.T @ model)
+
+    check(x)
+    x[5, 7] = model[5, 7] = 9
+    check(x)
+    with x.transaction():
+        for value in (2, 3):
+            x[7, 1] = model[7, 1] = value
+            check(x)
+
+
 def test_planted_tiles_become_dense_while_there_is_room():
     panel = Panel.of_scipy(sp.csr_array(planted((1024, 1024))), np.dtype("d"))
     choice = density.choose(panel, panel, 1 << 30)

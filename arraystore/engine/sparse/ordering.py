@@ -64,12 +64,17 @@ def summed(batches: Iterable[Cells]) -> Iterator[Cells]:
             last = last.part(0, len(last) - 1)
         if last:
             yield last
-        fresh = np.append(True, (cells.coords[:, 1:] != cells.coords[:, :-1]).any(axis=0))
-        if not fresh.all():
-            starts = np.flatnonzero(fresh)
-            with np.errstate(all="ignore"):
-                values = np.add.reduceat(cells.values, starts, dtype=cells.values.dtype)
-            cells = Cells(cells.coords.take(starts, axis=1), values)
-        last = cells
+        last = runs_summed(cells)
     if last:
         yield last
+
+
+def runs_summed(cells: Cells) -> Cells:
+    """One batch of sorted cells, which is not empty, with each run of one cell summed."""
+    fresh = np.append(True, (cells.coords[:, 1:] != cells.coords[:, :-1]).any(axis=0))
+    if fresh.all():
+        return cells
+    starts = np.flatnonzero(fresh)
+    with np.errstate(all="ignore"):
+        values = np.add.reduceat(cells.values, starts, dtype=cells.values.dtype)
+    return Cells(cells.coords.take(starts, axis=1), values)

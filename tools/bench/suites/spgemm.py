@@ -97,7 +97,8 @@ def run(settings: Settings) -> Report:
         rows.append(_row(name, settings))
     header = ["Matrix", "Side", "Entries", "In the product", "AT Matrix", "Fragments", "SciPy"]
     summary = (
-        "`A @ A` in float64, with the operand in the pool and the result in memory. Our results have sorted "
+        "`A @ A` in float64, repeated, with the operand in the pool and the result in memory. An operand that takes "
+        "under a 64th of the budget as CSR is kept in that form. Our results have sorted "
         f"indices, and SciPy's do not. `blocks` has three full squares on a background of density {BACKGROUND}."
     )
     table = Table("Targets", [*header, "AT Matrix better by", "Target", "Met"], rows)

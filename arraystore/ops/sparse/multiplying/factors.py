@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,17 @@ from arraystore.engine.sparse.rows import csr_rows
 from arraystore.engine.sparse.shares import count_entries
 from arraystore.errors import InvalidError
 from arraystore.layouts.tiles import DENSE_CELLS, FILL_CELLS, SPARSE_CELLS, DenseTiles, SparseTiles
+from arraystore.ops.factors import Oriented
 from arraystore.ops.sparse.multiplying.panels import Axis, Panel, is_short
 from arraystore.ops.sparse.multiplying.reading import merged_tiles
 from arraystore.selection import Region
+from arraystore.storage import budget
 from arraystore.values import Cells
 
 ENTRY_BYTES = 112  # the most that an entry takes while its panel is read, numbered and sorted
+_KEPT_PARTS = (
+    64  # a kept panel takes at most one of so many parts of the budget, so index nodes stay beside it
+)
 
 
 def is_scipy(value: Any) -> bool:
@@ -27,12 +32,9 @@ def is_scipy(value: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class SparseFactor:
-    """A vector counts as one row."""
+class SparseFactor(Oriented):
+    """`source` is a Snapshot, or a SciPy array in canonical CSR, CSC or COO form."""
 
-    source: Any  # a Snapshot, or a SciPy array in canonical CSR, CSC or COO form
-    flipped: bool
-    handle: Any  # the stored array as it was given, or None
     count: int  # at least its entries
 
     @staticmethod
@@ -54,24 +56,22 @@ class SparseFactor:
             matrix.sum_duplicates()
         return SparseFactor(matrix, matrix.ndim == 1 and not left, None, matrix.nnz)
 
-    @property
-    def T(self) -> "SparseFactor":
-        return replace(self, flipped=not self.flipped)
-
-    @property
-    def is_vector(self) -> bool:
-        return len(self.source.shape) == 1
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        rows, columns = (1, *map(int, self.source.shape))[-2:]
-        return (columns, rows) if self.flipped else (rows, columns)
-
     def whole(self, dtype: np.dtype, most: int) -> Panel | None:
         """All of it, with every row and column, if that takes no more than a panel of `most` entries."""
         # This way needs no coordinates, so it has room for twice the entries.
         if self.is_vector or self.count > 2 * most or not is_short(max(self.shape), self.count):
             return None
+        if not isinstance(self.source, Snapshot) or self.source.pending:
+            return self._read_whole(dtype)
+        # Reading a small matrix costs a good part of its product, and iterative methods multiply it again and again.
+        key = self.source.derived.setdefault(("panel", dtype, self.flipped), object())
+        if (panel := budget.pool().recall(key)) is None:
+            panel = self._read_whole(dtype)
+            if (nbytes := sum(part.nbytes for part in panel.csr)) <= budget.memory_limit() // _KEPT_PARTS:
+                budget.pool().remember(key, panel, nbytes)
+        return panel
+
+    def _read_whole(self, dtype: np.dtype) -> Panel:
         matrix = self.source
         if isinstance(matrix, Snapshot):
             if (csr := merged_tiles(matrix, dtype)) is None:

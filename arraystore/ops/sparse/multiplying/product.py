@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.engine.sparse.ordering import runs_summed
 from arraystore.engine.sparse.results import to_scipy
 from arraystore.engine.sparse.sources import Batches
 from arraystore.engine.statements import counting
@@ -74,7 +75,7 @@ class SparseProduct:
                 if self.shape and parts and sum(map(len, parts)) > 3 * len(parts[0]) + (1 << 16):
                     parts = [_summed(parts)]
                 del a, b, product, found
-        nothing = Cells(np.zeros((len(self.shape), 0), np.int64), np.zeros(0, self.dtype))
+        nothing = Cells.none(len(self.shape), self.dtype)
         if not self.shape:
             return np.concatenate([part.values for part in [nothing, *parts]]).sum(dtype=self.dtype)
         return to_scipy(_summed([nothing, *parts]), self.shape)
@@ -178,9 +179,5 @@ def _summed(parts: list[Cells]) -> Cells:
     order = sort_order(lexicographic(cells.coords)) if len(cells) > 1 else None
     if order is None:
         return cells
-    cells = cells.take(order)
-    firsts = np.flatnonzero(np.append(True, (cells.coords[:, 1:] != cells.coords[:, :-1]).any(axis=0)))
-    with np.errstate(invalid="ignore", over="ignore"):
-        sums = np.add.reduceat(cells.values, firsts, dtype=cells.values.dtype)
-    kept = np.flatnonzero(sums)
-    return Cells(cells.coords.take(firsts[kept], axis=1), sums[kept])
+    cells = runs_summed(cells.take(order))
+    return cells.where(cells.values != 0)

@@ -5,9 +5,10 @@ import numpy as np
 
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.sparse.entries import explaining_damage
-from arraystore.layouts.tiles import DENSE_CELLS, FILL_CELLS, SPARSE_CELLS, DenseTiles, SparseTiles
+from arraystore.layouts.tiles import DENSE_CELLS, FILL_CELLS, SPARSE_CELLS, DenseTiles, SparseTiles, refs_of
 from arraystore.ops.sparse.multiplying.panels import Csr, cast, compressed
 from arraystore.selection import Outer
+from arraystore.storage.blocks import malformed
 from arraystore.storage.pool import Sweep
 
 _DENSE_CELLS = 4  # for each entry, at most, which a panel's room allows
@@ -33,7 +34,10 @@ def merged_tiles(snapshot: Snapshot, dtype: np.dtype) -> Csr | None:
         rest = _listed(snapshot, sparse, dtype, sweep)
         boxes, values = _painted(dense[0], sweep)
     csr = Csr(np.empty_like(rest.starts), np.empty(count + 1, np.int32), np.empty(count + 1, dtype))
-    count = kernels.spgemm.merge_tiles(csr.code, *rest, boxes, cast(values, dtype), *csr)
+    try:
+        count = kernels.spgemm.merge_tiles(csr.code, *rest, boxes, cast(values, dtype), *csr)
+    except kernels.Malformed as error:
+        raise malformed(dense[0].blocks.files, refs_of(table), str(error)) from None
     return None if count < 0 else Csr(csr.starts, csr.columns[:count], csr.values[:count])
 
 
@@ -47,7 +51,12 @@ def _listed(snapshot: Snapshot, layers: list[SparseTiles], dtype: np.dtype, swee
 
     def work(tiles: tuple, pages: tuple, tasks: np.ndarray) -> None:
         nonlocal done
-        done = kernels.spgemm.list_pages(tiles, pages, tasks, values.itemsize, done, coords, values)
+        before, done = (
+            done,
+            kernels.spgemm.list_pages(tiles, pages, tasks, values.itemsize, done, coords, values),
+        )
+        if (coords[:, before:done].view(np.uint64).max(axis=1, initial=0) >= snapshot.shape).any():
+            raise kernels.Malformed("a cell lies outside its array")
 
     for layer in layers:
         layer.visit(work, sweep)
