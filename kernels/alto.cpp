@@ -91,22 +91,19 @@ struct Pattern {
     }
 };
 
-class Alto final : public SparseReader {
-    size_t rank, item;
+class Alto final : public AxisReader {
     Pattern pattern;
     std::vector<u64> keys, heads;  // word by word, of the cells and of the runs
     std::vector<std::int8_t> carried;
-    const i64 *lo = nullptr, *hi = nullptr;
-    const u8* values = nullptr;
 
-    void decode_axis(size_t a, size_t first, size_t cells, i64* out) {
+    void decode_axis(size_t a, size_t first, size_t cells, i64* out) override {
         if (!pattern.bits[a]) std::fill_n(out, cells, 0);
         for (const Field& field : pattern.fields[a]) extract(field, &keys[field.word * count + first], cells, out);
         vectorized([=, lo = lo[a], hi = hi[a]] { require_inside(out, cells, lo, hi); });
     }
 
 public:
-    explicit Alto(const Tile& tile) : rank(tile.cols), item(tile.item), pattern(tile.meta, rank) {}
+    explicit Alto(const Tile& tile) : AxisReader(tile), pattern(tile.meta, rank) {}
 
     void open(Bytes page, const Box& box) override {
         count = page.get<u32>(0);
@@ -143,17 +140,6 @@ public:
         }
         u64 key = 0;
         for (i64 mask : carried) key = *low += key & mask, ++low;
-    }
-
-    i64 coordinate(size_t axis, size_t cell) override {
-        i64 index;
-        decode_axis(axis, cell, 1, &index);
-        return index;
-    }
-
-    const u8* decode(size_t first, size_t cells, i64* coords, size_t pitch) override {
-        for (size_t a = 0; a < rank; ++a) decode_axis(a, first, cells, coords + a * pitch);
-        return values + first * item;
     }
 };
 

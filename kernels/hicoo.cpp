@@ -38,16 +38,15 @@ struct Places {
     }
 };
 
-class Hicoo final : public SparseReader {
-    size_t rank, item, blocks = 0;
+class Hicoo final : public AxisReader {
+    size_t blocks = 0;
     Bytes sides;
     Places places;
     std::vector<u32> block_of;  // each cell
     std::vector<u64> corners;   // of the blocks, axis by axis, from the origin and in blocks
-    const i64 *lo = nullptr, *hi = nullptr;
-    const u8 *offsets = nullptr, *values = nullptr;
+    const u8* offsets = nullptr;
 
-    void decode_axis(size_t a, size_t first, size_t cells, i64* out) {
+    void decode_axis(size_t a, size_t first, size_t cells, i64* out) override {
         Places::Place place = places.axes[a];
         const u8* in = offsets + place.plane * count + first;
         const u32* block = block_of.data() + first;
@@ -63,7 +62,7 @@ class Hicoo final : public SparseReader {
     }
 
 public:
-    explicit Hicoo(const Tile& tile) : rank(tile.cols), item(tile.item), sides(tile.meta) { check_sides(sides, rank); }
+    explicit Hicoo(const Tile& tile) : AxisReader(tile), sides(tile.meta) { check_sides(sides, rank); }
 
     void open(Bytes page, const Box& box) override {
         count = page.get<u32>(0);
@@ -90,17 +89,6 @@ public:
         require(end == count, "blocks do not add up to their page");
         u32 block = 0;
         for (u32& mark : block_of) mark = block += mark;
-    }
-
-    i64 coordinate(size_t axis, size_t cell) override {
-        i64 index;
-        decode_axis(axis, cell, 1, &index);
-        return index;
-    }
-
-    const u8* decode(size_t first, size_t cells, i64* coords, size_t pitch) override {
-        for (size_t a = 0; a < rank; ++a) decode_axis(a, first, cells, coords + a * pitch);
-        return values + first * item;
     }
 };
 

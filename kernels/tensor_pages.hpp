@@ -1,4 +1,4 @@
-// What the tensor kernels share: the walk that writes pages, checks of coordinates, and numbers kept in byte planes.
+// What the tensor kernels share: reading and writing pages, checks of coordinates, and numbers kept in byte planes.
 #pragma once
 
 #include <bit>
@@ -25,6 +25,29 @@ inline bool all_inside(const i64* coords, size_t count, i64 lo, i64 hi) {
 inline void require_inside(const i64* coords, size_t count, i64 lo, i64 hi) {
     require(all_inside(coords, count, lo, hi), "a cell lies outside its page's box");
 }
+
+// A reader whose pages give their coordinates an axis at a time. `open` sets the box and the values.
+class AxisReader : public SparseReader {
+protected:
+    size_t rank, item;
+    const i64 *lo = nullptr, *hi = nullptr;
+    const u8* values = nullptr;
+
+    explicit AxisReader(const Tile& tile) : rank(tile.cols), item(tile.item) {}
+    virtual void decode_axis(size_t axis, size_t first, size_t cells, i64* out) = 0;
+
+public:
+    i64 coordinate(size_t axis, size_t cell) final {
+        i64 index;
+        decode_axis(axis, cell, 1, &index);
+        return index;
+    }
+
+    const u8* decode(size_t first, size_t cells, i64* coords, size_t pitch) final {
+        for (size_t a = 0; a < rank; ++a) decode_axis(a, first, cells, coords + a * pitch);
+        return values + first * item;
+    }
+};
 
 // One page as it is written.
 struct PageWriter {

@@ -31,7 +31,7 @@ _PRIVATE_PARTS = 4  # it fixes the order of additions, so it cannot follow the t
 _PRIVATE_NUMBERS = 1 << 15
 _REUSE = 4
 _RUN = 1 << 12  # entries that NumPy multiplies at a time
-_LINE = 64
+_LINE, _HUGE_PAGE = 64, 2 << 20
 _TABLE_BYTES = 24  # for each row of an accumulator that lists its rows
 _NO_TABLE, _NO_ROWS = np.empty(0, np.uint32), np.empty(0, np.int64)
 
@@ -44,10 +44,14 @@ class _Sums(NamedTuple):
 def aligned(
     allocate: Callable[..., np.ndarray], rows: int, columns: int, dtype: Any = np.float64
 ) -> np.ndarray:
-    """A matrix that starts on a cache line. Otherwise most of its rows would straddle one line more."""
+    """A matrix that starts on a cache line. Otherwise most of its rows would straddle one line more.
+
+    NumPy asks for huge pages under a large one, so that takes whole ones: its ends would fault in a thousand small.
+    """
     item = np.dtype(dtype).itemsize
-    room = allocate(rows * columns + _LINE // item, dtype)
-    start = -room.ctypes.data % _LINE // item
+    unit = _HUGE_PAGE if rows * columns * item >= 2 * _HUGE_PAGE else _LINE
+    room = allocate((-(-rows * columns * item // unit) + 1) * unit // item, dtype)
+    start = -room.ctypes.data % unit // item
     return room[start : start + rows * columns].reshape(rows, columns)
 
 

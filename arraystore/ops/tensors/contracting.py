@@ -25,9 +25,9 @@ def ttv(
     t: Any,
     v: Any,
     mode: int,
+    *,
     out: Any = None,
     dtype: Any = None,
-    *,
     progress: Progress | None = None,
     **options: Any,
 ) -> Any:
@@ -62,9 +62,9 @@ def ttm(
     t: Any,
     m: Any,
     mode: int,
+    *,
     out: Any = None,
     dtype: Any = None,
-    *,
     progress: Progress | None = None,
     **options: Any,
 ) -> Any:
@@ -124,7 +124,7 @@ class _SparseContraction:
             found = fibres.merged(sums)
         if not self.shape:
             return self.dtype.type(0) if found is None else found.sums.astype(self.dtype)[0, 0]
-        none = Cells(np.empty((len(self.shape), 0), np.int64), np.empty(0, self.dtype))
+        none = Cells.none(len(self.shape), self.dtype)
         return to_scipy(none if found is None else Cells.join(list(self._entries(found))), self.shape)
 
     def save(self, like: Any, out: Any, options: dict[str, Any]) -> Any:
