@@ -137,7 +137,7 @@ def _from_chunks(data: Chunked, schema: Schema, folder: str, advance: Advance) -
         read = data.read
         if data.chunks is not None:
             read = retiled(read, region, data.dtype, data.chunks, schema.tile, folder)
-        yield _box(read, region, data.dtype, schema, sequential=True)
+        yield _box(read, region, data.dtype, schema, sequential=not isinstance(read, Staged))
 
 
 def _from_stored_cells(source: Snapshot, schema: Schema, folder: str, advance: Advance) -> Iterator[Write]:

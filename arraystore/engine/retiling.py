@@ -19,6 +19,7 @@ from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.files import failure
 from arraystore.storage.local import scratch_folder
+from arraystore.storage.workers import ordered_map
 
 Shape = tuple[int, ...]
 Read = Callable[[Region], np.ndarray]
@@ -166,23 +167,32 @@ class Staged:
         self._tile = grown(tile, region.hi, dtype.itemsize * 8) if small else tile
         self._block = grown(chunks, region.hi, dtype.itemsize)
         nbytes = math.prod(map(min, self._block, region.shape)) * dtype.itemsize
-        with budget.scratch(2 * nbytes, f"reading chunks of shape {chunks}", tasks=1):
+        with budget.scratch(2 * nbytes, f"reading chunks of shape {chunks}", tasks=2) as parallel:
             folder = scratch_folder(folder)
             file = self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
             weakref.finalize(self, file.raw.close)
-            for block in cut(region, self._block):
-                values = read(block)
+
+            def write(found: tuple[Region, np.ndarray]) -> None:
+                block, values = found
                 for piece in cut(block, self._tile):
                     self._write(piece, np.ascontiguousarray(values[piece.slices(block.lo)]), folder)
 
+            # This thread decodes the next block while others write the last.
+            for _ in ordered_map(
+                write, ((block, read(block)) for block in cut(region, self._block)), parallel
+            ):
+                pass
+
     def __call__(self, wanted: Region) -> np.ndarray:
+        """Safe across threads."""
         out = np.empty(wanted.shape, self._dtype)
         for part in cut(wanted, self._tile):
+            tile = _box_at(part.lo, self._tile).meet(self._region)
+            start = _cells_before(tile, self._region)
             for shared in cut(part, self._block):
-                piece = (
-                    _box_at(shared.lo, self._tile).meet(_box_at(shared.lo, self._block)).meet(self._region)
-                )
-                data = os.pread(self._file.fileno(), piece.size * self._dtype.itemsize, self._offset(piece))
+                piece = _box_at(shared.lo, self._block).meet(tile)
+                offset = (start + _cells_before(piece, tile)) * out.itemsize
+                data = os.pread(self._file.fileno(), piece.size * out.itemsize, offset)
                 values = np.frombuffer(data, self._dtype).reshape(piece.shape)
                 out[shared.slices(wanted.lo)] = values[shared.slices(piece.lo)]
         return out

@@ -16,7 +16,7 @@ from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.formats.attributes import warn
 from arraystore.formats.incoming import Contents, open_members, pick_members
 from arraystore.formats.libsvm_parsing import Scan
-from arraystore.formats.number_lines import check_base, check_real, formatted, widened
+from arraystore.formats.number_lines import check_base, check_real, formatted, given_base, widened
 from arraystore.formats.outgoing import Export, Outgoing
 from arraystore.formats.text import create_text, open_text
 
@@ -37,10 +37,7 @@ def read(
 ) -> Iterator[Contents]:
     if width is not None and (not hasattr(width, "__index__") or width < 0):
         raise InvalidError(f"width is a number of columns, not {width!r}")
-    base, width = (
-        None if base is None else check_base(base),
-        None if width is None else check_shape((width,))[0],
-    )
+    base, width = given_base(base), None if width is None else check_shape((width,))[0]
     with ExitStack() as files:
         scan = Scan(
             str(source), lambda: files.enter_context(tempfile.TemporaryFile(dir=scratch)), base, width

@@ -28,6 +28,7 @@ from arraystore.store import DEFAULT_NAME
 from arraystore.values import Cells
 
 _BLOCK_BYTES = 16 << 20  # SciPy gives each of its threads 2 MiB
+_BUDGET_PARTS = 32  # each call of SciPy has a fixed cost, of about 200 KB of parsing
 _MIRRORS: dict[str, Any] = {
     "symmetric": np.positive,
     "skew-symmetric": np.negative,
@@ -65,7 +66,7 @@ def read(
 
 
 def _body(source: Path, scanned: Callable[[int], None] | None = None) -> Iterator[list[np.ndarray]]:
-    with open_text(source, _BLOCK_BYTES, scanned) as text:
+    with open_text(source, _BLOCK_BYTES, scanned, parts=_BUDGET_PARTS) as text:
         yield from read_body(text, read_header(text, str(source)))
 
 

@@ -24,6 +24,7 @@ from arraystore.formats.text import Block, Text, shown
 from arraystore.storage import budget
 
 COMMENT = b"%"
+_THREAD_BYTES = 2 << 20  # what SciPy gives a thread at a time
 _PARTS = {  # of a value, by field
     "real": ["f8"],
     "double": ["f8"],
@@ -117,7 +118,7 @@ def _by_scipy(block: Block, header: Header) -> list[np.ndarray] | None:
     count, odd = divmod(fields, len(header.columns))
     if count > 0 and not odd:
         sizes = b"%d %d %d\n" % (*header.shape, count) if header.sparse else b"%d 1\n" % count
-        with suppress(ValueError, OverflowError), limited_threads():
+        with suppress(ValueError, OverflowError), limited_threads(len(block.data)):
             read = scipy.io.mmread(
                 io.BytesIO(b"".join([banner(header.sparse, header.field), sizes, block.data])), spmatrix=False
             )
@@ -137,8 +138,10 @@ def _by_numpy(block: Block, header: Header) -> list[np.ndarray]:
     return [*(index - 1 for index in indices), values]
 
 
-def limited_threads() -> AbstractContextManager[Any]:
-    return _controller().limit(limits=budget.thread_limit())
+def limited_threads(nbytes: int | None = None) -> AbstractContextManager[Any]:
+    """SciPy starts its threads anew for each call, also those that `nbytes` of text leave without work."""
+    most = budget.thread_limit()
+    return _controller().limit(limits=most if nbytes is None else min(most, -(-nbytes // _THREAD_BYTES)))
 
 
 @cache

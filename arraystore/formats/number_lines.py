@@ -81,6 +81,11 @@ def check_base(base: Any) -> int:
     return operator.index(base)
 
 
+def given_base(base: Any) -> int | None:
+    """None leaves it to the file."""
+    return None if base is None else check_base(base)
+
+
 def check_real(array: Outgoing, format: str) -> None:
     if array.dtype.kind in "cmM" or "complex" in array.dtype.name:
         raise array.refusal(format)

@@ -90,9 +90,14 @@ class Text:
 
 
 @contextmanager
-def open_text(source: Path, largest: int, scanned: Callable[[int], None] | None = None) -> Iterator[Text]:
-    """Blocks take up to `largest` bytes. `scanned` hears how much of the file on disk has been used."""
-    size = min(largest, budget.memory_limit() // 64)
+def open_text(
+    source: Path, largest: int, scanned: Callable[[int], None] | None = None, *, parts: int = 64
+) -> Iterator[Text]:
+    """Blocks take up to `largest` bytes, and one of so many `parts` of the budget.
+
+    `scanned` hears how much of the file on disk has been used.
+    """
+    size = min(largest, budget.memory_limit() // parts)
     with source.open("rb") as raw, _unpacked(raw) as file, budget.reserve(_COPIES * size):
         yield Text(file, str(source), size, lambda: scanned(raw.tell()) if scanned else None)
 

@@ -21,9 +21,9 @@ from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.formats.attributes import as_comment, from_comment, warn
 from arraystore.formats.incoming import Contents, pick_members, sparse_member
 from arraystore.formats.number_lines import (
-    check_base,
     check_real,
     formatted,
+    given_base,
     read_columns,
     read_sizes,
     widened,
@@ -59,7 +59,7 @@ def read(
     dtype: Any = None,
 ) -> Iterator[Contents]:
     (name,) = pick_members(source, [DEFAULT_NAME], members)
-    base, shape = None if base is None else check_base(base), None if shape is None else check_shape(shape)
+    base, shape = given_base(base), None if shape is None else check_shape(shape)
     kind = "f" if dtype is None else check_dtype(dtype).kind
     parsed = np.dtype({"b": "i8", "i": "i8", "u": "u8"}.get(kind, "f8"))  # so that integers stay exact
     with tempfile.TemporaryFile(dir=scratch) as file:

@@ -230,26 +230,33 @@ MEASURE = """
 import sys, arraystore
 from tools.bench.probes import peak_bytes
 arraystore.configure(memory=32 << 20)
-for store in sys.argv[2:]:
+store, folder, suffix = sys.argv[1:]
+for name in ("small", "large"):
     before = peak_bytes()
-    arraystore.export_file(arraystore.open(store), store + sys.argv[1])
-    arraystore.import_file(store + sys.argv[1], store + ".back").close()
+    arraystore.export_file(arraystore.open(store, name=name), f"{folder}/{name}{suffix}")
+    arraystore.import_file(f"{folder}/{name}{suffix}", f"{folder}/{name}.back").close()
 print(peak_bytes() - before)
 """
 
 
+@pytest.fixture(scope="module")
+def in_columns(tmp_path_factory):
+    """A store of twice the budget, whose tiles cross every format's chunks, and some of its rows."""
+    path = tmp_path_factory.mktemp("export") / "columns.arr"
+    data = np.random.default_rng(0).random((2048, 4096))
+    data[-64:] = data[-1]  # only these rows compress, as planning so many columns is slow
+    for name, part in (("small", data[:4]), ("large", data)):
+        arraystore.save(path, part, name=name, order="column", tile=(2048, 128), encoding="plain").close()
+    return path, data[::89].copy()
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 @pytest.mark.parametrize("suffix", [".npy", *SUFFIXES[2:]])
-def test_both_ways_stay_within_the_budget(tmp_path, suffix):
-    arraystore.configure(memory=32 << 20)
-    data = np.broadcast_to(np.random.default_rng(0).random(4096), (2048, 4096))  # twice the budget
-    paths = [
-        arraystore.save(tmp_path / name, part, order="column").path
-        for name, part in (("a", data[:4]), ("b", data))
-    ]
-    growth = subprocess.check_output([sys.executable, "-c", MEASURE, suffix, *paths], cwd=ROOT)
+def test_both_ways_stay_within_the_budget(in_columns, tmp_path, suffix):
+    store, rows = in_columns
+    growth = subprocess.check_output([sys.executable, "-c", MEASURE, store, tmp_path, suffix], cwd=ROOT)
     assert int(growth) <= 1.25 * (32 << 20)
-    assert np.array_equal(arraystore.open(paths[1] + ".back")[::511], data[::511])
+    assert np.array_equal(arraystore.open(tmp_path / "large.back")[::89], rows)
 
 
 def test_a_full_disk_is_a_message_and_leaves_nothing(fast_path, target):

@@ -4,6 +4,7 @@ import compileall
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -41,6 +42,7 @@ FILE_OVER_BUDGET = 10
 MEMORY_TARGET, TIME_TARGET = 1, 1.5
 COLUMNS, SPARSE_COLUMNS, ROW_ENTRIES = 32, 4096, 16
 SAMPLE_ROWS = 2000
+RUNS, ALLOWANCE = 3, 15  # no new run once a format has taken so many seconds
 _SPARSE = ("mtx", "libsvm", "tns")
 
 
@@ -52,8 +54,9 @@ def run(settings: Settings) -> Report:
     header += ["Library", "Its read, and `save`", "Ratio", f"At most {TIME_TARGET}x"]
     return Report(
         f"Random float64: a matrix of {COLUMNS} columns, or for the sparse formats {ROW_ENTRIES} entries a row. "
-        "Each figure is one run in a new process, after a tiny file has loaded the code, with the file in the "
-        "page cache. The library reads the whole file into memory, and `save` then has the same budget.",
+        f"Times are medians of up to {RUNS} runs, each in a new process, after a tiny file has loaded the code, "
+        "with the file in the page cache. Memory is the greatest of them. "
+        "The library reads the whole file into memory, and `save` then has the same budget.",
         [Table(f"Importing with a budget of {format_bytes(BUDGET)}", header, rows)],
     )
 
@@ -66,28 +69,31 @@ def _measure(format: str, settings: Settings) -> list[str]:
     wanted = FILE_OVER_BUDGET * BUDGET * settings.scale
     model = _model(format, max(round(SAMPLE_ROWS * wanted / _size(warm_up)), SAMPLE_ROWS))
     _write(format, source, model)
-    results = {}
-    for way in ("import", "library"):
-        command = [
-            sys.executable,
-            "-m",
-            "tools.bench.import_probes",
-            way,
-            format,
-            warm_up,
-            source,
-            folder / way,
-        ]
-        environment = os.environ | {"ARRAYSTORE_MEMORY": str(BUDGET)}
-        results[way] = json.loads(subprocess.check_output(list(map(str, command)), cwd=ROOT, env=environment))
-        _check(format, folder / way, model)
-    size, growth = _size(source), results["import"]["growth"]
-    ours, theirs = results["import"]["seconds"], results["library"]["seconds"]
+    results: dict[str, list[dict[str, float]]] = {"import": [], "library": []}
+    for _ in range(RUNS):  # in turns, so that a slow spell of the machine falls on both
+        for way, runs in results.items():
+            runs.append(_probe(way, format, warm_up, source, model))
+        if sum(run["seconds"] for runs in results.values() for run in runs) >= ALLOWANCE:
+            break
+    size, growth = _size(source), int(max(run["growth"] for run in results["import"]))
+    ours, theirs = (statistics.median(run["seconds"] for run in runs) for runs in results.values())
     shutil.rmtree(folder)
     log(f"{format:<10}{format_bytes(growth):>12}{format_seconds(ours):>12}{format_seconds(theirs):>12}")
     memory = [format_bytes(growth), f"{growth / BUDGET:.2f}x", verdict(growth <= MEMORY_TARGET * BUDGET)]
     times = [format_seconds(ours), LIBRARIES[format], format_seconds(theirs), f"{ours / theirs:.2f}x"]
     return [format, format_bytes(size), *memory, *times, verdict(ours <= TIME_TARGET * theirs)]
+
+
+def _probe(way: str, format: str, warm_up: Path, source: Path, model: Any) -> dict[str, float]:
+    store = source.with_name(way)
+    command = [sys.executable, "-m", "tools.bench.import_probes", way, format, warm_up, source, store]
+    environment = os.environ | {"ARRAYSTORE_MEMORY": str(BUDGET)}
+    os.sync()  # or the last run's files would be written out on this one's clock
+    result = json.loads(subprocess.check_output(list(map(str, command)), cwd=ROOT, env=environment))
+    _check(format, store, model)
+    for path in (store, f"{store}.warm"):
+        shutil.rmtree(path)
+    return dict(result)
 
 
 def _size(path: Path) -> int:
