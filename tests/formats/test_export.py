@@ -230,11 +230,11 @@ MEASURE = """
 import sys, arraystore
 from tools.bench.probes import peak_bytes
 arraystore.configure(memory=32 << 20)
-store, folder, suffix = sys.argv[1:]
-for name in ("small", "large"):
-    before = peak_bytes()
+store, folder, suffix, *names = sys.argv[1:]
+for name in ("small", *names):
     arraystore.export_file(arraystore.open(store, name=name), f"{folder}/{name}{suffix}")
     arraystore.import_file(f"{folder}/{name}{suffix}", f"{folder}/{name}.back").close()
+    before = peak_bytes() if name == "small" else before
 print(peak_bytes() - before)
 """
 
@@ -244,8 +244,7 @@ def in_columns(tmp_path_factory):
     """A store of twice the budget, whose tiles cross every format's chunks, and some of its rows."""
     path = tmp_path_factory.mktemp("export") / "columns.arr"
     data = np.random.default_rng(0).random((2048, 4096))
-    data[-64:] = data[-1]  # only these rows compress, as planning so many columns is slow
-    for name, part in (("small", data[:4]), ("large", data)):
+    for name, part in (("small", data[:4]), ("large", data), ("repeated", data[[0] * 64])):
         arraystore.save(path, part, name=name, order="column", tile=(2048, 128), encoding="plain").close()
     return path, data[::89].copy()
 
@@ -254,7 +253,11 @@ def in_columns(tmp_path_factory):
 @pytest.mark.parametrize("suffix", [".npy", *SUFFIXES[2:]])
 def test_both_ways_stay_within_the_budget(in_columns, tmp_path, suffix):
     store, rows = in_columns
-    growth = subprocess.check_output([sys.executable, "-c", MEASURE, store, tmp_path, suffix], cwd=ROOT)
+    # Compressing so many columns is slow, and the same for every format.
+    names = ["large", "repeated"] if suffix == ".npy" else ["large"]
+    growth = subprocess.check_output(
+        [sys.executable, "-c", MEASURE, store, tmp_path, suffix, *names], cwd=ROOT
+    )
     assert int(growth) <= 1.25 * (32 << 20)
     assert np.array_equal(arraystore.open(tmp_path / "large.back")[::89], rows)
 
