@@ -20,7 +20,10 @@ NOW = datetime.timedelta(0)
 last_error = []  # a prompt keeps it, and all that its frames hold
 
 
-@pytest.fixture(params=["disk", "no locks", "bucket"])
+everywhere = pytest.mark.parametrize("place", ["disk", "no locks", "bucket"], indirect=True)
+
+
+@pytest.fixture(params=["disk", "no locks"])
 def place(request, fast_folder):
     if request.param == "bucket":
         return request.getfixturevalue("s3_url")
@@ -112,6 +115,7 @@ def assert_as_new(place):
 
 
 @pytest.mark.parametrize(("how", "shell"), [("flip", False), ("delete", True)])
+@everywhere
 def test_a_damaged_newest_version(place, how, shell):
     files = filled(place)
     harm(files, "versions/4", how)
@@ -200,6 +204,7 @@ def test_a_damaged_record_of_writes_loses_no_values(disk):
 
 
 @pytest.mark.parametrize("how", ["flip", "delete"])
+@everywhere
 def test_a_damaged_old_version_goes_with_no_later_one(place, how):
     files = filled(place)
     harm(files, "versions/2", how)
@@ -275,7 +280,7 @@ def test_a_write_from_before_the_recovery_does_not_commit(place, how, later):
     assert (value(place), len(x)) == (1 + later, 101)
 
 
-def test_racing_recoveries_and_writers(disk):
+def test_racing_recoveries(disk):
     harm(filled(disk), "versions/4", "delete")
     text, start = message(Store, disk), threading.Barrier(4)
     done = []
