@@ -164,3 +164,37 @@ def test_the_checks_pass_what_resizing_leaves(fast_path, layout, sparse):
             x[shape[0] // 2 :, 0] = expected[shape[0] // 2 :, 0] = 3
             arraystore.clear_cache()
             assert np.array_equal(x[...].toarray() if sparse else x[...], expected)
+
+
+def test_an_npz_member_without_a_name(tmp_path):
+    with zipfile.ZipFile(file := tmp_path / "x.npz", "w") as archive:
+        archive.writestr("nameless", b"not an array")
+    file.write_bytes(file.read_bytes().replace(b"nameless", bytes(8)))
+    with pytest.raises(arraystore.InvalidError):
+        arraystore.import_file(file, tmp_path / "x.arr")
+
+
+def test_compacting_a_tree_that_is_wider_than_its_array(tmp_path):
+    arraystore.save(path := tmp_path / "x.arr", EYE, layout="btree").close()
+    editor = Editor(path)
+    editor.fields["body"]["arrays"]["data"]["shape"] = [40, 30]
+    editor.finish()
+    with pytest.raises(CorruptionError, match="outside the array's shape"):
+        arraystore.open(path, "r+").compact()
+
+
+def test_a_sparse_product_of_a_tile_with_a_cell_outside_the_matrix(tmp_path):
+    values = np.zeros((40, 40))
+    values[:8, :8], values[[20, 31], [20, 31]] = 1, 2
+    arraystore.save(
+        path := tmp_path / "x.arr", values, sparse=True, layout=arraystore.ATMatrix(block=8)
+    ).close()
+    editor = Editor(path)
+    tile = next(tile for tile in editor.roots["array/data"].children if tile.payload[2])  # the sparse one
+    box = np.frombuffer(tile.payload, np.int64, 4, 24) + np.array([15, 0, 15, 0])
+    tile.payload = tile.payload[:24] + box.tobytes() + tile.payload[56:]
+    editor.store(tile)
+    editor.link()
+    editor.finish()
+    with pytest.raises(CorruptionError, match="outside"):
+        ops.matmul(arraystore.open(path), scipy.sparse.csr_array(EYE))

@@ -36,7 +36,9 @@ def read(source: Path, members: Sequence[str] | None, scratch: Path) -> Iterator
     with ExitStack() as files:
         with _reporting_damage(f"{source} is not an .npz file, or is truncated"):
             archive = files.enter_context(zipfile.ZipFile(source))
-        entries = {e.filename.removesuffix(".npy"): e for e in archive.infolist() if not e.is_dir()}
+        entries = {
+            e.filename.removesuffix(".npy"): e for e in archive.infolist() if not e.filename.endswith("/")
+        }
         if is_scipy_sparse(entries):
             (name,) = pick_members(source, [DEFAULT_NAME], members)
             yield Contents([_open_sparse(archive, name, entries, scratch, files)])

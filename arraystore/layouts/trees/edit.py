@@ -18,6 +18,8 @@ from arraystore.layouts.trees.nodes import NodeWriter
 from arraystore.layouts.trees.rows import BOX, LEAVES, POINTER, box_of, boxes
 from arraystore.selection import Region
 from arraystore.storage import budget
+from arraystore.storage.blocks import malformed
+from arraystore.storage.refs import as_refs
 from arraystore.storage.sink import Sink
 from arraystore.values import Box, Cells
 from indexes.btree import COUNT, BTree, Builder
@@ -103,6 +105,8 @@ class Edit:
         assert self._top is not None
         if self._layout.is_padded(self._space):
             self._rekey(self._layout.fresh_space())
+        if self._top is None:  # its leaves held only the fill value, which no writer stores
+            return
         share = self._schema.domain.size * self._schema.dtype.itemsize / int(self._top[COUNT])
         builder = Builder(self._tree)
         for keys, values in self._tree.scan(self._top):
@@ -145,7 +149,12 @@ class Edit:
         self._top = None
         with _chunk_cells(cells) as limit:
             for keys, values in _joined(entries, limit // 2):
-                self._update(space.keys(old_space.coords(keys)), values)
+                coords = old_space.coords(keys)
+                if (coords.max(axis=1) >= self._schema.extent).any():
+                    assert self._root is not None
+                    reason = "a tree holds a cell outside the array's shape"
+                    raise malformed(self._nodes.blocks.files, as_refs(self._root), reason)
+                self._update(space.keys(coords), values)
 
 
 @contextmanager
