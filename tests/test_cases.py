@@ -148,6 +148,7 @@ def test_a_long_transaction_reads_its_own_writes(fast_path, layout, seed):
     check(x, model)
 
 
+@pytest.mark.filterwarnings("ignore:a B.-tree lists")
 @pytest.mark.parametrize("encoding", ["auto", "plain", "frame"])
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 @pytest.mark.parametrize("fill", [0.0, np.nan])

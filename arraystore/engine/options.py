@@ -20,6 +20,7 @@ from arraystore.selection import MAX_LENGTH, MAX_RANK
 from arraystore.storage import budget
 from arraystore.storage.codecs import parse_codec
 from arraystore.storage.limits import format_bytes
+from arraystore.warning import warn
 
 DEFAULT_NAME = "data"
 MAX_NAME_LENGTH = 255
@@ -78,6 +79,8 @@ def make_schema(
     elif encoding in SPARSE or interleave is not None:
         option = f"encoding={encoding!r}" if encoding in SPARSE else "interleave="
         raise InvalidError(f"{option} is for sparse arrays; add sparse=True")
+    elif record["name"] == "btree" and encoding not in ("auto", "plain"):
+        warn(f"a B+-tree lists its cells, so encoding={encoding!r} has no effect; layout='labtree' uses it")
     return check_fits(_with_lossy(schema, lossy) if lossy else schema)
 
 

@@ -1,8 +1,5 @@
 """After each commit: apply the stored `keep` policy, or notice that history has grown large."""
 
-import sys
-import traceback
-import warnings
 from contextlib import suppress
 
 from arraystore.engine.head import Head
@@ -11,6 +8,7 @@ from arraystore.storage.floor import is_due
 from arraystore.storage.limits import format_bytes
 from arraystore.storage.vacuum import has_locks, vacuum
 from arraystore.storage.walk import live_bytes
+from arraystore.warning import warn
 
 _CHECK_BYTES = 16 << 20
 _OUTGROWN = 4
@@ -44,19 +42,8 @@ def _check_history(head: Head) -> None:
     disk = head.repo.disk_bytes()
     if disk > _OUTGROWN * live + _CHECK_BYTES:
         _warned.add(head.version.store_id)
-        warnings.warn(
+        warn(
             f"{head.repo.location} takes {format_bytes(disk)} for {format_bytes(live)} of live data; "
             "vacuum(keep=N) removes old versions, and keep=N at creation does so on every commit",
             HistoryWarning,
-            stacklevel=_callers_level(),
         )
-
-
-def _callers_level() -> int:
-    """The `stacklevel` of the user's line, which is deeper for some calls than for others."""
-    level = 1
-    for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("arraystore", "contextlib"):
-            break
-        level += 1
-    return level

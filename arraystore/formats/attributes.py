@@ -1,29 +1,15 @@
-"""Attributes on their way in and out, and the warning for whatever cannot make the trip."""
+"""Attributes on their way in and out. Whatever cannot make the trip is left out, with a warning."""
 
 import json
-import os
-import sys
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from arraystore.engine.attrs import MAX_BYTES, Attrs
 from arraystore.errors import Error
+from arraystore.warning import warn
 
 JSON_KEY = "arraystore_json"
 """Where a format lacks a type for some attributes, this one holds them all as a JSON object."""
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-
-
-def warn(message: str) -> None:
-    """Warn at the caller's line."""
-    level, frame = 1, sys._getframe()
-    while frame.f_back and (
-        frame.f_code.co_filename.startswith(_PACKAGE) or frame.f_globals["__name__"] == "contextlib"
-    ):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, stacklevel=level)
 
 
 def storable_attrs(

@@ -10,12 +10,13 @@ import h5py
 
 from arraystore.engine.attrs import MAX_BYTES
 from arraystore.errors import InvalidError, NotFoundError, UnsupportedError
-from arraystore.formats.attributes import storable_attrs, warn
+from arraystore.formats.attributes import storable_attrs
 from arraystore.formats.compressed import compressed_entries
 from arraystore.formats.hdf5 import check_self_contained, open_dataset
 from arraystore.formats.incoming import Contents, Member, pick_members, reading, sparse_member
 from arraystore.formats.outgoing import Export
 from arraystore.storage import budget
+from arraystore.warning import warn
 
 _ORDERS = {"csr": "row", "csc": "column"}
 _CACHE_BYTES = 8 << 20  # for each vector: batches end inside chunks, which would be unpacked again

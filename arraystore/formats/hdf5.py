@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from arraystore.errors import StorageError, UnsupportedError
-from arraystore.formats.attributes import are_numbers, is_text, pack, storable_attrs, unpack, warn
+from arraystore.formats.attributes import are_numbers, is_text, pack, storable_attrs, unpack
 from arraystore.formats.incoming import (
     Contents,
     Member,
@@ -21,6 +21,7 @@ from arraystore.formats.incoming import (
     storable_dtype,
 )
 from arraystore.formats.outgoing import Export, Outgoing, is_numpy_dtype
+from arraystore.warning import warn
 
 _VERSIONS = ("v108", "latest")  # before 1.8, an attribute was limited to 64 KiB
 

@@ -11,17 +11,16 @@ from typing import Any
 from arraystore.engine.dtypes import check_dtype, fill_bytes
 from arraystore.engine.statements import counting
 from arraystore.errors import ExistsError, InvalidError, StorageError
-from arraystore.formats.attributes import warn
 from arraystore.formats.incoming import Contents, Member
 from arraystore.formats.registry import FORMATS, check_options, find_format, load, local_path
+from arraystore.progress import Progress
 from arraystore.storage.files import Files, TakenError
 from arraystore.storage.local import LocalFiles, Location, files_at, scratch_folder
 from arraystore.storage.pins import hold
 from arraystore.storage.versions import ok_path, version_path
 from arraystore.storage.withdrawal import withdrawn_on_failure
 from arraystore.store import Store
-
-Progress = Callable[[int, int], None]
+from arraystore.warning import warn
 
 _READ_OPTIONS = {option for each in FORMATS.values() for option in each.read_options} - {"dtype"}
 _FOR_ANY_ARRAY = ("overwrite", "keep", "codec")

@@ -13,12 +13,12 @@ import numpy as np
 
 from arraystore.engine.options import check_shape
 from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.formats.attributes import warn
 from arraystore.formats.incoming import Contents, open_members, pick_members
 from arraystore.formats.libsvm_parsing import Scan
 from arraystore.formats.number_lines import check_base, check_real, formatted, given_base, widened
 from arraystore.formats.outgoing import Export, Outgoing
 from arraystore.formats.text import create_text, open_text
+from arraystore.warning import warn
 
 _BLOCK_BYTES = 1 << 20
 _MAX_ROWS = 1 << 32  # even an empty row takes a line

@@ -16,13 +16,13 @@ import numpy as np
 
 from arraystore.engine.sparse.sources import Batches
 from arraystore.errors import InvalidError
-from arraystore.formats.attributes import warn
 from arraystore.formats.incoming import Member, sparse_member
 from arraystore.formats.outgoing import raw_bytes
 from arraystore.formats.raw import RawArray, pread_into
 from arraystore.formats.spool import Spool
 from arraystore.formats.text import Block, shown
 from arraystore.values import Cells
+from arraystore.warning import warn
 
 _PARSED = ("i8", "i8", "i8", "i8", "i8", "f8", "f8", "?")
 _FLOAT, _BOOL = np.dtype(np.float64), np.dtype(bool)

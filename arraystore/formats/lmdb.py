@@ -19,12 +19,13 @@ import numpy as np
 from arraystore.engine.dtypes import check_dtype, parse_dtype
 from arraystore.engine.options import check_shape
 from arraystore.errors import InvalidError, StorageError
-from arraystore.formats.attributes import storable_attrs, warn
+from arraystore.formats.attributes import storable_attrs
 from arraystore.formats.incoming import Contents, Member, chunked_member, open_members, pick_members, reading
 from arraystore.formats.lmdb_rows import Environment, Rows
 from arraystore.formats.outgoing import Export, Outgoing, raw_bytes
 from arraystore.selection import Region
 from arraystore.store import DEFAULT_NAME
+from arraystore.warning import warn
 
 _DESCRIPTION = "arraystore.json"
 _ROWS_IN_A_COMMIT = 16384  # LMDB holds a transaction's pages in memory

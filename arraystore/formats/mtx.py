@@ -16,7 +16,7 @@ from arraystore.engine.retiling import Chunked
 from arraystore.engine.sparse.ordering import batch_cells
 from arraystore.engine.sparse.sources import Batches
 from arraystore.errors import UnsupportedError
-from arraystore.formats.attributes import as_comment, warn
+from arraystore.formats.attributes import as_comment
 from arraystore.formats.incoming import Contents, Member, key_of, pick_members, sparse_member
 from arraystore.formats.mtx_parsing import COMMENT, Header, banner, limited_threads, read_body, read_header
 from arraystore.formats.number_lines import widened
@@ -26,6 +26,7 @@ from arraystore.formats.text import create_text, most_text, open_text
 from arraystore.selection import Region
 from arraystore.store import DEFAULT_NAME
 from arraystore.values import Cells
+from arraystore.warning import warn
 
 _BLOCK_BYTES = 16 << 20  # SciPy gives each of its threads 2 MiB
 _BUDGET_PARTS = 32  # each call of SciPy has a fixed cost, of about 200 KB of parsing

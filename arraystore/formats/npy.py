@@ -13,11 +13,11 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.formats.attributes import warn
 from arraystore.formats.incoming import Contents, Member, pick_members
 from arraystore.formats.outgoing import Export, Outgoing, is_numpy_dtype, raw_bytes
 from arraystore.formats.raw import RawArray, ReadInto, pread_into
 from arraystore.store import DEFAULT_NAME
+from arraystore.warning import warn
 
 _HEADER_LIMIT = 10_000  # NumPy's own limit for files that it does not trust
 

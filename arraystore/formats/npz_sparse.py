@@ -17,7 +17,7 @@ from arraystore.engine.options import check_shape
 from arraystore.engine.sparse.ordering import batch_cells
 from arraystore.engine.sparse.sources import Batches
 from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.formats.attributes import JSON_KEY, unpack, warn
+from arraystore.formats.attributes import JSON_KEY, unpack
 from arraystore.formats.compressed import (
     check_compressed,
     check_index,
@@ -29,6 +29,7 @@ from arraystore.formats.incoming import storable_dtype
 from arraystore.formats.outgoing import Export, Outgoing, is_numpy_dtype, raw_bytes
 from arraystore.formats.raw import RawArray
 from arraystore.values import Cells
+from arraystore.warning import warn
 
 Open = Callable[[str], RawArray]
 Shape = tuple[int, ...]

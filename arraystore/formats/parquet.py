@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from arraystore.engine.dtypes import check_dtype
 from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.formats.attributes import storable_attrs, warn
+from arraystore.formats.attributes import storable_attrs
 from arraystore.formats.incoming import Contents, chunked_member, pick_members, reading
 from arraystore.formats.outgoing import Export
 from arraystore.formats.tables import parquet_fields as fields
@@ -25,6 +25,7 @@ from arraystore.formats.tables.parquet_record import KEY, Record, decode, made_u
 from arraystore.formats.tables.parquet_rows import Rows, batch_rows
 from arraystore.formats.tables.parquet_writing import write_parquet
 from arraystore.store import DEFAULT_NAME
+from arraystore.warning import warn
 
 _BUFFER_BYTES = 16 << 10  # without a buffer, a column's whole part of a row group is read at once
 

@@ -11,7 +11,7 @@ import tiledb
 
 from arraystore.engine.sparse.ordering import batch_cells
 from arraystore.errors import InvalidError, StorageError, UnsupportedError
-from arraystore.formats.attributes import are_numbers, is_text, pack, storable_attrs, unpack, warn
+from arraystore.formats.attributes import are_numbers, is_text, pack, storable_attrs, unpack
 from arraystore.formats.incoming import (
     Contents,
     Member,
@@ -27,6 +27,7 @@ from arraystore.formats.tiledb_sparse import read_bytes, read_entries, write_ent
 from arraystore.selection import MAX_LENGTH, Region
 from arraystore.storage import budget
 from arraystore.store import DEFAULT_NAME
+from arraystore.warning import warn
 
 _ARRAY_ENTRIES = {"__schema", "__meta", "__fragments", "__fragment_meta", "__commits", "__labels"}
 _GROUP_ENTRIES = {"__group", "__meta", "__tiledb_group.tdb"}

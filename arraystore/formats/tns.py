@@ -18,7 +18,7 @@ from arraystore.engine.dtypes import check_dtype
 from arraystore.engine.options import check_shape
 from arraystore.engine.sparse.sources import Batches
 from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.formats.attributes import as_comment, from_comment, warn
+from arraystore.formats.attributes import as_comment, from_comment
 from arraystore.formats.incoming import Contents, pick_members, sparse_member
 from arraystore.formats.number_lines import (
     check_real,
@@ -34,6 +34,7 @@ from arraystore.formats.text import Block, Text, create_text, most_text, open_te
 from arraystore.selection import MAX_LENGTH
 from arraystore.store import DEFAULT_NAME
 from arraystore.values import Cells
+from arraystore.warning import warn
 
 _COMMENT = b"#"
 _BLOCK_BYTES = 1 << 20

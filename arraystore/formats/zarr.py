@@ -11,7 +11,7 @@ import zarr
 from zarr.storage import LocalStore
 
 from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.formats.attributes import storable_attrs, warn
+from arraystore.formats.attributes import storable_attrs
 from arraystore.formats.incoming import (
     Contents,
     Member,
@@ -24,6 +24,7 @@ from arraystore.formats.incoming import (
 )
 from arraystore.formats.outgoing import Export, Outgoing, is_numpy_dtype
 from arraystore.store import DEFAULT_NAME
+from arraystore.warning import warn
 
 _METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 _CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*")

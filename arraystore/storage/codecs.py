@@ -178,7 +178,7 @@ def stored_codec(spec: Any) -> Spec:
     if spec is None or spec == "auto":
         return spec
     kinds = {"settings": dict, "shuffle": bool, "delta": bool, "width": int | None}
-    if not all(isinstance(spec[key], kind) for key, kind in kinds.items()):  # type: ignore[arg-type]
+    if not all(isinstance(spec[key], kind) for key, kind in kinds.items()):
         raise InvalidError(f"bad codec {spec!r:.200}")
     hash(_explicit(spec, 1))  # settings are single values
     return spec

@@ -17,6 +17,13 @@ from tests.model import assert_bits
 COVTYPE = Path(__file__).parents[3] / "shared/data/matrices/covtype.npz"
 
 
+def test_a_btree_says_that_it_cannot_use_an_encoding(path):
+    with pytest.warns(UserWarning, match="has no effect; layout='labtree'") as caught:
+        arraystore.save(path, np.eye(3), layout="btree", encoding="dictionary")
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("ignore:a B.-tree lists")
 @pytest.mark.parametrize("encoding", [*GOALS, *DENSE])
 def test_every_choice_on_every_layout(fast_path, layout, encoding):
     rng = np.random.default_rng(0)

@@ -82,9 +82,11 @@ class Planner:
             return None
         # Columns that determine one another have like counts, so this order brings them together.
         order = np.lexsort((-figures["commonest"], tuples))
-        groups: list[list[int]] = []
-        costs: list[float] = []
-        columns = order[repetitive[order]].tolist()
+        # Constant columns always gain by joining one another, so they need no trials.
+        constant = order[repetitive[order] & (tuples[order] == 1)].tolist()
+        groups: list[list[int]] = [constant] if constant else []
+        costs: list[float] = estimate(groups)[1].tolist() if constant else []
+        columns = order[repetitive[order] & (tuples[order] > 1)].tolist()
         # One look at pairs turns most wide tables away: varied columns that gain little from a neighbour
         # will not gain much from several.
         busy = [column for column in columns if tuples[column] > _FEW_TUPLES]

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from arraystore.errors import InvalidError, NotFoundError
-from arraystore.formats.attributes import warn
 from arraystore.formats.outgoing import Outgoing
+from arraystore.warning import warn
 
 COLUMNS = "columns"
 """The attribute that holds the names."""

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from arraystore.errors import InvalidError
-from arraystore.formats.attributes import warn
 from arraystore.formats.tables import dialect
 from arraystore.formats.tables.columns import listed, others_hint, pick_columns, shown, title, unescaped
 from arraystore.formats.tables.dialect import INTEGER, NUMBER, TIME, Options, Row, is_value
 from arraystore.formats.tables.records import Block
+from arraystore.warning import warn
 
 SKIP_HINT = "skip_rows={0} (--skip-rows {0})"
 _HEADER_HINT = "header=True (--header) or header=False (--no-header)"

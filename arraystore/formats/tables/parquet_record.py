@@ -14,8 +14,8 @@ import pyarrow as pa
 
 from arraystore.engine.dtypes import parse_dtype
 from arraystore.errors import Error
-from arraystore.formats.attributes import warn
 from arraystore.formats.tables.parquet_fields import Column
+from arraystore.warning import warn
 
 KEY = b"arraystore"
 

@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from arraystore.engine.dtypes import check_dtype, exact_cast
 from arraystore.errors import InvalidError
-from arraystore.formats.attributes import storable_attrs, warn
+from arraystore.formats.attributes import storable_attrs
 from arraystore.formats.incoming import Contents, chunked_member, pick_members, reading
 from arraystore.formats.tables import numbers
 from arraystore.formats.tables.columns import COLUMNS
@@ -31,6 +31,7 @@ from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.workers import ordered_map
 from arraystore.store import DEFAULT_NAME
+from arraystore.warning import warn
 
 _BLOCK_BYTES, _LEAST_BYTES = 2 << 20, 16 << 10
 _GROWTH = 24  # "0," becomes an offset in the parser, and eight bytes in a column and again in the matrix

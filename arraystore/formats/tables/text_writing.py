@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.formats.attributes import warn
 from arraystore.formats.outgoing import Export, Outgoing
 from arraystore.formats.tables.columns import COLUMNS, escaped, names_of
 from arraystore.formats.tables.dialect import check_delimiter, check_header
 from arraystore.formats.text import create_text
 from arraystore.storage import budget
+from arraystore.warning import warn
 
 _CELL_BYTES = 128  # a float's text, in the few copies that join it into lines
 _PART_CELLS = 1 << 16
