@@ -84,7 +84,8 @@ def s3_path(s3_bucket):
     """Where to put a store in that bucket: an `arraystore.S3` with its endpoint and keys."""
     from tests import s3
 
-    return s3.fresh(s3_bucket)
+    yield s3.fresh(s3_bucket)
+    arraystore.clear_cache()  # what was fetched ahead and never read would count against the next test
 
 
 @pytest.fixture

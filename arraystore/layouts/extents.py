@@ -38,12 +38,18 @@ class Extents:
 def fetched_runs(blocks: Blocks, headers: Refs, most: np.ndarray) -> Iterator[np.ndarray]:
     """Runs of tiles to read in turn, while later ones are on their way. `most` is as for `Extents.of`."""
     extents = Extents().of(headers, most)
-    # Those that need a second request go first, so that the wait for it is spent receiving the others.
-    order = (extents["offset"] != headers["offset"]).argsort(kind="stable")
+    guessed = extents["offset"] != headers["offset"]
+    order, others = np.flatnonzero(guessed), np.flatnonzero(~guessed)
     extents = extents[order]
-    extents["size"] = np.maximum(extents["size"], extents["length"])
-    parts = cuts(extents, ahead_bytes() // 8)
-    ahead = hints(extents, parts)
+    extents["size"] = extents["length"]
+    parts = cuts(extents, ahead_bytes() // 8) if len(order) else []
+    ahead = hints(extents, parts) if parts else {}
+    # Tiles that need a second request go first, so that the wait for it is spent receiving the rest.
+    if len(others):
+        if parts:
+            blocks.read_ahead(headers[others])
+            blocks.read_ahead(extents[ahead.pop(0)])
+        yield others
     for index, part in enumerate(parts):
         if index in ahead:
             blocks.read_ahead(extents[ahead[index]])
