@@ -25,7 +25,7 @@ from arraystore.storage.files import (
     write_synced,
 )
 from arraystore.storage.pins import PATIENCE, Pinned, busy, hold, locked
-from arraystore.storage.versions import Version, decode_version, encode_version, temporary_path
+from arraystore.storage.versions import Version, encode_version, read_held, temporary_path
 
 _NAME = re.compile(r"(?![0-9]+\Z)[A-Za-z0-9_][A-Za-z0-9_.+=@-]{0,127}")
 _RETIRED_NAME = re.compile(r"[0-9a-f]{16}-(.+)")
@@ -51,7 +51,7 @@ def pin_tag(files: Files, name: str) -> Pinned:
     handle = hold(files, tag_path(name)) if possible else None
     if handle is None:
         raise _no_such_tag(files, name)
-    return Pinned(decode_version(handle.read(), f"{files.location}/{tag_path(name)}", name), name, handle)
+    return Pinned(read_held(handle, f"{files.location}/{tag_path(name)}", name), name, handle)
 
 
 def retired_at(path: str) -> int:
