@@ -191,7 +191,7 @@ def test_arrays_that_cannot_be_saved_are_refused(fast_path, table):
     ]:
         with pytest.raises(arraystore.Error, match=message):
             arraystore.save(fast_path, data, **options)
-    assert not list(arraystore.Store(fast_path))
+    assert not (fast_path / "versions").exists()
 
 
 def test_a_failure_leaves_no_array_and_vacuum_takes_the_orphans(fast_path, table, distributed):
