@@ -450,3 +450,4 @@ def test_a_product_survives_a_lost_worker(fast_folder, fast_path, table, client,
     client.run(arm, workers=[min(client.nthreads())])
     assert_same(u @ x.on(client), u @ x)
     assert (fast_folder / "killed").exists()
+    client.wait_for_workers(2)  # closing a cluster while it restarts a worker can hang
