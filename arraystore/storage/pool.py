@@ -44,6 +44,7 @@ ABSENT = -1
 _ROUND = 16  # an eviction round frees at least 1/_ROUND of the pool
 _HUGE_ARENA = 64 << 20  # a smaller pool would overshoot noticeably when rounded up to huge pages
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+_DISCARD = mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED  # which macOS only takes as a hint
 
 
 @dataclass(slots=True)
@@ -173,7 +174,7 @@ class Pool:
         top = max(limit, int(ends[slots["state"] != FREE].max(initial=0)))
         top += -top % mmap.PAGESIZE
         if top < self._resident:
-            self._map.madvise(mmap.MADV_DONTNEED, top, self._resident - top)
+            self._map.madvise(_DISCARD, top, self._resident - top)
             self._resident = top
         return int(np.count_nonzero(victims))
 
