@@ -81,7 +81,7 @@ def run_case(seed: int, folder: Path, scratch: Path) -> Outcome:
         outcome.attempt(_store_steps(path, outcome.part, np.random.default_rng(seed)))
     else:
         files.mutate_file(rng, path)
-        outcome.part = f"{path.suffix[1:]} file"
+        outcome.part = f"{path.suffix} file"
         outcome.attempt([("import", lambda: _imported(path))])
     return outcome
 

@@ -65,7 +65,7 @@ def _supervise(folder: str, seeds: range, deadline: float) -> list[Outcome]:
 
 def table(outcomes: list[Outcome]) -> str:
     counts: dict[str, Counter[str]] = {}
-    for outcome in sorted(outcomes, key=lambda outcome: (outcome.part.endswith(" file"), outcome.part)):
+    for outcome in sorted(outcomes, key=lambda outcome: (outcome.part.startswith("."), outcome.part)):
         column = "fault" if outcome.faults else "refused" if outcome.refused else "through"
         counts.setdefault(outcome.part, Counter())[column] += 1
     counts["all"] = sum(counts.values(), Counter())
