@@ -198,3 +198,20 @@ def test_a_sparse_product_of_a_tile_with_a_cell_outside_the_matrix(tmp_path):
     editor.finish()
     with pytest.raises(CorruptionError, match="outside"):
         ops.matmul(arraystore.open(path), scipy.sparse.csr_array(EYE))
+
+
+@pytest.mark.parametrize("fields", [{"bits": [1]}, {"encoding": "bitplanes", "sparse": True}], ids=str)
+def test_options_that_no_writer_combines(tmp_path, fields):
+    editor = twice_written(path := tmp_path / "x.arr")
+    editor.fields["body"]["arrays"]["data"] |= fields
+    editor.finish()
+    with pytest.raises(CorruptionError, match="is malformed"):
+        arraystore.open(path)
+
+
+def test_a_commit_that_shrinks_an_array_without_saying_so(tmp_path):
+    editor = twice_written(path := tmp_path / "x.arr")
+    editor.fields["body"]["arrays"]["data"]["shape"] = [30, 40]
+    editor.finish()
+    with pytest.raises(CorruptionError, match="no commit says so"):
+        uses.commit_beside(path, editor.number)

@@ -11,7 +11,7 @@ from arraystore.engine.changes import Change
 from arraystore.engine.draft import Draft
 from arraystore.engine.head import Head
 from arraystore.engine.snapshot import Snapshot, Window
-from arraystore.engine.soundness import check_changes
+from arraystore.engine.soundness import check_changes, check_growth
 from arraystore.engine.transaction import Transaction
 from arraystore.errors import ConflictError, CorruptionError, VersionExpiredError
 from arraystore.selection import Region
@@ -142,6 +142,7 @@ def _rebase_array(
         return _append_again(txn, name, draft, result, grew)
     if theirs.replaced or theirs.resized:
         raise _conflict(txn, f"{'replaced or restored' if theirs.replaced else 'resized'} {what}")
+    check_growth(before.schema, now.schema, winner.version, winner.repo.location)
     if draft.compacted:  # their writes go on top of our blocks, which hold what theirs started from
         result.entry = replace(now, root=draft.entry.root)
         result.store(_repeat(theirs, winner.snapshot(name), winner), record=False)

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from arraystore.encodings import bitplanes
 from arraystore.engine.attrs import check_stored_attrs
 from arraystore.engine.catalog import Catalog
 from arraystore.engine.options import check_name
 from arraystore.errors import CorruptionError
+from arraystore.layouts.schema import Schema
 from arraystore.selection import MAX_LENGTH
 from arraystore.storage.versions import Version
 
@@ -19,7 +21,28 @@ def checked_catalog(version: Version, location: str) -> Catalog:
         for name, entry in catalog.arrays.items():
             check_name(name)
             check_stored_attrs(entry.attrs)
+            _check_schema(entry.schema)
     return catalog
+
+
+def _check_schema(schema: Schema) -> None:
+    """Options that are each valid, but that no writer combines."""
+    layout = schema.layout["name"]
+    if schema.bits and not (schema.sparse and layout == "fragments"):
+        raise ValueError("only a sparse array of fragments has key bits")
+    if schema.encoding == bitplanes.NAME:
+        bitplanes.check(schema.dtype, layout, schema.order, schema.tile, sparse=schema.sparse)
+
+
+def check_growth(before: Schema, after: Schema, version: Version, location: str) -> None:
+    """Of an array that, by the commits' own account, has been neither resized nor replaced."""
+    with _malformed(version, location):
+        if (
+            before.shape[1:] != after.shape[1:]
+            or before.shape[:1] > after.shape[:1]
+            or before.dtype != after.dtype
+        ):
+            raise ValueError("an array's shape or dtype has changed, and no commit says so")
 
 
 def check_changes(version: Version, location: str) -> None:
