@@ -215,3 +215,15 @@ def test_a_commit_that_shrinks_an_array_without_saying_so(tmp_path):
     editor.finish()
     with pytest.raises(CorruptionError, match="no commit says so"):
         uses.commit_beside(path, editor.number)
+
+
+@pytest.mark.parametrize(
+    "change", [{"width": True}, {"settings": {"clevel": 2**70}}, {"settings": {"clevel": "x"}}], ids=str
+)
+def test_a_stored_codec_that_cannot_be_used(tmp_path, change):
+    arraystore.save(path := tmp_path / "x.arr", EYE, codec="blosc").close()
+    editor = Editor(path)
+    editor.fields["body"]["arrays"]["data"]["codec"] |= change
+    editor.finish()
+    with pytest.raises(arraystore.Error):
+        arraystore.open(path, "r+")[...] = 2 * EYE

@@ -45,7 +45,8 @@ class Codec:
     def __post_init__(self) -> None:
         if self.compressor not in COMPRESSORS:
             raise InvalidError(f"unknown compressor {self.compressor!r}; use {', '.join(COMPRESSORS)}")
-        if not 1 <= self.width <= 255 or (self.delta and self.width not in _DELTA_WIDTHS):
+        widths = _DELTA_WIDTHS if self.delta else range(1, 256)
+        if isinstance(self.width, bool) or self.width not in widths:
             raise InvalidError(
                 f"cannot filter items of {self.width} bytes; shuffle takes 1 to 255 and delta 1, 2, 4 or 8"
             )
