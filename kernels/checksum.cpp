@@ -81,6 +81,8 @@ HARDWARE u32 update_hardware(u32 crc, const u8* at, size_t size) {
 }
 #endif
 
+}  // namespace
+
 u32 crc32c(const u8* at, size_t size) {
 #if defined(__x86_64__)
     if (active_isa != Isa::portable) return ~update_hardware(~0u, at, size);
@@ -89,6 +91,8 @@ u32 crc32c(const u8* at, size_t size) {
 #endif
     return ~update_portable(~0u, at, size);
 }
+
+namespace {
 
 // Fills in references to the uncompressed blocks data[bounds[i]:bounds[i + 1]], as if the first began a segment.
 void describe_blocks(Span<const u8> data, Span<const i64> bounds, Span<Ref> refs) {

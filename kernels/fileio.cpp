@@ -10,7 +10,8 @@
 namespace {
 
 constexpr size_t MAX_VECTORS = 1024;  // IOV_MAX on Linux and macOS
-constexpr size_t MAX_RUN = 1 << 30;   // macOS refuses a read of 2 GiB
+constexpr size_t MAX_RUN = 1 << 30;   // macOS takes the length of a hint as an int
+constexpr size_t READ_BYTES = 1 << 18;  // below the read-ahead window, so the disk works while bytes are copied
 constexpr int ENDS_EARLY = -1;
 
 struct OpenFile {
@@ -49,24 +50,21 @@ int read_fully(int fd, iovec* next, iovec* end, u64 position) {
     return 0;
 }
 
-// Puts the stored bytes of block i at buffer[offsets[i]:]. Returns 0, an errno, or -1 if the file ends early.
-int read_ranges(nb::bytes path, Span<const Ref> refs, Span<u8> buffer, Span<const i64> offsets) {
-    require(offsets.size == refs.size, "each block needs one offset");
-    for (size_t i = 0; i < refs.size; i++) {
-        require(fits(offsets[i], refs[i].length, buffer.size), "a block lies outside its buffer");
-        if (!fits(refs[i].offset, refs[i].length, INT64_MAX)) return ENDS_EARLY;
-    }
-    const char* name = path.c_str();
+// Puts the stored bytes of block i at buffer[offsets[i]:], and checks each while it is still in the processor's cache.
+// Returns 0, an errno or ENDS_EARLY; and the first block that fails its checksum, or -1.
+std::pair<int, i64> read_checked(const char* path, Span<const Ref> refs, Span<u8> buffer, Span<const i64> offsets) {
     nb::gil_scoped_release released;
-    OpenFile file(name);
-    if (file.fd < 0) return errno;
+    OpenFile file(path);
+    if (file.fd < 0) return {errno, -1};
     std::vector<size_t> order = file_order(refs);
     std::vector<iovec> run;
+    size_t damaged = std::find_if(refs.begin(), refs.end(), [](const Ref& ref) { return !ref.length && ref.checksum; }) - refs.begin();
     for (size_t k = 0; k < order.size();) {
+        size_t first = k;
         u64 start = refs[order[k]].offset, stop = start;
         run.clear();
         while (k < order.size() && refs[order[k]].offset == stop && run.size() < MAX_VECTORS &&
-               stop - start < MAX_RUN) {
+               stop - start < READ_BYTES) {
             size_t i = order[k++];
             u8* to = buffer.data + offsets[i];
             if (!run.empty() && static_cast<u8*>(run.back().iov_base) + run.back().iov_len == to)
@@ -75,9 +73,21 @@ int read_ranges(nb::bytes path, Span<const Ref> refs, Span<u8> buffer, Span<cons
                 run.push_back({to, refs[i].length});
             stop += refs[i].length;
         }
-        if (int status = read_fully(file.fd, run.data(), run.data() + run.size(), start)) return status;
+        if (int status = read_fully(file.fd, run.data(), run.data() + run.size(), start)) return {status, -1};
+        for (size_t i : std::span(order).subspan(first, k - first))
+            if (crc32c(buffer.data + offsets[i], refs[i].length) != refs[i].checksum) damaged = std::min(damaged, i);
     }
-    return 0;
+    return {0, damaged < refs.size ? i64(damaged) : -1};
+}
+
+nb::tuple read_ranges(nb::bytes path, Span<const Ref> refs, Span<u8> buffer, Span<const i64> offsets) {
+    require(offsets.size == refs.size, "each block needs one offset");
+    for (size_t i = 0; i < refs.size; i++) {
+        require(fits(offsets[i], refs[i].length, buffer.size), "a block lies outside its buffer");
+        if (!fits(refs[i].offset, refs[i].length, INT64_MAX)) return nb::make_tuple(ENDS_EARLY, -1);
+    }
+    auto [status, damaged] = read_checked(path.c_str(), refs, buffer, offsets);
+    return nb::make_tuple(status, damaged);
 }
 
 // Only a hint, so errors are left for the read to report.

@@ -9,3 +9,5 @@ struct [[gnu::packed]] Ref {
     u16 children, codec;
 };
 static_assert(sizeof(Ref) == 40);
+
+u32 crc32c(const u8* at, size_t size);  // in checksum.cpp

@@ -15,6 +15,7 @@ from arraystore.storage.workers import run_all
 BATCH_BYTES = 1 << 20  # of pages in one kernel call; they stay in the processor's cache between read and use
 _SCAN_BYTES = 2 * BATCH_BYTES  # a scan has room for this, and each batch costs its threads turns at the GIL
 _DIRECT_BYTES = 4 << 20  # at least a huge page, so that two threads rarely wait for the same fault
+_STRETCH_BYTES = 16 << 20
 _PASSED_TILES = 1 << 14
 _AHEAD = 8  # batches that the system is asked to fetch before they are needed
 
@@ -72,7 +73,12 @@ def read_in_place(blocks: Blocks, refs: Refs, out: np.ndarray, offsets: np.ndarr
     def run(part: slice) -> None:
         segments.read_blocks(blocks.files, refs[part], out, offsets[part])
 
-    _run_ahead(blocks, refs, cuts(refs, _DIRECT_BYTES), run, budget.thread_limit())
+    threads = budget.thread_limit()
+    share = int(refs["size"].sum(dtype=np.int64)) // threads + 1
+    if blocks.files.remote or share < _DIRECT_BYTES:
+        return _run_ahead(blocks, refs, cuts(refs, _DIRECT_BYTES), run, threads)
+    # The system's own read-ahead follows a long stretch, in larger and cheaper units than hints get.
+    run_all(run, cuts(refs, min(share, _STRETCH_BYTES)), threads)
 
 
 def note_passed(tiles: Held, sweep: Sweep | None) -> None:

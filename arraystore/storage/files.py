@@ -103,8 +103,11 @@ class Files(Protocol):
 
     def read(self, path: str) -> bytes: ...
 
-    def read_ranges(self, path: str, refs: Refs, buffer: np.ndarray, offsets: np.ndarray) -> bool:
-        """Put the stored bytes of block i at `buffer[offsets[i]:]`. False if the file ends too early."""
+    def read_ranges(self, path: str, refs: Refs, buffer: np.ndarray, offsets: np.ndarray) -> int | None:
+        """Put the stored bytes of block i at `buffer[offsets[i]:]`, and check them while they are in the cache.
+
+        Returns the first block that fails its checksum, -1 if none does, or None if the file ends too early.
+        """
 
     def advise(self, path: str, refs: Refs) -> None:
         """Hint that these blocks will be read soon. Never fails."""

@@ -240,11 +240,11 @@ class LocalFiles:
     def read(self, path: str) -> bytes:
         return self.open(path).read()
 
-    def read_ranges(self, path: str, refs: Refs, buffer: np.ndarray, offsets: np.ndarray) -> bool:
-        status = kernels.read_ranges(self._root_bytes + path.encode(), refs, buffer, offsets)
+    def read_ranges(self, path: str, refs: Refs, buffer: np.ndarray, offsets: np.ndarray) -> int | None:
+        status, damaged = kernels.read_ranges(self._root_bytes + path.encode(), refs, buffer, offsets)
         if status > 0:
             raise failure(status, "read", self._root + path)
-        return status == 0
+        return None if status else int(damaged)
 
     def advise(self, path: str, refs: Refs) -> None:
         kernels.advise_ranges(self._root_bytes + path.encode(), refs)

@@ -44,7 +44,9 @@ ABSENT = -1
 _ROUND = 16  # an eviction round frees at least 1/_ROUND of the pool
 _HUGE_ARENA = 64 << 20  # a smaller pool would overshoot noticeably when rounded up to huge pages
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
-_DISCARD = mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED  # which macOS only takes as a hint
+_DISCARD = (
+    mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED
+)  # which macOS only takes as a hint
 
 
 @dataclass(slots=True)

@@ -207,12 +207,11 @@ def _read_segment(
     files: Files, segment: SegmentId, refs: Refs, buffer: np.ndarray, offsets: np.ndarray
 ) -> None:
     try:
-        whole = files.read_ranges(segment_name(*segment), refs, buffer, offsets)
+        bad = files.read_ranges(segment_name(*segment), refs, buffer, offsets)
     except MissingError:
         raise damaged(files, segment, _MISSING) from None
-    if not whole:
+    if bad is None:
         raise damaged(files, segment, "the file is truncated")
-    bad = kernels.first_damaged(refs, buffer, offsets)
     if bad >= 0:
         raise damaged(files, segment, f"the block at byte {refs['offset'][bad]} fails its checksum")
 

@@ -219,7 +219,7 @@ def test_neighbours_share_a_request_and_hints_are_used_once(s3_path, proxy):
         if hinted:
             files.advise("segments/s", refs)
         for part in (slice(2), slice(2, 5)) if hinted else (slice(5),):
-            assert files.read_ranges("segments/s", refs[part], buffer, np.arange(5)[part] * 10)
+            files.read_ranges("segments/s", refs[part], buffer, np.arange(5)[part] * 10)
         assert buffer.tobytes() == b"".join(data[at : at + 10] for at in refs["offset"].tolist())
         assert sorted(sent["range"] for sent in proxy.headers) == ["bytes=0-5009", "bytes=900000-900019"]
         assert budget._state.reserved <= reserved
@@ -233,10 +233,8 @@ def test_a_block_too_large_for_memory_goes_up_from_a_file(s3_path):
     writer = files.create("segments/s")
     writer.write(data[:9])
     writer.write(data[9:])
-    assert (
-        files.read_ranges("segments/s", refs, buffer, np.zeros(1, np.int64))
-        and buffer.tobytes() == data[5:13]
-    )
+    files.read_ranges("segments/s", refs, buffer, np.zeros(1, np.int64))
+    assert buffer.tobytes() == data[5:13]
     writer.sync()
     assert files_at(s3_path).read("segments/s") == data
     with pytest.raises(StorageError, match="once synced"):

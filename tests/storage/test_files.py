@@ -4,6 +4,7 @@ import errno
 import os
 import resource
 
+import google_crc32c
 import numpy as np
 import pytest
 
@@ -115,16 +116,22 @@ def test_ranges_in_any_order(files, packed):
     expected = bytearray(buffer)
     for start, length, to in zip(starts[chosen], lengths[chosen], offsets, strict=True):
         expected[to : to + length] = data[start : start + length]
+    refs["checksum"] = [
+        google_crc32c.value(data[at : at + n]) for at, n in refs[["offset", "length"]].tolist()
+    ]
     files.advise("f", refs)
-    assert files.read_ranges("f", refs, buffer, offsets)
+    assert files.read_ranges("f", refs, buffer, offsets) == -1
     assert buffer.tobytes() == expected
+    for wrong in (2500, int(np.flatnonzero(refs["length"] == 0)[0])):
+        refs["checksum"][wrong] ^= 1
+        assert files.read_ranges("f", refs, buffer, offsets) == wrong
 
 
 def test_ranges_past_the_end(files):
     put(files, "f", b"abcd")
     buffer, offsets = np.zeros(8, np.uint8), np.zeros(1, np.int64)
     for start in (2, 4, 2**63 + 1):
-        assert not files.read_ranges("f", ranges([start], [3]), buffer, offsets)
+        assert files.read_ranges("f", ranges([start], [3]), buffer, offsets) is None
     files.advise("no", ranges([0], [1]))
     with pytest.raises(MissingError):
         files.read_ranges("no", ranges([0], [1]), buffer, offsets)
@@ -193,7 +200,7 @@ def test_offsets_past_4_gib(tmp_path):
         file.seek(2**32 + 5)
         file.write(b"far")
     buffer = np.zeros(3, np.uint8)
-    assert LocalFiles(tmp_path).read_ranges("f", ranges([2**32 + 5], [3]), buffer, np.zeros(1, np.int64))
+    LocalFiles(tmp_path).read_ranges("f", ranges([2**32 + 5], [3]), buffer, np.zeros(1, np.int64))
     assert buffer.tobytes() == b"far"
 
 

@@ -13,7 +13,8 @@ from arraystore.storage.refs import REF
 from tools.bench.measure import evict, files_under, median_of, preload, timed
 from tools.bench.peers.system import BAND_BYTES, THREADS
 
-_PART_BYTES = 1 << 20
+_PART_BYTES = 1 << 18
+_SKEW = 2048  # some processors copy slowly between addresses that are nearly equal modulo 4 KiB
 _SEGMENT_BYTES, _VERSION_BYTES = 4096, 1024  # about what a commit of one row writes
 
 
@@ -31,7 +32,7 @@ def _read_all(files: list[Path], pool: ThreadPoolExecutor) -> list[np.ndarray]:
         size = file.stat().st_size
         with file.open("rb", buffering=0) as opened:
             for offset in range(0, size, BAND_BYTES):
-                bands.append(band := np.empty(min(BAND_BYTES, size - offset), np.uint8))
+                bands.append(band := np.empty(_SKEW + min(BAND_BYTES, size - offset), np.uint8)[_SKEW:])
                 cuts = [len(band) * share // THREADS for share in range(THREADS + 1)]
                 list(pool.map(partial(_read_part, opened.fileno(), band, offset), cuts, cuts[1:]))
     return bands

@@ -17,6 +17,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.errors import StorageError
@@ -116,16 +117,16 @@ class Simulator:
         self._look("read", path)
         return bytes(self._node(path).data)
 
-    def read_ranges(self, path: str, refs: Refs, buffer: np.ndarray, offsets: np.ndarray) -> bool:
+    def read_ranges(self, path: str, refs: Refs, buffer: np.ndarray, offsets: np.ndarray) -> int | None:
         self._look("read_ranges", path)
         data = self._node(path).data
         for start, length, to in zip(
             *(a.tolist() for a in (refs["offset"], refs["length"], offsets)), strict=True
         ):
             if length and start + length > len(data):
-                return False
+                return None
             buffer[to : to + length] = np.frombuffer(data[start : start + length], np.uint8)
-        return True
+        return int(kernels.first_damaged(refs, buffer, offsets))
 
     def advise(self, path: str, refs: Refs) -> None:
         self._call("advise", path)

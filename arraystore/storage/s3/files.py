@@ -11,6 +11,7 @@ from functools import partial
 from typing import IO
 from weakref import WeakValueDictionary
 
+import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.errors import StorageError, UnsupportedError
@@ -96,10 +97,12 @@ class S3Files:
         data = upload.read() if upload else None
         return self._bucket.get(path) if data is None else data
 
-    def read_ranges(self, path: str, refs: Refs, buffer: np.ndarray, offsets: np.ndarray) -> bool:
+    def read_ranges(self, path: str, refs: Refs, buffer: np.ndarray, offsets: np.ndarray) -> int | None:
         upload = self._upload(path)
         whole = upload.read_ranges(refs, buffer, offsets) if upload else None
-        return ranges.read_ranges(self._bucket, path, refs, buffer, offsets) if whole is None else whole
+        if whole is None:
+            whole = ranges.read_ranges(self._bucket, path, refs, buffer, offsets)
+        return int(kernels.first_damaged(refs, buffer, offsets)) if whole else None
 
     def advise(self, path: str, refs: Refs) -> None:
         if not self._upload(path):

@@ -89,7 +89,7 @@ class Upload:
             return os.pread(self._file.fileno(), self.size, 0)
 
     def read_ranges(self, refs: Refs, buffer: np.ndarray, offsets: np.ndarray) -> bool | None:
-        """As `Files.read_ranges`. None if the bytes are no longer here."""
+        """Copy blocks into `buffer`. False if the file ends too early, and None if its bytes are no longer here."""
         check_room(refs, buffer, offsets)
         with self._lock:
             if not self.waiting:
