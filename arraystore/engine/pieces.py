@@ -58,6 +58,17 @@ def plan(snapshot: Snapshot, *, sparse: bool, fits: Callable[[Region], bool]) ->
             waiting += [(half, may_be_thin) for half in (grid.halves(region) or _halves(region))[::-1]]
 
 
+def is_covered(snapshot: Snapshot) -> bool:
+    """Whether one dense layer holds every cell, so that no region is thin."""
+    if (known := snapshot.derived.get("covered")) is None:
+        domain = snapshot.schema.domain
+        covered = domain.size < 1 << 62 and any(
+            layer.covers() for layer in snapshot.layers(domain.selection())
+        )
+        known = snapshot.derive("covered", covered, 64)
+    return bool(known)
+
+
 def fetched_ahead(
     snapshot: Snapshot, bits: int, pieces: Iterator[Piece], sweep: Sweep | None
 ) -> Iterator[Piece]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from arraystore.encodings.numbers import as_bytes, number_code
 from arraystore.engine.parts import DensePart, EncodedPart, Operand, parts, source_of
-from arraystore.engine.pieces import Piece, major_axis
+from arraystore.engine.pieces import Piece, is_covered, major_axis
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.ops.scan import Progress, scan
 from arraystore.ops.sparse.products import contract, is_sparse
@@ -126,7 +126,7 @@ class Contraction:
                     combine,
                     what="the product",
                     # Unwritten cells can be skipped only if they contribute exactly nothing: 0 * inf is NaN.
-                    sparse=not x.schema.fill_value and self._finite(),
+                    sparse=not (x.schema.fill_value or is_covered(source_of(x))) and self._finite(),
                     scratch=2 * room * self.wide.itemsize,
                     fits=lambda region: self._numbers(region.shape) <= room,
                     key=("product", axis, len(self.vectors), room),

@@ -24,6 +24,7 @@ from arraystore.values import Cells
 R = TypeVar("R")
 
 _KEPT_PIECES = 1024
+_QUEUED = 2  # pieces; waking the caller for each takes a good part of a short one
 
 
 def scan(
@@ -96,12 +97,13 @@ def _results(
         piece = _mapped(x, piece)
         return piece, work(piece, sweep)
 
-    with budget.scratch(each, what, shared=shared) as parallel, one_blas_thread():
+    queued = _QUEUED if _QUEUED * scratch <= budget.memory_limit() // 8 else 0
+    with budget.scratch(each, what, shared=shared + queued * scratch) as parallel, one_blas_thread():
         sweep = snapshot.sweep()  # judged by the pool that the scratch leaves
         planned = from_bucket(snapshot, planned, sweep)
         if snapshot.precision:
             planned = fetched_ahead(snapshot, snapshot.precision, planned, sweep)
-        yield from ordered_map(run, planned, parallel)
+        yield from ordered_map(run, planned, parallel, queued)
 
 
 def _pieces(

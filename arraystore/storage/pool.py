@@ -155,7 +155,9 @@ class Pool:
         capacity = min(capacity, len(self.arena))
         with self.lock:
             shrinking, self.capacity = capacity < self.capacity, capacity
-            if shrinking:
+            if shrinking and self._resident <= capacity:  # the usual case for a short operation's scratch
+                np.minimum(self._gaps, capacity, out=self._gaps)
+            elif shrinking:
                 counters.totals["evictions"] += self._give_back(capacity)
 
     def clear(self) -> None:

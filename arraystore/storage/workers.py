@@ -81,8 +81,14 @@ def run_all(task: Callable[[T], object], items: Sequence[T], parallel: int) -> N
         started.clear()
 
 
-def ordered_map(task: Callable[[T], R], items: Iterable[T], parallel: int) -> Generator[R, None, None]:
-    """Yield `task(item)` in order. At most `parallel` items run while the caller handles a result."""
+def ordered_map(
+    task: Callable[[T], R], items: Iterable[T], parallel: int, queued: int = 0
+) -> Generator[R, None, None]:
+    """Yield `task(item)` in order. At most `parallel` items run while the caller handles a result.
+
+    If that is all the threads, `queued` more items wait, so that a worker goes on without the caller's help.
+    Their results may then be held too.
+    """
     remaining = iter(items)
     first = [] if _alone(parallel) else list(islice(remaining, 2))
     if len(first) < 2:
@@ -97,7 +103,7 @@ def ordered_map(task: Callable[[T], R], items: Iterable[T], parallel: int) -> Ge
             running.append((item, executor.submit(task, item)))
 
     try:
-        start(parallel)
+        start(parallel + (queued if parallel == budget.thread_limit() else 0))
         while running:
             item, future = running[0]
             while not futures.wait([future], 0.1).done and not future.cancel():
