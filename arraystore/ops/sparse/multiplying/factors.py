@@ -21,9 +21,8 @@ from arraystore.storage import budget
 from arraystore.values import Cells
 
 ENTRY_BYTES = 112  # the most that an entry takes while its panel is read, numbered and sorted
-_KEPT_PARTS = (
-    64  # a kept panel takes at most one of so many parts of the budget, so index nodes stay beside it
-)
+# A kept panel takes at most one of so many parts of the budget, so that index nodes stay beside it.
+_KEPT_PARTS = 64
 
 
 def is_scipy(value: Any) -> bool:
