@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.engine.attrs import check_attrs_size
 from arraystore.engine.changes import Change
 from arraystore.engine.draft import Draft
 from arraystore.engine.head import Head
@@ -204,7 +205,10 @@ def _repeat(change: Change, source: Snapshot, head: Head) -> Iterator[Write]:
 
 def _with_keys(theirs: Any, ours: Any, keys: set[str]) -> dict[str, Any]:
     kept = {key: value for key, value in theirs.items() if key not in keys}
-    return kept | {key: value for key, value in ours.items() if key in keys}
+    merged = kept | {key: value for key, value in ours.items() if key in keys}
+    if keys:
+        check_attrs_size(merged)  # each side was within the limit, but readers refuse a version past it
+    return merged
 
 
 def _check_keys(txn: Transaction, owner: str, shared: set[str]) -> None:

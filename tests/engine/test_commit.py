@@ -335,3 +335,12 @@ def test_the_history_warning_points_at_the_users_line(path, monkeypatch, write):
         for _ in range(100):
             write(store)
     assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize("name", ["x", None])
+def test_attributes_that_are_too_large_only_together_are_refused(disk, name):
+    mine, rival = attr("mine", "m" * 600_000, name), attr("theirs", "t" * 600_000, name)
+    expected = in_turn(disk, rival)
+    with pytest.raises(arraystore.InvalidError, match="1 MiB"):
+        race(disk, mine, rival)
+    assert contents(disk) == expected
