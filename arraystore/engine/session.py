@@ -15,8 +15,9 @@ from arraystore.deferring import Deferred
 from arraystore.engine.catalog import Catalog, Entry
 from arraystore.engine.head import Address, Head
 from arraystore.engine.snapshot import Snapshot
-from arraystore.errors import InvalidError, ReadOnlyError, UnsupportedError
+from arraystore.errors import InvalidError, ReadOnlyError, StoreNotFoundError, UnsupportedError
 from arraystore.storage.limits import parse_bytes
+from arraystore.storage.pins import Pinned
 from arraystore.storage.repository import Repository
 
 if TYPE_CHECKING:
@@ -53,8 +54,11 @@ class Session:
     def open(path: Any, mode: str, version: Any, modes: tuple[str, ...]) -> "Session":
         if mode not in modes:
             raise InvalidError(f"mode must be {' or '.join(map(repr, modes))}, not {mode!r}")
-        repo = Repository.create(path) if mode == "a" and version is None else Repository.open(path)
-        pin = repo.newest() if version is None else repo.pin(check_version(version))
+        if mode == "a" and version is None:
+            repo, pin = _created(path)
+        else:
+            repo = Repository.open(path)
+            pin = repo.newest() if version is None else repo.pin(check_version(version))
         return Session(Head(repo, pin), writable=mode != "r", fixed=version is not None)
 
     def __reduce__(self) -> tuple:
@@ -195,6 +199,15 @@ class CoarseSession(Session):
 
     def check_writable(self) -> None:
         raise ReadOnlyError(f"a view at {self.bits} bits is read-only; write to the array that it came from")
+
+
+def _created(path: Any) -> tuple[Repository, Pinned]:
+    repo = Repository.create(path)
+    try:
+        return repo, repo.newest()
+    except StoreNotFoundError:  # until it is pinned, another's failed `save` may take the empty store back
+        repo = Repository.create(path)
+        return repo, repo.newest()
 
 
 def _reopen_coarse(address: Address, bits: int) -> Session:
