@@ -5,13 +5,15 @@ import-linter read, and in a call to this module, which runs. tests/test_imports
 
 1. No lock is held during an import. Python's own locks order the threads, and one more could deadlock them.
 2. A fork waits for other threads' first uses. The child would inherit their modules half made, and locked.
+3. It waits without the lock of `logging`, whose own hook may have run first, and which many imports need.
 """
 
 import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import accumulate
 from types import ModuleType
 from typing import Any
@@ -69,8 +71,22 @@ def _load(name: str) -> ModuleType:
 
 
 def _before_fork() -> None:
-    _changed.acquire()
-    _changed.wait_for(lambda: set(_importers) <= {threading.get_ident()})
+    with _without_logging_lock():
+        _changed.acquire()
+        _changed.wait_for(lambda: set(_importers) <= {threading.get_ident()})
+
+
+@contextmanager
+def _without_logging_lock() -> Iterator[None]:
+    """Hooks run newest first, and nothing public orders them or reaches this lock."""
+    lock: Any = getattr(sys.modules.get("logging"), "_lock", None)
+    if held := lock is not None and lock._is_owned():
+        lock.release()
+    try:
+        yield
+    finally:
+        if held:
+            lock.acquire()
 
 
 def _after_fork() -> None:

@@ -95,6 +95,40 @@ print(*(result.result() for result in results), os.waitpid(child, 0)[1])
     assert run(code, tmp_path / "x.arr") == ["3.0", "3.0", "3.0", "3.0", "0"]
 
 
+def test_a_fork_lets_a_first_use_have_the_lock_of_logging(tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import __main__, logging\n__main__.begun.set()\n__main__.forking.wait()\nlog = logging.getLogger('slow')"
+    )
+    code = """
+import os, signal, sys, threading, warnings
+from arraystore.deferring import Deferred
+
+warnings.simplefilter("ignore", DeprecationWarning)  # of forking among threads
+begun, forking = threading.Event(), threading.Event()
+os.register_at_fork(before=forking.set)  # runs after the hook of logging, and before ours
+import logging
+
+signal.alarm(30)
+sys.path.append(sys.argv[1])
+threading.Thread(target=lambda: Deferred("slow").log).start()
+begun.wait()
+if not (child := os.fork()):
+    os._exit(int(Deferred("slow").log is not logging.getLogger("slow")))
+print(os.waitpid(child, 0)[1])
+"""
+    assert run(code, tmp_path) == ["0"]
+
+
+def test_a_loader_may_be_first_used_at_exit(tmp_path):
+    arraystore.save(tmp_path / "x.arr", [1, 2, 3], codec=None)
+    code = """
+import atexit, sys, arraystore
+x = arraystore.open(sys.argv[1])
+atexit.register(lambda: print(*(len(batch) for batch in arraystore.Loader(x, batch_size=2, shuffle=False))))
+"""
+    assert run(code, tmp_path / "x.arr") == ["2", "1"]
+
+
 def test_an_unknown_name_is_an_attribute_error():
     with pytest.raises(AttributeError, match="ops' has no attribute 'grm'"):
         _ = arraystore.ops.grm

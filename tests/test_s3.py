@@ -158,6 +158,16 @@ def test_a_pickle_opens_in_a_new_process_even_at_its_exit(s3_path):
     assert reopened(s3_path)[:].tolist() == [1, 2, 3, 6]
 
 
+def test_a_process_may_first_use_a_bucket_at_its_exit(s3_path):
+    x = arraystore.save(s3_path, [1, 2, 3])
+    script = """
+import arraystore, atexit, pickle, sys
+atexit.register(lambda: pickle.load(sys.stdin.buffer).append([4]))
+"""
+    subprocess.run([sys.executable, "-c", script], input=pickle.dumps(x), check=True)
+    assert reopened(s3_path)[:].tolist() == [1, 2, 3, 4]
+
+
 def test_converting_stages_in_a_local_folder(s3_path, path):
     arraystore.save(path, values(60, 50))
     convert(path, s3_path)

@@ -13,9 +13,16 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from itertools import islice
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+from arraystore.deferring import Deferred
+
+if TYPE_CHECKING:
+    from concurrent.futures import thread
+else:  # it cannot be imported once the main thread has ended
+    thread = Deferred("concurrent.futures.thread")
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -36,11 +43,11 @@ def prefetched(
 
     A `helping` consumer does the next item itself if no thread has begun it, which saves two hand-offs.
     """
-    if not depth:
+    if not depth or not threading.main_thread().is_alive():  # executors refuse work after it has ended
         yield from (work(item) for item in items)  # map() would take a StopIteration from `work` for the end
         return
     owner = os.getpid()
-    executor = ThreadPoolExecutor(threads, _THREAD_NAME)
+    executor = thread.ThreadPoolExecutor(threads, _THREAD_NAME)
     pending: deque[tuple[T, Future[R]]] = deque()
     failures: list[Exception] = []  # of `items`, kept until the results before them are delivered
 

@@ -14,10 +14,16 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from arraystore.deferring import Deferred
 from arraystore.errors import StorageError, UnsupportedError
+
+if TYPE_CHECKING:
+    from concurrent.futures import thread
+else:  # it cannot be imported once the main thread has ended
+    thread = Deferred("concurrent.futures.thread")
 
 T = TypeVar("T")
 
@@ -36,7 +42,7 @@ class _Process:
         self.lock = threading.RLock()
         self.library: Library | None = None
         self.clients: dict[Any, Any] = {}
-        self.executor: ThreadPoolExecutor | None = None
+        self.executor: thread.ThreadPoolExecutor | None = None
 
 
 _process = _Process()
@@ -72,10 +78,10 @@ def client(key: Any, make: Callable[[Library], Any]) -> Any:
 def start(task: Callable[..., T], *arguments: Any) -> "Future[T]":
     """Run a request on a thread of its own."""
     process = _process
-    with process.lock:
-        if process.executor is None:
-            process.executor = ThreadPoolExecutor(IN_FLIGHT, "arraystore-s3")
     try:
+        with process.lock:
+            if process.executor is None:
+                process.executor = thread.ThreadPoolExecutor(IN_FLIGHT, "arraystore-s3")
         return process.executor.submit(task, *arguments)
     except RuntimeError:  # the main thread has ended, but atexit handlers may still read and write
         done: Future[T] = Future()
