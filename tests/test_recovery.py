@@ -129,6 +129,14 @@ def test_a_damaged_newest_version(place, how, shell):
     assert_as_new(place)
 
 
+def test_a_kept_error_pins_nothing(disk):
+    harm(filled(disk), "versions/4", "delete")
+    with pytest.raises(CorruptionError) as caught:
+        arraystore.open(disk)
+    follow(str(caught.value))
+    assert_as_new(disk)
+
+
 def test_several_damaged_versions_at_the_end(disk):
     files = filled(disk, 5)
     for number, how in ((3, "truncate"), (4, "delete"), (5, "delete")):

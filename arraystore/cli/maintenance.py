@@ -15,7 +15,7 @@ from arraystore.store import Store
 @store_argument
 @common_options
 def compact(path: str, as_json: bool) -> None:
-    """Merge fragments, so that reads are fast.
+    """Merge fragments, repack trees and empty mostly dead segments.
 
     The result is a new version. The space of the old one comes back with vacuum.
     """

@@ -142,6 +142,7 @@ class Repository:
                 # A version newer than this one was not expired, so if it has an `.ok` it must exist.
                 for later in (number + 1, *acknowledged[-1:]):
                     if later > number and self._is_lost(later):
+                        pinned.release()  # the error keeps this frame, and would hold up the vacuum that it asks for
                         raise lost_version(files, later)
                 return pinned
             number = None

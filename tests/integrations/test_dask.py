@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import astuple
 from datetime import timedelta
 
@@ -415,6 +416,15 @@ def test_a_missing_extra_says_what_to_install(fast_path):
     assert "pip install '.[dask]'" in done.stderr
 
 
+@pytest.fixture
+def restarted(client):
+    """Closing a cluster while it restarts a worker can hang. Dask does not always manage the restart."""
+    yield
+    with suppress(TimeoutError):
+        client.wait_for_workers(2, timeout=30)
+
+
+@pytest.mark.usefixtures("restarted")
 def test_a_save_survives_a_worker_killed_after_writing(fast_folder, fast_path, table, distributed):
     def arm():
         from arraystore.storage.sink import Sink
@@ -439,6 +449,7 @@ def test_a_save_survives_a_worker_killed_after_writing(fast_folder, fast_path, t
     assert_same(x[:], table)
 
 
+@pytest.mark.usefixtures("restarted")
 def test_a_product_survives_a_lost_worker(fast_folder, fast_path, table, client, monkeypatch):
     def arm():
         from arraystore.ops.products import Contraction
@@ -450,4 +461,3 @@ def test_a_product_survives_a_lost_worker(fast_folder, fast_path, table, client,
     client.run(arm, workers=[min(client.nthreads())])
     assert_same(u @ x.on(client), u @ x)
     assert (fast_folder / "killed").exists()
-    client.wait_for_workers(2)  # closing a cluster while it restarts a worker can hang

@@ -30,7 +30,8 @@ def test_the_large_store_is_read_past_the_pool(fast_folder):
 
 def test_it_fails_without_checksums(fast_folder, monkeypatch):
     specimen, rng = build(RECIPES[0], fast_folder / "x.arr", np.random.default_rng(0)), Random(0)
-    monkeypatch.setattr(kernels, "first_damaged", lambda *_: -1)
+    read_ranges = kernels.read_ranges
+    monkeypatch.setattr(kernels, "read_ranges", lambda *arguments: (read_ranges(*arguments)[0], -1))
     chosen = (harms.choose(specimen, rng) for _ in range(60))
     flips = [harm for harm in chosen if harm.kind == "page" and harm.description.startswith("flip")]
     failures = [trials.run_trial(specimen, harm, rng).failure for harm in flips]
