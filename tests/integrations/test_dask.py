@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from dataclasses import astuple
 from datetime import timedelta
 
@@ -53,7 +52,7 @@ def client():
 
 @pytest.fixture
 def distributed(client):
-    with dask.config.set(scheduler=client):
+    with client.as_current():  # a client in the configuration would keep a killed worker from restarting
         yield client
 
 
@@ -418,10 +417,9 @@ def test_a_missing_extra_says_what_to_install(fast_path):
 
 @pytest.fixture
 def restarted(client):
-    """Closing a cluster while it restarts a worker can hang. Dask does not always manage the restart."""
+    """Closing a cluster while it restarts a worker can hang."""
     yield
-    with suppress(TimeoutError):
-        client.wait_for_workers(2, timeout=30)
+    client.wait_for_workers(2, timeout=60)
 
 
 @pytest.mark.usefixtures("restarted")
