@@ -204,7 +204,7 @@ private:
     }
 };
 
-// In columns_algebra.cpp. They need finite values.
+// In columns_algebra.cpp and columns_gram.cpp. They need finite values.
 void multiply_columns(const Columns& tile, const Product& product);
 void extremes_of_columns(const Columns& tile, const Extremes& extremes);
 bool gram_of_columns(const Columns& tile, std::span<const Rows> rows, Vectors<double> out);

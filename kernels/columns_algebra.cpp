@@ -1,42 +1,11 @@
-// Products, extremes and Gram matrices on column groups. A dictionary is touched once for each tuple, not each row.
+// Products and extremes on column groups. A dictionary is touched once for each tuple, not each row.
 #include <cmath>
 
-#include "columns.hpp"
-#include "matvec.hpp"
+#include "columns_values.hpp"
 
 namespace {
 
-using Placed = Columns::Placed;
-constexpr size_t CHUNK = 1024;  // rows; a vector of them stays in the first-level cache
-constexpr size_t LANES = 16;
-
-// A group's dictionary as doubles or, for a frame, its base.
-std::vector<double> values_of(const Columns& tile, const Placed& g) {
-    std::vector<double> values(g.has_dictionary() ? size_t(g.tuples) * g.count : 1);
-    with_number(tile.header.number, [&]<class T>(T) {
-        if (!g.has_dictionary()) values[0] = double(load<T>(reinterpret_cast<const u8*>(&g.base)));
-        else Columns::with_values<T>(g, [&](auto value) { for (size_t i = 0; i < values.size(); ++i) values[i] = double(value(i)); });
-    });
-    return values;
-}
-
-[[gnu::noinline]] void widen_raw(const Columns& tile, const Placed& g, const Page& page, size_t row, size_t n, double* out) {
-    with_number(tile.header.number, [&]<class T>(T) {
-        const u8* from = tile.stream(g, page) + row * sizeof(T);
-        vectorized([=] { for (size_t i = 0; i < n; ++i) out[i] = double(load<T>(from + i * sizeof(T))); });
-    });
-}
-
-// Calls f with a function that gives the value of a frame or raw group in each row from `row` on.
-template <class F>
-[[gnu::always_inline]] inline void with_column(const Columns& tile, const Placed& g, double base, const Page& page, size_t row, size_t n, F&& f) {
-    if (g.kind == Kind::frame) return tile.with_offsets(g, page, row, [&](auto offset) { f([=](size_t i) { return base + offset(i); }); });
-    double values[CHUNK];
-    widen_raw(tile, g, page, row, n, values);
-    f([&](size_t i) { return values[i]; });
-}
-
-using L = Lanes<double>;
+using namespace column_values;
 
 constexpr size_t BLOCK = 32;  // rows
 
@@ -72,14 +41,6 @@ struct Planes {
     [[gnu::always_inline]] void each(size_t i, F&& f) const { each_of_block(low + i, high ? high + i : nullptr, base, f); }
 };
 
-// Calls f(page, first row, rows, position in the vectors) for cache-sized parts.
-template <class F>
-[[gnu::always_inline]] inline void each_chunk(std::span<const Rows> all, F&& f, size_t chunk = CHUNK) {
-    for (const Rows& rows : all)
-        for (size_t done = 0; done < rows.count; done += chunk)
-            f(rows.page, rows.row + done, std::min(chunk, rows.count - done), rows.at + done);
-}
-
 // A page is too many short streams for the processor to follow, so the next is fetched while one is used.
 class NextPage {
     std::span<const Rows> all;
@@ -97,41 +58,6 @@ public:
         if (end - at >= 64) __builtin_prefetch(at, 0, 2), at += 64;
     }
 };
-
-// The lanes are fixed, so that the result does not depend on alignment.
-[[gnu::always_inline]] inline double sum_of(const double* __restrict a, const double* __restrict b, size_t n) {
-    using V = L::Vector;
-    auto at = [](const double* p) { return L::of<double>(p); };
-    V sums[LANES / 4] = {};
-    size_t i = 0;
-    for (; i + LANES <= n; i += LANES)
-#pragma GCC unroll 4
-        for (size_t l = 0; l < LANES / 4; ++l) sums[l] += at(a + i + 4 * l) * at(b + i + 4 * l);
-    V all = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    double sum = (all[0] + all[1]) + (all[2] + all[3]);
-    for (; i < n; ++i) sum += a[i] * b[i];
-    return sum;
-}
-
-bool only_exceptions_count(const Placed& g, const std::vector<double>& values) {
-    bool listed = g.kind == Kind::exceptions || g.kind == Kind::offsets || g.kind == Kind::constant;
-    return listed && std::all_of(values.begin(), values.begin() + g.count, [](double v) { return v == 0; });
-}
-
-struct Prepared {
-    std::vector<double> values, table;
-    bool sparse;
-};
-
-std::vector<Prepared> prepare(const Columns& tile) {
-    std::vector<Prepared> all;
-    for (const Placed& g : tile.groups) {
-        std::vector<double> values = values_of(tile, g);
-        bool sparse = only_exceptions_count(g, values);
-        all.push_back({std::move(values), {}, sparse});
-    }
-    return all;
-}
 
 // Each tuple's product with the vector is found once, and each row adds its tuple's.
 template <class A>
@@ -266,109 +192,6 @@ void left(const Columns& tile, std::vector<Prepared>& groups, std::span<const Ro
     });
 }
 
-// Builds a Gram matrix. Lone columns are multiplied pair by pair. Against a group of several columns they are
-// summed for each tuple, and two such groups meet through counts of their pairs of tuples.
-class Gram {
-    static constexpr size_t ROWS = 256, MOST_PAIRS = 1 << 16, MOST_LONE = 64;
-
-    const Columns& tile;
-    Vectors<double> out;
-    std::vector<Prepared> groups;
-    std::vector<size_t> coded;                        // groups
-    std::vector<std::pair<size_t, size_t>> lone;      // (group, column within it)
-    std::vector<std::vector<double>> sums, pairs;
-
-    void add(size_t a, size_t b, double value) {
-        out[a][b] += value;
-        if (a != b) out[b][a] += value;
-    }
-    size_t column(size_t l) const { return tile.groups[lone[l].first].column(lone[l].second); }
-
-public:
-    Gram(const Columns& tile, Vectors<double> out) : tile(tile), out(out) {
-        for (size_t k = 0; k < tile.groups.size(); ++k) {
-            const Placed& g = tile.groups[k];
-            bool by_tuple = g.has_dictionary() && g.count > 2;
-            for (size_t other : coded) by_tuple = by_tuple && size_t(g.tuples) * tile.groups[other].tuples <= MOST_PAIRS;
-            if (by_tuple && coded.size() < 8) coded.push_back(k);
-            else for (size_t j = 0; j < g.count; ++j) lone.emplace_back(k, j);
-        }
-    }
-
-    // Many lone columns are better decoded for BLAS.
-    bool pays() const { return lone.size() <= MOST_LONE; }
-
-    void run(std::span<const Rows> rows) {
-        groups = prepare(tile);
-        for (size_t a = 0; a < coded.size(); ++a) {
-            size_t tuples = tile.groups[coded[a]].tuples;
-            sums.emplace_back(tuples * (lone.size() + 1));  // the last of each row counts the tuple
-            for (size_t b = 0; b < a; ++b) pairs.emplace_back(tuples * tile.groups[coded[b]].tuples);
-        }
-        size_t m = lone.size();
-        std::vector<double> columns(m * ROWS);
-        std::vector<u16> codes((coded.size() + 1) * ROWS);
-        vectorized([&] {
-            each_chunk(rows, [&](const Page& page, size_t row, size_t n, size_t) {
-                for (size_t l = 0; l < m; ++l) {
-                    auto [k, j] = lone[l];
-                    const Placed& g = tile.groups[k];
-                    double* to = &columns[l * ROWS];
-                    u16* spare = &codes[coded.size() * ROWS];
-                    if (!g.has_dictionary()) {
-                        with_column(tile, g, groups[k].values[0], page, row, n, [&](auto value) {
-                            for (size_t i = 0; i < n; ++i) to[i] = value(i);
-                        });
-                    } else {
-                        if (j == 0) tile.codes(g, page, row, n, spare);
-                        for (size_t i = 0; i < n; ++i) to[i] = groups[k].values[spare[i] * g.count + j];
-                    }
-                    for (size_t other = 0; other <= l; ++other) add(column(l), column(other), sum_of(to, &columns[other * ROWS], n));
-                }
-                for (size_t a = 0, pair = 0; a < coded.size(); ++a) {
-                    u16* own = &codes[a * ROWS];
-                    tile.codes(tile.groups[coded[a]], page, row, n, own);
-                    for (size_t i = 0; i < n; ++i) {
-                        double* sum = &sums[a][own[i] * (m + 1)];
-                        for (size_t l = 0; l < m; ++l) sum[l] += columns[l * ROWS + i];
-                        sum[m] += 1;
-                    }
-                    for (size_t b = 0; b < a; ++b, ++pair)
-                        for (size_t i = 0; i < n; ++i) pairs[pair][own[i] * tile.groups[coded[b]].tuples + codes[b * ROWS + i]] += 1;
-                }
-            }, ROWS);
-        });
-        finish();
-    }
-
-private:
-    void finish() {
-        size_t m = lone.size();
-        for (size_t a = 0, pair = 0; a < coded.size(); pair += a++) {
-            const Placed& g = tile.groups[coded[a]];
-            for (size_t t = 0; t < g.tuples; ++t) {
-                const double *tuple = &groups[coded[a]].values[t * g.count], *sum = &sums[a][t * (m + 1)];
-                if (sum[m] == 0) continue;
-                for (size_t j = 0; j < g.count; ++j) {
-                    if (tuple[j] == 0) continue;
-                    for (size_t l = 0; l < m; ++l) add(g.column(j), column(l), tuple[j] * sum[l]);
-                    for (size_t k = 0; k <= j; ++k) add(g.column(j), g.column(k), tuple[j] * tuple[k] * sum[m]);
-                }
-                for (size_t b = 0; b < a; ++b) cross(g, tuple, coded[b], &pairs[pair + b][t * tile.groups[coded[b]].tuples]);
-            }
-        }
-    }
-
-    void cross(const Placed& g, const double* tuple, size_t other, const double* counts) {
-        const Placed& h = tile.groups[other];
-        std::vector<double> sum(h.count);
-        for (size_t t = 0; t < h.tuples; ++t)
-            for (size_t k = 0; counts[t] && k < h.count; ++k) sum[k] += counts[t] * groups[other].values[t * h.count + k];
-        for (size_t j = 0; j < g.count; ++j)
-            for (size_t k = 0; tuple[j] && k < h.count; ++k) add(g.column(j), h.column(k), tuple[j] * sum[k]);
-    }
-};
-
 }  // namespace
 
 void multiply_columns(const Columns& tile, const Product& product) {
@@ -377,12 +200,6 @@ void multiply_columns(const Columns& tile, const Product& product) {
         if (product.left) left(tile, groups, product.rows, in, out);
         else right(tile, groups, product.rows, in, out);
     });
-}
-
-bool gram_of_columns(const Columns& tile, std::span<const Rows> rows, Vectors<double> out) {
-    Gram gram(tile, out);
-    if (gram.pays()) gram.run(rows);
-    return gram.pays();
 }
 
 // Minima are found as maxima of the negated values.
