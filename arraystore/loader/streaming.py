@@ -4,6 +4,8 @@ Under a sweep, pages fill what room the pool has and then pass it by. Their tile
 since the next span needs them again.
 """
 
+import math
+import mmap
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -20,6 +22,7 @@ from arraystore.selection import Outer, Picks
 from arraystore.storage import budget
 from arraystore.storage.pool import Sweep
 
+_MAPPED_BYTES = 1 << 20
 _PART_BYTES = 64 << 20  # of pages, between two looks at whether the consumer has left
 
 
@@ -46,7 +49,7 @@ def ascending(
     snapshot: Snapshot, rows: np.ndarray, sweep: Sweep | None, stopped: Callable[[], bool]
 ) -> np.ndarray:
     """Rows from all over the array, in storage order, a part at a time. The result is unfinished once `stopped`."""
-    out = np.empty((len(rows), *snapshot.shape[1:]), snapshot.dtype)
+    out = _returnable((len(rows), *snapshot.shape[1:]), snapshot.dtype)
     parts = 1 + min(snapshot.encoded_bytes, len(rows) * PAGE_BYTES + out.nbytes) // _PART_BYTES
     for start, stop in pairwise(len(rows) * part // parts for part in range(parts + 1)):
         if start < stop and out.size and not stopped():
@@ -56,6 +59,14 @@ def ascending(
                     _admit_headers(snapshot, selection)
             snapshot.select(selection, sweep, out[start:stop])
     return out
+
+
+def _returnable(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Memory that goes back to the system when freed. malloc would keep a spent span beside the next two."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < _MAPPED_BYTES:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
 
 
 def _admit_headers(snapshot: Snapshot, selection: Outer) -> DenseTiles | None:

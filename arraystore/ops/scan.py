@@ -97,13 +97,18 @@ def _results(
         piece = _mapped(x, piece)
         return piece, work(piece, sweep)
 
-    queued = _QUEUED if _QUEUED * scratch <= budget.memory_limit() // 8 else 0
+    queued = queue_length(scratch)
     with budget.scratch(each, what, shared=shared + queued * scratch) as parallel, one_blas_thread():
         sweep = snapshot.sweep()  # judged by the pool that the scratch leaves
         planned = from_bucket(snapshot, planned, sweep)
         if snapshot.precision:
             planned = fetched_ahead(snapshot, snapshot.precision, planned, sweep)
         yield from ordered_map(run, planned, parallel, queued)
+
+
+def queue_length(scratch: int) -> int:
+    """How many tasks may wait for a worker, if each one's result takes up to `scratch` bytes."""
+    return _QUEUED if _QUEUED * scratch <= budget.memory_limit() // 8 else 0
 
 
 def _pieces(

@@ -10,7 +10,7 @@ from arraystore.engine.sparse.entries import BAND_ENTRIES, explaining_damage
 from arraystore.engine.sparse.shares import Share, count_entries, shares
 from arraystore.engine.statements import counting
 from arraystore.layouts.batches import BATCH_BYTES
-from arraystore.ops.scan import Progress, one_blas_thread
+from arraystore.ops.scan import Progress, one_blas_thread, queue_length
 from arraystore.ops.spreading import Along, Job, spread
 from arraystore.storage import budget
 from arraystore.storage.pool import Sweep
@@ -87,6 +87,10 @@ def _results(
     """The shares' results from this process's cores, in order."""
     listed = 2 * BAND_ENTRIES * snapshot.schema.cell_bytes
     each = min(BATCH_BYTES + listed, budget.memory_limit() // 2) + scratch
-    with budget.scratch(each, what, shared=shared) as parallel, one_blas_thread():
+    queued = queue_length(scratch + listed)
+    with (
+        budget.scratch(each, what, shared=shared + queued * (scratch + listed)) as parallel,
+        one_blas_thread(),
+    ):
         sweep = snapshot.sweep()  # judged by the pool that the scratch leaves
-        yield from ordered_map(lambda share: (share, work(share, sweep)), some, parallel)
+        yield from ordered_map(lambda share: (share, work(share, sweep)), some, parallel, queued)
