@@ -42,6 +42,8 @@ SLOT = np.dtype(
 FREE, LOADING, READY = 0, 1, 2
 ABSENT = -1
 _ROUND = 16  # an eviction round frees at least 1/_ROUND of the pool
+# When batches need a round every few calls, most reads miss anyway, and fewer rounds save more than hits.
+_CHURN_CALLS, _CHURN_ROUND = 16, 6
 _HUGE_ARENA = 64 << 20  # a smaller pool would overshoot noticeably when rounded up to huge pages
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 _DISCARD = (
@@ -75,6 +77,7 @@ class Pool:
         self.capacity = arena_bytes
         self.slots = np.zeros(256, SLOT)
         self.clock = 0
+        self._last_round = -_CHURN_CALLS
         self.passed: set[Ref] = set()  # parents of blocks that were read past the pool; only a hint
         self._resident = 0  # the arena has not been touched above this
         self._sweeps: OrderedDict[Hashable, int] = OrderedDict()
@@ -195,7 +198,9 @@ class Pool:
             if self._cursor[0] == len(self._free):
                 self._survey(len(refs))
             else:
-                self._evict(max(lacking, self.capacity // _ROUND) << attempt, sweep)
+                churning = len(refs) > 1 and not sweep and self.clock - self._last_round < _CHURN_CALLS
+                share, self._last_round = self.capacity // (_CHURN_ROUND if churning else _ROUND), self.clock
+                self._evict(max(lacking, share) << attempt, sweep)
                 self._survey(len(refs))
 
     def _evict(self, wanted_free: int, sweep: Sweep | None) -> None:

@@ -47,6 +47,15 @@ def test_eviction_follows_a_model_lru(pool):
         assert resident(pool) == sorted(model)
 
 
+def test_batches_that_keep_missing_evict_more_at_once_but_still_the_oldest():
+    pool, counts = Pool(96 * PAGE, 10_000, threading.RLock()), []
+    for stop in range(4, 400, 4):
+        touch(pool, range(stop - 4, stop))
+        counts.append(len(resident(pool)))
+        assert resident(pool) == list(range(stop - counts[-1], stop))
+    assert (min(counts[30:]), max(counts)) == (96 - 16 + 4, 96)
+
+
 def test_pinned_blocks_survive_pressure_shrinking_and_clearing(pool):
     touch(pool, range(100, 115))
     pinned = touch(pool, [0], keep=True)
