@@ -51,9 +51,9 @@ def test_batches_that_keep_missing_evict_more_at_once_but_still_the_oldest():
     pool, counts = Pool(96 * PAGE, 10_000, threading.RLock()), []
     for stop in range(4, 400, 4):
         touch(pool, range(stop - 4, stop))
-        counts.append(len(resident(pool)))
-        assert resident(pool) == list(range(stop - counts[-1], stop))
-    assert (min(counts[30:]), max(counts)) == (96 - 16 + 4, 96)
+        counts.append(len(kept := resident(pool)))
+        assert kept[0] > stop - len(kept) - 4  # the pages of one batch are equally old
+    assert min(counts[30:]) == 96 - 96 // 6 + 4 and max(counts) == 96
 
 
 def test_pinned_blocks_survive_pressure_shrinking_and_clearing(pool):

@@ -15,6 +15,7 @@ SETTLED = 60  # seconds; a shorter run is still filling its caches in the early 
 _EARLY, _LATE = (0.2, 0.4), (0.8, 1.0)
 _SAMPLED = {  # the label, the unit, and the growth that is put down to chance
     "memory": ("resident MB, less the pool", 1e6, 8),
+    "allocated": ("MB in use from malloc", 1e6, 2),
     "objects": ("thousands of Python objects", 1e3, 20),
     "threads": ("threads", 1, 2),
     "descriptors": ("descriptors", 1, 4),

@@ -10,7 +10,14 @@ ENTRY = np.dtype([("time", "f8"), ("life", "i8"), ("number", "i8"), ("version", 
 """`life` counts restarts. `extra` is the conflicts that a writer met, or the row at which an append landed."""
 
 SAMPLE = np.dtype(
-    [("time", "f8"), ("memory", "f8"), ("objects", "f8"), ("threads", "f8"), ("descriptors", "f8")]
+    [
+        ("time", "f8"),
+        ("memory", "f8"),
+        ("allocated", "f8"),
+        ("objects", "f8"),
+        ("threads", "f8"),
+        ("descriptors", "f8"),
+    ]
 )
 
 

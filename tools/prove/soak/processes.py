@@ -1,5 +1,6 @@
 """Running the actors in threads of several processes, and killing some of those."""
 
+import ctypes
 import multiprocessing
 import os
 import sys
@@ -33,6 +34,10 @@ class Run:
     kills: int
     disk: list[tuple[float, int]]  # times and bytes
     failures: list[str]
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = (("figures", ctypes.c_size_t * 10),)
 
 
 def run(folder: Path, seconds: float, seed: int) -> Run:
@@ -121,8 +126,22 @@ def _act(actor: Actor, seed: int, stop: threading.Event) -> None:
         stop.set()
 
 
-def _sample() -> tuple[int, int, int, int]:
+def _allocated() -> int:
+    """The bytes in use from glibc's malloc. Unlike resident memory, they do not count its holes."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = _Mallinfo
+    figures = mallinfo().figures
+    return int(figures[4] + figures[7])  # hblkhd, which is mapped, and uordblks
+
+
+def _sample() -> tuple[int, int, int, int, int]:
     """The pool fills up to its share of the budget by design, so what it holds is left out."""
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     threads, descriptors = (len(os.listdir(f"/proc/self/{name}")) for name in ("task", "fd"))
-    return resident - arraystore.io_stats()["pool_bytes"], sys.getallocatedblocks(), threads, descriptors
+    return (
+        resident - arraystore.io_stats()["pool_bytes"],
+        _allocated(),
+        sys.getallocatedblocks(),
+        threads,
+        descriptors,
+    )
