@@ -40,7 +40,7 @@ def draw(page: str) -> None:
     colours = ["tab:blue" if ratio >= 1 else "tab:orange" for ratio in ratios]
     axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=colours)
     for place, ratio in enumerate(ratios):
-        text = f"{ratio:.0f}x" if ratio >= 10 else f"{ratio:.1f}x"
+        text = f"{ratio:.0f}x" if ratio >= 10 else f"{ratio:.2f}x"
         axes.annotate(text, (max(ratio, 1), place), (4, 0), textcoords="offset points", va="center")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(
