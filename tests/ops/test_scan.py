@@ -92,14 +92,15 @@ def test_an_interrupt_leaves_nothing_held(x, operator):
 def test_scratch_stays_within_the_budget(x, operator):
     arraystore.configure(threads=4, memory="12MB")
     operator(x)  # imports and plans
-    reserved = []
-    tracemalloc.start()
-    try:
-        result = operator(x, progress=lambda *_: reserved.append(budget._state.reserved))
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak - result.nbytes <= max(reserved) <= budget.memory_limit()
+    reserved, peaks = [], []
+    for _ in range(2):  # tracemalloc also counts one-off allocations of the interpreter and of other threads
+        tracemalloc.start()
+        try:
+            result = operator(x, progress=lambda *_: reserved.append(budget._state.reserved))
+            peaks.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
+    assert min(peaks) - result.nbytes <= max(reserved) <= budget.memory_limit()
 
 
 @pytest.mark.parametrize(
