@@ -134,6 +134,7 @@ class Repository(Chain):
             keep=keep,
             floor=max(before.floor, floor),
             written=before.written + sink.bytes_written,
+            features=before.features,
         )
         pinned = self._publish(version, sink)
         if pinned is not None:

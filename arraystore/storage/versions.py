@@ -20,7 +20,8 @@ from arraystore.errors import (
 from arraystore.storage.files import Files, Handle, MissingError, new_nonce
 from arraystore.storage.refs import MAX_VERSION_BYTES, REF, Ref
 
-FORMAT = 1
+FORMAT = 2  # of every new commit, and the highest that this release reads
+FEATURES: frozenset[str] = frozenset()  # the additions to format 2 that this release understands
 HEAD = "versions/HEAD"
 PROBE = ".probe"
 VACUUM = "vacuum"  # the operation of a commit that only raises FLOOR
@@ -87,6 +88,8 @@ class Version:
     keep: int | None
     floor: int
     written: int  # bytes that this commit and all before it put in segments
+    format: int = FORMAT  # a tag is written in its version's format, so older releases go on reading it
+    features: tuple[str, ...] = ()  # what a reader must understand beyond the format
 
 
 def new_id() -> str:
@@ -114,7 +117,9 @@ def temporary_base(name: str) -> int | None:
 def encode_version(version: Version, tag: str | None = None) -> bytes:
     fields = {name: getattr(version, name) for name in _FIELDS}
     fields |= {"roots": {name: ref.hex() for name, ref in version.roots.items()}, "tag": tag}
-    covered = _U32.pack(FORMAT) + json.dumps(fields, separators=(",", ":")).encode()
+    if version.format > 1:
+        fields["features"] = version.features
+    covered = _U32.pack(version.format) + json.dumps(fields, separators=(",", ":")).encode()
     if len(covered) > MAX_VERSION_BYTES - _SPARE_BYTES and tag is None and version.operation != VACUUM:
         raise InvalidError(
             f"the store's schemas and attributes would take {len(covered):,} bytes, and the limit is 64 MiB; "
@@ -148,6 +153,20 @@ def _check_values(fields: dict[str, Any]) -> None:
         raise ValueError("bad time")
 
 
+def _take_features(fields: dict[str, Any], stored_format: int, file: str) -> tuple[str, ...]:
+    """Remove the list of features from `fields` and return it, if this release understands them all."""
+    if stored_format < 1:
+        raise ValueError("there is no format 0")
+    features = fields.pop("features") if stored_format > 1 else []
+    if not isinstance(features, list) or not all(isinstance(name, str) for name in features):
+        raise ValueError("bad features")
+    if unknown := [name for name in features if name not in FEATURES]:
+        raise UnsupportedError(
+            f"{file} needs the feature {unknown[0]!r:.100}, which this release does not have; upgrade arraystore"
+        )
+    return tuple(features)
+
+
 def decode_version(data: bytes, file: str, expected: int | str | None) -> Version:
     """Parse the bytes of `file`, which should be the version of this number or the tag of this name.
 
@@ -162,12 +181,13 @@ def decode_version(data: bytes, file: str, expected: int | str | None) -> Versio
     if len(data) < 16 or data[:8] != _MAGIC or data[8:12] != _U32.pack(kernels.crc32c(data[12:])):
         raise damaged_file(file, "it fails its checksum")
     (stored_format,) = _U32.unpack_from(data, 12)
-    if stored_format != FORMAT:
+    if stored_format > FORMAT:
         raise UnsupportedError(
-            f"{file} has format {stored_format} and this release reads format {FORMAT}; upgrade arraystore"
+            f"{file} has format {stored_format} and this release reads up to format {FORMAT}; upgrade arraystore"
         )
     try:
         fields = json.loads(data[16:])
+        features = _take_features(fields, stored_format, file)  # first, as a feature may change any other key
         for name, kind in _FIELDS.items():
             if not isinstance(fields[name], kind):
                 raise ValueError(f"bad {name}")
@@ -176,7 +196,9 @@ def decode_version(data: bytes, file: str, expected: int | str | None) -> Versio
         if any(len(ref) != REF.itemsize for ref in fields["roots"].values()):
             raise ValueError("bad roots")
         found = fields["number"] if fields["tag"] is None else fields["tag"]
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+    except UnsupportedError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise damaged_file(file, f"it is not a version ({error})") from None
     if unknown := [key for key in fields if key not in _FIELDS and key != "tag" and not key.startswith("_")]:
         raise UnsupportedError(
@@ -185,7 +207,7 @@ def decode_version(data: bytes, file: str, expected: int | str | None) -> Versio
     if found != expected and not (expected is None and isinstance(found, str)):
         kind = "tag" if isinstance(found, str) else "version"
         raise damaged_file(file, f"it holds {kind} {found!r}")
-    return Version(**{name: fields[name] for name in _FIELDS})
+    return Version(**{name: fields[name] for name in _FIELDS}, format=stored_format, features=features)
 
 
 def read_version(files: Files, path: str, expected: int | str | None) -> Version:

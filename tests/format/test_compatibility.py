@@ -16,16 +16,25 @@ from arraystore.storage.repository import Repository
 from tests.cli.test_commands import STORE_COMMANDS, fail
 
 DATA = np.arange(4000.0).reshape(-1, 4)
-NEWER = r"has format 2 and this release reads format 1; upgrade arraystore"
+NEWER = "; upgrade arraystore"
 
 
-def seal(file, payload, number=1):
+def seal(file, payload, number=2):
     covered = struct.pack("<I", number) + payload
     file.write_bytes(b"ARRSTORE" + struct.pack("<I", google_crc32c.value(covered)) + covered)
 
 
-def make_newer(file):
-    seal(file, b"\xff need not be JSON, or anything else that is known today", 2)
+def give_higher_number(file):
+    seal(file, b"\xff need not be JSON, or anything else that is known today", 3)
+
+
+def give_unknown_feature(file):
+    seal(file, b'{"features": ["novel"], "roots": "any other key may have changed"}')
+
+
+@pytest.fixture(params=[give_higher_number, give_unknown_feature])
+def make_newer(request):
+    return request.param
 
 
 def put(file, keys, value):
@@ -62,7 +71,7 @@ def without_locks(place):
 
 
 @pytest.mark.parametrize("acknowledged", [False, True])
-def test_a_newer_format_is_refused_everywhere_and_nothing_changes(place, acknowledged):
+def test_a_newer_format_is_refused_everywhere_and_nothing_changes(place, make_newer, acknowledged):
     x = arraystore.open(place, "r+")
     make_newer(later_commit(place))
     if acknowledged:
@@ -94,7 +103,7 @@ def test_a_newer_format_is_refused_everywhere_and_nothing_changes(place, acknowl
     assert (x[...] == 2).all() and (arraystore.open(place, version=2)[...] == 1).all()
 
 
-def test_a_newer_format_is_refused_in_a_bucket(s3_path, tmp_path):
+def test_a_newer_format_is_refused_in_a_bucket(s3_path, tmp_path, make_newer):
     x, files = arraystore.save(s3_path, DATA), Repository.open(s3_path).files
     make_newer(tmp_path / "2")
     files.note("versions/2", (tmp_path / "2").read_bytes())
@@ -110,7 +119,7 @@ def test_a_newer_format_is_refused_in_a_bucket(s3_path, tmp_path):
     assert (files.sizes("versions"), files.sizes("segments")) == before
 
 
-def test_a_transaction_does_not_commit_over_a_newer_format(place):
+def test_a_transaction_does_not_commit_over_a_newer_format(place, make_newer):
     x = arraystore.open(place, "r+")
     with pytest.raises(UnsupportedError, match=NEWER), x.transaction():
         x[...] = 3
@@ -118,7 +127,7 @@ def test_a_transaction_does_not_commit_over_a_newer_format(place):
     assert not (place / "versions/5").exists()
 
 
-def test_a_newer_tag_keeps_every_segment(place):
+def test_a_newer_tag_keeps_every_segment(place, make_newer):
     make_newer(place / "tags/first")
     x, segments = arraystore.open(place, "r+"), files_in(place / "segments")
     for call in (
@@ -135,7 +144,7 @@ def test_a_newer_tag_keeps_every_segment(place):
 
 
 @pytest.mark.parametrize("locks", [False, True])
-def test_vacuum_does_not_expire_a_newer_version(place, locks):
+def test_vacuum_does_not_expire_a_newer_version(place, make_newer, locks):
     make_newer(place / "versions/2")
     before = files_in(place / "segments"), (place / "versions/2").read_bytes()
     with pytest.raises(UnsupportedError, match=NEWER):
@@ -143,7 +152,7 @@ def test_vacuum_does_not_expire_a_newer_version(place, locks):
     assert (files_in(place / "segments"), (place / "versions/2").read_bytes()) == before
 
 
-def test_recovery_does_not_commit_over_a_newer_format(place):
+def test_recovery_does_not_commit_over_a_newer_format(place, make_newer):
     make_newer(later_commit(place))
     for damaged_on_top in False, True:
         if damaged_on_top:
@@ -154,9 +163,26 @@ def test_recovery_does_not_commit_over_a_newer_format(place):
         assert files_in(place) == before
 
 
-def test_a_damaged_format_number_is_damage(place):
+def test_the_refusal_says_what_is_missing(place):
+    give_higher_number(later_commit(place))
+    with pytest.raises(UnsupportedError, match="has format 3 and this release reads up to format 2"):
+        arraystore.open(place)
+    give_unknown_feature(place / "versions/4")
+    with pytest.raises(UnsupportedError, match="needs the feature 'novel'"):
+        arraystore.open(place)
+
+
+@pytest.mark.parametrize("features", [None, "novel", [1], {"novel": True}])
+def test_features_that_are_not_a_list_of_names_are_damage(place, features):
+    put(place / "versions/3", ["features"], features)
+    with pytest.raises(CorruptionError, match="bad features"):
+        arraystore.open(place)
+
+
+@pytest.mark.parametrize("number", [0, 1, 3])
+def test_a_damaged_format_number_is_damage(place, number):
     data = bytearray((place / "versions/3").read_bytes())
-    data[12] = 2
+    data[12] = number
     (place / "versions/3").write_bytes(data)
     with pytest.raises(CorruptionError):
         arraystore.open(place)

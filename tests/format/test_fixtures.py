@@ -187,6 +187,42 @@ def test_a_copy_can_be_written_compacted_and_vacuumed(stores, saved, fast_path, 
             check_state(store, state, saved)
 
 
+def files_in(path):
+    return {file: file.read_bytes() for file in path.rglob("*") if file.is_file() and file.name != "HEAD"}
+
+
+@each_store
+def test_the_next_commit_is_format_2_and_rewrites_nothing(stores, saved, fast_path, name):
+    folder, state = reader.Folder(shutil.copytree(stores / name, fast_path)), newest(name)
+    before = files_in(fast_path)
+    with arraystore.Store(fast_path, mode="r+") as store:
+        store.tag("old")
+        store.attrs["upgraded"] = True
+        store.tag("new")
+        check_state(
+            store,
+            state | {"version": state["version"] + 1, "attrs": state["attrs"] | {"upgraded": True}},
+            saved,
+        )
+        store.verify()
+    after = files_in(fast_path)
+    assert all(after[file] == data for file, data in before.items() if file in after)
+    assert {file for file in after if file.parent.name == "segments"} <= before.keys()
+    *older, last = (version["format"] for version in folder.versions().values() if version)
+    assert (set(older), last) == ({1}, 2)
+    assert (folder.tags()["old"]["format"], folder.tags()["new"]["format"]) == (1, 2)
+    for each, array in state["arrays"].items():
+        assert read_alone(folder, folder.newest(), each, "coords" not in array) == wanted(array, saved), each
+
+
+def test_restoring_a_format_1_version_does_not_lower_the_format(stores, saved, fast_path):
+    with arraystore.Store(shutil.copytree(stores / "history", fast_path), mode="r+") as store:
+        store["a"][0] = 7
+        store.restore(1)
+        check_state(store, states("history")[1] | {"version": store.version}, saved)
+    assert reader.Folder(fast_path).newest()["format"] == 2
+
+
 @pytest.fixture(scope="module")
 def census(stores):
     """Each array's record and tiles, and the codecs of all their blocks."""

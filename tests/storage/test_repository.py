@@ -124,7 +124,7 @@ def test_pinning_by_number(path):
 
 def test_a_newer_format_is_refused(path):
     filled(path, 1)
-    covered = struct.pack("<I", 2) + b"anything"
+    covered = struct.pack("<I", 3) + b"anything"
     (path / "versions/1").write_bytes(b"ARRSTORE" + struct.pack("<I", google_crc32c.value(covered)) + covered)
     with pytest.raises(UnsupportedError, match="upgrade"):
         Repository.open(path).newest()

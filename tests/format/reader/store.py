@@ -45,12 +45,14 @@ def refuse_constant(name):
 
 
 def parse_version(data):
-    """The JSON object of a version file or a tag, or None for a tombstone or a lost version."""
+    """The JSON object of a version file or a tag, and its `format`. None for a tombstone or a lost version."""
     if data == b"LOST\n" or (len(data) == 41 and data.startswith(b"EXPIRED ")):
         return None
-    magic, checksum, version = struct.unpack_from("<8sII", data)
-    assert (magic, checksum, version) == (b"ARRSTORE", google_crc32c.value(data[12:]), 1)
-    return json.loads(data[16:].decode("utf-8"), parse_constant=refuse_constant)
+    magic, checksum, number = struct.unpack_from("<8sII", data)
+    assert (magic, checksum) == (b"ARRSTORE", google_crc32c.value(data[12:])) and number in (1, 2)
+    version = json.loads(data[16:].decode("utf-8"), parse_constant=refuse_constant)
+    assert version.get("features") == ([] if number == 2 else None)
+    return version | {"format": number}
 
 
 class Folder:
