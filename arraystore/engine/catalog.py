@@ -1,5 +1,8 @@
 """What a version says about a store's arrays, and its form in the version file."""
 
+import hashlib
+import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,14 +22,20 @@ from arraystore.storage.codecs import stored_codec
 from arraystore.storage.refs import Ref
 from arraystore.storage.versions import Version
 
+_CONTENT = re.compile("[0-9a-f]{32}")
+
 
 @dataclass(frozen=True)
 class Entry:
-    """One array in one version."""
+    """One array in one version.
+
+    Entries with one `content` id hold the same values in the same shape. It is None for uncommitted values.
+    """
 
     schema: Schema
     root: Root = None
     attrs: Mapping[str, Any] = field(default_factory=dict)
+    content: str | None = None
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,7 @@ class Catalog:
         try:
             check_understood(version)
             arrays = {
-                name: Entry(_schema(record), version.roots.get(f"array/{name}"), dict(record["attrs"]))
+                name: _entry(record, version.roots.get(f"array/{name}"))
                 for name, record in version.body.get("arrays", {}).items()
             }
             return Catalog(arrays, dict(version.body.get("attrs", {})))
@@ -53,6 +62,18 @@ class Catalog:
 
     def roots(self) -> dict[str, Ref]:
         return {f"array/{name}": entry.root for name, entry in self.arrays.items() if entry.root}
+
+
+def _entry(record: Mapping[str, Any], root: Root) -> Entry:
+    schema = _schema(record)
+    if "content" in record:
+        content = record["content"]
+    else:  # format 1 stores none, but blocks never change, so a root under one schema names its values
+        described = json.dumps({**record, "attrs": None}, sort_keys=True).encode()
+        content = hashlib.sha256(described + (root or b"")).hexdigest()[:32]
+    if not _CONTENT.fullmatch(content):
+        raise ValueError("bad content id")
+    return Entry(schema, root, dict(record["attrs"]), content)
 
 
 def _record(entry: Entry) -> dict[str, Any]:
@@ -69,6 +90,7 @@ def _record(entry: Entry) -> dict[str, Any]:
         "sparse": schema.sparse,
         "bits": list(schema.bits),
         "attrs": entry.attrs,
+        "content": entry.content,
     } | ({"lossy": settings.record(schema.lossy)} if schema.lossy else {})
 
 

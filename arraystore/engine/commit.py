@@ -48,6 +48,8 @@ def commit(txn: Transaction, *, has_turn: bool = False) -> Head:
                     # Without locks, a vacuum can remove what the rebase is reading.
                     repo.check_floor(txn.sink.base, newest.newest().version)
                     raise
+            for draft in filter(None, txn.drafts.values()):
+                draft.name_content()
             catalog = txn.catalog()
             roots, changes = catalog.roots(), dict[str, Any]()
             for name, draft in txn.drafts.items():

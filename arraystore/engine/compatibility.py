@@ -19,14 +19,14 @@ _BODY = {"arrays", "attrs", "changes", "changed_attrs", "bytes_written"}
 _CHANGE = {"replaced", "resized", "attrs", "boxes"}
 _RECORD = {
     *("shape", "dtype", "fill", "tile", "order", "layout"),
-    *("encoding", "codec", "sparse", "bits", "lossy", "attrs"),
+    *("encoding", "codec", "sparse", "bits", "lossy", "attrs", "content"),
 }
 _LOSSY = {field.name for field in fields(Lossy)}
 _SETTINGS = {name: {"name", *(field.name for field in fields(kind))} for name, kind in LAYOUTS.items()}
 
 
 def check_understood(version: Version) -> None:
-    """Raise `UnsupportedError` for a key, root or name that is not in format 1. Values are checked elsewhere."""
+    """Raise `UnsupportedError` for a key, root or name that this release lacks. Values are checked elsewhere."""
     arrays, changes = version.body.get("arrays", {}), version.body.get("changes", {})
     _known("key", version.body, _BODY)
     roots = {f"array/{name}" for name in arrays} | {f"wrote/{name}" for name in changes}

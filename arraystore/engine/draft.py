@@ -27,6 +27,7 @@ from arraystore.layouts.protocol import Advance
 from arraystore.layouts.registry import bind_layout
 from arraystore.selection import Region
 from arraystore.storage.sink import Sink
+from arraystore.storage.versions import new_id
 from arraystore.values import Box, Cells, Write
 
 
@@ -92,7 +93,12 @@ class Draft:
         if any(new < old for new, old in zip(shape, self.entry.schema.shape, strict=True)):
             self.flush()
             root = self.entry.root and self.layout.truncate(self.entry.root, shape, self._sink)
-        self.entry, self.layout = replace(self.entry, schema=layout.schema, root=root), layout
+        self.entry, self.layout = replace(self.entry, schema=layout.schema, root=root, content=None), layout
+
+    def name_content(self) -> None:
+        """Give changed values a new content id, just before they are committed."""
+        if self.entry.content is None or self.change.wrote:
+            self.entry = replace(self.entry, content=new_id())
 
     def _applied(self, writes: Iterable[Write], advance: Advance, record: bool) -> tuple[Entry, Change]:
         change = self.change.copy()
@@ -106,7 +112,7 @@ class Draft:
                 yield from with_blanks(write, self.entry.schema)
 
         root = self.layout.apply(self.entry.root, recorded(), self._sink, advance)
-        return replace(self.entry, root=root), change
+        return replace(self.entry, root=root, content=None if record else self.entry.content), change
 
     def _view(self, pending: tuple[Write, ...]) -> Snapshot:
         last = self._snapshot

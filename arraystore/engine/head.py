@@ -37,7 +37,7 @@ class Head:
             entry = self.entry(name)
             reopen = _reopen_snapshot, (self.address(), name)
             layout = bind_layout(entry.schema, self.blocks)
-            snapshot = Snapshot(layout, entry.root, self.pin, (), reopen, self.blocks)
+            snapshot = Snapshot(layout, entry.root, self.pin, (), reopen, self.blocks, entry.content)
             self._snapshots[name] = snapshot
         return snapshot
 

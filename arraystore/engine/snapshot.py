@@ -45,7 +45,8 @@ class Snapshot:
     """Immutable, safe across threads, and it keeps its version from vacuum for as long as it lives.
 
     `pending` holds a transaction's buffered writes. `reopen` says how another process gets the same
-    snapshot; uncommitted ones have none, and no `blocks`. `precision` is None unless only some bit planes are read.
+    snapshot; uncommitted ones have none, and no `blocks` or `content` id. `precision` is None unless only
+    some bit planes are read.
     With a `cluster`, scans run on its workers. A pickle leaves the cluster behind.
     """
 
@@ -57,7 +58,9 @@ class Snapshot:
         pending: Sequence[Write] = (),
         reopen: tuple[Callable[..., "Snapshot"], tuple] | None = None,
         blocks: Blocks | None = None,
+        content: str | None = None,
     ) -> None:
+        self.content = content
         self.layout, self.root, self.pin, self.pending, self.reopen = layout, root, pin, pending, reopen
         self.schema = schema = layout.schema
         self.shape, self.dtype = schema.shape, schema.dtype
@@ -84,11 +87,14 @@ class Snapshot:
         if (known := self._coarse.get(schema.precision)) is not None:
             return known
         reopen = _reopen_coarse, (self.reopen, schema.precision)
-        view = Snapshot(bind_layout(schema, self._blocks), self.root, self.pin, (), reopen, self._blocks)
+        layout, content = bind_layout(schema, self._blocks), f"{self.content}/{schema.precision}"
+        view = Snapshot(layout, self.root, self.pin, (), reopen, self._blocks, content)
         return self._coarse.setdefault(schema.precision, view)
 
     def on(self, cluster: Cluster) -> "Snapshot":
-        view = Snapshot(self.layout, self.root, self.pin, self.pending, self.reopen, self._blocks)
+        view = Snapshot(
+            self.layout, self.root, self.pin, self.pending, self.reopen, self._blocks, self.content
+        )
         view.cluster = cluster
         return view
 
