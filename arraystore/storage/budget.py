@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from arraystore.errors import BudgetError
-from arraystore.storage import counters, limits
+from arraystore.storage import counters, limits, ranks
 from arraystore.storage.limits import format_bytes, parse_bytes
 from arraystore.storage.pool import Pool
 
@@ -30,6 +30,7 @@ class _State:
     def __init__(self, memory: int | None = None, threads: int | None = None) -> None:
         self.given_memory, self.given_threads = memory, threads
         self.memory, self.threads = memory, threads  # defaults are worked out at first use
+        self.early = False  # whether a default was worked out before `torch.distributed` began
         self.pool: Pool | None = None
         self.reserved = 0
         self.operations = 0
@@ -38,8 +39,7 @@ class _State:
         self.local = threading.local()
 
     def fit_pool(self) -> None:
-        if self.pool is not None:
-            limit = memory_limit()
+        if self.pool is not None and (limit := self.memory):
             others = self.reserved + limit // 16 + min(limit * 3 // 16, _MARGIN_BYTES)
             self.pool.set_capacity(max(limit - max(others, limit // 4), 0))
 
@@ -48,15 +48,37 @@ _state = _State()
 
 
 def memory_limit() -> int:
+    if _state.early and ranks.distributed():
+        _revise_defaults()
     if _state.memory is None:
+        _state.early |= not ranks.distributed()
         _state.memory = limits.default_memory()
     return _state.memory
 
 
 def thread_limit() -> int:
+    if _state.early and ranks.distributed():
+        _revise_defaults()
     if _state.threads is None:
+        _state.early |= not ranks.distributed()
         _state.threads = limits.default_threads()
     return _state.threads
+
+
+def _revise_defaults() -> None:
+    """A process group has begun, which may be the first sign that other ranks share the machine."""
+    with _state.changed:
+        _state.early = False
+        if _state.given_threads is None and _state.threads is not None:
+            _state.threads = limits.default_threads()
+        if _state.given_memory is None and _state.memory is not None:
+            _set_memory(limits.default_memory())
+
+
+def _set_memory(memory: int) -> None:
+    if memory != _state.memory:
+        _state.pool = None  # pages still held keep the old one alive until they are released
+    _state.memory = memory
 
 
 def pool() -> Pool:
@@ -64,7 +86,8 @@ def pool() -> Pool:
         return found
     with _state.changed:
         if _state.pool is None:
-            _state.pool = Pool(memory_limit() * 3 // 4, memory_limit() // 16, _state.lock)
+            limit = memory_limit()
+            _state.pool = Pool(limit * 3 // 4, limit // 16, _state.lock)
             _state.fit_pool()
         return _state.pool
 
@@ -154,9 +177,9 @@ def configure(*, memory: int | str | None = None, threads: int | None = None) ->
     memory
         Bytes, or text such as "2GB". It covers the pool, write buffers, prefetch queues and operator
         scratch. Changing it empties the pool. The default is ARRAYSTORE_MEMORY, or else a quarter of
-        what the process may use.
+        what the process may use, divided among the ranks on this machine.
     threads
-        The default is ARRAYSTORE_THREADS, or else one for each core.
+        The default is ARRAYSTORE_THREADS, or else one for each core that it may use, divided likewise.
     """
     new_memory = None if memory is None else limits.checked_memory(memory)
     new_threads = None if threads is None else limits.checked_threads(threads)
@@ -164,9 +187,8 @@ def configure(*, memory: int | str | None = None, threads: int | None = None) ->
         if new_threads is not None:
             _state.threads = _state.given_threads = new_threads
         if new_memory is not None:
-            if new_memory != _state.memory:
-                _state.pool = None  # pages still held keep the old one alive until they are released
-            _state.memory = _state.given_memory = new_memory
+            _set_memory(new_memory)
+            _state.given_memory = new_memory
 
 
 def clear_cache() -> None:

@@ -4,13 +4,15 @@ import os
 import re
 import resource
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from arraystore.errors import InvalidError
+from arraystore.storage import ranks
 
 MIN_MEMORY = 1 << 20
 MAX_MEMORY = 1 << 45  # the pool takes its address space at once
 
+_GROUPS, _CGROUP_ROOT = "/proc/self/cgroup", "/sys/fs/cgroup"
 _UNITS = {"": 1, "b": 1}
 for _power, _letter in enumerate("kmgt", 1):
     _UNITS |= {_letter: 1000**_power, f"{_letter}b": 1000**_power, f"{_letter}ib": 1024**_power}
@@ -61,8 +63,8 @@ def default_memory() -> int:
 def default_threads() -> int:
     if threads := _setting("ARRAYSTORE_THREADS", checked_threads):
         return threads
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(cores // _sharers(), 1)
+    own, shared = _cores()
+    return max(min(own, min([shared, *_container_cores()]) // _sharers()), 1)
 
 
 def _setting(name: str, check: Callable[[str], int]) -> int | None:
@@ -74,29 +76,50 @@ def _setting(name: str, check: Callable[[str], int]) -> int | None:
 
 def _sharers() -> int:
     """Processes of the same training job on this machine."""
-    ranks = max(int(os.environ.get("LOCAL_WORLD_SIZE") or 1), 1)
-    data = sys.modules.get("torch.utils.data")
-    worker = data.get_worker_info() if data else None
-    return ranks * (worker.num_workers if worker else 1)
+    return ranks.local_ranks() * (ranks.loader_workers() or 1)
 
 
-def _container_limits(groups: str = "/proc/self/cgroup", root: str = "/sys/fs/cgroup") -> list[int]:
-    """The memory limits of this process's control group (v1 or v2) and of those above it."""
-    files = []
-    for line in _text(groups).splitlines():
-        _, controllers, path = line.split(":", 2)
-        names = [name for name in path.split("/") if name]
-        for depth in range(len(names), -1, -1):
-            if not controllers:
-                files.append(os.path.join(root, *names[:depth], "memory.max"))
-            elif "memory" in controllers.split(","):
-                files.append(os.path.join(root, "memory", *names[:depth], "memory.limit_in_bytes"))
-    texts = [_text(file).strip() for file in files]
+def _cores() -> tuple[int, int]:
+    """Those that this process may run on, and those that the local ranks have between them.
+
+    SLURM and MPI often bind each rank to cores of its own, and those must not be divided again.
+    """
+    if sys.platform != "linux":
+        return os.cpu_count() or 1, os.cpu_count() or 1
+    own = os.sched_getaffinity(0)
+    try:
+        return len(own), len(own | os.sched_getaffinity(os.getppid()))
+    except OSError:  # the launcher has just ended
+        return len(own), len(own)
+
+
+def _container_limits(groups: str = _GROUPS, root: str = _CGROUP_ROOT) -> list[int]:
+    """Memory limits, in bytes. Above `memory.high` a process is not killed, but it is slowed to a crawl."""
+    texts = [
+        ranks.system_text(os.path.join(folder, name)).strip()
+        for folder in _control_groups("memory", groups, root)
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes")
+    ]
     return [int(text) for text in texts if text.isdecimal()]
 
 
-def _text(path: str) -> str:
-    if not os.access(path, os.R_OK):
-        return ""
-    with open(path) as file:
-        return file.read()
+def _container_cores(groups: str = _GROUPS, root: str = _CGROUP_ROOT) -> list[int]:
+    """Quotas of processor time, in cores, rounded up. Without a quota the file says "max" or -1."""
+    quotas = []
+    for folder in _control_groups("cpu", groups, root):
+        files = (os.path.join(folder, name) for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
+        if match := re.fullmatch(r"\s*(\d+)\s+([1-9]\d*)\s*", " ".join(map(ranks.system_text, files))):
+            quotas.append(-(-int(match[1]) // int(match[2])))
+    return quotas
+
+
+def _control_groups(controller: str, groups: str, root: str) -> Iterator[str]:
+    """The folders of this process's control group (v1 or v2) and of those above it, whose limits apply too."""
+    for line in ranks.system_text(groups).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        names = [name for name in path.split("/") if name]
+        # Version 1 mounts a hierarchy under its controllers' joined names, or under each, or both.
+        for mount in dict.fromkeys([controllers, controller]) if controllers else [""]:
+            yield from (os.path.join(root, mount, *names[:depth]) for depth in range(len(names), -1, -1))

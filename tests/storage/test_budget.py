@@ -1,7 +1,9 @@
 import os
 import resource
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,8 +16,9 @@ MB = 10**6
 
 @pytest.fixture(autouse=True)
 def _plain_environment(monkeypatch):
-    for name in ("ARRAYSTORE_MEMORY", "ARRAYSTORE_THREADS", "LOCAL_WORLD_SIZE"):
-        monkeypatch.delenv(name, raising=False)
+    for name in list(os.environ):
+        if name.startswith(("ARRAYSTORE_", "LOCAL_WORLD_SIZE", "SLURM_")):
+            monkeypatch.delenv(name)
     arraystore.configure(memory=100 * MB, threads=4)
 
 
@@ -79,14 +82,81 @@ def test_the_default_is_a_quarter_of_the_tightest_limit_shared_among_ranks(monke
         ("0::/a/b\n", {"a/b/memory.max": "max", "a/memory.max": "500", "c/memory.max": "1"}, [500]),
         ("0::/\n", {"memory.max": "700\n"}, [700]),
         ("3:cpu:/x\n2:blkio,memory:/docker/id\n", {"memory/memory.limit_in_bytes": "900"}, [900]),
+        ("0::/a\n", {"a/memory.max": "max", "a/memory.high": "300\n", "memory.high": "200"}, [300, 200]),
         (None, {}, []),
     ],
 )
 def test_container_limits(tmp_path, groups, files, expected):
+    assert limits._container_limits(*control_groups(tmp_path, groups, files)) == expected
+
+
+def control_groups(folder, groups, files):
     for name, text in (files | ({"groups": groups} if groups else {})).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert limits._container_limits(tmp_path / "groups", tmp_path) == expected
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder / "groups", folder
+
+
+def quota(folder, time):
+    return {f"{folder}/cpu.cfs_quota_us": f"{time}\n", f"{folder}/cpu.cfs_period_us": "100000\n"}
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("0::/a/b\n", {"a/b/cpu.max": "max 100000\n", "a/cpu.max": "250000 100000\n"}, 3),
+        ("0::/a\n", {"a/cpu.max": "800000 100000\n", "cpu.max": "5000 50000\n"}, 1),
+        ("0::/\n", {"cpu.max": "max 100000\n"}, 64),
+        ("4:cpu,cpuacct:/a/b\n", quota("cpu,cpuacct/a/b", -1) | quota("cpu,cpuacct/a", 400000), 4),
+        ("4:cpuacct,cpu:/docker/id\n3:cpuset:/\n", quota("cpu", 600000) | quota("cpuset", 100000), 6),
+    ],
+)
+def test_a_processor_quota_limits_the_threads(tmp_path, monkeypatch, groups, files, expected):
+    cores = partial(limits._container_cores, *control_groups(tmp_path, groups, files))
+    monkeypatch.setattr(limits, "_container_cores", cores)
+    monkeypatch.setattr(limits, "_cores", lambda: (64, 64))
+    assert limits.default_threads() == expected
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert limits.default_threads() == max(expected // 2, 1)
+
+
+JOB = "SLURM_JOB_ID=7 SLURM_NTASKS_PER_NODE=8 SLURM_TASKS_PER_NODE=8(x4)"
+
+
+@pytest.mark.parametrize(
+    ("variables", "ranks"),
+    [
+        ("OMPI_COMM_WORLD_LOCAL_SIZE=4 OMPI_COMM_WORLD_SIZE=16", 4),
+        ("MPI_LOCALNRANKS=2", 2),
+        ("MV2_COMM_WORLD_LOCAL_SIZE=8", 8),
+        ("MVP_COMM_WORLD_LOCAL_SIZE=8", 8),
+        ("LOCAL_WORLD_SIZE=many", 1),
+        ("SLURM_NTASKS_PER_NODE=8", 8),
+        (JOB, 1),  # the batch script
+        (f"{JOB} SLURM_STEP_ID=4294967290", 1),  # salloc's shell
+        (f"{JOB} SLURM_STEP_ID=0", 8),
+        (f"{JOB} SLURM_STEP_ID=1 SLURM_STEP_TASKS_PER_NODE=2(x3),4,1 SLURM_NODEID=2", 2),
+        (f"{JOB} SLURM_STEP_ID=1 SLURM_STEP_TASKS_PER_NODE=2(x3),4,1 SLURM_NODEID=3", 4),
+        (f"{JOB} SLURM_STEP_ID=1 SLURM_STEP_TASKS_PER_NODE=2(x3),4,1 SLURM_NODEID=4", 1),
+        (f"{JOB} SLURM_STEP_ID=1 SLURM_STEP_TASKS_PER_NODE=2(x3),4,1", 4),
+        (f"{JOB} SLURM_STEP_ID=1 SLURM_STEP_TASKS_PER_NODE=1(x4) LOCAL_WORLD_SIZE=4", 4),
+    ],
+)
+def test_launchers_divide_the_defaults(monkeypatch, variables, ranks):
+    monkeypatch.setattr(limits, "_container_limits", lambda: [800 * MB])
+    monkeypatch.setattr(limits, "_container_cores", list)
+    monkeypatch.setattr(limits, "_cores", lambda: (64, 64))
+    for variable in variables.split():
+        monkeypatch.setenv(*variable.split("="))
+    assert (limits.default_memory(), limits.default_threads()) == (200 * MB // ranks, 64 // ranks)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux binds processes to cores")
+def test_a_rank_that_is_bound_to_its_own_cores_keeps_them(monkeypatch):
+    monkeypatch.setattr(limits, "_container_cores", list)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(64 if process else 8)))
+    monkeypatch.setenv("OMPI_COMM_WORLD_LOCAL_SIZE", "4")
+    assert limits.default_threads() == 8
 
 
 def test_reservations_take_half_of_what_is_free_and_return_it():
