@@ -1,7 +1,7 @@
 """Checks of the loader's arguments."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,17 +50,43 @@ def row_numbers(indices: Any, rows: int) -> np.ndarray:
     return vector
 
 
-def cumulative_weights(weights: Any, samples: int, per: str) -> np.ndarray:
-    """Ascending to exactly 1, so that a draw below 1 never lands on a weight of zero."""
-    vector = _vector("weights", weights, "iufb", "a vector of numbers").astype(np.float64)
-    if len(vector) != samples:
-        raise InvalidError(f"weights needs {samples:,} items, one for each {per}, not {len(vector):,}")
+def cumulative_weights(given: Mapping[str, Any], rows: int, indices: np.ndarray | None) -> np.ndarray:
+    """From the one keyword in `given`. Ascending to exactly 1, so that no draw lands on a weight of zero."""
+    if len(given) > 1:
+        raise InvalidError(f"{' and '.join(given)} exclude each other; give one of them")
+    [(name, weights)] = given.items()
+    vector = _sample_weights(name, _vector(name, weights, "iufb", "a vector of numbers"), rows, indices)
+    vector = vector.astype(np.float64)
     if not (np.isfinite(vector).all() and (vector >= 0).all() and vector.any()):
-        raise InvalidError("weights must be finite and not negative, and at least one must be positive")
+        raise InvalidError(
+            f"{name} must be finite and not negative, and at least one row in use must have a positive weight"
+        )
     vector /= vector.max()
     np.cumsum(vector, out=vector)
     vector /= vector[-1]
     return vector
+
+
+def _sample_weights(name: str, vector: np.ndarray, rows: int, indices: np.ndarray | None) -> np.ndarray:
+    """One for each of `indices`, or without them for each row."""
+    lengths = {} if name == "index_weights" else {"row": rows}
+    if name != "row_weights" and indices is not None:
+        lengths["of indices"] = len(indices)
+    if not lengths:
+        raise InvalidError("index_weights needs indices; for a weight on every row, give row_weights")
+    readings = [per for per, length in lengths.items() if length == len(vector)]
+    if not readings:
+        needed = ", or ".join(f"{length:,} items, one for each {per}" for per, length in lengths.items())
+        raise InvalidError(f"{name} needs {needed}, not {len(vector):,}")
+    if indices is None or "row" not in readings:
+        return vector
+    chosen = vector[indices]
+    if len(readings) > 1 and not np.array_equal(chosen, vector, equal_nan=True):
+        raise InvalidError(
+            f"there are {rows:,} rows and as many indices, so weights could belong to either; "
+            "give row_weights if weights[i] is for row i, or index_weights if it is for row indices[i]"
+        )
+    return chosen
 
 
 def batch_dtypes(dtype: Any, sources: Sequence[Source]) -> list[np.dtype | None]:

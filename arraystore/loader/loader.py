@@ -4,22 +4,26 @@ Invariants:
 1. `_epoch` and `_start` say where the next pass begins. Only a restored state makes `_start` positive.
 2. `_latest` counts the batches that the newest pass has handed over, never those fetched ahead. It is the
    saved position while `_running`, that is until another is set, unless that pass has ended.
+3. A pass moves `_epoch` on as it begins or, among several ranks, when `_agreement` says so.
 """
 
 import copy
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing
 from dataclasses import dataclass, replace
-from time import perf_counter
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
+import numpy.typing as npt
 
 from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.loader import accelerate
 from arraystore.loader import state as states
+from arraystore.loader.agreement import Agreement
 from arraystore.loader.arguments import batch_dtypes, choice, cumulative_weights, integer, row_numbers
 from arraystore.loader.epoch import Sampling
 from arraystore.loader.order import BlockGrid
+from arraystore.loader.passes import Pass, tracked
 from arraystore.loader.sources import block_grid, source_of
 from arraystore.loader.spans import Feed, batches
 
@@ -38,16 +42,6 @@ class LoaderStats:
     def wait_fraction(self) -> float:
         """The share of the pass that the consumer spent waiting."""
         return self.wait_seconds / self.elapsed_seconds if self.elapsed_seconds else 0.0
-
-
-@dataclass(slots=True)
-class _Progress:
-    epoch: int = 0
-    start: int = 0
-    ended: bool = False
-    batches: int = 0
-    waited: float = 0.0
-    elapsed: float = 0.0
 
 
 class Loader:
@@ -76,7 +70,10 @@ class Loader:
     indices
         Use only these rows: row numbers, which may repeat, or a boolean mask.
     weights
-        One for each row, or for each of `indices`. An epoch is that many draws, with replacement.
+        One for each row, or for each of `indices`, told apart by their number. An epoch is then as many
+        draws, with replacement, as it would have had rows.
+    row_weights, index_weights
+        In place of `weights`, to say which is meant. One is needed if there are as many indices as rows.
     transform
         Called with one argument for each array, on several threads. Its result is yielded as the batch.
     dtype
@@ -84,7 +81,8 @@ class Loader:
     echo
         Deliver every row this many times for each read, reshuffled among its neighbouring batches.
     rank, world_size
-        Yield only this process's share of each epoch. Every rank needs the same seed.
+        Yield only this process's share of each epoch. Every rank needs the same seed. Among ranks, a pass
+        that takes only one batch is a peek, and the next pass is the same epoch.
     uneven
         If the ranks cannot have equal shares: "pad" repeats a few rows, "drop" leaves a few out, and
         "exact" yields each row once, so some ranks may get one batch more.
@@ -102,6 +100,8 @@ class Loader:
         drop_last: bool = False,
         indices: Any = None,
         weights: Any = None,
+        row_weights: npt.ArrayLike | None = None,
+        index_weights: npt.ArrayLike | None = None,
         transform: Callable[..., Any] | None = None,
         dtype: Any = None,
         echo: int = 1,
@@ -124,8 +124,10 @@ class Loader:
         shuffle, grid = choice("shuffle", shuffle, (True, False, "block")), None
         if indices is not None:
             indices = row_numbers(indices, lengths[0])
+        keywords = {"weights": weights, "row_weights": row_weights, "index_weights": index_weights}
+        weighted = {name: value for name, value in keywords.items() if value is not None}
         if shuffle == "block":
-            if weights is not None:
+            if weighted:
                 raise InvalidError('weights draw single rows, so they cannot go with shuffle="block"')
             if indices is not None:
                 indices.sort()
@@ -133,9 +135,8 @@ class Loader:
             grid = block_grid(sources) if length is None else BlockGrid(length, length)
         elif block_rows is not None:
             raise InvalidError('block_rows is only for shuffle="block"')
-        if weights is not None:
-            samples, per = (lengths[0], "row") if indices is None else (len(indices), "of indices")
-            weights, shuffle = cumulative_weights(weights, samples, per), True
+        if weighted:
+            weights, shuffle = cumulative_weights(weighted, lengths[0], indices), True
         if integer("rank", rank, 0) >= integer("world_size", world_size, 1):
             raise InvalidError(f"rank must be below world_size, which is {world_size}, not {rank}")
         if shuffle and seed is None and world_size > 1:
@@ -158,7 +159,8 @@ class Loader:
         )
         self._epoch = self._start = 0
         self._insists = False  # on that epoch, even if nothing is left of it
-        self._latest, self._running = _Progress(), False
+        self._latest, self._running = Pass(), False
+        self._agreement = Agreement()
         self._description: dict[str, Any] | None = None
 
     @property
@@ -176,12 +178,11 @@ class Loader:
         epoch = integer("epoch", epoch, 0)
         self._seek(epoch, self._start if epoch == self._epoch else 0)
         self._insists = True
+        self._agreement.reset()
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON: the place after the last batch handed over, the versions, and what fixes the order."""
-        epoch, batch = self._position()
-        # The seed is text, because many JSON readers round long numbers.
-        return {**copy.deepcopy(self._described()), "seed": str(self.seed), "epoch": epoch, "batch": batch}
+        """Plain JSON: the place after the last batch handed over, the arrays' contents, and the order."""
+        return self._state(*self._position())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved place. A loader made without a seed takes the saved one.
@@ -189,7 +190,7 @@ class Loader:
         Raises
         ------
         InvalidError
-            If the state is of other arrays or versions, or of another order. The loader is then unchanged.
+            If an array's values or shape have changed, or the order is another. The loader is then unchanged.
         """
         seed, epoch, batch = states.checked(state, self._described())
         if self._seeded and seed != self.seed and (self._sampling.shuffle or self._sampling.echo > 1):
@@ -198,10 +199,12 @@ class Loader:
             raise InvalidError(f"the state is at batch {batch:,}, but an epoch has {most:,}")
         self._sampling = replace(self._sampling, seed=seed)
         self._seek(epoch, batch)
+        self._agreement.reset()
 
     def stats(self) -> LoaderStats:
         """How long the consumer has waited in the newest pass."""
-        return LoaderStats(self._latest.batches, self._latest.waited, self._latest.elapsed)
+        latest = self._latest.current()
+        return LoaderStats(latest.batches, latest.waited, latest.elapsed)
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch of this rank."""
@@ -209,9 +212,29 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         epoch, start = self._next_pass()
-        self._seek(epoch + 1, 0)
-        self._latest, self._running = _Progress(epoch, start), True
-        return _tracked(self._batches(epoch, start), self._latest)
+        sampling, observe = self._sampling, None
+        if sampling.world_size > 1 and (prepared := accelerate.prepared(self)) and prepared.ranks > 1:
+            raise InvalidError(
+                "Accelerate divides this loader's share among the ranks again, so rows would be missed; "
+                "omit rank and world_size, or use arraystore.torch.IterableDataset"
+            )
+        progress = (self._latest if self._running else Pass()).followed_by(epoch, start)
+        if sampling.world_size > 1:
+            observe = self._agreement.follow(progress, sampling, partial(self._advance, epoch))
+        else:
+            self._advance(epoch)
+        self._latest, self._running = progress, True
+        return tracked(self._batches(epoch, start), progress, observe)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # `Accelerator.prepare` returns untouched whatever fails its isinstance checks, which ask for this.
+        if accelerate.preparing_for_ranks() and self._sampling.world_size == 1:
+            raise InvalidError(
+                "Accelerate cannot prepare a Loader, so every rank would get the same rows; give it rank and "
+                "world_size, or prepare a DataLoader of an arraystore.torch.IterableDataset"
+            )
+        return type(self)
 
     def __repr__(self) -> str:
         return (
@@ -225,10 +248,23 @@ class Loader:
 
     def _position(self) -> tuple[int, int]:
         """The epoch and the next batch, which is `len(self)` between the last batch and the end of its loop."""
-        latest = self._latest
+        latest = self._latest.current()
         if self._running and not latest.ended:
             return latest.epoch, latest.start + latest.batches
         return self._epoch, self._start
+
+    def _state(self, epoch: int, batch: int) -> dict[str, Any]:
+        # The seed is text, because many JSON readers round long numbers.
+        return {**copy.deepcopy(self._described()), "seed": str(self.seed), "epoch": epoch, "batch": batch}
+
+    def _adopt(self, rank: int, world_size: int, seed: int) -> None:
+        """Take the share and the seed that a dataset's pass has. Passes under way keep theirs."""
+        self._sampling = replace(self._sampling, rank=rank, world_size=world_size, seed=seed)
+        if self._description:
+            self._description["order"]["world_size"] = world_size
+
+    def _advance(self, finished: int) -> None:
+        self._epoch, self._start, self._insists = finished + 1, 0, False
 
     def _seek(self, epoch: int, batch: int) -> None:
         self._epoch, self._start, self._insists = epoch, batch, False
@@ -243,18 +279,3 @@ class Loader:
         if self._description is None:
             self._description = states.describe(self._sampling, self._feed.sources)
         return self._description
-
-
-def _tracked(source: Generator[Any, None, None], progress: _Progress) -> Iterator[Any]:
-    began = asked = perf_counter()
-    with closing(source):
-        for batch in source:
-            now = perf_counter()
-            progress.batches += 1
-            progress.waited += now - asked
-            progress.elapsed = now - began
-            yield batch
-            asked = perf_counter()
-    now = perf_counter()
-    progress.waited += now - asked
-    progress.elapsed, progress.ended = now - began, True

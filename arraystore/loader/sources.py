@@ -60,6 +60,7 @@ class Stored:
             "name": self._name,
             "version": version.number,
             "commit": version.id,
+            "content": self.snapshot.content,
             "precision": self.snapshot.precision,
         }
 

@@ -47,6 +47,8 @@ def checked(state: Any, own: Mapping[str, Any]) -> tuple[int, int, int]:
         and state["seed"].isdecimal()
     ):
         raise InvalidError(f"this is not what Loader.state_dict() returns: {state!r:.200}")
+    if "worker" in state:
+        raise InvalidError("this is one worker's part of a state; load the whole into a StatefulDataLoader")
     if len(state["arrays"]) != len(own["arrays"]):
         raise InvalidError(
             f"the state is of a loader of {len(state['arrays'])} arrays, but this one has {len(own['arrays'])}"
@@ -64,24 +66,34 @@ def checked(state: Any, own: Mapping[str, Any]) -> tuple[int, int, int]:
 
 
 def _check_array(position: int, saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
-    # The path is only for this message, since a store may be moved or copied.
-    if "commit" in saved and any(saved.get(key) != own.get(key) for key in ("commit", "name")):
-        path, version, name = (saved.get(key) for key in ("path", "version", "name"))
-        now = (
-            f"{own['name']!r} at version {own['version']} of {own['path']}"
-            if "commit" in own
-            else "in memory"
-        )
-        replaced = all(saved.get(key) == own.get(key) for key in ("path", "version", "name"))
-        remedy = f"make the loader from arraystore.Store({path!r}, version={version})[{name!r}]"
-        raise InvalidError(
-            f"array {position} was {name!r} at version {version} of {path} when the state was saved, "
-            + ("but that store has since been replaced" if replaced else f"but is now {now}; {remedy}")
-        )
     if "commit" in own and "commit" not in saved:
         raise InvalidError(f"array {position} was in memory when the state was saved, but is now stored")
-    for key in ("shape", "dtype", "precision"):
+    if "commit" in saved and saved.get("precision") == own.get("precision"):
+        _check_content(position, saved, own)
+    for key in ("precision", "shape", "dtype"):
         if saved.get(key) != own.get(key):
             raise InvalidError(
                 f"array {position} had {key} {saved.get(key)} when the state was saved, but has {own.get(key)}"
             )
+
+
+def _check_content(position: int, saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    def same(*keys: str) -> bool:
+        return all(saved.get(key) == own.get(key) for key in keys)
+
+    if same("content") if "content" in saved else same("commit", "name"):  # release 1.0 saved no content id
+        return
+    # The path is only for this message, since a store may be moved or copied.
+    path, version, name = (saved.get(key) for key in ("path", "version", "name"))
+    was = f"array {position} was {name!r} at version {version} of {path} when the state was saved"
+    if same("path", "version", "name"):
+        raise InvalidError(f"{was}, but that store has since been replaced")
+    if "commit" not in own:
+        now = "is now in memory"
+    elif "content" in saved and same("path", "name"):
+        now = f"its values or shape have been written since, and it is now at version {own['version']}"
+    else:
+        now = f"is now {own['name']!r} at version {own['version']} of {own['path']}"
+    raise InvalidError(
+        f"{was}, but {now}; make the loader from arraystore.Store({path!r}, version={version})[{name!r}]"
+    )

@@ -1,10 +1,6 @@
 """Workers that are not forked, and ranks. Each new interpreter imports PyTorch, so there are few."""
 
 import json
-import multiprocessing
-import os
-import sys
-from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -16,14 +12,10 @@ import arraystore
 from arraystore.storage import budget
 from arraystore.torch import Dataset, IterableDataset
 from tests.integrations.batches import flat, quiet, rows_of
+from tests.integrations.ranks import join_group, on_two_ranks
 
 pytestmark = quiet
 OPTIONS = {"batch_size": 50, "shuffle": True, "seed": 1}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _one_import_for_the_forkserver():
-    multiprocessing.set_forkserver_preload(["arraystore.torch", "scipy.sparse", "pytest"])
 
 
 def in_its_share_of_the_budget(*parts):
@@ -50,11 +42,8 @@ def test_workers_start_while_the_parent_prefetches(arrays, model, method):
 
 
 def train(rank, folder, arrays, model):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     early = IterableDataset(*arrays, **OPTIONS)
-    distributed.init_process_group(
-        "gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2, timeout=timedelta(seconds=120)
-    )
+    join_group(rank, folder)
     with pytest.raises(arraystore.InvalidError, match="after init_process_group"):
         iter(early)
     with pytest.raises(arraystore.InvalidError, match="same seed"):
@@ -72,11 +61,10 @@ def train(rank, folder, arrays, model):
             assert steps == 2
             found[-1] += rows_of([batch], model)
     (folder / f"{rank}.json").write_text(json.dumps(found))
-    distributed.destroy_process_group()
 
 
 def test_two_ranks(arrays, model, tmp_path):
-    torch.multiprocessing.start_processes(train, (tmp_path, arrays, model), 2, start_method="forkserver")
+    on_two_ranks(train, tmp_path, arrays, model)
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)]
     for first, second in zip(*ranks, strict=True):
         assert len(first) == len(second) == 3

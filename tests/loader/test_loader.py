@@ -188,7 +188,7 @@ def test_stats_tell_waiting_from_working(monkeypatch):
         clock[0] += 1
         return batch
 
-    monkeypatch.setattr("arraystore.loader.loader.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("arraystore.loader.passes.perf_counter", lambda: clock[0])
     loader = Loader(np.arange(50), batch_size=10, transform=load, prefetch=0)
     assert loader.stats().wait_fraction == 0
     for _ in range(2):

@@ -116,6 +116,37 @@ def test_indices(indices):
         assert sorted(joined(Loader(x, batch_size=3, indices=indices, **options))) == sorted(expected)
 
 
+def test_weights_of_rows_and_of_indices():
+    rows, rng = np.arange(300), np.random.default_rng(0)
+    liked = rows % 10 == 0
+
+    def drawn(**options):
+        return joined(Loader(rows, batch_size=64, seed=0, **options))
+
+    for indices in rng.permutation(300), rng.integers(300, size=300), rng.permutation(300)[:200], rows < 200:
+        expected = drawn(indices=indices, row_weights=liked)
+        assert len(expected) == len(rows[indices]) and set(expected) <= set(rows[indices][liked[indices]])
+        assert drawn(indices=indices, index_weights=liked[indices]) == expected
+        for weights in liked, liked[indices]:
+            if len(expected) < 300:
+                assert drawn(indices=indices, weights=weights) == expected
+                continue
+            with pytest.raises(arraystore.InvalidError, match=r"row_weights.*index_weights"):
+                drawn(indices=indices, weights=weights)
+    for every_row in None, rows, rows >= 0:  # both readings agree
+        assert drawn(indices=every_row, weights=liked) == drawn(row_weights=liked)
+    for options, message in [
+        ({"weights": liked, "row_weights": liked}, "give one"),
+        ({"index_weights": liked}, "needs indices"),
+        ({"indices": [1, 2], "index_weights": liked}, "needs 2 items"),
+        ({"indices": [1, 2], "row_weights": [1, 1]}, "needs 300 items"),
+        ({"indices": [1, 2], "row_weights": liked}, "positive"),
+        ({"shuffle": "block", "row_weights": liked}, "single rows"),
+    ]:
+        with pytest.raises(arraystore.InvalidError, match=message):
+            drawn(**options)
+
+
 def test_weights_are_frequencies():
     weights = np.tile([0, 1, 2, 5, 0], 8000)
     loader = Loader(np.arange(40_000) % 5, batch_size=999, weights=weights, seed=0)

@@ -2,7 +2,9 @@ import json
 import shutil
 import subprocess
 import sys
+import tarfile
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -103,6 +105,84 @@ def test_other_data_is_refused_with_the_way_back(x, tmp_path):
         Loader(arraystore.save(x.path, np.arange(1001)), batch_size=10).load_state_dict(state)
     with pytest.raises(InvalidError, match="in memory"):
         Loader(np.arange(1001), batch_size=10).load_state_dict(state)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_state_outlives_all_that_leaves_the_values(fast_path, matrix_layout, sparse):
+    rng = np.random.default_rng(0)
+    model = rng.random((600, 40)) * (rng.random((600, 40)) < 0.6)
+    store = arraystore.Store(fast_path, mode="a")
+    x = store.save("x", model[:500], layout=matrix_layout, sparse=sparse)
+    for rows in np.split(model[500:], 2):
+        x.append(rows)
+    for value in 0, 2, 0:  # patches, which add, replace and delete entries
+        cells = rng.integers(600, size=3000), rng.integers(40, size=3000)
+        x[cells] = model[cells] = value
+
+    def make(array):
+        return Loader(array, np.arange(600), batch_size=50, shuffle="block", seed=0)
+
+    loader = make(x)
+    batches = iter(loader)
+    next(batches)
+    state, expected = saved(loader), [rows.tolist() for _, rows in batches]
+    del loader, batches
+
+    def check(array):
+        resumed = make(array)
+        resumed.load_state_dict(state)
+        values, rows = zip(*resumed, strict=True)
+        assert listed(rows) == expected
+        assert np.array_equal(values[0].toarray() if sparse else values[0], model[rows[0]])
+
+    store.attrs["checkpoint"], x.attrs["note"] = state, 1
+    store.save("loss", [0.5]).append([0.4])
+    check(x)
+    store.compact()
+    store.vacuum(keep=1)
+    store.tag("saved")
+    check(x)
+    store.copy_to(fast_path.with_name("copy"))
+    check(arraystore.open(fast_path.with_name("copy").rename(fast_path.with_name("moved")), name="x"))
+    for change in lambda: x.__setitem__((0, 0), 9), lambda: x.resize((600, 41)):
+        change()
+        with pytest.raises(InvalidError, match="values or shape have been written"):
+            make(x).load_state_dict(state)
+        x.restore("saved")
+        check(x)
+
+
+# Release 1.0 saved this after two batches over an array of the fixture "kept", and went on with these rows.
+OLD_STATE = """{"format": 1, "order": {"batch_size": 8, "shuffle": true, "drop_last": false, "indices": null,
+"weights": null, "echo": 1, "world_size": 1, "uneven": "pad", "block_rows": null}, "arrays": [{"shape": [40, 6],
+"dtype": "int32", "path": "kept", "name": "a", "version": 6, "commit": "3efa357e12284cbcd3393e1b58f9633e",
+"precision": null}], "seed": "3", "epoch": 0, "batch": 2}"""
+OLD_ROWS = [13, 21, 36, 3, 18, 32, 2, 28, 7, 38, 20, 8, 30, 0, 24, 1, 16, 31, 29, 27, 35, 17, 39, 14]
+
+
+def test_states_of_release_1_and_of_format_1_stores(fast_folder):
+    with tarfile.open(Path(__file__).parents[1] / "format/fixtures/v1/stores.tar.xz") as archive:
+        archive.extractall(fast_folder, [m for m in archive if m.name.startswith("kept")], filter="data")
+
+    def resumed(store, state):
+        loader = Loader(store["a"], batch_size=8, shuffle=True)
+        loader.load_state_dict(state)
+        state = saved(loader)
+        assert joined(loader) == store["a"][OLD_ROWS].tolist()
+        return state
+
+    store = arraystore.Store(fast_folder / "kept", "r+")
+    state = resumed(store, json.loads(OLD_STATE))
+    store.tag("old")
+    store.copy_to(fast_folder / "copy")
+    resumed(arraystore.Store(fast_folder / "copy"), state)
+    resumed(arraystore.Store(fast_folder / "copy", version="old"), state)
+    store.compact()
+    store.attrs["note"] = 1
+    resumed(store, state)
+    with pytest.raises(InvalidError, match="version=6"):
+        resumed(store, json.loads(OLD_STATE))
+    resumed(arraystore.Store(store.path, version="old"), json.loads(OLD_STATE))
 
 
 def test_other_orders_and_other_objects_are_refused():
