@@ -128,10 +128,10 @@ def test_vacuum_makes_room_on_a_full_disk(start):
 def test_blocks_far_into_a_segment(path, matrix_layout, offset, monkeypatch):
     begin = sink.Sink._start_segment
 
-    def begin_with_a_hole(self):
-        writer = begin(self)
-        self._size = os.lseek(writer._fd, offset, os.SEEK_SET)
-        return writer
+    def begin_with_a_hole(self, lane):
+        segment = begin(self, lane)
+        segment.size = os.lseek(segment.writer._fd, offset, os.SEEK_SET)
+        return segment
 
     with monkeypatch.context() as patch:
         patch.setattr(sink, "SEGMENT_BYTES", 2**33)

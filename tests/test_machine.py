@@ -280,7 +280,7 @@ class Machine(RuleBasedStateMachine):
     @rule(keep=st.integers(1, 4))
     def vacuum(self, keep):
         assert self.x.vacuum(keep=keep).held_version is None
-        assert len(self.x.history()) <= keep
+        assert sum(not each.tags for each in self.x.history()) <= keep
         self.versions = {n: state for n, state in self.versions.items() if n > self.x.version - keep}
         arraystore.clear_cache()
 

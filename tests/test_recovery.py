@@ -167,7 +167,7 @@ def test_only_a_tag_is_left(disk, how):
         x.vacuum(keep=1)
     harm(files, "versions/3", how)
     follow(message(Store, disk))
-    assert (value(disk), numbers(disk)) == (2, [4])
+    assert (value(disk), numbers(disk)) == (2, [2, 4])
     Store(disk, "r+").untag("good")
     assert_as_new(disk)
 

@@ -15,9 +15,9 @@ from arraystore.store import Store
 @store_argument
 @common_options
 def compact(path: str, as_json: bool) -> None:
-    """Merge fragments, repack trees and empty mostly dead segments.
+    """Merge fragments, repack trees and leave dead bytes behind.
 
-    The result is a new version. The space of the old one comes back with vacuum.
+    The result is a new version. Vacuum then frees the old one, with every deleted or overwritten value.
     """
     with Store(path, mode="r+") as store, progress_bar("Compacting") as progress:
         result = store.compact(progress=progress)
@@ -36,8 +36,8 @@ def vacuum(path: str, keep: int | None, older_than: timedelta | None, dry_run: b
     """Remove old versions and free their space.
 
     Needs --keep or --older-than, unless the store has a policy of its own. The newest version, tags and
-    versions that are open elsewhere always stay. In a bucket, where that cannot be seen, a version stays for
-    an hour after it is replaced, or for as long as --older-than says.
+    versions that are open elsewhere always stay. In a bucket or on a network mount, where that may not show,
+    a version also stays for an hour after it is replaced, or for as long as --older-than says.
     """
     with Store(path, mode="r+") as store, progress_bar("Vacuuming") as progress:
         result = store.vacuum(keep=keep, older_than=older_than, dry_run=dry_run, progress=progress)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from arraystore.engine.head import Head
 from arraystore.storage.files import MissingError
-from arraystore.storage.refs import segment_name
-from arraystore.storage.relocate import MIN_DEAD_BYTES, mostly_dead
+from arraystore.storage.relocate import Census
 from arraystore.storage.repository import Repository
+from arraystore.storage.segments import SegmentId, segment_sizes
 from arraystore.storage.tags import keeping_tags, list_tags, tag_path
 from arraystore.storage.vacuum import has_locks, vacuum
 from arraystore.storage.versions import read_version
@@ -15,11 +15,15 @@ from arraystore.storage.walk import live_bytes
 
 _LOOSE_FILL = 0.75  # a tree that is fuller is not worth rewriting
 _WORTH_FREEING = 0.1  # of the store's size on disk
+_FEW_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
 class CompactAdvice:
-    """Counts cover only the arrays that gain. `bytes_to_free` comes back with the vacuum that follows."""
+    """Counts cover only the arrays that gain. `bytes_to_free` comes back with the vacuum that follows.
+
+    `bytes_to_write` is an upper bound, which allows for rewritten values that do not compress.
+    """
 
     fragments_before: int
     fragments_after: int
@@ -33,7 +37,7 @@ class CompactAdvice:
 class VacuumAdvice:
     """`bytes_waiting` comes on top of `bytes_to_free` once `held_version` may go.
 
-    That is when no handle has it open or, with `grace`, when its grace period ends.
+    That is when no handle has it open and, with `grace`, its grace period has ended.
     """
 
     keep: int
@@ -41,7 +45,7 @@ class VacuumAdvice:
     bytes_to_free: int
     held_version: int | None
     bytes_waiting: int
-    grace: bool  # the store has no locks, so readers are spared by the clock
+    grace: bool  # pins may not show, as on S3 or a network mount, so readers are spared by the clock
 
 
 @dataclass(frozen=True)
@@ -57,45 +61,40 @@ def advise(head: Head) -> Advice:
 
 
 def _advise_compact(head: Head) -> CompactAdvice | None:
-    fragments, leaves, to_write = [], [], 0
+    fragments, leaves, plans = [], [], []
     for snapshot in map(head.snapshot, head.catalog.arrays):
         if snapshot.root is None:
             continue
-        structure, cost = (
-            snapshot.layout.structure(snapshot.root),
-            snapshot.layout.compaction_bytes(snapshot.root),
-        )
-        to_write += cost
+        structure = snapshot.layout.structure(snapshot.root)
+        plans.append(plan := snapshot.layout.compaction_plan(snapshot.root))
         if structure.get("fragments", 0) > 1:
             fragments.append(int(structure["fragments"]))
-        elif cost and structure.get("leaf_fill", 1) < _LOOSE_FILL:
+        elif plan.most_bytes and structure.get("leaf_fill", 1) < _LOOSE_FILL:
             packed = math.ceil(structure["leaves"] * structure["leaf_fill"])
             leaves += [(int(structure["leaves"]), packed)] if packed < structure["leaves"] else []
-    to_move, to_free = _trapped(head)
+    sizes = segment_sizes(head.repo.files)
+    to_free = _trapped(head, sizes)
     if not (fragments or leaves or _is_worth_freeing(head.repo, to_free)):
         return None
     before, after = (sum(pair[i] for pair in leaves) for i in range(2))
-    # A block that is both merged and moved is counted twice, but written once.
-    live = sum(live_bytes(head.repo.files, head.version.roots.values()).values())
-    written = min(to_write + to_move, live)
-    return CompactAdvice(sum(fragments), len(fragments), before, after, written, to_free)
+    # Every block that a layout may replace counts as dead, so the blocks beside it count as moved.
+    kept = Census(head.repo.files, [ref for plan in plans for ref in plan.kept])
+    to_write = sum(plan.most_bytes for plan in plans) + sum(kept.live[each] for each in kept.spoiled(sizes))
+    return CompactAdvice(sum(fragments), len(fragments), before, after, to_write, to_free)
 
 
-def _trapped(head: Head) -> tuple[int, int]:
-    """The live bytes in mostly dead segments, and what moving them out frees. A tag keeps a segment whole."""
-    files, roots = head.repo.files, list(head.version.roots.values())
-    dead = mostly_dead(head.repo, roots)
-    if not dead:
-        return 0, 0
+def _trapped(head: Head, sizes: dict[SegmentId, int]) -> int:
+    """What moving the live blocks away from dead ones frees. A tag keeps a segment whole."""
+    files = head.repo.files
+    census = Census(files, head.catalog.roots().values())
+    if not (spoiled := census.spoiled(sizes)):
+        return 0
     with keeping_tags(files):
         tagged = live_bytes(
             files, [root for name in list_tags(files) for root in _tag_roots(head.repo, name)]
         )
-    live = live_bytes(files, roots)
-    moved = sum(live[segment] for segment in dead)
-    sizes = {f"segments/{name}": size for name, size in files.sizes("segments").items()}
-    released = sum(sizes.get(segment_name(*segment), 0) for segment in dead - tagged.keys())
-    return moved, max(released - moved, 0)
+    released = sum(sizes.get(segment, 0) for segment in spoiled - tagged.keys())
+    return max(released - sum(census.live[segment] for segment in spoiled), 0)
 
 
 def _tag_roots(repo: Repository, name: str) -> list[bytes]:
@@ -122,4 +121,4 @@ def _advise_vacuum(head: Head) -> VacuumAdvice | None:
 
 
 def _is_worth_freeing(repo: Repository, nbytes: int) -> bool:
-    return nbytes >= MIN_DEAD_BYTES and nbytes >= _WORTH_FREEING * repo.disk_bytes()
+    return nbytes >= _FEW_BYTES and nbytes >= _WORTH_FREEING * repo.disk_bytes()

@@ -6,39 +6,49 @@
 3. Every block is checked against its checksum as it is read.
 4. The version file is published last, after all that it and the tags name is durable.
    Until then the target is not a store, and a failure removes what was written.
+5. No file of the copy ever holds a value that neither the version nor a tag can read.
+6. On a disk, nobody can read a file of the copy who cannot read the source.
 """
 
 import errno
 import os
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
+from arraystore.engine.catalog import Catalog
 from arraystore.engine.head import Head
+from arraystore.engine.soundness import checked_catalog
+from arraystore.engine.statements import counting
 from arraystore.errors import CorruptionError, ExistsError, InvalidError, StorageError
+from arraystore.layouts.fragments import Fragments
+from arraystore.layouts.fragments.hidden import ReadableCopy
+from arraystore.layouts.protocol import Root
+from arraystore.layouts.schema import Schema
 from arraystore.progress import Progress
-from arraystore.storage import budget
-from arraystore.storage.codecs import codec_of
 from arraystore.storage.creation import UNFINISHED_COPY, has_versions, publish_first
 from arraystore.storage.files import Files, MissingError, SyncGuard, TakenError, UncertainError, write_synced
 from arraystore.storage.limits import format_bytes
-from arraystore.storage.local import Location, files_at
+from arraystore.storage.local import LocalFiles, Location, files_at
 from arraystore.storage.origin import ORIGIN, claim_origin, claimed_by_creator
 from arraystore.storage.pins import Pinned
-from arraystore.storage.refs import REF, Ref, Refs, as_refs
-from arraystore.storage.segments import batches, fetched_batches, read_packed, read_sealed
+from arraystore.storage.refs import Ref, segment_name
+from arraystore.storage.relocate import Census, Copier, copier
 from arraystore.storage.sink import Sink
 from arraystore.storage.tags import keeping_tags, list_tags, publish_tag, tag_path
-from arraystore.storage.versions import PROBE, Version, acknowledge, new_id, read_version
-from arraystore.storage.walk import Walker
-from arraystore.storage.workers import ordered_map
-
-_BATCH_BYTES = 8 << 20
-_BATCH_CHILDREN = 1 << 12
-_SHARED_BLOCK_BYTES = 256  # two references, and their place in a dict
+from arraystore.storage.versions import (
+    FORMAT,
+    PROBE,
+    Version,
+    acknowledge,
+    new_id,
+    read_version,
+    version_path,
+)
 
 
 @dataclass(frozen=True)
@@ -51,29 +61,69 @@ class CopyResult:
     bytes_written: int
 
 
+class _Source(NamedTuple):
+    """A version or tag to copy."""
+
+    version: Version
+    catalog: Catalog
+
+
+_Roots = dict[tuple[str, Ref], Root]
+"""By an array's name and its root in the source, its root in the copy."""
+
+
 def copy_store(head: Head, location: Location, tags: bool, progress: Progress | None) -> CopyResult:
     source, target = head.repo.files, files_at(location)
     _check_target(source, target)
-    with keeping_tags(source), budget.reserve(budget.memory_limit() // 8) as room:
+    with keeping_tags(source):
+        newest = _Source(head.version, head.catalog)
         tagged = dict(_tagged(source, head.version.number)) if tags else {}
         # The newest version goes first, so that its blocks lie together.
-        roots = list(dict.fromkeys(r for v in (head.version, *tagged.values()) for r in v.roots.values()))
+        catalogs = [each.catalog for each in (newest, *tagged.values())]
         try:
-            census = _Census(source, room.nbytes // _SHARED_BLOCK_BYTES)
-            total = sum(int(refs["length"].sum()) for refs in census.walk(roots))
+            census = Census(source, [root for each in catalogs for root in each.roots().values()])
+            if isinstance(source, LocalFiles) and isinstance(target, LocalFiles):
+                target.limit_to(source, _paths_read(head, tagged, census))
+            total = census.live.total()
+            advance = counting(progress, total)
             # Base 0 lets a vacuum of the copy delete these segments as soon as nothing needs them.
             guard = SyncGuard(target.location)
             sink = Sink(target, Pinned(replace(head.version, number=0), None, None), guard)
             with _claimed(target, sink, guard):
                 _check_space(target, total)
-                moved = _Copier(source, sink, census.shared, progress, total).copy_all(roots)
+                sink.expect(total)
+                with copier(source, census, sink, sink.sizes, advance) as blocks:
+                    moved = _copy_arrays(head, catalogs, sink, blocks)
+                advance(total)
                 sink.sync()
-                _publish(head.version, tagged, moved, sink, guard)
+                _publish(newest, tagged, moved, sink, guard)
         except CorruptionError:
             head.pin.check()  # blocks are missing for a better reason if the store was replaced
             raise
-    numbers = {name: version.number for name, version in tagged.items()}
+    numbers = {name: each.version.number for name, each in tagged.items()}
     return CopyResult(target.location, head.version.number, numbers, sink.bytes_written)
+
+
+def _paths_read(head: Head, tags: Iterable[str], census: Census) -> list[str]:
+    own = tag_path(head.pin.tag) if head.pin.tag else version_path(head.version.number)
+    files = [own, *map(tag_path, tags), *(segment_name(*segment) for segment in census.live)]
+    return ["", *{os.path.dirname(path) for path in files}, *files]
+
+
+def _copy_arrays(head: Head, catalogs: list[Catalog], sink: Sink, blocks: Copier) -> _Roots:
+    """Only fragments hide cells. The other layouts rewrite a tile when any of its cells changes."""
+    moved: _Roots = {}
+    families: dict[tuple[str, np.dtype, int, bool], list[tuple[Schema, Ref]]] = defaultdict(list)
+    for name, entry in (item for catalog in catalogs for item in catalog.arrays.items()):
+        schema, root = entry.schema, entry.root
+        if root and schema.layout["name"] == Fragments.name:
+            families[name, schema.dtype, schema.rank, schema.sparse].append((schema, root))
+        elif root and (name, root) not in moved:
+            moved[name, root] = blocks.root(root)
+    for (name, *_), versions in families.items():
+        roots = ReadableCopy(versions, head.blocks, sink, blocks).roots()
+        moved |= {(name, old): new for old, new in roots.items()}
+    return moved
 
 
 def _check_target(source: Files, target: Files) -> None:
@@ -99,12 +149,12 @@ def _check_space(target: Files, needed: int) -> None:
         )
 
 
-def _tagged(files: Files, newest: int) -> Iterator[tuple[str, Version]]:
+def _tagged(files: Files, newest: int) -> Iterator[tuple[str, _Source]]:
     """A later tag stays behind, as the copy will give its number to another commit."""
     for name in list_tags(files):
         with suppress(MissingError):  # it was removed just now
             if (version := read_version(files, tag_path(name), name)).number <= newest:
-                yield name, version
+                yield name, _Source(version, checked_catalog(version, files.location))
 
 
 @contextmanager
@@ -152,114 +202,37 @@ def _withdraw(target: Files, sink: Sink, keep_root: bool) -> None:
 
 
 def _publish(
-    version: Version, tagged: dict[str, Version], moved: dict[Ref, Ref], sink: Sink, guard: SyncGuard
+    newest: _Source, tagged: dict[str, _Source], moved: _Roots, sink: Sink, guard: SyncGuard
 ) -> None:
-    target, store_id = sink.files, new_id()
+    target, store_id, number = sink.files, new_id(), newest.version.number
 
-    def rehomed(old: Version) -> Version:
-        roots = {name: moved[ref] for name, ref in old.roots.items()}
+    def rehomed(source: _Source, bytes_written: int) -> Version:
+        """Without the record of what the commit wrote, which names removed things and serves no later writer."""
+        old, catalog = source
+        arrays = {
+            name: replace(entry, root=entry.root and moved[name, entry.root])
+            for name, entry in catalog.arrays.items()
+        }
+        catalog = replace(catalog, arrays=arrays)
+        changes: dict[str, object] = {name: {} for name in old.body.get("changes", ()) if name in arrays}
         return replace(
             old,
             id=new_id(),
             store_id=store_id,
             parent=None,
-            roots=roots,
-            floor=version.number,
+            roots=catalog.roots(),
+            body=catalog.body() | {"changes": changes, "changed_attrs": [], "bytes_written": bytes_written},
+            floor=number,
             written=sink.bytes_written,
+            format=FORMAT,
         )
 
     if has_versions(target):  # a store was created just as we claimed the place
         raise _taken(target)
     sink.maybe_published = True
     for name, old in tagged.items():
-        publish_tag(target, name, rehomed(old), 0, guard)
-    body = version.body | {"bytes_written": sink.bytes_written}
-    if not publish_first(target, replace(rehomed(version), operation="copy", body=body), guard):
+        publish_tag(target, name, rehomed(old, old.version.body.get("bytes_written", 0)), 0, guard)
+    if not publish_first(target, replace(rehomed(newest, sink.bytes_written), operation="copy"), guard):
         raise _taken(target)
     if not target.remote:
-        acknowledge(target, version.number)
-
-
-class _Census(Walker):
-    """Notes the blocks that are referred to twice, so that only their new places need remembering.
-
-    Past `limit`, a shared block is copied once for each reference, which costs space and nothing else.
-    """
-
-    def __init__(self, files: Files, limit: int) -> None:
-        super().__init__(files)
-        self._limit = limit
-        self.shared: dict[Ref, Ref | None] = {}
-
-    def _unseen(self, refs: Refs) -> Refs:
-        fresh = super()._unseen(refs)
-        if len(fresh) < len(refs) and (room := self._limit - len(self.shared)) > 0:
-            self.shared |= dict.fromkeys(list(Counter(_each(refs)) - Counter(_each(fresh)))[:room])
-        return fresh
-
-
-class _Copier:
-    """Copies children before their parents, and childless blocks as they are stored, without decoding."""
-
-    def __init__(
-        self, source: Files, sink: Sink, shared: dict[Ref, Ref | None], progress: Progress | None, total: int
-    ) -> None:
-        self._source, self._sink, self._shared = source, sink, shared
-        self._progress, self._done, self._total = progress, 0, total
-        self._batch_bytes = min(_BATCH_BYTES, budget.memory_limit() // 16)
-        self._parallel = 1
-
-    def copy_all(self, roots: list[Ref]) -> dict[Ref, Ref]:
-        with budget.scratch(self._batch_bytes, "copying", shared=2 * self._batch_bytes) as self._parallel:
-            moved = {root: self._copy(as_refs(root)).tobytes() for root in roots}
-        if self._progress is not None:
-            self._progress(self._total, self._total)
-        return moved
-
-    def _copy(self, refs: Refs) -> Refs:
-        """The new references of these blocks."""
-        keys = _each(refs) if self._shared else []
-        shared = [(i, key) for i, key in enumerate(keys) if key in self._shared]
-        first = {key: i for i, key in reversed(shared) if self._shared[key] is None}
-        wanted = np.ones(len(refs), bool)
-        wanted[[i for i, key in shared if first.get(key) != i]] = False
-        result, childless = refs.copy(), refs["children"] == 0
-        for chosen, write in ((wanted & childless, self._leaves), (wanted & ~childless, self._parents)):
-            if chosen.any():
-                result[chosen] = np.concatenate(list(write(refs[chosen])))
-        self._shared |= {key: result[i].tobytes() for key, i in first.items()}
-        for i, key in shared:
-            result[i] = as_refs(self._shared[key] or b"")[0]
-        return result
-
-    def _leaves(self, refs: Refs) -> Iterator[Refs]:
-        parts = (refs[part] for part in fetched_batches(self._source, refs, self._batch_bytes))
-        with closing(
-            ordered_map(lambda some: read_sealed(self._source, some), parts, self._parallel)
-        ) as read:
-            for sealed in read:
-                yield self._sink.append(sealed)
-                self._advance(len(sealed.data))
-
-    def _parents(self, refs: Refs) -> Iterator[Refs]:
-        for part in batches(refs, min(_BATCH_CHILDREN * REF.itemsize, self._batch_bytes // 8)):
-            parents = refs[part]
-            buffer, starts = read_packed(self._source, parents)
-            counts = parents["children"].astype(np.int64)
-            splits, stops = starts + counts * REF.itemsize, starts + parents["size"]
-            children = np.concatenate([buffer[a:b] for a, b in zip(starts, splits, strict=True)]).view(REF)
-            moved = np.split(self._copy(children), np.cumsum(counts)[:-1])
-            for own, split, stop, codec in zip(moved, splits, stops, parents["codec"].tolist(), strict=True):
-                yield as_refs(
-                    self._sink.put(buffer[split:stop].tobytes(), own, codec_of(codec) if codec else None)
-                )
-            self._advance(int(parents["length"].sum()))
-
-    def _advance(self, nbytes: int) -> None:
-        self._done += nbytes
-        if self._progress is not None:
-            self._progress(min(self._done, self._total), self._total)
-
-
-def _each(refs: Refs) -> list[Ref]:
-    return list(np.ascontiguousarray(refs).view(f"V{REF.itemsize}").tolist())
+        acknowledge(target, number)

@@ -1,17 +1,29 @@
-"""`compact`: put arrays in the form that reads best, and move live blocks out of mostly dead segments."""
+"""`compact`: put arrays in the form that reads best, and leave nothing in use that holds a removed value.
+
+1. A layout's compaction leaves no hidden cell in its tiles.
+2. Live blocks then move out of every segment that holds a dead byte, whichever array they belong to:
+   nothing says whose the dead bytes were. So the next vacuum can delete those segments.
+3. The new version's segments hold no dead byte, so a second run writes nothing.
+"""
 
 import errno
 from dataclasses import dataclass, replace
 
+from arraystore.engine import retention
 from arraystore.engine.head import Head
 from arraystore.engine.session import Session
 from arraystore.engine.statements import counting, raw_bytes
 from arraystore.engine.transaction import Transaction
 from arraystore.errors import StorageError
+from arraystore.layouts.protocol import Layout, Root
 from arraystore.progress import Progress
+from arraystore.storage.blank import commit_blank
 from arraystore.storage.limits import format_bytes
-from arraystore.storage.relocate import mostly_dead, relocate
-from arraystore.storage.walk import live_bytes
+from arraystore.storage.refs import Ref
+from arraystore.storage.relocate import Census, copier
+from arraystore.storage.repository import Repository
+from arraystore.storage.segments import list_segments, segment_sizes
+from arraystore.storage.versions import temporary_base
 
 
 @dataclass(frozen=True)
@@ -45,36 +57,71 @@ def compact(session: Session, name: str | None, progress: Progress | None) -> Co
         written = 0 if head.version.number == started else head.version.body["bytes_written"]
         return CompactResult(head.version.number, written, before, fragments(head))
 
-    return session.run("compact", statement, result)
+    done = session.run("compact", statement, result)
+    if done.version != started or not _keeps_remains(session.head):
+        return done
+    commit_blank(session.repo, "compact")
+    retention.after_commit(head := session.refresh())
+    return replace(done, version=head.version.number)
 
 
 def _compact(txn: Transaction, names: list[str], progress: Progress | None) -> None:
-    repo = txn.base.repo
-    drafts = [txn.draft(name) for name in names if txn.entry(name).root]
-    total = sum(raw_bytes(draft.entry) for draft in drafts)
+    base, sink = txn.base, txn.sink
+    repo, arrays = base.repo, base.catalog.arrays
+    roots: dict[str, Root] = {name: entry.root for name, entry in arrays.items()}
+    total = sum(raw_bytes(arrays[name]) for name in names if roots[name])
     advance = counting(progress, total)
 
-    def move(index: int, root: bytes | None) -> None:
-        if root != drafts[index].entry.root:
-            drafts[index].entry, drafts[index].compacted = replace(drafts[index].entry, root=root), True
-
-    for index, draft in enumerate(drafts):
-        assert draft.entry.root
-        _check_space(txn, draft.layout.compaction_bytes(draft.entry.root))
-        move(index, draft.layout.compact(draft.entry.root, txn.sink, advance))
-    dead = mostly_dead(repo, txn.catalog().roots().values())
-    if dead:
-        live = live_bytes(repo.files, [draft.entry.root for draft in drafts if draft.entry.root])
-        _check_space(txn, sum(live.get(segment, 0) for segment in dead))
-        for index, draft in enumerate(drafts):
-            move(index, draft.entry.root and relocate(repo.files, draft.entry.root, dead, txn.sink))
+    sink.divide()  # the new indexes die if their tiles have to move
+    for name in names:
+        if root := roots[name]:
+            layout = base.snapshot(name).layout
+            _check_space_to_merge(repo, layout, root)
+            roots[name] = layout.compact(root, sink, advance)
+    census = Census(repo.files, filter(None, roots.values()))
+    if spoiled := census.spoiled(segment_sizes(repo.files) | sink.sizes):
+        _check_space(repo, sum(census.live[segment] for segment in spoiled))
+        sink.divide()
+        with copier(repo.files, census, sink, census.live.keys() - spoiled, advance) as blocks:
+            roots = {name: root and blocks.root(root) for name, root in roots.items()}
+    for name, root in roots.items():
+        if root != arrays[name].root:
+            draft = txn.draft(name)
+            draft.entry, draft.compacted = replace(draft.entry, root=root), True
     advance(total)
 
 
-def _check_space(txn: Transaction, needed: int) -> None:
-    repo = txn.base.repo
-    free = repo.files.free_bytes()
-    if free is not None and needed > free:
+def _keeps_remains(head: Head) -> bool:
+    """Whether this version, for as long as it is the newest, keeps something that no array or attribute holds.
+
+    Its record of what it wrote may name what it removed, or lie in a segment beside dead values. And what a
+    killed writer left is freed only once the version at which it began has expired.
+    """
+    version, catalog, files = head.version, head.catalog, head.repo.files
+    changes = version.body.get("changes", {})
+    if version.roots != catalog.roots() or changes.keys() - catalog.arrays.keys():
+        return True
+    written = [(change.get("attrs", ()), catalog.arrays[name].attrs) for name, change in changes.items()]
+    if any(
+        set(keys) - attrs.keys()
+        for keys, attrs in [*written, (version.body.get("changed_attrs", ()), catalog.attrs)]
+    ):
+        return True
+    bases = [base for base, _ in list_segments(files)]
+    return version.number in (*bases, *map(temporary_base, files.names("versions") + files.names("tags")))
+
+
+def _check_space_to_merge(repo: Repository, layout: Layout, root: Ref) -> None:
+    """The plan's bound allows for values that do not compress. What they take now is the better guess."""
+    plan = layout.compaction_plan(root)
+    if plan.most_bytes > repo.files.free_bytes():
+        _check_space(
+            repo, Census(repo.files, [root]).live.total() - Census(repo.files, plan.kept).live.total()
+        )
+
+
+def _check_space(repo: Repository, needed: int) -> None:
+    if needed > (free := repo.files.free_bytes()):
         raise StorageError(
             errno.ENOSPC,
             f"compacting {repo.location} may write {format_bytes(needed)} but only {format_bytes(free)} is free; "

@@ -43,9 +43,12 @@ class VerifyResult:
 
 
 def history(repo: Repository, name: str | None) -> list[VersionInfo]:
-    tags = defaultdict(list)
-    for tag, number in repo.tags().items():
-        tags[number].append(tag)
+    """The versions that can be opened: by number, or after a vacuum only by tag."""
+    tags, versions = defaultdict(list), {}
+    for tag, version in repo.tagged().items():
+        tags[version.number].append(tag)
+        versions[version.number] = version
+    versions |= {version.number: version for version in repo.history()}
     return [
         VersionInfo(
             version.number,
@@ -55,7 +58,7 @@ def history(repo: Repository, name: str | None) -> list[VersionInfo]:
             version.body.get("bytes_written", 0),
             tuple(sorted(tags[version.number])),
         )
-        for version in repo.history()
+        for _, version in sorted(versions.items())
         if name is None or name in version.body.get("arrays", ())
     ]
 

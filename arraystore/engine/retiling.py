@@ -8,7 +8,6 @@ import itertools
 import math
 import os
 import tempfile
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -18,7 +17,7 @@ from arraystore.engine.snapshot import Snapshot
 from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.files import failure
-from arraystore.storage.local import scratch_folder
+from arraystore.storage.local import Closer, scratch_folder
 from arraystore.storage.workers import ordered_map
 
 Shape = tuple[int, ...]
@@ -169,8 +168,9 @@ class Staged:
         nbytes = math.prod(map(min, self._block, region.shape)) * dtype.itemsize
         with budget.scratch(2 * nbytes, f"reading chunks of shape {chunks}", tasks=2) as parallel:
             folder = scratch_folder(folder)
-            file = self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-            weakref.finalize(self, file.raw.close)
+            with tempfile.TemporaryFile(dir=folder) as file:  # dropped while open, it would warn
+                fd = self._fd = os.dup(file.fileno())
+            self._closer = Closer(fd)
 
             def write(found: tuple[Region, np.ndarray]) -> None:
                 block, values = found
@@ -192,7 +192,7 @@ class Staged:
             for shared in cut(part, self._block):
                 piece = _box_at(shared.lo, self._block).meet(tile)
                 offset = (start + _cells_before(piece, tile)) * out.itemsize
-                data = os.pread(self._file.fileno(), piece.size * out.itemsize, offset)
+                data = os.pread(self._fd, piece.size * out.itemsize, offset)
                 values = np.frombuffer(data, self._dtype).reshape(piece.shape)
                 out[shared.slices(wanted.lo)] = values[shared.slices(piece.lo)]
         return out
@@ -201,7 +201,7 @@ class Staged:
         data, offset = values.reshape(-1).view(np.uint8).data, self._offset(piece)
         try:
             while data:
-                count = os.pwrite(self._file.fileno(), data, offset)
+                count = os.pwrite(self._fd, data, offset)
                 data, offset = data[count:], offset + count
         except OSError as error:
             raise failure(error.errno or 0, "write a temporary copy of the array in", folder) from None

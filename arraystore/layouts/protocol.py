@@ -6,7 +6,7 @@ order over the fill value gives the array. Finding layers reads indexes only.
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -23,6 +23,11 @@ Root = Ref | None
 
 Advance = Callable[[int], None]
 """Told how many more raw bytes are done."""
+
+
+class CompactionPlan(NamedTuple):
+    kept: list[Ref]  # blocks that are sure to stay in use, with all that lies under them
+    most_bytes: int  # that the other blocks can take, in their new form
 
 
 @dataclass(frozen=True)
@@ -91,10 +96,10 @@ class Layout(Protocol):
         """Forget every cell outside `extent`."""
 
     def compact(self, root: Ref, sink: Sink, advance: Advance) -> Root:
-        """The same values in the form that reads best; `root` itself if it already is."""
+        """The same values in the form that reads best, with no hidden cell; `root` itself if it already is."""
 
-    def compaction_bytes(self, root: Ref) -> int:
-        """About how much `compact` would write."""
+    def compaction_plan(self, root: Ref) -> CompactionPlan:
+        """What `compact` would do. Reads indexes only."""
 
     def structure(self, root: Root) -> dict[str, int | float]:
         """Figures for `stats`."""

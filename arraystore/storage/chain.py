@@ -8,7 +8,9 @@
 from contextlib import suppress
 
 from arraystore.errors import (
+    CorruptionError,
     NotFoundError,
+    UnsupportedError,
     VersionExpiredError,
 )
 from arraystore.storage.creation import has_versions, no_versions
@@ -54,8 +56,10 @@ class Chain:
         with advising(self.files):
             try:
                 return pin_tag(self.files, version) if isinstance(version, str) else self._pin_number(version)
-            except TombstoneError:
-                self._check_expired(int(version))
+            except VersionExpiredError as error:
+                if isinstance(error, TombstoneError):
+                    self._check_expired(int(version))
+                self._check_untagged(int(version))
                 raise
 
     def history(self) -> list[Version]:
@@ -81,10 +85,14 @@ class Chain:
         return found[::-1]
 
     def tags(self) -> dict[str, int]:
+        return {name: version.number for name, version in self.tagged().items()}
+
+    def tagged(self) -> dict[str, Version]:
+        """Each tag's version, which may have expired."""
         found = {}
         for name in list_tags(self.files):
             with advising(self.files), suppress(MissingError):
-                found[name] = read_version(self.files, tag_path(name), name).number
+                found[name] = read_version(self.files, tag_path(name), name)
         return found
 
     def _newest(self, known: Pinned | None) -> Pinned:
@@ -170,6 +178,15 @@ class Chain:
         """Raise unless this version, a tombstone, is below FLOOR, which vacuum commits first."""
         if number >= self.newest().version.floor:
             raise misplaced_tombstone(self.files, number) from None
+
+    def _check_untagged(self, number: int) -> None:
+        """Raise if a tag keeps this expired version, since the usual error would hide that."""
+        with suppress(CorruptionError, UnsupportedError):
+            if names := [name for name, tagged in self.tags().items() if tagged == number]:
+                raise VersionExpiredError(
+                    f"version {number} of {self.location} was removed by vacuum, but its tag keeps it; "
+                    f"ask for version {names[0]!r} instead"
+                ) from None
 
     def _is_last(self, number: int) -> bool:
         # The `.ok` is checked too, so that a lost version's number is never given out again.

@@ -101,6 +101,9 @@ class Files(Protocol):
 
     def free_bytes(self) -> int: ...
 
+    def is_local(self, folder: str) -> bool:
+        """Whether the folder is known to be on this host's own disk. Elsewhere, other hosts' locks may not show."""
+
     def read(self, path: str) -> bytes: ...
 
     def read_ranges(self, path: str, refs: Refs, buffer: np.ndarray, offsets: np.ndarray) -> int | None:

@@ -1,4 +1,4 @@
-"""Vacuum without locks: in a bucket, or on a file system that has no `flock`.
+"""Vacuum where pins may not show: in a bucket, on a network or unknown mount, or on one that has no `flock`.
 
 1. FLOOR is committed first, in a version that changes nothing. Every later commit inherits it, and fails
    if it builds on a version below it, or on a tag of such a version that has been removed.
@@ -8,6 +8,7 @@
 5. Anything unreadable that is to be kept stops the vacuum before it deletes a segment. If a recovery has
    abandoned it, that is no error.
 6. Clocks only decide how long readers and writers are spared. No other rule depends on them.
+7. A pin that does show is honoured too. FLOOR stops at it, and while one lies below FLOOR no segment is deleted.
 """
 
 import time
@@ -17,13 +18,14 @@ from datetime import timedelta
 from functools import cache, partial
 
 from arraystore.errors import ConflictError, CorruptionError, StorageError
+from arraystore.storage.blank import commit_blank
 from arraystore.storage.creation import remove_abandoned_creates
 from arraystore.storage.files import Files, MissingError, size_or_zero, write_synced
 from arraystore.storage.late_tags import dangling_tags, record_overtaken
-from arraystore.storage.pins import Pinned
+from arraystore.storage.pins import Pinned, is_pinned, unpinned
 from arraystore.storage.refs import segment_name
 from arraystore.storage.repository import Repository
-from arraystore.storage.segments import SegmentId, list_segments
+from arraystore.storage.segments import SegmentId, list_segments, segment_sizes
 from arraystore.storage.sweeping import Progress, VacuumResult, kept, mark, sweep, tagged
 from arraystore.storage.tags import list_retired, retired_at, tag_path
 from arraystore.storage.versions import (
@@ -46,17 +48,16 @@ from arraystore.storage.walk import Walker
 GRACE = timedelta(hours=1)
 """How long a version stays after it stops being the newest, unless `older_than` says otherwise."""
 
-_NO_CHANGES: dict[str, object] = {"changes": {}, "changed_attrs": [], "bytes_written": 0}
-
 Read = Callable[[int], Version]
 
 
 def is_due(repo: Repository, newest: Version) -> bool:
     """For a `keep` policy. Each vacuum reads every version within the grace period, so it runs once in each."""
-    if newest.floor < newest.number:
-        with suppress(TombstoneError):
-            return next_readable(repo.files, newest.floor + 1).time <= time.time() - 2 * GRACE.total_seconds()
-    return newest.floor < newest.number
+    if newest.floor >= newest.number or is_pinned(repo.files, version_path(newest.floor)):
+        return False
+    with suppress(TombstoneError):
+        return next_readable(repo.files, newest.floor + 1).time <= time.time() - 2 * GRACE.total_seconds()
+    return True
 
 
 def vacuum_by_floor(
@@ -84,36 +85,33 @@ def _vacuum(
     files = repo.files
     read = cache(partial(read_committed, files))
     present, acknowledged = list_versions(files)
-    floor = max([newest.version.floor, *present[:1]])
+    first = floor = max([newest.version.floor, *present[:1]])
     wanted_floor = _oldest_kept(read, floor, newest.version.number, keep)
     while floor < wanted_floor and _time_of(files, read, floor + 1) <= cutoff:
         floor += 1
     if not report_held:
         wanted_floor = floor
+    floor = next((number for number in range(first, floor) if is_pinned(files, version_path(number))), floor)
     retired = _long_retired(files, cutoff)
 
     if not dry_run and (floor > newest.version.floor or retired):
-        _commit_floor(repo, floor)
+        commit_blank(repo, VACUUM, floor)
     oldest = min([floor, *present[:1], *acknowledged[:1]])
-    expired = [size for number in range(oldest, floor) if (size := _expire(repo, number, floor, dry_run))]
-    unwanted = *retired, *_temporaries(files, floor), *dangling_tags(files)
+    expired, held = _expire(repo, range(oldest, floor), dry_run)
+    unwanted = *retired, *_temporaries(files, held), *dangling_tags(files)
     litter = {path: size_or_zero(files, path) for path in unwanted}
     if not dry_run:
         record_overtaken(files, litter)
         sweep(repo, litter, None)  # before marking, so that a tag made from one of them cannot be missed
 
     wanted, needed = _mark(repo, read, floor, wanted_floor, litter)
-    sizes = {f"segments/{name}": size for name, size in files.sizes("segments").items()}
-    dead, waiting = (
-        {},
-        sum(size_or_zero(files, version_path(number)) for number in range(floor, wanted_floor)),
-    )
-    for segment in list_segments(files):
-        path = segment_name(*segment)
-        if segment[0] < floor and segment not in needed:
-            dead[path] = sizes.get(path, 0)
+    dead = {}
+    waiting = sum(size_or_zero(files, version_path(number)) for number in range(held, wanted_floor))
+    for segment, size in sorted(segment_sizes(files).items()):
+        if segment[0] < floor == held and segment not in needed:
+            dead[segment_name(*segment)] = size
         elif segment[0] < wanted_floor and segment not in wanted:
-            waiting += sizes.get(path, 0)
+            waiting += size
     if not dry_run:
         sweep(repo, dead, progress)
         remove_abandoned_creates(files)
@@ -121,7 +119,7 @@ def _vacuum(
         versions_removed=len(expired),
         segments_removed=len(dead),
         bytes_freed=sum(expired) + sum(litter.values()) + sum(dead.values()),
-        held_version=floor if floor < wanted_floor else None,
+        held_version=held if held < wanted_floor else None,
         bytes_waiting=waiting,
         dry_run=dry_run,
     )
@@ -155,38 +153,35 @@ def _long_retired(files: Files, cutoff: float) -> list[str]:
                 if files.read(tag_path(name)) == files.read(path):
                     continue
             found.append(path)
-    return found
+    if found and is_pinned(files, ""):  # a copy or `verify` is reading the tags
+        return []
+    return [path for path in found if not is_pinned(files, path)]
 
 
-def _commit_floor(repo: Repository, floor: int) -> None:
-    while True:
-        parent = repo.newest()
-        before, sink = parent.version, repo.sink(parent)
-        body = before.body | {key: value for key, value in _NO_CHANGES.items() if key in before.body}
-        roots = {name: ref for name, ref in before.roots.items() if not name.startswith("wrote/")}
+def _expire(repo: Repository, numbers: range, dry_run: bool) -> tuple[list[int], int]:
+    """The sizes of the files that became tombstones, and the first version that stays."""
+    files, sizes = repo.files, list[int]()
+    for number in numbers:
+        path = version_path(number)
         try:
-            if repo.commit(
-                parent, sink, roots=roots, body=body, operation=VACUUM, keep=before.keep, floor=floor
-            ):
-                return
-        finally:
-            sink.abort()
+            size, tombstone = files.size(path), encode_tombstone(read_version(files, path, number))
+        except TombstoneError:
+            continue
+        except (CorruptionError, MissingError):  # removing damaged history is one of vacuum's uses
+            size, tombstone = size_or_zero(files, path), encode_tombstone(None)
+        with unpinned(files, path) as alone:
+            if not alone:  # it was pinned just now, or another host raised FLOOR past it
+                return sizes, number
+            if not dry_run:
+                _bury(repo, number, tombstone, numbers.stop)
+        sizes += [size] if size else []
+    return sizes, numbers.stop
 
 
-def _expire(repo: Repository, number: int, floor: int, dry_run: bool) -> int:
-    """The bytes that the version's file took; none if it had expired already."""
+def _bury(repo: Repository, number: int, tombstone: bytes, floor: int) -> None:
     files, path = repo.files, version_path(number)
-    try:
-        size, tombstone = files.size(path), encode_tombstone(read_version(files, path, number))
-    except TombstoneError:
-        return 0
-    except (CorruptionError, MissingError):  # removing damaged history is one of vacuum's uses
-        size, tombstone = size_or_zero(files, path), encode_tombstone(None)
-    if dry_run:
-        return size
     if files.remote:
-        files.note(path, tombstone)
-        return size
+        return files.note(path, tombstone)
     temporary = temporary_path("versions", floor)
     try:
         write_synced(files, temporary, tombstone, repo.guard)
@@ -196,7 +191,6 @@ def _expire(repo: Repository, number: int, floor: int, dry_run: bool) -> int:
         with suppress(StorageError):  # the first error is the one to report
             files.remove(temporary)
         raise
-    return size
 
 
 def _temporaries(files: Files, floor: int) -> Iterator[str]:

@@ -5,20 +5,25 @@ import fcntl
 import os
 import stat
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from types import TracebackType
 
 import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.errors import InvalidError, StorageError, UnsupportedError
+from arraystore.storage import mounts, permissions
 from arraystore.storage.files import Bytes, Files, MissingError, NoLocksError, failure, size_or_zero
+from arraystore.storage.permissions import Permissions
 from arraystore.storage.refs import MAX_VERSION_BYTES, Refs
 from arraystore.storage.s3.address import S3, is_s3
 
 Location = str | bytes | os.PathLike[str] | S3 | Files
 
 _WRITEBACK_BYTES = 4 << 20
+_FILE_BITS = 0o666
 _NOT_SUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 
 
@@ -95,28 +100,36 @@ def _same_file(one: str, other: str) -> bool:
         return False
 
 
+class Closer:
+    """Closes a descriptor when it is dropped.
+
+    Python discards an exception that is raised in a finalizer, so Ctrl-C in one would be lost, and the file
+    would stay open and locked. Here the finalizer is a slot that holds a built-in, and no Python code runs.
+    """
+
+    __slots__ = ("__del__",)
+
+    def __init__(self, fd: int) -> None:
+        # Unlike `close`, this reports no error. Whatever must be durable was synced, which reported any.
+        self.__del__ = partial(os.closerange, fd, fd + 1)
+
+
 class _Descriptor:
-    _fd = -1
+    def _own(self, fd: int) -> None:
+        self._fd, self._closer = fd, Closer(fd)
 
-    def close(self, _close=os.close) -> None:  # type: ignore[no-untyped-def]
-        # `os.close` is bound early because `os` may be gone when the interpreter exits.
-        fd, self._fd = self._fd, -1
-        if fd >= 0:
-            try:  # noqa: SIM105
-                _close(fd)
-            except OSError:
-                pass  # whatever must be durable was synced, and that reported any error
-
-    def __del__(self) -> None:
-        self.close()
+    def close(self) -> None:
+        self._fd = -1
+        self.__dict__.pop("_closer", None)
 
 
 class _LocalWriter(_Descriptor):
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, allowed: Permissions) -> None:
         self._path = path
         self._size = self._written_back = 0
         with _Doing("create", path):
-            self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            self._own(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, allowed.first_mode & _FILE_BITS))
+        allowed.finish(self._fd, _FILE_BITS)
 
     def write(self, data: Bytes) -> None:
         rest = data.data if isinstance(data, np.ndarray) else memoryview(data)
@@ -144,7 +157,7 @@ class _LocalHandle(_Descriptor):
         self._root = root
         self._path = root + path
         with _Doing("open", self._path):
-            self._fd = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not hang us
+            self._own(os.open(self._path, os.O_RDONLY | os.O_NONBLOCK))  # a FIFO must not hang us
             self._status = os.fstat(self._fd)
 
     def read(self) -> bytes:
@@ -165,6 +178,8 @@ class _LocalHandle(_Descriptor):
             return False
         except OSError as error:
             # NFS answers EBADF to an exclusive lock on a file that is open only for reading.
+            if error.errno == errno.EBADF and exclusive and self._reopen_for_writing():
+                return self.lock(exclusive=True)
             if error.errno in (*_NOT_SUPPORTED, errno.ENOLCK, errno.EBADF):
                 raise NoLocksError(error.errno, f"cannot lock {self._path}: {error.strerror}") from None
             raise failure(error.errno or errno.EIO, "lock", self._path) from None
@@ -182,12 +197,21 @@ class _LocalHandle(_Descriptor):
         except MissingError:
             return False
 
+    def _reopen_for_writing(self) -> bool:
+        with suppress(OSError):
+            if fcntl.fcntl(self._fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+                self._own(os.open(self._path, os.O_RDWR | os.O_NONBLOCK))
+                self._status = os.fstat(self._fd)
+                return True
+        return False
+
 
 class LocalFiles:
     """The files under a folder. The path is resolved once, so a later `chdir` does not move the store."""
 
     remote = False
     _changed = False  # whether this object has changed a name
+    _limit: Permissions | None = None  # set for the target of a copy
 
     def __init__(self, path: str | bytes | os.PathLike[str]) -> None:
         text = os.fsdecode(path)
@@ -237,6 +261,13 @@ class LocalFiles:
             disk = os.statvfs(full)
             return disk.f_bavail * disk.f_frsize
 
+    def is_local(self, folder: str) -> bool:
+        return mounts.is_local(self._root + folder)
+
+    def limit_to(self, source: "LocalFiles", paths: Iterable[str]) -> None:
+        """Let only those who can read all these paths of `source` read what this object makes from now on."""
+        self._limit = permissions.of_copy(source._root + path for path in paths)
+
     def read(self, path: str) -> bytes:
         return self.open(path).read()
 
@@ -253,15 +284,19 @@ class LocalFiles:
         return _LocalHandle(self._root, path)
 
     def create(self, path: str) -> _LocalWriter:
-        writer = _LocalWriter(self._root + path)
+        writer = _LocalWriter(self._root + path, self._permissions())
         self._changed = True
         return writer
 
     def note(self, path: str, data: bytes) -> None:
         # No O_TRUNC and no rename: either makes ext4 flush the file, which would slow every commit.
         with _Doing("write", self._root + path) as full:
-            fd = os.open(full, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
+            allowed, flags = self._permissions(), os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+            is_new = allowed.group >= 0 and not os.path.lexists(full)
+            fd = os.open(full, flags, allowed.first_mode & _FILE_BITS)
             try:
+                if is_new:
+                    allowed.finish(fd, _FILE_BITS)
                 if data:
                     os.write(fd, data)
             finally:
@@ -269,17 +304,19 @@ class LocalFiles:
 
     def make_folder(self, folder: str) -> None:
         with _Doing("make the folder", self._root + folder if folder else self.location) as full:
-            changed = [os.path.dirname(full)]
-            if folder:  # never the root with it: that would bring a deleted store half back
-                try:
-                    os.mkdir(full)
-                except OSError:  # a read-only disk may say so before it says that the folder exists
-                    if not os.path.isdir(full):
-                        raise
-            else:
+            changed, allowed = [os.path.dirname(full)], self._permissions()
+            if not folder:  # never the root with another: that would bring a deleted store half back
                 while not os.path.exists(changed[-1]):
                     changed.append(os.path.dirname(changed[-1]))
-                os.makedirs(full, exist_ok=True)
+                os.makedirs(changed[0], exist_ok=True)
+            try:
+                os.mkdir(full, allowed.first_mode)
+                allowed.finish(full)
+            except OSError:  # a read-only disk may say so before it says that the folder exists
+                if not os.path.isdir(full):
+                    raise
+                if self._limit and not folder:
+                    permissions.narrow(full, self._limit)
             for parent in changed:
                 with suppress(PermissionError):  # a parent that we may pass through but not open
                     _sync_folder(parent, changed=True)
@@ -317,3 +354,7 @@ class LocalFiles:
                     raise
                 os.rmdir(full)
         self._changed = True
+
+    def _permissions(self) -> Permissions:
+        """Looked up each time, so that a `chmod` holds for handles that are open."""
+        return self._limit or permissions.of_new_files(self.location)

@@ -8,7 +8,7 @@
 import errno
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from arraystore.errors import InvalidError, StorageError, VersionExpiredError
 from arraystore.storage.files import Files, Handle, MissingError, NoLocksError
@@ -107,3 +107,19 @@ def locked(files: Files, path: str, *, exclusive: bool, patience: float = 0) -> 
             if taken:
                 with suppress(StorageError):  # closing releases it too
                     handle.unlock()
+
+
+@contextmanager
+def unpinned(files: Files, path: str) -> Iterator[bool]:
+    """Whether no pin on a file shows, as where there are no locks. If so, none can be taken during the block."""
+    with ExitStack() as stack:
+        alone = True
+        if not files.remote:
+            with suppress(NoLocksError, MissingError):
+                alone = stack.enter_context(locked(files, path, exclusive=True))
+        yield alone
+
+
+def is_pinned(files: Files, path: str) -> bool:
+    with unpinned(files, path) as alone:
+        return not alone

@@ -242,6 +242,11 @@ def batches(refs: Refs, limit: int) -> Iterator[slice]:
         start, done = stop, int(ends[stop - 1])
 
 
+def segment_sizes(files: Files) -> dict[SegmentId, int]:
+    found = ((_SEGMENT_NAME.fullmatch(name), size) for name, size in files.sizes("segments").items())
+    return {(int(match[1]), int(match[2], 16)): size for match, size in found if match}
+
+
 def list_segments(files: Files) -> list[SegmentId]:
     """The segments on disk. Other files in their folder are not ours, and are left out."""
     matches = map(_SEGMENT_NAME.fullmatch, files.names("segments"))

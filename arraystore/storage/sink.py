@@ -1,16 +1,21 @@
 """Where a write puts its new blocks.
 
 1. The sink pins BASE, which its segments carry in their names, so vacuum leaves them alone.
-2. At most one segment is open, and no earlier one is written again. Those are synced, but for the last few
+2. At most two segments are open, and no earlier one is written again. Those are synced, but for the last few
    in a bucket, which are being uploaded.
 3. A segment takes nothing more after a failed write, as its length is then unknown.
 4. Segments are deleted only while no version can name them.
 5. Only the process that made the sink touches its files.
+
+Compaction rewrites every segment that holds a dead block, and index nodes die at nearly every commit. So a large
+write keeps its index nodes in one segment and its tiles in others. A small write has one segment, and one sync.
 """
 
 import os
 import threading
 from collections import deque
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -21,15 +26,27 @@ from arraystore.storage.counters import count
 from arraystore.storage.files import Files, MissingError, SyncGuard, Writer, new_nonce
 from arraystore.storage.pins import Pinned
 from arraystore.storage.refs import MAX_CHILDREN, Ref, Refs, segment_name
-from arraystore.storage.segments import Sealed, seal
+from arraystore.storage.segments import Sealed, SegmentId, seal
 
 SEGMENT_BYTES = 256 << 20
+_SMALL_WRITE = 1 << 20
 _UPLOADS = 3  # under way while the next segment fills
+
+_Lane = Literal["index", "tiles"]
 
 
 def remote_segment_bytes() -> int:
     """Segments wait in memory for their upload, twice over. Together they take an eighth of the budget."""
     return min(budget.memory_limit() // (16 * (_UPLOADS + 1)), 32 << 20)
+
+
+@dataclass(slots=True)
+class _OpenSegment:
+    id: SegmentId
+    writer: Writer
+    size: int = 0
+    spoiled: bool = False
+    unsynced: bool = False
 
 
 class Sink:
@@ -39,41 +56,23 @@ class Sink:
         self.files = files
         self.base = base.share()
         self.bytes_written = 0
+        self.sizes: dict[SegmentId, int] = {}  # of every segment that it has started
         self.maybe_published = False  # set by the commit, around its link
         self._guard = guard
         self._pid = os.getpid()
         self._lock = threading.Lock()
-        self._nonces: list[int] = []
-        self._writer: Writer | None = None
+        self._open: dict[_Lane, _OpenSegment] = {}
+        self._tile_lane: _Lane = "index"
         self._uploading: deque[Writer] = deque()
-        self._size = 0
-        self._spoiled = self._closed = self._unsynced_bytes = self._unsynced_names = False
+        self._closed = self._unsynced_names = False
 
     def append(self, sealed: Sealed) -> Refs:
-        self._check()  # before the lock, which a fork may have copied while it was held
-        refs, length = sealed.refs.copy(), len(sealed.data)
-        if not len(refs):
-            return refs
-        with self._lock:
-            self._check()
-            writer = self._writer
-            limit = remote_segment_bytes() if self.files.remote else SEGMENT_BYTES
-            if writer is None or self._spoiled or (self._size and self._size + length > limit):
-                writer = self._start_segment()
-            nonce, start = self._nonces[-1], self._size
-            self._spoiled = self._unsynced_bytes = True
-            writer.write(sealed.data)
-            self._size += length
-            self._spoiled = False
-            self.bytes_written += length
-        refs["base"] = self.base.version.number
-        refs["nonce"] = nonce
-        refs["offset"] += start
-        count(bytes_written=length, blocks_written=len(refs))
-        return refs
+        return self._append(sealed, index=False)
 
-    def put(self, payload: bytes, children: Refs | None = None, codec: Codec | None = None) -> Ref:
-        """Write one block: the child references, then the payload."""
+    def put(
+        self, payload: bytes, children: Refs | None = None, codec: Codec | None = None, *, index: bool = False
+    ) -> Ref:
+        """Write one block: the child references, then the payload. `index` marks a node of an index."""
         if children is not None:
             if len(children) > MAX_CHILDREN:
                 raise InvalidError(f"a block has {len(children):,} children; the limit is {MAX_CHILDREN:,}")
@@ -82,45 +81,98 @@ class Sink:
         sealed = seal(data, np.array([0, len(data)], np.int64), codec)
         if children is not None:
             sealed.refs["children"] = len(children)
-        return self.append(sealed).tobytes()
+        return self._append(sealed, index=index, header=children is not None and not index).tobytes()
+
+    def expect(self, nbytes: int) -> None:
+        """Hint that about so many bytes of tiles are coming, so that a large write's first tiles lie with the rest."""
+        self._check()
+        with self._lock:
+            self._expect(nbytes)
+
+    def divide(self) -> None:
+        """Put later blocks in new segments, and tiles apart from index nodes however few they are."""
+        self._check()
+        with self._lock:
+            self._tile_lane = "tiles"
+            for lane in list(self._open):
+                self._end_segment(lane)
 
     def finish(self) -> None:
         """Start the last bytes on their way to a local disk, so that `sync` has less to wait for."""
         self._check()
         with self._lock:
-            if self._writer is not None and self._unsynced_bytes and not self.files.remote:
-                self._writer.finish()
+            for segment in self._open.values():
+                if segment.unsynced and not self.files.remote:
+                    segment.writer.finish()
 
     def sync(self) -> None:
         """Make everything appended so far durable."""
         self._check()
         with self._lock:
             self._check()
-            self._sync_bytes()
+            if self.files.remote:
+                for lane in list(self._open):
+                    self._end_segment(lane)
+                self._await_uploads(0)
+            for segment in self._open.values():
+                self._sync_bytes(segment)
             if self._unsynced_names:
                 self._guard.run(self.files.sync_folder, "segments")
                 self._unsynced_names = False
 
     def segment_paths(self) -> list[str]:
-        return [segment_name(self.base.version.number, nonce) for nonce in self._nonces]
+        return [segment_name(*segment) for segment in self.sizes]
 
     def abort(self) -> None:
         """Close the sink, and delete its segments unless a version may name them. Never fails."""
         if os.getpid() == self._pid:
             with self._lock:
                 self._closed = True
-                if self._writer is not None:
-                    self._writer.close()
-                    self._writer = None
+                while self._open:
+                    self._open.popitem()[1].writer.close()
                 while self._uploading:
                     self._uploading.pop().close()
-                while self._nonces and not self.maybe_published:
+                while self.sizes and not self.maybe_published:
                     try:
-                        self.files.remove(segment_name(self.base.version.number, self._nonces.pop()))
+                        self.files.remove(segment_name(*self.sizes.popitem()[0]))
                     except StorageError:  # vacuum will take it
                         if self.files.remote:
-                            self._nonces.clear()  # each would wait out its retries
+                            self.sizes.clear()  # each would wait out its retries
         self.base.release()
+
+    def _append(self, sealed: Sealed, *, index: bool, header: bool = False) -> Refs:
+        """A tile's `header` stays with its pages, or moving one segment's blocks would spoil the next."""
+        self._check()  # before the lock, which a fork may have copied while it was held
+        refs, length = sealed.refs.copy(), len(sealed.data)
+        if not len(refs):
+            return refs
+        with self._lock:
+            self._check()
+            if not (index or header):
+                self._expect(length)
+            lane = "index" if index else self._tile_lane
+            segment = self._open.get(lane)
+            limit = remote_segment_bytes() if self.files.remote else SEGMENT_BYTES
+            if (
+                segment is None
+                or segment.spoiled
+                or (segment.size and segment.size + length > limit and not header)
+            ):
+                segment = self._open[lane] = self._start_segment(lane)
+            start = segment.size
+            segment.spoiled = segment.unsynced = True
+            segment.writer.write(sealed.data)
+            self.sizes[segment.id] = segment.size = start + length
+            segment.spoiled = False
+            self.bytes_written += length
+        refs["base"], refs["nonce"] = segment.id
+        refs["offset"] += start
+        count(bytes_written=length, blocks_written=len(refs))
+        return refs
+
+    def _expect(self, nbytes: int) -> None:
+        if self.bytes_written + nbytes > _SMALL_WRITE:
+            self._tile_lane = "tiles"
 
     def _check(self) -> None:
         if os.getpid() != self._pid:
@@ -129,43 +181,40 @@ class Sink:
             raise InvalidError("this write was already committed or abandoned; start a new transaction")
         self._guard.check()
 
-    def _sync_bytes(self) -> None:
-        if self.files.remote:
-            self._upload(0)
-        elif self._writer is not None and self._unsynced_bytes:
-            self._guard.run(self._writer.sync)
-            self._unsynced_bytes = False
+    def _sync_bytes(self, segment: _OpenSegment) -> None:
+        if segment.unsynced:
+            self._guard.run(segment.writer.sync)
+            segment.unsynced = False
 
-    def _upload(self, under_way: int) -> None:
-        """End the open segment, and wait for all but the last few. One that fails stays, to be tried again."""
-        if self._writer is not None:
-            self._uploading.append(self._writer)
-            self._writer = None
-            self._uploading[-1].finish()
+    def _await_uploads(self, under_way: int) -> None:
+        """Wait for all but the last few. One that fails stays, to be tried again."""
         while len(self._uploading) > under_way:
             self._uploading[0].sync()
             self._uploading.popleft().close()
 
-    def _start_segment(self) -> Writer:
+    def _end_segment(self, lane: _Lane) -> None:
+        segment = self._open[lane]
         if self.files.remote:
-            self._upload(_UPLOADS)
-        elif self._writer is not None:
-            self._sync_bytes()
-            self._writer.close()
-            self._writer = None
-        nonce = new_nonce()
-        name = segment_name(self.base.version.number, nonce)
-        if self.files.remote:  # it makes no file yet, so a refusal leaves nothing to remove
-            self._writer = self.files.create(name)
-            self._nonces.append(nonce)
-            self._size = 0
-            return self._writer
-        self._nonces.append(nonce)
-        self._size, self._unsynced_names = 0, True
+            self._uploading.append(self._open.pop(lane).writer)
+            segment.writer.finish()
+        else:
+            self._sync_bytes(segment)
+            self._open.pop(lane).writer.close()
+
+    def _start_segment(self, lane: _Lane) -> _OpenSegment:
+        if lane in self._open:
+            self._end_segment(lane)
+        segment = self.base.version.number, new_nonce()
+        name = segment_name(*segment)
+        if self.files.remote:
+            self._await_uploads(_UPLOADS - len(self._open))
+            writer = self.files.create(name)  # it makes no file yet, so a refusal leaves nothing to remove
+            self.sizes[segment] = 0
+            return _OpenSegment(segment, writer)
+        self.sizes[segment], self._unsynced_names = 0, True
         try:
-            self._writer = self.files.create(name)
+            return _OpenSegment(segment, self.files.create(name))
         except MissingError:
             self.base.check_base()
             self.files.make_folder("segments")  # some ways of copying a store drop empty folders
-            self._writer = self.files.create(name)
-        return self._writer
+            return _OpenSegment(segment, self.files.create(name))

@@ -22,8 +22,8 @@ class VacuumResult:
     """What `vacuum` removed, or with `dry_run` would remove.
 
     `held_version` is the version at which it had to stop because a handle or a write still uses it, and
-    `bytes_waiting` is what it could free once that is closed or refreshed. Where there are no locks, as on
-    S3, it is the oldest version that the grace period spares. No segment is deleted while a damaged version
+    `bytes_waiting` is what it could free once that is closed or refreshed. On S3 or a network mount
+    it may be the oldest version that the grace period spares. No segment is deleted while a damaged version
     that `restore` went back from is kept; that shows in `bytes_waiting` too.
     """
 

@@ -1,6 +1,6 @@
 """Expiring old versions and deleting the segments that nothing needs. It only ever removes files.
 
-These are the rules where locks work; `floor` has those for elsewhere.
+These are the rules on a local disk with locks; `floor` has those for elsewhere.
 
 1. Versions expire oldest first, each under an exclusive lock, and never the newest.
 2. The oldest survivor, FLOOR, is pinned from before marking until after sweeping.
@@ -108,7 +108,8 @@ def _check_limits(keep: object, older_than: object) -> None:
 
 
 def has_locks(files: Files, pinned: Pinned) -> bool:
-    if files.remote:
+    """Whether every user's pin shows here. On a network mount, locks may work on each host and not between them."""
+    if not files.is_local("versions"):
         return False
     try:  # our own pin makes a working lock refuse
         with locked(files, version_path(pinned.version.number), exclusive=True) as taken:

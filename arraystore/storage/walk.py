@@ -43,9 +43,12 @@ class Walker:
         yield refs
         parents = refs[refs["children"] > 0]
         for part in batches(parents, BATCH_BYTES):
-            found = attempt(parents[part], lambda some: read_children(self._files, some), self._on_damage)
+            found = attempt(parents[part], self._children, self._on_damage)
             if found:
                 yield from self._descend(np.concatenate(found), depth + 1)
+
+    def _children(self, parents: Refs) -> Refs:
+        return read_children(self._files, parents)
 
     def _unseen(self, refs: Refs) -> Refs:
         fresh = np.zeros(len(refs), bool)

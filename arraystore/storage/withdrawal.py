@@ -22,7 +22,7 @@ _EMPTY_STORE = {version_path(0), ok_path(0), HEAD}
 def withdrawn_on_failure(files: Files) -> Iterator[None]:
     """If the block makes a store and then raises, leave none. It must have released its pins by then.
 
-    Without locks, as in a bucket, another user of the store cannot be ruled out, and it stays.
+    In a bucket, on a network mount or without locks, another user of the store cannot be ruled out, and it stays.
     """
     if files.remote or files.names(""):
         yield
@@ -40,6 +40,8 @@ def withdrawn_on_failure(files: Files) -> Iterator[None]:
 
 
 def _remove_versions(files: Files) -> bool:
+    if not files.is_local("versions"):
+        return False
     with locked(files, version_path(0), exclusive=True) as alone:
         found = {f"versions/{name}" for name in files.names("versions")}
         others = set(files.names("")) - {"versions", "segments"}

@@ -159,9 +159,9 @@ def test_vacuum(path):
     assert planned["dry_run"] and versions(path) == before
     done = as_json("vacuum", path, "--keep", 2)
     assert done["versions_removed"] == planned["versions_removed"] == len(before) - 2
-    assert versions(path) == before[-2:]
+    assert versions(path) == [1, *before[-2:]]  # the first is tagged
     succeed("vacuum", path, "--older-than", "0s")
-    assert versions(path) == before[-1:]
+    assert versions(path) == [1, before[-1]]
 
 
 def test_verify_names_the_damaged_file(path):

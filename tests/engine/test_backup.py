@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.engine import backup
+from arraystore.storage import relocate
 from arraystore.storage.files import failure
 from arraystore.storage.local import LocalFiles
 
@@ -44,7 +44,11 @@ def test_a_copy_stands_alone_with_its_tags(fast_folder, target, matrix_layout):
         assert result.bytes_written < store.stats().disk_bytes - DATA.nbytes / 2
     shutil.rmtree(source)
     with arraystore.Store(target, mode="r+") as copy:
-        assert [(each.version, each.operation) for each in copy.history()] == [(result.version, "copy")]
+        assert [(each.version, each.tags) for each in copy.history()] == [
+            (1, ("first",)),
+            (result.version, ()),
+        ]
+        assert copy.history()[-1].operation == "copy"
         assert (copy.attrs["note"], copy["X"].attrs["unit"], copy["empty"].shape) == (1, "m", (0, 3))
         np.testing.assert_array_equal(copy["X"][...], data)
         np.testing.assert_array_equal(copy["S"][...].toarray(), np.eye(50))
@@ -76,7 +80,7 @@ def test_sharing_beyond_the_budget_costs_only_space(fast_path, target, monkeypat
         x.tag("old")
         x[:100] = 0
         shared = x.copy_to(target.with_name("shared")).bytes_written
-        monkeypatch.setattr(backup, "_SHARED_BLOCK_BYTES", 1 << 60)
+        monkeypatch.setattr(relocate, "_SHARED_BLOCK_BYTES", 1 << 60)
         assert x.copy_to(target).bytes_written > 1.5 * shared
     np.testing.assert_array_equal(arraystore.open(target, version="old")[...], DATA)
 
@@ -224,3 +228,16 @@ def test_a_copy_stays_within_the_budget(path, tmp_path):
     finally:
         tracemalloc.stop()
     assert written >= 20_000_000 and peak < 2_000_000
+
+
+def test_history_lists_a_tagged_version_after_vacuum(fast_path):
+    x = arraystore.save(fast_path, np.ones(3))
+    x.tag("paper")
+    x[0] = x[1] = 2
+    before = x.history()
+    x.vacuum(keep=1)
+    assert x.history() == [before[0], before[-1]] and before[0].tags == ("paper",)
+    with pytest.raises(arraystore.VersionExpiredError, match="ask for version 'paper'"):
+        arraystore.open(fast_path, version=before[0].version)
+    x.untag("paper")
+    assert x.history() == before[-1:]

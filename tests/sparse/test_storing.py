@@ -153,7 +153,10 @@ def test_deleting_everything_frees_everything(matrix_layout, fast_path):
     assert x.nnz == x.stats().tiles == 0
 
 
-def test_compaction_rewrites_only_the_tiles_that_changed(path):
+def test_compaction_rewrites_only_the_tiles_that_changed(path, monkeypatch):
+    # A segment for each tile, as the tiles beside a changed one have to move.
+    monkeypatch.setattr("arraystore.storage.sink.SEGMENT_BYTES", 1)
+    monkeypatch.setattr("arraystore.storage.sink._SMALL_WRITE", 0)
     matrix = scattered((4000, 500), 100_000).tocsr()
     x = arraystore.save(path, matrix, layout=arraystore.Fragments(capacity=2000))
     x[5, 5] = x[3900, 7] = 77

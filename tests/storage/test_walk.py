@@ -11,9 +11,9 @@ from arraystore.storage import sink as sink_module
 from arraystore.storage import walk as walk_module
 from arraystore.storage.codecs import Codec
 from arraystore.storage.refs import REF, as_refs, child_count
-from arraystore.storage.relocate import mostly_dead, relocate
+from arraystore.storage.relocate import Census, copier
 from arraystore.storage.repository import Repository
-from arraystore.storage.segments import list_segments, read_block, segment_of
+from arraystore.storage.segments import list_segments, read_block, segment_of, segment_sizes
 from arraystore.storage.vacuum import vacuum
 from arraystore.storage.walk import MAX_DEPTH, live_bytes, walk
 from tests.storage.stores import assert_sound, commit
@@ -63,36 +63,40 @@ def test_each_reachable_block_once(repo, graph):
     assert walked(repo) == []
 
 
-def test_relocation_keeps_contents_and_sharing(repo, graph):
+def relocated(repo, root, sink):
+    """The root once its blocks have left the segments with dead bytes, and those segments."""
+    census = Census(repo.files, [root])
+    spoiled = census.spoiled(segment_sizes(repo.files))
+    with copier(repo.files, census, sink, census.live.keys() - spoiled, lambda done: None) as blocks:
+        return blocks.root(root), spoiled
+
+
+def test_relocation_keeps_contents_and_leaves_no_dead_byte(repo, graph):
     root, _ = graph
     sink = repo.sink(repo.newest())
-    assert relocate(repo.files, root, {(9, 9)}, sink) == root
-    assert sink.bytes_written == 0
-    segments = set(sorted(live_bytes(repo.files, [root]))[::2])
-    moved = relocate(repo.files, root, segments, sink)
-    assert unfolded(repo, moved) == unfolded(repo, root)
-    assert not segments & set(live_bytes(repo.files, [moved]))
-    assert sink.bytes_written == sum(
-        as_refs(ref)["length"][0] for ref in set(walked(repo, moved)) - set(walked(repo, root))
-    )
+    moved, spoiled = relocated(repo, root, sink)
+    assert spoiled and unfolded(repo, moved) == unfolded(repo, root)
+    assert live_bytes(repo.files, [moved]).items() <= segment_sizes(repo.files).items()
+    assert relocated(repo, moved, sink) == (moved, set())
 
 
-def test_mostly_dead_segments_are_emptied(repo):
-    kept = []
-    for live, dead in [(10, 70_000), (10, 60_000), (80_000, 70_000)]:
+def test_a_segment_moves_if_it_holds_a_dead_byte_or_points_into_one_that_does(repo):
+    def stored(payload, *children, dead=b""):
         sink = repo.sink(repo.newest())
-        sink.put(bytes(dead))
-        kept.append(sink.put(bytes(live)))
-        root = sink.put(b"", as_refs(*kept))
-        commit(repo, repo.newest(), sink, {"x": root})
-    segments = mostly_dead(repo, [root])
-    assert segments == {segment_of(as_refs(kept[0]))}
+        sink.put(dead)
+        ref = sink.put(payload, as_refs(*children))
+        commit(repo, repo.newest(), sink, {"x": ref})
+        return ref
+
+    clean, beside = stored(b"clean"), stored(b"beside", dead=b"!")
+    above = stored(b"above", beside)
+    root = stored(b"root", clean, above)
     sink = repo.sink(repo.newest())
-    root = relocate(repo.files, root, segments, sink)
-    commit(repo, repo.newest(), sink, {"x": root})
+    moved, spoiled = relocated(repo, root, sink)
+    assert spoiled == {segment_of(as_refs(ref)) for ref in (beside, above, root)}
+    commit(repo, repo.newest(), sink, {"x": moved})
     vacuum(repo, keep=1)
-    assert not segments & set(list_segments(repo.files))
-    assert mostly_dead(repo, [root]) == set()
+    assert set(list_segments(repo.files)) == {segment_of(as_refs(clean)), *sink.sizes}
     assert_sound(repo)
 
 

@@ -16,6 +16,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from unittest import mock
 
+from arraystore.storage import mounts
 from tools.prove.oracle import Acknowledged, inspect, recover
 from tools.prove.scenarios import Call, Scenario, User
 from tools.prove.sweeps import during
@@ -32,7 +33,7 @@ def kills(scenario: Scenario, folder: Path, count: int, seed: int = 0) -> int:
         shutil.rmtree(place, ignore_errors=True)
         shutil.copytree(template, place)
 
-    with nullcontext() if scenario.locks else _without_locks():
+    with _mount_of(scenario):
         template.mkdir()
         _run(scenario.setup, template / path.name)
         reset()
@@ -90,5 +91,7 @@ def _kill(scenario: Scenario, path: Path, delay: float) -> Acknowledged:
     return Acknowledged(*_MESSAGE.unpack(messages[-_MESSAGE.size :]))
 
 
-def _without_locks() -> AbstractContextManager[object]:
-    return mock.patch("fcntl.flock", side_effect=OSError(errno.ENOLCK, os.strerror(errno.ENOLCK)))
+def _mount_of(scenario: Scenario) -> AbstractContextManager[object]:
+    if not scenario.locks:
+        return mock.patch("fcntl.flock", side_effect=OSError(errno.ENOLCK, os.strerror(errno.ENOLCK)))
+    return nullcontext() if scenario.local else mock.patch.object(mounts, "file_system", return_value=None)

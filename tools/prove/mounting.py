@@ -1,7 +1,6 @@
 """Putting the paths under a real folder on a simulator, so that the same calls run on either."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -21,14 +20,22 @@ def mounted(machine: Simulator, folder: Path) -> Iterator[None]:
     def files_at(path: str | Path) -> "_Within":
         return _Within(machine, str(path), "/".join(Path(path).relative_to(folder).parts))
 
-    def remove_tree(path: Path, ignore_errors: bool) -> None:
-        _remove_tree(machine, os.path.relpath(path, folder))
+    @contextmanager
+    def staging_folder(target: Path, activity: str) -> Iterator[Path]:
+        """Without the real one's lock file, which only tells other processes that it is in use."""
+        staging = folder / f"{target.name}.{activity}-{os.urandom(4).hex()}"
+        machine.make_folder(staging.name)
+        try:
+            yield staging
+        finally:
+            _remove_tree(machine, staging.name)
 
     with ExitStack() as stack:
         for module, name, value in [
             (local, "LocalFiles", files_at),
             (importing, "LocalFiles", files_at),
-            (shutil, "rmtree", remove_tree),
+            (importing, "staging_folder", staging_folder),
+            (importing, "keep_private", lambda *paths: None),
         ]:
             stack.callback(setattr, module, name, getattr(module, name))
             setattr(module, name, value)

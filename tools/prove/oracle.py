@@ -8,6 +8,7 @@ from pathlib import Path
 import arraystore
 from arraystore import Store, StoreNotFoundError
 from arraystore.storage.local import files_at
+from arraystore.storage.repository import Repository
 from tools.prove.scenarios import VACUUM, Contents, Model, Scenario, User
 from tools.prove.simulator import Simulator
 
@@ -58,7 +59,7 @@ def recover(user: User, scenario: Scenario, found: Acknowledged, machine: Simula
     again = Contents(last.head.arrays, {**last.head.attrs, "again": True})
     if machine:
         machine.disk = machine.disk.after(machine.disk.total_loss())
-        machine.capacity = machine.used_bytes() if machine.locks else None
+        machine.capacity = machine.used_bytes() if machine.locks and machine.local else None
     VACUUM.run(user)
     # A change of tags that was found, but never acknowledged, may have been lost with the power.
     before, after = (scenario.models[calls].tags for calls in (max(found.calls - 1, 0), found.calls))
@@ -85,7 +86,9 @@ def _which(path: Path, store: Store, models: list[Model]) -> int:
     fitting = [position for position, model in enumerate(models) if (model.head, model.tags) == (head, tags)]
     assert fitting, f"the tags {sorted(tags)} are not those that were made"
 
-    numbers = [info.version for info in store.history()]
+    listed = [info.version for info in store.history()]
+    numbers = [version.number for version in Repository.open(path).history()]
+    assert set(listed) == {*numbers, *store.tags.values()}, "the history is not the versions and the tags"
     assert numbers == list(range(numbers[0], numbers[-1] + 1)), f"the versions {numbers} have a gap"
     # Compaction, and vacuum without locks, add versions that repeat the one before.
     history = tuple(contents for contents, _ in groupby([*map(read_at, numbers[:-1]), head]))

@@ -13,7 +13,6 @@ import scipy.sparse
 
 import arraystore
 from arraystore import Store
-from arraystore.storage.relocate import MIN_DEAD_BYTES
 
 # Small nodes, so that a small matrix has several tiles and levels.
 LAYOUTS = {
@@ -113,6 +112,7 @@ class Scenario:
     setup: list[Call]
     calls: list[Call]
     locks: bool = True
+    local: bool = True  # or else a network mount
     staged: bool = False  # a new store appears whole, never empty
     vacuumed: bool = False  # by someone else, so no old version need be there
 
@@ -199,8 +199,8 @@ def _import(kind: Kind, folder: Path) -> Call:
 
 
 def _save_in_waste(kind: Kind) -> Call:
-    """Leaves a segment that is mostly dead, so that compaction has blocks to move on any layout."""
-    values, waste = kind.values(1), np.random.default_rng(0).bytes(MIN_DEAD_BYTES)
+    """Leaves dead bytes in a segment, so that compaction has blocks to move on any layout."""
+    values, waste = kind.values(1), np.random.default_rng(0).bytes(1000)
 
     def run(user: User) -> None:
         with Store(user.path, "a") as store, store.transaction():
@@ -209,6 +209,10 @@ def _save_in_waste(kind: Kind) -> Call:
             del store["waste"]
 
     return Call(run, _adding({"x": values}))
+
+
+def _delete(name: str) -> Call:
+    return _edit(lambda arrays, _: arrays.__delitem__(name))
 
 
 def _tag(name: str) -> Call:
@@ -275,4 +279,6 @@ def scenarios(kind: Kind, folder: Path) -> dict[str, Scenario]:
         "import to a new path": Scenario([], [imported], staged=True),
         "save to a new path": Scenario([], saved),
         "interrupted save": Scenario([], [_interrupted_save(kind)]),
+        "vacuum on a network mount": Scenario(littered, [_untag("gone"), VACUUM], local=False),
+        "erasure": Scenario([*saved, _save(kind, "y", 2), _delete("y")], [_COMPACT, VACUUM]),
     }

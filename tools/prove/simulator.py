@@ -33,10 +33,11 @@ class PowerLoss(BaseException):
 class Simulator:
     remote = False
 
-    def __init__(self, capacity: int | None = None, locks: bool = True) -> None:
+    def __init__(self, capacity: int | None = None, locks: bool = True, local: bool = True) -> None:
         self.location = self.address = "simulated.arr"
         self.capacity = capacity  # bytes; when they are used up no name can be made either
         self.locks = locks
+        self.local = local  # if not, it is a network mount whose locks hold only within one host
         self.disk = Disk()  # its top is the store's parent
         self.log: list[tuple[str, str]] = []  # (step, path)
         self.looks = 0
@@ -77,9 +78,13 @@ class Simulator:
 
     def holding(self, disk: Disk) -> "Simulator":
         """A machine like this one, just started on that disk."""
-        other = Simulator(self.capacity, self.locks)
+        other = Simulator(self.capacity, self.locks, self.local)
         other.disk, other.skips_sync = disk, self.skips_sync
         return other
+
+    def other_host(self) -> "Simulator":
+        """A machine that mounts this same disk, and sees none of this one's locks."""
+        return self.holding(self.disk)
 
     def after_kill(self) -> "Simulator":
         """A copy of the disk as the next process finds it: no locks, and nothing lost yet."""
@@ -112,6 +117,9 @@ class Simulator:
 
     def free_bytes(self) -> int:
         return 1 << 50 if self.capacity is None else max(0, self.capacity - self.used_bytes())
+
+    def is_local(self, folder: str) -> bool:
+        return self.local
 
     def read(self, path: str) -> bytes:
         self._look("read", path)

@@ -149,7 +149,7 @@ class Sweep:
     @cached_property
     def _start(self) -> Disk:
         """The disk after the setup, all of it durable."""
-        machine, user = Simulator(locks=self.scenario.locks), User(self.path)
+        machine, user = Simulator(locks=self.scenario.locks, local=self.scenario.local), User(self.path)
         machine.make_folder("")
         with mounted(machine, self.folder):
             for call in self.scenario.setup:
@@ -191,7 +191,7 @@ class Sweep:
 
     @contextmanager
     def running(self, disk: Disk) -> Iterator[Simulator]:
-        machine = Simulator(locks=self.scenario.locks)
+        machine = Simulator(locks=self.scenario.locks, local=self.scenario.local)
         machine.disk, machine.skips_sync = disk, self.skips_sync
         with mounted(machine, self.folder):
             yield machine

@@ -62,7 +62,7 @@ class Edit:
         """A square's items after the patch. It held `items`, or else `old`, its part of a larger tile."""
         if old is None and not self.patch.reaches(square, items):
             return items
-        self.nodes.discard(hidden := {item for item in items if self.patch.hides(item.box)})
+        self.nodes.discard_whole(hidden := {item for item in items if self.patch.hides(item.box)})
         items = [item for item in items if item not in hidden]
         if len(items) == 1 and square_of(items[0].box, self.rules.level) == square:
             opened = self._open(items[0])

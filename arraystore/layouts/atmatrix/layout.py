@@ -8,14 +8,16 @@ Invariants:
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
 from arraystore.errors import CorruptionError
-from arraystore.layouts.atmatrix.content import square_of
+from arraystore.layouts.atmatrix.content import region_of, square_of
 from arraystore.layouts.atmatrix.edit import Edit, block_grid
 from arraystore.layouts.atmatrix.nodes import Item, Nodes
 from arraystore.layouts.atmatrix.patches import Patch, Scatter, Tidy, Trim
@@ -23,8 +25,9 @@ from arraystore.layouts.atmatrix.settings import ATMatrix
 from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.fragments.ordered import grid_for, walk_cells
 from arraystore.layouts.grid import Grid
-from arraystore.layouts.protocol import Advance, Blank, Entries, Layer, Root
+from arraystore.layouts.protocol import Advance, Blank, CompactionPlan, Entries, Layer, Root
 from arraystore.layouts.schema import Schema
+from arraystore.layouts.sizes import dense_bytes, index_bytes, listed_bytes
 from arraystore.layouts.tiles import (
     DENSE_CELLS,
     ENCODED_BYTES,
@@ -38,11 +41,28 @@ from arraystore.storage import budget
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.refs import REF, Ref, as_refs, child_count
 from arraystore.storage.sink import Sink
-from arraystore.storage.walk import live_bytes
 from arraystore.values import Box, Cells, Write
-from indexes.quadtree import Rules
+from indexes.quadtree import Rules, Square
 
 _SCRATCH = 96 << 20
+
+
+def _scratch_bytes() -> int:
+    return min(_SCRATCH, budget.memory_limit() // 4)
+
+
+def _can_merge(squares: list[Square], rows: list[np.ndarray], rules: Rules) -> bool:
+    """Whether, of these tiles in Z order, those in some square could be one."""
+    dense = np.cumsum([0, *(row[DENSE_CELLS] for row in rows)]).tolist()
+    listed = np.cumsum([0, *(row[SPARSE_CELLS] for row in rows)]).tolist()
+    for i, (one, other) in enumerate(pairwise(squares)):
+        square = square_of(region_of(one).join(region_of(other)), rules.level)
+        start = bisect_left(squares, True, hi=i, key=lambda each: square.holds(*each.lo))
+        stop = bisect_left(squares, True, lo=i, key=lambda each: not square.holds(*each.lo))
+        area, entries = dense[stop] - dense[start], listed[stop] - listed[start]
+        if rules.is_one_dense(square, area) or rules.is_one_sparse(entries, area):
+            return True
+    return False
 
 
 class ATLayout:
@@ -105,15 +125,33 @@ class ATLayout:
     def compact(self, root: Ref, sink: Sink, advance: Advance) -> Root:
         return self._edited(root, [Tidy(self.schema.domain, self._rules.level)], self._rules, sink, advance)
 
-    def compaction_bytes(self, root: Ref) -> int:
-        """Writes merge as they go, so what is left to do is the dense tiles that the matrix has outgrown."""
-        tidy = Tidy(self.schema.domain, self._rules.level)
+    def compaction_plan(self, root: Ref) -> CompactionPlan:
+        """Writes merge as they go, so there is work only along an edge that `resize` or `append` has moved."""
+        schema, rules, rows = self.schema, self._rules, list(self._index.rows(root))
+        tidy = Tidy(schema.domain, rules.level)
+        boxes = [Region.of_row(row, 2) for row in rows]
+        squares = [square_of(box, rules.level) for box in boxes]
         outgrown = [
-            row[POINTER:].tobytes()
-            for row in self._index.rows(root)
-            if tidy.is_outgrown(Region.of_row(row, 2), int(row[DENSE_CELLS]))
+            tidy.is_outgrown(box, int(row[DENSE_CELLS])) for box, row in zip(boxes, rows, strict=True)
         ]
-        return sum(live_bytes(self._blocks.files, outgrown).values())
+        if not any(outgrown) and not _can_merge(squares, rows, rules):
+            return CompactionPlan([root], 0)
+        kept, most = [], index_bytes(schema, len(rows))
+        for row, square, recut in zip(rows, squares, outgrown, strict=True):
+            cells = int(row[DENSE_CELLS])
+            if recut:  # any of its blocks may come out dense, or as a list
+                area = square.area(schema.shape)
+                blocks = 4 ** (square.level - rules.level)
+                painted = min(area, cells / rules.threshold) if rules.threshold else area
+                most += dense_bytes(schema, painted, blocks) + listed_bytes(schema, cells, 0)
+            elif not cells:
+                most += listed_bytes(schema, int(row[SPARSE_CELLS]), 1)
+            elif square_of(region_of(square), square.level + 1).area(schema.shape) <= rules.dense_cells:
+                most += dense_bytes(schema, cells, 1)
+            else:
+                kept.append(row[POINTER:].tobytes())
+        # Once the queue of new tiles overflows, a tile may be stored, then merged, and then moved.
+        return CompactionPlan(kept, 3 * most if most > _scratch_bytes() // 8 else most)
 
     def structure(self, root: Root) -> dict[str, int | float]:
         dense = sum(bool(row[DENSE_CELLS]) for row in self._index.rows(root)) if root else 0
@@ -172,7 +210,7 @@ class ATLayout:
         domain = self.schema.domain
         if not domain.size:
             return root
-        with budget.reserve(min(_SCRATCH, budget.memory_limit() // 4)) as scratch:
+        with budget.reserve(_scratch_bytes()) as scratch:
             nodes = Nodes(self.schema, self._blocks, sink, max(scratch.nbytes // 4, 1 << 16))
             # Cells are held as taken, joined and cut into tiles, beside their blocks.
             window = max(scratch.nbytes // (4 * (16 + self.schema.dtype.itemsize) + 32), 4096)

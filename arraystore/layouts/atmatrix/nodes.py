@@ -85,6 +85,13 @@ class Nodes:
         for item in items:
             self._used -= self._queue.pop(item, 0)
 
+    def discard_whole(self, items: Iterable[Item]) -> None:
+        """Discard the items, and whatever waits under them."""
+        for item in items:
+            self.discard([item])
+            if isinstance(item.content, list):
+                self.discard_whole(item.content)
+
     def finish(self, top: list[Item]) -> Root:
         self._store()
         return self._index.write(np.array([item.row for item in top])) if top else None

@@ -53,7 +53,7 @@ class Index:
 
     def write(self, table: np.ndarray) -> Ref:
         assert self._sink is not None
-        ref = self._sink.put(table[:, :POINTER].tobytes(), refs_of(table))
+        ref = self._sink.put(table[:, :POINTER].tobytes(), refs_of(table), index=True)
         node = _node(table, self.schema.rank)
         budget.pool().remember((ref, self._kind), node, table.nbytes)  # the next commit starts from it
         return ref

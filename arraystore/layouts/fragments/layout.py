@@ -22,9 +22,10 @@ from arraystore.layouts.fragments.entries import merge_entries, needed_cells, ti
 from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.fragments.merge import Merge, is_worth_a_tile
 from arraystore.layouts.fragments.ordered import grid_for, walk_cells
+from arraystore.layouts.fragments.plan import plan_dense, plan_sparse
 from arraystore.layouts.grid import ORDERS, Grid
 from arraystore.layouts.listing import fewer_if_wide
-from arraystore.layouts.protocol import Advance, Blank, Entries, Layer, Root, compose
+from arraystore.layouts.protocol import Advance, Blank, CompactionPlan, Entries, Layer, Root, compose
 from arraystore.layouts.schema import Schema
 from arraystore.layouts.tiles import (
     DENSE_CELLS,
@@ -33,14 +34,12 @@ from arraystore.layouts.tiles import (
     SPARSE_CELLS,
     inside,
     layers_of,
-    refs_of,
 )
 from arraystore.layouts.writer import TileWriter, sparse_capacity
 from arraystore.selection import Points, Region, Selection
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.refs import Ref
 from arraystore.storage.sink import Sink
-from arraystore.storage.walk import walk
 from arraystore.values import Box, Cells, Write
 from indexes.rtree import Builder
 
@@ -124,24 +123,28 @@ class FragmentsLayout:
         return edit.finish()
 
     def compact(self, root: Ref, sink: Sink, advance: Advance) -> Root:
-        edit = _Edit(self, root, sink)
-        if len(edit.fragments) == 1 and not edit.fragments[0, FILL_CELLS]:
+        if self._is_merged(root):
             return root
+        edit = _Edit(self, root, sink)
         edit.merge(0, advance)
         return edit.finish()
 
-    def compaction_bytes(self, root: Ref) -> int:
-        """The size on disk of the tiles that newer fragments' boxes meet, and of those fragments."""
+    def compaction_plan(self, root: Ref) -> CompactionPlan:
+        if self._is_merged(root):
+            return CompactionPlan([root], 0)
+        if self.schema.sparse:
+            return plan_sparse(self._index, self._index.read(root), self._tile_capacity())
+        return plan_dense(self._index, self.grid, self._index.read(root), self._tile_capacity())
+
+    def _is_merged(self, root: Ref) -> bool:
         fragments = self._index.read(root)
-        if len(fragments) == 1:
-            return 0
-        newer = Region.around(fragments[1:], self.schema.rank)
-        touched = self._index.tree.search(fragments, newer.selection().overlapping)
-        sample = refs_of(touched[:: len(touched) // 16 + 1])
-        stored = sum(
-            int(refs["length"].sum()) for refs in walk(self._blocks.files, [r.tobytes() for r in sample])
+        return len(fragments) == 1 and not fragments[0, FILL_CELLS]
+
+    def _tile_capacity(self) -> int:
+        schema = self.schema
+        return self._capacity or (
+            fewer_if_wide(sparse_capacity(schema), schema) if schema.sparse else _CAPACITY
         )
-        return stored * len(touched) // len(sample)
 
     def structure(self, root: Root) -> dict[str, int | float]:
         fragments = self._index.read(root)
@@ -158,12 +161,10 @@ class _Edit:
 
     def __init__(self, layout: FragmentsLayout, root: Root, sink: Sink) -> None:
         self._schema, self._grid = layout.schema, layout.grid
-        self._capacity = layout._capacity or (
-            fewer_if_wide(sparse_capacity(self._schema), self._schema) if self._schema.sparse else _CAPACITY
-        )
+        self._capacity = layout._tile_capacity()
         self._index = Index(layout._blocks, layout.schema, sink)
         self._writer = TileWriter(layout.schema, sink)
-        self._root = root
+        self._root, self._sink = root, sink
         self._before: np.ndarray | None = None
         self._fragments: np.ndarray | None = None
 
@@ -193,6 +194,7 @@ class _Edit:
             cells = Cells.of_box(box.lo, np.asarray(box.values[region.slices(box.lo)]))
             self._drop_inside(region)
             return self.add_cells(cells)
+        self._sink.expect(region.size * item)
         builder = Builder(self._index.tree)
 
         def add(row: np.ndarray) -> None:

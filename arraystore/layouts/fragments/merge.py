@@ -14,6 +14,7 @@ import numpy as np
 from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.grid import Grid
 from arraystore.layouts.protocol import Advance, compose, gather_cells
+from arraystore.layouts.schema import Schema
 from arraystore.layouts.tiles import DENSE_CELLS, DenseTiles, SparseTiles
 from arraystore.layouts.writer import TileWriter
 from arraystore.selection import Region
@@ -21,15 +22,24 @@ from arraystore.storage import budget
 from arraystore.values import Cells
 from indexes.rtree import Builder
 
-_AMPLIFICATION = 8  # a dense tile may hold this many times the cells that were written to it
-_FEWEST_CELLS = 1024  # that are worth a dense tile of their own
+AMPLIFICATION = 8  # a dense tile may hold this many times the cells that were written to it
+FEWEST_CELLS = 1024  # that are worth a dense tile of their own
 _WINDOW_BYTES = 64 << 20
 _WINDOW_TILES = 4096
 
 
 def is_worth_a_tile(cells: Any, room: Any) -> Any:
     """Whether so many cells, in a space tile with room for so many, are better stored as a box than listed."""
-    return (cells >= _FEWEST_CELLS) | (2 * cells >= room)
+    return (cells >= FEWEST_CELLS) | (2 * cells >= room)
+
+
+def _window_bytes() -> int:
+    return min(_WINDOW_BYTES, budget.memory_limit() // 4)
+
+
+def window_cells(schema: Schema) -> int:
+    """The most cells that a merge lists at once. They are held as read, joined and sorted, beside their keys."""
+    return _window_bytes() // (3 * schema.cell_bytes + 32)
 
 
 class Merge:
@@ -45,9 +55,7 @@ class Merge:
         self._waiting: list[Cells] = []
         self._sweep = budget.pool().sweep(None)
         self._sweep.horizon = 0  # what a merge reads is about to be superseded, so it displaces nothing
-        self._window_bytes = min(_WINDOW_BYTES, budget.memory_limit() // 4)
-        # Cells are held as read, joined and sorted, beside their keys.
-        self._limit = self._window_bytes // (3 * (8 * self._schema.rank + self._schema.dtype.itemsize) + 32)
+        self._limit = window_cells(self._schema)
         self.whole: set[Region] = set()
 
     def run(self, advance: Advance) -> np.ndarray | None:
@@ -57,7 +65,7 @@ class Merge:
             self._builder.add(row)
             advance(int(row[DENSE_CELLS]) * schema.dtype.itemsize)
 
-        with budget.scratch(0, "merging fragments", shared=self._window_bytes):
+        with budget.scratch(0, "merging fragments", shared=_window_bytes()):
             largest = min(
                 schema.tile_bytes // schema.dtype.itemsize, Region.around(self._run, schema.rank).size * 2
             )
@@ -122,7 +130,7 @@ class Merge:
                 )
                 written += span.stop - span.start
             bounds = Region.around(np.array([(*part.lo, *part.hi) for part in parts]), schema.rank)
-            if bounds.size <= _AMPLIFICATION * written:
+            if bounds.size <= AMPLIFICATION * written:
                 stay[span] = False
                 yield self._to_write(bounds, gaps=written < bounds.size)
             else:
@@ -147,7 +155,7 @@ class Merge:
         counts = stops - starts
         room = np.minimum(tile, np.array(self._schema.extent)[:, None] - corners).prod(axis=0)
         lo, hi = (extreme.reduceat(cells.coords, starts, axis=1) for extreme in (np.minimum, np.maximum))
-        full = is_worth_a_tile(counts, room) & ((hi + 1 - lo).prod(axis=0) <= _AMPLIFICATION * counts)
+        full = is_worth_a_tile(counts, room) & ((hi + 1 - lo).prod(axis=0) <= AMPLIFICATION * counts)
         wanted = full | np.isin(corners[0], [tile.lo[0] for tile in with_boxes]) if with_boxes else full
         groups = {}
         for i in np.flatnonzero(wanted).tolist():

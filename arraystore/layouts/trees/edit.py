@@ -105,6 +105,7 @@ class Edit:
         assert self._top is not None
         if self._layout.is_padded(self._space):
             self._rekey(self._layout.fresh_space())
+            self._sink.divide()  # that tree is about to die, and must share no segment with the packed one
         if self._top is None:  # its leaves held only the fill value, which no writer stores
             return
         share = self._schema.domain.size * self._schema.dtype.itemsize / int(self._top[COUNT])

@@ -9,8 +9,9 @@ import numpy as np
 
 from arraystore.errors import CorruptionError
 from arraystore.layouts.grid import ORDERS, Grid
-from arraystore.layouts.protocol import Advance, Layer, Root
+from arraystore.layouts.protocol import Advance, CompactionPlan, Layer, Root
 from arraystore.layouts.schema import Schema
+from arraystore.layouts.sizes import dense_bytes
 from arraystore.layouts.trees.edit import Edit
 from arraystore.layouts.trees.keyspace import KeySpace
 from arraystore.layouts.trees.layer import TreeLayer
@@ -21,7 +22,6 @@ from arraystore.selection import Region, Selection
 from arraystore.storage.blocks import Blocks, malformed
 from arraystore.storage.refs import Ref, as_refs
 from arraystore.storage.sink import Sink
-from arraystore.storage.walk import live_bytes
 from arraystore.values import Box, Cells, Write
 from indexes.btree import COUNT, LEVEL, LOW, BTree, Capacity
 from indexes.linearizations import MAX_KEYS
@@ -146,8 +146,21 @@ class TreeLayout:
         edit.repack(advance)
         return edit.finish()
 
-    def compaction_bytes(self, root: Ref) -> int:
-        return 0 if self._is_packed(root) else sum(live_bytes(self.nodes.blocks.files, [root]).values())
+    def compaction_plan(self, root: Ref) -> CompactionPlan:
+        if self._is_packed(root):
+            return CompactionPlan([root], 0)
+        schema, capacity, table = self.schema, self._capacity, self.nodes.node(root).table
+        cells, span = int(table[:, COUNT].sum()), int(table[-1, END] - table[0, FIRST])
+        leaves = 2 * cells // capacity.sparse + 2  # any two in a row hold more than a sparse leaf can
+        # A dense leaf is chosen if it is smaller than the pairs, or if there are too many of them for a leaf.
+        slots = min(cells * capacity.dense / capacity.sparse, span)
+        pairs = (
+            min(cells, span * capacity.sparse / capacity.dense + capacity.sparse) if capacity.dense else cells
+        )
+        as_pairs = dense_bytes(schema, pairs, leaves) + int(pairs * -(-span.bit_length() // 8))
+        most = dense_bytes(schema, slots, 0) + as_pairs
+        # New keys cost a tree of their own, which is grown a batch at a time.
+        return CompactionPlan([], 3 * most if self.is_padded(self.space_of(root)) else most)
 
     def _is_packed(self, root: Ref) -> bool:
         return self.nodes.node(root).stamp.packed and not self.is_padded(self.space_of(root))

@@ -169,7 +169,7 @@ class NodeWriter(NodeReader):
 
     def _put(self, table: np.ndarray) -> Ref:
         stamp = np.array([self.stamp.packed, *self.stamp.shape], np.int64)
-        ref = self._sink.put(stamp.tobytes() + table[:, :POINTER].tobytes(), refs_of(table))
+        ref = self._sink.put(stamp.tobytes() + table[:, :POINTER].tobytes(), refs_of(table), index=True)
         node = Node.of(self.stamp, table.copy())
         budget.pool().remember((ref, self._kind), node, table.nbytes)  # the next write starts from it
         return ref

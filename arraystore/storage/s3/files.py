@@ -6,10 +6,10 @@
 
 import errno
 import os
+import weakref
 from contextlib import suppress
 from functools import partial
 from typing import IO
-from weakref import WeakValueDictionary
 
 import _arraystore_kernels as kernels
 import numpy as np
@@ -62,7 +62,7 @@ class S3Files:
         self.location = address.url
         self._bucket = Bucket(address)
         self.endpoint = self._bucket.endpoint
-        self._uploads: WeakValueDictionary[tuple[int, str], Upload] = WeakValueDictionary()  # by process
+        self._uploads: dict[tuple[int, str], weakref.ref[Upload]] = {}  # by process
         self._probed = False
 
     def __repr__(self) -> str:
@@ -92,6 +92,9 @@ class S3Files:
     def free_bytes(self) -> int:
         return 1 << 62
 
+    def is_local(self, folder: str) -> bool:
+        return False
+
     def read(self, path: str) -> bytes:
         upload = self._upload(path)
         data = upload.read() if upload else None
@@ -116,7 +119,9 @@ class S3Files:
 
     def create(self, path: str) -> Upload:
         self._probe()
-        upload = self._uploads[os.getpid(), path] = Upload(self._bucket.url(path), partial(self._send, path))
+        key, upload = (os.getpid(), path), Upload(self._bucket.url(path), partial(self._send, path))
+        # A WeakValueDictionary would forget it in Python code, where Ctrl-C is lost.
+        self._uploads[key] = weakref.ref(upload, partial(self._uploads.pop, key))
         return upload
 
     def note(self, path: str, data: bytes) -> None:
@@ -173,7 +178,8 @@ class S3Files:
             self._bucket.delete(path)
 
     def _upload(self, path: str) -> Upload | None:
-        upload = self._uploads.get((os.getpid(), path))
+        known = self._uploads.get((os.getpid(), path))
+        upload = known() if known else None
         return upload if upload and upload.waiting else None
 
     def _send(self, path: str, data: memoryview | IO[bytes]) -> None:
