@@ -70,7 +70,8 @@ def _torch_ranks() -> int:
     spawned = "_wrap" in frames  # the function that each of its processes runs
     if spawned and "start_processes" in frames:
         return frames["start_processes"].f_locals.get("nprocs", 0)
-    if _number("LOCAL_WORLD_SIZE"):  # torchrun knows better than the guesses below
+    # torchrun's count beats the guesses below. Without it, Accelerate sets LOCAL_WORLD_SIZE to a guess of 1.
+    if "TORCHELASTIC_RUN_ID" in os.environ:
         return 0
     if group := distributed():
         world = group.get_world_size()

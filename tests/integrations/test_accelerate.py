@@ -75,6 +75,7 @@ def check_resuming(x, mode, count):
 def check_refusals(rank, x):
     for options, mode, loading, remedy in [
         ({"batch_size": 7}, MODES[1], {}, "multiple of 2"),
+        ({"echo": 2}, {}, {}, "drop_last"),
         ({"uneven": "exact"}, {}, {}, "gather_for_metrics"),
         ({"rank": rank, "world_size": 3}, {}, {}, "omit it"),
         ({"seed": None, "world_size": 1}, MODES[2], {}, "same seed"),
@@ -91,8 +92,7 @@ def check_refusals(rank, x):
         list(prepare(Wrapper(share), MODES[2], batch_size=5))
 
 
-def run(rank, folder, x):
-    early = [IterableDataset(x, **OPTIONS) for _ in MODES]
+def run(rank, folder, x, early):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "OMP_NUM_THREADS": 1}
     os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
     join_group(rank, folder)
@@ -100,6 +100,7 @@ def run(rank, folder, x):
     rows = len(x)
     for mode, dataset in zip(MODES, early, strict=True):
         check_epochs(prepare(dataset, mode), mode, rows)
+        assert dataset.state_dict(batches=0)["epoch"] == 1
         for place in {"rank": rank, "world_size": 2}, {"world_size": 1}:
             check_epochs(prepare(IterableDataset(x, **OPTIONS | place), mode), mode, rows)
         check_epochs(prepare(Dataset(x), mode, batch_size=10, shuffle=True), mode, rows)
@@ -121,5 +122,20 @@ def run(rank, folder, x):
     check_refusals(rank, x)
 
 
+@pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
+@pytest.mark.parametrize("mode", [MODES[0], MODES[2]])
+def test_one_process_resumes_through_a_stateful_dataloader(mode):
+    def make():
+        return prepare(IterableDataset(np.arange(50), **OPTIONS), mode | {"use_stateful_dataloader": True})
+
+    loader = make()
+    batches, states = zip(*[(b.tolist(), loader.state_dict()) for _ in range(3) for b in loader], strict=True)
+    for taken in 2, 5, 7:
+        loader = make()
+        loader.load_state_dict(states[taken - 1])
+        assert listed(loader) + listed(loader) == list(batches[taken : taken // 5 * 5 + 10])
+
+
 def test_two_ranks(fast_path, tmp_path):
-    on_two_ranks(run, tmp_path, arraystore.save(fast_path, np.arange(108)))
+    x = arraystore.save(fast_path, np.arange(108))
+    on_two_ranks(run, tmp_path, x, [IterableDataset(x, **OPTIONS) for _ in MODES])  # made before the ranks

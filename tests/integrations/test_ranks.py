@@ -1,6 +1,7 @@
 """Real ranks stay on one epoch, or say that they have not, and share the machine's memory."""
 
 import multiprocessing
+import os
 from itertools import islice
 
 import numpy as np
@@ -110,6 +111,7 @@ def defaults():
 def started_by_torch(rank, folder, alone, everyone):
     everyone.wait()
     assert budget.memory_limit() == alone // 2
+    os.environ["LOCAL_WORLD_SIZE"] = "1"  # as Accelerate does when no launcher has set it
     join_group(rank, folder)
     assert budget.memory_limit() == alone // 2
 

@@ -55,6 +55,9 @@ class Division:
             return "dispatch_batches=False cannot take a DataLoader with batch_size=None; omit that argument"
         if prepared.splits and sampling.batch_size % prepared.ranks:
             return f"split_batches would drop rows of every batch; make batch_size a multiple of {prepared.ranks}"
+        short = sampling.samples % sampling.batch_size and not sampling.drop_last
+        if prepared.dispatches and sampling.echo > 1 and short:
+            return "the short batch that echo repeats would lose rows; give drop_last=True or dispatch_batches=False"
         if sampling.uneven != "pad" and not prepared.picks:
             return f"`uneven` cannot apply; omit it and use gather_for_metrics, or {_UNPREPARED}"
         if sampling.shuffle and not (prepared.dispatches or loader._seeded):

@@ -123,7 +123,7 @@ class IterableDataset(torch.utils.data.IterableDataset):
         """
         if batches is None and (worker := torch.utils.data.get_worker_info()):
             return self._worker_state(worker.id, worker.num_workers)
-        if batches is None and self._restored:
+        if batches is None and _in_torchdata():
             return self._worker_state(0, 1)
         loader = self._caught_up()
         latest, following = self._ledger.positions()
@@ -135,7 +135,7 @@ class IterableDataset(torch.utils.data.IterableDataset):
             if integer("batches", batches, 0) > (most := -(-left // stride)):
                 raise InvalidError(f"batches is {batches}, but this pass has only {most}")
             state = loader._state(epoch, start + min(int(batches) * stride, left))
-        elif (latest and not seen) or (position.stride and not _in_torchdata()):
+        elif (latest and not seen) or position.stride:
             raise InvalidError(
                 "workers and Accelerate run ahead of the training loop, so say how many batches it has taken "
                 "in this pass: state_dict(batches=n)"
@@ -161,10 +161,13 @@ class IterableDataset(torch.utils.data.IterableDataset):
             self._seek()
 
     def _worker_state(self, worker: int, workers: int) -> dict[str, Any]:
+        """This copy's place in its own pass, even if the next epoch has been set since the pass began."""
+        inherited = torch.utils.data.get_worker_info() and not self._passes
         if self._restored:
             position, batch = self._restored, self._restored.batch
-        elif self._followed and self._passes:
-            position, progress = self._followed
+        elif self._followed and not inherited:
+            progress = self._followed[1].current()
+            position = self._followed[0]._replace(epoch=progress.epoch)
             batch = progress.start + progress.batches * workers
         else:  # a wrapper has not begun the pass yet
             position = self._ledger.positions()[1]
@@ -214,7 +217,8 @@ class IterableDataset(torch.utils.data.IterableDataset):
 
     def _seek(self) -> None:
         self._ledger.seek(self._next_pass())
-        self._followed = None
+        if self._followed:
+            self._followed[1].closed = True  # so that no later pass is taken for a peek inside it
 
     def _next_pass(self) -> Position:
         return Position(*self._loader._next_pass(), self._loader.seed, self._loader._sampling.world_size)
@@ -271,6 +275,7 @@ def _of_this_worker(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _tap_before_fork() -> None:
     if (found := launching()) and isinstance(dataset := found[1], IterableDataset):
+        dataset._ledger.leave_other_ranks()
         dataset._token()
 
 

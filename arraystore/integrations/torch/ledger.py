@@ -9,7 +9,7 @@ Invariants:
    even if `seek` has been called since.
 2. A pass is known by its tap's token or its workers' base seed, and by how many passes they have made. Seeds
    may repeat, so a worker that has already joined such a pass is starting a new one.
-3. The process that made the file removes it.
+3. The process that made the file removes it. A rank that inherits another process's file makes its own.
 """
 
 import fcntl
@@ -18,13 +18,14 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from arraystore.errors import InvalidError
 from arraystore.loader.agreement import doubtful_pass
+from arraystore.storage.ranks import distributed, loader_workers
 
 _REMEMBERED = 16  # passes, by which a persistent worker may lag
 
@@ -47,13 +48,24 @@ class Position(NamedTuple):
 
 class Ledger:
     def __init__(self, latest: Position | None, position: Position) -> None:
+        self._create({"next": position, "latest": latest, "passes": [], "begun": 0, "short": False})
+
+    def _create(self, record: dict[str, Any]) -> None:
+        self._owner = os.getpid()
         descriptor, self._path = tempfile.mkstemp(prefix="arraystore-epoch-", suffix=".json")
-        weakref.finalize(self, _remove, self._path, os.getpid())
+        weakref.finalize(self, _remove, self._path, self._owner)
         with open(descriptor, "w") as file:
-            json.dump({"next": position, "latest": latest, "passes": [], "begun": 0, "short": False}, file)
+            json.dump(record, file)
+
+    def leave_other_ranks(self) -> None:
+        """Ranks that were started with one dataset would otherwise use up each other's epochs."""
+        if self._owner != os.getpid() and distributed() and not loader_workers():
+            with self._locked() as record:
+                self._create(record)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A worker shares the file. Any other copy goes its own way."""
+        self.leave_other_ranks()
         return super().__reduce_ex__(protocol) if get_spawning_popen() else (Ledger, self.positions())
 
     def positions(self) -> tuple[Position | None, Position]:
@@ -117,8 +129,12 @@ class Ledger:
             found["workers"].append(worker)
             return position
 
+    def _record(self) -> AbstractContextManager[dict[str, Any]]:
+        self.leave_other_ranks()
+        return self._locked()
+
     @contextmanager
-    def _record(self) -> Iterator[dict[str, Any]]:
+    def _locked(self) -> Iterator[dict[str, Any]]:
         with open(self._path, "r+b", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             try:
