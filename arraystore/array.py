@@ -3,19 +3,21 @@
 import math
 import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from arraystore.deferring import Deferred
 from arraystore.encodings.lossy import ErrorBound, Lossy
-from arraystore.engine import indexing
+from arraystore.engine import access, indexing
 from arraystore.engine.head import Head
 from arraystore.engine.options import DEFAULT_NAME
-from arraystore.engine.session import CoarseSession, Session
+from arraystore.engine.origin import Descent, Lineage
+from arraystore.engine.session import Session
 from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.viewing import ClusterSession
-from arraystore.errors import Error, InvalidError, UnsupportedError
+from arraystore.engine.views import ClusterSession, CoarseSession
+from arraystore.errors import Error, InvalidError, ReadOnlyError, UnsupportedError
 from arraystore.handle import Handle
 from arraystore.layouts.schema import Schema
 from arraystore.ops.lazy.expression import Expression, check_loadable, source
@@ -23,13 +25,14 @@ from arraystore.ops.lazy.immediate import Immediate
 from arraystore.progress import Progress
 from arraystore.storage.codecs import describe_codec
 from arraystore.storage.limits import format_bytes
+from arraystore.storage.local import Location
 
 if TYPE_CHECKING:
     from arraystore.engine import cells, creating, statements, stats
     from arraystore.engine.sparse import shares
     from arraystore.engine.stats import ArrayStats
     from arraystore.integrations import dask
-    from arraystore.ops.lazy import streaming
+    from arraystore.ops.lazy import lineage, streaming
 else:
     creating = Deferred("arraystore.engine.creating")
     statements = Deferred("arraystore.engine.statements")
@@ -37,6 +40,7 @@ else:
     stats = Deferred("arraystore.engine.stats")
     shares = Deferred("arraystore.engine.sparse.shares")
     dask = Deferred("arraystore.integrations.dask")
+    lineage = Deferred("arraystore.ops.lazy.lineage")
     streaming = Deferred("arraystore.ops.lazy.streaming")
 
 _SCALARS = frozenset({bool, int, float, complex, *np.sctypeDict.values()})
@@ -47,7 +51,7 @@ class Array(Handle, Immediate):
     """An array in a store. Get one from `save`, `create`, `open` or a `Store`.
 
     Indexing follows NumPy, and reads return fresh arrays. A write outside a transaction is durable when
-    it returns. `x[i] += 1` is a read and then a write, so it needs a transaction to be safe among writers.
+    it returns. `x[i] += 1` raises `ConflictError` if another writer has changed the cell since it was read.
     Reductions and products are computed at once. Other arithmetic gives an `Expression`.
     """
 
@@ -64,7 +68,7 @@ class Array(Handle, Immediate):
     @property
     def shape(self) -> tuple[int, ...]:
         """The length of each axis."""
-        return self._schema.shape
+        return access.shape(self._session, self._name)
 
     @property
     def dtype(self) -> np.dtype:
@@ -74,12 +78,12 @@ class Array(Handle, Immediate):
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return len(self.shape)
+        return len(self._schema.shape)
 
     @property
     def size(self) -> int:
         """The number of cells, written or not."""
-        return math.prod(self.shape)
+        return math.prod(self.shape[:])
 
     @property
     def nbytes(self) -> int:
@@ -187,34 +191,32 @@ class Array(Handle, Immediate):
         return Expression(source(self._view(), self._name, session.repo.files, latest=not session.fixed))
 
     def __len__(self) -> int:
-        if not (shape := self.shape):
+        if not (shape := self.shape[:]):
             raise TypeError("len() of unsized object")
         return shape[0]
 
     def __getitem__(self, key: Any) -> Any:
-        session = self._session
-        if (
-            session.transactions
-            and (txn := session.current())
-            and (cell := statements.single_cell(txn, self._name, key))
-        ):
-            return txn.draft(self._name).cell(cell)
         if type(key) is Expression and key.dtype == bool and key.ndim:
             return self.lazy()[key].compute()
-        return session.snapshot(self._name)[key]
+        return access.index(self._session, self._name, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         session = self._session
         if (
             type(value) in _SCALARS
             and (txn := session.current())
-            and (cell := statements.single_cell(txn, self._name, key))
+            and (cell := access.single_cell(txn, self._name, key))
         ):
             statements.assign_single(txn, self._name, cell, value)
-        elif type(key) is Expression and key.dtype == bool and key.ndim and type(value) in _SCALARS:
-            statements.assign(session, self._name, key._stream(), value, streaming.masked_writes)
+            return
+        _refuse_xarray(sys._getframe().f_back)
+        if type(key) is Expression and key.dtype == bool and key.ndim and type(value) in _SCALARS:
+            statements.assign(
+                session, self._name, key._stream(), value, streaming.masked_writes, _lineage(key)
+            )
         else:
-            statements.assign(session, self._name, key, value, indexing.writes)
+            inputs = [*_lineage(key).inputs, *_lineage(value).inputs]
+            statements.assign(session, self._name, key, value, indexing.writes, Lineage(inputs))
 
     def __delitem__(self, key: Any) -> None:
         raise UnsupportedError(
@@ -252,14 +254,23 @@ class Array(Handle, Immediate):
         ----------
         rows
             A cast to the array's dtype may round floats, but is refused if it changes values otherwise.
+            Masked floats become NaN. A data frame's columns are matched by name to the attribute "columns".
         at
             Raise `ConflictError` unless the array has exactly this length, which makes a retry safe.
-            Without it, the rows of a transaction move up if another writer appends first.
+
+        Returns
+        -------
+        int
+            Inside a transaction, an object that acts as one. If it is used before the commit, the transaction
+            conflicts with another writer's append. Otherwise the rows move up, and it then says where they are.
         """
         return statements.append(self._session, self._name, rows, at)
 
     def resize(self, shape: Any) -> None:
-        """Change the length of any axes. Cells keep their indices, and new cells hold the fill value."""
+        """Change the length of any axes. Cells keep their indices, and new cells hold the fill value.
+
+        Raises `ConflictError` if another writer has changed the array since the handle's version.
+        """
         statements.resize(self._session, self._name, shape)
 
     def stats(self) -> "ArrayStats":
@@ -287,8 +298,9 @@ class Array(Handle, Immediate):
 
     def __repr__(self) -> str:
         try:
-            size = "sparse" if self.sparse else format_bytes(self.nbytes)
-            state = f"{self.shape} {self.dtype}, {size}, {self.layout}, version {self.version}"
+            shape = self._schema.shape
+            size = "sparse" if self.sparse else format_bytes(math.prod(shape) * self.dtype.itemsize)
+            state = f"{shape} {self.dtype}, {size}, {self.layout}, version {self.version}"
             state += f", {self.precision} bits" if self.precision else ""
         except Error:
             state = "closed" if self._session.closed else "deleted"
@@ -305,13 +317,13 @@ class Array(Handle, Immediate):
 
     def _view(self) -> Snapshot:
         """The array as this thread sees it now, with its transaction's writes."""
-        return self._session.snapshot(self._name)
+        return access.whole(self._session, self._name)
 
     @staticmethod
-    def _save_like(path: Any, data: Any, options: dict[str, Any]) -> "Array":
+    def _save_like(path: Any, data: Any, options: dict[str, Any], made_from: Lineage) -> "Array":
         """`save`, for the operators, which lie below this module."""
         name, progress = options.pop("name", DEFAULT_NAME), options.pop("progress", None)
-        return created(path, new_array(name, data, progress, options))
+        return created(path, new_array(path, name, data, progress, options, made_from))
 
     def _snapshot(self) -> Snapshot:
         """A view that can outlive any transaction."""
@@ -322,11 +334,41 @@ class Array(Handle, Immediate):
 
 
 def new_array(
-    name: str, data: Any, progress: Progress | None, options: dict[str, Any]
+    target: Location | Session,
+    name: str,
+    data: Any,
+    progress: Progress | None,
+    options: dict[str, Any],
+    made_from: Lineage | None = None,
 ) -> "creating.NewArray":
-    if isinstance(data, getattr(sys.modules.get("dask.array"), "Array", ())):
-        data = dask.as_source(data)
-    return creating.NewArray.of(name, data, progress, options)
+    def store_id() -> str | None:
+        return target.head.version.store_id if isinstance(target, Session) else creating.store_id_at(target)
+
+    made_from = made_from or _lineage(data)
+    return creating.NewArray.of(
+        name, dask.as_source(data) if _is_dask(data) else data, progress, options, made_from, store_id
+    )
+
+
+def _is_dask(data: Any) -> bool:
+    return isinstance(data, getattr(sys.modules.get("dask.array"), "Array", ()))
+
+
+def _lineage(data: Any) -> Lineage:
+    if isinstance(data, Array):
+        return Lineage([data._view()], lambda x: Descent.permuting(x.shape, range(len(x.shape))))
+    if isinstance(data, Expression):
+        return lineage.lineage_of(data._node)
+    return Lineage(dask.inputs_of(data) if _is_dask(data) else ())
+
+
+def _refuse_xarray(caller: FrameType | None) -> None:
+    """xarray takes any array with NumPy's protocols to be in memory already, so its `load()` makes no copy."""
+    if caller and caller.f_globals.get("__name__", "").startswith("xarray."):
+        raise ReadOnlyError(
+            "this xarray object still wraps the stored array, even after load(), so editing it would change the "
+            "store; wrap the values instead, as in xr.DataArray(x[...]), or assign to the stored array itself"
+        )
 
 
 def created(path: Any, new: "creating.NewArray") -> Array:
@@ -340,7 +382,9 @@ class OuterIndex:
         self._array = array
 
     def __getitem__(self, key: Any) -> Any:
-        return self._array._view().outer(key)
+        return access.outer(self._array._session, self._array.name, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        statements.assign(self._array._session, self._array.name, key, value, indexing.outer_writes)
+        statements.assign(
+            self._array._session, self._array.name, key, value, indexing.outer_writes, _lineage(value)
+        )

@@ -51,8 +51,18 @@ class Handle:
         """The store's tags, and the version that each keeps."""
         return self._session.head.repo.tags()
 
+    @property
+    def keep(self) -> int | None:
+        """How many versions of the whole store each commit's vacuum keeps. Assign to it; None keeps all."""
+        txn = self._session.current()
+        return txn.keep if txn else self._session.head.version.keep
+
+    @keep.setter
+    def keep(self, versions: int | None) -> None:
+        statements.set_keep(self._session, versions)
+
     def transaction(
-        self, *, flush: str | None = None, buffer: int | str | None = None
+        self, *, flush: str | None = None, buffer: int | str | None = None, shared: bool = False
     ) -> AbstractContextManager[None]:
         """Make the writes of a `with` block, on this thread, all or nothing. Its reads see its writes.
 
@@ -64,18 +74,21 @@ class Handle:
             result. By default each array takes its layout's choice.
         buffer
             Memory for small writes, such as "64MB". Beyond it they spill to disk, unseen by others.
+        shared
+            Let other threads' reads and writes through this handle join the transaction, as those of a thread
+            pool or `dask.array.store` should. Without it, their writes wait two seconds for it to end, and raise.
 
         Raises
         ------
         ConflictError
-            If a commit since the start wrote the same cells or attribute keys, or resized or restored
-            the array. A transaction that only appends never conflicts.
+            If a commit since the start changed cells, shapes or attributes that the transaction read or wrote.
+            One that only reads never conflicts, nor one that only appends and does not use the returned index.
         """
-        return self._session.transaction(buffer, flush)
+        return self._session.transaction(buffer, flush, check_flag(shared, "shared"))
 
     def refresh(self) -> None:
         """Move to the newest version. A handle opened at a given version stays there."""
-        self._session.refresh()
+        self._session.start_afresh()
 
     def history(self) -> "list[reports.VersionInfo]":
         """The versions that can still be opened, oldest first."""

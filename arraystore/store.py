@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from arraystore.array import Array, created, new_array
 from arraystore.deferring import Deferred
-from arraystore.engine.head import list_names
+from arraystore.engine.head import list_names, no_such_array
 from arraystore.engine.options import DEFAULT_NAME
 from arraystore.engine.session import Session
 from arraystore.errors import NotFoundError, UnsupportedError
@@ -43,7 +43,7 @@ class Store(Handle):
 
     def save(self, name: str, data: Any, *, progress: Progress | None = None, **options: Any) -> Array:
         """Store `data` as a new array. See `arraystore.save`."""
-        new_array(name, data, progress, options).create(self._session)
+        new_array(self._session, name, data, progress, options).create(self._session)
         return Array(self._session, name, shared=True)
 
     def create(self, name: str, shape: Any, dtype: Any = "float64", **options: Any) -> Array:
@@ -56,7 +56,8 @@ class Store(Handle):
         return stats.store_stats(self._session.head, advised=not self._session.fixed)
 
     def __getitem__(self, name: str) -> Array:
-        self._session.entry(name)
+        if name not in self:
+            raise no_such_array(self.path, name, list(self._session.catalog().arrays))
         return Array(self._session, name, shared=True)
 
     def __setitem__(self, name: str, data: Any) -> None:
@@ -68,18 +69,17 @@ class Store(Handle):
         statements.delete(self._session, name)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._session.catalog().arrays
+        return isinstance(name, str) and name in self._session.names(name)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(list(self._session.catalog().arrays))
+        return iter(list(self._session.names()))
 
     def __len__(self) -> int:
-        return len(self._session.catalog().arrays)
+        return len(self._session.names())
 
     def __repr__(self) -> str:
-        state = (
-            "closed" if self._session.closed else f"version {self.version}, arrays {list_names(list(self))}"
-        )
+        names = [] if self._session.closed else list(self._session.catalog().arrays)
+        state = "closed" if self._session.closed else f"version {self.version}, arrays {list_names(names)}"
         return (
             f"<arraystore.Store {state}, mode {'r+' if self._session.writable else 'r'!r}, at {self.path!r}>"
         )
@@ -106,7 +106,7 @@ def save(
     """
     if hasattr(path, "shape"):
         raise UnsupportedError("save takes the store's path first, and then the data")
-    return created(path, new_array(name, data, progress, options))
+    return created(path, new_array(path, name, data, progress, options))
 
 
 def create(
@@ -141,9 +141,11 @@ def create(
     attrs
         JSON attributes.
     overwrite
-        Replace an array of that name, in a new version. Otherwise it is an error.
+        Replace an array of that name, in a new version. Otherwise it is an error. If the data is made from that
+        array, its settings and attributes are kept, where they are not given anew and still apply.
     keep
-        A policy for the whole store: each commit vacuums all but this many versions.
+        A policy for the whole store: each commit vacuums all but this many versions. It is refused if it would
+        shorten the history of other arrays; `Store.keep` sets it for them all.
     """
     return created(path, creating.NewArray.empty(name, shape, dtype, **options))
 

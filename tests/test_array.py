@@ -147,7 +147,7 @@ def test_pickles_keep_their_version_and_mode(x):
         pickle.loads(reader)[0] = 1
     x.vacuum(keep=1)
     with pytest.raises(arraystore.VersionExpiredError):
-        pickle.loads(saved)
+        pickle.loads(saved)[0]
     with x.transaction(), pytest.raises(arraystore.InvalidError, match="uncommitted"):
         x[0] = 1
         pickle.dumps(x)

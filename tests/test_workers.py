@@ -151,8 +151,9 @@ def test_a_pickle_of_a_version_that_is_gone_or_different_raises(x):
     ):
         change()
         for data in (tagged, *pickles):
+            handle = pickle.loads(data)  # raising here would kill a Pool's worker, and hang its task
             with pytest.raises(VersionExpiredError):
-                pickle.loads(data)
+                list(handle)
 
 
 def test_uncommitted_writes_cannot_be_pickled(x):
@@ -187,7 +188,7 @@ def failing_source(x):
 
 
 def damage(x, read):
-    (file,) = Path(x.path, "segments").iterdir()
+    file = max(Path(x.path, "segments").iterdir(), key=lambda each: each.stat().st_size)
     data = file.read_bytes()
     file.write_bytes(bytes(len(data) // 2) + data[len(data) // 2 :])
     arraystore.clear_cache()

@@ -87,10 +87,11 @@ def test_a_transaction_is_its_threads_alone(fast_path, layout):
         with pytest.raises(ZeroDivisionError), x.transaction():
             x[0] = 1
             assert other.submit(x.__getitem__, 0).result() == 0
-            other.submit(x.__setitem__, 1, 2).result()
+            other.submit(arraystore.open(fast_path, "r+").__setitem__, 1, 2).result()
             assert x[...].tolist() == [1, 0, 0]
             raise ZeroDivisionError
-        assert x[...].tolist() == [0, 2, 0]
+        assert x[...].tolist() == [0, 0, 0]
+        assert arraystore.open(fast_path)[...].tolist() == [0, 2, 0]
 
 
 def test_readers_see_whole_versions_beside_writes_compaction_and_vacuum(fast_path, layout):
@@ -177,7 +178,8 @@ def test_interleaved_transactions_against_a_model(fast_path, matrix_layout, seed
         elif choice < 0.5:
             writer = writers[rng.integers(3)]
             writer.write(rng)
-            assert_array_equal(writer.x[...], writer.values)
+            # A read through the handle would count among the transaction's, and these writes are blind.
+            assert_array_equal(writer.x._session.snapshot("data")[...], writer.values)
         elif choice < 0.6:
             x.compact()
             x.vacuum(keep=1)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import numbers
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, NoReturn
@@ -20,31 +21,34 @@ class Attrs(MutableMapping[str, Any]):
     """JSON attributes. The lists and dicts it hands out cannot be changed: assign a new value instead.
 
     `get()` returns the current attributes, and `change(updates, removed_keys)` is one atomic write.
+    `read(key)` is `get()` for a caller that goes on to use that key or, given None, any of them.
     """
 
     def __init__(
-        self, get: Callable[[], Mapping[str, Any]], change: Callable[[dict[str, Any], list[str]], None]
+        self,
+        get: Callable[[], Mapping[str, Any]],
+        change: Callable[[dict[str, Any], list[str]], None],
+        read: Callable[[str | None], Mapping[str, Any]] | None = None,
     ) -> None:
-        self._get = get
-        self._change = change
+        self._get, self._change, self._read = get, change, read or (lambda _: get())
 
     def __getitem__(self, key: str) -> Any:
-        return _freeze(self._get()[key])
+        return _freeze(self._read(key)[key])
 
     def __contains__(self, key: object) -> bool:
-        return key in self._get()
+        return isinstance(key, str) and key in self._read(key)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(list(self._get()))
+        return iter(list(self._read(None)))
 
     def __len__(self) -> int:
-        return len(self._get())
+        return len(self._read(None))
 
     def __setitem__(self, key: str, value: Any) -> None:
         self.update({key: value})
 
     def __delitem__(self, key: str) -> None:
-        if key not in self:
+        if key not in self._get() and key not in self:  # only its absence is a read
             raise KeyError(key)
         self._change({}, [key])
 
@@ -62,12 +66,12 @@ class Attrs(MutableMapping[str, Any]):
 
     def clear(self) -> None:
         """Remove every attribute in one write."""
-        if keys := list(self):
+        if keys := list(self._get()):
             self._change({}, keys)
 
     def asdict(self) -> dict[str, Any]:
         """A copy made of plain dicts and lists, which you may change."""
-        return _thaw(dict(self._get()))
+        return _thaw(dict(self._read(None)))
 
     def __repr__(self) -> str:
         brief = reprlib.Repr()
@@ -126,8 +130,8 @@ def _from_numpy(value: np.ndarray | np.generic, path: str) -> Any:
 def _scalar(value: Any, path: str) -> Any:
     if value is None or isinstance(value, bool):
         return value
-    if isinstance(value, int):
-        if value.bit_length() > _MAX_INTEGER_BITS:
+    if isinstance(value, numbers.Integral):
+        if int(value).bit_length() > _MAX_INTEGER_BITS:
             raise InvalidError(f"{path} is an integer of over {_MAX_INTEGER_BITS} bits; store it as a string")
         return int(value)
     if isinstance(value, float):

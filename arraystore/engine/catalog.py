@@ -1,6 +1,5 @@
 """What a version says about a store's arrays, and its form in the version file."""
 
-import hashlib
 import json
 import re
 from collections.abc import Mapping
@@ -69,6 +68,8 @@ def _entry(record: Mapping[str, Any], root: Root) -> Entry:
     if "content" in record:
         content = record["content"]
     else:  # format 1 stores none, but blocks never change, so a root under one schema names its values
+        import hashlib  # slow to load
+
         described = json.dumps({**record, "attrs": None}, sort_keys=True).encode()
         content = hashlib.sha256(described + (root or b"")).hexdigest()[:32]
     if not _CONTENT.fullmatch(content):

@@ -1,11 +1,13 @@
 """`x.cells()`: the cells that differ from the fill value, in storage order or another."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from arraystore.engine import access
 from arraystore.engine.session import Session
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.sorting import Key, sort_cells
@@ -28,10 +30,11 @@ def cells(session: Session, name: str, order: Any) -> Iterator[Batch]:
     """This call, and not the first batch, checks the order and fixes the version."""
     key = None if order is None else _key(order, session.entry(name).schema)
     txn = session.current()
-    draft = txn.drafts.get(name) if txn else None
-    if draft:
-        draft.flush()  # unseen by others, and it leaves the layout with all that there is to list
-    return _batches(session.snapshot(name), order, key, txn if draft else None)
+    with txn.sharing.turn() if txn and txn.sharing else nullcontext():
+        draft = txn.drafts.get(name) if txn else None
+        if draft:
+            draft.flush()  # unseen by others, and it leaves the layout with all that there is to list
+        return _batches(access.whole(session, name), order, key, txn if draft else None)
 
 
 def _batches(snapshot: Snapshot, order: Any, key: Key | None, txn: Transaction | None) -> Iterator[Batch]:

@@ -7,6 +7,7 @@ from typing import Any
 import _arraystore_kernels as kernels
 import numpy as np
 
+from arraystore.engine.boxes import of_cells
 from arraystore.selection import MAX_LENGTH, Points, Region
 from arraystore.storage.blocks import malformed
 from arraystore.storage.codecs import Codec
@@ -83,6 +84,11 @@ class Change:
             except ValueError as error:
                 raise malformed(files, as_refs(ref), str(error)) from None
             yield written
+
+    def tables(self, files: Files, rank: int) -> Iterator[np.ndarray]:
+        """The same, with cells as boxes too."""
+        for table, coords in self.written(files, rank):
+            yield _given(table) if coords is None else of_cells(coords)
 
     def meets(self, other: "Change", files: Files, rank: int) -> bool:
         """Whether both wrote some cell."""

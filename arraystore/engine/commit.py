@@ -34,7 +34,7 @@ def commit(txn: Transaction, *, has_turn: bool = False) -> Head:
             draft.flush()
         if _is_idle(txn, name, draft):
             del txn.drafts[name]
-    if not (txn.drafts or txn.attr_keys or txn.keep):
+    if not (txn.drafts or txn.attr_keys or txn.sets_keep):
         return txn.base
     repo = txn.base.repo
     if txn.sink.bytes_written > _SYNC_EARLY_BYTES:
@@ -48,6 +48,7 @@ def commit(txn: Transaction, *, has_turn: bool = False) -> Head:
                     # Without locks, a vacuum can remove what the rebase is reading.
                     repo.check_floor(txn.sink.base, newest.newest().version)
                     raise
+            txn.check_premises()
             for draft in filter(None, txn.drafts.values()):
                 draft.name_content()
             catalog = txn.catalog()
@@ -57,7 +58,7 @@ def commit(txn: Transaction, *, has_turn: bool = False) -> Head:
                 roots |= {f"wrote/{name}": part} if part else {}
             body = catalog.body() | {"changes": changes, "changed_attrs": sorted(txn.attr_keys)}
             body["bytes_written"] = txn.sink.bytes_written
-            keep = txn.keep or txn.base.version.keep
+            keep = txn.keep if txn.sets_keep else txn.base.version.keep
             pin = repo.commit(
                 txn.base.pin,
                 txn.sink,
@@ -133,7 +134,7 @@ def _rebase_array(
     if now is None or before is None:
         raise _conflict(txn, f"deleted {what}")
     ours = draft.change
-    result = Draft(now, winner, txn.sink)
+    result = Draft(name, now, winner, txn.sink)
     result.appended, result.length_required, result.compacted = (
         draft.appended,
         draft.length_required,
@@ -180,6 +181,7 @@ def _append_again(txn: Transaction, name: str, draft: Draft, result: Draft, grew
         raise _conflict(txn, f"changed the length of array {name!r} to {theirs.shape[0]}")
     rows = ours.domain.along(0, ours.shape[0] - draft.appended, ours.shape[0])
     lo = (theirs.shape[0], *rows.lo[1:])
+    txn.moved[name] = txn.moved.get(name, 0) + lo[0] - rows.lo[0]
     result.reshape((theirs.shape[0] + draft.appended, *theirs.shape[1:]))
     if rows.size:
         alike = (ours.order, ours.encoding) == (theirs.order, theirs.encoding)

@@ -1,29 +1,35 @@
 """`save` and `create`: checking a request for a new array, and filling it in one transaction."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from arraystore.arguments import check_flag
-from arraystore.engine import copying, indexing
+from arraystore.engine import copying, frames, indexing, rewrites
 from arraystore.engine.attrs import Attrs
 from arraystore.engine.catalog import Entry
-from arraystore.engine.changes import Change
+from arraystore.engine.columns import COLUMNS
 from arraystore.engine.copying import Computed, Delegated
-from arraystore.engine.dtypes import exact_cast, exact_source
+from arraystore.engine.dtypes import check_dtype, exact_cast, exact_source
+from arraystore.engine.head import list_names
+from arraystore.engine.indexing.masks import filled
 from arraystore.engine.indexing.sources import EAGER_CELLS
+from arraystore.engine.inheritance import inherited_attrs, inherited_settings
 from arraystore.engine.options import check_keep, check_name, check_shape, make_schema
+from arraystore.engine.origin import Descent, Lineage
 from arraystore.engine.rounding import is_rounded, rounded, with_range
 from arraystore.engine.session import Session
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.sparse.sources import Batches, as_batches, from_stream
 from arraystore.engine.statements import counting, frozen
 from arraystore.engine.transaction import Transaction
-from arraystore.errors import ConflictError, ExistsError, UnsupportedError
+from arraystore.errors import ExistsError, InvalidError, StoreNotFoundError, UnsupportedError
 from arraystore.progress import Progress
 from arraystore.storage.local import Location, files_at
+from arraystore.storage.repository import Repository
 from arraystore.storage.withdrawal import withdrawn_on_failure
 from arraystore.values import Box, Source
 
@@ -39,8 +45,13 @@ class NewArray:
     keep: int | None
     progress: Progress | None
     copied: Any = None  # a stored or chunked source, which plans its own writes
-    origins: tuple[tuple[str, Snapshot], ...] = ()  # the arrays that an expression reads
-    inherits_attrs: bool = False  # from one of them that it replaces
+    lineage: Lineage = field(default_factory=Lineage)
+    heir_of: tuple[Snapshot, Descent] | None = (
+        None  # the input that it replaces, if it takes that one's attributes
+    )
+    content: str | None = (
+        None  # the id of its values, if they are exactly those of the array that it replaces
+    )
     is_rounded: bool = False  # the source already has this lossy encoding
 
     @staticmethod
@@ -85,32 +96,59 @@ class NewArray:
         )
 
     @staticmethod
-    def of(name: str, data: Any, progress: Progress | None, options: dict[str, Any]) -> "NewArray":
-        if hasattr(data, "_session") and hasattr(data, "_view"):
-            options = {"attrs": data.attrs} | options
-        if hasattr(data, "_origins"):
-            origins, inherits = tuple(data._origins()), "attrs" not in options
-            new = NewArray.of(name, frozen(data), progress, options)
-            return replace(new, origins=origins, inherits_attrs=inherits)
+    def of(
+        name: str,
+        data: Any,
+        progress: Progress | None,
+        options: dict[str, Any],
+        lineage: Lineage,
+        store_id: Callable[[], str | None],
+    ) -> "NewArray":
+        """`store_id` tells the store that it will go to, which matters only if an input has the same name."""
+        options, attrs = dict(options), getattr(data, "attrs", None) if hasattr(data, "_session") else None
         data = frozen(data)
+        stored = data if isinstance(data, Snapshot) else None
         if "shape" in options:
-            options = dict(options)
             data = from_stream(data, check_shape(options.pop("shape")), options.get("dtype"))
-        elif options.get("sparse") or not isinstance(data, Snapshot) or data.schema.sparse:
-            data = listed if (listed := as_batches(data, any_stored=True)) else data
+        elif frames.is_frame(data):
+            data, attrs = _from_frame(data, options), None
+        elif options.get("sparse") or not stored or stored.schema.sparse:
+            data = as_batches(data, any_stored=True) or data
         if isinstance(data, Batches) and options.get("sparse") is None:
-            options = options | {"sparse": True}
-        if isinstance(data, np.ma.MaskedArray):
-            raise UnsupportedError(
-                "a masked array would lose its mask; save data.filled(value), or the mask beside it"
-            )
+            options["sparse"] = True
         if isinstance(data, Iterator):
             raise UnsupportedError("an iterator is saved as (coordinates, values) batches, which need shape=")
+        data = frames.values_of(data) if frames.is_series(data) else filled(data)
         if not indexing.is_sliceable(data):
-            data = np.asarray(data)
+            data = np.asarray(filled(np.asanyarray(data)))
         if isinstance(data, Snapshot) and "dtype" not in options:
-            options = {"fill_value": data.schema.fill_value} | options
-        return NewArray.empty(name, data.shape, options.pop("dtype", data.dtype), data, progress, **options)
+            options.setdefault("fill_value", data.schema.fill_value)
+        shape, dtype = data.shape, options.pop("dtype", data.dtype)
+
+        named = options.get("overwrite") and any(
+            each.origin and each.origin.name == name for each in lineage.inputs
+        )
+        own = lineage.of_array(store_id() or "", name) if named else []
+        if not own:
+            options = options if attrs is None else {"attrs": attrs} | options
+            return replace(NewArray.empty(name, shape, dtype, data, progress, **options), lineage=lineage)
+        old, descent = own[0], lineage.descent(own[0]) if len(own) == 1 else Descent()
+        others = {key: options.pop(key) for key in ("attrs", "overwrite", "keep") if key in options}
+        settings = inherited_settings(old.schema, descent, check_shape(shape), check_dtype(dtype), options)
+        new = NewArray.empty(name, shape, dtype, data, progress, **others, **settings)
+        # Rounding again could add error, and what a lossy code cannot hold is stored exactly anyway.
+        is_rounded = new.is_rounded or "encoding" not in options
+        schema = new.entry.schema
+        is_copy = stored and (schema.dtype, schema.sparse) == (stored.dtype, stored.schema.sparse)
+        return replace(
+            new,
+            lineage=lineage,
+            heir_of=None if "attrs" in others else (old, descent),
+            is_rounded=is_rounded,
+            content=old.content
+            if is_copy and not old.precision and (is_rounded or not schema.lossy)
+            else None,
+        )
 
     def create_at(self, path: Location) -> Session:
         """Create the array, and its store if need be. A failure leaves no new store."""
@@ -118,14 +156,14 @@ class NewArray:
         with withdrawn_on_failure(files):
             session = Session.open(files, "a", None, ("a",))
             try:
-                self.create(session)
+                self.create(session, is_new_handle=True)
             except BaseException:
                 session.head.pin.release()  # the traceback would keep it
                 raise
         return session
 
-    def create(self, session: Session) -> None:
-        filled = self.source is not None or self.copied is not None
+    def create(self, session: Session, *, is_new_handle: bool = False) -> None:
+        has_data = self.source is not None or self.copied is not None
 
         def statement(txn: Transaction) -> None:
             if self.name in txn.names() and not self.overwrite:
@@ -133,19 +171,21 @@ class NewArray:
                     f"{session.repo.location} already has an array {self.name!r}; "
                     "give another name, or overwrite=True to replace it in a new version"
                 )
-            entry = self.entry
-            for name, origin in self.origins:
-                if name == self.name and origin.pin.version.store_id == txn.base.version.store_id:
-                    _check_unchanged(txn, name, origin)
-                    if self.inherits_attrs and name in txn.names():
-                        entry = replace(entry, attrs=txn.entry(name).attrs)
+            if self.overwrite:
+                if not is_new_handle:
+                    rewrites.check_not_behind(txn, self.name)
+                rewrites.rest_on_whole(self.lineage, txn, self.name)
+            if self.keep:
+                _check_sole_array(txn, self.name, self.keep)
+            entry = replace(self.entry, attrs=self._attrs(txn))
             with txn.savepoint([]):
                 txn.put(self.name, entry)
                 txn.change_attrs(self.name, {}, [])
-                txn.keep = self.keep or txn.keep
+                if self.keep:
+                    txn.set_keep(self.keep)
                 if isinstance(self.copied, Computed):  # it plans for the whole budget
                     txn.lend_buffer()
-                if filled:
+                if has_data:
                     schema = self.entry.schema
                     advance = counting(self.progress, schema.domain.size * schema.dtype.itemsize)
                     if isinstance(self.copied, Delegated) and self.copied.suits(schema):
@@ -158,33 +198,50 @@ class NewArray:
                     )
                     draft = txn.draft(self.name)
                     draft.store(rounded(writes, schema, None if self.is_rounded else draft.rounder), advance)
+                    draft.entry = replace(draft.entry, content=self.content)
 
-        session.run("save" if filled else "create", statement)
+        with rewrites.refreshed_on_conflict(self.lineage):
+            session.run("save" if has_data else "create", statement)
+
+    def _attrs(self, txn: Transaction) -> Mapping[str, Any]:
+        if self.heir_of is None:
+            return self.entry.attrs
+        old, descent = self.heir_of
+        assert old.origin
+        if old.origin.handle is None and old.origin.entry:  # a chosen version comes back with its own
+            return inherited_attrs(old.origin.entry.attrs, old.shape, descent)
+        txn.reads(self.name).note_attr(None)
+        return inherited_attrs(txn.entry(self.name).attrs, old.shape, descent)
 
 
-def _check_unchanged(txn: Transaction, name: str, origin: Snapshot) -> None:
-    """Replacing an array by an expression of `origin` must not lose what was written since, or will be meanwhile."""
-    txn.statement = False  # its commit now meets conflicts as any transaction's does
-    if name not in txn.names():
+def _from_frame(frame: Any, options: dict[str, Any]) -> np.ndarray:
+    """The frame's values. Its columns' names join the attributes in `options`."""
+    attrs = options.get("attrs") or {}
+    if (names := frames.labels_of(frame)) and isinstance(attrs, Mapping):
+        options["attrs"] = {COLUMNS: names, **attrs}
+    return frames.values_of(frame, check_dtype(options["dtype"]) if "dtype" in options else None)
+
+
+def _check_sole_array(txn: Transaction, name: str, keep: int) -> None:
+    """A policy is the whole store's, so one array's option must not shorten the history of others."""
+    if (policy := txn.base.version.keep) is not None and policy <= keep:
         return
-    now = txn.snapshot(name)
-    same_pending = list(map(id, now.pending)) == list(map(id, origin.pending))
-    if same_pending and now.schema == origin.schema:
-        if now.root == origin.root:
-            return
-        # Compaction changes the root too, so the versions in between decide.
-        numbers = range(origin.pin.version.number + 1, txn.base.version.number + 1)
-        changes = (Change.of(txn.base.repo.pin(number).version, name) for number in numbers)
-        if (
-            numbers
-            and name not in txn.drafts
-            and not any(c.wrote or c.replaced or c.resized for c in changes)
-        ):
-            return
-    raise ConflictError(
-        f"array {name!r} has been written since the expression was built from it; nothing was committed, "
-        "so refresh() the array and build the expression again"
-    )
+    txn.read_set().all_names = True
+    others = set(txn.begun) - {name}
+    others = others or {each for old in txn.base.repo.history() for each in old.body.get("arrays", ())} - {
+        name
+    }
+    if others:
+        raise InvalidError(
+            f"keep={keep} would also erase the history of {list_names(sorted(others))} in {txn.base.repo.location}; "
+            f"leave it out, use a store of its own, or choose that for the whole store with store.keep = {keep}"
+        )
+
+
+def store_id_at(path: Location) -> str | None:
+    with suppress(StoreNotFoundError):
+        return Repository.open(path).newest().version.store_id
+    return None
 
 
 class _Sequential:

@@ -37,8 +37,15 @@ def _unobserved(done: int) -> None:
 
 class Draft:
     def __init__(
-        self, entry: Entry, base: Head, sink: Sink, change: Change | None = None, policy: str | None = None
+        self,
+        name: str,
+        entry: Entry,
+        base: Head,
+        sink: Sink,
+        change: Change | None = None,
+        policy: str | None = None,
     ) -> None:
+        self.name = name
         self.entry, self.change = entry, change or Change()
         self.cast = np.empty(1, entry.schema.dtype)  # assigning to it applies NumPy's rules for one cell
         self.rounder = rounder_of(entry.schema)
@@ -122,4 +129,5 @@ class Draft:
             or any(a is not b for a, b in zip(last.pending, pending, strict=True))
         ):
             last = self._snapshot = Snapshot(self.layout, self.entry.root, self._base.pin, pending)
+            last.origin = self._base.origin(self.name)
         return last

@@ -1,11 +1,13 @@
 """A pinned version with its catalog: what a handle stands on."""
 
+import weakref
 from typing import Any
 
 from arraystore.engine.catalog import Catalog, Entry
-from arraystore.engine.snapshot import Snapshot
+from arraystore.engine.origin import Origin, Refreshed
+from arraystore.engine.snapshot import LostSnapshot, Snapshot
 from arraystore.engine.soundness import checked_catalog
-from arraystore.errors import NotFoundError, StoreNotFoundError, VersionExpiredError
+from arraystore.errors import Error, NotFoundError, StoreNotFoundError, VersionExpiredError
 from arraystore.layouts.registry import bind_layout
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.pins import Pinned
@@ -20,7 +22,16 @@ class Head:
         self.repo, self.pin, self.version = repo, pin, pin.version
         self.catalog = catalog or checked_catalog(pin.version, repo.location)
         self.blocks = Blocks(repo.files)
-        self._snapshots: dict[str, Snapshot] = {}
+        self.snapshots: dict[str, Snapshot] = {}
+        self._handle: weakref.ref[Refreshed] | None = None
+
+    def follow(self, session: Refreshed) -> None:
+        """Record that a handle stands here because this was the newest version, and not by choice."""
+        if self._handle is None:
+            self._handle = weakref.ref(session)
+
+    def origin(self, name: str) -> Origin:
+        return Origin(self.version.store_id, name, self.catalog.arrays.get(name), self._handle)
 
     def newest(self) -> "Head":
         pin = self.repo.newest(self.pin)
@@ -32,13 +43,14 @@ class Head:
         return self.catalog.arrays[name]
 
     def snapshot(self, name: str) -> Snapshot:
-        snapshot = self._snapshots.get(name)
+        snapshot = self.snapshots.get(name)
         if snapshot is None:
             entry = self.entry(name)
             reopen = _reopen_snapshot, (self.address(), name)
             layout = bind_layout(entry.schema, self.blocks)
             snapshot = Snapshot(layout, entry.root, self.pin, (), reopen, self.blocks, entry.content)
-            self._snapshots[name] = snapshot
+            snapshot.origin, snapshot.entry = self.origin(name), entry
+            self.snapshots[name] = snapshot
         return snapshot
 
     def address(self) -> Address:
@@ -58,7 +70,10 @@ class Head:
 
 
 def _reopen_snapshot(address: Address, name: str) -> Snapshot:
-    return Head.at(*address).snapshot(name)
+    try:
+        return Head.at(*address).snapshot(name)
+    except Error as error:
+        return LostSnapshot(error)
 
 
 def no_such_array(location: str, name: object, names: list[str]) -> NotFoundError:

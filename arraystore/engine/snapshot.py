@@ -3,15 +3,16 @@
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from arraystore.engine import indexing
 from arraystore.engine.buffer import PendingLayer
 from arraystore.engine.cluster import Cluster
+from arraystore.engine.origin import Origin
 from arraystore.engine.resident import Resident
-from arraystore.errors import CorruptionError, InvalidError
+from arraystore.errors import CorruptionError, Error, InvalidError
 from arraystore.layouts.planes import coarse, has_planes, precision_of
 from arraystore.layouts.protocol import Layer, Layout, Root, compose
 from arraystore.layouts.registry import bind_layout
@@ -61,9 +62,12 @@ class Snapshot:
         content: str | None = None,
     ) -> None:
         self.content = content
+        self.origin: Origin | None = None
+        self.entry: object = None  # of the catalog, if it is committed
         self.layout, self.root, self.pin, self.pending, self.reopen = layout, root, pin, pending, reopen
         self.schema = schema = layout.schema
         self.shape, self.dtype = schema.shape, schema.dtype
+        self.scalar = schema.dtype.type
         self.precision = precision_of(schema)
         self.cluster: Cluster | None = None
         self._blocks = blocks
@@ -71,7 +75,7 @@ class Snapshot:
         self.derived: dict[Hashable, Any] = {}
         self._derived_bytes = 0
         self._encoded_bytes: int | None = None
-        self._resident = Resident(layout, root, usable=not (pending or schema.bits or has_planes(schema)))
+        self.resident = Resident(layout, root, usable=not (pending or schema.bits or has_planes(schema)))
         self._run: tuple[int, int, Sweep | None] = (-1, 0, None)
 
     def __reduce__(self) -> tuple:
@@ -89,34 +93,32 @@ class Snapshot:
         reopen = _reopen_coarse, (self.reopen, schema.precision)
         layout, content = bind_layout(schema, self._blocks), f"{self.content}/{schema.precision}"
         view = Snapshot(layout, self.root, self.pin, (), reopen, self._blocks, content)
+        view.origin = self.origin
         return self._coarse.setdefault(schema.precision, view)
 
     def on(self, cluster: Cluster) -> "Snapshot":
         view = Snapshot(
             self.layout, self.root, self.pin, self.pending, self.reopen, self._blocks, self.content
         )
-        view.cluster = cluster
+        view.cluster, view.origin = cluster, self.origin
         return view
 
     def __getitem__(self, key: Any) -> Any:
         kind = type(key)
         if kind is tuple:
-            if (value := self._resident.cell(key)) is not None:
+            if (value := self.resident.cell(key)) is not None:
                 return value
             if len(key) == len(self.shape) and INTEGERS.issuperset(map(type, key)):
                 return self.cell(key)
         if self.schema.sparse:
             return _sparse_reading().read(self, key)
         if kind is np.ndarray:
-            if key.dtype == _INT64 and key.ndim == 1 and (rows := self._resident.rows(key)) is not None:
+            if key.dtype == _INT64 and key.ndim == 1 and (rows := self.resident.rows(key)) is not None:
                 return rows
         elif kind in INTEGERS and self.shape:
             if len(self.shape) == 1:
                 return self.cell((key,))
-            if (
-                0 <= key < self.shape[0]
-                and (rows := self._resident.rows(np.array([key], _INT64))) is not None
-            ):
+            if 0 <= key < self.shape[0] and (rows := self.resident.rows(np.array([key], _INT64))) is not None:
                 return rows[0]
         return indexing.read(self, key)
 
@@ -163,7 +165,7 @@ class Snapshot:
     def rows(self, indices: np.ndarray) -> Any:
         if self.schema.sparse:
             return self[indices]
-        rows = self._resident.rows(indices)
+        rows = self.resident.rows(indices)
         return self.read([indices, *map(range, self.shape[1:])]) if rows is None else rows
 
     def take(self, coords: np.ndarray) -> np.ndarray:
@@ -177,9 +179,9 @@ class Snapshot:
                 with suppress(CorruptionError):  # the general path finds the best reason
                     return self.layout.cell(self.root, key)
             return indexing.read(self, key)
-        value = self._resident.cell(key)
-        if value is None and self._resident.prepare_cell(key):
-            value = self._resident.cell(key)
+        value = self.resident.cell(key)
+        if value is None and self.resident.prepare_cell(key):
+            value = self.resident.cell(key)
         return indexing.read(self, key) if value is None else value
 
     @property
@@ -221,6 +223,24 @@ class Snapshot:
         sweep.direct = sweep.first and large and (remote or len(rows) < self.shape[0])
         sweep.fits = self.encoded_bytes <= pool.capacity * _FITS
         return sweep if sweep.direct or (done > pool.capacity // 4 and not sweep.fits) else None
+
+
+class LostSnapshot(Snapshot):
+    """An unpickled snapshot whose version could not be opened. It raises on first use, as `LostSession` does."""
+
+    def __init__(self, error: Error) -> None:
+        self._error = error
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise self._error.with_traceback(None)
+
+    def __reduce__(self) -> tuple:
+        return LostSnapshot, (self._error,)
+
+    def at_precision(self, bits: int) -> Snapshot:
+        return self
 
 
 def _reopen_coarse(reopen: tuple[Callable[..., Snapshot], tuple], bits: int) -> Snapshot:

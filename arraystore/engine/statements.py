@@ -4,25 +4,28 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from arraystore.arguments import check_progress
-from arraystore.engine import indexing
+from arraystore.engine import access, frames, indexing, rewrites
 from arraystore.engine.attrs import Attrs
 from arraystore.engine.buffer import SINGLE_BYTES
 from arraystore.engine.catalog import Entry
+from arraystore.engine.columns import COLUMNS, column_names
 from arraystore.engine.dtypes import exact_cast, exact_source
 from arraystore.engine.head import Head
 from arraystore.engine.indexing.keys import select, select_outer
-from arraystore.engine.options import check_shape
+from arraystore.engine.indexing.masks import filled
+from arraystore.engine.options import check_keep, check_shape
+from arraystore.engine.origin import Lineage
 from arraystore.engine.session import Session, check_version
-from arraystore.engine.snapshot import INTEGERS
 from arraystore.engine.sparse.keys import is_sparse_mask, true_cells
 from arraystore.engine.sparse.sources import Batches, as_batches
 from arraystore.engine.sparse.writing import sparse_writes
 from arraystore.engine.transaction import Transaction
+from arraystore.engine.watched import AppendedIndex
 from arraystore.errors import ConflictError, InvalidError
 from arraystore.layouts.protocol import Advance
 from arraystore.progress import Progress
@@ -39,7 +42,7 @@ def frozen(value: Any) -> Any:
 
     An expression becomes a source that can be sliced.
     """
-    if hasattr(value, "_origins"):
+    if hasattr(value, "_stream"):
         return value._stream()
     return value._view() if hasattr(value, "_view") and hasattr(value, "_session") else value
 
@@ -58,12 +61,24 @@ def counting(progress: Progress | None, total: int) -> Advance:
     return advance
 
 
-def assign(session: Session, name: str, key: Any, value: Any, plan: Callable[..., Iterator[Write]]) -> None:
+def assign(
+    session: Session, name: str, key: Any, value: Any, plan: Callable[..., Iterator[Write]], lineage: Lineage
+) -> None:
+    """`lineage` is that of the value and the key."""
     masked = plan is indexing.writes and is_sparse_mask(key)
     key, value = frozen(key) if masked else _loaded(key), frozen(value)
-    value = as_batches(value) or value
+    rows_only = not isinstance(key, tuple) and not masked and getattr(key, "ndim", 0) < 2
+    value = as_batches(value) or _as_values(value, session.entry(name), by_name=rows_only)
 
     def statement(txn: Transaction) -> None:
+        rewrites.rest_on_parts(lineage, txn, name)
+        try:
+            write(txn)
+        except (ValueError, IndexError):
+            txn.premises.check_shape(name, txn.base)  # the value or mask was made for the shape that was read
+            raise
+
+    def write(txn: Transaction) -> None:
         schema = txn.entry(name).schema
         own = true_cells(key, schema.shape) if masked else key
         if (schema.sparse or isinstance(value, Batches)) and plan in _SELECTORS:
@@ -73,23 +88,21 @@ def assign(session: Session, name: str, key: Any, value: Any, plan: Callable[...
             )
         txn.write(name, plan(schema.shape, schema.dtype, own, value, txn.buffer_limit))
 
-    session.run("write", statement)
+    with rewrites.refreshed_on_conflict(lineage):
+        session.run("write", statement)
+
+
+def _as_values(value: Any, entry: Entry, *, by_name: bool) -> Any:
+    """Masks and frames as plain values. `by_name` says that whole rows are written, so names can be matched."""
+    shape, dtype = entry.schema.shape, entry.schema.dtype
+    names = column_names(entry.attrs, shape) if by_name and len(shape) == 2 else None
+    if frames.is_series(value):
+        return frames.values_of(value, names=names if len(value) == len(names or ()) else None)
+    return frames.values_of(value, dtype, names) if frames.is_frame(value) else filled(value, dtype)
 
 
 def _loaded(key: Any) -> Any:
-    return np.asarray(key) if hasattr(key, "_session") or hasattr(key, "_origins") else key
-
-
-def single_cell(txn: Transaction, name: str, key: Any) -> tuple[int, ...] | None:
-    """The key as in-range indices, if it is plainly one cell of an array that the transaction has a draft of."""
-    draft = txn.drafts.get(name)
-    if draft is None:
-        return None
-    if type(key) is not tuple:
-        key = (key,)
-    shape = draft.entry.schema.shape
-    plain = key and len(key) == len(shape) and INTEGERS.issuperset(map(type, key))
-    return key if plain and min(key) >= 0 and all(map(operator.lt, key, shape)) else None
+    return np.asarray(key) if hasattr(key, "_session") or hasattr(key, "_stream") else key
 
 
 def assign_single(txn: Transaction, name: str, key: tuple[int, ...], value: Any) -> None:
@@ -105,11 +118,15 @@ def assign_single(txn: Transaction, name: str, key: tuple[int, ...], value: Any)
         singles = draft.buffer.singles
     singles[key] = cell[0]
     txn.append_only = False
+    # After `x[i, j] += 1` the write itself conflicts with any change to the cell, so the read needs no record.
+    if (reads := txn.own_reads.get(name)) and reads.cells and reads.cells[-1] == key and not txn.savepoints:
+        reads.cells.pop()
+        reads.saw_cells = True
 
 
 def append(session: Session, name: str, rows: Any, at: int | None) -> int:
     rows = frozen(rows)
-    rows = as_batches(rows) or rows
+    rows = as_batches(rows) or _as_values(rows, session.entry(name), by_name=True)
     shape = tuple(rows.shape) if indexing.is_sliceable(rows) else np.shape(rows)
     count = 0
 
@@ -132,15 +149,27 @@ def append(session: Session, name: str, rows: Any, at: int | None) -> int:
         else:
             source = exact_source(rows, (count, *schema.shape[1:]), schema.dtype)
         txn.append(name, Box((start, *schema.domain.lo[1:]), source), length_required=at is not None)
-        return start
+        return start if txn.statement or at is not None else _appended_index(txn, name, start)
 
     return session.run("append", statement, lambda head: head.entry(name).schema.shape[0] - count)
+
+
+def _appended_index(txn: Transaction, name: str, start: int) -> int:
+    """Used before the commit, it holds the rows in place. Used after, it says where they landed."""
+    reads, moved = txn.reads(name), txn.moved
+
+    def value() -> int:
+        reads.length += 1
+        return start + moved.get(name, 0)
+
+    return cast(int, AppendedIndex(value))
 
 
 def resize(session: Session, name: str, shape: Any) -> None:
     shape = check_shape(shape)
 
     def statement(txn: Transaction) -> None:
+        rewrites.check_not_behind(txn, name)
         schema = txn.entry(name).schema
         before = schema.shape
         if len(shape) != len(before):
@@ -151,6 +180,9 @@ def resize(session: Session, name: str, shape: Any) -> None:
                 "save it again in the new shape"
             )
         txn.resize(name, shape)
+        if (names := column_names(txn.entry(name).attrs, before)) and shape[1] != before[1]:
+            kept = {COLUMNS: names[: shape[1]]} if shape[1] < before[1] else {}
+            txn.change_attrs(name, kept, [] if kept else [COLUMNS])
 
     session.run("resize", statement)
 
@@ -214,13 +246,17 @@ def _recover(source: Head) -> Version | None:
 
 def attrs_of(session: Session, name: str | None) -> Attrs:
     def get() -> Mapping[str, Any]:
-        return (
-            (session.current() or session.head.catalog).attrs if name is None else session.entry(name).attrs
-        )
+        return session.catalog().attrs if name is None else session.entry(name).attrs
 
-    return Attrs(
-        get, lambda new, removed: session.run("attrs", lambda txn: txn.change_attrs(name, new, removed))
-    )
+    def change(updates: dict[str, Any], removed: list[str]) -> None:
+        session.run("attrs", lambda txn: txn.change_attrs(name, updates, removed))
+
+    return Attrs(get, change, partial(access.attrs, session, name))
+
+
+def set_keep(session: Session, keep: int | None) -> None:
+    keep = check_keep(keep)
+    session.run("keep", lambda txn: txn.set_keep(keep) if keep != txn.keep else None)
 
 
 def raw_bytes(entry: Entry) -> int:

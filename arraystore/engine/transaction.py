@@ -9,26 +9,34 @@ Invariants:
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from arraystore.engine import boxes
 from arraystore.engine.attrs import check_attrs_size
 from arraystore.engine.buffer import SINGLE_BYTES
 from arraystore.engine.catalog import Catalog, Entry
 from arraystore.engine.changes import Change
 from arraystore.engine.draft import Draft
 from arraystore.engine.head import Head, no_such_array
+from arraystore.engine.premises import Footprint, Premises
+from arraystore.engine.reads import Reads, ReadSet
 from arraystore.engine.rounding import rounded
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import InvalidError
 from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.values import Box, Cells, Write
+
+if TYPE_CHECKING:
+    from arraystore.engine.sharing import Sharing
 
 DEFAULT_BUFFER = 192 << 20
 _SPILL_SCRATCH = 4 << 20  # for the pages that a layout decodes, merges and compresses
@@ -37,24 +45,36 @@ _FREED = 4  # a full buffer frees at least one part in this many, which spreads 
 
 
 class Transaction:
-    """`statement` marks the transaction of a single call, which never fails for a conflict."""
+    """`statement` marks the transaction of a single call, which conflicts only if its `premises` have changed."""
 
     def __init__(
         self,
         base: Head,
         operation: str,
+        premises: Premises,
         *,
         statement: bool,
         buffer: int | None = None,
         policy: str | None = None,
     ) -> None:
         self.base, self.operation, self.statement = base, operation, statement
+        self.premises, self.begun = premises, base.catalog.arrays
+        self._first = base.version.number, base.catalog.attrs  # as `begun`, they outlast a rebase
+        self.own_reads = self.read_set().newest  # of the thread that began it
         self.sink = base.repo.sink(base.pin)
         self.drafts: dict[str, Draft | None] = {}  # None: deleted
         self.attrs: Mapping[str, Any] = base.catalog.attrs
         self.attr_keys: set[str] = set()
-        self.keep: int | None = None  # a new policy
+        self.keep, self.sets_keep = base.version.keep, False
+        self.moved: dict[str, int] = {}  # how far others' appends have pushed each array's new rows
+        self.savepoints = 0
+        self.sharing: Sharing | None = None
+        self.ended = threading.Event()
+        self.is_awaited_in_vain = False  # another thread's statement has given up waiting for the end
+        self._watcher: dict[str | None, Footprint] | None = None
         self.sources: list[Head] = []  # restored versions, pinned until the commit is durable
+        self.held: list[Head] = []  # a statement's handle was on this version when it began
+        self.seen: Mapping[str, Entry] | None = None  # that version's arrays, unless this is a second try
         self.append_only = True
         self.abandoned = False
         self.pid = os.getpid()
@@ -73,6 +93,7 @@ class Transaction:
         """Let go of the older versions, so that a retention policy can remove them."""
         self.base = committed
         self.drafts.clear()
+        self.held.clear()
         while self.sources:
             self.sources.pop().pin.release()
 
@@ -89,7 +110,42 @@ class Transaction:
             self._spill_scratch.release()
         self.drafts.clear()
         self.sources.clear()
+        self.held.clear()
         del self.base  # a traceback may keep this object, but must not keep its version from vacuum
+
+    def reads(self, name: str | None) -> Reads:
+        """The record of this thread's reads of an array, or of the store's attributes."""
+        own = self.read_set()
+        if (reads := own.newest.get(name)) is None:
+            entry = None if name is None else self.begun.get(name)
+            number, store_attrs = self._first
+            attrs = store_attrs if name is None else entry.attrs if entry else {}
+            reads = own.newest[name] = Reads(number, entry, attrs)
+        return reads
+
+    def read_set(self) -> ReadSet:
+        thread = threading.current_thread()
+        return self.premises.own.get(thread) or self.premises.own.setdefault(thread, ReadSet())
+
+    def check_premises(self) -> None:
+        """Raise `ConflictError` if what the flushed writes rest on is not as it was read."""
+        written: dict[str | None, Footprint] = {None: Footprint(list, self.attr_keys)}
+        for name, draft in self.drafts.items():
+            if draft is None or draft.change.replaced:
+                written[name] = Footprint(None, set())
+            elif not self.append_only:
+                tables = partial(draft.change.tables, self.base.repo.files, draft.entry.schema.rank)
+                written[name] = Footprint(tables, draft.change.attrs, draft.change.resized)
+        self.premises.check(self.begun, self.base, written)
+
+    @contextmanager
+    def watched(self) -> Iterator[Mapping[str | None, Footprint]]:
+        """Collect what the block writes."""
+        self._watcher = {}
+        try:
+            yield self._watcher
+        finally:
+            self._watcher = None
 
     def names(self) -> list[str]:
         names = dict.fromkeys([*self.base.catalog.arrays, *self.drafts])
@@ -106,7 +162,7 @@ class Transaction:
 
     def draft(self, name: str) -> Draft:
         if name not in self.drafts:
-            self.drafts[name] = Draft(self.base.entry(name), self.base, self.sink, policy=self._policy)
+            self.drafts[name] = Draft(name, self.base.entry(name), self.base, self.sink, policy=self._policy)
         draft = self.drafts[name]
         if draft is None:
             raise no_such_array(self.base.repo.location, name, self.names())
@@ -115,26 +171,46 @@ class Transaction:
     @contextmanager
     def savepoint(self, names: Iterable[str] | None = None) -> Iterator[None]:
         """Undo what the block did, to the named arrays or to any, if it raises."""
-        drafts = dict(self.drafts)
-        for name in drafts.keys() if names is None else drafts.keys() & set(names):
-            drafts[name] = draft.copy() if (draft := drafts[name]) else None
-        others = self.attrs, set(self.attr_keys), self.keep, self.append_only
+        undo = self.mark(names)
+        self.savepoints += 1
         try:
             yield
         except BaseException:
-            self.drafts = drafts
-            self.attrs, self.attr_keys, self.keep, self.append_only = others
+            undo()
             raise
+        finally:
+            self.savepoints -= 1
+
+    def mark(self, names: Iterable[str] | None = None) -> Callable[[], None]:
+        """A function that takes the writes back to this point. The reads stay, as they may have had effects."""
+        drafts = dict(self.drafts)
+        for name in drafts.keys() if names is None else drafts.keys() & set(names):
+            drafts[name] = draft.copy() if (draft := drafts[name]) else None
+        others = self.attrs, set(self.attr_keys), self.keep, self.sets_keep, self.append_only
+
+        def undo() -> None:
+            self.drafts = drafts
+            self.attrs, self.attr_keys, self.keep, self.sets_keep, self.append_only = others
+
+        return undo
+
+    def set_keep(self, keep: int | None) -> None:
+        self.keep, self.sets_keep = keep, True
 
     def put(self, name: str, entry: Entry | None) -> None:
         """Create, replace or, given None, delete an array."""
         self.append_only = False
+        self._watch(name, Footprint(None, set()))
         change = Change(replaced=True)
-        self.drafts[name] = Draft(entry, self.base, self.sink, change, self._policy) if entry else None
+        self.drafts[name] = Draft(name, entry, self.base, self.sink, change, self._policy) if entry else None
 
     def write(self, name: str, writes: Iterable[Write], claim: Region | None = None) -> None:
         """The writes depend on what `claim` held, so no other commit may come between them and that."""
         draft = self.draft(name)
+        if self._watcher is not None:
+            tables: list[np.ndarray] = []
+            self._watch(name, Footprint(lambda: tables, set()))
+            writes = (tables.append(boxes.of_write(write)) or write for write in writes)  # type: ignore[func-returns-value]
         if claim is None:
             self._write(draft, writes)
         else:
@@ -150,6 +226,8 @@ class Transaction:
         with self.savepoint([name]):
             draft.reshape((rows.hi[0], *before[1:]))
             self._write(draft, [rows] if 0 not in rows.values.shape else [])
+        added = Region(rows.lo, rows.hi)
+        self._watch(name, Footprint(lambda: [boxes.table_of([added])], set(), appends=True))
         draft.appended += rows.values.shape[0]
         draft.length_required |= length_required
 
@@ -158,6 +236,7 @@ class Transaction:
         if shape != draft.entry.schema.shape:
             draft.reshape(shape)
             draft.change.resized = True
+            self._watch(name, Footprint(list, set(), resizes=True))
             self.append_only = False
 
     def change_attrs(self, name: str | None, updates: Mapping[str, Any], removed: list[str]) -> None:
@@ -166,6 +245,7 @@ class Transaction:
         attrs = {key: value for key, value in {**before, **updates}.items() if key not in removed}
         check_attrs_size(attrs)
         self.append_only = False
+        self._watch(name, Footprint(list, {*updates, *removed}))
         if name is None:
             self.attrs = attrs
             self.attr_keys.update(updates, removed)
@@ -199,6 +279,10 @@ class Transaction:
         for draft in sorted(drafts, key=lambda draft: -draft.buffer.nbytes):
             if (excess := held() - target) > 0:
                 draft.spill(excess)
+
+    def _watch(self, name: str | None, footprint: Footprint) -> None:
+        if self._watcher is not None:
+            self._watcher.setdefault(name, footprint)  # a statement's first step is the one that it is for
 
     def _write(self, draft: Draft, writes: Iterable[Write]) -> None:
         """One small write is buffered. More are stored at once, which makes them all or nothing."""

@@ -79,6 +79,7 @@ def map_blocks(
         raise InvalidError(
             f"map_blocks needs arrays with equally many rows, not shapes {', '.join(map(str, shapes))}"
         )
+    like = operands.Inputs.of(stored[0], *inputs)
     with one_blas_thread():
         mapping = _Mapping(function, inputs, None if dtype is None else check_dtype(dtype), progress)
         with budget.scratch(mapping.task_bytes, "a block of rows", shared=mapping.result_bytes) as parallel:
@@ -86,14 +87,14 @@ def map_blocks(
             if mapping.sparse:
                 batches = Batches(mapping.shape, mapping.dtype, mapping.entries, "none", "row")
                 if out is not None:
-                    return operands.save(stored[0], out, batches, options)
+                    return operands.save(like, out, batches, options)
                 return to_scipy(Cells.join(list(mapping.entries())), mapping.shape)
             if out is None and any(map(_is_sparse, inputs)):
                 feeds.check_dense(
                     mapping.shape, mapping.dtype, "the result", "return SciPy arrays, or give out="
                 )
             return deliver(
-                Computed(mapping.shape, mapping.dtype, mapping.whole, mapping.writes), stored[0], out, options
+                Computed(mapping.shape, mapping.dtype, mapping.whole, mapping.writes), like, out, options
             )
 
 

@@ -1,12 +1,14 @@
 """Where the public operators meet stored arrays. This room lies below `Array`, so it knows them by their methods."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from arraystore.engine.origin import Descent, Lineage
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import UnsupportedError
 
+_UNRELATED = Descent()
 _ON_CLUSTER = ("mmchain", "gram", "group_sums", "mttkrp", "linreg_cg", "pca", "kmeans", "cp_als")
 
 
@@ -40,6 +42,17 @@ def dense_rows(x: Snapshot | np.ndarray, rows: slice | np.ndarray) -> np.ndarray
     return x.read([range(x.shape[0])[rows] if isinstance(rows, slice) else rows, *map(range, x.shape[1:])])
 
 
-def save(like: Any, out: Any, data: Any, options: dict[str, Any]) -> Any:
-    """`arraystore.save(out, data, **options)`, reached through any stored array."""
-    return like._save_like(out, data, options)
+class Inputs(NamedTuple):
+    """What an operator's result is made from. `handle` is any one of its stored operands."""
+
+    handle: Any
+    lineage: Lineage
+
+    @staticmethod
+    def of(handle: Any, *operands: Any, descent: Descent = _UNRELATED) -> "Inputs":
+        return Inputs(handle, Lineage([x for x in operands if isinstance(x, Snapshot)], lambda _: descent))
+
+
+def save(inputs: Inputs, out: Any, data: Any, options: dict[str, Any]) -> Any:
+    """`arraystore.save(out, data, **options)`, reached through a stored array."""
+    return inputs.handle._save_like(out, data, options, inputs.lineage)

@@ -23,8 +23,8 @@ def check_options(operator: str, out: Any, options: dict[str, Any]) -> None:
         raise UnsupportedError(f"out must be the path of a store, not {type(out).__name__}")
 
 
-def deliver(result: Computed, like: Any, out: Any, options: dict[str, Any]) -> Any:
-    """The result as a NumPy array or, given `out`, stored there in one commit. `like` is any stored operand."""
+def deliver(result: Computed, like: operands.Inputs, out: Any, options: dict[str, Any]) -> Any:
+    """The result as a NumPy array or, given `out`, stored there in one commit."""
     if out is None:
         return result.whole()
     with ExitStack() as started:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from arraystore.engine.copying import Computed, permuted_writes
+from arraystore.engine.origin import Descent
 from arraystore.engine.retiling import cut, grown, page_shape
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.statements import counting
@@ -45,11 +46,12 @@ def transpose(
     check_options("transpose", out, options)
     x = operands.view(a, "transpose")
     order = _checked_axes(axes, len(x.shape))
+    inputs = operands.Inputs.of(a, x, descent=Descent.permuting(x.shape, order))
     if x.schema.sparse:
         feed = viewed(feeds.stored(x), [None] * len(order), order)
         if out is None:
             return feeds.collect(feed, progress)
-        return operands.save(a, out, feeds.as_batches(feed), options | {"progress": progress})
+        return operands.save(inputs, out, feeds.as_batches(feed), options | {"progress": progress})
     shape = tuple(x.shape[axis] for axis in order)
     if out is not None:
         options = (
@@ -58,7 +60,7 @@ def transpose(
             | {"progress": progress}
         )
     whole = partial(_in_memory, x, order, progress if out is None else None)
-    return deliver(Computed(shape, x.dtype, whole, partial(permuted_writes, x, order)), a, out, options)
+    return deliver(Computed(shape, x.dtype, whole, partial(permuted_writes, x, order)), inputs, out, options)
 
 
 def _checked_axes(axes: Any, rank: int) -> tuple[int, ...]:

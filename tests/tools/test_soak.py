@@ -24,7 +24,14 @@ def test_a_short_soak(fast_folder):
 
 @pytest.mark.parametrize(
     ("role", "name", "complaint"),
-    [("writer", None, "was lost"), ("writer", "ledger", "is torn"), ("appender", None, "was lost")],
+    [
+        ("writer", None, "was lost"),
+        ("writer", "ledger", "is torn"),
+        ("appender", None, "was lost"),
+        ("counter", None, "was lost"),
+        ("ranker", None, "was lost"),
+        ("indexer", "starts", "start is wrong"),
+    ],
 )
 def test_a_lost_or_torn_commit_is_noticed(fast_folder, role, name, complaint):
     actor = actors.Actor(role, 0, fast_folder)

@@ -96,6 +96,11 @@ def select_outer(shape: Shape, key: Any) -> Selection:
     return Selection(tuple(result), ranges, aligned, "advanced")
 
 
+def first_axis_item(shape: Shape, key: Any) -> int | slice | np.ndarray:
+    """The part of a valid key that indexes the first axis."""
+    return next(item for _, item in _place(shape, _classify(key)) if _width(item))
+
+
 def slice_range(item: slice, length: int) -> range:
     indices = range(*item.indices(length))
     if len(indices) > 1:

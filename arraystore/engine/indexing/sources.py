@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.engine.indexing.masks import filled
 from arraystore.engine.indexing.selection import Shape
 from arraystore.values import Source
 
@@ -54,7 +55,7 @@ def broadcast(value: Any, shape: Shape, dtype: np.dtype, cast: Cast) -> Source:
     if 0 in own:
         value = np.empty(own, dtype)
     elif math.prod(own) <= EAGER_CELLS:
-        value = cast(fetch(value, tuple(slice(0, n) for n in own)), dtype)
+        value = cast(fetch(value, tuple(slice(0, n) for n in own), dtype), dtype)
     if (
         isinstance(value, np.ndarray)
         and value.dtype == dtype
@@ -66,10 +67,14 @@ def broadcast(value: Any, shape: Shape, dtype: np.dtype, cast: Cast) -> Source:
     return Broadcast(value, own, shape, dtype, cast)
 
 
-def fetch(value: Any, key: tuple[slice, ...]) -> np.ndarray:
-    """`value[key]` as an ndarray, also where slicing gives a SciPy sparse array or a scalar."""
+def fetch(value: Any, key: tuple[slice, ...], dtype: np.dtype | None = None) -> np.ndarray:
+    """`value[key]` as an ndarray, also where slicing gives a SciPy sparse array, a masked array or a scalar."""
     part = value[key]
-    return np.asarray(part.toarray() if hasattr(part, "toarray") else part)
+    if type(part) is np.ndarray:
+        return part
+    if hasattr(part, "toarray"):
+        return np.asarray(part.toarray())
+    return np.asarray(filled(part.compute() if hasattr(part, "dask") else np.asanyarray(part), dtype))
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +93,7 @@ class Broadcast:
             slice(0, 1) if n == 1 else slice(wanted[axis - extra].start, wanted[axis - extra].stop)
             for axis, n in enumerate(self.own)
         )
-        part = fetch(self.value, own_key)
+        part = fetch(self.value, own_key, self.dtype)
         expected = tuple(len(range(s.start, s.stop)) for s in own_key)
         if part.shape != expected:
             raise ValueError(

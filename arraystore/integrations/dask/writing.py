@@ -23,6 +23,7 @@ from distributed import Client, as_completed
 from arraystore.engine.copying import Delegated
 from arraystore.engine.dtypes import exact_cast
 from arraystore.engine.head import Address, Head
+from arraystore.engine.indexing.masks import filled
 from arraystore.engine.retiling import region_of
 from arraystore.engine.rounding import rounded, rounder_of
 from arraystore.engine.sparse.sources import from_stream
@@ -46,8 +47,6 @@ _BATCH_BYTES = 256 << 20  # computed at a time, where this process does the writ
 def as_source(array: Any) -> Any:
     if any(map(math.isnan, array.shape)):
         raise InvalidError("the Dask array's chunk sizes are unknown; call its compute_chunk_sizes() first")
-    if isinstance(array._meta, np.ma.MaskedArray):
-        raise UnsupportedError("a masked array would lose its mask; save dask.array.ma.filled(data, value)")
     shape = tuple(map(int, array.shape))
     if hasattr(array._meta, "tocoo"):
         return from_stream(_entries(array), shape, array.dtype)
@@ -173,13 +172,13 @@ def _store(
 
 
 def _checked(chunk: Any, region: Region) -> np.ndarray:
-    if isinstance(chunk, np.ma.MaskedArray) or hasattr(chunk, "tocoo"):
+    if hasattr(chunk, "tocoo"):
         raise UnsupportedError(
             f"a chunk is a {type(chunk).__name__}, but the Dask array says that it holds NumPy arrays; "
             "convert the chunks, or give map_blocks the right meta="
         )
     _check_shape(np.shape(chunk), region)
-    return np.asarray(chunk)
+    return np.asarray(filled(chunk))
 
 
 def _check_shape(shape: tuple[int, ...], region: Region) -> None:

@@ -60,6 +60,49 @@ def appender(actor: Actor, rng: Random) -> Rounds:
         yield number, x.version, start
 
 
+def _retried(store: Store, work: Callable[[int], int]) -> Rounds:
+    for number in itertools.count(1):
+        with suppress(ConflictError):
+            extra = work(number)
+            yield number, store.version, extra
+
+
+def counter(actor: Actor, rng: Random) -> Rounds:
+    """A read and then a write, with no transaction, from a handle that is usually behind."""
+    store = Store(actor.store, "r+")
+
+    def draw(_: int) -> int:
+        store["counter"][0] = ticket = int(store["counter"][0]) + 1
+        return ticket
+
+    return _retried(store, draw)
+
+
+def ranker(actor: Actor, rng: Random) -> Rounds:
+    """Each reads every cell and writes only its own, which invites write skew."""
+    store = Store(actor.store, "r+")
+
+    def draw(_: int) -> int:
+        with store.transaction():
+            store["ranks"][actor.index] = ticket = int(store["ranks"][:].max()) + 1
+            time.sleep(rng.random() / 50)
+        return ticket
+
+    return _retried(store, draw)
+
+
+def indexer(actor: Actor, rng: Random) -> Rounds:
+    store = Store(actor.store, "r+")
+
+    def add(number: int) -> int:
+        with store.transaction():
+            store["starts"].append([start := store["tokens"].append(model.document(number))])
+            time.sleep(rng.random() / 50)
+        return int(start)
+
+    return _retried(store, add)
+
+
 def reader(actor: Actor, rng: Random) -> Rounds:
     for number in itertools.count(1):
         yield number, _read(actor, rng), 0
@@ -78,6 +121,7 @@ def _read(actor: Actor, rng: Random) -> int:
             if actor.index % 2:
                 arraystore.clear_cache()
             require(np.array_equal(model.check_accounts(store), ledger), "a snapshot changed")
+        model.check_documents(store)
         x = store["events"]
         start = max(len(x) - 500, 0)
         model.check_events(x[start:], np.arange(start, len(x)))
@@ -138,6 +182,9 @@ def vacuum(actor: Actor, rng: Random) -> Rounds:
 ROLES: dict[str, tuple[Callable[[Actor, Random], Rounds], float]] = {
     "writer": (writer, 0.02),
     "appender": (appender, 0.04),
+    "counter": (counter, 0.1),
+    "ranker": (ranker, 0.1),
+    "indexer": (indexer, 0.1),
     "reader": (reader, 0.1),
     "loader": (loader, 0.1),
     "compactor": (compactor, 1.0),

@@ -12,6 +12,7 @@ from tools.prove.soak.model import require
 from tools.prove.soak.processes import LASTING, Run
 
 SETTLED = 60  # seconds; a shorter run is still filling its caches in the early window
+_COMMITTING = ("writer", "appender", "counter", "ranker", "indexer")
 _EARLY, _LATE = (0.2, 0.4), (0.8, 1.0)
 _SAMPLED = {  # the label, the unit, and the growth that is put down to chance
     "memory": ("resident MB, less the pool", 1e6, 8),
@@ -42,13 +43,21 @@ def check_log(actors: list[Actor]) -> None:
     for actor, log in logs.items():
         require(len(log), f"{actor.name} did nothing")
         require((np.diff(log["version"]) >= 0).all(), f"{actor.name} went back in time")
-    commits = np.concatenate(
-        [log["version"] for actor, log in logs.items() if actor.role in ("writer", "appender")]
-    )
+    commits = [n for actor, log in logs.items() if actor.role in _COMMITTING for n in log["version"]]
     require(len(set(commits)) == len(commits), "two commits got one version number")
     with Store(actors[0].store) as store:
         store.verify()
         ledger, rows = model.check_accounts(store), store["events"][:]
+        model.check_documents(store)
+        last = {
+            "counter": store["counter"][0],
+            "ranker": store["ranks"].max(),
+            "indexer": len(store["tokens"]),
+        }
+    for role, greatest in last.items():
+        tickets = [n for actor, log in logs.items() if actor.role == role for n in log["extra"]]
+        require(len(set(tickets)) == len(tickets), f"two {role}s drew one number, so a write was lost")
+        require(max(tickets, default=0) <= greatest, f"the last write of a {role} was lost")
     model.check_events(rows, np.arange(len(rows)))
     require(len(rows) % model.BATCH == 0, "the last append is torn")
     keys = rows[:: model.BATCH, :3]
@@ -141,6 +150,7 @@ def summary(run: Run, found: list[Trend]) -> str:
         "Transactions acknowledged": len(logs["writer"]),
         "Conflicts retried": logs["writer"]["extra"].sum(),
         "Appends acknowledged": len(logs["appender"]),
+        "Writes that rested on reads": sum(len(logs[role]) for role in ("counter", "ranker", "indexer")),
         "Snapshots checked": len(logs["reader"]),
         "Loader epochs": len(logs["loader"]),
         "Compactions": len(logs["compactor"]),

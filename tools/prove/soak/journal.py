@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 ENTRY = np.dtype([("time", "f8"), ("life", "i8"), ("number", "i8"), ("version", "i8"), ("extra", "i8")])
-"""`life` counts restarts. `extra` is the conflicts that a writer met, or the row at which an append landed."""
+"""`life` counts restarts. `extra` is the conflicts that a writer met, a ticket, or the row where an append landed."""
 
 SAMPLE = np.dtype(
     [

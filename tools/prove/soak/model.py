@@ -3,6 +3,9 @@
 Writer w's commit number s moves an amount between two rows of one of the account arrays, and sets `ledger[w]`
 to s. The move depends only on w and s, so the ledger gives every balance. An appended row holds its own
 author and number, and the rest of it follows from those.
+
+Three more kinds of work write what rests on a read. Counters and rankers draw tickets, which must all differ,
+and indexers append a document and the index at which it starts.
 """
 
 from pathlib import Path
@@ -43,6 +46,10 @@ def create(path: Path) -> None:
             store.create(name, (ROWS, len(PATTERN)), "int64", **options)
         store.create("ledger", (WRITERS,), "int64")
         store.create("events", (0, _EVENT_COLUMNS), "int64", tile=(1024, _EVENT_COLUMNS))
+        store.create("counter", (1,), "int64")
+        store.create("ranks", (WRITERS,), "int64")
+        store.create("tokens", (0,), "int64")
+        store.create("starts", (0,), "int64")
 
 
 def _moves() -> tuple[np.ndarray, np.ndarray]:
@@ -84,6 +91,18 @@ def check_accounts(store: arraystore.Store) -> np.ndarray:
             np.array_equal(store[name] @ PATTERN, expected * (PATTERN @ PATTERN)), f"{where}: wrong product"
         )
     return ledger
+
+
+def document(number: int) -> np.ndarray:
+    """Each token is the document's length."""
+    return np.full(number % 3 + 1, number % 3 + 1)
+
+
+def check_documents(store: arraystore.Store) -> None:
+    tokens, starts = store["tokens"][:], store["starts"][:]
+    lengths = np.diff([*starts, len(tokens)])
+    whole = (lengths > 0).all() and np.array_equal(tokens, lengths.repeat(lengths))
+    require(whole, f"a document's start is wrong in version {store.version}")
 
 
 def events(keys: np.ndarray) -> np.ndarray:

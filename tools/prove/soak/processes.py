@@ -17,11 +17,12 @@ from arraystore.storage.repository import Repository
 from tools.prove.soak import journal
 from tools.prove.soak.actors import ROLES, Actor
 
+_DEPENDENT = ("counter", "ranker", "indexer")
 LASTING = [
-    ("writer", "writer", "appender", "reader", "loader", "compactor"),
-    ("writer", "appender", "reader", "loader", "vacuum"),
+    ("writer", "writer", "appender", "reader", "loader", "compactor", *_DEPENDENT),
+    ("writer", "appender", "reader", "loader", "vacuum", *_DEPENDENT),
 ]
-KILLED = [("writer", "appender", "vacuum"), ("writer", "reader", "compactor")]
+KILLED = [("writer", "appender", "vacuum", *_DEPENDENT), ("writer", "reader", "compactor")]
 _MEMORY = "32MB"
 _PATIENCE = 120  # seconds for every actor to finish a round, at the start and at the end
 

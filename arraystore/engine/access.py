@@ -1,0 +1,110 @@
+"""A user's reads through a handle, each noted so that a write that rests on it can be checked."""
+
+import operator
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from arraystore.deferring import Deferred
+from arraystore.engine.head import Head
+from arraystore.engine.reads import MOST_KEYS, OuterKey
+from arraystore.engine.session import Session
+from arraystore.engine.snapshot import INTEGERS, Snapshot
+
+if TYPE_CHECKING:
+    from arraystore.engine import watched
+    from arraystore.engine.transaction import Transaction
+else:
+    watched = Deferred("arraystore.engine.watched")
+
+
+def whole(session: Session, name: str) -> Snapshot:
+    """The array, for a caller that may read any of it."""
+    if not session.writable:
+        return session.snapshot(name)
+    state, records = session.reading(name)
+    for reads in records:
+        reads.whole = True
+    return state.snapshot(name)
+
+
+def index(session: Session, name: str, key: Any) -> Any:
+    """`array[key]`. A cached cell takes about a microsecond, so the common cases are spelled out."""
+    if not session.writable:
+        return session.snapshot(name)[key]
+    if session.transactions:
+        txn = session.current()
+        if not (txn and (cell := single_cell(txn, name, key)) and (reads := txn.own_reads.get(name))):
+            return _noted(session, name, key)
+        if (draft := txn.draft(name)).entry.schema.shape != reads.shape:
+            return _noted(session, name, key)
+        reads.note_cell(cell)
+        return draft.cell(cell)
+    reads, head = session.remembered.newest.get(name), session.at
+    snapshot = head.snapshots.get(name) if head else None
+    if reads is None or snapshot is None or reads.entry is not snapshot.entry:
+        return _noted(session, name, key)
+    try:
+        value = snapshot[key]
+    except IndexError:
+        reads.length += 1
+        raise
+    if reads.whole:
+        return value
+    if type(key) is tuple and type(value) is snapshot.scalar and len(cells := reads.cells) < MOST_KEYS:
+        cells.append(key)
+    else:
+        reads.note_result(key, type(value) is snapshot.scalar)
+    return value
+
+
+def outer(session: Session, name: str, key: Any) -> Any:
+    """`array.oindex[key]`."""
+    if not session.writable:
+        return session.snapshot(name).outer(key)
+    return _noted(session, name, OuterKey(key if isinstance(key, tuple) else (key,)))
+
+
+def _noted(session: Session, name: str, key: Any) -> Any:
+    state, records = session.reading(name)
+    snapshot = state.snapshot(name)
+    try:
+        value = snapshot.outer(key) if type(key) is OuterKey else snapshot[key]
+    except IndexError:
+        for reads in records:
+            reads.length += 1
+        raise
+    for reads in records:
+        reads.note_result(key, type(value) is snapshot.scalar)
+    return value
+
+
+def single_cell(txn: "Transaction", name: str, key: Any) -> tuple[int, ...] | None:
+    """The key as in-range indices, if it is plainly one cell of a draft that no other thread can change."""
+    draft = txn.drafts.get(name)
+    if draft is None or txn.sharing:
+        return None
+    if type(key) is not tuple:
+        key = (key,)
+    shape = draft.entry.schema.shape
+    plain = key and len(key) == len(shape) and INTEGERS.issuperset(map(type, key))
+    return key if plain and min(key) >= 0 and all(map(operator.lt, key, shape)) else None
+
+
+def shape(session: Session, name: str) -> tuple[int, ...]:
+    state, records = session.reading(name)
+    found = state.entry(name).schema.shape
+    if not isinstance(state, Head) and len(found) > 1:
+        found, records = watched.WatchedShape.of(found, records[0]), records[1:]
+    for reads in records:
+        reads.length += 1
+    return found
+
+
+def attrs(session: Session, name: str | None, key: str | None) -> Mapping[str, Any]:
+    """The attributes of an array or the store, for a caller that uses one key or, given None, any."""
+    state, records = session.reading(name)
+    for reads in records:
+        reads.note_attr(key)
+    if name is not None:
+        return state.entry(name).attrs
+    return state.catalog.attrs if isinstance(state, Head) else state.attrs

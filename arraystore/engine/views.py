@@ -1,0 +1,121 @@
+"""Sessions that only read: views at a precision or on a cluster, copies, and pickles that came too late."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+from arraystore.engine.cluster import Cluster
+from arraystore.engine.head import Address, Head
+from arraystore.engine.session import Session
+from arraystore.engine.snapshot import Snapshot
+from arraystore.errors import Error, InvalidError, ReadOnlyError
+
+DEEP_COPY = (
+    "a deep copy of a handle is read-only, since writing to it would change the original's store; "
+    "edit the values in memory with x[...], or make an array of its own with arraystore.save(path, x)"
+)
+PICKLED_IN_TRANSACTION = (
+    "this handle was pickled inside a transaction, which another process cannot join, so its writes would "
+    "survive a rollback; send it after the transaction, or open another handle to write apart from it"
+)
+
+
+class ClusterSession(Session):
+    """One version, whose arrays are scanned by a cluster's workers, from `bits` planes if that is given."""
+
+    def __init__(self, head: Head, cluster: Cluster, bits: int | None) -> None:
+        super().__init__(head, writable=False, fixed=True)
+        self.cluster, self.bits = cluster, bits
+        self._snapshots: dict[str, Snapshot] = {}
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidError("a view on a client cannot be pickled; pickle the array that it came from")
+
+    def close(self) -> None:
+        super().close()
+        self._snapshots = {}
+
+    def snapshot(self, name: str) -> Snapshot:
+        if name not in self._snapshots:
+            local = self.head.snapshot(name)
+            self._snapshots[name] = (local.at_precision(self.bits) if self.bits else local).on(self.cluster)
+        return self._snapshots[name]
+
+    def check_writable(self) -> None:
+        raise ReadOnlyError("a view on a client is read-only; write to the array that it came from")
+
+
+class CopiedSession(Session):
+    """A read-only copy of a handle. `refusal` says why writing through it would surprise."""
+
+    def __init__(self, head: Head, refusal: str) -> None:
+        super().__init__(Head(head.repo, head.pin.share(), head.catalog), writable=False, fixed=False)
+        self._refusal = refusal
+
+    def check_writable(self) -> None:
+        raise ReadOnlyError(self._refusal)
+
+
+class LostSession(Session):
+    """An unpickled handle whose version could not be opened.
+
+    Raising at once would kill a `multiprocessing.Pool` worker as it takes its task, which then never returns.
+    """
+
+    def __init__(self, error: Error) -> None:
+        self.writable, self.fixed, self.may_restore = False, True, False
+        self.transactions, self.at, self._shared, self._error = {}, None, None, error
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise self._error.with_traceback(None)
+
+    def __reduce__(self) -> tuple:
+        return LostSession, (self._error,)
+
+    @property
+    def head(self) -> Head:
+        raise self._error.with_traceback(None)
+
+
+class CoarseSession(Session):
+    """One version, whose arrays are read from their first bit planes."""
+
+    def __init__(self, head: Head, bits: int) -> None:
+        super().__init__(head, writable=False, fixed=True)
+        self.bits = bits
+        self._snapshots: dict[str, Snapshot] = {}
+
+    def __reduce__(self) -> tuple:
+        return _reopen_coarse, (self.head.address(), self.bits)
+
+    def close(self) -> None:
+        super().close()
+        self._snapshots = {}
+
+    def snapshot(self, name: str) -> Snapshot:
+        if name not in self._snapshots:
+            self._snapshots[name] = self.head.snapshot(name).at_precision(self.bits)
+        return self._snapshots[name]
+
+    def check_writable(self) -> None:
+        raise ReadOnlyError(f"a view at {self.bits} bits is read-only; write to the array that it came from")
+
+
+def _reopen_coarse(address: Address, bits: int) -> Session:
+    return _reopened(address, lambda head: CoarseSession(head, bits))
+
+
+def reopen(address: Address, writable: bool, fixed: bool) -> Session:
+    return _reopened(address, lambda head: Session(head, writable=writable, fixed=fixed))
+
+
+def reopen_copy(address: Address, refusal: str) -> Session:
+    return _reopened(address, lambda head: CopiedSession(head, refusal))
+
+
+def _reopened(address: Address, session: Callable[[Head], Session]) -> Session:
+    try:
+        return session(Head.at(*address))
+    except Error as error:
+        return LostSession(error)
