@@ -1,90 +1,22 @@
-"""The entries of a CSR or CSC matrix whose three vectors lie in a file, and are read in order."""
+"""A CSR or CSC matrix of an imported file, whose errors name the file."""
 
 from collections.abc import Iterator
-from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from arraystore.engine.options import check_shape
-from arraystore.engine.sparse.ordering import batch_cells, in_order, summed
-from arraystore.engine.sparse.sources import Batches
-from arraystore.errors import InvalidError
+from arraystore.engine.sparse.sources import Batches, from_vectors
 from arraystore.formats.incoming import reading, storable_dtype
-from arraystore.layouts.grid import Grid
 from arraystore.values import Cells
 
 
 def compressed_entries(indptr: Any, indices: Any, data: Any, shape: Any, order: str, label: str) -> Batches:
-    """`order` is "row" for CSR and "column" for CSC. Indices may be unsorted, and repeated ones are summed."""
+    """`order` is "row" for CSR and "column" for CSC."""
     shape, dtype = check_shape(shape), storable_dtype(data.dtype, label)
-    if len(shape) not in (1, 2) or len(data.shape) != 1:
-        raise InvalidError(f"{label} is damaged: its shape is {shape}, and that of its values {data.shape}")
-    matrix, major = (1, *shape)[-2:], int(order == "column")
-    check_compressed(indptr, indices, matrix[major], data.shape[0], label)
-    grid, step = Grid((1, 1), order, order), batch_cells(2)
-
-    def cells_of(start: int, majors: np.ndarray) -> Cells:
-        part, coords = slice(start, start + len(majors)), np.empty((2, len(majors)), np.int64)
-        with reading(label):
-            coords[major], coords[1 - major], values = (
-                majors,
-                indices[part],
-                data[part].astype(dtype, copy=False),
-            )
-        check_inside(coords[1 - major], matrix[1 - major], label)
-        return Cells(coords, values)
-
-    def long_line(start: int, line: int, count: int) -> Iterator[Cells]:
-        for done in range(0, count, step):
-            yield cells_of(start + done, np.full(min(step, count - done), line))
+    entries = from_vectors(indptr, indices, data, shape, dtype, order, label)
 
     def batches() -> Iterator[Cells]:
-        for start, first, counts in lines(indptr, data.shape[0], step, label):
-            if counts[0] > step:
-                with closing(in_order(long_line(start, first, int(counts[0])), grid, matrix)) as found:
-                    yield from summed(found)
-                continue
-            cells = cells_of(start, np.arange(first, first + len(counts)).repeat(counts))
-            sorter = grid.order(cells.coords)
-            yield from [cells] if sorter is None else summed([cells.take(sorter)])
-
-    return Batches(matrix, dtype, batches, "none", order, data.shape[0]).with_shape(shape)
-
-
-def lines(indptr: Any, stored: int, step: int, label: str) -> Iterator[tuple[int, int, np.ndarray]]:
-    """Runs of whole lines with up to `step` entries, or one longer line: (first entry, first line, counts)."""
-    position, window = 0, batch_cells(2)
-    for offset in range(0, indptr.shape[0], window):
         with reading(label):
-            ends = np.asarray(indptr[offset : offset + window], np.int64)
-        counts = np.diff(ends, prepend=position)
-        if counts.min() < 0 or ends[-1] > stored or (not offset and ends[0]):
-            raise InvalidError(
-                f"{label} is damaged: its indptr does not rise from 0 to at most its {stored:,} values"
-            )
-        while position < ends[-1]:
-            first = int(ends.searchsorted(position, "right"))
-            stop = max(int(ends.searchsorted(position + step, "right")), first + 1)
-            yield position, offset + first - 1, counts[first:stop]
-            position = int(ends[stop - 1])
+            yield from entries.batches()
 
-
-def check_compressed(indptr: Any, indices: Any, length: int, stored: int, label: str) -> None:
-    check_index(indptr, (length + 1,), "indptr", label)
-    check_index(indices, (stored,), "indices", label)
-
-
-def check_index(index: Any, shape: tuple[int, ...], name: str, label: str) -> None:
-    if index.dtype.kind not in "iu" or index.shape != shape:
-        raise InvalidError(
-            f"{label} is damaged: its {name} should be integers of shape {shape}, "
-            f"not {index.dtype} of shape {index.shape}"
-        )
-
-
-def check_inside(index: np.ndarray, length: int, label: str) -> None:
-    if len(index) and (unsigned := index.view(np.uint64)).max() >= length:
-        raise InvalidError(
-            f"{label} is damaged: it has index {index[unsigned.argmax()]} on an axis of length {length:,}"
-        )
+    return replace(entries, batches=batches)

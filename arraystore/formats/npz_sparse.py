@@ -14,17 +14,12 @@ from numpy.lib import format as npy_format
 
 from arraystore.engine.indexing.selection import split
 from arraystore.engine.options import check_shape
+from arraystore.engine.sparse.compressed import check_compressed, check_index, check_inside, lines
 from arraystore.engine.sparse.ordering import batch_cells
 from arraystore.engine.sparse.sources import Batches
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.formats.attributes import JSON_KEY, unpack
-from arraystore.formats.compressed import (
-    check_compressed,
-    check_index,
-    check_inside,
-    compressed_entries,
-    lines,
-)
+from arraystore.formats.compressed import compressed_entries
 from arraystore.formats.incoming import storable_dtype
 from arraystore.formats.outgoing import Export, Outgoing, is_numpy_dtype, raw_bytes
 from arraystore.formats.raw import RawArray

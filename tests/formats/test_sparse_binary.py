@@ -167,3 +167,30 @@ def test_a_large_text_file_is_streamed_within_the_budget(tmp_path):
         (tmp_path / name).write_text(header + entries * copies)
     command = [sys.executable, "-c", MEASURE, tmp_path / "small.mtx", tmp_path / "large.mtx"]
     assert int(subprocess.check_output(command, cwd=ROOT)) <= 1.25 * (16 << 20)
+
+
+@pytest.mark.parametrize("format", ["csr", "csc"])
+@pytest.mark.parametrize("backend", ["hdf5", "zarr"])
+@pytest.mark.filterwarnings("ignore:Writing zarr v2")
+def test_a_backed_matrix_of_anndata_stays_sparse_and_is_streamed(
+    fast_path, small_batches, format, backend, monkeypatch
+):
+    import anndata
+    import zarr
+
+    expected = sparse.random_array((900, 400), density=0.3, format=format, dtype="f4", rng=0)
+    if backend == "hdf5":
+        anndata.AnnData(expected).write_h5ad(source := fast_path.with_suffix(".h5ad"))
+        backed = anndata.read_h5ad(source, backed="r").X
+    else:
+        anndata.AnnData(expected).write_zarr(source := fast_path.with_suffix(".zarr"))
+        backed = anndata.io.sparse_dataset(zarr.open_group(source, mode="r")["X"])
+    vector, lengths = type(backed.group["data"]), []
+    fetch = vector.__getitem__
+    monkeypatch.setattr(vector, "__getitem__", lambda *key: lengths.append(len(part := fetch(*key))) or part)
+    x = arraystore.save(fast_path, backed)
+    assert x.sparse and 0 < max(lengths) < expected.nnz // 2
+    x.append(backed)
+    assert (x[...] != sparse.vstack([expected, expected])).nnz == 0
+    dense = arraystore.save(fast_path, backed, name="dense", sparse=False)
+    assert np.array_equal(dense[...], expected.toarray())

@@ -16,6 +16,7 @@ from arraystore.engine.indexing.sources import Broadcast, Cast
 from arraystore.engine.indexing.writing import uniform_bits
 from arraystore.engine.pieces import plan
 from arraystore.engine.snapshot import Snapshot, Window
+from arraystore.engine.sparse.compressed import check_compressed, stored_cells
 from arraystore.engine.sparse.entries import bands
 from arraystore.engine.sparse.given import as_pair, compressed_cells, coo_cells, streamed_cells
 from arraystore.engine.sparse.ordering import batch_cells, in_order, summed
@@ -141,7 +142,9 @@ def as_batches(data: Any, *, any_stored: bool = False) -> Batches | None:
     if isinstance(data, Snapshot):
         usable = data.schema.sparse or (any_stored and data.shape and not any(data.schema.fill))
         return from_stored(data, data.schema.domain) if usable else None
-    return from_scipy(data) if hasattr(data, "tocoo") else None
+    if hasattr(data, "tocoo"):
+        return from_scipy(data)
+    return _from_backed(data) if hasattr(data, "to_memory") and hasattr(data, "group") else None
 
 
 def entries_of(values: Source, schema: Schema) -> Batches:
@@ -221,6 +224,25 @@ def from_scipy(matrix: Any) -> Batches:
     return Batches(
         shape, dtype, partial(compressed_cells, matrix, dtype, order), duplicates, order, matrix.nnz
     )
+
+
+def _from_backed(matrix: Any) -> Batches:
+    """A sparse matrix that AnnData has left in its HDF5 file or Zarr store."""
+    indptr, indices, data = (matrix.group[name] for name in ("indptr", "indices", "data"))
+    order, label = "row" if matrix.format == "csr" else "column", f"the backed matrix {matrix.group.name!r}"
+    return from_vectors(indptr, indices, data, tuple(matrix.shape), check_dtype(data.dtype), order, label)
+
+
+def from_vectors(
+    indptr: Any, indices: Any, data: Any, shape: Shape, dtype: np.dtype, order: str, label: str
+) -> Batches:
+    """A CSR ("row") or CSC ("column") matrix whose three vectors lie in a file."""
+    if len(shape) not in (1, 2) or len(data.shape) != 1:
+        raise InvalidError(f"{label} is damaged: its shape is {shape}, and that of its values {data.shape}")
+    matrix = (1, *shape)[-2:]
+    check_compressed(indptr, indices, matrix[order == "column"], data.shape[0], label)
+    batches = partial(stored_cells, indptr, indices, data, matrix, dtype, order, label)
+    return Batches(matrix, dtype, batches, "none", order, data.shape[0]).with_shape(shape)
 
 
 def from_stream(stream: Any, shape: Shape, dtype: Any) -> Batches:
