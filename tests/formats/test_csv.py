@@ -82,6 +82,7 @@ def test_files_as_people_save_them(load, habit):
         ),
         ("a,b\n", {"header": True}, np.empty((0, 2)), ["a", "b"]),
         ('n,a,b\n"x,\ny",1,2\nz,3,4\n', {"columns": ["b", 1]}, [[2, 1], [4, 3]], ["b", "a"]),
+        ("n;a\nAda;1,5\nAlan;2,5\n", {"columns": "a"}, [[1.5], [2.5]], ["a"]),
         ("1,500\n2,250\n", {"delimiter": ","}, [[1, 500], [2, 250]], None),
         ("1,500\n2,250\n", {"decimal": ","}, [[1.5], [2.25]], None),
         ("a;b\n1.234;2\n", {"decimal": ","}, [[1234, 2]], ["a", "b"]),

@@ -122,9 +122,11 @@ def find_delimiter(block: Block, default: str, decimal: str | None) -> str:
         if not rows or (width := usual_width(rows)) == 1:
             continue
         alike = [fields for _, fields in rows if len(fields) == width]
-        cells = [cell for fields in alike[len(alike) > 1 :] for cell in fields if cell not in MISSING]
+        # Spaces come last, and must part only values, or else R's row names, for which its header has no field.
+        first = int(delimiter == " " and not best_score[0] and len(rows[0][1]) == width - 1)
+        cells = [cell for fields in alike[len(alike) > 1 :] for cell in fields[first:] if cell not in MISSING]
         score = sum(map(is_value, cells)) / max(len(cells), 1), len(alike) / len(rows)
-        if delimiter == " " and not all(map(NUMBER.fullmatch, cells)):
+        if delimiter == " " and not all(NUMBER.fullmatch(cell) or cell in TRUE + FALSE for cell in cells):
             continue
         if score > best_score:
             best, best_score = delimiter, score

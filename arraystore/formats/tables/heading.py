@@ -8,6 +8,7 @@ from arraystore.errors import InvalidError
 from arraystore.formats.tables import dialect
 from arraystore.formats.tables.columns import listed, others_hint, pick_columns, shown, title, unescaped
 from arraystore.formats.tables.dialect import INTEGER, NUMBER, TIME, Options, Row, is_value
+from arraystore.formats.tables.first_row import Verdict, judge
 from arraystore.formats.tables.records import Block
 from arraystore.warning import warn
 
@@ -47,8 +48,10 @@ def read_heading(block: Block, default_delimiter: str, options: Options) -> tupl
         after = f" after the {options.skip_rows} lines skipped" if options.skip_rows else ""
         raise InvalidError(f"{block.label} is empty{after}")
 
-    rows = _without_title(rows, options)
-    has_header = options.header
+    if not _lacks_a_corner(block, rows, delimiter, options):
+        rows = _without_title(rows, options)
+    lacks_corner = _lacks_a_corner(block, rows, delimiter, options)
+    has_header = lacks_corner or options.header
     if has_header is None:
         has_header = _has_header(block, rows, delimiter, options)
     if is_guessed and not has_header:
@@ -59,9 +62,10 @@ def read_heading(block: Block, default_delimiter: str, options: Options) -> tupl
             rows[0][0], "no rows follow this header; header=True (--header) imports an array without rows"
         )
     width = dialect.usual_width(body or rows)
-    names = _names(block, rows, delimiter, width) if has_header else None
+    names = _names(block, rows, delimiter, width) if has_header and not lacks_corner else None
+    names = ["", *rows[0][1]] if lacks_corner else names
     if names is None and len(rows[0][1]) < width and not any(map(is_value, rows[0][1][-1:])):
-        _refuse_first_row(block, rows, width)
+        _refuse_first_row(block, rows, delimiter, width)
 
     width = max(width, len(names or ()))
     used = [
@@ -75,7 +79,9 @@ def read_heading(block: Block, default_delimiter: str, options: Options) -> tupl
         picked, padding = pick_columns(block.label, _plain(names), width, options.columns), []
     else:
         picked, padding = list(range(first, end)), [*range(first), *range(end, width)]
-        if names and not names[first] and len(picked) > 1:
+        if lacks_corner:
+            del picked[0]
+        elif len(picked) > 1 and (not names[first] if names else _has_quoted_count(block, body, delimiter)):
             del picked[0]
             warn(
                 f"the first column of {block.label} has no name, so it is taken for row labels and left out; "
@@ -108,7 +114,7 @@ def _is_note(fields: list[str], options: Options) -> bool:
 
 
 def _without_title(rows: list[Row], options: Options) -> list[Row]:
-    """Drop empty rows, `#` comments and lone texts, where a header follows them."""
+    """Drop the empty rows, `#` comments and lone texts above the table."""
     if options.header is False:
         return rows
     start = next((index for index, (_, fields) in enumerate(rows) if not _is_note(fields, options)), None)
@@ -118,10 +124,17 @@ def _without_title(rows: list[Row], options: Options) -> list[Row]:
     filled = [cell for cell in fields if cell]
     if options.header and len(rows[0][1]) == len(fields) and all(rows[0][1]):
         return rows
-    if len(filled) > 1 and (options.header or not any(map(is_value, filled))):
+    # One text above two numbers may as well be a header above decimal commas, or above row names.
+    is_header = options.header and (len(fields) > 2 or len(rows[0][1]) > 1 or not is_value(fields[-1]))
+    if len(filled) > 1 and (is_header or not any(map(is_value, filled))):
         return rows[start:]
     if all(row[0].startswith("#") for _, row in rows[:start]):  # NumPy writes its header as a comment
         return rows[start - (start > 0 and len(rows[start - 1][1]) >= len(fields)) :]
+    if len(filled) > 1 and not options.header:
+        # A spreadsheet pads a title to the table's width. No header leaves so many columns without a name.
+        is_padded = any(row[0] and len(row) > 1 for _, row in rows[:start]) and (start > 1 or len(filled) > 2)
+        if is_padded or judge(fields, [row for _, row in rows[start + 1 :]], options.markers) != Verdict():
+            return rows[start:]
     return rows
 
 
@@ -133,44 +146,68 @@ def _has_header(block: Block, rows: list[Row], delimiter: str, options: Options)
     values = [cell for cell in first if is_value(cell) and cell not in options.markers]
     if not values:
         return bool(texts)
-    counts = values == [str(number) for number in range(len(values))]
-    if counts and first == ["", *values] and body and all(row[0] for row in body):
-        return True  # as pandas writes columns that were never named
-    if _names_a_column(first, options):
+    if _names_a_column(first, options) or (0 in texts and first[0].startswith("#")):
         return True
 
     def below(index: int) -> list[str]:
         return [row[index] for row in body if index < len(row) and row[index] not in options.markers]
 
-    if texts:
-        is_data = not any(any(map(is_value, below(index))) for index in texts) and (
-            not all(INTEGER.fullmatch(cell) for cell in values)
-            or any(first[index] in below(index) for index in texts)
-        )
-        reason = f"it has both text, {shown(first[texts[0]])}, and values, {shown(values[0])}"
-    else:
-        cells = [cell for index in range(len(first)) for cell in below(index)]
-        is_data = not (
-            len(first) > 1
-            and len(body) > (0 if counts else 2)
-            and cells
-            and all(map(INTEGER.fullmatch, first))
-            and len(set(first)) == len(first)
-            and not any(map(INTEGER.fullmatch, cells))
-        )
-        reason = "it has whole numbers, and the rows below have none"
-        if is_data and counts and len(values) > 2 and body and body[0][0] != str(len(values)):
-            warn(
-                f"line {line} of {block.label} counts from 0, as a header by pandas does, and is read as data; "
-                f"say which it is with {_HEADER_HINT}"
-            )
-    if not is_data:
+    if body and len(first) == dialect.usual_width(rows[1:]) - 1 and all(row[-1] for row in body):
+        _refuse_first_row(block, rows, delimiter, len(first) + 1)
+    doubt = f"it has both text, {shown(first[texts[0]])}, and values, {shown(values[0])}" if texts else None
+    if not texts:
+        verdict = judge(first, body, options.markers)
+        if verdict.is_header:
+            return True
+        doubt = verdict.doubt
+    elif not any(any(map(is_value, below(index))) for index in texts):
+        # Its text is above text, so its values decide.
+        others = [index for index in range(len(first)) if index not in texts]
+        rest = [[row[index] for index in others if index < len(row)] for row in (first, *body)]
+        repeats = any(first[index] in below(index) for index in texts)
+        if repeats or (
+            not all(map(INTEGER.fullmatch, values)) and judge(rest[0], rest[1:], options.markers) == Verdict()
+        ):
+            doubt = None
+    if doubt:
         raise block.error(
             line,
-            f"cannot tell whether this is a header: {reason}. Give {_HEADER_HINT}; "
+            f"cannot tell whether this is a header: {doubt}. Give {_HEADER_HINT}; "
             f"if it is a title, {SKIP_HINT.format(line)}",
         )
     return False
+
+
+def _lacks_a_corner(block: Block, rows: list[Row], delimiter: str, options: Options) -> bool:
+    """Whether the first row names every column but the first, which holds row names, as R's `write.table` does."""
+    (line, names), body = rows[0], [fields for _, fields in rows[1:]]
+    if options.header is False or not body or not all(names) or names[0].startswith("#"):
+        return False
+    labels = [row[0] for row in body]
+    if dialect.usual_width(rows[1:]) != len(names) + 1 or not any(row[-1] for row in body):
+        return False
+    if not all(labels) or not any(is_value(cell) or cell in options.markers for cell in body[0][1:]):
+        return False  # a title above a header
+    if _is_quoted(block, line, delimiter) and _starts_quoted(block, rows[1][0]):
+        return True
+    if options.header and (options.delimiter or (delimiter != "," and len(names) > 1)):
+        return True
+    # Without quotes, a title or a header above decimal commas looks much the same.
+    is_count = labels == [str(number + 1) for number in range(len(labels))]
+    return len(names) > 1 and (
+        all(_is_text(label, options) for label in labels) or (is_count and not any(map(is_value, names)))
+    )
+
+
+def _has_quoted_count(block: Block, body: list[Row], delimiter: str) -> bool:
+    """Whether the rows start with R's row names, "1", "2" and so on, which alone are in quotes."""
+    if not body or len(body[0][1]) < 2 or any(row[0] != str(n) for n, (_, row) in enumerate(body, 1)):
+        return False
+    return _starts_quoted(block, body[0][0]) and not _is_quoted(block, body[0][0], delimiter)
+
+
+def _starts_quoted(block: Block, line: int) -> bool:
+    return block.after(line).data.startswith(b'"')
 
 
 def _names_a_column(first: list[str], options: Options) -> bool:
@@ -193,20 +230,26 @@ def _names(block: Block, rows: list[Row], delimiter: str, width: int) -> list[st
     elif names[0].startswith("# ") or (names[0] == "#" and len(names) > width):
         names = [names[0][2:].strip(), *names[1:]][names[0] == "#" :]
     if any(names[width:]) or any(any(row[len(names) :]) for _, row in rows[1:] if len(row) == width):
-        _refuse_first_row(block, rows, width)
+        _refuse_first_row(block, rows, delimiter, width)
     return names[:width]
 
 
-def _refuse_first_row(block: Block, rows: list[Row], width: int) -> None:
+def _refuse_first_row(block: Block, rows: list[Row], delimiter: str, width: int) -> None:
     line, fields = rows[0]
     other = next(number for number, row in rows if len(row) == width)
     commas = (
         "; if the rows have decimal commas, decimal=',' (--decimal ,)" if width == 2 * len(fields) else ""
     )
+    row_names = (
+        f"If it is a header, and the rows start with their names, give header=True and delimiter={delimiter!r} "
+        "(--header --delimiter). "
+        if width == len(fields) + 1
+        else ""
+    )
     raise block.error(
         line,
-        f"this line has {len(fields)} fields, and line {other} has {width}. "
-        f"If the table starts there, give {SKIP_HINT.format(other - 1)}{commas}",
+        f"this line has {len(fields)} fields, and line {other} has {width}. {row_names}"
+        f"If it is no part of the table, give {SKIP_HINT.format(other - 1)}{commas}",
     )
 
 
