@@ -21,6 +21,7 @@ from arraystore.formats.tables import parquet_fields as fields
 from arraystore.formats.tables.columns import COLUMNS, listed, others_hint, pick_columns, shown, title
 from arraystore.formats.tables.numbers import common_dtype
 from arraystore.formats.tables.parquet_fields import Column
+from arraystore.formats.tables.parquet_int96 import is_int96, needs_microseconds
 from arraystore.formats.tables.parquet_record import KEY, Record, decode, made_up_names
 from arraystore.formats.tables.parquet_rows import Rows, batch_rows
 from arraystore.formats.tables.parquet_writing import write_parquet
@@ -45,11 +46,16 @@ def read(
         raise UnsupportedError(f"{source} is a folder; import the Parquet files in it one by one")
     with pa.OSFile(label) as stream:
         with reading(f"{source} as Parquet"):
-            file = pq.ParquetFile(
-                stream, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
-            )
+            file = _open(stream, "ns")
             record = decode(file.schema_arrow, label)
             picked, whole = _open_columns(file, label, columns, given)
+            if int96 := [column for column in picked if is_int96(file, column)]:
+                coarse = _open(stream, "us")
+                if needs_microseconds(file, coarse, int96, label):
+                    file = coarse
+                    picked = [
+                        replace(each, dtype=np.dtype("M8[us]")) if each in int96 else each for each in picked
+                    ]
             found = _dtype(file, label, picked) if given is None else given
         attrs = _attrs(record, picked, whole, is_all=columns is None)
         store_attrs = storable_attrs(record.store_attrs, label) if record else {}
@@ -77,6 +83,16 @@ def read(
                 fill_value=None,
             )
             yield Contents([replace(member, fill_value=fill)], store_attrs)
+
+
+def _open(stream: pa.NativeFile, int96_unit: str) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        stream,
+        buffer_size=_BUFFER_BYTES,
+        pre_buffer=False,
+        page_checksum_verification=True,
+        coerce_int96_timestamp_unit=int96_unit,
+    )
 
 
 def _width(columns: Sequence[Column]) -> int:

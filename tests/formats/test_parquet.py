@@ -197,3 +197,35 @@ def test_damage_is_reported_and_leaves_no_store(path):
         with pytest.raises(InvalidError, match=r"cannot read .*x\.parquet"):
             load(path)
         assert not path.with_name("to").exists()
+
+
+FAR = np.array(["2020-01-01T00:00:00.000001", "NaT", "9999-12-31", "1600-01-01"], "M8[us]")
+PRECISE = np.array(
+    ["2020-01-01T00:00:00.000000001", "NaT", "1969-12-31T23:59:59.999999999", "2262"], "M8[ns]"
+)
+
+
+def write_int96(path, columns, metadata=None):
+    table = pa.table(columns, metadata=metadata)
+    pq.write_table(table, path, use_deprecated_int96_timestamps=True, row_group_size=2)
+
+
+def test_int96_times_take_the_unit_that_holds_them(path):
+    lists = pa.ListArray.from_arrays([0, 1, 2, 3, 4], pa.array(FAR))
+    write_int96(path, {"far": FAR, "precise": PRECISE, "near": FAR[[0, 0, 1, 0]], "lists": lists})
+    assert_same_bits(load(path, columns="precise")[:, 0], PRECISE)
+    assert_same_bits(load(path, columns="lists")[:, 0], FAR)
+    assert_same_bits(load(path, columns=["near", "far"])[...], np.c_[FAR[[0, 0, 1, 0]], FAR])
+    with pytest.raises(InvalidError, match=r"9999-12-31.*nanoseconds in column 'precise'.*columns="):
+        load(path)
+    with pytest.raises(InvalidError, match=r"9999-12-31.* cannot be stored"):
+        load(path, columns="far", dtype="M8[ns]")
+
+
+def test_int96_times_in_the_julian_calendar_are_refused(path):
+    write_int96(
+        path, {"new": FAR, "old": FAR - np.timedelta64(9999, "D")}, {"org.apache.spark.legacyINT96": ""}
+    )
+    assert_same_bits(load(path, columns="new")[:, 0], FAR)
+    with pytest.raises(InvalidError, match=r"'old'.*before 1582.*CORRECTED"):
+        load(path)
