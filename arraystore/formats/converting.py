@@ -48,6 +48,7 @@ def convert(
             contents = Contents(members, store.attrs.asdict() if name is None else {})
             return import_contents(
                 contents,
+                Path(files.location),
                 written if written.remote else Path(written.location),
                 progress,
                 {"overwrite": overwrite},

@@ -1,7 +1,7 @@
 """`export_file`: arrays of one version become a file or folder of another format.
 
 Invariants:
-1. The format's library writes only inside a staging folder, which is removed whatever happens.
+1. The format's library writes only inside a staging folder.
 2. The target changes only after everything staged has been synced.
 3. A folder is replaced only if all that it holds belongs to the format.
 """
@@ -9,7 +9,6 @@ Invariants:
 import ctypes
 import math
 import os
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from arraystore.errors import ExistsError, UnsupportedError
 from arraystore.formats.incoming import pick_members
 from arraystore.formats.outgoing import Export, Outgoing
 from arraystore.formats.registry import FORMATS, Format, check_options, find_format, load, local_path
+from arraystore.formats.staging import NEW, OLD, keep_private, remove_abandoned, staging_folder
 from arraystore.ops.sparse.feeds import check_dense
 from arraystore.progress import Progress
 from arraystore.storage.files import TakenError
@@ -43,7 +43,7 @@ def export_file(
 ) -> None:
     """Stream an array, or the arrays of a store, into a file or folder of another format.
 
-    The target appears whole and synced, or not at all.
+    The target appears whole and synced, or not at all. It is as private as the store, and as what it replaces.
 
     Parameters
     ----------
@@ -77,31 +77,26 @@ def export_file(
             remedy = f"export it alone to a sparse format ({others}), or first copy it with save(path, x, sparse=False)"
             check_dense(x.shape, x.dtype, f"the export of sparse array {x.name!r}", remedy)
     module, target = load(chosen), Path(os.path.realpath(path))
+    remove_abandoned(target)
     _check_target(target, chosen, overwrite)
 
-    parent = next(folder for folder in target.parents if folder.is_dir())
-    staging = parent / f"{target.name[:50]}.exporting-{os.urandom(4).hex()}"
     views = [x._view() for x in arrays]
     counts = [_count_entries(view) if view.schema.sparse and stays_sparse else None for view in views]
     total = sum(map(_raw_bytes, views, counts))
     advance = counting(progress, total)
-    outgoing = [
-        Outgoing(x.name, view, x.attrs.asdict(), str(staging), advance, count)
-        for x, view, count in zip(arrays, views, counts, strict=True)
-    ]
-    is_group = isinstance(source, Store)
-    export = Export(outgoing, source.attrs.asdict() if is_group else {}, is_group, Path(path).name)
-    staging.mkdir()
-    try:
-        module.write(staging / "new", export, **options)
+    with staging_folder(target, "exporting") as staging:
+        outgoing = [
+            Outgoing(x.name, view, x.attrs.asdict(), str(staging), advance, count)
+            for x, view, count in zip(arrays, views, counts, strict=True)
+        ]
+        is_group = isinstance(source, Store)
+        export = Export(outgoing, source.attrs.asdict() if is_group else {}, is_group, Path(path).name)
+        module.write(staging / NEW, export, **options)
         advance(total)
+        keep_private(staging / NEW, Path(source.path), target)
         _sync_tree(staging)
         _check_target(target, chosen, overwrite)  # again, as an export can take hours
         _publish(staging, target, overwrite)
-    finally:
-        # If the old target could not be moved back, this folder has the only copy of it.
-        if target.exists() or not (staging / "old").exists():
-            shutil.rmtree(staging, ignore_errors=True)
 
 
 def _arrays(source: Any, members: Sequence[str] | None) -> list[Array]:
@@ -160,20 +155,15 @@ def _exchange(one: Path, other: Path) -> bool:
 def _publish(staging: Path, target: Path, overwrite: bool) -> None:
     parent = LocalFiles(target.parent)
     parent.make_folder("")
-    new, old = (os.path.relpath(staging / name, target.parent) for name in ("new", "old"))
+    new, old = (os.path.relpath(staging / name, target.parent) for name in (NEW, OLD))
     try:
-        if not (staging / "new").is_dir():
+        if not (staging / NEW).is_dir():
             (parent.rename if overwrite else parent.link)(new, target.name)
         elif not (overwrite and target.exists()):
             parent.rename(new, target.name)
-        elif not _exchange(staging / "new", target):
-            try:
-                parent.rename(target.name, old)
-                parent.rename(new, target.name)
-            except BaseException:
-                if not target.exists():
-                    parent.rename(old, target.name)
-                raise
+        elif not _exchange(staging / NEW, target):
+            parent.rename(target.name, old)  # it goes back if the next step is never taken
+            parent.rename(new, target.name)
     except TakenError:
         raise ExistsError(f"{target} was created during the export; choose another path") from None
     parent.sync_folder("")

@@ -1,7 +1,6 @@
 """`import_file`: the arrays of a file become one commit of a store."""
 
 import os
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -13,6 +12,7 @@ from arraystore.engine.statements import counting
 from arraystore.errors import ExistsError, InvalidError, StorageError
 from arraystore.formats.incoming import Contents, Member
 from arraystore.formats.registry import FORMATS, check_options, find_format, load, local_path
+from arraystore.formats.staging import NEW, keep_private, nearest_folder, remove_abandoned, staging_folder
 from arraystore.progress import Progress
 from arraystore.storage.files import Files, TakenError
 from arraystore.storage.local import LocalFiles, Location, files_at, scratch_folder
@@ -60,8 +60,9 @@ def import_file(
         Options of `save`, applied to every array. For an LMDB database that another program wrote, `dtype`
         and `row_shape` say what its values are, and `key_order` ("bytes", "decimal" or "little") how its keys count.
         `base` (0 or 1) is the first index in LIBSVM and `.tns`; `width` and `shape` give their sizes. `layer` picks
-        a layer of an `.h5ad`. Tables take `columns`, and delimited text also `header`, `delimiter`, `decimal`,
-        `skip_rows`, `missing`, `empty_rows` and `text_encoding`.
+        a layer of an `.h5ad`. `decode=False` keeps the codes of Zarr and HDF5 variables that are packed or masked
+        by the CF conventions. Tables take `columns`, and delimited text also `header`, `delimiter`,
+        `decimal`, `skip_rows`, `missing`, `empty_rows` and `text_encoding`.
 
     Returns
     -------
@@ -86,15 +87,18 @@ def import_file(
                     f"one name cannot serve the arrays {names} of {source}; pick one with members= (--member)"
                 )
             contents = replace(contents, members=[replace(contents.members[0], name=name)])
-        return import_contents(contents, files, progress, options)
+        return import_contents(contents, source, files, progress, options)
 
 
 def import_contents(
-    contents: Contents, path: Location, progress: Progress | None, options: dict[str, Any]
+    contents: Contents, source: Path, path: Location, progress: Progress | None, options: dict[str, Any]
 ) -> Store:
-    """Add arrays and attributes to a new or existing store in one commit, and open it."""
+    """Add arrays and attributes to a new or existing store in one commit, and open it.
+
+    A new store is as private as `source`, where they come from.
+    """
     files = files_at(path)
-    with _destination(files) as target, _opened(target) as store, store.transaction():
+    with _destination(files, source) as target, _opened(target) as store, store.transaction():
         attrs = dict(contents.attrs)
         for key, value in contents.attrs.items():
             if store.attrs.get(key, value) != value and not options.get("overwrite"):
@@ -133,8 +137,7 @@ def _options_for(member: Member, given: dict[str, Any]) -> dict[str, Any]:
 
 def _scratch(files: Files) -> Path:
     """Scratch space is taken from the store's disk: the system's temporary folder may be in memory."""
-    path = Path(scratch_folder(files.location))
-    return next(folder for folder in (path, *path.parents) if folder.is_dir())
+    return nearest_folder(Path(scratch_folder(files.location)))
 
 
 def _in_halves(progress: Progress | None, size: int) -> tuple[Callable[[int], None], Progress | None]:
@@ -171,22 +174,22 @@ def _opened(target: Location) -> Iterator[Store]:
 
 
 @contextmanager
-def _destination(files: Files) -> Iterator[Location]:
+def _destination(files: Files, source: Path) -> Iterator[Location]:
     """Where to write. A new store is built under another name, and moved to `path` once it is whole.
 
     A bucket has no rename, so there a failure may leave an empty store.
     """
+    path = Path(files.location)
+    if not files.remote:
+        remove_abandoned(path)
     if files.remote or files.exists(""):
         with withdrawn_on_failure(files):  # it may be an empty folder
             yield files
         return
-    path = Path(files.location)
-    staged = _scratch(files) / f"{path.name[:50]}.importing-{os.urandom(4).hex()}"
-    try:
-        yield staged
-        _publish(staged, path)
-    finally:
-        shutil.rmtree(staged, ignore_errors=True)
+    with staging_folder(path, "importing") as staging:
+        yield staging / NEW
+        keep_private(staging / NEW, source)
+        _publish(staging / NEW, path)
 
 
 def _publish(staged: Path, path: Path) -> None:
