@@ -70,6 +70,11 @@ read_options = stacked(
     click.option("--base", type=_base, metavar="0|1", help="LIBSVM, tns: the first index."),
     click.option("--width", type=click.IntRange(min=0), metavar="N", help="LIBSVM: the number of features."),
     click.option("--shape", type=parse_tile, metavar="SHAPE", help="tns: the tensor's shape."),
+    click.option(
+        "--decode/--no-decode",
+        default=None,
+        help="Zarr, HDF5: apply scale_factor, add_offset and _FillValue (the default), or keep the codes.",
+    ),
     click.option("--layer", metavar="NAME", help="h5ad: take this layer instead of the matrix."),
     click.option(
         "--row-shape",

@@ -12,8 +12,9 @@ from arraystore.engine.attrs import MAX_BYTES
 from arraystore.errors import InvalidError, NotFoundError, UnsupportedError
 from arraystore.formats.attributes import storable_attrs
 from arraystore.formats.compressed import compressed_entries
-from arraystore.formats.hdf5 import check_self_contained, open_dataset
+from arraystore.formats.hdf5_datasets import child, open_dataset
 from arraystore.formats.incoming import Contents, Member, pick_members, reading, sparse_member
+from arraystore.formats.netcdf import text_of
 from arraystore.formats.outgoing import Export
 from arraystore.storage import budget
 from arraystore.warning import warn
@@ -33,8 +34,8 @@ def read(
         with reading(str(source)):
             path = _path_of(file, layer, source)
             (name,) = pick_members(source, [layer or "X"], members)
-            member = _open(name, _child(file, path), f"{path!r} in {source}")
-            attrs = _column_names(_child(file, "raw/var" if path == "raw/X" else "var"), member, str(source))
+            member = _open(name, child(file, path), f"{path!r} in {source}")
+            attrs = _column_names(child(file, "raw/var" if path == "raw/X" else "var"), member, str(source))
         yield Contents([replace(member, attrs=attrs)])
 
 
@@ -44,26 +45,15 @@ def write(target: Path, export: Export) -> None:
     )
 
 
-def _child(group: h5py.Group, path: str) -> Any:
-    """What is at `path`, or None. Links are not followed, as they may lead to other files."""
-    for name in path.split("/"):
-        if not isinstance(group, h5py.Group) or not isinstance(group.get(name, getlink=True), h5py.HardLink):
-            return None
-        group = group[name]
-    if isinstance(group, h5py.Dataset):
-        check_self_contained(group, f"{group.name!r} in {group.file.filename}")
-    return group
-
-
 def _path_of(file: h5py.File, layer: str | None, source: Path) -> str:
-    paths = {"raw": "raw/X"} if _child(file, "raw/X") is not None else {}
-    paths |= {name: f"layers/{name}" for name in _child(file, "layers") or ()}
+    paths = {"raw": "raw/X"} if child(file, "raw/X") is not None else {}
+    paths |= {name: f"layers/{name}" for name in child(file, "layers") or ()}
     others = (
         f"its layers, for layer= (--layer), are {', '.join(map(repr, paths))}"
         if paths
         else "it has no layers"
     )
-    if layer is None and _child(file, "X") is None:
+    if layer is None and child(file, "X") is None:
         raise NotFoundError(f"{source} has no matrix X; {others}")
     if layer is not None and layer not in paths:
         raise NotFoundError(f"{source} has no layer {layer!r}; {others}")
@@ -72,14 +62,14 @@ def _path_of(file: h5py.File, layer: str | None, source: Path) -> str:
 
 def _open(name: str, matrix: Any, label: str) -> Member:
     if isinstance(matrix, h5py.Dataset):
-        return open_dataset(name, matrix, label)
+        return open_dataset(name, matrix, label, decode=False)
     attrs = {} if matrix is None else matrix.attrs
-    encoding = _text(
+    encoding = text_of(
         attrs.get("encoding-type", attrs.get("h5sparse_format", ""))
     )  # the second before anndata 0.7
     if (order := _ORDERS.get(encoding.removesuffix("_matrix"))) is None:
         raise UnsupportedError(f"{label} has the encoding {encoding!r}; CSR, CSC and dense matrices are read")
-    indptr, indices, data = vectors = [_child(matrix, key) for key in ("indptr", "indices", "data")]
+    indptr, indices, data = vectors = [child(matrix, key) for key in ("indptr", "indices", "data")]
     shape = attrs.get("shape", attrs.get("h5sparse_shape"))
     if shape is None or not all(isinstance(vector, h5py.Dataset) for vector in vectors):
         raise InvalidError(f"{label} is damaged: it lacks one of shape, indptr, indices and data")
@@ -88,10 +78,8 @@ def _open(name: str, matrix: Any, label: str) -> Member:
 
 def _column_names(var: Any, member: Member, label: str) -> dict[str, Any]:
     if isinstance(var, h5py.Group):
-        names = _child(var, _text(var.attrs.get("_index", "_index")))
-        names = (
-            _child(names, "values") if isinstance(names, h5py.Group) else names
-        )  # strings that may be null
+        names = child(var, text_of(var.attrs.get("_index", "_index")))
+        names = child(names, "values") if isinstance(names, h5py.Group) else names  # strings that may be null
     else:  # a table of records, before anndata 0.7
         names = var.fields("index") if var is not None and "index" in (var.dtype.names or ()) else None
     if names is None or (len(names),) != member.data.shape[1:]:
@@ -101,8 +89,4 @@ def _column_names(var: Any, member: Member, label: str) -> dict[str, Any]:
             f"the {len(names):,} column names of {label} are left out: attributes are limited to 1 MiB in all"
         )
         return {}
-    return storable_attrs({"columns": list(map(_text, names[:]))}, label)
-
-
-def _text(value: Any) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    return storable_attrs({"columns": list(map(text_of, names[:]))}, label)

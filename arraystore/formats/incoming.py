@@ -15,6 +15,16 @@ from arraystore.engine.sparse.sources import Batches
 from arraystore.errors import Error, InvalidError, NotFoundError, UnsupportedError
 from arraystore.selection import Region
 
+# The first bytes of files that are easily taken for ones that can be read, with what to do about each.
+_UNREAD = {
+    (b"CDF\x01", b"CDF\x02", b"CDF\x05"): "a NetCDF-3 file; convert it to NetCDF-4, as with nccopy -k nc4",
+    (b"MATLAB 5.0",): "a MATLAB file older than 7.3; save it with -v7.3, or load it with scipy.io.loadmat",
+    (b"\x0e\x03\x13\x01",): "an HDF4 file; convert it to HDF5, as with h4toh5",
+    (
+        b"PK\x03\x04",
+    ): "a zip archive; unpack it first or, if NumPy wrote it, give format='npz' (--format npz)",
+}
+
 
 @dataclass(frozen=True)
 class Member:
@@ -35,6 +45,16 @@ class Member:
 class Contents:
     members: list[Member]
     attrs: Mapping[str, Any] = field(default_factory=dict)  # of the file as a whole
+
+
+def check_readable(source: Path) -> None:
+    """Refuse by name a kind of file that no format reads."""
+    if source.is_file():
+        with source.open("rb") as file:
+            start = file.read(16)
+        for openings, what in _UNREAD.items():
+            if start.startswith(openings):
+                raise UnsupportedError(f"{source} is {what}")
 
 
 def pick_members(source: Path | str, present: Collection[str], wanted: Sequence[str] | None) -> list[str]:

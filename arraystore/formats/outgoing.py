@@ -82,6 +82,14 @@ class Outgoing:
         block = grown(chunks or (1,), domain.shape, self.dtype.itemsize)
         yield from self._read(self._written(block) if skip_unwritten else cut(domain, block), block)
 
+    def unwritten_bytes(self, chunks: Shape) -> int:
+        """What `chunk_blocks` can skip."""
+        domain, item = self.snapshot.schema.domain, self.dtype.itemsize
+        if not domain.size:
+            return 0
+        written = replace(self, advance=lambda _: None)._written(grown(chunks or (1,), domain.shape, item))
+        return (domain.size - sum(region.size for region in written)) * item
+
     def slabs(self, *, whole_rows: bool) -> Iterator[np.ndarray]:
         """Boxes whose cells, one after another, are the array in C order."""
         domain = self.snapshot.schema.domain

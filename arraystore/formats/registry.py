@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.formats.incoming import Contents
+from arraystore.formats.incoming import Contents, check_readable
 from arraystore.formats.outgoing import Export
 from arraystore.formats.text import opening_of
 
@@ -31,7 +31,7 @@ class Format:
     extra: str | None = None  # if it is not the format's name
     sparse: float = 0  # an export of up to this many arrays keeps them sparse
     scans: bool = False  # `read` may go through the file first, and tells `scanned` the bytes done
-    opening: bytes | None = None  # a pattern for the start of a text file whose suffix says nothing
+    opening: bytes | None = None  # a pattern for the start of a file whose suffix says nothing
 
 
 _TEXT_READ = (
@@ -58,9 +58,22 @@ FORMATS = {
         Format("npy", (".npy",)),
         Format("npz", (".npz",), write_options=("sparse_format",), sparse=1),
         Format(
-            "zarr", (".zarr",), "zarr", ("zarr.json", ".zarray", ".zgroup"), (), ("chunks", "zarr_format")
+            "zarr",
+            (".zarr",),
+            "zarr",
+            ("zarr.json", ".zarray", ".zgroup"),
+            ("decode",),
+            ("chunks", "zarr_format"),
         ),
-        Format("hdf5", (".h5", ".hdf5", ".hdf"), "h5py", (), (), ("chunks",)),
+        Format(
+            "hdf5",
+            (".h5", ".hdf5", ".hdf"),
+            "h5py",
+            (),
+            ("decode",),
+            ("chunks",),
+            opening=rb"\x89HDF|MATLAB 7\.",
+        ),
         Format(
             "tiledb",
             (".tiledb", ".tdb"),
@@ -125,7 +138,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 
 def find_format(path: Path, name: str | None, *, look_inside: bool = False) -> Format:
-    """The format called `name`, or else the one that the suffix, a folder's entries or the text stands for."""
+    """The format called `name`, or else the one that the suffix, a folder's entries or the file's start stands for."""
     known = ", ".join(FORMATS)
     if name is not None:
         if name not in FORMATS:
@@ -136,6 +149,8 @@ def find_format(path: Path, name: str | None, *, look_inside: bool = False) -> F
     if not found and look_inside and path.is_file():
         start = opening_of(path)
         found = [f for f in FORMATS.values() if f.opening and re.match(f.opening, start)]
+        if not found:
+            check_readable(path)
     if not found:
         raise UnsupportedError(
             f"cannot tell the format of {path} from its suffix; "

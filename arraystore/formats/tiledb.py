@@ -121,8 +121,8 @@ def _open(name: str, array: Any, index: int, label: str) -> Member:
     if attr.enum_label:
         warn(f"{label} is an enumeration; its numbers are kept, and their names are left out")
     dims = list(schema.domain)
-    origin = [_integer(dim.domain[0]) for dim in dims]
-    shape = [_integer(dim.domain[1]) - start + 1 for dim, start in zip(dims, origin, strict=True)]
+    ranges = _ranges(schema)
+    origin, shape = [lo for lo, _ in ranges], [hi - lo + 1 for lo, hi in ranges]
     bounds = [tuple(map(_integer, pair)) for pair in array.nonempty_domain() or [(a, a - 1) for a in origin]]
     stored = Region(
         tuple(lo - start for (lo, _), start in zip(bounds, origin, strict=True)),
@@ -160,6 +160,18 @@ def _open(name: str, array: Any, index: int, label: str) -> Member:
         fill_value=_fill(attr),
         stored=stored,
     )
+
+
+def _ranges(schema: tiledb.ArraySchema) -> list[tuple[int, int]]:
+    """The first and last index of each axis. Where there is a current domain, the domain is only room to grow."""
+    current = schema.current_domain
+    return [
+        (_integer(lo), _integer(hi))
+        for lo, hi in (
+            dim.domain if current.is_empty else current.ndrectangle.range(axis)
+            for axis, dim in enumerate(schema.domain)
+        )
+    ]
 
 
 def _integer(value: Any) -> int:

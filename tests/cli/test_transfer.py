@@ -127,3 +127,15 @@ def test_the_flags_of_sparse_text(tmp_path):
     succeed("import", tmp_path / "in.tns", tmp_path / "t.arr", "--shape", "2,3,4")
     x = arraystore.open(tmp_path / "t.arr")
     assert (x.shape, x[0, 0, 1]) == ((2, 3, 4), 7)
+
+
+def test_import_decodes_unless_told_not_to(fast_path):
+    source = fast_path.with_suffix(".zarr")
+    zarr.create_array(
+        source, data=np.array([2, -1], "i2"), attributes={"scale_factor": 0.5, "_FillValue": -1}
+    )
+    succeed("import", source, fast_path, "--name", "values")
+    succeed("import", source, fast_path, "--name", "codes", "--no-decode")
+    store = arraystore.Store(fast_path)
+    np.testing.assert_array_equal(store["values"][...], [1, np.nan])
+    assert (store["codes"][...].tolist(), store["codes"].attrs["scale_factor"]) == ([2, -1], 0.5)

@@ -115,6 +115,15 @@ def test_hdf5(fast_path):
     assert_refused(source, InvalidError, "cannot read")
 
 
+def test_every_hard_link_to_an_hdf5_group_is_followed_but_for_loops(fast_folder):
+    with h5py.File(source := fast_folder / "in.h5", "w") as file:
+        file["runs/7/x"] = MATRIX
+        file["best"], file["runs/7/up"], file["runs/7/y"] = file["runs/7"], file["/"], file["runs/7/x"]
+    arrays = imported(source)
+    assert sorted(arrays) == ["best/x", "best/y", "runs/7/x", "runs/7/y"]
+    assert_same_bits(arrays["runs/7/y"], MATRIX)
+
+
 def create_tiledb(source, dims, attrs, **options):
     domain = tiledb.Domain(
         *(tiledb.Dim(f"d{i}", domain=d, tile=t, dtype=k) for i, (d, t, k) in enumerate(dims))
@@ -155,6 +164,24 @@ def test_tiledb_domains_that_are_mostly_unwritten(fast_path):
             2**40 + 1,
             [[9] * 4, [9, 1, 0, 9], [9, 0, 1, 9]],
         )
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_current_domain_of_tiledb_gives_the_shape(fast_path, sparse):
+    domain = tiledb.Domain(*(tiledb.Dim(name, (0, 2**40), 4, dtype="i8") for name in "rc"))
+    schema = tiledb.ArraySchema(domain=domain, attrs=[tiledb.Attr("a", "i4", fill=0)], sparse=sparse)
+    box, current = tiledb.NDRectangle(schema.ctx, domain), tiledb.CurrentDomain(schema.ctx)
+    box.set_range(0, 0, 4)
+    box.set_range(1, 10, 12)
+    current.set_ndrectangle(box)
+    schema.set_current_domain(current)
+    tiledb.Array.create(str(source := fast_path.with_suffix(".tdb")), schema)
+    with tiledb.open(str(source), "w") as array:
+        array[([1], [11]) if sparse else np.s_[1:2, 11:12]] = np.array([9], "i4")
+    x, expected = import_file(source, fast_path)["a"], np.zeros((5, 3), "i4")
+    expected[1, 1] = 9
+    assert_same_bits(x[...].toarray() if sparse else x[...], expected)
+    assert x.attrs["tiledb_origin"] == [0, 10]
 
 
 def test_tiledb_dates_as_coordinates(fast_folder):
