@@ -75,6 +75,7 @@ def test_numbers_as_names_never_become_a_row(load, kind, values):
         "3,11,12,30,41,47,60\n9,1,50,3,22,8,4\n33,70,2,9,5,61,7\n",
         "2019;2020\n1,5;2,5\n",
         ",4,7\n5,1,9\n5,8,2\n",
+        "#DIV/0!,2\n3,4\n",
         ",NA,2020\n0,5,6\n1,7,9\n",
         "Sales,,\n2019,2020,2021\n5,6,7\n",
         ",\n2019,2020\n5,6\n",
@@ -142,7 +143,10 @@ def test_ordinary_tables_without_a_header_need_no_option(load, kind):
     ],
 )
 def test_write_table_of_r(load, mark, text, values, names):
-    for options in ({}, {"header": True}):
+    ways = [{"header": True, "delimiter": mark}]
+    if mark != "," or '"' in text:
+        ways += [{}, {"header": True}]
+    for options in ways:
         assert_table(load(text.replace("|", mark), **options), values, names)
 
 
@@ -157,6 +161,8 @@ def test_row_names_that_may_be_data(load):
     for options in ({}, {"header": True}):
         with pytest.raises(InvalidError, match="decimal commas"):
             load("x\n1,5\n2,25\n3,5\n", **options)
+        with pytest.raises(InvalidError, match="2 fields"):
+            load("name,height\nAda,1,65\nAlan,1,8\n", **options)
 
 
 @pytest.mark.parametrize("names", [["a", "b"], ["a", "b", "c", "d"], "abc"])

@@ -146,7 +146,7 @@ def _has_header(block: Block, rows: list[Row], delimiter: str, options: Options)
     values = [cell for cell in first if is_value(cell) and cell not in options.markers]
     if not values:
         return bool(texts)
-    if _names_a_column(first, options) or (0 in texts and first[0].startswith("#")):
+    if _names_a_column(first, options) or first[0].partition(" ")[0] == "#":
         return True
 
     def below(index: int) -> list[str]:
@@ -190,13 +190,13 @@ def _lacks_a_corner(block: Block, rows: list[Row], delimiter: str, options: Opti
         return False  # a title above a header
     if _is_quoted(block, line, delimiter) and _starts_quoted(block, rows[1][0]):
         return True
-    if options.header and (options.delimiter or (delimiter != "," and len(names) > 1)):
+    if options.header and options.delimiter:
         return True
-    # Without quotes, a title or a header above decimal commas looks much the same.
+    if delimiter == "," or len(names) == 1:
+        return False  # without quotes, a comma inside a number or a title looks just the same
     is_count = labels == [str(number + 1) for number in range(len(labels))]
-    return len(names) > 1 and (
-        all(_is_text(label, options) for label in labels) or (is_count and not any(map(is_value, names)))
-    )
+    are_texts = all(_is_text(label, options) for label in labels)
+    return options.header or are_texts or (is_count and not any(map(is_value, names)))
 
 
 def _has_quoted_count(block: Block, body: list[Row], delimiter: str) -> bool:
