@@ -31,7 +31,7 @@ def test_equal_keys_keep_their_order(key, spread, drift):
 
 def test_cells_nearly_in_order_are_merged_in_one_pass(monkeypatch):
     files, opened = [], sorting.tempfile.TemporaryFile
-    monkeypatch.setattr(sorting.tempfile, "TemporaryFile", lambda: files.append(opened()) or files[-1])
+    monkeypatch.setattr(sorting.tempfile, "TemporaryFile", lambda dir: files.append(opened()) or files[-1])
     indices = np.arange(20_000) + np.random.default_rng(0).integers(300, size=20_000)
     assert np.array_equal(sorted_places(indices, KEYS["integers"], 128, 64), indices.argsort(kind="stable"))
     assert len(files) == 1

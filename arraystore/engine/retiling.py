@@ -6,8 +6,6 @@ the cheapest remedy in between: nothing, a band of chunks in memory, or a pass t
 
 import itertools
 import math
-import os
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,7 +15,8 @@ from arraystore.engine.snapshot import Snapshot
 from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.files import failure
-from arraystore.storage.local import Closer, scratch_folder
+from arraystore.storage.local import scratch_folder
+from arraystore.storage.scratch import ScratchFile
 from arraystore.storage.workers import ordered_map
 
 Shape = tuple[int, ...]
@@ -168,9 +167,7 @@ class Staged:
         nbytes = math.prod(map(min, self._block, region.shape)) * dtype.itemsize
         with budget.scratch(2 * nbytes, f"reading chunks of shape {chunks}", tasks=2) as parallel:
             folder = scratch_folder(folder)
-            with tempfile.TemporaryFile(dir=folder) as file:  # dropped while open, it would warn
-                fd = self._fd = os.dup(file.fileno())
-            self._closer = Closer(fd)
+            self._file = ScratchFile(folder)
 
             def write(found: tuple[Region, np.ndarray]) -> None:
                 block, values = found
@@ -192,17 +189,14 @@ class Staged:
             for shared in cut(part, self._block):
                 piece = _box_at(shared.lo, self._block).meet(tile)
                 offset = (start + _cells_before(piece, tile)) * out.itemsize
-                data = os.pread(self._fd, piece.size * out.itemsize, offset)
+                data = self._file.read(piece.size * out.itemsize, offset)
                 values = np.frombuffer(data, self._dtype).reshape(piece.shape)
                 out[shared.slices(wanted.lo)] = values[shared.slices(piece.lo)]
         return out
 
     def _write(self, piece: Region, values: np.ndarray, folder: str) -> None:
-        data, offset = values.reshape(-1).view(np.uint8).data, self._offset(piece)
         try:
-            while data:
-                count = os.pwrite(self._fd, data, offset)
-                data, offset = data[count:], offset + count
+            self._file.write(values.reshape(-1).view(np.uint8).data, self._offset(piece))
         except OSError as error:
             raise failure(error.errno or 0, "write a temporary copy of the array in", folder) from None
 

@@ -7,14 +7,14 @@ import bisect
 import heapq
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
 from functools import partial
 from itertools import chain
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from arraystore.errors import StorageError
+from arraystore.storage.scratch import ScratchFile
 from arraystore.values import Cells
 from indexes.keys import sort_order
 
@@ -26,29 +26,33 @@ Key = Callable[[np.ndarray], np.ndarray]
 
 def sort_cells(batches: Iterable[Cells], key: Key, dtype: np.dtype, limit: int) -> Iterator[Cells]:
     """The cells in order of key, holding about `limit` of them at a time. Equal keys keep their order."""
-    with ExitStack() as files:
-        held: list[np.ndarray] = []
-        count, runs = 0, None
+    held: list[np.ndarray] = []
+    blocks: Iterable[np.ndarray] = ()
+    count, runs = 0, None
+    try:
         for cells in chain.from_iterable(map(partial(_at_most, limit), batches)):
             if held and count + len(cells) > limit:
-                runs = runs or _Runs(files, held[0].dtype)
+                runs = runs or _Runs(held[0].dtype)
                 runs.add([_sorted(held)])
                 count = 0
             held.append(_records(cells, key))
             count += len(cells)
             del cells  # it may be a view of a large batch
         if runs is None:
-            blocks: Iterable[np.ndarray] = [_sorted(held)] if held else []
+            blocks = [_sorted(held)] if held else []
         else:
             runs.add([_sorted(held)])
             while _depth(runs.runs) > _FAN_IN:
-                shorter, runs = runs, _Runs(files, runs.record)
+                shorter, runs = runs, _Runs(runs.record)
                 for first in range(0, len(shorter.runs), _FAN_IN):
                     runs.add(shorter.merged(slice(first, first + _FAN_IN), limit))
-                shorter.file.close()
+                del shorter
             blocks = runs.merged(slice(None), limit)
         for block in blocks:
             yield Cells(block["coords"].T, block["value"].copy().view(dtype))
+    finally:
+        # A traceback must not keep the file. Nothing is called here: after a `break`, Ctrl-C in a call would be lost.
+        runs, blocks = None, ()
 
 
 def _at_most(limit: int, cells: Cells) -> Iterator[Cells]:
@@ -92,9 +96,9 @@ def _depth(runs: list[_Run]) -> int:
 
 
 class _Runs:
-    def __init__(self, files: ExitStack, record: np.dtype) -> None:
+    def __init__(self, record: np.dtype) -> None:
         self.record = record
-        self.file: IO[bytes] = files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._file = ScratchFile()
         self.runs: list[_Run] = []
 
     def add(self, blocks: Iterable[np.ndarray]) -> None:
@@ -102,8 +106,7 @@ class _Runs:
         ends: list[Any] = []
         for block in blocks:
             try:
-                self.file.write(np.frombuffer(block, np.uint8).data)
-                self.file.flush()
+                self._file.write(np.frombuffer(block, np.uint8).data, stop * self.record.itemsize)
             except OSError as error:
                 raise StorageError(
                     f"cannot sort cells in {tempfile.gettempdir()}: {error}; point TMPDIR at a disk with room"
@@ -132,8 +135,8 @@ class _Runs:
                 yield _sorted(ready)
 
     def _read(self, span: range) -> np.ndarray:
-        self.file.seek(span.start * self.record.itemsize)
-        return np.frombuffer(self.file.read(len(span) * self.record.itemsize), self.record, len(span))
+        size = self.record.itemsize
+        return np.frombuffer(self._file.read(len(span) * size, span.start * size), self.record, len(span))
 
 
 def _take_ready(heads: dict[int, list[np.ndarray]], bound: tuple[Any, int] | None) -> list[np.ndarray]:

@@ -8,7 +8,7 @@
 import errno
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 
 from arraystore.errors import InvalidError, StorageError, VersionExpiredError
 from arraystore.storage.files import Files, Handle, MissingError, NoLocksError
@@ -97,27 +97,36 @@ def busy(files: Files, path: str) -> StorageError:
 
 
 @contextmanager
-def locked(files: Files, path: str, *, exclusive: bool, patience: float = 0) -> Iterator[bool]:
-    """Try to lock a file or folder for the length of the block, and tell whether that worked."""
-    with closing(files.open(path)) as handle:
-        taken = any(handle.lock(exclusive=exclusive) for _ in attempts(patience))
-        try:
-            yield taken
-        finally:
-            if taken:
-                with suppress(StorageError):  # closing releases it too
+def locked(
+    files: Files,
+    path: str,
+    *,
+    exclusive: bool,
+    patience: float = 0,
+    excused: tuple[type[StorageError], ...] = (),
+) -> Iterator[bool]:
+    """Try to lock a file or folder for the length of the block. False if another holds it.
+
+    After one of the `excused` errors the block runs without the lock, and is given True.
+    """
+    handle, taken, free = None, False, True
+    try:
+        with suppress(*excused):
+            handle = files.open(path)
+            free = taken = any(handle.lock(exclusive=exclusive) for _ in attempts(patience))
+        yield free
+    finally:
+        if handle is not None:
+            with closing(handle), suppress(StorageError):  # closing releases it too
+                if taken:
                     handle.unlock()
 
 
-@contextmanager
-def unpinned(files: Files, path: str) -> Iterator[bool]:
+def unpinned(files: Files, path: str) -> AbstractContextManager[bool]:
     """Whether no pin on a file shows, as where there are no locks. If so, none can be taken during the block."""
-    with ExitStack() as stack:
-        alone = True
-        if not files.remote:
-            with suppress(NoLocksError, MissingError):
-                alone = stack.enter_context(locked(files, path, exclusive=True))
-        yield alone
+    if files.remote:
+        return nullcontext(True)
+    return locked(files, path, exclusive=True, excused=(NoLocksError, MissingError))
 
 
 def is_pinned(files: Files, path: str) -> bool:

@@ -8,11 +8,14 @@ Invariants:
 4. Arena space and slots are reused only after `_survey`, which also rebuilds the hash table.
    The table therefore needs no deletion. Evicting in rounds pays for the survey.
 5. Pool state changes only under `lock`, which is the budget's own and re-entrant: the collector may
-   release a reservation on a thread that holds it, so two locks would be taken in either order.
+   end a generator, and so its reservation, on a thread that holds it, so two locks would be taken in either order.
+6. A pin lasts no longer than the array of slots that `acquire` gave. Ctrl-C can come between any
+   `acquire` and its `release`, so pins are counted afresh before blocks are evicted.
 """
 
 import mmap
 import sys
+import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
@@ -79,6 +82,7 @@ class Pool:
         self.clock = 0
         self._last_round = -_CHURN_CALLS
         self.passed: set[Ref] = set()  # parents of blocks that were read past the pool; only a hint
+        self._holders: dict[int, weakref.ref[np.ndarray]] = {}  # unreleased arrays of slots, by their ids
         self._resident = 0  # the arena has not been touched above this
         self._sweeps: OrderedDict[Hashable, int] = OrderedDict()
         self._parsed: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
@@ -98,6 +102,7 @@ class Pool:
             missed = kernels.pool_find(
                 self.table, self.slots, refs, ids, starts, self.clock, sweep is not None
             )
+            self._holders[id(ids)] = weakref.ref(ids)
             counters.totals["hits"] += len(refs) - missed
             if not missed:
                 return ids, starts, None
@@ -113,6 +118,7 @@ class Pool:
     def release(self, ids: np.ndarray) -> None:
         with self.lock:
             kernels.pool_release(self.slots, ids)
+            del self._holders[id(ids)]
 
     def absent(self, refs: Refs) -> np.ndarray:
         """The positions of those of `refs` that are not here. Changes nothing."""
@@ -173,6 +179,7 @@ class Pool:
 
     def _give_back(self, limit: int) -> int:
         """Drop the unpinned blocks above `limit`, and return how many there were."""
+        self._recount_pins()
         slots = self.slots
         ends = slots["start"] + slots["room"]
         victims = (ends > limit) & (slots["pins"] == 0) & (slots["state"] == READY)
@@ -204,6 +211,7 @@ class Pool:
                 self._survey(len(refs))
 
     def _evict(self, wanted_free: int, sweep: Sweep | None) -> None:
+        self._recount_pins()
         slots = self.slots
         excess = self.used_bytes() + wanted_free - self.capacity
         if excess <= 0:
@@ -221,6 +229,15 @@ class Pool:
             sweep.full = True
         slots["state"][victims[:enough]] = FREE
         counters.totals["evictions"] += min(enough, len(victims))
+
+    def _recount_pins(self) -> None:
+        held = {key: ids for key, ref in self._holders.items() if (ids := ref()) is not None}
+        self._holders = {key: self._holders[key] for key in held}
+        pinned, slots = np.concatenate([np.empty(0, np.int64), *held.values()]), self.slots
+        pinned = pinned[pinned >= 0]
+        if len(pinned) != slots["pins"].sum():
+            slots["pins"] = np.bincount(pinned, minlength=len(slots))
+            slots["state"][(slots["state"] == LOADING) & (slots["pins"] == 0)] = FREE
 
     def _survey(self, wanted_slots: int = 0) -> None:
         taken = (self.slots["state"] != FREE) | (self.slots["pins"] > 0)

@@ -11,7 +11,7 @@
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 from arraystore.errors import ConflictError, ExistsError, InvalidError, NotFoundError, StorageError
 from arraystore.storage.files import (
@@ -124,10 +124,9 @@ def delete_retired(files: Files, *, dry_run: bool) -> dict[str, int]:
 @contextmanager
 def keeping_tags(files: Files) -> Iterator[None]:
     """Keep the blocks of every tag, even of one that is removed meanwhile."""
-    with ExitStack() as stack:
-        with suppress(NoLocksError):
-            if not stack.enter_context(locked(files, "", exclusive=False, patience=PATIENCE)):
-                raise busy(files, "")
+    with locked(files, "", exclusive=False, patience=PATIENCE, excused=(NoLocksError,)) as free:
+        if not free:
+            raise busy(files, "")
         yield
 
 

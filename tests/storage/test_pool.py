@@ -243,3 +243,15 @@ def test_row_by_row_reads_fetch_each_page_once(fast_path, layout):
     counted = traffic(lambda: [x[row] for row in range(0, len(x), 8)])
     assert stored <= counted["bytes_read"] < stored * 1.01
     assert counted["evictions"] > 0
+
+
+def test_pins_that_are_never_released_go_with_their_holder():
+    pool = Pool(1 << 20, 0, threading.RLock())
+    kept, _, _ = pool.acquire(refs_of([1]), None)
+    pool.settle(kept, True)
+    pool.acquire(refs_of([1, 2]), None)  # as after Ctrl-C: one is ready, and the other is still loading
+    pool.clear()
+    assert pool.absent(refs_of([1, 2])).tolist() == [1]
+    pool.release(kept)
+    pool.clear()
+    assert pool.used_bytes() == 0

@@ -6,7 +6,6 @@
 
 import errno
 import os
-import weakref
 from contextlib import suppress
 from functools import partial
 from typing import IO
@@ -24,6 +23,7 @@ from arraystore.storage.s3.bucket import PART_BYTES, Bucket
 from arraystore.storage.s3.uploads import Upload
 from arraystore.storage.segments import ahead_bytes
 from arraystore.storage.versions import PROBE
+from arraystore.storage.weak import WeakValues
 
 _UNANSWERED_PUTS = 2  # each with obstore's own retries
 _CONTENDED_SECONDS = 10.0
@@ -62,7 +62,7 @@ class S3Files:
         self.location = address.url
         self._bucket = Bucket(address)
         self.endpoint = self._bucket.endpoint
-        self._uploads: dict[tuple[int, str], weakref.ref[Upload]] = {}  # by process
+        self._uploads: WeakValues[tuple[int, str], Upload] = WeakValues()  # by process
         self._probed = False
 
     def __repr__(self) -> str:
@@ -119,9 +119,7 @@ class S3Files:
 
     def create(self, path: str) -> Upload:
         self._probe()
-        key, upload = (os.getpid(), path), Upload(self._bucket.url(path), partial(self._send, path))
-        # A WeakValueDictionary would forget it in Python code, where Ctrl-C is lost.
-        self._uploads[key] = weakref.ref(upload, partial(self._uploads.pop, key))
+        upload = self._uploads[os.getpid(), path] = Upload(self._bucket.url(path), partial(self._send, path))
         return upload
 
     def note(self, path: str, data: bytes) -> None:
@@ -178,8 +176,7 @@ class S3Files:
             self._bucket.delete(path)
 
     def _upload(self, path: str) -> Upload | None:
-        known = self._uploads.get((os.getpid(), path))
-        upload = known() if known else None
+        upload = self._uploads.get((os.getpid(), path))
         return upload if upload and upload.waiting else None
 
     def _send(self, path: str, data: memoryview | IO[bytes]) -> None:
