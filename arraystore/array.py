@@ -83,7 +83,7 @@ class Array(Handle, Immediate):
     @property
     def size(self) -> int:
         """The number of cells, written or not."""
-        return math.prod(self.shape[:])
+        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
@@ -191,7 +191,7 @@ class Array(Handle, Immediate):
         return Expression(source(self._view(), self._name, session.repo.files, latest=not session.fixed))
 
     def __len__(self) -> int:
-        if not (shape := self.shape[:]):
+        if not (shape := self.shape):
             raise TypeError("len() of unsized object")
         return shape[0]
 

@@ -158,6 +158,22 @@ def test_operators_and_resize_leave_no_wrong_names(fast_path):
     assert not x.attrs
 
 
+def test_axis_names_follow_the_axes_and_packing_only_the_codes(fast_path):
+    def fresh():
+        attrs = {"dimension_names": ["time", "lat"], "scale_factor": 0.1}
+        return arraystore.save(fast_path, VALUES[:4], attrs=attrs, overwrite=True)
+
+    turned = ops.transpose(fresh(), out=fast_path, overwrite=True)
+    assert turned.attrs == {"dimension_names": ["lat", "time"], "scale_factor": 0.1}
+    x = fresh()
+    assert over(x, (x * 0.1)[x.lazy()[:, 0] > 0]).attrs == {"dimension_names": ["time", "lat"]}
+    x = fresh()
+    assert over(x, x.lazy()[0, :, None]).attrs["dimension_names"] == ["lat", None]
+    assert ops.map_blocks(abs, fresh(), out=fast_path, overwrite=True).attrs == {
+        "dimension_names": ["time", "lat"]
+    }
+
+
 def test_attributes_that_others_set_survive(fast_path):
     x = arraystore.save(fast_path, VALUES, attrs={"a": 1})
     arraystore.open(fast_path, "r+").attrs["b"] = 2

@@ -28,32 +28,35 @@ def whole(session: Session, name: str) -> Snapshot:
 
 
 def index(session: Session, name: str, key: Any) -> Any:
-    """`array[key]`. A cached cell takes about a microsecond, so the common cases are spelled out."""
-    if not session.writable:
+    """`array[key]`. A cached cell takes a microsecond or two, so reads that have their record take a short way."""
+    if session.transactions and (txn := session.current()):
+        reads, draft = txn.own_reads.get(name), txn.drafts.get(name)
+        if reads is None or txn.sharing or (draft and draft.entry.schema.shape != reads.shape):
+            return _noted(session, name, key)
+        if draft and (cell := single_cell(txn, name, key)):
+            reads.note_cell(cell)
+            return draft.cell(cell)
+        snapshot = txn.snapshot(name)
+    elif not session.writable:
         return session.snapshot(name)[key]
-    if session.transactions:
-        txn = session.current()
-        if not (txn and (cell := single_cell(txn, name, key)) and (reads := txn.own_reads.get(name))):
+    else:
+        reads, head = session.remembered.newest.get(name), session.at
+        if reads is None or head is None or name not in head.snapshots:
             return _noted(session, name, key)
-        if (draft := txn.draft(name)).entry.schema.shape != reads.shape:
+        snapshot = head.snapshots[name]
+        if reads.entry is not snapshot.entry:
             return _noted(session, name, key)
-        reads.note_cell(cell)
-        return draft.cell(cell)
-    reads, head = session.remembered.newest.get(name), session.at
-    snapshot = head.snapshots.get(name) if head else None
-    if reads is None or snapshot is None or reads.entry is not snapshot.entry:
-        return _noted(session, name, key)
+    if reads.whole:
+        return snapshot[key]
     try:
         value = snapshot[key]
     except IndexError:
         reads.length += 1
         raise
-    if reads.whole:
-        return value
-    if type(key) is tuple and type(value) is snapshot.scalar and len(cells := reads.cells) < MOST_KEYS:
-        cells.append(key)
+    if type(value) is snapshot.scalar and type(key) is tuple and len(reads.cells) < MOST_KEYS:
+        reads.cells.append(key)
     else:
-        reads.note_result(key, type(value) is snapshot.scalar)
+        reads.note(key, type(value) is snapshot.scalar)
     return value
 
 
@@ -74,7 +77,7 @@ def _noted(session: Session, name: str, key: Any) -> Any:
             reads.length += 1
         raise
     for reads in records:
-        reads.note_result(key, type(value) is snapshot.scalar)
+        reads.note(key, type(value) is snapshot.scalar)
     return value
 
 
@@ -91,6 +94,13 @@ def single_cell(txn: "Transaction", name: str, key: Any) -> tuple[int, ...] | No
 
 
 def shape(session: Session, name: str) -> tuple[int, ...]:
+    if not session.transactions:
+        entry = session.head.entry(name)
+        if not session.writable:
+            return entry.schema.shape
+        if (last := session.remembered.newest.get(name)) and last.entry is entry:
+            last.length += 1
+            return entry.schema.shape
     state, records = session.reading(name)
     found = state.entry(name).schema.shape
     if not isinstance(state, Head) and len(found) > 1:

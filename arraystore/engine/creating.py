@@ -11,7 +11,7 @@ from arraystore.arguments import check_flag
 from arraystore.engine import copying, frames, indexing, rewrites
 from arraystore.engine.attrs import Attrs
 from arraystore.engine.catalog import Entry
-from arraystore.engine.columns import COLUMNS
+from arraystore.engine.conventions import COLUMNS
 from arraystore.engine.copying import Computed, Delegated
 from arraystore.engine.dtypes import check_dtype, exact_cast, exact_source
 from arraystore.engine.head import list_names

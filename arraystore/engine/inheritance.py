@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from arraystore.encodings.lossy.settings import Lossy
-from arraystore.engine.columns import COLUMNS, column_names
+from arraystore.engine.conventions import CODING, COLUMNS, DIMENSIONS, are_dimensions, column_names
 from arraystore.engine.options import make_schema
 from arraystore.engine.origin import Descent
 from arraystore.errors import Error
@@ -71,8 +71,12 @@ def _lossy(old: Schema, lossy: Lossy, descent: Descent, shape: tuple[int, ...]) 
 
 
 def inherited_attrs(attrs: Mapping[str, Any], shape: tuple[int, ...], descent: Descent) -> dict[str, Any]:
-    """The attributes of an array of `shape`. The names of its columns follow them, or else go."""
-    kept = dict(attrs)
+    """The attributes of an array of `shape`. Names follow their columns and axes, or else go."""
+    kept = {key: value for key, value in attrs.items() if descent.same_values or key not in CODING}
+    if are_dimensions(attrs.get(DIMENSIONS), len(shape)):
+        kept[DIMENSIONS] = [axis and attrs[DIMENSIONS][axis[0]] for axis in descent.axes]
+        if not any(kept[DIMENSIONS]):
+            del kept[DIMENSIONS]
     if names := column_names(attrs, shape):
         if (picks := descent.picks(1, 1)) is None:
             del kept[COLUMNS]

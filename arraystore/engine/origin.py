@@ -27,8 +27,8 @@ class Origin:
     handle: weakref.ref[Refreshed] | None
 
 
-Axis = tuple[int, range | np.ndarray] | None
-"""The axis of an input that an axis of the values runs along, and the indices that it takes. None if not known."""
+Axis = tuple[int, range | np.ndarray | None] | None
+"""The axis of an input that an axis of the values runs along, and the indices that it takes. None is unknown."""
 
 
 @dataclass(frozen=True)

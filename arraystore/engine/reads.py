@@ -16,7 +16,7 @@ import numpy as np
 from arraystore.engine.catalog import Entry
 from arraystore.selection import MAX_LENGTH, Region
 
-MOST_KEYS = 1024  # kept as they are. Older ones are folded into one box around them
+MOST_KEYS = 1024  # kept as they are. Beyond that, a box around them stands for them
 _MOST_INDICES = 1 << 16  # in the index arrays of those keys
 _MOST_FOLDS = 64
 _MOST_VERSIONS = 8
@@ -38,7 +38,7 @@ class Reads:
 
     __slots__ = (
         *("_indices", "all_attrs", "attr_keys", "attrs", "cells", "earlier", "entry", "folded"),
-        *("keys", "length", "missed", "number", "saw_cells", "shape", "whole", "width"),
+        *("keys", "length", "missed", "number", "saw_cells", "shape", "whole", "width", "in_transaction"),
     )
 
     def __init__(self, number: int, entry: Entry | None, attrs: Mapping[str, Any]) -> None:
@@ -47,7 +47,7 @@ class Reads:
         self.cells: list[tuple[int, ...]] = []
         self.keys: list[Any] = []
         self.folded: list[Region] = []
-        self.whole = self.all_attrs = self.saw_cells = False
+        self.whole = self.all_attrs = self.saw_cells = self.in_transaction = False
         self.length = 0  # how often the length of the first axis was read
         self.width = False  # whether the other axes' were
         self.attr_keys: set[str] = set()
@@ -74,29 +74,32 @@ class Reads:
 
     def note_cell(self, key: tuple[int, ...]) -> None:
         if len(self.cells) >= MOST_KEYS:
-            self.fold()
+            self._make_room()
         self.cells.append(key)
 
-    def note_result(self, key: Any, is_scalar: bool) -> None:
-        if is_scalar and type(key) is tuple:
-            self.note_cell(key)
-        else:
-            self.note(key)
-
-    def note(self, key: Any) -> None:
+    def note(self, key: Any, gave_scalar: bool) -> None:
         """Keep a valid key, with copies of its index arrays, which the caller may go on to change."""
-        if self.whole:
-            return
         if len(self.keys) >= MOST_KEYS or self._indices > _MOST_INDICES:
-            self.fold()
+            self._make_room()
         kind = type(key)
-        if kind in _IMMUTABLE or (kind is tuple and _IMMUTABLE.issuperset(map(type, key))):
+        if kind in _IMMUTABLE:
             self.keys.append(key)
-        elif kind is np.ndarray and key.size <= _MOST_INDICES:
-            self._indices += key.size
+        elif kind is np.ndarray and (size := key.size) <= _MOST_INDICES:
+            self._indices += size
             self.keys.append(key.copy())
+        elif kind is tuple and gave_scalar:
+            self.note_cell(key)
+        elif kind is tuple and _IMMUTABLE.issuperset(map(type, key)):
+            self.keys.append(key)
         else:
             self._note_items(key if isinstance(key, tuple) else (key,))
+
+    def _make_room(self) -> None:
+        """Outside a transaction only the cells that are written are at stake, so precision is not worth its time."""
+        if self.in_transaction:
+            self.fold()
+        else:
+            self.whole, self.cells, self.keys, self._indices = True, [], [], 0
 
     def reshape(self, shape: tuple[int, ...]) -> None:
         """Later keys index this shape."""
@@ -185,6 +188,7 @@ class ReadSet:
         return self.add(name, Reads(number, entry, attrs))
 
     def add(self, name: str | None, reads: Reads) -> Reads:
+        reads.in_transaction = False
         reads.earlier, self.newest[name] = self.newest.get(name), reads
         if len(records := versions(reads)) > _MOST_VERSIONS:
             records[-1].absorb(records[-2])

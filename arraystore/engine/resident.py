@@ -14,6 +14,7 @@ from arraystore.layouts.tiles import POINTER, TILES, DenseTiles, SparseTiles
 from arraystore.storage import budget
 from arraystore.storage.counters import totals
 
+_BYTE = np.dtype(np.uint8)
 _PROBES = 4096
 _BANDS = 1 << 14
 _ROWS, _ROW_BYTES = 4096, 2 << 20  # the pool is locked meanwhile
@@ -31,6 +32,7 @@ class Resident:
         self._arguments = schema.order == "column", schema.fill, self._value.view(np.uint8).data
         self._bands: bytes | None = None
         self._calls = 0
+        self._row_shape, self._dtype = schema.shape[1:], schema.dtype
         self._row_bytes = math.prod(schema.shape[1:]) * schema.dtype.itemsize
 
     def cell(self, key: tuple) -> Any:
@@ -75,12 +77,12 @@ class Resident:
         count = len(indices)
         if not (self._bands and 0 < count <= _ROWS and count * self._row_bytes <= _ROW_BYTES):
             return None
-        out = np.empty((count, *self._schema.shape[1:]), self._schema.dtype)
+        out = np.empty((count, *self._row_shape), self._dtype)
         pool = budget.pool()
         with pool.lock:
             pool.clock += 1
             hits = kernels.resident_rows(
-                *pool.views, pool.clock, self._bands, np.ascontiguousarray(indices), out.view(np.uint8)
+                *pool.views, pool.clock, self._bands, np.ascontiguousarray(indices), out.view(_BYTE)
             )
             totals["hits"] += hits
         return out if hits else None

@@ -113,7 +113,8 @@ class Snapshot:
         if self.schema.sparse:
             return _sparse_reading().read(self, key)
         if kind is np.ndarray:
-            if key.dtype == _INT64 and key.ndim == 1 and (rows := self.resident.rows(key)) is not None:
+            is_rows = key.ndim == 1 and (key.dtype is _INT64 or key.dtype == _INT64)
+            if is_rows and (rows := self.resident.rows(key)) is not None:
                 return rows
         elif kind in INTEGERS and self.shape:
             if len(self.shape) == 1:

@@ -13,7 +13,7 @@ from arraystore.engine import access, frames, indexing, rewrites
 from arraystore.engine.attrs import Attrs
 from arraystore.engine.buffer import SINGLE_BYTES
 from arraystore.engine.catalog import Entry
-from arraystore.engine.columns import COLUMNS, column_names
+from arraystore.engine.conventions import COLUMNS, column_names
 from arraystore.engine.dtypes import exact_cast, exact_source
 from arraystore.engine.head import Head
 from arraystore.engine.indexing.keys import select, select_outer

@@ -121,6 +121,7 @@ class Transaction:
             number, store_attrs = self._first
             attrs = store_attrs if name is None else entry.attrs if entry else {}
             reads = own.newest[name] = Reads(number, entry, attrs)
+            reads.in_transaction = True
         return reads
 
     def read_set(self) -> ReadSet:

@@ -18,8 +18,6 @@ FILL = "_FillValue"
 _MARKS = (FILL, "missing_value")
 _PACKING = ("scale_factor", "add_offset")
 _UNSIGNED = "_Unsigned"
-CODING = (*_MARKS, *_PACKING, _UNSIGNED)
-"""The attributes that decoding uses up."""
 
 _LIMITS = ("valid_min", "valid_max", "valid_range")
 _KEEP_CODES = "keep the codes with decode=False (--no-decode)"

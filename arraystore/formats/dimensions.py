@@ -4,9 +4,9 @@ import posixpath
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from arraystore.engine.conventions import DIMENSIONS, are_dimensions
 from arraystore.formats.outgoing import Outgoing
 
-DIMENSIONS = "dimension_names"
 ZARR_2_DIMENSIONS = "_ARRAY_DIMENSIONS"
 
 
@@ -23,10 +23,6 @@ def own_dimensions(array: Outgoing) -> tuple[list[str | None], dict[str, Any]]:
         if are_dimensions(attrs.get(key), rank):
             return attrs.pop(key), attrs
     return [None] * rank, attrs
-
-
-def are_dimensions(names: object, rank: int) -> bool:
-    return isinstance(names, list) and len(names) == rank and all(isinstance(n, str | None) for n in names)
 
 
 def shared_dimensions(arrays: Sequence[Outgoing]) -> Mapping[str, list[str]]:

@@ -5,10 +5,11 @@ from typing import Any
 import h5py
 import numpy as np
 
+from arraystore.engine.conventions import CODING
 from arraystore.errors import UnsupportedError
 from arraystore.formats import netcdf
 from arraystore.formats.attributes import storable_attrs, unpack
-from arraystore.formats.cf import CODING, FILL, interpreted
+from arraystore.formats.cf import FILL, interpreted
 from arraystore.formats.dimensions import dimension_attrs
 from arraystore.formats.incoming import Member, chunked_member, key_of, reading, storable_dtype
 from arraystore.selection import Region

@@ -12,13 +12,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from arraystore.engine.conventions import COLUMNS
 from arraystore.engine.dtypes import check_dtype
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.formats.attributes import storable_attrs
 from arraystore.formats.incoming import Contents, chunked_member, pick_members, reading
 from arraystore.formats.outgoing import Export
 from arraystore.formats.tables import parquet_fields as fields
-from arraystore.formats.tables.columns import COLUMNS, listed, others_hint, pick_columns, shown, title
+from arraystore.formats.tables.columns import listed, others_hint, pick_columns, shown, title
 from arraystore.formats.tables.numbers import common_dtype
 from arraystore.formats.tables.parquet_fields import Column
 from arraystore.formats.tables.parquet_int96 import is_int96, needs_microseconds

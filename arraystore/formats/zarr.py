@@ -14,12 +14,12 @@ import zarr
 from zarr.storage import LocalStore
 
 from arraystore.arguments import check_flag
+from arraystore.engine.conventions import CODING, are_dimensions
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.formats.attributes import storable_attrs
-from arraystore.formats.cf import CODING, FILL, fill_code, interpreted
+from arraystore.formats.cf import FILL, fill_code, interpreted
 from arraystore.formats.dimensions import (
     ZARR_2_DIMENSIONS,
-    are_dimensions,
     dimension_attrs,
     own_dimensions,
     shared_dimensions,

@@ -12,6 +12,7 @@ import numpy as np
 
 from arraystore.engine.copying import Computed, row_writes
 from arraystore.engine.dtypes import check_dtype
+from arraystore.engine.origin import Descent
 from arraystore.engine.retiling import Read, retiled_snapshot
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.sparse.results import to_scipy
@@ -79,9 +80,14 @@ def map_blocks(
         raise InvalidError(
             f"map_blocks needs arrays with equally many rows, not shapes {', '.join(map(str, shapes))}"
         )
-    like = operands.Inputs.of(stored[0], *inputs)
     with one_blas_thread():
         mapping = _Mapping(function, inputs, None if dtype is None else check_dtype(dtype), progress)
+        # The function may reorder a row's cells, so only the axes are known, and only if it keeps the shape.
+        axes = [
+            (axis, None) if not axis or {mapping.shape} == set(shapes) else None
+            for axis in range(len(mapping.shape))
+        ]
+        like = operands.Inputs.of(stored[0], *inputs, descent=Descent(axes))
         with budget.scratch(mapping.task_bytes, "a block of rows", shared=mapping.result_bytes) as parallel:
             mapping.parallel = parallel
             if mapping.sparse:

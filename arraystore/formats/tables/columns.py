@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from arraystore.engine.conventions import COLUMNS
 from arraystore.errors import InvalidError, NotFoundError
 from arraystore.formats.outgoing import Outgoing
 from arraystore.warning import warn
 
-COLUMNS = "columns"
 """The attribute that holds the names."""
 
 _LISTED = 20

@@ -13,10 +13,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from arraystore.engine.conventions import COLUMNS
 from arraystore.engine.dtypes import exact_cast
 from arraystore.errors import InvalidError
 from arraystore.formats.outgoing import Export, Outgoing
-from arraystore.formats.tables.columns import COLUMNS, names_of
+from arraystore.formats.tables.columns import names_of
 from arraystore.formats.tables.numbers import POOL
 from arraystore.formats.tables.parquet_record import Record, made_up_names, written_dtype
 from arraystore.storage import budget

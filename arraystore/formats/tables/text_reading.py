@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from arraystore.engine.conventions import COLUMNS
 from arraystore.engine.dtypes import check_dtype, exact_cast
 from arraystore.errors import InvalidError
 from arraystore.formats.attributes import storable_attrs
 from arraystore.formats.incoming import Contents, chunked_member, pick_members, reading
 from arraystore.formats.tables import numbers
-from arraystore.formats.tables.columns import COLUMNS
 from arraystore.formats.tables.dialect import Options
 from arraystore.formats.tables.heading import Table, read_heading
 from arraystore.formats.tables.parsing import Parsed, Parser

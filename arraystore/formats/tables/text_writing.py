@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from arraystore.engine.conventions import COLUMNS
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.formats.outgoing import Export, Outgoing
-from arraystore.formats.tables.columns import COLUMNS, escaped, names_of
+from arraystore.formats.tables.columns import escaped, names_of
 from arraystore.formats.tables.dialect import check_delimiter, check_header
 from arraystore.formats.text import create_text
 from arraystore.storage import budget

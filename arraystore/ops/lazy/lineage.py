@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from functools import partial
 
+import numpy as np
+
 from arraystore.engine.origin import Axis, Descent, Lineage
 from arraystore.engine.snapshot import Snapshot
-from arraystore.ops.lazy.indices import Kept, compose
+from arraystore.ops.lazy.indices import compose
 from arraystore.ops.lazy.nodes import Apply, Filter, Node, Source, View
 
 
@@ -42,37 +44,40 @@ def _descent(root: Node, snapshot: Snapshot) -> Descent:
 
 
 def _common_axis(node: Node, operands: list[tuple[Node, Descent]], axis: int) -> Axis:
-    """An axis of an element-wise result, if the operands that are not stretched along it agree."""
+    """An axis of an element-wise result, as far as the operands that are not stretched along it agree."""
     along = [
         descent.axes[axis]
         for child, descent in operands
         if child.ndim >= -axis and (child.shape[axis] != 1 or node.shape[axis] == 1)
     ]
-    first = along[0] if along else None
-    agree = first and all(
-        each is first or (each and each[0] == first[0] and _same(each, first)) for each in along
-    )
-    return first if agree else None
+    known = [each for each in along if each]
+    if not known or len(known) < len(along) or len({each[0] for each in known}) > 1:
+        return None
+    of, picks = known[0]
+    return of, picks if all(_are_same(each[1], picks) for each in known) else None
 
 
-def _same(a: Axis, b: Axis) -> bool:
-    assert a and b
-    return a[1] == b[1] if isinstance(a[1], range) and isinstance(b[1], range) else list(a[1]) == list(b[1])
+def _are_same(a: range | np.ndarray | None, b: range | np.ndarray | None) -> bool:
+    if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
+        return a is not None and b is not None and np.array_equal(a, b)
+    return a == b
+
+
+def _picked(known: Axis, picks: range | np.ndarray | None) -> Axis:
+    """None stands for picks that are not known."""
+    return known and (known[0], None if known[1] is None or picks is None else compose(known[1], picks))
 
 
 def _viewed(node: View, child: Descent) -> list[Axis]:
-    axes: list[Axis] = []
-    for axis in node.axes:
-        known, picks = (None, None) if axis is None else (child.axes[axis], node.picks[axis])
-        axes.append(known if known is None or picks is None else (known[0], compose(known[1], picks)))
-    return axes
+    axes = [
+        known if picks is None else _picked(known, picks)
+        for known, picks in zip(child.axes, node.picks, strict=True)
+    ]
+    return [None if axis is None else axes[axis] for axis in node.axes]
 
 
 def _filtered(node: Filter, child: Descent) -> list[Axis]:
-    kept: Kept = node.kept
-    known, own = child.axes[node.axis], None
-    if (
-        known and known[0] and kept.mask.ndim == 1 and kept.known
-    ):  # nothing is tied to rows, which may be many
-        own = known[0], compose(known[1], kept.places(range(kept.count)))
-    return [*child.axes[: node.axis], own, *child.axes[node.axis + kept.mask.ndim :]]
+    kept, known = node.kept, child.axes[node.axis] if node.kept.mask.ndim == 1 else None
+    # Nothing is tied to single rows, which may be too many to list.
+    picks = kept.places(range(kept.count)) if known and known[0] and kept.known else None
+    return [*child.axes[: node.axis], _picked(known, picks), *child.axes[node.axis + kept.mask.ndim :]]

@@ -1,0 +1,19 @@
+"""The attributes that have a meaning, which ties them to an array's axes or values."""
+
+from collections.abc import Mapping
+from typing import Any
+
+COLUMNS = "columns"
+DIMENSIONS = "dimension_names"
+CODING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
+"""By the CF conventions, these say what the stored codes stand for."""
+
+
+def column_names(attrs: Mapping[str, Any], shape: tuple[int, ...]) -> list[Any] | None:
+    """None unless the attribute has one name for each column."""
+    names = attrs.get(COLUMNS)
+    return names if isinstance(names, list) and len(shape) > 1 and len(names) == shape[1] else None
+
+
+def are_dimensions(names: object, rank: int) -> bool:
+    return isinstance(names, list) and len(names) == rank and all(isinstance(n, str | None) for n in names)
