@@ -11,6 +11,7 @@ from arraystore.engine.pieces import Piece
 from arraystore.errors import InvalidError
 from arraystore.layouts.tiles import AnyBatch
 from arraystore.ops import rows
+from arraystore.ops.masks import unmasked
 from arraystore.ops.products import contracted, product_dtype
 from arraystore.ops.scan import Progress, scan
 from arraystore.ops.sparse.products import chain, is_sparse, part_of
@@ -30,7 +31,7 @@ _WHAT = "mmchain"
 def mmchain(
     x: Any, v: Any, w: Any = None, *, client: Any = None, progress: Progress | None = None
 ) -> np.ndarray:
-    """`x.T @ (w * (x @ v))` for a stored matrix, in one pass where its tiles allow.
+    """`x.T @ (w * (x @ v))` for a stored matrix, in one pass where its tiles allow. Booleans count.
 
     Parameters
     ----------
@@ -45,14 +46,14 @@ def mmchain(
     progress
         Called with the raw bytes done and their total.
     """
-    operand, v = rows.matrix(x, _WHAT, client), np.asarray(v)
+    operand, v = rows.matrix(x, _WHAT, client), unmasked(v)
     height, width = operand.shape
     if v.ndim not in (1, 2) or len(v) != width:
         raise InvalidError(f"mmchain needs v of shape ({width},) or ({width}, k), not {v.shape}")
     dtype = product_dtype(operand.dtype, v.dtype)
     vectors, weights = np.atleast_2d(v.T), None
     if w is not None:
-        w = np.asarray(w)
+        w = unmasked(w)
         allowed = [(height,), *([(height, 1), (height, v.shape[1])] if v.ndim == 2 else [])]
         if w.shape not in allowed:
             raise InvalidError(f"mmchain needs w of shape {' or '.join(map(str, allowed))}, not {w.shape}")

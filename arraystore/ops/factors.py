@@ -14,6 +14,7 @@ from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import InvalidError
 from arraystore.ops import operands
 from arraystore.ops.blocking import Storage
+from arraystore.ops.masks import unmasked
 from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.pool import Sweep
@@ -55,7 +56,7 @@ class Factor(Oriented):
         flipped = not operands.is_stored(value) and operands.is_stored(getattr(value, "T", None))
         value = value.T if flipped else value
         stored = operands.is_stored(value)
-        source = operands.view(value, "matmul") if stored else np.asarray(value)
+        source = operands.view(value, "matmul") if stored else unmasked(value)
         if len(source.shape) not in (1, 2):
             raise InvalidError(f"matmul takes matrices and vectors, not shape {source.shape}")
         if len(source.shape) == 1:

@@ -12,7 +12,7 @@ from arraystore.engine.parts import DensePart, EncodedPart, Operand, decoded, pa
 from arraystore.engine.pieces import Piece
 from arraystore.engine.snapshot import Snapshot
 from arraystore.ops import rows
-from arraystore.ops.products import checked_dtype, product_dtype, widened
+from arraystore.ops.products import matmul_dtype, product_dtype, widened
 from arraystore.ops.scan import Progress, scan
 from arraystore.ops.sparse import feeds
 from arraystore.ops.sparse.blocks import add_gram
@@ -38,15 +38,15 @@ def gram(x: Any, *, dtype: Any = None, client: Any = None, progress: Progress | 
     x
         A stored matrix, dense or sparse. The result is dense. Complex values are not conjugated.
     dtype
-        Of the result. By default narrow floats widen to float32, and integers to 64 bits.
+        Of the result. By default narrow floats widen to float32, and integers to 64 bits. Booleans count.
     client
         A `dask.distributed.Client` whose workers do the scans, as with `Array.on`.
     progress
         Called with the raw bytes done and their total.
     """
     operand = rows.matrix(x, "gram", client)
-    natural = product_dtype(operand.dtype, operand.dtype)
-    dtype = natural if dtype is None else checked_dtype(np.dtype(dtype), natural)
+    own = operand.dtype
+    dtype = product_dtype(own, own) if dtype is None else matmul_dtype(own, own, dtype)
     width = operand.shape[1]
     if 0 in operand.shape:
         return np.zeros((width, width), dtype)

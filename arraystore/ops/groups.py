@@ -10,6 +10,7 @@ from arraystore.engine.pieces import Piece
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import BudgetError, InvalidError, UnsupportedError
 from arraystore.ops import operands
+from arraystore.ops.masks import unmasked
 from arraystore.ops.products import checked_dtype, widened
 from arraystore.ops.scan import Progress, scan
 from arraystore.ops.sparse import feeds
@@ -55,7 +56,7 @@ def group_sums(
         Called with the raw bytes done and their total.
     """
     snapshot = operands.view(x, "group_sums", client)
-    labels = operands.view(labels, "group_sums") if operands.is_stored(labels) else np.asarray(labels)
+    labels = operands.view(labels, "group_sums") if operands.is_stored(labels) else unmasked(labels)
     natural = widened(snapshot.dtype)
     dtype = natural if dtype is None else checked_dtype(np.dtype(dtype), natural)
     wide = np.result_type(widened(dtype), np.float64) if widened(dtype).kind in "fc" else widened(dtype)

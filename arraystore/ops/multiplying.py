@@ -18,7 +18,8 @@ from arraystore.layouts.protocol import Advance
 from arraystore.layouts.schema import Schema
 from arraystore.ops.blocking import Blocking, choose
 from arraystore.ops.factors import Factor, Task
-from arraystore.ops.products import checked_dtype, product_dtype, widened
+from arraystore.ops.operands import Inputs
+from arraystore.ops.products import matmul_dtype, widened
 from arraystore.ops.results import check_options, deliver
 from arraystore.ops.scan import Progress, one_blas_thread
 from arraystore.ops.sparse.multiplying.factors import SparseFactor, is_scipy
@@ -48,6 +49,7 @@ def matmul(
         The path of a store for the result. Without it, the result comes back in memory.
     dtype
         The result's dtype. By default float16 widens to float32, and small integers to 64 bits.
+        Booleans give a boolean, and count if this is a number's dtype.
     progress
         Called with the multiplications done and their total, which for sparse operands is an upper bound.
     **options
@@ -63,8 +65,8 @@ def matmul(
     if left.shape[1] != right.shape[0]:
         shapes = [x.source.shape if x.is_vector else x.shape for x in (left, right)]
         raise InvalidError(f"shapes {shapes[0]} and {shapes[1]} do not line up for matmul")
-    natural = product_dtype(left.source.dtype, right.source.dtype)
-    dtype = natural if dtype is None else checked_dtype(np.dtype(dtype), natural)
+    dtype = matmul_dtype(left.source.dtype, right.source.dtype, dtype)
+    like = Inputs.of(like, left.source, right.source)
     product: Product | MixedProduct
     if isinstance(left, SparseFactor) and isinstance(right, SparseFactor):
         return SparseProduct(left, right, dtype, progress).deliver(like, out, options)

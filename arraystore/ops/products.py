@@ -4,11 +4,13 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from arraystore.encodings.numbers import as_bytes, number_code
 from arraystore.engine.parts import DensePart, EncodedPart, Operand, parts, source_of
 from arraystore.engine.pieces import Piece, is_covered, major_axis
 from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.ops.masks import unmasked
 from arraystore.ops.scan import Progress, scan
 from arraystore.ops.sparse.products import contract, is_sparse
 from arraystore.ops.summation import add_compensated
@@ -32,13 +34,22 @@ def widened(dtype: np.dtype) -> np.dtype:
 
 
 def product_dtype(first: np.dtype, second: np.dtype) -> np.dtype:
+    """The dtype of sums of products, in which booleans count."""
     both = [dtype if dtype.kind in "biu" else widened(dtype) for dtype in (first, second)]
     return widened(np.result_type(*both))
 
 
+def matmul_dtype(first: np.dtype, second: np.dtype, asked: DTypeLike | None) -> np.dtype:
+    """The dtype of `@`. As in NumPy, booleans give a boolean unless another dtype is asked for."""
+    if first.kind == second.kind == "b" and (asked is None or np.dtype(asked).kind == "b"):
+        return first
+    natural = product_dtype(first, second)
+    return natural if asked is None else checked_dtype(np.dtype(asked), natural)
+
+
 def matmul(x: Operand, other: Any, *, left: bool, dtype: Any = None, progress: Progress | None = None) -> Any:
     """`other @ x` if `left`, or else `x @ other`, by NumPy's rules for an `other` of one or two axes."""
-    other = np.asarray(other)
+    other = unmasked(other)
     shapes = (other.shape, x.shape) if left else (x.shape, other.shape)
     if not x.shape or other.ndim not in (1, 2):
         raise InvalidError(
@@ -47,8 +58,7 @@ def matmul(x: Operand, other: Any, *, left: bool, dtype: Any = None, progress: P
     axis = max(len(x.shape) - 1 - left, 0)
     if other.shape[-1 if left else 0] != x.shape[axis]:
         raise InvalidError(f"shapes {shapes[0]} and {shapes[1]} do not line up for @")
-    natural = product_dtype(x.dtype, other.dtype)
-    dtype = natural if dtype is None else checked_dtype(np.dtype(dtype), natural)
+    dtype = matmul_dtype(x.dtype, other.dtype, dtype)
     result = contracted(x, np.atleast_2d(other if left else other.T), axis, dtype, progress)
     return result if other.ndim == 2 else result.squeeze(axis)[()]
 
@@ -57,6 +67,8 @@ def contracted(
     x: Operand, vectors: np.ndarray, axis: int, dtype: np.dtype, progress: Progress | None
 ) -> np.ndarray:
     """`x` summed along an axis, weighted by each row of `vectors`, whose own axis takes its place."""
+    if dtype.kind == "b":  # kernels and BLAS take floats, and a count that rounds is still not zero
+        return contracted(x, vectors, axis, np.dtype(np.float32), progress).astype(bool)
     if is_sparse(x):
         return contract(x, vectors.T, axis, dtype, progress)
     return Contraction(x, vectors, axis, dtype).run(progress)

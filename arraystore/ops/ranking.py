@@ -19,6 +19,7 @@ from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.statements import counting
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.ops import operands
+from arraystore.ops.masks import unmasked
 from arraystore.ops.products import Contraction, product_dtype
 from arraystore.ops.scan import Progress, one_blas_thread
 from arraystore.ops.sparse import feeds
@@ -66,7 +67,7 @@ def topk(x: Any, queries: Any, k: int, *, largest: bool = True, progress: Progre
     if hasattr(queries, "tocoo"):
         feeds.check_dense(queries.shape, queries.dtype, "the queries", "search for fewer at a time")
         queries = queries.toarray()
-    snapshot, given = operands.view(x, "topk"), np.asarray(queries)
+    snapshot, given = operands.view(x, "topk"), unmasked(queries)
     dtype = _checked(snapshot, given, k, largest)
     vectors, (length, width) = np.atleast_2d(given), snapshot.shape
     k = min(int(k), length)

@@ -185,7 +185,7 @@ def test_arrays_that_cannot_be_saved_are_refused(fast_path, table):
     lazy = da.from_array(table, (5000, COLUMNS))
     for data, options, message in [
         (lazy[lazy[:, 0] > 0], {}, "compute_chunk_sizes"),
-        (da.ma.masked_less(lazy, 0), {}, "mask"),
+        (da.ma.masked_less(lazy.astype(int), 10**9), {}, "mask"),
         (lazy, {"dtype": "int8"}, "int8"),
         (lazy.map_blocks(lambda block: block[1:], dtype=float), {"tile": (5000, COLUMNS)}, "promised"),
     ]:
@@ -271,6 +271,24 @@ def test_operators_equal_the_local_ones_bit_for_bit(x, table, client):
     found = results(x.on(client))
     assert_same(found, results(x))
     assert_allclose(found[1][1], table.T @ (u * (table @ v)))
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_boolean_products_are_boolean(fast_path, table, client, is_sparse):
+    flags, v = table > 2, np.arange(COLUMNS) < 2
+    on = arraystore.save(fast_path, flags, sparse=is_sparse).on(client)
+    np.testing.assert_array_equal(on @ v, flags @ v, strict=True)
+    np.testing.assert_array_equal(ops.gram(on), flags.T.astype(int) @ flags, strict=True)
+    if not is_sparse:
+        np.testing.assert_array_equal(on.T @ on, flags.T @ flags, strict=True)
+        chain = on.lazy().T @ (on.lazy() @ v)
+        np.testing.assert_array_equal(chain.compute(), flags.T @ (flags @ v), strict=True)
+
+
+def test_refinement_reads_the_targets_on_the_workers(x, table, client):
+    y = table @ np.arange(COLUMNS) + np.arange(ROWS) % 3
+    found = algorithms.linreg_cg(x, y, client=client)
+    assert_same(astuple(found), astuple(algorithms.linreg_cg(x, y)))
 
 
 def test_solvers_equal_the_local_ones_bit_for_bit(x, table, client):

@@ -173,7 +173,7 @@ def test_mistakes_raise(path):
         (ValueError, "zero-size", lambda: a[c > 9].min(0).compute()),
         (IndexError, "out of bounds", lambda: a[[61]]),
         (IndexError, "boolean index", lambda: a[a[0] > 0]),
-        (TypeError, "truth value", lambda: bool(a.sum() > 0)),
+        (TypeError, "truth value", lambda: bool(a > 0)),
         (TypeError, "one mask", lambda: a[[0], [1]]),
         (TypeError, "out=", lambda: np.add(a, 1, out=A)),
         (TypeError, "cannot be lazy", lambda: np.add.accumulate(a)),

@@ -67,7 +67,8 @@ def test_empty_shapes_and_vectors(fast_path, shapes):
     [
         ("e", None, "f"),
         (ml_dtypes.bfloat16, None, "f"),
-        ("?", None, "l"),
+        ("?", None, "?"),
+        ("?", "l", "l"),
         ("u1", None, "L"),
         ("F", None, "F"),
         ("f", "d", "d"),

@@ -87,7 +87,7 @@ def test_each_instruction_set(save, isa, encoding):
 @pytest.mark.parametrize(
     ("stored", "operand", "result"),
     [
-        *["??q", "bbq", "BBQ", "Bbq", "iiq", "Qqd", "eef", "bef", "Bff", "hff", "ifd", "qdd"],
+        *["???", "?bq", "bbq", "BBQ", "Bbq", "iiq", "Qqd", "eef", "bef", "Bff", "hff", "ifd", "qdd"],
         *["fdd", "dfd", "fqd", "?ff", "FfF", "fDD"],
         (ml_dtypes.bfloat16, ml_dtypes.bfloat16, "f"),
         ("d", ">f8", "d"),

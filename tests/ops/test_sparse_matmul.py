@@ -149,7 +149,12 @@ def test_the_estimate_is_near_the_density_of_a_random_product():
 
 @pytest.mark.parametrize(
     ("stored", "given", "result"),
-    [*zip("?bBhHiIlLfdFD", itertools.repeat(None), "llLlLlLlLfdFD"), ("f", "d", "d"), ("l", "b", "b")],
+    [
+        *zip("?bBhHiIlLfdFD", itertools.repeat(None), "?lLlLlLlLfdFD"),
+        ("?", "l", "l"),
+        ("f", "d", "d"),
+        ("l", "b", "b"),
+    ],
 )
 def test_dtypes(fast_path, stored, given, result):
     a = abs(scattered((30, 300), 4000).toarray() * 4).astype(stored)

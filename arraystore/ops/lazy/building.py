@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -10,14 +11,17 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.ops import products
-from arraystore.ops.lazy import zeros
-from arraystore.ops.lazy.entries import SparseConstant
+from arraystore.ops.lazy import constants, zeros
+from arraystore.ops.lazy.entries import CompressedRows, SparseConstant
 from arraystore.ops.lazy.folds import Product, Reduction
 from arraystore.ops.lazy.indices import Dim, Kept, span
 from arraystore.ops.lazy.nodes import WIDE_ROW_BYTES, Apply, Constant, Node, View, shared
 from arraystore.ops.lazy.running import as_fold, counted
+from arraystore.ops.masks import unmasked
 
-_COPIED_BYTES = 1 << 20
+_SMALL_BYTES = 1 << 20  # an operand of this size is copied without asking the budget
+
+_comparisons: weakref.WeakSet[Node] = weakref.WeakSet()
 
 
 def digest(values: np.ndarray) -> Hashable:
@@ -26,14 +30,16 @@ def digest(values: np.ndarray) -> Hashable:
 
 def constant(value: Any) -> Node:
     if hasattr(value, "tocoo"):
+        if getattr(value, "format", None) == "csr" and value.ndim == 2 and value.has_canonical_format:
+            return CompressedRows(value.shape, *map(constant, (value.indptr, value.indices, value.data)))
         return SparseConstant(value)
-    if isinstance(value, np.ma.MaskedArray):
-        raise UnsupportedError(f"an expression cannot use a {type(value).__name__}; give it a plain array")
-    values = np.asarray(value)
+    values = unmasked(value)
+    if values.dtype.kind == "O":  # pandas and xarray may hold numbers as objects
+        values = np.array(values.tolist())
     if values.dtype.kind in "OSUT" or values.dtype.names:
         raise UnsupportedError(f"an expression takes numbers and arrays of numbers, not {value!r:.60}")
-    if values.nbytes > _COPIED_BYTES:
-        return shared((Constant, id(values)), lambda: Constant(values))
+    if values.nbytes > _SMALL_BYTES:
+        return constants.large(values)
     return shared((Constant, digest(values)), lambda: Constant(values.copy()))
 
 
@@ -60,6 +66,12 @@ def apply(function: Callable[..., Any], operands: Sequence[Any], **options: Any)
                 # NumPy's functions of bytes are float16, which SciPy lacks.
                 wider = [cast(o, np.float32) if isinstance(o, Node) and o.sparse else o for o in operands]
                 return apply(function, wider, **options)
+            if _compares_whole_arrays(function, children):
+                remedy = "compare with != or np.array_equal"
+                dense = {child: zeros.densified(child, remedy) for child in children if child.sparse}
+                node = apply(function, [dense.get(operand, operand) for operand in operands], **options)
+                _comparisons.add(node)
+                return node
             return zeros.applied(function, bound, places, children, shape, dtype)
         guide = _guide(children, shape)
         if guide is not None and guide.lead is not None:
@@ -69,6 +81,13 @@ def apply(function: Callable[..., Any], operands: Sequence[Any], **options: Any)
 
     names = tuple(each if isinstance(each, Node) else _name(each) for each in operands)
     return shared((Apply, function, names, tuple(sorted(options.items()))), make)
+
+
+def _compares_whole_arrays(function: Callable[..., Any], children: Sequence[Node]) -> bool:
+    """`X == Y` is dense, and so is its union with a mask. xarray would take a refusal of these as "not equal"."""
+    if function is np.bitwise_or:
+        return any(child in _comparisons for child in children)
+    return function is np.equal and len(children) == 2 and len({*map(zeros.shape_of, children)}) == 1
 
 
 def _name(scalar: Any) -> tuple:
@@ -163,8 +182,7 @@ def matmul(left: Node, right: Node, dtype: Any = None) -> Node:
     if inner is not right.shape[0] and (inner := counted(inner)) != counted(right.shape[0]):
         shapes = [tuple(map(counted, node.shape)) for node in (left, right)]
         raise InvalidError(f"shapes {shapes[0]} and {shapes[1]} do not line up for @")
-    natural = products.product_dtype(left.dtype, right.dtype)
-    dtype = natural if dtype is None else products.checked_dtype(np.dtype(dtype), natural)
+    dtype = products.matmul_dtype(left.dtype, right.dtype, dtype)
     if left.sparse or right.sparse:
         return shared((Product, left, right, dtype), lambda: zeros.product(left, right, dtype))
     # Unless both run along the shared axis, every block of one needs the whole of the other.

@@ -28,6 +28,15 @@ class SparseConstant(Node):
         self.cells, self.shape, self.dtype = feeds.cells_of(matrix), matrix.shape, matrix.dtype
 
 
+class CompressedRows(Node):
+    """A SciPy matrix in canonical CSR. Its three arrays are operands like any other, so no conversion is held."""
+
+    sparse = True
+
+    def __init__(self, shape: tuple[int, int], starts: Node, columns: Node, values: Node) -> None:
+        self.children, self.shape, self.dtype = (starts, columns, values), shape, values.dtype
+
+
 class SparseApply(Apply):
     """A function that is zero wherever its sparse operands all are. `check` raises if held operands break that."""
 
@@ -79,6 +88,8 @@ def feed_of(node: Node, held: Held) -> Feed:
         return feeds.stored(node.snapshot)
     if isinstance(node, SparseConstant):
         return feeds.in_memory(node.cells, tuple(map(length, node.shape)))
+    if isinstance(node, CompressedRows):
+        return feeds.of_csr(tuple(map(length, node.shape)), *(whole_values(c, held) for c in node.children))
     if isinstance(node, View):
         return viewed(feed_of(node.children[0], held), node.picks, node.axes)
     return _applied(node, held)

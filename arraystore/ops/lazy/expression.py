@@ -1,7 +1,7 @@
 """`Expression`: arithmetic on stored arrays that waits to be computed."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from arraystore.deferring import Deferred
 from arraystore.engine.snapshot import Snapshot
-from arraystore.errors import BudgetError, UnsupportedError
+from arraystore.errors import BudgetError, InvalidError, UnsupportedError
 from arraystore.ops.operands import not_on_cluster
 from arraystore.progress import Progress
 from arraystore.storage import budget
@@ -20,9 +20,12 @@ if TYPE_CHECKING:
     from arraystore.engine.sparse.sources import Batches
     from arraystore.ops.lazy import (
         building,
+        equality,
         explaining,
+        functions,
         nodes,
         planning,
+        refusals,
         running,
         selecting,
         shortcuts,
@@ -30,9 +33,12 @@ if TYPE_CHECKING:
     )
 else:
     building = Deferred("arraystore.ops.lazy.building")
+    equality = Deferred("arraystore.ops.lazy.equality")
     explaining = Deferred("arraystore.ops.lazy.explaining")
+    functions = Deferred("arraystore.ops.lazy.functions")
     nodes = Deferred("arraystore.ops.lazy.nodes")
     planning = Deferred("arraystore.ops.lazy.planning")
+    refusals = Deferred("arraystore.ops.lazy.refusals")
     running = Deferred("arraystore.ops.lazy.running")
     selecting = Deferred("arraystore.ops.lazy.selecting")
     shortcuts = Deferred("arraystore.ops.lazy.shortcuts")
@@ -73,34 +79,22 @@ class Arithmetic(NDArrayOperatorsMixin):
             )
         if ufunc is np.matmul:
             return Expression(building.matmul(node_of(inputs[0]), node_of(inputs[1]), **options))
-        operands = [_operand(each) for each in inputs]
         if ufunc.nout == 1:
-            return Expression(building.apply(ufunc, operands, **options))
-        return tuple(
-            Expression(building.apply(_output, operands, ufunc=ufunc, place=place, **options))
-            for place in range(ufunc.nout)
-        )
+            return elementwise(ufunc, *inputs, **options)
+        places = range(ufunc.nout)
+        return tuple(elementwise(_output, *inputs, ufunc=ufunc, place=place, **options) for place in places)
 
     def __array_function__(self, function: Any, types: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if function is np.dot and len(args) == 2 and not kwargs and set(map(np.ndim, args)) <= {1, 2}:
-            return np.matmul(*args)
-        if function is np.where and len(args) == 3:
-            return Expression(building.apply(np.where, [_operand(each) for each in args]))
-        if function is np.clip and len(args) == 3 and not kwargs:
-            return Expression(node_of(args[0])).clip(*args[1:])
-        if function in (np.round, np.around, np.nan_to_num) and all(
-            map(np.isscalar, [*args[1:], *kwargs.values()])
-        ):
-            if function is np.nan_to_num and (args[1:] or "copy" in kwargs):
-                refuse_out(self)
-            return Expression(building.apply(function, [node_of(args[0]), *args[1:]], **kwargs))
+        own = functions.FUNCTIONS.get(function)
+        if own is not None and (result := own(*args, **kwargs)) is not NotImplemented:
+            return result
         return function._implementation(*args, **kwargs)  # which calls our methods, or asks to load
 
     def __contains__(self, value: Any) -> bool:
         own = self.lazy()
         if own.sparse and np.ndim(value) == 0 and value == 0:
             return not own.all().compute()
-        return bool((self == value).any().compute())
+        return bool((self == value).any())
 
 
 class Expression(Arithmetic):
@@ -227,20 +221,33 @@ class Expression(Arithmetic):
         if copy is False:
             raise ValueError("an expression cannot be viewed without a copy")
         if self.sparse:
-            raise UnsupportedError(
-                "this needs a dense array, but the expression is sparse; call .compute() for a SciPy array"
+            refusals.refuse_loading(
+                UnsupportedError(
+                    "this needs a dense array, but the expression is sparse; call .compute() for a SciPy array"
+                )
             )
         if planning.held_bytes(running.as_fold(self._node)) > budget.memory_limit():
             check_loadable(self.nbytes, "call .compute()")
         return np.asarray(self.compute(), dtype)
 
-    def __bool__(self) -> NoReturn:
-        raise UnsupportedError("an expression has no truth value until it is computed; call .compute() on it")
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise UnsupportedError(
+                "the truth value of an expression of other than one cell is ambiguous; use .any() or .all()"
+            )
+        try:
+            return equality.truth(self._node)
+        except UnsupportedError as error:  # xarray would take a TypeError to mean "not equal"
+            raise InvalidError(str(error)) from error
 
     def __iter__(self) -> Iterator[Any]:
-        raise UnsupportedError(
-            "an expression cannot be iterated; call .compute() on it or on a slice, or save it"
-        )
+        def refuse() -> NoReturn:
+            raise UnsupportedError(
+                "an expression cannot be iterated; call .compute() on it or on a slice, or save it"
+            )
+
+        # The first item raises, not this call, which np.iterable and pandas would take to mean a scalar.
+        return iter(refuse, None) if self.ndim else refuse()
 
     def __copy__(self) -> "Expression":
         return self.lazy()
@@ -296,11 +303,17 @@ def node_of(value: Any) -> "nodes.Node":
     return value.lazy()._node if isinstance(value, Arithmetic) else building.constant(value)
 
 
+def elementwise(function: Callable[..., Any], *operands: Any, **options: Any) -> Expression:
+    return Expression(building.apply(function, [_operand(each) for each in operands], **options))
+
+
 def check_loadable(nbytes: int, remedy: str) -> None:
     if nbytes > budget.memory_limit():
-        raise BudgetError(
-            f"this would load {format_bytes(nbytes)}, more than the memory budget of "
-            f"{format_bytes(budget.memory_limit())}; {remedy} to load it anyway"
+        refusals.refuse_loading(
+            BudgetError(
+                f"this would load {format_bytes(nbytes)}, more than the memory budget of "
+                f"{format_bytes(budget.memory_limit())}; {remedy} to load it anyway"
+            )
         )
 
 
@@ -312,7 +325,7 @@ def refuse_out(out: Any) -> None:
 
 
 def _operand(value: Any) -> Any:
-    if isinstance(value, np.ndarray) and not value.ndim:
+    if type(value) is np.ndarray and not value.ndim:
         value = value[()]
     return value if isinstance(value, _SCALARS) else node_of(value)
 

@@ -8,14 +8,15 @@ import numpy as np
 from arraystore import ops
 from arraystore.deferring import Deferred
 from arraystore.engine.snapshot import Snapshot
-from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.errors import InvalidError
 from arraystore.ops.lazy.expression import Arithmetic, Expression, node_of, refuse_out
 from arraystore.progress import Progress
 
 if TYPE_CHECKING:
-    from arraystore.ops import products, reductions
+    from arraystore.ops import masks, products, reductions
     from arraystore.ops.lazy import building
 else:
+    masks = Deferred("arraystore.ops.masks")
     products = Deferred("arraystore.ops.products")
     reductions = Deferred("arraystore.ops.reductions")
     building = Deferred("arraystore.ops.lazy.building")
@@ -85,6 +86,10 @@ class Immediate(Arithmetic):
         """The transpose, as an expression. Products such as `x.T @ u` are computed at once."""
         return Transposed(self)
 
+    def transpose(self, *axes: Any) -> Expression:
+        """The axes in the given order, or else reversed, lazily."""
+        return self.lazy().transpose(*axes)
+
     sum, mean = _total("sum"), _total("mean")
     var, std = _spread("var"), _spread("std")
     min, max = _extreme("min"), _extreme("max")
@@ -95,7 +100,7 @@ class Immediate(Arithmetic):
 
     def rmatvec(self, u: Any) -> np.ndarray:
         """The conjugate transpose of the array, times `u`."""
-        x, vectors = self._matrix(), np.asarray(u).T
+        x, vectors = self._matrix(), masks.unmasked(u).T
         if x.dtype.kind == "c":
             return products.matmul(x, vectors.conj(), left=True).conj().T
         return products.matmul(x, vectors, left=True).T
@@ -153,13 +158,11 @@ def _product(a: Any, b: Any, dtype: Any = None) -> Any:
     x, other = (b, a) if left else (a, b)
     if hasattr(other, "tocoo"):
         return ops.matmul(a, b, dtype=dtype)
-    if isinstance(other, np.ma.MaskedArray):
-        raise UnsupportedError(f"@ cannot use a {type(other).__name__}; give it a plain array")
     if isinstance(x, Immediate):
         return products.matmul(x._view(), other, left=left, dtype=dtype)
     if x.ndim > 2:
         raise InvalidError(f"@ takes the transpose of a matrix or a vector, not of shape {x.shape[::-1]}")
-    return products.matmul(x._stored, np.asarray(other).T, left=not left, dtype=dtype).T
+    return products.matmul(x._stored, masks.unmasked(other).T, left=not left, dtype=dtype).T
 
 
 def _stored_product(a: Any, b: Any, dtype: Any) -> Any:
@@ -169,5 +172,5 @@ def _stored_product(a: Any, b: Any, dtype: Any) -> Any:
         if isinstance(a, Immediate):
             return ops.matmul(a, b, dtype=dtype)
         if a._stored is b._view():
-            return ops.gram(b, dtype=dtype)
+            return ops.gram(b, dtype=products.matmul_dtype(a.dtype, a.dtype, dtype))
     return Expression(building.matmul(node_of(a), node_of(b), dtype)).compute()

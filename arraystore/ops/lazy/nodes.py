@@ -9,7 +9,7 @@ Invariants:
 
 import math
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -59,6 +59,16 @@ class Node:
         self.lead, self.tile = lead, tuple(tile)
         row = math.prod(span(dim) for axis, dim in enumerate(self.shape) if axis != (lead or 0))
         self.wide = row * self.dtype.itemsize > WIDE_ROW_BYTES or any(child.wide for child in self.children)
+
+
+def graph(roots: Iterable[Node]) -> set[Node]:
+    """The roots and every node that they are made from."""
+    seen, waiting = set(), list(roots)
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += node.children
+    return seen
 
 
 class Source(Node):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from arraystore.engine.statements import counting
+from arraystore.ops.lazy.constants import check_unchanged
 from arraystore.ops.lazy.entries import Collected, Gathered, sources
 from arraystore.ops.lazy.folds import Bits, Fold, Whole
 from arraystore.ops.lazy.indices import Dim, Kept, length
@@ -77,6 +78,7 @@ def run(
             else:
                 held |= _scan(each, held, report)
             report(1, 1)
+    check_unchanged(fold for group in groups for fold in group)
     return held
 
 

@@ -11,6 +11,7 @@ from arraystore.ops.lazy import building, running, zeros
 from arraystore.ops.lazy.indices import Kept
 from arraystore.ops.lazy.nodes import Filter, Node, shared
 from arraystore.ops.lazy.running import counted
+from arraystore.ops.masks import unmasked
 
 
 def select(node: Node, key: tuple[Any, ...]) -> Node:
@@ -82,7 +83,7 @@ def _item(item: Any) -> Any:
         if item.dtype == bool and item.ndim:
             return item
         item = running.compute([zeros.densified(item) if item.sparse else item])[0]
-    array = np.asarray(item)
+    array = unmasked(item)
     if array.dtype == bool:
         return building.constant(array) if array.ndim > 1 else array
     if array.dtype.kind not in "iu" and array.size:

@@ -63,7 +63,7 @@ def _chain(node: Node) -> Shortcut | None:
         not isinstance(x, Source)
         or turned.children[0] is not x
         or not (vectors.held or isinstance(vectors, Constant))
-        or not node.dtype == inner.dtype == products.product_dtype(x.dtype, vectors.dtype)
+        or not node.dtype == inner.dtype == products.matmul_dtype(x.dtype, vectors.dtype, None)
     ):
         return None
     return lambda held, progress: mmchain(x.snapshot, whole_values(vectors, held), progress=progress)

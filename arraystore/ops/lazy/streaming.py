@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from arraystore.engine import indexing
 from arraystore.engine.sparse.sources import Batches
 from arraystore.ops.lazy import running
+from arraystore.ops.lazy.constants import check_unchanged
 from arraystore.ops.lazy.entries import feed_of
 from arraystore.ops.lazy.folds import Whole
 from arraystore.ops.lazy.indices import grid
@@ -20,7 +22,7 @@ from arraystore.ops.scan import one_blas_thread
 from arraystore.ops.sparse import feeds
 from arraystore.storage import budget
 from arraystore.storage.workers import run_all
-from arraystore.values import Write
+from arraystore.values import Cells, Write
 
 
 class Stream:
@@ -30,6 +32,7 @@ class Stream:
 
     def __init__(self, node: Node) -> None:
         self.shape, self.dtype, self._node = tuple(map(running.counted, node.shape)), node.dtype, node
+        check_unchanged([node])
         fold = Whole(node)
         earlier = [rest for group in schedule([fold]) if (rest := [f for f in group if f is not fold])]
         self._held = running.run(earlier, [], None)
@@ -41,10 +44,11 @@ class Stream:
         nbytes = kept + self._parallel * each.each
         self._reservation = budget.reserve(nbytes, nbytes, "a block of the expression")
         self._readers = each.readers(self._parallel)
-        self._steps = list(each.steps) if each.wide else [max(n, 1) for n in self.shape]
+        self.along = fold.along
+        self.steps = list(each.steps) if each.wide else [max(n, 1) for n in self.shape]
         if self.shape and not each.wide:
-            self._steps[fold.along] = each.steps[0]
-        self._numbers = count()
+            self.steps[fold.along] = each.steps[0]
+        self._numbers, self._unread = count(), math.prod(self.shape)
 
     def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
         box = [range(n)[part] for n, part in zip(self.shape, key, strict=True)]
@@ -57,15 +61,23 @@ class Stream:
                 out[place] = Block(number, self._readers, self._held).values([(self._node, index)])[0]
 
         with one_blas_thread():
-            run_all(fill, list(zip(grid(box, self._steps), self._numbers, strict=False)), self._parallel)
+            run_all(fill, list(zip(grid(box, self.steps), self._numbers, strict=False)), self._parallel)
+        before, self._unread = self._unread, self._unread - out.size
+        if before > 0 >= self._unread:  # the write is about to commit what it was given
+            check_unchanged([self._node])
         return out
 
 
 def as_source(node: Node) -> Stream | Batches:
     if not node.sparse:
         return Stream(node)
-    feed = feed_of(node, running.prepare([node]))
-    return feeds.as_batches(feed)
+    entries = feeds.as_batches(feed_of(node, running.prepare([node])))
+
+    def checked() -> Iterator[Cells]:
+        yield from entries.batches()
+        check_unchanged([node])
+
+    return replace(entries, batches=checked)
 
 
 def masked_writes(

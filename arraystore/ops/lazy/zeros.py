@@ -9,6 +9,7 @@ import numpy as np
 from arraystore.errors import UnsupportedError
 from arraystore.ops import products, reductions
 from arraystore.ops.lazy import running
+from arraystore.ops.lazy.constants import check_unchanged
 from arraystore.ops.lazy.entries import Gathered, Held, SparseApply, feed_of, values_at, whole_values
 from arraystore.ops.lazy.folds import Reduction
 from arraystore.ops.lazy.indices import Dim
@@ -99,10 +100,10 @@ def _held(node: Node) -> Node:
     return running.as_fold(node)
 
 
-def densified(node: Node) -> Node:
+def densified(node: Node, remedy: str = "give it the shape of the other operand") -> Node:
     """A small sparse node, such as one row, as a dense one."""
     shape = shape_of(node)
-    feeds.check_dense(shape, node.dtype, "an operand", "give it the shape of the other operand")
+    feeds.check_dense(shape, node.dtype, "an operand", remedy)
 
     def evaluate(held: Held, progress: Progress | None) -> np.ndarray:
         values = np.zeros(shape, node.dtype)
@@ -177,4 +178,5 @@ def masked(node: Node, mask: Node) -> np.ndarray:
 
     feed = combined([feed_of(each, held) for each in (mask, node) if each.sparse], pick, node.dtype)
     found = [Cells.none(node.ndim, node.dtype), *feeds.read(feed, feed.domain, False)]
+    check_unchanged([node, mask])
     return feeds.ROWS.sort(Cells.join(found)).values

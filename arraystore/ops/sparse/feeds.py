@@ -127,6 +127,22 @@ def in_memory(cells: Cells, shape: tuple[int, ...]) -> Feed:
     )
 
 
+def of_csr(shape: tuple[int, ...], starts: np.ndarray, columns: np.ndarray, values: np.ndarray) -> Feed:
+    """Each row's columns are distinct, and ascend."""
+    count = int(starts[-1])
+
+    def part(start: int) -> Cells:
+        span = slice(start, min(start + TASK_ENTRIES, count))
+        rows = starts.searchsorted(np.arange(span.start, span.stop, dtype=starts.dtype), "right") - 1
+        return Cells(np.array([rows, columns[span]], np.int64), values[span])
+
+    def tasks(*_: object) -> Iterator[Task]:
+        for start in range(0, count, TASK_ENTRIES):
+            yield Task(min(TASK_ENTRIES, count - start), partial(part, start))
+
+    return Feed(shape, values.dtype, tasks, ROWS, lambda: count)
+
+
 def cells_of(matrix: Any) -> Cells:
     """A SciPy array's entries in row-major order, with duplicates added up. The array is left as it is."""
     coo = matrix.tocoo(copy=True)

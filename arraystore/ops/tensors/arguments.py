@@ -7,6 +7,7 @@ import numpy as np
 
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.ops.masks import unmasked
 from arraystore.ops.operands import is_stored
 
 
@@ -27,7 +28,7 @@ def in_memory(value: Any, name: str, ndim: int) -> np.ndarray:
     if hasattr(value, "toarray"):
         raise UnsupportedError(f"{name} must be a NumPy array; convert a sparse one with toarray() first")
     try:
-        array = np.asarray(value)
+        array = unmasked(value)
     except ValueError as error:
         raise InvalidError(f"{name} is not an array: {error}") from None
     if array.ndim != ndim:

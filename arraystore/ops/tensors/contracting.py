@@ -98,15 +98,16 @@ def _contract(
     natural = product_dtype(x.dtype, matrix.dtype)
     dtype = natural if dtype is None else checked_dtype(np.dtype(dtype), natural)
     shape = (*x.shape[:mode], *matrix.shape[:keep], *x.shape[mode + 1 :])
+    like = operands.Inputs.of(t, x)
     if not x.schema.sparse:
         dense = DenseContraction(x, matrix, mode, shape, dtype)
         if out is None:
             return dense.whole(progress)[()]
-        return deliver(dense.computed(), t, out, options | {"progress": progress})
+        return deliver(dense.computed(), like, out, options | {"progress": progress})
     sparse = _SparseContraction(x, matrix, mode, keep, shape, dtype, progress)
     if out is None:
         return sparse.whole()
-    return sparse.save(t, out, options) if shape else operands.save(t, out, sparse.whole(), options)
+    return sparse.save(like, out, options) if shape else operands.save(like, out, sparse.whole(), options)
 
 
 @dataclass(frozen=True)

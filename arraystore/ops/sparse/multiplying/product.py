@@ -37,7 +37,7 @@ Pair = tuple[Panel, Panel, TiledProduct, int]
 
 class SparseProduct:
     def __init__(self, a: SparseFactor, b: SparseFactor, dtype: np.dtype, progress: Progress | None) -> None:
-        if dtype.kind not in "iufc" or dtype == np.float16:
+        if dtype.kind not in "biufc" or dtype == np.float16:
             raise UnsupportedError(
                 f"a sparse product cannot have dtype {dtype}, which SciPy lacks; try float32"
             )
