@@ -9,6 +9,7 @@ from arraystore.encodings.lossy import ErrorBound, Lossy
 from arraystore.errors import (
     BudgetError,
     ConflictError,
+    ConvergenceError,
     CorruptionError,
     Error,
     ExistsError,
@@ -70,6 +71,7 @@ __all__ = [
     "BudgetError",
     "CompactResult",
     "ConflictError",
+    "ConvergenceError",
     "CopyResult",
     "CorruptionError",
     "Error",

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from types import MappingProxyType
+from typing import Any
 
 
 class Error(Exception):
@@ -50,6 +51,14 @@ class StorageError(Error, OSError):
 
 class BudgetError(Error, MemoryError):
     """The work does not fit in the memory budget."""
+
+
+class ConvergenceError(Error, RuntimeError):
+    """A solver did not converge within its default limit, or diverged. `result` holds its last iterate."""
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
 
 
 class InvalidError(Error, ValueError):

@@ -2,6 +2,7 @@
 //
 // The weights are `scale * model`, where the scale is the L2 penalty's decay since the epoch began. It follows
 // from the clock alone, so a step touches only its row's entries, and workers need not share it.
+// Steps may instead see standardized columns. The penalty then differs by column, and `Columns` says how it is applied.
 // Lock-free workers share the model and the clock. Single weights go through relaxed atomics. Dense rows use plain
 // vector loads and stores of aligned doubles, because C++ has no atomic vectors. By the standard that is a data race.
 // On x86-64 and AArch64 it may lose an update but never tears a weight, and no address depends on a weight.
@@ -94,8 +95,10 @@ struct Descent {
                     rows.add(move * inverse, model.data);
                     if (p.intercept != 0) nudge(intercept, move * p.intercept);
                 }
+                rows.after_step(size, model.data);
                 scale *= decay, decay *= easing, size -= p.slope;
             }
+            rows.after_turn(model.data);
             outcome.loss += std::log(odds);
         }
         return outcome;
@@ -160,6 +163,8 @@ struct DenseRows {
         for (size_t j = 0; j < padded; j += L::size)
             store(reinterpret_cast<u8*>(model + j), L::of<double>(model + j) + times * L::of<double>(row + j));
     }
+    void after_step(double, double*) const {}
+    void after_turn(double*) const {}
 };
 
 struct SparseRows {
@@ -186,6 +191,96 @@ struct SparseRows {
     void add(double times, double* model) const {
         for (i64 at = begin; at < end; ++at) nudge(model[columns[at]], times * values[at]);
     }
+    void after_step(double, double*) const {}
+    void after_turn(double*) const {}
+};
+
+// Mirrors Columns in arraystore/algorithms/descent/columns.py. Steps see (x[j] - unit * shifts[j]) * scales[j], where
+// `unit` is 1 or, if there is a pivot, that column over its mean. With no scales, they see the columns as they are.
+struct Columns {
+    Span<const double> shifts, scales;
+    Span<const double> rates;  // a step of size s that meets column j divides its weight by 1 + s * rates[j]
+    Span<const i64> shifted;   // ascending: the columns that have a shift, and the pivot
+    i64 pivot;
+    double pivot_mean;
+    Span<const double> tie;  // for each of `shifted`: the pivot's penalty is (tie . model)^2 / 2
+
+    Columns(nb::tuple given, size_t padded)
+        : shifts(nb::cast<Span<const double>>(given[0])), scales(nb::cast<Span<const double>>(given[1])),
+          rates(nb::cast<Span<const double>>(given[2])), shifted(nb::cast<Span<const i64>>(given[3])),
+          pivot(nb::cast<i64>(given[4])), pivot_mean(nb::cast<double>(given[5])), tie(nb::cast<Span<const double>>(given[6])) {
+        require(!scales.size || (scales.size == padded && shifts.size == padded && rates.size == padded), "bad columns");
+        require(std::ranges::all_of(shifted, [&](i64 j) { return u64(j) < padded; }), "no such column");
+        require(pivot < 0 ? !tie.size : tie.size == shifted.size && std::ranges::binary_search(shifted, pivot), "bad pivot");
+    }
+    // The pivot's penalty for steps whose sizes add up to `sizes`. The step is implicit, so it cannot overshoot.
+    void pull(double sizes, double* model) const {
+        double weight = 0, norm = 0;
+        for (size_t k = 0; k < tie.size; ++k) weight += tie[k] * peek(model[shifted[k]]), norm += tie[k] * tie[k];
+        for (size_t k = 0; k < tie.size; ++k) nudge(model[shifted[k]], -tie[k] * weight * sizes / (1 + sizes * norm));
+    }
+};
+
+// Every step meets every column, so the penalty can wait for the end of a turn.
+template <class T>
+struct StandardDenseRows : DenseRows<T> {
+    Columns columns;
+    double sizes = 0;
+
+    double open(size_t i) const {
+        DenseRows<T>::open(i);
+        double *row = this->row, unit = columns.pivot < 0 ? 1 : row[columns.pivot] / columns.pivot_mean;
+        L::Vector squares{};
+        for (size_t j = 0; j < this->padded; j += L::size) {
+            L::Vector x = (L::of<double>(row + j) - unit * L::of<double>(columns.shifts.data + j)) * L::of<double>(columns.scales.data + j);
+            store(reinterpret_cast<u8*>(row + j), x);
+            squares += x * x;
+        }
+        return L::sum(squares);
+    }
+    void after_step(double size, double*) { sizes += size; }
+    void after_turn(double* model) {
+        for (size_t j = 0; j < this->padded; j += L::size)
+            store(reinterpret_cast<u8*>(model + j), L::of<double>(model + j) / (1 + sizes * L::of<double>(columns.rates.data + j)));
+        columns.pull(std::exchange(sizes, 0), model);
+    }
+};
+
+// The current row is copied, with an entry for every shifted column first. A step pays the penalty only for the
+// columns that it meets, whose rates make up for the rows that lack them.
+struct StandardSparseRows {
+    SparseRows stored;
+    Columns columns;
+    i64* places;  // room for the shifted columns, which are already there, and the longest row
+    double* cells;
+    SparseRows row{nullptr, places, cells};
+    double sizes = 0;
+
+    [[gnu::always_inline]] void expect_place(size_t i) const { stored.expect_place(i); }
+    [[gnu::always_inline]] void expect(size_t i) const { stored.expect(i); }
+    double open(size_t i) {
+        size_t first = columns.shifted.size, count = first;
+        auto slot = [&](i64 j) { return size_t(std::lower_bound(places, places + first, j) - places); };
+        std::fill_n(cells, first, 0.0);
+        for (i64 at = stored.pointers[i]; at < stored.pointers[i + 1]; ++at) {
+            i64 j = stored.columns[at];
+            if (first && (columns.shifts[j] != 0 || j == columns.pivot)) cells[slot(j)] = stored.values[at];
+            else places[count] = j, cells[count++] = stored.values[at];
+        }
+        double unit = columns.pivot < 0 ? 1 : cells[slot(columns.pivot)] / columns.pivot_mean, norm = 0;
+        for (size_t k = 0; k < first; ++k) cells[k] -= unit * columns.shifts[places[k]];
+        for (size_t k = 0; k < count; ++k) cells[k] *= columns.scales[places[k]], norm += cells[k] * cells[k];
+        row.end = i64(count);
+        return norm;
+    }
+    double dot(double* model) const { return row.dot(model); }
+    void add(double times, double* model) const { row.add(times, model); }
+    void after_step(double size, double* model) {
+        sizes += size;
+        for (i64 k = 0; k < row.end; ++k)
+            if (double rate = size * columns.rates[places[k]]) nudge(model[places[k]], -peek(model[places[k]]) * rate / (1 + rate));
+    }
+    void after_turn(double* model) { columns.pull(std::exchange(sizes, 0), model); }
 };
 
 // `Batch` of arraystore/layouts/tiles.py.
@@ -242,12 +337,13 @@ void place_rows(const Batch& batch, size_t cols, size_t item, u8* decoded, std::
 }
 
 // `decoded` has room for the whole window, and already holds the rows that no batch supplies.
-nb::tuple descend_dense(nb::list held, Span<u8> decoded, int number, size_t cols, Span<const double> settings, Span<double> model,
-                        Span<i64> clock, Span<const u32> order, Span<const double> labels) {
+nb::tuple descend_dense(nb::list held, Span<u8> decoded, int number, size_t cols, nb::tuple standard, Span<const double> settings,
+                        Span<double> model, Span<i64> clock, Span<const u32> order, Span<const double> labels) {
     std::vector<Batch> batches;
     for (nb::handle b : held)
         batches.push_back({nb::cast<Held>(b[0]), nb::cast<Span<const i64>>(b[1]), nb::cast<Held>(b[2]),
                            nb::cast<Span<const Task>>(b[3]), nb::cast<Span<const i64>>(b[4])});
+    Columns columns(standard, model.size - 1);
     Outcome outcome;
     {
         nb::gil_scoped_release unlocked;
@@ -261,7 +357,9 @@ nb::tuple descend_dense(nb::list held, Span<u8> decoded, int number, size_t cols
         std::vector<double> room(padded + L::size);
         double* row = room.data() + -reinterpret_cast<uintptr_t>(room.data()) % sizeof(L::Vector) / sizeof(double);
         auto run = [&]<class T>(T) {
-            vectorized([=, out = &outcome, rows = DenseRows<T>{places.data(), cols, padded, row}] { *out = descent.run(rows); });
+            DenseRows<T> rows{places.data(), cols, padded, row};
+            if (columns.scales.size) vectorized([=, out = &outcome] { *out = descent.run(StandardDenseRows<T>{rows, columns}); });
+            else vectorized([=, out = &outcome] { *out = descent.run(rows); });
         };
         switch (Number(number)) {
             case Number::f32: run(float()); break;
@@ -273,8 +371,10 @@ nb::tuple descend_dense(nb::list held, Span<u8> decoded, int number, size_t cols
     return nb::make_tuple(outcome.loss, outcome.not_finite);
 }
 
-nb::tuple descend_sparse(Span<const i64> pointers, Span<const i64> columns, Span<const double> values, Span<const double> settings,
-                         Span<double> model, Span<i64> clock, Span<const u32> order, Span<const double> labels) {
+nb::tuple descend_sparse(Span<const i64> pointers, Span<const i64> columns, Span<const double> values, nb::tuple standard,
+                         Span<const double> settings, Span<double> model, Span<i64> clock, Span<const u32> order,
+                         Span<const double> labels) {
+    Columns seen(standard, model.size - 1);
     Outcome outcome;
     {
         nb::gil_scoped_release unlocked;
@@ -282,7 +382,17 @@ nb::tuple descend_sparse(Span<const i64> pointers, Span<const i64> columns, Span
         require(pointers.size == labels.size + 1 && columns.size == values.size && pointers[0] == 0 &&
                     u64(pointers[labels.size]) == values.size && std::ranges::is_sorted(pointers), "bad row pointers");
         require(std::ranges::all_of(columns, [&](i64 column) { return u64(column) < model.size - 1; }), "no such column");
-        outcome = descent.run(SparseRows{pointers.data, columns.data, values.data});
+        SparseRows rows{pointers.data, columns.data, values.data};
+        if (seen.scales.size) {
+            i64 longest = 0;
+            for (size_t i = 0; i < labels.size; ++i) longest = std::max(longest, pointers[i + 1] - pointers[i]);
+            std::vector<i64> places(seen.shifted.begin(), seen.shifted.end());
+            places.resize(places.size() + size_t(longest) + 1);  // one more, where a column missing from `shifted` would land
+            std::vector<double> cells(places.size());
+            outcome = descent.run(StandardSparseRows{rows, seen, places.data(), cells.data()});
+        } else {
+            outcome = descent.run(rows);
+        }
     }
     return nb::make_tuple(outcome.loss, outcome.not_finite);
 }

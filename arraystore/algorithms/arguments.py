@@ -1,16 +1,28 @@
 """Checks of the arguments that the solvers share."""
 
 import math
+from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from arraystore.engine.snapshot import Snapshot
-from arraystore.errors import BudgetError, InvalidError, UnsupportedError
+from arraystore.errors import BudgetError, ConvergenceError, InvalidError, UnsupportedError
 from arraystore.ops.operands import view
 from arraystore.storage import budget
 from arraystore.storage.limits import format_bytes
+
+
+class Iterated(Protocol):
+    @property
+    def iterations(self) -> int: ...
+
+    @property
+    def converged(self) -> bool: ...
+
+
+R = TypeVar("R", bound=Iterated)
 
 
 def table(x: Any, solver: str, client: Any = None) -> Snapshot:
@@ -37,6 +49,29 @@ def integer(value: Any, name: str, least: int, most: int | None = None, why: str
 def check_tolerance(value: Any) -> None:
     if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise InvalidError(f"tolerance must be a finite number of at least 0, not {value!r}")
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The most iterations that a solver may take. Only a caller who chose it expects a result that stops short."""
+
+    iterations: int
+    given: bool
+
+    @staticmethod
+    def of(max_iterations: int | None, default: int) -> "Limit":
+        if max_iterations is None:
+            return Limit(default, given=False)
+        return Limit(integer(max_iterations, "max_iterations", 1), given=True)
+
+    def checked(self, result: R, solver: str, remedy: str) -> R:
+        if not (result.converged or self.given):
+            raise ConvergenceError(
+                f"{solver} did not converge in {result.iterations:,} iterations; {remedy}. To accept what it "
+                "reaches, pass max_iterations or take this error's .result",
+                result,
+            )
+        return result
 
 
 def hold(numbers: int, what: str) -> budget.Reservation:

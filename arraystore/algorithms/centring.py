@@ -19,6 +19,19 @@ _CHAIN_NUMBERS = 1 << 17  # with more, mmchain holds all of `x @ vectors`, which
 
 
 @dataclass(frozen=True)
+class Targets:
+    """Some columns of `y`, less their means."""
+
+    y: Snapshot | np.ndarray
+    mean: np.ndarray
+    columns: np.ndarray
+
+    def __call__(self, rows: slice | np.ndarray) -> np.ndarray:
+        values = dense_rows(self.y, rows).astype(np.float64).reshape(-1, len(self.mean))
+        return (values - self.mean)[:, self.columns]
+
+
+@dataclass(frozen=True)
 class Centred:
     """`x - mean`, called C below. Products run on the encoded form unless that would cost too many digits."""
 
@@ -36,21 +49,37 @@ class Centred:
 
     def chain(self, vectors: np.ndarray) -> np.ndarray:
         """`C.T @ (C @ vectors)`, in one scan."""
-        direct = vectors.size <= _CHAIN_NUMBERS and self._after_product()
-        if not direct and self.shifted is None:
-
-            def work(_: slice, block: np.ndarray) -> np.ndarray:
-                block -= self.mean
-                return block.T @ (block @ vectors)
-
-            return sum_rows(self.x, work, what="the product", result=vectors.size, width=vectors.shape[1])
+        if vectors.size > _CHAIN_NUMBERS or not self._after_product():
+            return self.gradient(vectors)[0]
         varies = self.squares[:, None] > 0
         vectors = vectors * varies
-        if direct or self.shifted is None:
-            product, mean = mmchain(self.x, vectors), self.mean
-        else:
-            product, mean = self.shifted.chain(vectors), self.mean - self.shifted.shift
-        return np.where(varies, product - np.outer(mean, self.x.shape[0] * (mean @ vectors)), 0)
+        product = mmchain(self.x, vectors)
+        return np.where(varies, product - np.outer(self.mean, self.x.shape[0] * (self.mean @ vectors)), 0)
+
+    def gradient(self, vectors: np.ndarray, targets: Targets | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """For `errors = C @ vectors - targets`: `C.T @ errors` and their sums of squares, in one scan.
+
+        Means and targets are subtracted row by row, so the result is as exact as the errors are small.
+        """
+        varies = self.squares[:, None] > 0
+        vectors = vectors * varies
+        if self.shifted is not None:
+            product, squares = self.shifted.gradient(self.mean - self.shifted.shift, vectors, targets)
+            return product * varies, squares
+
+        def work(span: slice, block: np.ndarray) -> np.ndarray:
+            block -= self.mean
+            errors = block @ vectors if targets is None else block @ vectors - targets(span)
+            found = np.empty((len(vectors) + 1, errors.shape[1]))
+            np.matmul(block.T, errors, out=found[:-1])
+            found[-1] = np.einsum("ij,ij->j", errors, errors)
+            return found
+
+        count, y = vectors.shape[1], targets and targets.y
+        found = sum_rows(
+            self.x, work, what="the product", result=vectors.size + count, width=3 * count, targets=y
+        )
+        return found[:-1] * varies, found[-1]
 
     def gram(self) -> np.ndarray:
         """`C.T @ C`, in one scan."""

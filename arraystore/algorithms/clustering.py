@@ -11,8 +11,10 @@ from arraystore.algorithms.blocks import fold_rows, sum_rows
 from arraystore.algorithms.centring import Centred, centre
 from arraystore.arguments import check_flag, check_progress
 from arraystore.errors import InvalidError
+from arraystore.ops.masks import unmasked
 from arraystore.ops.scan import Progress, one_blas_thread
 
+_ITERATIONS = 3000
 _SAMPLE_ROWS = 1 << 13
 _SAMPLE_NUMBERS = 1 << 18
 _ROWS_PER_CLUSTER = 4  # in the sample, at least
@@ -42,7 +44,7 @@ def kmeans(
     init: Any = "k-means++",
     seed: int = 0,
     tolerance: float = 1e-4,
-    max_iterations: int = 300,
+    max_iterations: int | None = None,
     labels: bool = True,
     client: Any = None,
     progress: Progress | None = None,
@@ -59,10 +61,12 @@ def kmeans(
         Stop when the centers' squared moves add up to at most this times the mean variance of the columns.
     labels
         Whether to return each row's cluster, which takes 4 bytes a row outside the budget.
+    max_iterations
+        By default 3,000, after which it raises `ConvergenceError`. At a given limit it returns, not `converged`.
     client
         A `dask.distributed.Client` whose workers do the scans, as with `Array.on`.
     progress
-        Called after each iteration with their number so far and `max_iterations`.
+        Called after each iteration with their number so far and the limit.
     """
     snapshot = arguments.table(x, "kmeans", client)
     rows, columns = snapshot.shape
@@ -72,25 +76,26 @@ def kmeans(
     arguments.check_tolerance(tolerance)
     check_progress(progress)
     check_flag(labels, "labels")
-    max_iterations = arguments.integer(max_iterations, "max_iterations", 1)
+    limit = arguments.Limit.of(max_iterations, _ITERATIONS)
 
     with arguments.hold(_CENTER_COPIES * (k + 1) * (columns + 1), "kmeans"), one_blas_thread():
         data = centre(snapshot, "kmeans")
         centers = _plus_plus(data, k, seed) if start is None else start - data.mean
         variance = data.squares.mean() / rows
-        for iteration in range(1, max_iterations + 1):
+        for iteration in range(1, limit.iterations + 1):
             sums, counts = _assign_and_sum(data, centers)
             refilled = not counts.all() and _refill(data, centers, sums, counts, _ROUNDING * variance)
             moved = np.divide(sums, counts[:, None], out=centers.copy(), where=counts[:, None] > 0)
             converged = not refilled and bool(((moved - centers) ** 2).sum() <= tolerance * variance)
             centers = moved
             if progress is not None:
-                progress(iteration, max_iterations)
+                progress(iteration, limit.iterations)
             if converged:
                 break
         nearest = np.empty(rows, np.int32) if labels else None
         counts, inertia = _label(data, centers, nearest)
-    return KMeansResult(centers + data.mean, nearest, counts, inertia, iteration, converged)
+    result = KMeansResult(centers + data.mean, nearest, counts, inertia, iteration, converged)
+    return limit.checked(result, "kmeans", "raise the tolerance")
 
 
 def _given_centers(init: Any, k: int, columns: int) -> np.ndarray | None:
@@ -98,7 +103,7 @@ def _given_centers(init: Any, k: int, columns: int) -> np.ndarray | None:
         if init != "k-means++":
             raise InvalidError(f"unknown init {init!r}; pass 'k-means++' or an array of centers")
         return None
-    centers = np.asarray(init)
+    centers = unmasked(init)
     arguments.require_real(centers.dtype, "init")
     if centers.shape != (k, columns):
         raise InvalidError(

@@ -13,11 +13,13 @@ from arraystore.ops.scan import Progress, one_blas_thread
 from arraystore.storage import budget
 from arraystore.storage.limits import format_bytes
 
+_ITERATIONS = 1000
 _GRAM_COLUMNS = 1024  # fixed, because a choice that followed the budget would change the result with it
 _GRAM_COPIES = 5  # the matrix, LAPACK's copy and workspace, and the eigenvectors
 _BASIS_COPIES = 8
 _EXTRA_VECTORS = 10
 _ROUNDING = 1e-11  # of the largest variance: no residual can be told from rounding below this
+_MOMENTUM_FROM = 1e-10  # of the largest variance: below this, the subspace's least is rounding
 
 _Found = tuple[np.ndarray, np.ndarray, int, bool]
 
@@ -42,7 +44,7 @@ def pca(
     method: str = "auto",
     seed: int = 0,
     tolerance: float = 1e-6,
-    max_iterations: int = 100,
+    max_iterations: int | None = None,
     client: Any = None,
     progress: Progress | None = None,
 ) -> PCAResult:
@@ -53,8 +55,10 @@ def pca(
     method
         "gram" is exact and takes one iteration, but holds a square matrix of the columns. "randomized" is
         subspace iteration, whose memory follows columns times components. "auto" is "gram" up to 1,024 columns.
-    seed, tolerance, max_iterations
+    seed, tolerance
         For "randomized", which stops when each component's residual is within `tolerance` of its variance.
+    max_iterations
+        By default 1,000, after which it raises `ConvergenceError`. At a given limit it returns, not `converged`.
     client
         A `dask.distributed.Client` whose workers do the scans, as with `Array.on`.
     progress
@@ -72,7 +76,7 @@ def pca(
     seed = arguments.integer(seed, "seed", 0)
     arguments.check_tolerance(tolerance)
     check_progress(progress)
-    max_iterations = arguments.integer(max_iterations, "max_iterations", 1)
+    limit = arguments.Limit.of(max_iterations, _ITERATIONS)
     width = min(2 * count + _EXTRA_VECTORS, columns)
     if method == "gram" and (needed := _GRAM_COPIES * 8 * columns**2) > budget.memory_limit():
         raise BudgetError(
@@ -90,12 +94,13 @@ def pca(
             found = _by_gram(centred, count, progress)
         else:
             start = np.random.default_rng(seed).standard_normal((columns, width))
-            found = _by_iteration(centred, start, count, tolerance, max_iterations, progress)
+            found = _by_iteration(centred, start, count, tolerance, limit.iterations, progress)
     values, vectors, iterations, converged = found
     values = np.maximum(values, 0)
     vectors *= np.sign(vectors[np.arange(count), np.abs(vectors).argmax(axis=1)])[:, None]
     ratios = values / (centred.squares.sum() or 1)
-    return PCAResult(vectors, values / (rows - 1), ratios, centred.mean, method, iterations, converged)
+    result = PCAResult(vectors, values / (rows - 1), ratios, centred.mean, method, iterations, converged)
+    return limit.checked(result, "pca", "raise the tolerance, or pass method='gram'")
 
 
 def _by_gram(centred: Centred, count: int, progress: Progress | None) -> _Found:
@@ -115,10 +120,14 @@ def _by_iteration(
     max_iterations: int,
     progress: Progress | None,
 ) -> _Found:
+    """Subspace iteration with momentum, which takes about the square root of the steps where variances lie close."""
+    basis = np.zeros_like(image)
     for iteration in range(1, max_iterations + 1):
-        basis = np.linalg.qr(image)[0]
+        earlier, (basis, triangle) = basis, np.linalg.qr(image)
         image = centred.chain(basis)
         values, rotation = np.linalg.eigh(basis.T @ image)
+        # The least variance in the subspace is below all that are wanted, so momentum damps only the others.
+        pull = values[0] ** 2 / 4 if values[0] > _MOMENTUM_FROM * values[-1] else 0
         values, rotation = values[::-1][:count], rotation[:, ::-1].copy()
         vectors, image = basis @ rotation[:, :count], image @ rotation
         residuals = np.linalg.norm(image[:, :count] - vectors * values, axis=0)
@@ -127,4 +136,7 @@ def _by_iteration(
             progress(iteration, max_iterations)
         if converged:
             break
+        if pull:
+            image -= earlier @ (pull * np.linalg.pinv(triangle) @ rotation)
+        basis = basis @ rotation
     return values, vectors.T.copy(), iteration, converged

@@ -17,6 +17,7 @@ from arraystore.ops.tensors.accumulating import aligned
 from arraystore.ops.tensors.arguments import in_memory
 from arraystore.ops.tensors.norms import squared_norm
 
+_ITERATIONS = 1000
 _SQUARE_COPIES = 6  # of a Gram matrix, to invert their product
 
 
@@ -39,7 +40,7 @@ def cp_als(
     init: Any = "random",
     seed: int = 0,
     tolerance: float = 1e-4,
-    max_iterations: int = 100,
+    max_iterations: int | None = None,
     client: Any = None,
     progress: Progress | None = None,
 ) -> CPResult:
@@ -54,10 +55,12 @@ def cp_als(
         The first mode is solved first, so its start has no effect.
     tolerance
         Stop when an iteration changes the fit by less than this.
+    max_iterations
+        By default 1,000, after which it raises `ConvergenceError`. At a given limit it returns, not `converged`.
     client
         A `dask.distributed.Client` whose workers do the scans, as with `Array.on`.
     progress
-        Called after each iteration with their number so far and `max_iterations`.
+        Called after each iteration with their number so far and the limit.
     """
     x = view(t, "cp_als", client)
     if len(x.shape) < 2 or 0 in x.shape:
@@ -69,7 +72,7 @@ def cp_als(
     seed = arguments.integer(seed, "seed", 0)
     arguments.check_tolerance(tolerance)
     check_progress(progress)
-    max_iterations = arguments.integer(max_iterations, "max_iterations", 1)
+    limit = arguments.Limit.of(max_iterations, _ITERATIONS)
 
     rows = sum(x.shape) + max(x.shape) + (len(x.shape) + _SQUARE_COPIES) * rank
     with arguments.hold(rows * rank, "cp_als"), one_blas_thread():
@@ -80,20 +83,21 @@ def cp_als(
                 "cp_als needs finite values, but t holds NaN, infinity or squares that overflow"
             )
         grams, fits = [factor.T @ factor for factor in factors], list[float]()
-        for iteration in range(1, max_iterations + 1):
+        for iteration in range(1, limit.iterations + 1):
             for mode in range(len(factors)):
                 weights, inner = _solve(x, factors, grams, mode)
             residual = max(squares - 2 * inner + weights @ np.prod(grams, axis=0) @ weights, 0)
             fits.append(1 - math.sqrt(residual / (squares or 1)))
             converged = iteration > 1 and abs(fits[-1] - fits[-2]) < tolerance
             if progress is not None:
-                progress(iteration, max_iterations)
+                progress(iteration, limit.iterations)
             if converged:
                 break
         order = np.argsort(-weights, kind="stable")
         for mode, factor in enumerate(factors):
             factors[mode] = factor.take(order, axis=1)
-    return CPResult(weights[order], tuple(factors), fits[-1], np.array(fits), iteration, converged)
+    result = CPResult(weights[order], tuple(factors), fits[-1], np.array(fits), iteration, converged)
+    return limit.checked(result, "cp_als", "raise the tolerance, or try another seed or a lower rank")
 
 
 def _solve(

@@ -54,13 +54,44 @@ class Shifted:
         self.fold(lambda block: (block.columns, work(block)), add, what, vectors)
         return total
 
-    def chain(self, vectors: np.ndarray) -> np.ndarray:
-        vectors = np.ascontiguousarray(vectors)
-        return self.summed(
-            lambda block: block.matrix.T @ (block.matrix @ vectors[block.columns]),
-            "the product",
-            vectors.shape[1],
-        )
+    def gradient(
+        self, mean: np.ndarray, vectors: np.ndarray, targets: Callable[[np.ndarray], np.ndarray] | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`Centred.gradient`, where `mean` is what the shift has left of the means."""
+        vectors, offsets, count = np.ascontiguousarray(vectors), mean @ vectors, vectors.shape[1]
+        product, moments, done = np.zeros(vectors.shape), np.zeros((2, count)), 0
+
+        def moments_of(errors: np.ndarray) -> np.ndarray:
+            return np.array([errors.sum(axis=0), np.einsum("ij,ij->j", errors, errors)])
+
+        def work(block: Block) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray]:
+            errors = block.matrix @ vectors[block.columns] - offsets
+            if targets is not None:
+                errors -= targets(block.rows)
+            return block.columns, block.matrix.T @ errors, moments_of(errors), block.rows
+
+        def add_empty(stop: int, filled: np.ndarray) -> None:
+            """The rows without entries, from `done` on."""
+            if targets is None:
+                moments[:] += (stop - done - len(filled)) * moments_of(-offsets[None])
+            elif stop - done > len(filled):
+                step = max(BLOCK_NUMBERS // count, 1)
+                for start in range(done, stop, step):
+                    rows = np.setdiff1d(np.arange(start, min(start + step, stop)), filled, assume_unique=True)
+                    moments[:] += moments_of(-offsets - targets(rows))
+
+        def add(found: tuple[Any, np.ndarray, np.ndarray, np.ndarray]) -> None:
+            nonlocal done
+            columns, share, own, rows = found
+            product[columns] += share
+            moments[:] += own
+            add_empty(int(rows[-1]) + 1, rows)
+            done = int(rows[-1]) + 1
+
+        self.fold(work, add, "the product", count)
+        add_empty(self.x.shape[0], np.arange(0))
+        product -= np.outer(mean, moments[0])
+        return product, moments[1]
 
     def gram(self) -> np.ndarray:
         total = np.zeros((self.x.shape[1],) * 2)

@@ -65,7 +65,7 @@ def test_a_planted_model_is_found_and_a_seed_repeats(fast_path):
     t, calls = save_sparse(fast_path, model), []
     found = cp_als(t, 2, seed=1, tolerance=1e-7, progress=lambda *call: calls.append(call))
     np.testing.assert_allclose(rebuilt(found.weights, found.factors), model, atol=1e-4)
-    assert found.converged and calls == [(i + 1, 100) for i in range(found.iterations)]
+    assert found.converged and calls == [(i + 1, 1000) for i in range(found.iterations)]
     assert np.array_equal(cp_als(t, 2, seed=1, tolerance=1e-7).fits, found.fits)
     assert cp_als(t, 2, seed=2).fits[0] != found.fits[0]
 

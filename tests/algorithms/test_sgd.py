@@ -1,9 +1,12 @@
 import itertools
 import math
+import pickle
+from functools import partial
 
 import _arraystore_kernels as kernels
 import numpy as np
 import pytest
+import scipy.optimize
 import scipy.sparse
 
 import arraystore
@@ -159,6 +162,76 @@ def test_defaults_match_scikit_learn_on_sorted_data(fast_path, loss):
         assert fit.losses[-1] == pytest.approx(theirs, rel=0.05)
 
 
+def unlike(rows=8000, columns=8):
+    """Columns of eight orders of size, most of them far from zero, and the same ones standardized."""
+    rng = np.random.default_rng(1)
+    standard = rng.normal(size=(rows, columns))
+    y = standard @ rng.normal(size=columns) + rng.normal(size=rows)
+    x = (standard + 100 * rng.normal(size=columns)) * np.logspace(-4, 4, columns)
+    x[:, 5] *= rng.random(rows) < 0.1  # for a sparse matrix: a rare column, and a nearly full one
+    x[:, 6] *= rng.random(rows) < 0.99
+    return x[y.argsort()], np.sort(y)
+
+
+def least(x, y, loss, penalty, intercept):
+    """The optimum by SciPy, on whitened columns. Hinge loss is nearly smooth over many rows."""
+    design = np.column_stack([x, np.ones(len(x))]) if intercept else x
+    ridge = np.sqrt(penalty) * np.eye(x.shape[1], design.shape[1])
+    whiten = np.linalg.inv(np.linalg.qr(np.vstack([design / np.sqrt(len(x)), ridge]), "r"))
+
+    def value(v):
+        w = whiten @ v
+        return objective(x, y, loss, w[: x.shape[1]], w[-1] * intercept, penalty)
+
+    return scipy.optimize.minimize(value, np.zeros(len(whiten)), tol=1e-4).fun
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize(("penalty", "intercept"), [(0, True), (1e-2, True), (1e-3, False)])
+def test_columns_of_unlike_scale_and_offset(fast_folder, loss, penalty, intercept):
+    x, y = unlike()
+    y = y + 1000 * intercept if loss == "squared" else y > 0
+    best = least(x, y, loss, penalty, intercept)
+    for name, options in {
+        "dense": {},
+        "sparse": {"sparse": True},
+        "planes": {"encoding": "bitplanes"},
+    }.items():
+        stored = arraystore.save(fast_folder / name, x, **options)
+        fit = sgd(stored, y, loss, penalty=penalty, intercept=intercept, epochs=20)
+        assert score(x, y, loss, fit, penalty) == pytest.approx(best, rel=3e-3)
+        assert fit.losses[-1] == pytest.approx(best, rel=2e-2)
+        assert intercept or fit.intercept == 0
+
+
+def test_standardized_steps_work_in_every_mode_and_repeat(fast_path):
+    x, y = unlike()
+    stored, best = arraystore.save(fast_path, x), least(x, y > 0, "logistic", 1e-4, True)
+    train = partial(sgd, stored, y > 0, "logistic", penalty=1e-4, epochs=20)
+    first = train()
+    for fit in (train(replicas=3), train(workers=2), train(step=first.step / 2)):
+        assert score(x, y > 0, "logistic", fit, 1e-4) == pytest.approx(best, rel=5e-3)
+    arraystore.configure(memory="12MiB", threads=1)
+    assert bits(train()) == bits(first) == bits(train(step=first.step))
+
+
+@pytest.mark.parametrize("side", [1, -1], ids=["right", "wrong"])
+def test_an_outlier_does_not_set_a_columns_scale(fast_path, side):
+    x, y = problem(8000, 5, dtype="float64")
+    column = abs(np.corrcoef(x.T, y)[-1, :-1]).argmax()
+    clean = least(x if side > 0 else np.delete(x, column, 1), y, "logistic", 0, True)
+    x[-1, column] = 1e7 * side * np.sign(np.corrcoef(x[:, column], y)[0, 1])
+    fit = sgd(arraystore.save(fast_path, x), y, "logistic", epochs=20)
+    assert score(x, y, "logistic", fit) == pytest.approx(clean, rel=5e-3)
+
+
+def test_the_order_does_not_depend_on_how_well_rows_compress(fast_folder):
+    x = np.eye(50, dtype="float32")[np.arange(60_000) // 1200]
+    small, plain = (arraystore.save(fast_folder / name, x, encoding=name) for name in ("auto", "plain"))
+    assert small.stats().pool_ratio > 10
+    assert order.cut_runs(small._view()).strata >= order.cut_runs(plain._view()).strata
+
+
 def test_sparse_columns_may_far_outnumber_the_entries(fast_path):
     rng = np.random.default_rng(0)
     words = rng.choice(2_000_000, 200, replace=False)
@@ -260,8 +333,10 @@ def test_tiny_values_have_a_finite_step(fast_path):
 def test_divergence(fast_path):
     x, y = problem(300, 2, "squared", "float64")
     x[::2] *= 1e-4
-    with pytest.raises(InvalidError, match="diverged"):
+    with pytest.raises(arraystore.ConvergenceError, match="diverged") as caught:
         sgd(arraystore.save(fast_path, x), y, intercept=False, step=1e12, epochs=2)
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert isinstance(error, InvalidError) and error.result.losses[-1] > 10 * (y**2).mean() / 2
 
 
 @pytest.mark.parametrize(

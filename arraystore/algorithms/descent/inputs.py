@@ -10,6 +10,7 @@ import numpy as np
 from arraystore.algorithms import arguments
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.ops.masks import unmasked
 from arraystore.ops.operands import dense_rows, is_stored, view
 
 LOSSES = ("squared", "logistic", "hinge")
@@ -21,16 +22,16 @@ _RISING = (2, 4, 8, 16)
 def labels(y: Any, rows: int) -> Snapshot | np.ndarray:
     if hasattr(y, "tocoo"):
         raise UnsupportedError("y in memory must be a NumPy array; pass y.toarray(), or save it")
-    found = view(y, "sgd") if is_stored(y) else np.asarray(y)
+    found = view(y, "sgd") if is_stored(y) else unmasked(y)
     if found.shape != (rows,):
         raise InvalidError(f"y must have shape ({rows},) to match x, not {found.shape}")
     arguments.require_real(found.dtype, "y")
     return found
 
 
-def starting_loss(y: Snapshot | np.ndarray, loss: str) -> float:
-    """The mean loss of a model of zeros. This pass also checks the labels."""
-    rows, squares, negatives = y.shape[0], 0.0, set()
+def starting_loss(y: Snapshot | np.ndarray, loss: str) -> tuple[float, float]:
+    """The mean loss of a model of zeros and, for squared loss, the mean of `y`. This pass also checks the labels."""
+    rows, total, squares, negatives = y.shape[0], 0.0, 0.0, set()
     for start in range(0, rows, _LABELS_AT_ONCE):
         values = dense_rows(y, slice(start, start + _LABELS_AT_ONCE)).astype(np.float64)
         good = np.isfinite(values) if loss == "squared" else (values == 0) | (np.abs(values) == 1)
@@ -41,13 +42,14 @@ def starting_loss(y: Snapshot | np.ndarray, loss: str) -> float:
         if loss == "squared":
             with np.errstate(over="ignore"):
                 squares += float(np.square(values).sum())
+                total += float(values.sum())
         else:
             negatives |= {label for label in (0, -1) if (values == label).any()}
     if squares == math.inf:
         raise InvalidError("the squares of y overflow; scale it down")
     if len(negatives) > 1:
         raise InvalidError(f"y holds both 0 and -1, but {loss} loss takes two classes; pass y == label")
-    return {"squared": squares / rows / 2, "logistic": math.log(2), "hinge": 1.0}[loss]
+    return {"squared": squares / rows / 2, "logistic": math.log(2), "hinge": 1.0}[loss], total / rows
 
 
 def number(value: Any, name: str, *, zero: bool) -> float:

@@ -1,7 +1,8 @@
 """The order in which an epoch visits the rows. It depends only on the seed and the version.
 
-The rows are cut into runs, of about a page each, and the runs into strata of neighbours. A window takes one run
-from every stratum, so it is a fair sample even of sorted data, and its rows are shuffled.
+The rows are cut into runs, and the runs into strata of neighbours. A window takes one run from every stratum, so it is
+a fair sample even of sorted data, and its rows are shuffled. Runs do not grow with compression, since fewer
+and longer ones make a worse sample.
 """
 
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ import numpy as np
 from arraystore.encodings.tile import PAGE_BYTES, Header
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.sparse.shares import shares
+from arraystore.layouts.planes import has_planes
 from arraystore.layouts.tiles import DenseTiles, refs_of
 from arraystore.loader.order import permutation
 from arraystore.storage.refs import REF
@@ -20,7 +22,8 @@ from arraystore.storage.refs import REF
 WINDOW_BYTES = 4 << 20
 ENTRY_BYTES = 16
 LEAST_RUNS = 256
-_RUN_BYTES = 4 * PAGE_BYTES  # a page of 8-bit codes, decoded
+_SMALL_BYTES = 32 << 20  # encoded: the pool holds so much, so a page may serve windows that lie far apart
+_LONG_RUN_BYTES = 4 * PAGE_BYTES  # about a sparse page as CSR, or a page of 8 bit planes once decoded
 _LEAST_ROW_BYTES = 96  # a row's index, label and place outweigh a few cells
 
 
@@ -31,7 +34,7 @@ class Runs:
     bounds: np.ndarray
     strata: int
     window_bytes: int
-    pages: np.ndarray | None  # each run's page, if pages are typically cut into several
+    pages: np.ndarray | None  # each run's page, if a page's runs should be taken close together
 
 
 @dataclass(frozen=True)
@@ -56,17 +59,20 @@ class Window:
 def cut_runs(x: Snapshot) -> Runs:
     rows = x.shape[0]
     longest = max(rows // LEAST_RUNS, 1)  # small arrays have too few pages to mix
-    pages = None
+    pages, small = None, x.encoded_bytes <= _SMALL_BYTES and not has_planes(x.schema)
     if x.schema.sparse:
         places, weights = _weights(x)
-        cuts = np.interp(np.arange(0, weights[-1], _RUN_BYTES), weights, places).astype(np.int64)
+        cuts = np.interp(
+            np.arange(0, weights[-1], PAGE_BYTES if small else _LONG_RUN_BYTES), weights, places
+        ).astype(np.int64)
         bounds = _split(np.unique(np.append(cuts, rows)), longest)
         sizes = np.diff(np.interp(bounds, places, weights))
     else:
         row_bytes = max(x.shape[1] * step_dtype(x.dtype).itemsize, _LEAST_ROW_BYTES)
         starts = np.unique(np.concatenate([[0, rows], *_page_starts(x)]))
-        bounds = _split(starts, min(max(_RUN_BYTES // row_bytes, 1), longest))
-        if len(starts) > 2 and 2 * len(bounds) > 3 * len(starts):
+        run_bytes = _LONG_RUN_BYTES if has_planes(x.schema) else PAGE_BYTES
+        bounds = _split(starts, min(max(run_bytes // row_bytes, 1), longest))
+        if len(starts) > 2 and 2 * len(bounds) > 3 * len(starts) and not small:
             pages = starts.searchsorted(bounds[:-1], "right") - 1
         sizes = np.diff(bounds) * row_bytes
     largest = int(sizes.max()) + 1

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import _arraystore_kernels as kernels
 import numpy as np
 
+from arraystore.algorithms.descent.columns import Columns
 from arraystore.algorithms.descent.order import Window, step_dtype
 from arraystore.encodings.numbers import as_bytes, number_code
 from arraystore.engine.parts import DECODED_BYTES
@@ -43,19 +44,24 @@ class Model:
 
     values: np.ndarray  # the weights, zeros up to a whole number of lanes, and the intercept
     clock: np.ndarray
+    columns: Columns
 
     @staticmethod
-    def zeros(columns: int) -> "Model":
+    def zeros(count: int, columns: Columns) -> "Model":
         # Cache lines of its own: aligned vectors are faster, and replicas do not disturb one another.
-        length = -(-columns // _LANES) * _LANES + 1
+        length = padded(count) + 1
         room = np.zeros(length + 32)
         start = -room.ctypes.data % 64 // 8
-        return Model(room[start : start + length], room[-9:-8].view(np.int64))
+        return Model(room[start : start + length], room[-9:-8].view(np.int64), columns)
 
     def settle(self, pace: Pace) -> None:
         """End an epoch."""
         self.values[:-1] *= pace.decay(int(self.clock[0]))
         self.clock[0] = 0
+
+
+def padded(count: int) -> int:
+    return -(-count // _LANES) * _LANES
 
 
 def descend(
@@ -64,7 +70,14 @@ def descend(
     """One step for each row. Returns the sum of their losses, each taken before its step."""
     rows = window.rows()
     labels = np.ascontiguousarray(dense_rows(y, rows), np.float64)
-    state = np.array(pace, np.float64), model.values, model.clock, window.order(), labels
+    state = (
+        tuple(model.columns),
+        np.array(pace, np.float64),
+        model.values,
+        model.clock,
+        window.order(),
+        labels,
+    )
     try:
         if x.schema.sparse:
             loss, bad = kernels.descend_sparse(*_csr(x, rows), *state)
@@ -77,15 +90,6 @@ def descend(
     if bad >= 0:
         raise _not_finite(x, int(rows[bad]))
     return float(loss)
-
-
-def mean_square(x: Snapshot, window: Window) -> float:
-    """The mean of the rows' squared norms."""
-    rows = window.rows()
-    values = _csr(x, rows)[2] if x.schema.sparse else x.read([rows, range(x.shape[1])])
-    values = values.reshape(-1).astype(step_dtype(values.dtype), copy=False)
-    with np.errstate(over="ignore", invalid="ignore"):
-        return float(np.einsum("i,i->", values, values, dtype=np.float64)) / len(rows)
 
 
 def _csr(x: Snapshot, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -3,18 +3,20 @@
 import math
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from arraystore.algorithms import arguments
 from arraystore.algorithms.descent import inputs, order
-from arraystore.algorithms.descent.steps import Model, Pace, descend, mean_square
+from arraystore.algorithms.descent.columns import Columns, moments, standardized
+from arraystore.algorithms.descent.steps import Model, Pace, descend, padded
 from arraystore.arguments import check_progress
 from arraystore.engine.parts import DECODED_BYTES
 from arraystore.engine.snapshot import Snapshot
-from arraystore.errors import InvalidError
-from arraystore.ops.scan import Progress
+from arraystore.errors import ConvergenceError, InvalidError
+from arraystore.ops.scan import Progress, one_blas_thread
 from arraystore.storage import budget
 from arraystore.storage.pool import Sweep
 from arraystore.storage.workers import run_all
@@ -25,6 +27,13 @@ _MOST_DECAY = 300  # an epoch's weights are kept exp(step * penalty * rows) too 
 _LEAST_NORM = 1e-300  # of a row, squared: a step for smaller rows would overflow
 _LEAST_STEP = 1e-200
 _DIVERGED = 10  # times the loss of a model of zeros
+_MISLED = 1.1  # times that loss: outliers were left out that decide the fit
+_SLACK, _SLACK_OF_GIVEN = 1.25, 8  # how far from standardized the columns may be, and stay as they are
+_MOMENT_COPIES = 14  # of a row, while the columns are measured
+
+
+class DivergedError(ConvergenceError, InvalidError):
+    """Its cause is a step that is too long, so it is an `InvalidError` too."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,8 @@ def sgd(
 ) -> SGDResult:
     """Minimize `mean(loss(x @ w + b, y)) + penalty / 2 * |w|^2`, with one step for each row in each epoch.
 
+    Columns may have any scale and offset. One scan measures them, and steps see them standardized.
+
     Parameters
     ----------
     y
@@ -69,7 +80,8 @@ def sgd(
     epochs
         By default 10, or up to 200 for a small matrix, or the length of `precision`.
     step
-        The first step's size, from which the sizes fall evenly to zero. The default suits standardized columns.
+        The first step's size, from which the sizes fall evenly to zero. Where the columns are standardized on the
+        way, it is scaled with the rows' mean squared norm.
     workers
         Threads that update one model without locks (Hogwild). With more than one, results do not repeat.
     replicas
@@ -80,7 +92,7 @@ def sgd(
         Called after each epoch with their number so far and their total.
     """
     snapshot = arguments.table(x, "sgd")
-    rows, columns = snapshot.shape
+    rows = snapshot.shape[0]
     if not isinstance(loss, str) or loss not in inputs.LOSSES:
         raise InvalidError(f"unknown loss {loss!r}; choose from {', '.join(inputs.LOSSES)}")
     if not isinstance(intercept, bool | np.bool_):
@@ -96,57 +108,108 @@ def sgd(
     precisions = inputs.schedule(precision, epochs, rows)
     views = {bits: snapshot if bits is None else snapshot.at_precision(bits) for bits in precisions}
     each = -(-rows // replicas)
-    most_step = _MOST_DECAY / (penalty * each) if penalty else math.inf
-    if most_step < _LEAST_STEP:
+    if penalty * each * _LEAST_STEP > _MOST_DECAY:
         raise InvalidError(f"a penalty of {penalty:.3g} leaves no step that can be taken; use a smaller one")
-    if step is not None and (step := inputs.number(step, "step", zero=False)) > most_step:
-        raise InvalidError(f"with this penalty and so many rows, step must be at most {most_step:.3g}")
-    start_loss = inputs.starting_loss(y, loss)
+    step = None if step is None else inputs.number(step, "step", zero=False)
+    start_loss, mean_y = inputs.starting_loss(y, loss)
 
     runs = order.cut_runs(snapshot)
-    scratch = 2 * runs.window_bytes + min(DECODED_BYTES, runs.window_bytes)
-    scratch += 0 if snapshot.schema.sparse else 8 * columns
-    with (
-        arguments.hold((replicas + 1) * columns + 8 * len(runs.bounds), "sgd"),
-        budget.scratch(scratch, "sgd", tasks=workers * replicas) as parallel,
-    ):
-        gain = float(intercept)
-        if step is None or (intercept and most_step < _MOST_BOLDNESS):
-            norm = mean_square(views[precisions[-1]], order.windows(runs, seed, 0, 1)[0]) + bool(intercept)
-            boldness = _BOLDNESS[loss] * math.sqrt(min(columns, rows) / (each * len(precisions)))
-            usual = min(boldness, _MOST_BOLDNESS) / (norm if _LEAST_NORM < norm < math.inf else 1)
-            step = step or min(usual, most_step)
-            gain *= max(usual / most_step, 1)  # a penalty shortens the weights' steps, not the intercept's
-        models = [Model.zeros(columns) for _ in range(replicas)]
-        values, fall = models[0].values, step / len(precisions)
-        losses, seconds = [], []
-        for epoch, bits in enumerate(precisions):
-            began = time.perf_counter()
-            pace = Pace(inputs.LOSSES.index(loss), gain, penalty, step - epoch * fall, fall)
-            windows = order.windows(runs, seed, epoch, workers * replicas)
-            # A sweep streams pages past the pool, which is wrong for those that the next window needs too.
-            sweep = views[bits].sweep() if runs.pages is None else None
-            with np.errstate(over="ignore", invalid="ignore"):
-                total = _epoch(views[bits], y, windows, models, pace, parallel, sweep)
-                size = float(np.einsum("i,i->", values[:-1], values[:-1]))
-            losses.append(total / rows + penalty / 2 * size)
-            seconds.append(time.perf_counter() - began)
-            worse = epoch + 1 == len(precisions) and losses[-1] > _DIVERGED * start_loss
-            if worse or not math.isfinite(losses[-1] + values[-1]):
-                raise InvalidError(
-                    f"sgd diverged: the loss went from {start_loss:.3g} to {losses[-1]:.3g} by epoch {epoch + 1}; "
-                    f"standardize the data, or pass a step below {step:.3g}"
-                )
-            if progress is not None:
-                progress(epoch + 1, len(precisions))
-    return SGDResult(
-        values[:columns].copy(),
-        float(values[-1]),
-        np.array(losses),
-        np.array(seconds),
-        tuple(precisions),
-        step,
+    problem = _Problem(
+        views, y, loss, penalty, bool(intercept), mean_y, precisions, runs, seed, workers, replicas
     )
+    # Squared loss is ruled by its outliers. The others ignore them, unless they lie on the wrong side.
+    result = problem.train(step, progress, robust=loss != "squared")
+    if loss != "squared" and step is None and result.losses[-1] > _MISLED * start_loss:
+        second = problem.train(step, progress, robust=False)
+        result = second if _MISLED * second.losses[-1] < start_loss else result
+    last = result.losses[-1]
+    if not math.isfinite(last + result.intercept) or last > _DIVERGED * start_loss:
+        raise DivergedError(
+            f"sgd diverged: the loss went from {start_loss:.3g} to {last:.3g} by epoch {len(result.losses)}; "
+            f"clip outliers, or pass a step below {result.step:.3g}",
+            result,
+        )
+    return result
+
+
+@dataclass(frozen=True)
+class _Problem:
+    views: dict[int | None, Snapshot]  # by precision
+    y: Snapshot | np.ndarray
+    loss: str
+    penalty: float
+    intercept: bool
+    mean_y: float
+    precisions: list[int | None]
+    runs: order.Runs
+    seed: int
+    workers: int
+    replicas: int
+
+    def train(self, step: float | None, progress: Progress | None, *, robust: bool) -> SGDResult:
+        """Every epoch, or those up to the first whose loss is not finite."""
+        runs, epochs, lanes = self.runs, len(self.precisions), self.workers * self.replicas
+        x = self.views[self.precisions[-1]]
+        rows, count = x.shape
+        seen, pace, step = self._prepare(x, step, robust)
+        scratch = 2 * runs.window_bytes + min(DECODED_BYTES, runs.window_bytes)
+        scratch += 0 if x.schema.sparse else 8 * count
+        with (
+            arguments.hold((self.replicas + 1) * count + 4 * len(seen.scales) + 8 * len(runs.bounds), "sgd"),
+            budget.scratch(scratch, "sgd", tasks=lanes) as parallel,
+        ):
+            models = [Model.zeros(count, seen) for _ in range(self.replicas)]
+            for model in models:
+                model.values[-1] = self.mean_y if self.intercept and len(seen.scales) else 0
+            losses, seconds, fall = [], [], pace.first / epochs
+            for epoch, bits in enumerate(self.precisions):
+                began, view = time.perf_counter(), self.views[bits]
+                own = pace._replace(first=pace.first - epoch * fall, slope=fall)
+                windows = order.windows(runs, self.seed, epoch, lanes)
+                # A sweep streams pages past the pool, which is wrong for those that the next window needs too.
+                sweep = view.sweep() if runs.pages is None else None
+                with np.errstate(over="ignore", invalid="ignore"):
+                    total = _epoch(view, self.y, windows, models, own, parallel, sweep)
+                    weights, offset = seen.model(models[0].values)
+                    size = float(np.einsum("i,i->", weights, weights)) if self.penalty else 0
+                losses.append(total / rows + self.penalty / 2 * size)
+                seconds.append(time.perf_counter() - began)
+                if not math.isfinite(losses[-1] + offset):
+                    break
+                if progress is not None:
+                    progress(epoch + 1, epochs)
+        done = tuple(self.precisions[: len(losses)])
+        return SGDResult(weights[:count].copy(), offset, np.array(losses), np.array(seconds), done, step)
+
+    def _prepare(self, x: Snapshot, step: float | None, robust: bool) -> tuple[Columns, Pace, float]:
+        """How steps see the columns, their pace at the start, and their size in the columns' own units."""
+        count, code, penalty = x.shape[1], inputs.LOSSES.index(self.loss), self.penalty
+        each = -(-x.shape[0] // self.replicas)
+        boldness = _BOLDNESS[self.loss] * math.sqrt(min(x.shape) / (each * len(self.precisions)))
+        boldness = min(boldness, _MOST_BOLDNESS)
+        measure = partial(moments, x, order.windows(self.runs, self.seed, 0, 1)[0].rows(), robust=robust)
+        nbytes = 8 * _MOMENT_COPIES * count
+        with budget.reserve(nbytes, nbytes, "sgd"), one_blas_thread(), np.errstate(all="ignore"):
+            found = measure(whole=False)
+            norm = found.mean_square + self.intercept
+            norm = norm if _LEAST_NORM < norm < math.inf else 1
+            # A given step was chosen for the columns as they are, so they stay unless they are far from alike.
+            if step is None or not found.alike(_SLACK_OF_GIVEN):
+                del found
+                found = measure(whole=True)
+                # Values that are not finite are left for the steps to find, since those know the row.
+                if math.isfinite(found.mean_square) and not found.alike(_SLACK):
+                    seen, own_norm = standardized(found, padded(count), penalty, self.intercept)
+                    step = step or boldness / norm
+                    first = step * norm / (own_norm + self.intercept or 1)
+                    return seen, Pace(code, self.intercept, 0, first, 0), step
+        most_step = _MOST_DECAY / (penalty * each) if penalty else math.inf
+        if step is not None and step > most_step:
+            raise InvalidError(f"with this penalty and so many rows, step must be at most {most_step:.3g}")
+        step = step or min(boldness / norm, most_step)
+        # A penalty shortens the weights' steps, not the intercept's.
+        gain = self.intercept * max(boldness / norm / most_step, 1)
+        return Columns(), Pace(code, gain, penalty, step, 0), step
 
 
 def _epoch(
