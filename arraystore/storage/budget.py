@@ -6,10 +6,13 @@ Invariants:
 2. An operation reserves its scratch whole before it starts, and fits its parallelism to the grant.
 3. Only the outermost operation of a thread waits for room, and only for other such operations.
    It holds no pins then. The wait is bounded, because a caller's own threads may depend on it.
+4. Ctrl-C, wherever it comes, leaves nothing reserved or locked. The totals are sums over the reservations
+   that still exist, and `lock` is taken directly, since entering a `Condition` runs Python code.
 """
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -32,13 +35,23 @@ class _State:
         self.memory, self.threads = memory, threads  # defaults are worked out at first use
         self.early = False  # whether a default was worked out before `torch.distributed` began
         self.pool: Pool | None = None
-        self.reserved = 0
-        self.operations = 0
+        self.held: dict[weakref.ref[Reservation], int] = {}  # the bytes of each reservation
+        self.running: dict[weakref.ref[Reservation], int] = {}  # for an outermost operation's, its thread
+        self.fitted = 0  # how many reservations there were when the pool was last fitted
         self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
         self.local = threading.local()
 
+    @property
+    def reserved(self) -> int:
+        return sum(self.held.values())
+
+    @property
+    def operations(self) -> int:
+        return len(self.running)
+
     def fit_pool(self) -> None:
+        self.fitted = len(self.held)
         if self.pool is not None and (limit := self.memory):
             others = self.reserved + limit // 16 + min(limit * 3 // 16, _MARGIN_BYTES)
             self.pool.set_capacity(max(limit - max(others, limit // 4), 0))
@@ -67,7 +80,7 @@ def thread_limit() -> int:
 
 def _revise_defaults() -> None:
     """A process group has begun, which may be the first sign that other ranks share the machine."""
-    with _state.changed:
+    with _state.lock:
         _state.early = False
         if _state.given_threads is None and _state.threads is not None:
             _state.threads = limits.default_threads()
@@ -82,14 +95,15 @@ def _set_memory(memory: int) -> None:
 
 
 def pool() -> Pool:
-    if (found := _state.pool) is not None:
+    state = _state
+    if (found := state.pool) is not None and state.fitted == len(state.held):
         return found
-    with _state.changed:
-        if _state.pool is None:
-            limit = memory_limit()
-            _state.pool = Pool(limit * 3 // 4, limit // 16, _state.lock)
-            _state.fit_pool()
-        return _state.pool
+    with state.lock:
+        limit = memory_limit()
+        if state.pool is None:
+            state.pool = Pool(limit * 3 // 4, limit // 16, state.lock)
+        state.fit_pool()  # also when a reservation was dropped without a release
+        return state.pool
 
 
 class Reservation:
@@ -97,26 +111,24 @@ class Reservation:
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
-        self._state: _State | None = _state
-        with _state.changed:
-            _state.reserved += nbytes
-            _state.fit_pool()
+        state = self._state = _state
+        with state.lock:
+            # The callback is a built-in. Python discards what a finalizer raises, and so would lose Ctrl-C in one.
+            state.held[weakref.ref(self, state.held.pop)] = nbytes
+            state.fit_pool()
 
     def release(self) -> None:
-        state, self._state = self._state, None
-        if state is _state and state is not None:  # a forked child starts with nothing reserved
-            with state.changed:
-                state.reserved -= self.nbytes
-                state.fit_pool()
-                state.changed.notify_all()
+        if (state := self._state) is _state:  # a forked child starts with nothing reserved
+            with state.lock:
+                state.running.pop(key := weakref.ref(self), None)
+                if state.held.pop(key, None) is not None:
+                    state.fit_pool()
+                    state.changed.notify_all()
 
     def __enter__(self) -> "Reservation":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.release()
-
-    def __del__(self) -> None:
         self.release()
 
 
@@ -126,7 +138,7 @@ def reserve(wanted: int, minimum: int = 0, what: str = "this operation") -> Rese
     Never waits, so it suits buffers and queues that stay while other work goes on.
     """
     _check_fits(minimum, what)
-    with _state.changed:
+    with _state.lock:
         return Reservation(max(min(wanted, (memory_limit() - _state.reserved) // 2), minimum))
 
 
@@ -135,8 +147,9 @@ def scratch(each: int, what: str, *, shared: int = 0, tasks: int | None = None) 
     """Reserve `shared` bytes, and `each` for every task that runs at once. Yields how many may."""
     _check_fits(shared + each, what)
     state, limit = _state, memory_limit()
-    outermost = not getattr(state.local, "inside", False)
-    with state.changed:
+    thread = threading.get_ident()
+    with state.lock:
+        outermost = not (getattr(state.local, "worker", False) or thread in state.running.values())
         if outermost:
             state.changed.wait_for(
                 lambda: not state.operations or state.reserved + shared + each <= limit * 3 // 4,
@@ -145,20 +158,15 @@ def scratch(each: int, what: str, *, shared: int = 0, tasks: int | None = None) 
         room = limit * 3 // 4 - state.reserved - shared
         parallel = max(min(tasks or thread_limit(), thread_limit(), room // max(each, 1)), 1)
         reservation = Reservation(shared + parallel * each)
-        state.operations += outermost
-    state.local.inside = True
-    try:
+        if outermost:
+            state.running[weakref.ref(reservation, state.running.pop)] = thread
+    with reservation:
         yield parallel
-    finally:
-        state.local.inside = not outermost
-        with state.changed:
-            state.operations -= outermost
-            reservation.release()
 
 
 def join_operation() -> None:
     """Mark this thread as a worker of operations that have already reserved."""
-    _state.local.inside = True
+    _state.local.worker = True
 
 
 def _check_fits(needed: int, what: str) -> None:
@@ -183,7 +191,7 @@ def configure(*, memory: int | str | None = None, threads: int | None = None) ->
     """
     new_memory = None if memory is None else limits.checked_memory(memory)
     new_threads = None if threads is None else limits.checked_threads(threads)
-    with _state.changed:
+    with _state.lock:
         if new_threads is not None:
             _state.threads = _state.given_threads = new_threads
         if new_memory is not None:

@@ -7,8 +7,8 @@
 """
 
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, closing, suppress
 from typing import Any
 
 from arraystore.errors import (
@@ -154,13 +154,9 @@ class Repository(Chain):
                 return
         raise self._overtaken(f"the removed tag {source.tag!r}")
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
+    def turn(self) -> AbstractContextManager[object]:
         """Take turns with other writers, so that a slow one is not starved. Nothing depends on it."""
-        with ExitStack() as stack:
-            with suppress(StorageError):
-                stack.enter_context(locked(self.files, "versions", exclusive=True, patience=PATIENCE))
-            yield
+        return locked(self.files, "versions", exclusive=True, patience=PATIENCE, excused=(StorageError,))
 
     def tag(self, name: str, pinned: Pinned) -> None:
         self.guard.check()

@@ -24,7 +24,7 @@ def mounted(machine: Simulator, folder: Path) -> Iterator[None]:
     def staging_folder(target: Path, activity: str) -> Iterator[Path]:
         """Without the real one's lock file, which only tells other processes that it is in use."""
         staging = folder / f"{target.name}.{activity}-{os.urandom(4).hex()}"
-        machine.make_folder(staging.name)
+        machine.add_folder(staging.name)
         try:
             yield staging
         finally:

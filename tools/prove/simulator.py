@@ -95,6 +95,11 @@ class Simulator:
         disk = self.disk
         return self.holding(disk.after(disk.random_loss(random.Random(seed)) if seed else disk.total_loss()))
 
+    def add_folder(self, path: str) -> None:
+        """A plain `mkdir`, which syncs nothing."""
+        self._step("make_folder", path)
+        self._add(path, Folder())
+
     def used_bytes(self) -> int:
         return self.disk.used_bytes()
 
