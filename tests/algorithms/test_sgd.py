@@ -225,6 +225,13 @@ def test_an_outlier_does_not_set_a_columns_scale(fast_path, side):
     assert score(x, y, "logistic", fit) == pytest.approx(clean, rel=5e-3)
 
 
+def test_an_outlier_that_defeats_the_fit_raises(fast_path):
+    x, y = problem(8000, 5, dtype="float64")
+    x[0] = x[-1] * 1e6  # far on the wrong side in every column, which no scaling mends
+    with pytest.raises(arraystore.ConvergenceError, match="clip outliers"):
+        sgd(arraystore.save(fast_path, x), y, "logistic")
+
+
 def test_the_order_does_not_depend_on_how_well_rows_compress(fast_folder):
     x = np.eye(50, dtype="float32")[np.arange(60_000) // 1200]
     small, plain = (arraystore.save(fast_folder / name, x, encoding=name) for name in ("auto", "plain"))

@@ -123,7 +123,9 @@ def sgd(
         second = problem.train(step, progress, robust=False)
         result = second if _MISLED * second.losses[-1] < start_loss else result
     last = result.losses[-1]
-    if not math.isfinite(last + result.intercept) or last > _DIVERGED * start_loss:
+    # A run that the caller shaped may be short or bold on purpose. A default one must at least match zeros.
+    worst = _MISLED if step is None and epochs is None and precision is None else _DIVERGED
+    if not math.isfinite(last + result.intercept) or last > worst * start_loss:
         raise DivergedError(
             f"sgd diverged: the loss went from {start_loss:.3g} to {last:.3g} by epoch {len(result.losses)}; "
             f"clip outliers, or pass a step below {result.step:.3g}",
