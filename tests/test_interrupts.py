@@ -34,6 +34,8 @@ CALLS = {
     "sparse write": lambda: opened("sparse").__setitem__(3, np.ones(30)),
     "transaction": transact,
     "product": lambda: opened() @ np.ones(30),
+    "expression": lambda: (opened() * np.ones(30) + 1).sum().compute(),
+    "cells": lambda: next(opened("sparse").cells(order="column")),
 }
 
 def interrupted(call, delay):
@@ -42,7 +44,8 @@ def interrupted(call, delay):
         call()
         while signal.getitimer(signal.ITIMER_REAL)[0]:
             pass
-        time.sleep(5)  # the signal may still be on its way
+        for _ in range(5000):  # the signal may still be on its way
+            time.sleep(0.001)
     except KeyboardInterrupt:
         return True
     return False
