@@ -187,8 +187,7 @@ class Array(Handle, Immediate):
 
     def lazy(self) -> Expression:
         """The array as it is now, as an expression, whose selections, reductions and products also wait."""
-        session = self._session
-        return Expression(source(self._view(), self._name, session.repo.files, latest=not session.fixed))
+        return Expression(source(self._view(), self._name, self._session.repo.files))
 
     def __len__(self) -> int:
         if not (shape := self.shape):

@@ -91,7 +91,7 @@ class Handle:
         self._session.start_afresh()
 
     def history(self) -> "list[reports.VersionInfo]":
-        """The versions that can still be opened, oldest first."""
+        """The versions that can still be opened, by number or else by tag, oldest first."""
         return reports.history(self._session.head.repo, self._name)
 
     def tag(self, name: str) -> None:
@@ -111,7 +111,7 @@ class Handle:
         statements.restore(self._session, self._name, version)
 
     def compact(self, *, progress: Progress | None = None) -> "compaction.CompactResult":
-        """Rewrite what updates have scattered. The values stay the same, and no writer is disturbed."""
+        """Rewrite what updates have scattered, so that `vacuum` can erase old values. No writer is disturbed."""
         return compaction.compact(self._session, self._name, progress)
 
     def vacuum(
@@ -129,9 +129,9 @@ class Handle:
         keep, older_than
             A version goes only if it is not among the last `keep` and is older than `older_than`.
             One of them is needed, unless the store has a `keep` policy. Tagged data stays, and so does
-            any version from the oldest that a handle has open. Without locks, as on S3, open handles cannot
-            be seen: `older_than` then counts from when a version stopped being the newest, is an hour by
-            default, and is all that spares them.
+            any version from the oldest that a handle has open. On S3, and from other hosts of a network mount,
+            open handles cannot be seen: `older_than` then counts from when a version stopped being the newest,
+            is an hour by default, and is all that spares them.
         dry_run
             Only report.
         """

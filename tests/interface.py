@@ -37,7 +37,7 @@ from indexes.splits import STRATEGIES
 
 PINNED = Path(__file__).with_name("interface.txt")
 HEADING = """\
-# The public interface of arraystore. Entries may be added, but never changed or removed.
+# The public interface of arraystore. An entry changes or goes only with an upgrade step in CHANGELOG.md.
 # `python -m tests.interface` adds the new ones.
 """
 MODULES = ["arraystore", "arraystore.ops", "arraystore.algorithms"]

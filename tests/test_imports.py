@@ -27,7 +27,7 @@ SLOW_LIBRARIES = {
 }
 # Of these packages, only the modules named may load.
 ONLY = {
-    "arraystore.ops": {"operands", "lazy", "lazy.expression", "lazy.immediate"},
+    "arraystore.ops": {"operands", "lazy", "lazy.expression", "lazy.immediate", "lazy.refusals"},
     "arraystore.layouts.trees": {"settings"},
     "arraystore.layouts.atmatrix": {"settings"},
     "arraystore.engine.sparse": {"options"},

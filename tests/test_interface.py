@@ -1,4 +1,4 @@
-"""The public interface is released. Entries may be added to interface.txt, but never changed or removed."""
+"""The public interface is released. An entry of interface.txt changes or goes only with an upgrade step."""
 
 import copy
 import dataclasses
@@ -29,13 +29,13 @@ def test_the_interface_is_as_pinned(outputs):
     diff = "\n".join(f"{'-' if line in pinned else '+'} {line}" for line in sorted(found ^ pinned))
     if pinned - found:
         pytest.fail(
-            "This breaks users' programs. Entries of tests/interface.txt may be added, but never changed or "
-            f"removed, so make the lines marked - true again:\n{diff}",
+            "This breaks users' programs. Make the lines marked - true again or, if users gain by the break, "
+            f"give its upgrade step in CHANGELOG.md and delete them from tests/interface.txt:\n{diff}",
             pytrace=False,
         )
     if diff:
         pytest.fail(
-            "These are new, and must work for ever once released. Make them private, or pin them with "
+            "These are new, and must keep working once released. Make them private, or pin them with "
             f"`python -m tests.interface`:\n{diff}",
             pytrace=False,
         )

@@ -78,3 +78,32 @@ def test_real_signals(fast_path):
         [sys.executable, "-c", PROGRAM, fast_path], capture_output=True, text=True, timeout=300
     )
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_ctrl_c_while_a_dropped_loader_stops_its_threads_is_not_lost(fast_path):
+    code = """
+import signal, sys, threading, time
+import numpy as np, arraystore
+
+def slow(batch):
+    if batch[0] and threading.current_thread() is not threading.main_thread():
+        begun.set(), left.wait(), time.sleep(0.1)
+        if once.acquire(blocking=False):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.2)
+    return batch
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+begun, left, once = threading.Event(), threading.Event(), threading.Lock()
+try:
+    for _ in arraystore.Loader(arraystore.save(sys.argv[1], np.arange(50)), batch_size=1, transform=slow):
+        begun.wait(), left.set()
+        break
+    time.sleep(10)
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code, fast_path], capture_output=True, text=True, timeout=100
+    )
+    assert (done.stdout, done.stderr) == ("interrupted\n", "")

@@ -49,6 +49,15 @@ def test_other_masked_values_are_refused(fast_path, way, form):
         way(fast_path, form(np.ma.masked_equal([[1, -9, 3]], -9)), int)
 
 
+def test_masks_in_streams_and_mapped_blocks(fast_path):
+    masked = np.ma.masked_equal([1.0, -9, 3], -9)
+    x = arraystore.save(fast_path, [(np.arange(3)[:, None], masked)], shape=(3,), sparse=False)
+    assert_array_equal(x[...], [1, np.nan, 3])
+    assert_array_equal(arraystore.ops.map_blocks(lambda a: np.ma.masked_equal(a, 3), x), [1, np.nan, np.nan])
+    with pytest.raises(UnsupportedError, match="masked"):
+        arraystore.ops.map_blocks(np.add, x, masked)
+
+
 def test_masks_and_integer_arrays(fast_path):
     x = arraystore.save(fast_path, np.ma.masked_equal([1, 2, 3], -9))  # nothing is masked
     for value in (np.ma.masked, np.ma.masked_equal([-9.0], -9)):

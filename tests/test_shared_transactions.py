@@ -163,6 +163,21 @@ def test_the_commit_waits_for_a_statement_under_way(x):
     assert (arraystore.open(x.path)[0], x.version) == (1, 2)
 
 
+def test_an_expression_of_uncommitted_writes_outlives_a_commit_but_not_a_rollback(fast_path):
+    x = arraystore.create(fast_path, 500_000, keep=1)
+    with x.transaction(buffer="1MB"):
+        x[:] = 1
+        committed = x + 1
+    with contextlib.suppress(KeyError), x.transaction(buffer="1MB"):
+        x[:] = 5
+        undone = x + 1
+        raise KeyError
+    x[:] = 0
+    assert committed.sum().compute() == 1_000_000
+    with pytest.raises(InvalidError, match="rolled back"):
+        undone.sum().compute()
+
+
 def test_a_handle_pickled_in_a_transaction_reads_but_does_not_write(x):
     with x.transaction():
         sent = pickle.loads(pickle.dumps(x))

@@ -10,8 +10,8 @@ from arraystore.algorithms import arguments, sparse
 from arraystore.algorithms.blocks import fold_rows, sum_rows
 from arraystore.algorithms.centring import Centred, centre
 from arraystore.arguments import check_flag, check_progress
+from arraystore.engine.indexing.masks import unmasked
 from arraystore.errors import InvalidError
-from arraystore.ops.masks import unmasked
 from arraystore.ops.scan import Progress, one_blas_thread
 
 _ITERATIONS = 3000

@@ -12,8 +12,8 @@ from arraystore.algorithms import arguments
 from arraystore.algorithms.centring import Targets, centre_with_targets
 from arraystore.algorithms.refinement import Refinement
 from arraystore.arguments import check_flag, check_progress
+from arraystore.engine.indexing.masks import unmasked
 from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.ops.masks import unmasked
 from arraystore.ops.operands import is_stored, view
 from arraystore.ops.scan import Progress, one_blas_thread
 

@@ -41,7 +41,8 @@ def _batches(snapshot: Snapshot, order: Any, key: Key | None, txn: Transaction |
     schema, root, layout = snapshot.schema, snapshot.root, snapshot.layout
     if root is None or not schema.domain.size:
         return
-    with budget.reserve(min(_SCRATCH, budget.memory_limit() // 4)) as scratch:
+    scratch = budget.reserve(min(_SCRATCH, budget.memory_limit() // 4))
+    try:
         # A cell is held as read, joined, sorted and handed out, beside its keys.
         limit = max(scratch.nbytes // (4 * (8 * schema.rank + schema.dtype.itemsize) + 32), 256)
         found = layout.ordered_cells(root, order, limit) if isinstance(order, str | None) else None
@@ -55,6 +56,8 @@ def _batches(snapshot: Snapshot, order: Any, key: Key | None, txn: Transaction |
         except CorruptionError:
             snapshot.pin.check()  # blocks are missing for a better reason if the store was replaced
             raise
+    finally:
+        del scratch  # not `release`: after a `break` this runs as a finalizer, where Ctrl-C in a call is lost
 
 
 def _while_valid(batches: Iterable[Cells], txn: Transaction | None) -> Iterator[Cells]:

@@ -26,7 +26,9 @@ def rest_on_parts(lineage: Lineage, txn: Transaction, name: str) -> None:
     for each in _current(lineage, txn, name):
         if each.origin and each.content and content_of(each.origin.entry) is not None:
             new = Reads.of_whole(each.pin.version.number, each.origin.entry)
-            txn.premises.values.append((name, _checked.reads.setdefault(each, new)))
+            txn.premises.values.append(
+                (name, _checked.reads.setdefault(weakref.ref(each, _checked.reads.pop), new))
+            )
 
 
 @contextmanager
@@ -52,7 +54,7 @@ class _Checked(threading.local):
     """A loop may assign from one snapshot many times. Each check then goes on from where the last one ended."""
 
     def __init__(self) -> None:
-        self.reads: weakref.WeakKeyDictionary[Snapshot, Reads] = weakref.WeakKeyDictionary()
+        self.reads: dict[weakref.ref[Snapshot], Reads] = {}  # a WeakKeyDictionary's callback can lose Ctrl-C
 
 
 _checked = _Checked()

@@ -1,8 +1,10 @@
 """How far a consumer has come in one pass over a loader."""
 
+import signal
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass
+from threading import Timer, main_thread
 from time import perf_counter
 from typing import TypeVar
 
@@ -38,6 +40,7 @@ def tracked(
 ) -> Generator[T, None, None]:
     """The batches of `source`. `observe` is called as each is handed over, and at the end."""
     began = asked = perf_counter()
+    is_dropped = False
     try:
         with closing(source):
             for batch in source:
@@ -47,12 +50,21 @@ def tracked(
                 progress.elapsed = now - began
                 if observe:
                     observe()
-                yield batch
+                try:
+                    yield batch
+                except GeneratorExit:
+                    is_dropped = True
+                    raise
                 asked = perf_counter()
         now = perf_counter()
         progress.waited += now - asked
         progress.elapsed, progress.ended = now - began, True
         if observe:
             observe()
+    except KeyboardInterrupt:
+        if not is_dropped:
+            raise
+        # After a `break`, the threads are stopped by a finalizer, whose errors Python discards. So send it again.
+        Timer(0.01, signal.pthread_kill, (main_thread().ident, signal.SIGINT)).start()
     finally:
         progress.closed = True

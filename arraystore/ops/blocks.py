@@ -12,6 +12,7 @@ import numpy as np
 
 from arraystore.engine.copying import Computed, row_writes
 from arraystore.engine.dtypes import check_dtype
+from arraystore.engine.indexing.masks import filled, unmasked
 from arraystore.engine.origin import Descent
 from arraystore.engine.retiling import Read, retiled_snapshot
 from arraystore.engine.snapshot import Snapshot
@@ -169,7 +170,7 @@ class _Mapping:
     def _call(self, readers: list[Read], rows: range) -> Any:
         regions = (Region.whole(x.shape).along(0, rows.start, rows.stop) for x in self._inputs)
         result = self._function(*(read(region) for read, region in zip(readers, regions, strict=True)))
-        result = result if _is_sparse(result) else np.asarray(result)
+        result = result if _is_sparse(result) else np.asarray(filled(result))
         if result.shape[:1] != (len(rows),):
             raise InvalidError(
                 f"the function must return a row for each row, but gave shape {result.shape} for {len(rows)} rows"
@@ -196,7 +197,7 @@ def _is_sparse(x: Input) -> bool:
 
 def _in_memory(x: Any) -> Input:
     if not _is_sparse(x):
-        return np.asarray(x)
+        return unmasked(x)
     from scipy.sparse import csr_array
 
     return csr_array(x) if x.ndim == 2 else x.tocoo()

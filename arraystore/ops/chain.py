@@ -6,12 +6,12 @@ import numpy as np
 
 from arraystore.encodings.numbers import as_bytes, number_code
 from arraystore.encodings.tile import PAGE_BYTES
+from arraystore.engine.indexing.masks import unmasked
 from arraystore.engine.parts import DensePart, EncodedPart, Operand, parts, source_of
 from arraystore.engine.pieces import Piece
 from arraystore.errors import InvalidError
 from arraystore.layouts.tiles import AnyBatch
 from arraystore.ops import rows
-from arraystore.ops.masks import unmasked
 from arraystore.ops.products import contracted, product_dtype
 from arraystore.ops.scan import Progress, scan
 from arraystore.ops.sparse.products import chain, is_sparse, part_of

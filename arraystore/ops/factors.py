@@ -9,12 +9,12 @@ from typing import Any, Self
 import numpy as np
 
 from arraystore.encodings.tile import PAGE_BYTES
+from arraystore.engine.indexing.masks import unmasked
 from arraystore.engine.retiling import cut, grown, page_shape
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import InvalidError
 from arraystore.ops import operands
 from arraystore.ops.blocking import Storage
-from arraystore.ops.masks import unmasked
 from arraystore.selection import Region
 from arraystore.storage import budget
 from arraystore.storage.pool import Sweep

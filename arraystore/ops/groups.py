@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.engine.indexing.masks import unmasked
 from arraystore.engine.parts import DECODED_BYTES, DensePart, parts
 from arraystore.engine.pieces import Piece
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import BudgetError, InvalidError, UnsupportedError
 from arraystore.ops import operands
-from arraystore.ops.masks import unmasked
 from arraystore.ops.products import checked_dtype, widened
 from arraystore.ops.scan import Progress, scan
 from arraystore.ops.sparse import feeds

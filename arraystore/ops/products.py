@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from arraystore.encodings.numbers import as_bytes, number_code
+from arraystore.engine.indexing.masks import unmasked
 from arraystore.engine.parts import DensePart, EncodedPart, Operand, parts, source_of
 from arraystore.engine.pieces import Piece, is_covered, major_axis
 from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.ops.masks import unmasked
 from arraystore.ops.scan import Progress, scan
 from arraystore.ops.sparse.products import contract, is_sparse
 from arraystore.ops.summation import add_compensated

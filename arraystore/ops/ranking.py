@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from arraystore.arguments import check_flag
+from arraystore.engine.indexing.masks import unmasked
 from arraystore.engine.parts import DECODED_BYTES
 from arraystore.engine.retiling import cut, page_shape, retiled_snapshot
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.statements import counting
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.ops import operands
-from arraystore.ops.masks import unmasked
 from arraystore.ops.products import Contraction, product_dtype
 from arraystore.ops.scan import Progress, one_blas_thread
 from arraystore.ops.sparse import feeds

@@ -1,6 +1,7 @@
 """Blocks in segments: sealing them for a `Sink`, and reading them back verified and decoded."""
 
 import re
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -19,6 +20,9 @@ SegmentId = tuple[int, int]
 
 _SEGMENT_NAME = re.compile(r"(0|[1-9][0-9]*)-([0-9a-f]{16})")
 _MISSING = "the file is missing"
+
+rolled_back: deque[tuple[int, int]] = deque(maxlen=1024)
+"""The segments that this process last took back. An expression may still name them, and that is no damage."""
 _AT_START = np.zeros(1, np.int64)
 
 
@@ -209,6 +213,11 @@ def _read_segment(
     try:
         bad = files.read_ranges(segment_name(*segment), refs, buffer, offsets)
     except MissingError:
+        if segment in rolled_back:
+            raise InvalidError(
+                "these values were written by a transaction that was rolled back, and are gone; "
+                "build the expression again from the array as it is now"
+            ) from None
         raise damaged(files, segment, _MISSING) from None
     if bad is None:
         raise damaged(files, segment, "the file is truncated")

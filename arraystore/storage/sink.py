@@ -26,7 +26,7 @@ from arraystore.storage.counters import count
 from arraystore.storage.files import Files, MissingError, SyncGuard, Writer, new_nonce
 from arraystore.storage.pins import Pinned
 from arraystore.storage.refs import MAX_CHILDREN, Ref, Refs, segment_name
-from arraystore.storage.segments import Sealed, SegmentId, seal
+from arraystore.storage.segments import Sealed, SegmentId, rolled_back, seal
 
 SEGMENT_BYTES = 256 << 20
 _SMALL_WRITE = 1 << 20
@@ -132,6 +132,7 @@ class Sink:
                     self._open.popitem()[1].writer.close()
                 while self._uploading:
                     self._uploading.pop().close()
+                rolled_back.extend(() if self.maybe_published else self.sizes)
                 while self.sizes and not self.maybe_published:
                     try:
                         self.files.remove(segment_name(*self.sizes.popitem()[0]))

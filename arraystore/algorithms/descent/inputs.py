@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from arraystore.algorithms import arguments
+from arraystore.engine.indexing.masks import unmasked
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.ops.masks import unmasked
 from arraystore.ops.operands import dense_rows, is_stored, view
 
 LOSSES = ("squared", "logistic", "hinge")

@@ -8,6 +8,7 @@ import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.engine.dtypes import exact_cast
+from arraystore.engine.indexing.masks import filled
 from arraystore.engine.sparse.ordering import batch_cells
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.layouts.grid import Grid
@@ -50,7 +51,7 @@ def compressed_cells(matrix: Any, dtype: np.dtype, order: str) -> Iterator[Cells
 def streamed_cells(pairs: Iterator[tuple[Any, Any]], shape: Shape, dtype: np.dtype) -> Iterator[Cells]:
     step = batch_cells(len(shape))
     for coords, values in pairs:
-        coords, values = _coordinates(coords, len(shape)), np.asarray(values)
+        coords, values = _coordinates(coords, len(shape)), np.asarray(filled(values))
         if values.shape != coords.shape[1:]:
             raise InvalidError(f"a batch has {coords.shape[1]:,} cells but values of shape {values.shape}")
         for start in range(0, len(values), step):  # as copies, since the caller may fill its arrays again

@@ -2,13 +2,13 @@
 
 import hashlib
 import math
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from arraystore.engine.indexing.masks import unmasked
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.ops import products
 from arraystore.ops.lazy import constants, zeros
@@ -17,11 +17,11 @@ from arraystore.ops.lazy.folds import Product, Reduction
 from arraystore.ops.lazy.indices import Dim, Kept, span
 from arraystore.ops.lazy.nodes import WIDE_ROW_BYTES, Apply, Constant, Node, View, shared
 from arraystore.ops.lazy.running import as_fold, counted
-from arraystore.ops.masks import unmasked
+from arraystore.storage.weak import WeakValues
 
 _SMALL_BYTES = 1 << 20  # an operand of this size is copied without asking the budget
 
-_comparisons: weakref.WeakSet[Node] = weakref.WeakSet()
+_comparisons: WeakValues[int, Node] = WeakValues()  # by their ids
 
 
 def digest(values: np.ndarray) -> Hashable:
@@ -70,7 +70,7 @@ def apply(function: Callable[..., Any], operands: Sequence[Any], **options: Any)
                 remedy = "compare with != or np.array_equal"
                 dense = {child: zeros.densified(child, remedy) for child in children if child.sparse}
                 node = apply(function, [dense.get(operand, operand) for operand in operands], **options)
-                _comparisons.add(node)
+                _comparisons[id(node)] = node
                 return node
             return zeros.applied(function, bound, places, children, shape, dtype)
         guide = _guide(children, shape)
@@ -86,7 +86,7 @@ def apply(function: Callable[..., Any], operands: Sequence[Any], **options: Any)
 def _compares_whole_arrays(function: Callable[..., Any], children: Sequence[Node]) -> bool:
     """`X == Y` is dense, and so is its union with a mask. xarray would take a refusal of these as "not equal"."""
     if function is np.bitwise_or:
-        return any(child in _comparisons for child in children)
+        return any(id(child) in _comparisons for child in children)
     return function is np.equal and len(children) == 2 and len({*map(zeros.shape_of, children)}) == 1
 
 

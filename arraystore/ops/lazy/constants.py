@@ -17,15 +17,14 @@ from arraystore.storage.limits import format_bytes
 
 _CHUNK_BYTES = 256 << 10
 
-_copied_bytes: dict[int, int] = {}  # by the id of each living `Copied`
+_copied_bytes: dict[weakref.ref[Constant], int] = {}  # of each living `Copied`
 
 
 class Copied(Constant):
     def __init__(self, values: np.ndarray) -> None:
         distinct = unrepeated(values)
         self._reservation = budget.Reservation(distinct.nbytes)
-        _copied_bytes[id(self)] = distinct.nbytes
-        weakref.finalize(self, _copied_bytes.pop, id(self))
+        _copied_bytes[weakref.ref(self, _copied_bytes.pop)] = distinct.nbytes  # a built-in cannot lose Ctrl-C
         super().__init__(np.broadcast_to(distinct.copy("K"), values.shape))
 
 

@@ -269,15 +269,6 @@ class Expression(Arithmetic):
             raise not_on_cluster("writing an expression")
         return streaming.as_source(self._node)
 
-    def _origins(self) -> list[tuple[str, Snapshot]]:
-        """The arrays that it reads, by name, apart from those opened at a chosen version."""
-        seen, waiting = set(), [self._node]
-        while waiting:
-            if (node := waiting.pop()) not in seen:
-                seen.add(node)
-                waiting += node.children
-        return [(node.name, node.snapshot) for node in seen if isinstance(node, nodes.Source) and node.latest]
-
 
 def compute(*expressions: Any, progress: Progress | None = None) -> tuple[Any, ...]:
     """The values of some expressions, as a tuple. They share their passes and common subexpressions.
@@ -295,8 +286,8 @@ def compute(*expressions: Any, progress: Progress | None = None) -> tuple[Any, .
     return running.compute([node_of(each) for each in expressions], progress)
 
 
-def source(snapshot: Snapshot, name: str, files: Files, *, latest: bool) -> "nodes.Node":
-    return nodes.shared((nodes.Source, snapshot, latest), lambda: nodes.Source(snapshot, name, files, latest))
+def source(snapshot: Snapshot, name: str, files: Files) -> "nodes.Node":
+    return nodes.shared((nodes.Source, snapshot), lambda: nodes.Source(snapshot, name, files))
 
 
 def node_of(value: Any) -> "nodes.Node":

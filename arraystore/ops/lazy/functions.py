@@ -12,12 +12,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike, DTypeLike
 
+from arraystore.engine.indexing.masks import unmasked
 from arraystore.errors import Error
 from arraystore.ops.lazy import building, equality
 from arraystore.ops.lazy.expression import Arithmetic, Expression, compute, elementwise, node_of, refuse_out
 from arraystore.ops.lazy.nodes import Constant, Node
 from arraystore.ops.lazy.zeros import shape_of
-from arraystore.ops.masks import unmasked
 from arraystore.ops.products import widened
 from arraystore.storage import budget
 

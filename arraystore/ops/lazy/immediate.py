@@ -7,16 +7,16 @@ import numpy as np
 
 from arraystore import ops
 from arraystore.deferring import Deferred
+from arraystore.engine.indexing.masks import unmasked
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import InvalidError
 from arraystore.ops.lazy.expression import Arithmetic, Expression, node_of, refuse_out
 from arraystore.progress import Progress
 
 if TYPE_CHECKING:
-    from arraystore.ops import masks, products, reductions
+    from arraystore.ops import products, reductions
     from arraystore.ops.lazy import building
 else:
-    masks = Deferred("arraystore.ops.masks")
     products = Deferred("arraystore.ops.products")
     reductions = Deferred("arraystore.ops.reductions")
     building = Deferred("arraystore.ops.lazy.building")
@@ -100,7 +100,7 @@ class Immediate(Arithmetic):
 
     def rmatvec(self, u: Any) -> np.ndarray:
         """The conjugate transpose of the array, times `u`."""
-        x, vectors = self._matrix(), masks.unmasked(u).T
+        x, vectors = self._matrix(), unmasked(u).T
         if x.dtype.kind == "c":
             return products.matmul(x, vectors.conj(), left=True).conj().T
         return products.matmul(x, vectors, left=True).T
@@ -162,7 +162,7 @@ def _product(a: Any, b: Any, dtype: Any = None) -> Any:
         return products.matmul(x._view(), other, left=left, dtype=dtype)
     if x.ndim > 2:
         raise InvalidError(f"@ takes the transpose of a matrix or a vector, not of shape {x.shape[::-1]}")
-    return products.matmul(x._stored, masks.unmasked(other).T, left=not left, dtype=dtype).T
+    return products.matmul(x._stored, unmasked(other).T, left=not left, dtype=dtype).T
 
 
 def _stored_product(a: Any, b: Any, dtype: Any) -> Any:

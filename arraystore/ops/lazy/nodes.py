@@ -8,7 +8,6 @@ Invariants:
 """
 
 import math
-import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -17,13 +16,14 @@ import numpy as np
 from arraystore.engine.snapshot import Snapshot
 from arraystore.ops.lazy.indices import Among, Dim, Index, Kept, compose, length, span, take, whole
 from arraystore.storage.files import Files
+from arraystore.storage.weak import WeakValues
 
 T = TypeVar("T")
 
 WIDE_ROW_BYTES = 1 << 20
 _WIDE_BAND_BYTES = 16 << 20
 
-_made: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_made: WeakValues[Hashable, Any] = WeakValues()
 
 
 def shared(key: Hashable, make: Callable[[], T]) -> T:
@@ -72,12 +72,12 @@ def graph(roots: Iterable[Node]) -> set[Node]:
 
 
 class Source(Node):
-    """A stored array. `latest` says that its handle was not opened at a chosen version."""
+    """A stored array."""
 
     streams = True
 
-    def __init__(self, snapshot: Snapshot, name: str, files: Files, latest: bool) -> None:
-        self.snapshot, self.name, self.files, self.latest = snapshot, name, files, latest
+    def __init__(self, snapshot: Snapshot, name: str, files: Files) -> None:
+        self.snapshot, self.name, self.files = snapshot, name, files
         shape = self.shape = snapshot.shape
         self.dtype, self.lead, self.sparse = snapshot.dtype, 0 if shape else None, snapshot.schema.sparse
         self.tile = tuple(max(min(pair), 1) for pair in zip(snapshot.schema.tile, shape, strict=False))

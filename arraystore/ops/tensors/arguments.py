@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.engine.indexing.masks import unmasked
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.ops.masks import unmasked
 from arraystore.ops.operands import is_stored
 
 
