@@ -86,7 +86,7 @@ import signal, sys, threading, time
 import numpy as np, arraystore
 
 def slow(batch):
-    if batch[0] and threading.current_thread() is not threading.main_thread():
+    if batch[0, 0] and threading.current_thread() is not threading.main_thread():
         begun.set(), left.wait(), time.sleep(0.1)
         if once.acquire(blocking=False):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
@@ -94,9 +94,10 @@ def slow(batch):
     return batch
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
+rows = np.arange(4).repeat(500_000).reshape(4, -1)  # large enough for each to be a task of its own
 begun, left, once = threading.Event(), threading.Event(), threading.Lock()
 try:
-    for _ in arraystore.Loader(arraystore.save(sys.argv[1], np.arange(50)), batch_size=1, transform=slow):
+    for _ in arraystore.Loader(arraystore.save(sys.argv[1], rows), batch_size=1, transform=slow):
         begun.wait(), left.set()
         break
     time.sleep(10)
@@ -104,6 +105,6 @@ except KeyboardInterrupt:
     print("interrupted")
 """
     done = subprocess.run(
-        [sys.executable, "-c", code, fast_path], capture_output=True, text=True, timeout=100
+        [sys.executable, "-c", code, fast_path], capture_output=True, text=True, timeout=60
     )
     assert (done.stdout, done.stderr) == ("interrupted\n", "")
