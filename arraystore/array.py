@@ -2,6 +2,8 @@
 
 import math
 import sys
+import threading
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -208,14 +210,16 @@ class Array(Handle, Immediate):
         ):
             statements.assign_single(txn, self._name, cell, value)
             return
-        _refuse_xarray(sys._getframe().f_back)
+        caller = _module_of(sys._getframe().f_back)
+        _refuse_xarray(caller)
         if type(key) is Expression and key.dtype == bool and key.ndim and type(value) in _SCALARS:
             statements.assign(
                 session, self._name, key._stream(), value, streaming.masked_writes, _lineage(key)
             )
         else:
             inputs = [*_lineage(key).inputs, *_lineage(value).inputs]
-            statements.assign(session, self._name, key, value, indexing.writes, Lineage(inputs))
+            author = _waiting_for_dask() if caller.startswith("dask.array.") else None
+            statements.assign(session, self._name, key, value, indexing.writes, Lineage(inputs), author)
 
     def __delitem__(self, key: Any) -> None:
         raise UnsupportedError(
@@ -361,9 +365,28 @@ def _lineage(data: Any) -> Lineage:
     return Lineage(dask.inputs_of(data) if _is_dask(data) else ())
 
 
-def _refuse_xarray(caller: FrameType | None) -> None:
+def _module_of(frame: FrameType | None) -> str:
+    return frame.f_globals.get("__name__", "") if frame else ""
+
+
+def _waiting_for_dask() -> threading.Thread | None:
+    """The thread that called `dask.array.store`, if only one is in Dask's scheduler.
+
+    Dask reuses its threads, so what one read for an earlier task says nothing about the chunk that it now stores.
+    """
+    waiting = {ident for ident, top in sys._current_frames().items() if _is_scheduling(top)}
+    found = [thread for thread in threading.enumerate() if thread.ident in waiting]
+    return found[0] if len(found) == 1 else None
+
+
+def _is_scheduling(top: FrameType) -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(top))
+    return any(each.f_code.co_name == "get_async" and _module_of(each) == "dask.local" for each in frames)
+
+
+def _refuse_xarray(caller: str) -> None:
     """xarray takes any array with NumPy's protocols to be in memory already, so its `load()` makes no copy."""
-    if caller and caller.f_globals.get("__name__", "").startswith("xarray."):
+    if caller.startswith("xarray."):
         raise ReadOnlyError(
             "this xarray object still wraps the stored array, even after load(), so editing it would change the "
             "store; wrap the values instead, as in xr.DataArray(x[...]), or assign to the stored array itself"

@@ -11,6 +11,7 @@ from scipy import sparse
 
 import arraystore
 from arraystore import ConflictError, Store, ops
+from arraystore.engine import commit
 
 START = np.arange(48).reshape(8, 6)
 
@@ -399,3 +400,50 @@ def test_assigning_an_older_expression_conflicts_only_with_other_writers(pair):
     b[4:] = old[4:]
     with pytest.raises(ConflictError):
         b[:4] = old[:4]
+
+
+def test_the_undo_of_a_long_run_of_ones_own_writes_is_no_conflict(pair, monkeypatch):
+    monkeypatch.setattr("arraystore.engine.premises._RECENT", 2)
+    a, b = pair
+    old = a.lazy()
+    b[7] = 0
+    for step in range(20):
+        a[step % 7] = step
+    a[:7] = old[:7]
+    assert_array_equal(newest(a)[:7], START[:7])
+    with pytest.raises(ConflictError):
+        a[7] = old[7]
+
+
+def test_reads_too_many_to_list_do_not_hide_an_earlier_one(fast_path):
+    x = arraystore.create(fast_path, 2000, int)
+    first = x[0]
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(x.__setitem__, 0, 100).result()
+    rest = [x[i] for i in range(1, 2000)]
+    with pytest.raises(ConflictError):
+        x[:] = np.array([first, *rest]) + 1
+
+
+def test_a_resize_drops_no_rows_that_arrive_while_it_runs(pair, monkeypatch):
+    a, b = pair
+
+    def after_an_append(txn, **options):
+        monkeypatch.undo()
+        a.append(np.ones((3, 6)))
+        return commit.commit(txn, **options)
+
+    monkeypatch.setattr(commit, "commit", after_an_append)
+    with pytest.raises(ConflictError):
+        b.resize((9, 6))
+    assert len(newest(a)) == 11
+
+
+def test_a_conflict_leaves_the_handles_of_other_inputs_alone(pair, tmp_path):
+    a, b = pair
+    y = arraystore.save(tmp_path / "y.arr", START)
+    arraystore.open(y.path, "r+")[...] = 0
+    a[2, 3] = 100
+    with pytest.raises(ConflictError):
+        b[...] = b + y
+    assert_array_equal(y[...], START)

@@ -59,6 +59,37 @@ def test_without_sharing_the_error_names_both_remedies(x, write):
     assert arraystore.open(x.path).version == 1
 
 
+@pytest.mark.parametrize("shared", [False, True])
+def test_dask_writes_for_the_thread_that_called_it(x, shared):
+    with x.transaction(shared=True) if shared else contextlib.nullcontext():
+        assert da.from_array(x, chunks=10).sum().compute() == 0
+        x[...] = 5
+        x.sum()
+        with_dask(x)
+        x[0] = 2
+    assert x.sum() == 101
+
+
+def test_dask_still_conflicts_with_other_handles_and_threads(x):
+    arraystore.open(x.path, "r+")[...] = 5
+    with pytest.raises(ConflictError):
+        da.store(da.from_array(x, chunks=100) + 1, x)
+    with ThreadPoolExecutor(1) as pool:
+        value = x[0]
+        pool.submit(with_dask, x).result()
+    with pytest.raises(ConflictError):
+        x[0] = value + 1
+
+
+def test_a_joined_write_ends_what_its_thread_had_read(x):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(x.sum).result()
+        with x.transaction(shared=True):
+            pool.submit(x.__setitem__, 0, 1).result()
+        pool.submit(x.__setitem__, 0, 2).result()
+    assert x[0] == 2
+
+
 def test_a_statement_waits_for_a_short_transaction(fast_path):
     x = arraystore.create(fast_path, 2, int)
     with ThreadPoolExecutor(1) as pool:

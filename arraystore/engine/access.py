@@ -23,7 +23,7 @@ def whole(session: Session, name: str) -> Snapshot:
         return session.snapshot(name)
     state, records = session.reading(name)
     for reads in records:
-        reads.whole = True
+        reads.whole, reads.is_vague = True, False
     return state.snapshot(name)
 
 

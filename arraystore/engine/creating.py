@@ -200,7 +200,7 @@ class NewArray:
                     draft.store(rounded(writes, schema, None if self.is_rounded else draft.rounder), advance)
                     draft.entry = replace(draft.entry, content=self.content)
 
-        with rewrites.refreshed_on_conflict(self.lineage):
+        with rewrites.refreshed_on_conflict(self.lineage, session, self.name):
             session.run("save" if has_data else "create", statement)
 
     def _attrs(self, txn: Transaction) -> Mapping[str, Any]:

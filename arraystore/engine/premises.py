@@ -34,21 +34,34 @@ Since = Callable[[Reads], Tables | None]
 
 
 class RecentCommits:
-    """What the latest commits through a handle changed, which stays known when `keep` has removed their files."""
+    """What the latest commits through a handle changed, which stays known when `keep` has removed their files.
+
+    Of older ones only the author is kept, for each run of consecutive versions.
+    """
 
     def __init__(self) -> None:
         self._commits: dict[tuple[str, int], tuple[threading.Thread, dict[str, Change]]] = {}
+        self._runs: list[tuple[tuple[str, threading.Thread], range]] = []
 
-    def add(self, version: Version) -> None:
+    def add(self, version: Version, author: threading.Thread) -> None:
         changes = {name: Change.of(version, name) for name in version.body["changes"]}
-        self._commits[version.store_id, version.number] = threading.current_thread(), changes
+        self._commits[version.store_id, version.number] = author, changes
         if len(self._commits) > 2 * _RECENT:
-            self._commits = dict(list(self._commits.items())[-_RECENT:])
+            keys, runs = sorted(self._commits.copy()), list(self._runs)
+            for store_id, number in keys[:-_RECENT]:
+                if known := self._commits.pop((store_id, number), None):
+                    by = store_id, known[0]
+                    goes_on = runs and (runs[-1][0], runs[-1][1].stop) == (by, number)
+                    runs.append((by, range(runs.pop()[1].start if goes_on else number, number + 1)))
+            self._runs = runs[-_RECENT:]
 
-    def by_others(self, head: Head, number: int, name: str) -> Change:
-        """What version `number` did to an array, unless this thread committed it."""
-        if known := self._commits.get((head.version.store_id, number)):
-            return Change() if known[0] is threading.current_thread() else known[1].get(name, Change())
+    def by_others(self, head: Head, number: int, name: str, author: threading.Thread) -> Change:
+        """What version `number` did to an array, unless `author` committed it."""
+        store_id = head.version.store_id
+        if known := self._commits.get((store_id, number)):
+            return Change() if known[0] is author else known[1].get(name, Change())
+        if any(number in run and by == (store_id, author) for by, run in self._runs):
+            return Change()
         version = head.version if number == head.version.number else head.repo.pin(number).version
         check_changes(version, head.repo.location)
         return Change.of(version, name)
@@ -70,6 +83,7 @@ class Premises:
 
     recent: RecentCommits
     earlier: ReadSet  # the thread's reads before it began
+    author: threading.Thread  # whose own commits are no conflict
     own: dict[threading.Thread, ReadSet] = field(default_factory=dict)  # its reads, by each thread in it
     inputs: list[tuple[str, Reads]] = field(default_factory=list)  # arrays that must not change at all
     values: list[tuple[str, Reads]] = field(default_factory=list)  # arrays assigned to parts of themselves
@@ -107,7 +121,7 @@ class Premises:
             try:
                 for number in range(checked + 1, head.version.number + 1):
                     if not (change.replaced or change.resized):
-                        change.absorb(self.recent.by_others(head, number, name))
+                        change.absorb(self.recent.by_others(head, number, name, self.author))
             except (VersionExpiredError, CorruptionError):
                 change.replaced = True
             reads.missed = head.version.number, change
@@ -172,7 +186,9 @@ def check_written(
         return
     for age, reads in enumerate(records):
         if reads.has_cells and content_of(reads.entry) != content_of(now):
-            later = [each for each in records[:age] if each.shape[1:] == _shape(now)[1:]]
+            later = [
+                each for each in records[:age] if each.shape[1:] == _shape(now)[1:] and not each.is_vague
+            ]
             for table in _contested(reads, ours, now, since):
                 for each in later:
                     table = boxes.outside(table, _cells_read(each, folded=False))

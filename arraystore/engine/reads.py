@@ -38,7 +38,8 @@ class Reads:
 
     __slots__ = (
         *("_indices", "all_attrs", "attr_keys", "attrs", "cells", "earlier", "entry", "folded"),
-        *("keys", "length", "missed", "number", "saw_cells", "shape", "whole", "width", "in_transaction"),
+        *("keys", "length", "missed", "number", "saw_cells", "shape", "whole", "width"),
+        *("in_transaction", "is_vague"),
     )
 
     def __init__(self, number: int, entry: Entry | None, attrs: Mapping[str, Any]) -> None:
@@ -48,6 +49,7 @@ class Reads:
         self.keys: list[Any] = []
         self.folded: list[Region] = []
         self.whole = self.all_attrs = self.saw_cells = self.in_transaction = False
+        self.is_vague = False  # `whole` stands for reads that were too many to list
         self.length = 0  # how often the length of the first axis was read
         self.width = False  # whether the other axes' were
         self.attr_keys: set[str] = set()
@@ -99,7 +101,11 @@ class Reads:
         if self.in_transaction:
             self.fold()
         else:
-            self.whole, self.cells, self.keys, self._indices = True, [], [], 0
+            self._give_up()
+            self.cells, self.keys, self._indices = [], [], 0
+
+    def _give_up(self) -> None:
+        self.whole = self.is_vague = True
 
     def reshape(self, shape: tuple[int, ...]) -> None:
         """Later keys index this shape."""
@@ -153,8 +159,7 @@ class Reads:
             elif isinstance(item, np.ndarray | np.integer) and item.dtype.kind in "iu":
                 arrays.append(item)
             else:
-                self.whole = True
-                return
+                return self._give_up()
         if arrays and (rows := arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=None)).size:
             ends += int(rows.min()), int(rows.max())
         if ends and self.shape:
@@ -162,7 +167,7 @@ class Reads:
 
     def _add_fold(self, region: Region) -> None:
         if min(region.lo) < 0:  # an index that counts from the end
-            self.whole = True
+            self._give_up()
         elif len(self.folded) < _MOST_FOLDS:
             self.folded.append(region)
         else:

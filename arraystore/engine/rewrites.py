@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from arraystore.engine.origin import Lineage
 from arraystore.engine.premises import stale
 from arraystore.engine.reads import Reads, content_of
+from arraystore.engine.session import Session
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.transaction import Transaction
 from arraystore.errors import ConflictError, Error
@@ -32,12 +33,12 @@ def rest_on_parts(lineage: Lineage, txn: Transaction, name: str) -> None:
 
 
 @contextmanager
-def refreshed_on_conflict(lineage: Lineage) -> Iterator[None]:
-    """Move the inputs' handles on as well, so that running the statement again works."""
+def refreshed_on_conflict(lineage: Lineage, session: Session, name: str) -> Iterator[None]:
+    """Move the handles that the array was read through as well, so that running the statement again works."""
     try:
         yield
     except ConflictError:
-        for each in lineage.inputs:
+        for each in lineage.of_array(session.head.version.store_id, name):
             if handle := each.origin and each.origin.handle and each.origin.handle():
                 with suppress(Error):  # it is closed, or in a transaction
                     handle.start_afresh()

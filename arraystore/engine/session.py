@@ -219,7 +219,7 @@ class Session:
         size = None if buffer is None else max(parse_bytes(buffer), 1)
         policy = flushing.check_policy(flush)
         txn = transaction.Transaction(
-            self.refresh(), "transaction", self._premises(), statement=False, buffer=size, policy=policy
+            self.refresh(), "transaction", self._premises(thread), statement=False, buffer=size, policy=policy
         )
         with self._ending(txn):
             self.transactions[thread] = txn
@@ -231,25 +231,32 @@ class Session:
                 del self.transactions[thread]
 
     def run(
-        self, operation: str, statement: Callable[["Transaction"], T], then: Callable[[Head], T] | None = None
+        self,
+        operation: str,
+        statement: Callable[["Transaction"], T],
+        then: Callable[[Head], T] | None = None,
+        author: threading.Thread | None = None,
     ) -> T:
         """Run a statement in this thread's transaction, or else in one of its own.
 
         In the second case, `then` may work out the result anew from the version that was committed.
+        `author` is the thread on whose behalf this one writes. The two do not conflict with each other.
         """
         self.check_writable()
+        author = author or threading.current_thread()
         if txn := self.current():
-            return shared.run(statement) if (shared := txn.sharing) else statement(txn)
+            return shared.run(statement, author) if (shared := txn.sharing) else statement(txn)
         if operation != "compact":  # which changes no value, so no rollback could be meant to undo it
             for other in list(self.transactions.values()):
                 _await(other, "this write", _REMEDIES)
-        has_turn = False
+        has_turn, seen = False, None
         while True:
             with self.repo.turn() if has_turn else nullcontext():
                 # The handle's version stays pinned until the commit, so that those after it can be examined.
                 held = [self.head]
-                txn = transaction.Transaction(self.refresh(), operation, self._premises(), statement=True)
-                txn.seen = None if has_turn else held[0].catalog.arrays
+                rests_on = self._premises(author)
+                txn = transaction.Transaction(self.refresh(), operation, rests_on, statement=True)
+                txn.seen = seen = seen if has_turn else held[0].catalog.arrays
                 txn.held.append(held.pop())
                 try:
                     with self._ending(txn):
@@ -259,19 +266,19 @@ class Session:
                 except commit.RerunError:
                     has_turn = True  # others wait this time, so that it cannot lose for ever
 
-    def _premises(self) -> "Premises":
+    def _premises(self, author: threading.Thread) -> "Premises":
         if self._recent is None:
             self._recent = premises.RecentCommits()
         earlier = ReadSet()
         earlier.newest = self.remembered.newest
-        return premises.Premises(self._recent, earlier)
+        return premises.Premises(self._recent, earlier, author)
 
     @contextmanager
     def _sharing(self, txn: "Transaction") -> Iterator[None]:
         with _moving:
             if self._shared:
                 raise ConflictError("another thread has just begun a shared transaction; open another handle")
-            shared = txn.sharing = sharing.Sharing(txn)
+            shared = txn.sharing = sharing.Sharing(txn, self.remembered)
             self._shared = txn
         try:
             yield
@@ -298,7 +305,7 @@ class Session:
         written = [name for name, draft in txn.drafts.items() if not (draft and draft.compacted)]
         self._remember(txn, [*written, *[None] * bool(txn.attr_keys)])
         if head is not txn.base:
-            txn.premises.recent.add(head.version)
+            txn.premises.recent.add(head.version, txn.premises.author)
             txn.settle(self._move(head))
             retention.after_commit(head)
 

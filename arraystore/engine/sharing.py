@@ -29,6 +29,9 @@ T = TypeVar("T")
 
 _REMEMBERED = 1 << 17  # boxes
 
+Written = tuple[threading.Thread | None, Mapping[str | None, Footprint]]
+"""A statement's author, and what it wrote."""
+
 
 @dataclass(frozen=True)
 class Published:
@@ -54,8 +57,9 @@ class Published:
 
 
 class Sharing:
-    def __init__(self, txn: Transaction) -> None:
-        self.txn, self.owner = txn, threading.current_thread()
+    def __init__(self, txn: Transaction, earlier: ThreadReads) -> None:
+        """`earlier` has what each thread read before the transaction."""
+        self.txn, self.owner, self._earlier = txn, threading.current_thread(), earlier
         self.holder: threading.Thread | None = None
         self.reads = ThreadReads()
         base = txn.base
@@ -64,10 +68,10 @@ class Sharing:
         )
         self._turn = threading.RLock()
         self._deadline: float | None = None  # until which others wait for a nested transaction
-        self._written: deque[tuple[int, Mapping[str | None, Footprint]]] = deque()
+        self._written: deque[tuple[int, Written]] = deque()
         self._boxes = 0  # in `_written`, and a few for each statement
         self._forgotten = 0  # the last statement that is no longer there
-        self._unpublished: list[Mapping[str | None, Footprint]] = []
+        self._unpublished: list[Written] = []
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -107,7 +111,7 @@ class Sharing:
                 yield
             except BaseException:
                 with self.turn():
-                    self._unpublished.append({name: Footprint(None, set()) for name in self.txn.drafts})
+                    self._unpublished.append((None, dict.fromkeys(self.txn.drafts, Footprint(None, set()))))
                     undo()
                 raise
             return
@@ -118,7 +122,7 @@ class Sharing:
             finally:
                 self._deadline = outer
 
-    def run(self, statement: Callable[[Transaction], T]) -> T:
+    def run(self, statement: Callable[[Transaction], T], author: threading.Thread) -> T:
         with self.turn(), self.txn.savepoint():
             with self.txn.watched() as written:
                 result = statement(self.txn)
@@ -128,14 +132,17 @@ class Sharing:
                 records = versions(self.reads.newest.pop(name, None))
                 entry = None if name is None else now.arrays.get(name)
                 attrs = entry.attrs if entry else now.attrs
-                check_written(name, records, footprint, entry, attrs, partial(self._since, name))
-            self._unpublished.append(written)
+                check_written(name, records, footprint, entry, attrs, partial(self._since, name, author))
+                if threading.current_thread() is not self.owner:  # the owner's are checked at the commit
+                    self._earlier.newest.pop(name, None)
+            self._unpublished.append((author, written))
             return result
 
-    def _since(self, name: str | None, reads: Reads) -> Tables | None:
+    def _since(self, name: str | None, author: threading.Thread, reads: Reads) -> Tables | None:
         if reads.number < self._forgotten:
             return None
-        found = [each[name] for number, each in self._written if number > reads.number and name in each]
+        later = (written for number, written in self._written if number > reads.number)
+        found = [each[name] for by, each in later if name in each and by is not author]
         if any(each.cells is None or each.resizes for each in found):
             return None
 
@@ -153,7 +160,7 @@ class Sharing:
         while self._boxes > _REMEMBERED:
             self._forgotten, written = self._written.popleft()
             self._boxes -= _weight(written)
-        changed = {name for written in self._unpublished for name in written}
+        changed = {name for _, written in self._unpublished for name in written}
         self._unpublished = []
         for name, entry in arrays.items():
             known = name in last.arrays and name not in changed
@@ -165,5 +172,5 @@ class Sharing:
         )
 
 
-def _weight(written: Mapping[str | None, Footprint]) -> int:
-    return 64 + sum(len(table) for each in written.values() if each.cells for table in each.cells())
+def _weight(written: Written) -> int:
+    return 64 + sum(len(table) for each in written[1].values() if each.cells for table in each.cells())

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, cast
@@ -62,9 +63,15 @@ def counting(progress: Progress | None, total: int) -> Advance:
 
 
 def assign(
-    session: Session, name: str, key: Any, value: Any, plan: Callable[..., Iterator[Write]], lineage: Lineage
+    session: Session,
+    name: str,
+    key: Any,
+    value: Any,
+    plan: Callable[..., Iterator[Write]],
+    lineage: Lineage,
+    author: threading.Thread | None = None,
 ) -> None:
-    """`lineage` is that of the value and the key."""
+    """`lineage` is that of the value and the key. `author` is as in `Session.run`."""
     masked = plan is indexing.writes and is_sparse_mask(key)
     key, value = frozen(key) if masked else _loaded(key), frozen(value)
     rows_only = not isinstance(key, tuple) and not masked and getattr(key, "ndim", 0) < 2
@@ -88,8 +95,8 @@ def assign(
             )
         txn.write(name, plan(schema.shape, schema.dtype, own, value, txn.buffer_limit))
 
-    with rewrites.refreshed_on_conflict(lineage):
-        session.run("write", statement)
+    with rewrites.refreshed_on_conflict(lineage, session, name):
+        session.run("write", statement, author=author)
 
 
 def _as_values(value: Any, entry: Entry, *, by_name: bool) -> Any:
