@@ -13,6 +13,7 @@ import numpy as np
 from arraystore.deferring import Deferred
 from arraystore.encodings.lossy import ErrorBound, Lossy
 from arraystore.engine import access, indexing
+from arraystore.engine.conventions import column_names
 from arraystore.engine.head import Head
 from arraystore.engine.options import DEFAULT_NAME
 from arraystore.engine.origin import Descent, Lineage
@@ -30,7 +31,7 @@ from arraystore.storage.limits import format_bytes
 from arraystore.storage.local import Location
 
 if TYPE_CHECKING:
-    from arraystore.engine import cells, creating, statements, stats
+    from arraystore.engine import cells, creating, frames, statements, stats
     from arraystore.engine.sparse import shares
     from arraystore.engine.stats import ArrayStats
     from arraystore.integrations import dask
@@ -39,6 +40,7 @@ else:
     creating = Deferred("arraystore.engine.creating")
     statements = Deferred("arraystore.engine.statements")
     cells = Deferred("arraystore.engine.cells")
+    frames = Deferred("arraystore.engine.frames")
     stats = Deferred("arraystore.engine.stats")
     shares = Deferred("arraystore.engine.sparse.shares")
     dask = Deferred("arraystore.integrations.dask")
@@ -258,6 +260,7 @@ class Array(Handle, Immediate):
         rows
             A cast to the array's dtype may round floats, but is refused if it changes values otherwise.
             Masked floats become NaN. A data frame's columns are matched by name to the attribute "columns".
+            So are a stored array's, if it has the same names in another order.
         at
             Raise `ConflictError` unless the array has exactly this length, which makes a retry safe.
 
@@ -267,6 +270,8 @@ class Array(Handle, Immediate):
             Inside a transaction, an object that acts as one. If it is used before the commit, the transaction
             conflicts with another writer's append. Otherwise the rows move up, and it then says where they are.
         """
+        if isinstance(rows, Array):
+            rows = _in_order_of(self, rows)
         return statements.append(self._session, self._name, rows, at)
 
     def resize(self, shape: Any) -> None:
@@ -353,6 +358,12 @@ def new_array(
     )
 
 
+def _in_order_of(table: Array, rows: Array) -> Array | Expression:
+    ours, theirs = (column_names(x._session.entry(x._name).attrs, x._schema.shape) for x in (table, rows))
+    order = ours and theirs and ours != theirs and rows.ndim == table.ndim and frames.order_of(theirs, ours)
+    return rows.lazy()[:, order] if order else rows
+
+
 def _is_dask(data: Any) -> bool:
     return isinstance(data, getattr(sys.modules.get("dask.array"), "Array", ()))
 
@@ -362,7 +373,13 @@ def _lineage(data: Any) -> Lineage:
         return Lineage([data._view()], lambda x: Descent.permuting(x.shape, range(len(x.shape))))
     if isinstance(data, Expression):
         return lineage.lineage_of(data._node)
+    if _is_xarray(data):
+        return _lineage(data.variable._data)  # `data` would load one that is not in memory
     return Lineage(dask.inputs_of(data) if _is_dask(data) else ())
+
+
+def _is_xarray(data: Any) -> bool:
+    return isinstance(data, getattr(sys.modules.get("xarray"), "DataArray", ()))
 
 
 def _module_of(frame: FrameType | None) -> str:

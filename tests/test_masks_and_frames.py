@@ -120,3 +120,63 @@ def test_columns_are_matched_by_name(fast_path):
         with pytest.raises(InvalidError, match="matched by name"):
             x.append(wrong)
     assert x[...].tolist() == [[30, 5e4]] * 5
+
+
+@pytest.mark.parametrize(
+    "key", [np.s_[:, :], np.s_[:2, ...], np.s_[[0, 1], :], np.s_[..., :], np.s_[:, :2], (slice(2),)], ids=repr
+)
+def test_every_key_of_whole_rows_matches_by_name(fast_path, key):
+    frame = pd.DataFrame({"a": [1, 2], "b": [10, 20]})
+    x = arraystore.save(fast_path, frame * 0)
+    x[key] = frame[["b", "a"]]
+    assert_array_equal(x[...], frame)
+
+
+def test_a_key_that_picks_columns_goes_by_position(fast_path):
+    x = arraystore.save(fast_path, pd.DataFrame({"a": [0], "b": [0]}))
+    x[:, ::-1] = pd.DataFrame({"b": [2], "a": [1]})
+    assert x[...].tolist() == [[1, 2]]
+
+
+@pytest.mark.parametrize("names", [["a", "b"], [1, 0]])
+def test_other_named_rows_are_matched_too(tmp_path, fast_path, names):
+    frame = pd.DataFrame([[1, 10]], columns=names)
+    x, turned = arraystore.save(fast_path, frame), frame[names[::-1]]
+    x.append(turned), x.append([turned.iloc[0], frame.iloc[0]])
+    x.append(arraystore.save(tmp_path / "more.arr", turned.rename(columns=str)))
+    assert x[...].tolist() == [[1, 10]] * 5
+
+
+@WAYS
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([BIG, None]),
+        pa.chunked_array([[BIG], [None]]),
+        pa.array([BIG, None]).dictionary_encode(),
+        pd.array([BIG, None]),
+        pd.Index([BIG, None], dtype="Int64"),
+        pd.Series(pd.Categorical([BIG, None])),
+    ],
+    ids=lambda column: type(column).__name__,
+)
+def test_no_kind_of_column_rounds_ids(fast_path, way, column):
+    with pytest.raises(InvalidError, match="missing values"):
+        way(fast_path, column, float)
+
+
+@pytest.mark.parametrize("way", [appended, assigned])
+def test_a_series_of_ids_is_not_rounded_to_the_arrays_dtype(fast_path, way):
+    with pytest.raises(InvalidError, match=f"holds {BIG}"):
+        way(fast_path, pd.Series([BIG]), float)
+
+
+def test_an_arrow_dictionary_keeps_its_gaps(fast_path):
+    table = pa.table({"code": pa.array([7, None, 8]).dictionary_encode()})
+    assert_array_equal(arraystore.save(fast_path, table)[:, 0], [7, np.nan, 8])
+
+
+@pytest.mark.parametrize("way", [appended, assigned])
+def test_missing_values_do_not_become_integers(fast_path, way):
+    with pytest.raises(InvalidError, match="int64 has no NaN"):
+        way(fast_path, pd.Series([1, None], dtype="Int64"), int)

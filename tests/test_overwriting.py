@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import xarray as xr
 from numpy.testing import assert_array_equal
 from scipy import sparse
 
@@ -179,3 +180,21 @@ def test_attributes_that_others_set_survive(fast_path):
     arraystore.open(fast_path, "r+").attrs["b"] = 2
     assert over(x, x, codec="zstd").attrs == {"a": 1, "b": 2}
     assert over(x, x, codec="lz4").codec == "lz4"  # a copy of the same values leaves the handle current
+
+
+def test_a_fill_value_does_not_stop_an_array_from_becoming_sparse(fast_path):
+    x = arraystore.save(fast_path, VALUES, fill_value=np.nan, codec="zstd")
+    y = over(x, x, sparse=True)
+    assert (y.fill_value, y.codec) == (0, "zstd")
+    assert_array_equal(y[...].toarray(), VALUES)
+
+
+@pytest.mark.parametrize("wrap", [xr.DataArray, lambda x: xr.DataArray(x.to_dask()) * 1])
+def test_an_xarray_object_is_made_from_what_it_wraps(fast_path, wrap):
+    x = arraystore.save(fast_path, VALUES, codec="zstd")
+    arraystore.open(fast_path, "r+").append(VALUES)
+    with pytest.raises(arraystore.ConflictError):
+        over(x, wrap(x))
+    y = over(x, wrap(x))
+    assert y.codec == "zstd"
+    assert_array_equal(y[...], np.vstack([VALUES, VALUES]))

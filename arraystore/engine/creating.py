@@ -121,7 +121,7 @@ class NewArray:
         data = frames.values_of(data) if frames.is_series(data) else filled(data)
         if not indexing.is_sliceable(data):
             data = np.asarray(filled(np.asanyarray(data)))
-        if isinstance(data, Snapshot) and "dtype" not in options:
+        if isinstance(data, Snapshot) and "dtype" not in options and not options.get("sparse"):
             options.setdefault("fill_value", data.schema.fill_value)
         shape, dtype = data.shape, options.pop("dtype", data.dtype)
 

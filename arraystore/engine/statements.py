@@ -74,8 +74,7 @@ def assign(
     """`lineage` is that of the value and the key. `author` is as in `Session.run`."""
     masked = plan is indexing.writes and is_sparse_mask(key)
     key, value = frozen(key) if masked else _loaded(key), frozen(value)
-    rows_only = not isinstance(key, tuple) and not masked and getattr(key, "ndim", 0) < 2
-    value = as_batches(value) or _as_values(value, session.entry(name), by_name=rows_only)
+    value = as_batches(value) or _as_values(value, session.entry(name), key)
 
     def statement(txn: Transaction) -> None:
         rewrites.rest_on_parts(lineage, txn, name)
@@ -99,13 +98,30 @@ def assign(
         session.run("write", statement, author=author)
 
 
-def _as_values(value: Any, entry: Entry, *, by_name: bool) -> Any:
-    """Masks and frames as plain values. `by_name` says that whole rows are written, so names can be matched."""
-    shape, dtype = entry.schema.shape, entry.schema.dtype
-    names = column_names(entry.attrs, shape) if by_name and len(shape) == 2 else None
-    if frames.is_series(value):
-        return frames.values_of(value, names=names if len(value) == len(names or ()) else None)
-    return frames.values_of(value, dtype, names) if frames.is_frame(value) else filled(value, dtype)
+def _as_values(value: Any, entry: Entry, key: Any) -> Any:
+    """Masks and frames as plain values, to be written at `key`."""
+    dtype = entry.schema.dtype
+    if (
+        isinstance(value, list | tuple)
+        and value
+        and (frames.is_series(value[0]) or frames.is_frame(value[0]))
+    ):
+        return [_as_values(row, entry, key) for row in value]
+    if not (frames.is_series(value) or frames.is_frame(value)):
+        return filled(value, dtype)
+    names = _names_of_rows(entry, key)
+    return frames.values_of(value, dtype, names if frames.is_frame(value) or len(value) == len(names) else [])
+
+
+def _names_of_rows(entry: Entry, key: Any) -> list[Any]:
+    """The names of a table's columns, if the key picks whole rows."""
+    shape, items = entry.schema.shape, key if isinstance(key, tuple) else (key,)
+    if len(shape) != 2 or any(getattr(item, "ndim", 0) > 1 for item in items[:1]):
+        return []
+    for item in items[1:]:
+        if item is not ... and not (type(item) is slice and item.indices(shape[1]) == (0, shape[1], 1)):
+            return []
+    return column_names(entry.attrs, shape) or []
 
 
 def _loaded(key: Any) -> Any:
@@ -133,7 +149,7 @@ def assign_single(txn: Transaction, name: str, key: tuple[int, ...], value: Any)
 
 def append(session: Session, name: str, rows: Any, at: int | None) -> int:
     rows = frozen(rows)
-    rows = as_batches(rows) or _as_values(rows, session.entry(name), by_name=True)
+    rows = as_batches(rows) or _as_values(rows, session.entry(name), ...)
     shape = tuple(rows.shape) if indexing.is_sliceable(rows) else np.shape(rows)
     count = 0
 
