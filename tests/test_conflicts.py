@@ -447,3 +447,14 @@ def test_a_conflict_leaves_the_handles_of_other_inputs_alone(pair, tmp_path):
     with pytest.raises(ConflictError):
         b[...] = b + y
     assert_array_equal(y[...], START)
+
+
+def test_after_a_read_a_deletion_conflicts_and_a_restore_does_not(pair):
+    a, b = pair
+    store = Store(a.path, "r+")
+    b.sum(), store["data"].sum()
+    a[2, 3] = 100
+    with pytest.raises(ConflictError):
+        del store["data"]
+    b.restore(1)
+    assert_array_equal(newest(a), START)

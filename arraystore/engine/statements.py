@@ -21,6 +21,7 @@ from arraystore.engine.indexing.keys import select, select_outer
 from arraystore.engine.indexing.masks import filled
 from arraystore.engine.options import check_keep, check_shape
 from arraystore.engine.origin import Lineage
+from arraystore.engine.reads import ReadSet
 from arraystore.engine.session import Session, check_version
 from arraystore.engine.sparse.keys import is_sparse_mask, true_cells
 from arraystore.engine.sparse.sources import Batches, as_batches
@@ -232,6 +233,8 @@ def restore(session: Session, name: str | None, version: Any) -> Version | None:
     def statement(txn: Transaction) -> None:
         nonlocal changes
         txn.sources.append(source)
+        if txn.statement:  # undoing what others wrote is its purpose, whatever the thread has read
+            txn.premises.earlier = ReadSet()
         if name is not None:
             txn.put(name, source.entry(name))
         else:
