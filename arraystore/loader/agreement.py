@@ -4,12 +4,13 @@ Ranks on different epochs take shares of different orders, so some rows come twi
 
 1. A pass uses up its epoch at its second batch, or at its end. So one rank may peek at a batch.
 2. A pass that stops after a few batches may be one rank's longer look, or a short epoch of them all. Unless
-   ranks communicated during it, the next pass is refused.
+   ranks communicated during it, no later pass may go further: short epochs have one length, and a look does not.
 3. Ranks that begin passes between the same two collective operations run them together. They compare those
    epochs through the store of `torch.distributed`, for which no rank has to wait.
 4. `set_epoch`, or a loaded state, settles all doubt. An order that is not random needs only rule 1.
 """
 
+import math
 import os
 import threading
 from collections import Counter
@@ -54,13 +55,14 @@ class Agreement:
 
     def __init__(self) -> None:
         self._turn = self._peeks = 0
+        self._most = math.inf  # batches in a pass, by rule 2
         self._last: _Trial | None = None  # that counted, in this turn
         self._untold: _Trial | None = None  # to the other ranks, since a later pass may share its mark
 
     def reset(self) -> None:
         """The user has chosen the next epoch, so passes under way must not move it."""
         self._turn += 1
-        self._peeks, self._last, self._untold = 0, None, None
+        self._peeks, self._most, self._last, self._untold = 0, math.inf, None, None
 
     def follow(
         self, progress: Pass, sampling: Sampling, advance: Callable[[], None], ahead: int = 0
@@ -85,6 +87,8 @@ class Agreement:
         if not trial.counted:
             self._count(trial)
             advance()
+        if progress.batches > self._most:
+            raise doubtful_pass()
         if self._untold is trial and _collectives(trial.sampling) not in (trial.mark, None):
             trial.joint, self._untold = True, None
             self._compare(trial)
@@ -95,7 +99,7 @@ class Agreement:
             if last.progress.epoch == trial.progress.epoch:
                 raise InvalidError(f"two passes began together, so both got the same epoch; {REMEDY} or pass")
             if last.doubtful:
-                raise doubtful_pass()
+                self._most = min(self._most, last.progress.batches)
         trial.counted, trial.chosen = True, last is None and self._turn > 0
         self._last, self._untold = trial, None if trial.mark is None else trial
         if untold and untold.mark != trial.mark:
@@ -127,7 +131,7 @@ class Agreement:
 
 def doubtful_pass() -> InvalidError:
     return InvalidError(
-        "the last pass stopped after a few batches. If only this rank made it, the ranks would now shuffle "
+        "an earlier pass stopped after a few batches. If only this rank made it, the ranks would now shuffle "
         f"differently, and repeat and miss rows; {REMEDY}"
     )
 

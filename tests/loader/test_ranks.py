@@ -44,7 +44,7 @@ def test_a_peek_keeps_a_restored_place(shuffle):
     assert [listed(loader), listed(loader)] == [epoch(2, shuffle=shuffle)[17:], epoch(3, shuffle=shuffle)]
 
 
-@pytest.mark.parametrize("steps", [8, 20])
+@pytest.mark.parametrize("steps", [2, 5, 8, 20])
 def test_epochs_of_a_fixed_number_of_steps_move_on(steps):
     loader = make()
     assert [listed(islice(loader, steps)) for _ in range(3)] == [epoch(n)[:steps] for n in range(3)]
@@ -54,8 +54,9 @@ def test_epochs_of_a_fixed_number_of_steps_move_on(steps):
 def test_a_few_batches_could_be_either_so_the_epoch_must_be_given(steps):
     loader = make()
     listed(islice(loader, steps))
-    with pytest.raises(InvalidError, match="set_epoch"):
-        listed(loader)
+    for _ in range(2):  # trying again does not settle it
+        with pytest.raises(InvalidError, match="set_epoch"):
+            listed(loader)
     for number in 0, 1:
         loader.set_epoch(number)
         assert listed(islice(loader, steps)) == epoch(number)[:steps]
