@@ -106,12 +106,20 @@ def test_a_padded_title_is_no_header(load, title):
         assert_table(load(title + ",2019,2020\n0,5,6\n1,7,9\n"), [[5, 6], [7, 9]], [2019, 2020])
 
 
+@pytest.mark.parametrize("values", [[1, 2, 3], [10, 20, 30, 40], [-1, -2, -3]])
+def test_a_series_that_counts_on_from_its_lone_zero_is_asked_about(load, values):
+    text = pd.Series(values).to_csv(index=False)
+    with pytest.raises(InvalidError, match="header=True"):
+        load(text)
+    assert load(text, header=True)[:, 0].tolist() == values
+
+
 TIMES = np.linspace(0, 1, 12)
 TABLES = {
     "floats": FLOATS,
     "integers": COUNTS,
     "counting": np.arange(36).reshape(12, 3),
-    "one counter": np.arange(12)[:, None],
+    "one counter": np.arange(1, 13)[:, None],
     "years as data": np.c_[2000 + np.arange(12), COUNTS],
     "running totals": COUNTS.cumsum(0)[:, :1],
     "from rest": np.c_[TIMES, np.cos(TIMES)],

@@ -86,6 +86,8 @@ def _doubt(columns: Sequence[_Column]) -> str | None:
     are_whole = all(INTEGER.fullmatch(column.top) for column in columns)
     fractions = sum(map(_fractions, columns)) if are_whole else 0
     counters = [column.counts_from_top for column in columns]
+    if are_whole and tops == [0]:
+        return "it is a lone 0, as pandas writes above a Series"
     if not fractions and (all(counters) or (len(tops) > 1 and rows and _step([*tops, *rows[0]]))):
         return None  # the rows below go on from it
     if are_whole and tops == list(range(len(tops))):
