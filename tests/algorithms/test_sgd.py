@@ -6,12 +6,13 @@ from functools import partial
 import _arraystore_kernels as kernels
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.optimize
 import scipy.sparse
 
 import arraystore
 from arraystore.algorithms import sgd
-from arraystore.algorithms.descent import order, steps
+from arraystore.algorithms.descent import newton, order, steps
 from arraystore.errors import BudgetError, InvalidError, UnsupportedError
 
 LOSSES = ("squared", "logistic", "hinge")
@@ -225,11 +226,70 @@ def test_an_outlier_does_not_set_a_columns_scale(fast_path, side):
     assert score(x, y, "logistic", fit) == pytest.approx(clean, rel=5e-3)
 
 
-def test_an_outlier_that_defeats_the_fit_raises(fast_path):
-    x, y = problem(8000, 5, dtype="float64")
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
+@pytest.mark.parametrize("columns", [6, 260])
+def test_a_default_run_fits_nearly_equal_columns(fast_path, columns, sparse, loss):
+    rng = np.random.default_rng(1)
+    x = 50 + rng.normal(size=(600, 1)) + 0.003 * rng.normal(size=(600, columns))
+    gap = (x[:, 1] - x[:, 2]) / 0.003
+    y = gap if loss == "squared" else gap > 0
+    fit = sgd(arraystore.save(fast_path, x, sparse=sparse), y, loss)
+    assert score(x, y, loss, fit) < 0.05 < 0.3 < fit.losses[-1]  # steps alone learn next to nothing
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("penalty", [0, 1e-3])
+def test_a_default_run_reaches_least_squares_beside_an_outlying_row(fast_path, penalty, intercept):
+    x, y = problem(3000, 5, "squared", "float64")
+    x[100] *= 1e6
+    design = np.c_[x, np.full(3000, intercept)]
+    ridge = math.sqrt(3000 * penalty) * np.eye(5, 6)
+    best = np.linalg.lstsq(np.r_[design, ridge], np.r_[y, np.zeros(5)])[0]
+    fit = sgd(arraystore.save(fast_path, x), y, penalty=penalty, intercept=intercept)
+    assert np.append(fit.coefficients, fit.intercept) == pytest.approx(best, abs=1e-5)
+
+
+def test_a_default_run_fits_many_columns_beside_an_outlying_row_and_an_offset(fast_folder):
+    x, y = problem(1000, 260, "squared", "float64")
+    assert sgd(arraystore.save(fast_folder / "a", x), 1e9 + x[:, 0]).coefficients[0] == pytest.approx(
+        1, abs=0.01
+    )
+    x[100] *= 1e6
+    least_loss = np.linalg.lstsq(np.c_[x, np.ones(1000)], y)[1][0] / 2000
+    assert score(x, y, "squared", sgd(arraystore.save(fast_folder / "b", x), y)) < 1.1 * least_loss
+
+
+def defeated():
+    x, y = problem(3000, 5, dtype="float64")
     x[0] = x[-1] * 1e6  # far on the wrong side in every column, which no scaling mends
-    with pytest.raises(arraystore.ConvergenceError, match="clip outliers"):
+    return x, y
+
+
+def test_a_default_run_gives_way_to_an_outlier_on_the_wrong_side(fast_path):
+    x, y = defeated()
+    # At the optimum that row's score is next to nothing beside its size, so the rest are fitted across it.
+    across = x[1:] @ scipy.linalg.null_space(x[:1])
+    stored, results = arraystore.save(fast_path, x), set()
+    for memory, threads in [("12MiB", 1), ("256MiB", 4)]:
+        arraystore.configure(memory=memory, threads=threads)
+        results.add(bits(fit := sgd(stored, y, "logistic")))
+    assert len(results) == 1
+    assert score(x, y, "logistic", fit) == pytest.approx(least(across, y[1:], "logistic", 0, True), rel=0.03)
+
+
+def test_a_default_run_that_cannot_be_finished_raises(fast_path, monkeypatch):
+    x, y = defeated()
+    monkeypatch.setattr(newton, "MOST_SCANS", 3)
+    with pytest.raises(arraystore.ConvergenceError, match="clip outliers") as caught:
         sgd(arraystore.save(fast_path, x), y, "logistic")
+    assert caught.value.result.coefficients.shape == (5,)
+
+
+def test_a_default_run_that_is_good_enough_keeps_its_steps_model(fast_path):
+    x, y = problem(50_000, 5)
+    stored = arraystore.save(fast_path, x)
+    assert bits(sgd(stored, y, "logistic")) == bits(sgd(stored, y, "logistic", epochs=10))
 
 
 def test_the_order_does_not_depend_on_how_well_rows_compress(fast_folder):

@@ -52,6 +52,12 @@ def starting_loss(y: Snapshot | np.ndarray, loss: str) -> tuple[float, float]:
     return {"squared": squares / rows / 2, "logistic": math.log(2), "hinge": 1.0}[loss], total / rows
 
 
+def variance(y: Snapshot | np.ndarray, mean: float) -> float:
+    starts = range(0, y.shape[0], _LABELS_AT_ONCE)
+    parts = (dense_rows(y, slice(start, start + _LABELS_AT_ONCE)).astype(np.float64) for start in starts)
+    return sum(float(np.square(part - mean).sum()) for part in parts) / y.shape[0]
+
+
 def number(value: Any, name: str, *, zero: bool) -> float:
     if isinstance(value, Real) and 0 <= float(value) < math.inf and (zero or value):
         return float(value)

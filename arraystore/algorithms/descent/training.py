@@ -2,14 +2,14 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from arraystore.algorithms import arguments
-from arraystore.algorithms.descent import inputs, order
+from arraystore.algorithms.descent import inputs, newton, order
 from arraystore.algorithms.descent.columns import Columns, moments, standardized
 from arraystore.algorithms.descent.steps import Model, Pace, descend, padded
 from arraystore.arguments import check_progress
@@ -68,6 +68,7 @@ def sgd(
     """Minimize `mean(loss(x @ w + b, y)) + penalty / 2 * |w|^2`, with one step for each row in each epoch.
 
     Columns may have any scale and offset. One scan measures them, and steps see them standardized.
+    Without `epochs`, `step` and `precision`, a fit that ends short of the optimum is finished by Newton's method.
 
     Parameters
     ----------
@@ -119,13 +120,19 @@ def sgd(
     )
     # Squared loss is ruled by its outliers. The others ignore them, unless they lie on the wrong side.
     result = problem.train(step, progress, robust=loss != "squared")
+    # A run that the caller shaped may be short or bold on purpose. A default one must reach the optimum.
+    if (
+        step is None
+        and epochs is None
+        and precision is None
+        and math.isfinite(result.losses[-1] + result.intercept)
+    ):
+        return problem.finished(result)
     if loss != "squared" and step is None and result.losses[-1] > _MISLED * start_loss:
         second = problem.train(step, progress, robust=False)
         result = second if _MISLED * second.losses[-1] < start_loss else result
     last = result.losses[-1]
-    # A run that the caller shaped may be short or bold on purpose. A default one must at least match zeros.
-    worst = _MISLED if step is None and epochs is None and precision is None else _DIVERGED
-    if not math.isfinite(last + result.intercept) or last > worst * start_loss:
+    if not math.isfinite(last + result.intercept) or last > _DIVERGED * start_loss:
         raise DivergedError(
             f"sgd diverged: the loss went from {start_loss:.3g} to {last:.3g} by epoch {len(result.losses)}; "
             f"clip outliers, or pass a step below {result.step:.3g}",
@@ -183,13 +190,40 @@ class _Problem:
         done = tuple(self.precisions[: len(losses)])
         return SGDResult(weights[:count].copy(), offset, np.array(losses), np.array(seconds), done, step)
 
+    def finished(self, result: SGDResult) -> SGDResult:
+        """The result with a model near the optimum."""
+        x = self.views[None]
+        count, variance = x.shape[1], inputs.variance(self.y, self.mean_y)
+        nbytes = 8 * max(_MOMENT_COPIES * count, newton.numbers_held(count)) + 2 * self.runs.window_bytes
+        with budget.reserve(nbytes, nbytes, "sgd"), one_blas_thread(), np.errstate(all="ignore"):
+            found = moments(x, self._sample(), robust=True, whole=count > newton.HESSIAN_COLUMNS)
+            centre = found.mean * self.intercept
+            spreads = found.variance + (found.mean - centre) ** 2
+            del found
+            objective = newton.Objective(
+                x, self.y, self.loss, self.penalty, self.intercept, self.runs, centre, spreads
+            )
+            weights, offset, converged = objective.minimized(result.coefficients, result.intercept, variance)
+        result = replace(result, coefficients=weights, intercept=offset)
+        if not converged:
+            raise ConvergenceError(
+                f"sgd did not converge in {len(result.losses)} epochs and {objective.scans:,} further scans, as "
+                "happens with outlying rows or nearly dependent columns; clip outliers, or raise the penalty. To "
+                "accept what it reaches, pass epochs or take this error's .result",
+                result,
+            )
+        return result
+
+    def _sample(self) -> np.ndarray:
+        return order.windows(self.runs, self.seed, 0, 1)[0].rows()
+
     def _prepare(self, x: Snapshot, step: float | None, robust: bool) -> tuple[Columns, Pace, float]:
         """How steps see the columns, their pace at the start, and their size in the columns' own units."""
         count, code, penalty = x.shape[1], inputs.LOSSES.index(self.loss), self.penalty
         each = -(-x.shape[0] // self.replicas)
         boldness = _BOLDNESS[self.loss] * math.sqrt(min(x.shape) / (each * len(self.precisions)))
         boldness = min(boldness, _MOST_BOLDNESS)
-        measure = partial(moments, x, order.windows(self.runs, self.seed, 0, 1)[0].rows(), robust=robust)
+        measure = partial(moments, x, self._sample(), robust=robust)
         nbytes = 8 * _MOMENT_COPIES * count
         with budget.reserve(nbytes, nbytes, "sgd"), one_blas_thread(), np.errstate(all="ignore"):
             found = measure(whole=False)
