@@ -249,14 +249,14 @@ class Session:
         if operation != "compact":  # which changes no value, so no rollback could be meant to undo it
             for other in list(self.transactions.values()):
                 _await(other, "this write", _REMEDIES)
-        has_turn, seen = False, None
+        has_turn = False
         while True:
             with self.repo.turn() if has_turn else nullcontext():
                 # The handle's version stays pinned until the commit, so that those after it can be examined.
                 held = [self.head]
                 rests_on = self._premises(author)
                 txn = transaction.Transaction(self.refresh(), operation, rests_on, statement=True)
-                txn.seen = seen = seen if has_turn else held[0].catalog.arrays
+                txn.seen = None if has_turn else held[0].catalog.arrays
                 txn.held.append(held.pop())
                 try:
                     with self._ending(txn):

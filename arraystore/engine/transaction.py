@@ -74,7 +74,7 @@ class Transaction:
         self._watcher: dict[str | None, Footprint] | None = None
         self.sources: list[Head] = []  # restored versions, pinned until the commit is durable
         self.held: list[Head] = []  # a statement's handle was on this version when it began
-        self.seen: Mapping[str, Entry] | None = None  # the handle's arrays before the first try
+        self.seen: Mapping[str, Entry] | None = None  # that version's arrays, unless this is a second try
         self.append_only = True
         self.abandoned = False
         self.pid = os.getpid()
