@@ -2,14 +2,12 @@
 
 import math
 import sys
-import threading
-import traceback
 from collections.abc import Iterator
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from arraystore import neighbours
 from arraystore.deferring import Deferred
 from arraystore.encodings.lossy import ErrorBound, Lossy
 from arraystore.engine import access, indexing
@@ -20,7 +18,7 @@ from arraystore.engine.origin import Descent, Lineage
 from arraystore.engine.session import Session
 from arraystore.engine.snapshot import Snapshot
 from arraystore.engine.views import ClusterSession, CoarseSession
-from arraystore.errors import Error, InvalidError, ReadOnlyError, UnsupportedError
+from arraystore.errors import Error, InvalidError, UnsupportedError
 from arraystore.handle import Handle
 from arraystore.layouts.schema import Schema
 from arraystore.ops.lazy.expression import Expression, check_loadable, source
@@ -212,15 +210,13 @@ class Array(Handle, Immediate):
         ):
             statements.assign_single(txn, self._name, cell, value)
             return
-        caller = _module_of(sys._getframe().f_back)
-        _refuse_xarray(caller)
+        author = neighbours.author_of_write(sys._getframe().f_back)
         if type(key) is Expression and key.dtype == bool and key.ndim and type(value) in _SCALARS:
             statements.assign(
                 session, self._name, key._stream(), value, streaming.masked_writes, _lineage(key)
             )
         else:
             inputs = [*_lineage(key).inputs, *_lineage(value).inputs]
-            author = _waiting_for_dask() if caller.startswith("dask.array.") else None
             statements.assign(session, self._name, key, value, indexing.writes, Lineage(inputs), author)
 
     def __delitem__(self, key: Any) -> None:
@@ -354,7 +350,12 @@ def new_array(
 
     made_from = made_from or _lineage(data)
     return creating.NewArray.of(
-        name, dask.as_source(data) if _is_dask(data) else data, progress, options, made_from, store_id
+        name,
+        dask.as_source(data) if neighbours.is_dask(data) else data,
+        progress,
+        options,
+        made_from,
+        store_id,
     )
 
 
@@ -364,50 +365,16 @@ def _in_order_of(table: Array, rows: Array) -> Array | Expression:
     return rows.lazy()[:, order] if order else rows
 
 
-def _is_dask(data: Any) -> bool:
-    return isinstance(data, getattr(sys.modules.get("dask.array"), "Array", ()))
-
-
 def _lineage(data: Any) -> Lineage:
+    data = neighbours.unwrapped(data)
     if isinstance(data, Array):
         return Lineage([data._view()], lambda x: Descent.permuting(x.shape, range(len(x.shape))))
     if isinstance(data, Expression):
         return lineage.lineage_of(data._node)
-    if _is_xarray(data):
-        return _lineage(data.variable._data)  # `data` would load one that is not in memory
-    return Lineage(dask.inputs_of(data) if _is_dask(data) else ())
-
-
-def _is_xarray(data: Any) -> bool:
-    return isinstance(data, getattr(sys.modules.get("xarray"), "DataArray", ()))
-
-
-def _module_of(frame: FrameType | None) -> str:
-    return frame.f_globals.get("__name__", "") if frame else ""
-
-
-def _waiting_for_dask() -> threading.Thread | None:
-    """The thread that called `dask.array.store`, if only one is in Dask's scheduler.
-
-    Dask reuses its threads, so what one read for an earlier task says nothing about the chunk that it now stores.
-    """
-    waiting = {ident for ident, top in sys._current_frames().items() if _is_scheduling(top)}
-    found = [thread for thread in threading.enumerate() if thread.ident in waiting]
-    return found[0] if len(found) == 1 else None
-
-
-def _is_scheduling(top: FrameType) -> bool:
-    frames = (frame for frame, _ in traceback.walk_stack(top))
-    return any(each.f_code.co_name == "get_async" and _module_of(each) == "dask.local" for each in frames)
-
-
-def _refuse_xarray(caller: str) -> None:
-    """xarray takes any array with NumPy's protocols to be in memory already, so its `load()` makes no copy."""
-    if caller.startswith("xarray."):
-        raise ReadOnlyError(
-            "this xarray object still wraps the stored array, even after load(), so editing it would change the "
-            "store; wrap the values instead, as in xr.DataArray(x[...]), or assign to the stored array itself"
-        )
+    if neighbours.is_dask(data):
+        return Lineage([each for source in neighbours.dask_sources(data) for each in _lineage(source).inputs])
+    read = getattr(data, "_snapshot", None)  # by a reader of `to_dask`
+    return Lineage([read] if isinstance(read, Snapshot) else ())
 
 
 def created(path: Any, new: "creating.NewArray") -> Array:

@@ -4,6 +4,7 @@ import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import dask.array as da
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -354,6 +355,14 @@ def test_a_rewrite_from_an_older_handle_drops_no_rows(fast_path, way, form):
     assert_array_equal(newest(a)[:8], START)
     REWRITES[way](fast_path, b)
     assert len(newest(a)) == 11
+
+
+def test_a_dask_array_of_an_expression_is_a_rewrite_too(pair):
+    a, b = pair
+    a.append(np.ones(6))
+    with pytest.raises(ConflictError):
+        arraystore.save(a.path, da.from_array(b + 1, chunks=4, asarray=True), overwrite=True)
+    assert len(newest(a)) == 9
 
 
 def test_a_rewrite_conflicts_with_a_write_made_meanwhile(pair):

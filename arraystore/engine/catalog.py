@@ -79,7 +79,7 @@ def _entry(record: Mapping[str, Any], root: Root) -> Entry:
 
 def _record(entry: Entry) -> dict[str, Any]:
     schema = entry.schema
-    return {
+    record: dict[str, Any] = {
         "shape": list(schema.shape),
         "dtype": dtype_name(schema.dtype),
         "fill": schema.fill.hex(),
@@ -92,7 +92,12 @@ def _record(entry: Entry) -> dict[str, Any]:
         "bits": list(schema.bits),
         "attrs": entry.attrs,
         "content": entry.content,
-    } | ({"lossy": settings.record(schema.lossy)} if schema.lossy else {})
+    }
+    if schema.lossy:
+        record["lossy"] = settings.record(schema.lossy)
+    if schema.probe:
+        record["probe"] = list(map(list, schema.probe))
+    return record
 
 
 def _schema(record: Mapping[str, Any]) -> Schema:
@@ -108,6 +113,9 @@ def _schema(record: Mapping[str, Any]) -> Schema:
     lossy = settings.fitted(settings.Lossy(**record["lossy"]), shape, dtype) if "lossy" in record else None
     if lossy and lossy.per and lossy.range is None:
         raise ValueError("quantization without a range")
+    probe = tuple(map(tuple, record.get("probe", ())))
+    if probe and (len(probe) != 2 or len(check_shape(probe[0])) != len(record["tile"]) or 0 in probe[0]):
+        raise ValueError("bad probe")
     return Schema(
         shape,
         dtype,
@@ -120,4 +128,5 @@ def _schema(record: Mapping[str, Any]) -> Schema:
         sparse,
         check_interleave(record["bits"], len(shape)),
         lossy,
+        probe,
     )

@@ -19,7 +19,7 @@ _BODY = {"arrays", "attrs", "changes", "changed_attrs", "bytes_written"}
 _CHANGE = {"replaced", "resized", "attrs", "boxes"}
 _RECORD = {
     *("shape", "dtype", "fill", "tile", "order", "layout"),
-    *("encoding", "codec", "sparse", "bits", "lossy", "attrs", "content"),
+    *("encoding", "codec", "sparse", "bits", "lossy", "attrs", "content", "probe"),
 }
 _LOSSY = {field.name for field in fields(Lossy)}
 _SETTINGS = {name: {"name", *(field.name for field in fields(kind))} for name, kind in LAYOUTS.items()}

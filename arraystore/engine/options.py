@@ -14,7 +14,7 @@ from arraystore.engine.dtypes import check_dtype, fill_bytes
 from arraystore.engine.sparse.options import as_sparse, sparse_tile
 from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.layouts.grid import ORDERS, TILE_BYTES, default_tile
-from arraystore.layouts.registry import check_fits, layout_record, layout_tile
+from arraystore.layouts.registry import check_fits, layout_record, layout_tile, probed
 from arraystore.layouts.schema import Schema
 from arraystore.selection import MAX_LENGTH, MAX_RANK
 from arraystore.storage import budget
@@ -81,7 +81,7 @@ def make_schema(
         raise InvalidError(f"{option} is for sparse arrays; add sparse=True")
     elif record["name"] == "btree" and encoding not in ("auto", "plain"):
         warn(f"a B+-tree lists its cells, so encoding={encoding!r} has no effect; layout='labtree' uses it")
-    return check_fits(_with_lossy(schema, lossy) if lossy else schema)
+    return probed(check_fits(_with_lossy(schema, lossy) if lossy else schema))
 
 
 def _split_encoding(option: Any) -> tuple[str, Lossy | None]:

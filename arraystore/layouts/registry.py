@@ -48,5 +48,12 @@ def check_fits(schema: Schema) -> Schema:
     return settings._fitted(schema) if isinstance(settings, ATMatrix) else schema
 
 
+def probed(schema: Schema) -> Schema:
+    """The schema of a new array, ready to be stored."""
+    return (
+        settings._probed(schema) if isinstance(settings := layout_settings(schema.layout), BTree) else schema
+    )
+
+
 def bind_layout(schema: Schema, blocks: Blocks) -> Layout:
     return layout_settings(schema.layout)._bind(schema, blocks)

@@ -28,6 +28,10 @@ class Schema:
         None  # how written values are rounded; `encoding` is then for what its codes cannot hold
     )
 
+    probe: tuple[
+        tuple[int, ...], ...
+    ] = ()  # of a registered linearization: a shape, and the keys of some cells
+
     @property
     def encoding_option(self) -> str | Lossy:
         """The `encoding=` that gives another array this one's."""

@@ -149,7 +149,7 @@ def test_a_spill_that_fails_loses_nothing(fast_path, layout, monkeypatch):
 
     with x.transaction(flush="largest_page", buffer="60KB"):
         with monkeypatch.context() as patch, pytest.raises(OSError, match="no space"):
-            patch.setattr("arraystore.storage.sink.Sink.append", full)
+            patch.setattr("arraystore.storage.sink.Sink._append", full)
             for i in range(400):
                 x[i, ::3] = i + 1
                 model[i, ::3] = i + 1

@@ -169,7 +169,7 @@ def test_rebased_appends_are_not_rounded_again(fast_path):
     x = arraystore.save(fast_path, DATA[:10], encoding=STOCHASTIC)
     with x.transaction():
         x.append(DATA[:500])
-        seen = x[10:]
+        seen = x._session.snapshot("data")[10:]  # through the handle, it would be a read of the length
         arraystore.open(fast_path, "r+").append(DATA[:3])
     assert (x[13:] == seen).all()
     with pytest.raises(ConflictError, match="rounds its values"), x.transaction():

@@ -54,7 +54,7 @@ def test_a_first_pass_goes_past_the_pool_and_a_second_read_fills_it(path, in_sli
 
 def test_pages_read_past_the_pool_are_checked(tmp_path, in_slices):
     x = arraystore.save(tmp_path / "x", np.random.default_rng(0).random((4000, 100)))
-    (segment,) = (tmp_path / "x" / "segments").iterdir()
+    segment = max((tmp_path / "x" / "segments").iterdir(), key=lambda each: each.stat().st_size)
     damaged = bytearray(segment.read_bytes())
     damaged[200_000] ^= 1
     segment.write_bytes(damaged)

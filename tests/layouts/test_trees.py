@@ -160,6 +160,24 @@ def test_a_store_without_its_linearization_says_what_to_register(path):
     assert arraystore.open(path)[0].tolist() == [1, 5, 0, 0]
 
 
+@pytest.mark.parametrize("rows", [0, 4])
+def test_another_order_under_the_same_name_is_refused(path, rows):
+    class Backwards(Snake):
+        def keys(self, coords):
+            return self.size - 1 - super().keys(coords)
+
+        def coords(self, keys):
+            return super().coords(self.size - 1 - keys)
+
+    arraystore.create(path, (rows, 4), layout=BTree(linearization="snake")).append(np.arange(4))
+    arraystore.register_linearization("snake", Backwards)
+    for read in (lambda: arraystore.open(path), lambda: arraystore.Store(path)["data"][...]):
+        with pytest.raises(InvalidError, match="other keys"):
+            read()
+    arraystore.register_linearization("snake", Snake)
+    assert arraystore.open(path)[-1].tolist() == [0, 1, 2, 3]
+
+
 def test_a_faulty_linearization_stores_nothing(path):
     class Folded(Snake):
         def keys(self, coords):

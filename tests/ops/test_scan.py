@@ -91,6 +91,7 @@ def test_an_interrupt_leaves_nothing_held(x, operator):
 
 def test_scratch_stays_within_the_budget(x, operator):
     arraystore.configure(threads=4, memory="12MB")
+    arraystore.clear_cache()  # so that what earlier tests left does not decide which pages the pool takes
     operator(x)  # imports and plans
     reserved, peaks = [], []
     for _ in range(2):  # tracemalloc also counts one-off allocations of the interpreter and of other threads

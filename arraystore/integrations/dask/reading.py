@@ -59,14 +59,6 @@ def to_dask(x: Snapshot, name: str, chunks: Any) -> Any:
     )
 
 
-def inputs_of(array: Any) -> list[Snapshot]:
-    """The stored arrays that a Dask array reads, through `to_dask` or `dask.array.from_array`."""
-    layers = (layer for name, layer in array.dask.layers.items() if name.startswith("original-"))
-    found = [value for layer in layers for value in layer.values()]
-    readers = [each._snapshot for each in found if isinstance(each, _Reader) and each._snapshot]
-    return [*readers, *(each._view() for each in found if hasattr(each, "_view"))]
-
-
 def _default(x: Snapshot) -> tuple[int, ...]:
     if not x.schema.sparse:
         return x.schema.tile[: len(x.shape)]

@@ -14,14 +14,17 @@ from indexes.linearizations import MAX_KEYS, Coords, Linearization
 
 BUILT_IN = ("row", "column", "z", "blocked", "interleaved")
 
+_PROBED = 32
+_SPREAD = 0x9E3779B97F4A7C15
+
 _registered: dict[str, Callable[[tuple[int, ...]], Any]] = {}
 
 
 def register_linearization(name: str, factory: Callable[[tuple[int, ...]], Any]) -> None:
     """Make an order of your own available as `BTree(linearization=name)` and `LABTree(linearization=name)`.
 
-    A store records only the name. Every process that opens the array must register it first, with a
-    factory that gives the same keys.
+    A store records the name and the keys of some cells. Every process that opens the array must register it
+    first, and a factory that gives other keys is refused.
 
     Parameters
     ----------
@@ -37,6 +40,17 @@ def register_linearization(name: str, factory: Callable[[tuple[int, ...]], Any])
     if not callable(factory):
         raise UnsupportedError(f"factory must be a function of a shape, not {factory!r}")
     _registered[name] = factory
+
+
+def probe(name: str, shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape, and the keys that a registered order gives to some cells spread over it."""
+    coords = [
+        [((cell + 1) * (2 * axis + 1) * _SPREAD >> 16) % length for cell in range(_PROBED)]
+        for axis, length in enumerate(shape)
+    ]
+    return shape, tuple(
+        KeySpace(Order(name, (), "row", "row", ()), shape).keys(np.array(coords, np.int64)).tolist()
+    )
 
 
 @dataclass(frozen=True)

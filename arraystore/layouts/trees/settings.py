@@ -1,6 +1,7 @@
 """What users pass as `layout=` for a tree, and what a store records of it."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
 from arraystore.deferring import Deferred
@@ -20,6 +21,7 @@ else:
     splits = Deferred("indexes.splits")
 
 _MAX_CAPACITY = 1 << 16
+_PROBED_ROWS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,8 +94,23 @@ class BTree:
             if schema.order == "z":
                 raise InvalidError('the order within a block must be "row" or "column", not "z"')
             block = schema.tile if self.block is None else self.block
+        if schema.probe and keyspace.probe(name, schema.probe[0]) != schema.probe:
+            raise InvalidError(
+                f"the linearization registered as {name!r} gives other keys than the one that this array was made "
+                "with, so it would misread the array; register the original, and give the new one another name"
+            )
         order = keyspace.Order(name, block, self.block_order, schema.order, self.bits or ())
         return keyspace.KeySpace(order, (max(schema.extent[0], self.reserve), *schema.extent[1:])).checked()
+
+    def _probed(self, schema: Schema) -> Schema:
+        """A new array's schema, with what will tell its registered order from another of that name."""
+        if self.linearization is None or self.linearization in keyspace.BUILT_IN:
+            return schema
+        space = self._least_space(schema)
+        with suppress(InvalidError):  # a faulty order is refused by the first write
+            shape = space.with_room(max(space.shape[0], _PROBED_ROWS)).shape
+            return replace(schema, probe=keyspace.probe(self.linearization, shape))
+        return schema
 
     def _bind(self, schema: Schema, blocks: Blocks) -> "layout.TreeLayout":
         capacity = self._capacity(schema.dtype.itemsize)

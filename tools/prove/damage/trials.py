@@ -108,8 +108,10 @@ def _untagged(harm: Harm) -> bool:
 
 def _history(specimen: Specimen, harm: Harm) -> None:
     with arraystore.Store(specimen.path) as store:
-        _same([each.version for each in store.history()], [name for name in specimen.models if name != TAG])
-        _same(list(store.tags.items()), [] if _untagged(harm) else [(TAG, 1)])
+        tags = {} if _untagged(harm) else {TAG: 1}
+        untagged = [name for name in specimen.models if name != TAG]
+        _same([each.version for each in store.history()], [*tags.values(), *untagged])
+        _same(list(store.tags.items()), list(tags.items()))
 
 
 def _expired(specimen: Specimen, version: int) -> None:
