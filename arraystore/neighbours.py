@@ -4,7 +4,7 @@ import sys
 import threading
 import traceback
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 from arraystore.errors import ReadOnlyError
 
@@ -16,7 +16,7 @@ def is_dask(data: object) -> bool:
 def unwrapped(data: Any) -> Any:
     """What a DataArray holds, or else `data` itself."""
     if isinstance(data, getattr(sys.modules.get("xarray"), "DataArray", ())):
-        return data.variable._data  # `data` would load one that is not in memory
+        return cast(Any, data).variable._data  # `data` would load one that is not in memory
     return data
 
 

@@ -38,25 +38,26 @@ def index(session: Session, name: str, key: Any) -> Any:
             return draft.cell(cell)
         snapshot = txn.snapshot(name)
     elif not session.writable:
-        return session.snapshot(name)[key]
+        reads, snapshot = None, session.snapshot(name)
     else:
-        reads, head = session.remembered.newest.get(name), session.at
-        if reads is None or head is None or name not in head.snapshots:
+        try:
+            reads, snapshot = session.remembered.newest[name], session.at.snapshots[name]  # type: ignore[union-attr]
+        except (KeyError, AttributeError):  # it is the first read here, or the handle is closed
+            reads = None
+        if reads is None or reads.entry is not snapshot.entry:
             return _noted(session, name, key)
-        snapshot = head.snapshots[name]
-        if reads.entry is not snapshot.entry:
-            return _noted(session, name, key)
-    if reads.whole:
-        return snapshot[key]
+    if type(key) is tuple and (value := snapshot.resident.cell(key)) is not None:
+        if reads is not None and not reads.whole:
+            reads.cells.append(key) if len(reads.cells) < MOST_KEYS else reads.note_cell(key)
+        return value
+    if reads is None or reads.whole:
+        return snapshot.index(key)
     try:
-        value = snapshot[key]
+        value = snapshot.index(key)
     except IndexError:
         reads.length += 1
         raise
-    if type(value) is snapshot.scalar and type(key) is tuple and len(reads.cells) < MOST_KEYS:
-        reads.cells.append(key)
-    else:
-        reads.note(key, type(value) is snapshot.scalar)
+    reads.note(key, type(value) is snapshot.scalar)
     return value
 
 

@@ -206,7 +206,7 @@ def _contested(reads: Reads, ours: Footprint, now: Entry | None, since: Since) -
         yield from written()
         return
     if shape != reads.shape:  # `x[-1] += 1` would take one row and write another
-        for key in [*reads.cells, *reads.keys]:
+        for key in reads.all_keys():
             if _dependence(key, reads.shape) == "end" or shape[1:] != reads.shape[1:]:
                 yield from boxes.overlaps(written(), _key_boxes(key, shape))
     for both in boxes.overlaps(written(), _cells_read(reads)):
@@ -219,7 +219,7 @@ def _cells_read(reads: Reads, *, folded: bool = True) -> np.ndarray:
     rank = len(reads.shape) or 1
     if reads.whole or (not reads.shape and reads.has_cells):
         return _everything(rank)
-    keys = [*reads.cells, *reads.keys]
+    keys = reads.all_keys()
     tables = [np.empty((0, 2 * rank), np.int64), *(_key_boxes(key, reads.shape) for key in keys)]
     if folded and reads.folded:
         tables.append(boxes.table_of(reads.folded))

@@ -19,6 +19,7 @@ from arraystore.selection import MAX_LENGTH, Region
 MOST_KEYS = 1024  # kept as they are. Beyond that, a box around them stands for them
 _MOST_INDICES = 1 << 16  # in the index arrays of those keys
 _MOST_FOLDS = 64
+_INT64 = np.dtype(np.int64)
 _MOST_VERSIONS = 8
 _IMMUTABLE = frozenset(
     {int, slice, type(None), type(...), *(np.dtype(code).type for code in np.typecodes["AllInteger"])}
@@ -34,6 +35,7 @@ class Reads:
 
     `entry` is the array in that version, or None. `shape` is the one that the keys index, which a
     transaction may have changed. `cells` lists keys of one integer for each axis, and `keys` the others.
+    A vector of int64 rows is kept there as its bytes, which are the quickest to copy and to join.
     """
 
     __slots__ = (
@@ -67,6 +69,12 @@ class Reads:
     def has_cells(self) -> bool:
         return bool(self.whole or self.saw_cells or self.cells or self.keys or self.folded)
 
+    def all_keys(self) -> list[Any]:
+        return [
+            *self.cells,
+            *(np.frombuffer(key, _INT64) if type(key) is bytes else key for key in self.keys),
+        ]
+
     def note_attr(self, key: str | None) -> None:
         """None stands for the list of keys, or for all the values."""
         if key is None or len(self.attr_keys) >= MOST_KEYS:
@@ -88,7 +96,7 @@ class Reads:
             self.keys.append(key)
         elif kind is np.ndarray and (size := key.size) <= _MOST_INDICES:
             self._indices += size
-            self.keys.append(key.copy())
+            self.keys.append(key.tobytes() if key.dtype is _INT64 and key.ndim == 1 else key.copy())
         elif kind is tuple and gave_scalar:
             self.note_cell(key)
         elif kind is tuple and _IMMUTABLE.issuperset(map(type, key)):
@@ -119,7 +127,9 @@ class Reads:
             lo = [int(axis.min()) for axis in coords.T]
             self._add_fold(Region(tuple(lo), tuple(int(axis.max()) + 1 for axis in coords.T)))
         if self.keys:
-            self._add_rows([key[0] if isinstance(key, tuple) and key else key for key in self.keys])
+            rows = np.frombuffer(b"".join([key for key in self.keys if type(key) is bytes]), _INT64)
+            others = [key for key in self.keys if type(key) is not bytes]
+            self._add_rows([rows, *(key[0] if isinstance(key, tuple) and key else key for key in others)])
         self.cells, self.keys, self._indices = [], [], 0
 
     def absorb(self, later: "Reads") -> None:

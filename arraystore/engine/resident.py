@@ -14,7 +14,6 @@ from arraystore.layouts.tiles import POINTER, TILES, DenseTiles, SparseTiles
 from arraystore.storage import budget
 from arraystore.storage.counters import totals
 
-_BYTE = np.dtype(np.uint8)
 _PROBES = 4096
 _BANDS = 1 << 14
 _ROWS, _ROW_BYTES = 4096, 2 << 20  # the pool is locked meanwhile
@@ -82,7 +81,7 @@ class Resident:
         with pool.lock:
             pool.clock += 1
             hits = kernels.resident_rows(
-                *pool.views, pool.clock, self._bands, np.ascontiguousarray(indices), out.view(_BYTE)
+                *pool.views, pool.clock, self._bands, np.ascontiguousarray(indices), out
             )
             totals["hits"] += hits
         return out if hits else None

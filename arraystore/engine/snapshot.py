@@ -104,12 +104,14 @@ class Snapshot:
         return view
 
     def __getitem__(self, key: Any) -> Any:
+        value = self.resident.cell(key) if type(key) is tuple else None
+        return self.index(key) if value is None else value
+
+    def index(self, key: Any) -> Any:
+        """`self[key]`, without first trying for one cell that is in the pool."""
         kind = type(key)
-        if kind is tuple:
-            if (value := self.resident.cell(key)) is not None:
-                return value
-            if len(key) == len(self.shape) and INTEGERS.issuperset(map(type, key)):
-                return self.cell(key)
+        if kind is tuple and len(key) == len(self.shape) and INTEGERS.issuperset(map(type, key)):
+            return self.cell(key)
         if self.schema.sparse:
             return _sparse_reading().read(self, key)
         if kind is np.ndarray:

@@ -144,7 +144,7 @@ def test_a_spill_that_fails_loses_nothing(fast_path, layout, monkeypatch):
     x = arraystore.save(fast_path, np.zeros(SHAPE), layout=layout, tile=(32, 64))
     model = np.zeros(SHAPE)
 
-    def full(*_):
+    def full(*_, **__):
         raise OSError("no space")
 
     with x.transaction(flush="largest_page", buffer="60KB"):
