@@ -196,10 +196,7 @@ class Array(Handle, Immediate):
             raise TypeError("len() of unsized object")
         return shape[0]
 
-    def __getitem__(self, key: Any) -> Any:
-        if type(key) is Expression and key.dtype == bool and key.ndim:
-            return self.lazy()[key].compute()
-        return access.index(self._session, self._name, key)
+    __getitem__ = access.index  # a call of our own in between would add a twentieth to the read of a cell
 
     def __setitem__(self, key: Any, value: Any) -> None:
         session = self._session

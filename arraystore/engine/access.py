@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from arraystore.deferring import Deferred
 from arraystore.engine.head import Head
@@ -27,8 +27,18 @@ def whole(session: Session, name: str) -> Snapshot:
     return state.snapshot(name)
 
 
-def index(session: Session, name: str, key: Any) -> Any:
+class Indexed(Protocol):
+    _session: Session
+    _name: str
+
+    def lazy(self) -> Any: ...
+
+
+def index(self: Indexed, key: Any) -> Any:
     """`array[key]`. A cached cell takes a microsecond or two, so reads that have their record take a short way."""
+    session, name, is_tuple = self._session, self._name, type(key) is tuple
+    if not is_tuple and hasattr(key, "_stream") and key.dtype == bool and key.ndim:  # an expression
+        return self.lazy()[key].compute()
     if session.transactions and (txn := session.current()):
         reads, draft = txn.own_reads.get(name), txn.drafts.get(name)
         if reads is None or txn.sharing or (draft and draft.entry.schema.shape != reads.shape):
@@ -38,17 +48,20 @@ def index(session: Session, name: str, key: Any) -> Any:
             return draft.cell(cell)
         snapshot = txn.snapshot(name)
     elif not session.writable:
-        reads, snapshot = None, session.snapshot(name)
+        reads, snapshot = None, session.snapshots.get(name) or session.snapshot(name)
     else:
         try:
-            reads, snapshot = session.remembered.newest[name], session.at.snapshots[name]  # type: ignore[union-attr]
-        except (KeyError, AttributeError):  # it is the first read here, or the handle is closed
+            reads, snapshot = session.remembered.newest[name], session.snapshots[name]
+        except KeyError:  # it is the first read here, or the handle is closed
             reads = None
         if reads is None or reads.entry is not snapshot.entry:
             return _noted(session, name, key)
-    if type(key) is tuple and (value := snapshot.resident.cell(key)) is not None:
+    if is_tuple and (value := snapshot.resident.cell(key)) is not None:
         if reads is not None and not reads.whole:
-            reads.cells.append(key) if len(reads.cells) < MOST_KEYS else reads.note_cell(key)
+            if len(reads.cells) < MOST_KEYS:
+                reads.cells.append(key)
+            else:
+                reads.note_cell(key)
         return value
     if reads is None or reads.whole:
         return snapshot.index(key)

@@ -35,7 +35,7 @@ class Resident:
         self._row_bytes = math.prod(schema.shape[1:]) * schema.dtype.itemsize
 
     def cell(self, key: tuple) -> Any:
-        pool = budget.pool()
+        pool = budget._state.pool or budget.pool()  # the call alone would add a twentieth to a read
         with pool.lock:
             table, slots, arena = pool.views
             transposed, fill, value = self._arguments

@@ -70,6 +70,7 @@ class Session:
         self.transactions: dict[threading.Thread, Transaction] = {}  # identifiers are reused after a fork
         self.remembered = ThreadReads()  # what each thread has read since it last wrote or refreshed
         self.at: Head | None = head  # None once closed
+        self.snapshots = head.snapshots  # those of `at` that have been asked for
         self._shared: Transaction | None = None
         self._recent: RecentCommits | None = None
         if not fixed:
@@ -113,7 +114,7 @@ class Session:
         return self.at is None
 
     def close(self) -> None:
-        self.at = None
+        self.at, self.snapshots = None, {}
 
     def committed(self, use: str) -> Head:
         """The version that this thread sees, for something that will outlive any transaction."""
@@ -323,7 +324,7 @@ class Session:
             if now and (
                 now.version.store_id != head.version.store_id or now.version.number < head.version.number
             ):
-                self.at = head
+                self.at, self.snapshots = head, head.snapshots
         return head
 
 

@@ -25,20 +25,16 @@ class ClusterSession(Session):
     def __init__(self, head: Head, cluster: Cluster, bits: int | None) -> None:
         super().__init__(head, writable=False, fixed=True)
         self.cluster, self.bits = cluster, bits
-        self._snapshots: dict[str, Snapshot] = {}
+        self.snapshots = {}
 
     def __reduce__(self) -> NoReturn:
         raise InvalidError("a view on a client cannot be pickled; pickle the array that it came from")
 
-    def close(self) -> None:
-        super().close()
-        self._snapshots = {}
-
     def snapshot(self, name: str) -> Snapshot:
-        if name not in self._snapshots:
+        if name not in self.snapshots:
             local = self.head.snapshot(name)
-            self._snapshots[name] = (local.at_precision(self.bits) if self.bits else local).on(self.cluster)
-        return self._snapshots[name]
+            self.snapshots[name] = (local.at_precision(self.bits) if self.bits else local).on(self.cluster)
+        return self.snapshots[name]
 
     def check_writable(self) -> None:
         raise ReadOnlyError("a view on a client is read-only; write to the array that it came from")
@@ -84,19 +80,15 @@ class CoarseSession(Session):
     def __init__(self, head: Head, bits: int) -> None:
         super().__init__(head, writable=False, fixed=True)
         self.bits = bits
-        self._snapshots: dict[str, Snapshot] = {}
+        self.snapshots = {}
 
     def __reduce__(self) -> tuple:
         return _reopen_coarse, (self.head.address(), self.bits)
 
-    def close(self) -> None:
-        super().close()
-        self._snapshots = {}
-
     def snapshot(self, name: str) -> Snapshot:
-        if name not in self._snapshots:
-            self._snapshots[name] = self.head.snapshot(name).at_precision(self.bits)
-        return self._snapshots[name]
+        if name not in self.snapshots:
+            self.snapshots[name] = self.head.snapshot(name).at_precision(self.bits)
+        return self.snapshots[name]
 
     def check_writable(self) -> None:
         raise ReadOnlyError(f"a view at {self.bits} bits is read-only; write to the array that it came from")

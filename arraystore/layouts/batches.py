@@ -42,7 +42,7 @@ def each_batch(
     Given the size of the result they fill, batches may run in parallel. Otherwise they run in order, and
     are cut the same way whatever the budget and the pool hold. If `refs` is a matrix, each row's pages stay together.
     """
-    absent = len(budget.pool().absent(refs.ravel()))
+    absent = len(budget.pool().absent(refs.ravel())) if refs.size > 1 else 0  # one page is one batch anyway
     if out_bytes is None:
         parts, parallel = cuts(refs, _SCAN_BYTES), 1
     elif absent:

@@ -11,6 +11,7 @@ Invariants:
 """
 
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -61,7 +62,7 @@ _state = _State()
 
 
 def memory_limit() -> int:
-    if _state.early and ranks.distributed():
+    if _state.early and "torch.distributed" in sys.modules and ranks.distributed():
         _revise_defaults()
     if _state.memory is None:
         _state.early |= not ranks.distributed()
@@ -70,7 +71,7 @@ def memory_limit() -> int:
 
 
 def thread_limit() -> int:
-    if _state.early and ranks.distributed():
+    if _state.early and "torch.distributed" in sys.modules and ranks.distributed():
         _revise_defaults()
     if _state.threads is None:
         _state.early |= not ranks.distributed()
