@@ -6,7 +6,7 @@ import traceback
 from types import FrameType
 from typing import Any, cast
 
-from arraystore.errors import ReadOnlyError
+from arraystore.errors import InvalidError, ReadOnlyError
 
 
 def is_dask(data: object) -> bool:
@@ -30,6 +30,7 @@ def author_of_write(caller: FrameType | None) -> threading.Thread | None:
     """The thread for which `caller` assigns to a stored array, if that is not the current one.
 
     Dask reuses its threads, so what one read for an earlier task says nothing about the chunk that it now stores.
+    It lets tasks run on after one has failed, and their writes would come after the caller's rollback.
     xarray is refused: it takes any array with NumPy's protocols to be in memory, so its `load()` makes no copy.
     """
     module = _module_of(caller)
@@ -40,14 +41,21 @@ def author_of_write(caller: FrameType | None) -> threading.Thread | None:
         )
     if not module.startswith("dask.array."):
         return None
-    waiting = {ident for ident, top in sys._current_frames().items() if _is_scheduling(top)}
+    waiting = {ident for ident, top in sys._current_frames().items() if _is_in(top, "get_async")}
+    if (
+        not waiting
+        and _is_in(caller, "batch_execute_tasks")
+        and threading.current_thread() is not threading.main_thread()
+    ):
+        raise InvalidError("the Dask computation that this write belongs to has failed; nothing was written")
     found = [thread for thread in threading.enumerate() if thread.ident in waiting]
     return found[0] if len(found) == 1 else None
 
 
-def _is_scheduling(top: FrameType) -> bool:
+def _is_in(top: FrameType | None, function: str) -> bool:
+    """Whether a stack has a call of this function of Dask's local scheduler."""
     frames = (frame for frame, _ in traceback.walk_stack(top))
-    return any(each.f_code.co_name == "get_async" and _module_of(each) == "dask.local" for each in frames)
+    return any(each.f_code.co_name == function and _module_of(each) == "dask.local" for each in frames)
 
 
 def _module_of(frame: FrameType | None) -> str:

@@ -90,6 +90,25 @@ def test_a_joined_write_ends_what_its_thread_had_read(x):
     assert x[0] == 2
 
 
+@pytest.mark.parametrize("shared", [False, True])
+def test_tasks_that_outlast_a_failure_do_not_write_after_the_rollback(x, shared):
+    begun, ended = threading.Event(), threading.Event()
+
+    def chunk(values, block_id):
+        if block_id == (0,):
+            begun.wait(10)
+            raise KeyError
+        begun.set(), ended.wait(10)
+        return values
+
+    values = da.ones(100, dtype=int, chunks=50).map_blocks(chunk, meta=np.empty(0, int))
+    with ThreadPoolExecutor(2) as pool:
+        with pytest.raises(KeyError), x.transaction(shared=shared):
+            da.store(values, x, scheduler=pool, chunksize=1)
+        ended.set()
+    assert arraystore.open(x.path).version == 1
+
+
 def test_a_statement_waits_for_a_short_transaction(fast_path):
     x = arraystore.create(fast_path, 2, int)
     with ThreadPoolExecutor(1) as pool:

@@ -9,6 +9,7 @@ Invariants:
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -45,7 +46,7 @@ else:
 
 T = TypeVar("T")
 
-_BRIEFLY = 2.0  # seconds
+_BRIEFLY, _QUIET = 2.0, 0.05  # seconds
 _REMEDIES = (
     "begin it with transaction(shared=True), which this thread then joins, "
     "or open another handle to write apart from it"
@@ -228,6 +229,10 @@ class Session:
                 with self._sharing(txn) if shared else nullcontext():
                     yield
                 self._commit(txn)
+            except BaseException:
+                if shared or txn.refusals:
+                    _refuse_stragglers(txn)
+                raise
             finally:
                 del self.transactions[thread]
 
@@ -332,10 +337,19 @@ def _owner(txn: "Transaction") -> threading.Thread | None:
     return txn.sharing.owner if txn.sharing else None
 
 
+def _refuse_stragglers(txn: "Transaction") -> None:
+    """When one task of a pool fails, others are still on their way. Stay until they have stopped coming."""
+    deadline, seen = time.monotonic() + _BRIEFLY, -1
+    while seen != txn.refusals and time.monotonic() < deadline:
+        seen = txn.refusals
+        time.sleep(_QUIET)
+
+
 def _await(txn: "Transaction", what: str, remedy: str) -> None:
     """Wait briefly for another thread's transaction, which may itself be waiting for this thread."""
-    if txn.pid == os.getpid() and not txn.ended.wait(0 if txn.is_awaited_in_vain else _BRIEFLY):
-        txn.is_awaited_in_vain = True  # so that a pool's other tasks fail at once
+    # After one refusal a pool's other tasks fail at once, also if that refusal has ended the transaction.
+    if txn.pid == os.getpid() and (txn.refusals or not txn.ended.wait(_BRIEFLY) or txn.refusals):
+        txn.refusals += 1
         raise ConflictError(
             f"another thread has a transaction open on this handle, and {what} would not be part of it; "
             f"nothing was written. To go on, {remedy}"

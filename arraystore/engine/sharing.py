@@ -84,6 +84,7 @@ class Sharing:
         outer = self.holder
         try:
             if self.published is None:
+                self.txn.refusals += 1
                 raise InvalidError(
                     "the shared transaction ended before this thread's write could join it; nothing was written. "
                     "Wait for the threads inside the `with` block"

@@ -70,7 +70,7 @@ class Transaction:
         self.savepoints = 0
         self.sharing: Sharing | None = None
         self.ended = threading.Event()
-        self.is_awaited_in_vain = False  # another thread's statement has given up waiting for the end
+        self.refusals = 0  # of other threads' statements
         self._watcher: dict[str | None, Footprint] | None = None
         self.sources: list[Head] = []  # restored versions, pinned until the commit is durable
         self.held: list[Head] = []  # a statement's handle was on this version when it began
