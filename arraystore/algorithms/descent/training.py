@@ -119,7 +119,9 @@ def sgd(
         views, y, loss, penalty, bool(intercept), mean_y, precisions, runs, seed, workers, replicas
     )
     # Squared loss is ruled by its outliers. The others ignore them, unless they lie on the wrong side.
-    result = problem.train(step, progress, robust=loss != "squared")
+    # Bit planes spread an outlier over its tile, as noise that a robust scale would magnify.
+    is_coarse = any(view.precision for view in views.values())
+    result = problem.train(step, progress, robust=loss != "squared" and not is_coarse)
     # A run that the caller shaped may be short or bold on purpose. A default one must reach the optimum.
     if (
         step is None
