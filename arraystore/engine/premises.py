@@ -26,7 +26,8 @@ from arraystore.errors import ConflictError, CorruptionError, VersionExpiredErro
 from arraystore.selection import MAX_LENGTH, Region
 from arraystore.storage.versions import Version
 
-_RECENT = 256
+_RECENT = 64  # commits; up to twice as many are kept
+_RUNS = 256
 
 Tables = Callable[[], Iterable[np.ndarray]]
 Since = Callable[[Reads], Tables | None]
@@ -53,7 +54,7 @@ class RecentCommits:
                     by = store_id, known[0]
                     goes_on = runs and (runs[-1][0], runs[-1][1].stop) == (by, number)
                     runs.append((by, range(runs.pop()[1].start if goes_on else number, number + 1)))
-            self._runs = runs[-_RECENT:]
+            self._runs = runs[-_RUNS:]
 
     def by_others(self, head: Head, number: int, name: str, author: threading.Thread) -> Change:
         """What version `number` did to an array, unless `author` committed it."""
