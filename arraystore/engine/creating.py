@@ -46,12 +46,8 @@ class NewArray:
     progress: Progress | None
     copied: Any = None  # a stored or chunked source, which plans its own writes
     lineage: Lineage = field(default_factory=Lineage)
-    heir_of: tuple[Snapshot, Descent] | None = (
-        None  # the input that it replaces, if it takes that one's attributes
-    )
-    content: str | None = (
-        None  # the id of its values, if they are exactly those of the array that it replaces
-    )
+    heir_of: tuple[Snapshot, Descent] | None = None  # the replaced input whose attributes it takes
+    content: str | None = None  # the replaced array's content id, if the values are exactly the same
     is_rounded: bool = False  # the source already has this lossy encoding
 
     @staticmethod
@@ -111,7 +107,7 @@ class NewArray:
         if "shape" in options:
             data = from_stream(data, check_shape(options.pop("shape")), options.get("dtype"))
         elif frames.is_frame(data):
-            data, attrs = _from_frame(data, options), None
+            data = _from_frame(data, options)
         elif options.get("sparse") or not stored or stored.schema.sparse:
             data = as_batches(data, any_stored=True) or data
         if isinstance(data, Batches) and options.get("sparse") is None:
@@ -140,14 +136,13 @@ class NewArray:
         is_rounded = new.is_rounded or "encoding" not in options
         schema = new.entry.schema
         is_copy = stored and (schema.dtype, schema.sparse) == (stored.dtype, stored.schema.sparse)
+        is_exact = not old.precision and (is_rounded or not schema.lossy)
         return replace(
             new,
             lineage=lineage,
             heir_of=None if "attrs" in others else (old, descent),
             is_rounded=is_rounded,
-            content=old.content
-            if is_copy and not old.precision and (is_rounded or not schema.lossy)
-            else None,
+            content=old.content if is_copy and is_exact else None,
         )
 
     def create_at(self, path: Location) -> Session:
@@ -228,9 +223,8 @@ def _check_sole_array(txn: Transaction, name: str, keep: int) -> None:
         return
     txn.read_set().all_names = True
     others = set(txn.begun) - {name}
-    others = others or {each for old in txn.base.repo.history() for each in old.body.get("arrays", ())} - {
-        name
-    }
+    if not others:  # a deleted array can still be restored
+        others = {each for old in txn.base.repo.history() for each in old.body.get("arrays", ())} - {name}
     if others:
         raise InvalidError(
             f"keep={keep} would also erase the history of {list_names(sorted(others))} in {txn.base.repo.location}; "

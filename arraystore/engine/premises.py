@@ -86,17 +86,18 @@ class Premises:
     earlier: ReadSet  # the thread's reads before it began
     author: threading.Thread  # whose own commits are no conflict
     own: dict[threading.Thread, ReadSet] = field(default_factory=dict)  # its reads, by each thread in it
-    inputs: list[tuple[str, Reads]] = field(default_factory=list)  # arrays that must not change at all
+    inputs: set[str] = field(default_factory=set)  # arrays that must not change at all
     values: list[tuple[str, Reads]] = field(default_factory=list)  # arrays assigned to parts of themselves
 
     def check(self, begun: Mapping[str, Entry], head: Head, written: Mapping[str | None, Footprint]) -> None:
         """Raise unless the writes can go on top of `head`. `begun` has the arrays that were there at the start."""
         arrays, own = head.catalog.arrays, list(self.own.values())
-        for name, reads in self.inputs:
-            if content_of(reads.entry) != content_of(arrays.get(name)):
+        for name in self.inputs:
+            if content_of(begun.get(name)) != content_of(arrays.get(name)):
                 raise stale(f"array {name!r}")
         for each in own:
-            if changed := {n for n in begun.keys() ^ arrays.keys() if each.all_names or n in each.names}:
+            sought = begun.keys() | arrays.keys() if each.all_names else each.names
+            if changed := [name for name in sought if (name in begun) != (name in arrays)]:
                 raise stale(f"whether the store has an array {min(changed)!r}")
             for owner, reads in list(each.newest.items()):
                 _check_all(owner, reads, *_state(head, owner), self._since(head, owner))

@@ -19,7 +19,7 @@ def rest_on_whole(lineage: Lineage, txn: Transaction, name: str) -> None:
     for each in _current(lineage, txn, name):
         if name not in txn.names() or not _is_same(each, txn.snapshot(name), txn):
             raise stale(f"array {name!r}")
-        txn.premises.inputs.append((name, Reads.of_whole(0, txn.begun.get(name))))
+        txn.premises.inputs.add(name)
 
 
 def rest_on_parts(lineage: Lineage, txn: Transaction, name: str) -> None:
@@ -73,9 +73,7 @@ def check_not_behind(txn: Transaction, name: str) -> None:
 
 def _is_same(read: Snapshot, now: Snapshot, txn: Transaction) -> bool:
     assert read.origin
-    if read.content and now.content:
-        return content_of(read.origin.entry) == now.content
-    same_pending = list(map(id, now.pending)) == list(map(id, read.pending))
-    if read.content:  # the transaction has a draft, which may have changed only the attributes
+    if read.content:  # a draft that has changed only the attributes still has its entry's content id
         return not now.pending and content_of(read.origin.entry) == txn.entry(read.origin.name).content
+    same_pending = list(map(id, now.pending)) == list(map(id, read.pending))
     return same_pending and (now.root, now.schema) == (read.root, read.schema)

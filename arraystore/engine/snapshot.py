@@ -3,16 +3,17 @@
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from arraystore.engine import indexing
 from arraystore.engine.buffer import PendingLayer
 from arraystore.engine.cluster import Cluster
+from arraystore.engine.lost import Lost
 from arraystore.engine.origin import Origin
 from arraystore.engine.resident import Resident
-from arraystore.errors import CorruptionError, Error, InvalidError
+from arraystore.errors import CorruptionError, InvalidError
 from arraystore.layouts.planes import coarse, has_planes, precision_of
 from arraystore.layouts.protocol import Layer, Layout, Root, compose
 from arraystore.layouts.registry import bind_layout
@@ -228,20 +229,7 @@ class Snapshot:
         return sweep if sweep.direct or (done > pool.capacity // 4 and not sweep.fits) else None
 
 
-class LostSnapshot(Snapshot):
-    """An unpickled snapshot whose version could not be opened. It raises on first use, as `LostSession` does."""
-
-    def __init__(self, error: Error) -> None:
-        self._error = error
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        raise self._error.with_traceback(None)
-
-    def __reduce__(self) -> tuple:
-        return LostSnapshot, (self._error,)
-
+class LostSnapshot(Lost, Snapshot):
     def at_precision(self, bits: int) -> Snapshot:
         return self
 

@@ -5,6 +5,7 @@ from typing import NoReturn
 
 from arraystore.engine.cluster import Cluster
 from arraystore.engine.head import Address, Head
+from arraystore.engine.lost import Lost
 from arraystore.engine.session import Session
 from arraystore.engine.snapshot import Snapshot
 from arraystore.errors import Error, InvalidError, ReadOnlyError
@@ -51,23 +52,11 @@ class CopiedSession(Session):
         raise ReadOnlyError(self._refusal)
 
 
-class LostSession(Session):
-    """An unpickled handle whose version could not be opened.
-
-    Raising at once would kill a `multiprocessing.Pool` worker as it takes its task, which then never returns.
-    """
-
+class LostSession(Lost, Session):
     def __init__(self, error: Error) -> None:
+        super().__init__(error)
         self.writable, self.fixed, self.may_restore = False, True, False
-        self.transactions, self.at, self._shared, self._error = {}, None, None, error
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        raise self._error.with_traceback(None)
-
-    def __reduce__(self) -> tuple:
-        return LostSession, (self._error,)
+        self.transactions, self.at, self._shared = {}, None, None
 
     @property
     def head(self) -> Head:
