@@ -3,10 +3,15 @@
 from typing import TYPE_CHECKING
 
 from arraystore import ops
-from arraystore.array import Array
-from arraystore.deferring import exports
-from arraystore.encodings.lossy import ErrorBound, Lossy
-from arraystore.errors import (
+from arraystore.face.array import Array
+from arraystore.face.expression import Expression, compute
+from arraystore.face.store import Store, create, open, save
+from arraystore.layouts.atmatrix import ATMatrix
+from arraystore.layouts.fragments import Fragments
+from arraystore.layouts.trees import BTree, LABTree
+from arraystore.model.lossy import ErrorBound, Lossy
+from arraystore.runtime.budget import configure
+from arraystore.runtime.errors import (
     BudgetError,
     ConflictError,
     ConvergenceError,
@@ -22,41 +27,37 @@ from arraystore.errors import (
     UnsupportedError,
     VersionExpiredError,
 )
-from arraystore.layouts.atmatrix import ATMatrix
-from arraystore.layouts.fragments import Fragments
-from arraystore.layouts.trees import BTree, LABTree
-from arraystore.ops.lazy.expression import Expression, compute
-from arraystore.storage.budget import clear_cache, configure, io_stats
+from arraystore.runtime.exports import exports
+from arraystore.storage.caches import clear_cache, io_stats
 from arraystore.storage.s3.address import S3
-from arraystore.store import Store, create, open, save
 
 if TYPE_CHECKING:
     from arraystore import algorithms
-    from arraystore.engine.backup import CopyResult
-    from arraystore.engine.compaction import CompactResult
-    from arraystore.engine.reports import VerifyResult, VersionInfo
-    from arraystore.engine.stats import ArrayStats, StoreStats
     from arraystore.formats import export_file, import_file
     from arraystore.layouts.trees.keyspace import register_linearization
     from arraystore.loader import Loader, LoaderStats
-    from arraystore.storage.sweeping import VacuumResult
+    from arraystore.storage.cleanup.garbage import VacuumResult
+    from arraystore.upkeep.backup import CopyResult
+    from arraystore.upkeep.compaction import CompactResult
+    from arraystore.upkeep.reports import VerifyResult, VersionInfo
+    from arraystore.upkeep.stats import ArrayStats, StoreStats
 else:
     __getattr__, __dir__ = exports(
         __name__,
         {
             "algorithms": "arraystore.algorithms",
-            "CopyResult": "arraystore.engine.backup",
-            "CompactResult": "arraystore.engine.compaction",
-            "ArrayStats": "arraystore.engine.stats",
-            "StoreStats": "arraystore.engine.stats",
-            "VerifyResult": "arraystore.engine.reports",
-            "VersionInfo": "arraystore.engine.reports",
+            "CopyResult": "arraystore.upkeep.backup",
+            "CompactResult": "arraystore.upkeep.compaction",
+            "ArrayStats": "arraystore.upkeep.stats",
+            "StoreStats": "arraystore.upkeep.stats",
+            "VerifyResult": "arraystore.upkeep.reports",
+            "VersionInfo": "arraystore.upkeep.reports",
             "export_file": "arraystore.formats",
             "import_file": "arraystore.formats",
             "register_linearization": "arraystore.layouts.trees.keyspace",
             "Loader": "arraystore.loader",
             "LoaderStats": "arraystore.loader",
-            "VacuumResult": "arraystore.storage.sweeping",
+            "VacuumResult": "arraystore.storage.cleanup.garbage",
         },
     )
 

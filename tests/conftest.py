@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import arraystore
-from arraystore.storage import budget
+from arraystore.runtime import budget
 from tests.layouts import LAYOUTS, MATRIX_LAYOUTS
 
 
@@ -120,8 +120,8 @@ def proxy(_running_proxy, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _restored_settings():
-    given = budget._state.given_memory, budget._state.given_threads
+    given = budget.state.given_memory, budget.state.given_threads
     memory, threads = budget.memory_limit(), budget.thread_limit()
     yield
     arraystore.configure(memory=memory, threads=threads)
-    budget._state.given_memory, budget._state.given_threads = given  # forked children work out defaults anew
+    budget.state.given_memory, budget.state.given_threads = given  # forked children work out defaults anew

@@ -17,22 +17,22 @@ import numpy as np
 from click.testing import CliRunner
 
 import arraystore
-from arraystore.array import OuterIndex
 from arraystore.cli import main
-from arraystore.encodings import bitplanes
-from arraystore.encodings.goals import GOALS
-from arraystore.encodings.lossy.settings import FORMATS as LOSSY
-from arraystore.encodings.registry import DENSE, SPARSE
-from arraystore.engine.advice import Advice, CompactAdvice, VacuumAdvice
-from arraystore.engine.attrs import Attrs
-from arraystore.engine.creating import NewArray
-from arraystore.engine.flushing import POLICIES
-from arraystore.engine.options import make_schema
+from arraystore.face.array import OuterIndex
 from arraystore.formats.registry import FORMATS
 from arraystore.layouts.grid import ORDERS
 from arraystore.layouts.registry import LAYOUTS
 from arraystore.layouts.trees.keyspace import BUILT_IN
+from arraystore.model.lossy import FORMATS as LOSSY
+from arraystore.read.catalog.attrs import Attrs
+from arraystore.read.catalog.options import make_schema
 from arraystore.storage.codecs import COMPRESSORS
+from arraystore.tiles.dense import bitplanes
+from arraystore.tiles.goals import GOALS
+from arraystore.tiles.registry import DENSE, SPARSE
+from arraystore.upkeep.advice import Advice, CompactAdvice, VacuumAdvice
+from arraystore.write.buffers.policies import POLICIES
+from arraystore.write.new_array import NewArray
 from indexes.splits import STRATEGIES
 
 PINNED = Path(__file__).with_name("interface.txt")

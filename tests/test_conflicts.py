@@ -12,7 +12,7 @@ from scipy import sparse
 
 import arraystore
 from arraystore import ConflictError, Store, ops
-from arraystore.engine import commit
+from arraystore.write import commit
 
 START = np.arange(48).reshape(8, 6)
 
@@ -412,7 +412,7 @@ def test_assigning_an_older_expression_conflicts_only_with_other_writers(pair):
 
 
 def test_the_undo_of_a_long_run_of_ones_own_writes_is_no_conflict(pair, monkeypatch):
-    monkeypatch.setattr("arraystore.engine.premises._RECENT", 2)
+    monkeypatch.setattr("arraystore.write.conflicts.premises._RECENT", 2)
     a, b = pair
     old = a.lazy()
     b[7] = 0

@@ -9,8 +9,8 @@ from numpy.testing import assert_array_equal
 
 import arraystore
 from arraystore import CorruptionError
+from arraystore.storage.history.repository import Repository
 from arraystore.storage.refs import segment_name
-from arraystore.storage.repository import Repository
 from arraystore.storage.walk import walk
 from tests.layouts import LAYOUTS
 

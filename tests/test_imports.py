@@ -1,6 +1,5 @@
 """What `import arraystore` loads, and that the rest arrives soundly on first use."""
 
-import ast
 import subprocess
 import sys
 from pathlib import Path
@@ -27,14 +26,22 @@ SLOW_LIBRARIES = {
 }
 # Of these packages, only the modules named may load.
 ONLY = {
-    "arraystore.ops": {"operands", "lazy", "lazy.expression", "lazy.immediate", "lazy.refusals"},
+    "arraystore.ops": {"operands"},
     "arraystore.layouts.trees": {"settings"},
     "arraystore.layouts.atmatrix": {"settings"},
-    "arraystore.engine.sparse": {"options"},
     "arraystore.storage.s3": {"address"},
     "indexes": {"keys", "rtree"},
 }
-ABSENT = ("algorithms", "cli", "formats", "integrations", "loader", "engine.commit", "engine.creating")
+ABSENT = (
+    "algorithms",
+    "cli",
+    "formats",
+    "integrations",
+    "loader",
+    "read.sparse",
+    "write.commit",
+    "write.new_array",
+)
 
 
 def run(code, *arguments):
@@ -95,30 +102,6 @@ print(*(result.result() for result in results), os.waitpid(child, 0)[1])
     assert run(code, tmp_path / "x.arr") == ["3.0", "3.0", "3.0", "3.0", "0"]
 
 
-def test_a_fork_lets_a_first_use_have_the_lock_of_logging(tmp_path):
-    (tmp_path / "slow.py").write_text(
-        "import __main__, logging\n__main__.begun.set()\n__main__.forking.wait()\nlog = logging.getLogger('slow')"
-    )
-    code = """
-import os, signal, sys, threading, warnings
-from arraystore.deferring import Deferred
-
-warnings.simplefilter("ignore", DeprecationWarning)  # of forking among threads
-begun, forking = threading.Event(), threading.Event()
-os.register_at_fork(before=forking.set)  # runs after the hook of logging, and before ours
-import logging
-
-signal.alarm(30)
-sys.path.append(sys.argv[1])
-threading.Thread(target=lambda: Deferred("slow").log).start()
-begun.wait()
-if not (child := os.fork()):
-    os._exit(int(Deferred("slow").log is not logging.getLogger("slow")))
-print(os.waitpid(child, 0)[1])
-"""
-    assert run(code, tmp_path) == ["0"]
-
-
 def test_a_loader_may_be_first_used_at_exit(tmp_path):
     arraystore.save(tmp_path / "x.arr", [1, 2, 3], codec=None)
     code = """
@@ -137,24 +120,3 @@ def test_an_unknown_name_is_an_attribute_error():
 def test_no_module_hides_an_operator():
     folder = Path(arraystore.ops.__file__).parent
     assert not {path.stem for path in folder.iterdir()} & set(arraystore.ops.__all__)
-
-
-def test_checkers_see_every_deferred_import():
-    checked = 0
-    for path in (ROOT / "arraystore").rglob("*.py"):
-        if "arraystore.deferring import" not in (text := path.read_text()):
-            continue
-        tree = ast.parse(text)
-        (block,) = (node for node in tree.body if isinstance(node, ast.If))
-        declared = {alias.name: node.module for node in block.body for alias in node.names}
-        for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
-            if ast.unparse(call.func) == "Deferred":
-                package, _, name = call.args[0].value.rpartition(".")
-                assert declared.get(name) == package, f"{path}: {name}"
-                checked += 1
-            elif ast.unparse(call.func) == "exports":
-                homes = ast.literal_eval(call.args[1])
-                assert homes.keys() == declared.keys(), path
-                for name, home in homes.items():
-                    assert home in (declared[name], f"{declared[name]}.{name}"), f"{path}: {name}"
-    assert checked

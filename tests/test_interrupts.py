@@ -62,8 +62,8 @@ for name, call in CALLS.items():
         else:
             assert interrupted(call, rng.uniform(1e-6, length)), f"{name} lost an interrupt"
         dropped = []
-        assert (budget._state.reserved, budget._state.operations) == (0, 0), name
-        assert not budget._state.lock._is_owned(), name
+        assert (budget.state.reserved, budget.state.operations) == (0, 0), name
+        assert not budget.state.lock._is_owned(), name
     with opened() as x:
         x.attrs["after"] = name
         assert x.vacuum(keep=1).held_version is None, name

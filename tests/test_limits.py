@@ -15,8 +15,8 @@ import pytest
 
 import arraystore
 from arraystore import CorruptionError, InvalidError
-from arraystore.encodings.tile import Header
 from arraystore.storage.codecs import Codec
+from arraystore.tiles.tile import Header
 from tools.prove.fuzz.mutation import Block, Editor
 
 ADDRESS_SPACE = 1 << 30

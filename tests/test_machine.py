@@ -24,8 +24,8 @@ from hypothesis.stateful import (
 )
 
 import arraystore
-from arraystore.encodings.goals import GOALS
-from arraystore.encodings.registry import DENSE
+from arraystore.tiles.goals import GOALS
+from arraystore.tiles.registry import DENSE
 from indexes.splits import STRATEGIES
 from tests.layouts import MATRIX_LAYOUTS, TREES
 from tests.model import assert_bits, pick, random_indices, random_key, random_slice, random_values

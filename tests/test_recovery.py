@@ -11,8 +11,8 @@ from click.testing import CliRunner
 import arraystore
 from arraystore import ConflictError, CorruptionError, Store
 from arraystore.cli import main
-from arraystore.storage.local import files_at
-from arraystore.storage.tags import list_retired
+from arraystore.storage.disk.local import files_at
+from arraystore.storage.history.tags import list_retired
 from tools.prove.simulator import Simulator, crashes
 
 NOW = datetime.timedelta(0)
@@ -29,7 +29,7 @@ def place(request, fast_folder):
         return request.getfixturevalue("s3_url")
     if request.param == "no locks":
         request.getfixturevalue("monkeypatch").setattr(
-            "arraystore.storage.vacuum.has_locks", lambda *_: False
+            "arraystore.storage.cleanup.vacuum.has_locks", lambda *_: False
         )
     return str(fast_folder / "it's a store.arr")
 

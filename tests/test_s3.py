@@ -16,9 +16,10 @@ import pytest
 from scipy import sparse
 
 import arraystore
-from arraystore.formats.converting import convert
-from arraystore.storage import budget, floor
-from arraystore.storage.local import files_at
+from arraystore.formats.conversion import convert
+from arraystore.runtime import budget
+from arraystore.storage.cleanup import floor
+from arraystore.storage.disk.local import files_at
 
 NOW = timedelta(0)
 
@@ -58,7 +59,7 @@ def test_sparse_arrays_operators_and_out(s3_path):
 def test_a_large_write_stays_in_the_budget_and_reads_itself(s3_path, proxy):
     arraystore.configure(memory="32MB")
     expected, peak = values(3000, 500), []
-    proxy.rule("PUT .*/segments/", lambda: peak.append(budget._state.reserved), times=1000)
+    proxy.rule("PUT .*/segments/", lambda: peak.append(budget.state.reserved), times=1000)
     store = arraystore.Store(proxy.to(s3_path), "a")
     with store.transaction():
         x = store.save("x", expected, tile=(50, 500))

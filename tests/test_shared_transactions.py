@@ -20,7 +20,7 @@ from arraystore import ConflictError, InvalidError, ReadOnlyError, Store, Versio
 
 @pytest.fixture
 def x(fast_path, monkeypatch):
-    monkeypatch.setattr("arraystore.engine.session._BRIEFLY", 0.2)
+    monkeypatch.setattr("arraystore.write.sessions.session._BRIEFLY", 0.2)
     return arraystore.create(fast_path, 100, int)
 
 

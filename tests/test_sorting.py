@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from arraystore.engine import sorting
-from arraystore.values import Cells
+from arraystore.model.values import Cells
+from arraystore.read import external_sort
 
 KEYS = {
     "integers": lambda coords: coords[0].astype(np.uint64) + np.uint64(2**63),
@@ -15,7 +15,7 @@ KEYS = {
 def sorted_places(indices, key, limit, batch):
     cells = Cells(indices[None], np.arange(len(indices)))
     batches = (cells.part(start, start + batch) for start in range(0, len(cells), batch))
-    parts = list(sorting.sort_cells(batches, key, cells.values.dtype, limit))
+    parts = list(external_sort.sort_cells(batches, key, cells.values.dtype, limit))
     assert max(map(len, parts)) <= limit
     return Cells.join(parts).values
 
@@ -30,8 +30,10 @@ def test_equal_keys_keep_their_order(key, spread, drift):
 
 
 def test_cells_nearly_in_order_are_merged_in_one_pass(monkeypatch):
-    files, opened = [], sorting.tempfile.TemporaryFile
-    monkeypatch.setattr(sorting.tempfile, "TemporaryFile", lambda dir: files.append(opened()) or files[-1])
+    files, opened = [], external_sort.tempfile.TemporaryFile
+    monkeypatch.setattr(
+        external_sort.tempfile, "TemporaryFile", lambda dir: files.append(opened()) or files[-1]
+    )
     indices = np.arange(20_000) + np.random.default_rng(0).integers(300, size=20_000)
     assert np.array_equal(sorted_places(indices, KEYS["integers"], 128, 64), indices.argsort(kind="stable"))
     assert len(files) == 1

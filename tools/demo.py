@@ -16,7 +16,7 @@ import numpy as np
 
 import arraystore
 from arraystore.cli.text import printable
-from arraystore.storage.limits import format_bytes
+from arraystore.runtime.limits import format_bytes
 
 MIN_BUDGET = 16_000_000
 RIDGE = 1e-3  # keeps the fit unique when columns are collinear, as one-hot ones are

@@ -7,11 +7,11 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from arraystore.engine.snapshot import Snapshot
-from arraystore.errors import BudgetError, ConvergenceError, InvalidError, UnsupportedError
 from arraystore.ops.operands import view
-from arraystore.storage import budget
-from arraystore.storage.limits import format_bytes
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime import budget
+from arraystore.runtime.errors import BudgetError, ConvergenceError, InvalidError, UnsupportedError
+from arraystore.runtime.limits import format_bytes
 
 
 class Iterated(Protocol):

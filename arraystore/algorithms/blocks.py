@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from arraystore.engine.pieces import Piece
-from arraystore.engine.snapshot import Snapshot
 from arraystore.ops import rows
 from arraystore.ops.scan import scan
+from arraystore.read.pieces import Piece
+from arraystore.read.snapshot import Snapshot
 from arraystore.storage.pool import Sweep
 
 R = TypeVar("R")

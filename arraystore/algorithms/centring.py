@@ -7,11 +7,11 @@ import numpy as np
 
 from arraystore.algorithms import sparse
 from arraystore.algorithms.blocks import sum_rows
-from arraystore.engine.snapshot import Snapshot
-from arraystore.errors import InvalidError
 from arraystore.ops.chain import mmchain
 from arraystore.ops.grams import gram as raw_gram
 from arraystore.ops.operands import dense_rows
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime.errors import InvalidError
 
 # Subtracting the means after a product loses (mean / deviation) ** 2 in precision: four digits at this ratio.
 _MOST_OFFSET = 100

@@ -9,10 +9,11 @@ import numpy as np
 from arraystore.algorithms import arguments, sparse
 from arraystore.algorithms.blocks import fold_rows, sum_rows
 from arraystore.algorithms.centring import Centred, centre
-from arraystore.arguments import check_flag, check_progress
-from arraystore.engine.indexing.masks import unmasked
-from arraystore.errors import InvalidError
-from arraystore.ops.scan import Progress, one_blas_thread
+from arraystore.read.indexing.masks import unmasked
+from arraystore.runtime.arguments import check_flag, check_progress
+from arraystore.runtime.blas import one_blas_thread
+from arraystore.runtime.errors import InvalidError
+from arraystore.runtime.progress import Progress
 
 _ITERATIONS = 3000
 _SAMPLE_ROWS = 1 << 13

@@ -7,11 +7,12 @@ import numpy as np
 
 from arraystore.algorithms import arguments
 from arraystore.algorithms.centring import Centred, centre
-from arraystore.arguments import check_progress
-from arraystore.errors import BudgetError, InvalidError
-from arraystore.ops.scan import Progress, one_blas_thread
-from arraystore.storage import budget
-from arraystore.storage.limits import format_bytes
+from arraystore.runtime import budget
+from arraystore.runtime.arguments import check_progress
+from arraystore.runtime.blas import one_blas_thread
+from arraystore.runtime.errors import BudgetError, InvalidError
+from arraystore.runtime.limits import format_bytes
+from arraystore.runtime.progress import Progress
 
 _ITERATIONS = 1000
 _GRAM_COLUMNS = 1024  # fixed, because a choice that followed the budget would change the result with it

@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from arraystore.algorithms import arguments
-from arraystore.arguments import check_progress
-from arraystore.engine.snapshot import Snapshot
-from arraystore.errors import InvalidError
 from arraystore.ops.operands import view
-from arraystore.ops.scan import Progress, one_blas_thread
 from arraystore.ops.tensors import mttkrp
 from arraystore.ops.tensors.accumulating import aligned
 from arraystore.ops.tensors.arguments import in_memory
 from arraystore.ops.tensors.norms import squared_norm
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime.arguments import check_progress
+from arraystore.runtime.blas import one_blas_thread
+from arraystore.runtime.errors import InvalidError
+from arraystore.runtime.progress import Progress
 
 _ITERATIONS = 1000
 _SQUARE_COPIES = 6  # of a Gram matrix, to invert their product

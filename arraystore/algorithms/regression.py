@@ -11,11 +11,12 @@ import numpy as np
 from arraystore.algorithms import arguments
 from arraystore.algorithms.centring import Targets, centre_with_targets
 from arraystore.algorithms.refinement import Refinement
-from arraystore.arguments import check_flag, check_progress
-from arraystore.engine.indexing.masks import unmasked
-from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.ops.operands import is_stored, view
-from arraystore.ops.scan import Progress, one_blas_thread
+from arraystore.read.indexing.masks import unmasked
+from arraystore.runtime.arguments import check_flag, check_progress
+from arraystore.runtime.blas import one_blas_thread
+from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.runtime.progress import Progress
 
 _VECTORS = 14  # of the solution's size, temporaries included
 _ITERATIONS = 5000

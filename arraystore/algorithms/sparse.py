@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.sparse.shares import count_entries
 from arraystore.ops.sparse import feeds
 from arraystore.ops.sparse.blocks import BLOCK_NUMBERS, Block, first_missing, fold_blocks
+from arraystore.read.snapshot import Snapshot
+from arraystore.read.sparse.shares import count_entries
 
 R = TypeVar("R")
 

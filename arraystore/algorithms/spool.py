@@ -5,7 +5,7 @@ from tempfile import SpooledTemporaryFile
 
 import numpy as np
 
-from arraystore.storage import budget
+from arraystore.runtime import budget
 
 
 class Spool:

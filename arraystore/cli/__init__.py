@@ -6,11 +6,11 @@ from typing import Any
 import click
 
 from arraystore import __version__
-from arraystore.cli import inspection, maintenance, plotting, showing, transfer, versions
+from arraystore.cli.commands import inspection, maintenance, plot, show, transfer, versions
 from arraystore.cli.completion import completion_script
 from arraystore.cli.options import examples, resource_options
 from arraystore.cli.text import printable
-from arraystore.errors import Error
+from arraystore.runtime.errors import Error
 
 __all__ = ["main"]
 
@@ -45,8 +45,8 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     commands=[
         *transfer.COMMANDS,
         *inspection.COMMANDS,
-        *showing.COMMANDS,
-        *plotting.COMMANDS,
+        *show.COMMANDS,
+        *plot.COMMANDS,
         *versions.COMMANDS,
         *maintenance.COMMANDS,
     ],

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 import click
 from click.shell_completion import get_completion_class
 
-from arraystore.errors import Error
-from arraystore.store import Store
+from arraystore.face.store import Store
+from arraystore.runtime.errors import Error
 
 # Bash puts a completion on the command line unquoted, so a name that would mean something there is not offered.
 _PLAIN = re.compile(r"[\w.+=@/-]+")

@@ -5,16 +5,15 @@ from itertools import islice
 
 import numpy as np
 
-from arraystore.encodings.tile import Header
-from arraystore.engine.pieces import plan
-from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.statements import counting
-from arraystore.progress import Progress
-from arraystore.selection import Region
-from arraystore.storage import budget
+from arraystore.model.selection import Region
+from arraystore.model.values import differs
+from arraystore.read.pieces import plan
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime import budget
+from arraystore.runtime.progress import Progress, counting
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.refs import REF, as_refs, child_count
-from arraystore.values import differs
+from arraystore.tiles.tile import Header
 
 MOST_OUTLINES = 20_000  # more would hide the map
 _PIECE_BYTES = 8 << 20

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.array import Array
-from arraystore.cli.slicing import Pick, result_axes
-from arraystore.engine.sparse.entries import bands
-from arraystore.selection import Outer, Picks
+from arraystore.cli.slices import Pick, result_axes
+from arraystore.face.array import Array
+from arraystore.model.selection import Outer, Picks
+from arraystore.read.sparse.entries import bands
 
 _PLANES = 4  # matrices shown of a slice with more than two axes
 _BAND_ENTRIES = 1 << 14

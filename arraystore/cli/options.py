@@ -10,9 +10,9 @@ import click
 
 import arraystore
 from arraystore.cli.completion import complete_arrays, complete_tags
-from arraystore.engine.head import list_names
-from arraystore.errors import Error, InvalidError, NotFoundError
-from arraystore.store import Store
+from arraystore.face.store import Store
+from arraystore.read.head import list_names
+from arraystore.runtime.errors import Error, InvalidError, NotFoundError
 
 F = TypeVar("F", bound=Callable[..., Any])
 

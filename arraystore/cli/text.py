@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.storage.limits import format_bytes
+from arraystore.runtime.limits import format_bytes
 
 
 def printable(text: str) -> str:

@@ -4,9 +4,9 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from arraystore.engine.attrs import MAX_BYTES, Attrs
-from arraystore.errors import Error
-from arraystore.warning import warn
+from arraystore.read.catalog.attrs import MAX_BYTES, Attrs
+from arraystore.runtime.errors import Error
+from arraystore.runtime.warning import warn
 
 JSON_KEY = "arraystore_json"
 """Where a format lacks a type for some attributes, this one holds them all as a JSON object."""

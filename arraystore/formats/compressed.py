@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from arraystore.engine.options import check_shape
-from arraystore.engine.sparse.sources import Batches, from_vectors
 from arraystore.formats.incoming import reading, storable_dtype
-from arraystore.values import Cells
+from arraystore.model.values import Cells
+from arraystore.read.catalog.options import check_shape
+from arraystore.write.sparse.batches import Batches, from_vectors
 
 
 def compressed_entries(indptr: Any, indices: Any, data: Any, shape: Any, order: str, label: str) -> Batches:

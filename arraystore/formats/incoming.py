@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engine.dtypes import check_dtype
-from arraystore.engine.retiling import Chunked, Read
-from arraystore.engine.sparse.sources import Batches
-from arraystore.errors import Error, InvalidError, NotFoundError, UnsupportedError
-from arraystore.selection import Region
+from arraystore.model.selection import Region
+from arraystore.read.dtypes import check_dtype
+from arraystore.read.retiler import Chunked, Read
+from arraystore.runtime.errors import Error, InvalidError, NotFoundError, UnsupportedError
+from arraystore.write.sparse.batches import Batches
 
 # The first bytes of files that are easily taken for ones that can be read, with what to do about each.
 _UNREAD = {

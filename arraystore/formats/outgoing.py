@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engine.options import check_tile
-from arraystore.engine.retiling import Shape, block_bytes, cut, grown, retiled_snapshot
-from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.sparse.ordering import batch_cells
-from arraystore.engine.sparse.sources import from_stored
-from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.layouts.grid import TILE_BYTES, Grid
-from arraystore.layouts.protocol import Advance
-from arraystore.selection import Region
-from arraystore.storage import budget
-from arraystore.values import Cells
+from arraystore.model.selection import Region
+from arraystore.model.values import Cells
+from arraystore.read.catalog.options import check_tile
+from arraystore.read.retiler import Shape, block_bytes, cut, grown, retiled_snapshot
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime import budget
+from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.runtime.progress import Advance
+from arraystore.write.sparse.batches import from_stored
+from arraystore.write.sparse.order import batch_cells
 
 _COPIES = 5  # of a block: ours, and the library's as it reorders and compresses it
 

@@ -1,6 +1,6 @@
 """The formats, and how one is chosen.
 
-A format is the module of its name in this package. It is imported on first use, so it may depend on
+A format is the module of its name in the folder of its family. It is imported on first use, so it may depend on
 a slow or optional library.
 """
 
@@ -14,15 +14,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.formats.incoming import Contents, check_readable
 from arraystore.formats.outgoing import Export
 from arraystore.formats.text import opening_of
+from arraystore.runtime.errors import InvalidError, UnsupportedError
 
 
 @dataclass(frozen=True)
 class Format:
     name: str
+    family: str
     suffixes: tuple[str, ...]
     library: str | None = None  # installed by `extra`
     markers: tuple[str, ...] = ()  # for a format that is a folder: entries, one of which it always has
@@ -55,10 +56,11 @@ def _packed(*suffixes: str) -> tuple[str, ...]:
 FORMATS = {
     format.name: format
     for format in (
-        Format("npy", (".npy",)),
-        Format("npz", (".npz",), write_options=("sparse_format",), sparse=1),
+        Format("npy", "binary", (".npy",)),
+        Format("npz", "binary", (".npz",), write_options=("sparse_format",), sparse=1),
         Format(
             "zarr",
+            "chunked",
             (".zarr",),
             "zarr",
             ("zarr.json", ".zarray", ".zgroup"),
@@ -67,6 +69,7 @@ FORMATS = {
         ),
         Format(
             "hdf5",
+            "chunked",
             (".h5", ".hdf5", ".hdf"),
             "h5py",
             (),
@@ -76,6 +79,7 @@ FORMATS = {
         ),
         Format(
             "tiledb",
+            "chunked",
             (".tiledb", ".tdb"),
             "tiledb",
             ("__schema", "__array_schema.tdb", "__group"),
@@ -83,13 +87,36 @@ FORMATS = {
             ("chunks",),
             sparse=math.inf,
         ),
-        Format("lmdb", (".lmdb", ".mdb"), "lmdb", ("data.mdb",), ("dtype", "row_shape", "key_order")),
-        Format("csv", _packed(".csv"), "pyarrow", (), _TEXT_READ, _TEXT_WRITE, "tables", scans=True),
-        Format("tsv", _packed(".tsv"), "pyarrow", (), _TEXT_READ, _TEXT_WRITE, "tables", scans=True),
-        Format("parquet", (".parquet", ".pq"), "pyarrow", (), ("dtype", "columns"), ("row_lists",), "tables"),
-        Format("mtx", _packed(".mtx", ".mm"), sparse=math.inf, scans=True, opening=rb"(?i)%%?MatrixMarket"),
+        Format(
+            "lmdb", "binary", (".lmdb", ".mdb"), "lmdb", ("data.mdb",), ("dtype", "row_shape", "key_order")
+        ),
+        Format(
+            "csv", "tables", _packed(".csv"), "pyarrow", (), _TEXT_READ, _TEXT_WRITE, "tables", scans=True
+        ),
+        Format(
+            "tsv", "tables", _packed(".tsv"), "pyarrow", (), _TEXT_READ, _TEXT_WRITE, "tables", scans=True
+        ),
+        Format(
+            "parquet",
+            "columnar",
+            (".parquet", ".pq"),
+            "pyarrow",
+            (),
+            ("dtype", "columns"),
+            ("row_lists",),
+            "tables",
+        ),
+        Format(
+            "mtx",
+            "lines",
+            _packed(".mtx", ".mm"),
+            sparse=math.inf,
+            scans=True,
+            opening=rb"(?i)%%?MatrixMarket",
+        ),
         Format(
             "libsvm",
+            "lines",
             _packed(".libsvm", ".svm", ".svmlight"),
             read_options=("base", "width"),
             write_options=("base",),
@@ -99,6 +126,7 @@ FORMATS = {
         ),
         Format(
             "tns",
+            "lines",
             _packed(".tns"),
             read_options=("base", "shape", "dtype"),
             write_options=("header",),
@@ -106,7 +134,7 @@ FORMATS = {
             scans=True,
             opening=rb"sptensor\s",
         ),
-        Format("h5ad", (".h5ad",), "h5py", (), ("layer",), (), "hdf5"),
+        Format("h5ad", "chunked", (".h5ad",), "h5py", (), ("layer",), (), "hdf5"),
     )
 }
 
@@ -161,7 +189,7 @@ def find_format(path: Path, name: str | None, *, look_inside: bool = False) -> F
 
 def load(format: Format) -> Module:
     try:
-        return importlib.import_module(f"arraystore.formats.{format.name}")
+        return importlib.import_module(f"arraystore.formats.{format.family}.{format.name}")
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != format.library:
             raise

@@ -5,10 +5,10 @@ from typing import IO
 
 import numpy as np
 
-from arraystore.engine.sparse.ordering import batch_cells
+from arraystore.formats.binary.raw import pread_into
 from arraystore.formats.outgoing import raw_bytes
-from arraystore.formats.raw import pread_into
-from arraystore.values import Cells
+from arraystore.model.values import Cells
+from arraystore.write.sparse.order import batch_cells
 
 
 class Spool:

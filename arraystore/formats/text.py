@@ -19,8 +19,8 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.storage import budget
+from arraystore.runtime import budget
+from arraystore.runtime.errors import InvalidError, UnsupportedError
 
 _FIRST_BYTES = 64 << 10
 _LINE_BYTES = 8 << 20  # allowed under any budget: a comment may hold 1 MiB of attributes, escaped

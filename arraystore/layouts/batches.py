@@ -5,12 +5,13 @@ from contextlib import suppress
 
 import numpy as np
 
-from arraystore.errors import CorruptionError
-from arraystore.storage import budget, segments
+from arraystore.runtime import budget
+from arraystore.runtime.errors import CorruptionError
+from arraystore.runtime.workers import run_all
+from arraystore.storage import caches, segments
 from arraystore.storage.blocks import Blocks, Held
 from arraystore.storage.pool import Sweep
 from arraystore.storage.refs import REF, Refs
-from arraystore.storage.workers import run_all
 
 BATCH_BYTES = 1 << 20  # of pages in one kernel call; they stay in the processor's cache between read and use
 _SCAN_BYTES = 2 * BATCH_BYTES  # a scan has room for this, and each batch costs its threads turns at the GIL
@@ -42,7 +43,7 @@ def each_batch(
     Given the size of the result they fill, batches may run in parallel. Otherwise they run in order, and
     are cut the same way whatever the budget and the pool hold. If `refs` is a matrix, each row's pages stay together.
     """
-    absent = len(budget.pool().absent(refs.ravel())) if refs.size > 1 else 0  # one page is one batch anyway
+    absent = len(caches.pool().absent(refs.ravel())) if refs.size > 1 else 0  # one page is one batch anyway
     if out_bytes is None:
         parts, parallel = cuts(refs, _SCAN_BYTES), 1
     elif absent:
@@ -83,14 +84,14 @@ def read_in_place(blocks: Blocks, refs: Refs, out: np.ndarray, offsets: np.ndarr
 
 def note_passed(tiles: Held, sweep: Sweep | None) -> None:
     """Remember tiles whose pages went past a pool that had room for them."""
-    pool = budget.pool()
+    pool = caches.pool()
     if sweep and sweep.fits and len(pool.passed) < _PASSED_TILES:
         pool.passed.update(ref.tobytes() for ref in tiles.refs)
 
 
 def admit_passed(blocks: Blocks, tiles: Held, sweep: Sweep | None) -> None:
     """A tile that is read again enters the pool whole, so a scan still warms it, at the same cost but later."""
-    passed = budget.pool().passed
+    passed = caches.pool().passed
     for index, ref in enumerate(tiles.refs if passed else ()):
         if ref.tobytes() in passed:
             passed.discard(ref.tobytes())

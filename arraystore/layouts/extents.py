@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from arraystore.layouts.batches import cuts
-from arraystore.storage import budget
+from arraystore.storage import caches
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.refs import Refs
 from arraystore.storage.segments import SegmentId, ahead_bytes, hints
@@ -25,7 +25,7 @@ class Extents:
         """The headers, each grown backwards over its pages if those take up to `most` bytes and are not in the pool."""
         extents, limit = headers.copy(), ahead_bytes() // 4
         wanted = np.zeros(len(headers), np.int64)
-        absent = budget.pool().absent(headers)  # a header in the pool tells exactly what is missing
+        absent = caches.pool().absent(headers)  # a header in the pool tells exactly what is missing
         wanted[absent] = np.minimum(most[absent], limit)
         for index in headers["offset"].argsort().tolist():
             base, nonce, offset, length = headers.item(index)[:4]

@@ -8,8 +8,8 @@ from operator import floordiv
 
 import numpy as np
 
-from arraystore.selection import Region
-from arraystore.values import Cells
+from arraystore.model.selection import Region
+from arraystore.model.values import Cells
 from indexes.keys import Field, comparable, extended, interleave, round_robin, sort_order, widths
 
 ORDERS = ("row", "column", "z")

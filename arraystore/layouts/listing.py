@@ -6,11 +6,11 @@ import numpy as np
 
 from arraystore.layouts.grid import Grid
 from arraystore.layouts.protocol import Layer, compose
-from arraystore.layouts.schema import Schema
 from arraystore.layouts.tiles import DENSE_CELLS, SPARSE_CELLS, DenseTiles, SparseTiles
-from arraystore.selection import Outer, Picks, Region
+from arraystore.model.schema import Schema
+from arraystore.model.selection import Outer, Picks, Region
+from arraystore.model.values import Cells
 from arraystore.storage.pool import Sweep
-from arraystore.values import Cells
 
 _CELL_BYTES = 40  # four coordinates and a double
 

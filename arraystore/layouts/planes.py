@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.encodings import bitplanes
-from arraystore.errors import CorruptionError, InvalidError, UnsupportedError
 from arraystore.layouts.batches import BATCH_BYTES, each_batch
-from arraystore.layouts.schema import Schema
+from arraystore.model.schema import Schema
+from arraystore.runtime.errors import CorruptionError, InvalidError, UnsupportedError
 from arraystore.storage.blocks import Blocks, Held
 from arraystore.storage.pool import Sweep
 from arraystore.storage.refs import REF, Refs
+from arraystore.tiles.dense import bitplanes
 
 
 @dataclass(frozen=True)

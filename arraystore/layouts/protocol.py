@@ -11,18 +11,16 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from arraystore.layouts.grid import Grid
-from arraystore.layouts.schema import Schema
-from arraystore.selection import Region, Selection
+from arraystore.model.schema import Schema
+from arraystore.model.selection import Region, Selection
+from arraystore.model.values import Cells, Write
+from arraystore.runtime.progress import Advance
 from arraystore.storage.pool import Sweep
 from arraystore.storage.refs import Ref
 from arraystore.storage.sink import Sink
-from arraystore.values import Cells, Write
 
 Root = Ref | None
 """An array's index, or None if nothing is stored."""
-
-Advance = Callable[[int], None]
-"""Told how many more raw bytes are done."""
 
 
 class CompactionPlan(NamedTuple):

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.layouts.atmatrix import ATMatrix
 from arraystore.layouts.fragments import Fragments
 from arraystore.layouts.grid import TILE_BYTES
 from arraystore.layouts.protocol import Layout
-from arraystore.layouts.schema import Schema
 from arraystore.layouts.trees import BTree, LABTree
-from arraystore.storage import budget
+from arraystore.model.schema import Schema
+from arraystore.runtime import budget
+from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.storage.blocks import Blocks
 
 LAYOUTS: dict[str, Any] = {settings.name: settings for settings in (Fragments, BTree, LABTree, ATMatrix)}

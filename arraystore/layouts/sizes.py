@@ -1,7 +1,7 @@
 """The most that new tiles and index nodes can take on disk, whatever values they hold."""
 
-from arraystore.encodings import bitplanes
-from arraystore.layouts.schema import Schema
+from arraystore.model.schema import Schema
+from arraystore.tiles.dense import bitplanes
 
 _TILE_BYTES = 256  # a header, and a meta that does not grow with the cells
 _PAGE_SHARE = 1.02  # with the references to pages, and their boxes

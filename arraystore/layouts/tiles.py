@@ -11,19 +11,19 @@ from typing import Any, NamedTuple, Self
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.encodings.numbers import as_bytes
 from arraystore.layouts.batches import BATCH_BYTES, admit_passed, cuts, each_batch, note_passed, read_in_place
 from arraystore.layouts.extents import fetched_runs
 from arraystore.layouts.grid import z_positions
 from arraystore.layouts.planes import PlaneBatch, fetch_planes, has_planes, visit_planes
 from arraystore.layouts.protocol import Layer
-from arraystore.layouts.schema import Schema
-from arraystore.selection import Outer, Points, Region, Selection
-from arraystore.storage import budget
+from arraystore.model.schema import Schema
+from arraystore.model.selection import Outer, Points, Region, Selection
+from arraystore.model.values import Cells
+from arraystore.storage import caches
 from arraystore.storage.blocks import Blocks, Held
 from arraystore.storage.pool import Sweep
 from arraystore.storage.refs import REF, Refs
-from arraystore.values import Cells
+from arraystore.tiles.numbers import as_bytes
 
 # Columns, counted from the end of a row.
 TILES, DENSE_CELLS, SPARSE_CELLS, FILL_CELLS, ENCODED_BYTES, POINTER = range(-10, -4)
@@ -177,7 +177,7 @@ class DenseTiles(_Tiles):
                     offsets = np.frombuffer(
                         kernels.verbatim(tiles.native, boxes, needed, tasks, packed), np.int64
                     )
-                    absent = budget.pool().absent(needed)
+                    absent = caches.pool().absent(needed)
                     chosen = absent[offsets[absent] >= 0]
                     read_in_place(self.blocks, needed.take(chosen), direct, offsets[chosen])
                     needed, tasks = np.delete(needed, chosen), np.delete(tasks, chosen, axis=0)

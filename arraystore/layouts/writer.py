@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arraystore.encodings.chooser import Chooser
-from arraystore.encodings.lossy import Placement
-from arraystore.encodings.registry import encode_sparse
-from arraystore.encodings.tile import Encoded
 from arraystore.layouts.grid import z_positions
-from arraystore.layouts.schema import Schema
-from arraystore.selection import Region
-from arraystore.storage import budget
+from arraystore.model.schema import Schema
+from arraystore.model.selection import Region
+from arraystore.model.values import Cells, count_zeros
+from arraystore.runtime import budget
+from arraystore.runtime.workers import ordered_map
 from arraystore.storage.codecs import Codec, choose_codec
 from arraystore.storage.segments import Sealed, seal
 from arraystore.storage.sink import Sink
-from arraystore.storage.workers import ordered_map
-from arraystore.values import Cells, count_zeros
+from arraystore.tiles.chooser import Chooser
+from arraystore.tiles.lossy import Placement
+from arraystore.tiles.registry import encode_sparse
+from arraystore.tiles.tile import Encoded
 
 _SMALL_BYTES = 4096  # an automatic codec would not save a disk block
 _ROWS_IN_A_TASK = 128

@@ -7,7 +7,7 @@ divided itself would give each rank a share of a share.
 import sys
 from dataclasses import dataclass
 
-from arraystore.storage.callers import callers
+from arraystore.runtime.callers import callers
 
 _MODULE = "accelerate.data_loader"
 

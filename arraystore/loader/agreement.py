@@ -20,10 +20,10 @@ from dataclasses import dataclass
 from functools import partial
 from weakref import WeakKeyDictionary
 
-from arraystore.errors import InvalidError
 from arraystore.loader.epoch import Sampling
 from arraystore.loader.passes import Pass
-from arraystore.storage import ranks
+from arraystore.runtime import ranks
+from arraystore.runtime.errors import InvalidError
 
 FEW = 8  # batches in a look, and peeks in a row
 REMEDY = "call set_epoch(n) with the same n on every rank before each epoch"

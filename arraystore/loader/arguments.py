@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engine.dtypes import check_dtype
-from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.loader.sources import Source
+from arraystore.read.dtypes import check_dtype
+from arraystore.runtime.errors import InvalidError, UnsupportedError
 
 
 def integer(name: str, value: Any, minimum: int) -> int:

@@ -16,7 +16,6 @@ from typing import Any, Literal
 import numpy as np
 import numpy.typing as npt
 
-from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.loader import accelerate
 from arraystore.loader import state as states
 from arraystore.loader.agreement import Agreement
@@ -26,6 +25,7 @@ from arraystore.loader.order import BlockGrid
 from arraystore.loader.passes import Pass, tracked
 from arraystore.loader.sources import block_grid, source_of
 from arraystore.loader.spans import Feed, batches
+from arraystore.runtime.errors import InvalidError, UnsupportedError
 
 _MOST = 1 << 62  # any greater count means the same, and would overflow
 

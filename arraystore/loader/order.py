@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.encodings.splitmix import fractions, splitmix
+from arraystore.tiles.splitmix import fractions, splitmix
 
 LANES = 192  # blocks in a window. Two rows of a batch of 16 then share a block about 0.6 times
 _MOST_RUN = 32

@@ -15,14 +15,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, wait
 from itertools import islice
-from typing import TYPE_CHECKING, TypeVar
-
-from arraystore.deferring import Deferred
-
-if TYPE_CHECKING:
-    from concurrent.futures import thread
-else:  # it cannot be imported once the main thread has ended
-    thread = Deferred("concurrent.futures.thread")
+from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -46,6 +39,8 @@ def prefetched(
     if not depth or not threading.main_thread().is_alive():  # executors refuse work after it has ended
         yield from (work(item) for item in items)  # map() would take a StopIteration from `work` for the end
         return
+    from concurrent.futures import thread  # it cannot be imported once the main thread has ended
+
     owner = os.getpid()
     executor = thread.ThreadPoolExecutor(threads, _THREAD_NAME)
     pending: deque[tuple[T, Future[R]]] = deque()

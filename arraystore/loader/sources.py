@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.sparse.shares import count_entries
-from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.loader.cutting import take_rows
 from arraystore.loader.order import BlockGrid
+from arraystore.loader.slices import take_rows
+from arraystore.read.snapshot import Snapshot
+from arraystore.read.sparse.shares import count_entries
+from arraystore.runtime.errors import InvalidError, UnsupportedError
 
 # These are part of the block order, so they stay as they are even if pages change.
 _PAGE_BYTES = 32 << 10

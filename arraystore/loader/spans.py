@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arraystore.loader import streaming
-from arraystore.loader.cutting import slice_rows, take_rows
+from arraystore.loader import bypass
 from arraystore.loader.epoch import Epoch, Sampling
 from arraystore.loader.prefetch import in_background, prefetched
+from arraystore.loader.slices import slice_rows, take_rows
 from arraystore.loader.sources import Source, Stored, fits_pages, row_bytes
-from arraystore.storage import budget
+from arraystore.runtime import budget
 from arraystore.storage.pool import Sweep
 
 _SPAN_BYTES = 2 << 20  # enough to hide the cost of a call, while a span still fits in the processor's cache
@@ -202,10 +202,10 @@ class _Pass:
     def _read(self, source: Source, sweep: Sweep | None, rows: np.ndarray) -> Any:
         if isinstance(source, Stored) and not source.sparse:
             if self._looking_ahead:
-                return streaming.ascending(source.snapshot, rows, sweep, lambda: self._stopped)
+                return bypass.ascending(source.snapshot, rows, sweep, lambda: self._stopped)
             if sweep:
                 alone = min(self._depth, self._fetchers) >= budget.thread_limit()
-                return streaming.streamed(source.snapshot, rows, sweep, alone=alone)
+                return bypass.streamed(source.snapshot, rows, sweep, alone=alone)
             if self._cached and len(rows) > _GATHER_ROWS and self._sampling.shuffle is True:
                 parts = np.array_split(rows, -(-len(rows) // _GATHER_ROWS))
                 return np.concatenate([source.rows(part) for part in parts])

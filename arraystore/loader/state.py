@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.loader.arguments import integer
 from arraystore.loader.epoch import Sampling
 from arraystore.loader.sources import Source
+from arraystore.runtime.errors import InvalidError, UnsupportedError
 
 _FORMAT = 1
 _KEYS = {"format": int, "epoch": int, "batch": int, "seed": str, "order": Mapping, "arrays": Sequence}

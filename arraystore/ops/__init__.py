@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from arraystore.deferring import exports
+from arraystore.runtime.exports import exports
 
 if TYPE_CHECKING:
     from arraystore.ops.blocks import map_blocks

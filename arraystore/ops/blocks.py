@@ -10,28 +10,27 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engine.copying import Computed, row_writes
-from arraystore.engine.dtypes import check_dtype
-from arraystore.engine.indexing.masks import filled, unmasked
-from arraystore.engine.origin import Descent
-from arraystore.engine.retiling import Read, retiled_snapshot
-from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.sparse.results import to_scipy
-from arraystore.engine.sparse.shares import count_entries
-from arraystore.engine.sparse.sources import Batches
-from arraystore.engine.statements import counting
-from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.layouts.protocol import Advance
-from arraystore.layouts.schema import Schema
+from arraystore.model.schema import Schema
+from arraystore.model.selection import Region
+from arraystore.model.values import Cells, Write
 from arraystore.ops import operands
 from arraystore.ops.results import check_options, deliver
-from arraystore.ops.scan import Progress, one_blas_thread
 from arraystore.ops.sparse import feeds
 from arraystore.ops.sparse.blocks import whole_rows
-from arraystore.selection import Region
-from arraystore.storage import budget
-from arraystore.storage.workers import ordered_map
-from arraystore.values import Cells, Write
+from arraystore.read.dtypes import check_dtype
+from arraystore.read.indexing.masks import filled, unmasked
+from arraystore.read.origin import Descent
+from arraystore.read.retiler import Read, retiled_snapshot
+from arraystore.read.snapshot import Snapshot
+from arraystore.read.sparse.results import to_scipy
+from arraystore.read.sparse.shares import count_entries
+from arraystore.runtime import budget
+from arraystore.runtime.blas import one_blas_thread
+from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.runtime.progress import Advance, Progress, counting
+from arraystore.runtime.workers import ordered_map
+from arraystore.write.copies import Computed, row_writes
+from arraystore.write.sparse.batches import Batches
 
 BLOCK_BYTES = (
     2 << 20

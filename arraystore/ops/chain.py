@@ -4,21 +4,22 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.encodings.numbers import as_bytes, number_code
-from arraystore.encodings.tile import PAGE_BYTES
-from arraystore.engine.indexing.masks import unmasked
-from arraystore.engine.parts import DensePart, EncodedPart, Operand, parts, source_of
-from arraystore.engine.pieces import Piece
-from arraystore.errors import InvalidError
 from arraystore.layouts.tiles import AnyBatch
+from arraystore.model.selection import Region
 from arraystore.ops import rows
 from arraystore.ops.products import contracted, product_dtype
-from arraystore.ops.scan import Progress, scan
+from arraystore.ops.scan import scan
 from arraystore.ops.sparse.products import chain, is_sparse, part_of
 from arraystore.ops.summation import Total
-from arraystore.selection import Region
-from arraystore.storage import budget
+from arraystore.read.indexing.masks import unmasked
+from arraystore.read.parts import DensePart, EncodedPart, Operand, parts, source_of
+from arraystore.read.pieces import Piece
+from arraystore.runtime import budget
+from arraystore.runtime.errors import InvalidError
+from arraystore.runtime.progress import Progress
 from arraystore.storage.pool import Sweep
+from arraystore.tiles.numbers import as_bytes, number_code
+from arraystore.tiles.tile import PAGE_BYTES
 
 _THIN = 8  # beyond this many vectors, decoding for BLAS is faster than a pass over the page for each
 _PIECE_NUMBERS = 1 << 17  # of `X @ v`; it fixes the order of additions, so it cannot follow the budget

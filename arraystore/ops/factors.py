@@ -8,16 +8,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from arraystore.encodings.tile import PAGE_BYTES
-from arraystore.engine.indexing.masks import unmasked
-from arraystore.engine.retiling import cut, grown, page_shape
-from arraystore.engine.snapshot import Snapshot
-from arraystore.errors import InvalidError
+from arraystore.model.selection import Region
 from arraystore.ops import operands
 from arraystore.ops.blocking import Storage
-from arraystore.selection import Region
-from arraystore.storage import budget
+from arraystore.read.indexing.masks import unmasked
+from arraystore.read.retiler import cut, grown, page_shape
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime import budget
+from arraystore.runtime.errors import InvalidError
 from arraystore.storage.pool import Sweep
+from arraystore.tiles.tile import PAGE_BYTES
 
 Task = Callable[[], object]
 

@@ -7,20 +7,21 @@ from typing import Any
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.encodings.numbers import number_code
-from arraystore.engine.parts import DensePart, EncodedPart, Operand, decoded, parts, source_of
-from arraystore.engine.pieces import Piece
-from arraystore.engine.snapshot import Snapshot
+from arraystore.model.selection import Region
 from arraystore.ops import rows
 from arraystore.ops.products import matmul_dtype, product_dtype, widened
-from arraystore.ops.scan import Progress, scan
+from arraystore.ops.scan import scan
 from arraystore.ops.sparse import feeds
 from arraystore.ops.sparse.blocks import add_gram
 from arraystore.ops.summation import Total, add_compensated
-from arraystore.selection import Region
-from arraystore.storage import budget
+from arraystore.read.parts import DensePart, EncodedPart, Operand, decoded, parts, source_of
+from arraystore.read.pieces import Piece
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime import budget
+from arraystore.runtime.progress import Progress
+from arraystore.runtime.workers import run_all
 from arraystore.storage.pool import Sweep
-from arraystore.storage.workers import run_all
+from arraystore.tiles.numbers import number_code
 
 _PANEL = 256  # columns; up to this width, every thread can have a result of its own
 _PIECE_ROWS = 1 << 18  # so many products of 16-bit integers add up exactly in a double

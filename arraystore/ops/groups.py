@@ -5,20 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engine.indexing.masks import unmasked
-from arraystore.engine.parts import DECODED_BYTES, DensePart, parts
-from arraystore.engine.pieces import Piece
-from arraystore.engine.snapshot import Snapshot
-from arraystore.errors import BudgetError, InvalidError, UnsupportedError
+from arraystore.model.selection import Region
+from arraystore.model.values import Cells
 from arraystore.ops import operands
 from arraystore.ops.products import checked_dtype, widened
-from arraystore.ops.scan import Progress, scan
+from arraystore.ops.scan import scan
 from arraystore.ops.sparse import feeds
 from arraystore.ops.summation import add_compensated
-from arraystore.selection import Region
-from arraystore.storage import budget
+from arraystore.read.indexing.masks import unmasked
+from arraystore.read.parts import DECODED_BYTES, DensePart, parts
+from arraystore.read.pieces import Piece
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime import budget
+from arraystore.runtime.errors import BudgetError, InvalidError, UnsupportedError
+from arraystore.runtime.progress import Progress
 from arraystore.storage.pool import Sweep
-from arraystore.values import Cells
 
 _PIECE_NUMBERS = (
     1 << 17

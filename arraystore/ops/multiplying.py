@@ -7,28 +7,27 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engine.copying import Computed
-from arraystore.engine.indexing.sources import as_source
-from arraystore.engine.retiling import cut
-from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.statements import counting
-from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.layouts.batches import BATCH_BYTES
-from arraystore.layouts.protocol import Advance
-from arraystore.layouts.schema import Schema
+from arraystore.model.schema import Schema
+from arraystore.model.selection import Region
+from arraystore.model.values import Box, Write
 from arraystore.ops.blocking import Blocking, choose
 from arraystore.ops.factors import Factor, Task
 from arraystore.ops.operands import Inputs
 from arraystore.ops.products import matmul_dtype, widened
 from arraystore.ops.results import check_options, deliver
-from arraystore.ops.scan import Progress, one_blas_thread
 from arraystore.ops.sparse.multiplying.factors import SparseFactor, is_scipy
 from arraystore.ops.sparse.multiplying.mixed import MixedProduct
 from arraystore.ops.sparse.multiplying.product import SparseProduct
-from arraystore.selection import Region
-from arraystore.storage import budget
-from arraystore.storage.workers import run_all
-from arraystore.values import Box, Write
+from arraystore.read.indexing.assigned import as_source
+from arraystore.read.retiler import cut
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime import budget
+from arraystore.runtime.blas import one_blas_thread
+from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.runtime.progress import Advance, Progress, counting
+from arraystore.runtime.workers import run_all
+from arraystore.write.copies import Computed
 
 _TASK_BYTES = 2 << 20  # of the result in one call of BLAS, so that it is added while still in the cache
 _TASK_TERMS = 1 << 28  # multiplications in one call: some milliseconds, after which Ctrl-C is seen

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from arraystore.engine.origin import Descent, Lineage
-from arraystore.engine.snapshot import Snapshot
-from arraystore.errors import UnsupportedError
+from arraystore.read.origin import Descent, Lineage
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime.errors import UnsupportedError
 
 _UNRELATED = Descent()
 _ON_CLUSTER = ("mmchain", "gram", "group_sums", "mttkrp", "linreg_cg", "pca", "kmeans", "cp_als")

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from arraystore.model.selection import Region
+from arraystore.model.values import Cells
 from arraystore.ops.folds import Fold, State
-from arraystore.ops.scan import Progress
-from arraystore.selection import Region
-from arraystore.storage import budget
-from arraystore.values import Cells
+from arraystore.runtime import budget
+from arraystore.runtime.progress import Progress
 from indexes.keys import lexicographic, sort_order
 
 PIECE_RESULTS = 1 << 15  # it fixes the order of additions, so it cannot follow the budget

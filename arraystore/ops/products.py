@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from arraystore.encodings.numbers import as_bytes, number_code
-from arraystore.engine.indexing.masks import unmasked
-from arraystore.engine.parts import DensePart, EncodedPart, Operand, parts, source_of
-from arraystore.engine.pieces import Piece, is_covered, major_axis
-from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.ops.scan import Progress, scan
+from arraystore.model.selection import Region
+from arraystore.model.values import Cells
+from arraystore.ops.scan import scan
 from arraystore.ops.sparse.products import contract, is_sparse
 from arraystore.ops.summation import add_compensated
-from arraystore.selection import Region
+from arraystore.read.indexing.masks import unmasked
+from arraystore.read.parts import DensePart, EncodedPart, Operand, parts, source_of
+from arraystore.read.pieces import Piece, is_covered, major_axis
+from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.runtime.progress import Progress
 from arraystore.storage.pool import Sweep
-from arraystore.values import Cells
+from arraystore.tiles.numbers import as_bytes, number_code
 
 _THIN = 8  # beyond this many vectors, decoding for BLAS is faster than a pass over the page for each
 _PIECE_NUMBERS = 1 << 17

@@ -12,21 +12,21 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.arguments import check_flag
-from arraystore.engine.indexing.masks import unmasked
-from arraystore.engine.parts import DECODED_BYTES
-from arraystore.engine.retiling import cut, page_shape, retiled_snapshot
-from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.statements import counting
-from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.model.selection import Region
 from arraystore.ops import operands
 from arraystore.ops.products import Contraction, product_dtype
-from arraystore.ops.scan import Progress, one_blas_thread
 from arraystore.ops.sparse import feeds
 from arraystore.ops.sparse.blocks import Block, first_missing, fold_blocks
-from arraystore.selection import Region
-from arraystore.storage import budget
-from arraystore.storage.workers import ordered_map
+from arraystore.read.indexing.masks import unmasked
+from arraystore.read.parts import DECODED_BYTES
+from arraystore.read.retiler import cut, page_shape, retiled_snapshot
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime import budget
+from arraystore.runtime.arguments import check_flag
+from arraystore.runtime.blas import one_blas_thread
+from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.runtime.progress import Progress, counting
+from arraystore.runtime.workers import ordered_map
 
 # These fix the order of additions, so they cannot follow the budget.
 SCORES = 1 << 16  # in one task

@@ -9,20 +9,21 @@ import _arraystore_kernels as kernels
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from arraystore.encodings.numbers import as_bytes, number_code
-from arraystore.engine.parts import DECODED_BYTES, EncodedPart, Operand, parts, source_of
-from arraystore.engine.pieces import Piece, major_axis
-from arraystore.engine.snapshot import Snapshot
-from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.layouts.tiles import AnyBatch
+from arraystore.model.selection import Region
 from arraystore.ops.folds import Extreme, Fold, Moments, State, Sum
 from arraystore.ops.partials import PIECE_RESULTS, Merger, Partial
 from arraystore.ops.products import matmul, widened
-from arraystore.ops.scan import Progress, scan
+from arraystore.ops.scan import scan
 from arraystore.ops.sparse import feeds
 from arraystore.ops.sparse.feeds import Feed
-from arraystore.selection import Region
+from arraystore.read.parts import DECODED_BYTES, EncodedPart, Operand, parts, source_of
+from arraystore.read.pieces import Piece, major_axis
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.runtime.progress import Progress
 from arraystore.storage.pool import Sweep
+from arraystore.tiles.numbers import as_bytes, number_code
 
 KINDS = ("sum", "mean", "var", "std", "min", "max")
 

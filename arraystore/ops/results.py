@@ -5,13 +5,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from arraystore.engine.copying import Computed
-from arraystore.errors import UnsupportedError
-from arraystore.layouts.protocol import Advance
-from arraystore.layouts.schema import Schema
+from arraystore.model.schema import Schema
+from arraystore.model.values import Write
 from arraystore.ops import operands
+from arraystore.runtime.errors import UnsupportedError
+from arraystore.runtime.progress import Advance
 from arraystore.storage.s3.address import S3
-from arraystore.values import Write
+from arraystore.write.copies import Computed
 
 
 def check_options(operator: str, out: Any, options: dict[str, Any]) -> None:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engine.parts import Mapped, Operand, source_of
-from arraystore.engine.pieces import Piece
-from arraystore.errors import InvalidError
+from arraystore.model.selection import Region
 from arraystore.ops.operands import view
-from arraystore.selection import Region
+from arraystore.read.parts import Mapped, Operand, source_of
+from arraystore.read.pieces import Piece
+from arraystore.runtime.errors import InvalidError
 from arraystore.storage.pool import Sweep
 
 # These fix the order of additions, so they cannot follow the budget.

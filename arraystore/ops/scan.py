@@ -1,25 +1,22 @@
 """The one scan engine: pieces go to all cores, and their results come back in a fixed order."""
 
-import os
-import threading
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
-from contextlib import closing, contextmanager
-from functools import cache
-from typing import Any, TypeVar
+from contextlib import closing
+from typing import TypeVar
 
-from arraystore.engine.fetching import from_bucket
-from arraystore.engine.parts import DECODED_BYTES, Mapped, Operand, source_of
-from arraystore.engine.pieces import Piece, fetched_ahead, plan
-from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.statements import counting
 from arraystore.layouts.batches import BATCH_BYTES
+from arraystore.model.selection import Region
+from arraystore.model.values import Cells
 from arraystore.ops.spreading import Along, Job, spread
-from arraystore.progress import Progress
-from arraystore.selection import Region
-from arraystore.storage import budget
+from arraystore.read.parts import DECODED_BYTES, Mapped, Operand, source_of
+from arraystore.read.pieces import Piece, fetched_ahead, plan
+from arraystore.read.read_ahead import from_bucket
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime import budget
+from arraystore.runtime.blas import one_blas_thread
+from arraystore.runtime.progress import Progress, counting
+from arraystore.runtime.workers import ordered_map
 from arraystore.storage.pool import Sweep
-from arraystore.storage.workers import ordered_map
-from arraystore.values import Cells
 
 R = TypeVar("R")
 
@@ -125,42 +122,3 @@ def _pieces(
         yield piece
     if kept is not None:
         snapshot.derive((key, sparse), kept, 400 * len(kept))
-
-
-class _Blas:
-    lock = threading.Lock()
-    scans = 0
-    limiter: Any = None
-
-
-@cache
-def _controller() -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()
-
-
-@contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """Our threads already fill the cores, and BLAS on one thread rounds the same way every time."""
-    with _Blas.lock:
-        if not _Blas.scans:
-            _Blas.limiter = _controller().limit(limits=1, user_api="blas")
-        _Blas.scans += 1
-    try:
-        yield
-    finally:
-        with _Blas.lock:
-            _Blas.scans -= 1
-            if not _Blas.scans:
-                _Blas.limiter.restore_original_limits()
-
-
-def _after_fork() -> None:
-    _Blas.lock = threading.Lock()
-    if _Blas.scans:
-        _Blas.scans = 0
-        _Blas.limiter.restore_original_limits()
-
-
-os.register_at_fork(after_in_child=_after_fork)

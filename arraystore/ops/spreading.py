@@ -18,10 +18,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from arraystore.engine.cluster import Cluster, Frames
-from arraystore.engine.snapshot import Snapshot
-from arraystore.selection import Region
-from arraystore.storage import budget
+from arraystore.model.selection import Region
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime import budget
+from arraystore.runtime.cluster import Cluster, Frames
 
 R = TypeVar("R")
 

@@ -7,21 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engine.copying import Computed, permuted_writes
-from arraystore.engine.origin import Descent
-from arraystore.engine.retiling import cut, grown, page_shape
-from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.statements import counting
-from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.layouts.batches import BATCH_BYTES
+from arraystore.model.selection import Region
 from arraystore.ops import operands
 from arraystore.ops.results import check_options, deliver
-from arraystore.ops.scan import Progress
 from arraystore.ops.sparse import feeds
 from arraystore.ops.sparse.viewing import viewed
-from arraystore.selection import Region
-from arraystore.storage import budget
-from arraystore.storage.workers import ordered_map
+from arraystore.read.origin import Descent
+from arraystore.read.retiler import cut, grown, page_shape
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime import budget
+from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.runtime.progress import Progress, counting
+from arraystore.runtime.workers import ordered_map
+from arraystore.write.copies import Computed, permuted_writes
 
 
 def transpose(

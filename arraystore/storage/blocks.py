@@ -6,9 +6,10 @@ from typing import TypeVar
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.errors import CorruptionError
-from arraystore.storage import budget, segments
-from arraystore.storage.files import Files
+from arraystore.runtime import budget
+from arraystore.runtime.errors import CorruptionError
+from arraystore.storage import caches, segments
+from arraystore.storage.disk.files import Files
 from arraystore.storage.pool import Sweep
 from arraystore.storage.refs import MAX_BLOCK_BYTES, REF, Ref, Refs, as_refs, segment_name
 
@@ -29,7 +30,7 @@ class Held:
 
     def __init__(self, files: Files, refs: Refs, sweep: Sweep | None) -> None:
         self._files, self.refs = files, refs
-        self._pool = pool = budget.pool()
+        self._pool = pool = caches.pool()
         self._ids, starts, misses = pool.acquire(refs, sweep)
         spare = _NO_SPARE
         if misses is not None:
@@ -90,7 +91,7 @@ class Blocks:
 
         `kind` tells parsers apart, since nothing keeps two unlike arrays from naming the same block.
         """
-        pool = budget.pool()
+        pool = caches.pool()
         found = pool.recall((ref, kind))
         if found is None:
             refs = as_refs(ref)
@@ -106,7 +107,7 @@ class Blocks:
 
     def read_ahead(self, refs: Refs) -> None:
         """Have the system start fetching those of `refs` that the pool lacks."""
-        absent = budget.pool().absent(refs)
+        absent = caches.pool().absent(refs)
         if len(absent):
             segments.advise(self.files, refs.take(absent))
 

@@ -10,8 +10,8 @@ from typing import Any
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.errors import CorruptionError, InvalidError, UnsupportedError
-from arraystore.storage.files import Bytes
+from arraystore.runtime.errors import CorruptionError, InvalidError, UnsupportedError
+from arraystore.storage.disk.files import Bytes
 
 Spec = str | dict[str, Any] | None
 """A `codec=` option as JSON: "auto", None, or the compressor, its settings and the filters."""

@@ -25,7 +25,7 @@ from typing import Any
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.storage import counters
+from arraystore.runtime import counters
 from arraystore.storage.refs import Ref, Refs
 
 # Mirrors Slot in kernels/pool.hpp.

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from arraystore.errors import CorruptionError, StorageError, UnsupportedError
-from arraystore.storage.files import Files, MissingError
-from arraystore.storage.tags import list_tags, tag_path
-from arraystore.storage.versions import (
+from arraystore.runtime.errors import CorruptionError, StorageError, UnsupportedError
+from arraystore.storage.disk.files import Files, MissingError
+from arraystore.storage.history.tags import list_tags, tag_path
+from arraystore.storage.history.versions import (
     VACUUM,
     VersionFileError,
     list_versions,

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.errors import CorruptionError, InvalidError
-from arraystore.storage import budget
+from arraystore.runtime import budget
+from arraystore.runtime.counters import count
+from arraystore.runtime.errors import CorruptionError, InvalidError
 from arraystore.storage.codecs import Codec, codec_of
-from arraystore.storage.counters import count
-from arraystore.storage.files import Files, MissingError
+from arraystore.storage.disk.files import Files, MissingError
 from arraystore.storage.refs import MAX_BLOCK_BYTES, REF, Ref, Refs, segment_name
 
 SegmentId = tuple[int, int]

@@ -19,12 +19,12 @@ from typing import Literal
 
 import numpy as np
 
-from arraystore.errors import InvalidError, StorageError
-from arraystore.storage import budget
+from arraystore.runtime import budget
+from arraystore.runtime.counters import count
+from arraystore.runtime.errors import InvalidError, StorageError
 from arraystore.storage.codecs import Codec
-from arraystore.storage.counters import count
-from arraystore.storage.files import Files, MissingError, SyncGuard, Writer, new_nonce
-from arraystore.storage.pins import Pinned
+from arraystore.storage.disk.files import Files, MissingError, SyncGuard, Writer, new_nonce
+from arraystore.storage.history.pins import Pinned
 from arraystore.storage.refs import MAX_CHILDREN, Ref, Refs, segment_name
 from arraystore.storage.segments import Sealed, SegmentId, rolled_back, seal
 

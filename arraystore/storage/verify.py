@@ -5,17 +5,14 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 
-from arraystore.errors import CorruptionError, StorageError
-from arraystore.storage import budget
-from arraystore.storage.creation import no_versions
-from arraystore.storage.files import Files, MissingError
-from arraystore.storage.pins import hold_oldest
-from arraystore.storage.refs import Ref, Refs, as_refs, segment_name
-from arraystore.storage.remedies import advising
-from arraystore.storage.repository import Repository
-from arraystore.storage.segments import BlockError, fetched_batches, read_packed, segment_of
-from arraystore.storage.tags import keeping_tags, list_tags, tag_path
-from arraystore.storage.versions import (
+from arraystore.runtime.errors import CorruptionError, StorageError
+from arraystore.storage import caches
+from arraystore.storage.disk.files import Files, MissingError
+from arraystore.storage.history.creation import no_versions
+from arraystore.storage.history.pins import hold_oldest
+from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.tags import keeping_tags, list_tags, tag_path
+from arraystore.storage.history.versions import (
     UNKNOWN_ID,
     TombstoneError,
     Version,
@@ -27,6 +24,9 @@ from arraystore.storage.versions import (
     readable_versions,
     version_path,
 )
+from arraystore.storage.refs import Ref, Refs, as_refs, segment_name
+from arraystore.storage.remedies import advising
+from arraystore.storage.segments import BlockError, fetched_batches, read_packed, segment_of
 from arraystore.storage.walk import BATCH_BYTES, MAX_DEPTH, Walker, attempt, read_children
 
 
@@ -60,7 +60,7 @@ def find_damage(repo: Repository, progress: Callable[[int, int], None] | None = 
     """Read each block of each version and tag once, from disk. `progress` is given bytes done and in all."""
     files = repo.files
     if files.remote:
-        budget.clear_cache()  # of what was fetched ahead, perhaps before the damage
+        caches.clear_cache()  # of what was fetched ahead, perhaps before the damage
     oldest = hold_oldest(files)
     if oldest is None:
         with advising(files, newest=True):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from arraystore.errors import CorruptionError, StorageError
-from arraystore.storage.files import Files
+from arraystore.runtime.errors import CorruptionError, StorageError
+from arraystore.storage.disk.files import Files
 from arraystore.storage.refs import REF, Ref, Refs, as_refs
 from arraystore.storage.segments import SegmentId, batches, by_segment, damaged, read_packed, segment_of
 

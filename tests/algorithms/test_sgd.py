@@ -13,7 +13,7 @@ import scipy.sparse
 import arraystore
 from arraystore.algorithms import sgd
 from arraystore.algorithms.descent import newton, order, steps
-from arraystore.errors import BudgetError, InvalidError, UnsupportedError
+from arraystore.runtime.errors import BudgetError, InvalidError, UnsupportedError
 
 LOSSES = ("squared", "logistic", "hinge")
 

@@ -4,8 +4,8 @@ from functools import cache
 
 import numpy as np
 
-from arraystore.encodings.columns import Planner
-from arraystore.encodings.goals import GOALS
+from arraystore.tiles.columns import Planner
+from arraystore.tiles.goals import GOALS
 
 ROWS = 20_011
 

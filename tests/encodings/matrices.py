@@ -3,8 +3,8 @@
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.encodings.numbers import as_bytes, number_code
-from arraystore.selection import Outer
+from arraystore.model.selection import Outer
+from arraystore.tiles.numbers import as_bytes, number_code
 from tests.kernels.tiles import outer
 
 

@@ -10,10 +10,10 @@ import pytest
 import scipy.sparse
 
 import arraystore
-from arraystore.encodings import bitplanes
-from arraystore.storage import budget
-from arraystore.storage.counters import totals
+from arraystore.runtime.counters import totals
+from arraystore.storage import caches
 from arraystore.storage.refs import REF
+from arraystore.tiles.dense import bitplanes
 from tests.encodings import plane_twins
 from tests.encodings.twins import decode_dense
 
@@ -106,7 +106,7 @@ def test_a_read_takes_its_share_of_the_bytes(fast_path, cols):
         arraystore.configure(threads=1)
     for bits in 1, 4, 16, 32:
         for read in (lambda view: view[...], lambda view: view @ np.ones(cols, "f4")):
-            budget.clear_cache()
+            caches.clear_cache()
             before = totals["bytes_read"]
             read(x.at_precision(bits))
             assert 1 <= (totals["bytes_read"] - before) / (x.nbytes * bits / 32) <= 1.1
@@ -276,7 +276,7 @@ def test_damage_to_a_low_plane_spares_a_coarse_read(tmp_path):
     damaged = bytearray(segment.read_bytes())
     damaged[len(damaged) // 2] ^= 1
     segment.write_bytes(damaged)
-    budget.clear_cache()
+    caches.clear_cache()
     same_bits(x.at_precision(8)[...], plane_twins.top_bits(data, 8))
     for check in x.verify, lambda: x[...]:
         with pytest.raises(arraystore.CorruptionError):
@@ -296,7 +296,7 @@ def test_kernels_check_every_length(dtype):
     pages = [tile.data[a:b].tobytes() for a, b in zip(tile.bounds, tile.bounds[1:], strict=False)]
     children, head = bytes(len(pages) * REF.itemsize), tile.header.pack() + tile.shared
     box, tasks = np.array([0, 0, *data.shape]), np.array([0, 0, 0, len(data)])
-    packed = arraystore.selection.Region.whole(data.shape).selection().packed
+    packed = arraystore.model.selection.Region.whole(data.shape).selection().packed
 
     def read(blocks):
         tiles = _held([children + blocks[0]], len(pages))

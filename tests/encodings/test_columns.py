@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from arraystore.encodings.chooser import encode_dense
-from arraystore.encodings.columns import describe
-from arraystore.selection import Points
+from arraystore.model.selection import Points
+from arraystore.tiles.chooser import encode_dense
+from arraystore.tiles.columns import describe
 from tests.encodings.forms import FORMS, ROWS, encoded_table, planned, table
 from tests.encodings.samples import DTYPES, random_bits
 from tests.encodings.twins import decode_dense

@@ -5,11 +5,11 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from arraystore.encodings import lossy
-from arraystore.encodings.chooser import encode_dense
-from arraystore.encodings.registry import DENSE, NAMES, SPARSE
-from arraystore.encodings.tile import PAGE_BYTES
-from arraystore.selection import Points
+from arraystore.model.selection import Points
+from arraystore.tiles import lossy
+from arraystore.tiles.chooser import encode_dense
+from arraystore.tiles.registry import DENSE, NAMES, SPARSE
+from arraystore.tiles.tile import PAGE_BYTES
 from tests.encodings.samples import DTYPES, NUMBERS, random_bits, samples, whole_numbers
 from tests.encodings.twins import decode_dense
 from tests.format.reader import tiles as twins

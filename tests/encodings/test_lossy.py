@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from arraystore import InvalidError, Lossy
-from arraystore.encodings import lossy
-from arraystore.encodings.lossy.rounding import Rounder
-from arraystore.encodings.lossy.settings import fitted
+from arraystore.model.lossy import fitted
+from arraystore.tiles import lossy
+from arraystore.tiles.lossy.rounder import Rounder
 from tests.encodings.twins import decode_dense
 from tests.kernels.isa import ISAS, isa  # noqa: F401
 from tests.kernels.tiles import Tile, outer, random_axis

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.encodings.chooser import encode_dense
-from arraystore.encodings.matrices import ENCODINGS
-from arraystore.encodings.registry import DENSE
-from arraystore.encodings.tile import Header
-from arraystore.selection import Points
-from arraystore.values import Cells
+from arraystore.model.selection import Points
+from arraystore.model.values import Cells
+from arraystore.tiles.chooser import encode_dense
+from arraystore.tiles.registry import DENSE
+from arraystore.tiles.sparse.matrices import ENCODINGS
+from arraystore.tiles.tile import Header
 from tests.encodings.forms import FORMS, planned, table
 from tests.encodings.matrices import csr_of, product
 from tests.kernels.tiles import Tile, outer, random_axis

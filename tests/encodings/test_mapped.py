@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.encodings.chooser import encode_dense
-from arraystore.encodings.columns import describe
-from arraystore.encodings.registry import map_tile
-from arraystore.engine.parts import Mapped
 from arraystore.ops.products import matmul
+from arraystore.read.parts import Mapped
+from arraystore.tiles.chooser import encode_dense
+from arraystore.tiles.columns import describe
+from arraystore.tiles.registry import map_tile
 from tests.encodings.forms import FORMS, encoded_table, planned, table
 from tests.encodings.test_malformed import mutated
 from tests.kernels.tiles import Tile, outer

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from arraystore.encodings import csr, matrices
-from arraystore.encodings.goals import GOALS
-from arraystore.errors import InvalidError
-from arraystore.selection import Points
-from arraystore.values import Cells
+from arraystore.model.selection import Points
+from arraystore.model.values import Cells
+from arraystore.runtime.errors import InvalidError
+from arraystore.tiles.goals import GOALS
+from arraystore.tiles.sparse import csr, matrices
 from tests.encodings.matrices import csr_of, product
 from tests.encodings.samples import random_bits
 from tests.encodings.test_sparse import scattered

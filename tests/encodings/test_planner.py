@@ -7,10 +7,10 @@ import _arraystore_kernels as kernels
 import numpy as np
 import pytest
 
-from arraystore.encodings.chooser import Chooser, encode_dense
-from arraystore.encodings.columns import Planner, describe, planner
-from arraystore.encodings.goals import GOALS
-from arraystore.encodings.registry import NAMES
+from arraystore.tiles.chooser import Chooser, encode_dense
+from arraystore.tiles.columns import Planner, describe, planner
+from arraystore.tiles.goals import GOALS
+from arraystore.tiles.registry import NAMES
 from tests.encodings.forms import planned
 from tests.encodings.test_columns import assert_lossless
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from arraystore.encodings import coo
-from arraystore.selection import Points
-from arraystore.values import Cells
+from arraystore.model.selection import Points
+from arraystore.model.values import Cells
+from arraystore.tiles.sparse import coo
 from tests.encodings.samples import DTYPES, random_bits
 from tests.encodings.twins import decode_sparse
 from tests.kernels.tiles import Tile, outer, random_axis

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.encodings.chooser import encode_dense
-from arraystore.encodings.columns import meta
-from arraystore.encodings.goals import GOALS
-from arraystore.encodings.registry import DENSE
+from arraystore.tiles.chooser import encode_dense
+from arraystore.tiles.columns import meta
+from arraystore.tiles.goals import GOALS
+from arraystore.tiles.registry import DENSE
 from tests.model import assert_bits
 
 COVTYPE = Path(__file__).parents[3] / "shared/data/matrices/covtype.npz"

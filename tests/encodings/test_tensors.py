@@ -6,10 +6,10 @@ import _arraystore_kernels as kernels
 import numpy as np
 import pytest
 
-from arraystore.encodings import coo, tensors
-from arraystore.encodings.hicoo import block_bits
-from arraystore.selection import Points
-from arraystore.values import Cells
+from arraystore.model.selection import Points
+from arraystore.model.values import Cells
+from arraystore.tiles.sparse import coo, tensors
+from arraystore.tiles.sparse.hicoo import block_bits
 from indexes.keys import alto_pattern, hicoo_pattern, interleave, sort_order
 from tests.encodings.samples import random_bits
 from tests.encodings.test_malformed import mutated

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.encodings import toc
-from arraystore.encodings.registry import map_tile
+from arraystore.tiles.dense import toc
+from arraystore.tiles.registry import map_tile
 from tests.encodings.samples import DTYPES, random_bits
 from tests.encodings.test_malformed import mutated
 from tests.encodings.twins import decode_dense

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from arraystore.encodings import delta, dictionary, frame, matrices, packed
-from arraystore.values import Cells
+from arraystore.model.values import Cells
+from arraystore.tiles.dense import delta, dictionary, frame, packed
+from arraystore.tiles.sparse import matrices
 from tests.encodings.forms import planned
 from tests.encodings.matrices import csr_of
 from tests.kernels.tiles import Tile, outer

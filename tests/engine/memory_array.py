@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from arraystore.values import Box
+from arraystore.model.values import Box
 
 
 class MemoryReader:

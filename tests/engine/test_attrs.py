@@ -5,8 +5,8 @@ import pickle
 import numpy as np
 import pytest
 
-from arraystore.engine.attrs import Attrs, check_attrs_size
-from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.read.catalog.attrs import Attrs, check_attrs_size
+from arraystore.runtime.errors import InvalidError, UnsupportedError
 
 
 def new_attrs():

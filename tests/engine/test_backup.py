@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.storage import relocate
-from arraystore.storage.files import failure
-from arraystore.storage.local import LocalFiles
+from arraystore.storage import relocation
+from arraystore.storage.disk.files import failure
+from arraystore.storage.disk.local import LocalFiles
 
 DATA = np.random.default_rng(0).random((3000, 20))
 
@@ -80,7 +80,7 @@ def test_sharing_beyond_the_budget_costs_only_space(fast_path, target, monkeypat
         x.tag("old")
         x[:100] = 0
         shared = x.copy_to(target.with_name("shared")).bytes_written
-        monkeypatch.setattr(relocate, "_SHARED_BLOCK_BYTES", 1 << 60)
+        monkeypatch.setattr(relocation, "_SHARED_BLOCK_BYTES", 1 << 60)
         assert x.copy_to(target).bytes_written > 1.5 * shared
     np.testing.assert_array_equal(arraystore.open(target, version="old")[...], DATA)
 

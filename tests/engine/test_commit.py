@@ -8,8 +8,8 @@ from numpy.testing import assert_array_equal
 
 import arraystore
 from arraystore import ConflictError, Store
-from arraystore.engine import retention
-from arraystore.storage.repository import Repository
+from arraystore.storage.history.repository import Repository
+from arraystore.write.sessions import retention
 from tools.prove.simulator import Simulator
 
 START = np.arange(60 * 40).reshape(60, 40)

@@ -2,8 +2,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from arraystore.engine.dtypes import check_dtype, dtype_name, exact_source, fill_bytes, parse_dtype
-from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.read.dtypes import check_dtype, dtype_name, exact_source, fill_bytes, parse_dtype
+from arraystore.runtime.errors import InvalidError, UnsupportedError
 from tests.engine.memory_array import Sliceable
 
 ML_FLOATS = [getattr(ml_dtypes, name) for name in dir(ml_dtypes) if name.startswith(("float", "bfloat"))]

@@ -11,7 +11,7 @@ import scipy.sparse
 
 import arraystore
 from arraystore import Store
-from arraystore.storage.local import files_at
+from arraystore.storage.disk.local import files_at
 
 SHAPE = (96, 40)
 LAYOUTS = {

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.engine.buffer import UpdateBuffer
-from arraystore.engine.flushing import POLICIES, Load, pick
-from arraystore.engine.spill import Spill
-from arraystore.values import Box, Cells
+from arraystore.model.values import Box, Cells
+from arraystore.write.buffers.buffer import UpdateBuffer
+from arraystore.write.buffers.policies import POLICIES, Load, pick
+from arraystore.write.buffers.spill import Spill
 
 SHAPE = (400, 300)
 

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
-from arraystore.engine.indexing import as_source, read, read_outer, writes
-from arraystore.values import Box, Cells
+from arraystore.model.values import Box, Cells
+from arraystore.read.indexing.answers import read, read_outer
+from arraystore.read.indexing.assigned import as_source
+from arraystore.write.assignment import writes
 from tests.engine.memory_array import MemoryReader, Sliceable, apply
 
 HUGE = (2**62, 2**33)

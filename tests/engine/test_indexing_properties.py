@@ -8,8 +8,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from arraystore.engine import indexing
-from arraystore.engine.indexing import keys, reading, selection, sources, writing
+from arraystore.read.indexing import answers, assigned, keys, selection
+from arraystore.write import assignment
 from tests.engine.memory_array import MemoryReader, Sliceable, apply
 
 seeds = st.integers(0, 2**32)
@@ -29,13 +29,13 @@ def small_limits(rng):
         for module, name, value in [
             (keys, "MASK_PIECE_CELLS", piece),
             (selection, "MASK_PIECE_CELLS", piece),
-            (reading, "PART_CELLS", pick(rng, 1, 7, 1 << 18)),
-            (reading, "WASTE", pick(rng, 0, 1, 4)),
-            (reading, "POINT_BLOCK_CELLS", pick(rng, 1, 1024)),
-            (writing, "BLOCK_CELLS", pick(rng, 1, 2, 4096)),
-            (writing, "THIN_BOXES", pick(rng, 0, 64)),
-            (writing, "LISTED_BLOCKS", pick(rng, 2, 4096)),
-            (sources, "EAGER_CELLS", pick(rng, 0, 4096)),
+            (answers, "PART_CELLS", pick(rng, 1, 7, 1 << 18)),
+            (answers, "WASTE", pick(rng, 0, 1, 4)),
+            (answers, "POINT_BLOCK_CELLS", pick(rng, 1, 1024)),
+            (assignment, "BLOCK_CELLS", pick(rng, 1, 2, 4096)),
+            (assignment, "THIN_BOXES", pick(rng, 0, 64)),
+            (assignment, "LISTED_BLOCKS", pick(rng, 2, 4096)),
+            (assigned, "EAGER_CELLS", pick(rng, 0, 4096)),
         ]:
             stack.enter_context(mock.patch.object(module, name, value))
         yield
@@ -126,7 +126,7 @@ def test_reads(seed):
             data = random_array(rng)
             key = random_key(rng, data.shape)
             before = repr(key)
-            got, expected = outcome(indexing.read, MemoryReader(data), key), outcome(data.__getitem__, key)
+            got, expected = outcome(answers.read, MemoryReader(data), key), outcome(data.__getitem__, key)
             assert_same(got, expected, key)
             assert repr(key) == before
             if isinstance(got, np.ndarray):
@@ -144,7 +144,7 @@ def test_writes(seed):
             cells = outcome(data.__getitem__, key)
             theirs, ours = (0, 0) if isinstance(cells, Exception) else random_value(rng, cells.shape)
             error = outcome(data.copy().__setitem__, key, theirs)
-            result = outcome(indexing.writes, data.shape, data.dtype, key, ours, 100)
+            result = outcome(assignment.writes, data.shape, data.dtype, key, ours, 100)
             if np.size(theirs) == 0 or (isinstance(cells, np.generic) and np.ndim(theirs)):
                 continue  # NumPy's leniency here changes between its releases
             if error:
@@ -154,7 +154,7 @@ def test_writes(seed):
             expected, values = data.copy(), np.empty(cells.shape, data.dtype)
             values[...] = np.asarray(theirs)
             expected.reshape(-1)[cells.flatten()] = values.flatten()
-            assert_same_assignment(data, expected, indexing.writes, key, ours)
+            assert_same_assignment(data, expected, assignment.writes, key, ours)
 
 
 @quick
@@ -177,10 +177,10 @@ def test_outer_reads_and_writes(seed):
             for axis in reversed(range(len(key))):
                 cells = cells[(slice(None),) * axis + (key[axis],)]
             reader = MemoryReader(data)
-            assert_same(indexing.read_outer(reader, key), cells, key)
+            assert_same(answers.read_outer(reader, key), cells, key)
             assert len(reader.calls) <= 1
 
             value = -1 - np.arange(cells.size).reshape(cells.shape)
             expected = data.copy()
             expected.reshape(-1)[cells.flatten()] = value.flatten()
-            assert_same_assignment(data, expected, indexing.outer_writes, key, value)
+            assert_same_assignment(data, expected, assignment.outer_writes, key, value)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.engine import indexing, snapshot
+from arraystore.read import snapshot
+from arraystore.read.indexing import answers
 
 
 @pytest.mark.parametrize("shape", [(5000,), (5000, 40), (900, 5, 7)])
@@ -21,7 +22,7 @@ def test_resident_rows_and_cells_match_numpy(path, shape, dtype, monkeypatch):
         with pytest.raises(IndexError):
             x[key]
 
-    monkeypatch.setattr(indexing, "read", None)
+    monkeypatch.setattr(answers, "read", None)
     for count in (1, 7, 256):
         rows = rng.integers(len(data), size=count)
         np.testing.assert_array_equal(x[rows], data[rows])

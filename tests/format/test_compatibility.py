@@ -11,8 +11,8 @@ import pytest
 
 import arraystore
 from arraystore import CorruptionError, UnsupportedError
-from arraystore.storage.floor import vacuum_by_floor
-from arraystore.storage.repository import Repository
+from arraystore.storage.cleanup.floor import vacuum_by_floor
+from arraystore.storage.history.repository import Repository
 from tests.cli.test_commands import STORE_COMMANDS, fail
 
 DATA = np.arange(4000.0).reshape(-1, 4)

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.encodings.lossy.settings import FORMATS
-from arraystore.encodings.registry import NAMES
 from arraystore.layouts.grid import ORDERS
 from arraystore.layouts.registry import LAYOUTS
 from arraystore.layouts.trees.keyspace import BUILT_IN
+from arraystore.model.lossy import FORMATS
 from arraystore.storage.codecs import COMPRESSORS
+from arraystore.tiles.registry import NAMES
 from tests.format import reader
 from tests.format.reader import columns
 from tests.format.reader.cursor import Cursor

@@ -12,7 +12,7 @@ import zarr
 
 import arraystore
 from arraystore import ExistsError, InvalidError, UnsupportedError, export_file, import_file
-from arraystore.storage.local import LocalFiles
+from arraystore.storage.disk.local import LocalFiles
 from tests.formats.peers import SUFFIXES, assert_same_bits, contents, random_bits, read_with_peer
 
 ROOT = Path(__file__).parents[2]
@@ -165,7 +165,7 @@ def test_a_target_is_replaced_only_on_request_and_only_by_a_whole_one(fast_path,
     for method, failing in failures.items():
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(LocalFiles, method, failing)
-            patch.setattr("arraystore.formats.exporting._exchange", lambda *_: False)
+            patch.setattr("arraystore.formats.exporter._exchange", lambda *_: False)
             export_file(x, target, overwrite=True)
     assert contents(target.parent) == before
     assert_round_trip(x, target, MATRIX)
@@ -180,7 +180,7 @@ def test_a_folder_is_replaced_in_one_step_where_that_can_be_done(fast_path, monk
     if exchange:
         monkeypatch.setattr(LocalFiles, "rename", None)
     else:
-        monkeypatch.setattr("arraystore.formats.exporting._exchange", lambda *_: False)
+        monkeypatch.setattr("arraystore.formats.exporter._exchange", lambda *_: False)
     export_file(x, target, overwrite=True)
     monkeypatch.undo()
     assert sorted(os.listdir(target.parent)) == ["x.arr", "x.lmdb"]
@@ -220,7 +220,7 @@ def test_bad_requests(fast_path, monkeypatch):
     with pytest.raises(UnsupportedError, match="Array or a Store"):
         export_file(MATRIX, fast_path.with_suffix(".h5"))
     monkeypatch.setitem(sys.modules, "h5py", None)
-    monkeypatch.delitem(sys.modules, "arraystore.formats.hdf5", raising=False)
+    monkeypatch.delitem(sys.modules, "arraystore.formats.chunked.hdf5", raising=False)
     with pytest.raises(UnsupportedError, match=r"pip install '\.\[hdf5\]'"):
         export_file(x, fast_path.with_suffix(".h5"))
     assert os.listdir(fast_path.parent) == ["x.arr"]

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.errors import ExistsError, InvalidError, NotFoundError, UnsupportedError
 from arraystore.formats import import_file
+from arraystore.runtime.errors import ExistsError, InvalidError, NotFoundError, UnsupportedError
 
 ROOT = Path(__file__).parents[2]
 COVTYPE = ROOT.parent / "shared/data/matrices/covtype.npz"

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import arraystore
-from arraystore.errors import InvalidError, UnsupportedError
+from arraystore.runtime.errors import InvalidError, UnsupportedError
 from tests.formats.peers import assert_same_bits, random_bits
 
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
-from arraystore.formats import raw
+from arraystore.formats.binary import raw
 
 
 def in_memory(model, fortran_order, reads):

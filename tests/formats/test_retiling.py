@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.engine.retiling import Chunked, cut
-from arraystore.formats.converting import convert
+from arraystore.formats.conversion import convert
+from arraystore.read.retiler import Chunked, cut
 from tests.layouts import LAYOUTS
 
 

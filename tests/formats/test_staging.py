@@ -14,7 +14,7 @@ import pytest
 
 import arraystore
 from arraystore import ExistsError, export_file, import_file
-from arraystore.formats.converting import convert
+from arraystore.formats.conversion import convert
 from tests.formats.peers import contents
 
 DATA = np.arange(12.0).reshape(4, 3)
@@ -25,7 +25,7 @@ KILLED = {
 }
 BETWEEN_RENAMES = """
 from arraystore.formats import exporting
-from arraystore.storage.local import LocalFiles
+from arraystore.storage.disk.local import LocalFiles
 rename, exporting._exchange = LocalFiles.rename, lambda *_: False
 LocalFiles.rename = lambda files, a, b: os.kill(os.getpid(), 9) if a.endswith('new') else rename(files, a, b)
 arraystore.export_file(arraystore.open('x.arr'), 'out.lmdb', overwrite=True)
@@ -102,7 +102,7 @@ def test_where_a_free_lock_proves_nothing_a_folder_must_be_idle_for_long(x, monk
         monkeypatch.setattr("fcntl.flock", no_locks)
     else:
         monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Linux", "elsewhere", "", "", "")))
-        monkeypatch.setattr("arraystore.formats.staging.is_local", lambda _: False)
+        monkeypatch.setattr("arraystore.formats.work_folder.is_local", lambda _: False)
     export_file(x, "a.npy")
     (folder,) = staging()
     for path in (folder, *folder.rglob("*")):

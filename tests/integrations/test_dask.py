@@ -19,11 +19,11 @@ from scipy import sparse
 
 import arraystore
 from arraystore import algorithms, ops
-from arraystore.engine import pieces
-from arraystore.engine.head import Head
 from arraystore.integrations.dask import cluster
 from arraystore.ops import spreading
-from arraystore.storage import budget
+from arraystore.read import pieces
+from arraystore.read.head import Head
+from arraystore.runtime import budget
 
 ROWS, COLUMNS = 20_000, 12
 

@@ -7,7 +7,7 @@ from scipy import sparse
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import arraystore
-from arraystore.storage import budget
+from arraystore.runtime import budget
 from arraystore.torch import Dataset
 from tests.integrations.batches import Pair, flat, quiet, rows_of
 

@@ -9,7 +9,7 @@ from torch import distributed
 from torch.utils.data import DataLoader, DistributedSampler
 
 import arraystore
-from arraystore.storage import budget
+from arraystore.runtime import budget
 from arraystore.torch import Dataset, IterableDataset
 from tests.integrations.batches import flat, quiet, rows_of
 from tests.integrations.ranks import join_group, on_two_ranks

@@ -11,7 +11,8 @@ from torch import distributed
 from torch.utils.data import ChainDataset, DataLoader
 
 from arraystore import InvalidError, Loader
-from arraystore.storage import budget, limits
+from arraystore.runtime import budget, limits
+from arraystore.storage import caches
 from arraystore.torch import IterableDataset
 from tests.integrations.batches import flat, quiet
 from tests.integrations.ranks import gathered, join_group, on_two_ranks, workers
@@ -118,15 +119,15 @@ def started_by_torch(rank, folder, alone, everyone):
 
 def started_by_hand(rank, folder, alone):
     limits._cores, limits._container_cores = lambda: (8, 8), list
-    assert defaults() == (alone, 8) and budget.pool().capacity > alone // 2
+    assert defaults() == (alone, 8) and caches.pool().capacity > alone // 2
     join_group(rank, folder)
-    assert defaults() == (alone // 2, 4) and budget.pool().capacity < alone // 2
+    assert defaults() == (alone // 2, 4) and caches.pool().capacity < alone // 2
     distributed.barrier()
     distributed.destroy_process_group()
 
 
 def forked_by_torch(rank, alone):
-    budget._state = budget._State()  # forgets what earlier tests have configured
+    budget.state = budget._State()  # forgets what earlier tests have configured
     assert budget.memory_limit() == alone // 3
 
 

@@ -4,9 +4,9 @@ import _arraystore_kernels as kernels
 import numpy as np
 import pytest
 
-from arraystore.encodings.chooser import encode_dense
-from arraystore.encodings.numbers import as_bytes, number_code
-from arraystore.selection import Points
+from arraystore.model.selection import Points
+from arraystore.tiles.chooser import encode_dense
+from arraystore.tiles.numbers import as_bytes, number_code
 from tests.encodings.samples import NUMBERS, samples
 from tests.kernels.tiles import Tile, outer, random_axis
 

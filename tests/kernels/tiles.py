@@ -3,9 +3,9 @@
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.encodings.numbers import as_bytes, number_code
-from arraystore.selection import Outer, Picks
+from arraystore.model.selection import Outer, Picks
 from arraystore.storage.refs import REF
+from arraystore.tiles.numbers import as_bytes, number_code
 
 
 def held(blocks, children=0):

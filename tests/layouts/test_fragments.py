@@ -12,8 +12,8 @@ from arraystore.layouts.fragments import merge
 from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.fragments.layout import _Edit
 from arraystore.layouts.tiles import DENSE_CELLS, SPARSE_CELLS, layers_of
-from arraystore.selection import Region
-from arraystore.values import Cells
+from arraystore.model.selection import Region
+from arraystore.model.values import Cells
 from tests.model import assert_bits, pick, random_box, random_key, random_values
 
 SEEDS = int(os.environ.get("ARRAYSTORE_TEST_EXAMPLES", 12))

@@ -13,7 +13,7 @@ from arraystore import BudgetError, CorruptionError, InvalidError, Loader, Unsup
 from arraystore.loader import spans
 from arraystore.loader.order import permutation
 from arraystore.loader.sources import Stored
-from arraystore.storage import budget
+from arraystore.runtime import budget
 from tests.loader.batches import MODES, joined, listed, loader_threads
 
 
@@ -48,12 +48,12 @@ def test_order_ignores_budget_threads_and_prefetch(fast_path, monkeypatch, mode)
     x = arraystore.save(fast_path, np.random.default_rng(0).random((1001, 40)), tile=(100, 40))
     expected = listed(Loader(x, batch_size=50, seed=9, **mode))
     for memory, threads, prefetch in (150_000, 2, 4), (400_000, 1, 10**30), (400_000, 2, 0):
-        monkeypatch.setattr(budget, "_state", budget._State(memory, threads))
+        monkeypatch.setattr(budget, "state", budget._State(memory, threads))
         batches = iter(Loader(x, batch_size=50, seed=9, prefetch=prefetch, **mode))
         first = next(batches)
-        assert 0 < budget._state.reserved <= memory
+        assert 0 < budget.state.reserved <= memory
         assert listed([first, *batches]) == expected
-        assert budget._state.reserved == 0
+        assert budget.state.reserved == 0
 
 
 def share_read(x, loader):
@@ -158,7 +158,7 @@ def test_a_failed_read_reaches_the_caller_after_the_batches_before_it(large, mon
     with pytest.raises(CorruptionError, match="damaged"):
         seen.extend(len(batch) for batch in Loader(large, batch_size=100, transform=transform))
     assert [sum(seen)] == failed
-    assert not loader_threads() and budget._state.reserved == 0
+    assert not loader_threads() and budget.state.reserved == 0
 
 
 @pytest.mark.parametrize("error", [ZeroDivisionError, StopIteration])
@@ -169,7 +169,7 @@ def test_a_failed_transform_reaches_the_caller(error, prefetch):
 
     with pytest.raises((ZeroDivisionError, RuntimeError)):
         list(Loader(np.arange(999), batch_size=10, transform=transform, prefetch=prefetch))
-    assert not loader_threads() and budget._state.reserved == 0
+    assert not loader_threads() and budget.state.reserved == 0
 
 
 @pytest.mark.parametrize("transform", [None, np.abs])
@@ -177,7 +177,7 @@ def test_leaving_early_stops_the_threads(large, fetched, transform):
     for _ in Loader(large, batch_size=10, transform=transform):
         assert loader_threads()
         break
-    assert not loader_threads() and budget._state.reserved == 0
+    assert not loader_threads() and budget.state.reserved == 0
     assert len(fetched) < 10_000
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 import arraystore
-from arraystore.storage import budget
+from arraystore.runtime import budget
 
 TILINGS = [{}, {"tile": (7, 5)}, {"order": "column"}, {"order": "z", "tile": (16, 16)}]
 
@@ -40,4 +40,4 @@ def interrupt(done, total):
 
 
 def assert_nothing_reserved():
-    assert (budget._state.reserved, budget._state.operations) == (0, 0)
+    assert (budget.state.reserved, budget.state.operations) == (0, 0)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.encodings.registry import DENSE
 from arraystore.ops import gram, rows
+from arraystore.tiles.registry import DENSE
 from tests.ops.tables import patch, table
 
 

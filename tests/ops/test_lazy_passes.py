@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import arraystore
-from arraystore.engine.snapshot import Snapshot
 from arraystore.ops.lazy.explaining import predict
+from arraystore.read.snapshot import Snapshot
 
 SMALL = np.arange(60.0).reshape(20, 3)
 
@@ -85,7 +85,7 @@ def test_progress_covers_all_passes_and_can_interrupt(large):
 
     with pytest.raises(KeyboardInterrupt):
         (x * large[1]).sum().compute(progress=interrupt)
-    assert arraystore.storage.budget._state.reserved == 0
+    assert arraystore.runtime.budget.state.reserved == 0
 
 
 def test_a_large_save_stays_within_the_budget(large, path):

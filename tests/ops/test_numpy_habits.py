@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import arraystore
 from arraystore import algorithms, ops
-from arraystore.errors import UnsupportedError
+from arraystore.runtime.errors import UnsupportedError
 
 TABLE = np.random.default_rng(0).integers(0, 5, (300, 7)).astype(float)
 V = np.arange(7.0)

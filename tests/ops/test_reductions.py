@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.encodings.registry import DENSE
-from arraystore.engine.parts import Mapped
 from arraystore.ops.reductions import KINDS, reduce
+from arraystore.read.parts import Mapped
+from arraystore.tiles.registry import DENSE
 from tests.ops.tables import patch, table
 
 DISTINCT = ("sum", "var", "min", "max")  # mean and std only finish differently

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.engine import pieces
-from arraystore.engine.parts import Mapped
 from arraystore.ops import gram, mmchain
 from arraystore.ops.reductions import reduce
-from arraystore.storage import budget
+from arraystore.read import pieces
+from arraystore.read.parts import Mapped
+from arraystore.runtime import budget
+from arraystore.storage import caches
 from tests.ops.tables import patch, table
 
 V = np.random.default_rng(0).normal(size=300)
@@ -53,8 +54,8 @@ def x(stored, monkeypatch):
 
 
 def assert_nothing_held():
-    assert budget._state.reserved == budget._state.operations == 0
-    assert not budget.pool().slots["pins"].any()
+    assert budget.state.reserved == budget.state.operations == 0
+    assert not caches.pool().slots["pins"].any()
 
 
 def test_the_same_bits_whatever_the_threads_budget_and_cache(x, operator):
@@ -97,7 +98,7 @@ def test_scratch_stays_within_the_budget(x, operator):
     for _ in range(2):  # tracemalloc also counts one-off allocations of the interpreter and of other threads
         tracemalloc.start()
         try:
-            result = operator(x, progress=lambda *_: reserved.append(budget._state.reserved))
+            result = operator(x, progress=lambda *_: reserved.append(budget.state.reserved))
             peaks.append(tracemalloc.get_traced_memory()[1])
         finally:
             tracemalloc.stop()
@@ -142,7 +143,7 @@ for operator in (
     try:
         operator()
     except KeyboardInterrupt:
-        print(budget._state.reserved, budget._state.operations, budget.pool().slots["pins"].sum(), flush=True)
+        print(budget.state.reserved, budget.state.operations, caches.pool().slots["pins"].sum(), flush=True)
 """
 
 

@@ -6,9 +6,10 @@ from scipy import sparse
 
 import arraystore
 from arraystore import ops
-from arraystore.engine.sparse import rows, writing
-from arraystore.engine.sparse.shares import shares
-from arraystore.storage import budget
+from arraystore.read.sparse import rows
+from arraystore.read.sparse.shares import shares
+from arraystore.runtime import budget
+from arraystore.write.sparse import assignment
 from tests.sparse.test_storing import assert_same, scattered
 
 SIDE = 10**9
@@ -67,8 +68,8 @@ def test_paired_indices_beside_a_long_slice(fast_path):
 @pytest.mark.parametrize("own", [(30, 1, 1), (1, 20, 10), (10,), (1, 1, 20, 1)])
 @pytest.mark.parametrize("key", [np.s_[...], np.s_[::-1, :, np.arange(10) % 7]], ids=["all", "picked"])
 def test_broadcast_values_match_numpy(own, key, fast_path, monkeypatch):
-    monkeypatch.setattr("arraystore.engine.indexing.sources.EAGER_CELLS", 1)
-    monkeypatch.setattr(writing, "_FEW_CELLS", 1)
+    monkeypatch.setattr("arraystore.read.indexing.assigned.EAGER_CELLS", 1)
+    monkeypatch.setattr(assignment, "_FEW_CELLS", 1)
     model, value = scattered((30, 20, 10), 500).toarray(), scattered(own, 6, seed=1)
     x = arraystore.save(fast_path, model, sparse=True)
     x[key], model[key] = value, value.toarray()
@@ -117,11 +118,11 @@ def test_a_tensor_saved_under_a_large_budget_is_contracted_under_a_small_one(ran
 
 def test_a_failed_save_gives_back_its_reservations(fast_path):
     x = arraystore.save(fast_path, scattered((300, 300), 40_000) / 7)
-    before = budget._state.reserved
+    before = budget.state.reserved
     for data, options in [(x * 2, {}), (x + x.T, {}), (x, {"layout": "atmatrix"}), (x.T, {"sparse": False})]:
         with pytest.raises(arraystore.InvalidError) as kept:  # as a notebook keeps the last error
             arraystore.save(fast_path, data, name="bytes", dtype="int8", **options)
-        assert kept.value and budget._state.reserved == before
+        assert kept.value and budget.state.reserved == before
 
 
 def test_a_dense_array_takes_a_sparse_value_by_its_entries(fast_path):

@@ -11,10 +11,10 @@ import pytest
 from scipy import sparse
 
 import arraystore
-from arraystore.engine import transaction
-from arraystore.engine.sparse import writing
-from arraystore.engine.sparse.shares import shares
 from arraystore.layouts.fragments import layout as fragments
+from arraystore.read.sparse.shares import shares
+from arraystore.write import transaction
+from arraystore.write.sparse import assignment
 from tests.model import assert_bits, pick, random_key
 
 EXAMPLES = int(os.environ.get("ARRAYSTORE_TEST_EXAMPLES", 8))
@@ -94,7 +94,7 @@ def test_random_calls_match_numpy(layout, fast_folder, monkeypatch, request):
         rng = np.random.default_rng([example, *request.node.name.encode()])
         # Small arrays must take the ways of large ones too.
         for module, name in [
-            (writing, "_FEW_CELLS"),
+            (assignment, "_FEW_CELLS"),
             (transaction, "_LISTED_CELLS"),
             (fragments, "_SMALL_BOX"),
         ]:

@@ -5,7 +5,7 @@ import pytest
 from scipy import sparse
 
 import arraystore
-from arraystore.engine.sparse import rows
+from arraystore.read.sparse import rows
 
 FORMS = [
     {},

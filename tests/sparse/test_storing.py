@@ -7,7 +7,7 @@ import pytest
 from scipy import sparse
 
 import arraystore
-from arraystore.engine import sorting
+from arraystore.read import external_sort
 from indexes.keys import alto_pattern, interleave
 
 
@@ -65,7 +65,9 @@ def test_a_huge_matrix_costs_its_entries(matrix_layout, fast_path):
 def test_a_stream_larger_than_the_budget_is_sorted_on_disk(path, monkeypatch):
     arraystore.configure(memory="8MB")
     runs = []
-    monkeypatch.setattr(sorting._Runs, "add", lambda *a, add=sorting._Runs.add: runs.append(add(*a)))
+    monkeypatch.setattr(
+        external_sort._Runs, "add", lambda *a, add=external_sort._Runs.add: runs.append(add(*a))
+    )
     tensor = scattered((70, 90, 60), 300_000, dtype="int32")
 
     def stream():

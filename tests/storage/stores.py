@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from arraystore.storage.history.repository import Repository
 from arraystore.storage.refs import REF, as_refs, segment_name
-from arraystore.storage.repository import Repository
 from arraystore.storage.segments import list_segments, read_block, segment_of
 from arraystore.storage.verify import find_damage
 

@@ -12,12 +12,18 @@ import pytest
 
 import arraystore
 from arraystore import S3
-from arraystore.errors import CorruptionError, ExistsError, InvalidError, StorageError, StoreNotFoundError
-from arraystore.storage import budget
-from arraystore.storage.files import SyncGuard, write_synced
-from arraystore.storage.local import files_at
+from arraystore.runtime import budget
+from arraystore.runtime.errors import (
+    CorruptionError,
+    ExistsError,
+    InvalidError,
+    StorageError,
+    StoreNotFoundError,
+)
+from arraystore.storage.disk.files import SyncGuard, write_synced
+from arraystore.storage.disk.local import files_at
+from arraystore.storage.history.repository import Repository
 from arraystore.storage.refs import REF
-from arraystore.storage.repository import Repository
 from arraystore.storage.s3 import runtime
 from tests.s3 import KEY, SECRET
 from tests.storage.stores import assert_sound, bases, commit, current, filled, numbers, put_value, write
@@ -215,14 +221,14 @@ def test_neighbours_share_a_request_and_hints_are_used_once(s3_path, proxy):
     refs["offset"], refs["length"] = [900_000, 0, 10, 5000, 900_010], 10
     for hinted in (False, True):
         proxy.reset()
-        buffer, reserved = np.zeros(50, np.uint8), budget._state.reserved
+        buffer, reserved = np.zeros(50, np.uint8), budget.state.reserved
         if hinted:
             files.advise("segments/s", refs)
         for part in (slice(2), slice(2, 5)) if hinted else (slice(5),):
             files.read_ranges("segments/s", refs[part], buffer, np.arange(5)[part] * 10)
         assert buffer.tobytes() == b"".join(data[at : at + 10] for at in refs["offset"].tolist())
         assert sorted(sent["range"] for sent in proxy.headers) == ["bytes=0-5009", "bytes=900000-900019"]
-        assert budget._state.reserved <= reserved
+        assert budget.state.reserved <= reserved
 
 
 def test_a_block_too_large_for_memory_goes_up_from_a_file(s3_path):

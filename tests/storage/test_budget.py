@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.storage import budget, limits
+from arraystore.runtime import budget, limits
+from arraystore.storage import caches
 
 MB = 10**6
 
@@ -160,14 +161,14 @@ def test_a_rank_that_is_bound_to_its_own_cores_keeps_them(monkeypatch):
 
 
 def test_reservations_take_half_of_what_is_free_and_return_it():
-    free, capacity = 100 * MB - budget._state.reserved, budget.pool().capacity
+    free, capacity = 100 * MB - budget.state.reserved, caches.pool().capacity
     with budget.reserve(10**12) as first:
         second = budget.reserve(10**12)
         assert (first.nbytes, second.nbytes) == (free // 2, (free - free // 2) // 2)
-        assert budget.pool().capacity <= free // 4
+        assert caches.pool().capacity <= free // 4
         del second
         first.release()
-    assert (100 * MB - budget._state.reserved, budget.pool().capacity) == (free, capacity)
+    assert (100 * MB - budget.state.reserved, caches.pool().capacity) == (free, capacity)
 
 
 def test_scratch_lowers_parallelism_and_then_refuses_with_figures():
@@ -198,7 +199,7 @@ def test_large_operations_take_turns_but_nested_ones_do_not_wait(monkeypatch):
 
 
 def test_a_reservation_may_be_collected_inside_the_pool_while_another_thread_reserves():
-    garbage, pool = budget.reserve(MB), budget.pool()
+    garbage, pool = budget.reserve(MB), caches.pool()
     other = threading.Thread(target=lambda: budget.reserve(50 * MB), daemon=True)
 
     def collect():
@@ -224,7 +225,7 @@ def test_a_forked_child_keeps_the_settings_and_nothing_else(fast_path):
             status = 1
             try:
                 inherited.release()
-                assert (budget.memory_limit(), budget.thread_limit(), budget._state.reserved) == (
+                assert (budget.memory_limit(), budget.thread_limit(), budget.state.reserved) == (
                     100 * MB,
                     4,
                     0,

@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from arraystore.errors import CorruptionError, StorageError, StoreNotFoundError
+from arraystore.runtime.errors import CorruptionError, StorageError, StoreNotFoundError
 from arraystore.storage import sink
-from arraystore.storage.repository import Repository
-from arraystore.storage.vacuum import vacuum
+from arraystore.storage.cleanup.vacuum import vacuum
+from arraystore.storage.history.repository import Repository
 from tests.storage.stores import assert_sound, bases, current, filled, numbers, value_of, write
 from tools.prove.simulator import Simulator, crashes
 

@@ -8,11 +8,11 @@ import google_crc32c
 import numpy as np
 import pytest
 
-from arraystore.errors import InvalidError, StorageError, UnsupportedError
-from arraystore.storage.files import MissingError, SyncGuard, TakenError, write_synced
-from arraystore.storage.local import LocalFiles, files_at
+from arraystore.runtime.errors import InvalidError, StorageError, UnsupportedError
+from arraystore.storage.disk.files import MissingError, SyncGuard, TakenError, write_synced
+from arraystore.storage.disk.local import LocalFiles, files_at
+from arraystore.storage.history.versions import PROBE
 from arraystore.storage.refs import REF
-from arraystore.storage.versions import PROBE
 from tools.prove.simulator import PowerLoss, Simulator
 
 

@@ -6,12 +6,12 @@ from datetime import timedelta
 import pytest
 
 import arraystore
-from arraystore.errors import ConflictError, CorruptionError, StorageError, VersionExpiredError
-from arraystore.storage.files import write_synced
-from arraystore.storage.repository import Repository
-from arraystore.storage.tags import list_retired
-from arraystore.storage.vacuum import vacuum
-from arraystore.storage.versions import encode_version, temporary_path
+from arraystore.runtime.errors import ConflictError, CorruptionError, StorageError, VersionExpiredError
+from arraystore.storage.cleanup.vacuum import vacuum
+from arraystore.storage.disk.files import write_synced
+from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.tags import list_retired
+from arraystore.storage.history.versions import encode_version, temporary_path
 from tests.storage.stores import (
     assert_sound,
     bases,

@@ -13,7 +13,7 @@ import pytest
 
 import arraystore
 from arraystore import ConflictError, Store
-from arraystore.storage import mounts
+from arraystore.storage.disk import mounts
 from tools.prove.simulator import Simulator
 
 NOW = timedelta(0)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.storage.local import LocalFiles
+from arraystore.storage.disk.local import LocalFiles
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files away")
 ANOTHER = 54321  # user or group

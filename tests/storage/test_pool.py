@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.storage import budget, segments
+from arraystore.runtime import budget
+from arraystore.storage import caches, segments
 from arraystore.storage.blocks import Blocks
+from arraystore.storage.history.repository import Repository
 from arraystore.storage.pool import ABSENT, Pool
 from arraystore.storage.refs import REF, as_refs
-from arraystore.storage.repository import Repository
 
 PAGE = 4096
 
@@ -119,7 +120,7 @@ def test_mixed_sizes_sweeps_and_reservations_never_mix_blocks_up(stored, threads
         rng = np.random.default_rng(seed)
         for step in range(400 // threads):
             chosen = rng.integers(0, len(refs), rng.integers(1, 40))
-            with blocks.hold(refs[chosen], budget.pool().sweep(seed) if step % 5 == 0 else None) as held:
+            with blocks.hold(refs[chosen], caches.pool().sweep(seed) if step % 5 == 0 else None) as held:
                 if step % 7 == 0:
                     budget.reserve(int(rng.integers(1 << 20))).release()
                 if step % 31 == 0:
@@ -128,7 +129,7 @@ def test_mixed_sizes_sweeps_and_reservations_never_mix_blocks_up(stored, threads
 
     with ThreadPoolExecutor(threads) as executor:
         list(executor.map(work, range(threads)))
-    assert not budget.pool().slots["pins"].any()
+    assert not caches.pool().slots["pins"].any()
     assert arraystore.io_stats()["pool_bytes"] <= 3 << 18
 
 
@@ -146,11 +147,11 @@ def test_a_failed_load_leaves_no_pin_and_no_block(stored, monkeypatch, error):
         for _ in range(300):  # more failures than the pool has slots
             with pytest.raises(error):
                 blocks.hold(refs[2:8])
-    assert not budget.pool().slots["pins"].any()
-    assert np.array_equal(budget.pool().absent(refs[2:8]), range(2, 6))
+    assert not caches.pool().slots["pins"].any()
+    assert np.array_equal(caches.pool().absent(refs[2:8]), range(2, 6))
     with blocks.hold(refs[2:8]) as held:
         assert [held.view(i).tobytes() for i in range(6)] == contents[2:8]
-    assert not len(budget.pool().absent(refs[2:8]))
+    assert not len(caches.pool().absent(refs[2:8]))
 
 
 def traffic(action):

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import google_crc32c
 import pytest
 
-from arraystore.errors import (
+from arraystore.runtime.errors import (
     CorruptionError,
     ExistsError,
     InvalidError,
@@ -17,8 +17,8 @@ from arraystore.errors import (
     UnsupportedError,
     VersionExpiredError,
 )
-from arraystore.storage.repository import Repository
-from arraystore.storage.vacuum import vacuum
+from arraystore.storage.cleanup.vacuum import vacuum
+from arraystore.storage.history.repository import Repository
 from tests.storage.stores import assert_sound, commit, current, filled, numbers, put_value, value_of, write
 
 

@@ -6,10 +6,10 @@ import re
 
 import pytest
 
-from arraystore.errors import CorruptionError, StorageError, VersionExpiredError
-from arraystore.storage.files import failure
-from arraystore.storage.repository import Repository
-from arraystore.storage.vacuum import vacuum
+from arraystore.runtime.errors import CorruptionError, StorageError, VersionExpiredError
+from arraystore.storage.cleanup.vacuum import vacuum
+from arraystore.storage.disk.files import failure
+from arraystore.storage.history.repository import Repository
 from tests.storage.stores import (
     assert_sound,
     bases,

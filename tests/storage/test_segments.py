@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from arraystore.errors import CorruptionError, InvalidError, StorageError
-from arraystore.storage import counters
+from arraystore.runtime import counters
+from arraystore.runtime.errors import CorruptionError, InvalidError, StorageError
 from arraystore.storage import sink as sink_module
 from arraystore.storage.codecs import Codec
+from arraystore.storage.history.repository import Repository
 from arraystore.storage.refs import MAX_BLOCK_BYTES, MAX_CHILDREN, REF, as_refs, child_count
-from arraystore.storage.repository import Repository
 from arraystore.storage.segments import advise, read_block, read_blocks, seal
 from tests.storage.stores import bases, commit, current, file_of, put_value
 from tools.prove.simulator import Simulator

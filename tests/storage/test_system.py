@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.errors import ExistsError, StorageError
-from arraystore.formats import raw
+from arraystore.formats.binary import raw
+from arraystore.runtime.errors import ExistsError, StorageError
 
 
 def failing(code):
@@ -43,7 +43,7 @@ def test_a_disk_that_turns_read_only_acknowledges_nothing_but_can_be_read(path, 
 
     def link_and_shut_down(*names):
         link(*names)
-        monkeypatch.setattr("arraystore.storage.local._sync", failing(errno.EROFS))
+        monkeypatch.setattr("arraystore.storage.disk.local._sync", failing(errno.EROFS))
 
     monkeypatch.setattr(os, "link", link_and_shut_down)
     with pytest.raises(StorageError, match="sync"):

@@ -4,9 +4,9 @@ from datetime import timedelta
 
 import pytest
 
-from arraystore.errors import InvalidError
-from arraystore.storage import counters
-from arraystore.storage.vacuum import vacuum
+from arraystore.runtime import counters
+from arraystore.runtime.errors import InvalidError
+from arraystore.storage.cleanup.vacuum import vacuum
 from tests.storage.stores import assert_sound, bases, commit, filled, numbers, write
 
 

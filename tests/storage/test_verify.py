@@ -1,9 +1,9 @@
 import pytest
 
-from arraystore.errors import CorruptionError
-from arraystore.storage import counters
-from arraystore.storage.repository import Repository
-from arraystore.storage.vacuum import vacuum
+from arraystore.runtime import counters
+from arraystore.runtime.errors import CorruptionError
+from arraystore.storage.cleanup.vacuum import vacuum
+from arraystore.storage.history.repository import Repository
 from arraystore.storage.verify import find_damage
 from tests.storage.stores import assert_sound, current, file_of, filled, restore, value_of
 

@@ -6,15 +6,15 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from arraystore.errors import CorruptionError
+from arraystore.runtime.errors import CorruptionError
 from arraystore.storage import sink as sink_module
 from arraystore.storage import walk as walk_module
+from arraystore.storage.cleanup.vacuum import vacuum
 from arraystore.storage.codecs import Codec
+from arraystore.storage.history.repository import Repository
 from arraystore.storage.refs import REF, as_refs, child_count
-from arraystore.storage.relocate import Census, copier
-from arraystore.storage.repository import Repository
+from arraystore.storage.relocation import Census, copier
 from arraystore.storage.segments import list_segments, read_block, segment_of, segment_sizes
-from arraystore.storage.vacuum import vacuum
 from arraystore.storage.walk import MAX_DEPTH, live_bytes, walk
 from tests.storage.stores import assert_sound, commit
 from tools.prove.simulator import Simulator

@@ -5,7 +5,7 @@ import pytest
 
 import arraystore
 from arraystore import Store
-from arraystore.storage.repository import Repository
+from arraystore.storage.history.repository import Repository
 from tools.prove.simulator import Simulator
 
 

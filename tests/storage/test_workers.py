@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 import arraystore
-from arraystore.storage.workers import ordered_map, run_all
+from arraystore.runtime.workers import ordered_map, run_all
 
 
 @pytest.fixture(autouse=True)
@@ -92,7 +92,7 @@ def test_busy_workers_do_not_block_a_caller():
 
 def test_work_can_run_at_exit():
     code = (
-        "import atexit; from arraystore.storage.workers import ordered_map; "
+        "import atexit; from arraystore.runtime.workers import ordered_map; "
         "atexit.register(lambda: print(*ordered_map(abs, [-1, -2, -3], 2)))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "1 2 3\n"

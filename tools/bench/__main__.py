@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from arraystore.storage import budget
+from arraystore.runtime import budget
 from tools.bench import ROOT, chart
 from tools.bench.report import render_section, replace_section
 from tools.bench.suites import SUITES, Settings, Suite, load_suite

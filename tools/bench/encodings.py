@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 import arraystore
-from arraystore.encodings.goals import GOALS
-from arraystore.encodings.registry import DENSE
+from arraystore.tiles.goals import GOALS
+from arraystore.tiles.registry import DENSE
 from tools.bench import datasets
 from tools.bench.chains import require_close
 from tools.bench.measure import files_under, log, median_of, require_equal, sample, timed

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import arraystore
-from arraystore.storage.limits import format_bytes
+from arraystore.runtime.limits import format_bytes
 
 
 @dataclass(frozen=True)

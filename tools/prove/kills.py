@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from unittest import mock
 
-from arraystore.storage import mounts
+from arraystore.storage.disk import mounts
 from tools.prove.oracle import Acknowledged, inspect, recover
 from tools.prove.scenarios import Call, Scenario, User
 from tools.prove.sweeps import during

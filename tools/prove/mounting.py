@@ -6,10 +6,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from arraystore.errors import StorageError
-from arraystore.formats import importing
-from arraystore.storage import local
-from arraystore.storage.files import Files, Handle
+from arraystore.formats import importer
+from arraystore.runtime.errors import StorageError
+from arraystore.storage.disk import local
+from arraystore.storage.disk.files import Files, Handle
 from tools.prove.simulator import Simulator
 
 
@@ -33,9 +33,9 @@ def mounted(machine: Simulator, folder: Path) -> Iterator[None]:
     with ExitStack() as stack:
         for module, name, value in [
             (local, "LocalFiles", files_at),
-            (importing, "LocalFiles", files_at),
-            (importing, "staging_folder", staging_folder),
-            (importing, "keep_private", lambda *paths: None),
+            (importer, "LocalFiles", files_at),
+            (importer, "staging_folder", staging_folder),
+            (importer, "keep_private", lambda *paths: None),
         ]:
             stack.callback(setattr, module, name, getattr(module, name))
             setattr(module, name, value)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import arraystore
 from arraystore import Store, StoreNotFoundError
-from arraystore.storage.local import files_at
-from arraystore.storage.repository import Repository
+from arraystore.storage.disk.local import files_at
+from arraystore.storage.history.repository import Repository
 from tools.prove.scenarios import VACUUM, Contents, Model, Scenario, User
 from tools.prove.simulator import Simulator
 

@@ -17,7 +17,7 @@ import click
 import numpy as np
 
 import arraystore
-from arraystore.storage.limits import format_bytes, parse_bytes
+from arraystore.runtime.limits import format_bytes, parse_bytes
 from tools.bench.measure import evict, log
 from tools.bench.probes import peak_bytes
 from tools.bench.report import format_seconds

@@ -20,8 +20,8 @@ from typing import Any
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.errors import StorageError
-from arraystore.storage.files import Bytes, NoLocksError, failure, size_or_zero
+from arraystore.runtime.errors import StorageError
+from arraystore.storage.disk.files import Bytes, NoLocksError, failure, size_or_zero
 from arraystore.storage.refs import Refs
 from tools.prove.disk import Disk, File, Folder, Node
 

@@ -14,7 +14,7 @@ UNNOTICED = {
     "creation.create_store: the name of segments": "the root is synced again before the store is used",
     "creation.publish_first: the name of staging": "the root is synced again after the rename",
     "creation.publish_first: the root": "the creator's first pin repeats it",
-    "importing._publish: the name of the root's parent": "that folder exists already in the scenario",
+    "importer._publish: the name of the root's parent": "that folder exists already in the scenario",
     "tags.retire_tag: the name of retired": "a removed tag is needed only by processes that have it open",
 }
 """The syncs that the scenarios can do without, and why. All but one come with making a folder."""

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from arraystore.algorithms.blocks import sum_rows
-from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.sparse.shares import count_entries
+from arraystore.model.values import Cells
 from arraystore.ops.sparse import feeds
-from arraystore.values import Cells
+from arraystore.read.snapshot import Snapshot
+from arraystore.read.sparse.shares import count_entries
 
 _SAMPLE_CELLS = 1 << 17
 _LEAST_SAMPLE_ROWS = 8

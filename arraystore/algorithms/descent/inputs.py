@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from arraystore.algorithms import arguments
-from arraystore.engine.indexing.masks import unmasked
-from arraystore.engine.snapshot import Snapshot
-from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.ops.operands import dense_rows, is_stored, view
+from arraystore.read.indexing.masks import unmasked
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime.errors import InvalidError, UnsupportedError
 
 LOSSES = ("squared", "logistic", "hinge")
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from arraystore.algorithms.cholesky import unit_scales
 from arraystore.algorithms.descent.order import Runs
-from arraystore.engine.snapshot import Snapshot
 from arraystore.ops.operands import dense_rows
+from arraystore.read.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

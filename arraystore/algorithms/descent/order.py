@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from arraystore.encodings.tile import PAGE_BYTES, Header
-from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.sparse.shares import shares
 from arraystore.layouts.planes import has_planes
 from arraystore.layouts.tiles import DenseTiles, refs_of
 from arraystore.loader.order import permutation
+from arraystore.read.snapshot import Snapshot
+from arraystore.read.sparse.shares import shares
 from arraystore.storage.refs import REF
+from arraystore.tiles.tile import PAGE_BYTES, Header
 
 # These fix the order, so they cannot follow the budget.
 WINDOW_BYTES = 4 << 20

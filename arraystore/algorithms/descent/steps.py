@@ -9,17 +9,17 @@ import numpy as np
 
 from arraystore.algorithms.descent.columns import Columns
 from arraystore.algorithms.descent.order import Window, step_dtype
-from arraystore.encodings.numbers import as_bytes, number_code
-from arraystore.engine.parts import DECODED_BYTES
-from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.sparse.rows import csr_rows
-from arraystore.errors import CorruptionError, InvalidError
 from arraystore.layouts.planes import has_planes
 from arraystore.layouts.tiles import Batch, DenseTiles, refs_of
+from arraystore.model.selection import Outer, Picks
 from arraystore.ops.operands import dense_rows
-from arraystore.selection import Outer, Picks
+from arraystore.read.parts import DECODED_BYTES
+from arraystore.read.snapshot import Snapshot
+from arraystore.read.sparse.rows import csr_rows
+from arraystore.runtime.errors import CorruptionError, InvalidError
 from arraystore.storage.pool import Sweep
 from arraystore.storage.refs import REF
+from arraystore.tiles.numbers import as_bytes, number_code
 
 _LANES = 4
 

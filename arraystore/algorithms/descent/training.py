@@ -12,14 +12,15 @@ from arraystore.algorithms import arguments
 from arraystore.algorithms.descent import inputs, newton, order
 from arraystore.algorithms.descent.columns import Columns, moments, standardized
 from arraystore.algorithms.descent.steps import Model, Pace, descend, padded
-from arraystore.arguments import check_progress
-from arraystore.engine.parts import DECODED_BYTES
-from arraystore.engine.snapshot import Snapshot
-from arraystore.errors import ConvergenceError, InvalidError
-from arraystore.ops.scan import Progress, one_blas_thread
-from arraystore.storage import budget
+from arraystore.read.parts import DECODED_BYTES
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime import budget
+from arraystore.runtime.arguments import check_progress
+from arraystore.runtime.blas import one_blas_thread
+from arraystore.runtime.errors import ConvergenceError, InvalidError
+from arraystore.runtime.progress import Progress
+from arraystore.runtime.workers import run_all
 from arraystore.storage.pool import Sweep
-from arraystore.storage.workers import run_all
 
 _BOLDNESS = {"squared": 2.0, "logistic": 12.0, "hinge": 4.0}  # of the default step; found by trial
 _MOST_BOLDNESS = 4

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from arraystore.engine.conventions import COLUMNS
-from arraystore.errors import InvalidError, NotFoundError
 from arraystore.formats.outgoing import Outgoing
-from arraystore.warning import warn
+from arraystore.model.conventions import COLUMNS
+from arraystore.runtime.errors import InvalidError, NotFoundError
+from arraystore.runtime.warning import warn
 
 """The attribute that holds the names."""
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from arraystore.errors import InvalidError
 from arraystore.formats.tables.columns import shown
 from arraystore.formats.tables.records import Block
+from arraystore.runtime.errors import InvalidError
 
 Row = tuple[int, list[str]]
 """A line number, and the fields of the record that starts there."""

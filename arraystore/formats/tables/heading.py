@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from arraystore.errors import InvalidError
 from arraystore.formats.tables import dialect
 from arraystore.formats.tables.columns import listed, others_hint, pick_columns, shown, title, unescaped
 from arraystore.formats.tables.dialect import INTEGER, NUMBER, TIME, Options, Row, is_value
 from arraystore.formats.tables.first_row import Verdict, judge
 from arraystore.formats.tables.records import Block
-from arraystore.warning import warn
+from arraystore.runtime.errors import InvalidError
+from arraystore.runtime.warning import warn
 
 SKIP_HINT = "skip_rows={0} (--skip-rows {0})"
 _HEADER_HINT = "header=True (--header) or header=False (--no-header)"

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arraystore.engine.dtypes import exact_cast
-from arraystore.errors import InvalidError
+from arraystore.read.dtypes import exact_cast
+from arraystore.runtime.errors import InvalidError
 
 POOL = pa.system_memory_pool()
 """Arrow's own allocator keeps several MiB for each thread, which the budget cannot count."""

@@ -8,9 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
-from arraystore.errors import BudgetError, InvalidError
-from arraystore.storage import budget
-from arraystore.storage.limits import format_bytes
+from arraystore.runtime import budget
+from arraystore.runtime.errors import BudgetError, InvalidError
+from arraystore.runtime.limits import format_bytes
 
 ENCODING_HINT = "give its encoding with text_encoding= (--text-encoding), such as 'utf-16' or 'latin-1'"
 

@@ -7,9 +7,9 @@ from typing import IO
 
 import numpy as np
 
+from arraystore.formats.binary.raw import pread_into
 from arraystore.formats.outgoing import raw_bytes
-from arraystore.formats.raw import pread_into
-from arraystore.storage.files import failure
+from arraystore.storage.disk.files import failure
 
 
 @dataclass(frozen=True, slots=True)

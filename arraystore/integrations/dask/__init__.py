@@ -10,7 +10,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from arraystore.integrations.dask.cluster import DaskCluster
-from arraystore.integrations.dask.reading import to_dask
-from arraystore.integrations.dask.writing import as_source
+from arraystore.integrations.dask.reader import to_dask
+from arraystore.integrations.dask.writer import as_source
 
 __all__ = ["DaskCluster", "as_source", "to_dask"]

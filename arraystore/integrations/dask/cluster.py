@@ -18,9 +18,9 @@ from distributed import Client, KilledWorker
 from distributed import Future as DaskFuture
 from distributed.comm import get_address_host
 
-from arraystore.engine.cluster import Frames
-from arraystore.errors import Error, InvalidError, StorageError, UnsupportedError
 from arraystore.integrations.dask.worker import as_worker, process
+from arraystore.runtime.cluster import Frames
+from arraystore.runtime.errors import Error, InvalidError, StorageError, UnsupportedError
 
 _ATTEMPTS = 4
 _POLL_SECONDS = 0.25

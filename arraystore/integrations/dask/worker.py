@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from distributed import get_worker
 
-from arraystore.errors import VersionExpiredError
-from arraystore.storage import budget, limits
+from arraystore.runtime import budget, limits
+from arraystore.runtime.errors import VersionExpiredError
 
 
 class _Given:

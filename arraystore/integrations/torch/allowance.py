@@ -9,8 +9,8 @@ import os
 
 from torch.utils.data import get_worker_info
 
-from arraystore.storage import budget
-from arraystore.storage.limits import MIN_MEMORY
+from arraystore.runtime import budget
+from arraystore.runtime.limits import MIN_MEMORY
 
 _inherited: tuple[int, int] | None = None
 _taken_in: int | None = None  # a process id
@@ -28,9 +28,9 @@ class Allowance:
             return
         _taken_in = os.getpid()
         memory, threads = _inherited
-        if budget._state.given_memory in (None, memory):
+        if budget.state.given_memory in (None, memory):
             budget.configure(memory=max(memory // worker.num_workers, MIN_MEMORY))
-        if budget._state.given_threads in (None, threads):
+        if budget.state.given_threads in (None, threads):
             budget.configure(threads=max(threads // worker.num_workers, 1))
 
 

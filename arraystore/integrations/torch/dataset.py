@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch.utils.data
 
-from arraystore.errors import InvalidError
 from arraystore.integrations.torch.allowance import Allowance
-from arraystore.integrations.torch.collating import Rows
+from arraystore.integrations.torch.collate import Rows
 from arraystore.loader import Loader
+from arraystore.runtime.errors import InvalidError
 
 
 class Dataset(torch.utils.data.Dataset):

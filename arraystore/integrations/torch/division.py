@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from arraystore.errors import InvalidError
 from arraystore.loader import Loader
 from arraystore.loader.accelerate import Prepared
-from arraystore.storage import ranks
+from arraystore.runtime import ranks
+from arraystore.runtime.errors import InvalidError
 
 _UNPREPARED = "leave this DataLoader out of prepare(), as the dataset divides itself among the ranks"
 

@@ -18,9 +18,8 @@ from typing import Any, NamedTuple
 
 import torch.utils.data
 
-from arraystore.errors import InvalidError
 from arraystore.integrations.torch.allowance import Allowance
-from arraystore.integrations.torch.collating import ready_batch
+from arraystore.integrations.torch.collate import ready_batch
 from arraystore.integrations.torch.division import Division
 from arraystore.integrations.torch.ledger import Counting, Ledger, Position
 from arraystore.integrations.torch.tap import Following, Tap, launching
@@ -29,7 +28,8 @@ from arraystore.loader.accelerate import Prepared
 from arraystore.loader.agreement import FEW
 from arraystore.loader.arguments import integer
 from arraystore.loader.passes import Pass, tracked
-from arraystore.storage.callers import callers
+from arraystore.runtime.callers import callers
+from arraystore.runtime.errors import InvalidError
 
 
 class _Launch(NamedTuple):

@@ -23,9 +23,9 @@ from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from arraystore.errors import InvalidError
 from arraystore.loader.agreement import doubtful_pass
-from arraystore.storage.ranks import distributed, loader_workers
+from arraystore.runtime.errors import InvalidError
+from arraystore.runtime.ranks import distributed, loader_workers
 
 _REMEMBERED = 16  # passes, by which a persistent worker may lag
 

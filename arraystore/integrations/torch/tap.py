@@ -12,7 +12,7 @@ from typing import Any
 
 from arraystore.loader.accelerate import sharded
 from arraystore.loader.passes import Pass
-from arraystore.storage.callers import callers
+from arraystore.runtime.callers import callers
 
 _MODULES = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
 _NEEDED = ("_workers", "_dataset", "_reset", "_next_data")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from arraystore.errors import UnsupportedError
+from arraystore.runtime.errors import UnsupportedError
 
 # The types of ml_dtypes that PyTorch has under the same name, with the same bits.
 _NARROW_FLOATS = ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from arraystore.layouts.schema import Schema
-from arraystore.selection import Region
-from arraystore.storage import budget
-from arraystore.values import Box, Cells, differs
+from arraystore.model.schema import Schema
+from arraystore.model.selection import Region
+from arraystore.model.values import Box, Cells, differs
+from arraystore.runtime import budget
 from indexes.keys import lexicographic, sort_order
 from indexes.quadtree import DensityMap, Rules, Square, partition
 

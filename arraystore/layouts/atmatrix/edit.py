@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from arraystore.errors import CorruptionError
 from arraystore.layouts.atmatrix.content import (
     Content,
     bounds_of,
@@ -29,10 +28,11 @@ from arraystore.layouts.atmatrix.content import (
 from arraystore.layouts.atmatrix.nodes import Item, Nodes
 from arraystore.layouts.atmatrix.patches import Patch
 from arraystore.layouts.grid import Grid
-from arraystore.layouts.protocol import Advance
-from arraystore.layouts.schema import Schema
-from arraystore.selection import Region
-from arraystore.values import Box, Cells, differs
+from arraystore.model.schema import Schema
+from arraystore.model.selection import Region
+from arraystore.model.values import Box, Cells, differs
+from arraystore.runtime.errors import CorruptionError
+from arraystore.runtime.progress import Advance
 from indexes.quadtree import Rules, Square
 
 _THIN = 8  # part of a box that fills less than one in this many of its square's cells is listed, not painted

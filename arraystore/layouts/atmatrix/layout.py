@@ -16,7 +16,6 @@ from itertools import pairwise
 
 import numpy as np
 
-from arraystore.errors import CorruptionError
 from arraystore.layouts.atmatrix.content import region_of, square_of
 from arraystore.layouts.atmatrix.edit import Edit, block_grid
 from arraystore.layouts.atmatrix.nodes import Item, Nodes
@@ -25,8 +24,7 @@ from arraystore.layouts.atmatrix.settings import ATMatrix
 from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.fragments.ordered import grid_for, walk_cells
 from arraystore.layouts.grid import Grid
-from arraystore.layouts.protocol import Advance, Blank, CompactionPlan, Entries, Layer, Root
-from arraystore.layouts.schema import Schema
+from arraystore.layouts.protocol import Blank, CompactionPlan, Entries, Layer, Root
 from arraystore.layouts.sizes import dense_bytes, index_bytes, listed_bytes
 from arraystore.layouts.tiles import (
     DENSE_CELLS,
@@ -36,12 +34,15 @@ from arraystore.layouts.tiles import (
     TILES,
     layers_of,
 )
-from arraystore.selection import Region, Selection
-from arraystore.storage import budget
+from arraystore.model.schema import Schema
+from arraystore.model.selection import Region, Selection
+from arraystore.model.values import Box, Cells, Write
+from arraystore.runtime import budget
+from arraystore.runtime.errors import CorruptionError
+from arraystore.runtime.progress import Advance
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.refs import REF, Ref, as_refs, child_count
 from arraystore.storage.sink import Sink
-from arraystore.values import Box, Cells, Write
 from indexes.quadtree import Rules, Square
 
 _SCRATCH = 96 << 20

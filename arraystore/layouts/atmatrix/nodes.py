@@ -16,13 +16,13 @@ import numpy as np
 from arraystore.layouts.atmatrix.content import Content, bounds_of, clipped, in_row_order, square_of
 from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.protocol import Root, compose
-from arraystore.layouts.schema import Schema
 from arraystore.layouts.tiles import DENSE_CELLS, SPARSE_CELLS, TILES, layers_of
 from arraystore.layouts.writer import TileWriter
-from arraystore.selection import Region
+from arraystore.model.schema import Schema
+from arraystore.model.selection import Region
+from arraystore.model.values import Box, Cells
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.sink import Sink
-from arraystore.values import Box, Cells
 
 _ITEM_BYTES = 1024  # of Python objects
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from arraystore.layouts.atmatrix.content import region_of, square_of, within
 from arraystore.layouts.atmatrix.nodes import Item
-from arraystore.selection import Region
-from arraystore.values import Box, Cells
+from arraystore.model.selection import Region
+from arraystore.model.values import Box, Cells
 from indexes.quadtree import Square
 
 

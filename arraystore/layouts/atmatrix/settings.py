@@ -4,17 +4,14 @@ import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
-from arraystore.deferring import Deferred
-from arraystore.encodings.tile import MAX_TILE_BYTES
-from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.layouts.protocol import Layout
-from arraystore.layouts.schema import Schema
+from arraystore.model.schema import Schema
+from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.storage.blocks import Blocks
+from arraystore.tiles.tile import MAX_TILE_BYTES
 
 if TYPE_CHECKING:
-    from arraystore.layouts.atmatrix import layout
-else:
-    layout = Deferred("arraystore.layouts.atmatrix.layout")
+    pass
 
 _LARGEST_BLOCK = 4096
 
@@ -93,6 +90,8 @@ class ATMatrix:
         return replace(schema, layout={**schema.layout, "block": block})
 
     def _bind(self, schema: Schema, blocks: Blocks) -> Layout:
+        from arraystore.layouts.atmatrix import layout
+
         return layout.ATLayout(self, self._fitted(schema), blocks)
 
 

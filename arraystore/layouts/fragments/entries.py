@@ -6,17 +6,18 @@ from itertools import pairwise
 
 import numpy as np
 
-from arraystore.errors import CorruptionError
 from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.grid import Grid
 from arraystore.layouts.listing import windows
 from arraystore.layouts.protocol import Layer, compose
 from arraystore.layouts.tiles import FILL_CELLS, SPARSE_CELLS, SparseTiles
 from arraystore.layouts.writer import TileWriter, sparse_capacity
-from arraystore.selection import Outer, Points, Region
-from arraystore.storage import budget
+from arraystore.model.selection import Outer, Points, Region
+from arraystore.model.values import Cells, nonzero
+from arraystore.runtime import budget
+from arraystore.runtime.errors import CorruptionError
+from arraystore.storage import caches
 from arraystore.storage.pool import Sweep
-from arraystore.values import Cells, nonzero
 from indexes.rtree import Builder
 
 
@@ -57,7 +58,7 @@ def merge_entries(
 ) -> np.ndarray | None:
     """One fragment for `fragments[first:]`. A well-filled tile with no other's cell in its box is kept as it is."""
     schema, everything = index.schema, index.schema.domain.selection()
-    sweep = budget.pool().sweep(None)
+    sweep = caches.pool().sweep(None)
     sweep.horizon = 0  # what a merge reads is about to be superseded, so it displaces nothing
     run = [layer for layer in index.layers(fragments[first:], everything) if isinstance(layer, SparseTiles)]
     kept, rest = [], []

@@ -13,16 +13,17 @@ import numpy as np
 
 from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.protocol import Root, compose
-from arraystore.layouts.schema import Schema
 from arraystore.layouts.tiles import FILL_CELLS, POINTER, SPARSE_CELLS, layers_of, refs_of
 from arraystore.layouts.writer import TileWriter
-from arraystore.selection import Points, Region, Selection
-from arraystore.storage import budget
+from arraystore.model.schema import Schema
+from arraystore.model.selection import Points, Region, Selection
+from arraystore.model.values import Cells, nonzero
+from arraystore.runtime import budget
+from arraystore.storage import caches
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.refs import Ref
-from arraystore.storage.relocate import Copier
+from arraystore.storage.relocation import Copier
 from arraystore.storage.sink import Sink
-from arraystore.values import Cells, nonzero
 
 
 class _CopiedIndex(Index):
@@ -53,7 +54,7 @@ class ReadableCopy:
         nodes: dict[bytes, Ref] = {}
         self._indexes = {root: _CopiedIndex(blocks, schema, sink, copier, nodes) for schema, root in versions}
         self._checked: dict[bytes, np.ndarray | None] = {}  # by a tile's row, the row that takes its place
-        self._sweep = budget.pool().sweep(None)
+        self._sweep = caches.pool().sweep(None)
         self._sweep.horizon = 0  # a copy displaces nothing
 
     def roots(self) -> dict[Ref, Root]:

@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arraystore.encodings.tile import MAX_TILE_BYTES
-from arraystore.errors import CorruptionError
 from arraystore.layouts.protocol import Layer
-from arraystore.layouts.schema import Schema
 from arraystore.layouts.tiles import POINTER, TILES, WEIGHTS, layers_of, refs_of
-from arraystore.selection import MAX_LENGTH, Region, Selection
-from arraystore.storage import budget
+from arraystore.model.schema import Schema
+from arraystore.model.selection import MAX_LENGTH, Region, Selection
+from arraystore.runtime.errors import CorruptionError
+from arraystore.storage import caches
 from arraystore.storage.blocks import Blocks, malformed
 from arraystore.storage.refs import Ref, Refs, as_refs
 from arraystore.storage.sink import Sink
+from arraystore.tiles.tile import MAX_TILE_BYTES
 from indexes.rtree import MAX_DEPTH, RTree
 
 _MAX_QUADTREE_DEPTH = 64  # a node's square is smaller than its parent's
@@ -55,7 +55,7 @@ class Index:
         assert self._sink is not None
         ref = self._sink.put(table[:, :POINTER].tobytes(), refs_of(table), index=True)
         node = _node(table, self.schema.rank)
-        budget.pool().remember((ref, self._kind), node, table.nbytes)  # the next commit starts from it
+        caches.pool().remember((ref, self._kind), node, table.nbytes)  # the next commit starts from it
         return ref
 
     def load(self, entry: np.ndarray) -> np.ndarray:

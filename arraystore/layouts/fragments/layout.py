@@ -17,7 +17,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from arraystore.errors import CorruptionError, InvalidError
 from arraystore.layouts.fragments.entries import merge_entries, needed_cells, tiles_of
 from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.fragments.merge import Merge, is_worth_a_tile
@@ -25,8 +24,7 @@ from arraystore.layouts.fragments.ordered import grid_for, walk_cells
 from arraystore.layouts.fragments.plan import plan_dense, plan_sparse
 from arraystore.layouts.grid import ORDERS, Grid
 from arraystore.layouts.listing import fewer_if_wide
-from arraystore.layouts.protocol import Advance, Blank, CompactionPlan, Entries, Layer, Root, compose
-from arraystore.layouts.schema import Schema
+from arraystore.layouts.protocol import Blank, CompactionPlan, Entries, Layer, Root, compose
 from arraystore.layouts.tiles import (
     DENSE_CELLS,
     ENCODED_BYTES,
@@ -36,11 +34,14 @@ from arraystore.layouts.tiles import (
     layers_of,
 )
 from arraystore.layouts.writer import TileWriter, sparse_capacity
-from arraystore.selection import Points, Region, Selection
+from arraystore.model.schema import Schema
+from arraystore.model.selection import Points, Region, Selection
+from arraystore.model.values import Box, Cells, Write
+from arraystore.runtime.errors import CorruptionError, InvalidError
+from arraystore.runtime.progress import Advance
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.refs import Ref
 from arraystore.storage.sink import Sink
-from arraystore.values import Box, Cells, Write
 from indexes.rtree import Builder
 
 _TIER_FRAGMENTS = 4  # of like size, that are merged

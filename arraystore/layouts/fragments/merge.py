@@ -13,13 +13,15 @@ import numpy as np
 
 from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.grid import Grid
-from arraystore.layouts.protocol import Advance, compose, gather_cells
-from arraystore.layouts.schema import Schema
+from arraystore.layouts.protocol import compose, gather_cells
 from arraystore.layouts.tiles import DENSE_CELLS, DenseTiles, SparseTiles
 from arraystore.layouts.writer import TileWriter
-from arraystore.selection import Region
-from arraystore.storage import budget
-from arraystore.values import Cells
+from arraystore.model.schema import Schema
+from arraystore.model.selection import Region
+from arraystore.model.values import Cells
+from arraystore.runtime import budget
+from arraystore.runtime.progress import Advance
+from arraystore.storage import caches
 from indexes.rtree import Builder
 
 AMPLIFICATION = 8  # a dense tile may hold this many times the cells that were written to it
@@ -53,7 +55,7 @@ class Merge:
         self._lasting = first == 0
         self._builder = Builder(index.tree)
         self._waiting: list[Cells] = []
-        self._sweep = budget.pool().sweep(None)
+        self._sweep = caches.pool().sweep(None)
         self._sweep.horizon = 0  # what a merge reads is about to be superseded, so it displaces nothing
         self._limit = window_cells(self._schema)
         self.whole: set[Region] = set()

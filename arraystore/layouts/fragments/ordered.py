@@ -10,10 +10,10 @@ import numpy as np
 from arraystore.layouts.grid import Grid
 from arraystore.layouts.protocol import Layout, compose, gather_cells
 from arraystore.layouts.tiles import DenseTiles, SparseTiles
-from arraystore.selection import Region
-from arraystore.storage import budget
+from arraystore.model.selection import Region
+from arraystore.model.values import Cells, differs
+from arraystore.storage import caches
 from arraystore.storage.refs import Ref
-from arraystore.values import Cells, differs
 
 
 def grid_for(layout: Layout, order: str | None) -> Grid | None:
@@ -34,7 +34,7 @@ def grid_for(layout: Layout, order: str | None) -> Grid | None:
     if single and grid.cell_order == order:
         return grid
     # Each row of a band of tiles needs all of the band's pages, so the pool must be able to keep them.
-    fits = band.size * schema.dtype.itemsize <= budget.pool().capacity // 2
+    fits = band.size * schema.dtype.itemsize <= caches.pool().capacity // 2
     return Grid((1,) * schema.rank, order, order) if fits and (single or grid.tile_order == order) else None
 
 

@@ -10,7 +10,7 @@ from arraystore.layouts.grid import Grid
 from arraystore.layouts.protocol import CompactionPlan
 from arraystore.layouts.sizes import dense_bytes, index_bytes, listed_bytes
 from arraystore.layouts.tiles import DENSE_CELLS, FILL_CELLS, SPARSE_CELLS, refs_of
-from arraystore.selection import Region
+from arraystore.model.selection import Region
 
 
 def plan_dense(index: Index, grid: Grid, fragments: np.ndarray, capacity: int) -> CompactionPlan:

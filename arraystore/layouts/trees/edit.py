@@ -12,16 +12,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from arraystore.layouts.protocol import Advance, Blank, Entries, Root
+from arraystore.layouts.protocol import Blank, Entries, Root
 from arraystore.layouts.trees.keyspace import KeySpace
 from arraystore.layouts.trees.nodes import NodeWriter
 from arraystore.layouts.trees.rows import BOX, LEAVES, POINTER, box_of, boxes
-from arraystore.selection import Region
-from arraystore.storage import budget
+from arraystore.model.selection import Region
+from arraystore.model.values import Box, Cells
+from arraystore.runtime import budget
+from arraystore.runtime.progress import Advance
 from arraystore.storage.blocks import malformed
 from arraystore.storage.refs import as_refs
 from arraystore.storage.sink import Sink
-from arraystore.values import Box, Cells
 from indexes.btree import COUNT, BTree, Builder
 from indexes.keys import sort_order
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.errors import InvalidError, UnsupportedError
-from arraystore.selection import Region
+from arraystore.model.selection import Region
+from arraystore.runtime.errors import InvalidError, UnsupportedError
 from indexes import linearizations
 from indexes.linearizations import MAX_KEYS, Coords, Linearization
 

@@ -6,16 +6,16 @@ from itertools import pairwise
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.encodings.numbers import as_bytes
 from arraystore.layouts.tiles import inside
 from arraystore.layouts.trees import leaves
 from arraystore.layouts.trees.keyspace import KeySpace
 from arraystore.layouts.trees.nodes import NodeReader
 from arraystore.layouts.trees.rows import DENSE_LEAVES, boxes, key_ranges
-from arraystore.selection import Outer, Picks, Points, Region, Selection
-from arraystore.storage import budget
+from arraystore.model.selection import Outer, Picks, Points, Region, Selection
+from arraystore.model.values import Cells
+from arraystore.runtime import budget
 from arraystore.storage.pool import Sweep
-from arraystore.values import Cells
+from arraystore.tiles.numbers import as_bytes
 from indexes.btree import COUNT, LEVEL
 from indexes.keys import lexicographic, sort_order
 

@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.errors import CorruptionError
 from arraystore.layouts.grid import ORDERS, Grid
-from arraystore.layouts.protocol import Advance, CompactionPlan, Layer, Root
-from arraystore.layouts.schema import Schema
+from arraystore.layouts.protocol import CompactionPlan, Layer, Root
 from arraystore.layouts.sizes import dense_bytes
 from arraystore.layouts.trees.edit import Edit
 from arraystore.layouts.trees.keyspace import KeySpace
@@ -18,11 +16,14 @@ from arraystore.layouts.trees.layer import TreeLayer
 from arraystore.layouts.trees.leaves import read_value
 from arraystore.layouts.trees.nodes import Node, NodeReader
 from arraystore.layouts.trees.rows import DENSE_LEAVES, ENCODED_BYTES, END, FIRST, LEAVES, POINTER, box_of
-from arraystore.selection import Region, Selection
+from arraystore.model.schema import Schema
+from arraystore.model.selection import Region, Selection
+from arraystore.model.values import Box, Cells, Write
+from arraystore.runtime.errors import CorruptionError
+from arraystore.runtime.progress import Advance
 from arraystore.storage.blocks import Blocks, malformed
 from arraystore.storage.refs import Ref, as_refs
 from arraystore.storage.sink import Sink
-from arraystore.values import Box, Cells, Write
 from indexes.btree import COUNT, LEVEL, LOW, BTree, Capacity
 from indexes.linearizations import MAX_KEYS
 

@@ -3,22 +3,23 @@
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.encodings import coo, frame, plain
-from arraystore.encodings.chooser import Chooser
-from arraystore.encodings.lossy import Placement
-from arraystore.encodings.numbers import as_bytes
-from arraystore.encodings.tile import Encoded, Header
 from arraystore.layouts.batches import BATCH_BYTES, cuts
-from arraystore.layouts.schema import Schema
 from arraystore.layouts.tiles import refs_of
 from arraystore.layouts.trees.rows import DENSE_LEAVES, END, FIRST, POINTER, key_ranges
-from arraystore.selection import Outer, Selection
-from arraystore.storage import budget
+from arraystore.model.schema import Schema
+from arraystore.model.selection import Outer, Selection
+from arraystore.runtime import budget
 from arraystore.storage.blocks import Blocks, Held, malformed
 from arraystore.storage.codecs import Codec, choose_codec
 from arraystore.storage.pool import Sweep
 from arraystore.storage.refs import REF, Ref
 from arraystore.storage.sink import Sink
+from arraystore.tiles.chooser import Chooser
+from arraystore.tiles.dense import frame, plain
+from arraystore.tiles.lossy import Placement
+from arraystore.tiles.numbers import as_bytes
+from arraystore.tiles.sparse import coo
+from arraystore.tiles.tile import Encoded, Header
 from indexes.btree import COUNT, Leaf
 from indexes.linearizations import MAX_KEYS
 

@@ -13,8 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arraystore.encodings.tile import MAX_TILE_BYTES
-from arraystore.layouts.schema import Schema
 from arraystore.layouts.tiles import refs_of
 from arraystore.layouts.trees import leaves
 from arraystore.layouts.trees.keyspace import KeySpace
@@ -28,11 +26,13 @@ from arraystore.layouts.trees.rows import (
     POINTER,
     summary,
 )
-from arraystore.selection import MAX_LENGTH
-from arraystore.storage import budget
+from arraystore.model.schema import Schema
+from arraystore.model.selection import MAX_LENGTH
+from arraystore.storage import caches
 from arraystore.storage.blocks import Blocks, malformed
 from arraystore.storage.refs import Ref, Refs
 from arraystore.storage.sink import Sink
+from arraystore.tiles.tile import MAX_TILE_BYTES
 from indexes.btree import COUNT, LEVEL, LOW, Leaf
 
 _MAX_LEVEL = 62
@@ -171,7 +171,7 @@ class NodeWriter(NodeReader):
         stamp = np.array([self.stamp.packed, *self.stamp.shape], np.int64)
         ref = self._sink.put(stamp.tobytes() + table[:, :POINTER].tobytes(), refs_of(table), index=True)
         node = Node.of(self.stamp, table.copy())
-        budget.pool().remember((ref, self._kind), node, table.nbytes)  # the next write starts from it
+        caches.pool().remember((ref, self._kind), node, table.nbytes)  # the next write starts from it
         return ref
 
     def _pointer(self, ref: Ref) -> list[int]:

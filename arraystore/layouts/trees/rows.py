@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from arraystore.selection import Region
+from arraystore.model.selection import Region
 from indexes.btree import OWN_COLUMNS
 
 # The first stored key and one past the last; the leaves beneath, and how many are dense; their bytes in the pool.

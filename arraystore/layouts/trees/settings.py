@@ -4,21 +4,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
-from arraystore.deferring import Deferred
-from arraystore.encodings.tile import PAGE_BYTES
-from arraystore.errors import InvalidError
-from arraystore.layouts.schema import Schema
-from arraystore.selection import MAX_LENGTH
+from arraystore.model.schema import Schema
+from arraystore.model.selection import MAX_LENGTH
+from arraystore.runtime.errors import InvalidError
 from arraystore.storage.blocks import Blocks
+from arraystore.tiles.tile import PAGE_BYTES
 
 if TYPE_CHECKING:
     from arraystore.layouts.trees import keyspace, layout
-    from indexes import leaves, splits
-else:
-    keyspace = Deferred("arraystore.layouts.trees.keyspace")
-    layout = Deferred("arraystore.layouts.trees.layout")
-    leaves = Deferred("indexes.leaves")
-    splits = Deferred("indexes.splits")
+    from indexes import leaves
 
 _MAX_CAPACITY = 1 << 16
 _PROBED_ROWS = 16
@@ -61,6 +55,8 @@ class BTree:
     fanout: int = 128
 
     def __post_init__(self) -> None:
+        from indexes import splits
+
         if not isinstance(self.linearization, str | None):
             raise InvalidError(f"linearization must be a name, not {self.linearization!r}")
         if not isinstance(self.split, str) or self.split not in splits.STRATEGIES:
@@ -84,10 +80,14 @@ class BTree:
             _check_number("capacity", self.capacity, 1, _MAX_CAPACITY)
 
     def _capacity(self, item: int) -> "leaves.Capacity":
+        from indexes import leaves
+
         return leaves.Capacity(self.capacity or PAGE_BYTES // (8 + item))
 
     def _least_space(self, schema: Schema) -> "keyspace.KeySpace":
         """The keys that the shape and `reserve` need. It raises if there can be none."""
+        from arraystore.layouts.trees import keyspace
+
         name = self.linearization or schema.order
         block: tuple[int, ...] = ()
         if name == "blocked":
@@ -104,6 +104,8 @@ class BTree:
 
     def _probed(self, schema: Schema) -> Schema:
         """A new array's schema, with what will tell its registered order from another of that name."""
+        from arraystore.layouts.trees import keyspace
+
         if self.linearization is None or self.linearization in keyspace.BUILT_IN:
             return schema
         space = self._least_space(schema)
@@ -113,6 +115,8 @@ class BTree:
         return schema
 
     def _bind(self, schema: Schema, blocks: Blocks) -> "layout.TreeLayout":
+        from arraystore.layouts.trees import layout
+
         capacity = self._capacity(schema.dtype.itemsize)
         return layout.TreeLayout(schema, blocks, self._least_space(schema), capacity, self.split, self.fanout)
 
@@ -140,6 +144,8 @@ class LABTree(BTree):
             _check_number("dense_capacity", self.dense_capacity, self.capacity or 1, 2 * _MAX_CAPACITY)
 
     def _capacity(self, item: int) -> "leaves.Capacity":
+        from indexes import leaves
+
         dense = self.dense_capacity or (2 * self.capacity if self.capacity else PAGE_BYTES // item)
         return leaves.Capacity(self.capacity or max(dense * item // (8 + item), 1), dense)
 

@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from arraystore.engine.indexing.masks import unmasked
-from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.ops import products
 from arraystore.ops.lazy import constants, zeros
 from arraystore.ops.lazy.entries import CompressedRows, SparseConstant
@@ -17,7 +15,9 @@ from arraystore.ops.lazy.folds import Product, Reduction
 from arraystore.ops.lazy.indices import Dim, Kept, span
 from arraystore.ops.lazy.nodes import WIDE_ROW_BYTES, Apply, Constant, Node, View, shared
 from arraystore.ops.lazy.running import as_fold, counted
-from arraystore.storage.weak import WeakValues
+from arraystore.read.indexing.masks import unmasked
+from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.runtime.weak import WeakValues
 
 _SMALL_BYTES = 1 << 20  # an operand of this size is copied without asking the budget
 

@@ -10,10 +10,10 @@ from collections.abc import Iterable
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.errors import InvalidError
 from arraystore.ops.lazy.nodes import Constant, Node, graph, shared
-from arraystore.storage import budget
-from arraystore.storage.limits import format_bytes
+from arraystore.runtime import budget
+from arraystore.runtime.errors import InvalidError
+from arraystore.runtime.limits import format_bytes
 
 _CHUNK_BYTES = 256 << 10
 

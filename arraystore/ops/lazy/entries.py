@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.model.values import Cells
 from arraystore.ops.lazy.folds import Fold
 from arraystore.ops.lazy.indices import Index, length
 from arraystore.ops.lazy.nodes import Apply, Constant, Node, Source, View
-from arraystore.ops.scan import Progress
 from arraystore.ops.sparse import feeds
 from arraystore.ops.sparse.aligning import combined
 from arraystore.ops.sparse.feeds import Feed
 from arraystore.ops.sparse.viewing import viewed
-from arraystore.values import Cells
+from arraystore.runtime.progress import Progress
 
 Held = Mapping[Node, np.ndarray]
 

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from arraystore.engine.pieces import is_covered, plan
+from arraystore.model.selection import Region
 from arraystore.ops.lazy import building, running, zeros
 from arraystore.ops.lazy.constants import check_unchanged, unrepeated
 from arraystore.ops.lazy.entries import feed_of, values_at
@@ -20,8 +20,8 @@ from arraystore.ops.lazy.nodes import Apply, Constant, Node, Source, View, graph
 from arraystore.ops.lazy.reading import Block
 from arraystore.ops.lazy.streaming import Stream
 from arraystore.ops.sparse import feeds
-from arraystore.selection import Region
-from arraystore.storage import budget
+from arraystore.read.pieces import is_covered, plan
+from arraystore.runtime import budget
 
 _BOX_BYTES = 8 << 20
 _PROBED_CELLS = 1 << 20  # of an operand in memory, to see whether they are all the same

@@ -15,8 +15,8 @@ from arraystore.ops.lazy.planning import Pass, held_bytes, schedule
 from arraystore.ops.lazy.reading import Usage
 from arraystore.ops.lazy.shortcuts import shortcut
 from arraystore.ops.sparse import feeds
-from arraystore.storage import budget
-from arraystore.storage.limits import format_bytes
+from arraystore.runtime import budget
+from arraystore.runtime.limits import format_bytes
 from arraystore.storage.walk import live_bytes
 
 _PAGE_BYTES = 48 << 10  # typical, in the pool

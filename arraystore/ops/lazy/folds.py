@@ -10,11 +10,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.ops.lazy.indices import Among, Dim, Index, Kept, as_key, length
 from arraystore.ops.lazy.nodes import Node
 from arraystore.ops.products import widened
 from arraystore.ops.summation import Total
+from arraystore.runtime.errors import InvalidError, UnsupportedError
 
 _PICKING = {"min": np.minimum, "max": np.maximum, "any": np.logical_or, "all": np.logical_and}
 

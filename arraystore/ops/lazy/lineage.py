@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from arraystore.engine.origin import Axis, Descent, Lineage
-from arraystore.engine.snapshot import Snapshot
 from arraystore.ops.lazy.indices import compose
 from arraystore.ops.lazy.nodes import Apply, Filter, Node, Source, View
+from arraystore.read.origin import Axis, Descent, Lineage
+from arraystore.read.snapshot import Snapshot
 
 
 def lineage_of(root: Node) -> Lineage:

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from arraystore.engine.snapshot import Snapshot
 from arraystore.ops.lazy.indices import Among, Dim, Index, Kept, compose, length, span, take, whole
-from arraystore.storage.files import Files
-from arraystore.storage.weak import WeakValues
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime.weak import WeakValues
+from arraystore.storage.disk.files import Files
 
 T = TypeVar("T")
 

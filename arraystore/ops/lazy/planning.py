@@ -15,7 +15,7 @@ from arraystore.ops.lazy.indices import Among, Index, Kept, grid, length, span
 from arraystore.ops.lazy.nodes import Node, Source
 from arraystore.ops.lazy.reading import Demand, Reader, Usage, block_bytes, trace
 from arraystore.ops.sparse import feeds
-from arraystore.storage import budget
+from arraystore.runtime import budget
 
 _BLOCK_BYTES = 512 << 10  # of the largest node, so that a block's values stay in a core's cache
 _WIDE_BLOCK_BYTES = 1 << 20

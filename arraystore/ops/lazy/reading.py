@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from arraystore.model.selection import Outer, Picks
 from arraystore.ops.lazy.indices import Among, Index, as_array, identity, length, take
 from arraystore.ops.lazy.nodes import Filter, Node, Source
-from arraystore.selection import Outer, Picks
 
 _LEAST_BAND_BYTES = 1 << 20
 

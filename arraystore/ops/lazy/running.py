@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engine.statements import counting
 from arraystore.ops.lazy.constants import check_unchanged
 from arraystore.ops.lazy.entries import Collected, Gathered, sources
 from arraystore.ops.lazy.folds import Bits, Fold, Whole
@@ -15,9 +14,10 @@ from arraystore.ops.lazy.nodes import Node, shared
 from arraystore.ops.lazy.planning import Pass, held_bytes, schedule
 from arraystore.ops.lazy.reading import Block
 from arraystore.ops.lazy.shortcuts import cluster_shortcut, on_cluster, shortcut
-from arraystore.ops.scan import Progress, one_blas_thread
-from arraystore.storage import budget
-from arraystore.storage.workers import ordered_map
+from arraystore.runtime import budget
+from arraystore.runtime.blas import one_blas_thread
+from arraystore.runtime.progress import Progress, counting
+from arraystore.runtime.workers import ordered_map
 
 _HOLDING = "holding the results that later passes of the expression use"
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engine.indexing.keys import checked_indices, integer_range, slice_range
-from arraystore.engine.indexing.masks import unmasked
-from arraystore.errors import UnsupportedError
 from arraystore.ops.lazy import building, running, zeros
 from arraystore.ops.lazy.indices import Kept
 from arraystore.ops.lazy.nodes import Filter, Node, shared
 from arraystore.ops.lazy.running import counted
+from arraystore.read.indexing.keys import checked_indices, integer_range, slice_range
+from arraystore.read.indexing.masks import unmasked
+from arraystore.runtime.errors import UnsupportedError
 
 
 def select(node: Node, key: tuple[Any, ...]) -> Node:

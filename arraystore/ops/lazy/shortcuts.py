@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engine.parts import Mapped, Operand
 from arraystore.ops import products, reductions
 from arraystore.ops.chain import mmchain
 from arraystore.ops.grams import gram
@@ -13,7 +12,8 @@ from arraystore.ops.lazy.entries import Gathered, whole_values
 from arraystore.ops.lazy.folds import Fold, Product, Reduction, Whole
 from arraystore.ops.lazy.nodes import Apply, Constant, Node, Source, View
 from arraystore.ops.operands import not_on_cluster
-from arraystore.ops.scan import Progress
+from arraystore.read.parts import Mapped, Operand
+from arraystore.runtime.progress import Progress
 
 Shortcut = Callable[[Mapping[Node, np.ndarray], Progress | None], Any]
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engine import indexing
-from arraystore.engine.sparse.sources import Batches
+from arraystore.model.values import Cells, Write
 from arraystore.ops.lazy import running
 from arraystore.ops.lazy.constants import check_unchanged
 from arraystore.ops.lazy.entries import feed_of
@@ -18,11 +17,12 @@ from arraystore.ops.lazy.indices import grid
 from arraystore.ops.lazy.nodes import Node
 from arraystore.ops.lazy.planning import Pass, schedule
 from arraystore.ops.lazy.reading import Block
-from arraystore.ops.scan import one_blas_thread
 from arraystore.ops.sparse import feeds
-from arraystore.storage import budget
-from arraystore.storage.workers import run_all
-from arraystore.values import Cells, Write
+from arraystore.runtime import budget
+from arraystore.runtime.blas import one_blas_thread
+from arraystore.runtime.workers import run_all
+from arraystore.write import assignment
+from arraystore.write.sparse.batches import Batches
 
 
 class Stream:
@@ -91,9 +91,9 @@ def masked_writes(
     if isinstance(mask, Batches):
         for cells in mask.batches():
             key = tuple(cells.coords.compress(cells.values, axis=1))
-            yield from indexing.writes(shape, dtype, key, cell, chunk_bytes)
+            yield from assignment.writes(shape, dtype, key, cell, chunk_bytes)
         return
     step = max(chunk_bytes // (8 * len(shape) * max(math.prod(mask.shape[1:]), 1)), 1)
     for start in range(0, shape[0], step):
         rows, *others = mask[(slice(start, start + step), *(slice(None) for _ in mask.shape[1:]))].nonzero()
-        yield from indexing.writes(shape, dtype, (rows + start, *others), cell, chunk_bytes)
+        yield from assignment.writes(shape, dtype, (rows + start, *others), cell, chunk_bytes)

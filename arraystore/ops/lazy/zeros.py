@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from arraystore.errors import UnsupportedError
+from arraystore.model.values import Cells
 from arraystore.ops import products, reductions
 from arraystore.ops.lazy import running
 from arraystore.ops.lazy.constants import check_unchanged
@@ -14,11 +14,11 @@ from arraystore.ops.lazy.entries import Gathered, Held, SparseApply, feed_of, va
 from arraystore.ops.lazy.folds import Reduction
 from arraystore.ops.lazy.indices import Dim
 from arraystore.ops.lazy.nodes import Constant, Node, Source, View, shared
-from arraystore.ops.scan import Progress
 from arraystore.ops.sparse import blocks, feeds
 from arraystore.ops.sparse.aligning import combined
 from arraystore.ops.sparse.viewing import viewed
-from arraystore.values import Cells
+from arraystore.runtime.errors import UnsupportedError
+from arraystore.runtime.progress import Progress
 
 
 def shape_of(node: Node) -> tuple[int, ...]:

@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
+from arraystore.model.selection import Region
+from arraystore.model.values import Cells
 from arraystore.ops.sparse.feeds import ROWS, TASK_ENTRIES, Feed, Order, Task, in_order
-from arraystore.selection import Region
-from arraystore.values import Cells
 from indexes.keys import lexicographic, sort_order
 
 Combine = Callable[[np.ndarray, list[np.ndarray]], Cells]

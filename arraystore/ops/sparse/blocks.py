@@ -8,19 +8,19 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.sparse.entries import bands
-from arraystore.engine.sparse.shares import shares
-from arraystore.engine.statements import counting
-from arraystore.ops.scan import Progress, one_blas_thread
+from arraystore.model.selection import Region
+from arraystore.model.values import Cells
 from arraystore.ops.sparse import feeds
 from arraystore.ops.sparse.feeds import ROWS, Feed, Task
 from arraystore.ops.sparse.scan import stored_entries
 from arraystore.ops.spreading import Job, spread
-from arraystore.selection import Region
-from arraystore.storage import budget
-from arraystore.storage.workers import ordered_map, run_all
-from arraystore.values import Cells
+from arraystore.read.snapshot import Snapshot
+from arraystore.read.sparse.entries import bands
+from arraystore.read.sparse.shares import shares
+from arraystore.runtime import budget
+from arraystore.runtime.blas import one_blas_thread
+from arraystore.runtime.progress import Progress, counting
+from arraystore.runtime.workers import ordered_map, run_all
 
 R = TypeVar("R")
 

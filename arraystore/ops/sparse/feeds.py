@@ -12,24 +12,23 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.sorting import sort_cells
-from arraystore.engine.sparse.entries import bands
-from arraystore.engine.sparse.results import ALWAYS_DENSE_BYTES, to_scipy
-from arraystore.engine.sparse.shares import Share, count_entries, shares
-from arraystore.engine.sparse.sources import Batches
-from arraystore.engine.statements import counting
-from arraystore.errors import BudgetError
 from arraystore.layouts.grid import Grid
 from arraystore.layouts.tiles import SparseTiles
-from arraystore.ops.scan import Progress
+from arraystore.model.selection import Region
+from arraystore.model.values import Cells
 from arraystore.ops.sparse.scan import scan_shares
-from arraystore.selection import Region
-from arraystore.storage import budget
-from arraystore.storage.limits import format_bytes
+from arraystore.read.external_sort import sort_cells
+from arraystore.read.snapshot import Snapshot
+from arraystore.read.sparse.entries import bands
+from arraystore.read.sparse.results import ALWAYS_DENSE_BYTES, to_scipy
+from arraystore.read.sparse.shares import Share, count_entries, shares
+from arraystore.runtime import budget
+from arraystore.runtime.errors import BudgetError
+from arraystore.runtime.limits import format_bytes
+from arraystore.runtime.progress import Progress, counting
+from arraystore.runtime.workers import ordered_map
 from arraystore.storage.pool import Sweep
-from arraystore.storage.workers import ordered_map
-from arraystore.values import Cells
+from arraystore.write.sparse.batches import Batches
 from indexes.keys import lexicographic, sort_order
 
 R = TypeVar("R")

@@ -10,15 +10,15 @@ from typing import Any
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.encodings.numbers import number_code
-from arraystore.engine.parts import Mapped, Operand, source_of
-from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.sparse.rows import csr_rows
-from arraystore.engine.sparse.shares import Share, shares
-from arraystore.ops.scan import Progress
+from arraystore.model.values import Cells
 from arraystore.ops.sparse.scan import scan_shares
+from arraystore.read.parts import Mapped, Operand, source_of
+from arraystore.read.snapshot import Snapshot
+from arraystore.read.sparse.rows import csr_rows
+from arraystore.read.sparse.shares import Share, shares
+from arraystore.runtime.progress import Progress
 from arraystore.storage.pool import Sweep
-from arraystore.values import Cells
+from arraystore.tiles.numbers import number_code
 
 # These fix the order of additions, so they cannot follow the budget.
 _PARTIAL_NUMBERS = 1 << 18  # in a share's own partial result

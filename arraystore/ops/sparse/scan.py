@@ -5,17 +5,18 @@ from contextlib import closing
 from itertools import starmap
 from typing import TypeVar
 
-from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.sparse.entries import BAND_ENTRIES, explaining_damage
-from arraystore.engine.sparse.shares import Share, count_entries, shares
-from arraystore.engine.statements import counting
 from arraystore.layouts.batches import BATCH_BYTES
-from arraystore.ops.scan import Progress, one_blas_thread, queue_length
+from arraystore.model.values import Cells
+from arraystore.ops.scan import queue_length
 from arraystore.ops.spreading import Along, Job, spread
-from arraystore.storage import budget
+from arraystore.read.snapshot import Snapshot
+from arraystore.read.sparse.entries import BAND_ENTRIES, explaining_damage
+from arraystore.read.sparse.shares import Share, count_entries, shares
+from arraystore.runtime import budget
+from arraystore.runtime.blas import one_blas_thread
+from arraystore.runtime.progress import Progress, counting
+from arraystore.runtime.workers import ordered_map
 from arraystore.storage.pool import Sweep
-from arraystore.storage.workers import ordered_map
-from arraystore.values import Cells
 
 R = TypeVar("R")
 

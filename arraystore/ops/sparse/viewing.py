@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from arraystore.model.selection import Region
+from arraystore.model.values import Cells
 from arraystore.ops.sparse.feeds import ROWS, Feed, Task
-from arraystore.selection import Region
-from arraystore.values import Cells
 
 Picks = range | np.ndarray
 

@@ -11,18 +11,17 @@ from typing import Any, NamedTuple
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.encodings.numbers import number_code
-from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.sparse.entries import explaining_damage
-from arraystore.engine.sparse.shares import Share, shares
-from arraystore.engine.statements import counting
-from arraystore.ops.scan import Progress
 from arraystore.ops.sparse.scan import scan_shares
 from arraystore.ops.tensors.fibres import summed
 from arraystore.ops.tensors.sizes import Sizes, survey
-from arraystore.storage import budget
+from arraystore.read.snapshot import Snapshot
+from arraystore.read.sparse.entries import explaining_damage
+from arraystore.read.sparse.shares import Share, shares
+from arraystore.runtime import budget
+from arraystore.runtime.progress import Progress, counting
+from arraystore.runtime.workers import run_all
 from arraystore.storage.pool import Sweep
-from arraystore.storage.workers import run_all
+from arraystore.tiles.numbers import number_code
 
 _LANES = 4  # the kernel takes columns in fours, and the rest singly
 _FEW_ENTRIES = 1 << 17

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engine.indexing.masks import unmasked
-from arraystore.engine.snapshot import Snapshot
-from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.ops.operands import is_stored
+from arraystore.read.indexing.masks import unmasked
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime.errors import InvalidError, UnsupportedError
 
 
 def checked_mode(x: Snapshot, mode: Any, operator: str) -> int:

@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.sparse.results import to_scipy
-from arraystore.engine.sparse.sources import Batches
-from arraystore.errors import InvalidError
+from arraystore.model.values import Cells
 from arraystore.ops import operands
 from arraystore.ops.products import checked_dtype, product_dtype, widened
 from arraystore.ops.results import check_options, deliver
-from arraystore.ops.scan import Progress
 from arraystore.ops.tensors import fibres
 from arraystore.ops.tensors.arguments import checked_mode, in_memory, summing_dtype
 from arraystore.ops.tensors.dense import DenseContraction
-from arraystore.values import Cells
+from arraystore.read.snapshot import Snapshot
+from arraystore.read.sparse.results import to_scipy
+from arraystore.runtime.errors import InvalidError
+from arraystore.runtime.progress import Progress
+from arraystore.write.sparse.batches import Batches
 
 
 def ttv(

@@ -7,18 +7,20 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from arraystore.engine.copying import Computed
-from arraystore.engine.pieces import Piece
-from arraystore.engine.retiling import cut
-from arraystore.engine.snapshot import Snapshot
 from arraystore.layouts.batches import BATCH_BYTES
+from arraystore.model.selection import Region
+from arraystore.model.values import Box, Write
 from arraystore.ops.products import Contraction, widened
-from arraystore.ops.scan import Progress, one_blas_thread, scan
+from arraystore.ops.scan import scan
 from arraystore.ops.tensors.arguments import summing_dtype
-from arraystore.selection import Region
-from arraystore.storage import budget
+from arraystore.read.pieces import Piece
+from arraystore.read.retiler import cut
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime import budget
+from arraystore.runtime.blas import one_blas_thread
+from arraystore.runtime.progress import Progress
 from arraystore.storage.pool import Sweep
-from arraystore.values import Box, Write
+from arraystore.write.copies import Computed
 
 R = TypeVar("R")
 

@@ -6,15 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.sparse.entries import explaining_damage
-from arraystore.engine.sparse.shares import Share, shares
-from arraystore.engine.statements import counting
-from arraystore.ops.scan import Progress
+from arraystore.model.values import Cells
 from arraystore.ops.tensors.sizes import survey
-from arraystore.storage import budget
-from arraystore.storage.workers import ordered_map
-from arraystore.values import Cells
+from arraystore.read.snapshot import Snapshot
+from arraystore.read.sparse.entries import explaining_damage
+from arraystore.read.sparse.shares import Share, shares
+from arraystore.runtime import budget
+from arraystore.runtime.progress import Progress, counting
+from arraystore.runtime.workers import ordered_map
 from indexes.keys import lexicographic, sort_order
 
 _NUMBERS = 1 << 17  # products in a task. It fixes the order of additions, so it cannot follow the budget

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engine.snapshot import Snapshot
-from arraystore.errors import InvalidError, UnsupportedError
 from arraystore.ops import operands
 from arraystore.ops.products import product_dtype
-from arraystore.ops.scan import Progress
 from arraystore.ops.tensors import accumulating, dense
 from arraystore.ops.tensors.arguments import checked_mode, in_memory, summing_dtype
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.runtime.progress import Progress
 
 
 def mttkrp(

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from arraystore.engine.snapshot import Snapshot
 from arraystore.ops.sparse.scan import scan_shares
 from arraystore.ops.tensors.dense import scan_blocks
 from arraystore.ops.tensors.sizes import survey
+from arraystore.read.snapshot import Snapshot
 
 
 def squared_norm(x: Snapshot, what: str) -> float:

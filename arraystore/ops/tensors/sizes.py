@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.sparse.shares import shares
-from arraystore.selection import Region
+from arraystore.model.selection import Region
+from arraystore.read.snapshot import Snapshot
+from arraystore.read.sparse.shares import shares
 
 _KEY = "sizes of shares"
 

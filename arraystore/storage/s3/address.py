@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, fields
 
-from arraystore.arguments import check_flag
-from arraystore.errors import InvalidError
+from arraystore.runtime.arguments import check_flag
+from arraystore.runtime.errors import InvalidError
 
 SCHEME = "s3://"
 SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_TOKEN")

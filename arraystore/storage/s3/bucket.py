@@ -10,8 +10,8 @@ from typing import IO, Any, TypeVar
 
 import numpy as np
 
-from arraystore.errors import InvalidError, StorageError
-from arraystore.storage.files import MissingError, TakenError
+from arraystore.runtime.errors import InvalidError, StorageError
+from arraystore.storage.disk.files import MissingError, TakenError
 from arraystore.storage.s3 import runtime
 from arraystore.storage.s3.address import S3, SECRET_VARIABLES, check_endpoint, check_variables
 

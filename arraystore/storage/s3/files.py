@@ -13,17 +13,17 @@ from typing import IO
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.errors import StorageError, UnsupportedError
-from arraystore.storage.files import MissingError, NoLocksError, TakenError, UncertainError
-from arraystore.storage.pins import attempts
+from arraystore.runtime.errors import StorageError, UnsupportedError
+from arraystore.runtime.weak import WeakValues
+from arraystore.storage.disk.files import MissingError, NoLocksError, TakenError, UncertainError
+from arraystore.storage.history.pins import attempts
+from arraystore.storage.history.versions import PROBE
 from arraystore.storage.refs import Refs
 from arraystore.storage.s3 import ranges
 from arraystore.storage.s3.address import S3
 from arraystore.storage.s3.bucket import PART_BYTES, Bucket
 from arraystore.storage.s3.uploads import Upload
 from arraystore.storage.segments import ahead_bytes
-from arraystore.storage.versions import PROBE
-from arraystore.storage.weak import WeakValues
 
 _UNANSWERED_PUTS = 2  # each with obstore's own retries
 _CONTENDED_SECONDS = 10.0

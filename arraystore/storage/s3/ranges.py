@@ -18,8 +18,9 @@ from dataclasses import dataclass
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.errors import StorageError
-from arraystore.storage import budget
+from arraystore.runtime import budget
+from arraystore.runtime.errors import StorageError
+from arraystore.storage import caches
 from arraystore.storage.refs import Refs
 from arraystore.storage.s3 import runtime
 from arraystore.storage.s3.bucket import Bucket
@@ -93,7 +94,7 @@ def forget() -> None:
         _ahead.drop_unclaimed(0)
 
 
-budget.on_clear_cache.append(forget)
+caches.on_clear_cache.append(forget)
 
 
 def fetch_ahead(bucket: Bucket, path: str, refs: Refs) -> None:

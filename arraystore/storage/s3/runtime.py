@@ -17,13 +17,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from arraystore.deferring import Deferred
-from arraystore.errors import StorageError, UnsupportedError
+from arraystore.runtime.errors import StorageError, UnsupportedError
 
 if TYPE_CHECKING:
-    from concurrent.futures import thread
-else:  # it cannot be imported once the main thread has ended
-    thread = Deferred("concurrent.futures.thread")
+    pass
 
 T = TypeVar("T")
 
@@ -79,6 +76,8 @@ def start(task: Callable[..., T], *arguments: Any) -> "Future[T]":
     """Run a request on a thread of its own."""
     process = _process
     try:
+        from concurrent.futures import thread
+
         with process.lock:
             if process.executor is None:
                 process.executor = thread.ThreadPoolExecutor(IN_FLIGHT, "arraystore-s3")

@@ -15,9 +15,9 @@ from typing import IO
 
 import numpy as np
 
-from arraystore.errors import StorageError
-from arraystore.storage import budget
-from arraystore.storage.files import Bytes, failure
+from arraystore.runtime import budget
+from arraystore.runtime.errors import StorageError
+from arraystore.storage.disk.files import Bytes, failure
 from arraystore.storage.refs import Refs
 from arraystore.storage.s3 import runtime
 from arraystore.storage.s3.ranges import check_room, scatter

@@ -9,8 +9,8 @@ from functools import cached_property, partial
 import numpy as np
 
 import arraystore
-from arraystore.storage import budget
-from arraystore.storage.limits import format_bytes
+from arraystore.runtime import budget
+from arraystore.runtime.limits import format_bytes
 from tools.bench import datasets, encodings
 from tools.bench.chains import LOOPED, Call, fastest, require_close, time_stores
 from tools.bench.encodings import disk_bytes

@@ -18,7 +18,7 @@ import zarr
 from pyarrow import compute, csv, parquet
 
 import arraystore
-from arraystore.storage.limits import format_bytes
+from arraystore.runtime.limits import format_bytes
 from tools.bench import ROOT
 from tools.bench.measure import files_under, log, require_equal
 from tools.bench.report import Report, Table, format_seconds, verdict

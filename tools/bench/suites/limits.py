@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import arraystore
-from arraystore.storage.limits import format_bytes
+from arraystore.runtime.limits import format_bytes
 from tools.bench import ROOT
 from tools.bench.measure import log, require_equal, timed
 from tools.bench.probes import PROBES, SLICE_ROWS, SOURCE, STORE, digest

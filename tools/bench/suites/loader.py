@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import arraystore
-from arraystore.storage.limits import format_bytes
+from arraystore.runtime.limits import format_bytes
 from tools.bench.measure import log, median_of, preload, require_equal, sample, timed
 from tools.bench.peers import load_systems
 from tools.bench.peers.system import BAND_BYTES, RowCall, System

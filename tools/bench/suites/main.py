@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from arraystore.storage.budget import memory_limit
-from arraystore.storage.limits import format_bytes
+from arraystore.runtime.budget import memory_limit
+from arraystore.runtime.limits import format_bytes
 from tools.bench import floors, peers
 from tools.bench.measure import files_under, log
 from tools.bench.peers.ours import Ours

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 import arraystore
-from arraystore.storage import budget
-from arraystore.storage.counters import totals
-from arraystore.storage.limits import format_bytes
+from arraystore.runtime.counters import totals
+from arraystore.runtime.limits import format_bytes
+from arraystore.storage import caches
 from tools.bench.measure import evict, log, median_of, require_equal, timed
 from tools.bench.report import Report, Table, format_seconds, verdict
 from tools.bench.suites import Settings
@@ -35,7 +35,7 @@ def _measure(path: Path, bits: int | None, data: np.ndarray) -> tuple[int, float
 
     def cold() -> float:
         nonlocal read
-        budget.clear_cache()
+        caches.clear_cache()
         evict(path)
         before = totals["bytes_read"]
         with opened() as x:

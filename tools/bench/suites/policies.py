@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 import arraystore
-from arraystore.engine.flushing import POLICIES
-from arraystore.storage import budget
-from arraystore.storage.limits import format_bytes
+from arraystore.runtime import budget
+from arraystore.runtime.limits import format_bytes
+from arraystore.write.buffers.policies import POLICIES
 from tools.bench import ROOT
 from tools.bench.measure import require_equal
 from tools.bench.report import Report, Table

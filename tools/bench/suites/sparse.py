@@ -12,7 +12,7 @@ import numpy as np
 from scipy import io, sparse
 
 import arraystore
-from arraystore.storage.limits import format_bytes
+from arraystore.runtime.limits import format_bytes
 from tools.bench import ROOT
 from tools.bench.datasets import VARIABLE
 from tools.bench.measure import files_under, log, median_of, require_equal, timed

@@ -11,7 +11,7 @@ import click
 import numpy as np
 
 import arraystore
-from arraystore.storage.limits import format_bytes
+from arraystore.runtime.limits import format_bytes
 from tools.bench import ROOT
 from tools.bench.datasets import VARIABLE
 from tools.bench.measure import files_under, log, median_of, timed

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import arraystore
-from arraystore.storage.limits import format_bytes
+from arraystore.runtime.limits import format_bytes
 from tools.bench.measure import files_under, log, median_of, require_equal, timed
 from tools.bench.report import Report, Table, format_seconds, verdict
 from tools.bench.suites import Settings

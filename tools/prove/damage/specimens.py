@@ -12,11 +12,11 @@ from scipy import sparse
 
 import arraystore
 from arraystore import ATMatrix, BTree, Fragments, LABTree
-from arraystore.engine.head import Head
-from arraystore.storage.files import NoLocksError
-from arraystore.storage.local import LocalFiles
+from arraystore.read.head import Head
+from arraystore.storage.disk.files import NoLocksError
+from arraystore.storage.disk.local import LocalFiles
+from arraystore.storage.history.repository import Repository
 from arraystore.storage.refs import Ref, as_refs, segment_name
-from arraystore.storage.repository import Repository
 from arraystore.storage.walk import walk
 
 FILE_KINDS = ("newest version", "older version", "HEAD", ".ok", "tag", "removed tag", "tombstone")

@@ -13,8 +13,8 @@ import numpy as np
 
 import arraystore
 from arraystore import CorruptionError, NotFoundError, VersionExpiredError
-from arraystore.engine import reports
-from arraystore.storage.repository import Repository
+from arraystore.storage.history.repository import Repository
+from arraystore.upkeep import reports
 from tools.prove.damage.harms import Harm
 from tools.prove.damage.specimens import TAG, Specimen
 

@@ -7,7 +7,7 @@ any other exception is a fault. `make fuzz` runs this with AddressSanitizer and 
 import argparse
 import sys
 
-from arraystore.storage.limits import default_threads
+from arraystore.runtime.limits import default_threads
 from tools.prove.fuzz.cases import ISAS, describe
 from tools.prove.fuzz.running import SANITIZED, run, table
 

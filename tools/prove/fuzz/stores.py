@@ -9,7 +9,7 @@ import numpy as np
 
 import arraystore
 from arraystore import ATMatrix, BTree, Fragments, LABTree, Lossy
-from arraystore.encodings.registry import DENSE
+from arraystore.tiles.registry import DENSE
 
 _CODECS = ["none", "lz4", "shuffle+zstd", "none", "blosc", "delta+shuffle+gzip", "auto"]
 _DTYPES = ["float32", "float64", "int32", "uint8", "int64"]

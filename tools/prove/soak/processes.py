@@ -13,7 +13,7 @@ from pathlib import Path
 from random import Random
 
 import arraystore
-from arraystore.storage.repository import Repository
+from arraystore.storage.history.repository import Repository
 from tools.prove.soak import journal
 from tools.prove.soak.actors import ROLES, Actor
 

@@ -7,18 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.sparse.entries import BAND_ENTRIES, bands
-from arraystore.engine.sparse.rows import csr_rows
-from arraystore.engine.sparse.shares import count_entries
-from arraystore.errors import InvalidError
 from arraystore.layouts.tiles import DENSE_CELLS, FILL_CELLS, SPARSE_CELLS, DenseTiles, SparseTiles
+from arraystore.model.selection import Region
+from arraystore.model.values import Cells
 from arraystore.ops.factors import Oriented
 from arraystore.ops.sparse.multiplying.panels import Axis, Panel, is_short
 from arraystore.ops.sparse.multiplying.reading import merged_tiles
-from arraystore.selection import Region
-from arraystore.storage import budget
-from arraystore.values import Cells
+from arraystore.read.snapshot import Snapshot
+from arraystore.read.sparse.entries import BAND_ENTRIES, bands
+from arraystore.read.sparse.rows import csr_rows
+from arraystore.read.sparse.shares import count_entries
+from arraystore.runtime import budget
+from arraystore.runtime.errors import InvalidError
+from arraystore.storage import caches
 
 ENTRY_BYTES = 112  # the most that an entry takes while its panel is read, numbered and sorted
 # A kept panel takes at most one of so many parts of the budget, so that index nodes stay beside it.
@@ -64,10 +65,10 @@ class SparseFactor(Oriented):
             return self._read_whole(dtype)
         # Reading a small matrix costs a good part of its product, and iterative methods multiply it again and again.
         key = self.source.derived.setdefault(("panel", dtype, self.flipped), object())
-        if (panel := budget.pool().recall(key)) is None:
+        if (panel := caches.pool().recall(key)) is None:
             panel = self._read_whole(dtype)
             if (nbytes := sum(part.nbytes for part in panel.csr)) <= budget.memory_limit() // _KEPT_PARTS:
-                budget.pool().remember(key, panel, nbytes)
+                caches.pool().remember(key, panel, nbytes)
         return panel
 
     def _read_whole(self, dtype: np.dtype) -> Panel:

@@ -10,21 +10,20 @@ from functools import partial
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.engine.indexing.sources import as_source
-from arraystore.engine.retiling import cut
-from arraystore.engine.statements import counting
-from arraystore.layouts.protocol import Advance
-from arraystore.layouts.schema import Schema
+from arraystore.model.schema import Schema
+from arraystore.model.selection import Outer, Picks, Region
+from arraystore.model.values import Box, Write
 from arraystore.ops.factors import Factor
-from arraystore.ops.scan import Progress, one_blas_thread
 from arraystore.ops.sparse.multiplying import density
 from arraystore.ops.sparse.multiplying.factors import ENTRY_BYTES, SparseFactor
 from arraystore.ops.sparse.multiplying.panels import Axis, Panel, as_key, summed_dtype
-from arraystore.selection import Outer, Picks, Region
-from arraystore.storage import budget
+from arraystore.read.indexing.assigned import as_source
+from arraystore.read.retiler import cut
+from arraystore.runtime import budget
+from arraystore.runtime.blas import one_blas_thread
+from arraystore.runtime.progress import Advance, Progress, counting
+from arraystore.runtime.workers import run_all
 from arraystore.storage.pool import Sweep
-from arraystore.storage.workers import run_all
-from arraystore.values import Box, Write
 
 _TASK_BYTES = 2 << 20
 _TASK_TERMS = 1 << 26  # some milliseconds, after which Ctrl-C is seen

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.errors import UnsupportedError
+from arraystore.model.values import Cells
 from arraystore.ops.products import widened
-from arraystore.values import Cells
+from arraystore.runtime.errors import UnsupportedError
 
 Axis = range | np.ndarray
 """The ascending indices, in the whole matrix, of a panel's rows or columns."""

@@ -12,19 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engine.sparse.ordering import runs_summed
-from arraystore.engine.sparse.results import to_scipy
-from arraystore.engine.sparse.sources import Batches
-from arraystore.engine.statements import counting
-from arraystore.errors import UnsupportedError
+from arraystore.model.values import Cells
 from arraystore.ops import operands
-from arraystore.ops.scan import Progress, one_blas_thread
 from arraystore.ops.sparse.multiplying.factors import ENTRY_BYTES, SparseFactor
 from arraystore.ops.sparse.multiplying.panels import Panel, indices_at, summed_dtype
 from arraystore.ops.sparse.multiplying.tiled import Rows, Task, TiledProduct, row_bytes
-from arraystore.storage import budget
-from arraystore.storage.workers import run_all
-from arraystore.values import Cells
+from arraystore.read.sparse.results import to_scipy
+from arraystore.runtime import budget
+from arraystore.runtime.blas import one_blas_thread
+from arraystore.runtime.errors import UnsupportedError
+from arraystore.runtime.progress import Progress, counting
+from arraystore.runtime.workers import run_all
+from arraystore.write.sparse.batches import Batches
+from arraystore.write.sparse.order import runs_summed
 from indexes.keys import lexicographic, sort_order
 
 _TASK_BYTES = 32 << 20

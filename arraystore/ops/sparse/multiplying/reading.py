@@ -3,11 +3,11 @@
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.engine.snapshot import Snapshot
-from arraystore.engine.sparse.entries import explaining_damage
 from arraystore.layouts.tiles import DENSE_CELLS, FILL_CELLS, SPARSE_CELLS, DenseTiles, SparseTiles, refs_of
+from arraystore.model.selection import Outer
 from arraystore.ops.sparse.multiplying.panels import Csr, cast, compressed
-from arraystore.selection import Outer
+from arraystore.read.snapshot import Snapshot
+from arraystore.read.sparse.entries import explaining_damage
 from arraystore.storage.blocks import malformed
 from arraystore.storage.pool import Sweep
 

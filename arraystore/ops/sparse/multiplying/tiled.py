@@ -22,7 +22,7 @@ import numpy as np
 
 from arraystore.ops.sparse.multiplying import density
 from arraystore.ops.sparse.multiplying.panels import Csr, Panel
-from arraystore.storage.workers import run_all
+from arraystore.runtime.workers import run_all
 
 _PADDING = 8  # cells after each row of a dense tile, so that its columns do not share sets of the cache
 _LEAST_COST, _MOST_COST = 5e5, 2e7  # of a task: worth waking a thread for, and soon over after Ctrl-C

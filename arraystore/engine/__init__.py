@@ -1,1 +1,0 @@
-"""Snapshots and reading them, transactions, and the update buffer."""

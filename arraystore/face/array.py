@@ -1,0 +1,407 @@
+"""`Array`: a stored array, with NumPy's manners."""
+
+import math
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from arraystore.face import neighbours
+from arraystore.face.expression import Expression, check_loadable, source
+from arraystore.face.handle import Handle
+from arraystore.face.immediate import Immediate
+from arraystore.model.conventions import column_names
+from arraystore.model.schema import Schema
+from arraystore.read.catalog.options import DEFAULT_NAME
+from arraystore.read.head import Head
+from arraystore.read.indexing import answers
+from arraystore.read.origin import Descent, Lineage
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime.errors import Error, InvalidError, UnsupportedError
+from arraystore.runtime.limits import format_bytes
+from arraystore.runtime.progress import Progress
+from arraystore.storage.codecs import describe_codec
+from arraystore.storage.disk.local import Location
+from arraystore.tiles.lossy import ErrorBound, Lossy
+from arraystore.write import assignment
+from arraystore.write.sessions import access
+from arraystore.write.sessions.session import Session
+from arraystore.write.sessions.views import ClusterSession, CoarseSession
+
+if TYPE_CHECKING:
+    from arraystore.upkeep.stats import ArrayStats
+    from arraystore.write import new_array as creating
+
+_SCALARS = frozenset({bool, int, float, complex, *np.sctypeDict.values()})
+_ITERATION_BYTES = 1 << 20
+
+
+class Array(Handle, Immediate):
+    """An array in a store. Get one from `save`, `create`, `open` or a `Store`.
+
+    Indexing follows NumPy, and reads return fresh arrays. A write outside a transaction is durable when
+    it returns. `x[i] += 1` raises `ConflictError` if another writer has changed the cell since it was read.
+    Reductions and products are computed at once. Other arithmetic gives an `Expression`.
+    """
+
+    _name: str
+
+    def __init__(self, session: Session, name: str, *, shared: bool) -> None:
+        self._session, self._name, self._shared = session, name, shared
+
+    @property
+    def name(self) -> str:
+        """The array's name in its store."""
+        return self._name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
+        return access.shape(self._session, self._name)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type of the values, as reads return them."""
+        return self._schema.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self._schema.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of cells, written or not."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size that NumPy would need. `stats` gives the size on disk."""
+        return self.size * self.dtype.itemsize
+
+    @property
+    def tile(self) -> tuple[int, ...]:
+        """The shape of the unit of writing and parallel work."""
+        return self._schema.tile[: self.ndim]
+
+    @property
+    def layout(self) -> str:
+        """The layout's name: "fragments", "btree", "labtree" or "atmatrix"."""
+        return self._schema.layout["name"]
+
+    @property
+    def order(self) -> str:
+        """The order of the cells in a tile: "row", "column" or "z"."""
+        return self._schema.order
+
+    @property
+    def encoding(self) -> str | Lossy:
+        """The `encoding` option, in a form that `create` takes. `stats` says what each tile got."""
+        return self._schema.encoding_option
+
+    @property
+    def error_bound(self) -> ErrorBound | None:
+        """How far a lossy encoding may move a written value. None if values are stored exactly."""
+        return self._schema.error_bound
+
+    @property
+    def codec(self) -> str:
+        """The `codec` option by name, or "none". `stats` says what each page got."""
+        return describe_codec(self._schema.codec)
+
+    @property
+    def fill_value(self) -> Any:
+        """What unwritten cells hold."""
+        return self._schema.fill_value
+
+    @property
+    def sparse(self) -> bool:
+        """Whether only entries are stored, and reads give SciPy arrays."""
+        return self._schema.sparse
+
+    @property
+    def nnz(self) -> int:
+        """How many cells have other bits than the fill value. For a dense array, this reads them all."""
+        from arraystore.read.sparse import shares
+
+        if self.sparse:
+            return shares.count_entries(self._view())
+        return sum(len(values) for _, values in self.cells())
+
+    @property
+    def interleave(self) -> tuple[int, ...] | None:
+        """For "alto" and "hicoo", the axis that gives each bit of a cell's key, lowest bit first."""
+        return self._schema.bits or None
+
+    @property
+    def oindex(self) -> "OuterIndex":
+        """Outer indexing: in `x.oindex[rows, cols]`, each index array picks along its own axis."""
+        return OuterIndex(self)
+
+    @property
+    def precision(self) -> int | None:
+        """The bits of a view from `at_precision`, or else None."""
+        return self._session.bits if isinstance(self._session, CoarseSession | ClusterSession) else None
+
+    def at_precision(self, bits: int) -> "Array":
+        """A read-only view of this version of a "bitplanes" array, which reads `bits` bits of each cell, from 1 to 32.
+
+        A value errs by at most about 2 ** -(bits + 1) of its column's range in its tile. NaN, infinities, and
+        cells that updates hold outside the planes come back as they are.
+        """
+        self._view().at_precision(bits)  # refuses now what no read could do
+        if isinstance(self._session, ClusterSession):
+            return Array(
+                ClusterSession(self._base, self._session.cluster, int(bits)), self._name, shared=False
+            )
+        return Array(CoarseSession(self._base, int(bits)), self._name, shared=False)
+
+    def on(self, client: Any) -> "Array":
+        """A read-only view of this version, whose products, reductions and solvers run on a Dask cluster.
+
+        Each worker of the `dask.distributed.Client` gets the same tiles in every scan, and must see the store at
+        the same location. Indexing reads in this process. An operator that cannot use the cluster raises.
+        """
+        from arraystore.integrations import dask
+
+        self._snapshot()
+        session = ClusterSession(self._base, dask.DaskCluster(client), self.precision)
+        return Array(session, self._name, shared=False)
+
+    def to_dask(self, chunks: Any = None) -> Any:
+        """This version as a Dask array, which keeps it from `vacuum`. A sparse matrix has SciPy chunks.
+
+        Parameters
+        ----------
+        chunks
+            A length for each axis, or -1 for all of it, which is rounded up to whole tiles. By default, one tile.
+        """
+        from arraystore.integrations import dask
+
+        return dask.to_dask(self._snapshot(), self._name, chunks)
+
+    def lazy(self) -> Expression:
+        """The array as it is now, as an expression, whose selections, reductions and products also wait."""
+        return Expression(source(self._view(), self._name, self._session.repo.files))
+
+    def __len__(self) -> int:
+        if not (shape := self.shape):
+            raise TypeError("len() of unsized object")
+        return shape[0]
+
+    __getitem__ = access.index  # a call of our own in between would add a twentieth to the read of a cell
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        from arraystore.ops.lazy import streaming
+        from arraystore.write import statements
+
+        session = self._session
+        if (
+            type(value) in _SCALARS
+            and (txn := session.current())
+            and (cell := access.single_cell(txn, self._name, key))
+        ):
+            statements.assign_single(txn, self._name, cell, value)
+            return
+        author = neighbours.author_of_write(sys._getframe().f_back)
+        if type(key) is Expression and key.dtype == bool and key.ndim and type(value) in _SCALARS:
+            statements.assign(
+                session, self._name, key._stream(), value, streaming.masked_writes, _lineage(key)
+            )
+        else:
+            inputs = [*_lineage(key).inputs, *_lineage(value).inputs]
+            statements.assign(session, self._name, key, value, assignment.writes, Lineage(inputs), author)
+
+    def __delitem__(self, key: Any) -> None:
+        raise UnsupportedError(
+            "cells cannot be deleted; assign the fill value, resize, or save the rows to keep with overwrite=True"
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        snapshot, length = self._view(), len(self)
+        if self.sparse:
+            return (snapshot[row] for row in range(length))
+        step = max(_ITERATION_BYTES * length // max(self.nbytes, 1), 1)
+        return (row for start in range(0, length, step) for row in snapshot[start : start + step])
+
+    def cells(self, order: Any = None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The cells whose bits differ from the fill value, each once, as the array is at this call.
+
+        Parameters
+        ----------
+        order
+            None for storage order, which reads each page once. Or "row", "column", "z", a registered name, a
+            `BTree` for the order of its keys, or an object such as a registered factory returns. Those may
+            sort through a temporary file.
+
+        Yields
+        ------
+        coords, values
+            An (n, ndim) int64 array, and the n values. The budget sets the size of a batch.
+        """
+        from arraystore.face import cells
+
+        return cells.cells(self._session, self._name, order)
+
+    def append(self, rows: Any, at: int | None = None) -> int:
+        """Add rows, or one row, at the end of the first axis, and return the index of the first.
+
+        Parameters
+        ----------
+        rows
+            A cast to the array's dtype may round floats, but is refused if it changes values otherwise.
+            Masked floats become NaN. A data frame's columns are matched by name to the attribute "columns".
+            So are a stored array's, if it has the same names in another order.
+        at
+            Raise `ConflictError` unless the array has exactly this length, which makes a retry safe.
+
+        Returns
+        -------
+        int
+            Inside a transaction, an object that acts as one. If it is used before the commit, the transaction
+            conflicts with another writer's append. Otherwise the rows move up, and it then says where they are.
+        """
+        from arraystore.write import statements
+
+        if isinstance(rows, Array):
+            rows = _in_order_of(self, rows)
+        return statements.append(self._session, self._name, rows, at)
+
+    def resize(self, shape: Any) -> None:
+        """Change the length of any axes. Cells keep their indices, and new cells hold the fill value.
+
+        Raises `ConflictError` if another writer has changed the array since the handle's version.
+        """
+        from arraystore.write import statements
+
+        statements.resize(self._session, self._name, shape)
+
+    def stats(self) -> "ArrayStats":
+        """Sizes, encodings and structure of the committed array."""
+        from arraystore.upkeep import stats
+
+        return stats.array_stats(self._session.head, self._name)
+
+    def close(self) -> None:
+        """Release the version, so that `vacuum` may remove it. A store that the array came from stays open."""
+        if self._shared:
+            self._session = Session(self._session.head, writable=False, fixed=True)
+            self._shared = False
+        self._session.close()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a stored array cannot be viewed without a copy")
+        check_loadable(self.nbytes, "write x[...]")
+        snapshot = self._view()
+        return np.asarray(answers.read(snapshot, ...), dtype)
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError("the truth value of an array with other than one element is ambiguous")
+        return bool(np.asarray(self))
+
+    def __repr__(self) -> str:
+        try:
+            shape = self._schema.shape
+            size = "sparse" if self.sparse else format_bytes(math.prod(shape) * self.dtype.itemsize)
+            state = f"{shape} {self.dtype}, {size}, {self.layout}, version {self.version}"
+            state += f", {self.precision} bits" if self.precision else ""
+        except Error:
+            state = "closed" if self._session.closed else "deleted"
+        mode = "r+" if self._session.writable else "r"
+        return f"<arraystore.Array {self._name!r} {state}, mode {mode!r}, at {self.path!r}>"
+
+    @property
+    def _schema(self) -> Schema:
+        return self._session.entry(self._name).schema
+
+    @property
+    def _base(self) -> Head:
+        return txn.base if (txn := self._session.current()) else self._session.head
+
+    def _view(self) -> Snapshot:
+        """The array as this thread sees it now, with its transaction's writes."""
+        return access.whole(self._session, self._name)
+
+    @staticmethod
+    def _save_like(path: Any, data: Any, options: dict[str, Any], made_from: Lineage) -> "Array":
+        """`save`, for the operators, which lie below this module."""
+        name, progress = options.pop("name", DEFAULT_NAME), options.pop("progress", None)
+        return created(path, new_array(path, name, data, progress, options, made_from))
+
+    def _snapshot(self) -> Snapshot:
+        """A view that can outlive any transaction."""
+        snapshot = self._view()
+        if snapshot.reopen is None:
+            raise InvalidError(f"array {self._name!r} has uncommitted writes; end the transaction first")
+        return snapshot
+
+
+def new_array(
+    target: Location | Session,
+    name: str,
+    data: Any,
+    progress: Progress | None,
+    options: dict[str, Any],
+    made_from: Lineage | None = None,
+) -> "creating.NewArray":
+    from arraystore.integrations import dask
+    from arraystore.write import new_array as creating
+
+    def store_id() -> str | None:
+        return target.head.version.store_id if isinstance(target, Session) else creating.store_id_at(target)
+
+    made_from = made_from or _lineage(data)
+    return creating.NewArray.of(
+        name,
+        dask.as_source(data) if neighbours.is_dask(data) else data,
+        progress,
+        options,
+        made_from,
+        store_id,
+    )
+
+
+def _in_order_of(table: Array, rows: Array) -> Array | Expression:
+    from arraystore.write import frames
+
+    ours, theirs = (column_names(x._session.entry(x._name).attrs, x._schema.shape) for x in (table, rows))
+    order = ours and theirs and ours != theirs and rows.ndim == table.ndim and frames.order_of(theirs, ours)
+    return rows.lazy()[:, order] if order else rows
+
+
+def _lineage(data: Any) -> Lineage:
+    from arraystore.ops.lazy import lineage
+
+    data = neighbours.unwrapped(data)
+    if isinstance(data, Array):
+        return Lineage([data._view()], lambda x: Descent.permuting(x.shape, range(len(x.shape))))
+    if isinstance(data, Expression):
+        return lineage.lineage_of(data._node)
+    if neighbours.is_dask(data):
+        return Lineage([each for source in neighbours.dask_sources(data) for each in _lineage(source).inputs])
+    read = getattr(data, "_snapshot", None)  # by a reader of `to_dask`
+    return Lineage([read] if isinstance(read, Snapshot) else ())
+
+
+def created(path: Any, new: "creating.NewArray") -> Array:
+    return Array(new.create_at(path), new.name, shared=False)
+
+
+class OuterIndex:
+    """What `Array.oindex` gives: index it to read or write."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __getitem__(self, key: Any) -> Any:
+        return access.outer(self._array._session, self._array.name, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        from arraystore.write import statements
+
+        statements.assign(
+            self._array._session, self._array.name, key, value, assignment.outer_writes, _lineage(value)
+        )

@@ -1,0 +1,348 @@
+"""`Expression`: arithmetic on stored arrays that waits to be computed."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from arraystore.ops.operands import not_on_cluster
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime import budget
+from arraystore.runtime.errors import BudgetError, InvalidError, UnsupportedError
+from arraystore.runtime.limits import format_bytes
+from arraystore.runtime.progress import Progress
+from arraystore.storage.disk.files import Files
+
+if TYPE_CHECKING:
+    from arraystore.ops.lazy import (
+        nodes,
+        streaming,
+    )
+    from arraystore.write.sparse.batches import Batches
+
+_SCALARS = bool | int | float | complex | np.number | np.bool_ | np.datetime64
+_REDUCING = {np.add: "sum", np.minimum: "min", np.maximum: "max", np.logical_or: "any", np.logical_and: "all"}
+
+
+class Arithmetic(NDArrayOperatorsMixin):
+    """The operators, ufuncs and NumPy functions that give an expression, for arrays and expressions alike."""
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def lazy(self) -> "Expression":
+        raise NotImplementedError
+
+    def astype(self, dtype: Any) -> "Expression":
+        """The values cast as NumPy would, lazily."""
+        from arraystore.ops.lazy import building
+
+        return Expression(building.cast(node_of(self), dtype))
+
+    def clip(self, min: Any = None, max: Any = None, out: None = None) -> "Expression":
+        """The values limited to an interval, lazily."""
+        from arraystore.ops.lazy import building
+
+        refuse_out(out)
+        bounds = [None if bound is None else _operand(bound) for bound in (min, max)]
+        return Expression(building.apply(np.clip, [node_of(self), *bounds]))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        from arraystore.ops.lazy import building
+
+        refuse_out(options.pop("out", None))
+        if method == "reduce" and ufunc in _REDUCING and options.keys() <= {"axis", "dtype", "keepdims"}:
+            given = {name: value for name, value in options.items() if name != "dtype" or value is not None}
+            if ufunc in (np.logical_or, np.logical_and) and given.get("dtype") is bool:
+                del given["dtype"]  # np.any and np.all pass it
+            return getattr(self.lazy(), _REDUCING[ufunc])(**{"axis": 0} | given)
+        if method != "__call__" or options.keys() - {"dtype"} or (ufunc.signature and ufunc is not np.matmul):
+            raise UnsupportedError(
+                f"{ufunc.__name__}.{method}({', '.join(options)}) cannot be lazy; use it on x[a:b] or x[...]"
+            )
+        if ufunc is np.matmul:
+            return Expression(building.matmul(node_of(inputs[0]), node_of(inputs[1]), **options))
+        if ufunc.nout == 1:
+            return elementwise(ufunc, *inputs, **options)
+        places = range(ufunc.nout)
+        return tuple(elementwise(_output, *inputs, ufunc=ufunc, place=place, **options) for place in places)
+
+    def __array_function__(self, function: Any, types: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        from arraystore.face import functions
+
+        own = functions.FUNCTIONS.get(function)
+        if own is not None and (result := own(*args, **kwargs)) is not NotImplemented:
+            return result
+        return function._implementation(*args, **kwargs)  # which calls our methods, or asks to load
+
+    def __contains__(self, value: Any) -> bool:
+        own = self.lazy()
+        if own.sparse and np.ndim(value) == 0 and value == 0:
+            return not own.all().compute()
+        return bool((self == value).any())
+
+
+class Expression(Arithmetic):
+    """A calculation on stored arrays, at the versions they had when it was written. Get one from `Array.lazy`.
+
+    `compute` gives its values, `arraystore.save` stores them, and `explain` says what either would read.
+    """
+
+    def __init__(self, node: "nodes.Node") -> None:
+        self._node = node
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """After a lazy mask, finding it takes a pass, once."""
+        from arraystore.ops.lazy import running
+
+        return tuple(map(running.counted, self._node.shape))
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type of the values, by NumPy's rules, except that sums and products widen."""
+        return self._node.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self._node.ndim
+
+    @property
+    def sparse(self) -> bool:
+        """Whether it computes to a SciPy array, and saves as a sparse one."""
+        return self._node.sparse
+
+    @property
+    def size(self) -> int:
+        """The number of cells."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the values as a NumPy array."""
+        return self.size * self.dtype.itemsize
+
+    @property
+    def T(self) -> Any:
+        """The axes reversed, lazily."""
+        return self.transpose()
+
+    @property
+    def real(self) -> "Expression":
+        """The real part, lazily."""
+        from arraystore.ops.lazy import building
+
+        return Expression(building.apply(np.real, [self._node]))
+
+    @property
+    def imag(self) -> "Expression":
+        """The imaginary part, lazily."""
+        from arraystore.ops.lazy import building
+
+        return Expression(building.apply(np.imag, [self._node]))
+
+    def lazy(self) -> "Expression":
+        """The same expression, so that code can take arrays and expressions alike."""
+        return Expression(self._node)
+
+    def transpose(self, *axes: Any) -> "Expression":
+        """The axes in the given order, or else reversed, lazily."""
+        from arraystore.ops.lazy import building
+
+        return Expression(building.transpose(self._node, axes[0] if len(axes) == 1 else axes or None))
+
+    def sum(
+        self, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
+    ) -> "Expression":
+        """`np.sum` of the expression, lazily."""
+        return self._reduce("sum", axis, dtype, out, keepdims)
+
+    def mean(
+        self, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
+    ) -> "Expression":
+        """`np.mean` of the expression, lazily."""
+        return self._reduce("mean", axis, dtype, out, keepdims)
+
+    def var(
+        self, axis: Any = None, dtype: Any = None, out: None = None, ddof: float = 0, keepdims: bool = False
+    ) -> "Expression":
+        """`np.var` of the expression, lazily."""
+        return self._reduce("var", axis, dtype, out, keepdims, ddof)
+
+    def std(
+        self, axis: Any = None, dtype: Any = None, out: None = None, ddof: float = 0, keepdims: bool = False
+    ) -> "Expression":
+        """`np.std` of the expression, lazily."""
+        return self._reduce("std", axis, dtype, out, keepdims, ddof)
+
+    def min(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Expression":
+        """`np.min` of the expression, lazily."""
+        return self._reduce("min", axis, None, out, keepdims)
+
+    def max(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Expression":
+        """`np.max` of the expression, lazily."""
+        return self._reduce("max", axis, None, out, keepdims)
+
+    def any(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Expression":
+        """`np.any` of the expression, lazily."""
+        return self._reduce("any", axis, None, out, keepdims)
+
+    def all(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Expression":
+        """`np.all` of the expression, lazily."""
+        return self._reduce("all", axis, None, out, keepdims)
+
+    def compute(self, *, progress: Progress | None = None) -> Any:
+        """The values, in memory, whatever their size. See `arraystore.compute`."""
+        from arraystore.ops.lazy import running
+
+        return running.compute([self._node], progress)[0]
+
+    def explain(self, *others: Any) -> None:
+        """Print the passes, reads and memory of computing this expression, together with any others."""
+        from arraystore.ops.lazy import explaining
+
+        print(explaining.predict([self._node, *map(node_of, others)]).text)
+
+    def __getitem__(self, key: Any) -> "Expression":
+        from arraystore.ops.lazy import selecting
+
+        items = key if isinstance(key, tuple) else (key,)
+        lazy = tuple(node_of(item) if isinstance(item, Arithmetic) else item for item in items)
+        return Expression(selecting.select(self._node, lazy))
+
+    def __len__(self) -> int:
+        from arraystore.ops.lazy import running
+
+        if not self.ndim:
+            raise TypeError("len() of unsized object")
+        return running.counted(self._node.shape[0])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        from arraystore.face import refusals
+        from arraystore.ops.lazy import planning, running
+
+        if copy is False:
+            raise ValueError("an expression cannot be viewed without a copy")
+        if self.sparse:
+            refusals.refuse_loading(
+                UnsupportedError(
+                    "this needs a dense array, but the expression is sparse; call .compute() for a SciPy array"
+                )
+            )
+        if planning.held_bytes(running.as_fold(self._node)) > budget.memory_limit():
+            check_loadable(self.nbytes, "call .compute()")
+        return np.asarray(self.compute(), dtype)
+
+    def __bool__(self) -> bool:
+        from arraystore.ops.lazy import equality
+
+        if self.size != 1:
+            raise UnsupportedError(
+                "the truth value of an expression of other than one cell is ambiguous; use .any() or .all()"
+            )
+        try:
+            return equality.truth(self._node)
+        except UnsupportedError as error:  # xarray would take a TypeError to mean "not equal"
+            raise InvalidError(str(error)) from error
+
+    def __iter__(self) -> Iterator[Any]:
+        def refuse() -> NoReturn:
+            raise UnsupportedError(
+                "an expression cannot be iterated; call .compute() on it or on a slice, or save it"
+            )
+
+        # The first item raises, not this call, which np.iterable and pandas would take to mean a scalar.
+        return iter(refuse, None) if self.ndim else refuse()
+
+    def __copy__(self) -> "Expression":
+        return self.lazy()
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("an expression cannot be pickled; send its arrays, and build it where it runs")
+
+    def __repr__(self) -> str:
+        from arraystore.ops.lazy import explaining
+
+        return f"<arraystore.Expression {explaining.describe(self._node)}>"
+
+    def _reduce(
+        self, kind: str, axis: Any, dtype: Any, out: None, keepdims: bool, ddof: float = 0
+    ) -> "Expression":
+        from arraystore.ops.lazy import building
+
+        refuse_out(out)
+        return Expression(building.reduce(self._node, kind, axis, dtype, keepdims, ddof))
+
+    def _stream(self) -> "streaming.Stream | Batches":
+        from arraystore.ops.lazy import running, shortcuts, streaming
+
+        if shortcuts.on_cluster([running.as_fold(self._node)]) and not self._node.held:
+            raise not_on_cluster("writing an expression")
+        return streaming.as_source(self._node)
+
+
+def compute(*expressions: Any, progress: Progress | None = None) -> tuple[Any, ...]:
+    """The values of some expressions, as a tuple. They share their passes and common subexpressions.
+
+    Parameters
+    ----------
+    progress
+        Called with the raw bytes done and their total, over all passes.
+    """
+    from arraystore.ops.lazy import running
+
+    for each in expressions:
+        if isinstance(each, list | tuple) and any(isinstance(item, Arithmetic) for item in each):
+            raise UnsupportedError(
+                "compute takes each expression as an argument; write compute(*expressions)"
+            )
+    return running.compute([node_of(each) for each in expressions], progress)
+
+
+def source(snapshot: Snapshot, name: str, files: Files) -> "nodes.Node":
+    from arraystore.ops.lazy import nodes
+
+    return nodes.shared((nodes.Source, snapshot), lambda: nodes.Source(snapshot, name, files))
+
+
+def node_of(value: Any) -> "nodes.Node":
+    from arraystore.ops.lazy import building
+
+    return value.lazy()._node if isinstance(value, Arithmetic) else building.constant(value)
+
+
+def elementwise(function: Callable[..., Any], *operands: Any, **options: Any) -> Expression:
+    from arraystore.ops.lazy import building
+
+    return Expression(building.apply(function, [_operand(each) for each in operands], **options))
+
+
+def check_loadable(nbytes: int, remedy: str) -> None:
+    from arraystore.face import refusals
+
+    if nbytes > budget.memory_limit():
+        refusals.refuse_loading(
+            BudgetError(
+                f"this would load {format_bytes(nbytes)}, more than the memory budget of "
+                f"{format_bytes(budget.memory_limit())}; {remedy} to load it anyway"
+            )
+        )
+
+
+def refuse_out(out: Any) -> None:
+    if out is not None:
+        raise UnsupportedError(
+            "out= and operators such as += do not work with stored arrays or expressions; write x[...] = x + 1"
+        )
+
+
+def _operand(value: Any) -> Any:
+    if type(value) is np.ndarray and not value.ndim:
+        value = value[()]
+    return value if isinstance(value, _SCALARS) else node_of(value)
+
+
+def _output(*operands: Any, ufunc: np.ufunc, place: int, **options: Any) -> np.ndarray:
+    return ufunc(*operands, **options)[place]

@@ -1,0 +1,62 @@
+"""Stored arrays inside xarray and Dask, which tell an array nothing of what they do with it. Neither is imported."""
+
+import sys
+import threading
+import traceback
+from types import FrameType
+from typing import Any, cast
+
+from arraystore.runtime.errors import InvalidError, ReadOnlyError
+
+
+def is_dask(data: object) -> bool:
+    return isinstance(data, getattr(sys.modules.get("dask.array"), "Array", ()))
+
+
+def unwrapped(data: Any) -> Any:
+    """What a DataArray holds, or else `data` itself."""
+    if isinstance(data, getattr(sys.modules.get("xarray"), "DataArray", ())):
+        return cast(Any, data).variable._data  # `data` would load one that is not in memory
+    return data
+
+
+def dask_sources(array: Any) -> list[Any]:
+    """The objects given to `from_array` that a Dask array is made from."""
+    layers = (layer for name, layer in array.dask.layers.items() if name.startswith("original-"))
+    return [value for layer in layers for value in layer.values()]
+
+
+def author_of_write(caller: FrameType | None) -> threading.Thread | None:
+    """The thread for which `caller` assigns to a stored array, if that is not the current one.
+
+    Dask reuses its threads, so what one read for an earlier task says nothing about the chunk that it now stores.
+    It lets tasks run on after one has failed, and their writes would come after the caller's rollback.
+    xarray is refused: it takes any array with NumPy's protocols to be in memory, so its `load()` makes no copy.
+    """
+    module = _module_of(caller)
+    if module.startswith("xarray."):
+        raise ReadOnlyError(
+            "this xarray object still wraps the stored array, even after load(), so editing it would change the "
+            "store; wrap the values instead, as in xr.DataArray(x[...]), or assign to the stored array itself"
+        )
+    if not module.startswith("dask.array."):
+        return None
+    waiting = {ident for ident, top in sys._current_frames().items() if _is_in(top, "get_async")}
+    if (
+        not waiting
+        and _is_in(caller, "batch_execute_tasks")
+        and threading.current_thread() is not threading.main_thread()
+    ):
+        raise InvalidError("the Dask computation that this write belongs to has failed; nothing was written")
+    found = [thread for thread in threading.enumerate() if thread.ident in waiting]
+    return found[0] if len(found) == 1 else None
+
+
+def _is_in(top: FrameType | None, function: str) -> bool:
+    """Whether a stack has a call of this function of Dask's local scheduler."""
+    frames = (frame for frame, _ in traceback.walk_stack(top))
+    return any(each.f_code.co_name == function and _module_of(each) == "dask.local" for each in frames)
+
+
+def _module_of(frame: FrameType | None) -> str:
+    return frame.f_globals.get("__name__", "") if frame else ""

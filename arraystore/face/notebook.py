@@ -1,0 +1,74 @@
+"""Arrays and stores as HTML for notebooks. Only the catalog is read, and all stored text is cut and escaped."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from itertools import islice
+from typing import Any
+
+from arraystore.model.schema import Schema
+from arraystore.runtime.limits import format_bytes
+from arraystore.storage.codecs import describe_codec
+from arraystore.write.sessions.session import Session
+
+_ROWS = 20
+_CHARACTERS = 200
+_FIELDS = ("shape", "dtype", "size", "layout")
+
+
+def to_html(session: Session, name: str | None) -> str:
+    """One array or, given no name, the store."""
+    place = f"at {session.repo.location}, version {session.head.version.number}"
+    if name is None:
+        catalog = session.catalog()
+        rows = ([each, *_summary(entry.schema)] for each, entry in catalog.arrays.items())
+        title, attrs = "arraystore.Store", catalog.attrs
+        table = _table(["array", *_FIELDS], rows, len(catalog.arrays))
+    else:
+        entry = session.entry(name)
+        schema = entry.schema
+        settings = dict(zip(_FIELDS, _summary(schema), strict=True)) | {
+            "tile": _lengths(schema.tile[: len(schema.shape)]),
+            "order": schema.order,
+            "encoding": str(schema.encoding_option),
+            "codec": describe_codec(schema.codec),
+            "fill value": str(schema.fill_value),
+        }
+        title, attrs = f"arraystore.Array {name}", entry.attrs
+        table = _table([], settings.items(), len(settings))
+    # The classes keep MathJax from typesetting what lies between two dollar signs.
+    return (
+        '<div class="arraystore tex2jax_ignore mathjax_ignore">'
+        f"<p><b>{_text(title)}</b> {_text(place)}</p>{table}{_attributes(attrs)}</div>"
+    )
+
+
+def _summary(schema: Schema) -> list[str]:
+    size = "sparse" if schema.sparse else format_bytes(math.prod(schema.shape) * schema.dtype.itemsize)
+    return [_lengths(schema.shape), str(schema.dtype), size, schema.layout["name"]]
+
+
+def _lengths(lengths: Sequence[int]) -> str:
+    return " x ".join(f"{length:,}" for length in lengths) or "()"
+
+
+def _attributes(attrs: Mapping[str, Any]) -> str:
+    rows = ([key, json.dumps(value, ensure_ascii=False)] for key, value in attrs.items())
+    return _table(["attribute", "value"], rows, len(attrs))
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]], count: int) -> str:
+    lines = [_row("th", header)] if header else []
+    lines += [_row("td", row) for row in islice(rows, _ROWS)]
+    lines += [_row("td", [f"and {count - _ROWS:,} more"])] if count > _ROWS else []
+    return f"<table>{''.join(lines)}</table>" if count else ""
+
+
+def _row(tag: str, cells: Sequence[str]) -> str:
+    return "<tr>" + "".join(f'<{tag} style="text-align:left">{_text(c)}</{tag}>' for c in cells) + "</tr>"
+
+
+def _text(text: str) -> str:
+    cut = text if len(text) <= _CHARACTERS else text[:_CHARACTERS] + "..."
+    return escape("".join(char if char.isprintable() else ascii(char)[1:-1] for char in cut))

@@ -1,0 +1,179 @@
+"""`Store`, and the functions that open one for a single array."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from arraystore.face.array import Array, created, new_array
+from arraystore.face.handle import Handle
+from arraystore.layouts.registry import check_fits
+from arraystore.read.catalog.options import DEFAULT_NAME
+from arraystore.read.head import list_names, no_such_array
+from arraystore.runtime.errors import NotFoundError, UnsupportedError
+from arraystore.runtime.progress import Progress
+from arraystore.storage.disk.local import Location
+from arraystore.write.sessions.session import Session
+
+if TYPE_CHECKING:
+    from arraystore.upkeep.stats import StoreStats
+
+
+class Store(Handle):
+    """Named arrays that share one version and one transaction.
+
+    Parameters
+    ----------
+    path
+        The store's folder, or an `s3://` URL or `S3`.
+    mode
+        "r" to read, "r+" to write as well, "a" to create the store too if it is not there.
+    version
+        A version number or tag to read, instead of the newest. Such a handle is read-only, except that
+        with mode "r+" it can `restore`, even if the newest version is damaged.
+    """
+
+    def __init__(self, path: Location, mode: str = "r", *, version: int | str | None = None) -> None:
+        self._session = Session.open(path, mode, version, ("r", "r+", "a"))
+        self._name = None
+
+    def save(self, name: str, data: Any, *, progress: Progress | None = None, **options: Any) -> Array:
+        """Store `data` as a new array. See `arraystore.save`."""
+        new_array(self._session, name, data, progress, options).create(self._session)
+        return Array(self._session, name, shared=True)
+
+    def create(self, name: str, shape: Any, dtype: Any = "float64", **options: Any) -> Array:
+        """Add an array that holds only its fill value. See `arraystore.create`."""
+        from arraystore.write import new_array as creating
+
+        creating.NewArray.empty(name, shape, dtype, **options).create(self._session)
+        return Array(self._session, name, shared=True)
+
+    def stats(self) -> "StoreStats":
+        """Sizes of the store and of each committed array, and what `compact` and `vacuum` would gain."""
+        from arraystore.upkeep import stats
+
+        return stats.store_stats(self._session.head, advised=not self._session.fixed)
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self:
+            raise no_such_array(self.path, name, list(self._session.catalog().arrays))
+        return Array(self._session, name, shared=True)
+
+    def __setitem__(self, name: str, data: Any) -> None:
+        raise UnsupportedError(
+            f"an array cannot be assigned; call save({name!r}, data), with overwrite=True to replace one"
+        )
+
+    def __delitem__(self, name: str) -> None:
+        from arraystore.write import statements
+
+        statements.delete(self._session, name)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name in self._session.names(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._session.names()))
+
+    def __len__(self) -> int:
+        return len(self._session.names())
+
+    def __repr__(self) -> str:
+        names = [] if self._session.closed else list(self._session.catalog().arrays)
+        state = "closed" if self._session.closed else f"version {self.version}, arrays {list_names(names)}"
+        return (
+            f"<arraystore.Store {state}, mode {'r+' if self._session.writable else 'r'!r}, at {self.path!r}>"
+        )
+
+
+def save(
+    path: Location, data: Any, *, name: str = DEFAULT_NAME, progress: Progress | None = None, **options: Any
+) -> Array:
+    """Stream `data` into a new array, in a new or existing store, and return the array, writable.
+
+    Parameters
+    ----------
+    path
+        The store's folder, or an `s3://` URL or `S3`.
+    data
+        An ndarray, a memmap, a SciPy sparse array, an `Array`, an `Expression`, a Dask array, or anything with
+        a shape, a dtype and slicing. With `shape=`, an iterable of (coordinates, values) batches in any order.
+        Coordinates are an (n, ndim) array or a tuple of one array for each axis. Values given for one cell
+        are summed.
+    progress
+        Called with the raw bytes done and their total.
+    **options
+        Those of `create`, and `dtype`, a cast that may round floats but not otherwise change values.
+    """
+    if hasattr(path, "shape"):
+        raise UnsupportedError("save takes the store's path first, and then the data")
+    return created(path, new_array(path, name, data, progress, options))
+
+
+def create(
+    path: Location, shape: Any, dtype: Any = "float64", *, name: str = DEFAULT_NAME, **options: Any
+) -> Array:
+    """Make an array that holds only its fill value, and return it, writable. Unwritten cells cost nothing.
+
+    Parameters
+    ----------
+    path
+        The store's folder, or an `s3://` URL or `S3`. The store is created if need be.
+    name
+        The array's name in the store.
+    layout
+        "fragments", "btree", "labtree" or "atmatrix", or a `Fragments`, `BTree`, `LABTree` or `ATMatrix`.
+    sparse
+        Store only the cells that are not zero, and read them as SciPy arrays. `save` follows its data.
+    tile
+        The shape of the unit of writing and parallel work. By default, a few MiB of whole rows.
+    order
+        Of the cells in a tile: "row" (the default), "column" or "z". For a tree, the order of its keys.
+    encoding
+        The light form that the pool holds and kernels compute on: "auto", an encoding's name, or
+        a workload to choose for: "size", "products" or "rows". To round floats as they are written, a `Lossy`
+        or the name of one of its formats, such as "float16" or "int8".
+    interleave
+        For the "alto" encoding, the axis that gives each bit of a cell's key, lowest bit first.
+    codec
+        General compression on disk: "auto", None, a name such as "zstd" or "shuffle+lz4", or a numcodecs codec.
+    fill_value
+        What unwritten cells hold. By default, zero.
+    attrs
+        JSON attributes.
+    overwrite
+        Replace an array of that name, in a new version. Otherwise it is an error. If the data is made from that
+        array, its settings and attributes are kept, where they are not given anew and still apply.
+    keep
+        A policy for the whole store: each commit vacuums all but this many versions. It is refused if it would
+        shorten the history of other arrays; `Store.keep` sets it for them all.
+    """
+    from arraystore.write import new_array as creating
+
+    return created(path, creating.NewArray.empty(name, shape, dtype, **options))
+
+
+def open(
+    path: Location, mode: str = "r", *, name: str | None = None, version: int | str | None = None
+) -> Array:
+    """Open an array.
+
+    Parameters
+    ----------
+    path
+        The store's folder, or an `s3://` URL or `S3`.
+    mode
+        "r" to read, "r+" to write as well.
+    name
+        Needed only if the store has several arrays.
+    version
+        A version number or tag to read, instead of the newest. Such a handle is read-only.
+    """
+    session = Session.open(path, mode, version, ("r", "r+"))
+    if name is None:
+        names = list(session.catalog().arrays)
+        if len(names) != 1:
+            found = f"the arrays {list_names(names)}; choose one with name=" if names else "no arrays"
+            raise NotFoundError(f"{session.repo.location} holds {found}")
+        name = names[0]
+    check_fits(session.entry(name).schema)
+    return Array(session, name, shared=False)

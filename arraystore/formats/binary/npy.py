@@ -1,0 +1,108 @@
+"""NumPy's `.npy` files."""
+
+import io
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from arraystore.face.store import DEFAULT_NAME
+from arraystore.formats.binary.raw import RawArray, ReadInto, pread_into
+from arraystore.formats.incoming import Contents, Member, pick_members
+from arraystore.formats.outgoing import Export, Outgoing, is_numpy_dtype, raw_bytes
+from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.runtime.warning import warn
+
+_HEADER_LIMIT = 10_000  # NumPy's own limit for files that it does not trust
+
+
+@contextmanager
+def read(source: Path, members: Sequence[str] | None, scratch: Path) -> Iterator[Contents]:
+    (name,) = pick_members(source, [DEFAULT_NAME], members)
+    with source.open("rb", buffering=0) as file:
+        read_into = partial(pread_into, file.fileno(), str(source))
+        data = open_npy(read_into, os.fstat(file.fileno()).st_size, str(source), sequential=False)
+        yield Contents([Member(name, data, data.nbytes)])
+
+
+def open_npy(read_into: ReadInto, size: int, label: str, *, sequential: bool) -> RawArray:
+    """Check the header of `size` bytes of `.npy`, and return the array behind it."""
+    shape, fortran_order, dtype, offset = _read_header(read_into, label)
+    if dtype.hasobject:
+        raise UnsupportedError(f"{label} holds pickled Python objects, which are never loaded")
+    if dtype.kind not in "biufcmM":
+        raise UnsupportedError(f"{label} has dtype {dtype}; only numbers, booleans and times can be stored")
+    if any(length < 0 for length in shape):
+        raise InvalidError(f"{label} has a damaged header: its shape is {shape}")
+    data = RawArray(read_into, offset, shape, dtype, fortran_order, sequential)
+    sizes = f"a {dtype} array of shape {shape} takes {data.nbytes:,} bytes, and {size - offset:,} are there"
+    if size - offset < data.nbytes:
+        raise InvalidError(f"{label} is truncated: {sizes}")
+    if size - offset > data.nbytes:
+        raise InvalidError(f"{label} has data after its array: {sizes}; save one array to a file")
+    return data
+
+
+def _read_header(read_into: ReadInto, label: str) -> tuple[tuple[int, ...], bool, np.dtype, int]:
+    """The shape, Fortran order and dtype, and the offset of the first cell."""
+
+    def take(offset: int, count: int) -> bytes:
+        buffer = bytearray(count)
+        read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    magic = take(0, npy_format.MAGIC_LEN)
+    if not magic.startswith(npy_format.MAGIC_PREFIX):
+        hint = "; it looks like an .npz file: use format='npz' (--format npz)" if magic[:2] == b"PK" else ""
+        raise InvalidError(f"{label} is not in NumPy's .npy format{hint}")
+    major = magic[-2]
+    if major not in (1, 2, 3):
+        raise UnsupportedError(f"{label} uses version {major} of the .npy format; versions 1 to 3 are read")
+    prefix = take(len(magic), 2 if major == 1 else 4)
+    start, length = len(magic) + len(prefix), int.from_bytes(prefix, "little")
+    if length > _HEADER_LIMIT:
+        raise InvalidError(f"{label} has a header of {length:,} bytes; the limit is {_HEADER_LIMIT:,}")
+    # Version 3 differs from 2 only in the names of record fields, and records are refused anyway.
+    parse = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
+    header = io.BytesIO(prefix + take(start, length))
+    try:
+        shape, fortran_order, dtype = parse(header)
+    except (ValueError, TypeError, SyntaxError, TokenError, RecursionError) as error:
+        raise InvalidError(f"{label} has a damaged header: {error}") from None
+    return shape, fortran_order, dtype, start + length
+
+
+def write(target: Path, export: Export) -> None:
+    array = export.only("an .npy file")
+    check_export(export, ".npy")
+    with target.open("xb") as file:
+        write_npy(file, array)
+
+
+def check_export(export: Export, format: str) -> None:
+    """Refuse the dtypes that NumPy would read back as raw bytes, and say what else its files cannot hold."""
+    for array in export.arrays:
+        if not is_numpy_dtype(array.dtype):
+            raise array.refusal(format)
+    if export.attrs:
+        warn(f"{format} has no attributes, so the store's {list(export.attrs)} are left out")
+    for array in export.arrays:
+        if array.attrs:
+            warn(f"{format} has no attributes, so {list(array.attrs)} of array {array.name!r} are left out")
+        if any(array.snapshot.schema.fill):
+            warn(
+                f"{format} has no fill value; unwritten cells of array {array.name!r} are written as {array.fill_value}"
+            )
+
+
+def write_npy(file: IO[bytes], array: Outgoing) -> None:
+    header = {"descr": npy_format.dtype_to_descr(array.dtype), "fortran_order": False, "shape": array.shape}
+    npy_format.write_array_header_1_0(file, header)
+    for slab in array.slabs(whole_rows=False):
+        file.write(raw_bytes(slab))

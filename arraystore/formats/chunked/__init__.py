@@ -1,0 +1,1 @@
+"""Chunked array formats: HDF5 and its relatives, Zarr and TileDB."""

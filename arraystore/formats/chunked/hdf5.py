@@ -1,0 +1,150 @@
+"""HDF5 files, through h5py. NetCDF-4 and MATLAB 7.3 files are among them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from arraystore.formats.attributes import are_numbers, is_text, pack
+from arraystore.formats.chunked import matlab, netcdf
+from arraystore.formats.chunked.cf import FILL, fill_code
+from arraystore.formats.chunked.dimensions import own_dimensions
+from arraystore.formats.chunked.hdf5_datasets import open_dataset, read_attrs
+from arraystore.formats.incoming import (
+    Contents,
+    Member,
+    check_readable,
+    key_of,
+    open_members,
+    pick_members,
+    reading,
+)
+from arraystore.formats.outgoing import Export, Outgoing, is_numpy_dtype
+from arraystore.runtime.arguments import check_flag
+from arraystore.runtime.errors import StorageError, UnsupportedError
+from arraystore.runtime.warning import warn
+
+_VERSIONS = ("v108", "latest")  # before 1.8, an attribute was limited to 64 KiB
+_MOST_REPEATS = 100_000  # a few groups that link to each other twice over have very many paths
+
+
+@contextmanager
+def read(
+    source: Path, members: Sequence[str] | None, scratch: Path, *, decode: bool = True
+) -> Iterator[Contents]:
+    check_flag(decode, "decode")
+    check_readable(source)
+    with reading(f"{source} as HDF5"):
+        file = h5py.File(source, "r", rdcc_nbytes=0)  # reads follow the chunks, so a cache would not be hit
+    with file:
+        with reading(str(source)):
+            contents = _open_all(file, source, members, decode)
+        yield contents
+
+
+def _open_all(file: h5py.File, source: Path, members: Sequence[str] | None, decode: bool) -> Contents:
+    arrays: dict[str, str] = {}  # the path of each
+    groups, unfollowed = [], []
+    for path, node in _walk(file, source):
+        if node is None:
+            unfollowed.append(path)
+        elif matlab.is_variable(node):
+            arrays[path] = path
+        elif isinstance(node, h5py.Group):
+            groups.append(path)
+        elif isinstance(node, h5py.Dataset) and not netcdf.is_bare_dimension(node):
+            arrays[netcdf.variable_name(path)] = path
+
+    def open_one(name: str) -> Member:
+        node, label = file[arrays[name]], f"{name!r} in {source}"
+        if matlab.is_variable(node):
+            return matlab.open_variable(name, node, label)
+        return open_dataset(name, node, label, decode=decode)
+
+    names = pick_members(source, arrays, members)
+    opened = open_members(names, open_one)
+    if members is None and unfollowed:
+        warn(f"the soft or external links {unfollowed} in {source} are not followed")
+    for group in groups:
+        keys = [key for key in file[group].attrs if not key.startswith(matlab.PREFIX)]
+        if keys and any(name.startswith(f"{group}/") for name in names):
+            warn(f"the attributes {keys} of the inner group {group!r} in {source} are left out")
+    return Contents(opened, read_attrs(file, str(source), is_netcdf="_NCProperties" in file.attrs))
+
+
+def _walk(file: h5py.File, source: Path) -> Iterator[tuple[str, h5py.HLObject | None]]:
+    """Every path that has no loop, and what is there. That is None for a soft or external link.
+
+    h5py's own walk enters a group once, however many links lead to it.
+    """
+    entered: set[h5py.Group] = set()
+    repeats = 0
+
+    def within(group: h5py.Group, prefix: str, above: tuple[h5py.Group, ...]) -> Iterator[tuple[str, Any]]:
+        nonlocal repeats
+        repeats += len(group) if group in entered else 0
+        if repeats > _MOST_REPEATS:
+            raise UnsupportedError(
+                f"the hard links in {source} repeat over {_MOST_REPEATS:,} names; "
+                "copy the datasets to a file without them"
+            )
+        entered.add(group)
+        for name in sorted(group):
+            node = group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else None
+            is_group = isinstance(node, h5py.Group)
+            if is_group and (node in above or prefix + name in matlab.INTERNAL):
+                continue
+            yield prefix + name, node
+            if is_group and not matlab.is_variable(node):
+                yield from within(node, f"{prefix}{name}/", (*above, node))
+
+    return within(file["/"], "", (file["/"],))
+
+
+def write(target: Path, export: Export, *, chunks: Any = None) -> None:
+    export.check_paths("HDF5")
+    for array in export.arrays:
+        if not is_numpy_dtype(array.dtype) or array.dtype.kind in "mM":
+            raise array.refusal("HDF5")
+    shapes = [array.chunks(chunks) for array in export.arrays]
+    file = h5py.File(target, "x", libver=_VERSIONS, rdcc_nbytes=0)
+    try:
+        file.attrs.update(_packed(export.attrs))
+        for array, shape in zip(export.arrays, shapes, strict=True):
+            _write_dataset(file, array, shape)
+        netcdf.attach_dimensions(file, export.arrays)
+    finally:
+        try:
+            file.close()
+        except RuntimeError as error:  # as on a full disk
+            raise StorageError(f"HDF5 could not write the export: {error}") from error
+
+
+def _write_dataset(file: h5py.File, array: Outgoing, chunks: tuple[int, ...]) -> None:
+    dataset = file.create_dataset(
+        array.name,
+        array.shape,
+        array.dtype,
+        chunks=chunks if array.shape and all(array.shape) else None,
+        fillvalue=array.fill_value,
+    )
+    dimensions, attrs = own_dimensions(array)
+    dataset.attrs.update(_packed(attrs if any(dimensions) else array.attrs))
+    if (code := fill_code(attrs, array.dtype)) is not None:
+        dataset.attrs[FILL] = code
+    for region, values in array.chunk_blocks(chunks, skip_unwritten=array.has_fill(dataset.fillvalue)):
+        dataset[key_of(region, dataset.ndim)] = values if dataset.ndim else values.reshape(())
+
+
+def _packed(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """Attributes that netCDF or MATLAB would take for the structure of this file stay out of their sight."""
+    hidden = netcdf.bookkeeping(dict(attrs)) | {key for key in attrs if key.startswith(matlab.PREFIX)}
+    return pack(attrs, lambda key, value: key not in hidden and _is_native(key, value))
+
+
+def _is_native(key: str, value: Any) -> bool:
+    items = value if isinstance(value, list) else [value]
+    uniform = are_numbers(items) or all(map(is_text, items)) or all(type(item) is bool for item in items)
+    return bool(items) and uniform and len(key) < 1000

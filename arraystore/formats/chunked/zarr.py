@@ -1,0 +1,231 @@
+"""Zarr arrays and groups, in versions 2 and 3 of the format."""
+
+import base64
+import json
+import re
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.storage import LocalStore
+
+from arraystore.face.store import DEFAULT_NAME
+from arraystore.formats.attributes import storable_attrs
+from arraystore.formats.chunked.cf import FILL, fill_code, interpreted
+from arraystore.formats.chunked.dimensions import (
+    ZARR_2_DIMENSIONS,
+    dimension_attrs,
+    own_dimensions,
+    shared_dimensions,
+)
+from arraystore.formats.incoming import (
+    Contents,
+    Member,
+    check_readable,
+    chunked_member,
+    key_of,
+    open_members,
+    pick_members,
+    reading,
+    storable_dtype,
+)
+from arraystore.formats.outgoing import Export, Outgoing, is_numpy_dtype
+from arraystore.model.conventions import CODING, are_dimensions
+from arraystore.runtime.arguments import check_flag
+from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.runtime.limits import format_bytes
+from arraystore.runtime.warning import warn
+
+_METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
+_CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*")
+# The fill value's bytes in hex, where Zarr's own has another meaning. xarray hides names that start with "_nc".
+_OWN_FILL = "_nc_arraystore_fill"
+_MOST_UNWRITTEN_BYTES = 64 << 30
+
+
+@contextmanager
+def read(
+    source: Path, members: Sequence[str] | None, scratch: Path, *, decode: bool = True
+) -> Iterator[Contents]:
+    check_flag(decode, "decode")
+    check_readable(source)
+    with reading(str(source)):
+        nodes = dict(_walk(source, ""))
+    if not nodes:
+        raise InvalidError(f"{source} is not a Zarr array or group: it has no zarr.json, .zarray or .zgroup")
+    arrays = {name or DEFAULT_NAME: source / name for name, is_array in nodes.items() if is_array}
+    names = pick_members(source, arrays, members)
+    opened = open_members(names, lambda name: _open_array(name, arrays[name], decode))
+    attrs: dict[str, Any] = {}
+    for group in (name for name, is_array in nodes.items() if not is_array):
+        with reading(str(source / group)):
+            found = zarr.open_group(_store(source / group), mode="r", use_consolidated=False).attrs.asdict()
+        if not group:
+            attrs = storable_attrs(found, str(source))
+        elif found and any(name.startswith(f"{group}/") for name in names):
+            warn(f"the attributes {list(found)} of the inner group {group!r} in {source} are left out")
+    yield Contents(opened, attrs)
+
+
+def _store(folder: Path) -> LocalStore:
+    return LocalStore(folder, read_only=True)  # given a string, zarr would look in it for a URL
+
+
+def _is_array(folder: Path) -> bool | None:
+    """None if it is not a group either."""
+    if (folder / "zarr.json").is_file():
+        return json.loads((folder / "zarr.json").read_bytes())["node_type"] == "array"
+    return True if (folder / ".zarray").is_file() else False if (folder / ".zgroup").is_file() else None
+
+
+def _walk(folder: Path, name: str) -> Iterator[tuple[str, bool]]:
+    """Every node, and whether it is an array. Zarr's own walk fails if it cannot open any one of them."""
+    is_array = _is_array(folder)
+    if is_array is not None:
+        yield name, is_array
+    if is_array is False:
+        for child in sorted(folder.iterdir()):
+            yield from _walk(child, f"{name}/{child.name}".lstrip("/"))
+
+
+def _open_array(name: str, folder: Path, decode: bool) -> Member:
+    label = f"{name!r} in {folder}"
+    with reading(label):
+        array = zarr.open_array(_store(folder), mode="r")
+    dtype = storable_dtype(array.dtype, label)
+    # Version 2 may name any codec of numcodecs, and this one runs code from the file.
+    if any(getattr(codec, "codec_id", None) == "pickle" for codec in (*array.filters, *array.compressors)):
+        raise UnsupportedError(f"{label} holds pickled data, which is never loaded")
+    attrs, fill = array.attrs.asdict(), array.fill_value
+    coding = {key: attrs.pop(key) for key in CODING if key in attrs}
+    dimensions = getattr(array.metadata, "dimension_names", None) or ()
+    with reading(label):
+        if array.metadata.zarr_format == 3 and FILL in coding:
+            coding[FILL] = _from_attribute(coding[FILL])
+        elif are_dimensions(attrs.get(ZARR_2_DIMENSIONS), array.ndim):
+            dimensions = attrs.pop(ZARR_2_DIMENSIONS)
+            if array.metadata.zarr_format == 2 and fill is not None and dtype.kind in "iufc":
+                coding[FILL] = fill  # where xarray keeps it in version 2
+        if _OWN_FILL in attrs:
+            (fill,) = np.frombuffer(bytes.fromhex(attrs.pop(_OWN_FILL)), dtype)
+    member = chunked_member(
+        name,
+        label,
+        lambda region: array[key_of(region, array.ndim)],
+        shape=array.shape,
+        dtype=dtype,
+        chunks=array.chunks,  # of a sharded array, the inner ones, which are read one by one
+        attrs=dimension_attrs(name, dimensions) | storable_attrs(attrs, label),
+        fill_value=fill,
+    )
+    return interpreted(member, coding, label, decode=decode)
+
+
+def _from_attribute(fill: object) -> object:
+    """In version 3, xarray writes a float `_FillValue` as the base64 of a double, and a complex one as two."""
+    if isinstance(fill, list) and len(fill) == 2 and all(isinstance(part, str) for part in fill):
+        return complex(*map(_from_text, fill))
+    return _from_text(fill) if isinstance(fill, str) else fill
+
+
+def _from_text(text: str) -> float:
+    try:
+        return float(text)  # other writers spell "NaN" as Zarr does
+    except ValueError:
+        return struct.unpack("<d", base64.b64decode(text))[0]
+
+
+def _as_attribute(fill: np.generic) -> object:
+    return base64.b64encode(struct.pack("<d", fill)).decode() if fill.dtype.kind == "f" else fill.item()
+
+
+def write(target: Path, export: Export, *, chunks: Any = None, zarr_format: int = 3) -> None:
+    if zarr_format not in (2, 3):
+        raise InvalidError(f"zarr_format must be 2 or 3, not {zarr_format!r}")
+    for array in export.arrays:
+        if not is_numpy_dtype(array.dtype):
+            raise array.refusal("Zarr")
+    shapes = [array.chunks(chunks) for array in export.arrays]
+    store = LocalStore(target)
+    if export.is_group:
+        export.check_paths("Zarr", ("__", *_METADATA))
+        zarr.create_group(store, zarr_format=zarr_format, attributes=dict(export.attrs))
+    dimensions = shared_dimensions(export.arrays)
+    for array, shape in zip(export.arrays, shapes, strict=True):
+        # xarray opens only groups, so an array by itself needs no names made up.
+        names = dimensions[array.name] if export.is_group or any(own_dimensions(array)[0]) else None
+        _write_array(store, array.name if export.is_group else "", array, shape, names, zarr_format)
+
+
+def _write_array(
+    store: LocalStore,
+    name: str,
+    array: Outgoing,
+    chunks: tuple[int, ...],
+    dimensions: list[str] | None,
+    version: int,
+) -> None:
+    attrs, fill = own_dimensions(array)[1], array.fill_value
+    code, is_replaced = fill_code(attrs, array.dtype), False
+    if version == 3 and code is not None:
+        attrs[FILL] = _as_attribute(code)
+    elif version == 2 and dimensions is not None:
+        attrs[ZARR_2_DIMENSIONS] = dimensions
+        if code is not None:
+            del attrs[FILL]
+        # xarray takes every cell that equals version 2's fill value for missing.
+        is_replaced = fill == fill if code is None else not array.has_fill(code)
+        if is_replaced:
+            _check_unwritten(array, chunks)
+            if code is not None or any(array.snapshot.schema.fill):
+                attrs[_OWN_FILL] = array.snapshot.schema.fill.hex()
+    out = zarr.create_array(
+        store,
+        name=name or None,
+        shape=array.shape,
+        dtype=array.dtype,
+        chunks=chunks,
+        fill_value=code if is_replaced else fill,
+        attributes=attrs,
+        dimension_names=dimensions if version == 3 else None,
+        zarr_format=version,
+        # Zarr's own test for an empty chunk takes any NaN for any other.
+        config={"write_empty_chunks": True},
+    )
+    recorded = zarr.open_array(store, path=name, mode="r").fill_value
+    exact = not is_replaced and array.has_fill(recorded)
+    if not (exact or is_replaced):
+        warn(
+            f"Zarr records the fill value of array {array.name!r} as {recorded}, in other bits; cells keep theirs"
+        )
+    for region, values in array.chunk_blocks(chunks, skip_unwritten=exact):
+        out[key_of(region, out.ndim)] = values if out.ndim else values.reshape(())
+
+
+def _check_unwritten(array: Outgoing, chunks: tuple[int, ...]) -> None:
+    if (nbytes := array.unwritten_bytes(chunks)) > _MOST_UNWRITTEN_BYTES:
+        raise UnsupportedError(
+            f"array {array.name!r} has {format_bytes(nbytes)} of unwritten cells, which Zarr 2 would have to hold, "
+            "because xarray reads its fill value as missing; export it with zarr_format=3 (--zarr-format 3)"
+        )
+
+
+def owns(folder: Path) -> bool:
+    try:
+        is_array = _is_array(folder)
+    except (ValueError, KeyError, TypeError):
+        return False
+    if is_array is None:
+        return False
+    others = [entry for entry in folder.iterdir() if entry.name not in _METADATA]
+    return all(map(_is_chunks if is_array else owns, others))
+
+
+def _is_chunks(entry: Path) -> bool:
+    return bool(_CHUNK_NAME.fullmatch(entry.name)) and (
+        entry.is_file() or all(map(_is_chunks, entry.iterdir()))
+    )

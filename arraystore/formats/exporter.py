@@ -1,0 +1,168 @@
+"""`export_file`: arrays of one version become a file or folder of another format.
+
+Invariants:
+1. The format's library writes only inside a staging folder.
+2. The target changes only after everything staged has been synced.
+3. A folder is replaced only if all that it holds belongs to the format.
+"""
+
+import ctypes
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from arraystore.face.array import Array
+from arraystore.face.store import Store
+from arraystore.formats.incoming import pick_members
+from arraystore.formats.outgoing import Export, Outgoing
+from arraystore.formats.registry import FORMATS, Format, check_options, find_format, load, local_path
+from arraystore.formats.work_folder import NEW, OLD, keep_private, remove_abandoned, staging_folder
+from arraystore.ops.sparse.feeds import check_dense
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime.errors import ExistsError, UnsupportedError
+from arraystore.runtime.progress import Progress, counting
+from arraystore.storage.disk.files import TakenError
+from arraystore.storage.disk.local import LocalFiles
+from arraystore.write.sparse.batches import from_stored
+
+_AT_FDCWD, _EXCHANGE = -100, 2  # Linux's RENAME_EXCHANGE and macOS's RENAME_SWAP are the same number
+
+
+def export_file(
+    source: Array | Store,
+    path: str | os.PathLike[str],
+    *,
+    members: str | Sequence[str] | None = None,
+    format: str | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+    **options: Any,
+) -> None:
+    """Stream an array, or the arrays of a store, into a file or folder of another format.
+
+    The target appears whole and synced, or not at all. It is as private as the store, and as what it replaces.
+
+    Parameters
+    ----------
+    source
+        An `Array`, or a `Store`, which becomes a group.
+    path
+        A local path.
+    members
+        The arrays to take from a store. By default, all.
+    format
+        "npy", "npz", "zarr", "hdf5", "tiledb", "lmdb", "csv", "tsv", "parquet", "mtx", "libsvm" or "tns".
+        By default, the suffix decides.
+    overwrite
+        Replace an existing file, or a folder that holds only this format. Otherwise it is an error.
+    progress
+        Called with the raw bytes done and their total.
+    **options
+        `chunks`, a shape, for Zarr, HDF5 and TileDB; `zarr_format`, 2 or 3; `sparse_format`, "csr" or "coo", for
+        `.npz`; `base`, 0 or 1, for LIBSVM; `header` for `.tns`, CSV and TSV; `delimiter` for the last two;
+        `row_lists` for Parquet.
+    """
+    if not isinstance(overwrite, bool):  # "no" is true, and would replace the target
+        raise UnsupportedError(f"overwrite must be True or False, not {overwrite!r}")
+    arrays = _arrays(source, [members] if isinstance(members, str) else members)
+    chosen = find_format(local_path(path), format)
+    check_options(chosen, options, chosen.write_options)
+    stays_sparse = len(arrays) <= chosen.sparse
+    for x in arrays:
+        if x.sparse and not stays_sparse:
+            others = ", ".join(format.name for format in FORMATS.values() if format.sparse)
+            remedy = f"export it alone to a sparse format ({others}), or first copy it with save(path, x, sparse=False)"
+            check_dense(x.shape, x.dtype, f"the export of sparse array {x.name!r}", remedy)
+    module, target = load(chosen), Path(os.path.realpath(path))
+    remove_abandoned(target)
+    _check_target(target, chosen, overwrite)
+
+    views = [x._view() for x in arrays]
+    counts = [_count_entries(view) if view.schema.sparse and stays_sparse else None for view in views]
+    total = sum(map(_raw_bytes, views, counts))
+    advance = counting(progress, total)
+    with staging_folder(target, "exporting") as staging:
+        outgoing = [
+            Outgoing(x.name, view, x.attrs.asdict(), str(staging), advance, count)
+            for x, view, count in zip(arrays, views, counts, strict=True)
+        ]
+        is_group = isinstance(source, Store)
+        export = Export(outgoing, source.attrs.asdict() if is_group else {}, is_group, Path(path).name)
+        module.write(staging / NEW, export, **options)
+        advance(total)
+        keep_private(staging / NEW, Path(source.path), target)
+        _sync_tree(staging)
+        _check_target(target, chosen, overwrite)  # again, as an export can take hours
+        _publish(staging, target, overwrite)
+
+
+def _arrays(source: Any, members: Sequence[str] | None) -> list[Array]:
+    if isinstance(source, Store):
+        return [source[name] for name in pick_members(source.path, list(source), members)]
+    if not isinstance(source, Array):
+        raise UnsupportedError(
+            f"export_file takes an Array or a Store, not {type(source).__name__}; "
+            "open one with arraystore.open or arraystore.Store"
+        )
+    if members is not None:
+        raise UnsupportedError("members picks arrays from a Store, and cannot be used with one Array")
+    return [source]
+
+
+def _count_entries(view: Snapshot) -> int:
+    return sum(len(cells.entries()) for cells in from_stored(view, view.schema.domain).batches())
+
+
+def _raw_bytes(view: Snapshot, nnz: int | None) -> int:
+    item = view.dtype.itemsize
+    return math.prod(view.shape) * item if nnz is None else nnz * (8 * len(view.shape) + item)
+
+
+def _check_target(target: Path, format: Format, overwrite: bool) -> None:
+    if not target.exists():
+        return
+    if format.markers:
+        replaceable = target.is_dir() and (not any(target.iterdir()) or load(format).owns(target))
+    else:
+        replaceable = target.is_file()
+    if not replaceable:
+        kind = f"a folder of only {format.name} data" if format.markers else "a file"
+        raise ExistsError(f"{target} exists and is not {kind}, so it is never replaced; choose another path")
+    if not overwrite:
+        raise ExistsError(
+            f"{target} exists; choose another path, or replace it with overwrite=True (--overwrite)"
+        )
+
+
+def _sync_tree(root: Path) -> None:
+    files = LocalFiles(root)
+    for folder, _, names in os.walk(root, topdown=False):
+        for name in (*names, ""):
+            files.sync_folder(os.path.relpath(os.path.join(folder, name), root))  # it syncs a file as well
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    """Swap two folders in one step. False if nothing was done, as on NFS, which has no such step."""
+    libc, first, second = ctypes.CDLL(None), os.fsencode(one), os.fsencode(other)
+    if hasattr(libc, "renameat2"):
+        return not libc.renameat2(_AT_FDCWD, first, _AT_FDCWD, second, _EXCHANGE)
+    return hasattr(libc, "renamex_np") and not libc.renamex_np(first, second, _EXCHANGE)
+
+
+def _publish(staging: Path, target: Path, overwrite: bool) -> None:
+    parent = LocalFiles(target.parent)
+    parent.make_folder("")
+    new, old = (os.path.relpath(staging / name, target.parent) for name in (NEW, OLD))
+    try:
+        if not (staging / NEW).is_dir():
+            (parent.rename if overwrite else parent.link)(new, target.name)
+        elif not (overwrite and target.exists()):
+            parent.rename(new, target.name)
+        elif not _exchange(staging / NEW, target):
+            parent.rename(target.name, old)  # it goes back if the next step is never taken
+            parent.rename(new, target.name)
+    except TakenError:
+        raise ExistsError(f"{target} was created during the export; choose another path") from None
+    parent.sync_folder("")

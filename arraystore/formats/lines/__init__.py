@@ -1,0 +1,1 @@
+"""Sparse arrays as lines of text."""

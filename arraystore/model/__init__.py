@@ -1,0 +1,1 @@
+"""What an array is: schemas, selections and values."""

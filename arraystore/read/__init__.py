@@ -1,0 +1,1 @@
+"""Snapshots, NumPy's indexing rules, and the sources, pieces and parts of a scan."""

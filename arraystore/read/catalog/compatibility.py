@@ -1,0 +1,59 @@
+"""Refusing a version that says more than this release understands, as a commit on top of it would drop that.
+
+The rules are under Compatibility in docs/format.md.
+"""
+
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import fields
+from typing import Any
+
+from arraystore.layouts.grid import ORDERS
+from arraystore.layouts.registry import LAYOUTS
+from arraystore.model.lossy import FORMATS, Lossy
+from arraystore.runtime.errors import UnsupportedError
+from arraystore.storage.codecs import COMPRESSORS, SPEC_KEYS
+from arraystore.storage.history.versions import Version
+from arraystore.tiles.registry import OPTIONS
+
+_BODY = {"arrays", "attrs", "changes", "changed_attrs", "bytes_written"}
+_CHANGE = {"replaced", "resized", "attrs", "boxes"}
+_RECORD = {
+    *("shape", "dtype", "fill", "tile", "order", "layout"),
+    *("encoding", "codec", "sparse", "bits", "lossy", "attrs", "content", "probe"),
+}
+_LOSSY = {field.name for field in fields(Lossy)}
+_SETTINGS = {name: {"name", *(field.name for field in fields(kind))} for name, kind in LAYOUTS.items()}
+
+
+def check_understood(version: Version) -> None:
+    """Raise `UnsupportedError` for a key, root or name that this release lacks. Values are checked elsewhere."""
+    arrays, changes = version.body.get("arrays", {}), version.body.get("changes", {})
+    _known("key", version.body, _BODY)
+    roots = {f"array/{name}" for name in arrays} | {f"wrote/{name}" for name in changes}
+    _known("root", version.roots, roots)
+    for change in changes.values():
+        _known("kind of change", change.keys(), _CHANGE)
+    for record in arrays.values():
+        _check_record(record)
+
+
+def _check_record(record: Mapping[str, Any]) -> None:
+    layout, codec, lossy = record["layout"], record["codec"], record.get("lossy", {})
+    _known("array key", record.keys(), _RECORD)
+    _known("order", [record["order"]], ORDERS)
+    _known("encoding", [record["encoding"]], OPTIONS)
+    _known("layout", [layout["name"]], LAYOUTS)
+    _known("layout setting", layout.keys(), _SETTINGS[layout["name"]])
+    _known("lossy setting", lossy.keys(), _LOSSY)
+    _known("lossy format", [lossy.get("format")], FORMATS)
+    if isinstance(codec, dict):
+        _known("codec key", codec, SPEC_KEYS)
+        _known("compressor", [codec["compressor"]], COMPRESSORS)
+    else:
+        _known("codec", [codec], ["auto"])
+
+
+def _known(what: str, names: Iterable[object], known: Container[str]) -> None:
+    for name in names:
+        if isinstance(name, str) and name not in known:
+            raise UnsupportedError(f"the {what} {name!r:.100} is unknown to this release; upgrade arraystore")

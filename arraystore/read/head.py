@@ -1,0 +1,85 @@
+"""A pinned version with its catalog: what a handle stands on."""
+
+import weakref
+from typing import Any
+
+from arraystore.layouts.registry import bind_layout
+from arraystore.read.catalog.entries import Catalog, Entry
+from arraystore.read.catalog.soundness import checked_catalog
+from arraystore.read.origin import Origin, Refreshed
+from arraystore.read.snapshot import LostSnapshot, Snapshot
+from arraystore.runtime.errors import Error, NotFoundError, StoreNotFoundError, VersionExpiredError
+from arraystore.storage.blocks import Blocks
+from arraystore.storage.history.pins import Pinned
+from arraystore.storage.history.repository import Repository
+
+Address = tuple[Any, int | str, str]
+"""A store's `Files.address`, a version's number or tag, and its commit id."""
+
+
+class Head:
+    def __init__(self, repo: Repository, pin: Pinned, catalog: Catalog | None = None) -> None:
+        self.repo, self.pin, self.version = repo, pin, pin.version
+        self.catalog = catalog or checked_catalog(pin.version, repo.location)
+        self.blocks = Blocks(repo.files)
+        self.snapshots: dict[str, Snapshot] = {}
+        self._handle: weakref.ref[Refreshed] | None = None
+
+    def follow(self, session: Refreshed) -> None:
+        """Record that a handle stands here because this was the newest version, and not by choice."""
+        if self._handle is None:
+            self._handle = weakref.ref(session)
+
+    def origin(self, name: str) -> Origin:
+        return Origin(self.version.store_id, name, self.catalog.arrays.get(name), self._handle)
+
+    def newest(self) -> "Head":
+        pin = self.repo.newest(self.pin)
+        return self if pin is self.pin else Head(self.repo, pin)
+
+    def entry(self, name: str) -> Entry:
+        if name not in self.catalog.arrays:
+            raise no_such_array(self.repo.location, name, list(self.catalog.arrays))
+        return self.catalog.arrays[name]
+
+    def snapshot(self, name: str) -> Snapshot:
+        snapshot = self.snapshots.get(name)
+        if snapshot is None:
+            entry = self.entry(name)
+            reopen = _reopen_snapshot, (self.address(), name)
+            layout = bind_layout(entry.schema, self.blocks)
+            snapshot = Snapshot(layout, entry.root, self.pin, (), reopen, self.blocks, entry.content)
+            snapshot.origin, snapshot.entry = self.origin(name), entry
+            self.snapshots[name] = snapshot
+        return snapshot
+
+    def address(self) -> Address:
+        """What a pickle needs to find this very version again."""
+        return self.repo.files.address, self.pin.tag or self.version.number, self.version.id
+
+    @staticmethod
+    def at(location: Any, version: int | str, commit: str) -> "Head":
+        try:
+            repo = Repository.open(location)
+            pin = repo.pin(version)
+        except (StoreNotFoundError, NotFoundError) as error:
+            raise VersionExpiredError(f"the pickled version of {location} is gone: {error}") from None
+        if pin.version.id != commit:
+            raise VersionExpiredError(f"version {version} of {location} is not the one that was pickled")
+        return Head(repo, pin)
+
+
+def _reopen_snapshot(address: Address, name: str) -> Snapshot:
+    try:
+        return Head.at(*address).snapshot(name)
+    except Error as error:
+        return LostSnapshot(error)
+
+
+def no_such_array(location: str, name: object, names: list[str]) -> NotFoundError:
+    return NotFoundError(f"{location} has no array {name!r}; it has {list_names(names)}")
+
+
+def list_names(names: list[str]) -> str:
+    more = f" and {len(names) - 20} more" if len(names) > 20 else ""
+    return ", ".join(map(repr, names[:20])) + more if names else "none"

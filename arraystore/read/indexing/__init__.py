@@ -1,0 +1,1 @@
+"""NumPy's indexing rules, reduced to outer reads, point reads, boxes and cells."""

@@ -1,0 +1,219 @@
+"""Reading a source in tiles of one shape when it is stored in chunks of another.
+
+Asked naively, a column of row chunks decodes every chunk, and so does the next column. `retiled` puts
+the cheapest remedy in between: nothing, a band of chunks in memory, or a pass through a temporary file.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from arraystore.model.selection import Region
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime import budget
+from arraystore.runtime.workers import ordered_map
+from arraystore.storage.disk.files import failure
+from arraystore.storage.disk.local import scratch_folder
+from arraystore.storage.disk.scratch import ScratchFile
+
+Shape = tuple[int, ...]
+Read = Callable[[Region], np.ndarray]
+
+_BLOCK_BYTES = 16 << 20
+_PAGE_BYTES = 64 << 10
+_NEARLY_ONCE = 1.3
+_CHEAPER_THAN_A_FILE = 2.5  # decodings of each chunk
+
+
+@dataclass(frozen=True)
+class Chunked:
+    """A source for `save` that decodes whole chunks. `read` is called from one thread, with no empty region.
+
+    A 0-d source is asked for the only cell of a vector. Outside `stored`, every cell is `fill_value`.
+    """
+
+    shape: Shape
+    dtype: np.dtype
+    chunks: Shape | None  # None if any region costs only its own cells
+    read: Read
+    fill_value: np.generic | None = None
+    stored: Region | None = None
+
+    def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
+        if not self.shape:
+            return self.read(Region.whole((1,))).reshape(())
+        return self.read(region_of(key, self.shape))
+
+
+def region_of(key: tuple[slice, ...], shape: Shape, lo: Shape | None = None) -> Region:
+    """The region that step-1 slices pick from a box of `shape` at `lo`."""
+    axes = [range(a, a + n)[part] for part, n, a in zip(key, shape, lo or (0,) * len(shape), strict=True)]
+    return Region(tuple(axis.start for axis in axes), tuple(axis.stop for axis in axes))
+
+
+def cut(region: Region, steps: Sequence[int]) -> Iterator[Region]:
+    """The region's part in each box of a grid that starts at zero, in row-major order."""
+    if not region.size:
+        return
+    starts = [range(a - a % n, b, n) for a, b, n in zip(region.lo, region.hi, steps, strict=True)]
+    for corner in itertools.product(*starts):
+        yield Region(corner, tuple(a + n for a, n in zip(corner, steps, strict=True))).meet(region)
+
+
+def block_bytes() -> int:
+    """How much to move at a time."""
+    return min(_BLOCK_BYTES, budget.memory_limit() // 16)
+
+
+def grown(chunks: Sequence[int], extent: Sequence[int], item: int) -> Shape:
+    """Whole chunks that make up about `block_bytes`, taken along the last axes first."""
+    block = list(chunks)
+    for axis in reversed(range(len(block))):
+        room = block_bytes() // (math.prod(map(min, block, extent)) * item)
+        block[axis] *= max(min(room, -(-extent[axis] // block[axis])), 1)
+    return tuple(block)
+
+
+def decodings(region: Region, chunks: Sequence[int], tile: Sequence[int]) -> float:
+    """How many tiles meet a chunk, on average."""
+
+    def boxes(lo: int, hi: int, step: int) -> int:
+        return (hi - 1) // step - lo // step + 1
+
+    return math.prod(
+        (boxes(a, b, c) + boxes(a, b, t) - boxes(a, b, math.lcm(c, t))) / boxes(a, b, c)
+        for a, b, c, t in zip(region.lo, region.hi, chunks, tile, strict=True)
+    )
+
+
+def retiled(read: Read, region: Region, dtype: np.dtype, chunks: Shape, tile: Shape, folder: str) -> Read:
+    """Like `read`, for one thread that takes the region tile by tile. Temporary files go in `folder`."""
+    times = decodings(region, chunks, tile)
+    if times <= _NEARLY_ONCE:
+        return read
+    band_bytes = min(chunks[0], region.shape[0]) * math.prod(region.shape[1:]) * dtype.itemsize
+    whole_rows = all(
+        a // n == (b - 1) // n for a, b, n in list(zip(region.lo, region.hi, tile, strict=True))[1:]
+    )
+    if whole_rows and band_bytes <= budget.memory_limit() // 4:
+        return _Bands(read, region, dtype, chunks, band_bytes)
+    return read if times <= _CHEAPER_THAN_A_FILE else Staged(read, region, dtype, chunks, tile, folder)
+
+
+def retiled_snapshot(snapshot: Snapshot, region: Region, tile: Shape, folder: str) -> Read:
+    """Like `retiled`, for a stored array, and safe across threads."""
+
+    def read(part: Region) -> np.ndarray:
+        return snapshot.read(part.ranges())
+
+    pages, stored = page_shape(snapshot), snapshot.encoded_bytes
+    times = decodings(region, pages, tile)
+    # The file holds raw cells, so a source that is mostly empty is cheaper to read again.
+    thin = times * stored < region.size * snapshot.dtype.itemsize // 4
+    if times <= _CHEAPER_THAN_A_FILE or stored <= budget.memory_limit() // 4 or thin:
+        return read
+    return Staged(read, region, snapshot.dtype, pages, tile, folder)
+
+
+def page_shape(snapshot: Snapshot) -> Shape:
+    """About the box that one page covers."""
+    schema = snapshot.schema
+    page = list(map(min, schema.tile, schema.extent))
+    if schema.order in ("row", "column"):
+        major = 0 if schema.order == "row" else -1
+        row_bytes = math.prod(page) // page[major] * schema.dtype.itemsize
+        page[major] = min(page[major], 1 << max((_PAGE_BYTES // row_bytes).bit_length() - 1, 0))
+    return tuple(page)
+
+
+class _Bands:
+    """Keeps the last band of chunks, which serves the tiles of whole rows that follow."""
+
+    def __init__(self, read: Read, region: Region, dtype: np.dtype, chunks: Shape, nbytes: int) -> None:
+        self._read, self._region, self._dtype, self._rows = read, region, dtype, chunks[0]
+        self._block = grown(chunks, region.hi, dtype.itemsize)
+        self._reservation = budget.reserve(nbytes, nbytes, "a band of chunks")
+        self._band: Region | None = None
+        self._values = np.empty((min(chunks[0], region.shape[0]), *region.shape[1:]), dtype)
+
+    def __call__(self, wanted: Region) -> np.ndarray:
+        out = np.empty(wanted.shape, self._dtype)
+        for start in range(wanted.lo[0] - wanted.lo[0] % self._rows, wanted.hi[0], self._rows):
+            band = self._region.along(0, start, start + self._rows).meet(self._region)
+            if band != self._band:
+                self._band = None
+                for block in cut(band, self._block):
+                    self._values[block.slices(band.lo)] = self._read(block)
+                self._band = band
+            part = band.meet(wanted)
+            out[part.slices(wanted.lo)] = self._values[part.slices(band.lo)]
+        return out
+
+
+class Staged:
+    """Reads every chunk once into a nameless file, in which each tile's cells lie together."""
+
+    def __init__(
+        self, read: Read, region: Region, dtype: np.dtype, chunks: Shape, tile: Shape, folder: str
+    ) -> None:
+        self._region, self._dtype = region, dtype
+        # Tiny tiles are grouped, or the file would be written a few bytes at a time.
+        small = math.prod(map(min, tile, region.shape)) * dtype.itemsize < block_bytes() // 8
+        self._tile = grown(tile, region.hi, dtype.itemsize * 8) if small else tile
+        self._block = grown(chunks, region.hi, dtype.itemsize)
+        nbytes = math.prod(map(min, self._block, region.shape)) * dtype.itemsize
+        with budget.scratch(2 * nbytes, f"reading chunks of shape {chunks}", tasks=2) as parallel:
+            folder = scratch_folder(folder)
+            self._file = ScratchFile(folder)
+
+            def write(found: tuple[Region, np.ndarray]) -> None:
+                block, values = found
+                for piece in cut(block, self._tile):
+                    self._write(piece, np.ascontiguousarray(values[piece.slices(block.lo)]), folder)
+
+            # This thread decodes the next block while others write the last.
+            for _ in ordered_map(
+                write, ((block, read(block)) for block in cut(region, self._block)), parallel
+            ):
+                pass
+
+    def __call__(self, wanted: Region) -> np.ndarray:
+        """Safe across threads."""
+        out = np.empty(wanted.shape, self._dtype)
+        for part in cut(wanted, self._tile):
+            tile = _box_at(part.lo, self._tile).meet(self._region)
+            start = _cells_before(tile, self._region)
+            for shared in cut(part, self._block):
+                piece = _box_at(shared.lo, self._block).meet(tile)
+                offset = (start + _cells_before(piece, tile)) * out.itemsize
+                data = self._file.read(piece.size * out.itemsize, offset)
+                values = np.frombuffer(data, self._dtype).reshape(piece.shape)
+                out[shared.slices(wanted.lo)] = values[shared.slices(piece.lo)]
+        return out
+
+    def _write(self, piece: Region, values: np.ndarray, folder: str) -> None:
+        try:
+            self._file.write(values.reshape(-1).view(np.uint8).data, self._offset(piece))
+        except OSError as error:
+            raise failure(error.errno or 0, "write a temporary copy of the array in", folder) from None
+
+    def _offset(self, piece: Region) -> int:
+        tile = _box_at(piece.lo, self._tile).meet(self._region)
+        return (_cells_before(tile, self._region) + _cells_before(piece, tile)) * self._dtype.itemsize
+
+
+def _box_at(point: Shape, steps: Shape) -> Region:
+    lo = tuple(a - a % n for a, n in zip(point, steps, strict=True))
+    return Region(lo, tuple(a + n for a, n in zip(lo, steps, strict=True)))
+
+
+def _cells_before(part: Region, whole: Region) -> int:
+    """The cells of the parts that `cut` yields before this one."""
+    inner, outer = part.shape, whole.shape
+    return sum(
+        (part.lo[axis] - whole.lo[axis]) * math.prod(inner[:axis]) * math.prod(outer[axis + 1 :])
+        for axis in range(len(inner))
+    )

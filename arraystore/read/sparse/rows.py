@@ -1,0 +1,260 @@
+"""Rows of a sparse matrix as CSR, copied straight from pages into the result's three arrays.
+
+One pass counts each row's entries, and a second copies them. Rows that several writes touch are *patched*:
+the kernels skip them, and `entries` works out what they hold. Dense tiles, which only the atmatrix layout
+has, share no cell with any other tile, and NumPy copies their entries.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import _arraystore_kernels as kernels
+import numpy as np
+
+from arraystore.layouts.batches import BATCH_BYTES, cuts
+from arraystore.layouts.tiles import DENSE_CELLS, FILL_CELLS, SPARSE_CELLS, DenseTiles, SparseTiles, refs_of
+from arraystore.model.selection import Outer, Picks, Region
+from arraystore.model.values import Cells, nonzero
+from arraystore.read.snapshot import Snapshot
+from arraystore.read.sparse.entries import entries, explaining_damage
+from arraystore.read.sparse.results import to_scipy
+from arraystore.runtime import budget
+from arraystore.runtime.workers import run_all
+from arraystore.storage import caches
+from arraystore.storage.blocks import Blocks, Held
+from arraystore.storage.pool import Sweep
+from arraystore.storage.refs import REF
+from arraystore.tiles.numbers import as_bytes
+
+_NONE_SKIPPED = np.empty(0, bool)
+_PLANNED_BYTES = 1 << 29  # up to this size, listing every tile once costs less than searching for each read
+_FEW_ENTRIES = 1 << 19
+_MOST_INT32 = np.iinfo(np.int32).max
+
+
+class _Plan(NamedTuple):
+    """Tables of tiles."""
+
+    blocks: Blocks
+    direct: np.ndarray  # these share no cell and hold no zero
+    patches: list[np.ndarray]  # rows in which these hold a cell are patched
+    dense: np.ndarray
+
+
+def csr_rows(snapshot: Snapshot, rows: range | np.ndarray) -> Any:
+    """A `csr_array` of consecutive rows, or of valid int64 indices in any order."""
+    selection = Outer([rows if isinstance(rows, range) else Picks.of(rows), range(snapshot.shape[1])])
+    with explaining_damage(snapshot):
+        plan = _plan_for(snapshot, selection) if selection.size else None
+        # The kernels keep a count for each row, which is waste where nearly all are empty.
+        if plan is None or (isinstance(rows, range) and len(rows) > _tallest(plan)):
+            return _from_entries(snapshot, rows)
+        return _Assembly(snapshot, plan, rows, selection).run()
+
+
+def _tallest(plan: _Plan) -> int:
+    return (1 << 16) + 16 * int(plan.direct[:, SPARSE_CELLS].sum() + plan.dense[:, DENSE_CELLS].sum())
+
+
+def _from_entries(snapshot: Snapshot, rows: range | np.ndarray) -> Any:
+    width = snapshot.shape[1]
+    if isinstance(rows, range):
+        cells = entries(snapshot, Outer([rows, range(width)]))
+        return to_scipy(Cells(cells.coords - np.array([[rows.start], [0]]), cells.values), (len(rows), width))
+    distinct, places = np.unique(rows, return_inverse=True)
+    cells = entries(snapshot, Outer([Picks(distinct), range(width)]))
+    coords = np.stack([distinct.searchsorted(cells.coords[0]), cells.coords[1]])
+    matrix = to_scipy(Cells(coords, cells.values), (len(distinct), width))
+    return matrix if np.array_equal(distinct, rows) else matrix[places]
+
+
+def _plan_for(snapshot: Snapshot, selection: Outer) -> _Plan | None:
+    """None if the layout does not keep its cells in tiles of the matrix."""
+    known = snapshot.derived.get("rows")
+    if known is None and not snapshot.pending and snapshot.encoded_bytes <= _PLANNED_BYTES:
+        snapshot.derived["rows"] = False  # stays so if there is no room for the plan
+        if known := _plan(snapshot.layers(snapshot.schema.domain.selection())):
+            nbytes = sum(table.nbytes for table in (known.direct, *known.patches, known.dense))
+            snapshot.derive("rows", known, nbytes)
+    return known or _plan(snapshot.layers(selection))
+
+
+def _plan(layers: list) -> _Plan | None:
+    sparse = [layer for layer in layers if isinstance(layer, SparseTiles)]
+    dense = [layer.table for layer in layers if isinstance(layer, DenseTiles)]
+    if not layers or len(sparse) + len(dense) < len(layers):
+        return None
+    none = layers[0].table[:0]
+    direct, patches = none, []
+    for table in sorted((layer.table for layer in sparse), key=lambda table: -table[:, SPARSE_CELLS].sum()):
+        reach = np.maximum.accumulate(np.append(0, direct[:, 2]))
+        patching = (table[:, FILL_CELLS] > 0) | (reach[direct[:, 0].searchsorted(table[:, 2])] > table[:, 0])
+        patches += [table[patching]] if patching.any() else []
+        direct = np.concatenate([direct, table[~patching]])
+        direct = direct[direct[:, 0].argsort(kind="stable")]
+    if patches and dense:  # no writer mixes them, and assembling would leave the patched rows unset
+        return None
+    return _Plan(layers[0].blocks, direct, patches, np.concatenate([none, *dense]))
+
+
+def _apart(begins: np.ndarray, ends: np.ndarray, sizes: np.ndarray, limit: int) -> list[slice]:
+    """Cut items into runs of about `limit` bytes, or more where they must, that share no row."""
+    free = np.maximum.accumulate(ends)[:-1] <= np.minimum.accumulate(begins[::-1])[::-1][1:]
+    places = np.flatnonzero(free)
+    steps = sizes.cumsum(dtype=np.int64)[places] // limit
+    starts = [0, *(places[np.diff(steps, prepend=0) > 0] + 1).tolist()]
+    return list(map(slice, starts, [*starts[1:], len(begins)]))
+
+
+class _Assembly:
+    """`counts` has each row's entries after the first pass, and is used up by the second."""
+
+    def __init__(self, snapshot: Snapshot, plan: _Plan, rows: range | np.ndarray, selection: Outer) -> None:
+        self.snapshot, self.plan, self.rows, self.selection = snapshot, plan, rows, selection
+        self.blocks, self.item = plan.blocks, snapshot.dtype.itemsize
+        self.counts = np.zeros(len(rows), np.int64)
+        self.skipped = _NONE_SKIPPED
+        self.sweep: Sweep | None = None
+        self.ascending = True
+
+    def run(self) -> Any:
+        patched = self._patched()
+        direct, dense = self._needed(self.plan.direct), self._needed(self.plan.dense)
+        nbytes = int(direct[:, SPARSE_CELLS].sum()) * (self.item + 2)
+        nbytes += int(dense[:, DENSE_CELLS].sum()) * self.item if len(dense) else 0
+        if isinstance(self.rows, range) and nbytes > caches.pool().capacity // 4:
+            self.sweep = self.snapshot.sweep()
+        if len(dense):
+            return self._with_dense(direct, dense)
+        with ExitStack() as held:
+            passes = self._passes(direct, held)
+            passes(self._count)
+            self._allocate()
+            if patched is not None:
+                self._place(*patched)
+            passes(self._fill)
+        return self._result()
+
+    def _with_dense(self, sparse: np.ndarray, dense: np.ndarray) -> Any:
+        """The tiles are copied from left to right, so that no row needs sorting."""
+        self._passes(sparse, None)(self._count)
+        for tile in dense:
+            places, _, is_entry = self._dense_rows(tile)
+            self.counts[places] += np.count_nonzero(is_entry, axis=1)
+        self._allocate()
+        sparse, dense = (table[table[:, 1].argsort(kind="stable")] for table in (sparse, dense))
+        stops = [0, *sparse[:, 1].searchsorted(dense[:, 1]).tolist(), len(sparse)]
+        for (start, stop), tile in zip(pairwise(stops), [*dense, None], strict=True):
+            self._passes(sparse[start:stop], None)(self._fill)
+            if tile is not None:
+                self._fill_dense(tile)
+        return self._result()
+
+    def _dense_rows(self, tile: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The places of a dense tile's wanted rows, their values, and which of those are entries."""
+        region = Region.of_row(tile, 2)
+        part = self.selection.within(region)
+        values = np.empty(part.shape, self.snapshot.dtype)
+        DenseTiles(self.blocks, self.snapshot.schema, tile[None], part).paint(values, self.sweep)
+        return self.selection.inside(region)[1][0], values, nonzero(values.ravel()).reshape(part.shape)
+
+    def _fill_dense(self, tile: np.ndarray) -> None:
+        places, values, is_entry = self._dense_rows(tile)
+        counts = np.count_nonzero(is_entry, axis=1)
+        targets = (self.pointers[places + 1] - self.counts[places] - counts.cumsum() + counts).repeat(counts)
+        targets += np.arange(len(targets))
+        columns = np.arange(tile[1], tile[1] + values.shape[1], dtype=self.indices.dtype)
+        self.indices[targets] = np.broadcast_to(columns, values.shape)[is_entry]
+        self.data[targets] = values[is_entry]
+        self.counts[places] -= counts
+
+    def _needed(self, table: np.ndarray) -> np.ndarray:
+        return table[self.selection.overlapping(table)] if len(table) else table
+
+    def _patched(self) -> tuple[np.ndarray, Any] | None:
+        """Mark and count the patched rows. Returns their places, and what they hold."""
+        plan, rows = self.plan, self.rows
+        if not plan.patches:
+            return None
+        for table in plan.patches:
+            self._passes(self._needed(table), None)(self._count)
+        indices = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
+        skipped = self.counts > 0
+        places = np.flatnonzero(skipped)
+        if not len(places):
+            return None
+        matrix = _from_entries(self.snapshot, indices[places])
+        self.skipped, self.counts[places] = skipped, np.diff(matrix.indptr)
+        return places, matrix
+
+    def _allocate(self) -> None:
+        total = int(self.counts.sum())
+        index = np.int32 if max(total, *self.selection.shape) <= _MOST_INT32 else np.int64
+        self.pointers = np.zeros(len(self.counts) + 1, index)
+        np.cumsum(self.counts, dtype=index, out=self.pointers[1:])
+        self.indices, self.data = np.empty(total, index), np.empty(total, self.snapshot.dtype)
+
+    def _place(self, places: np.ndarray, matrix: Any) -> None:
+        targets = (self.pointers[places] - matrix.indptr[:-1]).repeat(self.counts[places])
+        targets += np.arange(len(targets))
+        self.indices[targets], self.data[targets] = matrix.indices, matrix.data
+
+    def _count(self, tiles: Held, pages: Held, tasks: np.ndarray) -> None:
+        packed = self.selection.packed
+        kernels.count_rows(tiles.native, pages.native, tasks, packed, self.skipped, self.item, self.counts)
+
+    def _fill(self, tiles: Held, pages: Held, tasks: np.ndarray) -> None:
+        result = self.counts, self.pointers, self.indices, as_bytes(self.data)
+        packed = self.selection.packed
+        if not kernels.fill_rows(tiles.native, pages.native, tasks, packed, self.skipped, self.item, *result):
+            self.ascending = False
+
+    def _passes(self, table: np.ndarray, held: ExitStack | None) -> Callable[[Callable], None]:
+        """A function that runs a kernel over the needed pages. Given `held`, a few stay there between passes."""
+        refs = refs_of(table)
+        if held and len(refs) > 0 and refs["size"].sum() <= BATCH_BYTES:
+            tiles = held.enter_context(self.blocks.hold(refs, self.sweep))
+            needed, tasks = self._locate(tiles)
+            # Pages in the pool cost no memory, however many they are, and a small result gains nothing from threads.
+            few = (tasks[:, 3] - tasks[:, 2]).sum() * table[:, SPARSE_CELLS].sum() <= _FEW_ENTRIES * (
+                table[:, 2] - table[:, 0]
+            ).sum(dtype=float)
+            if few and not len(caches.pool().absent(needed)):
+                pages = held.enter_context(self.blocks.hold(needed, self.sweep))
+                return lambda kernel: kernel(tiles, pages, tasks)
+            return lambda kernel: self._on_all_cores(kernel, tiles, needed, tasks)
+
+        def run(kernel: Callable) -> None:
+            for part in cuts(refs, BATCH_BYTES) if len(refs) else ():
+                with self.blocks.hold(refs[part], self.sweep) as tiles:
+                    self._on_all_cores(kernel, tiles, *self._locate(tiles))
+
+        return run
+
+    def _locate(self, tiles: Held) -> tuple[np.ndarray, np.ndarray]:
+        needed, tasks = kernels.locate_rows(tiles.native, self.selection.packed)
+        return np.frombuffer(needed, REF), np.frombuffer(tasks, np.int64).reshape(-1, 4)
+
+    def _on_all_cores(self, kernel: Callable, tiles: Held, needed: np.ndarray, tasks: np.ndarray) -> None:
+        """Each row belongs to one thread, which takes its pages in order."""
+        limit = min(BATCH_BYTES, budget.memory_limit() // 16)
+
+        def run(part: slice) -> None:
+            for batch in cuts(needed[part], 2 * limit):
+                with self.blocks.hold(needed[part][batch], self.sweep) as pages:
+                    kernel(tiles, pages, tasks[part][batch])
+
+        if len(needed):
+            parallel = min(budget.thread_limit(), budget.memory_limit() // (8 * limit))
+            run_all(run, _apart(tasks[:, 2], tasks[:, 3], needed["size"], limit), parallel)
+
+    def _result(self) -> Any:
+        from scipy.sparse import csr_array
+
+        matrix = csr_array((self.data, self.indices, self.pointers), self.selection.shape)
+        if not self.ascending:
+            matrix.sort_indices()
+        matrix.has_canonical_format = True
+        return matrix

@@ -1,0 +1,44 @@
+"""Public names that are imported on first use, which keeps `import arraystore` quick."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from importlib import import_module
+
+# These import other libraries, which may need a lock that a forking thread holds.
+_OUTER_ROOMS = tuple(
+    f"arraystore.{room}" for room in ("cli", "formats", "integrations", "torch", "loader", "storage.s3")
+)
+
+
+def exports(
+    package: str, homes: Mapping[str, str]
+) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
+    """The `__getattr__` and `__dir__` of a package. `homes` gives the module that has, or is, each name."""
+
+    def find(name: str) -> object:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        home = import_module(homes[name])
+        found = home if home.__name__ == f"{package}.{name}" else getattr(home, name)
+        setattr(sys.modules[package], name, found)
+        return found
+
+    def names() -> list[str]:
+        known = vars(sys.modules[package])
+        return sorted({*known["__all__"], *(name for name in known if name.startswith("__"))})
+
+    return find, names
+
+
+def _finish_imports() -> None:
+    """Wait for modules that other threads are importing. A forked child would get them half made, and locked."""
+    waited: set[str] = set()
+    while names := {name for name in [*sys.modules] if name.startswith("arraystore.")} - waited:
+        waited |= names
+        for name in names:
+            if not name.startswith(_OUTER_ROOMS):
+                import_module(name)
+
+
+os.register_at_fork(before=_finish_imports)

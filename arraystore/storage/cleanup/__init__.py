@@ -1,0 +1,1 @@
+"""Vacuum: expiring versions, and deleting what nothing needs."""

@@ -1,0 +1,234 @@
+"""Vacuum where pins may not show: in a bucket, on a network or unknown mount, or on one that has no `flock`.
+
+1. FLOOR is committed first, in a version that changes nothing. Every later commit inherits it, and fails
+   if it builds on a version below it, or on a tag of such a version that has been removed.
+2. The versions below FLOOR then become tombstones, oldest first, so that their numbers stay taken.
+3. A removed tag is deleted only if it was already gone from `tags/` before that commit.
+4. A segment is deleted only if it is unmarked and its BASE is below FLOOR.
+5. Anything unreadable that is to be kept stops the vacuum before it deletes a segment. If a recovery has
+   abandoned it, that is no error.
+6. Clocks only decide how long readers and writers are spared. No other rule depends on them.
+7. A pin that does show is honoured too. FLOOR stops at it, and while one lies below FLOOR no segment is deleted.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import timedelta
+from functools import cache, partial
+
+from arraystore.runtime.errors import ConflictError, CorruptionError, StorageError
+from arraystore.storage.cleanup.garbage import Progress, VacuumResult, kept, mark, sweep, tagged
+from arraystore.storage.cleanup.late_tags import dangling_tags, record_overtaken
+from arraystore.storage.disk.files import Files, MissingError, size_or_zero, write_synced
+from arraystore.storage.history.blank import commit_blank
+from arraystore.storage.history.creation import remove_abandoned_creates
+from arraystore.storage.history.pins import Pinned, is_pinned, unpinned
+from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.tags import list_retired, retired_at, tag_path
+from arraystore.storage.history.versions import (
+    VACUUM,
+    TombstoneError,
+    Version,
+    VersionFileError,
+    encode_tombstone,
+    list_versions,
+    next_readable,
+    ok_path,
+    read_committed,
+    read_version,
+    temporary_base,
+    temporary_path,
+    version_path,
+)
+from arraystore.storage.refs import segment_name
+from arraystore.storage.segments import SegmentId, list_segments, segment_sizes
+from arraystore.storage.walk import Walker
+
+GRACE = timedelta(hours=1)
+"""How long a version stays after it stops being the newest, unless `older_than` says otherwise."""
+
+Read = Callable[[int], Version]
+
+
+def is_due(repo: Repository, newest: Version) -> bool:
+    """For a `keep` policy. Each vacuum reads every version within the grace period, so it runs once in each."""
+    if newest.floor >= newest.number or is_pinned(repo.files, version_path(newest.floor)):
+        return False
+    with suppress(TombstoneError):
+        return next_readable(repo.files, newest.floor + 1).time <= time.time() - 2 * GRACE.total_seconds()
+    return True
+
+
+def vacuum_by_floor(
+    repo: Repository, keep: int, older_than: timedelta | None, dry_run: bool, progress: Progress | None
+) -> VacuumResult:
+    cutoff = time.time() - (GRACE if older_than is None else older_than).total_seconds()
+    while True:
+        newest = repo.newest()
+        try:
+            return _vacuum(repo, newest, keep, cutoff, older_than is None, dry_run, progress)
+        except (TombstoneError, CorruptionError, ConflictError, MissingError):
+            if repo.newest().version.floor == newest.version.floor:
+                raise  # otherwise another vacuum may have removed what this one was reading
+
+
+def _vacuum(
+    repo: Repository,
+    newest: Pinned,
+    keep: int,
+    cutoff: float,
+    report_held: bool,
+    dry_run: bool,
+    progress: Progress | None,
+) -> VacuumResult:
+    files = repo.files
+    read = cache(partial(read_committed, files))
+    present, acknowledged = list_versions(files)
+    first = floor = max([newest.version.floor, *present[:1]])
+    wanted_floor = _oldest_kept(read, floor, newest.version.number, keep)
+    while floor < wanted_floor and _time_of(files, read, floor + 1) <= cutoff:
+        floor += 1
+    if not report_held:
+        wanted_floor = floor
+    floor = next((number for number in range(first, floor) if is_pinned(files, version_path(number))), floor)
+    retired = _long_retired(files, cutoff)
+
+    if not dry_run and (floor > newest.version.floor or retired):
+        commit_blank(repo, VACUUM, floor)
+    oldest = min([floor, *present[:1], *acknowledged[:1]])
+    expired, held = _expire(repo, range(oldest, floor), dry_run)
+    unwanted = *retired, *_temporaries(files, held), *dangling_tags(files)
+    litter = {path: size_or_zero(files, path) for path in unwanted}
+    if not dry_run:
+        record_overtaken(files, litter)
+        sweep(repo, litter, None)  # before marking, so that a tag made from one of them cannot be missed
+
+    wanted, needed = _mark(repo, read, floor, wanted_floor, litter)
+    dead = {}
+    waiting = sum(size_or_zero(files, version_path(number)) for number in range(held, wanted_floor))
+    for segment, size in sorted(segment_sizes(files).items()):
+        if segment[0] < floor == held and segment not in needed:
+            dead[segment_name(*segment)] = size
+        elif segment[0] < wanted_floor and segment not in wanted:
+            waiting += size
+    if not dry_run:
+        sweep(repo, dead, progress)
+        remove_abandoned_creates(files)
+    return VacuumResult(
+        versions_removed=len(expired),
+        segments_removed=len(dead),
+        bytes_freed=sum(expired) + sum(litter.values()) + sum(dead.values()),
+        held_version=held if held < wanted_floor else None,
+        bytes_waiting=waiting,
+        dry_run=dry_run,
+    )
+
+
+def _time_of(files: Files, read: Read, number: int) -> float:
+    try:
+        return read(number).time
+    except VersionFileError:
+        return next_readable(files, number).time
+
+
+def _oldest_kept(read: Read, floor: int, newest: int, keep: int) -> int:
+    """Vacuum's own versions do not count, or each run would push out one more."""
+    for number in range(newest, floor, -1):
+        try:
+            keep -= read(number).operation != VACUUM
+        except VersionFileError:  # marking reports it, if it stays
+            keep -= 1
+        if not keep:
+            return number
+    return floor
+
+
+def _long_retired(files: Files, cutoff: float) -> list[str]:
+    found = []
+    for path, name in list_retired(files):
+        # A time far in the future comes from a wrong clock, and must not keep the file for ever.
+        if not cutoff < retired_at(path) < time.time() + 86400:
+            with suppress(MissingError):  # a removal in a bucket copies first, and may not have finished
+                if files.read(tag_path(name)) == files.read(path):
+                    continue
+            found.append(path)
+    if found and is_pinned(files, ""):  # a copy or `verify` is reading the tags
+        return []
+    return [path for path in found if not is_pinned(files, path)]
+
+
+def _expire(repo: Repository, numbers: range, dry_run: bool) -> tuple[list[int], int]:
+    """The sizes of the files that became tombstones, and the first version that stays."""
+    files, sizes = repo.files, list[int]()
+    for number in numbers:
+        path = version_path(number)
+        try:
+            size, tombstone = files.size(path), encode_tombstone(read_version(files, path, number))
+        except TombstoneError:
+            continue
+        except (CorruptionError, MissingError):  # removing damaged history is one of vacuum's uses
+            size, tombstone = size_or_zero(files, path), encode_tombstone(None)
+        with unpinned(files, path) as alone:
+            if not alone:  # it was pinned just now, or another host raised FLOOR past it
+                return sizes, number
+            if not dry_run:
+                _bury(repo, number, tombstone, numbers.stop)
+        sizes += [size] if size else []
+    return sizes, numbers.stop
+
+
+def _bury(repo: Repository, number: int, tombstone: bytes, floor: int) -> None:
+    files, path = repo.files, version_path(number)
+    if files.remote:
+        return files.note(path, tombstone)
+    temporary = temporary_path("versions", floor)
+    try:
+        write_synced(files, temporary, tombstone, repo.guard)
+        files.remove(ok_path(number))
+        files.rename(temporary, path)
+    except StorageError:
+        with suppress(StorageError):  # the first error is the one to report
+            files.remove(temporary)
+        raise
+
+
+def _temporaries(files: Files, floor: int) -> Iterator[str]:
+    for folder in ("tags",) if files.remote else ("versions", "tags"):
+        for name in files.names(folder):
+            if (base := temporary_base(name)) is not None and base < floor:
+                yield f"{folder}/{name}"
+
+
+def _mark(
+    repo: Repository, read: Read, floor: int, wanted_floor: int, ignored: dict[str, int]
+) -> tuple[set[SegmentId], set[SegmentId]]:
+    """The segments that the tags and the versions from `wanted_floor` need; and those from `floor`."""
+    walker = Walker(repo.files)
+    abandoned: list[int] = []
+
+    def chain(start: int, stop: int) -> Iterator[Version]:
+        return kept(repo.files, read, range(start, stop), abandoned)
+
+    def end() -> int:
+        return max([repo.newest().version.number, *list_versions(repo.files)[0][-1:]]) + 1
+
+    first_end = end()
+    mark(walker, chain(wanted_floor, first_end))
+    mark(walker, _tagged(repo.files, ignored))
+    mark(walker, chain(first_end, end()))
+    wanted = walker.segments
+    mark(walker, chain(floor, wanted_floor))
+    return wanted, set(list_segments(repo.files)) if abandoned else walker.segments
+
+
+def _tagged(files: Files, ignored: dict[str, int]) -> Iterator[Version]:
+    """Tags are looked for in the order in which they move. One may be made from another, hence twice."""
+    for _ in range(2):
+        for name in files.names("tags"):
+            if temporary_base(name) is not None and f"tags/{name}" not in ignored:
+                with suppress(
+                    MissingError, CorruptionError
+                ):  # one that is not whole has not checked FLOOR yet
+                    yield read_version(files, f"tags/{name}", None)
+        yield from tagged(files, ignored)

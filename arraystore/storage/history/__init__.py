@@ -1,0 +1,1 @@
+"""The chain of versions: finding, pinning, tagging and adding to it."""

@@ -1,0 +1,1 @@
+"""Encodings of boxes of values."""

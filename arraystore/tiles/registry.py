@@ -1,0 +1,63 @@
+"""The encodings by name."""
+
+from typing import Any
+
+import numpy as np
+
+from arraystore.model.values import Cells
+from arraystore.runtime.errors import InvalidError
+from arraystore.storage.refs import REF
+from arraystore.tiles import columns, lossy
+from arraystore.tiles.dense import bitplanes, delta, dictionary, frame, packed, plain, toc
+from arraystore.tiles.goals import GOALS
+from arraystore.tiles.sparse import coo, matrices, tensors
+from arraystore.tiles.tile import (
+    HEADER_BYTES,
+    DenseEncoding,
+    Encoded,
+    Header,
+    ValueFunction,
+)
+
+DENSE: dict[str, DenseEncoding] = {
+    "plain": plain,
+    "frame": frame,
+    "columns": columns,
+    "dictionary": dictionary,
+    "packed": packed,
+    "delta": delta,
+    "toc": toc,
+}
+SPARSE: dict[str, Any] = {"coo": coo, **matrices.ENCODINGS, **tensors.ENCODINGS}
+
+NAMES = {encoding.ID: name for name, encoding in (DENSE | SPARSE | lossy.ENCODINGS).items()}
+NAMES[bitplanes.ID] = bitplanes.NAME
+OPTIONS = (*GOALS, *DENSE, bitplanes.NAME, *SPARSE)
+
+
+def check_encoding(option: object) -> str:
+    if not isinstance(option, str) or option not in OPTIONS:
+        raise InvalidError(f"unknown encoding {option!r}; choose from {', '.join(OPTIONS)}")
+    return option
+
+
+def map_tile(block: np.ndarray, children: int, dtype: np.dtype, function: ValueFunction) -> bytes | None:
+    """A dense tile's block under which the same pages hold `function` of each value, if its encoding allows that."""
+    split = children * REF.itemsize
+    header = Header.unpack(block[split:])
+    meta = block[split + HEADER_BYTES :][: header.meta_size].tobytes()
+    map_values = getattr(DENSE.get(NAMES.get(header.encoding, "")), "map_values", None)
+    mapped = map_values and map_values(header, meta, dtype, function)
+    if not mapped:
+        return None
+    return b"".join(
+        [block.data[:split], mapped[0].pack(), mapped[1], block.data[split + HEADER_BYTES + len(meta) :]]
+    )
+
+
+def encode_sparse(cells: Cells, option: str = "coo", bits: tuple[int, ...] = ()) -> Encoded:
+    if option in tensors.ENCODINGS:
+        return tensors.encode(cells, option, bits)
+    if option == "coo" or len(cells.coords) != 2:
+        return coo.encode(cells)
+    return matrices.encode(cells, "auto" if option in DENSE else option)

@@ -1,0 +1,105 @@
+"""What every encoding produces, and the header that all tiles share."""
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import _arraystore_kernels as kernels
+import numpy as np
+from numpy.typing import DTypeLike
+
+from arraystore.model.values import Cells
+
+PAGE_BYTES = 32 << 10
+MAX_TILE_BYTES = 512 << 20
+
+_HEADER = struct.Struct("<BBHIIIII")
+HEADER_BYTES = _HEADER.size
+
+
+class Header(NamedTuple):
+    """Mirrors TileHeader in kernels/tile.hpp.
+
+    A dense tile is a matrix, cut into pages of whole rows or, if rows are long, of part of one row.
+    For a sparse tile the four sizes are its cell count, its rank, its page count and 0.
+    """
+
+    encoding: int
+    item: int
+    sparse: int
+    rows: int
+    cols: int
+    page_rows: int
+    page_cols: int
+    meta_size: int
+
+    def pack(self) -> bytes:
+        return _HEADER.pack(*self)
+
+    @staticmethod
+    def unpack(payload: np.ndarray) -> "Header":
+        if len(payload) < HEADER_BYTES:
+            raise kernels.Malformed("a tile's header is too short")
+        return Header(*_HEADER.unpack_from(payload.data))
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded:
+    """A tile ready to be stored: page i is `data[bounds[i]:bounds[i + 1]]`."""
+
+    header: Header
+    shared: bytes  # a sparse tile's page boxes, then the meta: whatever the pages share
+    data: np.ndarray
+    bounds: np.ndarray
+    width: int  # of the pages' items, for a codec's filters
+
+    @property
+    def nbytes(self) -> int:
+        return _HEADER.size + len(self.shared) + len(self.data)
+
+
+ValueFunction = Callable[[np.ndarray], np.ndarray]
+"""An element-wise function."""
+
+Mapped = tuple[Header, bytes]
+"""A header and meta under which a tile's pages hold other values."""
+
+
+class DenseEncoding(Protocol):
+    """A module. It may also have `map_values(header, meta, dtype, function) -> Mapped | None`."""
+
+    ID: int
+
+    def encode(self, matrix: np.ndarray) -> Encoded | None:
+        """Encode a C-contiguous matrix, or return None if this encoding cannot hold it any smaller."""
+
+
+class SparseEncoding(Protocol):
+    ID: int
+
+    def encode(self, cells: Cells) -> Encoded:
+        """Encode distinct cells. Each page takes a consecutive run of them."""
+
+
+def items_at(meta: bytes, dtype: DTypeLike, count: int, start: int) -> np.ndarray:
+    """Part of a stored meta. Like the kernels, this raises `Malformed` if the part is not there."""
+    if start + count * np.dtype(dtype).itemsize > len(meta):
+        raise kernels.Malformed("a tile's meta is too short")
+    return np.frombuffer(meta, dtype, count, start)
+
+
+def fixed_width(
+    encoding: int, matrix: np.ndarray, data: np.ndarray, width: int, meta: bytes = b""
+) -> Encoded:
+    """A tile whose `data` has `width` bytes for each cell of `matrix`, row by row."""
+    rows, cols = matrix.shape
+    row_bytes = cols * width
+    if row_bytes <= PAGE_BYTES * 3 // 2:
+        page_rows, page_cols = min(max(PAGE_BYTES // row_bytes, 1), rows) if width else rows, cols
+        starts = np.arange(0, rows, page_rows) * row_bytes
+    else:
+        page_rows, page_cols = 1, -(-cols // -(-row_bytes // PAGE_BYTES))
+        starts = np.arange(rows)[:, None] * row_bytes + np.arange(0, cols, page_cols) * width
+    header = Header(encoding, matrix.itemsize, 0, rows, cols, page_rows, page_cols, len(meta))
+    return Encoded(header, meta, data, np.append(starts, len(data)), width)

@@ -1,0 +1,1 @@
+"""Compaction, copies, statistics and advice."""

@@ -1,0 +1,1 @@
+"""Transactions, the update buffer, conflicts and rebasing."""

@@ -1,0 +1,1 @@
+"""The update buffer, and the policies that empty it."""

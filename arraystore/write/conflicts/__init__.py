@@ -1,0 +1,1 @@
+"""Finding out whether a write rests on something that has changed."""

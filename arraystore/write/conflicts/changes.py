@@ -1,0 +1,171 @@
+"""The record of what a commit did to an array: enough to detect a conflict, and to repeat the commit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import _arraystore_kernels as kernels
+import numpy as np
+
+from arraystore.model.selection import MAX_LENGTH, Points, Region
+from arraystore.storage.blocks import malformed
+from arraystore.storage.codecs import Codec
+from arraystore.storage.disk.files import Files
+from arraystore.storage.history.versions import Version
+from arraystore.storage.refs import REF, Ref, as_refs, child_count
+from arraystore.storage.segments import read_block
+from arraystore.storage.sink import Sink
+from arraystore.write.conflicts.boxes import of_cells
+
+_LISTED = 16  # boxes that the version file lists itself
+_PART = 1 << 16  # cells or boxes in one block
+_FANOUT = 4096
+_CELLS, _BOXES = 0, 1
+
+Written = tuple[np.ndarray | None, np.ndarray | None]
+
+
+@dataclass
+class Change:
+    replaced: bool = False  # created, overwritten, restored or deleted
+    resized: bool = False
+    attrs: set[str] = field(default_factory=set)
+    boxes: list[Region] = field(default_factory=list)
+    parts: list[Ref] = field(default_factory=list)  # blocks that list further boxes and cells
+
+    @property
+    def wrote(self) -> bool:
+        return bool(self.boxes or self.parts)
+
+    def copy(self) -> "Change":
+        return replace(self, attrs=set(self.attrs), boxes=list(self.boxes), parts=list(self.parts))
+
+    def absorb(self, other: "Change") -> None:
+        self.replaced |= other.replaced
+        self.resized |= other.resized
+        self.attrs |= other.attrs
+        self.boxes += other.boxes
+        self.parts += other.parts
+
+    def add_box(self, box: Region, sink: Sink) -> None:
+        last = self.boxes[-1] if self.boxes else None
+        if last and last.along(0, last.hi[0], box.hi[0]) == box:
+            self.boxes[-1] = last.join(box)
+        elif not self.replaced:
+            self.boxes.append(box)
+        if len(self.boxes) >= _FANOUT:
+            self._store_boxes(sink)
+
+    def add_cells(self, coords: np.ndarray, sink: Sink) -> None:
+        if self.replaced:
+            return
+        if len(self.boxes) + coords.shape[1] <= _LISTED:
+            self.boxes += [Region(tuple(cell), tuple(i + 1 for i in cell)) for cell in coords.T.tolist()]
+            return
+        for start in range(0, coords.shape[1], _PART):
+            self._store(_CELLS, coords[:, start : start + _PART], sink)
+
+    def written(self, files: Files, rank: int) -> Iterator[Written]:
+        """Bounded batches of (boxes, None), with a row of lows and highs for each, or of (None, coordinates)."""
+        if self.boxes:
+            yield np.array([(*box.lo, *box.hi) for box in self.boxes], np.int64), None
+        # A block that is listed twice says nothing new, and skipping it keeps shared ones from multiplying the walk.
+        waiting, seen = list(self.parts), set[Ref]()
+        while waiting:
+            if (ref := waiting.pop()) in seen:
+                continue
+            seen.add(ref)
+            block = read_block(files, ref)
+            try:
+                if count := child_count(ref):
+                    waiting += [child.tobytes() for child in np.frombuffer(block, REF, count)]
+                    continue
+                written = _parse(np.frombuffer(block, np.int64), rank)
+            except ValueError as error:
+                raise malformed(files, as_refs(ref), str(error)) from None
+            yield written
+
+    def tables(self, files: Files, rank: int) -> Iterator[np.ndarray]:
+        """The same, with cells as boxes too."""
+        for table, coords in self.written(files, rank):
+            yield _given(table) if coords is None else of_cells(coords)
+
+    def meets(self, other: "Change", files: Files, rank: int) -> bool:
+        """Whether both wrote some cell."""
+        for boxes, coords in self.written(files, rank) if other.wrote else ():
+            points = None if coords is None else Points(coords)
+            for their_boxes, their_coords in other.written(files, rank):
+                if their_coords is not None:
+                    theirs = Points(their_coords)
+                    found = (
+                        _share_points(points, theirs) if points else len(theirs.overlapping(_given(boxes)))
+                    )
+                elif points:
+                    found = len(points.overlapping(_given(their_boxes)))
+                else:
+                    selections = (Region.of_row(row, rank).selection() for row in _given(boxes))
+                    found = any(len(selection.overlapping(_given(their_boxes))) for selection in selections)
+                if found:
+                    return True
+        return False
+
+    def record(self, sink: Sink) -> tuple[dict[str, Any], Ref | None]:
+        """The form in which a version keeps it: JSON, and a block."""
+        if len(self.boxes) > _LISTED:
+            self._store_boxes(sink)
+        if len(self.parts) > 1:
+            self.parts = [sink.put(b"", as_refs(*self.parts))]
+        record = {
+            "replaced": self.replaced,
+            "resized": self.resized,
+            "attrs": sorted(self.attrs),
+            "boxes": [[*box.lo, *box.hi] for box in self.boxes],
+        }
+        return {key: value for key, value in record.items() if value}, self.parts[0] if self.parts else None
+
+    @staticmethod
+    def of(version: Version, name: str) -> "Change":
+        record = version.body.get("changes", {}).get(name, {})
+        boxes = [Region(tuple(b[: len(b) // 2]), tuple(b[len(b) // 2 :])) for b in record.get("boxes", ())]
+        part = version.roots.get(f"wrote/{name}")
+        flags = record.get("replaced", False), record.get("resized", False)
+        return Change(*flags, set(record.get("attrs", ())), boxes, [part] if part else [])
+
+    def _store_boxes(self, sink: Sink) -> None:
+        self._store(_BOXES, np.array([(*box.lo, *box.hi) for box in self.boxes], np.int64).T, sink)
+        self.boxes = []
+
+    def _store(self, kind: int, numbers: np.ndarray, sink: Sink) -> None:
+        codec = Codec("zstd", True, True, 8) if numbers.nbytes > 4096 else None
+        self.parts.append(sink.put(np.int64(kind).tobytes() + numbers.tobytes(), None, codec))
+        if len(self.parts) >= _FANOUT:
+            self.parts = [sink.put(b"", as_refs(*self.parts))]
+
+
+def _parse(numbers: np.ndarray, rank: int) -> Written:
+    if (
+        len(numbers) < 2
+        or numbers.min() < 0
+        or numbers.max() > MAX_LENGTH
+        or numbers[0] not in (_CELLS, _BOXES)
+    ):
+        raise ValueError("a record of writes holds impossible numbers")
+    if numbers[0] == _CELLS:
+        return None, numbers[1:].reshape(rank, -1)
+    boxes = numbers[1:].reshape(2 * rank, -1).T.copy()
+    if (boxes[:, :rank] > boxes[:, rank:]).any():
+        raise ValueError("a record of writes holds an impossible box")
+    return boxes, None
+
+
+def _given(table: np.ndarray | None) -> np.ndarray:
+    assert table is not None
+    return table
+
+
+def _share_points(ours: Points, theirs: Points) -> bool:
+    found = np.zeros(ours.size, np.uint8)
+    kernels.paint_sorted(
+        np.ascontiguousarray(theirs.coords), np.ones(theirs.size, np.uint8), ours.packed, found, 1
+    )
+    return bool(found.any())

@@ -1,0 +1,250 @@
+"""`save` and `create`: checking a request for a new array, and filling it in one transaction."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from arraystore.model.conventions import COLUMNS
+from arraystore.model.values import Box, Source
+from arraystore.read.catalog.attrs import Attrs
+from arraystore.read.catalog.entries import Entry
+from arraystore.read.catalog.options import check_keep, check_name, check_shape, make_schema
+from arraystore.read.dtypes import check_dtype, exact_cast, exact_source
+from arraystore.read.head import list_names
+from arraystore.read.indexing import assigned
+from arraystore.read.indexing.assigned import EAGER_CELLS
+from arraystore.read.indexing.masks import filled
+from arraystore.read.origin import Descent, Lineage
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime.arguments import check_flag
+from arraystore.runtime.errors import ExistsError, InvalidError, StoreNotFoundError, UnsupportedError
+from arraystore.runtime.progress import Progress, counting
+from arraystore.storage.disk.local import Location, files_at
+from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.withdrawal import withdrawn_on_failure
+from arraystore.write import copies, frames
+from arraystore.write.conflicts import rewrites
+from arraystore.write.conflicts.inheritance import inherited_attrs, inherited_settings
+from arraystore.write.copies import Computed, Delegated
+from arraystore.write.lossy import is_rounded, rounded, with_range
+from arraystore.write.sessions.session import Session
+from arraystore.write.sparse.batches import Batches, as_batches, from_stream
+from arraystore.write.statements import frozen
+from arraystore.write.transaction import Transaction
+
+
+@dataclass(frozen=True)
+class NewArray:
+    """A checked request to create an array. Nothing has touched the disk yet."""
+
+    name: str
+    entry: Entry
+    source: Source | None
+    overwrite: bool
+    keep: int | None
+    progress: Progress | None
+    copied: Any = None  # a stored or chunked source, which plans its own writes
+    lineage: Lineage = field(default_factory=Lineage)
+    heir_of: tuple[Snapshot, Descent] | None = None  # the replaced input whose attributes it takes
+    content: str | None = None  # the replaced array's content id, if the values are exactly the same
+    is_rounded: bool = False  # the source already has this lossy encoding
+
+    @staticmethod
+    def empty(
+        name: str,
+        shape: Any,
+        dtype: Any,
+        data: Any = None,
+        progress: Progress | None = None,
+        /,
+        *,
+        attrs: Mapping[str, Any] | None = None,
+        overwrite: bool = False,
+        keep: int | None = None,
+        **options: Any,
+    ) -> "NewArray":
+        schema = make_schema(shape, dtype, **options)
+        check_flag(overwrite, "overwrite")
+        if not isinstance(attrs, Mapping | None):
+            raise UnsupportedError(f"attrs must be a dict, not {type(attrs).__name__}")
+        plain: dict[str, Any] = {}
+        Attrs(lambda: plain, lambda updates, _: plain.update(updates)).update(attrs or {})
+        schema = with_range(schema, data, rereadable=not isinstance(data, Batches | Computed))
+        source = copied = None
+        if isinstance(data, Batches):
+            copied = data.cast(schema.dtype, exact_cast)
+        elif copies.is_copied(data) and schema.domain.size > EAGER_CELLS:  # a small one is checked at once
+            copied = data
+        elif data is not None and schema.domain.size:
+            source = exact_source(data, schema.extent, schema.dtype)
+            if getattr(data, "sequential", False):
+                source = _Sequential(source)
+        return NewArray(
+            check_name(name),
+            Entry(schema, None, plain),
+            source,
+            overwrite,
+            check_keep(keep),
+            progress,
+            copied,
+            is_rounded=is_rounded(data, schema),
+        )
+
+    @staticmethod
+    def of(
+        name: str,
+        data: Any,
+        progress: Progress | None,
+        options: dict[str, Any],
+        lineage: Lineage,
+        store_id: Callable[[], str | None],
+    ) -> "NewArray":
+        """`store_id` tells the store that it will go to, which matters only if an input has the same name."""
+        options, attrs = dict(options), getattr(data, "attrs", None) if hasattr(data, "_session") else None
+        data = frozen(data)
+        stored = data if isinstance(data, Snapshot) else None
+        if "shape" in options:
+            data = from_stream(data, check_shape(options.pop("shape")), options.get("dtype"))
+        elif frames.is_frame(data):
+            data = _from_frame(data, options)
+        elif options.get("sparse") or not stored or stored.schema.sparse:
+            data = as_batches(data, any_stored=True) or data
+        if isinstance(data, Batches) and options.get("sparse") is None:
+            options["sparse"] = True
+        if isinstance(data, Iterator):
+            raise UnsupportedError("an iterator is saved as (coordinates, values) batches, which need shape=")
+        data = frames.values_of(data) if frames.is_series(data) else filled(data)
+        if not assigned.is_sliceable(data):
+            data = np.asarray(filled(np.asanyarray(data)))
+        if isinstance(data, Snapshot) and "dtype" not in options and not options.get("sparse"):
+            options.setdefault("fill_value", data.schema.fill_value)
+        shape, dtype = data.shape, options.pop("dtype", data.dtype)
+
+        named = options.get("overwrite") and any(
+            each.origin and each.origin.name == name for each in lineage.inputs
+        )
+        own = lineage.of_array(store_id() or "", name) if named else []
+        if not own:
+            options = options if attrs is None else {"attrs": attrs} | options
+            return replace(NewArray.empty(name, shape, dtype, data, progress, **options), lineage=lineage)
+        old, descent = own[0], lineage.descent(own[0]) if len(own) == 1 else Descent()
+        others = {key: options.pop(key) for key in ("attrs", "overwrite", "keep") if key in options}
+        settings = inherited_settings(old.schema, descent, check_shape(shape), check_dtype(dtype), options)
+        new = NewArray.empty(name, shape, dtype, data, progress, **others, **settings)
+        # Rounding again could add error, and what a lossy code cannot hold is stored exactly anyway.
+        is_rounded = new.is_rounded or "encoding" not in options
+        schema = new.entry.schema
+        is_copy = stored and (schema.dtype, schema.sparse) == (stored.dtype, stored.schema.sparse)
+        is_exact = not old.precision and (is_rounded or not schema.lossy)
+        return replace(
+            new,
+            lineage=lineage,
+            heir_of=None if "attrs" in others else (old, descent),
+            is_rounded=is_rounded,
+            content=old.content if is_copy and is_exact else None,
+        )
+
+    def create_at(self, path: Location) -> Session:
+        """Create the array, and its store if need be. A failure leaves no new store."""
+        files = files_at(path)
+        with withdrawn_on_failure(files):
+            session = Session.open(files, "a", None, ("a",))
+            try:
+                self.create(session, is_new_handle=True)
+            except BaseException:
+                session.head.pin.release()  # the traceback would keep it
+                raise
+        return session
+
+    def create(self, session: Session, *, is_new_handle: bool = False) -> None:
+        has_data = self.source is not None or self.copied is not None
+
+        def statement(txn: Transaction) -> None:
+            if self.name in txn.names() and not self.overwrite:
+                raise ExistsError(
+                    f"{session.repo.location} already has an array {self.name!r}; "
+                    "give another name, or overwrite=True to replace it in a new version"
+                )
+            if self.overwrite:
+                if not is_new_handle:
+                    rewrites.check_not_behind(txn, self.name)
+                rewrites.rest_on_whole(self.lineage, txn, self.name)
+            if self.keep:
+                _check_sole_array(txn, self.name, self.keep)
+            entry = replace(self.entry, attrs=self._attrs(txn))
+            with txn.savepoint([]):
+                txn.put(self.name, entry)
+                txn.change_attrs(self.name, {}, [])
+                if self.keep:
+                    txn.set_keep(self.keep)
+                if isinstance(self.copied, Computed):  # it plans for the whole budget
+                    txn.lend_buffer()
+                if has_data:
+                    schema = self.entry.schema
+                    advance = counting(self.progress, schema.domain.size * schema.dtype.itemsize)
+                    if isinstance(self.copied, Delegated) and self.copied.suits(schema):
+                        tiles = self.copied.write(schema, txn.base.address(), txn.sink, advance)
+                        return txn.draft(self.name).store([Box(schema.domain.lo, tiles)])
+                    writes = (
+                        copies.writes(self.copied, schema, session.repo.location, advance)
+                        if self.source is None
+                        else iter([Box(schema.domain.lo, self.source)])
+                    )
+                    draft = txn.draft(self.name)
+                    draft.store(rounded(writes, schema, None if self.is_rounded else draft.rounder), advance)
+                    draft.entry = replace(draft.entry, content=self.content)
+
+        with rewrites.refreshed_on_conflict(self.lineage, session, self.name):
+            session.run("save" if has_data else "create", statement)
+
+    def _attrs(self, txn: Transaction) -> Mapping[str, Any]:
+        if self.heir_of is None:
+            return self.entry.attrs
+        old, descent = self.heir_of
+        assert old.origin
+        if old.origin.handle is None and old.origin.entry:  # a chosen version comes back with its own
+            return inherited_attrs(old.origin.entry.attrs, old.shape, descent)
+        txn.reads(self.name).note_attr(None)
+        return inherited_attrs(txn.entry(self.name).attrs, old.shape, descent)
+
+
+def _from_frame(frame: Any, options: dict[str, Any]) -> np.ndarray:
+    """The frame's values. Its columns' names join the attributes in `options`."""
+    attrs = options.get("attrs") or {}
+    if (names := frames.labels_of(frame)) and isinstance(attrs, Mapping):
+        options["attrs"] = {COLUMNS: names, **attrs}
+    return frames.values_of(frame, check_dtype(options["dtype"]) if "dtype" in options else None)
+
+
+def _check_sole_array(txn: Transaction, name: str, keep: int) -> None:
+    """A policy is the whole store's, so one array's option must not shorten the history of others."""
+    if (policy := txn.base.version.keep) is not None and policy <= keep:
+        return
+    txn.read_set().all_names = True
+    others = set(txn.begun) - {name}
+    if not others:  # a deleted array can still be restored
+        others = {each for old in txn.base.repo.history() for each in old.body.get("arrays", ())} - {name}
+    if others:
+        raise InvalidError(
+            f"keep={keep} would also erase the history of {list_names(sorted(others))} in {txn.base.repo.location}; "
+            f"leave it out, use a store of its own, or choose that for the whole store with store.keep = {keep}"
+        )
+
+
+def store_id_at(path: Location) -> str | None:
+    with suppress(StoreNotFoundError):
+        return Repository.open(path).newest().version.store_id
+    return None
+
+
+class _Sequential:
+    sequential = True
+
+    def __init__(self, source: Source) -> None:
+        self._source, self.shape = source, source.shape
+
+    def __getitem__(self, key: tuple[slice, ...]) -> Any:
+        return self._source[key]

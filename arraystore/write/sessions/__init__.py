@@ -1,0 +1,1 @@
+"""What a handle stands on: its version, its transactions and its reads."""

@@ -1,0 +1,376 @@
+"""What a store and the arrays taken from it share: a version to stand on, and each thread's transaction.
+
+Invariants:
+1. `head` only moves forward, and only on a write, a transaction or `refresh`.
+2. A transaction belongs to the thread that began it, unless it is shared. Other threads see committed data
+   only, and their statements never run beside it, where they would survive its rollback.
+3. Every read that a user makes is noted in the records that `reading` gives.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from arraystore.read.catalog.entries import Catalog, Entry
+from arraystore.read.head import Head
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime.errors import (
+    ConflictError,
+    Error,
+    InvalidError,
+    ReadOnlyError,
+    StoreNotFoundError,
+    UnsupportedError,
+)
+from arraystore.runtime.limits import parse_bytes
+from arraystore.storage.history.pins import Pinned
+from arraystore.storage.history.repository import Repository
+from arraystore.write.conflicts.reads import Reads, ReadSet, ThreadReads
+
+if TYPE_CHECKING:
+    from arraystore.write.conflicts.premises import Premises, RecentCommits
+    from arraystore.write.sessions.shared import Published
+    from arraystore.write.transaction import Transaction
+
+T = TypeVar("T")
+
+_BRIEFLY, _QUIET = 2.0, 0.05  # seconds
+_REMEDIES = (
+    "begin it with transaction(shared=True), which this thread then joins, "
+    "or open another handle to write apart from it"
+)
+
+_moving = threading.Lock()
+
+
+def _after_fork() -> None:
+    global _moving
+    _moving = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+class Session:
+    def __init__(self, head: Head, *, writable: bool, fixed: bool) -> None:
+        self.repo = head.repo
+        self.writable, self.fixed = writable and not fixed, fixed
+        self.may_restore = writable  # a fixed version is the one way in when the newest is damaged
+        self.transactions: dict[threading.Thread, Transaction] = {}  # identifiers are reused after a fork
+        self.remembered = ThreadReads()  # what each thread has read since it last wrote or refreshed
+        self.at: Head | None = head  # None once closed
+        self.snapshots = head.snapshots  # those of `at` that have been asked for
+        self._shared: Transaction | None = None
+        self._recent: RecentCommits | None = None
+        if not fixed:
+            head.follow(self)
+
+    @staticmethod
+    def open(path: Any, mode: str, version: Any, modes: tuple[str, ...]) -> "Session":
+        if mode not in modes:
+            raise InvalidError(f"mode must be {' or '.join(map(repr, modes))}, not {mode!r}")
+        if mode == "a" and version is None:
+            repo, pin = _created(path)
+        else:
+            repo = Repository.open(path)
+            pin = repo.newest() if version is None else repo.pin(check_version(version))
+        return Session(Head(repo, pin), writable=mode != "r", fixed=version is not None)
+
+    def __reduce__(self) -> tuple:
+        from arraystore.write.sessions import views
+
+        address = self.committed("pickled").address()
+        if self.transactions:
+            return views.reopen_copy, (address, views.PICKLED_IN_TRANSACTION)
+        return views.reopen, (address, self.may_restore, self.fixed)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Session":
+        from arraystore.write.sessions import views
+
+        if not self.writable:  # a view stays the view that it is
+            make, arguments = self.__reduce__()
+            return make(*arguments)
+        return views.CopiedSession(self.committed("copied"), views.DEEP_COPY)
+
+    @property
+    def head(self) -> Head:
+        if self.at is None:
+            raise InvalidError(f"this handle to {self.repo.location} is closed")
+        return self.at
+
+    @property
+    def closed(self) -> bool:
+        return self.at is None
+
+    def close(self) -> None:
+        self.at, self.snapshots = None, {}
+
+    def committed(self, use: str) -> Head:
+        """The version that this thread sees, for something that will outlive any transaction."""
+        txn = self.current()
+        if txn and (txn.drafts or txn.attr_keys):
+            raise InvalidError(f"uncommitted writes cannot be {use}; end the transaction first")
+        return txn.base if txn else self.head
+
+    def current(self) -> "Transaction | None":
+        """This thread's transaction, or the one that it shares."""
+        txn = self.transactions.get(threading.current_thread(), self._shared)
+        if txn is not None:
+            txn.check_process()
+        return txn
+
+    def state(self) -> "Head | Transaction | Published":
+        """What this thread's reads see."""
+        if not (self.transactions and (txn := self.current())):
+            return self.head
+        shared = txn.sharing
+        if shared and shared.holder is not threading.current_thread():
+            return shared.published or self.head
+        return txn
+
+    def snapshot(self, name: str) -> Snapshot:
+        return ((self.transactions and self.state()) or self.at or self.head).snapshot(name)
+
+    def entry(self, name: str) -> Entry:
+        return self.state().entry(name)
+
+    def catalog(self) -> Catalog:
+        return state.catalog if isinstance(state := self.state(), Head) else state.catalog()
+
+    def reading(self, name: str | None) -> "tuple[Head | Transaction | Published, tuple[Reads, ...]]":
+        """What this thread sees, and the records in which to note a read of an array or the store's attributes."""
+        state = self.state()
+        if isinstance(state, Head):
+            if not self.writable:
+                return state, ()
+            entry = None if name is None else state.entry(name)
+            attrs = entry.attrs if entry else state.catalog.attrs
+            return state, (self.remembered.of(name, state.version.number, entry, attrs),)
+        if (txn := self.current()) is None:  # the shared transaction has just ended
+            return self.reading(name)
+        reads, entry = txn.reads(name), None if name is None else state.entry(name)
+        if entry and entry.schema.shape != reads.shape:
+            reads.reshape(entry.schema.shape)
+        if (shared := txn.sharing) is None:
+            return state, (reads,)
+        if state is txn:  # it has the turn, so these reads are fresh
+            shared.reads.newest.pop(name, None)
+            return state, (reads,)
+        number = cast("Published", state).number
+        return state, (reads, shared.reads.of(name, number, entry, entry.attrs if entry else state.attrs))
+
+    def names(self, sought: str | None = None) -> Mapping[str, Entry]:
+        """The store's arrays, for a caller that uses their list, or only whether one of them is there."""
+        if self.transactions and (txn := self.current()):
+            if sought is None:
+                txn.read_set().all_names = True
+            else:
+                txn.read_set().names.add(sought)
+        return self.catalog().arrays
+
+    def refresh(self) -> Head:
+        """Move to the newest version, unless the handle was opened at a given one. Earlier reads still count."""
+        self.outside_transaction("refresh")
+        return self.head if self.fixed else self._move(self.head.newest())
+
+    def start_afresh(self) -> None:
+        """Refresh, and take this thread's later writes to rest on nothing that it has read."""
+        self.refresh()
+        self.remembered.newest.clear()
+
+    def check_writable(self) -> None:
+        if not self.writable:
+            why = "at a fixed version" if self.fixed else "with mode='r'"
+            raise ReadOnlyError(
+                f"{self.repo.location} was opened {why}; open its newest version with mode='r+' to write"
+            )
+
+    def outside_transaction(self, what: str) -> None:
+        if self.current():
+            raise InvalidError(f"{what} cannot be part of a transaction; call it before or after")
+
+    @contextmanager
+    def transaction(
+        self, buffer: int | str | None = None, flush: str | None = None, shared: bool = False
+    ) -> Iterator[None]:
+        """A transaction inside another is a savepoint: an error undoes only its own writes."""
+        from arraystore.write import transaction
+        from arraystore.write.buffers import policies
+
+        self.check_writable()
+        thread = threading.current_thread()
+        if shared and thread not in self.transactions and (other := self._shared):
+            _await(other, "a second shared transaction", "open another handle for it")
+        if outer := self.current():
+            if buffer is not None or flush is not None or (shared and thread is not _owner(outer)):
+                raise InvalidError(
+                    "a nested transaction takes buffer=, flush= and shared= from the outer one; set them there"
+                )
+            with outer.sharing.nested() if outer.sharing else outer.savepoint():
+                yield
+            return
+        size = None if buffer is None else max(parse_bytes(buffer), 1)
+        policy = policies.check_policy(flush)
+        txn = transaction.Transaction(
+            self.refresh(), "transaction", self._premises(thread), statement=False, buffer=size, policy=policy
+        )
+        with self._ending(txn):
+            self.transactions[thread] = txn
+            try:
+                with self._sharing(txn) if shared else nullcontext():
+                    yield
+                self._commit(txn)
+            except BaseException:
+                if shared or txn.refusals:
+                    _refuse_stragglers(txn)
+                raise
+            finally:
+                del self.transactions[thread]
+
+    def run(
+        self,
+        operation: str,
+        statement: Callable[["Transaction"], T],
+        then: Callable[[Head], T] | None = None,
+        author: threading.Thread | None = None,
+    ) -> T:
+        """Run a statement in this thread's transaction, or else in one of its own.
+
+        In the second case, `then` may work out the result anew from the version that was committed.
+        `author` is the thread on whose behalf this one writes. The two do not conflict with each other.
+        """
+        from arraystore.write import commit, transaction
+
+        self.check_writable()
+        author = author or threading.current_thread()
+        if txn := self.current():
+            return shared.run(statement, author) if (shared := txn.sharing) else statement(txn)
+        if operation != "compact":  # which changes no value, so no rollback could be meant to undo it
+            for other in list(self.transactions.values()):
+                _await(other, "this write", _REMEDIES)
+        has_turn = False
+        while True:
+            with self.repo.turn() if has_turn else nullcontext():
+                # The handle's version stays pinned until the commit, so that those after it can be examined.
+                held = [self.head]
+                rests_on = self._premises(author)
+                txn = transaction.Transaction(self.refresh(), operation, rests_on, statement=True)
+                txn.seen = None if has_turn else held[0].catalog.arrays
+                txn.held.append(held.pop())
+                try:
+                    with self._ending(txn):
+                        result = statement(txn)
+                        self._commit(txn, has_turn)
+                        return then(txn.base) if then else result
+                except commit.RerunError:
+                    has_turn = True  # others wait this time, so that it cannot lose for ever
+
+    def _premises(self, author: threading.Thread) -> "Premises":
+        from arraystore.write.conflicts import premises
+
+        if self._recent is None:
+            self._recent = premises.RecentCommits()
+        earlier = ReadSet()
+        earlier.newest = self.remembered.newest
+        return premises.Premises(self._recent, earlier, author)
+
+    @contextmanager
+    def _sharing(self, txn: "Transaction") -> Iterator[None]:
+        from arraystore.write.sessions import shared as sharing
+
+        with _moving:
+            if self._shared:
+                raise ConflictError("another thread has just begun a shared transaction; open another handle")
+            shared = txn.sharing = sharing.Sharing(txn, self.remembered)
+            self._shared = txn
+        try:
+            yield
+        finally:
+            shared.end()
+
+    @contextmanager
+    def _ending(self, txn: "Transaction") -> Iterator[None]:
+        try:
+            yield
+        except ConflictError:
+            self.remembered.newest.clear()
+            with suppress(Error):  # the conflict is the news; a retry will meet whatever else is wrong
+                self._move(self.head.newest())
+            raise
+        finally:
+            if self._shared is txn:
+                self._shared = None
+            txn.ended.set()
+            txn.close()
+
+    def _commit(self, txn: "Transaction", has_turn: bool = False) -> None:
+        from arraystore.write import commit
+        from arraystore.write.sessions import retention
+
+        head = commit.commit(txn, has_turn=has_turn)
+        written = [name for name, draft in txn.drafts.items() if not (draft and draft.compacted)]
+        self._remember(txn, [*written, *[None] * bool(txn.attr_keys)])
+        if head is not txn.base:
+            txn.premises.recent.add(head.version, txn.premises.author)
+            txn.settle(self._move(head))
+            retention.after_commit(head)
+
+    def _remember(self, txn: "Transaction", written: list[str | None]) -> None:
+        """A transaction's reads count for the thread's later writes, until it has written that array."""
+        for name, reads in txn.own_reads.items():
+            self.remembered.add(name, reads)
+        for name in written:
+            self.remembered.newest.pop(name, None)
+
+    def _move(self, head: Head) -> Head:
+        head.follow(self)
+        with _moving:
+            now = self.at
+            if now and (
+                now.version.store_id != head.version.store_id or now.version.number < head.version.number
+            ):
+                self.at, self.snapshots = head, head.snapshots
+        return head
+
+
+def _owner(txn: "Transaction") -> threading.Thread | None:
+    return txn.sharing.owner if txn.sharing else None
+
+
+def _refuse_stragglers(txn: "Transaction") -> None:
+    """When one task of a pool fails, others are still on their way. Stay until they have stopped coming."""
+    deadline, seen = time.monotonic() + _BRIEFLY, -1
+    while seen != txn.refusals and time.monotonic() < deadline:
+        seen = txn.refusals
+        time.sleep(_QUIET)
+
+
+def _await(txn: "Transaction", what: str, remedy: str) -> None:
+    """Wait briefly for another thread's transaction, which may itself be waiting for this thread."""
+    # After one refusal a pool's other tasks fail at once, also if that refusal has ended the transaction.
+    if txn.pid == os.getpid() and (txn.refusals or not txn.ended.wait(_BRIEFLY) or txn.refusals):
+        txn.refusals += 1
+        raise ConflictError(
+            f"another thread has a transaction open on this handle, and {what} would not be part of it; "
+            f"nothing was written. To go on, {remedy}"
+        )
+
+
+def _created(path: Any) -> tuple[Repository, Pinned]:
+    repo = Repository.create(path)
+    try:
+        return repo, repo.newest()
+    except StoreNotFoundError:  # until it is pinned, another's failed `save` may take the empty store back
+        repo = Repository.create(path)
+        return repo, repo.newest()
+
+
+def check_version(version: Any) -> int | str:
+    if isinstance(version, str):
+        return version
+    if isinstance(version, bool) or not hasattr(version, "__index__"):
+        raise UnsupportedError(f"a version is a number or a tag, not {version!r}")
+    return int(version)

@@ -1,0 +1,275 @@
+"""The calls that change a store, each as work on a transaction."""
+
+import math
+import operator
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+
+from arraystore.model.conventions import COLUMNS, column_names
+from arraystore.model.values import Box, Source, Write
+from arraystore.read.catalog.attrs import Attrs
+from arraystore.read.catalog.entries import Entry
+from arraystore.read.catalog.options import check_keep, check_shape
+from arraystore.read.dtypes import exact_cast, exact_source
+from arraystore.read.head import Head
+from arraystore.read.indexing import assigned
+from arraystore.read.indexing.keys import select, select_outer
+from arraystore.read.indexing.masks import filled
+from arraystore.read.origin import Lineage
+from arraystore.read.sparse.keys import is_sparse_mask, true_cells
+from arraystore.runtime.errors import ConflictError, InvalidError
+from arraystore.storage.history.pins import PATIENCE, attempts, busy
+from arraystore.storage.history.recovery import recover
+from arraystore.storage.history.versions import Version, VersionFileError
+from arraystore.write import assignment, frames
+from arraystore.write.buffers.buffer import SINGLE_BYTES
+from arraystore.write.conflicts import rewrites
+from arraystore.write.conflicts.reads import ReadSet
+from arraystore.write.sessions import access
+from arraystore.write.sessions.session import Session, check_version
+from arraystore.write.sessions.watched import AppendedIndex
+from arraystore.write.sparse.assignment import sparse_writes
+from arraystore.write.sparse.batches import Batches, as_batches
+from arraystore.write.transaction import Transaction
+
+_SELECTORS: dict[Callable, Callable] = {assignment.writes: select, assignment.outer_writes: select_outer}
+
+
+def frozen(value: Any) -> Any:
+    """A stored array as it is now, so that worker threads and the write itself cannot change what is read.
+
+    An expression becomes a source that can be sliced.
+    """
+    if hasattr(value, "_stream"):
+        return value._stream()
+    return value._view() if hasattr(value, "_view") and hasattr(value, "_session") else value
+
+
+def assign(
+    session: Session,
+    name: str,
+    key: Any,
+    value: Any,
+    plan: Callable[..., Iterator[Write]],
+    lineage: Lineage,
+    author: threading.Thread | None = None,
+) -> None:
+    """`lineage` is that of the value and the key. `author` is as in `Session.run`."""
+    masked = plan is assignment.writes and is_sparse_mask(key)
+    key, value = frozen(key) if masked else _loaded(key), frozen(value)
+    value = as_batches(value) or _as_values(value, session.entry(name), key)
+
+    def statement(txn: Transaction) -> None:
+        rewrites.rest_on_parts(lineage, txn, name)
+        try:
+            write(txn)
+        except (ValueError, IndexError):
+            txn.premises.check_shape(name, txn.base)  # the value or mask was made for the shape that was read
+            raise
+
+    def write(txn: Transaction) -> None:
+        schema = txn.entry(name).schema
+        own = true_cells(key, schema.shape) if masked else key
+        if (schema.sparse or isinstance(value, Batches)) and plan in _SELECTORS:
+            selection = _SELECTORS[plan](schema.shape, own)
+            return txn.write(
+                name, *sparse_writes(schema, selection, value, txn.buffer_limit, partial(txn.snapshot, name))
+            )
+        txn.write(name, plan(schema.shape, schema.dtype, own, value, txn.buffer_limit))
+
+    with rewrites.refreshed_on_conflict(lineage, session, name):
+        session.run("write", statement, author=author)
+
+
+def _as_values(value: Any, entry: Entry, key: Any) -> Any:
+    """Masks and frames as plain values, to be written at `key`."""
+    dtype = entry.schema.dtype
+    if (
+        isinstance(value, list | tuple)
+        and value
+        and (frames.is_series(value[0]) or frames.is_frame(value[0]))
+    ):
+        return [_as_values(row, entry, key) for row in value]
+    if not (frames.is_series(value) or frames.is_frame(value)):
+        return filled(value, dtype)
+    names = _names_of_rows(entry, key)
+    return frames.values_of(value, dtype, names if frames.is_frame(value) or len(value) == len(names) else [])
+
+
+def _names_of_rows(entry: Entry, key: Any) -> list[Any]:
+    """The names of a table's columns, if the key picks whole rows."""
+    shape, items = entry.schema.shape, key if isinstance(key, tuple) else (key,)
+    if len(shape) != 2 or any(getattr(item, "ndim", 0) > 1 for item in items[:1]):
+        return []
+    for item in items[1:]:
+        if item is not ... and not (type(item) is slice and item.indices(shape[1]) == (0, shape[1], 1)):
+            return []
+    return column_names(entry.attrs, shape) or []
+
+
+def _loaded(key: Any) -> Any:
+    return np.asarray(key) if hasattr(key, "_session") or hasattr(key, "_stream") else key
+
+
+def assign_single(txn: Transaction, name: str, key: tuple[int, ...], value: Any) -> None:
+    """The inner loop of `x[i, j] = v`."""
+    draft = txn.draft(name)
+    cell = draft.cast
+    cell[0] = value
+    if draft.rounder:
+        cell = draft.rounder.cells(np.array(key, np.int64)[:, None], cell)
+    singles = draft.buffer.singles
+    if not len(singles) % txn.singles_step and key not in singles:
+        txn.make_room(txn.singles_step * SINGLE_BYTES)
+        singles = draft.buffer.singles
+    singles[key] = cell[0]
+    txn.append_only = False
+    # After `x[i, j] += 1` the write itself conflicts with any change to the cell, so the read needs no record.
+    if (reads := txn.own_reads.get(name)) and reads.cells and reads.cells[-1] == key and not txn.savepoints:
+        reads.cells.pop()
+        reads.saw_cells = True
+
+
+def append(session: Session, name: str, rows: Any, at: int | None) -> int:
+    rows = frozen(rows)
+    rows = as_batches(rows) or _as_values(rows, session.entry(name), ...)
+    shape = tuple(rows.shape) if assigned.is_sliceable(rows) else np.shape(rows)
+    count = 0
+
+    def statement(txn: Transaction) -> int:
+        nonlocal count
+        schema = txn.entry(name).schema
+        if not schema.shape:
+            raise InvalidError("a 0-d array has no axis to append to")
+        if shape != schema.shape[1:] and (len(shape) != len(schema.shape) or shape[1:] != schema.shape[1:]):
+            raise InvalidError(
+                f"cannot append shape {shape} to shape {schema.shape}: rows must be {schema.shape[1:]}"
+            )
+        start, count = schema.shape[0], shape[0] if len(shape) == len(schema.shape) else 1
+        if at is not None and operator.index(at) != start:
+            raise ConflictError(f"append(at={at}) found {start} rows in array {name!r}; nothing was appended")
+        check_shape((start + count,))
+        source: Source
+        if isinstance(rows, Batches):
+            source = rows.with_shape((count, *schema.shape[1:])).cast(schema.dtype, exact_cast)
+        else:
+            source = exact_source(rows, (count, *schema.shape[1:]), schema.dtype)
+        txn.append(name, Box((start, *schema.domain.lo[1:]), source), length_required=at is not None)
+        return start if txn.statement or at is not None else _appended_index(txn, name, start)
+
+    return session.run("append", statement, lambda head: head.entry(name).schema.shape[0] - count)
+
+
+def _appended_index(txn: Transaction, name: str, start: int) -> int:
+    """Used before the commit, it holds the rows in place. Used after, it says where they landed."""
+    reads, moved = txn.reads(name), txn.moved
+
+    def value() -> int:
+        reads.length += 1
+        return start + moved.get(name, 0)
+
+    return cast(int, AppendedIndex(value))
+
+
+def resize(session: Session, name: str, shape: Any) -> None:
+    shape = check_shape(shape)
+
+    def statement(txn: Transaction) -> None:
+        rewrites.check_not_behind(txn, name)
+        schema = txn.entry(name).schema
+        before = schema.shape
+        if len(shape) != len(before):
+            raise InvalidError(f"resize cannot change the number of axes: {before} to {shape}")
+        if schema.lossy and schema.lossy.per == "column" and shape[-1] != before[-1]:
+            raise InvalidError(
+                f"array {name!r} has a range for each of its {before[-1]} columns, so their number cannot change; "
+                "save it again in the new shape"
+            )
+        txn.resize(name, shape)
+        if (names := column_names(txn.entry(name).attrs, before)) and shape[1] != before[1]:
+            kept = {COLUMNS: names[: shape[1]]} if shape[1] < before[1] else {}
+            txn.change_attrs(name, kept, [] if kept else [COLUMNS])
+
+    session.run("resize", statement)
+
+
+def delete(session: Session, name: str) -> None:
+    def statement(txn: Transaction) -> None:
+        txn.entry(name)
+        txn.put(name, None)
+
+    session.run("delete", statement)
+
+
+def restore(session: Session, name: str | None, version: Any) -> Version | None:
+    """Commit an older state of one array or, given no name, of the whole store.
+
+    The whole store can be restored even if its newest version is damaged. Returns the commit, if it made one.
+    """
+    if not session.may_restore or name is not None:
+        session.check_writable()
+    repo = session.head.repo
+    source = Head(repo, repo.pin(check_version(version)))
+    changes = False
+
+    def statement(txn: Transaction) -> None:
+        nonlocal changes
+        txn.sources.append(source)
+        if txn.statement:  # undoing what others wrote is its purpose, whatever the thread has read
+            txn.premises.earlier = ReadSet()
+        if name is not None:
+            txn.put(name, source.entry(name))
+        else:
+            for each in dict.fromkeys([*txn.names(), *source.catalog.arrays]):
+                txn.put(each, source.catalog.arrays.get(each))
+            removed = [key for key in txn.attrs if key not in source.catalog.attrs]
+            txn.change_attrs(None, source.catalog.attrs, removed)
+        changes = bool(txn.drafts or txn.attr_keys)
+
+    for _ in attempts(PATIENCE):
+        try:
+            writer = (
+                Session(Head(repo, repo.newest()), writable=True, fixed=False) if session.fixed else session
+            )
+            return writer.run("restore", statement, lambda head: head.version if changes else None)
+        except VersionFileError:
+            if name is not None or session.current():
+                raise
+        if recovered := _recover(source):
+            session.refresh()
+            return recovered
+    raise busy(repo.files, "versions")
+
+
+def _recover(source: Head) -> Version | None:
+    catalog = source.catalog
+    body = catalog.body() | {
+        "changes": {name: {"replaced": True} for name in catalog.arrays},
+        "changed_attrs": sorted(catalog.attrs),
+        "bytes_written": 0,
+    }
+    pinned = recover(source.repo, source.pin, catalog.roots(), body)
+    return pinned.version if pinned else None
+
+
+def attrs_of(session: Session, name: str | None) -> Attrs:
+    def get() -> Mapping[str, Any]:
+        return session.catalog().attrs if name is None else session.entry(name).attrs
+
+    def change(updates: dict[str, Any], removed: list[str]) -> None:
+        session.run("attrs", lambda txn: txn.change_attrs(name, updates, removed))
+
+    return Attrs(get, change, partial(access.attrs, session, name))
+
+
+def set_keep(session: Session, keep: int | None) -> None:
+    keep = check_keep(keep)
+    session.run("keep", lambda txn: txn.set_keep(keep) if keep != txn.keep else None)
+
+
+def raw_bytes(entry: Entry) -> int:
+    return math.prod(entry.schema.shape) * entry.schema.dtype.itemsize
