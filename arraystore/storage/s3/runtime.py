@@ -14,7 +14,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from arraystore.runtime.errors import StorageError, UnsupportedError
@@ -39,7 +39,7 @@ class _Process:
         self.lock = threading.RLock()
         self.library: Library | None = None
         self.clients: dict[Any, Any] = {}
-        self.executor: thread.ThreadPoolExecutor | None = None
+        self.executor: Executor | None = None
 
 
 _process = _Process()
