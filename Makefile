@@ -13,8 +13,8 @@ PYTHON ?= python3
 unexport PYTHONDONTWRITEBYTECODE
 
 # The installs are editable, so only the extension and the dependencies can go stale.
-# The folder itself is listed so that removing a file counts as a change.
-BUILD_INPUTS := pyproject.toml kernels $(shell find kernels -type f)
+# Folders are listed too, so that removing a file counts as a change.
+BUILD_INPUTS := pyproject.toml $(shell find kernels)
 
 REQUIREMENT_demo := .
 REQUIREMENT_test := .[test,lint]
@@ -40,6 +40,7 @@ test: .venv-test/installed
 lint: .venv-test/installed
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
+	.venv-test/bin/clang-format --dry-run --Werror $(shell find kernels -name "*.[ch]pp")
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
 

@@ -12,7 +12,7 @@ option(ARRAYSTORE_SANITIZE "Build with AddressSanitizer and UBSan, for `make fuz
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-file(GLOB SOURCES CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS *.cpp)
 if(ARRAYSTORE_SANITIZE)
   nanobind_add_module(_arraystore_kernels NOMINSIZE NOSTRIP ${SOURCES})
   set(SANITIZERS -fsanitize=address,undefined)
@@ -22,6 +22,7 @@ if(ARRAYSTORE_SANITIZE)
 else()
   nanobind_add_module(_arraystore_kernels NOMINSIZE ${SOURCES})
 endif()
+target_include_directories(_arraystore_kernels PRIVATE .)
 # Pages are bytes that the loops view as numbers, so aliasing rules do not hold.
 target_compile_options(_arraystore_kernels PRIVATE -Wall -Wextra -Wno-psabi -fno-strict-aliasing)
 target_precompile_headers(_arraystore_kernels PRIVATE <nanobind/nanobind.h> <algorithm> <array> <cmath> <memory> <span> <vector>)

@@ -95,7 +95,7 @@ Axis = range | Picks
 
 
 class Selection:
-    """What kernels need to know of a read: `packed` is the Selection of kernels/selection.hpp."""
+    """What kernels need to know of a read: `packed` is the Selection of kernels/model/selection.hpp."""
 
     __slots__ = ("packed", "shape", "size")
     packed: np.ndarray

@@ -28,7 +28,7 @@ import numpy as np
 from arraystore.runtime import counters
 from arraystore.storage.refs import Ref, Refs
 
-# Mirrors Slot in kernels/pool.hpp.
+# Mirrors Slot in kernels/storage/pool.hpp.
 SLOT = np.dtype(
     [
         ("nonce", "<u8"),

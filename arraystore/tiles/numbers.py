@@ -1,4 +1,4 @@
-"""The number types that kernels compute on. The codes are those of kernels/numbers.hpp."""
+"""The number types that kernels compute on. The codes are those of kernels/tiles/numbers.hpp."""
 
 import _arraystore_kernels as kernels
 import numpy as np

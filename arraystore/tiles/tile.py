@@ -19,7 +19,7 @@ HEADER_BYTES = _HEADER.size
 
 
 class Header(NamedTuple):
-    """Mirrors TileHeader in kernels/tile.hpp.
+    """Mirrors TileHeader in kernels/tiles/tile.hpp.
 
     A dense tile is a matrix, cut into pages of whole rows or, if rows are long, of part of one row.
     For a sparse tile the four sizes are its cell count, its rank, its page count and 0.

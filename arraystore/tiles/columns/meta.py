@@ -17,7 +17,7 @@ _KINDS = ("constant", "ddc", "frame", "uncompressed", "exceptions", "offsets", "
 _MAX_MAPPED = 1 << 17  # values; a mapped tile must fit the scratch that a decoded part would take
 
 _HEAD = struct.Struct("<IBBxx")
-# Mirrors Group in kernels/columns.hpp.
+# Mirrors Group in kernels/tiles/columns/meta.hpp.
 GROUP = np.dtype(
     [
         ("kind", "u1"),

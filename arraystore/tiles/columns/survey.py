@@ -12,7 +12,7 @@ from arraystore.tiles.numbers import as_bytes, number_code
 
 MAX_TUPLES = 1 << 16
 
-# Mirrors Survey in kernels/columns_encode.cpp.
+# Mirrors Survey in kernels/tiles/columns/encode.cpp.
 _FIELDS = ("first", "count", "limit", "tuples", "commonest", "runs", "singles", "span", "base", "finite")
 _PAGE_ROWS = 2048  # typical; listed forms pay a little for each page
 

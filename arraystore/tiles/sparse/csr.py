@@ -1,6 +1,6 @@
 """Compressed rows or columns: narrow gaps between indices, and the values or their positions in a table.
 
-A line is a row, or in CSC a column. kernels/csr.hpp describes a page.
+A line is a row, or in CSC a column. kernels/tiles/sparse/csr.hpp describes a page.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Cutting a tensor's cells into pages, for the encodings whose kernels use kernels/tensor_pages.hpp."""
+"""Cutting a tensor's cells into pages, for the encodings whose kernels use kernels/tiles/sparse/tensor_pages.hpp."""
 
 from collections.abc import Callable
 

@@ -1,0 +1,35 @@
+// The number types that loops compute on. The codes are those of arraystore/tiles/numbers.py.
+#pragma once
+
+#include "binding.hpp"
+
+enum class Number : u8 { opaque, u8, u16, u32, u64, i8, i16, i32, i64, f32, f64 };
+
+// Calls f with a value of the C++ type that `number` stands for.
+template <class F>
+decltype(auto) with_number(Number number, F&& f) {
+    switch (number) {
+        case Number::u8: return f(u8());
+        case Number::u16: return f(u16());
+        case Number::u32: return f(u32());
+        case Number::u64: return f(u64());
+        case Number::i8: return f(std::int8_t());
+        case Number::i16: return f(std::int16_t());
+        case Number::i32: return f(std::int32_t());
+        case Number::i64: return f(i64());
+        case Number::f32: return f(float());
+        case Number::f64: return f(double());
+        default: fail("not a number type");
+    }
+}
+
+inline size_t size_of(Number number) {
+    return with_number(number, [](auto value) { return sizeof(value); });
+}
+
+inline bool is_float(Number number) { return number == Number::f32 || number == Number::f64; }
+
+template <class T>
+void store(u8* at, T value) {
+    std::memcpy(at, &value, sizeof(T));
+}
