@@ -26,7 +26,8 @@ struct Malformed : std::runtime_error {
 [[noreturn, gnu::noinline, gnu::cold]] inline void fail(const char* what) { throw Malformed(what); }
 
 inline void require(bool holds, const char* what) {
-    if (!holds) [[unlikely]] fail(what);
+    if (!holds) [[unlikely]]
+        fail(what);
 }
 
 // Whether [start, start + count) lies in [0, size). Negative arguments wrap and so fail.
@@ -82,7 +83,7 @@ nb::bytes as_bytes(const std::vector<T>& items) {
 // Each file adds its functions to the module with `KERNELS(m) { m.def(...); }`.
 using Registration = void (*)(nb::module_&);
 std::vector<Registration>& registrations();
-#define KERNELS(m)                                                                  \
-    static void define_kernels(nb::module_&);                                       \
+#define KERNELS(m)                                                                    \
+    static void define_kernels(nb::module_&);                                         \
     static const bool registered = (registrations().push_back(define_kernels), true); \
     static void define_kernels(nb::module_& m)

@@ -1,5 +1,6 @@
 // Run-time choice of instruction set. `vectorized(f)` compiles the lambda f once for each set.
-// It is passed by value: behind a reference, any store might change its captures, and no loop would vectorize.
+// It is passed by value: behind a reference, any store might change its captures, and no loop would
+// vectorize.
 #pragma once
 
 enum class Isa { portable, avx2, avx512 };
@@ -12,7 +13,8 @@ template <class F>
     loop();
 }
 template <class F>
-[[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,bmi2,f16c"), gnu::flatten]] void run_avx512(F loop) {
+[[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,bmi2,f16c"), gnu::flatten]] void run_avx512(
+    F loop) {
     loop();
 }
 #endif

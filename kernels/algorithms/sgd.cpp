@@ -1,11 +1,12 @@
 // Steps of stochastic gradient descent over one window of rows, in a given order.
 //
-// The weights are `scale * model`, where the scale is the L2 penalty's decay since the epoch began. It follows
-// from the clock alone, so a step touches only its row's entries, and workers need not share it.
-// Steps may instead see standardized columns. The penalty then differs by column, and `Columns` says how it is applied.
-// Lock-free workers share the model and the clock. Single weights go through relaxed atomics. Dense rows use plain
-// vector loads and stores of aligned doubles, because C++ has no atomic vectors. By the standard that is a data race.
-// On x86-64 and AArch64 it may lose an update but never tears a weight, and no address depends on a weight.
+// The weights are `scale * model`, where the scale is the L2 penalty's decay since the epoch began. It
+// follows from the clock alone, so a step touches only its row's entries, and workers need not share it.
+// Steps may instead see standardized columns. The penalty then differs by column, and `Columns` says how it
+// is applied. Lock-free workers share the model and the clock. Single weights go through relaxed atomics.
+// Dense rows use plain vector loads and stores of aligned doubles, because C++ has no atomic vectors. By the
+// standard that is a data race. On x86-64 and AArch64 it may lose an update but never tears a weight, and no
+// address depends on a weight.
 #include "read/dense.hpp"
 #include "tiles/matvec.hpp"
 
@@ -46,9 +47,12 @@ struct Descent {
     Span<const u32> order;
     Span<const double> labels;
 
-    Descent(Span<const double> settings, Span<double> model, Span<i64> clock, Span<const u32> order, Span<const double> labels)
+    Descent(Span<const double> settings, Span<double> model, Span<i64> clock, Span<const u32> order,
+            Span<const double> labels)
         : model(model), clock(clock.data), order(order), labels(labels) {
-        require(settings.size * sizeof(double) == sizeof(Pace) && clock.size == 1 && model.size % L::size == 1, "bad descent");
+        require(
+            settings.size * sizeof(double) == sizeof(Pace) && clock.size == 1 && model.size % L::size == 1,
+            "bad descent");
         require(std::ranges::all_of(order, [&](u32 row) { return row < labels.size; }), "no such row");
         pace = load<Pace>(reinterpret_cast<const u8*>(settings.data));
     }
@@ -69,9 +73,11 @@ struct Descent {
             double odds = 1;  // one logarithm serves a turn's logistic losses
             for (size_t i = begin; i < end; ++i) {
                 if (i + 2 * AHEAD < order.size) rows.expect_place(order[i + 2 * AHEAD]);
-                if (i + AHEAD < order.size) rows.expect(order[i + AHEAD]), __builtin_prefetch(&labels[order[i + AHEAD]]);
+                if (i + AHEAD < order.size)
+                    rows.expect(order[i + AHEAD]), __builtin_prefetch(&labels[order[i + AHEAD]]);
                 double norm = rows.open(order[i]) + p.intercept, y = labels[order[i]], inverse = 1 / scale;
-                if (!std::isfinite(norm)) [[unlikely]] return {outcome.loss, order[i]};
+                if (!std::isfinite(norm)) [[unlikely]]
+                    return {outcome.loss, order[i]};
                 double z = scale * rows.dot(model.data) + peek(intercept), move;
                 // Each move is damped by the row's norm, so that an outlier cannot overshoot.
                 if (loss == SQUARED) {
@@ -108,7 +114,8 @@ struct Descent {
 // Where a row's cells lie: in a page, or among the decoded rows.
 struct Place {
     const u8* cells;
-    const double* levels;  // for 8-bit codes: the columns' lowest levels, then their steps, then their highest levels
+    // For 8-bit codes: the columns' lowest levels, then their steps, then their highest levels.
+    const double* levels;
 };
 
 template <class T>
@@ -130,7 +137,8 @@ struct DenseRows {
                         [=](size_t j) { return double(load<T>(cells + j * sizeof(T))); });
         const double *steps = levels + cols, *highest = steps + cols;
         auto lanes = [=](size_t j) {
-            L::Vector x = L::of<double>(levels + j) + L::plus<u8>(cells + j, 0) * L::of<double>(steps + j), top = L::of<double>(highest + j);
+            L::Vector x = L::of<double>(levels + j) + L::plus<u8>(cells + j, 0) * L::of<double>(steps + j),
+                      top = L::of<double>(highest + j);
             return x < top ? x : top;
         };
         return fill(lanes, [=](size_t j) { return std::min(levels[j] + cells[j] * steps[j], highest[j]); });
@@ -161,7 +169,8 @@ struct DenseRows {
     }
     void add(double times, double* model) const {
         for (size_t j = 0; j < padded; j += L::size)
-            store(reinterpret_cast<u8*>(model + j), L::of<double>(model + j) + times * L::of<double>(row + j));
+            store(reinterpret_cast<u8*>(model + j),
+                  L::of<double>(model + j) + times * L::of<double>(row + j));
     }
     void after_step(double, double*) const {}
     void after_turn(double*) const {}
@@ -195,8 +204,9 @@ struct SparseRows {
     void after_turn(double*) const {}
 };
 
-// Mirrors Columns in arraystore/algorithms/descent/columns.py. Steps see (x[j] - unit * shifts[j]) * scales[j], where
-// `unit` is 1 or, if there is a pivot, that column over its mean. With no scales, they see the columns as they are.
+// Mirrors Columns in arraystore/algorithms/descent/columns.py. Steps see (x[j] - unit * shifts[j]) *
+// scales[j], where `unit` is 1 or, if there is a pivot, that column over its mean. With no scales, they see
+// the columns as they are.
 struct Columns {
     Span<const double> shifts, scales;
     Span<const double> rates;  // a step of size s that meets column j divides its weight by 1 + s * rates[j]
@@ -208,16 +218,23 @@ struct Columns {
     Columns(nb::tuple given, size_t padded)
         : shifts(nb::cast<Span<const double>>(given[0])), scales(nb::cast<Span<const double>>(given[1])),
           rates(nb::cast<Span<const double>>(given[2])), shifted(nb::cast<Span<const i64>>(given[3])),
-          pivot(nb::cast<i64>(given[4])), pivot_mean(nb::cast<double>(given[5])), tie(nb::cast<Span<const double>>(given[6])) {
-        require(!scales.size || (scales.size == padded && shifts.size == padded && rates.size == padded), "bad columns");
+          pivot(nb::cast<i64>(given[4])), pivot_mean(nb::cast<double>(given[5])),
+          tie(nb::cast<Span<const double>>(given[6])) {
+        require(!scales.size || (scales.size == padded && shifts.size == padded && rates.size == padded),
+                "bad columns");
         require(std::ranges::all_of(shifted, [&](i64 j) { return u64(j) < padded; }), "no such column");
-        require(pivot < 0 ? !tie.size : tie.size == shifted.size && std::ranges::binary_search(shifted, pivot), "bad pivot");
+        require(
+            pivot < 0 ? !tie.size : tie.size == shifted.size && std::ranges::binary_search(shifted, pivot),
+            "bad pivot");
     }
-    // The pivot's penalty for steps whose sizes add up to `sizes`. The step is implicit, so it cannot overshoot.
+    // The pivot's penalty for steps whose sizes add up to `sizes`. The step is implicit, so it cannot
+    // overshoot.
     void pull(double sizes, double* model) const {
         double weight = 0, norm = 0;
-        for (size_t k = 0; k < tie.size; ++k) weight += tie[k] * peek(model[shifted[k]]), norm += tie[k] * tie[k];
-        for (size_t k = 0; k < tie.size; ++k) nudge(model[shifted[k]], -tie[k] * weight * sizes / (1 + sizes * norm));
+        for (size_t k = 0; k < tie.size; ++k)
+            weight += tie[k] * peek(model[shifted[k]]), norm += tie[k] * tie[k];
+        for (size_t k = 0; k < tie.size; ++k)
+            nudge(model[shifted[k]], -tie[k] * weight * sizes / (1 + sizes * norm));
     }
 };
 
@@ -232,7 +249,8 @@ struct StandardDenseRows : DenseRows<T> {
         double *row = this->row, unit = columns.pivot < 0 ? 1 : row[columns.pivot] / columns.pivot_mean;
         L::Vector squares{};
         for (size_t j = 0; j < this->padded; j += L::size) {
-            L::Vector x = (L::of<double>(row + j) - unit * L::of<double>(columns.shifts.data + j)) * L::of<double>(columns.scales.data + j);
+            L::Vector x = (L::of<double>(row + j) - unit * L::of<double>(columns.shifts.data + j)) *
+                          L::of<double>(columns.scales.data + j);
             store(reinterpret_cast<u8*>(row + j), x);
             squares += x * x;
         }
@@ -241,13 +259,14 @@ struct StandardDenseRows : DenseRows<T> {
     void after_step(double size, double*) { sizes += size; }
     void after_turn(double* model) {
         for (size_t j = 0; j < this->padded; j += L::size)
-            store(reinterpret_cast<u8*>(model + j), L::of<double>(model + j) / (1 + sizes * L::of<double>(columns.rates.data + j)));
+            store(reinterpret_cast<u8*>(model + j),
+                  L::of<double>(model + j) / (1 + sizes * L::of<double>(columns.rates.data + j)));
         columns.pull(std::exchange(sizes, 0), model);
     }
 };
 
-// The current row is copied, with an entry for every shifted column first. A step pays the penalty only for the
-// columns that it meets, whose rates make up for the rows that lack them.
+// The current row is copied, with an entry for every shifted column first. A step pays the penalty only for
+// the columns that it meets, whose rates make up for the rows that lack them.
 struct StandardSparseRows {
     SparseRows stored;
     Columns columns;
@@ -278,7 +297,8 @@ struct StandardSparseRows {
     void after_step(double size, double* model) {
         sizes += size;
         for (i64 k = 0; k < row.end; ++k)
-            if (double rate = size * columns.rates[places[k]]) nudge(model[places[k]], -peek(model[places[k]]) * rate / (1 + rate));
+            if (double rate = size * columns.rates[places[k]])
+                nudge(model[places[k]], -peek(model[places[k]]) * rate / (1 + rate));
     }
     void after_turn(double* model) { columns.pull(std::exchange(sizes, 0), model); }
 };
@@ -292,7 +312,8 @@ struct Batch {
     Span<const i64> packed;
 };
 
-// The levels of a tile quantized to 8 bits by column or as a whole, whose meta is in tiles/lossy/pages.cpp; otherwise nothing.
+// The levels of a tile quantized to 8 bits by column or as a whole, whose meta is in tiles/lossy/pages.cpp;
+// otherwise nothing.
 std::vector<double> byte_levels(const Tile& tile) {
     if (tile.encoding != QUANTIZED || tile.meta.get<u8>(0) != 8) return {};
     size_t period = tile.meta.get<u32>(16), repeat = tile.meta.get<u32>(20);
@@ -314,31 +335,37 @@ void place_rows(const Batch& batch, size_t cols, size_t item, u8* decoded, std::
     require(s.rank == 2 && !s.points, "not a matrix");
     Axis axis = s.axes[0];
     axis.stride = 1;
-    each_tile(batch.tiles, {batch.bounds, 2}, batch.tasks, [&](const Tile& tile, DenseReader& reader, const Box& box, size_t begin, size_t end) {
-        require(tile.item == item && tile.cols == cols, "a tile does not hold whole rows");
-        bool whole = tile.page_cols == cols;
-        const double* levels = nullptr;
-        if (auto found = whole ? byte_levels(tile) : std::vector<double>(); !found.empty())
-            levels = all_levels.emplace_back(std::move(found)).data();
-        size_t pitch = cols * item, page_pitch = levels ? cols : pitch;
-        for (size_t i = begin; i < end; ++i) {
-            Page page(tile, batch.tasks[i].number, batch.pages[i]);
-            reader.check(page);
-            // A longer page of codes has exceptions, which only its reader knows how to apply.
-            bool direct = (levels || (whole && tile.encoding == PLAIN)) && page.bytes.size == page.rows * page_pitch;
-            each_stretch(axis, batch.tasks[i], page, box.lo[0], [&](size_t row, size_t n, i64 p) {
-                size_t at = axis.out(p);
-                require(fits(at, n, places.size()), "a row falls outside the window");
-                if (!direct) return reader.decode(page, row, n, 0, page.cols, decoded + at * pitch + page.col * item, pitch);
-                for (size_t k = 0; k < n; ++k) places[at + k] = {page.bytes.data + (row + k) * page_pitch, levels};
-            });
-        }
-    });
+    each_tile(batch.tiles, {batch.bounds, 2}, batch.tasks,
+              [&](const Tile& tile, DenseReader& reader, const Box& box, size_t begin, size_t end) {
+                  require(tile.item == item && tile.cols == cols, "a tile does not hold whole rows");
+                  bool whole = tile.page_cols == cols;
+                  const double* levels = nullptr;
+                  if (auto found = whole ? byte_levels(tile) : std::vector<double>(); !found.empty())
+                      levels = all_levels.emplace_back(std::move(found)).data();
+                  size_t pitch = cols * item, page_pitch = levels ? cols : pitch;
+                  for (size_t i = begin; i < end; ++i) {
+                      Page page(tile, batch.tasks[i].number, batch.pages[i]);
+                      reader.check(page);
+                      // A longer page of codes has exceptions, which only its reader knows how to apply.
+                      bool direct = (levels || (whole && tile.encoding == PLAIN)) &&
+                                    page.bytes.size == page.rows * page_pitch;
+                      each_stretch(axis, batch.tasks[i], page, box.lo[0], [&](size_t row, size_t n, i64 p) {
+                          size_t at = axis.out(p);
+                          require(fits(at, n, places.size()), "a row falls outside the window");
+                          if (!direct)
+                              return reader.decode(page, row, n, 0, page.cols,
+                                                   decoded + at * pitch + page.col * item, pitch);
+                          for (size_t k = 0; k < n; ++k)
+                              places[at + k] = {page.bytes.data + (row + k) * page_pitch, levels};
+                      });
+                  }
+              });
 }
 
 // `decoded` has room for the whole window, and already holds the rows that no batch supplies.
-nb::tuple descend_dense(nb::list held, Span<u8> decoded, int number, size_t cols, nb::tuple standard, Span<const double> settings,
-                        Span<double> model, Span<i64> clock, Span<const u32> order, Span<const double> labels) {
+nb::tuple descend_dense(nb::list held, Span<u8> decoded, int number, size_t cols, nb::tuple standard,
+                        Span<const double> settings, Span<double> model, Span<i64> clock,
+                        Span<const u32> order, Span<const double> labels) {
     std::vector<Batch> batches;
     for (nb::handle b : held)
         batches.push_back({nb::cast<Held>(b[0]), nb::cast<Span<const i64>>(b[1]), nb::cast<Held>(b[2]),
@@ -355,10 +382,12 @@ nb::tuple descend_dense(nb::list held, Span<u8> decoded, int number, size_t cols
         std::vector<std::vector<double>> levels;
         for (const Batch& batch : batches) place_rows(batch, cols, item, decoded.data, places, levels);
         std::vector<double> room(padded + L::size);
-        double* row = room.data() + -reinterpret_cast<uintptr_t>(room.data()) % sizeof(L::Vector) / sizeof(double);
+        double* row =
+            room.data() + -reinterpret_cast<uintptr_t>(room.data()) % sizeof(L::Vector) / sizeof(double);
         auto run = [&]<class T>(T) {
             DenseRows<T> rows{places.data(), cols, padded, row};
-            if (columns.scales.size) vectorized([=, out = &outcome] { *out = descent.run(StandardDenseRows<T>{rows, columns}); });
+            if (columns.scales.size)
+                vectorized([=, out = &outcome] { *out = descent.run(StandardDenseRows<T>{rows, columns}); });
             else vectorized([=, out = &outcome] { *out = descent.run(rows); });
         };
         switch (Number(number)) {
@@ -371,23 +400,27 @@ nb::tuple descend_dense(nb::list held, Span<u8> decoded, int number, size_t cols
     return nb::make_tuple(outcome.loss, outcome.not_finite);
 }
 
-nb::tuple descend_sparse(Span<const i64> pointers, Span<const i64> columns, Span<const double> values, nb::tuple standard,
-                         Span<const double> settings, Span<double> model, Span<i64> clock, Span<const u32> order,
-                         Span<const double> labels) {
+nb::tuple descend_sparse(Span<const i64> pointers, Span<const i64> columns, Span<const double> values,
+                         nb::tuple standard, Span<const double> settings, Span<double> model, Span<i64> clock,
+                         Span<const u32> order, Span<const double> labels) {
     Columns seen(standard, model.size - 1);
     Outcome outcome;
     {
         nb::gil_scoped_release unlocked;
         Descent descent(settings, model, clock, order, labels);
         require(pointers.size == labels.size + 1 && columns.size == values.size && pointers[0] == 0 &&
-                    u64(pointers[labels.size]) == values.size && std::ranges::is_sorted(pointers), "bad row pointers");
-        require(std::ranges::all_of(columns, [&](i64 column) { return u64(column) < model.size - 1; }), "no such column");
+                    u64(pointers[labels.size]) == values.size && std::ranges::is_sorted(pointers),
+                "bad row pointers");
+        require(std::ranges::all_of(columns, [&](i64 column) { return u64(column) < model.size - 1; }),
+                "no such column");
         SparseRows rows{pointers.data, columns.data, values.data};
         if (seen.scales.size) {
             i64 longest = 0;
-            for (size_t i = 0; i < labels.size; ++i) longest = std::max(longest, pointers[i + 1] - pointers[i]);
+            for (size_t i = 0; i < labels.size; ++i)
+                longest = std::max(longest, pointers[i + 1] - pointers[i]);
             std::vector<i64> places(seen.shifted.begin(), seen.shifted.end());
-            places.resize(places.size() + size_t(longest) + 1);  // one more, where a column missing from `shifted` would land
+            // One more, where a column missing from `shifted` would land.
+            places.resize(places.size() + size_t(longest) + 1);
             std::vector<double> cells(places.size());
             outcome = descent.run(StandardSparseRows{rows, seen, places.data(), cells.data()});
         } else {
@@ -400,6 +433,7 @@ nb::tuple descend_sparse(Span<const i64> pointers, Span<const i64> columns, Span
 }  // namespace
 
 KERNELS(m) {
-    m.def("descend_dense", descend_dense, "Returns the sum of the rows' losses, and a row that is not finite or -1.");
+    m.def("descend_dense", descend_dense,
+          "Returns the sum of the rows' losses, and a row that is not finite or -1.");
     m.def("descend_sparse", descend_sparse, "The same, for rows in CSR.");
 }

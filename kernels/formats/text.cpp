@@ -17,7 +17,9 @@ struct Refusal {
     Field field;
 };
 
-Field without_plus(Field text) { return text.size() > 1 && text[0] == '+' && text[1] != '-' ? text.substr(1) : text; }
+Field without_plus(Field text) {
+    return text.size() > 1 && text[0] == '+' && text[1] != '-' ? text.substr(1) : text;
+}
 
 bool to_integer(Field text, i64& out) {
     text = without_plus(text);
@@ -60,7 +62,8 @@ struct Rows {
             has_qid.back() = 1;
             return;
         }
-        if (i64& index = indices.emplace_back(); !to_integer(key, index) || index < 0 || index >= i64(1) << 62)
+        if (i64& index = indices.emplace_back();
+            !to_integer(key, index) || index < 0 || index >= i64(1) << 62)
             throw Refusal{"needs an index from 0 to 2**62 before its colon", field};
         if (!to_real(value, values.emplace_back())) throw Refusal{"needs a number after its colon", field};
     }
@@ -72,7 +75,8 @@ struct Rows {
         for (size_t i = first; i < indices.size(); i++) pairs.emplace_back(indices[i], values[i]);
         std::sort(pairs.begin(), pairs.end(), [](auto& a, auto& b) { return a.first < b.first; });
         for (size_t i = first; i < indices.size(); i++) std::tie(indices[i], values[i]) = pairs[i - first];
-        if (std::adjacent_find(begin, indices.end()) != indices.end()) throw Refusal{"has an index twice", line};
+        if (std::adjacent_find(begin, indices.end()) != indices.end())
+            throw Refusal{"has an index twice", line};
     }
 
     void add_line(Field line, i64 number) {
@@ -96,7 +100,8 @@ struct Rows {
     }
 };
 
-// The rows of whole lines that are numbered from `number`, with indices sorted. A bad line gives (number, cause, field).
+// The rows of whole lines that are numbered from `number`, with indices sorted. A bad line gives (number,
+// cause, field).
 nb::tuple parse_libsvm(Span<const char> block, i64 number) {
     Field text(block.data, block.size);
     require(text.ends_with('\n'), "a block must end with its last line");
@@ -111,8 +116,8 @@ nb::tuple parse_libsvm(Span<const char> block, i64 number) {
         return nb::make_tuple(number, refusal.cause, nb::bytes(refusal.field.data(), refusal.field.size()));
     }
     return nb::make_tuple(as_bytes(rows.lines), as_bytes(rows.label_counts), as_bytes(rows.entry_counts),
-                          as_bytes(rows.qids), as_bytes(rows.indices), as_bytes(rows.labels), as_bytes(rows.values),
-                          as_bytes(rows.has_qid));
+                          as_bytes(rows.qids), as_bytes(rows.indices), as_bytes(rows.labels),
+                          as_bytes(rows.values), as_bytes(rows.has_qid));
 }
 
 // 64 bytes of text as one bit each, for every kind of character in a plain number.
@@ -131,7 +136,8 @@ struct Kinds {
         for (int word = 0; word < 8; word++)
             for (int bit = 0; bit < 3; bit++) {
                 u64 lowest = load<u64>(codes + 8 * word) >> bit & 0x0101010101010101;
-                bits[bit] |= lowest * 0x0102040810204080 >> 56 << 8 * word;  // gathers the eight into one byte
+                // Gathers the eight into one byte.
+                bits[bit] |= lowest * 0x0102040810204080 >> 56 << 8 * word;
             }
         auto [a, b, c] = bits;
         digit = a & ~b & ~c, blank = ~a & b & ~c, newline = a & b, sign = ~a & ~b & c;
@@ -153,8 +159,8 @@ struct Mover {
     }
 };
 
-// How many fields whole lines hold. It is -1 unless every field is all one number, which only with `reals` may have
-// a point or an exponent, and with `indexed` each line opens with two fields of digits.
+// How many fields whole lines hold. It is -1 unless every field is all one number, which only with `reals`
+// may have a point or an exponent, and with `indexed` each line opens with two fields of digits.
 i64 count_plain_fields(Span<const u8> text, bool reals, bool indexed) {
     nb::gil_scoped_release unlocked;
     Mover gaps{1}, lines{1}, signs, points, exponents, fractions, powers, margins, indices[2], between;
@@ -168,7 +174,8 @@ i64 count_plain_fields(Span<const u8> text, bool reals, bool indexed) {
             part = static_cast<u8*>(std::memcpy(last, part, text.size - at));
         }
         Kinds is(part);
-        u64 gap = is.blank | is.newline, after_gap = gaps.next(gap), after_exponent = exponents.next(is.exponent);
+        u64 gap = is.blank | is.newline, after_gap = gaps.next(gap),
+            after_exponent = exponents.next(is.exponent);
         fields += std::popcount(after_gap & ~gap);
         wrong |= is.other | (reals ? 0 : is.point | is.exponent);
         wrong |= (is.sign & ~(after_gap | after_exponent)) | (signs.next(is.sign) & ~(is.digit | is.point));
@@ -178,7 +185,8 @@ i64 count_plain_fields(Span<const u8> text, bool reals, bool indexed) {
         if (indexed) {
             u64 row = margins.past(is.blank, lines.next(is.newline)) & ~is.newline;
             u64 row_end = indices[0].past(is.digit, row), column = between.past(is.blank, row_end);
-            wrong |= (row_end & ~is.blank) | (column & ~is.digit) | (indices[1].past(is.digit, column) & ~gap);
+            wrong |=
+                (row_end & ~is.blank) | (column & ~is.digit) | (indices[1].past(is.digit, column) & ~gap);
         }
     }
     return wrong ? -1 : fields;
@@ -187,7 +195,8 @@ i64 count_plain_fields(Span<const u8> text, bool reals, bool indexed) {
 // Copies rows of `width` fields to `out` with a line for each field, and returns how many rows there are.
 // It is -1 if a row has another width, or if there are quotes or lone returns, which may hide where one ends.
 i64 line_for_each_field(Span<const u8> text, u8 delimiter, size_t width, Span<u8> out) {
-    require(text.size && text[text.size - 1] == '\n' && out.size == text.size, "a block must end with its last line");
+    require(text.size && text[text.size - 1] == '\n' && out.size == text.size,
+            "a block must end with its last line");
     nb::gil_scoped_release unlocked;
     i64 rows = 0;
     for (const u8 *line = text.data, *end; line < text.end(); line = end + 1, ++rows) {
@@ -197,7 +206,8 @@ i64 line_for_each_field(Span<const u8> text, u8 delimiter, size_t width, Span<u8
         if (fields != width) return -1;
     }
     u8 doubtful = 0;
-    for (size_t i = 0; i + 1 < text.size; ++i) doubtful |= (text[i] == '"') | ((text[i] == '\r') & (text[i + 1] != '\n'));
+    for (size_t i = 0; i + 1 < text.size; ++i)
+        doubtful |= (text[i] == '"') | ((text[i] == '\r') & (text[i + 1] != '\n'));
     std::replace_copy(text.begin(), text.end(), out.data, delimiter, u8('\n'));
     return doubtful ? -1 : rows;
 }

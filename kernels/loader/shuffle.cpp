@@ -29,7 +29,8 @@ struct Random {
 
 template <class T>
 void permutation(Span<const u64> seed, Span<T> out) {
-    require(seed.size == 4 && (seed[0] | seed[1] | seed[2] | seed[3]), "the seed must be four words, not all zero");
+    require(seed.size == 4 && (seed[0] | seed[1] | seed[2] | seed[3]),
+            "the seed must be four words, not all zero");
     require(out.size == 0 || out.size - 1 <= std::numeric_limits<T>::max(), "the items are too narrow");
     nb::gil_scoped_release unlocked;
     Random random{seed[0], seed[1], seed[2], seed[3]};

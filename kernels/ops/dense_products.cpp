@@ -6,31 +6,33 @@ namespace {
 
 // Calls f(tile, reader, its first column, its selected rows) for each tile of a batch.
 template <class F>
-void each_tiles_rows(const Held& tiles, Span<const i64> bounds, const Held& pages, Span<const Task> tasks, Span<const i64> packed,
-                     Number number, size_t most_rows, size_t most_cols, F&& f) {
+void each_tiles_rows(const Held& tiles, Span<const i64> bounds, const Held& pages, Span<const Task> tasks,
+                     Span<const i64> packed, Number number, size_t most_rows, size_t most_cols, F&& f) {
     Selection s(packed);
     require(s.rank <= 2 && !s.points, "not a matrix");
     Axis axis = s.axes[0];
     axis.stride = 1;
     std::vector<Rows> rows;
-    each_tile(tiles, {bounds, s.rank}, tasks, [&](const Tile& tile, DenseReader& reader, const Box& box, size_t begin, size_t end) {
-        require(tile.item == size_of(number), "a tile holds another dtype");
-        size_t col = s.rank == 2 ? box.lo[1] - s.axes[1].start : 0;
-        require(fits(col, tile.cols, most_cols), "a tile is wider than the vector");
-        rows.clear();
-        for (size_t i = begin; i < end; ++i) {
-            Page page(tile, tasks[i].number, pages[i]);
-            reader.check(page);
-            each_stretch(axis, tasks[i], page, box.lo[0], [&](size_t row, size_t n, i64 p) {
-                require(fits(axis.out(p), n, most_rows), "a tile is taller than the vector");
-                rows.push_back({page, row, n, size_t(axis.out(p))});
-            });
-        }
-        f(tile, reader, col, std::span<const Rows>(rows));
-    });
+    each_tile(tiles, {bounds, s.rank}, tasks,
+              [&](const Tile& tile, DenseReader& reader, const Box& box, size_t begin, size_t end) {
+                  require(tile.item == size_of(number), "a tile holds another dtype");
+                  size_t col = s.rank == 2 ? box.lo[1] - s.axes[1].start : 0;
+                  require(fits(col, tile.cols, most_cols), "a tile is wider than the vector");
+                  rows.clear();
+                  for (size_t i = begin; i < end; ++i) {
+                      Page page(tile, tasks[i].number, pages[i]);
+                      reader.check(page);
+                      each_stretch(axis, tasks[i], page, box.lo[0], [&](size_t row, size_t n, i64 p) {
+                          require(fits(axis.out(p), n, most_rows), "a tile is taller than the vector");
+                          rows.push_back({page, row, n, size_t(axis.out(p))});
+                      });
+                  }
+                  f(tile, reader, col, std::span<const Rows>(rows));
+              });
 }
 
-// For pages with no kernel of their own: calls f(a reader of plain pages, one such page) for cache-sized parts.
+// For pages with no kernel of their own: calls f(a reader of plain pages, one such page) for cache-sized
+// parts.
 template <class F>
 void each_decoded(Tile tile, DenseReader& reader, std::span<const Rows> all, F&& f) {
     tile.encoding = PLAIN;
@@ -49,59 +51,68 @@ void each_decoded(Tile tile, DenseReader& reader, std::span<const Rows> all, F&&
 }
 
 // Adds the product with `count` vectors to `result`. Returns how many tiles had to be decoded.
-size_t multiply(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> tasks, Span<const i64> packed, int number,
-                bool left, Span<const u8> operand, size_t operand_item, size_t count, Span<double> result) {
+size_t multiply(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> tasks,
+                Span<const i64> packed, int number, bool left, Span<const u8> operand, size_t operand_item,
+                size_t count, Span<double> result) {
     nb::gil_scoped_release unlocked;
     require(count && (operand_item == 4 || operand_item == 8), "bad product");
     size_t in_length = operand.size / operand_item / count, out_length = result.size / count, decoded = 0;
-    each_tiles_rows(tiles, bounds, pages, tasks, packed, Number(number), left ? in_length : out_length, left ? out_length : in_length,
+    each_tiles_rows(tiles, bounds, pages, tasks, packed, Number(number), left ? in_length : out_length,
+                    left ? out_length : in_length,
                     [&](const Tile& tile, DenseReader& reader, size_t col, std::span<const Rows> rows) {
-        Product product{left, Number(number), rows, {}, {}, {result.data + (left ? col : 0), count, out_length}};
-        const u8* in = operand.data + (left ? 0 : col) * operand_item;
-        if (operand_item == 4) product.single = {reinterpret_cast<const float*>(in), count, in_length};
-        else product.twice = {reinterpret_cast<const double*>(in), count, in_length};
-        if (reader.multiply(product)) return;
-        ++decoded;
-        each_decoded(tile, reader, rows, [&](DenseReader& plain, std::span<const Rows> part) {
-            product.rows = part;
-            plain.multiply(product);
-        });
-    });
+                        Product product{left, Number(number),
+                                        rows, {},
+                                        {},   {result.data + (left ? col : 0), count, out_length}};
+                        const u8* in = operand.data + (left ? 0 : col) * operand_item;
+                        if (operand_item == 4)
+                            product.single = {reinterpret_cast<const float*>(in), count, in_length};
+                        else product.twice = {reinterpret_cast<const double*>(in), count, in_length};
+                        if (reader.multiply(product)) return;
+                        ++decoded;
+                        each_decoded(tile, reader, rows, [&](DenseReader& plain, std::span<const Rows> part) {
+                            product.rows = part;
+                            plain.multiply(product);
+                        });
+                    });
     return decoded;
 }
 
 // Merges the extreme of each column, or each row, into `result`. Returns how many tiles had to be decoded.
-size_t extremes(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> tasks, Span<const i64> packed, int number,
-                bool of_columns, bool greatest, Span<double> result) {
+size_t extremes(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> tasks,
+                Span<const i64> packed, int number, bool of_columns, bool greatest, Span<double> result) {
     nb::gil_scoped_release unlocked;
     size_t decoded = 0, any = ~size_t(0);
-    each_tiles_rows(tiles, bounds, pages, tasks, packed, Number(number), of_columns ? any : result.size, of_columns ? result.size : any,
+    each_tiles_rows(tiles, bounds, pages, tasks, packed, Number(number), of_columns ? any : result.size,
+                    of_columns ? result.size : any,
                     [&](const Tile& tile, DenseReader& reader, size_t col, std::span<const Rows> rows) {
-        Extremes wanted{of_columns, greatest, Number(number), rows, result.data + (of_columns ? col : 0)};
-        if (reader.extremes(wanted)) return;
-        ++decoded;
-        each_decoded(tile, reader, rows, [&](DenseReader& plain, std::span<const Rows> part) {
-            wanted.rows = part;
-            plain.extremes(wanted);
-        });
-    });
+                        Extremes wanted{of_columns, greatest, Number(number), rows,
+                                        result.data + (of_columns ? col : 0)};
+                        if (reader.extremes(wanted)) return;
+                        ++decoded;
+                        each_decoded(tile, reader, rows, [&](DenseReader& plain, std::span<const Rows> part) {
+                            wanted.rows = part;
+                            plain.extremes(wanted);
+                        });
+                    });
     return decoded;
 }
 
 // Adds the Gram matrix of the tiles that have a kernel for it to `result`, which is `cols` square.
 // Returns the places of the other rows, which are better decoded for BLAS, as pairs of start and stop.
-nb::bytes gram(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> tasks, Span<const i64> packed, int number,
-               size_t cols, Span<double> result) {
+nb::bytes gram(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> tasks, Span<const i64> packed,
+               int number, size_t cols, Span<double> result) {
     std::vector<i64> others;
     {
         nb::gil_scoped_release unlocked;
         require(cols && result.size / cols == cols, "lengths differ");
-        each_tiles_rows(tiles, bounds, pages, tasks, packed, Number(number), ~size_t(0), cols,
-                        [&](const Tile& tile, DenseReader& reader, size_t, std::span<const Rows> rows) {
-            if (tile.cols == cols && reader.gram(Number(number), rows, {result.data, cols, cols})) return;
-            for (const Rows& part : rows)
-                if (!part.page.col) others.insert(others.end(), {i64(part.at), i64(part.at + part.count)});
-        });
+        each_tiles_rows(
+            tiles, bounds, pages, tasks, packed, Number(number), ~size_t(0), cols,
+            [&](const Tile& tile, DenseReader& reader, size_t, std::span<const Rows> rows) {
+                if (tile.cols == cols && reader.gram(Number(number), rows, {result.data, cols, cols})) return;
+                for (const Rows& part : rows)
+                    if (!part.page.col)
+                        others.insert(others.end(), {i64(part.at), i64(part.at + part.count)});
+            });
     }
     return as_bytes(others);
 }

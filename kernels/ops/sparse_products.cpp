@@ -1,8 +1,8 @@
 // Products of a sparse matrix's pages with vectors. The order of additions depends only on the pages.
 #include <cmath>
 
-#include "tiles/sparse/csr.hpp"
 #include "tiles/matvec.hpp"
+#include "tiles/sparse/csr.hpp"
 #include "tiles/sparse/search.hpp"
 
 namespace {
@@ -52,9 +52,9 @@ template <class A>
     });
 }
 
-// A page's units, roughly by their first index if a vector of `bytes` a place would not stay in the nearest cache.
-// Neighbours in that order use the same part of it. The processor cannot foresee such reads, so each step
-// also fetches a little of the next page.
+// A page's units, roughly by their first index if a vector of `bytes` a place would not stay in the nearest
+// cache. Neighbours in that order use the same part of it. The processor cannot foresee such reads, so each
+// step also fetches a little of the next page.
 class UnitOrder {
     static constexpr size_t MOST = 1024, BUCKETS = 16;
     u16 order[MOST];
@@ -64,13 +64,14 @@ class UnitOrder {
 
 public:
     UnitOrder(const CompressedPage& page, size_t bytes, Bytes next)
-        : sorted(page.units <= MOST && page.units * 32 <= page.count && page.index_span > (16 << 10) / bytes), next(next),
-          stride(next.size / page.units) {
+        : sorted(page.units <= MOST && page.units * 32 <= page.count && page.index_span > (16 << 10) / bytes),
+          next(next), stride(next.size / page.units) {
         if (!sorted) return;
         u8 buckets[MOST];
         u16 starts[BUCKETS + 1] = {};
         int shift = std::bit_width((page.index_span - 1) / BUCKETS);
-        for (size_t u = 0; u < page.units; ++u) ++starts[1 + (buckets[u] = page.first(u) >> shift & (BUCKETS - 1))];
+        for (size_t u = 0; u < page.units; ++u)
+            ++starts[1 + (buckets[u] = page.first(u) >> shift & (BUCKETS - 1))];
         for (size_t b = 0; b < BUCKETS; ++b) starts[b + 1] += starts[b];
         for (size_t u = 0; u < page.units; ++u) order[starts[buckets[u]]++] = u16(u);
     }
@@ -81,7 +82,8 @@ public:
     }
 };
 
-// Each line's product with `in`. Four sums keep additions in flight; the short units bound their rounding error.
+// Each line's product with `in`. Four sums keep additions in flight; the short units bound their rounding
+// error.
 template <class Gap, class Values, class A>
 void dot_lines(const CompressedPage page, const UnitOrder& order, Values values, const A* in, double* out) {
     const u64 span = page.index_span;
@@ -103,8 +105,11 @@ void dot_lines(const CompressedPage page, const UnitOrder& order, Values values,
                 }
                 require(at < span, OUTSIDE);
                 auto weights = L::template of<u8>(values.codes + cell + i);
-                if constexpr (L::size == 4) sums += weights * typename L::Vector{in[p[0]], in[p[1]], in[p[2]], in[p[3]]};
-                else sums += weights * typename L::Vector{in[p[0]], in[p[1]], in[p[2]], in[p[3]], in[p[4]], in[p[5]], in[p[6]], in[p[7]]};
+                if constexpr (L::size == 4)
+                    sums += weights * typename L::Vector{in[p[0]], in[p[1]], in[p[2]], in[p[3]]};
+                else
+                    sums += weights * typename L::Vector{in[p[0]], in[p[1]], in[p[2]], in[p[3]],
+                                                         in[p[4]], in[p[5]], in[p[6]], in[p[7]]};
             }
             c = L::sum(sums);
         }
@@ -124,7 +129,8 @@ void dot_lines(const CompressedPage page, const UnitOrder& order, Values values,
 
 // Adds each line in [begin, end), times its weight, to `out`.
 template <class Gap, class Values, class A>
-void spread_lines(const CompressedPage page, const UnitOrder& order, Values values, const A* in, double* out, u64 begin, u64 end) {
+void spread_lines(const CompressedPage page, const UnitOrder& order, Values values, const A* in, double* out,
+                  u64 begin, u64 end) {
     const u64 span = page.index_span;
     for (size_t u = 0; u < page.units; ++u) {
         Unit unit = page.unit(order[u]);
@@ -147,7 +153,8 @@ struct VectorOf {
 
 // One unit's product with BYTES' worth of the vectors from j on, summed in registers. Returns the next j.
 template <size_t BYTES, size_t COUNT, class A>
-[[gnu::always_inline]] inline size_t dot_block(const u64* at, Direct<A> values, size_t n, const A* in, size_t k, size_t j, double* out) {
+[[gnu::always_inline]] inline size_t dot_block(const u64* at, Direct<A> values, size_t n, const A* in,
+                                               size_t k, size_t j, double* out) {
     using Vector = typename VectorOf<A, BYTES>::type;
     constexpr size_t LANES = BYTES / sizeof(A);
     for (; j + COUNT * LANES <= k; j += COUNT * LANES) {
@@ -166,7 +173,8 @@ template <size_t BYTES, size_t COUNT, class A>
 
 // Likewise adds one unit, times its line's weights, to `out`.
 template <size_t BYTES, size_t COUNT, class A>
-[[gnu::always_inline]] inline size_t spread_block(const u64* at, Direct<A> values, size_t n, const A* in, size_t k, size_t j, double* out) {
+[[gnu::always_inline]] inline size_t spread_block(const u64* at, Direct<A> values, size_t n, const A* in,
+                                                  size_t k, size_t j, double* out) {
     using Vector = typename VectorOf<double, BYTES>::type;
     constexpr size_t LANES = BYTES / sizeof(double);
     for (; j + COUNT * LANES <= k; j += COUNT * LANES) {
@@ -178,14 +186,16 @@ template <size_t BYTES, size_t COUNT, class A>
             u8* row = reinterpret_cast<u8*>(out + at[i] * k + j);
             double value = values[i];
 #pragma GCC unroll 4
-            for (size_t c = 0; c < COUNT; ++c) store(row + c * BYTES, load<Vector>(row + c * BYTES) + weights[c] * value);
+            for (size_t c = 0; c < COUNT; ++c)
+                store(row + c * BYTES, load<Vector>(row + c * BYTES) + weights[c] * value);
         }
     }
     return j;
 }
 
 template <class A>
-void several_vectors(const CompressedPage& page, const UnitOrder& order, Direct<A> all, bool dot, size_t k, const A* in, double* out, u64 begin, u64 end) {
+void several_vectors(const CompressedPage& page, const UnitOrder& order, Direct<A> all, bool dot, size_t k,
+                     const A* in, double* out, u64 begin, u64 end) {
     u64 at[UNIT_CELLS];
     for (size_t u = 0; u < page.units; ++u) {
         Unit unit = page.unit(order[u]);
@@ -235,7 +245,8 @@ struct Multiplier {
             size_t n = std::min(CELL_CHUNK, reader.count - first);
             Direct<A> values{as_computed(reader.decode(first, n, coords, CELL_CHUNK), n)};
             const i64 *along = coords + axis * CELL_CHUNK, *across = coords + (1 - axis) * CELL_CHUNK;
-            auto each = [&, in = in, out = out, begin = row_begin, rows = row_end - std::min(row_begin, row_end)](auto count) {
+            auto each = [&, in = in, out = out, begin = row_begin,
+                         rows = row_end - std::min(row_begin, row_end)](auto count) {
                 for (size_t i = 0; i < n; ++i) {
                     if (coords[i] - begin >= rows) continue;
                     const A* __restrict weights = in.row(along[i], count);
@@ -251,15 +262,19 @@ struct Multiplier {
     // Of a page of columns, all rows must be wanted.
     void compressed_page(const CompressedPage& page, Bytes next) {
         bool dot = axis != page.major;
-        const A* from = dot ? in.at(page.index_lo, page.index_span, k) : in.at(page.line_lo, page.line_span, k);
-        double* to = dot ? out.at(page.line_lo, page.line_span, k) : out.at(page.index_lo, page.index_span, k);
+        const A* from =
+            dot ? in.at(page.index_lo, page.index_span, k) : in.at(page.line_lo, page.line_span, k);
+        double* to =
+            dot ? out.at(page.line_lo, page.line_span, k) : out.at(page.index_lo, page.index_span, k);
         u64 begin = page.major ? 0 : row_begin - std::min(row_begin, page.line_lo);
         u64 end = page.major ? page.line_span : row_end - std::min(row_end, page.line_lo);
         bool single = k == 1 && (!dot || (!begin && end >= page.line_span));
         UnitOrder order(page, k * (dot ? sizeof(A) : sizeof(double)), next);
         auto one_vector = [&](auto values) {
             with_width(page.gap_width, [&](auto gap) {
-                if (dot) vectorized([=, &page, &order] { dot_lines<decltype(gap)>(page, order, values, from, to); });
+                if (dot)
+                    vectorized(
+                        [=, &page, &order] { dot_lines<decltype(gap)>(page, order, values, from, to); });
                 else spread_lines<decltype(gap)>(page, order, values, from, to, begin, end);
             });
         };
@@ -269,7 +284,8 @@ struct Multiplier {
             for (size_t i = 0, n = page.count; i < n; ++i) greatest = std::max(greatest, stored[i]);
             require(greatest < page.distinct, "a code lies outside its table");
             if (counts && dot && page.gap_width == 1)
-                return vectorized([=, &page, &order] { dot_lines<u8>(page, order, Counts<A>{stored}, from, to); });
+                return vectorized(
+                    [=, &page, &order] { dot_lines<u8>(page, order, Counts<A>{stored}, from, to); });
             return one_vector(Coded<A>{stored, table});
         }
         if (page.distinct) {
@@ -279,7 +295,10 @@ struct Multiplier {
         }
         Direct<A> values{as_computed(stored, page.count)};
         if (single) one_vector(values);
-        else vectorized([=, &page, &order, k = k] { several_vectors(page, order, values, dot, k, from, to, begin, end); });
+        else
+            vectorized([=, &page, &order, k = k] {
+                several_vectors(page, order, values, dot, k, from, to, begin, end);
+            });
     }
 
     void run(const Held& tiles, const Held& pages, Span<const Task> tasks) {
@@ -292,11 +311,13 @@ struct Multiplier {
             size_t listed = compressed ? std::min<size_t>(tile.meta.size / tile.item, 256) : 0;
             convert(number, tile.meta.data, listed, table);
             counts = true;
-            for (size_t code = 0; code < listed; ++code) counts &= table[code] == A(code) && !std::signbit(table[code]);
+            for (size_t code = 0; code < listed; ++code)
+                counts &= table[code] == A(code) && !std::signbit(table[code]);
             for (; i < tasks.size && tasks[i].tile == t; ++i) {
                 Box box = tile.page_box(tasks[i].number);
                 Bytes bytes = tile.page_in(pages[i]);
-                if (compressed && (tile.encoding != CSC || (u64(box.lo[0]) >= row_begin && u64(box.hi[0]) <= row_end))) {
+                if (compressed &&
+                    (tile.encoding != CSC || (u64(box.lo[0]) >= row_begin && u64(box.hi[0]) <= row_end))) {
                     CompressedPage page(tile);
                     page.open(bytes, box);
                     compressed_page(page, i + 1 < tasks.size ? pages[i + 1] : Bytes());
@@ -312,11 +333,18 @@ struct Multiplier {
 // Sums the cells of rows [row_begin, row_end) along `axis`, weighted by each of `k` vectors, into `out`.
 // `weights` and `out` have a column for each vector, and start at the given coordinates.
 template <class A>
-void multiply_sparse(Held tiles, Held pages, Span<const Task> tasks, u8 number, size_t axis, size_t k, Span<const A> weights,
-                     u64 weights_lo, Span<double> out, u64 out_lo, u64 row_begin, u64 row_end) {
+void multiply_sparse(Held tiles, Held pages, Span<const Task> tasks, u8 number, size_t axis, size_t k,
+                     Span<const A> weights, u64 weights_lo, Span<double> out, u64 out_lo, u64 row_begin,
+                     u64 row_end) {
     nb::gil_scoped_release unlocked;
     require(axis < 2 && k && weights.size % k == 0 && out.size % k == 0, "lengths differ");
-    Multiplier<A>{Number(number), axis, k, {weights.data, weights_lo, weights.size / k}, {out.data, out_lo, out.size / k}, row_begin, row_end}
+    Multiplier<A>{Number(number),
+                  axis,
+                  k,
+                  {weights.data, weights_lo, weights.size / k},
+                  {out.data, out_lo, out.size / k},
+                  row_begin,
+                  row_end}
         .run(tiles, pages, tasks);
 }
 

@@ -14,27 +14,34 @@ using namespace spgemm;
 template <class T, class B>
 T* matrix(Span<B> bytes, size_t rows, size_t columns, size_t pitch) {
     Span<T> cells = viewed<T>(bytes);
-    bool inside = columns <= pitch && columns <= cells.size && rows - 1 <= (cells.size - columns) / std::max<size_t>(pitch, 1);
+    bool inside = columns <= pitch && columns <= cells.size &&
+                  rows - 1 <= (cells.size - columns) / std::max<size_t>(pitch, 1);
     require(!rows || !columns || inside, "a dense matrix is larger than its buffer");
     return cells.data;
 }
 
 // Adds the entries of each tile to `counts`, which has `across` tiles in a row.
-void count_tiles(Span<const i64> starts, Span<const i32> columns, unsigned shift, size_t across, Span<double> counts) {
+void count_tiles(Span<const i64> starts, Span<const i32> columns, unsigned shift, size_t across,
+                 Span<double> counts) {
     nb::gil_scoped_release unlocked;
     Pattern a{starts, columns};
-    require(shift < 32 && (!a.rows() || (((a.rows() - 1) >> shift) + 1) * across <= counts.size), "the map is too small");
+    require(shift < 32 && (!a.rows() || (((a.rows() - 1) >> shift) + 1) * across <= counts.size),
+            "the map is too small");
     for (size_t i = 0; i < a.rows(); ++i)
-        a.each_tile(i, shift, across, [&](size_t tile, Run run) { counts[(i >> shift) * across + tile] += run.end - run.begin; });
+        a.each_tile(i, shift, across, [&](size_t tile, Run run) {
+            counts[(i >> shift) * across + tile] += run.end - run.begin;
+        });
 }
 
 // Copies the entries that lie outside the `dropped` tiles, and returns their number.
-size_t drop_tiles(CSR(a), size_t item, unsigned shift, size_t across, Span<const u8> dropped, Span<i64> starts,
-                  Span<i32> columns, Span<u8> values) {
+size_t drop_tiles(CSR(a), size_t item, unsigned shift, size_t across, Span<const u8> dropped,
+                  Span<i64> starts, Span<i32> columns, Span<u8> values) {
     nb::gil_scoped_release unlocked;
     Pattern a{a_starts, a_columns};
-    require(shift < 32 && (!a.rows() || (((a.rows() - 1) >> shift) + 1) * across <= dropped.size), "the map is too small");
-    require(starts.size == a.rows() + 1 && a_values.size == a_columns.size * item && values.size == columns.size * item,
+    require(shift < 32 && (!a.rows() || (((a.rows() - 1) >> shift) + 1) * across <= dropped.size),
+            "the map is too small");
+    require(starts.size == a.rows() + 1 && a_values.size == a_columns.size * item &&
+                values.size == columns.size * item,
             "lengths differ");
     size_t n = starts[0] = 0;
     for (size_t i = 0; i < a.rows(); starts[++i] = n)
@@ -50,7 +57,8 @@ size_t drop_tiles(CSR(a), size_t item, unsigned shift, size_t across, Span<const
 }
 
 // Sets `out` to a[top:bottom, left:right].
-void expand_tile(int code, CSR(a), size_t top, size_t bottom, size_t left, size_t right, Span<u8> out, size_t pitch) {
+void expand_tile(int code, CSR(a), size_t top, size_t bottom, size_t left, size_t right, Span<u8> out,
+                 size_t pitch) {
     nb::gil_scoped_release unlocked;
     with_summed(code, [&]<class T>(T) {
         Csr<T> a(a_starts, a_columns, a_values);
@@ -67,8 +75,8 @@ void expand_tile(int code, CSR(a), size_t top, size_t bottom, size_t left, size_
 
 // Adds `runs` of a, times W columns of b, to as many rows of c. The sums stay in registers.
 template <size_t W, class T>
-void add_strip(Csr<T> a, const Run* runs, size_t rows, size_t left, size_t depth, const T* b, size_t b_pitch, T* c,
-               size_t c_pitch) {
+void add_strip(Csr<T> a, const Run* runs, size_t rows, size_t left, size_t depth, const T* b, size_t b_pitch,
+               T* c, size_t c_pitch) {
     for (size_t i = 0; i < rows; ++i, c += c_pitch) {
         if (runs[i].begin == runs[i].end) continue;
         T sums[W];
@@ -85,8 +93,9 @@ void add_strip(Csr<T> a, const Run* runs, size_t rows, size_t left, size_t depth
 }
 
 // c += a[top:bottom, left:right] @ b, where b and c are `width` wide.
-void add_sparse_dense(int code, CSR(a), size_t top, size_t bottom, size_t left, size_t right, Span<const u8> b_cells,
-                      size_t b_pitch, Span<u8> c_cells, size_t c_pitch, size_t width) {
+void add_sparse_dense(int code, CSR(a), size_t top, size_t bottom, size_t left, size_t right,
+                      Span<const u8> b_cells, size_t b_pitch, Span<u8> c_cells, size_t c_pitch,
+                      size_t width) {
     nb::gil_scoped_release unlocked;
     with_summed(code, [&]<class T>(T) {
         constexpr size_t ROWS = 128, WIDE = 256 / sizeof(T), NARROW = 32 / sizeof(T);
@@ -100,10 +109,12 @@ void add_sparse_dense(int code, CSR(a), size_t top, size_t bottom, size_t left, 
             for (size_t i = 0; i < rows; ++i) runs[i] = a.window(a.row(first + i), left, right);
             auto strips = [=, runs = &runs[0]] {
                 size_t j = 0;
-                for (; j + WIDE <= width; j += WIDE) add_strip<WIDE>(a, runs, rows, left, depth, b + j, b_pitch, c + j, c_pitch);
+                for (; j + WIDE <= width; j += WIDE)
+                    add_strip<WIDE>(a, runs, rows, left, depth, b + j, b_pitch, c + j, c_pitch);
                 for (; j + NARROW <= width; j += NARROW)
                     add_strip<NARROW>(a, runs, rows, left, depth, b + j, b_pitch, c + j, c_pitch);
-                for (; j < width; ++j) add_strip<1>(a, runs, rows, left, depth, b + j, b_pitch, c + j, c_pitch);
+                for (; j < width; ++j)
+                    add_strip<1>(a, runs, rows, left, depth, b + j, b_pitch, c + j, c_pitch);
             };
             if constexpr (std::is_floating_point_v<T>) vectorized(strips);
             else strips();
@@ -111,9 +122,11 @@ void add_sparse_dense(int code, CSR(a), size_t top, size_t bottom, size_t left, 
     });
 }
 
-// c += a @ b[top:bottom], where a has `rows` rows, and the columns of b's tile t start at column `places[t]` of c.
-void add_dense_sparse(int code, Span<const u8> a_cells, size_t a_pitch, size_t rows, CSR(b), size_t top, size_t bottom,
-                      unsigned shift, Span<const i64> places, Span<u8> c_cells, size_t c_pitch) {
+// c += a @ b[top:bottom], where a has `rows` rows, and the columns of b's tile t start at column `places[t]`
+// of c.
+void add_dense_sparse(int code, Span<const u8> a_cells, size_t a_pitch, size_t rows, CSR(b), size_t top,
+                      size_t bottom, unsigned shift, Span<const i64> places, Span<u8> c_cells,
+                      size_t c_pitch) {
     nb::gil_scoped_release unlocked;
     require(shift < 32, "tiles are too large");
     with_summed(code, [&]<class T>(T) {
@@ -129,7 +142,8 @@ void add_dense_sparse(int code, Span<const u8> a_cells, size_t a_pitch, size_t r
         size_t n = 0;
         auto flush = [&] {
             for (size_t i = 0; i < rows; ++i)
-                for (size_t t = 0; t < n; ++t) c[i * c_pitch + terms[t].j] += a[i * a_pitch + terms[t].k] * terms[t].value;
+                for (size_t t = 0; t < n; ++t)
+                    c[i * c_pitch + terms[t].j] += a[i * a_pitch + terms[t].k] * terms[t].value;
             n = 0;
         };
         for (size_t k = top; k < bottom; ++k)
@@ -181,12 +195,13 @@ struct Accumulator {
 };
 
 template <class T, class F>
-[[gnu::noinline]] void scatter(Accumulator<T> row, const Scaled<T>* parts, size_t used, const i32* columns, const T* values,
-                               F note) {
+[[gnu::noinline]] void scatter(Accumulator<T> row, const Scaled<T>* parts, size_t used, const i32* columns,
+                               const T* values, F note) {
     for (size_t p = 0; p < used; ++p) {
         const auto [run, factor] = parts[p];
         size_t e = run.begin;
-        // A row's columns differ, so several sums can be loaded before any is stored, and no load waits for a store.
+        // A row's columns differ, so several sums can be loaded before any is stored, and no load waits for a
+        // store.
         for (constexpr size_t GROUP = 8; e + GROUP <= run.end; e += GROUP) {
             size_t at[GROUP];
             T sums[GROUP];
@@ -212,7 +227,8 @@ template <class T>
 [[gnu::noinline]] size_t take_all(Accumulator<T> row, size_t lo, size_t hi, size_t count) {
     for (; lo + 8 <= hi; lo += 8) {
         u64 any = 0;
-        for (size_t w = 0; w < sizeof(T); ++w) any |= load<u64>(reinterpret_cast<const u8*>(row.sums + lo) + 8 * w);
+        for (size_t w = 0; w < sizeof(T); ++w)
+            any |= load<u64>(reinterpret_cast<const u8*>(row.sums + lo) + 8 * w);
         if (any)
             for (size_t j = 0; j < 8; ++j) row.take(lo + j, count);
     }
@@ -225,7 +241,8 @@ template <class T>
     for (size_t group = lo >> 9; group << 9 < hi; ++group) {
         for (u64 set = load<u64>(row.words + group * 8); set; set &= set - 1) {
             size_t word = group * 8 + std::countr_zero(set) / 8;
-            for (u64 left = row.bits[word]; left; left &= left - 1) row.take(word * 64 + std::countr_zero(left), count);
+            for (u64 left = row.bits[word]; left; left &= left - 1)
+                row.take(word * 64 + std::countr_zero(left), count);
             row.bits[word] = 0;
         }
         std::memset(row.words + group * 8, 0, 8);
@@ -235,20 +252,26 @@ template <class T>
 
 // Gustavson's algorithm: rows `top` on of a @ b, one for each of `lengths`, sorted and without zeros.
 // Entries of a in `skipped` tiles are left out. `dense` is added: the result's tiles `stripes`, side by side.
-// `sums` and `marks` are zero before and after. Stops before a row that may not fit, and returns (rows, entries).
-std::pair<size_t, size_t> multiply_rows(int code, CSR(a), CSR(b), size_t top, unsigned shift, Span<const u8> skipped,
-                                        Span<const i64> stripes, Span<const u8> dense, size_t pitch, Span<u8> sums,
-                                        Span<u64> marks, Span<i64> lengths, Span<i32> columns, Span<u8> values) {
+// `sums` and `marks` are zero before and after. Stops before a row that may not fit, and returns (rows,
+// entries).
+std::pair<size_t, size_t> multiply_rows(int code, CSR(a), CSR(b), size_t top, unsigned shift,
+                                        Span<const u8> skipped, Span<const i64> stripes, Span<const u8> dense,
+                                        size_t pitch, Span<u8> sums, Span<u64> marks, Span<i64> lengths,
+                                        Span<i32> columns, Span<u8> values) {
     nb::gil_scoped_release unlocked;
     size_t done = 0, entries = 0;
     with_summed(code, [&]<class T>(T) {
         const Csr<T> a(a_starts, a_columns, a_values), b(b_starts, b_columns, b_values);
         const size_t width = sums.size / sizeof(T), groups = (width + 511) / 512;
-        require(shift < 32 && marks.size >= groups * 9 && values.size / sizeof(T) == columns.size, "lengths differ");
-        const Accumulator<T> row{viewed<T>(sums).data, width, marks.data, reinterpret_cast<u8*>(marks.data + groups * 8),
-                                 columns.data, viewed<T>(values).data};
+        require(shift < 32 && marks.size >= groups * 9 && values.size / sizeof(T) == columns.size,
+                "lengths differ");
+        const Accumulator<T> row{viewed<T>(sums).data, width,
+                                 marks.data,           reinterpret_cast<u8*>(marks.data + groups * 8),
+                                 columns.data,         viewed<T>(values).data};
         const T* given = matrix<const T>(dense, lengths.size, pitch, pitch);
-        auto stripe = [&](size_t s) { return Run{size_t(stripes[s]) << shift, std::min(size_t(stripes[s] + 1) << shift, width)}; };
+        auto stripe = [&](size_t s) {
+            return Run{size_t(stripes[s]) << shift, std::min(size_t(stripes[s] + 1) << shift, width)};
+        };
         size_t given_lo = width, given_hi = 0, given_cells = 0;
         for (size_t s = 0; s < stripes.size; ++s) {
             auto [lo, hi] = stripe(s);
@@ -274,7 +297,10 @@ std::pair<size_t, size_t> multiply_rows(int code, CSR(a), CSR(b), size_t top, un
                 }
             };
             if (!skipped.size) list(whole);
-            else a.each_tile(top + done, shift, skipped.size, [&](size_t tile, Run run) { if (!skipped[tile]) list(run); });
+            else
+                a.each_tile(top + done, shift, skipped.size, [&](size_t tile, Run run) {
+                    if (!skipped[tile]) list(run);
+                });
             lengths[done] = 0;
             if (!terms) continue;
             require(lo < hi && hi <= width, "a column lies outside its matrix");

@@ -15,7 +15,8 @@ struct Complex {
     bool operator==(const Complex&) const = default;
 };
 
-// The codes are the positions in NUMBERS of ops/sparse/multiplying/panels.py. Signed sums wrap as unsigned ones do.
+// The codes are the positions in NUMBERS of ops/sparse/multiplying/panels.py. Signed sums wrap as unsigned
+// ones do.
 template <class F>
 void with_summed(int code, F&& f) {
     switch (code) {
@@ -29,7 +30,8 @@ void with_summed(int code, F&& f) {
 
 template <class T, class B>
 Span<T> viewed(Span<B> bytes) {
-    require(!bytes.size || reinterpret_cast<uintptr_t>(bytes.data) % alignof(T) == 0, "values are not aligned");
+    require(!bytes.size || reinterpret_cast<uintptr_t>(bytes.data) % alignof(T) == 0,
+            "values are not aligned");
     return {reinterpret_cast<T*>(bytes.data), bytes.size / sizeof(T)};
 }
 

@@ -1,13 +1,14 @@
 // Bringing the operands of sparse matrix products into CSR, from pages, dense tiles and lists of cells.
-#include "tiles/sparse/search.hpp"
 #include "ops/spgemm.hpp"
+#include "tiles/sparse/search.hpp"
 
 namespace {
 
 using namespace spgemm;
 
 // Decodes whole pages into `coords`, of two rows, and `values`, from cell `at` on. Returns where they end.
-size_t list_pages(Held tiles, Held pages, Span<const Task> tasks, size_t item, size_t at, Span<i64> coords, Span<u8> values) {
+size_t list_pages(Held tiles, Held pages, Span<const Task> tasks, size_t item, size_t at, Span<i64> coords,
+                  Span<u8> values) {
     nb::gil_scoped_release unlocked;
     size_t room = coords.size / 2;
     require(values.size == room * item, "lengths differ");
@@ -24,8 +25,8 @@ size_t list_pages(Held tiles, Held pages, Span<const Task> tasks, size_t item, s
 
 // Joins `a` and the entries of dense tiles. Their `boxes` are disjoint, and `cells` holds one tile
 // after another. The result needs one spare place. Returns its entries, or -1 if `a` has one in a box.
-i64 merge_tiles(int code, CSR(a), Span<const i64> boxes, Span<const u8> cells, Span<i64> starts, Span<i32> columns,
-                Span<u8> values) {
+i64 merge_tiles(int code, CSR(a), Span<const i64> boxes, Span<const u8> cells, Span<i64> starts,
+                Span<i32> columns, Span<u8> values) {
     nb::gil_scoped_release unlocked;
     i64 result = -1;
     with_summed(code, [&]<class T>(T) {
@@ -39,7 +40,8 @@ i64 merge_tiles(int code, CSR(a), Span<const i64> boxes, Span<const u8> cells, S
         Span<const T> unused = viewed<const T>(cells);
         for (const i64* box = boxes.data; box + 4 <= boxes.end(); box += 4) {
             Dense tile{size_t(box[0]), size_t(box[1]), size_t(box[2]), size_t(box[3]), unused.data};
-            require(tile.top < tile.bottom && tile.left < tile.right && !((tile.bottom | tile.right) >> 31), "not a box");
+            require(tile.top < tile.bottom && tile.left < tile.right && !((tile.bottom | tile.right) >> 31),
+                    "not a box");
             size_t size = (tile.bottom - tile.top) * (tile.right - tile.left);
             require(size <= unused.size, "a dense matrix is larger than its buffer");
             unused = {unused.data + size, unused.size - size};
@@ -83,11 +85,12 @@ i64 merge_tiles(int code, CSR(a), Span<const i64> boxes, Span<const u8> cells, S
 }
 
 // A counting sort of cells by row, which keeps their order within a row. Returns whether the columns ascend.
-bool compress_rows(int code, Span<const i64> rows, Span<const i64> columns, Span<const u8> values, Span<i64> starts,
-                   Span<i32> out_columns, Span<u8> out_values) {
+bool compress_rows(int code, Span<const i64> rows, Span<const i64> columns, Span<const u8> values,
+                   Span<i64> starts, Span<i32> out_columns, Span<u8> out_values) {
     nb::gil_scoped_release unlocked;
     size_t n = rows.size;
-    require(starts.size && columns.size == n && out_columns.size == n && out_values.size == values.size, "lengths differ");
+    require(starts.size && columns.size == n && out_columns.size == n && out_values.size == values.size,
+            "lengths differ");
     std::fill(starts.begin(), starts.end(), 0);
     // Cells of one row mostly come together, and a run of them needs its counter only once.
     auto each_run = [&](auto f) {

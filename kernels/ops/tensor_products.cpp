@@ -9,11 +9,13 @@ namespace {
 typedef double Four __attribute__((vector_size(32), aligned(8)));
 typedef float FourFloats __attribute__((vector_size(16), aligned(4)));
 
-constexpr size_t AHEAD = 12;             // cells between asking for a row and using it
+constexpr size_t AHEAD = 12;              // cells between asking for a row and using it
 constexpr size_t NEAR_BYTES = 256 << 10;  // a matrix this small stays in the cache without being asked for
 
 Four four_at(const double* at) { return *reinterpret_cast<const Four*>(at); }
-Four four_at(const float* at) { return __builtin_convertvector(*reinterpret_cast<const FourFloats*>(at), Four); }
+Four four_at(const float* at) {
+    return __builtin_convertvector(*reinterpret_cast<const FourFloats*>(at), Four);
+}
 
 // Always inlined, as GCC drops calls to a function that only prefetches.
 template <size_t N, class T>
@@ -22,8 +24,9 @@ template <size_t N, class T>
     __builtin_prefetch(at + N - 1);
 }
 
-// Rows of sums for the indices in [lo, hi). Without a table there is one for each index. With a table there is one
-// for each index met so far: `rows` lists those, and the table, which is open-addressed, holds their places plus one.
+// Rows of sums for the indices in [lo, hi). Without a table there is one for each index. With a table there
+// is one for each index met so far: `rows` lists those, and the table, which is open-addressed, holds their
+// places plus one.
 struct Accumulator {
     Span<double> sums;
     size_t pitch, width;
@@ -36,12 +39,15 @@ struct Accumulator {
         require(width && width <= pitch && lo >= 0 && hi > lo, "bad accumulator");
         size_t room = sums.size < width ? 0 : (sums.size - width) / pitch + 1;
         if (!table.size) return require(u64(hi - lo) <= room, "bad accumulator");
-        require(!(table.size & (table.size - 1)) && used <= rows.size && rows.size <= room && rows.size < table.size, "bad accumulator");
+        require(!(table.size & (table.size - 1)) && used <= rows.size && rows.size <= room &&
+                    rows.size < table.size,
+                "bad accumulator");
     }
 
     // Replaces indices by the places of their rows.
     void find(i64* indices, size_t n) {
-        if (table.size) std::transform(indices, indices + n, indices, [&](i64 index) { return place(index); });
+        if (table.size)
+            std::transform(indices, indices + n, indices, [&](i64 index) { return place(index); });
         else std::transform(indices, indices + n, indices, [lo = lo](i64 index) { return index - lo; });
     }
 
@@ -70,14 +76,16 @@ struct Chunk {
     const i64 *indices[MAX_RANK], *places;
     double values[CELL_CHUNK], *sums;
 
-    // Columns [first, first + 4 * N), whose products stay in registers. F is the number of factors, or 0 for any.
+    // Columns [first, first + 4 * N), whose products stay in registers. F is the number of factors, or 0 for
+    // any.
     template <class T, size_t N, size_t F>
     void add_columns(size_t first) const {
         const size_t n = count, inputs = F ? F : factors, stride = columns, out_stride = pitch, wanted = far;
         const bool sums_wanted = far_sums;
         const i64 *index[F ? F : MAX_RANK], *place = places;
         const T* in[F ? F : MAX_RANK];
-        for (size_t f = 0; f < inputs; ++f) in[f] = reinterpret_cast<const T*>(matrices[f]) + first, index[f] = indices[f];
+        for (size_t f = 0; f < inputs; ++f)
+            in[f] = reinterpret_cast<const T*>(matrices[f]) + first, index[f] = indices[f];
         double* out = sums + first;
         auto row = [&](size_t f, size_t i) { return in[f] + index[f][i] * stride; };
         for (size_t i = wanted || sums_wanted ? 0 : AHEAD; i < n + AHEAD; ++i) {
@@ -128,8 +136,10 @@ void check_indices(const i64* indices, size_t n, i64 lo, i64 hi) {
     vectorized([=] { require(all_inside(indices, n, lo, hi), "a cell lies outside its tile"); });
 }
 
-// Where part `part` of `parts` begins on an axis, for parts with about as many cells each, going by the pages' boxes.
-i64 cut_at(const Held& tiles, Span<const Task> tasks, size_t axis, i64 lo, i64 hi, size_t part, size_t parts) {
+// Where part `part` of `parts` begins on an axis, for parts with about as many cells each, going by the
+// pages' boxes.
+i64 cut_at(const Held& tiles, Span<const Task> tasks, size_t axis, i64 lo, i64 hi, size_t part,
+           size_t parts) {
     if (part == 0 || part == parts) return part ? hi : lo;
     std::vector<std::pair<double, double>> spans;
     for (const Task& task : tasks) {
@@ -164,13 +174,16 @@ size_t keep_cells(i64* coords, size_t rank, size_t mode, double* values, size_t 
 }
 
 // `factors` has a matrix of `columns` floats or doubles a row for each axis; that of `mode` is not looked at.
-// Columns [first, first + width) of the product are added to the sums. Returns how many of `rows` are now used.
-// Of several `parts` that run at once, each takes its own range of the sums' rows or else its own pages.
-size_t mttkrp(Held tiles, Held pages, Span<const Task> tasks, u8 number, size_t mode, nb::tuple factors, bool single,
-              size_t columns, size_t first, size_t width, Span<double> sums, size_t pitch, i64 lo, i64 hi, Span<u32> table,
-              Span<i64> rows, size_t used, size_t part, size_t parts, bool by_rows) {
+// Columns [first, first + width) of the product are added to the sums. Returns how many of `rows` are now
+// used. Of several `parts` that run at once, each takes its own range of the sums' rows or else its own
+// pages.
+size_t mttkrp(Held tiles, Held pages, Span<const Task> tasks, u8 number, size_t mode, nb::tuple factors,
+              bool single, size_t columns, size_t first, size_t width, Span<double> sums, size_t pitch,
+              i64 lo, i64 hi, Span<u32> table, Span<i64> rows, size_t used, size_t part, size_t parts,
+              bool by_rows) {
     size_t rank = factors.size(), row_bytes = columns * (single ? sizeof(float) : sizeof(double));
-    require(mode < rank && rank >= 2 && rank <= MAX_RANK && fits(first, width, columns) && part < parts, "lengths differ");
+    require(mode < rank && rank >= 2 && rank <= MAX_RANK && fits(first, width, columns) && part < parts,
+            "lengths differ");
     Accumulator accumulator{sums, pitch, width, lo, hi, table, rows, used};
     accumulator.check();
     nb::detail::make_caster<Span<const u8>> buffers[MAX_RANK];
@@ -198,32 +211,36 @@ size_t mttkrp(Held tiles, Held pages, Span<const Task> tasks, u8 number, size_t 
     auto wanted = [&](size_t page, const Box& box) {
         return by_rows ? box.lo[mode] < own_hi && box.hi[mode] > own_lo : page % parts == part;
     };
-    each_wanted_page(tiles, pages, tasks, rank, size_of(Number(number)), wanted, [&](SparseReader& reader, const Box&) {
-        for (size_t begin = 0; begin < reader.count; begin += CELL_CHUNK) {
-            size_t n = std::min(CELL_CHUNK, reader.count - begin);
-            const u8* values = reader.decode(begin, n, coords.data(), CELL_CHUNK);
-            with_number(Number(number), [&]<class V>(V) {
-                for (size_t i = 0; i < n; ++i) chunk.values[i] = double(load<V>(values + i * sizeof(V)));
-            });
-            check_indices(places, n, lo, hi);
-            if (by_rows) n = keep_cells(coords.data(), rank, mode, chunk.values, n, own_lo, own_hi);
-            chunk.count = n;
-            for (size_t a : axes) check_indices(&coords[a * CELL_CHUNK], n, 0, buffers[a].value.size / row_bytes);
-            accumulator.find(places, n);
-            vectorized([single, at = &chunk] { single ? at->add<float>() : at->add<double>(); });
-        }
-    });
+    each_wanted_page(
+        tiles, pages, tasks, rank, size_of(Number(number)), wanted, [&](SparseReader& reader, const Box&) {
+            for (size_t begin = 0; begin < reader.count; begin += CELL_CHUNK) {
+                size_t n = std::min(CELL_CHUNK, reader.count - begin);
+                const u8* values = reader.decode(begin, n, coords.data(), CELL_CHUNK);
+                with_number(Number(number), [&]<class V>(V) {
+                    for (size_t i = 0; i < n; ++i) chunk.values[i] = double(load<V>(values + i * sizeof(V)));
+                });
+                check_indices(places, n, lo, hi);
+                if (by_rows) n = keep_cells(coords.data(), rank, mode, chunk.values, n, own_lo, own_hi);
+                chunk.count = n;
+                for (size_t a : axes)
+                    check_indices(&coords[a * CELL_CHUNK], n, 0, buffers[a].value.size / row_bytes);
+                accumulator.find(places, n);
+                vectorized([single, at = &chunk] { single ? at->add<float>() : at->add<double>(); });
+            }
+        });
     return accumulator.used;
 }
 
 // Adds row i of `sums` to row rows[i] of `out`, from column `first` on.
-void add_rows(Span<double> out, size_t columns, size_t first, Span<const i64> rows, Span<const double> sums, size_t width) {
+void add_rows(Span<double> out, size_t columns, size_t first, Span<const i64> rows, Span<const double> sums,
+              size_t width) {
     require(width && fits(first, width, columns) && sums.size == rows.size * width, "lengths differ");
     nb::gil_scoped_release unlocked;
     vectorized([=, length = out.size / columns] {
         for (size_t i = 0; i < rows.size; ++i) {
             require(u64(rows[i]) < length, "no such row");
-            if (i + AHEAD < rows.size && u64(rows[i + AHEAD]) < length) prefetch<16>(out.data + rows[i + AHEAD] * columns + first);
+            if (i + AHEAD < rows.size && u64(rows[i + AHEAD]) < length)
+                prefetch<16>(out.data + rows[i + AHEAD] * columns + first);
             double* row = out.data + rows[i] * columns + first;
             for (size_t r = 0; r < width; ++r) row[r] += sums[i * width + r];
         }

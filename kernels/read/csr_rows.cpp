@@ -1,4 +1,5 @@
-// Assembling selected rows of a sparse matrix as CSR: one pass counts each row's entries, and one copies them.
+// Assembling selected rows of a sparse matrix as CSR: one pass counts each row's entries, and one copies
+// them.
 #include "tiles/sparse/csr.hpp"
 #include "tiles/sparse/search.hpp"
 
@@ -32,7 +33,9 @@ struct Wanted {
 
     Wanted(Span<const i64> packed, Span<const u8> skipped)
         : selection(packed), rows(selection.axes[0]), width(selection.axes[1].count), skipped(skipped) {
-        require(selection.rank == 2 && !selection.points && (!skipped.size || i64(skipped.size) == rows.count), "bad selection");
+        require(
+            selection.rank == 2 && !selection.points && (!skipped.size || i64(skipped.size) == rows.count),
+            "bad selection");
     }
 
     // Calls f(place) for each time that `row` is selected, given the first position that is not before it.
@@ -48,8 +51,8 @@ struct Wanted {
 
 // Calls on_unit(place, page, unit) for pages of rows, and on_cell(place, column, value) for all others.
 template <class OnUnit, class OnCell>
-void each_wanted(const Held& tiles, const Held& pages, Span<const Task> tasks, const Wanted& wanted, size_t item,
-                 OnUnit&& on_unit, OnCell&& on_cell) {
+void each_wanted(const Held& tiles, const Held& pages, Span<const Task> tasks, const Wanted& wanted,
+                 size_t item, OnUnit&& on_unit, OnCell&& on_cell) {
     const Axis& rows = wanted.rows;
     for (size_t i = 0; i < tasks.size;) {
         i64 t = tasks[i].tile;
@@ -69,7 +72,8 @@ void each_wanted(const Held& tiles, const Held& pages, Span<const Task> tasks, c
                 for (size_t u = 0; u < page.units && p < span.end;) {
                     Unit unit = page.unit(u);
                     i64 row = page.line_lo + unit.line, next = rows.at(p);
-                    if (row < next) u = page.search(u + 1, [&](size_t v) { return page.line(v) < next - page.line_lo; });
+                    if (row < next)
+                        u = page.search(u + 1, [&](size_t v) { return page.line(v) < next - page.line_lo; });
                     else if (row > next) p = rows.lower(row);
                     else wanted.each_place(p, row, [&](size_t place) { on_unit(place, page, unit); }), ++u;
                 }
@@ -78,7 +82,8 @@ void each_wanted(const Held& tiles, const Held& pages, Span<const Task> tasks, c
             reader->open(tile.page_in(pages[i]), box);
             i64 last = -1, p = rows.count;
             auto cell = [&](const i64* coords, size_t pitch, const u8* value) {
-                require(coords[0] >= box.lo[0] && coords[0] < box.hi[0], "a cell lies outside its page's box");
+                require(coords[0] >= box.lo[0] && coords[0] < box.hi[0],
+                        "a cell lies outside its page's box");
                 require(u64(coords[pitch]) < wanted.width, "a cell lies outside its array");
                 if (coords[0] != last) p = rows.lower(last = coords[0]);
                 wanted.each_place(p, last, [&](size_t place) { on_cell(place, coords[pitch], value); });
@@ -95,24 +100,26 @@ void each_wanted(const Held& tiles, const Held& pages, Span<const Task> tasks, c
 }
 
 // Adds each row's entries to `counts`.
-void count_rows(Held tiles, Held pages, Span<const Task> tasks, Span<const i64> packed, Span<const u8> skipped, size_t item,
-                Span<i64> counts) {
+void count_rows(Held tiles, Held pages, Span<const Task> tasks, Span<const i64> packed,
+                Span<const u8> skipped, size_t item, Span<i64> counts) {
     nb::gil_scoped_release unlocked;
     Wanted wanted(packed, skipped);
     require(i64(counts.size) == wanted.rows.count, "lengths differ");
     each_wanted(
-        tiles, pages, tasks, wanted, item, [&](size_t place, const CompressedPage&, const Unit& unit) { counts[place] += unit.size; },
+        tiles, pages, tasks, wanted, item,
+        [&](size_t place, const CompressedPage&, const Unit& unit) { counts[place] += unit.size; },
         [&](size_t place, i64, const u8*) { ++counts[place]; });
 }
 
 // Puts each row's entries `room[row]` before its end in `pointers`, and takes them from `room`.
 // Returns whether each entry's column was beyond the one before it in its row.
 template <class Index>
-bool fill_rows(Held tiles, Held pages, Span<const Task> tasks, Span<const i64> packed, Span<const u8> skipped, size_t item,
-               Span<i64> room, Span<const Index> pointers, Span<Index> indices, Span<u8> data) {
+bool fill_rows(Held tiles, Held pages, Span<const Task> tasks, Span<const i64> packed, Span<const u8> skipped,
+               size_t item, Span<i64> room, Span<const Index> pointers, Span<Index> indices, Span<u8> data) {
     nb::gil_scoped_release unlocked;
     Wanted wanted(packed, skipped);
-    require(i64(room.size) == wanted.rows.count && pointers.size == room.size + 1 && data.size == indices.size * item,
+    require(i64(room.size) == wanted.rows.count && pointers.size == room.size + 1 &&
+                data.size == indices.size * item,
             "lengths differ");
     bool ascending = true;
     auto claim = [&](size_t place, i64 n, i64 column) {

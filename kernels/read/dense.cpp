@@ -42,7 +42,8 @@ public:
     template <class F>
     void each(i64 begin, i64 end, F&& f) const {
         auto run = runs.begin();
-        if (ascending) run = std::partition_point(run, runs.end(), [&](const Run& r) { return r.last() < begin; });
+        if (ascending)
+            run = std::partition_point(run, runs.end(), [&](const Run& r) { return r.last() < begin; });
         for (; run != runs.end() && (!ascending || run->col < end); ++run)
             if (Run part = run->clipped(begin, end); part.count > 0) f(part);
     }
@@ -58,7 +59,8 @@ private:
         col *= hi[a] - lo[a];
         bool last = a + 1 == s.rank;
         if (last && !axis.index && span.size())
-            return add({col + axis.at(span.begin) - lo[a], span.size(), axis.step, out + axis.out(span.begin), axis.stride});
+            return add({col + axis.at(span.begin) - lo[a], span.size(), axis.step, out + axis.out(span.begin),
+                        axis.stride});
         for (i64 p = span.begin; p < span.end; ++p) {
             if (last) add({col + axis.at(p) - lo[a], 1, 1, out + axis.out(p), 1});
             else descend(a + 1, col + axis.at(p) - lo[a], out + axis.out(p));
@@ -69,7 +71,8 @@ private:
         if (!runs.empty()) {
             Run& back = runs.back();
             ascending = ascending && run.col >= back.last();
-            if (back.direct() && run.direct() && run.col == back.last() + 1 && run.out == back.out + back.count) {
+            if (back.direct() && run.direct() && run.col == back.last() + 1 &&
+                run.out == back.out + back.count) {
                 back = {back.col, back.count + run.count, 1, back.out, 1};
                 return;
             }
@@ -80,7 +83,8 @@ private:
 
 i64 column_of_point(const Selection& s, const Box& box, i64 position) {
     i64 col = 0;
-    for (size_t a = 1; a < s.rank; ++a) col = col * (box.hi[a] - box.lo[a]) + s.axes[a].index[position] - box.lo[a];
+    for (size_t a = 1; a < s.rank; ++a)
+        col = col * (box.hi[a] - box.lo[a]) + s.axes[a].index[position] - box.lo[a];
     return col;
 }
 
@@ -108,7 +112,8 @@ nb::tuple locate(Held tiles, Span<const i64> bounds, Span<const i64> packed) {
                 if (!s.point_in(box, p)) continue;
                 i64 number = u32(first.index[p] - box.lo[0]) / tile.page_rows * across;
                 if (across > 1) number += column_of_point(s, box, p) / tile.page_cols;
-                if (!tasks.empty() && tasks.back().tile == i64(t) && tasks.back().number == number) tasks.back().end = p + 1;
+                if (!tasks.empty() && tasks.back().tile == i64(t) && tasks.back().number == number)
+                    tasks.back().end = p + 1;
                 else add(number, p, p + 1);
             }
             continue;
@@ -126,7 +131,8 @@ nb::tuple locate(Held tiles, Span<const i64> bounds, Span<const i64> packed) {
             i64 band = u32(first.at(p) - box.lo[0]) / tile.page_rows;
             i64 limit = box.lo[0] + (band + 1) * tile.page_rows;
             end = p + 1;
-            if (first.index) while (end < span.end && first.index[end] < limit) ++end;
+            if (first.index)
+                while (end < span.end && first.index[end] < limit) ++end;
             else end = std::min(first.lower(limit), span.end);
             for (i64 k : wanted) add(band * across + k, p, end);
         }
@@ -134,8 +140,10 @@ nb::tuple locate(Held tiles, Span<const i64> bounds, Span<const i64> packed) {
     return nb::make_tuple(as_bytes(refs), as_bytes(tasks));
 }
 
-// Where each task's page lies in the result, in bytes, if all of it is wanted just as it is stored; otherwise -1.
-nb::bytes verbatim(Held tiles, Span<const i64> bounds, Span<const Ref> refs, Span<const Task> tasks, Span<const i64> packed) {
+// Where each task's page lies in the result, in bytes, if all of it is wanted just as it is stored; otherwise
+// -1.
+nb::bytes verbatim(Held tiles, Span<const i64> bounds, Span<const Ref> refs, Span<const Task> tasks,
+                   Span<const i64> packed) {
     Selection s(packed);
     Boxes boxes{bounds, s.rank};
     const Axis& first = s.axes[0];
@@ -148,8 +156,10 @@ nb::bytes verbatim(Held tiles, Span<const i64> bounds, Span<const Ref> refs, Spa
         if (tile.encoding != PLAIN || !tile.ref.children || refs[i].codec) continue;
         Page page(tile, task.number, {});
         columns.fit(boxes[task.tile]);
-        if (columns.runs.size() != 1 || !columns.runs[0].direct() || columns.runs[0].count != tile.cols) continue;
-        bool whole = size_t(task.end - task.begin) == page.rows && refs[i].size == page.rows * page.cols * tile.item;
+        if (columns.runs.size() != 1 || !columns.runs[0].direct() || columns.runs[0].count != tile.cols)
+            continue;
+        bool whole =
+            size_t(task.end - task.begin) == page.rows && refs[i].size == page.rows * page.cols * tile.item;
         if (whole && (page.rows == 1 || first.stride == tile.cols))
             offsets[i] = (first.out(task.begin) + columns.runs[0].out + page.col) * tile.item;
     }
@@ -164,7 +174,8 @@ public:
         require(task.begin >= 0 && task.end <= s.axes[0].count, "bad task");
         for (i64 p = task.begin; p < task.end; ++p) {
             if (!s.point_in(box, p)) continue;
-            size_t row = s.axes[0].index[p] - box.lo[0] - page.row, col = column_of_point(s, box, p) - page.col;
+            size_t row = s.axes[0].index[p] - box.lo[0] - page.row,
+                   col = column_of_point(s, box, p) - page.col;
             require(row < page.rows && col < page.cols, "a point falls outside its page");
             reader.decode(page, row, 1, col, 1, out.at(s.axes[0].out(p)), out.item);
         }
@@ -201,7 +212,8 @@ private:
     std::vector<Run> parts;
     std::vector<u8> decoded;
 
-    void pick(DenseReader& reader, const Page& page, size_t row, size_t rows, size_t col, size_t cols, i64 offset) {
+    void pick(DenseReader& reader, const Page& page, size_t row, size_t rows, size_t col, size_t cols,
+              i64 offset) {
         size_t pitch = cols * out.item, chunk = std::max<size_t>(32768 / pitch, 1);
         i64 stride = s.axes[0].stride;
         decoded.resize(std::max(decoded.size(), std::min(rows, chunk) * pitch));
@@ -210,10 +222,12 @@ private:
             reader.decode(page, row + done, n, col, cols, decoded.data(), pitch);
             with_item_size(out.item, [&](auto item) {
                 for (const Run& run : parts) {
-                    u8* to = out.at(offset + done * stride + run.out, (n - 1) * stride + (run.count - 1) * run.out_step + 1);
+                    u8* to = out.at(offset + done * stride + run.out,
+                                    (n - 1) * stride + (run.count - 1) * run.out_step + 1);
                     const u8* from = decoded.data() + (run.col - col) * item;
                     auto copy = [&, run](size_t i, i64 j) {
-                        std::memcpy(to + (i * stride + j * run.out_step) * item, from + i * pitch + j * run.step * item, item);
+                        std::memcpy(to + (i * stride + j * run.out_step) * item,
+                                    from + i * pitch + j * run.step * item, item);
                     };
                     // The inner loop follows the result's memory.
                     if (stride < run.out_step)
@@ -235,15 +249,16 @@ void gather(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> tas
     Selection s(packed);
     Result out(result, item);
     Gatherer gatherer(s, out);
-    each_tile(tiles, {bounds, s.rank}, tasks, [&](const Tile& tile, DenseReader& reader, const Box& box, size_t begin, size_t end) {
-        require(tile.item == item, "a tile holds another dtype");
-        for (size_t i = begin; i < end; ++i) {
-            Page page(tile, tasks[i].number, pages[i]);
-            reader.check(page);
-            if (s.points) gatherer.points(reader, page, box, tasks[i]);
-            else gatherer.outer(reader, page, box, tasks[i]);
-        }
-    });
+    each_tile(tiles, {bounds, s.rank}, tasks,
+              [&](const Tile& tile, DenseReader& reader, const Box& box, size_t begin, size_t end) {
+                  require(tile.item == item, "a tile holds another dtype");
+                  for (size_t i = begin; i < end; ++i) {
+                      Page page(tile, tasks[i].number, pages[i]);
+                      reader.check(page);
+                      if (s.points) gatherer.points(reader, page, box, tasks[i]);
+                      else gatherer.outer(reader, page, box, tasks[i]);
+                  }
+              });
 }
 
 // Each row of `table`, `pitch` numbers long, opens with a box.

@@ -10,7 +10,9 @@ void each_stretch(const Axis& axis, const Task& task, const Page& page, i64 tile
     require(task.begin >= 0 && task.end <= axis.count, "bad task");
     for (i64 p = task.begin, n; p < task.end; p += n) {
         n = axis.consecutive() ? task.end - p : 1;
-        while (p + n < task.end && axis.at(p + n) == axis.at(p) + n && axis.out(p + n) == axis.out(p) + n * axis.stride) ++n;
+        while (p + n < task.end && axis.at(p + n) == axis.at(p) + n &&
+               axis.out(p + n) == axis.out(p) + n * axis.stride)
+            ++n;
         i64 row = axis.at(p) - tile_start - page.row;
         require(fits(row, n, page.rows), "a row falls outside its page");
         f(size_t(row), size_t(n), p);

@@ -1,4 +1,5 @@
-// Reading and multiplying tiles of bit planes. A task names a band, and its pages are `Precision::pages` in a row.
+// Reading and multiplying tiles of bit planes. A task names a band, and its pages are `Precision::pages` in a
+// row.
 #include "read/dense.hpp"
 #include "tiles/dense/planes_product.hpp"
 
@@ -32,7 +33,8 @@ nb::tuple locate(Held tiles, Span<const i64> bounds, Span<const i64> packed, siz
 
 // Calls f(its scales, band, box, task) for each task.
 template <class F>
-void each_band(const Held& tiles, const Boxes& boxes, const Held& pages, Span<const Task> tasks, Precision precision, size_t item, F&& f) {
+void each_band(const Held& tiles, const Boxes& boxes, const Held& pages, Span<const Task> tasks,
+               Precision precision, size_t item, F&& f) {
     Scales scales;
     for (size_t i = 0; i < tasks.size;) {
         i64 index = tasks[i].tile;
@@ -56,7 +58,8 @@ public:
             if (!s.point_in(box, p)) continue;
             size_t cell = s.axes[0].index[p] - box.lo[0] - band.shape.row;
             require(cell < band.shape.rows, "a point falls outside its page");
-            for (size_t a = 1; a < s.rank; ++a) cell = cell * (box.hi[a] - box.lo[a]) + s.axes[a].index[p] - box.lo[a];
+            for (size_t a = 1; a < s.rank; ++a)
+                cell = cell * (box.hi[a] - box.lo[a]) + s.axes[a].index[p] - box.lo[a];
             band.decode(scales, cell, 1, out.at(s.axes[0].out(p)));
         }
     }
@@ -66,17 +69,20 @@ public:
         if (picks.empty()) return;
         const Axis& axis = s.axes[0];
         size_t cols = band.shape.cols, item = out.item;
-        // Decoding across the gaps between short rows' selections is cheaper than starting a block for each row.
+        // Decoding across the gaps between short rows' selections is cheaper than starting a block for each
+        // row.
         size_t chunk = cols - width < BLOCK ? std::max<size_t>(CHUNK_BYTES / (cols * item), 1) : 1;
         each_stretch(axis, task, band.shape, box.lo[0], [&](size_t row, size_t rows, i64 p) {
             i64 offset = axis.out(p);
             if (direct && width == cols && (rows == 1 || size_t(axis.stride) == cols))
-                return band.decode(scales, row * cols, rows * cols, out.at(offset + picks[0].out, rows * cols));
+                return band.decode(scales, row * cols, rows * cols,
+                                   out.at(offset + picks[0].out, rows * cols));
             for (size_t done = 0; done < rows; done += chunk) {
                 size_t n = std::min(chunk, rows - done), cells = (n - 1) * cols + width;
                 decoded.resize(std::max(decoded.size(), cells * item));
                 band.decode(scales, (row + done) * cols + least, cells, decoded.data());
-                for (size_t i = 0; i < n; ++i) copy(decoded.data() + i * cols * item, offset + (done + i) * axis.stride);
+                for (size_t i = 0; i < n; ++i)
+                    copy(decoded.data() + i * cols * item, offset + (done + i) * axis.stride);
             }
         });
     }
@@ -102,9 +108,11 @@ private:
         picks.clear();
         descend(box, 1, 0, 0);
         if (picks.empty()) return;
-        auto [lo, hi] = std::minmax_element(picks.begin(), picks.end(), [](Pick a, Pick b) { return a.col < b.col; });
+        auto [lo, hi] =
+            std::minmax_element(picks.begin(), picks.end(), [](Pick a, Pick b) { return a.col < b.col; });
         least = lo->col, width = hi->col + 1 - least, direct = true;
-        for (size_t k = 0; k < picks.size(); ++k) direct = direct && picks[k].col == least + k && picks[k].out == picks[0].out + i64(k);
+        for (size_t k = 0; k < picks.size(); ++k)
+            direct = direct && picks[k].col == least + k && picks[k].out == picks[0].out + i64(k);
     }
 
     void descend(const Box& box, size_t a, size_t col, i64 place) {
@@ -127,22 +135,23 @@ private:
 };
 
 // Copies the selected cells of the tasks' bands into `result`.
-void gather(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> tasks, Span<const i64> packed, size_t bits,
-            Span<u8> result, size_t item) {
+void gather(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> tasks, Span<const i64> packed,
+            size_t bits, Span<u8> result, size_t item) {
     nb::gil_scoped_release unlocked;
     Selection s(packed);
     Result out(result, item);
     Gatherer gatherer(s, out);
     each_band(tiles, {bounds, s.rank}, pages, tasks, Precision(bits), item,
               [&](const Scales& scales, const Band& band, const Box& box, const Task& task) {
-        if (s.points) gatherer.points(scales, band, box, task);
-        else gatherer.outer(scales, band, box, task);
-    });
+                  if (s.points) gatherer.points(scales, band, box, task);
+                  else gatherer.outer(scales, band, box, task);
+              });
 }
 
 // As `multiply` in ops/dense_products.cpp. Returns how many bands had to be decoded.
-size_t multiply(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> tasks, Span<const i64> packed, size_t bits, int code,
-                bool left, Span<const u8> operand, size_t operand_item, size_t count, Span<double> result) {
+size_t multiply(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> tasks,
+                Span<const i64> packed, size_t bits, int code, bool left, Span<const u8> operand,
+                size_t operand_item, size_t count, Span<double> result) {
     nb::gil_scoped_release unlocked;
     Selection s(packed);
     Number number = Number(code);
@@ -156,18 +165,23 @@ size_t multiply(Held tiles, Span<const i64> bounds, Held pages, Span<const Task>
     std::vector<Rows> stretches;
     each_band(tiles, {bounds, s.rank}, pages, tasks, Precision(bits), size_of(number),
               [&](const Scales& scales, const Band& band, const Box& box, const Task& task) {
-        size_t col = s.rank == 2 ? box.lo[1] - s.axes[1].start : 0;
-        require(fits(col, band.shape.cols, left ? out_length : in_length), "a tile is wider than the vector");
-        stretches.clear();
-        each_stretch(axis, task, band.shape, box.lo[0], [&](size_t row, size_t n, i64 p) {
-            require(fits(axis.out(p), n, left ? in_length : out_length), "a tile is taller than the vector");
-            stretches.push_back({band.shape, row, n, size_t(axis.out(p))});
-        });
-        Vectors<double> out{result.data + (left ? col : 0), count, out_length};
-        const u8* in = operand.data + (left ? 0 : col) * operand_item;
-        decoded += operand_item == 4 ? single.add(scales, band, stretches, {reinterpret_cast<const float*>(in), count, in_length}, out)
-                                     : twice.add(scales, band, stretches, {reinterpret_cast<const double*>(in), count, in_length}, out);
-    });
+                  size_t col = s.rank == 2 ? box.lo[1] - s.axes[1].start : 0;
+                  require(fits(col, band.shape.cols, left ? out_length : in_length),
+                          "a tile is wider than the vector");
+                  stretches.clear();
+                  each_stretch(axis, task, band.shape, box.lo[0], [&](size_t row, size_t n, i64 p) {
+                      require(fits(axis.out(p), n, left ? in_length : out_length),
+                              "a tile is taller than the vector");
+                      stretches.push_back({band.shape, row, n, size_t(axis.out(p))});
+                  });
+                  Vectors<double> out{result.data + (left ? col : 0), count, out_length};
+                  const u8* in = operand.data + (left ? 0 : col) * operand_item;
+                  decoded += operand_item == 4
+                                 ? single.add(scales, band, stretches,
+                                              {reinterpret_cast<const float*>(in), count, in_length}, out)
+                                 : twice.add(scales, band, stretches,
+                                             {reinterpret_cast<const double*>(in), count, in_length}, out);
+              });
     return decoded;
 }
 

@@ -15,7 +15,8 @@ class Resident {
 public:
     size_t hits = 0;
 
-    Resident(SlotTable index, Span<const u8> arena, i64 now) : index(index), arena{arena.data, arena.size}, now(now) {}
+    Resident(SlotTable index, Span<const u8> arena, i64 now)
+        : index(index), arena{arena.data, arena.size}, now(now) {}
 
     // Starts fetching the table entry that a lookup will need or, once that is there, its slot.
     void expect(const Ref& ref, bool slot) const {
@@ -41,7 +42,8 @@ bool contains(const Box& box, const i64* point, size_t rank) {
 
 enum class Outcome { found, absent, not_resident };
 
-Outcome from_dense(Resident& resident, const Tile& tile, const Box& stored, const i64* point, size_t rank, bool reversed, u8* value) {
+Outcome from_dense(Resident& resident, const Tile& tile, const Box& stored, const i64* point, size_t rank,
+                   bool reversed, u8* value) {
     i64 bounds[2 * MAX_RANK];
     size_t row = 0, col = 0;
     for (size_t a = 0; a < rank; ++a) {
@@ -75,11 +77,12 @@ Outcome from_sparse(Resident& resident, const Tile& tile, const i64* point, size
         auto take = [&](const u8* from) { found = from && std::memcpy(value, from, tile.item); };
         if (reader->sorted) take(find_sorted(*reader, point, rank));
         else
-            each_cell(*reader, 0, reader->count, tile.item, [&](const i64* coords, size_t pitch, const u8* from) {
-                for (size_t a = 0; a < rank; ++a)
-                    if (coords[a * pitch] != point[a]) return;
-                take(from);
-            });
+            each_cell(*reader, 0, reader->count, tile.item,
+                      [&](const i64* coords, size_t pitch, const u8* from) {
+                          for (size_t a = 0; a < rank; ++a)
+                              if (coords[a * pitch] != point[a]) return;
+                          take(from);
+                      });
         if (found) return Outcome::found;
     }
     return Outcome::absent;
@@ -89,15 +92,17 @@ Outcome from_sparse(Resident& resident, const Tile& tile, const i64* point, size
 u64 probe_key(Span<const i64> point, Span<const i64> space_tile) {
     require(point.size == space_tile.size, "lengths differ");
     u64 key = 0;
-    for (size_t a = 0; a < point.size; ++a) key = key * 0x9E3779B1 + u64(point[a]) / std::max<u64>(space_tile[a], 1);
+    for (size_t a = 0; a < point.size; ++a)
+        key = key * 0x9E3779B1 + u64(point[a]) / std::max<u64>(space_tile[a], 1);
     return key;
 }
 
-// `probes` has an entry for each space tile seen so far, keyed by `probe_key`: a box, then a box and a reference
-// for each tile that meets it, newest first. Writes the cell to `value` and returns the pool hits plus one,
-// or 0 if `key` is not plainly in a known box or a block must be read first.
-size_t resident_cell(Span<std::int32_t> table, Span<Slot> slots, Span<const u8> arena, i64 now, nb::dict probes,
-                     Span<const i64> space_tile, nb::tuple key, bool reversed, nb::bytes fill, Span<u8> value) {
+// `probes` has an entry for each space tile seen so far, keyed by `probe_key`: a box, then a box and a
+// reference for each tile that meets it, newest first. Writes the cell to `value` and returns the pool hits
+// plus one, or 0 if `key` is not plainly in a known box or a block must be read first.
+size_t resident_cell(Span<std::int32_t> table, Span<Slot> slots, Span<const u8> arena, i64 now,
+                     nb::dict probes, Span<const i64> space_tile, nb::tuple key, bool reversed,
+                     nb::bytes fill, Span<u8> value) {
     size_t rank = key.size(), entry = 2 * rank + sizeof(Ref) / sizeof(i64);
     if (rank != space_tile.size) return 0;
     require(rank >= 1 && rank <= MAX_RANK && value.size == fill.size(), "lengths differ");
@@ -109,7 +114,8 @@ size_t resident_cell(Span<std::int32_t> table, Span<Slot> slots, Span<const u8> 
     }
     PyObject* known = PyDict_GetItem(probes.ptr(), nb::int_(probe_key({point, rank}, space_tile)).ptr());
     if (!known || !PyBytes_Check(known)) return 0;
-    Span<const i64> probe{reinterpret_cast<const i64*>(PyBytes_AS_STRING(known)), PyBytes_GET_SIZE(known) / sizeof(i64)};
+    Span<const i64> probe{reinterpret_cast<const i64*>(PyBytes_AS_STRING(known)),
+                          PyBytes_GET_SIZE(known) / sizeof(i64)};
     require(probe.size >= 2 * rank, "bad probe");
     if (!contains(Box(probe.data, rank), point, rank)) return 0;
     Resident resident({table, slots}, arena, now);
@@ -143,8 +149,8 @@ struct Band {
 
 // Copies rows, in any order, from an array that is just these bands; the last only marks its end.
 // Returns the pool hits, or 0 if an index is out of range or a block must be read first.
-size_t resident_rows(Span<std::int32_t> table, Span<Slot> slots, Span<const u8> arena, i64 now, Span<const Band> bands,
-                     Span<const i64> indices, Span<u8> out) try {
+size_t resident_rows(Span<std::int32_t> table, Span<Slot> slots, Span<const u8> arena, i64 now,
+                     Span<const Band> bands, Span<const i64> indices, Span<u8> out) try {
     size_t n = indices.size;
     require(n && bands.size >= 2 && out.size % n == 0, "lengths differ");
     Resident resident({table, slots}, arena, now);
@@ -208,7 +214,8 @@ size_t resident_rows(Span<std::int32_t> table, Span<Slot> slots, Span<const u8> 
     };
     constexpr size_t AHEAD = 4;
     for (size_t i = 0; i < n + AHEAD; ++i) {
-        if (i < n) visit(i, [](DenseReader& reader, const Page& page, size_t row) { reader.expect(page, row); });
+        if (i < n)
+            visit(i, [](DenseReader& reader, const Page& page, size_t row) { reader.expect(page, row); });
         if (i >= AHEAD)
             visit(i - AHEAD, [&](DenseReader& reader, const Page& page, size_t row) {
                 reader.check(page);

@@ -5,7 +5,8 @@ namespace {
 
 constexpr size_t MAX_COLLECTED_BYTES = size_t(1) << 31;
 
-// Calls f(begin, end) for runs of the page's cells, and skips those that the first axis rules out where that is cheap.
+// Calls f(begin, end) for runs of the page's cells, and skips those that the first axis rules out where that
+// is cheap.
 template <class F>
 void each_run(SparseReader& reader, const Box& box, const Axis& axis, F&& f) {
     if (!reader.sorted) return f(size_t(0), reader.count);
@@ -43,7 +44,8 @@ void paint_page(SparseReader& reader, const Box& box, const Selection& s, const 
         if (!s.points)
             return each_run(reader, box, first, [&](size_t begin, size_t end) {
                 each_cell(reader, begin, end, item, [&](const i64* coords, size_t pitch, const u8* value) {
-                    each_place(s, coords, pitch, 0, 0, [&](i64 offset) { std::memcpy(out.at(offset), value, item); });
+                    each_place(s, coords, pitch, 0, 0,
+                               [&](i64 offset) { std::memcpy(out.at(offset), value, item); });
                 });
             });
         Positions span = first.within(box.lo[0], box.hi[0]);
@@ -52,7 +54,8 @@ void paint_page(SparseReader& reader, const Box& box, const Selection& s, const 
             for (i64 p = span.begin; p < span.end; ++p) {
                 if (!s.point_in(box, p)) continue;
                 for (size_t a = 0; a < s.rank; ++a) point[a] = s.axes[a].index[p];
-                if (const u8* value = find_sorted(reader, point, s.rank)) std::memcpy(out.at(first.out(p)), value, item);
+                if (const u8* value = find_sorted(reader, point, s.rank))
+                    std::memcpy(out.at(first.out(p)), value, item);
             }
             return;
         }
@@ -60,7 +63,8 @@ void paint_page(SparseReader& reader, const Box& box, const Selection& s, const 
             Positions match = span;
             for (size_t a = 0; a < s.rank && match.size(); ++a) {
                 const i64* index = s.axes[a].index;
-                auto [begin, end] = std::equal_range(index + match.begin, index + match.end, coords[a * pitch]);
+                auto [begin, end] =
+                    std::equal_range(index + match.begin, index + match.end, coords[a * pitch]);
                 match = {begin - index, end - index};
             }
             for (i64 p = match.begin; p < match.end; ++p) std::memcpy(out.at(first.out(p)), value, item);
@@ -79,7 +83,8 @@ nb::tuple locate_cells(Held tiles, Span<const i64> packed) {
         for (u64 number = 0; number < tile.pages(); ++number) {
             Box box = tile.page_box(number);
             if (!s.touches(box)) continue;
-            for (size_t a = 0; a < s.rank; ++a) require(box.lo[a] >= 0 && box.hi[a] > box.lo[a], "bad page box");
+            for (size_t a = 0; a < s.rank; ++a)
+                require(box.lo[a] >= 0 && box.hi[a] > box.lo[a], "bad page box");
             refs.push_back(tile.page_ref(number));
             tasks.push_back({i64(t), i64(number), 0, 0});
         }
@@ -87,29 +92,35 @@ nb::tuple locate_cells(Held tiles, Span<const i64> packed) {
     return nb::make_tuple(as_bytes(refs), as_bytes(tasks));
 }
 
-void paint(Held tiles, Held pages, Span<const Task> tasks, Span<const i64> packed, Span<u8> result, size_t item) {
+void paint(Held tiles, Held pages, Span<const Task> tasks, Span<const i64> packed, Span<u8> result,
+           size_t item) {
     nb::gil_scoped_release unlocked;
     Selection s(packed);
     Result out(result, item);
-    each_page(tiles, pages, tasks, s.rank, item, [&](SparseReader& reader, const Box& box) { paint_page(reader, box, s, out); });
+    each_page(tiles, pages, tasks, s.rank, item,
+              [&](SparseReader& reader, const Box& box) { paint_page(reader, box, s, out); });
 }
 
 // Whether the selection has every index of the box on this axis.
-bool takes_all(const Axis& axis, i64 lo, i64 hi) { return axis.consecutive() && axis.within(lo, hi).size() == hi - lo; }
+bool takes_all(const Axis& axis, i64 lo, i64 hi) {
+    return axis.consecutive() && axis.within(lo, hi).size() == hi - lo;
+}
 
-// An offset can pass the end of its page's box. Callers use collected cells as indices, some in SciPy's unchecked loops.
+// An offset can pass the end of its page's box. Callers use collected cells as indices, some in SciPy's
+// unchecked loops.
 void check_inside(const Box& box, size_t rank, const i64* coords, size_t pitch, size_t count) {
     u64 outside = 0;  // in the sign bit, which needs no 64-bit comparison to vectorize
     for (size_t a = 0; a < rank; ++a) {
         u64 lo = box.lo[a], last = u64(box.hi[a]) - 1;
-        for (size_t i = 0; i < count; ++i) outside |= (coords[a * pitch + i] - lo) | (last - coords[a * pitch + i]);
+        for (size_t i = 0; i < count; ++i)
+            outside |= (coords[a * pitch + i] - lo) | (last - coords[a * pitch + i]);
     }
     require(!(outside >> 63), "a cell lies outside its page's box");
 }
 
 // Writes the selected cells of the open page from position n on, and returns where they end.
-size_t collect_page(SparseReader& reader, const Box& box, const Selection& s, i64* coords, size_t pitch, u8* values,
-                    size_t item, size_t n) {
+size_t collect_page(SparseReader& reader, const Box& box, const Selection& s, i64* coords, size_t pitch,
+                    u8* values, size_t item, size_t n) {
     size_t filters[MAX_RANK], filter_count = 0;
     for (size_t a = 0; a < s.rank; ++a)
         if (!takes_all(s.axes[a], box.lo[a], box.hi[a])) filters[filter_count++] = a;
@@ -130,11 +141,13 @@ size_t collect_page(SparseReader& reader, const Box& box, const Selection& s, i6
                     const Axis& axis = s.axes[filters[f]];
                     i64 index = coords[filters[f] * pitch + first + i];
                     if (axis.consecutive()) selected = u64(index) - u64(axis.at(0)) < u64(axis.count);
-                    else if (i64 p = axis.lower(index); p == axis.count || axis.at(p) != index) selected = false;
+                    else if (i64 p = axis.lower(index); p == axis.count || axis.at(p) != index)
+                        selected = false;
                 }
                 if (!selected) continue;
                 for (size_t a = 0; a < s.rank; ++a) coords[a * pitch + n] = coords[a * pitch + first + i];
-                with_item_size(item, [&](auto size) { std::memcpy(values + n++ * size, decoded + i * size, size); });
+                with_item_size(
+                    item, [&](auto size) { std::memcpy(values + n++ * size, decoded + i * size, size); });
             }
         }
     };
@@ -148,9 +161,11 @@ nb::tuple collect(Held tiles, Held pages, Span<const Task> tasks, Span<const i64
     Selection s(packed);
     require(!s.points, "cells are collected by outer selections");
     size_t room = 0, n = 0;
-    each_page(tiles, pages, tasks, s.rank, item, [&](SparseReader& reader, const Box&) { room += reader.count; });
+    each_page(tiles, pages, tasks, s.rank, item,
+              [&](SparseReader& reader, const Box&) { room += reader.count; });
     require(room * (s.rank * sizeof(i64) + item) <= MAX_COLLECTED_BYTES, "a tile has too many cells");
-    nb::bytes coords(nullptr, room * s.rank * sizeof(i64)), values(nullptr, room * item);  // not yet seen by Python
+    // Not yet seen by Python.
+    nb::bytes coords(nullptr, room * s.rank * sizeof(i64)), values(nullptr, room * item);
     i64* axes = static_cast<i64*>(const_cast<void*>(coords.data()));
     u8* items = static_cast<u8*>(const_cast<void*>(values.data()));
     {
@@ -158,7 +173,8 @@ nb::tuple collect(Held tiles, Held pages, Span<const Task> tasks, Span<const i64
         each_page(tiles, pages, tasks, s.rank, item, [&](SparseReader& reader, const Box& box) {
             n = collect_page(reader, box, s, axes, room, items, item, n);
         });
-        for (size_t a = 1; a < s.rank && n < room; ++a) std::memmove(axes + a * n, axes + a * room, n * sizeof(i64));
+        for (size_t a = 1; a < s.rank && n < room; ++a)
+            std::memmove(axes + a * n, axes + a * room, n * sizeof(i64));
     }
     if (n == room) return nb::make_tuple(coords, values);
     return nb::make_tuple(nb::bytes(axes, n * s.rank * sizeof(i64)), nb::bytes(items, n * item));
@@ -171,7 +187,8 @@ class Unencoded final : public SparseReader {
     size_t rank, item;
 
 public:
-    Unencoded(Span<const i64> c, Span<const u8> v, size_t rank, size_t item) : coords(c.data), values(v.data), rank(rank), item(item) {
+    Unencoded(Span<const i64> c, Span<const u8> v, size_t rank, size_t item)
+        : coords(c.data), values(v.data), rank(rank), item(item) {
         count = v.size / item;
         sorted = true;
         require(c.size == count * rank, "lengths differ");
@@ -184,7 +201,8 @@ public:
     }
 };
 
-void paint_sorted(Span<const i64> coords, Span<const u8> values, Span<const i64> packed, Span<u8> result, size_t item) {
+void paint_sorted(Span<const i64> coords, Span<const u8> values, Span<const i64> packed, Span<u8> result,
+                  size_t item) {
     Selection s(packed);
     Result out(result, item);
     Unencoded reader(coords, values, s.rank, item);

@@ -94,14 +94,16 @@ u32 crc32c(const u8* at, size_t size) {
 
 namespace {
 
-// Fills in references to the uncompressed blocks data[bounds[i]:bounds[i + 1]], as if the first began a segment.
+// Fills in references to the uncompressed blocks data[bounds[i]:bounds[i + 1]], as if the first began a
+// segment.
 void describe_blocks(Span<const u8> data, Span<const i64> bounds, Span<Ref> refs) {
     require(bounds.size == refs.size + 1, "there must be one more bound than blocks");
     nb::gil_scoped_release released;
     for (size_t i = 0; i < refs.size; i++) {
         u64 start = bounds[i], length = u64(bounds[i + 1]) - start;
         require(fits(start, length, data.size) && length <= UINT32_MAX, "a block lies outside its buffer");
-        refs[i] = {0, 0, start - bounds[0], u32(length), u32(length), crc32c(data.data + start, length), 0, 0};
+        refs[i] = {0, 0, start - bounds[0], u32(length), u32(length), crc32c(data.data + start, length),
+                   0, 0};
     }
 }
 

@@ -11,7 +11,8 @@ namespace {
 
 constexpr size_t MAX_VECTORS = 1024;  // IOV_MAX on Linux and macOS
 constexpr size_t MAX_RUN = 1 << 30;   // macOS takes the length of a hint as an int
-constexpr size_t READ_BYTES = 1 << 18;  // below the read-ahead window, so the disk works while bytes are copied
+// Below the read-ahead window, so the disk works while bytes are copied.
+constexpr size_t READ_BYTES = 1 << 18;
 constexpr int ENDS_EARLY = -1;
 
 struct OpenFile {
@@ -50,15 +51,18 @@ int read_fully(int fd, iovec* next, iovec* end, u64 position) {
     return 0;
 }
 
-// Puts the stored bytes of block i at buffer[offsets[i]:], and checks each while it is still in the processor's cache.
-// Returns 0, an errno or ENDS_EARLY; and the first block that fails its checksum, or -1.
-std::pair<int, i64> read_checked(const char* path, Span<const Ref> refs, Span<u8> buffer, Span<const i64> offsets) {
+// Puts the stored bytes of block i at buffer[offsets[i]:], and checks each while it is still in the
+// processor's cache. Returns 0, an errno or ENDS_EARLY; and the first block that fails its checksum, or -1.
+std::pair<int, i64> read_checked(const char* path, Span<const Ref> refs, Span<u8> buffer,
+                                 Span<const i64> offsets) {
     nb::gil_scoped_release released;
     OpenFile file(path);
     if (file.fd < 0) return {errno, -1};
     std::vector<size_t> order = file_order(refs);
     std::vector<iovec> run;
-    size_t damaged = std::find_if(refs.begin(), refs.end(), [](const Ref& ref) { return !ref.length && ref.checksum; }) - refs.begin();
+    size_t damaged =
+        std::find_if(refs.begin(), refs.end(), [](const Ref& ref) { return !ref.length && ref.checksum; }) -
+        refs.begin();
     for (size_t k = 0; k < order.size();) {
         size_t first = k;
         u64 start = refs[order[k]].offset, stop = start;
@@ -69,13 +73,13 @@ std::pair<int, i64> read_checked(const char* path, Span<const Ref> refs, Span<u8
             u8* to = buffer.data + offsets[i];
             if (!run.empty() && static_cast<u8*>(run.back().iov_base) + run.back().iov_len == to)
                 run.back().iov_len += refs[i].length;
-            else
-                run.push_back({to, refs[i].length});
+            else run.push_back({to, refs[i].length});
             stop += refs[i].length;
         }
         if (int status = read_fully(file.fd, run.data(), run.data() + run.size(), start)) return {status, -1};
         for (size_t i : std::span(order).subspan(first, k - first))
-            if (crc32c(buffer.data + offsets[i], refs[i].length) != refs[i].checksum) damaged = std::min(damaged, i);
+            if (crc32c(buffer.data + offsets[i], refs[i].length) != refs[i].checksum)
+                damaged = std::min(damaged, i);
     }
     return {0, damaged < refs.size ? i64(damaged) : -1};
 }

@@ -8,8 +8,8 @@ namespace {
 using Table = Span<std::int32_t>;
 
 // Pins the blocks that are ready. Returns how many are not.
-size_t pool_find(Table table, Span<Slot> slots, Span<const Ref> refs, Span<i64> ids, Span<i64> starts, i64 now,
-                 bool swept) {
+size_t pool_find(Table table, Span<Slot> slots, Span<const Ref> refs, Span<i64> ids, Span<i64> starts,
+                 i64 now, bool swept) {
     require(ids.size == refs.size && starts.size == refs.size, "lengths differ");
     SlotTable index(table, slots);
     size_t missed = 0;
@@ -45,7 +45,8 @@ nb::tuple pool_place(Table table, Span<Slot> slots, Span<const i64> free, Span<G
         if (ids[i] >= 0 || ref.size > (1u << 26) || index.find(ref)) continue;
         // Rounding up bounds the bookkeeping of tiny blocks, and keeps pages on cache lines.
         i64 room = std::max<i64>((ref.size + 63) & ~63u, 512);
-        while (size_t(cursor[1]) < gaps.size && gaps[cursor[1]].end - gaps[cursor[1]].start < room) ++cursor[1];
+        while (size_t(cursor[1]) < gaps.size && gaps[cursor[1]].end - gaps[cursor[1]].start < room)
+            ++cursor[1];
         if (size_t(cursor[0]) >= free.size || size_t(cursor[1]) >= gaps.size) {
             lacking += room;
             continue;

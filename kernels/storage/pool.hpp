@@ -25,7 +25,8 @@ struct SlotTable {
     Span<Slot> slots;
 
     SlotTable(Span<std::int32_t> table, Span<Slot> slots) : table(table), slots(slots) {
-        require(table.size >= 2 * slots.size && table.size && !(table.size & (table.size - 1)), "bad pool table");
+        require(table.size >= 2 * slots.size && table.size && !(table.size & (table.size - 1)),
+                "bad pool table");
     }
 
     size_t home(u64 nonce, u64 offset) const {
@@ -118,7 +119,9 @@ struct type_caster<Held> {
     bool from_python(handle source, uint8_t flags, cleanup_list* cleanup) noexcept {
         PyObject* parts = source.ptr();
         if (!PyTuple_Check(parts) || PyTuple_GET_SIZE(parts) != 4) return false;
-        auto take = [&](auto& caster, int i) { return caster.from_python(PyTuple_GET_ITEM(parts, i), flags, cleanup); };
+        auto take = [&](auto& caster, int i) {
+            return caster.from_python(PyTuple_GET_ITEM(parts, i), flags, cleanup);
+        };
         if (!take(arena, 0) || !take(spare, 1) || !take(starts, 2) || !take(refs, 3)) return false;
         value = {arena.value, spare.value, starts.value, refs.value};
         return true;

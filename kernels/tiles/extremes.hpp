@@ -21,7 +21,8 @@ void extremes_of_rows(const Extremes& wanted, const Rows& rows, double base, std
             for (size_t j = 0; j < cols; ++j) best[j] = cell(0, j);
             for (size_t i = 1; i < rows.count; ++i)
                 for (size_t j = 0; j < cols; ++j) best[j] = better<T, GREATEST>(best[j], cell(i, j));
-            for (size_t j = 0; j < cols; ++j) wanted.take(rows.page.col + j, base ? base + best[j] : double(best[j]));
+            for (size_t j = 0; j < cols; ++j)
+                wanted.take(rows.page.col + j, base ? base + best[j] : double(best[j]));
             return;
         }
         constexpr size_t L = 32 / sizeof(T);

@@ -32,7 +32,8 @@ struct Lanes {
     [[gnu::always_inline]] static Vector plus(const void* at, A base) {
         if constexpr (size == 4 && std::is_unsigned_v<T> && sizeof(T) < 8) {
             const u8* p = static_cast<const u8*>(at);
-            Words codes{load<T>(p), load<T>(p + sizeof(T)), load<T>(p + 2 * sizeof(T)), load<T>(p + 3 * sizeof(T))};
+            Words codes{load<T>(p), load<T>(p + sizeof(T)), load<T>(p + 2 * sizeof(T)),
+                        load<T>(p + 3 * sizeof(T))};
             return (Vector)(codes | 0x4330000000000000) + (base - 0x1p52);
         } else {
             return of<T>(at) + base;
@@ -56,7 +57,9 @@ struct Matrix {
         if constexpr (std::is_floating_point_v<T>) return L::template of<T>(at);
         else return L::template plus<T>(at, base);
     }
-    [[gnu::always_inline]] A cell(size_t i, size_t j) const { return A(load<T>(data + (i * cols + j) * sizeof(T))) + base; }
+    [[gnu::always_inline]] A cell(size_t i, size_t j) const {
+        return A(load<T>(data + (i * cols + j) * sizeof(T))) + base;
+    }
 
     // R rows at once share each load of the vector and keep several additions in flight.
     template <size_t R>
@@ -135,6 +138,7 @@ void multiply_as(const Product& product, Vectors<const A> in, double base, Cells
 template <class T, class Cells>
 void multiply_cells(const Product& product, double base, Cells&& cells) {
     if (product.twice.data) return multiply_as<T, double>(product, product.twice, base, cells);
-    if constexpr (sizeof(T) < 4 || std::is_same_v<T, float>) multiply_as<T, float>(product, product.single, base, cells);
+    if constexpr (sizeof(T) < 4 || std::is_same_v<T, float>)
+        multiply_as<T, float>(product, product.single, base, cells);
     else fail("these values need double precision");
 }

@@ -4,14 +4,14 @@
 #include <memory>
 #include <span>
 
-#include "tiles/numbers.hpp"
-#include "storage/pool.hpp"
 #include "model/selection.hpp"
+#include "storage/pool.hpp"
+#include "tiles/numbers.hpp"
 
 constexpr u64 MAX_TILE_CELLS = 1ull << 30;
 constexpr u8 PLAIN = 1;
 
-// Mirrors HEADER in arraystore/encodings/tile.py.
+// Mirrors TileHeader in arraystore/tiles/tile.py.
 struct TileHeader {
     u8 encoding, item;
     u16 sparse;
@@ -33,7 +33,8 @@ struct Tile : TileHeader {
         require(rows && cols && page_rows && (sparse ? cols <= MAX_RANK : page_cols), "a tile has no cells");
         require(item && item <= 16 && !(item & (item - 1)), "bad item size");
         if (!sparse)
-            require(u64(rows) * cols <= MAX_TILE_CELLS && page_cols <= cols && (page_cols == cols || page_rows == 1),
+            require(u64(rows) * cols <= MAX_TILE_CELLS && page_cols <= cols &&
+                        (page_cols == cols || page_rows == 1),
                     "bad page shape");
         require(pages() == std::max<u64>(ref.children, 1), "a tile lists the wrong number of pages");
         Bytes rest = block.from(children.size + sizeof(TileHeader));
@@ -108,7 +109,8 @@ struct Product {
     }
 };
 
-// The least or greatest value of each column, or each row, of some of a tile's rows, merged into `out`. NaN wins.
+// The least or greatest value of each column, or each row, of some of a tile's rows, merged into `out`. NaN
+// wins.
 struct Extremes {
     bool of_columns, greatest;
     Number number;
@@ -126,11 +128,13 @@ public:
     // Checks a page's size. The calls below are only given pages that passed, and rectangles inside them.
     virtual void check(const Page& page) = 0;
     // Writes a rectangle's values row by row, `pitch` bytes apart.
-    virtual void decode(const Page& page, size_t row, size_t rows, size_t col, size_t cols, u8* out, size_t pitch) = 0;
+    virtual void decode(const Page& page, size_t row, size_t rows, size_t col, size_t cols, u8* out,
+                        size_t pitch) = 0;
     // Hints that a row is about to be decoded. The default suits pages that hold rows of one size in order.
     virtual void expect(const Page& page, size_t row) {
         size_t size = u32(page.bytes.size) / u32(page.rows);
-        for (size_t at = 0; at < std::min<size_t>(size, 1024); at += 64) __builtin_prefetch(page.bytes.data + row * size + at);
+        for (size_t at = 0; at < std::min<size_t>(size, 1024); at += 64)
+            __builtin_prefetch(page.bytes.data + row * size + at);
     }
     // These compute on the encoded form. If one returns false the rows are decoded instead.
     virtual bool multiply(const Product&) { return false; }
@@ -159,11 +163,14 @@ struct Readers {
     // `static const bool added = Readers<DenseReader>::add<Plain>(1);` registers an encoding's id.
     template <class Encoding>
     static bool add(u8 id) {
-        table[id] = [](const Tile& tile) -> std::unique_ptr<Reader> { return std::make_unique<Encoding>(tile); };
+        table[id] = [](const Tile& tile) -> std::unique_ptr<Reader> {
+            return std::make_unique<Encoding>(tile);
+        };
         return true;
     }
     static std::unique_ptr<Reader> of(const Tile& tile) {
-        require(table[tile.encoding] && bool(tile.sparse) == std::is_same_v<Reader, SparseReader>, "unknown encoding");
+        require(table[tile.encoding] && bool(tile.sparse) == std::is_same_v<Reader, SparseReader>,
+                "unknown encoding");
         return table[tile.encoding](tile);
     }
 };
@@ -188,8 +195,10 @@ inline Tile held_tile(const Held& tiles, size_t i) {
 inline void check_shape(const Tile& tile, const Box& box, size_t rank) {
     u64 cols = 1;
     for (size_t a = 0; a < rank; ++a) {
-        require(box.lo[a] >= 0 && box.hi[a] > box.lo[a] && u64(box.hi[a] - box.lo[a]) <= MAX_TILE_CELLS, "bad tile box");
+        require(box.lo[a] >= 0 && box.hi[a] > box.lo[a] && u64(box.hi[a] - box.lo[a]) <= MAX_TILE_CELLS,
+                "bad tile box");
         if (a) require((cols *= box.hi[a] - box.lo[a]) <= MAX_TILE_CELLS, "bad tile box");
     }
-    require(!tile.sparse && tile.rows == box.hi[0] - box.lo[0] && tile.cols == cols, "a tile does not fit its box");
+    require(!tile.sparse && tile.rows == box.hi[0] - box.lo[0] && tile.cols == cols,
+            "a tile does not fit its box");
 }

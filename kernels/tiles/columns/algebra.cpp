@@ -35,10 +35,13 @@ struct Planes {
     double base, weight;
 
     Planes(const Columns& tile, const Placed& g, const Page& page, size_t row, double base, double weight)
-        : low(tile.stream(g, page) + row), high(g.width == 2 ? low + page.rows : nullptr), base(base), weight(weight) {}
+        : low(tile.stream(g, page) + row), high(g.width == 2 ? low + page.rows : nullptr), base(base),
+          weight(weight) {}
 
     template <class F>
-    [[gnu::always_inline]] void each(size_t i, F&& f) const { each_of_block(low + i, high ? high + i : nullptr, base, f); }
+    [[gnu::always_inline]] void each(size_t i, F&& f) const {
+        each_of_block(low + i, high ? high + i : nullptr, base, f);
+    }
 };
 
 // A page is too many short streams for the processor to follow, so the next is fetched while one is used.
@@ -61,7 +64,8 @@ public:
 
 // Each tuple's product with the vector is found once, and each row adds its tuple's.
 template <class A>
-void right(const Columns& tile, std::vector<Prepared>& groups, std::span<const Rows> rows, const A* v, double* result) {
+void right(const Columns& tile, std::vector<Prepared>& groups, std::span<const Rows> rows, const A* v,
+           double* result) {
     vectorized([&] {
         double constant = 0;
         std::vector<double> weights;
@@ -71,7 +75,8 @@ void right(const Columns& tile, std::vector<Prepared>& groups, std::span<const R
             weights.resize(g.count);
             for (size_t j = 0; j < g.count; ++j) weights[j] = v[g.column(j)];
             groups[k].table.resize(g.tuples);
-            for (size_t t = 0; t < g.tuples; ++t) groups[k].table[t] = sum_of(&groups[k].values[t * g.count], weights.data(), g.count);
+            for (size_t t = 0; t < g.tuples; ++t)
+                groups[k].table[t] = sum_of(&groups[k].values[t * g.count], weights.data(), g.count);
             if (g.kind == Kind::constant) constant += groups[k].table[0];
         }
         std::vector<Planes> frames;
@@ -82,7 +87,8 @@ void right(const Columns& tile, std::vector<Prepared>& groups, std::span<const R
             next.begin(page);
             frames.clear();
             for (size_t k = 0; k < groups.size(); ++k)
-                if (const Placed& g = tile.groups[k]; in_blocks(g)) frames.emplace_back(tile, g, page, row, groups[k].values[0], v[g.column(0)]);
+                if (const Placed& g = tile.groups[k]; in_blocks(g))
+                    frames.emplace_back(tile, g, page, row, groups[k].values[0], v[g.column(0)]);
             size_t whole = n / BLOCK * BLOCK;
             for (size_t i = 0; i < whole; i += BLOCK) {
                 L::Vector block[8] = {};
@@ -93,7 +99,8 @@ void right(const Columns& tile, std::vector<Prepared>& groups, std::span<const R
 #pragma GCC unroll 8
                 for (size_t k = 0; k < 8; ++k) {
                     const L::Vector* from = block + k % 2 * 4;
-                    *reinterpret_cast<L::Vector*>(sums + i + 4 * k) = L::Vector{from[0][k / 2], from[1][k / 2], from[2][k / 2], from[3][k / 2]};
+                    *reinterpret_cast<L::Vector*>(sums + i + 4 * k) =
+                        L::Vector{from[0][k / 2], from[1][k / 2], from[2][k / 2], from[3][k / 2]};
                 }
             }
             std::fill(sums + whole, sums + n, 0);
@@ -117,22 +124,26 @@ void right(const Columns& tile, std::vector<Prepared>& groups, std::span<const R
                     tile.codes(g, page, row, n, codes);
                     size_t i = 0;
                     for (; i + 4 <= n; i += 4)
-                        *reinterpret_cast<L::Vector*>(sums + i) +=
-                            L::Vector{table[codes[i]], table[codes[i + 1]], table[codes[i + 2]], table[codes[i + 3]]};
+                        *reinterpret_cast<L::Vector*>(sums + i) += L::Vector{
+                            table[codes[i]], table[codes[i + 1]], table[codes[i + 2]], table[codes[i + 3]]};
                     for (; i < n; ++i) sums[i] += table[codes[i]];
                 }
             }
-            std::transform(sums, sums + n, result + at, result + at, [constant](double sum, double before) { return before + (sum + constant); });
+            std::transform(sums, sums + n, result + at, result + at,
+                           [constant](double sum, double before) { return before + (sum + constant); });
         });
     });
 }
 
 // The vector is summed for each tuple, and those sums meet the dictionary once.
 template <class A>
-void left(const Columns& tile, std::vector<Prepared>& groups, std::span<const Rows> rows, const A* u, double* result) {
-    constexpr size_t COPIES = 4;  // neighbouring rows often share a tuple, and would wait for one another's sums
+void left(const Columns& tile, std::vector<Prepared>& groups, std::span<const Rows> rows, const A* u,
+          double* result) {
+    // Neighbouring rows often share a tuple, and would wait for one another's sums.
+    constexpr size_t COPIES = 4;
     vectorized([&] {
-        for (size_t k = 0; k < groups.size(); ++k) groups[k].table.assign(tile.groups[k].has_dictionary() ? COPIES * tile.groups[k].tuples : 1, 0);
+        for (size_t k = 0; k < groups.size(); ++k)
+            groups[k].table.assign(tile.groups[k].has_dictionary() ? COPIES * tile.groups[k].tuples : 1, 0);
         std::vector<double> ones(CHUNK, 1);
         NextPage next(rows);
         each_chunk(rows, [&](const Page& page, size_t row, size_t n, size_t at) {
@@ -144,7 +155,9 @@ void left(const Columns& tile, std::vector<Prepared>& groups, std::span<const Ro
             size_t whole = n / BLOCK * BLOCK;
             for (size_t i = 0; i < whole; i += BLOCK)
 #pragma GCC unroll 8
-                for (size_t j = 0; j < 8; ++j) by_block[i / 4 + j] = L::Vector{weights[i + j], weights[i + j + 8], weights[i + j + 16], weights[i + j + 24]};
+                for (size_t j = 0; j < 8; ++j)
+                    by_block[i / 4 + j] = L::Vector{weights[i + j], weights[i + j + 8], weights[i + j + 16],
+                                                    weights[i + j + 24]};
             double total = sum_of(weights, ones.data(), n);
             for (size_t k = 0; k < groups.size(); ++k) {
                 const Placed& g = tile.groups[k];
@@ -163,9 +176,12 @@ void left(const Columns& tile, std::vector<Prepared>& groups, std::span<const Ro
                     with_column(tile, g, groups[k].values[0], page, row + done, n - done, [&](auto value) {
                         for (size_t i = 0; i < n - done; ++i) column[i] = value(i);
                     });
-                    table[0] += L::sum((sums[0] + sums[1]) + (sums[2] + sums[3])) + sum_of(column, weights + done, n - done);
+                    table[0] += L::sum((sums[0] + sums[1]) + (sums[2] + sums[3])) +
+                                sum_of(column, weights + done, n - done);
                 } else if (groups[k].sparse) {
-                    tile.each_exception(g, page, row, n, [&](size_t i, u16 code) { table[COPIES * code + i % COPIES] += weights[i]; });
+                    tile.each_exception(g, page, row, n, [&](size_t i, u16 code) {
+                        table[COPIES * code + i % COPIES] += weights[i];
+                    });
                 } else if (g.kind == Kind::runs) {
                     tile.each_run(g, page, row, n, [&](size_t first, size_t count, u16 code) {
                         table[COPIES * code] += sum_of(weights + first, ones.data(), count);
@@ -175,7 +191,8 @@ void left(const Columns& tile, std::vector<Prepared>& groups, std::span<const Ro
                     size_t i = 0;
                     for (; i + COPIES <= n; i += COPIES)
 #pragma GCC unroll 4
-                        for (size_t c = 0; c < COPIES; ++c) table[COPIES * codes[i + c] + c] += weights[i + c];
+                        for (size_t c = 0; c < COPIES; ++c)
+                            table[COPIES * codes[i + c] + c] += weights[i + c];
                     for (; i < n; ++i) table[COPIES * codes[i]] += weights[i];
                 }
             }
@@ -186,7 +203,8 @@ void left(const Columns& tile, std::vector<Prepared>& groups, std::span<const Ro
             if (!g.has_dictionary()) result[g.column(0)] += table[0];
             for (size_t t = 0; g.has_dictionary() && t < g.tuples; ++t, table += COPIES) {
                 double weight = (table[0] + table[1]) + (table[2] + table[3]);
-                for (size_t j = 0; j < g.count; ++j) result[g.column(j)] += weight * groups[k].values[t * g.count + j];
+                for (size_t j = 0; j < g.count; ++j)
+                    result[g.column(j)] += weight * groups[k].values[t * g.count + j];
             }
         }
     });
@@ -215,12 +233,14 @@ void extremes_of_columns(const Columns& tile, const Extremes& wanted) {
                 if (g.kind == Kind::frame && wanted.of_columns)
                     return tile.with_offsets(g, page, row, [&](auto offset) {
                         std::int32_t least = offset(0), greatest = least;
-                        for (size_t i = 0; i < n; ++i) least = std::min(least, offset(i)), greatest = std::max(greatest, offset(i));
+                        for (size_t i = 0; i < n; ++i)
+                            least = std::min(least, offset(i)), greatest = std::max(greatest, offset(i));
                         wanted.take(g.column(0), values[0] + (wanted.greatest ? greatest : least));
                     });
                 if (!g.has_dictionary())
                     return with_column(tile, g, values[0], page, row, n, [&](auto value) {
-                        for (size_t i = 0; i < n; ++i) wanted.take(wanted.of_columns ? g.column(0) : at + i, value(i));
+                        for (size_t i = 0; i < n; ++i)
+                            wanted.take(wanted.of_columns ? g.column(0) : at + i, value(i));
                     });
                 u16 codes[CHUNK];
                 tile.codes(g, page, row, n, codes);

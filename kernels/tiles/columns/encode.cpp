@@ -9,20 +9,22 @@ namespace {
 
 constexpr u64 GOLDEN = 0x9E3779B97F4A7C15ull;
 
-// Mirrors _FIELDS in arraystore/encodings/columns/survey.py.
+// Mirrors Survey in arraystore/tiles/columns/survey.py.
 struct Survey {
     i64 first, count;
-    i64 limit;    // give up on a dictionary beyond this many tuples
-    i64 tuples;   // 0 if it gave up
+    i64 limit;   // give up on a dictionary beyond this many tuples
+    i64 tuples;  // 0 if it gave up
     i64 commonest, runs, singles;
-    i64 span;     // greatest less least value, or -1 if they are not all small integers
+    i64 span;  // greatest less least value, or -1 if they are not all small integers
     u64 base;
     i64 finite;
 };
 
 template <class T>
 struct Table {
-    using Bits = std::conditional_t<sizeof(T) == 8, u64, std::conditional_t<sizeof(T) == 4, u32, std::conditional_t<sizeof(T) == 2, u16, u8>>>;
+    using Bits = std::conditional_t<
+        sizeof(T) == 8, u64,
+        std::conditional_t<sizeof(T) == 4, u32, std::conditional_t<sizeof(T) == 2, u16, u8>>>;
     const u8* data;
     size_t rows, cols;
     const u8* at(size_t row, size_t col) const { return data + (row * cols + col) * sizeof(T); }
@@ -39,9 +41,11 @@ void with_table(Span<const u8> bytes, size_t cols, int number, Span<const u32> c
     });
 }
 
-// Numbers the distinct tuples, the commonest as 0, and gives a row that has each. False if there are too many.
+// Numbers the distinct tuples, the commonest as 0, and gives a row that has each. False if there are too
+// many.
 template <class T>
-bool number_tuples(const Table<T>& table, std::span<const u32> columns, Survey& survey, u16* codes, std::vector<u32>& examples) {
+bool number_tuples(const Table<T>& table, std::span<const u32> columns, Survey& survey, u16* codes,
+                   std::vector<u32>& examples) {
     size_t limit = std::min<size_t>({size_t(survey.limit), table.rows, 65536});
     int bits = std::bit_width(2 * limit);
     std::vector<std::int32_t> slots(size_t(1) << bits, -1);
@@ -49,9 +53,12 @@ bool number_tuples(const Table<T>& table, std::span<const u32> columns, Survey& 
     // Each column has its own multiplier, so a tuple's products do not wait for one another.
     std::vector<u64> factors(columns.size());
     for (u64 state = 0; u64& factor : factors) factor = (state = (state ^ state >> 29) * GOLDEN + GOLDEN) | 1;
-    bool adjoining = columns.size() > 4 && std::ranges::adjacent_find(columns, [](u32 a, u32 b) { return b != a + 1; }) == columns.end();
+    bool adjoining = columns.size() > 4 && std::ranges::adjacent_find(columns, [](u32 a, u32 b) {
+                                               return b != a + 1;
+                                           }) == columns.end();
     auto same = [&](size_t a, size_t b) {
-        if (adjoining) return !std::memcmp(table.at(a, columns[0]), table.at(b, columns[0]), columns.size() * sizeof(T));
+        if (adjoining)
+            return !std::memcmp(table.at(a, columns[0]), table.at(b, columns[0]), columns.size() * sizeof(T));
         u64 differs = 0;
         for (u32 column : columns) differs |= table.bits(a, column) ^ table.bits(b, column);
         return !differs;
@@ -79,7 +86,8 @@ bool number_tuples(const Table<T>& table, std::span<const u32> columns, Survey& 
         ++survey.runs;
     }
     u16 top = std::max_element(counts.begin(), counts.end()) - counts.begin();
-    for (size_t row = 0; row < table.rows; ++row) codes[row] = codes[row] == top ? 0 : codes[row] == 0 ? top : codes[row];
+    for (size_t row = 0; row < table.rows; ++row)
+        codes[row] = codes[row] == top ? 0 : codes[row] == 0 ? top : codes[row];
     std::swap(examples[0], examples[top]);
     survey.tuples = examples.size();
     survey.commonest = counts[top];
@@ -98,7 +106,8 @@ void find_range(const Table<T>& table, std::span<const u32> columns, size_t rows
             if constexpr (std::is_floating_point_v<T>) {
                 constexpr T EXACT = T(1ull << (std::numeric_limits<T>::digits - 2));
                 finite &= std::isfinite(value);
-                whole &= std::abs(value) <= EXACT && std::bit_cast<typename Table<T>::Bits>(T(i64(value))) == table.bits(row(i), column);
+                whole &= std::abs(value) <= EXACT &&
+                         std::bit_cast<typename Table<T>::Bits>(T(i64(value))) == table.bits(row(i), column);
             }
         }
     u64 span = ~u64(0);
@@ -110,8 +119,10 @@ void find_range(const Table<T>& table, std::span<const u32> columns, size_t rows
     survey.finite = finite;
 }
 
-// Fills in each survey, and row i of `codes` for group i. Returns an example row for every tuple, group by group.
-nb::bytes survey_columns(Span<const u8> matrix, size_t cols, int number, Span<const u32> columns, Span<Survey> surveys, Span<u16> codes) {
+// Fills in each survey, and row i of `codes` for group i. Returns an example row for every tuple, group by
+// group.
+nb::bytes survey_columns(Span<const u8> matrix, size_t cols, int number, Span<const u32> columns,
+                         Span<Survey> surveys, Span<u16> codes) {
     std::vector<u32> all;
     {
         nb::gil_scoped_release unlocked;
@@ -124,7 +135,8 @@ nb::bytes survey_columns(Span<const u8> matrix, size_t cols, int number, Span<co
                 std::span<const u32> own(columns.data + survey.first, survey.count);
                 examples.clear();
                 survey.tuples = 0;
-                if (survey.limit > 0 && number_tuples(table, own, survey, codes.data + k * table.rows, examples)) {
+                if (survey.limit > 0 &&
+                    number_tuples(table, own, survey, codes.data + k * table.rows, examples)) {
                     find_range(table, own, examples.size(), [&](size_t i) { return examples[i]; }, survey);
                     all.insert(all.end(), examples.begin(), examples.end());
                 } else {
@@ -156,7 +168,8 @@ void write_planes(const Code* __restrict codes, size_t rows, size_t planes, u8* 
 void write_list(const Group& g, const u16* codes, size_t rows, std::vector<u8>& out) {
     std::vector<u16> listed;
     for (size_t i = 0; i < rows; ++i)
-        if (g.kind == Kind::runs ? i + 1 == rows || codes[i + 1] != codes[i] : codes[i] != 0) listed.push_back(i);
+        if (g.kind == Kind::runs ? i + 1 == rows || codes[i + 1] != codes[i] : codes[i] != 0)
+            listed.push_back(i);
     if (g.kind == Kind::offsets) {
         std::stable_sort(listed.begin(), listed.end(), [&](u16 a, u16 b) { return codes[a] < codes[b]; });
         for (size_t tuple = 1, end = 0; tuple < g.tuples; ++tuple) {
@@ -169,14 +182,17 @@ void write_list(const Group& g, const u16* codes, size_t rows, std::vector<u8>& 
         for (u16 row : listed) put(out, codes[row], g.width);
 }
 
-// Returns (dictionaries, pages), and fills in where each page ends. `examples` has those of the groups with dictionaries.
-nb::tuple write_columns(Span<const u8> matrix, size_t cols, int number, Span<const u32> columns, Span<const Group> groups,
-                        Span<const u16> codes, Span<const u32> examples, size_t page_rows, Span<i64> bounds) {
+// Returns (dictionaries, pages), and fills in where each page ends. `examples` has those of the groups with
+// dictionaries.
+nb::tuple write_columns(Span<const u8> matrix, size_t cols, int number, Span<const u32> columns,
+                        Span<const Group> groups, Span<const u16> codes, Span<const u32> examples,
+                        size_t page_rows, Span<i64> bounds) {
     std::vector<u8> dictionaries, pages;
     {
         nb::gil_scoped_release unlocked;
         with_table(matrix, cols, number, columns, [&]<class T>(const auto& table, T) {
-            require(codes.size == groups.size * table.rows && page_rows && page_rows <= MAX_PAGE_ROWS, "lengths differ");
+            require(codes.size == groups.size * table.rows && page_rows && page_rows <= MAX_PAGE_ROWS,
+                    "lengths differ");
             require(bounds.size == (table.rows - 1) / page_rows + 2, "lengths differ");
             size_t next = 0, row_bytes = 0, lists = 0;
             for (const Group& g : groups) {
@@ -186,7 +202,9 @@ nb::tuple write_columns(Span<const u8> matrix, size_t cols, int number, Span<con
                 for (size_t t = 0; g.has_dictionary() && t < g.tuples; ++t, ++next) {
                     require(next < examples.size && examples[next] < table.rows, "bad example");
                     for (u32 column : std::span(columns.data + g.first, g.count)) {
-                        if (g.value_width) put(dictionaries, offset_from(g.base, table.value(examples[next], column)), g.value_width);
+                        if (g.value_width)
+                            put(dictionaries, offset_from(g.base, table.value(examples[next], column)),
+                                g.value_width);
                         else put(dictionaries, table.bits(examples[next], column), sizeof(T));
                     }
                 }
@@ -194,8 +212,10 @@ nb::tuple write_columns(Span<const u8> matrix, size_t cols, int number, Span<con
             std::vector<u32> offsets(std::min(page_rows, table.rows));
             pages.reserve(table.rows * row_bytes);
             bounds[0] = 0;
-            for (size_t page = 0, start = 0; start < table.rows; start += page_rows, bounds[++page] = pages.size()) {
-                size_t rows = std::min(page_rows, table.rows - start), at = pages.size(), ends = at + rows * row_bytes;
+            for (size_t page = 0, start = 0; start < table.rows;
+                 start += page_rows, bounds[++page] = pages.size()) {
+                size_t rows = std::min(page_rows, table.rows - start), at = pages.size(),
+                       ends = at + rows * row_bytes;
                 pages.resize(ends + 4 * lists);
                 size_t lists_start = pages.size();
                 for (size_t k = 0; k < groups.size; at += rows * groups[k++].row_bytes()) {
@@ -208,11 +228,13 @@ nb::tuple write_columns(Span<const u8> matrix, size_t cols, int number, Span<con
                         store(&pages[ends], u32(pages.size() - lists_start));
                         ends += 4;
                     } else if (g.kind == Kind::raw) {
-                        for (size_t i = 0; i < rows; ++i) store(to + i * sizeof(T), table.bits(start + i, column));
+                        for (size_t i = 0; i < rows; ++i)
+                            store(to + i * sizeof(T), table.bits(start + i, column));
                     } else if (g.kind == Kind::frame) {
                         const Table<T> cells = table;  // a copy, which the stores cannot change
                         u32* __restrict found = offsets.data();
-                        for (size_t i = 0; i < rows; ++i) found[i] = offset_from(g.base, cells.value(start + i, column));
+                        for (size_t i = 0; i < rows; ++i)
+                            found[i] = offset_from(g.base, cells.value(start + i, column));
                         write_planes(found, rows, g.width, to);
                     } else {
                         write_planes(own, rows, g.width, to);

@@ -13,8 +13,8 @@ class Gram {
     const Columns& tile;
     Vectors<double> out;
     std::vector<Prepared> groups;
-    std::vector<size_t> coded;                        // groups
-    std::vector<std::pair<size_t, size_t>> lone;      // (group, column within it)
+    std::vector<size_t> coded;                    // groups
+    std::vector<std::pair<size_t, size_t>> lone;  // (group, column within it)
     std::vector<std::vector<double>> sums, pairs;
 
     void add(size_t a, size_t b, double value) {
@@ -28,9 +28,11 @@ public:
         for (size_t k = 0; k < tile.groups.size(); ++k) {
             const Placed& g = tile.groups[k];
             bool by_tuple = g.has_dictionary() && g.count > 2;
-            for (size_t other : coded) by_tuple = by_tuple && size_t(g.tuples) * tile.groups[other].tuples <= MOST_PAIRS;
+            for (size_t other : coded)
+                by_tuple = by_tuple && size_t(g.tuples) * tile.groups[other].tuples <= MOST_PAIRS;
             if (by_tuple && coded.size() < 8) coded.push_back(k);
-            else for (size_t j = 0; j < g.count; ++j) lone.emplace_back(k, j);
+            else
+                for (size_t j = 0; j < g.count; ++j) lone.emplace_back(k, j);
         }
     }
 
@@ -48,34 +50,39 @@ public:
         std::vector<double> columns(m * ROWS);
         std::vector<u16> codes((coded.size() + 1) * ROWS);
         vectorized([&] {
-            each_chunk(rows, [&](const Page& page, size_t row, size_t n, size_t) {
-                for (size_t l = 0; l < m; ++l) {
-                    auto [k, j] = lone[l];
-                    const Placed& g = tile.groups[k];
-                    double* to = &columns[l * ROWS];
-                    u16* spare = &codes[coded.size() * ROWS];
-                    if (!g.has_dictionary()) {
-                        with_column(tile, g, groups[k].values[0], page, row, n, [&](auto value) {
-                            for (size_t i = 0; i < n; ++i) to[i] = value(i);
-                        });
-                    } else {
-                        if (j == 0) tile.codes(g, page, row, n, spare);
-                        for (size_t i = 0; i < n; ++i) to[i] = groups[k].values[spare[i] * g.count + j];
+            each_chunk(
+                rows,
+                [&](const Page& page, size_t row, size_t n, size_t) {
+                    for (size_t l = 0; l < m; ++l) {
+                        auto [k, j] = lone[l];
+                        const Placed& g = tile.groups[k];
+                        double* to = &columns[l * ROWS];
+                        u16* spare = &codes[coded.size() * ROWS];
+                        if (!g.has_dictionary()) {
+                            with_column(tile, g, groups[k].values[0], page, row, n, [&](auto value) {
+                                for (size_t i = 0; i < n; ++i) to[i] = value(i);
+                            });
+                        } else {
+                            if (j == 0) tile.codes(g, page, row, n, spare);
+                            for (size_t i = 0; i < n; ++i) to[i] = groups[k].values[spare[i] * g.count + j];
+                        }
+                        for (size_t other = 0; other <= l; ++other)
+                            add(column(l), column(other), sum_of(to, &columns[other * ROWS], n));
                     }
-                    for (size_t other = 0; other <= l; ++other) add(column(l), column(other), sum_of(to, &columns[other * ROWS], n));
-                }
-                for (size_t a = 0, pair = 0; a < coded.size(); ++a) {
-                    u16* own = &codes[a * ROWS];
-                    tile.codes(tile.groups[coded[a]], page, row, n, own);
-                    for (size_t i = 0; i < n; ++i) {
-                        double* sum = &sums[a][own[i] * (m + 1)];
-                        for (size_t l = 0; l < m; ++l) sum[l] += columns[l * ROWS + i];
-                        sum[m] += 1;
+                    for (size_t a = 0, pair = 0; a < coded.size(); ++a) {
+                        u16* own = &codes[a * ROWS];
+                        tile.codes(tile.groups[coded[a]], page, row, n, own);
+                        for (size_t i = 0; i < n; ++i) {
+                            double* sum = &sums[a][own[i] * (m + 1)];
+                            for (size_t l = 0; l < m; ++l) sum[l] += columns[l * ROWS + i];
+                            sum[m] += 1;
+                        }
+                        for (size_t b = 0; b < a; ++b, ++pair)
+                            for (size_t i = 0; i < n; ++i)
+                                pairs[pair][own[i] * tile.groups[coded[b]].tuples + codes[b * ROWS + i]] += 1;
                     }
-                    for (size_t b = 0; b < a; ++b, ++pair)
-                        for (size_t i = 0; i < n; ++i) pairs[pair][own[i] * tile.groups[coded[b]].tuples + codes[b * ROWS + i]] += 1;
-                }
-            }, ROWS);
+                },
+                ROWS);
         });
         finish();
     }
@@ -91,9 +98,11 @@ private:
                 for (size_t j = 0; j < g.count; ++j) {
                     if (tuple[j] == 0) continue;
                     for (size_t l = 0; l < m; ++l) add(g.column(j), column(l), tuple[j] * sum[l]);
-                    for (size_t k = 0; k <= j; ++k) add(g.column(j), g.column(k), tuple[j] * tuple[k] * sum[m]);
+                    for (size_t k = 0; k <= j; ++k)
+                        add(g.column(j), g.column(k), tuple[j] * tuple[k] * sum[m]);
                 }
-                for (size_t b = 0; b < a; ++b) cross(g, tuple, coded[b], &pairs[pair + b][t * tile.groups[coded[b]].tuples]);
+                for (size_t b = 0; b < a; ++b)
+                    cross(g, tuple, coded[b], &pairs[pair + b][t * tile.groups[coded[b]].tuples]);
             }
         }
     }
@@ -102,7 +111,8 @@ private:
         const Placed& h = tile.groups[other];
         std::vector<double> sum(h.count);
         for (size_t t = 0; t < h.tuples; ++t)
-            for (size_t k = 0; counts[t] && k < h.count; ++k) sum[k] += counts[t] * groups[other].values[t * h.count + k];
+            for (size_t k = 0; counts[t] && k < h.count; ++k)
+                sum[k] += counts[t] * groups[other].values[t * h.count + k];
         for (size_t j = 0; j < g.count; ++j)
             for (size_t k = 0; tuple[j] && k < h.count; ++k) add(g.column(j), h.column(k), tuple[j] * sum[k]);
     }

@@ -6,7 +6,7 @@
 
 enum class Kind : u8 { constant, coded, frame, raw, exceptions, offsets, runs };
 
-// Mirrors GROUP in arraystore/encodings/columns/meta.py.
+// Mirrors Group in arraystore/tiles/columns/meta.py.
 struct Group {
     Kind kind;
     u8 width;        // of a code; for raw groups, of a value
@@ -72,8 +72,10 @@ public:
     size_t item, cols, row_bytes = 0, lists = 0;
     std::vector<Placed> groups;
 
-    explicit Columns(const Tile& tile) : header(tile.meta.get<ColumnsHeader>(0)), item(tile.item), cols(tile.cols) {
-        require(size_of(header.number) == item && tile.page_cols == cols && tile.page_rows <= MAX_PAGE_ROWS, "bad column groups");
+    explicit Columns(const Tile& tile)
+        : header(tile.meta.get<ColumnsHeader>(0)), item(tile.item), cols(tile.cols) {
+        require(size_of(header.number) == item && tile.page_cols == cols && tile.page_rows <= MAX_PAGE_ROWS,
+                "bad column groups");
         Bytes table = tile.meta.part(sizeof header, u64(header.groups) * sizeof(Group));
         Bytes columns = tile.meta.part(sizeof header + table.size, 4 * cols);
         groups.reserve(header.groups);
@@ -93,9 +95,14 @@ public:
             if (g.has_dictionary()) {
                 bool coded = g.kind == Kind::constant ? g.width == 0 : g.width == 1 || g.width == 2;
                 require(coded && g.tuples && g.tuples <= 65536 && g.value_width <= 2, "bad dictionary");
-                g.values = tile.meta.part(g.dictionary, u64(g.tuples) * g.count * (g.value_width ? g.value_width : item)).data;
+                g.values =
+                    tile.meta
+                        .part(g.dictionary, u64(g.tuples) * g.count * (g.value_width ? g.value_width : item))
+                        .data;
             } else {
-                require(g.count == 1 && (g.kind == Kind::raw ? g.width == item : g.width >= 1 && g.width <= 3), "bad column group");
+                require(
+                    g.count == 1 && (g.kind == Kind::raw ? g.width == item : g.width >= 1 && g.width <= 3),
+                    "bad column group");
             }
             g.place = g.is_listed() ? lists++ : row_bytes;
             row_bytes += g.row_bytes();
@@ -109,7 +116,9 @@ public:
     }
 
     // A raw group's values, or the first of the byte planes that hold other groups' codes.
-    const u8* stream(const Placed& g, const Page& page) const { return page.bytes.data + g.place * page.rows; }
+    const u8* stream(const Placed& g, const Page& page) const {
+        return page.bytes.data + g.place * page.rows;
+    }
 
     Listed listed(const Placed& g, const Page& page) const {
         Bytes rest = page.bytes.from(page.rows * row_bytes);
@@ -128,7 +137,8 @@ public:
     void each_exception(const Placed& g, const Page& page, size_t row, size_t count, F&& f) const {
         Listed list = listed(g, page);
         auto span = [&](size_t begin, size_t end, auto code) {
-            for (size_t i = row ? list.lower(row, begin, end) : begin; i < end && list.row(i) - row < count; ++i)
+            for (size_t i = row ? list.lower(row, begin, end) : begin; i < end && list.row(i) - row < count;
+                 ++i)
                 f(list.row(i) - row, code(i));
         };
         if (g.kind == Kind::exceptions)
@@ -155,7 +165,8 @@ public:
     }
 
     // Writes the tuple numbers of some rows of a group that has a dictionary.
-    [[gnu::always_inline]] void codes(const Placed& g, const Page& page, size_t row, size_t count, u16* __restrict out) const {
+    [[gnu::always_inline]] void codes(const Placed& g, const Page& page, size_t row, size_t count,
+                                      u16* __restrict out) const {
         if (g.kind == Kind::coded) {
             const u8* __restrict low = stream(g, page) + row;
             const u8* __restrict high = low + page.rows;
@@ -163,7 +174,8 @@ public:
             if (g.width == 1)
                 for (size_t i = 0; i < count; ++i) greatest = std::max(greatest, out[i] = low[i]);
             else
-                for (size_t i = 0; i < count; ++i) greatest = std::max(greatest, out[i] = u16(low[i] | high[i] << 8));
+                for (size_t i = 0; i < count; ++i)
+                    greatest = std::max(greatest, out[i] = u16(low[i] | high[i] << 8));
             return require(greatest < g.tuples, "a code is not in its dictionary");
         }
         listed_codes(g, page, row, count, out);
@@ -196,11 +208,14 @@ public:
     }
 
 private:
-    [[gnu::noinline]] void listed_codes(const Placed& g, const Page& page, size_t row, size_t count, u16* out) const {
+    [[gnu::noinline]] void listed_codes(const Placed& g, const Page& page, size_t row, size_t count,
+                                        u16* out) const {
         if (g.kind == Kind::runs)
-            return each_run(g, page, row, count, [=](size_t i, size_t n, u16 code) { std::fill_n(out + i, n, code); });
+            return each_run(g, page, row, count,
+                            [=](size_t i, size_t n, u16 code) { std::fill_n(out + i, n, code); });
         std::fill_n(out, count, 0);
-        if (g.kind != Kind::constant) each_exception(g, page, row, count, [=](size_t i, u16 code) { out[i] = code; });
+        if (g.kind != Kind::constant)
+            each_exception(g, page, row, count, [=](size_t i, u16 code) { out[i] = code; });
     }
 };
 

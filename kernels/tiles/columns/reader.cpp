@@ -9,8 +9,9 @@ class ColumnsReader final : public DenseReader {
     static constexpr size_t CHUNK = 64;  // rows; their part of the result stays in the first-level cache
 
     template <class T>
-    [[gnu::always_inline]] void decode_group(const Columns::Placed& g, const Page& page, size_t row, size_t rows, size_t col,
-                                             size_t cols, u8* __restrict out, size_t pitch) {
+    [[gnu::always_inline]] void decode_group(const Columns::Placed& g, const Page& page, size_t row,
+                                             size_t rows, size_t col, size_t cols, u8* __restrict out,
+                                             size_t pitch) {
         size_t first = g.column(0) - col, count = g.count;
         if (!g.has_dictionary()) {
             if (first >= cols) return;
@@ -34,13 +35,15 @@ class ColumnsReader final : public DenseReader {
             if (whole && count > 3) {
                 for (size_t i = 0; i < rows; ++i) {
                     u8* __restrict to = out + i * pitch + first * sizeof(T);
-                    for (size_t j = 0, at = codes[i] * count; j < count; ++j) store(to + j * sizeof(T), value(at + j));
+                    for (size_t j = 0, at = codes[i] * count; j < count; ++j)
+                        store(to + j * sizeof(T), value(at + j));
                 }
                 return;
             }
             for (size_t j = 0; j < count; ++j)
                 if (size_t c = g.column(j) - col; c < cols)
-                    for (size_t i = 0; i < rows; ++i) store(out + i * pitch + c * sizeof(T), value(codes[i] * count + j));
+                    for (size_t i = 0; i < rows; ++i)
+                        store(out + i * pitch + c * sizeof(T), value(codes[i] * count + j));
         });
     }
 
@@ -58,7 +61,8 @@ class ColumnsReader final : public DenseReader {
                 });
             };
             if (!product.left) scan(0, tile.cols);
-            else for (const Rows& rows : product.rows) scan(rows.at, rows.count);
+            else
+                for (const Rows& rows : product.rows) scan(rows.at, rows.count);
         });
         return finite;
     }
@@ -71,16 +75,20 @@ public:
     void expect(const Page& page, size_t row) override {
         for (const auto& g : tile.groups) {
             if (g.kind == Kind::raw) __builtin_prefetch(tile.stream(g, page) + row * g.width);
-            else for (size_t k = 0; k < g.row_bytes(); ++k) __builtin_prefetch(tile.stream(g, page) + k * page.rows + row);
+            else
+                for (size_t k = 0; k < g.row_bytes(); ++k)
+                    __builtin_prefetch(tile.stream(g, page) + k * page.rows + row);
         }
     }
 
-    void decode(const Page& page, size_t row, size_t rows, size_t col, size_t cols, u8* out, size_t pitch) override {
+    void decode(const Page& page, size_t row, size_t rows, size_t col, size_t cols, u8* out,
+                size_t pitch) override {
         with_arithmetic(tile.header.number, [&]<class T>(T) {
             vectorized([&] {
                 for (size_t done = 0; done < rows; done += CHUNK)
                     for (const auto& g : tile.groups)
-                        decode_group<T>(g, page, row + done, std::min(CHUNK, rows - done), col, cols, out + done * pitch, pitch);
+                        decode_group<T>(g, page, row + done, std::min(CHUNK, rows - done), col, cols,
+                                        out + done * pitch, pitch);
             });
         });
     }

@@ -15,22 +15,31 @@ inline std::vector<double> values_of(const Columns& tile, const Placed& g) {
     std::vector<double> values(g.has_dictionary() ? size_t(g.tuples) * g.count : 1);
     with_number(tile.header.number, [&]<class T>(T) {
         if (!g.has_dictionary()) values[0] = double(load<T>(reinterpret_cast<const u8*>(&g.base)));
-        else Columns::with_values<T>(g, [&](auto value) { for (size_t i = 0; i < values.size(); ++i) values[i] = double(value(i)); });
+        else
+            Columns::with_values<T>(g, [&](auto value) {
+                for (size_t i = 0; i < values.size(); ++i) values[i] = double(value(i));
+            });
     });
     return values;
 }
 
-[[gnu::noinline]] inline void widen_raw(const Columns& tile, const Placed& g, const Page& page, size_t row, size_t n, double* out) {
+[[gnu::noinline]] inline void widen_raw(const Columns& tile, const Placed& g, const Page& page, size_t row,
+                                        size_t n, double* out) {
     with_number(tile.header.number, [&]<class T>(T) {
         const u8* from = tile.stream(g, page) + row * sizeof(T);
-        vectorized([=] { for (size_t i = 0; i < n; ++i) out[i] = double(load<T>(from + i * sizeof(T))); });
+        vectorized([=] {
+            for (size_t i = 0; i < n; ++i) out[i] = double(load<T>(from + i * sizeof(T)));
+        });
     });
 }
 
 // Calls f with a function that gives the value of a frame or raw group in each row from `row` on.
 template <class F>
-[[gnu::always_inline]] inline void with_column(const Columns& tile, const Placed& g, double base, const Page& page, size_t row, size_t n, F&& f) {
-    if (g.kind == Kind::frame) return tile.with_offsets(g, page, row, [&](auto offset) { f([=](size_t i) { return base + offset(i); }); });
+[[gnu::always_inline]] inline void with_column(const Columns& tile, const Placed& g, double base,
+                                               const Page& page, size_t row, size_t n, F&& f) {
+    if (g.kind == Kind::frame)
+        return tile.with_offsets(g, page, row,
+                                 [&](auto offset) { f([=](size_t i) { return base + offset(i); }); });
     double values[CHUNK];
     widen_raw(tile, g, page, row, n, values);
     f([&](size_t i) { return values[i]; });
@@ -47,7 +56,8 @@ template <class F>
 }
 
 // The lanes are fixed, so that the result does not depend on alignment.
-[[gnu::always_inline]] inline double sum_of(const double* __restrict a, const double* __restrict b, size_t n) {
+[[gnu::always_inline]] inline double sum_of(const double* __restrict a, const double* __restrict b,
+                                            size_t n) {
     using V = L::Vector;
     auto at = [](const double* p) { return L::of<double>(p); };
     V sums[LANES / 4] = {};

@@ -33,7 +33,8 @@ class Dictionary final : public DenseReader {
     }
 
 public:
-    explicit Dictionary(const Tile& tile) : count(tile.meta.get<u32>(0)), item(tile.item), width(count > 256 ? 2 : 1) {
+    explicit Dictionary(const Tile& tile)
+        : count(tile.meta.get<u32>(0)), item(tile.item), width(count > 256 ? 2 : 1) {
         require(count && count <= 65536, "bad dictionary");
         values = tile.meta.part(8, count * item).data;
     }
@@ -42,12 +43,14 @@ public:
         require(page.bytes.size == page.rows * page.cols * width, "a dictionary page has the wrong size");
     }
 
-    void decode(const Page& page, size_t row, size_t rows, size_t col, size_t cols, u8* out, size_t pitch) override {
+    void decode(const Page& page, size_t row, size_t rows, size_t col, size_t cols, u8* out,
+                size_t pitch) override {
         with_item_size(item, [&](auto size) {
             with_codes(page, row, [=, values = values, across = page.cols](auto code) {
                 for (size_t i = 0; i < rows; ++i)
                     for (size_t j = 0; j < cols; ++j)
-                        std::memcpy(out + i * pitch + j * size, values + code(i * across + col + j) * size, size);
+                        std::memcpy(out + i * pitch + j * size, values + code(i * across + col + j) * size,
+                                    size);
             });
         });
     }
@@ -57,21 +60,24 @@ public:
         const double* value = numbers.data();
         product.each_vector([&](const auto* in, double* out) {
             for (const Rows& rows : product.rows)
-                with_codes(rows.page, rows.row, [=, cols = rows.page.cols, col = rows.page.col, left = product.left](auto code) {
-                    for (size_t i = 0; i < rows.count; ++i) {
-                        if (left) {
-                            double weight = in[rows.at + i];
-                            for (size_t j = 0; j < cols; ++j) out[col + j] += weight * value[code(i * cols + j)];
-                            continue;
-                        }
-                        double sums[4] = {};
-                        size_t j = 0;
-                        for (; j + 4 <= cols; j += 4)
-                            for (size_t l = 0; l < 4; ++l) sums[l] += value[code(i * cols + j + l)] * in[col + j + l];
-                        for (; j < cols; ++j) sums[0] += value[code(i * cols + j)] * in[col + j];
-                        out[rows.at + i] += (sums[0] + sums[1]) + (sums[2] + sums[3]);
-                    }
-                });
+                with_codes(rows.page, rows.row,
+                           [=, cols = rows.page.cols, col = rows.page.col, left = product.left](auto code) {
+                               for (size_t i = 0; i < rows.count; ++i) {
+                                   if (left) {
+                                       double weight = in[rows.at + i];
+                                       for (size_t j = 0; j < cols; ++j)
+                                           out[col + j] += weight * value[code(i * cols + j)];
+                                       continue;
+                                   }
+                                   double sums[4] = {};
+                                   size_t j = 0;
+                                   for (; j + 4 <= cols; j += 4)
+                                       for (size_t l = 0; l < 4; ++l)
+                                           sums[l] += value[code(i * cols + j + l)] * in[col + j + l];
+                                   for (; j < cols; ++j) sums[0] += value[code(i * cols + j)] * in[col + j];
+                                   out[rows.at + i] += (sums[0] + sums[1]) + (sums[2] + sums[3]);
+                               }
+                           });
         });
         return true;
     }
@@ -82,7 +88,8 @@ public:
             with_codes(rows.page, rows.row, [&](auto code) {
                 for (size_t i = 0, cols = rows.page.cols; i < rows.count; ++i)
                     for (size_t j = 0; j < cols; ++j)
-                        wanted.take(wanted.of_columns ? rows.page.col + j : rows.at + i, value[code(i * cols + j)]);
+                        wanted.take(wanted.of_columns ? rows.page.col + j : rows.at + i,
+                                    value[code(i * cols + j)]);
             });
         return true;
     }
@@ -90,7 +97,8 @@ public:
 
 const bool added = Readers<DenseReader>::add<Dictionary>(5);
 
-// Writes each value's position among the distinct ones, which it returns; or none if there are more than `limit`.
+// Writes each value's position among the distinct ones, which it returns; or none if there are more than
+// `limit`.
 nb::bytes index_values(Span<const u8> bytes, size_t item, size_t limit, Span<u16> codes) {
     require(limit && limit <= 65536 && bytes.size == codes.size * item, "lengths differ");
     std::vector<u8> values;
@@ -105,7 +113,8 @@ nb::bytes index_values(Span<const u8> bytes, size_t item, size_t limit, Span<u16
                 std::memcpy(words, value, size);
                 u64 key = words[0] ^ std::rotl(words[1], 17);
                 size_t at = (key ^ key >> 32) * 0x9E3779B97F4A7C15ull >> (64 - bits);
-                while (slots[at] >= 0 && std::memcmp(&values[slots[at] * size], value, size)) at = (at + 1) & (slots.size() - 1);
+                while (slots[at] >= 0 && std::memcmp(&values[slots[at] * size], value, size))
+                    at = (at + 1) & (slots.size() - 1);
                 if (slots[at] < 0) {
                     if (count == limit) return values.clear();
                     slots[at] = count++;

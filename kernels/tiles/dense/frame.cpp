@@ -29,7 +29,8 @@ class Frame final : public DenseReader {
 
 public:
     explicit Frame(const Tile& tile)
-        : number(tile.meta.get<Number>(0)), width(tile.meta.get<u8>(1)), item(tile.item), base(tile.meta.part(8, 8).data) {
+        : number(tile.meta.get<Number>(0)), width(tile.meta.get<u8>(1)), item(tile.item),
+          base(tile.meta.part(8, 8).data) {
         require(size_of(number) == item && width < item, "bad frame of reference");
     }
 
@@ -37,7 +38,8 @@ public:
         require(page.bytes.size == page.rows * page.cols * width, "a frame page has the wrong size");
     }
 
-    void decode(const Page& page, size_t row, size_t rows, size_t col, size_t cols, u8* out, size_t pitch) override {
+    void decode(const Page& page, size_t row, size_t rows, size_t col, size_t cols, u8* out,
+                size_t pitch) override {
         const u8* codes = page.bytes.data + (row * page.cols + col) * width;
         size_t code_pitch = page.cols * width;
         if (cols == page.cols && pitch == cols * item) cols *= rows, rows = 1;
@@ -54,7 +56,8 @@ public:
                         for (size_t i = 0; i < rows; ++i) {
                             const u8* __restrict from = codes + i * code_pitch;
                             u8* __restrict to = out + i * pitch;
-                            for (size_t j = 0; j < cols; ++j) store(to + j * sizeof(T), T(start + T(load<C>(from + j * sizeof(C)))));
+                            for (size_t j = 0; j < cols; ++j)
+                                store(to + j * sizeof(T), T(start + T(load<C>(from + j * sizeof(C)))));
                         }
                     });
             });
@@ -72,7 +75,9 @@ public:
         if (!width || product.number != number) return false;
         double start = with_number(number, [&]<class T>(T) { return double(load<T>(base)); });
         with_code(width, [&]<class C>(C) {
-            multiply_cells<C>(product, start, [](const Rows& r) { return r.page.bytes.data + r.row * r.page.cols * sizeof(C); });
+            multiply_cells<C>(product, start, [](const Rows& r) {
+                return r.page.bytes.data + r.row * r.page.cols * sizeof(C);
+            });
         });
         return true;
     }
@@ -87,7 +92,8 @@ public:
 
 const bool added = Readers<DenseReader>::add<Frame>(2);
 
-// Returns (least, greatest), or None for floats that are not all integers in the exact range. -0.0 is not one.
+// Returns (least, greatest), or None for floats that are not all integers in the exact range. -0.0 is not
+// one.
 nb::object integer_range(Span<const u8> bytes, int number) {
     return with_number(Number(number), [&]<class T>(T) -> nb::object {
         size_t n = bytes.size / sizeof(T);
@@ -108,7 +114,8 @@ nb::object integer_range(Span<const u8> bytes, int number) {
                         lo = v < lo ? v : lo;
                         hi = v > hi ? v : hi;
                         if constexpr (std::is_floating_point_v<T>) {
-                            // Adding and removing 1.5 * 2^(digits - 1) rounds to an integer, and turns -0.0 to 0.0.
+                            // Adding and removing 1.5 * 2^(digits - 1) rounds to an integer, and turns -0.0
+                            // to 0.0.
                             V rounded = (v + EXACT<T> * T(0.75)) - EXACT<T> * T(0.75);
                             bad |= ((decltype(bad))rounded != (decltype(bad))v) | (v != v);
                         }
@@ -150,8 +157,10 @@ void narrow(Span<const u8> bytes, int number, Span<const u8> base, size_t width,
                     u8* __restrict to = out.data;
                     for (size_t i = 0; i < n; ++i) {
                         T value = load<T>(from + i * sizeof(T));
-                        if constexpr (!std::is_floating_point_v<T>) store(to + i * sizeof(C), C(C(value) - C(start)));
-                        else if constexpr (sizeof(C) < 4) store(to + i * sizeof(C), C(std::int32_t(value - start)));
+                        if constexpr (!std::is_floating_point_v<T>)
+                            store(to + i * sizeof(C), C(C(value) - C(start)));
+                        else if constexpr (sizeof(C) < 4)
+                            store(to + i * sizeof(C), C(std::int32_t(value - start)));
                         else store(to + i * sizeof(C), C(i64(value - start)));
                     }
                 });

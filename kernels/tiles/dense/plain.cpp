@@ -14,7 +14,8 @@ public:
         require(page.bytes.size == page.rows * page.cols * item, "a plain page has the wrong size");
     }
 
-    void decode(const Page& page, size_t row, size_t rows, size_t col, size_t cols, u8* out, size_t pitch) override {
+    void decode(const Page& page, size_t row, size_t rows, size_t col, size_t cols, u8* out,
+                size_t pitch) override {
         const u8* from = page.bytes.data + (row * page.cols + col) * item;
         size_t width = cols * item, page_pitch = page.cols * item;
         if (width == pitch && width == page_pitch) width *= rows, rows = 1;
@@ -23,7 +24,9 @@ public:
 
     bool multiply(const Product& product) override {
         with_number(product.number, [&]<class T>(T) {
-            multiply_cells<T>(product, 0, [](const Rows& r) { return r.page.bytes.data + r.row * r.page.cols * sizeof(T); });
+            multiply_cells<T>(product, 0, [](const Rows& r) {
+                return r.page.bytes.data + r.row * r.page.cols * sizeof(T);
+            });
         });
         return true;
     }

@@ -10,9 +10,12 @@ struct Precision {
     size_t bits;
     bool exact;
 
-    explicit Precision(size_t asked) : bits(asked ? asked : PLANES), exact(!asked) { require(asked <= PLANES, "bad precision"); }
+    explicit Precision(size_t asked) : bits(asked ? asked : PLANES), exact(!asked) {
+        require(asked <= PLANES, "bad precision");
+    }
     size_t pages() const { return 1 + bits + exact; }
-    // A code of `bits` bits stands for code * unit + middle: the middle of the 32-bit codes that start with it.
+    // A code of `bits` bits stands for code * unit + middle: the middle of the 32-bit codes that start with
+    // it.
     double unit() const { return double(u64(1) << (PLANES - bits)); }
     double middle() const { return (unit() - 1) / 2; }
 };
@@ -27,20 +30,24 @@ struct PlaneTile : TileHeader {
         children = block.part(0, tiles.refs[index].children * sizeof(Ref));
         static_cast<TileHeader&>(*this) = block.get<TileHeader>(children.size);
         require(encoding == ID && !sparse && (item == 4 || item == 8), "not a tile of bit planes");
-        require(rows && cols && page_rows && page_cols == cols && u64(rows) * cols <= MAX_TILE_CELLS, "bad page shape");
+        require(rows && cols && page_rows && page_cols == cols && u64(rows) * cols <= MAX_TILE_CELLS,
+                "bad page shape");
         bands = (rows - 1) / page_rows + 1;
         require(children.size == bands * BAND_PAGES * sizeof(Ref), "a tile lists the wrong number of pages");
         meta = block.part(children.size + sizeof(TileHeader), meta_size);
         require(meta.size == 2 * u64(cols) * item, "a tile's meta has the wrong size");
         u64 width = 1;
         for (size_t a = 0; a < rank; ++a) {
-            require(box.lo[a] >= 0 && box.hi[a] > box.lo[a] && u64(box.hi[a] - box.lo[a]) <= MAX_TILE_CELLS, "bad tile box");
+            require(box.lo[a] >= 0 && box.hi[a] > box.lo[a] && u64(box.hi[a] - box.lo[a]) <= MAX_TILE_CELLS,
+                    "bad tile box");
             if (a) require((width *= box.hi[a] - box.lo[a]) <= MAX_TILE_CELLS, "bad tile box");
         }
         require(rows == box.hi[0] - box.lo[0] && cols == width, "a tile does not fit its box");
     }
 
-    Ref page_ref(size_t band, size_t page) const { return children.get<Ref>((page * bands + band) * sizeof(Ref)); }
+    Ref page_ref(size_t band, size_t page) const {
+        return children.get<Ref>((page * bands + band) * sizeof(Ref));
+    }
 };
 
 // Cells given outright: their count, their ascending positions in the band, and their values.
@@ -79,14 +86,16 @@ struct Band {
     size_t item;
     const u8* planes[PLANES];
 
-    Band(const PlaneTile& tile, u64 number, const Held& pages, size_t first, Precision precision) : precision(precision), item(tile.item) {
+    Band(const PlaneTile& tile, u64 number, const Held& pages, size_t first, Precision precision)
+        : precision(precision), item(tile.item) {
         require(number < tile.bands, "no such page");
         shape.row = number * tile.page_rows, shape.col = 0, shape.cols = tile.cols;
         shape.rows = std::min<size_t>(tile.page_rows, tile.rows - shape.row);
         size_t cells = shape.rows * shape.cols;
         kept = Listed(pages[first], item);
         if (precision.exact) mends = Listed(pages[first + 1 + PLANES], item);
-        require(!kept.rest.size && (!mends.rest.size || mends.rest.size == 4 * cells), "a list of cells has the wrong size");
+        require(!kept.rest.size && (!mends.rest.size || mends.rest.size == 4 * cells),
+                "a list of cells has the wrong size");
         for (size_t p = 0; p < precision.bits; ++p) {
             Bytes page = pages[first + 1 + p];
             require(page.size == blocks_of(cells) * BLOCK_BYTES, "a plane has the wrong size");
@@ -99,7 +108,8 @@ struct Band {
         Word words[8];
         size_t above = precision.bits - 8 * level;
 #pragma GCC unroll 8
-        for (size_t b = 0; b < 8; ++b) words[b] = b < above ? load<Word>(planes[above - 1 - b] + block * BLOCK_BYTES) : Word{};
+        for (size_t b = 0; b < 8; ++b)
+            words[b] = b < above ? load<Word>(planes[above - 1 - b] + block * BLOCK_BYTES) : Word{};
         transpose(words);
 #pragma GCC unroll 8
         for (size_t k = 0; k < 8; ++k) store(out + k * BLOCK_BYTES, words[k]);
@@ -115,7 +125,8 @@ struct Band {
                 }
                 u8 low[BLOCK], high[BLOCK];
                 bytes(first + k, 0, low), bytes(first + k, 1, high);
-                for (size_t i = 0; i < BLOCK; ++i) store(out + 2 * (k * BLOCK + i), u16(low[i] | high[i] << 8));
+                for (size_t i = 0; i < BLOCK; ++i)
+                    store(out + 2 * (k * BLOCK + i), u16(low[i] | high[i] << 8));
             }
         });
     }
@@ -148,15 +159,19 @@ private:
                         for (size_t i = word; i < word + 32; ++i) codes[i] = parts[0][i] | parts[1][i] << 8;
                     else
                         for (size_t i = word; i < word + 32; ++i)
-                            codes[i] = (parts[0][i] | parts[1][i] << 8 | parts[2][i] << 16 | u32(parts[3][i]) << 24) ^ flip;
+                            codes[i] = (parts[0][i] | parts[1][i] << 8 | parts[2][i] << 16 |
+                                        u32(parts[3][i]) << 24) ^
+                                       flip;
                 }
                 u8* __restrict to = out + (cell - first) * sizeof(T);
                 for (size_t i = 0; i < count; ++i)
-                    store(to + i * sizeof(T), T(lows[col + i] + (codes[skip + i] * unit + middle) * steps[col + i]));
+                    store(to + i * sizeof(T),
+                          T(lows[col + i] + (codes[skip + i] * unit + middle) * steps[col + i]));
             }
             if (const u8* tail = mends.rest.size ? mends.rest.data + 4 * first : nullptr)
                 for (size_t i = 0; i < cells; ++i)
-                    store(out + i * sizeof(T), BitsOf<T>(load<BitsOf<T>>(out + i * sizeof(T)) + load<std::int32_t>(tail + 4 * i)));
+                    store(out + i * sizeof(T),
+                          BitsOf<T>(load<BitsOf<T>>(out + i * sizeof(T)) + load<std::int32_t>(tail + 4 * i)));
         });
         kept.put<T>(first, cells, out);
         mends.put<T>(first, cells, out);

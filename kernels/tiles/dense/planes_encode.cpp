@@ -44,14 +44,17 @@ std::vector<u8> list_page(const u8* data, const std::vector<u32>& cells) {
     store(page.data(), u32(cells.size()));
     for (size_t i = 0; i < cells.size(); ++i) {
         store(page.data() + 4 + 4 * i, cells[i]);
-        std::memcpy(page.data() + 4 + 4 * cells.size() + i * sizeof(T), data + cells[i] * sizeof(T), sizeof(T));
+        std::memcpy(page.data() + 4 + 4 * cells.size() + i * sizeof(T), data + cells[i] * sizeof(T),
+                    sizeof(T));
     }
     return page;
 }
 
-// Writes block number `block` of every plane, and how far each cell's bits are from what the planes give back.
+// Writes block number `block` of every plane, and how far each cell's bits are from what the planes give
+// back.
 template <class T>
-void weave(const u8* data, size_t count, const double* low, const double* step, u8* const* pages, size_t block, BitsOf<T>* misses) {
+void weave(const u8* data, size_t count, const double* low, const double* step, u8* const* pages,
+           size_t block, BitsOf<T>* misses) {
     vectorized([=] {
         u32 codes[BLOCK] = {};
         for (size_t i = 0; i < count; ++i) {
@@ -69,20 +72,23 @@ void weave(const u8* data, size_t count, const double* low, const double* step, 
             for (size_t i = 0; i < BLOCK; ++i) bytes[i] = codes[i] >> 8 * level;
             std::memcpy(words, bytes, BLOCK);
             transpose(words);
-            for (size_t b = 0; b < 8; ++b) store(pages[PLANES - 1 - 8 * level - b] + block * BLOCK_BYTES, words[b]);
+            for (size_t b = 0; b < 8; ++b)
+                store(pages[PLANES - 1 - 8 * level - b] + block * BLOCK_BYTES, words[b]);
         }
     });
 }
 
 // Fills a band's planes, and returns its kept cells and its mends.
 template <class T>
-std::pair<std::vector<u8>, std::vector<u8>> encode_band(const u8* data, size_t cells, size_t cols, const Scales& scales, u8* const* pages) {
+std::pair<std::vector<u8>, std::vector<u8>> encode_band(const u8* data, size_t cells, size_t cols,
+                                                        const Scales& scales, u8* const* pages) {
     std::vector<u32> kept, missed, far;
     std::vector<std::int32_t> tail(cells);
     BitsOf<T> misses[BLOCK];
     for (size_t first = 0; first < cells; first += BLOCK) {
         size_t count = std::min(BLOCK, cells - first), col = first % cols;
-        weave<T>(data + first * sizeof(T), count, &scales.low[col], &scales.step[col], pages, first / BLOCK, misses);
+        weave<T>(data + first * sizeof(T), count, &scales.low[col], &scales.step[col], pages, first / BLOCK,
+                 misses);
         for (size_t i = 0, cell = first; i < count; ++i, ++cell) {
             if (!misses[i]) continue;
             if (!scalable(load<T>(data + cell * sizeof(T)))) {
@@ -113,11 +119,13 @@ Woven encode_as(const u8* data, size_t rows, size_t cols, size_t band_rows) {
     Scales scales;
     scales.fit<T>(tile.meta.data(), cols);
     auto cells = [&](size_t row) { return std::min(band_rows, rows - row) * cols; };
-    for (size_t row = 0; row < rows; row += band_rows) tile.starts.push_back(tile.starts.back() + blocks_of(cells(row)) * BLOCK_BYTES);
+    for (size_t row = 0; row < rows; row += band_rows)
+        tile.starts.push_back(tile.starts.back() + blocks_of(cells(row)) * BLOCK_BYTES);
     tile.planes.resize(PLANES * tile.starts.back());
     for (size_t row = 0; row < rows; row += band_rows) {
         u8* pages[PLANES];
-        for (size_t p = 0; p < PLANES; ++p) pages[p] = tile.planes.data() + p * tile.starts.back() + tile.starts[row / band_rows];
+        for (size_t p = 0; p < PLANES; ++p)
+            pages[p] = tile.planes.data() + p * tile.starts.back() + tile.starts[row / band_rows];
         auto [kept, mends] = encode_band<T>(data + row * cols * sizeof(T), cells(row), cols, scales, pages);
         tile.kept.push_back(std::move(kept));
         tile.mends.push_back(std::move(mends));
@@ -129,7 +137,9 @@ Woven encode_as(const u8* data, size_t rows, size_t cols, size_t band_rows) {
 nb::tuple encode(Span<const u8> matrix, size_t item, size_t cols, size_t band_rows) {
     require(item == 4 || item == 8, "bit planes hold float32 or float64");
     size_t cells = matrix.size / item;
-    require(cols && cells && cells <= MAX_TILE_CELLS && cells % cols == 0 && band_rows && band_rows <= cells / cols, "bad matrix");
+    require(cols && cells && cells <= MAX_TILE_CELLS && cells % cols == 0 && band_rows &&
+                band_rows <= cells / cols,
+            "bad matrix");
     Woven tile;
     {
         nb::gil_scoped_release unlocked;
@@ -138,7 +148,8 @@ nb::tuple encode(Span<const u8> matrix, size_t item, size_t cols, size_t band_ro
     std::vector<i64> bounds{0};
     for (const auto& page : tile.kept) bounds.push_back(bounds.back() + page.size());
     for (size_t p = 0; p < PLANES; ++p)
-        for (size_t band = 0; band < tile.kept.size(); ++band) bounds.push_back(bounds.back() + tile.starts[band + 1] - tile.starts[band]);
+        for (size_t band = 0; band < tile.kept.size(); ++band)
+            bounds.push_back(bounds.back() + tile.starts[band + 1] - tile.starts[band]);
     for (const auto& page : tile.mends) bounds.push_back(bounds.back() + page.size());
     nb::bytes data(static_cast<const char*>(nullptr), bounds.back());
     char* to = const_cast<char*>(data.c_str());

@@ -1,8 +1,8 @@
 // Products with a band of bit planes.
 #pragma once
 
-#include "tiles/matvec.hpp"
 #include "tiles/dense/planes_band.hpp"
+#include "tiles/matvec.hpp"
 
 namespace planes {
 
@@ -36,8 +36,10 @@ struct Codes {
                     for (size_t r = 0; r < 4; ++r) sums[r] += m.lanes(i + r, j) * weight;
                 }
                 auto totals = four_sums(sums) + base;
-                if (i + 4 <= m.rows) store(reinterpret_cast<u8*>(out + i), Lanes<double>::of<double>(out + i) + totals);
-                else for (size_t r = 0; i + r < m.rows; ++r) out[i + r] += totals[r];
+                if (i + 4 <= m.rows)
+                    store(reinterpret_cast<u8*>(out + i), Lanes<double>::of<double>(out + i) + totals);
+                else
+                    for (size_t r = 0; i + r < m.rows; ++r) out[i + r] += totals[r];
             }
         });
     }
@@ -71,19 +73,22 @@ private:
         }
         Four a = Four{f[0][0], f[1][0], f[0][2], f[1][2]} + Four{f[0][1], f[1][1], f[0][3], f[1][3]};
         Four b = Four{f[2][0], f[3][0], f[2][2], f[3][2]} + Four{f[2][1], f[3][1], f[2][3], f[3][3]};
-        return __builtin_convertvector((Four{a[0], a[1], b[0], b[1]} + Four{a[2], a[3], b[2], b[3]}), Lanes<double>::Vector);
+        return __builtin_convertvector((Four{a[0], a[1], b[0], b[1]} + Four{a[2], a[3], b[2], b[3]}),
+                                       Lanes<double>::Vector);
     }
 };
 
 // Up to 16 bits a cell is base + code * size, so the columns' scales fold into the vectors, or into the sums,
-// and no value is ever formed. A is the type of the vectors, and those along the columns start at the band's first.
+// and no value is ever formed. A is the type of the vectors, and those along the columns start at the band's
+// first.
 template <class A>
 class Multiplier {
 public:
     Multiplier(bool left, Number number) : left(left), number(number) {}
 
     // Returns whether it had to decode values.
-    bool add(const Scales& scales, const Band& band, std::span<const Rows> stretches, Vectors<const A> in, Vectors<double> out) {
+    bool add(const Scales& scales, const Band& band, std::span<const Rows> stretches, Vectors<const A> in,
+             Vectors<double> out) {
         if (band.precision.bits <= 16 && !band.kept.count &&
             (left ? add_left(scales, band, stretches, in, out) : add_right(scales, band, stretches, in, out)))
             return false;
@@ -128,7 +133,8 @@ private:
         });
     }
 
-    bool add_right(const Scales& scales, const Band& band, std::span<const Rows> stretches, Vectors<const A> in, Vectors<double> out) {
+    bool add_right(const Scales& scales, const Band& band, std::span<const Rows> stretches,
+                   Vectors<const A> in, Vectors<double> out) {
         size_t cols = band.shape.cols, pitch = Codes<u8, A>::padded(cols);
         double unit = band.precision.unit(), middle = band.precision.middle();
         lanes.assign(in.count * pitch, 0);
@@ -146,7 +152,8 @@ private:
         return true;
     }
 
-    bool add_left(const Scales& scales, const Band& band, std::span<const Rows> stretches, Vectors<const A> in, Vectors<double> out) {
+    bool add_left(const Scales& scales, const Band& band, std::span<const Rows> stretches,
+                  Vectors<const A> in, Vectors<double> out) {
         size_t cols = band.shape.cols;
         lanes.resize(Codes<u8, A>::padded(cols));
         sums.assign(in.count * (cols + 1), 0);
@@ -155,12 +162,14 @@ private:
             for (const Rows& rows : stretches)
                 if (!add_up(in[k] + rows.at, rows.count, totals[k])) return false;
         each_codes(band, stretches, [&](auto codes, size_t at) {
-            for (size_t k = 0; k < in.count; ++k) codes.left(in[k] + at, lanes.data(), sums.data() + k * cols);
+            for (size_t k = 0; k < in.count; ++k)
+                codes.left(in[k] + at, lanes.data(), sums.data() + k * cols);
         });
         double unit = band.precision.unit(), middle = band.precision.middle();
         for (size_t k = 0; k < in.count; ++k)
             for (size_t j = 0; j < cols; ++j)
-                out[k][j] += sums[k * cols + j] * (unit * scales.step[j]) + totals[k] * (scales.low[j] + middle * scales.step[j]);
+                out[k][j] += sums[k * cols + j] * (unit * scales.step[j]) +
+                             totals[k] * (scales.low[j] + middle * scales.step[j]);
         return true;
     }
 
@@ -179,9 +188,11 @@ private:
     }
 
     // The loops of plain pages serve decoded values.
-    void add_decoded(const Scales& scales, const Band& band, std::span<const Rows> stretches, Vectors<const A> in, Vectors<double> out) {
+    void add_decoded(const Scales& scales, const Band& band, std::span<const Rows> stretches,
+                     Vectors<const A> in, Vectors<double> out) {
         TileHeader header{PLAIN, u8(band.item), 0, 1, 1, 1, 1, 0};
-        auto plain = Readers<DenseReader>::of(Tile(Ref{}, {reinterpret_cast<const u8*>(&header), sizeof header}));
+        auto plain =
+            Readers<DenseReader>::of(Tile(Ref{}, {reinterpret_cast<const u8*>(&header), sizeof header}));
         each_chunk(stretches, band.item, [&](Rows rows) {
             size_t cells = rows.count * band.shape.cols;
             buffer.resize(std::max(buffer.size(), cells * band.item));

@@ -1,10 +1,11 @@
-// Tuple-oriented compression (TOC): a page is a mini-batch whose rows are codes in a trie of (column, value) pairs.
+// Tuple-oriented compression (TOC): a page is a mini-batch whose rows are codes in a trie of (column, value)
+// pairs.
 //
-// Nodes 1 to `pairs` are the first layer. Node pairs + 1 + p extends the p-th code by the first pair of the next,
-// so the codes are the trie. The end of a row makes no node but uses up its number: that way a node is found from its
-// number alone, and one row decodes without rebuilding the trie.
-#include <utility>
+// Nodes 1 to `pairs` are the first layer. Node pairs + 1 + p extends the p-th code by the first pair of the
+// next, so the codes are the trie. The end of a row makes no node but uses up its number: that way a node is
+// found from its number alone, and one row decodes without rebuilding the trie.
 #include <cmath>
+#include <utility>
 
 #include "tiles/tile.hpp"
 
@@ -25,7 +26,8 @@ struct Narrow {
     u32 operator[](size_t i) const { return load<u32>(data + i * width) & mask; }
 };
 
-// The meta is the count of values (u32), four zero bytes, and the values. The first is that of cells with no pair.
+// The meta is the count of values (u32), four zero bytes, and the values. The first is that of cells with no
+// pair.
 class TocReader final : public DenseReader {
     size_t count, item;
     const u8* values;
@@ -37,13 +39,16 @@ class TocReader final : public DenseReader {
     std::vector<u32> nodes;   // the checked codes, as far as `rebuild` has gone
     std::vector<u32> firsts;  // each node's first pair, likewise
 
-    static bool same(const Page& a, const Page& b) { return a.bytes.data == b.bytes.data && a.row == b.row && a.col == b.col; }
+    static bool same(const Page& a, const Page& b) {
+        return a.bytes.data == b.bytes.data && a.row == b.row && a.col == b.col;
+    }
 
     void open(const Page& page) {
         if (open_page.bytes.data && same(page, open_page)) return;
         open_page.bytes = {};
         head = page.bytes.get<Head>(0);
-        require(head.pairs <= page.rows * page.cols && head.codes <= page.rows * page.cols, "a TOC page has too many codes");
+        require(head.pairs <= page.rows * page.cols && head.codes <= page.rows * page.cols,
+                "a TOC page has too many codes");
         Narrow lengths, *parts[] = {&columns, &places, &lengths, &codes};
         size_t sizes[] = {head.pairs, head.pairs, page.rows, head.codes}, at = sizeof(Head);
         for (size_t i = 0; i < 4; ++i) {
@@ -86,7 +91,8 @@ class TocReader final : public DenseReader {
         if (!done)
             for (u32 pair = 0; pair <= pairs; ++pair) first[pair] = pair;
         Narrow stored = codes;
-        for (size_t p = done; p < end; ++p) first[pairs + 1 + p] = first[node[p] = checked(stored[p], pairs, p)];
+        for (size_t p = done; p < end; ++p)
+            first[pairs + 1 + p] = first[node[p] = checked(stored[p], pairs, p)];
     }
 
     u32 first_pair(size_t position) const {
@@ -116,7 +122,8 @@ class TocReader final : public DenseReader {
     void times_vector(std::span<const Rows> all, double* sums, double* out) const {
         size_t deep = head.pairs + 1;
         const u32 *node = nodes.data(), *first = firsts.data() + deep;
-        for (size_t p = 0, end = nodes.size(); p + 1 < end; ++p) sums[deep + p] = sums[node[p]] + sums[first[p + 1]];
+        for (size_t p = 0, end = nodes.size(); p + 1 < end; ++p)
+            sums[deep + p] = sums[node[p]] + sums[first[p + 1]];
         for (const Rows& rows : all)
             for (size_t i = 0; i < rows.count; ++i) {
                 double even = 0, odd = 0;
@@ -143,7 +150,8 @@ class TocReader final : public DenseReader {
         product.each_vector([&](const auto* in, double*) {
             size_t scanned = ~size_t(0);
             for (const Rows& rows : product.rows) {
-                size_t first = product.left ? rows.at : rows.page.col, size = product.left ? rows.count : rows.page.cols;
+                size_t first = product.left ? rows.at : rows.page.col,
+                       size = product.left ? rows.count : rows.page.cols;
                 if (!product.left && std::exchange(scanned, first) == first) continue;
                 for (size_t i = first; i < first + size; ++i) finite &= std::isfinite(in[i]);
             }
@@ -161,7 +169,8 @@ public:
 
     void expect(const Page& page, size_t) override { __builtin_prefetch(page.bytes.data); }
 
-    void decode(const Page& page, size_t row, size_t rows, size_t col, size_t cols, u8* out, size_t pitch) override {
+    void decode(const Page& page, size_t row, size_t rows, size_t col, size_t cols, u8* out,
+                size_t pitch) override {
         open(page);
         if (8 * rows > row + rows) rebuild(starts[row + rows]);
         bool zero = std::all_of(values, values + item, [](u8 byte) { return !byte; });
@@ -169,7 +178,8 @@ public:
             for (size_t i = 0; i < rows; ++i) {
                 u8* to = out + i * pitch;
                 if (zero) std::memset(to, 0, cols * size);
-                else for (size_t j = 0; j < cols; ++j) std::memcpy(to + j * size, values, size);
+                else
+                    for (size_t j = 0; j < cols; ++j) std::memcpy(to + j * size, values, size);
                 each_pair(row + i, [=, values = values](size_t j, size_t value) {
                     if (j - col < cols) std::memcpy(to + (j - col) * size, values + value * size, size);
                 });
@@ -182,7 +192,8 @@ public:
         with_number(product.number, [&]<class T>(T) {
             for (size_t i = 0; i < count; ++i) value[i] = double(load<T>(values + i * sizeof(T)));
         });
-        if (value[0] != 0 || !std::ranges::all_of(value, [](double v) { return std::isfinite(v); }) || !finite_operand(product))
+        if (value[0] != 0 || !std::ranges::all_of(value, [](double v) { return std::isfinite(v); }) ||
+            !finite_operand(product))
             return false;
         for (size_t begin = 0, end; begin < product.rows.size(); begin = end) {
             const Page& page = product.rows[begin].page;
@@ -195,17 +206,20 @@ public:
             sums.resize(head.pairs + 1 + nodes.size());
             product.each_vector([&](const auto* in, double* out) {
                 if (!product.left) {
-                    for (u32 pair = 1; pair <= head.pairs; ++pair) sums[pair] = value[place(pair)] * in[page.col + column(pair)];
+                    for (u32 pair = 1; pair <= head.pairs; ++pair)
+                        sums[pair] = value[place(pair)] * in[page.col + column(pair)];
                     return times_vector(all, sums.data(), out);
                 }
                 std::ranges::fill(sums, 0);
                 for (const Rows& rows : all)
                     for (size_t i = 0; i < rows.count; ++i) {
                         double weight = in[rows.at + i];
-                        for (size_t p = starts[rows.row + i]; p < starts[rows.row + i + 1]; ++p) sums[nodes[p]] += weight;
+                        for (size_t p = starts[rows.row + i]; p < starts[rows.row + i + 1]; ++p)
+                            sums[nodes[p]] += weight;
                     }
                 push_down(sums.data());
-                for (u32 pair = 1; pair <= head.pairs; ++pair) out[page.col + column(pair)] += value[place(pair)] * sums[pair];
+                for (u32 pair = 1; pair <= head.pairs; ++pair)
+                    out[page.col + column(pair)] += value[place(pair)] * sums[pair];
             });
         }
         return true;

@@ -72,7 +72,8 @@ class Encoder {
     }
 
     [[gnu::noinline]] void add_pair(size_t column, const u8* value, const u64* words) {
-        u32 place = distinct.number(item > 8 ? both(halves.number(words[0]), halves.number(words[1])) : words[0]);
+        u32 place =
+            distinct.number(item > 8 ? both(halves.number(words[0]), halves.number(words[1])) : words[0]);
         if (place * item == values.size()) values.insert(values.end(), value, value + item);
         cells.push_back(pairs.number(both(column, place)));
         if (cells.back() <= columns.size()) return;
@@ -87,7 +88,9 @@ class Encoder {
             size_t end = at + length, before = codes.size();
             while (at < end) {
                 u32 node = cells[at++], fresh = columns.size() + 1 + codes.size();
-                for (u32 child; at < end && (child = trie.find_or_add(both(node, cells[at]), fresh)) != fresh; ++at) node = child;
+                for (u32 child; at < end && (child = trie.find_or_add(both(node, cells[at]), fresh)) != fresh;
+                     ++at)
+                    node = child;
                 codes.push_back(node);
             }
             length = codes.size() - before;
@@ -131,7 +134,8 @@ nb::object encode_toc(Span<const u8> matrix, size_t item, size_t cols, size_t pa
         nb::gil_scoped_release unlocked;
         for (size_t row = 0; row < rows && pays(); row += page_rows)
             for (size_t col = 0; col < cols && pays(); col += page_cols) {
-                encoder.add_page(matrix.data + row * pitch + col * item, std::min(page_rows, rows - row), std::min(page_cols, cols - col), pitch);
+                encoder.add_page(matrix.data + row * pitch + col * item, std::min(page_rows, rows - row),
+                                 std::min(page_cols, cols - col), pitch);
                 bounds.push_back(encoder.data.size());
             }
     }

@@ -8,8 +8,9 @@ namespace {
 
 using i32 = std::int32_t;
 
-// The meta opens with a code's bits (u8), whether pages have marks (u8), six zero bytes, and the marked value in 8 bytes.
-// A page is its codes, a mark bit for each cell if there are marks, the exceptions' positions (u16), and their values.
+// The meta opens with a code's bits (u8), whether pages have marks (u8), six zero bytes, and the marked value
+// in 8 bytes. A page is its codes, a mark bit for each cell if there are marks, the exceptions' positions
+// (u16), and their values.
 class Coded : public DenseReader {
 protected:
     size_t bits, item, tile_cols;
@@ -17,11 +18,14 @@ protected:
     const u8* common;
     Bytes own;  // the rest of the meta
 
-    // Writes `count` values from the page's cell `at`, which is the tile's cell `cell`. Both count row by row.
+    // Writes `count` values from the page's cell `at`, which is the tile's cell `cell`. Both count row by
+    // row.
     virtual void expand(const Page& page, size_t at, u64 cell, size_t count, u8* out) = 0;
 
     size_t code_bytes(const Page& page) const { return (page.rows * page.cols * bits + 7) / 8; }
-    size_t fixed_bytes(const Page& page) const { return code_bytes(page) + (marked ? (page.rows * page.cols + 7) / 8 : 0); }
+    size_t fixed_bytes(const Page& page) const {
+        return code_bytes(page) + (marked ? (page.rows * page.cols + 7) / 8 : 0);
+    }
 
     template <class F>
     void with_float(F&& f) const {
@@ -36,7 +40,8 @@ private:
             const u8* marks = page.bytes.data + code_bytes(page);
             for (size_t first = at & ~size_t(7); first < at + count; first += 8)
                 for (unsigned set = marks[first / 8]; set; set &= set - 1)
-                    if (size_t i = first + std::countr_zero(set) - at; i < count) store(out + i * sizeof(Word), load<Word>(common));
+                    if (size_t i = first + std::countr_zero(set) - at; i < count)
+                        store(out + i * sizeof(Word), load<Word>(common));
         }
         const u8* places = page.bytes.data + fixed_bytes(page);
         size_t listed = (page.bytes.size - fixed_bytes(page)) / (2 + sizeof(Word)), next = 0;
@@ -58,7 +63,8 @@ public:
 
     void check(const Page& page) override {
         size_t fixed = fixed_bytes(page), size = page.bytes.size;
-        require(size == fixed || (size > fixed && (size - fixed) % (2 + item) == 0), "a page of codes has the wrong size");
+        require(size == fixed || (size > fixed && (size - fixed) % (2 + item) == 0),
+                "a page of codes has the wrong size");
     }
 
     void expect(const Page& page, size_t row) override {
@@ -67,7 +73,8 @@ public:
         for (size_t at = 0; at < std::min<size_t>(size, 1024); at += 64) __builtin_prefetch(codes + at);
     }
 
-    void decode(const Page& page, size_t row, size_t rows, size_t col, size_t cols, u8* out, size_t pitch) override {
+    void decode(const Page& page, size_t row, size_t rows, size_t col, size_t cols, u8* out,
+                size_t pitch) override {
         bool patched = page.bytes.size != code_bytes(page);
         if (cols == page.cols && pitch == cols * item) cols *= rows, rows = 1;
         for (size_t i = row; i < row + rows; ++i, out += pitch) {
@@ -79,15 +86,17 @@ public:
     }
 };
 
-// A value is min(lo + code * step, hi). Writers leave the product exact, so fusing it with the sum changes no bit.
+// A value is min(lo + code * step, hi). Writers leave the product exact, so fusing it with the sum changes no
+// bit.
 template <class T>
 [[gnu::always_inline]] inline T level(T code, T lo, T step, T hi) {
     T value = lo + code * step;
     return value < hi ? value : hi;
 }
 
-// Products with rows of one-byte codes, which become values in registers. Rows are taken four at a time and columns a
-// vector at a time, so the codes, the operand and the tables are all padded, the last two with zeros.
+// Products with rows of one-byte codes, which become values in registers. Rows are taken four at a time and
+// columns a vector at a time, so the codes, the operand and the tables are all padded, the last two with
+// zeros.
 template <class T>
 struct CodeMatrix {
     using L = Lanes<T>;
@@ -131,7 +140,8 @@ struct CodeMatrix {
     }
 };
 
-// The meta goes on with `period` and `repeat` (u32), then `period` each of lo, step and hi. Cell k uses entry k / repeat % period.
+// The meta goes on with `period` and `repeat` (u32), then `period` each of lo, step and hi. Cell k uses entry
+// k / repeat % period.
 class Quantized final : public Coded {
     static constexpr size_t CHUNK = 2048;
     u32 period, repeat;
@@ -153,7 +163,10 @@ class Quantized final : public Coded {
         vectorized([=, period = period, repeat = repeat, table = table] {
             size_t apart = period * sizeof(T);
             for (size_t done = 0, n; done < count; done += n) {
-                u32 k = cell + done, entry = period == 1 ? 0 : repeat > 1 ? k / repeat % period : done ? 0 : k % period;
+                u32 k = cell + done, entry = period == 1  ? 0
+                                             : repeat > 1 ? k / repeat % period
+                                             : done       ? 0
+                                                          : k % period;
                 const u8* __restrict from = codes + done;
                 const u8* __restrict own = table + entry * sizeof(T);
                 u8* __restrict to = out + done * sizeof(T);
@@ -161,12 +174,14 @@ class Quantized final : public Coded {
                     n = std::min<size_t>(count - done, period - entry);
                     for (size_t j = 0; j < n; ++j) {
                         const u8* p = own + j * sizeof(T);
-                        store(to + j * sizeof(T), level(T(i32(from[j])), load<T>(p), load<T>(p + apart), load<T>(p + 2 * apart)));
+                        store(to + j * sizeof(T),
+                              level(T(i32(from[j])), load<T>(p), load<T>(p + apart), load<T>(p + 2 * apart)));
                     }
                 } else {
                     n = period == 1 ? count : std::min<size_t>(count - done, repeat - k % repeat);
                     T lo = load<T>(own), step = load<T>(own + apart), hi = load<T>(own + 2 * apart);
-                    for (size_t j = 0; j < n; ++j) store(to + j * sizeof(T), level(T(i32(from[j])), lo, step, hi));
+                    for (size_t j = 0; j < n; ++j)
+                        store(to + j * sizeof(T), level(T(i32(from[j])), lo, step, hi));
                 }
             }
         });
@@ -183,12 +198,16 @@ class Quantized final : public Coded {
 
     template <class T>
     bool multiply_as(const Product& product, Vectors<const T> in) const {
-        size_t cols = tile_cols, pitch = cols + Lanes<T>::size, chunk = std::clamp<size_t>(16384 / cols & ~size_t(3), 4, 256);
-        auto entry = [&](size_t part, size_t k) { return load<T>(table + (part * period + k % period) * sizeof(T)); };
+        size_t cols = tile_cols, pitch = cols + Lanes<T>::size,
+               chunk = std::clamp<size_t>(16384 / cols & ~size_t(3), 4, 256);
+        auto entry = [&](size_t part, size_t k) {
+            return load<T>(table + (part * period + k % period) * sizeof(T));
+        };
         std::vector<T> padded((4 + (product.left ? 0 : in.count)) * pitch);
         for (size_t part = 0; part < 3; ++part) {
             for (size_t k = 0; k < period; ++k)
-                if (entry(part, k) != entry(part, k + cols)) return false;  // a column's range differs from row to row
+                // A column's range differs from row to row.
+                if (entry(part, k) != entry(part, k + cols)) return false;
             for (size_t j = 0; j < cols; ++j) padded[part * pitch + j] = entry(part, j);
         }
         T* operands = padded.data() + 4 * pitch;
@@ -214,7 +233,9 @@ class Quantized final : public Coded {
         for (const Rows& rows : product.rows)
             if (rows.page.cols != tile_cols || rows.page.bytes.size != code_bytes(rows.page)) return false;
         if (repeat > 1 || product.out.count > 2) return false;
-        if (item == 4) return product.number == Number::f32 && product.single.data && multiply_as(product, product.single);
+        if (item == 4)
+            return product.number == Number::f32 && product.single.data &&
+                   multiply_as(product, product.single);
         return product.number == Number::f64 && product.twice.data && multiply_as(product, product.twice);
     }
 
@@ -238,7 +259,8 @@ class Minifloat final : public Coded {
             u8* __restrict to = out;
             if (bias == 127) {
                 for (size_t j = 0; j < count; ++j)
-                    store(to + j * sizeof(T), T(std::bit_cast<float>(u32(load<Code>(from + j * sizeof(Code))) << 16)));
+                    store(to + j * sizeof(T),
+                          T(std::bit_cast<float>(u32(load<Code>(from + j * sizeof(Code))) << 16)));
                 return;
             }
             // A subnormal is read as if it had the least exponent and a leading 1, which is then subtracted.
@@ -247,7 +269,8 @@ class Minifloat final : public Coded {
                 u32 subnormal = u32(i32(size - (1 << 23)) >> 31);
                 float value = std::bit_cast<float>(size + ((127 - bias) << 23) + (subnormal & 1 << 23)) -
                               std::bit_cast<float>(subnormal & (128 - bias) << 23);
-                store(to + j * sizeof(T), T(std::bit_cast<float>(std::bit_cast<u32>(value) | code >> SIGN << 31)));
+                store(to + j * sizeof(T),
+                      T(std::bit_cast<float>(std::bit_cast<u32>(value) | code >> SIGN << 31)));
             }
         });
     }
@@ -261,7 +284,8 @@ class Minifloat final : public Coded {
 
 public:
     explicit Minifloat(const Tile& tile) : Coded(tile), mantissa(own.get<u64>(0)) {
-        require(bits == 8 ? mantissa == 2 || mantissa == 3 : bits == 16 && (mantissa == 7 || mantissa == 10), "bad float format");
+        require(bits == 8 ? mantissa == 2 || mantissa == 3 : bits == 16 && (mantissa == 7 || mantissa == 10),
+                "bad float format");
     }
 };
 
@@ -273,7 +297,8 @@ class Mantissa final : public Coded {
             const u8* codes = page.bytes.data + at * width;
             size_t shift = 8 * (sizeof(T) - width), j = 0;
             // Loading a whole word would pass the end of the last few codes.
-            for (; j + 4 < count; ++j) store(out + j * sizeof(T), Word(load<Word>(codes + j * width) << shift));
+            for (; j + 4 < count; ++j)
+                store(out + j * sizeof(T), Word(load<Word>(codes + j * width) << shift));
             for (; j < count; ++j) {
                 Word word = 0;
                 std::memcpy(&word, codes + j * width, width);
@@ -283,11 +308,14 @@ class Mantissa final : public Coded {
     }
 
 public:
-    explicit Mantissa(const Tile& tile) : Coded(tile) { require(bits % 8 == 0 && bits >= 16, "bad code width"); }
+    explicit Mantissa(const Tile& tile) : Coded(tile) {
+        require(bits % 8 == 0 && bits >= 16, "bad code width");
+    }
 };
 
-// Signed codes times a power of two for each block. The meta goes on with `length` and `start` (u64), `block` and `phase`
-// (u32), and the exponents (i16). Cell k is at start + k in lines of `length` cells, whose first block lacks `phase` cells.
+// Signed codes times a power of two for each block. The meta goes on with `length` and `start` (u64), `block`
+// and `phase` (u32), and the exponents (i16). Cell k is at start + k in lines of `length` cells, whose first
+// block lacks `phase` cells.
 class SharedExponent final : public Coded {
     u64 length, start, block, phase;
     Bytes exponents;
@@ -295,15 +323,18 @@ class SharedExponent final : public Coded {
     template <class Code, class T>
     void convert(const u8* codes, u64 cell, size_t count, u8* out) const {
         u64 at = (start + cell) % length, left = block - (at + phase) % block;
-        u64 index = (start + cell) / length * ((length + phase - 1) / block + 1) + (at + phase) / block - (start + phase) / block;
+        u64 index = (start + cell) / length * ((length + phase - 1) / block + 1) + (at + phase) / block -
+                    (start + phase) / block;
         vectorized([&] {
             for (size_t done = 0, n; done < count; done += n, ++index) {
                 n = std::min<u64>({count - done, left, length - at});
                 int exponent = exponents.get<std::int16_t>(2 * index);
-                T step = T(exponent > -1023 ? std::bit_cast<double>(u64(exponent + 1023) << 52) : std::ldexp(1.0, exponent));
+                T step = T(exponent > -1023 ? std::bit_cast<double>(u64(exponent + 1023) << 52)
+                                            : std::ldexp(1.0, exponent));
                 const u8* __restrict from = codes + done * sizeof(Code);
                 u8* __restrict to = out + done * sizeof(T);
-                for (size_t j = 0; j < n; ++j) store(to + j * sizeof(T), T(i32(load<Code>(from + j * sizeof(Code)))) * step);
+                for (size_t j = 0; j < n; ++j)
+                    store(to + j * sizeof(T), T(i32(load<Code>(from + j * sizeof(Code)))) * step);
                 at = at + n == length ? 0 : at + n;
                 left = at ? block : block - phase;
             }
@@ -319,9 +350,10 @@ class SharedExponent final : public Coded {
 
 public:
     explicit SharedExponent(const Tile& tile)
-        : Coded(tile), length(own.get<u64>(0)), start(own.get<u64>(8)), block(own.get<u32>(16)), phase(own.get<u32>(20)),
-          exponents(own.from(24)) {
-        require((bits == 8 || bits == 16) && start < length && length <= 1ull << 62 && phase < block, "bad exponent blocks");
+        : Coded(tile), length(own.get<u64>(0)), start(own.get<u64>(8)), block(own.get<u32>(16)),
+          phase(own.get<u32>(20)), exponents(own.from(24)) {
+        require((bits == 8 || bits == 16) && start < length && length <= 1ull << 62 && phase < block,
+                "bad exponent blocks");
     }
 };
 

@@ -1,5 +1,6 @@
-// ALTO pages: each cell is one key that interleaves its coordinates' bits, kept as a narrow step from the key before.
-// A step that is too long, or that changes the key above its lowest word, starts a run, which has a whole key.
+// ALTO pages: each cell is one key that interleaves its coordinates' bits, kept as a narrow step from the key
+// before. A step that is too long, or that changes the key above its lowest word, starts a run, which has a
+// whole key.
 #include "dispatch.hpp"
 #include "tiles/sparse/tensor_pages.hpp"
 
@@ -14,7 +15,8 @@ bool pext_is_fast() {
 #if defined(__x86_64__)
     __builtin_cpu_init();
     bool old_amd = __builtin_cpu_is("amdfam15h") || __builtin_cpu_is("amdfam17h");
-    return __builtin_cpu_supports("bmi2") && (__builtin_cpu_is("intel") || (__builtin_cpu_is("amd") && !old_amd));
+    return __builtin_cpu_supports("bmi2") &&
+           (__builtin_cpu_is("intel") || (__builtin_cpu_is("amd") && !old_amd));
 #else
     return false;
 #endif
@@ -38,7 +40,8 @@ struct Field {
     u64 extract(u64 key) const {
         key &= mask;
 #pragma GCC unroll 6
-        for (size_t step = 0; step < 6; ++step) key = (key & ~moves[step]) | (key & moves[step]) >> (1 << step);
+        for (size_t step = 0; step < 6; ++step)
+            key = (key & ~moves[step]) | (key & moves[step]) >> (1 << step);
         return key << shift;
     }
     u64 deposit(u64 coordinate) const {
@@ -63,7 +66,8 @@ struct Field {
 // An axis's first field sets `out`, and the others add their bits.
 void extract(const Field& field, const u64* keys, size_t n, i64* out) {
 #if defined(__x86_64__)
-    if (pext_wanted && active_isa != Isa::portable) return extract_by_pext(field.mask, field.shift, keys, n, out);
+    if (pext_wanted && active_isa != Isa::portable)
+        return extract_by_pext(field.mask, field.shift, keys, n, out);
 #endif
     vectorized([=] {
         for (size_t i = 0; i < n; ++i) out[i] = (field.shift ? out[i] : 0) | field.extract(keys[i]);
@@ -75,7 +79,8 @@ struct Pattern {
     size_t bytes, words, bits[MAX_RANK] = {};
     std::vector<Field> fields[MAX_RANK];
 
-    Pattern(Bytes axes, size_t rank) : bytes((axes.size + 7) / 8), words(std::max<size_t>((bytes + 7) / 8, 1)) {
+    Pattern(Bytes axes, size_t rank)
+        : bytes((axes.size + 7) / 8), words(std::max<size_t>((bytes + 7) / 8, 1)) {
         require(rank && rank <= MAX_RANK, "bad rank");
         for (size_t word = 0; word < words; ++word) {
             u64 masks[MAX_RANK] = {};
@@ -85,7 +90,8 @@ struct Pattern {
             }
             for (size_t a = 0; a < rank; ++a) {
                 if (masks[a]) fields[a].emplace_back(word, bits[a], masks[a]);
-                require((bits[a] += std::popcount(masks[a])) < 64, "an interleaving gives an axis too many bits");
+                require((bits[a] += std::popcount(masks[a])) < 64,
+                        "an interleaving gives an axis too many bits");
             }
         }
     }
@@ -98,7 +104,8 @@ class Alto final : public AxisReader {
 
     void decode_axis(size_t a, size_t first, size_t cells, i64* out) override {
         if (!pattern.bits[a]) std::fill_n(out, cells, 0);
-        for (const Field& field : pattern.fields[a]) extract(field, &keys[field.word * count + first], cells, out);
+        for (const Field& field : pattern.fields[a])
+            extract(field, &keys[field.word * count + first], cells, out);
         vectorized([=, lo = lo[a], hi = hi[a]] { require_inside(out, cells, lo, hi); });
     }
 
@@ -113,7 +120,8 @@ public:
         Bytes common = page.part(12, pattern.bytes - varying);
         size_t at = 12 + common.size;
         auto next = [&](size_t size) { return page.part((at += size) - size, size).data; };
-        const u8 *starts = next(runs < count ? 2 * runs : 0), *planes = next(varying * runs), *steps = next(width * count);
+        const u8 *starts = next(runs < count ? 2 * runs : 0), *planes = next(varying * runs),
+                 *steps = next(width * count);
         values = next(count * item);
         lo = box.lo, hi = box.hi;
 
@@ -121,7 +129,8 @@ public:
         vectorized([=, bytes = pattern.bytes, out = heads.data()] {
             for (size_t j = 0; j < bytes; ++j)
                 for (size_t r = 0; r < runs; ++r)
-                    out[j / 8 * runs + r] |= u64(j < varying ? planes[j * runs + r] : common.data[j - varying]) << j % 8 * 8;
+                    out[j / 8 * runs + r] |=
+                        u64(j < varying ? planes[j * runs + r] : common.data[j - varying]) << j % 8 * 8;
         });
         if (runs == count) return keys.swap(heads);
 
@@ -132,11 +141,13 @@ public:
         // A mask that forgets the key before spares a mispredicted branch at every run.
         carried.assign(count, -1);
         for (size_t r = 0; r < runs; ++r) {
-            size_t begin = load<u16>(starts + 2 * r), end = r + 1 < runs ? load<u16>(starts + 2 * r + 2) : count;
+            size_t begin = load<u16>(starts + 2 * r),
+                   end = r + 1 < runs ? load<u16>(starts + 2 * r + 2) : count;
             require(begin < end && end <= count, "bad run");
             low[begin] = heads[r];
             carried[begin] = 0;
-            for (size_t w = 1; w < pattern.words; ++w) std::fill_n(low + w * count + begin, end - begin, heads[w * runs + r]);
+            for (size_t w = 1; w < pattern.words; ++w)
+                std::fill_n(low + w * count + begin, end - begin, heads[w * runs + r]);
         }
         u64 key = 0;
         for (i64 mask : carried) key = *low += key & mask, ++low;
@@ -183,19 +194,23 @@ void write_keys(PageWriter& page, const Pattern& pattern) {
     page.put(u16(varying));
     for (size_t j = varying; j < pattern.bytes; ++j) page.put(byte(0, j));
     if (starts.size() < n) std::memcpy(page.grow(2 * starts.size()), starts.data(), 2 * starts.size());
-    for (size_t j = 0; j < varying; ++j) page.put_planes(1, starts.size(), [&](size_t r) { return byte(starts[r], j); });
+    for (size_t j = 0; j < varying; ++j)
+        page.put_planes(1, starts.size(), [&](size_t r) { return byte(starts[r], j); });
     page.put_planes(width, n, [&](size_t i) { return needs[i] > width ? 0 : keys[i] - keys[i - 1]; });
 }
 
-nb::bytes encode_alto(Span<const i64> coords, size_t rank, Span<const u8> values, size_t item, Span<const u8> meta,
-                      Span<const i64> cuts, Span<i64> boxes, Span<i64> bounds) {
+nb::bytes encode_alto(Span<const i64> coords, size_t rank, Span<const u8> values, size_t item,
+                      Span<const u8> meta, Span<const i64> cuts, Span<i64> boxes, Span<i64> bounds) {
     Pattern pattern({meta.data, meta.size}, rank);
-    return write_pages(coords, rank, values, item, cuts, boxes, bounds, [&](PageWriter& page) { write_keys(page, pattern); });
+    return write_pages(coords, rank, values, item, cuts, boxes, bounds,
+                       [&](PageWriter& page) { write_keys(page, pattern); });
 }
 
 }  // namespace
 
 KERNELS(m) {
     m.def("encode_alto", encode_alto);
-    m.def("allow_pext", [](bool allowed) { return pext_wanted = allowed && pext_is_fast(); }, "Returns whether it is now used.");
+    m.def(
+        "allow_pext", [](bool allowed) { return pext_wanted = allowed && pext_is_fast(); },
+        "Returns whether it is now used.");
 }

@@ -1,5 +1,6 @@
 // Coordinate pages: the cell count, a sorted flag, each axis's offsets from the page's box, and the values.
-// In a sorted page the first axis may instead be steps from every 16th cell, which still finds any cell directly.
+// In a sorted page the first axis may instead be steps from every 16th cell, which still finds any cell
+// directly.
 #include <bit>
 #include <optional>
 
@@ -25,7 +26,8 @@ class Coo final : public SparseReader {
         void decode(size_t first, size_t n, i64* __restrict out) const {
             auto widen = [=, from = data + first * width, base = base](auto narrow) {
                 vectorized([=] {
-                    for (size_t i = 0; i < n; ++i) out[i] = base + load<decltype(narrow)>(from + i * sizeof(narrow));
+                    for (size_t i = 0; i < n; ++i)
+                        out[i] = base + load<decltype(narrow)>(from + i * sizeof(narrow));
                 });
             };
             if (n >= 16 && width == 1) return widen(u8());
@@ -48,13 +50,15 @@ public:
         require(order <= 1 && step_width < 8, "bad page header");
         sorted = order, anchored = step_width;
         auto take = [&](size_t n, size_t width, i64 base) {
-            return Offsets{page.part((at += n * width) - n * width, n * width).data, width, u64(base), width ? ~u64(0) : 0};
+            return Offsets{page.part((at += n * width) - n * width, n * width).data, width, u64(base),
+                           width ? ~u64(0) : 0};
         };
         if (anchored) {
             anchors = take((count + ANCHORED - 1) / ANCHORED, width_for(box.lo[0], box.hi[0]), box.lo[0]);
             axes[0] = take(count, step_width, 0);
         }
-        for (size_t a = anchored; a < rank; ++a) axes[a] = take(count, width_for(box.lo[a], box.hi[a]), box.lo[a]);
+        for (size_t a = anchored; a < rank; ++a)
+            axes[a] = take(count, width_for(box.lo[a], box.hi[a]), box.lo[a]);
         values = page.part(at, count * item).data;
     }
 
@@ -77,17 +81,19 @@ public:
 
 const bool added = Readers<SparseReader>::add<Coo>(3);
 
-// The bytes in a step from an anchor, for ascending coordinates, or 0 if plain offsets of `width` are as small.
+// The bytes in a step from an anchor, for ascending coordinates, or 0 if plain offsets of `width` are as
+// small.
 size_t step_width_for(const i64* coords, size_t n, size_t width) {
     i64 longest = 1;
-    for (size_t i = 0; i < n; i += ANCHORED) longest = std::max(longest, coords[std::min(i + ANCHORED, n) - 1] - coords[i]);
+    for (size_t i = 0; i < n; i += ANCHORED)
+        longest = std::max(longest, coords[std::min(i + ANCHORED, n) - 1] - coords[i]);
     size_t narrow = width_for(0, longest + 1);
     return n * narrow + (n + ANCHORED - 1) / ANCHORED * width < n * width ? narrow : 0;
 }
 
 // Encodes cells [cuts[i], cuts[i + 1]) as page i. Returns the pages, and fills in their boxes and ends.
-nb::bytes encode_coo(Span<const i64> coords, Span<const u8> values, size_t item, Span<const i64> cuts, Span<i64> boxes,
-                     Span<i64> bounds) {
+nb::bytes encode_coo(Span<const i64> coords, Span<const u8> values, size_t item, Span<const i64> cuts,
+                     Span<i64> boxes, Span<i64> bounds) {
     require(item && values.size >= item && cuts.size >= 2 && bounds.size == cuts.size, "lengths differ");
     size_t total = values.size / item, rank = coords.size / total, pages = cuts.size - 1;
     require(coords.size == rank * total && boxes.size == pages * 2 * rank, "lengths differ");
@@ -117,7 +123,8 @@ nb::bytes encode_coo(Span<const i64> coords, Span<const u8> values, size_t item,
             if (size_t narrow = sorted && !a ? step_width_for(from, n, width) : 0) {
                 store(&data[at - 2], u16(narrow));
                 for (size_t i = 0; i < n; i += ANCHORED, at += width) store(&data[at], u64(from[i] - lo));
-                for (size_t i = 0; i < n; ++i, at += narrow) store(&data[at], u64(from[i] - from[i - i % ANCHORED]));
+                for (size_t i = 0; i < n; ++i, at += narrow)
+                    store(&data[at], u64(from[i] - from[i - i % ANCHORED]));
             } else {
                 for (size_t i = 0; i < n; ++i, at += width) store(&data[at], u64(from[i] - lo));
             }

@@ -68,7 +68,8 @@ public:
     }
 };
 
-const bool added = Readers<SparseReader>::add<Compressed>(CSR) && Readers<SparseReader>::add<Compressed>(CSC) &&
+const bool added = Readers<SparseReader>::add<Compressed>(CSR) &&
+                   Readers<SparseReader>::add<Compressed>(CSC) &&
                    Readers<SparseReader>::add<Compressed>(CSR_VI);
 
 }  // namespace

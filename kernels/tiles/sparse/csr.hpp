@@ -35,7 +35,9 @@ class CompressedPage {
     struct Offsets {
         const u8* data;
         size_t width;
-        u64 operator[](size_t i) const { return width ? load<u64>(data + (i + 1) * width - 8) >> (64 - 8 * width) : 0; }
+        u64 operator[](size_t i) const {
+            return width ? load<u64>(data + (i + 1) * width - 8) >> (64 - 8 * width) : 0;
+        }
     };
     Offsets lines{}, firsts{};
     const u8 *ends = nullptr, *gaps = nullptr;
@@ -52,12 +54,14 @@ public:
         : major(tile.encoding == CSC), item(tile.item), table(tile.meta), distinct(table.size / item),
           cell_width(distinct ? code_width(distinct) : item) {
         require(tile.sparse && tile.cols == 2, "a tile does not fit its array");
-        require(table.size % item == 0 && (major || (tile.encoding == CSR_VI) == bool(distinct)), "bad table of values");
+        require(table.size % item == 0 && (major || (tile.encoding == CSR_VI) == bool(distinct)),
+                "bad table of values");
     }
 
     void open(Bytes page, const Box& box) {
         count = page.get<u16>(0), units = page.get<u16>(2), gap_width = page.get<u32>(4);
-        require(units && units <= count && (gap_width == 1 || gap_width == 2 || gap_width == 4), "bad page header");
+        require(units && units <= count && (gap_width == 1 || gap_width == 2 || gap_width == 4),
+                "bad page header");
         for (size_t a = 0; a < 2; ++a) require(box.lo[a] >= 0 && box.hi[a] > box.lo[a], "bad page box");
         line_lo = box.lo[major], line_span = box.hi[major] - box.lo[major];
         index_lo = box.lo[1 - major], index_span = box.hi[1 - major] - box.lo[1 - major];
@@ -78,8 +82,8 @@ public:
     [[gnu::always_inline]] Unit unit(size_t u) const {
         size_t begin = u ? end(u - 1) : 0, stop = end(u);
         u64 number = lines[u], first = firsts[u];
-        require((stop - begin - 1 < UNIT_CELLS) & (begin >= u) & (stop + units <= count + u + 1) & (number < line_span) &
-                    (first < index_span),
+        require((stop - begin - 1 < UNIT_CELLS) & (begin >= u) & (stop + units <= count + u + 1) &
+                    (number < line_span) & (first < index_span),
                 "bad unit");
         return {begin, stop - begin, number, first, gaps + (begin - u) * gap_width};
     }
@@ -95,7 +99,8 @@ public:
         return low;
     }
 
-    // Writes `base` plus the offset from the box of a unit's cells. Gaps are never negative, so one check serves.
+    // Writes `base` plus the offset from the box of a unit's cells. Gaps are never negative, so one check
+    // serves.
     template <class Index>
     [[gnu::always_inline]] void indices(const Unit& unit, u64 base, Index* __restrict out) const {
         u64 at = base + unit.first;

@@ -2,8 +2,8 @@
 #include <bit>
 #include <limits>
 
-#include "tiles/sparse/csr.hpp"
 #include "dispatch.hpp"
+#include "tiles/sparse/csr.hpp"
 
 namespace {
 
@@ -14,7 +14,8 @@ struct Steps {
 };
 
 // How many of the next `most` steps from cell i stay in its line and have gaps from 1 to `limit`.
-[[gnu::always_inline]] inline size_t short_steps(const i64* lines, const i64* indices, size_t i, size_t most, u64 limit) {
+[[gnu::always_inline]] inline size_t short_steps(const i64* lines, const i64* indices, size_t i, size_t most,
+                                                 u64 limit) {
     typedef u64 Four __attribute__((vector_size(32)));
     auto four = [](const i64* at) { return load<Four>(reinterpret_cast<const u8*>(at)); };
     size_t n = 0;
@@ -26,7 +27,8 @@ struct Steps {
         }
         if (bad[0] | bad[1] | bad[2] | bad[3]) break;
     }
-    while (n < most && lines[i + n + 1] == lines[i] && u64(indices[i + n + 1] - indices[i + n] - 1) < limit) ++n;
+    while (n < most && lines[i + n + 1] == lines[i] && u64(indices[i + n + 1] - indices[i + n] - 1) < limit)
+        ++n;
     return n;
 }
 
@@ -62,7 +64,8 @@ Plan plan(const Steps& s, size_t n, size_t unit_bytes) {
     return best;
 }
 
-// For cells in the order of their lines: (lines, units, bytes of indices, bytes that COO's would take). Else None.
+// For cells in the order of their lines: (lines, units, bytes of indices, bytes that COO's would take). Else
+// None.
 nb::object measure_lines(Span<const i64> lines, Span<const i64> indices, size_t page_cells) {
     size_t n = lines.size;
     require(n && indices.size == n && page_cells, "lengths differ");
@@ -92,7 +95,8 @@ struct ValueTable {
         u64 h = u64(bits);
         if constexpr (sizeof(Bits) > 8) h ^= u64(bits >> 64) * 0xC2B2AE3D27D4EB4F;
         size_t at = (h ^ h >> 32) * 0x9E3779B97F4A7C15 >> 32 & mask;
-        while (entries[at].bits != bits && entries[at].number) [[unlikely]] at = (at + 1) & mask;
+        while (entries[at].bits != bits && entries[at].number) [[unlikely]]
+            at = (at + 1) & mask;
         return entries[at];
     }
     Entry& place(Bits bits) { return place(entries.data(), entries.size() - 1, bits); }
@@ -139,7 +143,8 @@ nb::bytes tabulate_values(Span<const u8> values, size_t item, size_t limit, Span
                 store(to + i * width, number - 1);  // the next code overwrites the excess
             }
             distinct.resize(table.values.size() * size);
-            for (size_t i = 0; i < table.values.size(); ++i) std::memcpy(&distinct[i * size], &table.values[i], size);
+            for (size_t i = 0; i < table.values.size(); ++i)
+                std::memcpy(&distinct[i * size], &table.values[i], size);
         });
     }
     return as_bytes(distinct);
@@ -159,7 +164,8 @@ u8 as_count(T value) {
     }
 }
 
-// Writes each value as a byte, and returns the greatest. It is 0 unless they are all whole numbers from 1 to 255.
+// Writes each value as a byte, and returns the greatest. It is 0 unless they are all whole numbers from 1 to
+// 255.
 unsigned tabulate_counts(u8 number, Span<const u8> values, Span<u8> codes) {
     require(values.size == codes.size * size_of(Number(number)), "lengths differ");
     nb::gil_scoped_release unlocked;
@@ -216,8 +222,10 @@ void append_indices(const i64* lines, const i64* indices, size_t n, std::vector<
     data.insert(data.end(), gaps.begin(), gaps.begin() + (n - units) * best.gap_width);
 }
 
-// Returns (pages, their boxes, their bounds). A page has about `page_cells`, and ends with a line if one ends near.
-nb::tuple encode_lines(Span<const i64> lines, Span<const i64> indices, Span<const u8> cells, size_t major, size_t page_cells) {
+// Returns (pages, their boxes, their bounds). A page has about `page_cells`, and ends with a line if one ends
+// near.
+nb::tuple encode_lines(Span<const i64> lines, Span<const i64> indices, Span<const u8> cells, size_t major,
+                       size_t page_cells) {
     size_t n = lines.size;
     require(n && indices.size == n && cells.size % n == 0 && major < 2, "lengths differ");
     require(page_cells && page_cells * 3 / 2 <= MOST_PAGE_CELLS, "bad page size");
@@ -231,7 +239,8 @@ nb::tuple encode_lines(Span<const i64> lines, Span<const i64> indices, Span<cons
             stop = n - first <= page_cells * 3 / 2 ? n : first + page_cells;
             if (stop < n) {
                 size_t start = std::lower_bound(&lines[first], &lines[stop], lines[stop]) - lines.data;
-                size_t end = std::upper_bound(&lines[stop], &lines[first + page_cells * 3 / 2], lines[stop]) - lines.data;
+                size_t end = std::upper_bound(&lines[stop], &lines[first + page_cells * 3 / 2], lines[stop]) -
+                             lines.data;
                 if (start > first + page_cells / 2) stop = start;
                 else if (end < first + page_cells * 3 / 2) stop = end;
             }
@@ -245,12 +254,13 @@ nb::tuple encode_lines(Span<const i64> lines, Span<const i64> indices, Span<cons
     return nb::make_tuple(as_bytes(data), as_bytes(boxes), as_bytes(bounds));
 }
 
-// Lists the coordinates of SciPy's compressed form, whose two arrays have integers of `item` bytes, for the entries
-// from `first` on. Returns whether every index is below `length`.
-bool expand_lines(Span<const u8> pointers, Span<const u8> indices, size_t item, size_t first, u64 length, Span<i64> lines,
-                  Span<i64> out) {
+// Lists the coordinates of SciPy's compressed form, whose two arrays have integers of `item` bytes, for the
+// entries from `first` on. Returns whether every index is below `length`.
+bool expand_lines(Span<const u8> pointers, Span<const u8> indices, size_t item, size_t first, u64 length,
+                  Span<i64> lines, Span<i64> out) {
     size_t n = out.size;
-    require((item == 4 || item == 8) && lines.size == n && fits(first, n, indices.size / item), "lengths differ");
+    require((item == 4 || item == 8) && lines.size == n && fits(first, n, indices.size / item),
+            "lengths differ");
     nb::gil_scoped_release unlocked;
     bool inside = false;
     auto expand = [&]<class T>(T) {
@@ -259,7 +269,8 @@ bool expand_lines(Span<const u8> pointers, Span<const u8> indices, size_t item, 
         for (size_t step = std::bit_floor(count); step; step /= 2)
             if (next + step <= count && pointer(next + step - 1) <= first) next += step;
         for (size_t done = 0; done < n; ++next) {
-            require(next && next < count && pointer(next) >= first + done, "a matrix's pointers do not ascend");
+            require(next && next < count && pointer(next) >= first + done,
+                    "a matrix's pointers do not ascend");
             size_t end = std::min<u64>(pointer(next) - first, n);
             std::fill(lines.data + done, lines.data + end, next - 1);
             done = end;

@@ -1,4 +1,5 @@
-// HiCOO pages: each block's length and coordinates, and each cell's offsets in its block, of at most 8 bits an axis.
+// HiCOO pages: each block's length and coordinates, and each cell's offsets in its block, of at most 8 bits
+// an axis.
 #include "dispatch.hpp"
 #include "tiles/sparse/tensor_pages.hpp"
 
@@ -54,7 +55,8 @@ class Hicoo final : public AxisReader {
         vectorized([=, lo = lo[a], hi = hi[a]] {
             u64 mask = (1 << place.bits) - 1;
             if (!place.bits) std::fill_n(out, cells, place.origin);
-            else for (size_t i = 0; i < cells; ++i) out[i] = place.origin + (u64(in[i]) >> place.shift & mask);
+            else
+                for (size_t i = 0; i < cells; ++i) out[i] = place.origin + (u64(in[i]) >> place.shift & mask);
             if (place.width)
                 for (size_t i = 0; i < cells; ++i) out[i] += corner[block[i]] << place.side;
             require_inside(out, cells, lo, hi);
@@ -75,7 +77,8 @@ public:
         const u8* lengths = next(blocks);
         corners.resize(rank * blocks);
         for (size_t a = 0; a < rank; ++a)
-            if (size_t width = places.axes[a].width) read_planes(next(width * blocks), width, blocks, &corners[a * blocks]);
+            if (size_t width = places.axes[a].width)
+                read_planes(next(width * blocks), width, blocks, &corners[a * blocks]);
         offsets = next(places.planes * count);
         values = next(count * item);
 
@@ -100,7 +103,8 @@ void write_blocks(PageWriter& page, const u8* sides) {
     places.set(page.box, sides, page.rank);
     std::vector<u64> moved(n);
     for (size_t a = 0; a < page.rank; ++a)
-        for (size_t i = 1; i < n && places.axes[a].width; ++i) moved[i] |= (page.axis(a)[i] ^ page.axis(a)[i - 1]) >> sides[a];
+        for (size_t i = 1; i < n && places.axes[a].width; ++i)
+            moved[i] |= (page.axis(a)[i] ^ page.axis(a)[i - 1]) >> sides[a];
     std::vector<size_t> starts{0};
     for (size_t i = 1; i < n; ++i)
         if (moved[i] || i - starts.back() == MAX_BLOCK_CELLS) starts.push_back(i);
@@ -111,21 +115,24 @@ void write_blocks(PageWriter& page, const u8* sides) {
     page.put_planes(1, blocks, [&](size_t b) { return starts[b + 1] - starts[b] - 1; });
     for (size_t a = 0; a < page.rank; ++a) {
         Places::Place place = places.axes[a];
-        page.put_planes(place.width, blocks, [&](size_t b) { return (page.axis(a)[starts[b]] - place.origin) >> place.side; });
+        page.put_planes(place.width, blocks,
+                        [&](size_t b) { return (page.axis(a)[starts[b]] - place.origin) >> place.side; });
     }
     u8* offsets = page.grow(places.planes * n);
     for (size_t a = 0; a < page.rank; ++a) {
         Places::Place place = places.axes[a];
         const i64* axis = page.axis(a);
         for (size_t i = 0; i < n && place.bits; ++i)
-            offsets[place.plane * n + i] |= ((axis[i] - place.origin) & ((1 << place.bits) - 1)) << place.shift;
+            offsets[place.plane * n + i] |= ((axis[i] - place.origin) & ((1 << place.bits) - 1))
+                                            << place.shift;
     }
 }
 
-nb::bytes encode_hicoo(Span<const i64> coords, size_t rank, Span<const u8> values, size_t item, Span<const u8> meta,
-                       Span<const i64> cuts, Span<i64> boxes, Span<i64> bounds) {
+nb::bytes encode_hicoo(Span<const i64> coords, size_t rank, Span<const u8> values, size_t item,
+                       Span<const u8> meta, Span<const i64> cuts, Span<i64> boxes, Span<i64> bounds) {
     check_sides({meta.data, meta.size}, rank);
-    return write_pages(coords, rank, values, item, cuts, boxes, bounds, [&](PageWriter& page) { write_blocks(page, meta.data); });
+    return write_pages(coords, rank, values, item, cuts, boxes, bounds,
+                       [&](PageWriter& page) { write_blocks(page, meta.data); });
 }
 
 }  // namespace

@@ -42,7 +42,8 @@ void each_cell(SparseReader& reader, size_t begin, size_t end, size_t item, F&& 
 
 // Calls f(reader, box) with each task's page open, if `wanted` takes its number and box.
 template <class Wanted, class F>
-void each_wanted_page(const Held& tiles, const Held& pages, Span<const Task> tasks, size_t rank, size_t item, Wanted wanted, F&& f) {
+void each_wanted_page(const Held& tiles, const Held& pages, Span<const Task> tasks, size_t rank, size_t item,
+                      Wanted wanted, F&& f) {
     for (size_t i = 0; i < tasks.size;) {
         i64 t = tasks[i].tile;
         Tile tile = held_tile(tiles, t);
@@ -58,6 +59,7 @@ void each_wanted_page(const Held& tiles, const Held& pages, Span<const Task> tas
 }
 
 template <class F>
-void each_page(const Held& tiles, const Held& pages, Span<const Task> tasks, size_t rank, size_t item, F&& f) {
+void each_page(const Held& tiles, const Held& pages, Span<const Task> tasks, size_t rank, size_t item,
+               F&& f) {
     each_wanted_page(tiles, pages, tasks, rank, item, [](size_t, const Box&) { return true; }, f);
 }

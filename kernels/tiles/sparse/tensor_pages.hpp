@@ -1,4 +1,5 @@
-// What the tensor kernels share: reading and writing pages, checks of coordinates, and numbers kept in byte planes.
+// What the tensor kernels share: reading and writing pages, checks of coordinates, and numbers kept in byte
+// planes.
 #pragma once
 
 #include <bit>
@@ -76,8 +77,8 @@ struct PageWriter {
 // Encodes cells [cuts[i], cuts[i + 1]) as page i: the count, what `indices` writes, and the values.
 // Returns the pages, and fills in their boxes and ends.
 template <class F>
-nb::bytes write_pages(Span<const i64> coords, size_t rank, Span<const u8> values, size_t item, Span<const i64> cuts,
-                      Span<i64> boxes, Span<i64> bounds, F&& indices) {
+nb::bytes write_pages(Span<const i64> coords, size_t rank, Span<const u8> values, size_t item,
+                      Span<const i64> cuts, Span<i64> boxes, Span<i64> bounds, F&& indices) {
     require(item && cuts.size >= 2 && bounds.size == cuts.size, "lengths differ");
     size_t total = values.size / item, pages = cuts.size - 1;
     require(coords.size == rank * total && boxes.size == pages * 2 * rank, "lengths differ");
