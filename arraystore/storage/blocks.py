@@ -6,7 +6,7 @@ from typing import TypeVar
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.runtime import budget
+from arraystore.runtime import allowances
 from arraystore.runtime.errors import CorruptionError
 from arraystore.storage import caches, segments
 from arraystore.storage.disk.files import Files
@@ -55,7 +55,7 @@ class Held:
             raise malformed(self._files, refs, "a block is larger than the format allows")
         rooms = (refs["size"].astype(np.int64) + 63) & ~63
         ends = np.cumsum(rooms)
-        if ends[-1] > _MOST_HELD and ends[-1] > budget.memory_limit():
+        if ends[-1] > _MOST_HELD and ends[-1] > allowances.INDIVISIBLE():
             raise malformed(self._files, refs, "a tile's pages are larger than the format allows")
         spare = np.empty(ends[-1], np.uint8)
         segments.read_blocks(self._files, refs, spare, ends - rooms)

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 import numpy as np
 
-from arraystore.runtime import budget
+from arraystore.runtime import allowances, budget
 from arraystore.runtime.workers import ordered_map
 from arraystore.storage.codecs import codec_of
 from arraystore.storage.disk.files import Files
@@ -23,13 +23,8 @@ from arraystore.storage.segments import (
 from arraystore.storage.sink import Sink
 from arraystore.storage.walk import Walker
 
-_BATCH_BYTES = 8 << 20
 _BATCH_CHILDREN = 1 << 12
 _SHARED_BLOCK_BYTES = 256  # two references, and their place in a dict
-
-
-def _shared_bytes() -> int:
-    return budget.memory_limit() // 8
 
 
 class Census(Walker):
@@ -72,7 +67,10 @@ class Census(Walker):
 
     def _unseen(self, refs: Refs) -> Refs:
         fresh = super()._unseen(refs)
-        if len(fresh) < len(refs) and (room := _shared_bytes() // _SHARED_BLOCK_BYTES - len(self.shared)) > 0:
+        if (
+            len(fresh) < len(refs)
+            and (room := allowances.SHARED_BLOCKS.count(_SHARED_BLOCK_BYTES) - len(self.shared)) > 0
+        ):
             self.shared |= dict.fromkeys(list(Counter(_each(refs)) - Counter(_each(fresh)))[:room])
         return fresh
 
@@ -82,7 +80,7 @@ def copier(
     source: Files, census: Census, sink: Sink, staying: Container[SegmentId], advance: Callable[[int], None]
 ) -> Iterator["Copier"]:
     """A `Copier` with its share of the budget, for the blocks that `census` has seen."""
-    batch_bytes = min(_BATCH_BYTES, budget.memory_limit() // 16)
+    batch_bytes = allowances.BATCH()
     held = 2 * batch_bytes + len(census.shared) * _SHARED_BLOCK_BYTES
     with budget.scratch(batch_bytes, "copying blocks", shared=held) as parallel:
         yield Copier(source, sink, census.shared, staying, advance, batch_bytes, parallel)

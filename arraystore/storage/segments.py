@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.runtime import budget
+from arraystore.runtime import allowances
 from arraystore.runtime.counters import count
 from arraystore.runtime.errors import CorruptionError, InvalidError
 from arraystore.storage.codecs import Codec, codec_of
@@ -146,7 +146,7 @@ def advise(files: Files, refs: Refs) -> None:
 
 def ahead_bytes() -> int:
     """How much this process may have fetched from buckets ahead of need."""
-    return min(budget.memory_limit() // 8, 128 << 20)
+    return allowances.FETCHED_AHEAD()
 
 
 def request_bytes() -> int:

@@ -19,7 +19,7 @@ from typing import Literal
 
 import numpy as np
 
-from arraystore.runtime import budget
+from arraystore.runtime import allowances
 from arraystore.runtime.counters import count
 from arraystore.runtime.errors import InvalidError, StorageError
 from arraystore.storage.codecs import Codec
@@ -36,8 +36,8 @@ _Lane = Literal["index", "tiles"]
 
 
 def remote_segment_bytes() -> int:
-    """Segments wait in memory for their upload, twice over. Together they take an eighth of the budget."""
-    return min(budget.memory_limit() // (16 * (_UPLOADS + 1)), 32 << 20)
+    """Segments wait in memory for their upload, twice over."""
+    return allowances.UPLOADS() // (2 * (_UPLOADS + 1))
 
 
 @dataclass(slots=True)
