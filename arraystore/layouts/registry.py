@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Literal
 
 from arraystore.layouts.atmatrix import ATMatrix
 from arraystore.layouts.fragments import Fragments
@@ -14,6 +14,8 @@ from arraystore.runtime import budget
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.storage.blocks import Blocks
 
+LayoutName = Literal["fragments", "btree", "labtree", "atmatrix"]
+LayoutSettings = Fragments | BTree | ATMatrix
 LAYOUTS: dict[str, Any] = {settings.name: settings for settings in (Fragments, BTree, LABTree, ATMatrix)}
 
 

@@ -4,14 +4,17 @@ import math
 import numbers
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from arraystore.model.lossy_grids import FLOATS, INTEGERS, FloatGrid, Levels, shortened
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 
-FORMATS = (*FLOATS, *INTEGERS, "mantissa", "shared-exponent")
+LossyFormat = Literal[
+    "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8", "int4", "mantissa", "shared-exponent"
+]
+FORMATS: tuple[LossyFormat, ...] = get_args(LossyFormat)
 MAX_COLUMNS = 1 << 14  # every version file lists their ranges
 
 _DEFAULTS: dict[str | None, dict[str, Any]] = {

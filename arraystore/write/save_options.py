@@ -1,0 +1,68 @@
+"""The keywords of `save` and `create`, as types. `arraystore.create` and `arraystore.save` document them."""
+
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import Literal, Protocol, TypedDict
+
+from arraystore.layouts.grid import OrderName
+from arraystore.layouts.registry import LayoutName, LayoutSettings
+from arraystore.model.lossy import Lossy, LossyFormat
+
+EncodingName = Literal[
+    "auto", "size", "products", "rows",
+    "plain", "frame", "columns", "dictionary", "packed", "delta", "toc", "bitplanes",
+    "coo", "csr", "csc", "csr-vi", "alto", "hicoo",
+]  # fmt: skip
+CodecName = Literal[
+    "auto", "none",
+    "lz4", "shuffle+lz4", "delta+lz4", "delta+shuffle+lz4",
+    "zstd", "shuffle+zstd", "delta+zstd", "delta+shuffle+zstd",
+    "blosc", "shuffle+blosc", "delta+blosc", "delta+shuffle+blosc",
+    "gzip", "shuffle+gzip", "delta+gzip", "delta+shuffle+gzip",
+]  # fmt: skip
+FlushName = Literal[
+    "all", "lru", "smallest_page", "largest_page", "largest_page_probabilistic", "largest_group"
+]
+
+
+class NumcodecsCodec(Protocol):
+    def get_config(self) -> Mapping[str, object]: ...
+
+
+Lengths = int | Sequence[int]
+LayoutOption = LayoutName | LayoutSettings
+EncodingOption = EncodingName | LossyFormat | Lossy
+CodecOption = CodecName | NumcodecsCodec | list[NumcodecsCodec] | tuple[NumcodecsCodec, ...] | None
+
+
+class SaveOptions(TypedDict, total=False):
+    """The keywords of `save`, for functions that pass them on. Those declare `dtype` and `progress` themselves."""
+
+    name: str
+    layout: LayoutOption
+    sparse: bool | None
+    tile: Lengths | None
+    order: OrderName | None
+    encoding: EncodingOption
+    interleave: Sequence[int] | None
+    codec: CodecOption
+    fill_value: object
+    attrs: Mapping[str, object] | None
+    overwrite: bool
+    keep: int | None
+
+
+class NoOptions(TypedDict):
+    """Types a `**options` that only catches misspelt keywords, so that a type checker refuses them too."""
+
+
+class Unset(Enum):
+    """The default of a keyword that `save` may take from its data, or from the array that it overwrites."""
+
+    UNSET = "unset"
+
+    def __repr__(self) -> str:
+        return "<unset>"
+
+
+UNSET = Unset.UNSET
