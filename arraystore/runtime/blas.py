@@ -1,47 +1,90 @@
 """Holding BLAS to one thread while our own threads run."""
 
 import os
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
-from typing import Any
+from itertools import product
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+if TYPE_CHECKING:
+    from threadpoolctl import LibController
+
+
+class _Library(NamedTuple):
+    """A loaded BLAS."""
+
+    get_threads: Callable[[], int | None]
+    set_threads: Callable[[int], object]
 
 
 class _Blas:
     lock = threading.Lock()
-    scans = 0
-    limiter: Any = None
-
-
-@cache
-def _controller() -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()
+    holders: ClassVar[set[object]] = set()  # one for each `with` block under way
+    libraries: ClassVar[list[_Library]] = []
+    limited: ClassVar[list[tuple[_Library, int]]] = []  # each with the thread count to give back
+    modules = 0  # how many had been imported at the last look for libraries
 
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
     """Our threads already fill the cores, and BLAS on one thread rounds the same way every time."""
-    with _Blas.lock:
-        if not _Blas.scans:
-            _Blas.limiter = _controller().limit(limits=1, user_api="blas")
-        _Blas.scans += 1
+    holder = object()
     try:
+        with _Blas.lock:
+            is_first = not _Blas.holders
+            _Blas.holders.add(holder)
+            if (len(sys.modules) != _Blas.modules and _find_libraries()) or is_first:
+                _limit()
         yield
     finally:
         with _Blas.lock:
-            _Blas.scans -= 1
-            if not _Blas.scans:
-                _Blas.limiter.restore_original_limits()
+            _Blas.holders.discard(holder)
+            if not _Blas.holders:
+                _restore()
+
+
+def _find_libraries() -> bool:
+    """Look again if an import may have loaded a BLAS, as SciPy's does, and say so. A look takes milliseconds."""
+    from threadpoolctl import ThreadpoolController
+
+    names = list(sys.modules)
+    is_stale = not all(name.startswith("arraystore.") for name in names[_Blas.modules :])
+    if is_stale:
+        _Blas.libraries = [*map(_library, ThreadpoolController().select(user_api="blas").lib_controllers)]
+    _Blas.modules = len(names)
+    return is_stale
+
+
+def _library(found: "LibController") -> _Library:
+    # threadpoolctl may ignore all but one thread's changes to OpenBLAS, and any thread may begin or end a scan.
+    if found.internal_api == "openblas" and found.threading_layer == "pthreads":
+        for prefix, suffix in product(("", "scipy_"), ("", "64_", "_64")):
+            names = [f"{prefix}openblas_{verb}_num_threads{suffix}" for verb in ("get", "set")]
+            if hasattr(found.dynlib, names[0]):
+                return _Library(*(getattr(found.dynlib, name) for name in names))
+    return _Library(found.get_num_threads, found.set_num_threads)
+
+
+def _limit() -> None:
+    # Not the controller's `limit`, which costs tens of microseconds because it describes every library.
+    for library in _Blas.libraries:
+        if (threads := library.get_threads() or 1) > 1:
+            _Blas.limited.append((library, threads))
+            library.set_threads(1)
+
+
+def _restore() -> None:
+    for library, threads in _Blas.limited:
+        library.set_threads(threads)
+    _Blas.limited.clear()
 
 
 def _after_fork() -> None:
     _Blas.lock = threading.Lock()
-    if _Blas.scans:
-        _Blas.scans = 0
-        _Blas.limiter.restore_original_limits()
+    _Blas.holders.clear()
+    _restore()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -31,6 +31,8 @@ _MARGIN_BYTES = 8 << 20  # for the buffers of reads, and freed memory that each 
 class Elastic(Protocol):
     """The pool, as the budget sees it."""
 
+    capacity: int
+
     def set_capacity(self, capacity: int) -> None: ...
 
 
@@ -45,7 +47,7 @@ class _State:
         self.fitted = 0  # how many reservations there were when the pool was last fitted
         self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
-        self.local = threading.local()
+        self.waiting = 0  # how many threads may be waiting for `changed`
 
     @property
     def reserved(self) -> int:
@@ -58,11 +60,18 @@ class _State:
     def fit_pool(self) -> None:
         self.fitted = len(self.held)
         if self.pool is not None and (limit := self.memory):
-            others = self.reserved + limit // 16 + min(limit * 3 // 16, _MARGIN_BYTES)
-            self.pool.set_capacity(max(limit - max(others, limit // 4), 0))
+            others = sum(self.held.values()) + limit // 16 + min(limit * 3 // 16, _MARGIN_BYTES)
+            capacity = max(limit - others, 0) if others * 4 > limit else limit * 3 // 4
+            if capacity != self.pool.capacity:
+                self.pool.set_capacity(capacity)
+
+
+class _Local(threading.local):
+    is_worker = False  # this thread is running a task of an operation that has already reserved
 
 
 state = _State()
+local = _Local()
 
 
 def memory_limit() -> int:
@@ -102,6 +111,8 @@ def _set_memory(memory: int) -> None:
 class Reservation:
     """A share of the budget, held until `release`, the end of a `with` block, or collection."""
 
+    __slots__ = ("__weakref__", "_state", "nbytes")
+
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
         self._state = state
@@ -116,7 +127,8 @@ class Reservation:
                 state.running.pop(key := weakref.ref(self), None)
                 if state.held.pop(key, None) is not None:
                     state.fit_pool()
-                    state.changed.notify_all()
+                    if state.waiting:
+                        state.changed.notify_all()
 
     def __enter__(self) -> "Reservation":
         return self
@@ -130,44 +142,46 @@ def reserve(wanted: int, minimum: int = 0, what: str = "this operation") -> Rese
 
     Never waits, so it suits buffers and queues that stay while other work goes on.
     """
-    _check_fits(minimum, what)
+    limit = _limit_for(minimum, what)
     with state.lock:
-        return Reservation(max(min(wanted, (memory_limit() - state.reserved) // 2), minimum))
+        return Reservation(max(min(wanted, (limit - state.reserved) // 2), minimum))
 
 
 @contextmanager
 def scratch(each: int, what: str, *, shared: int = 0, tasks: int | None = None) -> Iterator[int]:
     """Reserve `shared` bytes, and `each` for every task that runs at once. Yields how many may."""
-    _check_fits(shared + each, what)
-    limit = memory_limit()
-    thread = threading.get_ident()
+    room = _limit_for(shared + each, what) * 3 // 4 - shared
+    threads, thread = thread_limit(), threading.get_ident()
     with state.lock:
-        outermost = not (getattr(state.local, "worker", False) or thread in state.running.values())
-        if outermost:
-            state.changed.wait_for(
-                lambda: not state.operations or state.reserved + shared + each <= limit * 3 // 4,
-                _WAIT_SECONDS,
-            )
-        room = limit * 3 // 4 - state.reserved - shared
-        parallel = max(min(tasks or thread_limit(), thread_limit(), room // max(each, 1)), 1)
+        outermost = not local.is_worker and thread not in state.running.values()
+        if outermost and state.running:
+            _wait_for_room(room - each)
+        parallel = max(min(tasks or threads, threads, (room - state.reserved) // (each or 1)), 1)
         reservation = Reservation(shared + parallel * each)
         if outermost:
             state.running[weakref.ref(reservation, state.running.pop)] = thread
-    with reservation:
+    try:
         yield parallel
+    finally:
+        reservation.release()
 
 
-def join_operation() -> None:
-    """Mark this thread as a worker of operations that have already reserved."""
-    state.local.worker = True
+def _wait_for_room(most_reserved: int) -> None:
+    state.waiting += 1
+    try:
+        state.changed.wait_for(lambda: not state.running or state.reserved <= most_reserved, _WAIT_SECONDS)
+    finally:
+        state.waiting -= 1
 
 
-def _check_fits(needed: int, what: str) -> None:
-    if needed > memory_limit():
+def _limit_for(needed: int, what: str) -> int:
+    """The budget, if it is enough for `what`."""
+    if needed > (limit := memory_limit()):
         raise BudgetError(
-            f"{what} needs {format_bytes(needed)} but the memory budget is {format_bytes(memory_limit())}; "
+            f"{what} needs {format_bytes(needed)} but the memory budget is {format_bytes(limit)}; "
             "raise it with arraystore.configure(memory=...)"
         )
+    return limit
 
 
 def configure(*, memory: int | str | None = None, threads: int | None = None) -> None:

@@ -67,10 +67,8 @@ class Census(Walker):
 
     def _unseen(self, refs: Refs) -> Refs:
         fresh = super()._unseen(refs)
-        if (
-            len(fresh) < len(refs)
-            and (room := allowances.SHARED_BLOCKS.count(_SHARED_BLOCK_BYTES) - len(self.shared)) > 0
-        ):
+        room = allowances.SHARED_BLOCKS() // _SHARED_BLOCK_BYTES - len(self.shared)
+        if len(fresh) < len(refs) and room > 0:
             self.shared |= dict.fromkeys(list(Counter(_each(refs)) - Counter(_each(fresh)))[:room])
         return fresh
 

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import threading
@@ -96,3 +97,68 @@ def test_work_can_run_at_exit():
         "atexit.register(lambda: print(*ordered_map(abs, [-1, -2, -3], 2)))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "1 2 3\n"
+
+
+@pytest.mark.parametrize("queued", [0, 1, 3, 6])
+def test_no_more_than_parallel_tasks_run_whoever_runs_them(queued):
+    running, peaks, threads = [], [], set()
+
+    def task(item):
+        running.append(item)
+        peaks.append(len(running))
+        threads.add(threading.current_thread())
+        threading.Event().wait(0.001)
+        running.remove(item)
+        return item
+
+    assert list(ordered_map(task, range(60), 3, queued)) == list(range(60))
+    assert 2 <= max(peaks) <= 3
+    assert queued < 3 or threading.current_thread() in threads
+
+
+def test_an_error_waits_for_its_turn_even_if_the_caller_met_it():
+    results = ordered_map(lambda item: 1 // (item - 5), range(20), 2, 8)
+    assert [next(results) for _ in range(5)] == [-1] * 5
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_finishes_an_inherited_map_alone():
+    parent, release = os.getpid(), threading.Event()
+
+    def task(item):
+        if item and os.getpid() == parent:
+            assert release.wait(30)
+        return item
+
+    with closing(ordered_map(task, range(9), 3)) as results:
+        assert next(results) == 0
+        if not (child := os.fork()):
+            os._exit(list(results) != list(range(1, 9)))
+        release.set()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_blas_that_is_loaded_later_is_limited_too_from_any_thread():
+    code = """
+import numpy, threadpoolctl
+from concurrent.futures import ThreadPoolExecutor
+from arraystore.runtime.blas import one_blas_thread
+
+def counts():
+    return {each["num_threads"] for each in threadpoolctl.threadpool_info() if each["user_api"] == "blas"}
+
+with one_blas_thread():
+    pass
+import scipy.linalg
+threadpoolctl.threadpool_limits(2, "blas")
+before = counts()
+def limited():
+    with one_blas_thread(), one_blas_thread():
+        return counts()
+
+assert limited() == ThreadPoolExecutor().submit(limited).result() == {1}
+assert counts() == before
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
