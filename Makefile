@@ -25,7 +25,7 @@ PIP_OPTIONS_fuzz := --config-settings=cmake.define.ARRAYSTORE_SANITIZE=ON --conf
 # Python is not built with the sanitizer, whose library must load first. It hooks `throw`, so it needs C++'s too.
 SANITIZED = LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1
-KERNEL_TESTS := tests/kernels tests/encodings tests/storage/test_kernels.py \
+KERNEL_TESTS := tests/kernels tests/tiles tests/storage/test_kernels.py \
 	$(addprefix tests/ops/test_,products.py gram.py chain.py sparse_matmul.py)
 
 .PHONY: demo test lint fuzz bench clean

@@ -11,8 +11,8 @@ import pytest
 from click.testing import CliRunner
 
 from arraystore.cli import main
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

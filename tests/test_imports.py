@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 import arraystore
-
-ROOT = Path(__file__).parent.parent
+from tests.paths import ROOT
 
 SLOW_LIBRARIES = {
     *("scipy", "numcodecs", "ml_dtypes", "threadpoolctl", "click", "rich", "torch", "dask", "obstore"),

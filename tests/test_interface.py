@@ -5,7 +5,6 @@ import dataclasses
 import inspect
 import pickle
 import tomllib
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ import arraystore
 from arraystore import algorithms
 from arraystore.cli import main
 from tests import interface
+from tests.paths import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +75,7 @@ def test_fields_of_results_are_the_json_keys(outputs):
 
 
 def test_the_command_the_package_and_its_metadata_agree_on_the_version():
-    project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert project["version"] == arraystore.__version__
     assert CliRunner().invoke(main, ["--version"]).output == f"arraystore {arraystore.__version__}\n"
 

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import fields
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,8 +12,8 @@ from click.testing import CliRunner
 
 import arraystore
 from arraystore.cli import main
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 MATRIX = np.random.default_rng(0).random((2000, 30))
 STORE_COMMANDS = ["ls", "show", "info", "stats", "history", "compact", "vacuum", "verify"]
 

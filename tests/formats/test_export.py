@@ -14,8 +14,8 @@ import arraystore
 from arraystore import ExistsError, InvalidError, UnsupportedError, export_file, import_file
 from arraystore.storage.disk.local import LocalFiles
 from tests.formats.peers import SUFFIXES, assert_same_bits, contents, random_bits, read_with_peer
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 MATRIX = random_bits((300, 70), "f4")
 DTYPES = ["?", "i1", "u8", "f2", "f8", "c8", "M8[s]", "m8[ns]", ml_dtypes.bfloat16]
 LACKS = {".h5": ["datetime64[s]", "timedelta64[ns]"], ".tiledb": ["float16"]}

@@ -2,7 +2,6 @@ import io
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,9 +9,9 @@ import pytest
 import arraystore
 from arraystore.formats import import_file
 from arraystore.runtime.errors import ExistsError, InvalidError, NotFoundError, UnsupportedError
+from tests.paths import DATASETS, ROOT
 
-ROOT = Path(__file__).parents[2]
-COVTYPE = ROOT.parent / "shared/data/matrices/covtype.npz"
+COVTYPE = DATASETS / "matrices/covtype.npz"
 MATRIX = np.random.default_rng(0).random((3000, 40))
 
 WRITERS = {

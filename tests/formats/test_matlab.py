@@ -1,7 +1,5 @@
 """MATLAB 7.3 files, laid out as MATLAB does it."""
 
-from pathlib import Path
-
 import h5py
 import numpy as np
 import pytest
@@ -10,8 +8,9 @@ import scipy.sparse
 from numpy.testing import assert_array_equal
 
 from arraystore import UnsupportedError, import_file
+from tests.paths import DATASETS
 
-REAL = Path(__file__).parents[3] / "shared/data/real"
+REAL = DATASETS / "real"
 RANDOM = np.random.default_rng(0)
 CLASSES = {"float64": "double", "float32": "single", "complex128": "double", "complex64": "single"}
 DENSE = {

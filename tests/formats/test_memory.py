@@ -2,13 +2,13 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.sparse
 
 import arraystore
+from tests.paths import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 
@@ -26,7 +26,7 @@ print(peak_bytes() - before)
 def assert_within(budget, work, paths):
     """The first path is small, and loads the code."""
     command = [sys.executable, "-c", MEASURE, str(budget), work, *paths]
-    assert int(subprocess.check_output(command, cwd=Path(__file__).parents[2])) <= budget
+    assert int(subprocess.check_output(command, cwd=ROOT)) <= budget
 
 
 def test_a_wide_csv_of_single_digits(tmp_path):

@@ -1,7 +1,6 @@
 """Packed and masked variables and their dimensions, in and out, against xarray and netCDF4."""
 
 import sys
-from pathlib import Path
 
 import h5py
 import netCDF4
@@ -14,8 +13,9 @@ from numpy.testing import assert_array_equal
 import arraystore
 from arraystore import InvalidError, UnsupportedError, export_file, import_file
 from tests.formats.test_memory import assert_within
+from tests.paths import DATASETS
 
-REAL = Path(__file__).parents[3] / "shared/data/real"
+REAL = DATASETS / "real"
 KINDS = ["nc", "zarr2", "zarr3"]
 ENCODINGS = {
     "packed": {"dtype": "i2", "scale_factor": 0.01, "add_offset": 280.0, "_FillValue": -32767},

@@ -16,6 +16,7 @@ import arraystore
 from arraystore import ExistsError, export_file, import_file
 from arraystore.formats.conversion import convert
 from tests.formats.peers import contents
+from tests.paths import ROOT
 
 DATA = np.arange(12.0).reshape(4, 3)
 DIE = "lambda *_: os.kill(os.getpid(), 9)"
@@ -44,7 +45,7 @@ def x(fast_folder, monkeypatch):
 def kill_during(code):
     done = subprocess.run(
         [sys.executable, "-c", f"import os, arraystore\n{code}"],
-        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])},
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
     )
     assert done.returncode == -signal.SIGKILL
 

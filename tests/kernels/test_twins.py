@@ -1,4 +1,4 @@
-"""Kernels against plain NumPy. Those that read pages are covered, for every encoding, in tests/encodings."""
+"""Kernels against plain NumPy. Those that read pages are covered, for every encoding, in tests/tiles."""
 
 import _arraystore_kernels as kernels
 import numpy as np
@@ -7,8 +7,8 @@ import pytest
 from arraystore.model.selection import Points
 from arraystore.tiles.chooser import encode_dense
 from arraystore.tiles.numbers import as_bytes, number_code
-from tests.encodings.samples import NUMBERS, samples
 from tests.kernels.tiles import Tile, outer, random_axis
+from tests.tiles.samples import NUMBERS, samples
 
 
 def integer_range(values):

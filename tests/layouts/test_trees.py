@@ -6,10 +6,10 @@ import pytest
 import arraystore
 from arraystore import BTree, InvalidError, LABTree
 from arraystore.layouts.trees import keyspace
+from tests.face.test_cases_cost import disk_bytes, spent
 from tests.layouts import TREES
 from tests.model import assert_bits
-from tests.test_cases_cost import disk_bytes, spent
-from tests.test_damage import blocks, flip, mend
+from tests.reliability.test_damage import blocks, flip, mend
 
 ORDERS = {
     "row": {},

@@ -1,10 +1,10 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.paths import ROOT
 from tools.bench.chart import recorded_ratio
 from tools.bench.report import format_seconds, replace_section
 
@@ -13,7 +13,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks 
 
 def run_bench(*arguments):
     command = [sys.executable, "-m", "tools.bench", *arguments]
-    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
 def test_only_the_suites_own_section_is_replaced():

@@ -1,13 +1,14 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
+
+from tests.paths import ROOT
 
 
 def run_demo(*arguments):
     command = [sys.executable, "-m", "tools.demo", *arguments]
-    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
 def test_generated_data():

@@ -3,13 +3,13 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 from random import Random
 
 import numpy as np
 import pytest
 
 from arraystore import Store
+from tests.paths import ROOT
 from tools.prove.soak import actors, audit, journal, model
 from tools.prove.soak.processes import Run
 
@@ -17,7 +17,7 @@ from tools.prove.soak.processes import Run
 @pytest.mark.skipif(sys.platform != "linux", reason="it samples /proc")
 def test_a_short_soak(fast_folder):
     command = [sys.executable, "-m", "tools.prove.soak", "--seconds", "2", "--folder", fast_folder]
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert re.search(r"Processes killed \| [1-9]", result.stdout)
 
