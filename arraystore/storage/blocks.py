@@ -31,7 +31,9 @@ class Held:
     def __init__(self, files: Files, refs: Refs, sweep: Sweep | None) -> None:
         self._files, self.refs = files, refs
         self._pool = pool = caches.pool()
-        self._ids, starts, misses = pool.acquire(refs, sweep)
+        self._ids, starts, misses = (
+            pool.acquire_shared(refs, sweep) if sweep and sweep.shared else pool.acquire(refs, sweep)
+        )
         spare = _NO_SPARE
         if misses is not None:
             claimed, loaded = self._ids[misses], False

@@ -3,7 +3,8 @@
 Invariants:
 1. A block is known by (nonce, offset, checksum), never by path, so no entry can be stale.
 2. A slot is FREE, LOADING (claimed and pinned by the one thread that fills it) or READY.
-   Nobody waits for a LOADING slot: a second reader takes a private copy.
+   A second reader of a LOADING slot takes a private copy. Only a shared sweep waits for it, for a
+   bounded time and before it claims anything, so two readers never wait for each other.
 3. A pinned slot is never evicted or moved, so its bytes may be read without the lock.
 4. Arena space and slots are reused only after `_survey`, which also rebuilds the hash table.
    The table therefore needs no deletion. Evicting in rounds pays for the survey.
@@ -11,10 +12,14 @@ Invariants:
    end a generator, and so its reservation, on a thread that holds it, so two locks would be taken in either order.
 6. A pin lasts no longer than the array of slots that `acquire` gave. Ctrl-C can come between any
    `acquire` and its `release`, so pins are counted afresh before blocks are evicted.
+7. The ring is no place in the arena, but the blocks that sweeps loaded last. Once a shared sweep has filled
+   the pool, it evicts only the oldest of those. A point read of a block takes it out of the ring.
 """
 
 import mmap
 import sys
+import threading
+import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -47,11 +52,17 @@ ABSENT = -1
 _ROUND = 16  # an eviction round frees at least 1/_ROUND of the pool
 # When batches need a round every few calls, most reads miss anyway, and fewer rounds save more than hits.
 _CHURN_CALLS, _CHURN_ROUND = 16, 6
+_TRIES = 5  # to find room for a batch
+_RING = 4  # the ring takes at most 1/_RING of the pool
+_LOAD_SECONDS = 2.0  # how long a shared sweep waits for another thread's read
 _HUGE_ARENA = 64 << 20  # a smaller pool would overshoot noticeably when rounded up to huge pages
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 _DISCARD = (
     mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED
 )  # which macOS only takes as a hint
+
+
+Acquired = tuple[np.ndarray, np.ndarray, np.ndarray | None]
 
 
 @dataclass(slots=True)
@@ -60,13 +71,16 @@ class Sweep:
 
     It may only displace blocks that have gone unused since `horizon`, when the previous pass over the
     same data began. So a stable part stays resident and the rest streams past.
+
+    While `shared` is set, the rest passes through the pool's ring, where a pass that follows closely finds it.
     """
 
     horizon: int
     first: bool = False  # no earlier pass over this data is remembered
     direct: bool = False  # pages wanted just as they are stored may bypass the pool
     fits: bool = False  # the pool could hold all the data
-    full: bool = False
+    full: bool = False  # nothing is left that this pass may displace
+    shared: bool = False  # other passes are reading the same data now; it may change during a pass
 
 
 class Pool:
@@ -79,17 +93,48 @@ class Pool:
         self.arena = np.frombuffer(self._map, np.uint8)
         self.capacity = arena_bytes
         self.slots = np.zeros(256, SLOT)
+        self._loaded = np.zeros(256, np.int64)  # for each slot, the clock when a sweep claimed it
+        self._sleepers: list[threading.Lock] = []  # each is released when the next load ends
         self.clock = 0
         self._last_round = -_CHURN_CALLS
         self.passed: set[Ref] = set()  # parents of blocks that were read past the pool; only a hint
         self._holders: dict[int, weakref.ref[np.ndarray]] = {}  # unreleased arrays of slots, by their ids
         self._resident = 0  # the arena has not been touched above this
         self._sweeps: OrderedDict[Hashable, int] = OrderedDict()
-        self._parsed: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._parsed: OrderedDict[Hashable, tuple[object, int]] = OrderedDict()
         self._parsed_room = self._parsed_limit = parsed_bytes
         self._survey()
 
-    def acquire(self, refs: Refs, sweep: Sweep | None) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    @property
+    def ring_bytes(self) -> int:
+        """The size of the ring. A shared sweep finds the blocks of another that is up to half of this ahead.
+
+        Within a third of it, one that has missed some blocks also recovers, though its own reads fill the ring too.
+        """
+        return self.capacity // _RING
+
+    def acquire_shared(self, refs: Refs, sweep: Sweep) -> Acquired:
+        """`acquire`, after waiting for other threads to finish loading any of these blocks."""
+        deadline = time.monotonic() + _LOAD_SECONDS
+        while True:
+            with self.lock:
+                if not self._is_loading(refs) or (left := deadline - time.monotonic()) <= 0:
+                    return self.acquire(refs, sweep)
+                sleeper = threading.Lock()
+                sleeper.acquire()
+                self._sleepers.append(sleeper)
+            if not sleeper.acquire(timeout=min(left, _LOAD_SECONDS / 20)):
+                with self.lock:
+                    self._recount_pins()  # frees the slots of a load that Ctrl-C cut short
+
+    def _is_loading(self, refs: Refs) -> bool:
+        """Whether any of `refs` has a slot but is not ready."""
+        ids, starts = np.empty((2, len(refs)), np.int64)
+        unready = kernels.pool_find(self.table, self.slots, refs, ids, starts, self.clock, True)
+        kernels.pool_release(self.slots, ids)
+        return bool(unready) and unready > len(self.absent(refs))
+
+    def acquire(self, refs: Refs, sweep: Sweep | None) -> Acquired:
         """Pin the blocks that are here and claim room for the others.
 
         Returns each block's slot and start in the arena (ABSENT where there is no room), and the
@@ -108,12 +153,19 @@ class Pool:
                 return ids, starts, None
             counters.totals["misses"] += missed
             misses = np.flatnonzero(ids < 0)
-            self._claim(refs, ids, starts, sweep)
+            lacking = self._claim(refs, ids, starts, sweep)
+            if sweep:
+                if lacking and sweep.shared:
+                    self._claim_in_ring(refs, ids, starts, lacking)
+                claimed = ids[misses]
+                self._loaded[claimed[claimed >= 0]] = self.clock
         return ids, starts, misses
 
     def settle(self, ids: np.ndarray, loaded: bool) -> None:
         with self.lock:
             kernels.pool_settle(self.slots, ids, READY if loaded else FREE)
+            while self._sleepers:
+                self._sleepers.pop().release()
 
     def release(self, ids: np.ndarray) -> None:
         with self.lock:
@@ -192,16 +244,21 @@ class Pool:
             self._resident = top
         return int(np.count_nonzero(victims))
 
-    def _claim(self, refs: Refs, ids: np.ndarray, starts: np.ndarray, sweep: Sweep | None) -> None:
+    def _place(self, refs: Refs, ids: np.ndarray, starts: np.ndarray, *, swept: bool) -> int:
+        """Give free room to the blocks that have no slot. Returns the bytes that found none."""
+        lacking, top = kernels.pool_place(
+            self.table, self.slots, self._free, self._gaps, self._cursor, refs, ids, starts, self.clock, swept
+        )
+        self._resident = max(self._resident, top)
+        return lacking
+
+    def _claim(self, refs: Refs, ids: np.ndarray, starts: np.ndarray, sweep: Sweep | None) -> int:
+        """`_place`, evicting as needed."""
         # Freed space may lie in pieces too small to use, so each further try frees more.
-        for attempt in range(5):
-            lacking, top = kernels.pool_place(
-                self.table, self.slots, self._free, self._gaps, self._cursor,
-                refs, ids, starts, self.clock, sweep is not None,
-            )  # fmt: skip
-            self._resident = max(self._resident, top)
-            if not lacking or attempt == 4 or (sweep and sweep.full):
-                return
+        for attempt in range(_TRIES):
+            lacking = self._place(refs, ids, starts, swept=sweep is not None)
+            if not lacking or attempt == _TRIES - 1 or (sweep and sweep.full):
+                break
             if self._cursor[0] == len(self._free):
                 self._survey(len(refs))
             else:
@@ -209,6 +266,33 @@ class Pool:
                 share, self._last_round = self.capacity // (_CHURN_ROUND if churning else _ROUND), self.clock
                 self._evict(max(lacking, share) << attempt, sweep)
                 self._survey(len(refs))
+        return lacking
+
+    def _claim_in_ring(self, refs: Refs, ids: np.ndarray, starts: np.ndarray, lacking: int) -> None:
+        for _ in range(_TRIES):
+            is_out_of_slots = self._cursor[0] == len(self._free)
+            if not is_out_of_slots and not self._recycle(max(lacking, self.capacity // _ROUND)):
+                return
+            self._survey(len(refs))
+            if not (lacking := self._place(refs, ids, starts, swept=True)):
+                return
+
+    def _recycle(self, wanted: int) -> bool:
+        """Evict `wanted` bytes of the ring's oldest blocks. Returns whether any went."""
+        self._recount_pins()
+        slots = self.slots
+        live = np.flatnonzero(slots["state"] != FREE)
+        # Youngest first. If sweeps hold too little to make a ring, the oldest blocks of point reads complete it.
+        ages = np.where(slots["swept"][live], -self._loaded[live], slots["used"][live])
+        ages[slots["state"][live] == LOADING] = -self.clock
+        live = live[np.argsort(ages, kind="stable")]
+        ends = np.cumsum(slots["room"][live], dtype=np.int64) + max(self.capacity - self.used_bytes(), 0)
+        ring = live[ends <= self.ring_bytes][::-1]
+        victims = ring[(slots["state"][ring] == READY) & (slots["pins"][ring] == 0)]
+        victims = victims[: np.searchsorted(np.cumsum(slots["room"][victims], dtype=np.int64), wanted) + 1]
+        slots["state"][victims] = FREE
+        counters.totals["evictions"] += len(victims)
+        return len(victims) > 0
 
     def _evict(self, wanted_free: int, sweep: Sweep | None) -> None:
         self._recount_pins()
@@ -247,6 +331,7 @@ class Pool:
             size *= 2
         free = np.append(np.flatnonzero(~taken), np.arange(len(self.slots), size))
         if size > len(self.slots):
+            self._loaded = np.resize(self._loaded, size)
             self.slots = np.append(self.slots, np.zeros(size - len(self.slots), SLOT))
         starts = self.slots["start"][live]
         gaps = np.empty((len(live) + 1, 2), np.int64)
