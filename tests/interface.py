@@ -20,10 +20,10 @@ import arraystore
 from arraystore.cli import main
 from arraystore.face.array import OuterIndex
 from arraystore.formats.registry import FORMATS
-from arraystore.layouts.grid import ORDERS
 from arraystore.layouts.registry import LAYOUTS
 from arraystore.layouts.trees.keyspace import BUILT_IN
 from arraystore.model.lossy import FORMATS as LOSSY
+from arraystore.model.schema import ORDERS
 from arraystore.read.catalog.attrs import Attrs
 from arraystore.read.catalog.options import make_schema
 from arraystore.storage.codecs import COMPRESSORS

@@ -2,20 +2,23 @@
 
 import math
 import sys
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from arraystore.face import neighbours
 from arraystore.face.expression import Expression, check_loadable, source
 from arraystore.face.handle import Handle
 from arraystore.face.immediate import Immediate
+from arraystore.layouts.registry import LayoutName
 from arraystore.model.conventions import column_names
-from arraystore.model.schema import Schema
+from arraystore.model.schema import OrderName, Schema
 from arraystore.read.catalog.options import DEFAULT_NAME
 from arraystore.read.head import Head
 from arraystore.read.indexing import answers
+from arraystore.read.indexing.keys import Key
 from arraystore.read.origin import Descent, Lineage
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.errors import Error, InvalidError, UnsupportedError
@@ -23,15 +26,21 @@ from arraystore.runtime.limits import format_bytes
 from arraystore.runtime.progress import Progress
 from arraystore.storage.codecs import describe_codec
 from arraystore.storage.disk.local import Location
-from arraystore.tiles.lossy import ErrorBound, Lossy
+from arraystore.tiles.lossy import ErrorBound
 from arraystore.write import assignment
+from arraystore.write.save_options import CodecName, EncodingOption, Lengths
 from arraystore.write.sessions import access
 from arraystore.write.sessions.session import Session
 from arraystore.write.sessions.views import ClusterSession, CoarseSession
 
 if TYPE_CHECKING:
+    from dask.array import Array as DaskArray
+    from distributed import Client
+
+    from arraystore.layouts.trees import BTree
+    from arraystore.layouts.trees.keyspace import CellOrder
     from arraystore.upkeep.stats import ArrayStats
-    from arraystore.write import new_array as creating
+    from arraystore.write.new_array import NewArray
 
 _SCALARS = frozenset({bool, int, float, complex, *np.sctypeDict.values()})
 _ITERATION_BYTES = 1 << 20
@@ -86,19 +95,19 @@ class Array(Handle, Immediate):
         return self._schema.tile[: self.ndim]
 
     @property
-    def layout(self) -> str:
+    def layout(self) -> LayoutName:
         """The layout's name: "fragments", "btree", "labtree" or "atmatrix"."""
         return self._schema.layout["name"]
 
     @property
-    def order(self) -> str:
+    def order(self) -> OrderName:
         """The order of the cells in a tile: "row", "column" or "z"."""
         return self._schema.order
 
     @property
-    def encoding(self) -> str | Lossy:
+    def encoding(self) -> EncodingOption:
         """The `encoding` option, in a form that `create` takes. `stats` says what each tile got."""
-        return self._schema.encoding_option
+        return cast(EncodingOption, self._schema.encoding_option)
 
     @property
     def error_bound(self) -> ErrorBound | None:
@@ -106,9 +115,9 @@ class Array(Handle, Immediate):
         return self._schema.error_bound
 
     @property
-    def codec(self) -> str:
+    def codec(self) -> CodecName:
         """The `codec` option by name, or "none". `stats` says what each page got."""
-        return describe_codec(self._schema.codec)
+        return cast(CodecName, describe_codec(self._schema.codec))
 
     @property
     def fill_value(self) -> Any:
@@ -157,7 +166,7 @@ class Array(Handle, Immediate):
             )
         return Array(CoarseSession(self._base, int(bits)), self._name, shared=False)
 
-    def on(self, client: Any) -> "Array":
+    def on(self, client: "Client") -> "Array":
         """A read-only view of this version, whose products, reductions and solvers run on a Dask cluster.
 
         Each worker of the `dask.distributed.Client` gets the same tiles in every scan, and must see the store at
@@ -169,7 +178,7 @@ class Array(Handle, Immediate):
         session = ClusterSession(self._base, dask.DaskCluster(client), self.precision)
         return Array(session, self._name, shared=False)
 
-    def to_dask(self, chunks: Any = None) -> Any:
+    def to_dask(self, chunks: Lengths | None = None) -> "DaskArray":
         """This version as a Dask array, which keeps it from `vacuum`. A sparse matrix has SciPy chunks.
 
         Parameters
@@ -192,7 +201,7 @@ class Array(Handle, Immediate):
 
     __getitem__ = access.index  # a call of our own in between would add a twentieth to the read of a cell
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Key, value: object) -> None:
         from arraystore.ops.lazy import streaming
         from arraystore.write import statements
 
@@ -213,7 +222,7 @@ class Array(Handle, Immediate):
             inputs = [*_lineage(key).inputs, *_lineage(value).inputs]
             statements.assign(session, self._name, key, value, assignment.writes, Lineage(inputs), author)
 
-    def __delitem__(self, key: Any) -> None:
+    def __delitem__(self, key: Key) -> None:
         raise UnsupportedError(
             "cells cannot be deleted; assign the fill value, resize, or save the rows to keep with overwrite=True"
         )
@@ -225,7 +234,9 @@ class Array(Handle, Immediate):
         step = max(_ITERATION_BYTES * length // max(self.nbytes, 1), 1)
         return (row for start in range(0, length, step) for row in snapshot[start : start + step])
 
-    def cells(self, order: Any = None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def cells(
+        self, order: "str | BTree | CellOrder | None" = None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The cells whose bits differ from the fill value, each once, as the array is at this call.
 
         Parameters
@@ -244,7 +255,7 @@ class Array(Handle, Immediate):
 
         return cells.cells(self._session, self._name, order)
 
-    def append(self, rows: Any, at: int | None = None) -> int:
+    def append(self, rows: object, at: int | None = None) -> int:
         """Add rows, or one row, at the end of the first axis, and return the index of the first.
 
         Parameters
@@ -268,7 +279,7 @@ class Array(Handle, Immediate):
             rows = _in_order_of(self, rows)
         return statements.append(self._session, self._name, rows, at)
 
-    def resize(self, shape: Any) -> None:
+    def resize(self, shape: Lengths) -> None:
         """Change the length of any axes. Cells keep their indices, and new cells hold the fill value.
 
         Raises `ConflictError` if another writer has changed the array since the handle's version.
@@ -290,7 +301,7 @@ class Array(Handle, Immediate):
             self._shared = False
         self._session.close()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("a stored array cannot be viewed without a copy")
         check_loadable(self.nbytes, "write x[...]")
@@ -326,8 +337,9 @@ class Array(Handle, Immediate):
         return access.whole(self._session, self._name)
 
     @staticmethod
-    def _save_like(path: Any, data: Any, options: dict[str, Any], made_from: Lineage) -> "Array":
+    def _save_like(path: Location, data: object, options: Mapping[str, Any], made_from: Lineage) -> "Array":
         """`save`, for the operators, which lie below this module."""
+        options = dict(options)
         name, progress = options.pop("name", DEFAULT_NAME), options.pop("progress", None)
         return created(path, new_array(path, name, data, progress, options, made_from))
 
@@ -342,19 +354,19 @@ class Array(Handle, Immediate):
 def new_array(
     target: Location | Session,
     name: str,
-    data: Any,
+    data: object,
     progress: Progress | None,
-    options: dict[str, Any],
+    options: Mapping[str, object],
     made_from: Lineage | None = None,
-) -> "creating.NewArray":
+) -> "NewArray":
     from arraystore.integrations import dask
-    from arraystore.write import new_array as creating
+    from arraystore.write.new_array import NewArray, store_id_at
 
     def store_id() -> str | None:
-        return target.head.version.store_id if isinstance(target, Session) else creating.store_id_at(target)
+        return target.head.version.store_id if isinstance(target, Session) else store_id_at(target)
 
     made_from = made_from or _lineage(data)
-    return creating.NewArray.of(
+    return NewArray.of(
         name,
         dask.as_source(data) if neighbours.is_dask(data) else data,
         progress,
@@ -372,7 +384,7 @@ def _in_order_of(table: Array, rows: Array) -> Array | Expression:
     return rows.lazy()[:, order] if order else rows
 
 
-def _lineage(data: Any) -> Lineage:
+def _lineage(data: object) -> Lineage:
     from arraystore.ops.lazy import lineage
 
     data = neighbours.unwrapped(data)
@@ -386,7 +398,7 @@ def _lineage(data: Any) -> Lineage:
     return Lineage([read] if isinstance(read, Snapshot) else ())
 
 
-def created(path: Any, new: "creating.NewArray") -> Array:
+def created(path: Location, new: "NewArray") -> Array:
     return Array(new.create_at(path), new.name, shared=False)
 
 
@@ -396,10 +408,10 @@ class OuterIndex:
     def __init__(self, array: Array) -> None:
         self._array = array
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Key) -> Any:
         return access.outer(self._array._session, self._array.name, key)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Key, value: object) -> None:
         from arraystore.write import statements
 
         statements.assign(

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Self
 
+from arraystore.layouts.protocol import FlushName
 from arraystore.read.catalog.attrs import Attrs
 from arraystore.runtime.arguments import check_flag, check_progress
 from arraystore.runtime.errors import Error
@@ -57,7 +58,7 @@ class Handle:
         statements.set_keep(self._session, versions)
 
     def transaction(
-        self, *, flush: str | None = None, buffer: int | str | None = None, shared: bool = False
+        self, *, flush: FlushName | None = None, buffer: int | str | None = None, shared: bool = False
     ) -> AbstractContextManager[None]:
         """Make the writes of a `with` block, on this thread, all or nothing. Its reads see its writes.
 

@@ -1,20 +1,36 @@
 """`Store`, and the functions that open one for a single array."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Unpack
+
+from numpy.typing import DTypeLike
 
 from arraystore.face.array import Array, created, new_array
 from arraystore.face.handle import Handle
 from arraystore.layouts.registry import check_fits
+from arraystore.model.schema import OrderName
 from arraystore.read.catalog.options import DEFAULT_NAME
 from arraystore.read.head import list_names, no_such_array
 from arraystore.runtime.errors import NotFoundError, UnsupportedError
 from arraystore.runtime.progress import Progress
 from arraystore.storage.disk.local import Location
+from arraystore.write.save_options import (
+    UNSET,
+    CodecOption,
+    EncodingOption,
+    LayoutOption,
+    Lengths,
+    NoOptions,
+    SaveOptions,
+    Unset,
+)
 from arraystore.write.sessions.session import Session
 
 if TYPE_CHECKING:
     from arraystore.upkeep.stats import StoreStats
+    from arraystore.write.new_array import NewArray
+
+_OPTIONS = {*SaveOptions.__annotations__, "shape", "dtype"} - {"name"}
 
 
 class Store(Handle):
@@ -31,20 +47,58 @@ class Store(Handle):
         with mode "r+" it can `restore`, even if the newest version is damaged.
     """
 
-    def __init__(self, path: Location, mode: str = "r", *, version: int | str | None = None) -> None:
+    def __init__(
+        self, path: Location, mode: Literal["r", "r+", "a"] = "r", *, version: int | str | None = None
+    ) -> None:
         self._session = Session.open(path, mode, version, ("r", "r+", "a"))
         self._name = None
 
-    def save(self, name: str, data: Any, *, progress: Progress | None = None, **options: Any) -> Array:
-        """Store `data` as a new array. See `arraystore.save`."""
-        new_array(self._session, name, data, progress, options).create(self._session)
+    def save(
+        self,
+        name: str,
+        data: object,
+        *,
+        dtype: DTypeLike | Unset = UNSET,
+        shape: Lengths | Unset = UNSET,
+        layout: LayoutOption | Unset = UNSET,
+        sparse: bool | None = None,
+        tile: Lengths | Unset | None = UNSET,
+        order: OrderName | Unset | None = UNSET,
+        encoding: EncodingOption | Unset = UNSET,
+        interleave: Sequence[int] | Unset | None = UNSET,
+        codec: CodecOption | Unset = UNSET,
+        fill_value: object = UNSET,
+        attrs: Mapping[str, object] | Unset | None = UNSET,
+        overwrite: bool = False,
+        keep: int | None = None,
+        progress: Progress | None = None,
+        **options: Unpack[NoOptions],
+    ) -> Array:
+        """Store `data` as a new array called `name`. The keywords are those of `arraystore.save`."""
+        new_array(self._session, name, data, progress, _given(locals())).create(self._session)
         return Array(self._session, name, shared=True)
 
-    def create(self, name: str, shape: Any, dtype: Any = "float64", **options: Any) -> Array:
-        """Add an array that holds only its fill value. See `arraystore.create`."""
-        from arraystore.write import new_array as creating
-
-        creating.NewArray.empty(name, shape, dtype, **options).create(self._session)
+    def create(
+        self,
+        name: str,
+        shape: Lengths,
+        dtype: DTypeLike = "float64",
+        *,
+        layout: LayoutOption = "fragments",
+        sparse: bool | None = None,
+        tile: Lengths | None = None,
+        order: OrderName | None = None,
+        encoding: EncodingOption = "auto",
+        interleave: Sequence[int] | None = None,
+        codec: CodecOption = "auto",
+        fill_value: object = None,
+        attrs: Mapping[str, object] | None = None,
+        overwrite: bool = False,
+        keep: int | None = None,
+        **options: Unpack[NoOptions],
+    ) -> Array:
+        """Add an array that holds only its fill value. The keywords are those of `arraystore.create`."""
+        _empty(name, _given(locals())).create(self._session)
         return Array(self._session, name, shared=True)
 
     def stats(self) -> "StoreStats":
@@ -58,7 +112,7 @@ class Store(Handle):
             raise no_such_array(self.path, name, list(self._session.catalog().arrays))
         return Array(self._session, name, shared=True)
 
-    def __setitem__(self, name: str, data: Any) -> None:
+    def __setitem__(self, name: str, data: object) -> None:
         raise UnsupportedError(
             f"an array cannot be assigned; call save({name!r}, data), with overwrite=True to replace one"
         )
@@ -86,7 +140,25 @@ class Store(Handle):
 
 
 def save(
-    path: Location, data: Any, *, name: str = DEFAULT_NAME, progress: Progress | None = None, **options: Any
+    path: Location,
+    data: object,
+    *,
+    name: str = DEFAULT_NAME,
+    dtype: DTypeLike | Unset = UNSET,
+    shape: Lengths | Unset = UNSET,
+    layout: LayoutOption | Unset = UNSET,
+    sparse: bool | None = None,
+    tile: Lengths | Unset | None = UNSET,
+    order: OrderName | Unset | None = UNSET,
+    encoding: EncodingOption | Unset = UNSET,
+    interleave: Sequence[int] | Unset | None = UNSET,
+    codec: CodecOption | Unset = UNSET,
+    fill_value: object = UNSET,
+    attrs: Mapping[str, object] | Unset | None = UNSET,
+    overwrite: bool = False,
+    keep: int | None = None,
+    progress: Progress | None = None,
+    **options: Unpack[NoOptions],
 ) -> Array:
     """Stream `data` into a new array, in a new or existing store, and return the array, writable.
 
@@ -99,18 +171,67 @@ def save(
         a shape, a dtype and slicing. With `shape=`, an iterable of (coordinates, values) batches in any order.
         Coordinates are an (n, ndim) array or a tuple of one array for each axis. Values given for one cell
         are summed.
+    name
+        The array's name in the store.
+    dtype
+        A cast that may round floats, but not otherwise change values. By default, the data's dtype.
+    shape
+        The array's shape, if `data` is an iterable of batches.
+    layout
+        "fragments" (the default), "btree", "labtree" or "atmatrix", or a `Fragments`, `BTree`, `LABTree` or
+        `ATMatrix` with settings.
+    sparse
+        Store only the cells that are not zero, and read them as SciPy arrays. By default, as the data is.
+    tile
+        The shape of the unit of writing and parallel work. By default, a few MiB of whole rows.
+    order
+        Of the cells in a tile: "row" (the default), "column" or "z". For a tree, the order of its keys.
+    encoding
+        The light form that the pool holds and kernels compute on: "auto" (the default), an encoding's name, or
+        a workload to choose for: "size", "products" or "rows". To round floats as they are written, a `Lossy`
+        or the name of one of its formats, such as "float16" or "int8".
+    interleave
+        For the "alto" encoding, the axis that gives each bit of a cell's key, lowest bit first.
+    codec
+        General compression on disk: "auto" (the default), None, a name such as "zstd" or "shuffle+lz4", or a
+        numcodecs codec.
+    fill_value
+        What unwritten cells hold. By default, that of a stored array that is copied, or else zero.
+    attrs
+        JSON attributes. By default, those of a stored array that is copied.
+    overwrite
+        Replace an array of that name, in a new version. Otherwise it is an error. If the data is made from that
+        array, each keyword that is left out keeps the array's setting, where it still applies. To go back to a
+        default, give it, as in `tile=None` or `encoding="auto"`.
+    keep
+        A policy for the whole store: each commit vacuums all but this many versions. It is refused if it would
+        shorten the history of other arrays; `Store.keep` sets it for them all.
     progress
         Called with the raw bytes done and their total.
-    **options
-        Those of `create`, and `dtype`, a cast that may round floats but not otherwise change values.
     """
     if hasattr(path, "shape"):
         raise UnsupportedError("save takes the store's path first, and then the data")
-    return created(path, new_array(path, name, data, progress, options))
+    return created(path, new_array(path, name, data, progress, _given(locals())))
 
 
 def create(
-    path: Location, shape: Any, dtype: Any = "float64", *, name: str = DEFAULT_NAME, **options: Any
+    path: Location,
+    shape: Lengths,
+    dtype: DTypeLike = "float64",
+    *,
+    name: str = DEFAULT_NAME,
+    layout: LayoutOption = "fragments",
+    sparse: bool | None = None,
+    tile: Lengths | None = None,
+    order: OrderName | None = None,
+    encoding: EncodingOption = "auto",
+    interleave: Sequence[int] | None = None,
+    codec: CodecOption = "auto",
+    fill_value: object = None,
+    attrs: Mapping[str, object] | None = None,
+    overwrite: bool = False,
+    keep: int | None = None,
+    **options: Unpack[NoOptions],
 ) -> Array:
     """Make an array that holds only its fill value, and return it, writable. Unwritten cells cost nothing.
 
@@ -118,12 +239,14 @@ def create(
     ----------
     path
         The store's folder, or an `s3://` URL or `S3`. The store is created if need be.
+    shape, dtype
+        As in NumPy.
     name
         The array's name in the store.
     layout
         "fragments", "btree", "labtree" or "atmatrix", or a `Fragments`, `BTree`, `LABTree` or `ATMatrix`.
     sparse
-        Store only the cells that are not zero, and read them as SciPy arrays. `save` follows its data.
+        Store only the cells that are not zero, and read them as SciPy arrays.
     tile
         The shape of the unit of writing and parallel work. By default, a few MiB of whole rows.
     order
@@ -141,19 +264,32 @@ def create(
     attrs
         JSON attributes.
     overwrite
-        Replace an array of that name, in a new version. Otherwise it is an error. If the data is made from that
-        array, its settings and attributes are kept, where they are not given anew and still apply.
+        Replace an array of that name, in a new version. Otherwise it is an error.
     keep
         A policy for the whole store: each commit vacuums all but this many versions. It is refused if it would
         shorten the history of other arrays; `Store.keep` sets it for them all.
     """
-    from arraystore.write import new_array as creating
+    return created(path, _empty(name, _given(locals())))
 
-    return created(path, creating.NewArray.empty(name, shape, dtype, **options))
+
+def _given(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that a call was given, out of its `locals()`. Misspelt ones stay in, to be refused by name."""
+    known = {key: value for key, value in arguments.items() if key in _OPTIONS and value is not UNSET}
+    return known | arguments["options"]
+
+
+def _empty(name: str, options: dict[str, Any]) -> "NewArray":
+    from arraystore.write.new_array import NewArray
+
+    return NewArray.empty(name, options.pop("shape"), options.pop("dtype"), **options)
 
 
 def open(
-    path: Location, mode: str = "r", *, name: str | None = None, version: int | str | None = None
+    path: Location,
+    mode: Literal["r", "r+"] = "r",
+    *,
+    name: str | None = None,
+    version: int | str | None = None,
 ) -> Array:
     """Open an array.
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import floordiv
-from typing import Literal, get_args
 
 import numpy as np
 
@@ -13,8 +12,6 @@ from arraystore.model.selection import Region
 from arraystore.model.values import Cells
 from indexes.keys import Field, comparable, extended, interleave, round_robin, sort_order, widths
 
-OrderName = Literal["row", "column", "z"]
-ORDERS: tuple[OrderName, ...] = get_args(OrderName)
 TILE_BYTES = 4 << 20
 
 

@@ -6,7 +6,7 @@ order over the fill value gives the array. Finding layers reads indexes only.
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -21,6 +21,10 @@ from arraystore.storage.sink import Sink
 
 Root = Ref | None
 """An array's index, or None if nothing is stored."""
+
+FlushName = Literal[
+    "all", "lru", "smallest_page", "largest_page", "largest_page_probabilistic", "largest_group"
+]
 
 
 class CompactionPlan(NamedTuple):
@@ -71,7 +75,7 @@ class Layout(Protocol):
 
     schema: Schema
     grid: Grid
-    flush: str  # the default flushing policy
+    flush: FlushName  # the default flushing policy
 
     def layers(self, root: Ref, selection: Selection) -> list[Layer]: ...
 

@@ -36,7 +36,7 @@ class ErrorBound:
 
     absolute: float | tuple[float, ...]
     relative: float = 0.0
-    relative_to: str = "value"
+    relative_to: Literal["value", "block"] = "value"
 
     def __str__(self) -> str:
         text = f"{np.max(self.absolute):.4g}" + " in the widest column" * isinstance(self.absolute, tuple)
@@ -69,13 +69,13 @@ class Lossy:
         Values of smaller magnitude become zero.
     """
 
-    format: str | None = None
+    format: LossyFormat | None = None
     _: KW_ONLY
     bits: int | None = None
     block: int | None = None
-    per: str | None = None
+    per: Literal["array", "column"] | None = None
     range: Any = None
-    rounding: str | None = None
+    rounding: Literal["nearest", "stochastic", "truncate"] | None = None
     seed: int | None = None
     threshold: float = 0.0
 

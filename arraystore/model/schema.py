@@ -3,13 +3,16 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from arraystore.model.lossy import ErrorBound, Lossy, error_bound, option
 from arraystore.model.selection import Region
 from arraystore.storage.codecs import Spec
+
+OrderName = Literal["row", "column", "z"]
+ORDERS: tuple[OrderName, ...] = get_args(OrderName)
 
 
 @dataclass(frozen=True)
@@ -18,19 +21,14 @@ class Schema:
     dtype: np.dtype
     fill: bytes  # the bits of an unwritten cell
     tile: tuple[int, ...]  # one length for each axis of `extent`
-    order: str  # of the cells in a tile
+    order: OrderName  # of the cells in a tile
     encoding: str
     codec: Spec
     layout: Mapping[str, Any]  # its name and settings
     sparse: bool = False  # only the entries, whose bits are not zero, are stored and read
     bits: tuple[int, ...] = ()  # the axis of each key bit, if the encoding orders cells by a key
-    lossy: Lossy | None = (
-        None  # how written values are rounded; `encoding` is then for what its codes cannot hold
-    )
-
-    probe: tuple[
-        tuple[int, ...], ...
-    ] = ()  # of a registered linearization: a shape, and the keys of some cells
+    lossy: Lossy | None = None  # how written values are rounded; `encoding` holds what its codes cannot
+    probe: tuple[tuple[int, ...], ...] = ()  # of a registered linearization: a shape, and some cells' keys
 
     @property
     def encoding_option(self) -> str | Lossy:

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.layouts.protocol import FlushName
 from arraystore.layouts.registry import bind_layout
 from arraystore.model.selection import Region
 from arraystore.model.values import Box, Cells, Write
@@ -43,7 +44,7 @@ class Draft:
         base: Head,
         sink: Sink,
         change: Change | None = None,
-        policy: str | None = None,
+        policy: FlushName | None = None,
     ) -> None:
         self.name = name
         self.entry, self.change = entry, change or Change()

@@ -98,12 +98,13 @@ class NewArray:
         name: str,
         data: Any,
         progress: Progress | None,
-        options: dict[str, Any],
+        given: Mapping[str, object],
         lineage: Lineage,
         store_id: Callable[[], str | None],
     ) -> "NewArray":
         """`store_id` tells the store that it will go to, which matters only if an input has the same name."""
-        options, attrs = dict(options), getattr(data, "attrs", None) if hasattr(data, "_session") else None
+        options: dict[str, Any] = dict(given)
+        attrs = getattr(data, "attrs", None) if hasattr(data, "_session") else None
         data = frozen(data)
         stored = data if isinstance(data, Snapshot) else None
         if "shape" in options:

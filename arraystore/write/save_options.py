@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Literal, Protocol, TypedDict
 
-from arraystore.layouts.grid import OrderName
 from arraystore.layouts.registry import LayoutName, LayoutSettings
 from arraystore.model.lossy import Lossy, LossyFormat
+from arraystore.model.schema import OrderName
 
 EncodingName = Literal[
     "auto", "size", "products", "rows",
@@ -20,9 +20,6 @@ CodecName = Literal[
     "blosc", "shuffle+blosc", "delta+blosc", "delta+shuffle+blosc",
     "gzip", "shuffle+gzip", "delta+gzip", "delta+shuffle+gzip",
 ]  # fmt: skip
-FlushName = Literal[
-    "all", "lru", "smallest_page", "largest_page", "largest_page_probabilistic", "largest_group"
-]
 
 
 class NumcodecsCodec(Protocol):

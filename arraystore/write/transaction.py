@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from arraystore.layouts.protocol import FlushName
 from arraystore.model.selection import Region
 from arraystore.model.values import Box, Cells, Write
 from arraystore.read.catalog.attrs import check_attrs_size
@@ -55,7 +56,7 @@ class Transaction:
         *,
         statement: bool,
         buffer: int | None = None,
-        policy: str | None = None,
+        policy: FlushName | None = None,
     ) -> None:
         self.base, self.operation, self.statement = base, operation, statement
         self.premises, self.begun = premises, base.catalog.arrays

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.layouts.grid import ORDERS
 from arraystore.layouts.registry import LAYOUTS
 from arraystore.layouts.trees.keyspace import BUILT_IN
 from arraystore.model.lossy import FORMATS
+from arraystore.model.schema import ORDERS
 from arraystore.storage.codecs import COMPRESSORS
 from arraystore.tiles.registry import NAMES
 from tests.format import reader

@@ -4,12 +4,14 @@ import shutil
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
 import arraystore
 from arraystore.tiles.goals import GOALS
 from arraystore.tiles.registry import DENSE
+from arraystore.write.save_options import EncodingName
 from tools.bench import datasets
 from tools.bench.chains import require_close
 from tools.bench.measure import files_under, log, median_of, require_equal, sample, timed
@@ -46,7 +48,7 @@ def _speeds(x: np.ndarray | arraystore.Array, data: np.ndarray) -> list[str]:
     return [format_seconds(product_seconds), format_seconds(statistics.median(batches) / BATCH_ROWS)]
 
 
-def _measure(path: Path, data: np.ndarray, encoding: str) -> list[str]:
+def _measure(path: Path, data: np.ndarray, encoding: EncodingName) -> list[str]:
     seconds, x = timed(lambda: arraystore.save(path, data, encoding=encoding))
     with x:
         require_equal(x[...].view(np.uint64), data.view(np.uint64), "the table")
@@ -64,6 +66,6 @@ def tables(folder: Path, scale: float) -> Iterator[Table]:
     for name in datasets.FILES:
         log(f"  {name}")
         data = datasets.load(name, scale, _MOST_BYTES)
-        rows = [_measure(folder / "encoded.arr", data, encoding) for encoding in (*GOALS, *DENSE)]
+        rows = [_measure(folder / "encoded.arr", data, cast(EncodingName, name)) for name in (*GOALS, *DENSE)]
         rows.append(["NumPy in RAM", "-", "1.0x", "-", "-", *_speeds(data, data)])
         yield Table(f"Encodings on {name}, {len(data):,} x {data.shape[1]}", header, rows)

@@ -22,9 +22,9 @@ from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.fragments.merge import Merge, is_worth_a_tile
 from arraystore.layouts.fragments.ordered import grid_for, walk_cells
 from arraystore.layouts.fragments.plan import plan_dense, plan_sparse
-from arraystore.layouts.grid import ORDERS, Grid
+from arraystore.layouts.grid import Grid
 from arraystore.layouts.listing import fewer_if_wide
-from arraystore.layouts.protocol import Blank, CompactionPlan, Entries, Layer, Root, compose
+from arraystore.layouts.protocol import Blank, CompactionPlan, Entries, FlushName, Layer, Root, compose
 from arraystore.layouts.tiles import (
     DENSE_CELLS,
     ENCODED_BYTES,
@@ -34,7 +34,7 @@ from arraystore.layouts.tiles import (
     layers_of,
 )
 from arraystore.layouts.writer import TileWriter, sparse_capacity
-from arraystore.model.schema import Schema
+from arraystore.model.schema import ORDERS, OrderName, Schema
 from arraystore.model.selection import Points, Region, Selection
 from arraystore.model.values import Box, Cells, Write
 from arraystore.runtime.errors import CorruptionError, InvalidError
@@ -65,7 +65,7 @@ class Fragments:
     """
 
     name: ClassVar[str] = "fragments"
-    tile_order: str | None = None
+    tile_order: OrderName | None = None
     capacity: int | None = None
 
     def __post_init__(self) -> None:
@@ -81,7 +81,7 @@ class Fragments:
 
 
 class FragmentsLayout:
-    flush = "all"
+    flush: FlushName = "all"
 
     def __init__(self, settings: Fragments, schema: Schema, blocks: Blocks) -> None:
         self.schema = schema

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
@@ -17,10 +17,22 @@ BUILT_IN = ("row", "column", "z", "blocked", "interleaved")
 _PROBED = 32
 _SPREAD = 0x9E3779B97F4A7C15
 
-_registered: dict[str, Callable[[tuple[int, ...]], Any]] = {}
+
+class CellOrder(Protocol):
+    """A linearization of the user's own, as `register_linearization` describes it."""
+
+    @property
+    def size(self) -> int: ...
+
+    def keys(self, coords: np.ndarray, /) -> np.ndarray: ...
+
+    def coords(self, keys: np.ndarray, /) -> np.ndarray: ...
 
 
-def register_linearization(name: str, factory: Callable[[tuple[int, ...]], Any]) -> None:
+_registered: dict[str, Callable[[tuple[int, ...]], CellOrder]] = {}
+
+
+def register_linearization(name: str, factory: Callable[[tuple[int, ...]], CellOrder]) -> None:
     """Make an order of your own available as `BTree(linearization=name)` and `LABTree(linearization=name)`.
 
     A store records the name and the keys of some cells. Every process that opens the array must register it

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.layouts.grid import ORDERS, Grid
-from arraystore.layouts.protocol import CompactionPlan, Layer, Root
+from arraystore.layouts.grid import Grid
+from arraystore.layouts.protocol import CompactionPlan, FlushName, Layer, Root
 from arraystore.layouts.sizes import dense_bytes
 from arraystore.layouts.trees.edit import Edit
 from arraystore.layouts.trees.keyspace import KeySpace
@@ -16,7 +16,7 @@ from arraystore.layouts.trees.layer import TreeLayer
 from arraystore.layouts.trees.leaves import read_value
 from arraystore.layouts.trees.nodes import Node, NodeReader
 from arraystore.layouts.trees.rows import DENSE_LEAVES, ENCODED_BYTES, END, FIRST, LEAVES, POINTER, box_of
-from arraystore.model.schema import Schema
+from arraystore.model.schema import ORDERS, Schema
 from arraystore.model.selection import Region, Selection
 from arraystore.model.values import Box, Cells, Write
 from arraystore.runtime.errors import CorruptionError
@@ -31,7 +31,7 @@ _SPARE_ROWS = 16  # one more for every so many. They are holes in the dense leav
 
 
 class TreeLayout:
-    flush = "largest_page"
+    flush: FlushName = "largest_page"
 
     def __init__(
         self,

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from arraystore.model.schema import Schema
 from arraystore.model.selection import MAX_LENGTH
@@ -13,6 +13,8 @@ from arraystore.tiles.tile import PAGE_BYTES
 if TYPE_CHECKING:
     from arraystore.layouts.trees import keyspace, layout
     from indexes import leaves
+
+SplitName = Literal["middle", "aligned", "off_dense", "balanced_ratio", "defer_next"]
 
 _MAX_CAPACITY = 1 << 16
 _PROBED_ROWS = 16
@@ -47,10 +49,10 @@ class BTree:
     name: ClassVar[str] = "btree"
     linearization: str | None = None
     block: tuple[int, ...] | None = None
-    block_order: str = "row"
+    block_order: Literal["row", "column"] = "row"
     bits: tuple[int, ...] | None = None
     reserve: int = 0
-    split: str = "middle"
+    split: SplitName = "middle"
     capacity: int | None = None
     fanout: int = 128
 
@@ -135,7 +137,7 @@ class LABTree(BTree):
     """
 
     name: ClassVar[str] = "labtree"
-    split: str = "aligned"
+    split: SplitName = "aligned"
     dense_capacity: int | None = None
 
     def __post_init__(self) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import fields
 from typing import Any
 
-from arraystore.layouts.grid import ORDERS
 from arraystore.layouts.registry import LAYOUTS
 from arraystore.model.lossy import FORMATS, Lossy
+from arraystore.model.schema import ORDERS
 from arraystore.runtime.errors import UnsupportedError
 from arraystore.storage.codecs import COMPRESSORS, SPEC_KEYS
 from arraystore.storage.history.versions import Version

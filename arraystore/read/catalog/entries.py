@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from arraystore.layouts.grid import ORDERS
 from arraystore.layouts.protocol import Root
 from arraystore.layouts.registry import layout_record, layout_settings
 from arraystore.model import lossy as settings
-from arraystore.model.schema import Schema
+from arraystore.model.schema import ORDERS, Schema
 from arraystore.read.catalog.compatibility import check_understood
 from arraystore.read.catalog.options import check_shape, check_tile
 from arraystore.read.catalog.sparse_options import check_interleave

@@ -5,10 +5,10 @@ import operator
 from dataclasses import replace
 from typing import Any
 
-from arraystore.layouts.grid import ORDERS, TILE_BYTES, default_tile
+from arraystore.layouts.grid import TILE_BYTES, default_tile
 from arraystore.layouts.registry import check_fits, layout_record, layout_tile, probed
 from arraystore.model.lossy import FORMATS, Lossy, fitted
-from arraystore.model.schema import Schema
+from arraystore.model.schema import ORDERS, OrderName, Schema
 from arraystore.model.selection import MAX_LENGTH, MAX_RANK
 from arraystore.read.catalog.sparse_options import as_sparse, sparse_tile
 from arraystore.read.dtypes import check_dtype, fill_bytes
@@ -32,7 +32,7 @@ def make_schema(
     *,
     layout: Any = "fragments",
     tile: Any = None,
-    order: str | None = None,
+    order: OrderName | None = None,
     encoding: str | Lossy = "auto",
     codec: Any = "auto",
     fill_value: Any = None,

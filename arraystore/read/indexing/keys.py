@@ -1,11 +1,20 @@
 """Check a key as NumPy does, with NumPy's errors, and turn it into a `Selection`."""
 
 import operator
-from typing import Any, Literal
+from types import EllipsisType
+from typing import Any, Literal, SupportsIndex
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from arraystore.read.indexing.selection import MASK_PIECE_CELLS, Mask, Selection, Shape, along
+
+KeyItem = SupportsIndex | slice | EllipsisType | ArrayLike | None
+Key = KeyItem | tuple[KeyItem, ...]
+"""What indexes an array, as in NumPy."""
+
+Item = int | slice | EllipsisType | np.ndarray | None
+"""A checked item of a key. An array holds integers and has one axis or more, or is a mask of any rank."""
 
 _MAX_DIMS = 64
 _INVALID = (
@@ -14,7 +23,7 @@ _INVALID = (
 )
 
 
-def select(shape: Shape, key: Any) -> Selection:
+def select(shape: Shape, key: object) -> Selection:
     """What `array[key]` selects."""
     items = _classify(key)
     placed = _place(shape, items)
@@ -67,7 +76,7 @@ def select(shape: Shape, key: Any) -> Selection:
     )
 
 
-def select_outer(shape: Shape, key: Any) -> Selection:
+def select_outer(shape: Shape, key: object) -> Selection:
     """What `array.oindex[key]` selects: each item indexes its own axis, whatever the others are."""
     items = _classify(key)
     indexed = [item for item in items if isinstance(item, np.ndarray)]
@@ -96,9 +105,10 @@ def select_outer(shape: Shape, key: Any) -> Selection:
     return Selection(tuple(result), ranges, aligned, "advanced")
 
 
-def first_axis_item(shape: Shape, key: Any) -> int | slice | np.ndarray:
+def first_axis_item(shape: Shape, key: object) -> int | slice | np.ndarray:
     """The part of a valid key that indexes the first axis."""
-    return next(item for _, item in _place(shape, _classify(key)) if _width(item))
+    items = (item for _, item in _place(shape, _classify(key)) if _width(item))
+    return next(item for item in items if isinstance(item, int | slice | np.ndarray))
 
 
 def slice_range(item: slice, length: int) -> range:
@@ -144,12 +154,11 @@ def _check_rank(rank: int) -> None:
         )
 
 
-def _classify(key: Any) -> list[Any]:
-    """The key's items as int, slice, None, Ellipsis, integer array of rank 1 or more, or mask of any rank."""
+def _classify(key: object) -> list[Item]:
     return [_classify_item(item) for item in (key if isinstance(key, tuple) else (key,))]
 
 
-def _classify_item(item: Any) -> Any:
+def _classify_item(item: Any) -> Item:
     if type(item) is int or type(item) is slice or item is None or item is Ellipsis:
         return item
     is_array = isinstance(item, np.ndarray)
@@ -168,14 +177,14 @@ def _classify_item(item: Any) -> Any:
     raise IndexError("arrays used as indices must be of integer (or boolean) type" if is_array else _INVALID)
 
 
-def _width(item: Any) -> int:
+def _width(item: Item) -> int:
     """How many axes an item indexes."""
     if item is None or item is Ellipsis:
         return 0
     return item.ndim if isinstance(item, np.ndarray) and item.dtype == bool else 1
 
 
-def _place(shape: Shape, items: list[Any]) -> list[tuple[int, Any]]:
+def _place(shape: Shape, items: list[Item]) -> list[tuple[int, Item]]:
     """Pair each item with its first axis, and add full slices for the axes left out.
 
     An Ellipsis stays in the list: even when it stands for no axis, it separates index arrays.
@@ -191,7 +200,7 @@ def _place(shape: Shape, items: list[Any]) -> list[tuple[int, Any]]:
         )
     if spare and not ellipses:
         items, widths = [*items, Ellipsis], [*widths, 0]
-    placed: list[tuple[int, Any]] = []
+    placed: list[tuple[int, Item]] = []
     axis = 0
     for item, width in zip(items, widths, strict=True):
         placed.append((axis, item))

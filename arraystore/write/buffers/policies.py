@@ -6,10 +6,10 @@ until enough has been freed, so that a full buffer is examined once for many pag
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from arraystore.layouts.protocol import FlushName
 from arraystore.runtime.errors import InvalidError
 
 
@@ -56,7 +56,7 @@ def _largest_group(load: Load, seed: int) -> np.ndarray:
     return _in_order_of(-np.bincount(groups, load.updates))[groups]
 
 
-POLICIES: dict[str, Callable[[Load, int], np.ndarray]] = {
+POLICIES: dict[FlushName, Callable[[Load, int], np.ndarray]] = {
     "all": lambda load, seed: np.zeros(len(load.pages), np.int64),
     "lru": lambda load, seed: _in_order_of(load.latest),
     "smallest_page": lambda load, seed: _in_order_of(load.updates),
@@ -67,13 +67,13 @@ POLICIES: dict[str, Callable[[Load, int], np.ndarray]] = {
 """Each gives the number of the pick that takes each page."""
 
 
-def check_policy(policy: Any) -> str | None:
+def check_policy(policy: FlushName | None) -> FlushName | None:
     if policy is not None and not (isinstance(policy, str) and policy in POLICIES):
         raise InvalidError(f"unknown flushing policy {policy!r}; choose from {', '.join(POLICIES)}")
     return policy
 
 
-def pick(policy: str, load: Load, nbytes: int, seed: int) -> np.ndarray:
+def pick(policy: FlushName, load: Load, nbytes: int, seed: int) -> np.ndarray:
     """The pages, ascending, of the fewest picks that free `nbytes`."""
     turns = POLICIES[policy](load, seed)
     freed = np.bincount(turns, load.nbytes).cumsum()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from arraystore.layouts.protocol import FlushName
 from arraystore.model.selection import Region
 from arraystore.model.values import Box, Cells
 from arraystore.write.buffers.policies import Load, pick
@@ -24,7 +25,7 @@ Home = Callable[[np.ndarray], np.ndarray]
 class Spill:
     """Frees at least `nbytes` of `log`, which is in order of time."""
 
-    def __init__(self, log: list[Update], home: Home, policy: str, nbytes: int, seed: int) -> None:
+    def __init__(self, log: list[Update], home: Home, policy: FlushName, nbytes: int, seed: int) -> None:
         self._log = log
         homes: list[np.ndarray | None] = []
         loads: list[Load] = []

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from arraystore.layouts.protocol import FlushName
 from arraystore.read.catalog.entries import Catalog, Entry
 from arraystore.read.head import Head
 from arraystore.read.snapshot import Snapshot
@@ -194,7 +195,7 @@ class Session:
 
     @contextmanager
     def transaction(
-        self, buffer: int | str | None = None, flush: str | None = None, shared: bool = False
+        self, buffer: int | str | None = None, flush: FlushName | None = None, shared: bool = False
     ) -> Iterator[None]:
         """A transaction inside another is a savepoint: an error undoes only its own writes."""
         from arraystore.write import transaction

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 import arraystore
+from arraystore.layouts.protocol import FlushName
+from arraystore.layouts.registry import LayoutName
 from arraystore.runtime import budget
 from arraystore.runtime.limits import format_bytes
 from arraystore.write.buffers.policies import POLICIES
@@ -21,7 +23,7 @@ from tools.bench.suites import Settings
 PEERS: tuple[str, ...] = ()
 WORKS = ("uniform", "skewed", "lu")
 
-LAYOUTS = ("fragments", "btree", "labtree")
+LAYOUTS: tuple[LayoutName, ...] = ("fragments", "btree", "labtree")
 SIDE, BLOCK = 384, 64
 UPDATES, BATCH = 50_000, 1000
 BUDGET, BUFFER = 1_200_000, 600_000
@@ -60,7 +62,7 @@ def _lu(x: Any) -> None:
 _WORKS: dict[str, Callable[[Any], None]] = {"uniform": _uniform, "skewed": _skewed, "lu": _lu}
 
 
-def _count(original: Path, work: str, policy: str, expected: np.ndarray) -> tuple[int, int]:
+def _count(original: Path, work: str, policy: FlushName, expected: np.ndarray) -> tuple[int, int]:
     path = shutil.copytree(original, original.with_suffix(".copy"))
     with arraystore.open(path, mode="r+") as x:
         arraystore.clear_cache()

@@ -10,6 +10,7 @@ import click
 import numpy as np
 
 import arraystore
+from arraystore.layouts.registry import LayoutName
 from tools.bench import ROOT
 from tools.bench.datasets import VARIABLE
 from tools.bench.measure import log, median_of, timed
@@ -26,7 +27,7 @@ FILES = {
     "bcsstk16": "bcsstk16_conv.mtx.gz",
     "soc-Epinions1": "soc-Epinions1_conv.mtx.gz",
 }
-LAYOUTS = ("atmatrix", "fragments")
+LAYOUTS: tuple[LayoutName, ...] = ("atmatrix", "fragments")
 SIDE, BACKGROUND = 8192, 0.0005
 BLOCKS = (
     (0.03, 0.12),

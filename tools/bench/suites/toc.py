@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 import arraystore
+from arraystore.write.save_options import EncodingName
 from tools.bench import datasets
 from tools.bench.measure import log, median_of, require_equal, timed
 from tools.bench.report import Report, Table, format_seconds
@@ -20,6 +21,7 @@ WORKS = ("covtype", "mnist", "a9a")
 
 TITLES = {"covtype": "Covtype", "mnist": "MNIST", "a9a": "a9a"}
 BATCH, BATCHES = 256, 50
+_FORMS: tuple[EncodingName, ...] = ("toc", "columns", "csr", "csr-vi", "plain")
 
 
 def _a9a(scale: float) -> np.ndarray:
@@ -45,7 +47,7 @@ def _seconds(call: Any) -> float:
     return median_of(lambda: timed(call)[0], 9, 1)
 
 
-def _measure(path: Path, table: np.ndarray, form: str) -> list[str]:
+def _measure(path: Path, table: np.ndarray, form: EncodingName) -> list[str]:
     rng, (rows, cols) = np.random.default_rng(0), table.shape
     # Whole numbers make every sum exact, in any order.
     v, u = rng.integers(-9, 9, cols).astype(float), rng.integers(-9, 9, rows).astype(float)
@@ -80,7 +82,7 @@ def run(settings: Settings) -> Report:
     for work in settings.works:
         table = _load(work, settings.scale)
         title = f"{TITLES[work]}, {len(table):,} x {table.shape[1]}"
-        for form in ("toc", "columns", "csr", "csr-vi", "plain"):
+        for form in _FORMS:
             log(f"toc: {work} as {form}")
             rows.append([title, f"`{form}`", *_measure(settings.folder / "x.arr", table, form)])
     header = ["Table", "Encoding", "Pool", "Disk", "Save", "`x @ v`", "`u @ x`", "Next batch", "Random batch"]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import arraystore
+from arraystore.layouts.registry import LayoutName
 from arraystore.runtime.limits import format_bytes
 from tools.bench.measure import files_under, log, median_of, require_equal, timed
 from tools.bench.report import Report, Table, format_seconds, verdict
@@ -18,7 +19,7 @@ from tools.bench.suites import Settings
 PEERS = ("lmdb", "h5py")
 WORKS = ("scattered", "loop", "filled")
 
-TREES = ("labtree", "btree")
+TREES: tuple[LayoutName, ...] = ("labtree", "btree")
 SIDE, CELLS = 1 << 20, 1_000_000
 LOOP_SIDE, LOOP_CELLS = 2048, 50_000
 FILLED_SIDE, FILLED_COMMITS = 1500, 8
@@ -48,7 +49,7 @@ def _row(title: str, ours: list[float], peer: tuple[str, float] | None, target: 
 
 
 class _Tree:
-    def __init__(self, path: Path, layout: str) -> None:
+    def __init__(self, path: Path, layout: LayoutName) -> None:
         self.path, self._layout = path, layout
 
     def insert(self, cells: tuple[np.ndarray, ...], values: np.ndarray) -> None:
@@ -135,7 +136,7 @@ def _loop(settings: Settings) -> list[Row]:
     model = np.zeros(shape)
     assign(model)
 
-    def ours(layout: str) -> float:
+    def ours(layout: LayoutName) -> float:
         path = settings.folder / "loop.arr"
         with arraystore.create(path, shape, "f8", layout=layout) as x:
             start = time.perf_counter()

@@ -18,6 +18,7 @@ from arraystore.storage.disk.local import LocalFiles
 from arraystore.storage.history.repository import Repository
 from arraystore.storage.refs import Ref, as_refs, segment_name
 from arraystore.storage.walk import walk
+from arraystore.write.save_options import CodecName, EncodingOption
 
 FILE_KINDS = ("newest version", "older version", "HEAD", ".ok", "tag", "removed tag", "tombstone")
 BLOCK_KINDS = ("index node", "tile header", "page", "write record")
@@ -27,8 +28,8 @@ TAG = "early"
 @dataclass(frozen=True)
 class Recipe:
     layout: Any
-    encoding: str = "auto"
-    codec: str | None = None
+    encoding: EncodingOption = "auto"
+    codec: CodecName | None = None
     sparse: bool = False
     dtype: str = "float64"
     shape: tuple[int, int] = (320, 64)
