@@ -11,6 +11,7 @@
 #include <vector>
 
 namespace nb = nanobind;
+using namespace nb::literals;
 
 using u8 = std::uint8_t;
 using u16 = std::uint16_t;
@@ -81,6 +82,7 @@ nb::bytes as_bytes(const std::vector<T>& items) {
 }
 
 // Each file adds its functions to the module with `KERNELS(m) { m.def(...); }`.
+// Name every argument there, and declare the function in _arraystore_kernels.pyi.
 using Registration = void (*)(nb::module_&);
 std::vector<Registration>& registrations();
 #define KERNELS(m)                                                                    \

@@ -29,9 +29,12 @@ std::vector<Registration>& registrations() {
 NB_MODULE(_arraystore_kernels, m) {
     nb::exception<Malformed>(m, "Malformed", PyExc_ValueError);
     m.def("best_isa", [] { return int(best_isa()); }, "0 for portable code, 1 for AVX2, 2 for AVX-512.");
-    m.def("use_isa", [](int isa) {
-        require(isa >= 0 && isa <= int(best_isa()), "this processor lacks that instruction set");
-        active_isa = Isa(isa);
-    });
+    m.def(
+        "use_isa",
+        [](int isa) {
+            require(isa >= 0 && isa <= int(best_isa()), "this processor lacks that instruction set");
+            active_isa = Isa(isa);
+        },
+        "isa"_a);
     for (Registration define : registrations()) define(m);
 }

@@ -28,6 +28,7 @@ check() (
     cd "$(mktemp -d "$work/run.XXXXXX")"
     pip install --quiet --no-compile "$2"
     python -c 'import numpy; numpy.save("m.npy", numpy.arange(6000.0).reshape(1000, 6))'
+    python -c 'import _arraystore_kernels as k, pathlib; pathlib.Path(k.__file__).with_name(f"{k.__name__}.pyi").stat()'
     arraystore import m.npy m.arr >/dev/null
     python -m arraystore verify m.arr >/dev/null
     python "$root/tools/demo.py" --rows 5000 | tail -n 1

@@ -227,8 +227,8 @@ struct Columns {
             pivot < 0 ? !tie.size : tie.size == shifted.size && std::ranges::binary_search(shifted, pivot),
             "bad pivot");
     }
-    // The pivot's penalty for steps whose sizes add up to `sizes`. The step is implicit, so it cannot
-    // overshoot.
+    // The pivot's penalty for steps whose sizes add up to `sizes`.
+    // The step is implicit, so it cannot overshoot.
     void pull(double sizes, double* model) const {
         double weight = 0, norm = 0;
         for (size_t k = 0; k < tie.size; ++k)
@@ -433,7 +433,9 @@ nb::tuple descend_sparse(Span<const i64> pointers, Span<const i64> columns, Span
 }  // namespace
 
 KERNELS(m) {
-    m.def("descend_dense", descend_dense,
+    m.def("descend_dense", descend_dense, "held"_a, "decoded"_a, "number"_a, "cols"_a, "standard"_a,
+          "settings"_a, "model"_a, "clock"_a, "order"_a, "labels"_a,
           "Returns the sum of the rows' losses, and a row that is not finite or -1.");
-    m.def("descend_sparse", descend_sparse, "The same, for rows in CSR.");
+    m.def("descend_sparse", descend_sparse, "pointers"_a, "columns"_a, "values"_a, "standard"_a, "settings"_a,
+          "model"_a, "clock"_a, "order"_a, "labels"_a, "The same, for rows in CSR.");
 }

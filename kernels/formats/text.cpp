@@ -100,8 +100,8 @@ struct Rows {
     }
 };
 
-// The rows of whole lines that are numbered from `number`, with indices sorted. A bad line gives (number,
-// cause, field).
+// The rows of whole lines that are numbered from `number`, with indices sorted.
+// A bad line gives (number, cause, field).
 nb::tuple parse_libsvm(Span<const char> block, i64 number) {
     Field text(block.data, block.size);
     require(text.ends_with('\n'), "a block must end with its last line");
@@ -215,7 +215,7 @@ i64 line_for_each_field(Span<const u8> text, u8 delimiter, size_t width, Span<u8
 }  // namespace
 
 KERNELS(m) {
-    m.def("parse_libsvm", parse_libsvm);
-    m.def("line_for_each_field", line_for_each_field);
-    m.def("count_plain_fields", count_plain_fields);
+    m.def("parse_libsvm", parse_libsvm, "block"_a, "number"_a);
+    m.def("line_for_each_field", line_for_each_field, "text"_a, "delimiter"_a, "width"_a, "out"_a);
+    m.def("count_plain_fields", count_plain_fields, "text"_a, "reals"_a, "indexed"_a);
 }

@@ -48,6 +48,7 @@ void permutation(Span<const u64> seed, Span<T> out) {
 }  // namespace
 
 KERNELS(m) {
-    m.def("permutation32", permutation<u32>, "Fill `out` with a Fisher-Yates shuffle of its own positions.");
-    m.def("permutation64", permutation<u64>, "The same order, in 64-bit items.");
+    m.def("permutation32", permutation<u32>, "seed"_a, "out"_a,
+          "Fill `out` with a Fisher-Yates shuffle of its own positions.");
+    m.def("permutation64", permutation<u64>, "seed"_a, "out"_a, "The same order, in 64-bit items.");
 }

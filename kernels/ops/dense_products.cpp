@@ -120,7 +120,10 @@ nb::bytes gram(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> 
 }  // namespace
 
 KERNELS(m) {
-    m.def("multiply", multiply);
-    m.def("extremes", extremes);
-    m.def("gram", gram);
+    m.def("multiply", multiply, "tiles"_a, "bounds"_a, "pages"_a, "tasks"_a, "packed"_a, "number"_a, "left"_a,
+          "operand"_a, "operand_item"_a, "count"_a, "result"_a);
+    m.def("extremes", extremes, "tiles"_a, "bounds"_a, "pages"_a, "tasks"_a, "packed"_a, "number"_a,
+          "of_columns"_a, "greatest"_a, "result"_a);
+    m.def("gram", gram, "tiles"_a, "bounds"_a, "pages"_a, "tasks"_a, "packed"_a, "number"_a, "cols"_a,
+          "result"_a);
 }

@@ -82,8 +82,8 @@ public:
     }
 };
 
-// Each line's product with `in`. Four sums keep additions in flight; the short units bound their rounding
-// error.
+// Each line's product with `in`.
+// Four sums keep additions in flight; the short units bound their rounding error.
 template <class Gap, class Values, class A>
 void dot_lines(const CompressedPage page, const UnitOrder& order, Values values, const A* in, double* out) {
     const u64 span = page.index_span;
@@ -351,6 +351,8 @@ void multiply_sparse(Held tiles, Held pages, Span<const Task> tasks, u8 number, 
 }  // namespace
 
 KERNELS(m) {
-    m.def("multiply_sparse", multiply_sparse<float>);
-    m.def("multiply_sparse", multiply_sparse<double>);
+    m.def("multiply_sparse", multiply_sparse<float>, "tiles"_a, "pages"_a, "tasks"_a, "number"_a, "axis"_a,
+          "k"_a, "weights"_a, "weights_lo"_a, "out"_a, "out_lo"_a, "row_begin"_a, "row_end"_a);
+    m.def("multiply_sparse", multiply_sparse<double>, "tiles"_a, "pages"_a, "tasks"_a, "number"_a, "axis"_a,
+          "k"_a, "weights"_a, "weights_lo"_a, "out"_a, "out_lo"_a, "row_begin"_a, "row_end"_a);
 }

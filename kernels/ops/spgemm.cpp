@@ -252,8 +252,8 @@ template <class T>
 
 // Gustavson's algorithm: rows `top` on of a @ b, one for each of `lengths`, sorted and without zeros.
 // Entries of a in `skipped` tiles are left out. `dense` is added: the result's tiles `stripes`, side by side.
-// `sums` and `marks` are zero before and after. Stops before a row that may not fit, and returns (rows,
-// entries).
+// `sums` and `marks` are zero before and after.
+// Stops before a row that may not fit, and returns (rows, entries).
 std::pair<size_t, size_t> multiply_rows(int code, CSR(a), CSR(b), size_t top, unsigned shift,
                                         Span<const u8> skipped, Span<const i64> stripes, Span<const u8> dense,
                                         size_t pitch, Span<u8> sums, Span<u64> marks, Span<i64> lengths,
@@ -333,10 +333,18 @@ std::pair<size_t, size_t> multiply_rows(int code, CSR(a), CSR(b), size_t top, un
 
 KERNELS(m) {
     nb::module_ inner = m.def_submodule("spgemm");
-    inner.def("count_tiles", count_tiles);
-    inner.def("drop_tiles", drop_tiles);
-    inner.def("expand_tile", expand_tile);
-    inner.def("add_sparse_dense", add_sparse_dense);
-    inner.def("add_dense_sparse", add_dense_sparse);
-    inner.def("multiply_rows", multiply_rows);
+    inner.def("count_tiles", count_tiles, "starts"_a, "columns"_a, "shift"_a, "across"_a, "counts"_a);
+    inner.def("drop_tiles", drop_tiles, "a_starts"_a, "a_columns"_a, "a_values"_a, "item"_a, "shift"_a,
+              "across"_a, "dropped"_a, "starts"_a, "columns"_a, "values"_a);
+    inner.def("expand_tile", expand_tile, "code"_a, "a_starts"_a, "a_columns"_a, "a_values"_a, "top"_a,
+              "bottom"_a, "left"_a, "right"_a, "out"_a, "pitch"_a);
+    inner.def("add_sparse_dense", add_sparse_dense, "code"_a, "a_starts"_a, "a_columns"_a, "a_values"_a,
+              "top"_a, "bottom"_a, "left"_a, "right"_a, "b_cells"_a, "b_pitch"_a, "c_cells"_a, "c_pitch"_a,
+              "width"_a);
+    inner.def("add_dense_sparse", add_dense_sparse, "code"_a, "a_cells"_a, "a_pitch"_a, "rows"_a,
+              "b_starts"_a, "b_columns"_a, "b_values"_a, "top"_a, "bottom"_a, "shift"_a, "places"_a,
+              "c_cells"_a, "c_pitch"_a);
+    inner.def("multiply_rows", multiply_rows, "code"_a, "a_starts"_a, "a_columns"_a, "a_values"_a,
+              "b_starts"_a, "b_columns"_a, "b_values"_a, "top"_a, "shift"_a, "skipped"_a, "stripes"_a,
+              "dense"_a, "pitch"_a, "sums"_a, "marks"_a, "lengths"_a, "columns"_a, "values"_a);
 }

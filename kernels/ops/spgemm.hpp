@@ -15,8 +15,8 @@ struct Complex {
     bool operator==(const Complex&) const = default;
 };
 
-// The codes are the positions in NUMBERS of ops/sparse/multiplying/panels.py. Signed sums wrap as unsigned
-// ones do.
+// The codes are the positions in NUMBERS of ops/sparse/multiplying/panels.py.
+// Signed sums wrap as unsigned ones do.
 template <class F>
 void with_summed(int code, F&& f) {
     switch (code) {

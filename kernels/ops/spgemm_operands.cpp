@@ -123,7 +123,10 @@ bool compress_rows(int code, Span<const i64> rows, Span<const i64> columns, Span
 
 KERNELS(m) {
     nb::module_ inner = m.def_submodule("spgemm");
-    inner.def("list_pages", list_pages);
-    inner.def("merge_tiles", merge_tiles);
-    inner.def("compress_rows", compress_rows);
+    inner.def("list_pages", list_pages, "tiles"_a, "pages"_a, "tasks"_a, "item"_a, "at"_a, "coords"_a,
+              "values"_a);
+    inner.def("merge_tiles", merge_tiles, "code"_a, "a_starts"_a, "a_columns"_a, "a_values"_a, "boxes"_a,
+              "cells"_a, "starts"_a, "columns"_a, "values"_a);
+    inner.def("compress_rows", compress_rows, "code"_a, "rows"_a, "columns"_a, "values"_a, "starts"_a,
+              "out_columns"_a, "out_values"_a);
 }

@@ -76,8 +76,8 @@ struct Chunk {
     const i64 *indices[MAX_RANK], *places;
     double values[CELL_CHUNK], *sums;
 
-    // Columns [first, first + 4 * N), whose products stay in registers. F is the number of factors, or 0 for
-    // any.
+    // Columns [first, first + 4 * N), whose products stay in registers.
+    // F is the number of factors, or 0 for any.
     template <class T, size_t N, size_t F>
     void add_columns(size_t first) const {
         const size_t n = count, inputs = F ? F : factors, stride = columns, out_stride = pitch, wanted = far;
@@ -175,8 +175,8 @@ size_t keep_cells(i64* coords, size_t rank, size_t mode, double* values, size_t 
 
 // `factors` has a matrix of `columns` floats or doubles a row for each axis; that of `mode` is not looked at.
 // Columns [first, first + width) of the product are added to the sums. Returns how many of `rows` are now
-// used. Of several `parts` that run at once, each takes its own range of the sums' rows or else its own
-// pages.
+// used.
+// Of several `parts` that run at once, each takes its own range of the sums' rows or else its own pages.
 size_t mttkrp(Held tiles, Held pages, Span<const Task> tasks, u8 number, size_t mode, nb::tuple factors,
               bool single, size_t columns, size_t first, size_t width, Span<double> sums, size_t pitch,
               i64 lo, i64 hi, Span<u32> table, Span<i64> rows, size_t used, size_t part, size_t parts,
@@ -250,6 +250,8 @@ void add_rows(Span<double> out, size_t columns, size_t first, Span<const i64> ro
 }  // namespace
 
 KERNELS(m) {
-    m.def("mttkrp", mttkrp);
-    m.def("add_rows", add_rows);
+    m.def("mttkrp", mttkrp, "tiles"_a, "pages"_a, "tasks"_a, "number"_a, "mode"_a, "factors"_a, "single"_a,
+          "columns"_a, "first"_a, "width"_a, "sums"_a, "pitch"_a, "lo"_a, "hi"_a, "table"_a, "rows"_a,
+          "used"_a, "part"_a, "parts"_a, "by_rows"_a);
+    m.def("add_rows", add_rows, "out"_a, "columns"_a, "first"_a, "rows"_a, "sums"_a, "width"_a);
 }

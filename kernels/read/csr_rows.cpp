@@ -147,8 +147,11 @@ bool fill_rows(Held tiles, Held pages, Span<const Task> tasks, Span<const i64> p
 }  // namespace
 
 KERNELS(m) {
-    m.def("locate_rows", locate_rows);
-    m.def("count_rows", count_rows);
-    m.def("fill_rows", fill_rows<std::int32_t>);
-    m.def("fill_rows", fill_rows<i64>);
+    m.def("locate_rows", locate_rows, "tiles"_a, "packed"_a);
+    m.def("count_rows", count_rows, "tiles"_a, "pages"_a, "tasks"_a, "packed"_a, "skipped"_a, "item"_a,
+          "counts"_a);
+    m.def("fill_rows", fill_rows<std::int32_t>, "tiles"_a, "pages"_a, "tasks"_a, "packed"_a, "skipped"_a,
+          "item"_a, "room"_a, "pointers"_a, "indices"_a, "data"_a);
+    m.def("fill_rows", fill_rows<i64>, "tiles"_a, "pages"_a, "tasks"_a, "packed"_a, "skipped"_a, "item"_a,
+          "room"_a, "pointers"_a, "indices"_a, "data"_a);
 }

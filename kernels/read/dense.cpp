@@ -282,8 +282,8 @@ nb::tuple overlapping(Span<const i64> table, size_t pitch, Span<const i64> packe
 }  // namespace
 
 KERNELS(m) {
-    m.def("locate", locate);
-    m.def("verbatim", verbatim);
-    m.def("gather", gather);
-    m.def("overlapping", overlapping);
+    m.def("locate", locate, "tiles"_a, "bounds"_a, "packed"_a);
+    m.def("verbatim", verbatim, "tiles"_a, "bounds"_a, "refs"_a, "tasks"_a, "packed"_a);
+    m.def("gather", gather, "tiles"_a, "bounds"_a, "pages"_a, "tasks"_a, "packed"_a, "result"_a, "item"_a);
+    m.def("overlapping", overlapping, "table"_a, "pitch"_a, "packed"_a, "counting"_a);
 }

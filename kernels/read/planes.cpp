@@ -1,5 +1,5 @@
-// Reading and multiplying tiles of bit planes. A task names a band, and its pages are `Precision::pages` in a
-// row.
+// Reading and multiplying tiles of bit planes.
+// A task names a band, and its pages are `Precision::pages` in a row.
 #include "read/dense.hpp"
 #include "tiles/dense/planes_product.hpp"
 
@@ -190,7 +190,9 @@ size_t multiply(Held tiles, Span<const i64> bounds, Held pages, Span<const Task>
 
 KERNELS(m) {
     nb::module_ inner = m.def_submodule("planes");
-    inner.def("locate", planes::locate);
-    inner.def("gather", planes::gather);
-    inner.def("multiply", planes::multiply);
+    inner.def("locate", planes::locate, "tiles"_a, "bounds"_a, "packed"_a, "bits"_a);
+    inner.def("gather", planes::gather, "tiles"_a, "bounds"_a, "pages"_a, "tasks"_a, "packed"_a, "bits"_a,
+              "result"_a, "item"_a);
+    inner.def("multiply", planes::multiply, "tiles"_a, "bounds"_a, "pages"_a, "tasks"_a, "packed"_a, "bits"_a,
+              "code"_a, "left"_a, "operand"_a, "operand_item"_a, "count"_a, "result"_a);
 }

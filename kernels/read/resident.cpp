@@ -230,7 +230,9 @@ size_t resident_rows(Span<std::int32_t> table, Span<Slot> slots, Span<const u8> 
 }  // namespace
 
 KERNELS(m) {
-    m.def("probe_key", probe_key);
-    m.def("resident_cell", resident_cell);
-    m.def("resident_rows", resident_rows);
+    m.def("probe_key", probe_key, "point"_a, "space_tile"_a);
+    m.def("resident_cell", resident_cell, "table"_a, "slots"_a, "arena"_a, "now"_a, "probes"_a,
+          "space_tile"_a, "key"_a, "reversed"_a, "fill"_a, "value"_a);
+    m.def("resident_rows", resident_rows, "table"_a, "slots"_a, "arena"_a, "now"_a, "bands"_a, "indices"_a,
+          "out"_a);
 }

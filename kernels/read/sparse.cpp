@@ -106,8 +106,8 @@ bool takes_all(const Axis& axis, i64 lo, i64 hi) {
     return axis.consecutive() && axis.within(lo, hi).size() == hi - lo;
 }
 
-// An offset can pass the end of its page's box. Callers use collected cells as indices, some in SciPy's
-// unchecked loops.
+// An offset can pass the end of its page's box.
+// Callers use collected cells as indices, some in SciPy's unchecked loops.
 void check_inside(const Box& box, size_t rank, const i64* coords, size_t pitch, size_t count) {
     u64 outside = 0;  // in the sign bit, which needs no 64-bit comparison to vectorize
     for (size_t a = 0; a < rank; ++a) {
@@ -214,8 +214,8 @@ void paint_sorted(Span<const i64> coords, Span<const u8> values, Span<const i64>
 }  // namespace
 
 KERNELS(m) {
-    m.def("locate_cells", locate_cells);
-    m.def("paint", paint);
-    m.def("collect", collect);
-    m.def("paint_sorted", paint_sorted);
+    m.def("locate_cells", locate_cells, "tiles"_a, "packed"_a);
+    m.def("paint", paint, "tiles"_a, "pages"_a, "tasks"_a, "packed"_a, "result"_a, "item"_a);
+    m.def("collect", collect, "tiles"_a, "pages"_a, "tasks"_a, "packed"_a, "item"_a);
+    m.def("paint_sorted", paint_sorted, "coords"_a, "values"_a, "packed"_a, "result"_a, "item"_a);
 }

@@ -121,7 +121,7 @@ i64 first_damaged(Span<const Ref> refs, Span<const u8> buffer, Span<const i64> o
 }  // namespace
 
 KERNELS(m) {
-    m.def("crc32c", [](Span<const u8> data) { return crc32c(data.data, data.size); });
-    m.def("describe_blocks", describe_blocks);
-    m.def("first_damaged", first_damaged);
+    m.def("crc32c", [](Span<const u8> data) { return crc32c(data.data, data.size); }, "data"_a);
+    m.def("describe_blocks", describe_blocks, "data"_a, "bounds"_a, "refs"_a);
+    m.def("first_damaged", first_damaged, "refs"_a, "buffer"_a, "offsets"_a);
 }

@@ -147,8 +147,8 @@ nb::tuple survey_refs(Span<const Ref> refs) {
 }  // namespace
 
 KERNELS(m) {
-    m.def("read_ranges", read_ranges);
-    m.def("advise_ranges", advise_ranges);
-    m.def("start_writeback", start_writeback);
-    m.def("survey_refs", survey_refs);
+    m.def("read_ranges", read_ranges, "path"_a, "refs"_a, "buffer"_a, "offsets"_a);
+    m.def("advise_ranges", advise_ranges, "path"_a, "refs"_a);
+    m.def("start_writeback", start_writeback, "fd"_a, "start"_a, "length"_a);
+    m.def("survey_refs", survey_refs, "refs"_a);
 }

@@ -21,16 +21,18 @@ void transpose(const u8* __restrict from, u8* __restrict to, size_t items, Width
     });
 }
 
-void shuffle_bytes(Span<const u8> from, Span<u8> to, size_t width, bool undo) {
-    require(from.size == to.size && width > 0, "a shuffle needs buffers of one size and a width");
-    if (!from.size) return;
+void shuffle_bytes(Span<const u8> source, Span<u8> target, size_t width, bool undo) {
+    require(source.size == target.size && width > 0, "a shuffle needs buffers of one size and a width");
+    if (!source.size) return;
     nb::gil_scoped_release released;
-    size_t items = from.size / width, whole = items * width;
-    if (width == 2) transpose(from.data, to.data, items, std::integral_constant<size_t, 2>(), undo);
-    else if (width == 4) transpose(from.data, to.data, items, std::integral_constant<size_t, 4>(), undo);
-    else if (width == 8) transpose(from.data, to.data, items, std::integral_constant<size_t, 8>(), undo);
-    else transpose(from.data, to.data, items, width, undo);
-    std::memcpy(to.data + whole, from.data + whole, from.size - whole);
+    size_t items = source.size / width, whole = items * width;
+    if (width == 2) transpose(source.data, target.data, items, std::integral_constant<size_t, 2>(), undo);
+    else if (width == 4)
+        transpose(source.data, target.data, items, std::integral_constant<size_t, 4>(), undo);
+    else if (width == 8)
+        transpose(source.data, target.data, items, std::integral_constant<size_t, 8>(), undo);
+    else transpose(source.data, target.data, items, width, undo);
+    std::memcpy(target.data + whole, source.data + whole, source.size - whole);
 }
 
 template <class T>
@@ -56,6 +58,6 @@ void delta_bytes(Span<u8> data, size_t width, bool undo) {
 }  // namespace
 
 KERNELS(m) {
-    m.def("shuffle_bytes", shuffle_bytes);
-    m.def("delta_bytes", delta_bytes);
+    m.def("shuffle_bytes", shuffle_bytes, "source"_a, "target"_a, "width"_a, "undo"_a);
+    m.def("delta_bytes", delta_bytes, "data"_a, "width"_a, "undo"_a);
 }

@@ -81,20 +81,29 @@ void pool_index(Table table, Span<Slot> slots) {
 }  // namespace
 
 KERNELS(m) {
-    m.def("pool_find", pool_find);
-    m.def("pool_place", pool_place);
-    m.def("pool_absent", pool_absent);
-    m.def("pool_index", pool_index);
-    m.def("pool_settle", [](Span<Slot> slots, Span<const i64> ids, u16 state) {
-        for (i64 id : ids)
-            if (size_t(id) < slots.size) slots[id].state = state;
-    });
-    m.def("pool_release", [](Span<Slot> slots, Span<const i64> ids) {
-        for (i64 id : ids)
-            if (size_t(id) < slots.size) --slots[id].pins;
-    });
+    m.def("pool_find", pool_find, "table"_a, "slots"_a, "refs"_a, "ids"_a, "starts"_a, "now"_a, "swept"_a);
+    m.def("pool_place", pool_place, "table"_a, "slots"_a, "free"_a, "gaps"_a, "cursor"_a, "refs"_a, "ids"_a,
+          "starts"_a, "now"_a, "swept"_a);
+    m.def("pool_absent", pool_absent, "table"_a, "slots"_a, "refs"_a);
+    m.def("pool_index", pool_index, "table"_a, "slots"_a);
+    m.def(
+        "pool_settle",
+        [](Span<Slot> slots, Span<const i64> ids, u16 state) {
+            for (i64 id : ids)
+                if (size_t(id) < slots.size) slots[id].state = state;
+        },
+        "slots"_a, "ids"_a, "state"_a);
+    m.def(
+        "pool_release",
+        [](Span<Slot> slots, Span<const i64> ids) {
+            for (i64 id : ids)
+                if (size_t(id) < slots.size) --slots[id].pins;
+        },
+        "slots"_a, "ids"_a);
 #ifdef MADV_HUGEPAGE
     // Only a hint: kernels built without huge pages refuse it.
-    m.def("prefer_huge_pages", [](Span<u8> arena) { madvise(arena.data, arena.size, MADV_HUGEPAGE); });
+    m.def(
+        "prefer_huge_pages", [](Span<u8> arena) { madvise(arena.data, arena.size, MADV_HUGEPAGE); },
+        "arena"_a);
 #endif
 }

@@ -11,7 +11,7 @@
 constexpr u64 MAX_TILE_CELLS = 1ull << 30;
 constexpr u8 PLAIN = 1;
 
-// Mirrors TileHeader in arraystore/tiles/tile.py.
+// Mirrors Header in arraystore/tiles/tile.py.
 struct TileHeader {
     u8 encoding, item;
     u16 sparse;
@@ -109,8 +109,8 @@ struct Product {
     }
 };
 
-// The least or greatest value of each column, or each row, of some of a tile's rows, merged into `out`. NaN
-// wins.
+// The least or greatest value of each column, or each row, of some of a tile's rows, merged into `out`.
+// NaN wins.
 struct Extremes {
     bool of_columns, greatest;
     Number number;

@@ -41,7 +41,7 @@ class Scan:
 
     def add(self, block: Block) -> None:
         parsed = kernels.parse_libsvm(block.data, block.first)
-        if len(parsed) != len(_PARSED):
+        if len(parsed) == 3:
             line, cause, field = parsed
             raise block.error(line, f"{shown(field)} {cause}")
         lines, label_counts, entry_counts, qids, indices, labels, values, has_qid = (

@@ -23,11 +23,10 @@ def encode(matrix: np.ndarray) -> Encoded | None:
     if extremes is None:
         dtype = np.dtype(f"i{matrix.itemsize}")
         # A glance at the first values turns most real-valued tiles away.
-        if _width(*kernels.integer_range(data[:4096], number_code(dtype))) >= matrix.itemsize:
-            return None
-        extremes = kernels.integer_range(data, number_code(dtype))
-    width = _width(*extremes)
-    if width >= matrix.itemsize:
+        glance = kernels.integer_range(data[:4096], number_code(dtype))
+        if glance and _width(*glance) < matrix.itemsize:
+            extremes = kernels.integer_range(data, number_code(dtype))
+    if extremes is None or (width := _width(*extremes)) >= matrix.itemsize:
         return None
     base = np.array(extremes[0], dtype).tobytes().ljust(8, b"\0")
     codes = np.empty(matrix.size * width, np.uint8)

@@ -9,7 +9,7 @@ namespace {
 
 constexpr u64 GOLDEN = 0x9E3779B97F4A7C15ull;
 
-// Mirrors Survey in arraystore/tiles/columns/survey.py.
+// Mirrors _FIELDS in arraystore/tiles/columns/survey.py.
 struct Survey {
     i64 first, count;
     i64 limit;   // give up on a dictionary beyond this many tuples
@@ -41,8 +41,8 @@ void with_table(Span<const u8> bytes, size_t cols, int number, Span<const u32> c
     });
 }
 
-// Numbers the distinct tuples, the commonest as 0, and gives a row that has each. False if there are too
-// many.
+// Numbers the distinct tuples, the commonest as 0, and gives a row that has each.
+// False if there are too many.
 template <class T>
 bool number_tuples(const Table<T>& table, std::span<const u32> columns, Survey& survey, u16* codes,
                    std::vector<u32>& examples) {
@@ -119,8 +119,8 @@ void find_range(const Table<T>& table, std::span<const u32> columns, size_t rows
     survey.finite = finite;
 }
 
-// Fills in each survey, and row i of `codes` for group i. Returns an example row for every tuple, group by
-// group.
+// Fills in each survey, and row i of `codes` for group i.
+// Returns an example row for every tuple, group by group.
 nb::bytes survey_columns(Span<const u8> matrix, size_t cols, int number, Span<const u32> columns,
                          Span<Survey> surveys, Span<u16> codes) {
     std::vector<u32> all;
@@ -182,8 +182,8 @@ void write_list(const Group& g, const u16* codes, size_t rows, std::vector<u8>& 
         for (u16 row : listed) put(out, codes[row], g.width);
 }
 
-// Returns (dictionaries, pages), and fills in where each page ends. `examples` has those of the groups with
-// dictionaries.
+// Returns (dictionaries, pages), and fills in where each page ends.
+// `examples` has those of the groups with dictionaries.
 nb::tuple write_columns(Span<const u8> matrix, size_t cols, int number, Span<const u32> columns,
                         Span<const Group> groups, Span<const u16> codes, Span<const u32> examples,
                         size_t page_rows, Span<i64> bounds) {
@@ -249,6 +249,8 @@ nb::tuple write_columns(Span<const u8> matrix, size_t cols, int number, Span<con
 }  // namespace
 
 KERNELS(m) {
-    m.def("survey_columns", survey_columns);
-    m.def("write_columns", write_columns);
+    m.def("survey_columns", survey_columns, "matrix"_a, "cols"_a, "number"_a, "columns"_a, "surveys"_a,
+          "codes"_a);
+    m.def("write_columns", write_columns, "matrix"_a, "cols"_a, "number"_a, "columns"_a, "groups"_a,
+          "codes"_a, "examples"_a, "page_rows"_a, "bounds"_a);
 }

@@ -6,7 +6,7 @@
 
 enum class Kind : u8 { constant, coded, frame, raw, exceptions, offsets, runs };
 
-// Mirrors Group in arraystore/tiles/columns/meta.py.
+// Mirrors GROUP in arraystore/tiles/columns/meta.py.
 struct Group {
     Kind kind;
     u8 width;        // of a code; for raw groups, of a value

@@ -129,4 +129,4 @@ nb::bytes index_values(Span<const u8> bytes, size_t item, size_t limit, Span<u16
 
 }  // namespace
 
-KERNELS(m) { m.def("index_values", index_values); }
+KERNELS(m) { m.def("index_values", index_values, "bytes"_a, "item"_a, "limit"_a, "codes"_a); }

@@ -171,6 +171,6 @@ void narrow(Span<const u8> bytes, int number, Span<const u8> base, size_t width,
 }  // namespace
 
 KERNELS(m) {
-    m.def("integer_range", integer_range);
-    m.def("narrow", narrow);
+    m.def("integer_range", integer_range, "bytes"_a, "number"_a);
+    m.def("narrow", narrow, "bytes"_a, "number"_a, "base"_a, "width"_a, "out"_a);
 }

@@ -138,4 +138,6 @@ nb::bytes pack_bits(Span<const i64> values, Span<const i64> bases, Span<const u8
 
 }  // namespace
 
-KERNELS(m) { m.def("pack_bits", pack_bits); }
+KERNELS(m) {
+    m.def("pack_bits", pack_bits, "values"_a, "bases"_a, "bits"_a, "delta"_a, "page_rows"_a, "bounds"_a);
+}

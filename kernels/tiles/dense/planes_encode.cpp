@@ -162,4 +162,6 @@ nb::tuple encode(Span<const u8> matrix, size_t item, size_t cols, size_t band_ro
 }  // namespace
 }  // namespace planes
 
-KERNELS(m) { m.def_submodule("planes").def("encode", planes::encode); }
+KERNELS(m) {
+    m.def_submodule("planes").def("encode", planes::encode, "matrix"_a, "item"_a, "cols"_a, "band_rows"_a);
+}

@@ -79,8 +79,8 @@ private:
 };
 
 // Up to 16 bits a cell is base + code * size, so the columns' scales fold into the vectors, or into the sums,
-// and no value is ever formed. A is the type of the vectors, and those along the columns start at the band's
-// first.
+// and no value is ever formed.
+// A is the type of the vectors, and those along the columns start at the band's first.
 template <class A>
 class Multiplier {
 public:

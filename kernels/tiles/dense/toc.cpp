@@ -26,8 +26,8 @@ struct Narrow {
     u32 operator[](size_t i) const { return load<u32>(data + i * width) & mask; }
 };
 
-// The meta is the count of values (u32), four zero bytes, and the values. The first is that of cells with no
-// pair.
+// The meta is the count of values (u32), four zero bytes, and the values.
+// The first is that of cells with no pair.
 class TocReader final : public DenseReader {
     size_t count, item;
     const u8* values;

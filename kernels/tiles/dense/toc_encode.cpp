@@ -145,4 +145,4 @@ nb::object encode_toc(Span<const u8> matrix, size_t item, size_t cols, size_t pa
 
 }  // namespace
 
-KERNELS(m) { m.def("encode_toc", encode_toc); }
+KERNELS(m) { m.def("encode_toc", encode_toc, "matrix"_a, "item"_a, "cols"_a, "page_rows"_a, "page_cols"_a); }

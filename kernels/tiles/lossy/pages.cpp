@@ -18,8 +18,8 @@ protected:
     const u8* common;
     Bytes own;  // the rest of the meta
 
-    // Writes `count` values from the page's cell `at`, which is the tile's cell `cell`. Both count row by
-    // row.
+    // Writes `count` values from the page's cell `at`, which is the tile's cell `cell`.
+    // Both count row by row.
     virtual void expand(const Page& page, size_t at, u64 cell, size_t count, u8* out) = 0;
 
     size_t code_bytes(const Page& page) const { return (page.rows * page.cols * bits + 7) / 8; }
@@ -86,8 +86,8 @@ public:
     }
 };
 
-// A value is min(lo + code * step, hi). Writers leave the product exact, so fusing it with the sum changes no
-// bit.
+// A value is min(lo + code * step, hi).
+// Writers leave the product exact, so fusing it with the sum changes no bit.
 template <class T>
 [[gnu::always_inline]] inline T level(T code, T lo, T step, T hi) {
     T value = lo + code * step;

@@ -209,8 +209,9 @@ nb::bytes encode_alto(Span<const i64> coords, size_t rank, Span<const u8> values
 }  // namespace
 
 KERNELS(m) {
-    m.def("encode_alto", encode_alto);
+    m.def("encode_alto", encode_alto, "coords"_a, "rank"_a, "values"_a, "item"_a, "meta"_a, "cuts"_a,
+          "boxes"_a, "bounds"_a);
     m.def(
-        "allow_pext", [](bool allowed) { return pext_wanted = allowed && pext_is_fast(); },
+        "allow_pext", [](bool allowed) { return pext_wanted = allowed && pext_is_fast(); }, "allowed"_a,
         "Returns whether it is now used.");
 }

@@ -138,4 +138,6 @@ nb::bytes encode_coo(Span<const i64> coords, Span<const u8> values, size_t item,
 
 }  // namespace
 
-KERNELS(m) { m.def("encode_coo", encode_coo); }
+KERNELS(m) {
+    m.def("encode_coo", encode_coo, "coords"_a, "values"_a, "item"_a, "cuts"_a, "boxes"_a, "bounds"_a);
+}

@@ -99,8 +99,8 @@ public:
         return low;
     }
 
-    // Writes `base` plus the offset from the box of a unit's cells. Gaps are never negative, so one check
-    // serves.
+    // Writes `base` plus the offset from the box of a unit's cells.
+    // Gaps are never negative, so one check serves.
     template <class Index>
     [[gnu::always_inline]] void indices(const Unit& unit, u64 base, Index* __restrict out) const {
         u64 at = base + unit.first;

@@ -64,8 +64,8 @@ Plan plan(const Steps& s, size_t n, size_t unit_bytes) {
     return best;
 }
 
-// For cells in the order of their lines: (lines, units, bytes of indices, bytes that COO's would take). Else
-// None.
+// For cells in the order of their lines: (lines, units, bytes of indices, bytes that COO's would take).
+// Else None.
 nb::object measure_lines(Span<const i64> lines, Span<const i64> indices, size_t page_cells) {
     size_t n = lines.size;
     require(n && indices.size == n && page_cells, "lengths differ");
@@ -164,8 +164,8 @@ u8 as_count(T value) {
     }
 }
 
-// Writes each value as a byte, and returns the greatest. It is 0 unless they are all whole numbers from 1 to
-// 255.
+// Writes each value as a byte, and returns the greatest.
+// It is 0 unless they are all whole numbers from 1 to 255.
 unsigned tabulate_counts(u8 number, Span<const u8> values, Span<u8> codes) {
     require(values.size == codes.size * size_of(Number(number)), "lengths differ");
     nb::gil_scoped_release unlocked;
@@ -222,8 +222,8 @@ void append_indices(const i64* lines, const i64* indices, size_t n, std::vector<
     data.insert(data.end(), gaps.begin(), gaps.begin() + (n - units) * best.gap_width);
 }
 
-// Returns (pages, their boxes, their bounds). A page has about `page_cells`, and ends with a line if one ends
-// near.
+// Returns (pages, their boxes, their bounds).
+// A page has about `page_cells`, and ends with a line if one ends near.
 nb::tuple encode_lines(Span<const i64> lines, Span<const i64> indices, Span<const u8> cells, size_t major,
                        size_t page_cells) {
     size_t n = lines.size;
@@ -291,9 +291,10 @@ bool expand_lines(Span<const u8> pointers, Span<const u8> indices, size_t item, 
 }  // namespace
 
 KERNELS(m) {
-    m.def("measure_lines", measure_lines);
-    m.def("tabulate_values", tabulate_values);
-    m.def("tabulate_counts", tabulate_counts);
-    m.def("expand_lines", expand_lines);
-    m.def("encode_lines", encode_lines);
+    m.def("measure_lines", measure_lines, "lines"_a, "indices"_a, "page_cells"_a);
+    m.def("tabulate_values", tabulate_values, "values"_a, "item"_a, "limit"_a, "codes"_a);
+    m.def("tabulate_counts", tabulate_counts, "number"_a, "values"_a, "codes"_a);
+    m.def("expand_lines", expand_lines, "pointers"_a, "indices"_a, "item"_a, "first"_a, "length"_a, "lines"_a,
+          "out"_a);
+    m.def("encode_lines", encode_lines, "lines"_a, "indices"_a, "cells"_a, "major"_a, "page_cells"_a);
 }

@@ -137,4 +137,7 @@ nb::bytes encode_hicoo(Span<const i64> coords, size_t rank, Span<const u8> value
 
 }  // namespace
 
-KERNELS(m) { m.def("encode_hicoo", encode_hicoo); }
+KERNELS(m) {
+    m.def("encode_hicoo", encode_hicoo, "coords"_a, "rank"_a, "values"_a, "item"_a, "meta"_a, "cuts"_a,
+          "boxes"_a, "bounds"_a);
+}
