@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import arraystore
-from arraystore.runtime import budget
+from tests import internals
 from tests.layouts import LAYOUTS, MATRIX_LAYOUTS
 
 
@@ -112,16 +112,12 @@ def _running_proxy(s3_bucket):
 @pytest.fixture
 def proxy(_running_proxy, monkeypatch):
     """`proxy.to(s3_path)` is the same store, reached through a `tests.s3.Proxy`, with short retries."""
-    monkeypatch.setattr("arraystore.storage.s3.bucket.RETRIES", 2)
-    monkeypatch.setattr("arraystore.storage.s3.bucket.FIRST_PAUSE", 0.001)
+    internals.replace(monkeypatch, s3_retries=2, s3_first_pause=0.001)
     _running_proxy.reset()
     return _running_proxy
 
 
 @pytest.fixture(autouse=True)
 def _restored_settings():
-    given = budget.state.given_memory, budget.state.given_threads
-    memory, threads = budget.memory_limit(), budget.thread_limit()
-    yield
-    arraystore.configure(memory=memory, threads=threads)
-    budget.state.given_memory, budget.state.given_threads = given  # forked children work out defaults anew
+    with internals.restored_settings():
+        yield

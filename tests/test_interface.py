@@ -12,8 +12,8 @@ from click.testing import CliRunner
 
 import arraystore
 from arraystore import algorithms
-from arraystore.cli import main
 from tests import interface
+from tests.cli.command import main
 from tests.paths import ROOT
 
 

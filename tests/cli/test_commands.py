@@ -11,32 +11,10 @@ import pytest
 from click.testing import CliRunner
 
 import arraystore
-from arraystore.cli import main
+from tests.cli.command import STORE_COMMANDS, as_json, fail, main, succeed
 from tests.paths import ROOT
 
 MATRIX = np.random.default_rng(0).random((2000, 30))
-STORE_COMMANDS = ["ls", "show", "info", "stats", "history", "compact", "vacuum", "verify"]
-
-
-def invoke(*arguments):
-    """Any exception that would reach the user as a traceback fails the test."""
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-
-
-def succeed(*arguments):
-    result = invoke(*arguments)
-    assert (result.exit_code, result.stderr) == (0, "")
-    return result.stdout
-
-
-def as_json(*arguments):
-    return json.loads(succeed(*arguments, "--json"), parse_constant=pytest.fail)
-
-
-def fail(*arguments, status=1):
-    result = invoke(*arguments)
-    assert (result.exit_code, result.stdout) == (status, "")
-    return result.stderr
 
 
 def run_process(*arguments, **options):

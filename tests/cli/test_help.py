@@ -8,9 +8,9 @@ import pytest
 from click.testing import CliRunner
 
 import arraystore
-from arraystore.cli import main
-from arraystore.formats.registry import FORMATS
-from tests.cli.test_commands import ROOT, succeed
+from tests import internals
+from tests.cli.command import main, succeed
+from tests.paths import ROOT
 
 
 def command_lines(command=main, words=()):
@@ -45,7 +45,9 @@ def test_the_examples_in_the_help_run(folder, words):
 def test_every_option_of_a_format_has_a_flag():
     for command, field in (("import", "read_options"), ("export", "write_options")):
         flags = {each.name for each in main.commands[command].params if isinstance(each, click.Option)}
-        assert {option for format in FORMATS.values() for option in getattr(format, field)} <= flags
+        assert {
+            option for format in internals.find("formats").values() for option in getattr(format, field)
+        } <= flags
 
 
 def completions(line):

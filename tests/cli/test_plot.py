@@ -4,26 +4,13 @@ import numpy as np
 import pytest
 import scipy.sparse
 from matplotlib.image import imread
-from numpy.testing import assert_array_equal
 
 import arraystore
-from arraystore.cli import density as survey
-from tests.cli.test_commands import as_json, fail, succeed
+from tests import internals
+from tests.cli.command import as_json, fail, succeed
 
 MODEL = (np.random.default_rng(0).random((200, 150)) < 0.01) * 1.0
 MODEL[64:128, :64] = 2
-
-
-def test_the_map_counts_each_entry_in_its_bin(path, matrix_layout):
-    model = np.where(MODEL, MODEL, np.nan)
-    x = arraystore.save(path, model, layout=matrix_layout, tile=(32, 32), fill_value=np.nan)
-    x[70:75, 3] = model[70:75, 3] = np.nan
-    x[199, 149] = model[199, 149] = 0
-    found = survey.density(x._snapshot(), 30)
-    assert found.step == (7, 5)
-    expected, *_ = np.histogram2d(*np.nonzero(model == model), [range(0, 204, 7), range(0, 151, 5)])
-    assert_array_equal(found.counts, expected)
-    assert found.shares[-1, -1] == expected[-1, -1] / (4 * 5)
 
 
 def test_the_picture_tells_dense_tiles_from_sparse_ones(path, tmp_path):
@@ -42,7 +29,7 @@ def test_the_picture_tells_dense_tiles_from_sparse_ones(path, tmp_path):
 def test_a_huge_matrix_with_too_many_tiles(path, tmp_path, monkeypatch):
     x = arraystore.create(path, (1 << 62, 10**9), "f4")
     x[5, 7] = x[-1, -1] = 1
-    monkeypatch.setattr(survey, "MOST_OUTLINES", 1)
+    internals.replace(monkeypatch, plot_outlines=1)
     result = as_json("plot", path, "-o", tmp_path / "x.png", "--memory", "16MB")
     assert (result["entries"], result["sparse_tiles"]) == (2, None)
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import arraystore
-from tests.cli.test_commands import as_json, fail, succeed
+from tests import internals
+from tests.cli.command import as_json, fail, succeed
 from tests.cli.test_help import completions
 
 DATA = np.random.default_rng(0).random((1000, 20))
@@ -69,6 +70,6 @@ def test_an_interrupted_copy_to_a_bucket_can_be_repeated(s3_path, fast_path):
 
 
 def test_a_missing_extra_says_what_to_install(s3_url, monkeypatch):
-    monkeypatch.setattr("arraystore.storage.s3.runtime._process.library", None)
+    internals.replace(monkeypatch, s3_library=None)
     monkeypatch.setitem(sys.modules, "obstore", None)
     assert "pip install '.[s3]'" in fail("ls", s3_url)

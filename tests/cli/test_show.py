@@ -3,7 +3,7 @@ import pytest
 from scipy import sparse
 
 import arraystore
-from tests.cli.test_commands import as_json, fail, succeed
+from tests.cli.command import as_json, fail, succeed
 
 CUBE = np.arange(3 * 4 * 5).reshape(3, 4, 5)
 KEYS = {

@@ -6,7 +6,8 @@ import zarr
 from scipy import sparse
 
 import arraystore
-from tests.cli.test_commands import MATRIX, as_json, fail, invoke, succeed
+from tests.cli.command import as_json, fail, invoke, succeed
+from tests.cli.test_commands import MATRIX
 from tests.formats.test_foreign import write_lmdb
 
 

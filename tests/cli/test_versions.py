@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import arraystore
-from tests.cli.test_commands import as_json, fail, succeed
+from tests.cli.command import as_json, fail, succeed
 
 DATA = np.random.default_rng(0).random((4000, 30))
 

@@ -16,10 +16,8 @@ import pytest
 from scipy import sparse
 
 import arraystore
-from arraystore.formats.conversion import convert
-from arraystore.runtime import budget
-from arraystore.storage.cleanup import floor
-from arraystore.storage.disk.local import files_at
+from tests import internals
+from tests.cli.command import succeed
 
 NOW = timedelta(0)
 
@@ -59,7 +57,7 @@ def test_sparse_arrays_operators_and_out(s3_path):
 def test_a_large_write_stays_in_the_budget_and_reads_itself(s3_path, proxy):
     arraystore.configure(memory="32MB")
     expected, peak = values(3000, 500), []
-    proxy.rule("PUT .*/segments/", lambda: peak.append(budget.state.reserved), times=1000)
+    proxy.rule("PUT .*/segments/", lambda: peak.append(internals.reserved()), times=1000)
     store = arraystore.Store(proxy.to(s3_path), "a")
     with store.transaction():
         x = store.save("x", expected, tile=(50, 500))
@@ -78,7 +76,7 @@ def test_an_abandoned_transaction_leaves_nothing(s3_path):
     with pytest.raises(KeyError), store.transaction():
         store.save("x", values(600, 500), tile=(50, 500))
         raise KeyError
-    assert (list(store), files_at(s3_path).names("segments")) == ([], [])
+    assert (list(store), internals.files_at(s3_path).names("segments")) == ([], [])
 
 
 def test_conflicts_and_rebasing(s3_path):
@@ -113,15 +111,15 @@ def test_a_keep_policy_waits_for_the_grace_period(s3_path, monkeypatch):
     x = arraystore.save(s3_path, values(50), keep=1)
     x[:] = 1
     assert len(x.history()) == 2
-    monkeypatch.setattr(floor, "GRACE", NOW)
+    internals.replace(monkeypatch, vacuum_grace=NOW)
     x[:] = 2
     assert [(each.version, each.operation) for each in x.history()][1:] == [(4, "vacuum")]
-    assert (len(files_at(s3_path).names("segments")), reopened(s3_path)[0]) == (1, 2)
+    assert (len(internals.files_at(s3_path).names("segments")), reopened(s3_path)[0]) == (1, 2)
 
 
 def test_damage_names_the_object(s3_path):
     x = arraystore.save(s3_path, values(5000))
-    files = files_at(s3_path)
+    files = internals.files_at(s3_path)
     (name,) = files.names("segments")
     data = files.read(f"segments/{name}")
     for damaged in (bytes([data[0] ^ 1]) + data[1:], data[:100]):
@@ -169,19 +167,19 @@ atexit.register(lambda: pickle.load(sys.stdin.buffer).append([4]))
     assert reopened(s3_path)[:].tolist() == [1, 2, 3, 4]
 
 
-def test_converting_stages_in_a_local_folder(s3_path, path):
+def test_converting_stages_in_a_local_folder(s3_url, path):
     arraystore.save(path, values(60, 50))
-    convert(path, s3_path)
-    arraystore.configure(memory="16MB")
-    assert convert(s3_path, order="column")["data"].order == "column"
-    assert np.array_equal(reopened(s3_path)[:], values(60, 50))
+    succeed("convert", path, s3_url)
+    succeed("convert", s3_url, "--order", "column", "--memory", "16MB")
+    assert reopened(s3_url).order == "column"
+    assert np.array_equal(reopened(s3_url)[:], values(60, 50))
 
 
 def test_files_copied_between_disk_and_bucket_are_a_store(s3_path, path, tmp_path):
     x = arraystore.save(path, values(50))
     x[0] = 1
     x.vacuum(keep=1)
-    files = files_at(s3_path)
+    files = internals.files_at(s3_path)
     for file in filter(os.path.isfile, path.rglob("*")):
         files.note(str(file.relative_to(path)), file.read_bytes())
     y = arraystore.open(s3_path, "r+")

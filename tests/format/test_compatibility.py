@@ -11,9 +11,8 @@ import pytest
 
 import arraystore
 from arraystore import CorruptionError, UnsupportedError
-from arraystore.storage.cleanup.floor import vacuum_by_floor
-from arraystore.storage.history.repository import Repository
-from tests.cli.test_commands import STORE_COMMANDS, fail
+from tests import internals
+from tests.cli.command import STORE_COMMANDS, fail
 
 DATA = np.arange(4000.0).reshape(-1, 4)
 NEWER = "; upgrade arraystore"
@@ -67,7 +66,9 @@ def later_commit(place):
 
 
 def without_locks(place):
-    return vacuum_by_floor(Repository.open(place), 1, timedelta(0), False, None)
+    return internals.find("vacuum_by_floor")(
+        internals.find("Repository").open(place), 1, timedelta(0), False, None
+    )
 
 
 @pytest.mark.parametrize("acknowledged", [False, True])
@@ -104,7 +105,7 @@ def test_a_newer_format_is_refused_everywhere_and_nothing_changes(place, make_ne
 
 
 def test_a_newer_format_is_refused_in_a_bucket(s3_path, tmp_path, make_newer):
-    x, files = arraystore.save(s3_path, DATA), Repository.open(s3_path).files
+    x, files = arraystore.save(s3_path, DATA), internals.files_at(s3_path)
     make_newer(tmp_path / "2")
     files.note("versions/2", (tmp_path / "2").read_bytes())
     before = files.sizes("versions"), files.sizes("segments")

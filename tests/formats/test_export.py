@@ -12,7 +12,7 @@ import zarr
 
 import arraystore
 from arraystore import ExistsError, InvalidError, UnsupportedError, export_file, import_file
-from arraystore.storage.disk.local import LocalFiles
+from tests import internals
 from tests.formats.peers import SUFFIXES, assert_same_bits, contents, random_bits, read_with_peer
 from tests.paths import ROOT
 
@@ -157,15 +157,14 @@ def test_a_target_is_replaced_only_on_request_and_only_by_a_whole_one(fast_path,
     for path in (target, target.parent / "new" / target.name):
         with pytest.raises(KeyboardInterrupt):
             export_file(x, path, overwrite=True, progress=interrupt)
-    rename = LocalFiles.rename
+    rename = internals.find("rename")
     failures = {
         "sync_folder": interrupt,
         "rename": lambda f, a, b: (interrupt if a[-3:] == "new" else rename)(f, a, b),
     }
     for method, failing in failures.items():
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(LocalFiles, method, failing)
-            patch.setattr("arraystore.formats.exporter._exchange", lambda *_: False)
+            internals.replace(patch, exchange_paths=lambda *_: False, **{method: failing})
             export_file(x, target, overwrite=True)
     assert contents(target.parent) == before
     assert_round_trip(x, target, MATRIX)
@@ -178,9 +177,9 @@ def test_a_folder_is_replaced_in_one_step_where_that_can_be_done(fast_path, monk
     export_file(arraystore.save(fast_path, MATRIX[:5], name="old"), target)
     x = arraystore.save(fast_path, MATRIX)
     if exchange:
-        monkeypatch.setattr(LocalFiles, "rename", None)
+        internals.replace(monkeypatch, rename=None)
     else:
-        monkeypatch.setattr("arraystore.formats.exporter._exchange", lambda *_: False)
+        internals.replace(monkeypatch, exchange_paths=lambda *_: False)
     export_file(x, target, overwrite=True)
     monkeypatch.undo()
     assert sorted(os.listdir(target.parent)) == ["x.arr", "x.lmdb"]

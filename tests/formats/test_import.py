@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.formats import import_file
-from arraystore.runtime.errors import ExistsError, InvalidError, NotFoundError, UnsupportedError
+from arraystore import ExistsError, InvalidError, NotFoundError, UnsupportedError, import_file
 from tests.paths import DATASETS, ROOT
 
 COVTYPE = DATASETS / "matrices/covtype.npz"

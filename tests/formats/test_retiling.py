@@ -4,26 +4,8 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.formats.conversion import convert
-from arraystore.read.retiler import Chunked, cut
+from tests import internals
 from tests.layouts import LAYOUTS
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_chunks_are_decoded_a_bounded_number_of_times(fast_path, seed, layout):
-    rng = np.random.default_rng(seed)
-    shape = tuple(rng.integers(20, 50, 3).tolist())
-    chunks, tile = (tuple(rng.integers(3, 60, 3).tolist()) for _ in range(2))
-    tile = (2, *shape[1:]) if seed % 3 == 0 else tile
-    data, touched = rng.random(shape), []
-
-    def read(region):
-        touched.extend(tuple(np.array(part.lo) // chunks) for part in cut(region, chunks))
-        return data[region.slices((0, 0, 0))]
-
-    x = arraystore.save(fast_path, Chunked(shape, data.dtype, chunks, read), tile=tile, layout=layout)
-    assert np.array_equal(x[...], data)
-    assert len(touched) <= 2.5 * len(set(touched))
 
 
 @pytest.mark.parametrize("orders", [("row", "column"), ("column", "row"), ("row", "z")], ids="-".join)
@@ -72,5 +54,5 @@ def test_a_new_fill_value_or_dtype_keeps_the_values(fast_path, layout):
 def test_a_write_during_a_conversion_is_not_lost(fast_path):
     x = arraystore.save(fast_path, np.zeros((100, 100)))
     with pytest.raises(arraystore.ConflictError):
-        convert(fast_path, order="column", progress=lambda *_: x.__setitem__((0, 0), 1))
+        internals.find("convert")(fast_path, order="column", progress=lambda *_: x.__setitem__((0, 0), 1))
     assert arraystore.open(fast_path)[0, 0] == 1

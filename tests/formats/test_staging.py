@@ -14,7 +14,8 @@ import pytest
 
 import arraystore
 from arraystore import ExistsError, export_file, import_file
-from arraystore.formats.conversion import convert
+from tests import internals
+from tests.cli.command import succeed
 from tests.formats.peers import contents
 from tests.paths import ROOT
 
@@ -25,10 +26,11 @@ KILLED = {
     "export": f"arraystore.export_file(arraystore.open('x.arr'), 'dead.npy', progress={DIE})",
 }
 BETWEEN_RENAMES = """
-from arraystore.formats import exporting
-from arraystore.storage.disk.local import LocalFiles
-rename, exporting._exchange = LocalFiles.rename, lambda *_: False
-LocalFiles.rename = lambda files, a, b: os.kill(os.getpid(), 9) if a.endswith('new') else rename(files, a, b)
+import pytest
+from tests import internals
+rename = internals.find("rename")
+die = lambda files, a, b: os.kill(os.getpid(), 9) if a.endswith('new') else rename(files, a, b)
+internals.replace(pytest.MonkeyPatch(), rename=die, exchange_paths=lambda *_: False)
 arraystore.export_file(arraystore.open('x.arr'), 'out.lmdb', overwrite=True)
 """
 
@@ -103,7 +105,7 @@ def test_where_a_free_lock_proves_nothing_a_folder_must_be_idle_for_long(x, monk
         monkeypatch.setattr("fcntl.flock", no_locks)
     else:
         monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Linux", "elsewhere", "", "", "")))
-        monkeypatch.setattr("arraystore.formats.work_folder.is_local", lambda _: False)
+        internals.replace(monkeypatch, is_local_folder=lambda _: False)
     export_file(x, "a.npy")
     (folder,) = staging()
     for path in (folder, *folder.rglob("*")):
@@ -127,7 +129,7 @@ def test_a_result_is_as_private_as_its_source(x, folder, file):
     export_file(x, "out.npy")
     export_file(x, "out.lmdb")
     import_file("out.npy", "back.arr")
-    convert("x.arr", "converted.arr")
+    succeed("convert", "x.arr", "converted.arr")
     assert list(map(mode, ["out.npy", "out.lmdb", "back.arr", "converted.arr"])) == [file, *[folder] * 3]
 
 

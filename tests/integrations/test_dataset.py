@@ -7,8 +7,8 @@ from scipy import sparse
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import arraystore
-from arraystore.runtime import budget
 from arraystore.torch import Dataset
+from tests import internals
 from tests.integrations.batches import Pair, flat, quiet, rows_of
 
 pytestmark = quiet
@@ -88,12 +88,10 @@ def test_indexing(arrays, model):
 
 @pytest.mark.parametrize(("given", "memory"), [(None, 32 << 20), (5 << 20, 5 << 20)])
 def test_workers_share_the_budget_unless_given_their_own(arrays, given, memory):
-    dataset = Dataset(
-        arrays[0], transform=lambda _: np.array([[budget.memory_limit(), budget.thread_limit()]])
-    )
+    dataset = Dataset(arrays[0], transform=lambda _: np.array([internals.limits()]))
     arraystore.configure(memory=64 << 20, threads=4)
     loader = DataLoader(
         dataset, sampler=[0, 1], worker_init_fn=lambda _: arraystore.configure(memory=given), **FORKED
     )
     assert [batch.tolist() for batch in loader] == [[[memory, 2]]] * 2
-    assert budget.memory_limit() == 64 << 20
+    assert internals.limits()[0] == 64 << 20

@@ -11,9 +11,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import arraystore
-from arraystore.integrations.torch import division
-from arraystore.integrations.torch.ledger import Ledger, Position
 from arraystore.torch import IterableDataset
+from tests import internals
 from tests.integrations.batches import Pair, quiet, rows_of
 
 pytestmark = quiet
@@ -106,7 +105,7 @@ def test_rank_and_world_size_each_default_to_the_group(monkeypatch):
     def rows(**options):
         return next(iter(IterableDataset(np.arange(4), batch_size=4, **options))).tolist()
 
-    monkeypatch.setattr(division, "_group", lambda: {"rank": 1, "world_size": 2})
+    internals.replace(monkeypatch, torch_group=lambda: {"rank": 1, "world_size": 2})
     assert rows() == rows(world_size=2) == rows(rank=1) == [2, 3]
     assert rows(rank=0, world_size=2) == [0, 1]
     assert rows(world_size=1) == [0, 1, 2, 3]
@@ -117,17 +116,9 @@ def test_a_copy_goes_its_own_way_and_nothing_is_left(arrays, model):
     assert rows_of(dataset, model) == expected[0]
     twin = pickle.loads(pickle.dumps(dataset))
     assert rows_of(twin, model) == rows_of(dataset, model) == expected[1]
-    files = dataset._ledger._path, twin._ledger._path
+    files = internals.ledger_file(dataset), internals.ledger_file(twin)
     del dataset, twin
     assert not any(map(os.path.exists, files))
-
-
-def test_a_late_worker_joins_its_own_pass():
-    ledger = Ledger(None, Position(0, 3, 9))
-    assert ledger.begin([7, 1], 0)[:3] == (0, 3, 9)
-    ledger.seek(Position(5, 0, 9))
-    assert ledger.begin([7, 2], 0)[:3] == (5, 0, 9)
-    assert [ledger.begin([7, count], 1)[:3] for count in (1, 2, 3)] == [(0, 3, 9), (5, 0, 9), (6, 0, 9)]
 
 
 def test_more_workers_than_batches():

@@ -9,8 +9,8 @@ from torch import distributed
 from torch.utils.data import DataLoader, DistributedSampler
 
 import arraystore
-from arraystore.runtime import budget
 from arraystore.torch import Dataset, IterableDataset
+from tests import internals
 from tests.integrations.batches import flat, quiet, rows_of
 from tests.integrations.ranks import join_group, on_two_ranks
 
@@ -19,7 +19,7 @@ OPTIONS = {"batch_size": 50, "shuffle": True, "seed": 1}
 
 
 def in_its_share_of_the_budget(*parts):
-    assert budget.memory_limit() == 32 << 20
+    assert internals.limits()[0] == 32 << 20
     return parts
 
 

@@ -11,9 +11,8 @@ from torch import distributed
 from torch.utils.data import ChainDataset, DataLoader
 
 from arraystore import InvalidError, Loader
-from arraystore.runtime import budget, limits
-from arraystore.storage import caches
 from arraystore.torch import IterableDataset
+from tests import internals
 from tests.integrations.batches import flat, quiet
 from tests.integrations.ranks import gathered, join_group, on_two_ranks, workers
 from tests.loader.batches import listed
@@ -105,34 +104,30 @@ def test_a_peek_inside_the_loop_moves_neither_the_saved_place_nor_the_epoch(meth
     assert listed(dataset) == epochs(0, 2)[1]
 
 
-def defaults():
-    return budget.memory_limit(), budget.thread_limit()
-
-
 def started_by_torch(rank, folder, alone, everyone):
     everyone.wait()
-    assert budget.memory_limit() == alone // 2
+    assert internals.limits()[0] == alone // 2
     os.environ["LOCAL_WORLD_SIZE"] = "1"  # as Accelerate does when no launcher has set it
     join_group(rank, folder)
-    assert budget.memory_limit() == alone // 2
+    assert internals.limits()[0] == alone // 2
 
 
 def started_by_hand(rank, folder, alone):
-    limits._cores, limits._container_cores = lambda: (8, 8), list
-    assert defaults() == (alone, 8) and caches.pool().capacity > alone // 2
+    internals.replace(pytest.MonkeyPatch(), cores=lambda: (8, 8), container_cores=list)
+    assert internals.limits() == (alone, 8) and internals.find("pool")().capacity > alone // 2
     join_group(rank, folder)
-    assert defaults() == (alone // 2, 4) and caches.pool().capacity < alone // 2
+    assert internals.limits() == (alone // 2, 4) and internals.find("pool")().capacity < alone // 2
     distributed.barrier()
     distributed.destroy_process_group()
 
 
 def forked_by_torch(rank, alone):
-    budget.state = budget._State()  # forgets what earlier tests have configured
-    assert budget.memory_limit() == alone // 3
+    internals.force_budget(pytest.MonkeyPatch(), None, None)  # forgets what earlier tests have configured
+    assert internals.limits()[0] == alone // 3
 
 
 def test_ranks_divide_the_default_budget(tmp_path):
-    context, alone = multiprocessing.get_context("forkserver"), limits.default_memory()
+    context, alone = multiprocessing.get_context("forkserver"), internals.find("default_memory")()
     torch.multiprocessing.start_processes(forked_by_torch, (alone,), 3, start_method="fork")
     on_two_ranks(started_by_torch, tmp_path, alone, context.Barrier(2))
     (folder := tmp_path / "by hand").mkdir()

@@ -23,3 +23,18 @@ def listed(batches):
 
 def loader_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("arraystore-loader")]
+
+
+def twin_permutation(seed, epoch, n):
+    """The order of a shuffled epoch, worked out in plain Python."""
+    a, b, c, d = np.random.SeedSequence(seed, spawn_key=(epoch,)).generate_state(4, np.uint64).tolist()
+    word, order, left = 2**64, list(range(n)), n
+    while left > 1:
+        five = b * 5 % word
+        pick, low = divmod((five << 7 | five >> 57) * 9 % word * left, word)
+        a, b, c, d = a ^ d ^ b, b ^ c ^ a, c ^ a ^ (b << 17) % word, d ^ b
+        d = (d << 45 | d >> 19) % word
+        if low >= word % left:
+            left -= 1
+            order[left], order[pick] = order[pick], order[left]
+    return order

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.loader.sources import Stored
+from tests import internals
 
 
 @pytest.fixture(scope="package")
@@ -17,11 +17,11 @@ def large(tmp_path_factory):
 @pytest.fixture
 def fetched(monkeypatch):
     """The rows that are asked of stored arrays that fit the pool."""
-    asked, rows = [], Stored.rows
+    asked, rows = [], internals.find("loader_rows")
 
     def recording(self, indices):
         asked.extend(indices.tolist())
         return rows(self, indices)
 
-    monkeypatch.setattr(Stored, "rows", recording)
+    internals.replace(monkeypatch, loader_rows=recording)
     return asked

@@ -10,11 +10,8 @@ from scipy import sparse
 
 import arraystore
 from arraystore import BudgetError, CorruptionError, InvalidError, Loader, UnsupportedError
-from arraystore.loader import spans
-from arraystore.loader.order import permutation
-from arraystore.loader.sources import Stored
-from arraystore.runtime import budget
-from tests.loader.batches import MODES, joined, listed, loader_threads
+from tests import internals
+from tests.loader.batches import MODES, joined, listed, loader_threads, twin_permutation
 
 
 @pytest.mark.parametrize("n", [0, 3, 7, 500])
@@ -48,12 +45,12 @@ def test_order_ignores_budget_threads_and_prefetch(fast_path, monkeypatch, mode)
     x = arraystore.save(fast_path, np.random.default_rng(0).random((1001, 40)), tile=(100, 40))
     expected = listed(Loader(x, batch_size=50, seed=9, **mode))
     for memory, threads, prefetch in (150_000, 2, 4), (400_000, 1, 10**30), (400_000, 2, 0):
-        monkeypatch.setattr(budget, "state", budget._State(memory, threads))
+        internals.force_budget(monkeypatch, memory, threads)
         batches = iter(Loader(x, batch_size=50, seed=9, prefetch=prefetch, **mode))
         first = next(batches)
-        assert 0 < budget.state.reserved <= memory
+        assert 0 < internals.reserved() <= memory
         assert listed([first, *batches]) == expected
-        assert budget.state.reserved == 0
+        assert internals.reserved() == 0
 
 
 def share_read(x, loader):
@@ -102,12 +99,15 @@ def test_a_slow_consumer_takes_several_gathers_at_once(monkeypatch, background):
             lengths.append(len(item))
             yield work(item)
 
-    monkeypatch.setattr(spans, "prefetched", inline)
-    monkeypatch.setattr(spans, "in_background", lambda: background)
-    monkeypatch.setattr(spans, "_SPAN_BYTES", 4 * 10 * 800)
+    internals.replace(
+        monkeypatch,
+        loader_prefetched=inline,
+        loader_in_background=lambda: background,
+        loader_span_bytes=4 * 10 * 800,
+    )
     x = np.arange(100_000).reshape(1000, 100)
     got = [batch[:, 0] // 100 for batch in Loader(x, batch_size=10, shuffle=True, seed=0)]
-    assert joined(got) == permutation(0, 0, 1000).tolist()
+    assert joined(got) == twin_permutation(0, 0, 1000)
     assert lengths == ([4, 6, 8, 10, 12, 14, 16, 16, 14] if background else [4] * 25)
 
 
@@ -137,16 +137,16 @@ def test_epochs_versions_and_pickles(fast_path):
     x = arraystore.save(fast_path, np.arange(100))
     loader = Loader(x, batch_size=8, shuffle=True, transform=np.abs)
     x[...] = 0
-    assert joined(loader) == permutation(loader.seed, 0, 100).tolist()
+    assert joined(loader) == twin_permutation(loader.seed, 0, 100)
     loader.set_epoch(7)
     copy = pickle.loads(pickle.dumps(loader))
-    assert joined(loader) == joined(copy) == permutation(loader.seed, 7, 100).tolist()
-    assert joined(loader) == permutation(loader.seed, 8, 100).tolist()
+    assert joined(loader) == joined(copy) == twin_permutation(loader.seed, 7, 100)
+    assert joined(loader) == twin_permutation(loader.seed, 8, 100)
 
 
 @pytest.mark.parametrize("transform", [None, np.abs])
 def test_a_failed_read_reaches_the_caller_after_the_batches_before_it(large, monkeypatch, transform):
-    rows, failed, seen = Stored.rows, [], []
+    rows, failed, seen = internals.find("loader_rows"), [], []
 
     def failing(self, indices):
         if 15_000 in indices:
@@ -154,11 +154,11 @@ def test_a_failed_read_reaches_the_caller_after_the_batches_before_it(large, mon
             raise CorruptionError("damaged")
         return rows(self, indices)
 
-    monkeypatch.setattr(Stored, "rows", failing)
+    internals.replace(monkeypatch, loader_rows=failing)
     with pytest.raises(CorruptionError, match="damaged"):
         seen.extend(len(batch) for batch in Loader(large, batch_size=100, transform=transform))
     assert [sum(seen)] == failed
-    assert not loader_threads() and budget.state.reserved == 0
+    assert not loader_threads() and internals.reserved() == 0
 
 
 @pytest.mark.parametrize("error", [ZeroDivisionError, StopIteration])
@@ -169,7 +169,7 @@ def test_a_failed_transform_reaches_the_caller(error, prefetch):
 
     with pytest.raises((ZeroDivisionError, RuntimeError)):
         list(Loader(np.arange(999), batch_size=10, transform=transform, prefetch=prefetch))
-    assert not loader_threads() and budget.state.reserved == 0
+    assert not loader_threads() and internals.reserved() == 0
 
 
 @pytest.mark.parametrize("transform", [None, np.abs])
@@ -177,7 +177,7 @@ def test_leaving_early_stops_the_threads(large, fetched, transform):
     for _ in Loader(large, batch_size=10, transform=transform):
         assert loader_threads()
         break
-    assert not loader_threads() and budget.state.reserved == 0
+    assert not loader_threads() and internals.reserved() == 0
     assert len(fetched) < 10_000
 
 
@@ -188,7 +188,7 @@ def test_stats_tell_waiting_from_working(monkeypatch):
         clock[0] += 1
         return batch
 
-    monkeypatch.setattr("arraystore.loader.passes.perf_counter", lambda: clock[0])
+    internals.replace(monkeypatch, loader_clock=lambda: clock[0])
     loader = Loader(np.arange(50), batch_size=10, transform=load, prefetch=0)
     assert loader.stats().wait_fraction == 0
     for _ in range(2):

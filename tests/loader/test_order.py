@@ -1,35 +1,20 @@
 import collections
 import hashlib
 
-import _arraystore_kernels as kernels
 import numpy as np
 import pytest
 
 import arraystore
 from arraystore import Loader
-from arraystore.loader.order import permutation
-from tests.loader.batches import MODES, joined, listed
-
-
-def twin_permutation(seed, epoch, n):
-    a, b, c, d = np.random.SeedSequence(seed, spawn_key=(epoch,)).generate_state(4, np.uint64).tolist()
-    word, order, left = 2**64, list(range(n)), n
-    while left > 1:
-        five = b * 5 % word
-        pick, low = divmod((five << 7 | five >> 57) * 9 % word * left, word)
-        a, b, c, d = a ^ d ^ b, b ^ c ^ a, c ^ a ^ (b << 17) % word, d ^ b
-        d = (d << 45 | d >> 19) % word
-        if low >= word % left:
-            left -= 1
-            order[left], order[pick] = order[pick], order[left]
-    return order
+from tests import internals
+from tests.loader.batches import MODES, joined, listed, twin_permutation
 
 
 @pytest.mark.parametrize("n", [0, 1, 2, 1000])
-def test_kernels_match_their_twin(n):
-    wide = np.empty(n, np.uint64)
-    kernels.permutation64(np.random.SeedSequence(5, spawn_key=(3,)).generate_state(4, np.uint64), wide)
-    assert permutation(5, 3, n).tolist() == wide.tolist() == twin_permutation(5, 3, n)
+def test_the_order_matches_its_twin(n):
+    loader = Loader(np.arange(n), batch_size=64, shuffle=True, seed=5)
+    loader.set_epoch(3)
+    assert joined(loader) == twin_permutation(5, 3, n)
 
 
 def test_order_is_pinned():
@@ -41,7 +26,8 @@ def test_order_is_pinned():
 
 
 def test_every_order_is_equally_likely():
-    counts = collections.Counter(tuple(permutation(1, epoch, 4)) for epoch in range(4800))
+    loader = Loader(np.arange(4), batch_size=4, shuffle=True, seed=1, prefetch=0)
+    counts = collections.Counter(tuple(joined(loader)) for _ in range(4800))
     assert len(counts) == 24
     assert sum((count - 200) ** 2 / 200 for count in counts.values()) < 49.7  # chi-squared, p = 0.001
 
@@ -172,5 +158,5 @@ def test_workers_take_turns_at_the_same_batches(mode):
     loader.set_epoch(2)
     whole = listed(loader)
     for start, step in (0, 2), (5, 3), (41, 1), (1, 70), (len(whole), 1):
-        assert listed(loader._batches(2, start, step)) == whole[start::step]
+        assert listed(internals.worker_batches(loader, 2, start, step)) == whole[start::step]
     assert loader.epoch == 3

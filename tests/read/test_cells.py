@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import arraystore
-from indexes.linearizations import Blocked, Interleaved
 
 
 def listed(batches, ndim, dtype):
@@ -77,23 +76,44 @@ def test_trees_list_in_key_order(fast_path, tree):
     np.testing.assert_array_equal(values, model[tuple(coords.T)])
 
 
+class Bands:
+    """A user's order: bands of four rows, each column by column."""
+
+    def __init__(self, shape):
+        self.width, self.size = shape[1], -(-shape[0] // 4) * 4 * shape[1]
+
+    def keys(self, coords):
+        i, j = coords
+        return (i // 4 * self.width + j) * 4 + i % 4
+
+    def coords(self, keys):
+        band, j = np.divmod(keys // 4, self.width)
+        return np.array([band * 4 + keys % 4, j])
+
+
 def test_linearizations_as_orders(fast_path, layout):
     x, model = patched(fast_path, (90, 70), layout=layout)
     expected = np.argwhere(model != 3)
     i, j = expected.T
     orders = {
-        Blocked(x.shape, (8, 16), (1, 0), (0, 1)): [j, i, i // 8, j // 16],
+        arraystore.BTree(linearization="blocked", block=(8, 16), block_order="column"): [
+            j,
+            i,
+            i // 8,
+            j // 16,
+        ],
         arraystore.BTree(linearization="blocked", block=(4, 32)): [j, i, j // 32, i // 4],
-        Interleaved(x.shape, (0, 0, 1)): [i % 4, j % 2, j // 2, i // 4],
+        arraystore.BTree(linearization="interleaved", bits=(0, 0, 1)): [i % 4, j % 2, j // 2, i // 4],
+        Bands(x.shape): [i, j, i // 4],
     }
-    arraystore.register_linearization("bands", lambda shape: Blocked(shape, (4, 1), (0, 1), (0, 1)))
+    arraystore.register_linearization("bands", Bands)
     for order, keys in [*orders.items(), ("bands", [i, j, i // 4])]:
         np.testing.assert_array_equal(listed(x.cells(order), 2, x.dtype)[0], expected[np.lexsort(keys)])
     for order in ("diagonal", "blocked", 7):
         with pytest.raises(arraystore.Error, match=r"order|linearization"):
             x.cells(order)
     with pytest.raises(arraystore.InvalidError, match="shape"):
-        list(x.cells(Blocked((9, 7), (2, 2), (0, 1), (0, 1))))
+        list(x.cells(Bands((9, 7))))
 
 
 @pytest.mark.parametrize("order", [None, "column"])

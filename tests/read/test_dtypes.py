@@ -2,25 +2,31 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from arraystore.read.dtypes import check_dtype, dtype_name, exact_source, fill_bytes, parse_dtype
-from arraystore.runtime.errors import InvalidError, UnsupportedError
+import arraystore
+from arraystore import InvalidError, UnsupportedError
+from tests import internals
 from tests.read.memory_array import Sliceable
 
 ML_FLOATS = [getattr(ml_dtypes, name) for name in dir(ml_dtypes) if name.startswith(("float", "bfloat"))]
 
 
 @pytest.mark.parametrize("dtype", [*"?bBhHiIqQefdFD", "M8[ns]", "m8[5s]", *ML_FLOATS])
-def test_names_round_trip(dtype):
-    assert parse_dtype(dtype_name(dtype)) == check_dtype(np.dtype(dtype).newbyteorder(">")) == np.dtype(dtype)
-    assert fill_bytes(None, dtype) == bytes(np.dtype(dtype).itemsize)
-    assert fill_bytes(1, dtype) == np.array(1).astype(dtype).tobytes()
+def test_names_round_trip(fast_path, dtype):
+    store = arraystore.Store(fast_path, "a")
+    store.create("zeros", 1, np.dtype(dtype).newbyteorder(">"))
+    store.create("ones", 1, dtype, fill_value=1)
+    zeros, ones = (arraystore.open(fast_path, name=name) for name in ("zeros", "ones"))
+    assert zeros.dtype == ones.dtype == np.dtype(dtype)
+    assert zeros[:].tobytes() == bytes(np.dtype(dtype).itemsize)
+    assert ones[:].tobytes() == np.array(1).astype(dtype).tobytes()
 
 
 @pytest.mark.parametrize("dtype", ["O", "U3", "S1", "V2", "g", "G", "M8", "m8", "i4,i4", "2f4", "no", "int4"])
-def test_other_dtypes_are_refused(dtype):
-    for function in (check_dtype, parse_dtype):
-        with pytest.raises(UnsupportedError, match="float32"):
-            function(dtype)
+def test_other_dtypes_are_refused(fast_path, dtype):
+    with pytest.raises(UnsupportedError, match="float32"):
+        arraystore.create(fast_path, 1, dtype)
+    with pytest.raises(UnsupportedError, match="float32"):
+        internals.find("parse_stored_dtype")(dtype)
 
 
 @pytest.mark.parametrize(
@@ -39,11 +45,11 @@ def test_other_dtypes_are_refused(dtype):
         (np.nan, ml_dtypes.float4_e2m1fn),
     ],
 )
-def test_changed_values_are_refused(value, dtype):
+def test_changed_values_are_refused(fast_path, value, dtype):
     with pytest.raises(InvalidError):
-        exact_source([value], (1,), dtype)
+        arraystore.save(fast_path, [value], dtype=dtype)
     with pytest.raises(InvalidError, match="fill_value"):
-        fill_bytes(value, dtype)
+        arraystore.create(fast_path, 1, dtype, fill_value=value)
 
 
 @pytest.mark.parametrize(
@@ -59,14 +65,18 @@ def test_changed_values_are_refused(value, dtype):
         (np.array([2000, "NaT"], "m8[ms]"), "m8[s]"),
     ],
 )
-def test_kept_values_are_numpys(values, dtype):
+def test_kept_values_are_numpys(fast_path, values, dtype):
     expected = np.array(values, dtype)
-    assert exact_source(values, expected.shape, dtype)[(slice(None),)].tobytes() == expected.tobytes()
-    assert fill_bytes(values[0], dtype) == expected[:1].tobytes()
+    x = arraystore.create(fast_path, 0, dtype)
+    x.append(values)
+    assert x[:].tobytes() == expected.tobytes()
+    filled = arraystore.create(fast_path, 1, dtype, name="filled", fill_value=values[0])
+    assert filled[:].tobytes() == expected[:1].tobytes()
 
 
-def test_large_values_are_checked_by_parts():
-    source = exact_source(Sliceable(np.arange(10_000) + 0j), (10_000,), "u1")
-    assert source[(slice(254, 256),)].tolist() == [254, 255]
+def test_large_values_are_checked_by_parts(fast_path):
+    values = np.arange(10_000) % 256 + 0j
+    assert arraystore.save(fast_path, Sliceable(values), dtype="u1")[254:256].tolist() == [254, 255]
+    values[-1] = 256
     with pytest.raises(InvalidError, match="256"):
-        source[(slice(254, 258),)]
+        arraystore.save(fast_path, Sliceable(values), name="more", dtype="u1")

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.read import snapshot
-from arraystore.read.indexing import answers
+from tests import internals
 
 
 @pytest.mark.parametrize("shape", [(5000,), (5000, 40), (900, 5, 7)])
@@ -22,7 +21,7 @@ def test_resident_rows_and_cells_match_numpy(path, shape, dtype, monkeypatch):
         with pytest.raises(IndexError):
             x[key]
 
-    monkeypatch.setattr(answers, "read", None)
+    internals.replace(monkeypatch, general_read=None)
     for count in (1, 7, 256):
         rows = rng.integers(len(data), size=count)
         np.testing.assert_array_equal(x[rows], data[rows])
@@ -32,7 +31,7 @@ def test_resident_rows_and_cells_match_numpy(path, shape, dtype, monkeypatch):
 
 @pytest.fixture
 def in_slices(monkeypatch):
-    monkeypatch.setattr(snapshot, "_DIRECT_READ", 1 << 16)
+    internals.replace(monkeypatch, direct_read_bytes=1 << 16)
     arraystore.clear_cache()
     return lambda x, step: np.concatenate([x[start : start + step] for start in range(0, len(x), step)])
 

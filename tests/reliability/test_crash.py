@@ -9,7 +9,7 @@ import pytest
 
 import arraystore
 from arraystore import StorageError, Store
-from arraystore.storage import sink
+from tests import internals
 from tools.prove.kills import kills
 from tools.prove.mounting import mounted
 from tools.prove.scenarios import KINDS, scenarios
@@ -126,7 +126,7 @@ def test_vacuum_makes_room_on_a_full_disk(start):
 
 @pytest.mark.parametrize("offset", [2**31 - 100, 2**32 - 100])
 def test_blocks_far_into_a_segment(path, matrix_layout, offset, monkeypatch):
-    begin = sink.Sink._start_segment
+    begin = internals.find("start_segment")
 
     def begin_with_a_hole(self, lane):
         segment = begin(self, lane)
@@ -134,8 +134,7 @@ def test_blocks_far_into_a_segment(path, matrix_layout, offset, monkeypatch):
         return segment
 
     with monkeypatch.context() as patch:
-        patch.setattr(sink, "SEGMENT_BYTES", 2**33)
-        patch.setattr(sink.Sink, "_start_segment", begin_with_a_hole)
+        internals.replace(patch, segment_bytes=2**33, start_segment=begin_with_a_hole)
         x = arraystore.save(path, START, tile=(16, 32), layout=matrix_layout)
     (segment,) = (path / "segments").iterdir()
     assert segment.stat().st_size > offset + 100

@@ -9,9 +9,7 @@ from numpy.testing import assert_array_equal
 
 import arraystore
 from arraystore import CorruptionError
-from arraystore.storage.history.repository import Repository
-from arraystore.storage.refs import segment_name
-from arraystore.storage.walk import walk
+from tests.internals import blocks
 from tests.layouts import LAYOUTS
 
 VALUES = np.random.default_rng(0).integers(1, 1 << 62, (512, 64))
@@ -20,14 +18,6 @@ VALUES = np.random.default_rng(0).integers(1, 1 << 62, (512, 64))
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "x.arr"
-
-
-def blocks(path):
-    """(file, offset, length, has children) of each block of the newest version."""
-    repo = Repository.open(path)
-    refs = np.concatenate(list(walk(repo.files, repo.newest().version.roots.values())))
-    fields = refs[["base", "nonce", "offset", "length", "children"]].tolist()
-    return sorted((segment_name(base, nonce), at, size, bool(n)) for base, nonce, at, size, n in fields)
 
 
 def flip(file, offset):

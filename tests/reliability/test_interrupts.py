@@ -3,11 +3,13 @@
 import subprocess
 import sys
 
+from tests.paths import ROOT
+
 PROGRAM = """
 import gc, random, signal, sys, time
 import numpy as np
 import arraystore
-from arraystore.storage import budget
+from tests import internals
 
 arraystore.configure(threads=1)
 path, rng = sys.argv[1], random.Random(0)
@@ -54,7 +56,7 @@ signal.signal(signal.SIGALRM, signal.default_int_handler)
 gc.disable()  # nothing may wait for the collector
 for name, call in CALLS.items():
     for turn in range(102):
-        dropped = [(opened(), budget.reserve(10)) for _ in range(5 * (call is drop))]
+        dropped = [(opened(), internals.find("reserve")(10)) for _ in range(5 * (call is drop))]
         if turn < 2:  # to import what it needs, and to learn when it can be hit
             start = time.perf_counter()
             call()
@@ -62,8 +64,7 @@ for name, call in CALLS.items():
         else:
             assert interrupted(call, rng.uniform(1e-6, length)), f"{name} lost an interrupt"
         dropped = []
-        assert (budget.state.reserved, budget.state.operations) == (0, 0), name
-        assert not budget.state.lock._is_owned(), name
+        assert internals.budget_is_idle(), name
     with opened() as x:
         x.attrs["after"] = name
         assert x.vacuum(keep=1).held_version is None, name
@@ -75,7 +76,7 @@ for name, call in CALLS.items():
 
 def test_real_signals(fast_path):
     done = subprocess.run(
-        [sys.executable, "-c", PROGRAM, fast_path], capture_output=True, text=True, timeout=300
+        [sys.executable, "-c", PROGRAM, fast_path], cwd=ROOT, capture_output=True, text=True, timeout=300
     )
     assert (done.returncode, done.stderr) == (0, "")
 

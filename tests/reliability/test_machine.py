@@ -24,9 +24,8 @@ from hypothesis.stateful import (
 )
 
 import arraystore
-from arraystore.tiles.goals import GOALS
-from arraystore.tiles.registry import DENSE
-from indexes.splits import STRATEGIES
+from tests import internals
+from tests.choices import choices
 from tests.layouts import MATRIX_LAYOUTS, TREES
 from tests.model import assert_bits, pick, random_indices, random_key, random_slice, random_values
 
@@ -71,7 +70,7 @@ def random_layout(rng, name, rank, order):
             capacity=pick(rng, 1, 6, 30, 65536),
             fanout=pick(rng, 4, 5, 64),
         )
-    options = {"split": pick(rng, *STRATEGIES), "capacity": pick(rng, 1, 2, 5, 16, None)}
+    options = {"split": pick(rng, *choices("split")), "capacity": pick(rng, 1, 2, 5, 16, None)}
     options |= {"fanout": pick(rng, 3, 4, 128), "reserve": pick(rng, 0, 0, 20)}
     options |= pick(
         rng,
@@ -104,7 +103,9 @@ class Machine(RuleBasedStateMachine):
             "tile": pick(rng, None, *[tuple(rng.integers(2, 8, rank).tolist())] * 4),
             "order": order,
             "codec": pick(rng, *CODECS),
-            "encoding": pick(rng, "auto", *GOALS, *DENSE),
+            "encoding": pick(
+                rng, "auto", *internals.find("encoding_goals"), *internals.find("dense_encodings")
+            ),
             "fill_value": self.fill[()],
         }
         if rng.integers(2):

@@ -10,9 +10,8 @@ from click.testing import CliRunner
 
 import arraystore
 from arraystore import ConflictError, CorruptionError, Store
-from arraystore.cli import main
-from arraystore.storage.disk.local import files_at
-from arraystore.storage.history.tags import list_retired
+from tests import internals
+from tests.cli.command import main
 from tools.prove.simulator import Simulator, crashes
 
 NOW = datetime.timedelta(0)
@@ -28,9 +27,7 @@ def place(request, fast_folder):
     if request.param == "bucket":
         return request.getfixturevalue("s3_url")
     if request.param == "no locks":
-        request.getfixturevalue("monkeypatch").setattr(
-            "arraystore.storage.cleanup.vacuum.has_locks", lambda *_: False
-        )
+        internals.replace(request.getfixturevalue("monkeypatch"), has_locks=lambda *_: False)
     return str(fast_folder / "it's a store.arr")
 
 
@@ -44,7 +41,7 @@ def filled(place, versions=4):
     with arraystore.save(place, np.full(100, 1)) as x:
         for number in range(2, versions + 1):
             x[:] = number
-    return files_at(place)
+    return internals.files_at(place)
 
 
 def value(place, version=None):
@@ -111,7 +108,7 @@ def assert_as_new(place):
         x.vacuum(keep=1, older_than=NOW)
         x.verify()
     assert value(place) == 99
-    assert len(files_at(place).names("segments")) == 1
+    assert len(internals.files_at(place).names("segments")) == 1
 
 
 @pytest.mark.parametrize(("how", "shell"), [("flip", False), ("delete", True)])
@@ -200,11 +197,11 @@ def test_damaged_blocks_of_the_newest_version(place):
 def test_a_damaged_record_of_writes_loses_no_values(disk):
     x = arraystore.save(disk, np.zeros(1000, int))
     x[np.arange(0, 1000, 10)] = 1
-    ref = np.frombuffer(x._session.head.version.roots["wrote/data"], "<u8")
+    offset = internals.write_record_offset(x)
     x.close()
-    files = files_at(disk)
+    files = internals.files_at(disk)
     data = bytearray(files.read(segment(files, 2)))
-    data[ref[2]] ^= 1
+    data[offset] ^= 1
     files.note(segment(files, 2), data)
     follow(verify_message(disk))
     assert arraystore.open(disk)[:].sum() == 100
@@ -255,13 +252,13 @@ def test_a_damaged_tag(place):
     Store(place, "r+").tag("t")
     harm(files, "tags/t")
     follow(message(lambda: Store(place, "r+").vacuum(keep=1)), shell=True)
-    ((retired, _),) = list_retired(files)
+    ((retired, _),) = internals.find("removed_tags")(files)
     try:
         Store(place, "r+").vacuum(keep=1)
     except CorruptionError as error:  # without locks, a removed tag is kept for the grace period
         assert retired in str(error)
         follow(str(error))
-    assert not list_retired(files)
+    assert not internals.find("removed_tags")(files)
     assert_as_new(place)
 
 

@@ -6,10 +6,7 @@ from scipy import sparse
 
 import arraystore
 from arraystore import ops
-from arraystore.read.sparse import rows
-from arraystore.read.sparse.shares import shares
-from arraystore.runtime import budget
-from arraystore.write.sparse import assignment
+from tests import internals
 from tests.sparse.test_storing import assert_same, scattered
 
 SIDE = 10**9
@@ -68,8 +65,7 @@ def test_paired_indices_beside_a_long_slice(fast_path):
 @pytest.mark.parametrize("own", [(30, 1, 1), (1, 20, 10), (10,), (1, 1, 20, 1)])
 @pytest.mark.parametrize("key", [np.s_[...], np.s_[::-1, :, np.arange(10) % 7]], ids=["all", "picked"])
 def test_broadcast_values_match_numpy(own, key, fast_path, monkeypatch):
-    monkeypatch.setattr("arraystore.read.indexing.assigned.EAGER_CELLS", 1)
-    monkeypatch.setattr(assignment, "_FEW_CELLS", 1)
+    internals.replace(monkeypatch, eager_broadcast_cells=1, few_sparse_cells=1)
     model, value = scattered((30, 20, 10), 500).toarray(), scattered(own, 6, seed=1)
     x = arraystore.save(fast_path, model, sparse=True)
     x[key], model[key] = value, value.toarray()
@@ -99,7 +95,7 @@ def test_dense_tiles_of_an_at_matrix_go_straight_into_rows(fast_path, monkeypatc
     model[:32, 32:64], model[16:48, 96:], model[64:, :16] = 1, 2, np.arange(16)
     model[3, 40], model[4, 41] = 0, np.nan
     x = arraystore.save(fast_path, model, sparse=True, layout=arraystore.ATMatrix(block=8, capacity=20))
-    monkeypatch.setattr(rows, "_from_entries", None)
+    internals.replace(monkeypatch, rows_from_entries=None)
     monkeypatch.setattr(sparse.csr_array, "sort_indices", None)
     for key in (slice(None), slice(20, 70), np.array([70, 3, 99, 3, 50, 4])):
         found, wanted = x[key], sparse.csr_array(model[key])
@@ -111,18 +107,18 @@ def test_dense_tiles_of_an_at_matrix_go_straight_into_rows(fast_path, monkeypatc
 def test_a_tensor_saved_under_a_large_budget_is_contracted_under_a_small_one(rank, fast_path):
     tensor = scattered((50,) * rank, 140_000)
     t = arraystore.save(fast_path, tensor)
-    assert max(share.count for share in shares(t._view())) * t._view().schema.cell_bytes <= 5 << 20
+    assert max(cells.nbytes for cells in internals.entries_by_piece(t)) <= 5 << 20
     arraystore.configure(memory="32MB")
     assert ops.ttv(t, np.ones(50), 0).sum() == tensor.data.sum()
 
 
 def test_a_failed_save_gives_back_its_reservations(fast_path):
     x = arraystore.save(fast_path, scattered((300, 300), 40_000) / 7)
-    before = budget.state.reserved
+    before = internals.reserved()
     for data, options in [(x * 2, {}), (x + x.T, {}), (x, {"layout": "atmatrix"}), (x.T, {"sparse": False})]:
         with pytest.raises(arraystore.InvalidError) as kept:  # as a notebook keeps the last error
             arraystore.save(fast_path, data, name="bytes", dtype="int8", **options)
-        assert kept.value and budget.state.reserved == before
+        assert kept.value and internals.reserved() == before
 
 
 def test_a_dense_array_takes_a_sparse_value_by_its_entries(fast_path):

@@ -11,10 +11,7 @@ import pytest
 from scipy import sparse
 
 import arraystore
-from arraystore.layouts.fragments import layout as fragments
-from arraystore.read.sparse.shares import shares
-from arraystore.write import transaction
-from arraystore.write.sparse import assignment
+from tests import internals
 from tests.model import assert_bits, pick, random_key
 
 EXAMPLES = int(os.environ.get("ARRAYSTORE_TEST_EXAMPLES", 8))
@@ -83,8 +80,8 @@ def check(rng, x, model):
     assert_bits(dense(x[...]), model)
     assert x.nnz == np.count_nonzero(model)
     listed = np.zeros(model.shape, int)
-    for share in shares(x._view()):
-        np.add.at(listed, tuple(share.cells(None).coords), 1)
+    for cells in internals.entries_by_piece(x):
+        np.add.at(listed, tuple(cells.coords), 1)
     np.testing.assert_array_equal(listed, model != 0)
 
 
@@ -93,12 +90,8 @@ def test_random_calls_match_numpy(layout, fast_folder, monkeypatch, request):
     for example in range(EXAMPLES):
         rng = np.random.default_rng([example, *request.node.name.encode()])
         # Small arrays must take the ways of large ones too.
-        for module, name in [
-            (assignment, "_FEW_CELLS"),
-            (transaction, "_LISTED_CELLS"),
-            (fragments, "_SMALL_BOX"),
-        ]:
-            monkeypatch.setattr(module, name, pick(rng, 1, 1, 4096))
+        for name in "few_sparse_cells", "listed_write_cells", "small_box_cells":
+            internals.replace(monkeypatch, **{name: pick(rng, 1, 1, 4096)})
         rank = 2 if layout == "atmatrix" else pick(rng, 1, 2, 2, 3)
         model = thin(rng, rng.integers(1, (40, 14, 7)[rank - 1], rank), pick(rng, *DTYPES))
         path, options = fast_folder / f"{example}.arr", random_options(rng, layout, rank)

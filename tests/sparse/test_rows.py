@@ -5,7 +5,7 @@ import pytest
 from scipy import sparse
 
 import arraystore
-from arraystore.read.sparse import rows
+from tests import internals
 
 FORMS = [
     {},
@@ -39,8 +39,8 @@ def check_rows(x, model):
 @pytest.fixture
 def listed(monkeypatch):
     """The rows that did not come straight from pages."""
-    asked, general = set(), rows._from_entries
-    monkeypatch.setattr(rows, "_from_entries", lambda x, some: asked.update(some) or general(x, some))
+    asked, general = set(), internals.find("rows_from_entries")
+    internals.replace(monkeypatch, rows_from_entries=lambda x, some: asked.update(some) or general(x, some))
     return asked
 
 

@@ -7,8 +7,7 @@ import pytest
 from scipy import sparse
 
 import arraystore
-from arraystore.read import external_sort
-from indexes.keys import alto_pattern, interleave
+from tests import internals
 
 
 def scattered(shape, count, seed=0, dtype="float64"):
@@ -64,10 +63,8 @@ def test_a_huge_matrix_costs_its_entries(matrix_layout, fast_path):
 
 def test_a_stream_larger_than_the_budget_is_sorted_on_disk(path, monkeypatch):
     arraystore.configure(memory="8MB")
-    runs = []
-    monkeypatch.setattr(
-        external_sort._Runs, "add", lambda *a, add=external_sort._Runs.add: runs.append(add(*a))
-    )
+    runs, spill = [], internals.find("sort_run_to_disk")
+    internals.replace(monkeypatch, sort_run_to_disk=lambda *a: runs.append(spill(*a)))
     tensor = scattered((70, 90, 60), 300_000, dtype="int32")
 
     def stream():
@@ -79,9 +76,13 @@ def test_a_stream_larger_than_the_budget_is_sorted_on_disk(path, monkeypatch):
     seen = []
     x = arraystore.save(path, stream(), shape=tensor.shape, progress=lambda *at: seen.append(at))
     assert len(runs) > 10 and seen[-1][0] == seen[-1][1]
-    assert x.encoding == "alto" and x.interleave == alto_pattern(tensor.shape)
+    assert x.encoding == "alto" and list(x.interleave) == [2, 0, 1] * 6 + [0, 1]
     assert_same(x[...], tensor)
-    keys = np.concatenate([interleave(list(coords.T), x.interleave)[0][0] for coords, _ in x.cells()])
+    coords = np.concatenate([coords for coords, _ in x.cells()])
+    keys = np.zeros(len(coords), int)
+    for place, axis in enumerate(x.interleave):  # the axis of each bit of the key, lowest first
+        keys |= (coords[:, axis] & 1) << place
+        coords[:, axis] >>= 1
     assert (keys[1:] > keys[:-1]).all()
 
 
@@ -157,8 +158,7 @@ def test_deleting_everything_frees_everything(matrix_layout, fast_path):
 
 def test_compaction_rewrites_only_the_tiles_that_changed(path, monkeypatch):
     # A segment for each tile, as the tiles beside a changed one have to move.
-    monkeypatch.setattr("arraystore.storage.sink.SEGMENT_BYTES", 1)
-    monkeypatch.setattr("arraystore.storage.sink._SMALL_WRITE", 0)
+    internals.replace(monkeypatch, segment_bytes=1, small_write_bytes=0)
     matrix = scattered((4000, 500), 100_000).tocsr()
     x = arraystore.save(path, matrix, layout=arraystore.Fragments(capacity=2000))
     x[5, 5] = x[3900, 7] = 77

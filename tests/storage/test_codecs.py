@@ -4,7 +4,7 @@ import numcodecs
 import numpy as np
 import pytest
 
-from arraystore.runtime.errors import CorruptionError, InvalidError, UnsupportedError
+from arraystore import CorruptionError, InvalidError, UnsupportedError
 from arraystore.storage.codecs import Codec, choose_codec, codec_of, describe_codec, parse_codec
 
 COMPRESSORS = ["lz4", "zstd", "blosc", "gzip"]

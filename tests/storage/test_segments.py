@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from arraystore import CorruptionError, InvalidError, StorageError
 from arraystore.runtime import counters
-from arraystore.runtime.errors import CorruptionError, InvalidError, StorageError
 from arraystore.storage import sink as sink_module
 from arraystore.storage.codecs import Codec
 from arraystore.storage.history.repository import Repository

@@ -1,7 +1,7 @@
 import pytest
 
+from arraystore import CorruptionError
 from arraystore.runtime import counters
-from arraystore.runtime.errors import CorruptionError
 from arraystore.storage.cleanup.vacuum import vacuum
 from arraystore.storage.history.repository import Repository
 from arraystore.storage.verify import find_damage

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from arraystore.runtime.errors import CorruptionError
+from arraystore import CorruptionError
 from arraystore.storage import sink as sink_module
 from arraystore.storage import walk as walk_module
 from arraystore.storage.cleanup.vacuum import vacuum

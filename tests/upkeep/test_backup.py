@@ -8,9 +8,7 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.storage import relocation
-from arraystore.storage.disk.files import failure
-from arraystore.storage.disk.local import LocalFiles
+from tests import internals
 
 DATA = np.random.default_rng(0).random((3000, 20))
 
@@ -80,7 +78,7 @@ def test_sharing_beyond_the_budget_costs_only_space(fast_path, target, monkeypat
         x.tag("old")
         x[:100] = 0
         shared = x.copy_to(target.with_name("shared")).bytes_written
-        monkeypatch.setattr(relocation, "_SHARED_BLOCK_BYTES", 1 << 60)
+        internals.replace(monkeypatch, copy_shared_block_bytes=1 << 60)
         assert x.copy_to(target).bytes_written > 1.5 * shared
     np.testing.assert_array_equal(arraystore.open(target, version="old")[...], DATA)
 
@@ -128,7 +126,7 @@ def test_damage_is_not_copied(fast_folder, target):
     assert not target.exists()
 
 
-class Failing(LocalFiles):
+class Failing(internals.find("LocalFiles")):
     """Fails one step, and at every step checks what a kill would leave."""
 
     def __init__(self, path, step):
@@ -140,7 +138,7 @@ class Failing(LocalFiles):
             assert_whole_or_nothing(self.location)
             self.left -= 1
             if self.left == -1:
-                raise failure(errno.ENOSPC, name, self.location)
+                raise internals.find("disk_failure")(errno.ENOSPC, name, self.location)
         return super().__getattribute__(name)
 
 

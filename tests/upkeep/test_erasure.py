@@ -11,7 +11,7 @@ import scipy.sparse
 
 import arraystore
 from arraystore import Store
-from arraystore.storage.disk.local import files_at
+from tests import internals
 
 SHAPE = (96, 40)
 LAYOUTS = {
@@ -230,7 +230,7 @@ def test_what_the_last_commit_removed_goes_though_no_array_changes(fast_path, fa
 def test_in_a_bucket(s3_path, tmp_path):
 
     store = Store(s3_path, "a")
-    editor, files = Editor(store, "fragments", False, seed=0), files_at(s3_path)
+    editor, files = Editor(store, "fragments", False, seed=0), internals.files_at(s3_path)
     editor.edit(5)
     store.compact()
     store.vacuum(keep=1, older_than=timedelta(0))
@@ -251,7 +251,7 @@ def test_compaction_rewrites_only_the_segments_that_changed(path):
 
 
 def test_a_copy_is_cut_into_segments_that_compact_apart(path, tmp_path, monkeypatch):
-    monkeypatch.setattr("arraystore.storage.sink.SEGMENT_BYTES", 1 << 20)
+    internals.replace(monkeypatch, segment_bytes=1 << 20)
     model = np.random.default_rng(0).random((8192, 100))
     arraystore.save(path, model, tile=(256, 100)).copy_to(tmp_path / "copy")
     x = arraystore.open(tmp_path / "copy", "r+")

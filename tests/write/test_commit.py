@@ -8,8 +8,7 @@ from numpy.testing import assert_array_equal
 
 import arraystore
 from arraystore import ConflictError, Store
-from arraystore.storage.history.repository import Repository
-from arraystore.write.sessions import retention
+from tests import internals
 from tools.prove.simulator import Simulator
 
 START = np.arange(60 * 40).reshape(60, 40)
@@ -19,7 +18,7 @@ SCATTERED = np.random.default_rng(0).permutation(30 * 40)[:900]
 @pytest.fixture
 def disk(layout, monkeypatch):
     """Array "x" in several fragments, and "y". Writers do not take turns, so any of them can lose a race."""
-    monkeypatch.setattr(Repository, "turn", lambda self: nullcontext())
+    internals.replace(monkeypatch, writers_turn=lambda self: nullcontext())
     disk = Simulator()
     with Store(disk, "a") as store:
         store.save("y", np.arange(60), layout=layout)
@@ -328,7 +327,7 @@ def test_a_failed_savepoint_leaves_nothing_to_conflict(disk):
 
 @pytest.mark.parametrize("write", [put(..., 1), together(put(..., 1))])
 def test_the_history_warning_points_at_the_users_line(path, monkeypatch, write):
-    monkeypatch.setattr(retention, "_CHECK_BYTES", 1000)
+    internals.replace(monkeypatch, history_check_bytes=1000)
     store = Store(path, "a")
     store.save("x", START, codec=None)
     with pytest.warns(arraystore.HistoryWarning) as caught:

@@ -12,7 +12,7 @@ from scipy import sparse
 
 import arraystore
 from arraystore import ConflictError, Store, ops
-from arraystore.write import commit
+from tests import internals
 
 START = np.arange(48).reshape(8, 6)
 
@@ -412,7 +412,7 @@ def test_assigning_an_older_expression_conflicts_only_with_other_writers(pair):
 
 
 def test_the_undo_of_a_long_run_of_ones_own_writes_is_no_conflict(pair, monkeypatch):
-    monkeypatch.setattr("arraystore.write.conflicts.premises._RECENT", 2)
+    internals.replace(monkeypatch, recent_commits=2)
     a, b = pair
     old = a.lazy()
     b[7] = 0
@@ -440,9 +440,9 @@ def test_a_resize_that_read_the_length_drops_no_rows_that_arrive_while_it_runs(p
     def after_an_append(txn, **options):
         monkeypatch.undo()
         a.append(np.ones((3, 6)))
-        return commit.commit(txn, **options)
+        return internals.find("commit")(txn, **options)
 
-    monkeypatch.setattr(commit, "commit", after_an_append)
+    internals.replace(monkeypatch, commit=after_an_append)
     with pytest.raises(ConflictError):
         b.resize((len(b) + 1, 6))
     assert len(newest(a)) == 11

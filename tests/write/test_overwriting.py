@@ -8,6 +8,7 @@ from scipy import sparse
 
 import arraystore
 from arraystore import InvalidError, Lossy, Store, ops
+from tests import internals
 
 VALUES = np.random.default_rng(0).normal(size=(40, 4)) * [1, 10, 100, 1000]
 NAMES = ["a", "b", "c", "d"]
@@ -84,7 +85,7 @@ def test_the_stores_policy(fast_path):
 def test_settings_stay(fast_path, rewrite, options):
     x = arraystore.save(fast_path, VALUES, fill_value=np.nan, attrs={"unit": "m"}, **options)
     y = rewrite(x)
-    assert settings(y) == settings(x) and y._schema.layout == x._schema.layout
+    assert settings(y) == settings(x) and internals.layout_settings(y) == internals.layout_settings(x)
 
 
 def test_what_is_given_anew_or_no_longer_applies_changes(fast_path):

@@ -9,7 +9,8 @@ from click.testing import CliRunner
 
 import arraystore
 from arraystore import ConflictError, InvalidError, Lossy, UnsupportedError
-from arraystore.cli import main
+from tests import internals
+from tests.cli.command import main
 from tests.tiles.test_lossy import assert_within
 
 DATA = (np.random.default_rng(0).normal(size=(1500, 70)) * np.linspace(0.5, 3, 70)).astype("f4")
@@ -169,7 +170,7 @@ def test_rebased_appends_are_not_rounded_again(fast_path):
     x = arraystore.save(fast_path, DATA[:10], encoding=STOCHASTIC)
     with x.transaction():
         x.append(DATA[:500])
-        seen = x._session.snapshot("data")[10:]  # through the handle, it would be a read of the length
+        seen = internals.unrecorded(x)[10:]  # through the handle, it would be a read of the length
         arraystore.open(fast_path, "r+").append(DATA[:3])
     assert (x[13:] == seen).all()
     with pytest.raises(ConflictError, match="rounds its values"), x.transaction():

@@ -16,11 +16,12 @@ from numpy.testing import assert_array_equal
 
 import arraystore
 from arraystore import ConflictError, InvalidError, ReadOnlyError, Store, VersionExpiredError
+from tests import internals
 
 
 @pytest.fixture
 def x(fast_path, monkeypatch):
-    monkeypatch.setattr("arraystore.write.sessions.session._BRIEFLY", 0.2)
+    internals.replace(monkeypatch, transaction_wait_seconds=0.2)
     return arraystore.create(fast_path, 100, int)
 
 

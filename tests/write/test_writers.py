@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import arraystore
 from arraystore import ConflictError
+from tests import internals
 from tests.layouts import LAYOUTS
 
 QUARTERS = [np.s_[:8, :8], np.s_[:8, 8:], np.s_[8:, :8], np.s_[8:, 8:]]
@@ -179,7 +180,7 @@ def test_interleaved_transactions_against_a_model(fast_path, matrix_layout, seed
             writer = writers[rng.integers(3)]
             writer.write(rng)
             # A read through the handle would count among the transaction's, and these writes are blind.
-            assert_array_equal(writer.x._session.snapshot("data")[...], writer.values)
+            assert_array_equal(internals.unrecorded(writer.x)[...], writer.values)
         elif choice < 0.6:
             x.compact()
             x.vacuum(keep=1)

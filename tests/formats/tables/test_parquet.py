@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import arraystore
-from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore import InvalidError, UnsupportedError
 from tests.formats.peers import assert_same_bits, random_bits
 
 

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 import arraystore
-from arraystore.runtime.errors import ConflictError, CorruptionError, StorageError, VersionExpiredError
+from arraystore import ConflictError, CorruptionError, StorageError, VersionExpiredError
 from arraystore.storage.cleanup.vacuum import vacuum
 from arraystore.storage.disk.files import write_synced
 from arraystore.storage.history.repository import Repository

@@ -4,8 +4,8 @@ from datetime import timedelta
 
 import pytest
 
+from arraystore import InvalidError
 from arraystore.runtime import counters
-from arraystore.runtime.errors import InvalidError
 from arraystore.storage.cleanup.vacuum import vacuum
 from tests.storage.stores import assert_sound, bases, commit, filled, numbers, write
 

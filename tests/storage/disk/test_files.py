@@ -8,7 +8,7 @@ import google_crc32c
 import numpy as np
 import pytest
 
-from arraystore.runtime.errors import InvalidError, StorageError, UnsupportedError
+from arraystore import InvalidError, StorageError, UnsupportedError
 from arraystore.storage.disk.files import MissingError, SyncGuard, TakenError, write_synced
 from arraystore.storage.disk.local import LocalFiles, files_at
 from arraystore.storage.history.versions import PROBE

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import arraystore
+from arraystore import ExistsError, StorageError
 from arraystore.formats.binary import raw
-from arraystore.runtime.errors import ExistsError, StorageError
 
 
 def failing(code):

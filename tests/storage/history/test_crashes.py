@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from arraystore.runtime.errors import CorruptionError, StorageError, StoreNotFoundError
+from arraystore import CorruptionError, StorageError, StoreNotFoundError
 from arraystore.storage import sink
 from arraystore.storage.cleanup.vacuum import vacuum
 from arraystore.storage.history.repository import Repository

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from arraystore.runtime.errors import CorruptionError, StorageError, VersionExpiredError
+from arraystore import CorruptionError, StorageError, VersionExpiredError
 from arraystore.storage.cleanup.vacuum import vacuum
 from arraystore.storage.disk.files import failure
 from arraystore.storage.history.repository import Repository

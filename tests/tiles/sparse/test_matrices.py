@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from scipy import sparse
 
+from arraystore import InvalidError
 from arraystore.model.selection import Points
 from arraystore.model.values import Cells
-from arraystore.runtime.errors import InvalidError
 from arraystore.tiles.goals import GOALS
 from arraystore.tiles.sparse import csr, matrices
 from tests.kernels.tiles import Tile, outer, random_axis
