@@ -7,9 +7,9 @@ a new one. `btree_nodes` describes the rows. A batch visits each node once, and 
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from indexes.btree_changes import Doomed, Entries, Removal, Run, Scatter, overlapping
 from indexes.btree_editor import Editor
@@ -97,7 +97,7 @@ class BTree(Nodes):
             values[order[part]] = self.store.load_leaf(row).lookup(keys[part], self.fill)
         return values
 
-    def get(self, root: Root, key: int) -> Any:
+    def get(self, root: Root, key: int) -> np.generic:
         return self.lookup(root, np.array([key], np.int64))[0]
 
     def scan(self, root: Root, lo: int = 0, hi: int = KEY_LIMIT) -> Iterator[Entries]:
@@ -150,7 +150,7 @@ class BTree(Nodes):
         """
         return Editor(self, Removal(wanted, unwanted_keys), doomed).apply(root)
 
-    def insert(self, root: Root, key: int, value: Any) -> Root:
+    def insert(self, root: Root, key: int, value: ArrayLike) -> Root:
         return self.update_run(root, key, np.array([value], self.fill.dtype))
 
     def delete(self, root: Root, key: int) -> Root:

@@ -1,7 +1,6 @@
 """The `arraystore` command."""
 
 import warnings
-from typing import Any
 
 import click
 
@@ -18,7 +17,7 @@ __all__ = ["main"]
 class _Commands(click.Group):
     """Reports what a user can mend as a sentence. Any other exception is a bug, and keeps its traceback."""
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             try:
@@ -36,7 +35,7 @@ def _explain(error: Exception) -> str:
     return "\n".join(map(printable, message.split("\n")))
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     click.echo(f"Warning: {printable(str(message))}", err=True)
 
 

@@ -10,7 +10,8 @@ from arraystore.model.values import differs
 from arraystore.read.pieces import plan
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime import budget
-from arraystore.runtime.progress import Progress, counting
+from arraystore.runtime.job import Job
+from arraystore.runtime.progress import Progress
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.refs import REF, as_refs, child_count
 from arraystore.tiles.tile import Header
@@ -47,7 +48,8 @@ def density(snapshot: Snapshot, bins: int, progress: Progress | None = None) -> 
     schema = snapshot.schema
     step = tuple(-(-length // bins) for length in schema.shape)
     counts = np.zeros([-(-length // side) for length, side in zip(schema.shape, step, strict=True)], np.int64)
-    room, advance = min(_PIECE_BYTES, budget.memory_limit() // 8), counting(progress, schema.domain.size)
+    job = Job.begin(progress)
+    room, advance = min(_PIECE_BYTES, job.memory // 8), job.counter(schema.domain.size)
     most_cells, sweep = room // (schema.dtype.itemsize + 10), snapshot.sweep()
     with budget.scratch(room, "mapping a matrix's density", shared=4 * counts.nbytes, tasks=1):
         for region, cells in plan(snapshot, sparse=True, fits=lambda region: region.size <= most_cells):

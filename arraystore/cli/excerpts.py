@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -32,7 +31,7 @@ class Table(Excerpt):
     axes: list[int]
     indices: list[list[int]]
     columns: list[str] | None  # the names along the last axis of `values`
-    values: Any
+    values: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Listing(Excerpt):
 
     coords: list[list[int]]
     columns: list[str] | None  # the name of each entry's column
-    values: Any
+    values: list[np.generic]
 
 
 def column_names(x: Array) -> list[str] | None:
@@ -94,10 +93,10 @@ def _ends(indices: Sequence[int], most: int) -> list[int]:
 
 def _first_entries(
     x: Array, taken: Sequence[range | list[int]], most: int
-) -> tuple[list[list[int]], list[Any]]:
+) -> tuple[list[list[int]], list[np.generic]]:
     selection = Outer([_ascending(each) for each in taken])
     coords: list[list[int]] = []
-    values: list[Any] = []
+    values: list[np.generic] = []
     with closing(bands(x._view(), selection, limit=_BAND_ENTRIES)) as found:  # type: ignore[type-var]
         for _, cells in found:
             coords += cells.coords[:, : most - len(values)].T.tolist()

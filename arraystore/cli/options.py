@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import click
 
@@ -14,7 +14,7 @@ from arraystore.face.store import Store
 from arraystore.read.head import list_names
 from arraystore.runtime.errors import Error, InvalidError, NotFoundError
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
@@ -41,10 +41,13 @@ def parse_version(text: str) -> int | str:
     return int(text) if text.isascii() and text.isdigit() else text
 
 
-def _configure(context: click.Context, option: click.Parameter, value: Any) -> None:
+def _configure(context: click.Context, option: click.Parameter, value: str | int | None) -> None:
     if value is not None:
         try:
-            arraystore.configure(**{str(option.name): value})
+            if isinstance(value, str):
+                arraystore.configure(memory=value)
+            else:
+                arraystore.configure(threads=value)
         except Error as error:
             raise click.BadParameter(str(error)) from error
 

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import is_dataclass
-from typing import Any
 
 import click
 
@@ -18,7 +17,7 @@ from arraystore.cli.text import field_values, format_field, to_json
 _PIPE_WIDTH = 100_000  # a record stays on one line for grep
 
 
-def show(result: Any, as_json: bool) -> None:
+def show(result: object, as_json: bool) -> None:
     """Print a list as a row for each record, and a single record as a line for each field."""
     if as_json:
         click.echo(json.dumps(to_json(result), indent=2))
@@ -28,7 +27,7 @@ def show(result: Any, as_json: bool) -> None:
         _print_record(result)
 
 
-def _print_rows(records: Sequence[Any]) -> None:
+def _print_rows(records: Sequence[object]) -> None:
     if not records:
         return
     first = field_values(records[0])
@@ -36,9 +35,9 @@ def _print_rows(records: Sequence[Any]) -> None:
     print_table([list(map(_label, first)), *rows], [type(value) is int for value in first.values()], True)
 
 
-def _print_record(record: Any) -> None:
+def _print_record(record: object) -> None:
     lines = []
-    nested: list[Any] = []
+    nested: list[object] = []
     for name, value in field_values(record).items():
         if isinstance(value, list | tuple) and value and is_dataclass(value[0]):
             nested.extend(value)

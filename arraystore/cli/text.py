@@ -24,7 +24,7 @@ def field_values(record: Any) -> dict[str, Any]:
     return {field.name: getattr(record, field.name) for field in fields(record)}
 
 
-def to_json(value: Any) -> Any:
+def to_json(value: object) -> object:
     """Plain data that is strict JSON. What JSON has no type for (NaN, dtypes, times) becomes a string."""
     if is_dataclass(value):
         value = field_values(value)
@@ -43,12 +43,12 @@ def to_json(value: Any) -> Any:
     return str(value)
 
 
-def format_field(name: str, value: Any) -> str:
+def format_field(name: str, value: object) -> str:
     """One cell of a table. The field's name says what its numbers mean."""
     return printable(_format(name, value))
 
 
-def _format(name: str, value: Any) -> str:
+def _format(name: str, value: object) -> str:
     words = name.split("_")
     if name in ("shape", "tile") and isinstance(value, tuple):
         return " x ".join(f"{length:,}" for length in value) or "()"
@@ -77,6 +77,6 @@ def _format(name: str, value: Any) -> str:
     return str(value)
 
 
-def _unit(field: str, key: Any) -> str:
+def _unit(field: str, key: object) -> str:
     """The name that says what a mapping's value means. Tags are named by users, and map to versions."""
     return "version" if field == "tags" else str(key)

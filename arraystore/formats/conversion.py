@@ -3,7 +3,6 @@
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from arraystore.face.array import Array
 from arraystore.face.store import Store
@@ -23,7 +22,7 @@ def convert(
     name: str | None = None,
     overwrite: bool = False,
     progress: Progress | None = None,
-    **changes: Any,
+    **changes: object,
 ) -> Store:
     """Save one array, or all, again with other options of `save`, in one commit. Returns the store written.
 
@@ -57,7 +56,7 @@ def convert(
     return Store(files, mode="r+")
 
 
-def _settings(x: Array, changes: dict[str, Any]) -> dict[str, Any]:
+def _settings(x: Array, changes: dict[str, object]) -> dict[str, object]:
     """The changes, and the array's own settings for the rest. A new order or layout picks its own tile."""
     schema, order = x._schema, changes.get("order", x.order)
     layout = layout_settings(schema.layout)

@@ -11,18 +11,21 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from arraystore.face.array import Array
 from arraystore.face.store import Store
 from arraystore.formats.incoming import pick_members
+from arraystore.formats.options import ExportFormat, ExportOptions
 from arraystore.formats.outgoing import Export, Outgoing
 from arraystore.formats.registry import FORMATS, Format, check_options, find_format, load, local_path
 from arraystore.formats.work_folder import NEW, OLD, keep_private, remove_abandoned, staging_folder
 from arraystore.ops.sparse.feeds import check_dense
 from arraystore.read.snapshot import Snapshot
+from arraystore.runtime.arguments import check_flag
 from arraystore.runtime.errors import ExistsError, UnsupportedError
-from arraystore.runtime.progress import Progress, counting
+from arraystore.runtime.job import Job
+from arraystore.runtime.progress import Progress
 from arraystore.storage.disk.files import TakenError
 from arraystore.storage.disk.local import LocalFiles
 from arraystore.write.sparse.batches import from_stored
@@ -35,10 +38,10 @@ def export_file(
     path: str | os.PathLike[str],
     *,
     members: str | Sequence[str] | None = None,
-    format: str | None = None,
+    format: ExportFormat | None = None,
     overwrite: bool = False,
     progress: Progress | None = None,
-    **options: Any,
+    **options: Unpack[ExportOptions],
 ) -> None:
     """Stream an array, or the arrays of a store, into a file or folder of another format.
 
@@ -64,8 +67,7 @@ def export_file(
         `.npz`; `base`, 0 or 1, for LIBSVM; `header` for `.tns`, CSV and TSV; `delimiter` for the last two;
         `row_lists` for Parquet.
     """
-    if not isinstance(overwrite, bool):  # "no" is true, and would replace the target
-        raise UnsupportedError(f"overwrite must be True or False, not {overwrite!r}")
+    job, overwrite = Job.begin(progress), check_flag(overwrite, "overwrite")
     arrays = _arrays(source, [members] if isinstance(members, str) else members)
     chosen = find_format(local_path(path), format)
     check_options(chosen, options, chosen.write_options)
@@ -75,21 +77,23 @@ def export_file(
             others = ", ".join(format.name for format in FORMATS.values() if format.sparse)
             remedy = f"export it alone to a sparse format ({others}), or first copy it with save(path, x, sparse=False)"
             check_dense(x.shape, x.dtype, f"the export of sparse array {x.name!r}", remedy)
-    module, target = load(chosen), Path(os.path.realpath(path))
+    module, target = load(chosen, writing=True), Path(os.path.realpath(path))
     remove_abandoned(target)
     _check_target(target, chosen, overwrite)
 
     views = [x._view() for x in arrays]
     counts = [_count_entries(view) if view.schema.sparse and stays_sparse else None for view in views]
     total = sum(map(_raw_bytes, views, counts))
-    advance = counting(progress, total)
+    advance = job.counter(total)
     with staging_folder(target, "exporting") as staging:
         outgoing = [
-            Outgoing(x.name, view, x.attrs.asdict(), str(staging), advance, count)
+            Outgoing(x.name, view, x.attrs.asdict(), job, str(staging), advance, count)
             for x, view, count in zip(arrays, views, counts, strict=True)
         ]
         is_group = isinstance(source, Store)
-        export = Export(outgoing, source.attrs.asdict() if is_group else {}, is_group, Path(path).name)
+        export = Export(
+            outgoing, source.attrs.asdict() if is_group else {}, is_group, chosen.name, Path(path).name
+        )
         module.write(staging / NEW, export, **options)
         advance(total)
         keep_private(staging / NEW, Path(source.path), target)
@@ -98,7 +102,7 @@ def export_file(
         _publish(staging, target, overwrite)
 
 
-def _arrays(source: Any, members: Sequence[str] | None) -> list[Array]:
+def _arrays(source: object, members: Sequence[str] | None) -> list[Array]:
     if isinstance(source, Store):
         return [source[name] for name in pick_members(source.path, list(source), members)]
     if not isinstance(source, Array):

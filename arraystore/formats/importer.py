@@ -2,24 +2,27 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Unpack, cast
 
 from arraystore.face.store import Store
-from arraystore.formats.incoming import Contents, Member
+from arraystore.formats.incoming import Contents, Import, Member
+from arraystore.formats.options import ImportFormat, ImportOptions
 from arraystore.formats.registry import FORMATS, check_options, find_format, load, local_path
 from arraystore.formats.work_folder import NEW, keep_private, nearest_folder, remove_abandoned, staging_folder
 from arraystore.read.dtypes import check_dtype, fill_bytes
 from arraystore.runtime.errors import ExistsError, InvalidError, StorageError
-from arraystore.runtime.progress import Progress, counting
+from arraystore.runtime.job import Job
+from arraystore.runtime.progress import Progress
 from arraystore.runtime.warning import warn
 from arraystore.storage.disk.files import Files, TakenError
 from arraystore.storage.disk.local import LocalFiles, Location, files_at, scratch_folder
 from arraystore.storage.history.pins import hold
 from arraystore.storage.history.versions import ok_path, version_path
 from arraystore.storage.history.withdrawal import withdrawn_on_failure
+from arraystore.write.save_options import ArrayOptions
 
 _READ_OPTIONS = {option for each in FORMATS.values() for option in each.read_options} - {"dtype"}
 _FOR_ANY_ARRAY = ("overwrite", "keep", "codec")
@@ -31,9 +34,9 @@ def import_file(
     *,
     name: str | None = None,
     members: str | Sequence[str] | None = None,
-    format: str | None = None,
+    format: ImportFormat | None = None,
     progress: Progress | None = None,
-    **options: Any,
+    **options: Unpack[ImportOptions],
 ) -> Store:
     """Stream the arrays of a file into a new or existing store, as one commit.
 
@@ -68,17 +71,19 @@ def import_file(
     Store
         The store, open for writing.
     """
-    source, files = local_path(source), files_at(path)
+    source, files, job = local_path(source), files_at(path), Job.begin(progress)
     source.stat()  # a missing file is reported as missing, whatever its suffix
     wanted = [members] if isinstance(members, str) else members
     chosen = find_format(source, format, look_inside=True)
-    own = {key: options.pop(key) for key in _READ_OPTIONS & options.keys()}
-    check_options(chosen, own, chosen.read_options)
-    if "dtype" in options and "dtype" in chosen.read_options:
-        own["dtype"] = options["dtype"]
-    if chosen.scans:
-        own["scanned"], progress = _in_halves(progress, source.stat().st_size)
-    with load(chosen).read(source, wanted, _scratch(files), **own) as contents:
+    saving = dict(options)
+    reading = {key: saving.pop(key) for key in _READ_OPTIONS & saving.keys()}
+    check_options(chosen, reading, chosen.read_options)
+    if "dtype" in saving and "dtype" in chosen.read_options:
+        reading["dtype"] = saving["dtype"]
+    scanned, saved = _in_halves(progress, source.stat().st_size)
+    with ExitStack() as held:
+        request = Import(source, chosen.name, wanted, job, _scratch(files), scanned, held)
+        contents = load(chosen).read(request, **reading)
         if name is not None:
             if len(contents.members) > 1:
                 names = ", ".join(repr(member.name) for member in contents.members)
@@ -86,11 +91,11 @@ def import_file(
                     f"one name cannot serve the arrays {names} of {source}; pick one with members= (--member)"
                 )
             contents = replace(contents, members=[replace(contents.members[0], name=name)])
-        return import_contents(contents, source, files, progress, options)
+        return import_contents(contents, source, files, saved if chosen.scans else progress, saving)
 
 
 def import_contents(
-    contents: Contents, source: Path, path: Location, progress: Progress | None, options: dict[str, Any]
+    contents: Contents, source: Path, path: Location, progress: Progress | None, options: dict[str, object]
 ) -> Store:
     """Add arrays and attributes to a new or existing store in one commit, and open it.
 
@@ -108,16 +113,20 @@ def import_contents(
     return Store(files, mode="r+")
 
 
-def save_all(store: Store, arrays: list[Member], progress: Progress | None, options: dict[str, Any]) -> None:
+def save_all(
+    store: Store, arrays: list[Member], progress: Progress | None, options: dict[str, object]
+) -> None:
     total = sum(member.raw_bytes for member in arrays)
     before = 0
     for member in arrays:
         part = None if progress is None else _part_of(progress, before, member.raw_bytes, total)
-        store.save(member.name, member.data, progress=part, **_options_for(member, options))
+        store.save(
+            member.name, member.data, progress=part, **cast(ArrayOptions, _options_for(member, options))
+        )
         before += member.raw_bytes
 
 
-def _options_for(member: Member, given: dict[str, Any]) -> dict[str, Any]:
+def _options_for(member: Member, given: dict[str, object]) -> dict[str, object]:
     if member.beside:
         given = {key: value for key, value in given.items() if key in _FOR_ANY_ARRAY}
     options = {**member.options, **given}
@@ -141,7 +150,6 @@ def _scratch(files: Files) -> Path:
 
 def _in_halves(progress: Progress | None, size: int) -> tuple[Callable[[int], None], Progress | None]:
     """Progress in bytes of a file that may be read first and saved after. Saving gets what reading has left."""
-    counting(progress, size)  # checks it
     used = 0
 
     def scanned(done: int) -> None:

@@ -1,19 +1,26 @@
-"""What a format's reader gives to `import_file`, and the steps that readers share."""
+"""What a format's reader gets from `import_file` and gives back, and the steps that readers share."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from arraystore.face.store import DEFAULT_NAME
+from arraystore.formats.spool import Spool
 from arraystore.model.selection import Region
+from arraystore.model.values import Cells
+from arraystore.read.catalog.options import check_shape
 from arraystore.read.dtypes import check_dtype
 from arraystore.read.retiler import Chunked, Read
 from arraystore.runtime.errors import Error, InvalidError, NotFoundError, UnsupportedError
-from arraystore.write.sparse.batches import Batches
+from arraystore.runtime.job import Job
+from arraystore.runtime.warning import warn
+from arraystore.write.sparse.batches import Batches, from_vectors
 
 # The first bytes of files that are easily taken for ones that can be read, with what to do about each.
 _UNREAD = {
@@ -26,25 +33,85 @@ _UNREAD = {
 }
 
 
+T = TypeVar("T")
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
+class Vector(Protocol):
+    """A vector in a file, read by slices."""
+
+    @property
+    def dtype(self) -> np.dtype: ...
+    def __getitem__(self, key: slice, /) -> np.ndarray: ...
+
+
 @dataclass(frozen=True)
 class Member:
     """One array of a file. `data` is anything that `save` accepts."""
 
     name: str
-    data: Any
+    data: Shaped
     raw_bytes: int
-    attrs: Mapping[str, Any] = field(default_factory=dict)
+    attrs: Mapping[str, object] = field(default_factory=dict)
     fill_value: np.generic | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)  # of `save`, for this array alone
-    beside: bool = (
-        False  # it goes with another, as labels do, and takes none of the options that shape that one
-    )
+    options: Mapping[str, object] = field(default_factory=dict)  # of `save`, for this array alone
+    beside: bool = False  # it goes with the main array, as labels do, and ignores options such as `tile`
 
 
 @dataclass(frozen=True)
 class Contents:
     members: list[Member]
-    attrs: Mapping[str, Any] = field(default_factory=dict)  # of the file as a whole
+    attrs: Mapping[str, object] = field(default_factory=dict)  # of the file as a whole
+
+
+@dataclass(frozen=True)
+class Import:
+    """One call of `import_file`, as a format's reader sees it."""
+
+    source: Path
+    format: str
+    wanted: Sequence[str] | None  # None takes every array
+    job: Job
+    scratch: Path  # the folder for temporary files
+    scanned: Callable[[int], None]  # told how much of the source a first pass has read
+    held: ExitStack  # is closed once the arrays have been saved
+
+    def hold(self, resource: AbstractContextManager[T]) -> T:
+        return self.held.enter_context(resource)
+
+    def spool(self) -> Spool:
+        return self.hold(closing(Spool(self.scratch)))
+
+    def only_name(self, name: str = DEFAULT_NAME) -> str:
+        """The name of the only array in the source, if it is wanted."""
+        return pick_members(self.source, [name], self.wanted)[0]
+
+    def open_members(self, present: Collection[str], open_one: Callable[[str], Member]) -> list[Member]:
+        """Open those that are wanted. One error lists all that are refused, and those that can be imported."""
+        opened, refused = [], []
+        for name in pick_members(self.source, present, self.wanted):
+            try:
+                opened.append(open_one(name))
+            except Error as error:
+                refused.append(error)
+        if refused:
+            others = ", ".join(repr(member.name) for member in opened)
+            hint = f". Pick the other arrays with members= (--member): {others}" if opened else ""
+            raise type(refused[0])(".\n".join(map(str, refused)) + hint)
+        return opened
+
+    def warn_of_group(
+        self, group: str, keys: Collection[str], opened: Sequence[Member] | None = None
+    ) -> None:
+        """A store has no place for an inner group's attributes. They matter only if one of `opened` is in it."""
+        if keys and (opened is None or any(member.name.startswith(f"{group}/") for member in opened)):
+            warn(f"the attributes {list(keys)} of the inner group {group!r} in {self.source} are left out")
 
 
 def check_readable(source: Path) -> None:
@@ -71,24 +138,24 @@ def pick_members(source: Path | str, present: Collection[str], wanted: Sequence[
     return list(dict.fromkeys(wanted))
 
 
-def open_members(names: Sequence[str], open_one: Callable[[str], Member]) -> list[Member]:
-    """Open them all, or say at once every one that is refused, and which can be had."""
-    opened, refused = [], []
-    for name in names:
-        try:
-            opened.append(open_one(name))
-        except Error as error:
-            refused.append(error)
-    if refused:
-        others = ", ".join(repr(member.name) for member in opened)
-        hint = f". Pick the other arrays with members= (--member): {others}" if opened else ""
-        raise type(refused[0])(".\n".join(map(str, refused)) + hint)
-    return opened
-
-
-def sparse_member(name: str, entries: Batches, attrs: Mapping[str, Any] | None = None) -> Member:
+def sparse_member(name: str, entries: Batches, attrs: Mapping[str, object] | None = None) -> Member:
     nbytes = (entries.count or 0) * (8 * len(entries.shape) + entries.dtype.itemsize)
     return Member(name, entries, nbytes, attrs or {})
+
+
+def compressed_entries(
+    indptr: Vector, indices: Vector, data: Vector, shape: Sequence[int], order: str, label: str
+) -> Batches:
+    """A matrix whose errors name its file. `order` is "row" for CSR and "column" for CSC."""
+    entries = from_vectors(
+        indptr, indices, data, check_shape(shape), storable_dtype(data.dtype, label), order, label
+    )
+
+    def batches() -> Iterator[Cells]:
+        with reading(label):
+            yield from entries.batches()
+
+    return replace(entries, batches=batches)
 
 
 def key_of(region: Region, rank: int) -> tuple[slice, ...]:
@@ -96,7 +163,7 @@ def key_of(region: Region, rank: int) -> tuple[slice, ...]:
     return tuple(map(slice, region.lo, region.hi))[:rank]
 
 
-def storable_dtype(dtype: Any, label: str) -> np.dtype:
+def storable_dtype(dtype: DTypeLike, label: str) -> np.dtype:
     try:
         return check_dtype(dtype)
     except UnsupportedError:
@@ -122,12 +189,12 @@ def chunked_member(
     name: str,
     label: str,
     read: Read,
-    *,
     shape: Sequence[int],
     dtype: np.dtype,
     chunks: Sequence[int] | None,
-    attrs: Mapping[str, Any],
-    fill_value: Any,
+    *,
+    attrs: Mapping[str, object] | None = None,
+    fill_value: object = None,
     stored: Region | None = None,
 ) -> Member:
     """A member that a library reads. `read` may return either byte order."""
@@ -138,4 +205,4 @@ def chunked_member(
 
     fill = None if fill_value is None else np.asarray(fill_value).astype(dtype).flat[0]
     data = Chunked(tuple(shape), dtype, tuple(chunks) if chunks else None, native, fill, stored)
-    return Member(name, data, math.prod(shape) * dtype.itemsize, attrs, fill)
+    return Member(name, data, math.prod(shape) * dtype.itemsize, attrs or {}, fill)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,10 @@ from arraystore.read.retiler import Shape, block_bytes, cut, grown, retiled_snap
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime import budget
 from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Advance
+from arraystore.runtime.warning import warn
+from arraystore.write.save_options import Lengths
 from arraystore.write.sparse.batches import from_stored
 from arraystore.write.sparse.order import batch_cells
 
@@ -29,7 +31,8 @@ class Outgoing:
 
     name: str
     snapshot: Snapshot
-    attrs: Mapping[str, Any]
+    attrs: Mapping[str, object]
+    job: Job
     scratch: str
     advance: Advance
     nnz: int | None = None  # of a sparse array that stays sparse
@@ -46,7 +49,15 @@ class Outgoing:
     def fill_value(self) -> np.generic:
         return self.snapshot.schema.fill_value
 
-    def has_fill(self, value: Any) -> bool:
+    @property
+    def fill(self) -> bytes:
+        return self.snapshot.schema.fill
+
+    @property
+    def sparse(self) -> bool:
+        return self.snapshot.schema.sparse
+
+    def has_fill(self, value: object) -> bool:
         """Whether `value` is the fill value, bit for bit."""
         return np.asarray(value).astype(self.dtype).tobytes() == self.snapshot.schema.fill
 
@@ -56,7 +67,7 @@ class Outgoing:
             "that has it (LMDB takes any), or save a copy with another dtype= and export that"
         )
 
-    def chunks(self, given: Any) -> Shape:
+    def chunks(self, given: Lengths | None) -> Shape:
         """The chunk shape asked for, or else the tile, cut down to a few MiB. Never longer than an axis."""
         schema, item = self.snapshot.schema, self.dtype.itemsize
         try:
@@ -164,15 +175,39 @@ class Outgoing:
 @dataclass(frozen=True)
 class Export:
     arrays: list[Outgoing]
-    attrs: Mapping[str, Any]  # the store's
+    attrs: Mapping[str, object]  # the store's
     is_group: bool  # a store was given, rather than one array
-    file_name: str = ""  # that the target will have, whose suffix may ask for compression
+    format: str
+    file_name: str  # that the target will have, whose suffix may ask for compression
 
     def only(self, format: str) -> Outgoing:
         if len(self.arrays) > 1:
             names = ", ".join(repr(array.name) for array in self.arrays)
             raise InvalidError(f"{format} holds one array; pick one of {names} with members= (--member)")
         return self.arrays[0]
+
+    def check_dtypes(self, format: str, lacking: str = "") -> None:
+        """Refuse the floats of ml_dtypes, which would be read back as raw bytes, and the kinds in `lacking`."""
+        for array in self.arrays:
+            if not is_numpy_dtype(array.dtype) or array.dtype.kind in lacking:
+                raise array.refusal(format)
+
+    def warn_of_store_attrs(self, format: str) -> None:
+        if self.attrs:
+            warn(f"{format} holds one array, so the store's attributes {list(self.attrs)} are left out")
+
+    def warn_of_bare_values(self, format: str, kept: tuple[str, ...] = ()) -> None:
+        """For a format that has no fill values, and no attributes but those that are `kept`."""
+        if self.attrs:
+            warn(f"{format} has no attributes, so the store's {list(self.attrs)} are left out")
+        for array in self.arrays:
+            if lost := [key for key in array.attrs if key not in kept]:
+                warn(f"{format} has no attributes, so {lost} of array {array.name!r} are left out")
+            if any(array.fill):
+                warn(
+                    f"{format} has no fill value; unwritten cells of array {array.name!r} "
+                    f"are written as {array.fill_value}"
+                )
 
     def check_paths(self, format: str, reserved: tuple[str, ...] = ()) -> None:
         """Refuse names that cannot be paths of nested groups. No part may start with a `reserved` text."""
@@ -192,7 +227,3 @@ class Export:
 def is_numpy_dtype(dtype: np.dtype) -> bool:
     """False for the floats of ml_dtypes."""
     return dtype.type.__module__ == "numpy"
-
-
-def raw_bytes(values: np.ndarray) -> memoryview:
-    return values.reshape(-1).view(np.uint8).data

@@ -1,20 +1,19 @@
 """The formats, and how one is chosen.
 
-A format is the module of its name in the folder of its family. It is imported on first use, so it may depend on
-a slow or optional library.
+A format's module is imported on first use, so it may depend on a slow or optional library.
 """
 
 import importlib
 import math
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-from arraystore.formats.incoming import Contents, check_readable
+from arraystore.formats.incoming import Contents, Import, check_readable
+from arraystore.formats.options import TextOptions
 from arraystore.formats.outgoing import Export
 from arraystore.formats.text import opening_of
 from arraystore.runtime.errors import InvalidError, UnsupportedError
@@ -23,129 +22,82 @@ from arraystore.runtime.errors import InvalidError, UnsupportedError
 @dataclass(frozen=True)
 class Format:
     name: str
-    family: str
+    module: str  # which has `read`, and `write` unless there is a `writer`
     suffixes: tuple[str, ...]
+    _: KW_ONLY
+    writer: str | None = None
     library: str | None = None  # installed by `extra`
     markers: tuple[str, ...] = ()  # for a format that is a folder: entries, one of which it always has
     read_options: tuple[str, ...] = ()
     write_options: tuple[str, ...] = ()
     extra: str | None = None  # if it is not the format's name
     sparse: float = 0  # an export of up to this many arrays keeps them sparse
-    scans: bool = False  # `read` may go through the file first, and tells `scanned` the bytes done
+    scans: bool = (
+        False  # `read` may go through the file first, and then reports progress in bytes of the file
+    )
     opening: bytes | None = None  # a pattern for the start of a file whose suffix says nothing
-
-
-_TEXT_READ = (
-    "dtype",
-    "columns",
-    "header",
-    "delimiter",
-    "decimal",
-    "skip_rows",
-    "missing",
-    "text_encoding",
-    "empty_rows",
-)
-_TEXT_WRITE = ("header", "delimiter")
 
 
 def _packed(*suffixes: str) -> tuple[str, ...]:
     return tuple(suffix + packing for suffix in suffixes for packing in ("", ".gz", ".bz2"))
 
 
+def _delimited(name: str) -> Format:
+    return Format(
+        name, "tables.text_reader", _packed(f".{name}"), writer="tables.text_writer", library="pyarrow", extra="tables",
+        read_options=("dtype", *TextOptions.__annotations__), write_options=("header", "delimiter"), scans=True,
+    )  # fmt: skip
+
+
 FORMATS = {
     format.name: format
     for format in (
-        Format("npy", "binary", (".npy",)),
-        Format("npz", "binary", (".npz",), write_options=("sparse_format",), sparse=1),
+        Format("npy", "binary.npy", (".npy",)),
+        Format("npz", "binary.npz", (".npz",), write_options=("sparse_format",), sparse=1),
         Format(
-            "zarr",
-            "chunked",
-            (".zarr",),
-            "zarr",
-            ("zarr.json", ".zarray", ".zgroup"),
-            ("decode",),
-            ("chunks", "zarr_format"),
+            "zarr", "chunked.zarr", (".zarr",), library="zarr", markers=("zarr.json", ".zarray", ".zgroup"),
+            read_options=("decode",), write_options=("chunks", "zarr_format"),
         ),
         Format(
-            "hdf5",
-            "chunked",
-            (".h5", ".hdf5", ".hdf"),
-            "h5py",
-            (),
-            ("decode",),
-            ("chunks",),
-            opening=rb"\x89HDF|MATLAB 7\.",
+            "hdf5", "chunked.hdf5", (".h5", ".hdf5", ".hdf"), library="h5py", opening=rb"\x89HDF|MATLAB 7\.",
+            read_options=("decode",), write_options=("chunks",),
         ),
         Format(
-            "tiledb",
-            "chunked",
-            (".tiledb", ".tdb"),
-            "tiledb",
-            ("__schema", "__array_schema.tdb", "__group"),
-            (),
-            ("chunks",),
-            sparse=math.inf,
+            "tiledb", "chunked.tiledb", (".tiledb", ".tdb"), library="tiledb",
+            markers=("__schema", "__array_schema.tdb", "__group"), write_options=("chunks",), sparse=math.inf,
         ),
         Format(
-            "lmdb", "binary", (".lmdb", ".mdb"), "lmdb", ("data.mdb",), ("dtype", "row_shape", "key_order")
+            "lmdb", "binary.lmdb", (".lmdb", ".mdb"), library="lmdb", markers=("data.mdb",),
+            read_options=("dtype", "row_shape", "key_order"),
+        ),
+        _delimited("csv"),
+        _delimited("tsv"),
+        Format(
+            "parquet", "columnar.parquet", (".parquet", ".pq"), writer="columnar.writer",
+            library="pyarrow", extra="tables", read_options=("dtype", "columns"), write_options=("row_lists",),
         ),
         Format(
-            "csv", "tables", _packed(".csv"), "pyarrow", (), _TEXT_READ, _TEXT_WRITE, "tables", scans=True
+            "mtx", "lines.mtx", _packed(".mtx", ".mm"), opening=rb"(?i)%%?MatrixMarket", sparse=math.inf, scans=True
         ),
         Format(
-            "tsv", "tables", _packed(".tsv"), "pyarrow", (), _TEXT_READ, _TEXT_WRITE, "tables", scans=True
-        ),
-        Format(
-            "parquet",
-            "columnar",
-            (".parquet", ".pq"),
-            "pyarrow",
-            (),
-            ("dtype", "columns"),
-            ("row_lists",),
-            "tables",
-        ),
-        Format(
-            "mtx",
-            "lines",
-            _packed(".mtx", ".mm"),
-            sparse=math.inf,
-            scans=True,
-            opening=rb"(?i)%%?MatrixMarket",
-        ),
-        Format(
-            "libsvm",
-            "lines",
-            _packed(".libsvm", ".svm", ".svmlight"),
-            read_options=("base", "width"),
-            write_options=("base",),
-            sparse=math.inf,
-            scans=True,
+            "libsvm", "lines.libsvm", _packed(".libsvm", ".svm", ".svmlight"),
             opening=rb"(?:#.*\n\s*|[-+.,\deE]+\s+)*+(?:qid|\d+):[-+.\deE]+\s",
+            read_options=("base", "width"), write_options=("base",), sparse=math.inf, scans=True,
         ),
         Format(
-            "tns",
-            "lines",
-            _packed(".tns"),
-            read_options=("base", "shape", "dtype"),
-            write_options=("header",),
-            sparse=math.inf,
-            scans=True,
-            opening=rb"sptensor\s",
+            "tns", "lines.tns", _packed(".tns"), opening=rb"sptensor\s",
+            read_options=("base", "shape", "dtype"), write_options=("header",), sparse=math.inf, scans=True,
         ),
-        Format("h5ad", "chunked", (".h5ad",), "h5py", (), ("layer",), (), "hdf5"),
+        Format("h5ad", "chunked.h5ad", (".h5ad",), library="h5py", extra="hdf5", read_options=("layer",)),
     )
-}
+}  # fmt: skip
 
 
 class Module(Protocol):
-    def read(
-        self, source: Path, members: Sequence[str] | None, scratch: Path, **options: Any
-    ) -> AbstractContextManager[Contents]:
-        """Open the chosen arrays (all, if None) without loading them. Temporary files go in `scratch`."""
+    def read(self, request: Import, **options: object) -> Contents:
+        """Open the wanted arrays without loading them."""
 
-    def write(self, target: Path, export: Export, **options: Any) -> None:
+    def write(self, target: Path, export: Export, **options: object) -> None:
         """Create `target`, which is in a folder of its own. The caller syncs it and cleans up."""
 
     def owns(self, folder: Path) -> bool:
@@ -187,9 +139,9 @@ def find_format(path: Path, name: str | None, *, look_inside: bool = False) -> F
     return found[0]
 
 
-def load(format: Format) -> Module:
+def load(format: Format, *, writing: bool = False) -> Module:
     try:
-        return importlib.import_module(f"arraystore.formats.{format.family}.{format.name}")
+        return importlib.import_module(f"arraystore.formats.{(writing and format.writer) or format.module}")
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != format.library:
             raise
@@ -199,7 +151,7 @@ def load(format: Format) -> Module:
         ) from None
 
 
-def check_options(format: Format, given: Mapping[str, Any], allowed: Collection[str]) -> None:
+def check_options(format: Format, given: Collection[str], allowed: Collection[str]) -> None:
     for option in given:
         if option not in allowed:
             others = f"; it takes {', '.join(allowed)}" if allowed else ""

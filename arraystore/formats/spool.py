@@ -1,44 +1,105 @@
-"""Entries kept in a nameless file, for formats whose shape is known only once they have been read."""
+"""Values that wait in a temporary file, as when an array's shape or dtype is known only at the end of its source."""
 
+import os
+import tempfile
 from collections.abc import Iterator
-from typing import IO
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from arraystore.formats.binary.raw import pread_into
-from arraystore.formats.outgoing import raw_bytes
+from arraystore.formats.binary.raw import RawArray, pread_into, raw_bytes
 from arraystore.model.values import Cells
+from arraystore.storage.disk.files import failure
 from arraystore.write.sparse.order import batch_cells
 
 
 class Spool:
-    """Batches are added, and then read back in order any number of times."""
+    """A nameless file in `folder`. `end` is where the next write goes; bytes that it skips read as zeros."""
 
-    def __init__(self, file: IO[bytes], rank: int, dtype: np.dtype) -> None:
-        self._file, self._rank, self._dtype = file, rank, dtype
+    def __init__(self, folder: Path) -> None:
+        self._file, self._folder = tempfile.TemporaryFile(dir=folder, buffering=0), folder  # noqa: SIM115
+        self.end = 0
+
+    def close(self) -> None:
+        self._file.close()
+
+    def write(self, data: memoryview) -> None:
+        with self._writing():
+            while data:
+                count = os.pwrite(self._file.fileno(), data, self.end)
+                data, self.end = data[count:], self.end + count
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        pread_into(self._file.fileno(), "a temporary file", offset, buffer)
+
+    def park(self, values: np.ndarray) -> "Parked":
+        """Write a matrix."""
+        parked = Parked(self, self.end, len(values), values.shape[1], values.dtype)
+        self.write(raw_bytes(values))
+        return parked
+
+    def as_array(self, shape: tuple[int, ...], dtype: np.dtype, *, fortran_order: bool = False) -> RawArray:
+        """The whole file as one array."""
+        array = RawArray(self.read_into, 0, shape, dtype, fortran_order, False)
+        with self._writing():
+            self._file.truncate(array.nbytes)
+        return array
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise failure(
+                error.errno or 0, "write a temporary copy of the data in", str(self._folder)
+            ) from None
+
+
+@dataclass(frozen=True, slots=True)
+class Parked:
+    """Rows that lie back to back at `offset`."""
+
+    spool: Spool
+    offset: int
+    rows: int
+    width: int
+    dtype: np.dtype
+
+    def fetch(self, start: int, out: np.ndarray) -> None:
+        """Fill `out` with the rows from `start`. Its dtype must hold them."""
+        is_direct = out.dtype == self.dtype and out.flags.c_contiguous
+        values = out if is_direct else np.empty(out.shape, self.dtype)
+        self.spool.read_into(self.offset + start * self.width * self.dtype.itemsize, raw_bytes(values))
+        if not is_direct:
+            out[...] = values
+
+
+class EntrySpool:
+    """Batches of a sparse array's entries are added, and then read back in order any number of times."""
+
+    def __init__(self, spool: Spool, dtype: np.dtype) -> None:
+        self._spool, self._dtype = spool, dtype
         self._lengths: list[int] = []
         self.count = 0
 
     def add(self, cells: Cells) -> None:
-        for part in in_batches(cells):
-            self._file.write(raw_bytes(part.coords))
-            self._file.write(raw_bytes(np.ascontiguousarray(part.values, self._dtype)))
+        step = batch_cells(len(cells.coords))
+        for start in range(0, len(cells), step):
+            part = cells.part(start, start + step)
+            self._spool.write(raw_bytes(part.coords))
+            self._spool.write(raw_bytes(np.ascontiguousarray(part.values, self._dtype)))
             self._lengths.append(len(part))
         self.count += len(cells)
 
     def batches(self, origin: tuple[int, ...]) -> Iterator[Cells]:
         """The entries, with coordinates that count from `origin`."""
-        self._file.flush()
         offset = 0
         for length in self._lengths:
-            coords, values = np.empty((self._rank, length), np.int64), np.empty(length, self._dtype)
+            coords, values = np.empty((len(origin), length), np.int64), np.empty(length, self._dtype)
             for part in (coords, values):
-                pread_into(self._file.fileno(), "a temporary file", offset, raw_bytes(part))
+                self._spool.read_into(offset, raw_bytes(part))
                 offset += part.nbytes
             coords -= np.array(origin)[:, None]
             yield Cells(coords, values)
-
-
-def in_batches(cells: Cells) -> Iterator[Cells]:
-    step = batch_cells(len(cells.coords))
-    return (cells.part(start, start + step) for start in range(0, len(cells), step))

@@ -15,12 +15,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from arraystore.formats.incoming import Import
 from arraystore.runtime import budget
 from arraystore.runtime.errors import InvalidError, UnsupportedError
+
+Binary = io.BufferedIOBase
 
 _FIRST_BYTES = 64 << 10
 _LINE_BYTES = 8 << 20  # allowed under any budget: a comment may hold 1 MiB of attributes, escaped
@@ -28,7 +30,7 @@ _COPIES = 8  # of a block, as text and as numbers
 
 
 @dataclass(frozen=True)
-class Block:
+class Lines:
     label: str
     first: int  # the number of its first line
     data: bytes
@@ -47,15 +49,23 @@ class Block:
 
 
 class Text:
-    def __init__(self, file: Any, label: str, block_size: int, after_block: Callable[[], None]) -> None:
-        self._file, self._label, self._block_size, self._after_block = file, label, block_size, after_block
+    def __init__(
+        self, file: Binary, request: Import, block_size: int, after_block: Callable[[], None]
+    ) -> None:
+        self._file, self._label, self._block_size, self._after_block = (
+            file,
+            str(request.source),
+            block_size,
+            after_block,
+        )
+        self._longest = max(request.job.memory // 16, _LINE_BYTES)
         self._number = 1
         start = self._read(_FIRST_BYTES).removeprefix(codecs.BOM_UTF8)
         if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise UnsupportedError(f"{label} is in UTF-16; save it as UTF-8")
+            raise UnsupportedError(f"{self._label} is in UTF-16; save it as UTF-8")
         self._held = io.BytesIO(start)
 
-    def line(self) -> Block | None:
+    def line(self) -> Lines | None:
         """The next line that is not blank."""
         while True:
             if not (data := self._held.readline()):
@@ -64,23 +74,22 @@ class Text:
                     return None
             self._number += 1
             if data.strip():
-                return Block(self._label, self._number - 1, data)
+                return Lines(self._label, self._number - 1, data)
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[Lines]:
         """All the lines that are left."""
         while data := self._held.read() or self._read(self._block_size):
-            block = Block(self._label, self._number, data)
+            block = Lines(self._label, self._number, data)
             self._number += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
             yield block
             self._after_block()
 
     def _read(self, size: int) -> bytes:
-        limit = max(budget.memory_limit() // 16, _LINE_BYTES)
         with _reporting_damage(self._label):
-            data, rest = self._file.read(size), self._file.readline(limit)
-        if len(rest) == limit:
+            data, rest = self._file.read(size), self._file.readline(self._longest)
+        if len(rest) == self._longest:
             raise InvalidError(
-                f"{self._label} has a line of over {limit:,} bytes, at or after line {self._number}; "
+                f"{self._label} has a line of over {self._longest:,} bytes, at or after line {self._number}; "
                 "a line may take a sixteenth of the memory budget"
             )
         data += rest
@@ -90,16 +99,11 @@ class Text:
 
 
 @contextmanager
-def open_text(
-    source: Path, largest: int, scanned: Callable[[int], None] | None = None, *, parts: int = 64
-) -> Iterator[Text]:
-    """Blocks take up to `largest` bytes, and one of so many `parts` of the budget.
-
-    `scanned` hears how much of the file on disk has been used.
-    """
-    size = min(largest, budget.memory_limit() // parts)
-    with source.open("rb") as raw, _unpacked(raw) as file, budget.reserve(_COPIES * size):
-        yield Text(file, str(source), size, lambda: scanned(raw.tell()) if scanned else None)
+def open_text(request: Import, largest: int, *, parts: int = 64, is_scan: bool = True) -> Iterator[Text]:
+    """Blocks take up to `largest` bytes, and one of so many `parts` of the budget. A scan reports its progress."""
+    size = min(largest, request.job.memory // parts)
+    with request.source.open("rb") as raw, _unpacked(raw) as file, budget.reserve(_COPIES * size):
+        yield Text(file, request, size, lambda: request.scanned(raw.tell()) if is_scan else None)
 
 
 def opening_of(source: Path) -> bytes:
@@ -114,16 +118,12 @@ def most_text(source: Path) -> float:
         return source.stat().st_size * {b"\x1f\x8b": 1032, b"BZ": 5e7}.get(raw.read(2), 1)
 
 
-def _unpacked(raw: io.BufferedReader) -> Any:
+def _unpacked(raw: io.BufferedReader) -> Binary:
     # Not by the suffix: browsers unpack what they download and keep its name.
     magic = raw.peek(3)
-    return (
-        gzip.open(raw)
-        if magic.startswith(b"\x1f\x8b")
-        else bz2.open(raw)
-        if magic.startswith(b"BZh")
-        else raw
-    )
+    if magic.startswith(b"\x1f\x8b"):
+        return gzip.open(raw)
+    return bz2.open(raw) if magic.startswith(b"BZh") else raw
 
 
 @contextmanager
@@ -137,10 +137,10 @@ def _reporting_damage(label: str) -> Iterator[None]:
 
 
 @contextmanager
-def create_text(target: Path, file_name: str) -> Iterator[Any]:
+def create_text(target: Path, file_name: str) -> Iterator[Binary]:
     """A new binary file, compressed if `file_name` says so."""
     with ExitStack() as files:
-        file: Any = files.enter_context(target.open("xb"))
+        file: Binary = files.enter_context(target.open("xb"))
         if file_name.lower().endswith(".gz"):
             file = files.enter_context(gzip.GzipFile(file_name, "wb", 4, file, mtime=0))
         elif file_name.lower().endswith(".bz2"):

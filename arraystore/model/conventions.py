@@ -1,7 +1,7 @@
 """The attributes that have a meaning, which ties them to an array's axes or values."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 COLUMNS = "columns"
 DIMENSIONS = "dimension_names"
@@ -15,5 +15,5 @@ def column_names(attrs: Mapping[str, Any], shape: tuple[int, ...]) -> list[Any] 
     return names if isinstance(names, list) and len(shape) > 1 and len(names) == shape[1] else None
 
 
-def are_dimensions(names: object, rank: int) -> bool:
+def are_dimensions(names: object, rank: int) -> TypeGuard[list[str | None]]:
     return isinstance(names, list) and len(names) == rank and all(isinstance(n, str | None) for n in names)

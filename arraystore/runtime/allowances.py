@@ -46,6 +46,7 @@ SHARED_BLOCKS = Allowance(8)  # a copy's record of where it put the blocks that 
 SMALL_BATCH = Allowance(64, 8 * _MB)  # values that are converted several times over on their way
 BATCH = Allowance(16, 8 * _MB)  # values, keys or blocks that are passed along as they are
 BLOCK = Allowance(16, 16 * _MB)  # a region that is moved from one tiling to another
+DASK_BATCH = Allowance(16, 256 * _MB)  # of a Dask array, computed at a time where this process writes it
 BAND = Allowance(8, 32 * _MB)  # several rows of tiles that are copied together
 WORKSPACE = Allowance(4, 64 * _MB)  # the window of a merge, or of an edit to an index
 SORT = Allowance(4, 2048 * _MB)  # one run of an external sort

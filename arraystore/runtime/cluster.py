@@ -1,10 +1,11 @@
 """What the operators need of a cluster."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
+    from pickle import Pickler
 
 import numpy as np
 
@@ -17,10 +18,10 @@ class Cluster(Protocol):
     def size(self) -> int:
         """How many workers there are now: at least one."""
 
-    def pickler(self) -> Any:
-        """A subclass of `pickle.Pickler` that takes closures."""
+    def pickler(self) -> "type[Pickler]":
+        """One that takes closures."""
 
-    def start(self, place: int, function: Callable[[Frames], Any], argument: Frames) -> "Future":
+    def start(self, place: int, function: Callable[[Frames], object], argument: Frames) -> "Future":
         """Call `function` on a worker, and again on another if that one is lost.
 
         One `place` means one worker for as long as the workers stay the same.

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import _arraystore_kernels as kernels
 import numpy as np
@@ -13,12 +13,15 @@ import numpy as np
 from arraystore.runtime.errors import CorruptionError, InvalidError, UnsupportedError
 from arraystore.storage.disk.files import Bytes
 
+if TYPE_CHECKING:
+    import numcodecs.abc
+
 Spec = str | dict[str, Any] | None
 """A `codec=` option as JSON: "auto", None, or the compressor, its settings and the filters."""
 SPEC_KEYS = ("compressor", "settings", "shuffle", "delta", "width")
 
 # The allow-list: a name gives its number in a codec id, its numcodecs class and its default settings.
-COMPRESSORS: dict[str, tuple[int, str, dict[str, Any]]] = {
+COMPRESSORS: dict[str, tuple[int, str, dict[str, object]]] = {
     "lz4": (1, "LZ4", {}),
     "zstd": (2, "Zstd", {"level": 1}),
     "blosc": (3, "Blosc", {}),
@@ -40,7 +43,7 @@ class Codec:
     shuffle: bool = False
     delta: bool = False
     width: int = 1
-    settings: tuple[tuple[str, Any], ...] = ()
+    settings: tuple[tuple[str, object], ...] = ()
 
     def __post_init__(self) -> None:
         if self.compressor not in COMPRESSORS:
@@ -95,7 +98,7 @@ def codec_of(number: int) -> Codec:
 
 
 @lru_cache(maxsize=64)
-def _compressor(name: str, settings: tuple[tuple[str, Any], ...]) -> Any:
+def _compressor(name: str, settings: tuple[tuple[str, object], ...]) -> "numcodecs.abc.Codec":
     import numcodecs
 
     _, kind, defaults = COMPRESSORS[name]
@@ -185,15 +188,14 @@ def stored_codec(spec: Any) -> Spec:
     return spec
 
 
-def _step(step: Any) -> tuple[str, dict[str, Any]]:
+def _step(step: object) -> tuple[str, dict[str, Any]]:
     if isinstance(step, str):
         return step, {}
     if isinstance(step, type) or not hasattr(step, "get_config"):
         raise UnsupportedError(f"codec must be a name, None or a numcodecs codec, not {step!r}")
     given = step.get_config().items()
-    settings = {
-        name: value.item() if isinstance(value, np.generic) else value for name, value in given
-    }  # JSON
+    # NumPy's scalars become Python's, so that JSON can hold them.
+    settings = {name: value.item() if isinstance(value, np.generic) else value for name, value in given}
     return str(settings.pop("id")), settings
 
 

@@ -32,10 +32,9 @@ EncodingOption = EncodingName | LossyFormat | Lossy
 CodecOption = CodecName | NumcodecsCodec | list[NumcodecsCodec] | tuple[NumcodecsCodec, ...] | None
 
 
-class SaveOptions(TypedDict, total=False):
+class ArrayOptions(TypedDict, total=False):
     """The keywords of `save`, for functions that pass them on. Those declare `dtype` and `progress` themselves."""
 
-    name: str
     layout: LayoutOption
     sparse: bool | None
     tile: Lengths | None
@@ -47,6 +46,10 @@ class SaveOptions(TypedDict, total=False):
     attrs: Mapping[str, object] | None
     overwrite: bool
     keep: int | None
+
+
+class SaveOptions(ArrayOptions, total=False):
+    name: str
 
 
 class NoOptions(TypedDict):

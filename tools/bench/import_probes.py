@@ -9,11 +9,12 @@ import json
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 import arraystore
+from arraystore.formats.options import ImportFormat
 from tools.bench.measure import timed
 from tools.bench.probes import peak_bytes
 
@@ -57,7 +58,7 @@ def _by_library(format: str, source: Path, path: Path) -> None:
 
 
 def _by_import(format: str, source: Path, path: Path) -> None:
-    arraystore.import_file(source, path, format=format).close()
+    arraystore.import_file(source, path, format=cast(ImportFormat, format)).close()
 
 
 def _measure(way: str, format: str, warm_up: str, source: str, store: str) -> dict[str, float]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import click
 import numpy as np
@@ -37,12 +36,12 @@ class ArrayInfo:
     raw_bytes: int
     layout: str
     tile: tuple[int, ...]
-    order: Any
-    encoding: Any
+    order: str
+    encoding: object
     error_bound: ErrorBound | None  # None if nothing is rounded
-    codec: Any
-    fill_value: Any
-    attrs: Mapping[str, Any]
+    codec: object
+    fill_value: object
+    attrs: Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class StoreInfo:
     path: str
     version: int
     tags: Mapping[str, int]
-    attrs: Mapping[str, Any]
+    attrs: Mapping[str, object]
     arrays: list[ArrayInfo]
 
 

@@ -1,7 +1,7 @@
 """The `show` command."""
 
 from itertools import product
-from typing import Any
+from typing import TypeVar
 
 import click
 import numpy as np
@@ -111,12 +111,15 @@ def _print_planes(found: Table) -> None:
         click.echo("Only the ends are shown; narrow the slice, or raise --max-rows or --max-columns")
 
 
-def _gapped(shown: list[Any], length: int, gap: Any) -> list[Any]:
+T = TypeVar("T")
+
+
+def _gapped(shown: list[T], length: int, gap: T) -> list[T]:
     middle = len(shown) - len(shown) // 2
     return shown if len(shown) == length else [*shown[:middle], gap, *shown[middle:]]
 
 
-def _number(value: np.generic) -> str:
+def _number(value: np.generic | np.ndarray) -> str:
     """Floats to six digits, so that a row fits. JSON has them in full."""
     return f"{value:.6g}" if value.dtype.kind in "fc" else printable(str(value))
 

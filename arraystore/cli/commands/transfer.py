@@ -30,7 +30,7 @@ class MovedArray:
     dtype: str
     raw_bytes: int
     layout: str
-    order: Any
+    order: str
     tile: tuple[int, ...]
 
 

@@ -7,25 +7,32 @@ the database, so that a program that walks the keys meets only rows.
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import lmdb
 import numpy as np
+from numpy.typing import DTypeLike
 
 from arraystore.face.store import DEFAULT_NAME
 from arraystore.formats.attributes import storable_attrs
 from arraystore.formats.binary.lmdb_rows import Environment, Rows
-from arraystore.formats.incoming import Contents, Member, chunked_member, open_members, pick_members, reading
-from arraystore.formats.outgoing import Export, Outgoing, raw_bytes
+from arraystore.formats.binary.raw import raw_bytes
+from arraystore.formats.incoming import (
+    Contents,
+    Import,
+    Member,
+    chunked_member,
+    reading,
+)
+from arraystore.formats.outgoing import Export, Outgoing
 from arraystore.model.selection import Region
 from arraystore.read.catalog.options import check_shape
 from arraystore.read.dtypes import check_dtype, parse_dtype
 from arraystore.runtime.errors import InvalidError, StorageError
 from arraystore.runtime.warning import warn
+from arraystore.write.save_options import Lengths
 
 _DESCRIPTION = "arraystore.json"
 _ROWS_IN_A_COMMIT = 16384  # LMDB holds a transaction's pages in memory
@@ -37,21 +44,19 @@ class _Description:
     shape: tuple[int, ...]
     dtype: np.dtype  # in the byte order of the values
     fill_value: np.generic | None
-    attrs: dict[str, Any]
+    attrs: dict[str, object]
 
 
-@contextmanager
 def read(
-    source: Path,
-    members: Sequence[str] | None,
-    scratch: Path,
+    request: Import,
     *,
-    dtype: Any = None,
-    row_shape: Any = None,
+    dtype: DTypeLike | None = None,
+    row_shape: Lengths | None = None,
     key_order: str | None = None,
-) -> Iterator[Contents]:
-    if source.name == "data.mdb":
-        source = source.parent
+) -> Contents:
+    if request.source.name == "data.mdb":
+        request = replace(request, source=request.source.parent)
+    source = request.source
     environment = Environment(source)
     with reading(f"{source} as LMDB"):
         own, attrs = _read_description(source / _DESCRIPTION)
@@ -74,10 +79,10 @@ def read(
             rows = Rows(environment, databases[name], key_order, label)
         return _member(rows, own or _describe(name, rows, dtype, row_shape, label), label)
 
-    yield Contents(open_members(pick_members(source, databases, members), open_one), attrs)
+    return Contents(request.open_members(databases, open_one), attrs)
 
 
-def _read_description(file: Path) -> tuple[_Description | None, dict[str, Any]]:
+def _read_description(file: Path) -> tuple[_Description | None, dict[str, object]]:
     if not file.is_file():
         return None, {}
     with reading(str(file)):
@@ -88,7 +93,9 @@ def _read_description(file: Path) -> tuple[_Description | None, dict[str, Any]]:
         return _Description(record["name"], check_shape(record["shape"]), dtype, fill, attrs), store_attrs
 
 
-def _describe(name: str, rows: Rows, dtype: Any, row_shape: Any, label: str) -> _Description:
+def _describe(
+    name: str, rows: Rows, dtype: DTypeLike | None, row_shape: Lengths | None, label: str
+) -> _Description:
     item = check_dtype(dtype).itemsize
     if row_shape is None and rows.size % item:
         raise InvalidError(
@@ -149,7 +156,7 @@ def write(target: Path, export: Export) -> None:
         "name": array.name,
         "shape": array.shape,
         "dtype": array.dtype.name,
-        "fill": array.snapshot.schema.fill.hex(),
+        "fill": array.fill.hex(),
         "attrs": array.attrs,
         "store_attrs": export.attrs,
     }

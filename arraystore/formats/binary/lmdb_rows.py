@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import lmdb
 
@@ -30,7 +29,7 @@ class Environment:
         self._commit: int | None = None
 
     @contextmanager
-    def mapped(self) -> Iterator[Any]:
+    def mapped(self) -> Iterator[lmdb.Environment]:
         is_folder = self.source.is_dir()
         with lmdb.open(
             str(self.source), subdir=is_folder, readonly=True, lock=False, readahead=False, max_dbs=_MAX_NAMED
@@ -51,7 +50,7 @@ class Environment:
             names = [key for key in keys if b"\0" not in key and _is_database(env, key)]
             return names, env.stat()["entries"] - len(names)
 
-    def _check_unchanged(self, env: Any) -> None:
+    def _check_unchanged(self, env: lmdb.Environment) -> None:
         commit = env.info()["last_txnid"]
         if self._commit not in (None, commit):
             raise ConflictError(
@@ -60,7 +59,7 @@ class Environment:
         self._commit = commit
 
 
-def _is_database(env: Any, key: bytes) -> bool:
+def _is_database(env: lmdb.Environment, key: bytes) -> bool:
     try:
         env.open_db(key, create=False)
     except (lmdb.IncompatibleError, lmdb.NotFoundError):
@@ -98,7 +97,7 @@ class Rows:
                 out[(rows.start - start) * size : (rows.stop - start) * size] = b"".join(values)
 
     @contextmanager
-    def _cursor(self) -> Iterator[Any]:
+    def _cursor(self) -> Iterator[lmdb.Cursor]:
         with self._environment.mapped() as env:
             database = None if self._database is None else env.open_db(self._database, create=False)
             with env.begin(db=database) as txn:
@@ -109,14 +108,14 @@ class Rows:
         with self._cursor() as cursor:
             if not cursor.first():
                 return
-            first, self.size = cursor.key(), len(cursor.value())
+            first, self.size = bytes(cursor.key()), len(cursor.value())
         self.step = 1 << max((_STEP_BYTES // (self.size + _NODE_BYTES)).bit_length() - 1, 0)
         mark, last = first, None
         while mark:
             self._marks.append(mark)
             with self._cursor() as cursor:
                 cursor.set_key(mark)
-                batch = [(key, len(value)) for key, value in islice(cursor.iternext(), self.step + 1)]
+                batch = [(bytes(key), len(value)) for key, value in islice(cursor.iternext(), self.step + 1)]
             mark = batch.pop()[0] if len(batch) > self.step else b""
             for key, size in batch:
                 if key == last:

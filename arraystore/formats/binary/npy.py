@@ -2,8 +2,6 @@
 
 import io
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
@@ -12,23 +10,20 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy_format
 
-from arraystore.face.store import DEFAULT_NAME
-from arraystore.formats.binary.raw import RawArray, ReadInto, pread_into
-from arraystore.formats.incoming import Contents, Member, pick_members
-from arraystore.formats.outgoing import Export, Outgoing, is_numpy_dtype, raw_bytes
+from arraystore.formats.binary.raw import RawArray, ReadInto, pread_into, raw_bytes
+from arraystore.formats.incoming import Contents, Import, Member
+from arraystore.formats.outgoing import Export, Outgoing
 from arraystore.runtime.errors import InvalidError, UnsupportedError
-from arraystore.runtime.warning import warn
 
 _HEADER_LIMIT = 10_000  # NumPy's own limit for files that it does not trust
 
 
-@contextmanager
-def read(source: Path, members: Sequence[str] | None, scratch: Path) -> Iterator[Contents]:
-    (name,) = pick_members(source, [DEFAULT_NAME], members)
-    with source.open("rb", buffering=0) as file:
-        read_into = partial(pread_into, file.fileno(), str(source))
-        data = open_npy(read_into, os.fstat(file.fileno()).st_size, str(source), sequential=False)
-        yield Contents([Member(name, data, data.nbytes)])
+def read(request: Import) -> Contents:
+    source, name = request.source, request.only_name()
+    descriptor = request.hold(source.open("rb", buffering=0)).fileno()
+    read_into = partial(pread_into, descriptor, str(source))
+    data = open_npy(read_into, os.fstat(descriptor).st_size, str(source), sequential=False)
+    return Contents([Member(name, data, data.nbytes)])
 
 
 def open_npy(read_into: ReadInto, size: int, label: str, *, sequential: bool) -> RawArray:
@@ -80,25 +75,10 @@ def _read_header(read_into: ReadInto, label: str) -> tuple[tuple[int, ...], bool
 
 def write(target: Path, export: Export) -> None:
     array = export.only("an .npy file")
-    check_export(export, ".npy")
+    export.check_dtypes(".npy")
+    export.warn_of_bare_values(".npy")
     with target.open("xb") as file:
         write_npy(file, array)
-
-
-def check_export(export: Export, format: str) -> None:
-    """Refuse the dtypes that NumPy would read back as raw bytes, and say what else its files cannot hold."""
-    for array in export.arrays:
-        if not is_numpy_dtype(array.dtype):
-            raise array.refusal(format)
-    if export.attrs:
-        warn(f"{format} has no attributes, so the store's {list(export.attrs)} are left out")
-    for array in export.arrays:
-        if array.attrs:
-            warn(f"{format} has no attributes, so {list(array.attrs)} of array {array.name!r} are left out")
-        if any(array.snapshot.schema.fill):
-            warn(
-                f"{format} has no fill value; unwritten cells of array {array.name!r} are written as {array.fill_value}"
-            )
 
 
 def write_npy(file: IO[bytes], array: Outgoing) -> None:

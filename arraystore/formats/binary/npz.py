@@ -7,23 +7,27 @@ Invariants of a member's stream:
    tiles that are not whole rows) unpacks the member to a nameless file, which serves all later reads.
 """
 
-import shutil
-import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
-from arraystore.face.store import DEFAULT_NAME
-from arraystore.formats.binary.npy import check_export, open_npy, write_npy
+from arraystore.formats.binary.npy import open_npy, write_npy
 from arraystore.formats.binary.npz_sparse import is_scipy_sparse, read_sparse, write_sparse
-from arraystore.formats.binary.raw import RawArray, pread_into
-from arraystore.formats.incoming import Contents, Member, open_members, pick_members, reading, sparse_member
+from arraystore.formats.binary.raw import RawArray
+from arraystore.formats.incoming import (
+    Contents,
+    Import,
+    Member,
+    reading,
+    sparse_member,
+)
 from arraystore.formats.outgoing import Export
+from arraystore.formats.spool import Spool
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 
 _STEP_BYTES = 256 << 10
@@ -31,49 +35,19 @@ _SMALL_BYTES = 8 << 20  # room for 1 MiB of attributes, escaped
 _ENCRYPTED = 0x1
 
 
-@contextmanager
-def read(source: Path, members: Sequence[str] | None, scratch: Path) -> Iterator[Contents]:
-    with ExitStack() as files:
-        with _reporting_damage(f"{source} is not an .npz file, or is truncated"):
-            archive = files.enter_context(zipfile.ZipFile(source))
-        entries = {
-            e.filename.removesuffix(".npy"): e for e in archive.infolist() if not e.filename.endswith("/")
-        }
-        if is_scipy_sparse(entries):
-            (name,) = pick_members(source, [DEFAULT_NAME], members)
-            yield Contents([_open_sparse(archive, name, entries, scratch, files)])
-            return
-        names = pick_members(source, entries, members)
-        yield Contents(
-            open_members(names, lambda name: _open_member(archive, name, entries[name], scratch, files))
-        )
+def read(request: Import) -> Contents:
+    with _reporting_damage(f"{request.source} is not an .npz file, or is truncated"):
+        archive = request.hold(zipfile.ZipFile(request.source))
+    entries = {e.filename.removesuffix(".npy"): e for e in archive.infolist() if not e.filename.endswith("/")}
+    label = str(request.source)
 
-
-def write(target: Path, export: Export, *, sparse_format: str | None = None) -> None:
-    if sparse_format is not None or export.arrays[0].nnz is not None:
-        with zipfile.ZipFile(target, "x") as archive:
-            return write_sparse(archive, export, sparse_format)
-    export.check_paths(".npz")
-    check_export(export, ".npz")
-    with zipfile.ZipFile(target, "x") as archive:
-        for array in export.arrays:
-            with archive.open(f"{array.name}.npy", "w", force_zip64=True) as file:
-                write_npy(file, array)
-
-
-def _open_sparse(
-    archive: zipfile.ZipFile,
-    name: str,
-    entries: Mapping[str, zipfile.ZipInfo],
-    scratch: Path,
-    files: ExitStack,
-) -> Member:
-    label = str(archive.filename)
-
-    def member(key: str) -> RawArray:
+    def array(key: str) -> RawArray:
         if key not in entries:
             raise InvalidError(f"{label} is damaged: its sparse matrix has no {key!r}")
-        return _open_member(archive, key, entries[key], scratch, files).data
+        _check_entry(entries[key], place := f"{key!r} in {label}")
+        with _reporting_damage(f"{place} is damaged"):
+            stream = _MemberStream(request.hold(archive.open(entries[key])), place, request)
+        return open_npy(stream.read_into, entries[key].file_size, place, sequential=True)
 
     def load(key: str) -> np.ndarray:
         _check_entry(entries[key], f"{key!r} in {label}")
@@ -82,18 +56,24 @@ def _open_sparse(
         with reading(f"{key!r} in {label}"), archive.open(entries[key]) as file:
             return np.lib.format.read_array(file, allow_pickle=False)
 
-    return sparse_member(name, *read_sparse(entries, member, load, label))
+    if is_scipy_sparse(entries):
+        return Contents([sparse_member(request.only_name(), *read_sparse(entries, array, load, label))])
+    return Contents(
+        request.open_members(entries, lambda name: Member(name, data := array(name), data.nbytes))
+    )
 
 
-def _open_member(
-    archive: zipfile.ZipFile, name: str, entry: zipfile.ZipInfo, scratch: Path, files: ExitStack
-) -> Member:
-    label = f"{name!r} in {archive.filename}"
-    _check_entry(entry, label)
-    with _reporting_damage(f"{label} is damaged"):
-        stream = _MemberStream(files.enter_context(archive.open(entry)), label, scratch, files)
-    data = open_npy(stream.read_into, entry.file_size, label, sequential=True)
-    return Member(name, data, data.nbytes)
+def write(target: Path, export: Export, *, sparse_format: str | None = None) -> None:
+    if sparse_format is not None or export.arrays[0].nnz is not None:
+        with zipfile.ZipFile(target, "x") as archive:
+            return write_sparse(archive, export, sparse_format)
+    export.check_paths(".npz")
+    export.check_dtypes(".npz")
+    export.warn_of_bare_values(".npz")
+    with zipfile.ZipFile(target, "x") as archive:
+        for array in export.arrays:
+            with archive.open(f"{array.name}.npy", "w", force_zip64=True) as file:
+                write_npy(file, array)
 
 
 def _check_entry(entry: zipfile.ZipInfo, label: str) -> None:
@@ -117,21 +97,17 @@ def _reporting_damage(message: str) -> Iterator[None]:
 class _MemberStream:
     """Reads at any offset of one member, for one thread at a time."""
 
-    def __init__(self, stream: IO[bytes], label: str, scratch: Path, files: ExitStack) -> None:
-        self._stream = stream
-        self._label = label
-        self._scratch = scratch
-        self._files = files
+    def __init__(self, stream: IO[bytes], label: str, request: Import) -> None:
+        self._stream, self._label, self._request = stream, label, request
         self._position = 0
-        self._unpacked: IO[bytes] | None = None
+        self._unpacked: Spool | None = None
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         with _reporting_damage(f"{self._label} is damaged"):
             if self._unpacked is None and offset < self._position:
                 self._unpacked = self._unpack()
             if self._unpacked is not None:
-                pread_into(self._unpacked.fileno(), self._label, offset, buffer)
-                return
+                return self._unpacked.read_into(offset, buffer)
             while self._position < offset:  # not seek(), which may skip the CRC
                 self._next(offset - self._position)
             while buffer:
@@ -146,9 +122,9 @@ class _MemberStream:
         self._position += len(chunk)
         return chunk
 
-    def _unpack(self) -> IO[bytes]:
-        file = self._files.enter_context(tempfile.TemporaryFile(dir=self._scratch))  # noqa: SIM115
+    def _unpack(self) -> Spool:
+        spool = self._request.spool()
         self._stream.seek(0)
-        shutil.copyfileobj(self._stream, file, _STEP_BYTES)
-        file.flush()
-        return file
+        while chunk := self._stream.read(_STEP_BYTES):
+            spool.write(memoryview(chunk))
+        return spool

@@ -5,29 +5,27 @@ import math
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy_format
 
 from arraystore.formats.attributes import JSON_KEY, unpack
-from arraystore.formats.binary.raw import RawArray
-from arraystore.formats.compressed import compressed_entries
-from arraystore.formats.incoming import storable_dtype
-from arraystore.formats.outgoing import Export, Outgoing, is_numpy_dtype, raw_bytes
+from arraystore.formats.binary.raw import RawArray, raw_bytes
+from arraystore.formats.incoming import compressed_entries, storable_dtype
+from arraystore.formats.outgoing import Export, Outgoing, is_numpy_dtype
 from arraystore.model.values import Cells
 from arraystore.read.catalog.options import check_shape
 from arraystore.read.indexing.selection import split
+from arraystore.read.retiler import Shape
 from arraystore.runtime.errors import InvalidError, UnsupportedError
-from arraystore.runtime.warning import warn
 from arraystore.write.sparse.batches import Batches
 from arraystore.write.sparse.compressed import check_compressed, check_index, check_inside, lines
 from arraystore.write.sparse.order import batch_cells
 
 Open = Callable[[str], RawArray]
-Shape = tuple[int, ...]
 
 _FEW_ROWS = 1 << 24  # whose pointers are no burden, however few the entries
 _MAX_CSR_ROWS = 1 << 32
@@ -40,7 +38,7 @@ def is_scipy_sparse(names: Collection[str]) -> bool:
 
 def read_sparse(
     names: Collection[str], member: Open, load: Callable[[str], np.ndarray], label: str
-) -> tuple[Batches, dict[str, Any]]:
+) -> tuple[Batches, dict[str, object]]:
     """The entries and attributes. `member` opens a member of numbers, and `load` reads a small one of any dtype."""
     format, shape, data = _text(load("format")), check_shape(load("shape").tolist()), member("data")
     attrs = unpack({JSON_KEY: _text(load(JSON_KEY))}, label) if JSON_KEY in names else {}
@@ -123,16 +121,12 @@ def write_sparse(archive: zipfile.ZipFile, export: Export, format: str | None) -
     array = export.only("a SciPy sparse .npz file")
     count, rank = array.count_entries(), len(array.shape)
     format = _checked_format(array, format, count)
-    if export.attrs:
-        warn(
-            f"a sparse .npz file holds one array, so the store's attributes {list(export.attrs)} are left out"
-        )
+    export.warn_of_store_attrs("a sparse .npz file")
     index = np.dtype(np.int32 if max(count, *array.shape) < 2**31 else np.int64)
-    small: Mapping[str, Any] = {"format": format.encode(), "shape": array.shape, "_is_array": True}
-    for name, value in {
-        **small,
-        **({JSON_KEY: json.dumps(array.attrs).encode()} if array.attrs else {}),
-    }.items():
+    small: dict[str, object] = {"format": format.encode(), "shape": array.shape, "_is_array": True}
+    if array.attrs:
+        small[JSON_KEY] = json.dumps(array.attrs).encode()
+    for name, value in small.items():
         with archive.open(f"{name}.npy", "w") as file:
             npy_format.write_array(file, np.asarray(value))
     with ExitStack() as files:

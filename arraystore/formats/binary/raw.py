@@ -20,6 +20,10 @@ _SPAN_BYTES = 256 << 10
 _MOST_READ = 1 << 30
 
 
+def raw_bytes(values: np.ndarray) -> memoryview:
+    return values.reshape(-1).view(np.uint8).data
+
+
 def pread_into(descriptor: int, label: str, offset: int, buffer: memoryview) -> None:
     """A `ReadInto` for an open file, once the first two arguments are bound."""
     while buffer:
@@ -70,7 +74,7 @@ class RawArray:
     def _fill(self, out: np.ndarray, offset: int, strides: tuple[int, ...]) -> None:
         """Read the cells at `offset` and `strides` into the contiguous `out`, in file order."""
         if _span(out, strides) == out.nbytes:
-            self.read_into(offset, out.reshape(-1).view(np.uint8).data)
+            self.read_into(offset, raw_bytes(out))
             return
         stride, inner = strides[0], out[0, ...]
         gap = stride - _span(inner, strides[1:])

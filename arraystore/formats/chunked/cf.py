@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -24,12 +23,13 @@ _KEEP_CODES = "keep the codes with decode=False (--no-decode)"
 _CELL_BYTES = 64  # the decoder's copies of a cell, and those of the check for rounding
 
 
-def interpreted(member: Member, coding: Mapping[str, Any], label: str, *, decode: bool) -> Member:
+def interpreted(member: Member, coding: Mapping[str, object], label: str, *, decode: bool) -> Member:
     """The member with the values that its codes stand for, or else with its codes and what decodes them.
 
     `coding` has the variable's attributes in `CODING`, in the types that the file gives them.
     """
-    codes: Chunked = member.data
+    codes = member.data
+    assert isinstance(codes, Chunked)
     # NaN marks itself, and JSON could not hold it.
     coding = {key: value for key, value in coding.items() if key not in _MARKS or not _is_nan(value)}
     if not decode or codes.dtype.kind not in "iufc":
@@ -59,7 +59,7 @@ def interpreted(member: Member, coding: Mapping[str, Any], label: str, *, decode
     )
 
 
-def fill_code(attrs: Mapping[str, Any], dtype: np.dtype) -> np.generic | None:
+def fill_code(attrs: Mapping[str, object], dtype: np.dtype) -> np.generic | None:
     """The attribute `_FillValue` in the array's own dtype, which readers expect. None if it is no such number."""
     value = np.ravel(_numbers(attrs.get(FILL)))
     return next(iter(_as_codes(value, dtype)), None) if len(value) == 1 and dtype.kind in "iuf" else None
@@ -69,11 +69,11 @@ def fill_code(attrs: Mapping[str, Any], dtype: np.dtype) -> np.generic | None:
 class _Decoder:
     dtype: np.dtype  # of the codes, once `_Unsigned` is applied
     marks: np.ndarray  # the codes for a missing value
-    attrs: dict[str, Any]  # for xarray
+    attrs: Mapping[str, np.ndarray | np.number]  # for xarray
     label: str
 
     @staticmethod
-    def of(coding: Mapping[str, Any], stored: np.dtype, label: str) -> "_Decoder":
+    def of(coding: Mapping[str, object], stored: np.dtype, label: str) -> "_Decoder":
         given = {key: np.ravel(_numbers(value)) for key, value in coding.items() if key != _UNSIGNED}
         for key, value in given.items():
             if not len(value) or (key in _PACKING and not (len(value) == 1 and np.isfinite(value[0]))):
@@ -91,7 +91,7 @@ class _Decoder:
         ]
         marks = np.unique(np.concatenate(found)) if found else np.empty(0, dtype)
         # With an integer scale, xarray would compute in integers, which may overflow.
-        attrs: dict[str, Any] = {
+        attrs = {
             key: given[key][0] if given[key].dtype.kind == "f" else np.float64(given[key][0])
             for key in _PACKING
             if key in given
@@ -107,9 +107,8 @@ class _Decoder:
             raise UnsupportedError(
                 f"decoding {self.label} needs the xarray package; run: pip install xarray, or {_KEEP_CODES}"
             ) from None
-        with warnings.catch_warnings(
-            action="ignore", category=xarray.SerializationWarning
-        ):  # of several marks
+        # xarray warns when several codes mark a missing value.
+        with warnings.catch_warnings(action="ignore", category=xarray.SerializationWarning):
             variables = xarray.Dataset({"codes": ("cell", codes, dict(self.attrs))})
             return xarray.decode_cf(variables, decode_times=False, decode_timedelta=False)["codes"].values
 
@@ -127,7 +126,7 @@ class _Decoder:
                 f"which would round the integer {codes[is_rounded.argmax()]}; {_KEEP_CODES}"
             )
 
-    def with_limits(self, attrs: Mapping[str, Any], stored: np.dtype) -> dict[str, Any]:
+    def with_limits(self, attrs: Mapping[str, object], stored: np.dtype) -> dict[str, object]:
         """The attributes with the limits of valid codes decoded too, since netCDF masks what is outside them."""
         attrs = dict(attrs)
         unmasked = replace(self, attrs={key: self.attrs[key] for key in _PACKING if key in self.attrs})

@@ -2,7 +2,6 @@
 
 import posixpath
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from arraystore.formats.outgoing import Outgoing
 from arraystore.model.conventions import DIMENSIONS, are_dimensions
@@ -16,12 +15,13 @@ def dimension_attrs(array: str, names: Sequence[str | None]) -> dict[str, list[s
     return {DIMENSIONS: kept} if any(kept) else {}
 
 
-def own_dimensions(array: Outgoing) -> tuple[list[str | None], dict[str, Any]]:
+def own_dimensions(array: Outgoing) -> tuple[list[str | None], dict[str, object]]:
     """The name of each axis or None, and the other attributes."""
     attrs, rank = dict(array.attrs), len(array.shape)
     for key in (DIMENSIONS, ZARR_2_DIMENSIONS):
-        if are_dimensions(attrs.get(key), rank):
-            return attrs.pop(key), attrs
+        if are_dimensions(names := attrs.get(key), rank):
+            del attrs[key]
+            return names, attrs
     return [None] * rank, attrs
 
 

@@ -1,18 +1,21 @@
 """The matrix, or a layer, of an AnnData file. It is read through h5py, as anndata would load the annotations whole."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import h5py
 
 from arraystore.formats.attributes import storable_attrs
 from arraystore.formats.chunked.hdf5_datasets import child, open_dataset
 from arraystore.formats.chunked.netcdf import text_of
-from arraystore.formats.compressed import compressed_entries
-from arraystore.formats.incoming import Contents, Member, pick_members, reading, sparse_member
+from arraystore.formats.incoming import (
+    Contents,
+    Import,
+    Member,
+    compressed_entries,
+    reading,
+    sparse_member,
+)
 from arraystore.formats.outgoing import Export
 from arraystore.read.catalog.attrs import MAX_BYTES
 from arraystore.runtime import budget
@@ -23,20 +26,16 @@ _ORDERS = {"csr": "row", "csc": "column"}
 _CACHE_BYTES = 8 << 20  # for each vector: batches end inside chunks, which would be unpacked again
 
 
-@contextmanager
-def read(
-    source: Path, members: Sequence[str] | None, scratch: Path, *, layer: str | None = None
-) -> Iterator[Contents]:
-    cache = min(_CACHE_BYTES, budget.memory_limit() // 16)
+def read(request: Import, *, layer: str | None = None) -> Contents:
+    source, cache = request.source, min(_CACHE_BYTES, request.job.memory // 16)
     with reading(f"{source} as HDF5"):
-        file = h5py.File(source, "r", rdcc_nbytes=cache)
-    with file, budget.reserve(3 * cache):
-        with reading(str(source)):
-            path = _path_of(file, layer, source)
-            (name,) = pick_members(source, [layer or "X"], members)
-            member = _open(name, child(file, path), f"{path!r} in {source}")
-            attrs = _column_names(child(file, "raw/var" if path == "raw/X" else "var"), member, str(source))
-        yield Contents([replace(member, attrs=attrs)])
+        file = request.hold(h5py.File(source, "r", rdcc_nbytes=cache))
+    request.hold(budget.reserve(3 * cache))
+    with reading(str(source)):
+        path = _path_of(file, layer, source)
+        member = _open(request.only_name(layer or "X"), child(file, path), f"{path!r} in {source}")
+        attrs = _column_names(child(file, "raw/var" if path == "raw/X" else "var"), member, str(source))
+    return Contents([replace(member, attrs=attrs)])
 
 
 def write(target: Path, export: Export) -> None:
@@ -60,23 +59,24 @@ def _path_of(file: h5py.File, layer: str | None, source: Path) -> str:
     return "X" if layer is None else paths[layer]
 
 
-def _open(name: str, matrix: Any, label: str) -> Member:
+def _open(name: str, matrix: h5py.Group | h5py.Dataset | None, label: str) -> Member:
     if isinstance(matrix, h5py.Dataset):
         return open_dataset(name, matrix, label, decode=False)
     attrs = {} if matrix is None else matrix.attrs
-    encoding = text_of(
-        attrs.get("encoding-type", attrs.get("h5sparse_format", ""))
-    )  # the second before anndata 0.7
+    # The h5sparse names are those from before anndata 0.7.
+    encoding = text_of(attrs.get("encoding-type", attrs.get("h5sparse_format", "")))
     if (order := _ORDERS.get(encoding.removesuffix("_matrix"))) is None:
         raise UnsupportedError(f"{label} has the encoding {encoding!r}; CSR, CSC and dense matrices are read")
-    indptr, indices, data = vectors = [child(matrix, key) for key in ("indptr", "indices", "data")]
+    found = (child(matrix, key) for key in ("indptr", "indices", "data"))
+    vectors = [vector for vector in found if isinstance(vector, h5py.Dataset)]
     shape = attrs.get("shape", attrs.get("h5sparse_shape"))
-    if shape is None or not all(isinstance(vector, h5py.Dataset) for vector in vectors):
+    if shape is None or len(vectors) < 3:
         raise InvalidError(f"{label} is damaged: it lacks one of shape, indptr, indices and data")
+    indptr, indices, data = vectors
     return sparse_member(name, compressed_entries(indptr, indices, data, shape.tolist(), order, label))
 
 
-def _column_names(var: Any, member: Member, label: str) -> dict[str, Any]:
+def _column_names(var: h5py.Group | h5py.Dataset | None, member: Member, label: str) -> dict[str, object]:
     if isinstance(var, h5py.Group):
         names = child(var, text_of(var.attrs.get("_index", "_index")))
         names = child(names, "values") if isinstance(names, h5py.Group) else names  # strings that may be null

@@ -1,9 +1,7 @@
 """HDF5 files, through h5py. NetCDF-4 and MATLAB 7.3 files are among them."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import h5py
 
@@ -14,37 +12,35 @@ from arraystore.formats.chunked.dimensions import own_dimensions
 from arraystore.formats.chunked.hdf5_datasets import open_dataset, read_attrs
 from arraystore.formats.incoming import (
     Contents,
+    Import,
     Member,
     check_readable,
     key_of,
-    open_members,
-    pick_members,
     reading,
 )
-from arraystore.formats.outgoing import Export, Outgoing, is_numpy_dtype
+from arraystore.formats.outgoing import Export, Outgoing
 from arraystore.runtime.arguments import check_flag
 from arraystore.runtime.errors import StorageError, UnsupportedError
 from arraystore.runtime.warning import warn
+from arraystore.write.save_options import Lengths
 
 _VERSIONS = ("v108", "latest")  # before 1.8, an attribute was limited to 64 KiB
 _MOST_REPEATS = 100_000  # a few groups that link to each other twice over have very many paths
 
 
-@contextmanager
-def read(
-    source: Path, members: Sequence[str] | None, scratch: Path, *, decode: bool = True
-) -> Iterator[Contents]:
+def read(request: Import, *, decode: bool = True) -> Contents:
     check_flag(decode, "decode")
-    check_readable(source)
+    check_readable(source := request.source)
     with reading(f"{source} as HDF5"):
-        file = h5py.File(source, "r", rdcc_nbytes=0)  # reads follow the chunks, so a cache would not be hit
-    with file:
-        with reading(str(source)):
-            contents = _open_all(file, source, members, decode)
-        yield contents
+        file = request.hold(
+            h5py.File(source, "r", rdcc_nbytes=0)
+        )  # reads follow the chunks, so need no cache
+    with reading(str(source)):
+        return _open_all(file, request, decode)
 
 
-def _open_all(file: h5py.File, source: Path, members: Sequence[str] | None, decode: bool) -> Contents:
+def _open_all(file: h5py.File, request: Import, decode: bool) -> Contents:
+    source = request.source
     arrays: dict[str, str] = {}  # the path of each
     groups, unfollowed = [], []
     for path, node in _walk(file, source):
@@ -63,14 +59,12 @@ def _open_all(file: h5py.File, source: Path, members: Sequence[str] | None, deco
             return matlab.open_variable(name, node, label)
         return open_dataset(name, node, label, decode=decode)
 
-    names = pick_members(source, arrays, members)
-    opened = open_members(names, open_one)
-    if members is None and unfollowed:
+    opened = request.open_members(arrays, open_one)
+    if request.wanted is None and unfollowed:
         warn(f"the soft or external links {unfollowed} in {source} are not followed")
     for group in groups:
         keys = [key for key in file[group].attrs if not key.startswith(matlab.PREFIX)]
-        if keys and any(name.startswith(f"{group}/") for name in names):
-            warn(f"the attributes {keys} of the inner group {group!r} in {source} are left out")
+        request.warn_of_group(group, keys, opened)
     return Contents(opened, read_attrs(file, str(source), is_netcdf="_NCProperties" in file.attrs))
 
 
@@ -82,7 +76,9 @@ def _walk(file: h5py.File, source: Path) -> Iterator[tuple[str, h5py.HLObject | 
     entered: set[h5py.Group] = set()
     repeats = 0
 
-    def within(group: h5py.Group, prefix: str, above: tuple[h5py.Group, ...]) -> Iterator[tuple[str, Any]]:
+    def within(
+        group: h5py.Group, prefix: str, above: tuple[h5py.Group, ...]
+    ) -> Iterator[tuple[str, h5py.HLObject | None]]:
         nonlocal repeats
         repeats += len(group) if group in entered else 0
         if repeats > _MOST_REPEATS:
@@ -103,11 +99,9 @@ def _walk(file: h5py.File, source: Path) -> Iterator[tuple[str, h5py.HLObject | 
     return within(file["/"], "", (file["/"],))
 
 
-def write(target: Path, export: Export, *, chunks: Any = None) -> None:
+def write(target: Path, export: Export, *, chunks: Lengths | None = None) -> None:
     export.check_paths("HDF5")
-    for array in export.arrays:
-        if not is_numpy_dtype(array.dtype) or array.dtype.kind in "mM":
-            raise array.refusal("HDF5")
+    export.check_dtypes("HDF5", "mM")
     shapes = [array.chunks(chunks) for array in export.arrays]
     file = h5py.File(target, "x", libver=_VERSIONS, rdcc_nbytes=0)
     try:
@@ -138,13 +132,13 @@ def _write_dataset(file: h5py.File, array: Outgoing, chunks: tuple[int, ...]) ->
         dataset[key_of(region, dataset.ndim)] = values if dataset.ndim else values.reshape(())
 
 
-def _packed(attrs: Mapping[str, Any]) -> dict[str, Any]:
+def _packed(attrs: Mapping[str, object]) -> dict[str, object]:
     """Attributes that netCDF or MATLAB would take for the structure of this file stay out of their sight."""
     hidden = netcdf.bookkeeping(dict(attrs)) | {key for key in attrs if key.startswith(matlab.PREFIX)}
     return pack(attrs, lambda key, value: key not in hidden and _is_native(key, value))
 
 
-def _is_native(key: str, value: Any) -> bool:
+def _is_native(key: str, value: object) -> bool:
     items = value if isinstance(value, list) else [value]
     uniform = are_numbers(items) or all(map(is_text, items)) or all(type(item) is bool for item in items)
     return bool(items) and uniform and len(key) < 1000

@@ -1,7 +1,5 @@
 """One HDF5 dataset as a member, for the formats that are built on HDF5."""
 
-from typing import Any
-
 import h5py
 import numpy as np
 
@@ -41,20 +39,14 @@ def open_dataset(name: str, dataset: h5py.Dataset, label: str, *, decode: bool) 
         return padded
 
     attrs = read_attrs(dataset, label, without=CODING, is_netcdf=is_netcdf)
+    attrs = {**dimension_attrs(name, netcdf.dimension_names(dataset)), **attrs}
     member = chunked_member(
-        name,
-        label,
-        read,
-        shape=shape,
-        dtype=dtype,
-        chunks=dataset.chunks,
-        attrs=dimension_attrs(name, netcdf.dimension_names(dataset)) | attrs,
-        fill_value=dataset.fillvalue,
+        name, label, read, shape, dtype, dataset.chunks, attrs=attrs, fill_value=dataset.fillvalue
     )
     return interpreted(member, coding, label, decode=decode)
 
 
-def child(group: h5py.Group, path: str) -> Any:
+def child(group: h5py.Group, path: str) -> h5py.Group | h5py.Dataset | None:
     """What is at `path`, or None. Links are not followed, as they may lead to other files."""
     for name in path.split("/"):
         if not isinstance(group, h5py.Group) or not isinstance(group.get(name, getlink=True), h5py.HardLink):
@@ -73,13 +65,13 @@ def check_self_contained(dataset: h5py.Dataset, label: str) -> None:
 
 def read_attrs(
     node: h5py.HLObject, label: str, *, without: tuple[str, ...] = (), is_netcdf: bool
-) -> dict[str, Any]:
+) -> dict[str, object]:
     left_out = {*without, *netcdf.bookkeeping(node.attrs)}
     keys = dict.fromkeys(key for key in node.attrs if key not in left_out)
     return unpack(storable_attrs(keys, label, lambda key: _attribute(node, key, is_netcdf)), label)
 
 
-def _attribute(node: h5py.HLObject, key: str, is_netcdf: bool) -> Any:
+def _attribute(node: h5py.HLObject, key: str, is_netcdf: bool) -> object:
     """netCDF writes a single value as a list of one, and empty text as no value at all."""
     value = node.attrs[key]
     if is_netcdf and isinstance(value, h5py.Empty) and value.dtype.kind == "S":

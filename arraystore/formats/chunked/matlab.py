@@ -7,9 +7,8 @@ import numpy as np
 
 from arraystore.formats.chunked.hdf5_datasets import check_self_contained, child
 from arraystore.formats.chunked.netcdf import text_of
-from arraystore.formats.compressed import compressed_entries
-from arraystore.formats.incoming import Member, chunked_member, key_of, sparse_member
-from arraystore.model.selection import MAX_RANK
+from arraystore.formats.incoming import Member, chunked_member, compressed_entries, key_of, sparse_member
+from arraystore.model.selection import MAX_RANK, Region
 from arraystore.read.catalog.options import check_shape
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 
@@ -43,15 +42,12 @@ def open_variable(name: str, node: h5py.HLObject, label: str) -> Member:
             raise InvalidError(f"{label} is damaged: it is marked as empty, and has no empty shape")
         return Member(name, np.empty(shape, dtype), 0)
     values = _Values(node, dtype, label)
+
+    def read(region: Region) -> np.ndarray:
+        return values[key_of(region, node.ndim)[::-1]].T
+
     return chunked_member(
-        name,
-        label,
-        lambda region: values[key_of(region, node.ndim)[::-1]].T,
-        shape=node.shape[::-1],
-        dtype=values.dtype,
-        chunks=node.chunks and node.chunks[::-1],
-        attrs={},
-        fill_value=None,
+        name, label, read, node.shape[::-1], values.dtype, node.chunks and node.chunks[::-1]
     )
 
 

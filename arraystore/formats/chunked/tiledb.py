@@ -1,10 +1,8 @@
 """TileDB arrays, and groups of them. Each TileDB attribute is one array of ours."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tiledb
@@ -14,19 +12,19 @@ from arraystore.formats.attributes import are_numbers, is_text, pack, storable_a
 from arraystore.formats.chunked.tiledb_sparse import read_bytes, read_entries, write_entries
 from arraystore.formats.incoming import (
     Contents,
+    Import,
     Member,
     chunked_member,
-    open_members,
-    pick_members,
     reading,
     sparse_member,
     storable_dtype,
 )
 from arraystore.formats.outgoing import Export, Outgoing, is_numpy_dtype
 from arraystore.model.selection import MAX_LENGTH, Region
-from arraystore.runtime import budget
 from arraystore.runtime.errors import InvalidError, StorageError, UnsupportedError
+from arraystore.runtime.job import Job
 from arraystore.runtime.warning import warn
+from arraystore.write.save_options import Lengths
 from arraystore.write.sparse.order import batch_cells
 
 _ARRAY_ENTRIES = {"__schema", "__meta", "__fragments", "__fragment_meta", "__commits", "__labels"}
@@ -34,47 +32,41 @@ _GROUP_ENTRIES = {"__group", "__meta", "__tiledb_group.tdb"}
 _MAX_DEPTH = 32  # of groups, which may contain one another
 
 
-def _context() -> tiledb.Ctx:
-    threads = budget.thread_limit()
+def _context(job: Job) -> tiledb.Ctx:
     return tiledb.Ctx(
         {
-            "sm.compute_concurrency_level": threads,
-            "sm.io_concurrency_level": threads,
+            "sm.compute_concurrency_level": job.threads,
+            "sm.io_concurrency_level": job.threads,
             "sm.enable_signal_handlers": "false",  # Ctrl-C is for the program that uses us
             # By default, reads of neighbouring tiles are merged into batches of up to 100 MiB.
             "vfs.min_batch_size": 1 << 20,
             "vfs.max_batch_size": 1 << 20,
             "vfs.min_batch_gap": 0,
             "vfs.read_ahead_cache_size": 0,
-            "sm.mem.total_budget": read_bytes(),
+            "sm.mem.total_budget": read_bytes(job),
             "py.init_buffer_bytes": 8 * batch_cells(2),
         }
     )
 
 
-@contextmanager
-def read(source: Path, members: Sequence[str] | None, scratch: Path) -> Iterator[Contents]:
-    context = _context()
-    with ExitStack() as arrays:
-        with reading(str(source)):
-            found: dict[str, tuple[Any, int]] = {}
-            attrs: dict[str, Any] = {}
-            for prefix, uri, meta in _walk(os.path.realpath(source), "", context):
-                if meta is None:
-                    array = arrays.enter_context(tiledb.open(uri, ctx=context))
-                    found |= {name: (array, index) for index, name in enumerate(_names(prefix, array.schema))}
-                elif not prefix:
-                    attrs = meta
-                elif meta:
-                    warn(
-                        f"the attributes {list(meta)} of the inner group {prefix!r} in {source} are left out"
-                    )
-            names = pick_members(source, found, members)
-            opened = open_members(names, lambda name: _open(name, *found[name], f"{name!r} in {source}"))
-        yield Contents(opened, attrs)
+def read(request: Import) -> Contents:
+    source, context = request.source, _context(request.job)
+    found: dict[str, tuple[tiledb.Array, int]] = {}
+    attrs: dict[str, object] = {}
+    with reading(str(source)):
+        for prefix, uri, meta in _walk(os.path.realpath(source), "", context):
+            if meta is None:
+                array = request.hold(tiledb.open(uri, ctx=context))
+                found |= {name: (array, index) for index, name in enumerate(_names(prefix, array.schema))}
+            elif prefix:
+                request.warn_of_group(prefix, meta)
+            else:
+                attrs = meta
+        opened = request.open_members(found, lambda name: _open(name, *found[name], request))
+    return Contents(opened, attrs)
 
 
-def _walk(uri: str, name: str, context: tiledb.Ctx) -> Iterator[tuple[str, str, dict[str, Any] | None]]:
+def _walk(uri: str, name: str, context: tiledb.Ctx) -> Iterator[tuple[str, str, dict[str, object] | None]]:
     """Each array, with None, and each group, with its attributes."""
     kind = tiledb.object_type(uri, ctx=context)
     if kind == "array":
@@ -103,11 +95,12 @@ def _names(prefix: str, schema: tiledb.ArraySchema) -> list[str]:
     return [f"{prefix}/{attr.name or DEFAULT_NAME}".lstrip("/") for attr in schema]
 
 
-def _read_meta(meta: Mapping[str, Any], label: str) -> dict[str, Any]:
+def _read_meta(meta: Mapping[str, object], label: str) -> dict[str, object]:
     return unpack(storable_attrs(meta, label), label)
 
 
-def _open(name: str, array: Any, index: int, label: str) -> Member:
+def _open(name: str, array: tiledb.Array, index: int, request: Import) -> Member:
+    label = f"{name!r} in {request.source}"
     schema, attr = array.schema, array.schema.attr(index)
     for dim in schema.domain:
         if dim.dtype.kind not in "iumM":
@@ -138,7 +131,9 @@ def _open(name: str, array: Any, index: int, label: str) -> Member:
     if any(origin):
         attrs.setdefault("tiledb_origin", origin)
     if schema.sparse:
-        return sparse_member(name, read_entries(array, attr.name, dtype, origin, shape, label), attrs)
+        return sparse_member(
+            name, read_entries(array, attr.name, dtype, origin, shape, label, request.job), attrs
+        )
 
     def read_region(region: Region) -> np.ndarray:
         # `multi_index` takes coordinates as they are, where plain slices count negative ones from the end.
@@ -149,16 +144,9 @@ def _open(name: str, array: Any, index: int, label: str) -> Member:
         (values,) = array.query(attrs=[attr.name], coords=False, order="C").multi_index[key].values()
         return values
 
+    chunks = [_integer(dim.tile) for dim in dims]
     return chunked_member(
-        name,
-        label,
-        read_region,
-        shape=shape,
-        dtype=dtype,
-        chunks=[_integer(dim.tile) for dim in dims],
-        attrs=attrs,
-        fill_value=_fill(attr),
-        stored=stored,
+        name, label, read_region, shape, dtype, chunks, attrs=attrs, fill_value=_fill(attr), stored=stored
     )
 
 
@@ -174,11 +162,11 @@ def _ranges(schema: tiledb.ArraySchema) -> list[tuple[int, int]]:
     ]
 
 
-def _integer(value: Any) -> int:
+def _integer(value: int | np.integer | np.datetime64 | np.timedelta64) -> int:
     return int(value.astype(np.int64) if isinstance(value, np.datetime64 | np.timedelta64) else value)
 
 
-def _coordinate(value: int, dim: tiledb.Dim) -> Any:
+def _coordinate(value: int, dim: tiledb.Dim) -> int | np.generic:
     return np.int64(value).astype(dim.dtype) if dim.dtype.kind in "mM" else value
 
 
@@ -187,8 +175,8 @@ def _fill(attr: tiledb.Attr) -> np.generic:
     return np.frombuffer(np.asarray(attr.fill).tobytes(), attr.dtype)[0]
 
 
-def write(target: Path, export: Export, *, chunks: Any = None) -> None:
-    context = _context()
+def write(target: Path, export: Export, *, chunks: Lengths | None = None) -> None:
+    context = _context(export.arrays[0].job)
     shapes = [array.chunks(chunks) for array in export.arrays]
     schemas = [_schema(array, shape, context) for array, shape in zip(export.arrays, shapes, strict=True)]
     try:
@@ -225,9 +213,8 @@ def _schema(array: Outgoing, chunks: tuple[int, ...], context: tiledb.Ctx) -> ti
         tiledb.Dim(f"d{axis}", domain=(0, length - 1), tile=tile, dtype=np.int64, ctx=context)
         for axis, (length, tile) in enumerate(zip(array.shape, chunks, strict=True))
     ]
-    sparse = array.snapshot.schema.sparse
     return tiledb.ArraySchema(
-        domain=tiledb.Domain(*dims, ctx=context), attrs=[attr], sparse=sparse, ctx=context
+        domain=tiledb.Domain(*dims, ctx=context), attrs=[attr], sparse=array.sparse, ctx=context
     )
 
 
@@ -242,10 +229,10 @@ def _write_array(
         if not (exact := array.has_fill(_fill(out.schema.attr(0)))):
             warn(f"TileDB records the fill value of array {array.name!r} in other bits; cells keep theirs")
         for region, values in array.chunk_blocks(chunks, skip_unwritten=exact):
-            out[tuple(map(slice, region.lo, region.hi))] = values
+            out[region.slices([0] * len(chunks))] = values
 
 
-def _is_native(key: str, value: Any) -> bool:
+def _is_native(key: str, value: object) -> bool:
     if key.startswith("__"):  # TileDB's own
         return False
     if isinstance(value, list):

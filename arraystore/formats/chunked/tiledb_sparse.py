@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import tiledb
@@ -12,6 +11,7 @@ from arraystore.formats.outgoing import Outgoing
 from arraystore.model.values import Cells
 from arraystore.runtime import budget
 from arraystore.runtime.errors import BudgetError
+from arraystore.runtime.job import Job
 from arraystore.write.sparse.batches import Batches
 
 _FRAGMENT_BYTES = 64 << 20
@@ -20,20 +20,26 @@ _TILE_COPIES = 4  # packed and unpacked, in the half of its memory that TileDB g
 
 
 def read_entries(
-    array: Any, attr: str, dtype: np.dtype, origin: Sequence[int], shape: Sequence[int], label: str
+    array: tiledb.Array,
+    attr: str,
+    dtype: np.dtype,
+    origin: Sequence[int],
+    shape: Sequence[int],
+    label: str,
+    job: Job,
 ) -> Batches:
     """Where the array allows duplicates, they are summed."""
     schema, dims = array.schema, [dim.name for dim in array.schema.domain]
     counts = tiledb.array_fragments(array.uri, ctx=array.ctx).cell_num
     # Given too little memory for one tile, TileDB reports an empty array and no error.
     tile_cells = min(schema.capacity, max(counts, default=0))
-    if (needed := _TILE_COPIES * tile_cells * (8 * len(dims) + dtype.itemsize)) > read_bytes():
+    if (needed := _TILE_COPIES * tile_cells * (8 * len(dims) + dtype.itemsize)) > read_bytes(job):
         raise BudgetError(
             f"{label} has tiles of {tile_cells:,} cells; raise the memory budget to {_SHARE * needed:,} bytes"
         )
 
     def batches() -> Iterator[Cells]:
-        with budget.reserve(read_bytes()), reading(label), _reporting_memory(label):
+        with budget.reserve(read_bytes(job)), reading(label), _reporting_memory(label):
             query = array.query(attrs=[attr], order="U", return_incomplete=True)
             for found in query.multi_index[:] if counts else ():
                 # Unsigned, so that a distance is right even where a coordinate is past 2**63.
@@ -59,14 +65,14 @@ def _reporting_memory(label: str) -> Iterator[None]:
         ) from None
 
 
-def read_bytes() -> int:
+def read_bytes(job: Job) -> int:
     """What TileDB may hold of a sparse array's tiles."""
-    return max(budget.memory_limit() // _SHARE, 4 << 20)
+    return max(job.memory // _SHARE, 4 << 20)
 
 
-def write_entries(out: Any, array: Outgoing) -> None:
+def write_entries(out: tiledb.Array, array: Outgoing) -> None:
     """Each write makes a fragment, so batches are joined first."""
-    limit = min(_FRAGMENT_BYTES, budget.memory_limit() // 16)
+    limit = min(_FRAGMENT_BYTES, array.job.memory // 16)
     held: list[Cells] = []
 
     def flush() -> None:

@@ -4,10 +4,8 @@ import base64
 import json
 import re
 import struct
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import zarr
@@ -24,21 +22,21 @@ from arraystore.formats.chunked.dimensions import (
 )
 from arraystore.formats.incoming import (
     Contents,
+    Import,
     Member,
     check_readable,
     chunked_member,
     key_of,
-    open_members,
-    pick_members,
     reading,
     storable_dtype,
 )
-from arraystore.formats.outgoing import Export, Outgoing, is_numpy_dtype
+from arraystore.formats.outgoing import Export, Outgoing
 from arraystore.model.conventions import CODING, are_dimensions
 from arraystore.runtime.arguments import check_flag
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.runtime.limits import format_bytes
 from arraystore.runtime.warning import warn
+from arraystore.write.save_options import Lengths
 
 _METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 _CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*")
@@ -47,28 +45,24 @@ _OWN_FILL = "_nc_arraystore_fill"
 _MOST_UNWRITTEN_BYTES = 64 << 30
 
 
-@contextmanager
-def read(
-    source: Path, members: Sequence[str] | None, scratch: Path, *, decode: bool = True
-) -> Iterator[Contents]:
+def read(request: Import, *, decode: bool = True) -> Contents:
     check_flag(decode, "decode")
-    check_readable(source)
+    check_readable(source := request.source)
     with reading(str(source)):
         nodes = dict(_walk(source, ""))
     if not nodes:
         raise InvalidError(f"{source} is not a Zarr array or group: it has no zarr.json, .zarray or .zgroup")
     arrays = {name or DEFAULT_NAME: source / name for name, is_array in nodes.items() if is_array}
-    names = pick_members(source, arrays, members)
-    opened = open_members(names, lambda name: _open_array(name, arrays[name], decode))
-    attrs: dict[str, Any] = {}
+    opened = request.open_members(arrays, lambda name: _open_array(name, arrays[name], decode))
+    attrs: dict[str, object] = {}
     for group in (name for name, is_array in nodes.items() if not is_array):
         with reading(str(source / group)):
             found = zarr.open_group(_store(source / group), mode="r", use_consolidated=False).attrs.asdict()
         if not group:
             attrs = storable_attrs(found, str(source))
-        elif found and any(name.startswith(f"{group}/") for name in names):
-            warn(f"the attributes {list(found)} of the inner group {group!r} in {source} are left out")
-    yield Contents(opened, attrs)
+        else:
+            request.warn_of_group(group, found, opened)
+    return Contents(opened, attrs)
 
 
 def _store(folder: Path) -> LocalStore:
@@ -143,12 +137,10 @@ def _as_attribute(fill: np.generic) -> object:
     return base64.b64encode(struct.pack("<d", fill)).decode() if fill.dtype.kind == "f" else fill.item()
 
 
-def write(target: Path, export: Export, *, chunks: Any = None, zarr_format: int = 3) -> None:
+def write(target: Path, export: Export, *, chunks: Lengths | None = None, zarr_format: int = 3) -> None:
     if zarr_format not in (2, 3):
         raise InvalidError(f"zarr_format must be 2 or 3, not {zarr_format!r}")
-    for array in export.arrays:
-        if not is_numpy_dtype(array.dtype):
-            raise array.refusal("Zarr")
+    export.check_dtypes("Zarr")
     shapes = [array.chunks(chunks) for array in export.arrays]
     store = LocalStore(target)
     if export.is_group:
@@ -181,8 +173,8 @@ def _write_array(
         is_replaced = fill == fill if code is None else not array.has_fill(code)
         if is_replaced:
             _check_unwritten(array, chunks)
-            if code is not None or any(array.snapshot.schema.fill):
-                attrs[_OWN_FILL] = array.snapshot.schema.fill.hex()
+            if code is not None or any(array.fill):
+                attrs[_OWN_FILL] = array.fill.hex()
     out = zarr.create_array(
         store,
         name=name or None,

@@ -14,6 +14,7 @@ from arraystore.formats.columnar.fields import Column, batches
 from arraystore.formats.columnar.rows import batch_rows
 from arraystore.formats.tables.columns import shown
 from arraystore.runtime.errors import InvalidError
+from arraystore.runtime.job import Job
 
 _GREGORIAN_START = np.datetime64("1582-10-15", "us")
 _JULIAN_MARK = b"org.apache.spark.legacyINT96"
@@ -24,13 +25,13 @@ def is_int96(file: pq.ParquetFile, column: Column) -> bool:
 
 
 def needs_microseconds(
-    fine: pq.ParquetFile, coarse: pq.ParquetFile, columns: Sequence[Column], label: str
+    fine: pq.ParquetFile, coarse: pq.ParquetFile, columns: Sequence[Column], label: str, job: Job
 ) -> bool:
     """Whether any time is beyond the range of nanoseconds. `fine` reads in those, and `coarse` in microseconds."""
     far = precise = None
     is_julian = _JULIAN_MARK in (fine.metadata.metadata or {})
     for column in columns:
-        groups, rows = range(fine.num_row_groups), batch_rows(2 * column.width)
+        groups, rows = range(fine.num_row_groups), batch_rows(job, 2 * column.width)
         for pair in zip(
             *(batches(file, groups, [column.leaf], rows) for file in (fine, coarse)), strict=True
         ):

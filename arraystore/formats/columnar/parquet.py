@@ -2,88 +2,70 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import DTypeLike
 
-from arraystore.face.store import DEFAULT_NAME
 from arraystore.formats.attributes import storable_attrs
 from arraystore.formats.columnar import fields
 from arraystore.formats.columnar.fields import Column
 from arraystore.formats.columnar.int96 import is_int96, needs_microseconds
 from arraystore.formats.columnar.record import KEY, Record, decode, made_up_names
 from arraystore.formats.columnar.rows import Rows, batch_rows
-from arraystore.formats.columnar.writer import write_parquet
-from arraystore.formats.incoming import Contents, chunked_member, pick_members, reading
-from arraystore.formats.outgoing import Export
+from arraystore.formats.incoming import Contents, Import, chunked_member, reading
+from arraystore.formats.options import Columns
 from arraystore.formats.tables.columns import listed, others_hint, pick_columns, shown, title
 from arraystore.formats.tables.numbers import common_dtype
 from arraystore.model.conventions import COLUMNS
 from arraystore.read.dtypes import check_dtype
 from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.runtime.job import Job
 from arraystore.runtime.warning import warn
 
 _BUFFER_BYTES = 16 << 10  # without a buffer, a column's whole part of a row group is read at once
 
 
-def write(target: Path, export: Export, *, row_lists: bool | None = None) -> None:
-    write_parquet(target, export, row_lists)
-
-
-@contextmanager
-def read(
-    source: Path, members: Sequence[str] | None, scratch: Path, *, dtype: Any = None, columns: Any = None
-) -> Iterator[Contents]:
-    label = str(source)
-    (name,) = pick_members(source, [DEFAULT_NAME], members)
+def read(request: Import, *, dtype: DTypeLike | None = None, columns: Columns | None = None) -> Contents:
+    source, name, label = request.source, request.only_name(), str(request.source)
     given = None if dtype is None else check_dtype(dtype)
     if source.is_dir():
         raise UnsupportedError(f"{source} is a folder; import the Parquet files in it one by one")
-    with pa.OSFile(label) as stream:
-        with reading(f"{source} as Parquet"):
-            file = _open(stream, "ns")
-            record = decode(file.schema_arrow, label)
-            picked, whole = _open_columns(file, label, columns, given)
-            if int96 := [column for column in picked if is_int96(file, column)]:
-                coarse = _open(stream, "us")
-                if needs_microseconds(file, coarse, int96, label):
-                    file = coarse
-                    picked = [
-                        replace(each, dtype=np.dtype("M8[us]")) if each in int96 else each for each in picked
-                    ]
-            found = _dtype(file, label, picked) if given is None else given
-        attrs = _attrs(record, picked, whole, is_all=columns is None)
-        store_attrs = storable_attrs(record.store_attrs, label) if record else {}
-        row_shape = picked[0].shape if len(picked) == 1 and picked[0].shape else (_width(picked),)
-        shape, fill = (file.metadata.num_rows, *row_shape), None
-        if record and record.fits(shape[0], whole) and (not picked or _may_be(found, record.dtype, given)):
-            shape = record.shape if columns is None else shape
-            found, fill = (
-                record.dtype if given is None else given,
-                np.frombuffer(record.fill, record.dtype)[0],
-            )
-        elif record:
-            warn(f"{source} has changed since its export, so its recorded shape, dtype and fill are left out")
-        if not picked and record is None:
-            raise InvalidError(f"{source} has no columns of data")
-        with closing(Rows(file, label, picked, found, scratch, rounding=given is not None)) as rows:
-            member = chunked_member(
-                name,
-                label,
-                lambda region: rows.read(region, shape[1:]),
-                shape=shape,
-                dtype=found,
-                chunks=(1, *shape[1:]) if shape and all(shape) else None,
-                attrs=storable_attrs(attrs, label),
-                fill_value=None,
-            )
-            yield Contents([replace(member, fill_value=fill)], store_attrs)
+    stream = request.hold(pa.OSFile(label))
+    with reading(f"{source} as Parquet"):
+        file = _open(stream, "ns")
+        record = decode(file.schema_arrow, label)
+        picked, whole = _open_columns(file, label, columns, given)
+        if int96 := [column for column in picked if is_int96(file, column)]:
+            coarse = _open(stream, "us")
+            if needs_microseconds(file, coarse, int96, label, request.job):
+                file = coarse
+                picked = [
+                    replace(each, dtype=np.dtype("M8[us]")) if each in int96 else each for each in picked
+                ]
+        found = _dtype(file, label, picked, request.job) if given is None else given
+    attrs = _attrs(record, picked, whole, is_all=columns is None)
+    store_attrs = storable_attrs(record.store_attrs, label) if record else {}
+    row_shape = picked[0].shape if len(picked) == 1 and picked[0].shape else (_width(picked),)
+    shape, fill = (file.metadata.num_rows, *row_shape), None
+    if record and record.fits(shape[0], whole) and (not picked or _may_be(found, record.dtype, given)):
+        shape = record.shape if columns is None else shape
+        found, fill = (
+            record.dtype if given is None else given,
+            np.frombuffer(record.fill, record.dtype)[0],
+        )
+    elif record:
+        warn(f"{source} has changed since its export, so its recorded shape, dtype and fill are left out")
+    if not picked and record is None:
+        raise InvalidError(f"{source} has no columns of data")
+    rows = request.hold(closing(Rows(file, request, picked, found, rounding=given is not None)))
+    chunks = (1, *shape[1:]) if shape and all(shape) else None
+    member = chunked_member(name, label, lambda region: rows.read(region, shape[1:]), shape, found, chunks)
+    return Contents([replace(member, attrs=storable_attrs(attrs, label), fill_value=fill)], store_attrs)
 
 
 def _open(stream: pa.NativeFile, int96_unit: str) -> pq.ParquetFile:
@@ -106,7 +88,7 @@ def _may_be(found: np.dtype, recorded: np.dtype, given: np.dtype | None) -> bool
 
 
 def _open_columns(
-    file: pq.ParquetFile, label: str, wanted: Any, given: np.dtype | None
+    file: pq.ParquetFile, label: str, wanted: Columns | None, given: np.dtype | None
 ) -> tuple[list[Column], list[Column]]:
     """The columns to take, and all that could be, for comparison with what an export recorded."""
     schema = file.schema_arrow
@@ -147,7 +129,7 @@ def _index_names(schema: pa.Schema) -> set[str]:
     return named | {name for name in schema.names if re.fullmatch(r"__index_level_\d+__", name)}
 
 
-def _dtype(file: pq.ParquetFile, label: str, columns: Sequence[Column]) -> np.dtype:
+def _dtype(file: pq.ParquetFile, label: str, columns: Sequence[Column], job: Job) -> np.dtype:
     families: dict[str, list[str]] = {}
     for column in columns:
         if column.dtype is not None:
@@ -161,7 +143,8 @@ def _dtype(file: pq.ParquetFile, label: str, columns: Sequence[Column]) -> np.dt
     dtypes = {column.dtype for column in columns if column.dtype is not None} or {np.dtype(np.float64)}
     is_whole = all(dtype.kind in "biu" for dtype in dtypes)
     has_nulls = is_whole and any(
-        column.dtype is None or fields.has_nulls(file, column, batch_rows(column.width)) for column in columns
+        column.dtype is None or fields.has_nulls(file, column, batch_rows(job, column.width))
+        for column in columns
     )
     has_negatives = np.dtype(np.uint64) in dtypes and any(fields.may_be_negative(file, c) for c in columns)
     return common_dtype(dtypes, has_nulls=has_nulls, has_negatives=has_negatives)
@@ -169,7 +152,7 @@ def _dtype(file: pq.ParquetFile, label: str, columns: Sequence[Column]) -> np.dt
 
 def _attrs(
     record: Record | None, picked: Sequence[Column], whole: Sequence[Column], *, is_all: bool
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """The recorded attributes, with the file's own column names unless an export made them up."""
     attrs = dict(record.attrs) if record else {}
     names = [column.name for column in whole]

@@ -7,7 +7,6 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -25,8 +24,8 @@ class Record:
     shape: tuple[int, ...]
     dtype: np.dtype
     fill: bytes
-    attrs: dict[str, Any]
-    store_attrs: dict[str, Any]
+    attrs: dict[str, object]
+    store_attrs: dict[str, object]
     made_up_names: bool
 
     def encode(self) -> dict[bytes, str]:

@@ -10,23 +10,23 @@ Invariants:
 """
 
 import itertools
-import tempfile
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from arraystore.formats.columnar.fields import Column, batches, matrix_of
+from arraystore.formats.incoming import Import
+from arraystore.formats.spool import Parked, Spool
 from arraystore.formats.tables.columns import shown
 from arraystore.formats.tables.numbers import CellError, stacked
-from arraystore.formats.tables.spool import Parked, Spool
 from arraystore.model.selection import Region
 from arraystore.runtime import budget
 from arraystore.runtime.errors import InvalidError
+from arraystore.runtime.job import Job
 
 _BATCH_BYTES = 4 << 20
 _PAGE_BYTES = 1 << 20  # the usual limit on a page, and on a dictionary
@@ -36,43 +36,40 @@ _COPIES = 8  # of a batch: levels and values as they grow in Arrow, the cast, an
 _THREADED_BYTES = 256 << 20  # each of Arrow's threads keeps a heap, which a smaller budget has no room for
 
 
-def batch_rows(width: int, item: int = 8) -> int:
-    return max(min(_BATCH_BYTES, budget.memory_limit() // 64) // (max(width, 1) * max(item, 4)), 1)
+def batch_rows(job: Job, width: int, item: int = 8) -> int:
+    return max(min(_BATCH_BYTES, job.memory // 64) // (max(width, 1) * max(item, 4)), 1)
 
 
 class Rows:
     def __init__(
         self,
         file: pq.ParquetFile,
-        label: str,
+        request: Import,
         columns: Sequence[Column],
         dtype: np.dtype,
-        scratch: Path,
         *,
         rounding: bool,
     ) -> None:
-        self._file, self._label, self._dtype, self._rounding = file, label, dtype, rounding
-        self._scratch, self._stack = scratch, ExitStack()
+        self._file, self._dtype, self._rounding = file, dtype, rounding
+        self._request, self._label, self._job = request, str(request.source), request.job
         self._columns = [column for column in columns if column.width]
         self._width = sum(column.width for column in columns)
         self._item = max([dtype.itemsize, *(c.dtype.itemsize for c in columns if c.dtype is not None)])
-        self._room = budget.memory_limit() // 4
-        self._threads = budget.thread_limit() > 1 and budget.memory_limit() >= _THREADED_BYTES
-        self._blocks = self._stack.enter_context(closing(self._decode()))
+        self._room = self._job.memory // 4
+        self._threads = self._job.threads > 1 and self._job.memory >= _THREADED_BYTES
+        self._blocks = self._decode()
         self._next, self._rest = 0, np.empty((0, self._width), dtype)
-        self._copy: tuple[Spool, Parked] | None = None
+        self._copy: Parked | None = None
 
     def close(self) -> None:
-        self._stack.close()
+        self._blocks.close()
         pa.default_memory_pool().release_unused()
 
     def read(self, region: Region, row_shape: tuple[int, ...]) -> np.ndarray:
         start, stop = region.lo[0], region.hi[0]
         if start < self._next and self._copy is None:
             self._blocks.close()
-            file = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115
-            spool = Spool(self._stack.enter_context(file), self._scratch)
-            self._copy = spool, _parked(spool, self._decode())
+            self._copy = _parked(self._request.spool(), self._decode())
         out = np.empty(region.shape, self._dtype)
         within = (slice(None), *map(slice, region.lo[1:], region.hi[1:]))
         while start < stop:
@@ -84,8 +81,10 @@ class Rows:
     def _from(self, start: int, most: int) -> np.ndarray:
         """At least one row."""
         if self._copy is not None:
-            part = np.empty((min(most, batch_rows(self._width, self._item)), self._width), self._dtype)
-            self._copy[0].fetch(self._copy[1], start, part)
+            part = np.empty(
+                (min(most, batch_rows(self._job, self._width, self._item)), self._width), self._dtype
+            )
+            self._copy.fetch(start, part)
             return part
         while start >= self._next + len(self._rest):
             self._next += len(self._rest)
@@ -95,7 +94,7 @@ class Rows:
         return part
 
     def _decode(self) -> Generator[np.ndarray, None, None]:
-        first, rows = 0, batch_rows(self._width, self._item)
+        first, rows = 0, batch_rows(self._job, self._width, self._item)
         least = _COPIES * rows * self._width * self._item
         with budget.reserve(least + self._room, least, f"decoding rows of {self._label}"):
             for group in range(self._file.num_row_groups):
@@ -129,15 +128,14 @@ class Rows:
         return bands
 
     def _joined(self, group: int, bands: list[list[Column]], first: int, count: int) -> Iterator[np.ndarray]:
-        with tempfile.TemporaryFile(dir=self._scratch) as file:
-            spool = Spool(file, self._scratch)
+        with closing(Spool(self._request.scratch)) as spool:
             parts = [_parked(spool, self._band(group, band, first, count)) for band in bands]
             lefts = list(itertools.accumulate((part.width for part in parts), initial=0))
-            step = 2 * batch_rows(self._width, self._item)
+            step = 2 * batch_rows(self._job, self._width, self._item)
             for start in range(0, count, step):
                 out = np.empty((min(step, count - start), self._width), self._dtype)
                 for part, left in zip(parts, lefts, strict=False):
-                    spool.fetch(part, start, out[:, left : left + part.width])
+                    part.fetch(start, out[:, left : left + part.width])
                 yield out
 
     def _band(self, group: int, band: list[Column], first: int, count: int) -> Iterator[np.ndarray]:
@@ -149,7 +147,7 @@ class Rows:
         is_plain = (
             len(band) > 1 and self._dtype.name in _PLAIN and kinds == {pa.from_numpy_dtype(self._dtype)}
         )
-        rows = batch_rows(width, self._item)
+        rows = batch_rows(self._job, width, self._item)
         decoded = batches(self._file, range(group, group + 1), leaves, rows, threads=self._threads)
         for number, batch in enumerate(each.select(order) for each in decoded):
             if number % 8 == 1:
@@ -166,7 +164,7 @@ class Rows:
 
     def _release(self) -> None:
         """Arrow keeps freed pages for a while, which a small budget has no room for."""
-        if budget.memory_limit() < _THREADED_BYTES:
+        if self._job.memory < _THREADED_BYTES:
             pa.default_memory_pool().release_unused()
 
     def _cells(self, values: pa.Array, column: Column, first: int) -> np.ndarray:
@@ -178,6 +176,6 @@ class Rows:
 
 
 def _parked(spool: Spool, blocks: Iterator[np.ndarray]) -> Parked:
-    """All the blocks as one, which they are in the file."""
+    """The blocks as one matrix, since they lie back to back in the file."""
     whole = spool.park(next(blocks))
     return replace(whole, rows=whole.rows + sum(spool.park(block).rows for block in blocks))

@@ -30,7 +30,7 @@ _ENTRY_BYTES = 1100  # of the footer, in memory
 _LEVEL_BYTES = 8  # for each cell of a list, while pyarrow works out where rows begin
 
 
-def write_parquet(target: Path, export: Export, row_lists: bool | None) -> None:
+def write(target: Path, export: Export, *, row_lists: bool | None = None) -> None:
     array = export.only("a Parquet file")
     if (dtype := written_dtype(array.dtype)) is None:
         raise array.refusal("Parquet")
@@ -47,12 +47,10 @@ def write_parquet(target: Path, export: Export, row_lists: bool | None) -> None:
     kind = pa.from_numpy_dtype(dtype)
     for length in reversed(lists):
         kind = pa.list_(kind, length)
-    record = Record(
-        array.shape, array.dtype, array.snapshot.schema.fill, attrs, dict(export.attrs), is_made_up
-    )
+    record = Record(array.shape, array.dtype, array.fill, attrs, dict(export.attrs), is_made_up)
     schema = pa.schema([(name, kind) for name in names or ()], record.encode())
     length = array.shape[0] if array.shape else 1
-    limit, row_bytes = budget.memory_limit(), max(width, 1) * (dtype.itemsize + _LEVEL_BYTES * bool(lists))
+    limit, row_bytes = array.job.memory, max(width, 1) * (dtype.itemsize + _LEVEL_BYTES * bool(lists))
     group_bytes = min(_GROUP_BYTES, limit // (6 if len(schema) > 1 else 16))
     rows, page_bytes = max(min(group_bytes // row_bytes, length), 1), min(_PAGE_BYTES, limit // 256)
     footer = -(-length // rows) * len(schema) * _ENTRY_BYTES

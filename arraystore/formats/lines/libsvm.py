@@ -1,21 +1,18 @@
 """LIBSVM and SVMlight text: a sparse matrix `X`, its labels `y` and, for ranking, the query ids `qid`."""
 
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, groupby, islice, pairwise, repeat
 from operator import itemgetter
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
-from arraystore.formats.incoming import Contents, open_members, pick_members
+from arraystore.formats.incoming import Contents, Import
 from arraystore.formats.lines.libsvm_parser import Scan
 from arraystore.formats.lines.number_lines import check_base, check_real, formatted, given_base, widened
 from arraystore.formats.outgoing import Export, Outgoing
-from arraystore.formats.text import create_text, open_text
+from arraystore.formats.text import Binary, create_text, open_text
 from arraystore.read.catalog.options import check_shape
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.runtime.warning import warn
@@ -25,31 +22,19 @@ _MAX_ROWS = 1 << 32  # even an empty row takes a line
 _STEP = 4096
 
 
-@contextmanager
-def read(
-    source: Path,
-    members: Sequence[str] | None,
-    scratch: Path,
-    *,
-    scanned: Callable[[int], None],
-    base: int | None = None,
-    width: int | None = None,
-) -> Iterator[Contents]:
+def read(request: Import, *, base: int | None = None, width: int | None = None) -> Contents:
     if width is not None and (not hasattr(width, "__index__") or width < 0):
         raise InvalidError(f"width is a number of columns, not {width!r}")
     base, width = given_base(base), None if width is None else check_shape((width,))[0]
-    with ExitStack() as files:
-        scan = Scan(
-            str(source), lambda: files.enter_context(tempfile.TemporaryFile(dir=scratch)), base, width
-        )
-        with open_text(source, _BLOCK_BYTES, scanned) as text:
-            for block in text.blocks():
-                scan.add(block)
-        if not scan.rows and width is None:
-            raise InvalidError(f"{source} has no rows; for an empty matrix, give width= (--width)")
-        opened = open_members(pick_members(source, scan.names(), members), scan.member)
-        # Taken alone, labels are the array that the options are meant for.
-        yield Contents(opened if len(opened) > 1 else [replace(opened[0], beside=False)])
+    scan = Scan(request, base, width)
+    with open_text(request, _BLOCK_BYTES) as text:
+        for block in text.blocks():
+            scan.add(block)
+    if not scan.rows and width is None:
+        raise InvalidError(f"{request.source} has no rows; for an empty matrix, give width= (--width)")
+    opened = request.open_members(scan.names(), scan.member)
+    # Taken alone, labels are the array that the options are meant for.
+    return Contents(opened if len(opened) > 1 else [replace(opened[0], beside=False)])
 
 
 def write(target: Path, export: Export, *, base: int = 1) -> None:
@@ -138,7 +123,7 @@ def _pairs(x: Outgoing, base: int) -> Iterator[tuple[int, bytes]]:
 
 
 def _write_rows(
-    file: IO[bytes], heads: Iterator[bytes], pairs: Iterator[tuple[int, bytes]], rows: int, filler: bytes
+    file: Binary, heads: Iterator[bytes], pairs: Iterator[tuple[int, bytes]], rows: int, filler: bytes
 ) -> None:
     """`filler` stands in for a row with no labels and no features, since readers skip blank lines."""
     done = 0

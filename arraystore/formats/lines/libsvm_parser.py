@@ -7,18 +7,16 @@ Invariants of a `Scan`:
 2. Labels are spooled both as a vector and as an indicator matrix, since only the last line settles which they are.
 """
 
-from collections.abc import Callable
 from functools import partial
-from typing import IO, Any
 
 import _arraystore_kernels as kernels
 import numpy as np
+from numpy.typing import DTypeLike
 
-from arraystore.formats.binary.raw import RawArray, pread_into
-from arraystore.formats.incoming import Member, sparse_member
-from arraystore.formats.outgoing import raw_bytes
-from arraystore.formats.spool import Spool
-from arraystore.formats.text import Block, shown
+from arraystore.formats.binary.raw import raw_bytes
+from arraystore.formats.incoming import Import, Member, sparse_member
+from arraystore.formats.spool import EntrySpool, Spool
+from arraystore.formats.text import Lines, shown
 from arraystore.model.values import Cells
 from arraystore.runtime.errors import InvalidError
 from arraystore.runtime.warning import warn
@@ -29,17 +27,18 @@ _FLOAT, _BOOL = np.dtype(np.float64), np.dtype(bool)
 
 
 class Scan:
-    def __init__(
-        self, label: str, temporary: Callable[[], IO[bytes]], base: int | None, width: int | None
-    ) -> None:
-        self._label, self._base, self._width = label, base, width
-        self._features, self._classes = Spool(temporary(), 2, _FLOAT), Spool(temporary(), 2, _BOOL)
-        self._labels, self._qids = temporary(), temporary()
+    def __init__(self, request: Import, base: int | None, width: int | None) -> None:
+        self._label, self._base, self._width = str(request.source), base, width
+        self._features, self._classes = (
+            EntrySpool(request.spool(), _FLOAT),
+            EntrySpool(request.spool(), _BOOL),
+        )
+        self._labels, self._qids = request.spool(), request.spool()
         self._first: dict[str, int] = {}  # the first line of each kind
         self._last_index = self._last_class = -1
         self.rows = 0
 
-    def add(self, block: Block) -> None:
+    def add(self, block: Lines) -> None:
         parsed = kernels.parse_libsvm(block.data, block.first)
         if len(parsed) == 3:
             line, cause, field = parsed
@@ -108,11 +107,8 @@ class Scan:
         self._refuse("no qid", f"there is no qid, though line {self._first['qid']} has one")
         return self._vector("qid", self._qids, np.int64)
 
-    def _vector(self, name: str, file: IO[bytes], dtype: Any) -> Member:
-        file.flush()
-        data = RawArray(
-            partial(pread_into, file.fileno(), self._label), 0, (self.rows,), np.dtype(dtype), False, False
-        )
+    def _vector(self, name: str, spool: Spool, dtype: DTypeLike) -> Member:
+        data = spool.as_array((self.rows,), np.dtype(dtype))
         return Member(name, data, data.nbytes, beside=True)
 
     def _refuse(self, kind: str, cause: str) -> None:

@@ -1,21 +1,17 @@
 """Matrix Market files. The coordinate form is a sparse array, and the array form a dense one."""
 
 import io
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
 
 import numpy as np
 import scipy.io
 import scipy.sparse
 
-from arraystore.face.store import DEFAULT_NAME
 from arraystore.formats.attributes import as_comment
-from arraystore.formats.binary.raw import RawArray, pread_into
-from arraystore.formats.incoming import Contents, Member, key_of, pick_members, sparse_member
+from arraystore.formats.binary.raw import RawArray, raw_bytes
+from arraystore.formats.incoming import Contents, Import, Member, key_of, sparse_member
 from arraystore.formats.lines.mtx_parser import (
     COMMENT,
     Header,
@@ -25,19 +21,19 @@ from arraystore.formats.lines.mtx_parser import (
     read_header,
 )
 from arraystore.formats.lines.number_lines import widened
-from arraystore.formats.outgoing import Export, raw_bytes
+from arraystore.formats.outgoing import Export
+from arraystore.formats.spool import Spool
 from arraystore.formats.text import create_text, most_text, open_text
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
 from arraystore.read.retiler import Chunked
 from arraystore.runtime.errors import UnsupportedError
-from arraystore.runtime.warning import warn
 from arraystore.write.sparse.batches import Batches
 from arraystore.write.sparse.order import batch_cells
 
 _BLOCK_BYTES = 16 << 20  # SciPy gives each of its threads 2 MiB
 _BUDGET_PARTS = 32  # each call of SciPy has a fixed cost, of about 200 KB of parsing
-_MIRRORS: dict[str, Any] = {
+_MIRRORS: dict[str, np.ufunc] = {
     "symmetric": np.positive,
     "skew-symmetric": np.negative,
     "hermitian": np.conjugate,
@@ -45,12 +41,9 @@ _MIRRORS: dict[str, Any] = {
 _FIELDS = {"i": "integer", "u": "unsigned-integer", "f": "real", "c": "complex"}
 
 
-@contextmanager
-def read(
-    source: Path, members: Sequence[str] | None, scratch: Path, *, scanned: Callable[[int], None]
-) -> Iterator[Contents]:
-    (name,) = pick_members(source, [DEFAULT_NAME], members)
-    with open_text(source, 0) as text:
+def read(request: Import) -> Contents:
+    source, name = request.source, request.only_name()
+    with open_text(request, 0) as text:
         header = read_header(text, str(source))
     if 2 * header.count > most_text(source):
         raise header.sizes.error(
@@ -59,28 +52,23 @@ def read(
         )
     if header.sparse:
         count = header.count * (1 if header.symmetry == "general" else 2)
-        entries = Batches(header.shape, header.dtype, partial(_entries, source, header), count=count)
-        yield Contents([sparse_member(name, entries, header.attrs)])
-        return
-    with tempfile.TemporaryFile(dir=scratch) as file:
-        _unpack(_body(source, scanned), header, file)
-        stored = RawArray(
-            partial(pread_into, file.fileno(), str(source)), 0, header.shape, header.dtype, True, False
-        )
-        whole = Chunked(header.shape, header.dtype, None, partial(_mirrored, stored, header.symmetry))
-        yield Contents(
-            [Member(name, stored if header.symmetry == "general" else whole, stored.nbytes, header.attrs)]
-        )
+        entries = Batches(header.shape, header.dtype, partial(_entries, request, header), count=count)
+        return Contents([sparse_member(name, entries, header.attrs)])
+    stored = _unpacked(_body(request, is_scan=True), header, request.spool())
+    whole = Chunked(header.shape, header.dtype, None, partial(_mirrored, stored, header.symmetry))
+    return Contents(
+        [Member(name, stored if header.symmetry == "general" else whole, stored.nbytes, header.attrs)]
+    )
 
 
-def _body(source: Path, scanned: Callable[[int], None] | None = None) -> Iterator[list[np.ndarray]]:
-    with open_text(source, _BLOCK_BYTES, scanned, parts=_BUDGET_PARTS) as text:
-        yield from read_body(text, read_header(text, str(source)))
+def _body(request: Import, *, is_scan: bool) -> Iterator[list[np.ndarray]]:
+    with open_text(request, _BLOCK_BYTES, parts=_BUDGET_PARTS, is_scan=is_scan) as text:
+        yield from read_body(text, read_header(text, str(request.source)))
 
 
-def _entries(source: Path, header: Header) -> Iterator[Cells]:
+def _entries(request: Import, header: Header) -> Iterator[Cells]:
     step = batch_cells(2)
-    for rows, columns, values in _body(source):
+    for rows, columns, values in _body(request, is_scan=False):
         for start in range(0, len(values), step):
             part = slice(start, start + step)
             cells = Cells(
@@ -92,7 +80,7 @@ def _entries(source: Path, header: Header) -> Iterator[Cells]:
                 yield Cells(off.coords[::-1].copy(), _MIRRORS[header.symmetry](off.values))
 
 
-def _unpack(blocks: Iterator[list[np.ndarray]], header: Header, file: IO[bytes]) -> None:
+def _unpacked(blocks: Iterator[list[np.ndarray]], header: Header, spool: Spool) -> RawArray:
     """Write the values in Fortran order. A triangle leaves holes, which read as zeros."""
     side, item, below = header.shape[0], header.dtype.itemsize, header.symmetry == "skew-symmetric"
     column, left = -1, header.count if header.symmetry == "general" else 0
@@ -101,12 +89,11 @@ def _unpack(blocks: Iterator[list[np.ndarray]], header: Header, file: IO[bytes])
             if not left:
                 column += 1
                 left = side - column - below
-                file.seek((column * side + column + below) * item)
+                spool.end = (column * side + column + below) * item
             part, values = values[:left], values[left:]
-            file.write(raw_bytes(np.ascontiguousarray(part, header.dtype)))
+            spool.write(raw_bytes(np.ascontiguousarray(part, header.dtype)))
             left -= len(part)
-    file.truncate(side * header.shape[1] * item)
-    file.flush()
+    return spool.as_array(header.shape, header.dtype, fortran_order=True)
 
 
 def _mirrored(lower: RawArray, symmetry: str, region: Region) -> np.ndarray:
@@ -124,9 +111,8 @@ def write(target: Path, export: Export) -> None:
         )
     if array.dtype.kind in "mM":
         raise array.refusal("Matrix Market")
-    if export.attrs:
-        warn(f"Matrix Market holds one array, so the store's attributes {list(export.attrs)} are left out")
-    shape, sparse = (*array.shape, 1)[:2], array.snapshot.schema.sparse
+    export.warn_of_store_attrs("Matrix Market")
+    shape, sparse = (*array.shape, 1)[:2], array.sparse
     field = _FIELDS[widened(np.empty(0, array.dtype)).dtype.kind]
     sizes = (*shape, array.count_entries()) if sparse else shape
     with create_text(target, export.file_name) as file:
@@ -143,7 +129,7 @@ def write(target: Path, export: Export) -> None:
                     file.write(_lines(widened(flat[start : start + step])))
 
 
-def _lines(matrix: Any) -> bytes:
+def _lines(matrix: np.ndarray | scipy.sparse.coo_array) -> bytes:
     """What SciPy writes after the header."""
     buffer = io.BytesIO()
     with limited_threads():

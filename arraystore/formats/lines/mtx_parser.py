@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import _arraystore_kernels as kernels
 import numpy as np
@@ -19,7 +18,7 @@ from threadpoolctl import ThreadpoolController
 
 from arraystore.formats.attributes import from_comment
 from arraystore.formats.lines.number_lines import read_columns, read_sizes
-from arraystore.formats.text import Block, Text, shown
+from arraystore.formats.text import Lines, Text, shown
 from arraystore.runtime import budget
 from arraystore.runtime.errors import InvalidError
 
@@ -48,8 +47,8 @@ class Header:
     symmetry: str
     shape: tuple[int, ...]
     count: int  # of the lines of numbers
-    attrs: dict[str, Any]
-    sizes: Block  # the line that gives them
+    attrs: dict[str, object]
+    sizes: Lines  # the line that gives them
 
     @property
     def dtype(self) -> np.dtype:
@@ -77,7 +76,7 @@ def read_header(text: Text, label: str) -> Header:
     sparse, field, symmetry = words[1] == "coordinate", words[2], words[3]
     if (field == "pattern" and not sparse) or (field == "unsigned-integer" and symmetry == "skew-symmetric"):
         raise first.error(first.first, f"no matrix can be {' '.join(words[1:4])}")
-    attrs: dict[str, Any] = {}
+    attrs: dict[str, object] = {}
     while (line := text.line()) and line.data.lstrip().startswith(COMMENT):
         attrs |= from_comment(line.data.lstrip(), label)
     if line is None:
@@ -113,7 +112,7 @@ def read_body(text: Text, header: Header) -> Iterator[list[np.ndarray]]:
         )
 
 
-def _by_scipy(block: Block, header: Header) -> list[np.ndarray] | None:
+def _by_scipy(block: Lines, header: Header) -> list[np.ndarray] | None:
     fields = kernels.count_plain_fields(block.data, header.dtype.kind in "fc", header.sparse)
     count, odd = divmod(fields, len(header.columns))
     if count > 0 and not odd:
@@ -126,7 +125,7 @@ def _by_scipy(block: Block, header: Header) -> list[np.ndarray] | None:
     return None
 
 
-def _by_numpy(block: Block, header: Header) -> list[np.ndarray]:
+def _by_numpy(block: Lines, header: Header) -> list[np.ndarray]:
     expected = f"{len(header.columns)} field{'s' * (len(header.columns) > 1)} for a {header.field} entry"
     columns = read_columns(block, header.columns, COMMENT, expected)
     indices, parts = columns[: 2 * header.sparse], columns[2 * header.sparse :]
@@ -138,7 +137,7 @@ def _by_numpy(block: Block, header: Header) -> list[np.ndarray]:
     return [*(index - 1 for index in indices), values]
 
 
-def limited_threads(nbytes: int | None = None) -> AbstractContextManager[Any]:
+def limited_threads(nbytes: int | None = None) -> AbstractContextManager[object]:
     """SciPy starts its threads anew for each call, also those that `nbytes` of text leave without work."""
     most = budget.thread_limit()
     return _controller().limit(limits=most if nbytes is None else min(most, -(-nbytes // _THREAD_BYTES)))

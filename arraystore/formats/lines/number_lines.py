@@ -6,19 +6,21 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from arraystore.formats.outgoing import Outgoing
-from arraystore.formats.text import Block, shown
+from arraystore.formats.text import Lines, shown
 from arraystore.runtime.errors import InvalidError
 
 _EXACT = 2**53
 _FORMATTED = 4096  # lines at a time: as Python objects, numbers take ten times their size
 
 
-def read_columns(block: Block, dtypes: Sequence[Any], comment: bytes, expected: str) -> list[np.ndarray]:
+def read_columns(
+    block: Lines, dtypes: Sequence[DTypeLike], comment: bytes, expected: str
+) -> list[np.ndarray]:
     """A vector for each field. `expected` says what a line holds. An integer may be written as 3.0 or 3e0."""
     with suppress(ValueError):
         return _load(block, dtypes, comment)
@@ -38,7 +40,7 @@ def read_columns(block: Block, dtypes: Sequence[Any], comment: bytes, expected: 
     return [column.astype(dtype) for column, dtype in zip(columns, dtypes, strict=True)]
 
 
-def _load(block: Block, dtypes: Sequence[Any], comment: bytes) -> list[np.ndarray]:
+def _load(block: Lines, dtypes: Sequence[DTypeLike], comment: bytes) -> list[np.ndarray]:
     record = np.dtype([(f"f{i}", dtype) for i, dtype in enumerate(dtypes)])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "loadtxt: input contained no data")
@@ -47,7 +49,9 @@ def _load(block: Block, dtypes: Sequence[Any], comment: bytes) -> list[np.ndarra
     return [table[name] for name in record.names or ()]
 
 
-def _first_fault(block: Block, dtypes: Sequence[Any], comment: bytes, expected: str) -> InvalidError | None:
+def _first_fault(
+    block: Lines, dtypes: Sequence[DTypeLike], comment: bytes, expected: str
+) -> InvalidError | None:
     limits = [None if np.dtype(dtype).kind == "f" else np.iinfo(dtype) for dtype in dtypes]
     for line, fields in block.rows(comment):
         if len(fields) != len(dtypes):
@@ -65,7 +69,7 @@ def _first_fault(block: Block, dtypes: Sequence[Any], comment: bytes, expected: 
     return None
 
 
-def read_sizes(line: Block, comment: bytes, count: int, what: str) -> tuple[int, ...]:
+def read_sizes(line: Lines, comment: bytes, count: int, what: str) -> tuple[int, ...]:
     """A header's line of `count` sizes."""
     fields = line.data.partition(comment)[0].split()
     if len(fields) != count or not all(field.isdigit() and len(field) < 40 for field in fields):
@@ -75,13 +79,13 @@ def read_sizes(line: Block, comment: bytes, count: int, what: str) -> tuple[int,
     return sizes
 
 
-def check_base(base: Any) -> int:
+def check_base(base: int) -> int:
     if not hasattr(base, "__index__") or base not in (0, 1):
         raise InvalidError(f"base is the number of the first index, 0 or 1, not {base!r}")
     return operator.index(base)
 
 
-def given_base(base: Any) -> int | None:
+def given_base(base: int | None) -> int | None:
     """None leaves it to the file."""
     return None if base is None else check_base(base)
 

@@ -3,20 +3,17 @@
 pyttb loads a whole file, and only with its own header. The `numpy.loadtxt` that it calls is used here by blocks.
 """
 
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from arraystore.face.store import DEFAULT_NAME
 from arraystore.formats.attributes import as_comment, from_comment
-from arraystore.formats.incoming import Contents, pick_members, sparse_member
+from arraystore.formats.incoming import Contents, Import, sparse_member
 from arraystore.formats.lines.number_lines import (
     check_real,
     formatted,
@@ -26,14 +23,15 @@ from arraystore.formats.lines.number_lines import (
     widened,
 )
 from arraystore.formats.outgoing import Export
-from arraystore.formats.spool import Spool
-from arraystore.formats.text import Block, Text, create_text, most_text, open_text, shown
+from arraystore.formats.spool import EntrySpool
+from arraystore.formats.text import Lines, Text, create_text, most_text, open_text, shown
 from arraystore.model.selection import MAX_LENGTH
 from arraystore.model.values import Cells
 from arraystore.read.catalog.options import check_shape
 from arraystore.read.dtypes import check_dtype
+from arraystore.runtime.arguments import check_flag
 from arraystore.runtime.errors import InvalidError, UnsupportedError
-from arraystore.runtime.warning import warn
+from arraystore.write.save_options import Lengths
 from arraystore.write.sparse.batches import Batches
 
 _COMMENT = b"#"
@@ -48,39 +46,30 @@ class _Header:
     count: int | None = None
 
 
-@contextmanager
 def read(
-    source: Path,
-    members: Sequence[str] | None,
-    scratch: Path,
-    *,
-    scanned: Callable[[int], None],
-    base: int | None = None,
-    shape: Any = None,
-    dtype: Any = None,
-) -> Iterator[Contents]:
-    (name,) = pick_members(source, [DEFAULT_NAME], members)
+    request: Import, *, base: int | None = None, shape: Lengths | None = None, dtype: DTypeLike | None = None
+) -> Contents:
+    source, name = request.source, request.only_name()
     base, shape = given_base(base), None if shape is None else check_shape(shape)
     kind = "f" if dtype is None else check_dtype(dtype).kind
     parsed = np.dtype({"b": "i8", "i": "i8", "u": "u8"}.get(kind, "f8"))  # so that integers stay exact
-    with tempfile.TemporaryFile(dir=scratch) as file:
-        with open_text(source, _BLOCK_BYTES, scanned) as text:
-            lines, attrs = _first_lines(text)
-            header = _take_header(lines, str(source))
-            rank = _checked_rank(source, header, shape)
-            spool = Spool(file, rank, parsed)
-            base, shape = _scan(chain(lines, text.blocks()), spool, rank, parsed, base, shape or header.shape)
-        if header.count not in (None, spool.count):
-            raise InvalidError(
-                f"the header of {source} declares {header.count:,} entries, but it has {spool.count:,}"
-            )
-        entries = Batches(shape, parsed, partial(spool.batches, (base,) * rank), count=spool.count)
-        yield Contents([sparse_member(name, entries, attrs)])
+    spool = EntrySpool(request.spool(), parsed)
+    with open_text(request, _BLOCK_BYTES) as text:
+        lines, attrs = _first_lines(text)
+        header = _take_header(lines, str(source))
+        rank = _checked_rank(source, header, shape)
+        base, shape = _scan(chain(lines, text.blocks()), spool, rank, parsed, base, shape or header.shape)
+    if header.count not in (None, spool.count):
+        raise InvalidError(
+            f"the header of {source} declares {header.count:,} entries, but it has {spool.count:,}"
+        )
+    entries = Batches(shape, parsed, partial(spool.batches, (base,) * rank), count=spool.count)
+    return Contents([sparse_member(name, entries, attrs)])
 
 
-def _first_lines(text: Text) -> tuple[list[Block], dict[str, Any]]:
-    lines: list[Block] = []
-    attrs: dict[str, Any] = {}
+def _first_lines(text: Text) -> tuple[list[Lines], dict[str, object]]:
+    lines: list[Lines] = []
+    attrs: dict[str, object] = {}
     while len(lines) < _LOOKAHEAD and (line := text.line()):
         if line.data.lstrip().startswith((_COMMENT, b"%")):
             attrs |= from_comment(line.data.lstrip(), line.label)
@@ -89,7 +78,7 @@ def _first_lines(text: Text) -> tuple[list[Block], dict[str, Any]]:
     return lines, attrs
 
 
-def _take_header(lines: list[Block], label: str) -> _Header:
+def _take_header(lines: list[Lines], label: str) -> _Header:
     """Remove the header from `lines`. Its numbers of fields tell it from entries, which all have as many."""
     if not lines:
         return _Header()
@@ -142,8 +131,8 @@ def _checked_rank(source: Path, header: _Header, shape: tuple[int, ...] | None) 
 
 
 def _scan(
-    blocks: Iterable[Block],
-    spool: Spool,
+    blocks: Iterable[Lines],
+    spool: EntrySpool,
     rank: int,
     dtype: np.dtype,
     base: int | None,
@@ -182,12 +171,10 @@ def _scan(
 def write(target: Path, export: Export, *, header: bool = True) -> None:
     array = export.only("a .tns file")
     check_real(array, ".tns")
-    if not isinstance(header, bool):
-        raise UnsupportedError(f"header must be True or False, not {header!r}")
+    check_flag(header, "header")
     if not array.shape:
         raise UnsupportedError(f"array {array.name!r} has no axes, and a .tns file needs one")
-    if export.attrs:
-        warn(f"a .tns file holds one array, so the store's attributes {list(export.attrs)} are left out")
+    export.warn_of_store_attrs("a .tns file")
     rank = len(array.shape)
     with create_text(target, export.file_name) as file:
         if header:

@@ -3,14 +3,12 @@
 import numbers
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
+from arraystore.formats.options import Columns
 from arraystore.formats.outgoing import Outgoing
 from arraystore.model.conventions import COLUMNS
 from arraystore.runtime.errors import InvalidError, NotFoundError
 from arraystore.runtime.warning import warn
-
-"""The attribute that holds the names."""
 
 _LISTED = 20
 # What a spreadsheet would run, or the empty name, which marks row labels. Earlier apostrophes count too,
@@ -39,15 +37,14 @@ def title(names: Sequence[str] | None, index: int) -> str:
     return shown(names[index]) if names and index < len(names) and names[index] else str(index)
 
 
-def pick_columns(label: str, names: Sequence[str] | None, width: int, wanted: Any) -> list[int]:
+def pick_columns(label: str, names: Sequence[str] | None, width: int, wanted: Columns) -> list[int]:
     """The positions of the columns wanted. Digits are a position unless a column has that name."""
-    if isinstance(wanted, str | bytes) or not isinstance(wanted, Iterable):
-        wanted = [wanted]
+    items = [wanted] if isinstance(wanted, str | bytes) or not isinstance(wanted, Iterable) else wanted
     places: dict[str, list[int]] = {}
     for index, name in enumerate(names or ()):
         places.setdefault(name, []).append(index)
     picked = []
-    for item in wanted:
+    for item in items:
         if isinstance(item, bool) or not isinstance(item, str | numbers.Integral):
             raise InvalidError(f"columns takes names, or positions from 0, not {item!r}")
         if isinstance(item, str) and item in places:

@@ -5,10 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from arraystore.formats.options import Columns
 from arraystore.formats.tables.columns import shown
-from arraystore.formats.tables.records import Block
+from arraystore.formats.tables.records import Records
 from arraystore.runtime.errors import InvalidError
 
 Row = tuple[int, list[str]]
@@ -26,6 +26,8 @@ _EITHER = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _GROUPED = re.compile(r"[-+]?(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+(?:\.[0-9]+)?|[0-9]{1,3})")
 _DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+(?:,[0-9]+)?")
 
+DELIMITERS = {"csv": ",", "tsv": "\t"}  # the usual one of each format
+
 _SAMPLE_ROWS, _SAMPLE_CELLS, _FEWEST_ROWS = 1000, 5000, 8
 
 
@@ -33,7 +35,7 @@ _SAMPLE_ROWS, _SAMPLE_CELLS, _FEWEST_ROWS = 1000, 5000, 8
 class Options:
     """As the caller gave them. None leaves the choice to the file."""
 
-    columns: Any = None
+    columns: Columns | None = None
     header: bool | None = None
     delimiter: str | None = None
     decimal: str | None = None
@@ -72,12 +74,12 @@ class Options:
         return codecs.lookup(self.text_encoding).name in ("utf-8", "utf-8-sig")
 
 
-def check_header(header: Any) -> None:
+def check_header(header: object) -> None:
     if not isinstance(header, bool | None):
         raise InvalidError(f"header must be True or False, not {header!r}")
 
 
-def check_delimiter(delimiter: Any) -> str:
+def check_delimiter(delimiter: object) -> str:
     one = "\t" if delimiter in ("tab", "\\t") else delimiter
     if not isinstance(one, str) or len(one) != 1 or not one.isascii() or one.isalnum() or one in '"\r\n\0.+-':
         raise InvalidError(f"delimiter must be one character such as ',' or ';', or 'tab', not {delimiter!r}")
@@ -88,7 +90,7 @@ def is_value(cell: str) -> bool:
     return bool(NUMBER.fullmatch(cell) or cell in TRUE + FALSE or TIME.fullmatch(cell))
 
 
-def sample(block: Block, delimiter: str) -> list[Row]:
+def sample(block: Records, delimiter: str) -> list[Row]:
     """The first records that are not blank lines."""
     rows: list[Row] = []
     cells = 0
@@ -107,7 +109,7 @@ def usual_width(rows: Sequence[Row]) -> int:
     return Counter(len(fields) for _, fields in valued).most_common(1)[0][0]
 
 
-def find_delimiter(block: Block, default: str, decimal: str | None) -> str:
+def find_delimiter(block: Records, default: str, decimal: str | None) -> str:
     """The candidate that cuts the rows into the largest share of values."""
     best, best_score = default, (0.0, 0.0)
     for delimiter in dict.fromkeys(["\t", ";", "|", ",", " "]):
@@ -133,7 +135,7 @@ def find_delimiter(block: Block, default: str, decimal: str | None) -> str:
     return ";" if best == decimal and not best_score[1] else best
 
 
-def check_one_or_two(block: Block, rows: Sequence[Row], delimiter: str) -> None:
+def check_one_or_two(block: Records, rows: Sequence[Row], delimiter: str) -> None:
     """Refuse rows without a header that may as well be one number each."""
     if delimiter not in ", " or not (several := [row for row in rows if len(row[1]) > 1]):
         return
@@ -156,7 +158,7 @@ def check_one_or_two(block: Block, rows: Sequence[Row], delimiter: str) -> None:
 
 
 def find_decimal(
-    block: Block, rows: Sequence[Row], picked: Sequence[int], delimiter: str
+    block: Records, rows: Sequence[Row], picked: Sequence[int], delimiter: str
 ) -> tuple[str, bool]:
     """The decimal mark, and whether it is certain enough that the other mark may separate thousands."""
     votes: Counter[str] = Counter()

@@ -8,7 +8,7 @@ from arraystore.formats.tables import dialect
 from arraystore.formats.tables.columns import listed, others_hint, pick_columns, shown, title, unescaped
 from arraystore.formats.tables.dialect import INTEGER, NUMBER, TIME, Options, Row, is_value
 from arraystore.formats.tables.first_row import Verdict, judge
-from arraystore.formats.tables.records import Block
+from arraystore.formats.tables.records import Records
 from arraystore.runtime.errors import InvalidError
 from arraystore.runtime.warning import warn
 
@@ -33,7 +33,7 @@ class Table:
     empty_rows: str | None
 
 
-def read_heading(block: Block, default_delimiter: str, options: Options) -> tuple[Table, Block]:
+def read_heading(block: Records, default_delimiter: str, options: Options) -> tuple[Table, Records]:
     """The table that starts in this block, and the rest of the block."""
     block.check_text()
     delimiter = options.delimiter
@@ -138,7 +138,7 @@ def _without_title(rows: list[Row], options: Options) -> list[Row]:
     return rows
 
 
-def _has_header(block: Block, rows: list[Row], delimiter: str, options: Options) -> bool:
+def _has_header(block: Records, rows: list[Row], delimiter: str, options: Options) -> bool:
     (line, first), body = rows[0], [fields for _, fields in rows[1:]]
     if _is_quoted(block, line, delimiter) and body and not _is_quoted(block, rows[1][0], delimiter):
         return True
@@ -178,7 +178,7 @@ def _has_header(block: Block, rows: list[Row], delimiter: str, options: Options)
     return False
 
 
-def _lacks_a_corner(block: Block, rows: list[Row], delimiter: str, options: Options) -> bool:
+def _lacks_a_corner(block: Records, rows: list[Row], delimiter: str, options: Options) -> bool:
     """Whether the first row names every column but the first, which holds row names, as R's `write.table` does."""
     (line, names), body = rows[0], [fields for _, fields in rows[1:]]
     if options.header is False or not body or not all(names) or names[0].startswith("#"):
@@ -199,14 +199,14 @@ def _lacks_a_corner(block: Block, rows: list[Row], delimiter: str, options: Opti
     return options.header or are_texts or (is_count and not any(map(is_value, names)))
 
 
-def _has_quoted_count(block: Block, body: list[Row], delimiter: str) -> bool:
+def _has_quoted_count(block: Records, body: list[Row], delimiter: str) -> bool:
     """Whether the rows start with R's row names, "1", "2" and so on, which alone are in quotes."""
     if not body or len(body[0][1]) < 2 or any(row[0] != str(n) for n, (_, row) in enumerate(body, 1)):
         return False
     return _starts_quoted(block, body[0][0]) and not _is_quoted(block, body[0][0], delimiter)
 
 
-def _starts_quoted(block: Block, line: int) -> bool:
+def _starts_quoted(block: Records, line: int) -> bool:
     return block.after(line).data.startswith(b'"')
 
 
@@ -217,13 +217,13 @@ def _names_a_column(first: list[str], options: Options) -> bool:
     )
 
 
-def _is_quoted(block: Block, line: int, delimiter: str) -> bool:
+def _is_quoted(block: Records, line: int, delimiter: str) -> bool:
     """Whether every field of the record is in quotes."""
     field, mark = rb'"(?:[^"]++|"")*+"', re.escape(delimiter.encode())
     return bool(re.match(rb"%s(?:%s%s)*+[\r\n]" % (field, mark, field), block.after(line).data))
 
 
-def _names(block: Block, rows: list[Row], delimiter: str, width: int) -> list[str]:
+def _names(block: Records, rows: list[Row], delimiter: str, width: int) -> list[str]:
     line, names = rows[0]
     if _is_quoted(block, line, delimiter):
         names = next(block.after(line).records(delimiter))[1]
@@ -234,7 +234,7 @@ def _names(block: Block, rows: list[Row], delimiter: str, width: int) -> list[st
     return names[:width]
 
 
-def _refuse_first_row(block: Block, rows: list[Row], delimiter: str, width: int) -> None:
+def _refuse_first_row(block: Records, rows: list[Row], delimiter: str, width: int) -> None:
     line, fields = rows[0]
     other = next(number for number, row in rows if len(row) == width)
     commas = (
@@ -254,7 +254,7 @@ def _refuse_first_row(block: Block, rows: list[Row], delimiter: str, width: int)
 
 
 def _refuse_text(
-    block: Block, body: Sequence[Row], names: list[str] | None, picked: list[int], options: Options
+    block: Records, body: Sequence[Row], names: list[str] | None, picked: list[int], options: Options
 ) -> None:
     """Name at once every column that is mostly text, or times among numbers."""
     texts: dict[int, tuple[int, str]] = {}

@@ -22,7 +22,7 @@ from arraystore.formats.tables.columns import shown, title
 from arraystore.formats.tables.dialect import FALSE, NUMBER, TRUE
 from arraystore.formats.tables.heading import SKIP_HINT, Table
 from arraystore.formats.tables.numbers import EXACT_LIMIT, POOL, CellError
-from arraystore.formats.tables.records import Block
+from arraystore.formats.tables.records import Records
 from arraystore.formats.tables.text_cells import from_text
 from arraystore.read.dtypes import exact_cast
 from arraystore.runtime.errors import InvalidError
@@ -34,7 +34,7 @@ _SPACES_ALONE = re.compile(rb"(?m)^ +\r?$")
 
 @dataclass(frozen=True)
 class Parsed:
-    block: Block
+    block: Records
     values: np.ndarray
     is_void: bool = False  # every cell is missing, which says nothing of the dtype
     empty_line: int | None = None  # of a row without values, which may or may not be meant as one
@@ -65,7 +65,7 @@ class Parser:
             rb"(?:\A|\n)( *\r?\n)" if table.width == 1 else rb"(?m)^((?:%s *)+)\r?$" % mark
         )
 
-    def __call__(self, block: Block) -> Parsed:
+    def __call__(self, block: Records) -> Parsed:
         block.check_text()
         data = block.data
         # pyarrow reads 0xFFFFFFFFFFFFFFFF as -1.
@@ -99,12 +99,12 @@ class Parser:
         values, is_void = self._by_column(block, data, batch, is_hex)
         return Parsed(block, values, is_void, empty_line)
 
-    def error(self, block: Block, row: int, column: int, message: str) -> InvalidError:
+    def error(self, block: Records, row: int, column: int, message: str) -> InvalidError:
         """For a cell of the block's matrix."""
         name = title(self._table.names, self._table.picked[column])
         return block.error(self.line_of(block, row), f"in column {name}, {message}")
 
-    def line_of(self, block: Block, row: int) -> int:
+    def line_of(self, block: Records, row: int) -> int:
         lines = (line for line, fields in block.records(self._table.delimiter) if self._is_row(fields))
         return next(itertools.islice(lines, row, None), block.line)
 
@@ -113,7 +113,7 @@ class Parser:
             return any(field.strip() for field in fields)
         return bool(fields) or self._keeps_blanks
 
-    def _empty_line(self, block: Block) -> int | None:
+    def _empty_line(self, block: Records) -> int | None:
         data = block.data.rstrip() if self._table.width == 1 else block.data
         found = self._empty_row.search(data)
         return block.line + data.count(b"\n", 0, found.start(1)) if found else None
@@ -167,7 +167,7 @@ class Parser:
                 return None
         return self._checked(numbers.stacked(pa.record_batch([column], names=[""])).reshape(rows, width))
 
-    def _regular(self, block: Block) -> bytes:
+    def _regular(self, block: Records) -> bytes:
         """The same rows, each with the table's number of fields, and no spaces before quotes."""
         table, out = self._table, io.StringIO()
         writer = csv.writer(out, delimiter=table.delimiter)
@@ -185,7 +185,7 @@ class Parser:
             writer.writerow(fields[: table.width] + [""] * (table.width - len(fields)))
         return out.getvalue().encode()
 
-    def _check_padding(self, block: Block, batch: pa.RecordBatch) -> None:
+    def _check_padding(self, block: Records, batch: pa.RecordBatch) -> None:
         for place, index in enumerate(self._table.padding, len(self._table.picked)):
             if batch[place].null_count < batch.num_rows:
                 for row, cell in enumerate(batch[place].to_pylist()):
@@ -208,7 +208,7 @@ class Parser:
             return None
 
     def _by_column(
-        self, block: Block, data: bytes, batch: pa.RecordBatch, is_hex: bool
+        self, block: Records, data: bytes, batch: pa.RecordBatch, is_hex: bool
     ) -> tuple[np.ndarray, bool]:
         columns, picked = batch.columns, self._table.picked
         doubtful = [place for place, column in enumerate(columns) if _is_doubtful(column, is_hex)]

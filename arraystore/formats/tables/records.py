@@ -8,7 +8,6 @@ from functools import cached_property
 
 import numpy as np
 
-from arraystore.runtime import budget
 from arraystore.runtime.errors import BudgetError, InvalidError
 from arraystore.runtime.limits import format_bytes
 
@@ -23,7 +22,7 @@ _RECORDS = re.compile(
 
 
 @dataclass(frozen=True)
-class Block:
+class Records:
     """Whole records in UTF-8, from line `line` of the file that `label` names."""
 
     label: str
@@ -49,10 +48,10 @@ class Block:
     def lines(self) -> list[bytes]:
         return self.data.splitlines(keepends=True)
 
-    def after(self, line: int) -> "Block":
+    def after(self, line: int) -> "Records":
         """From that line on."""
         skipped = sum(map(len, self.lines()[: line - self.line]))
-        return Block(self.label, line, self.data[skipped:])
+        return Records(self.label, line, self.data[skipped:])
 
     def records(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:
         """Each record with its first line. A blank line has no fields. Slow: not for the usual block."""
@@ -85,24 +84,29 @@ def count_lines(data: bytes) -> int:
     return int(count)
 
 
-def blocks(read: Callable[[int], bytes], label: str, size: int, skip: int) -> Iterator[Block]:
-    """Blocks of about `size` bytes, after `skip` lines. Short fields grow most when parsed, so theirs are smaller."""
+def blocks(
+    read: Callable[[int], bytes], label: str, size: int, skip: int, *, longest: int
+) -> Iterator[Records]:
+    """Blocks of about `size` bytes, after `skip` lines. A record of over `longest` bytes is refused.
+
+    Blocks of short fields are smaller, since those grow the most when they are parsed.
+    """
     rest, line = read(size).removeprefix(b"\xef\xbb\xbf"), 1
-    Block(label, 1, rest[:2] if rest[:2] in (b"\xff\xfe", b"\xfe\xff") else b"").check_text()
-    longest, ended, step = max(budget.memory_limit() // 64, 2 * size), False, size
+    Records(label, 1, rest[:2] if rest[:2] in (b"\xff\xfe", b"\xfe\xff") else b"").check_text()
+    ended, step = False, size
     while rest or not ended:
         start = 0
         while line <= skip and (found := _LINE_END.search(rest, start)):
             start, line = found.end(), line + 1
         rest = rest[start:]
         if line > skip and (end := _last_record_end(rest, ended)):
-            block, rest = Block(label, line, rest[:end]), rest[end:]
+            block, rest = Records(label, line, rest[:end]), rest[end:]
             line += count_lines(block.data)
             step = max(min(size * _field_bytes(block.data) // _USUAL_FIELD_BYTES, size), 1)
             yield block
         if ended:
             if rest and line > skip:
-                raise Block(label, line, rest).error(line, "a quote opens here and is never closed")
+                raise Records(label, line, rest).error(line, "a quote opens here and is never closed")
             return
         if len(rest) > longest:
             raise BudgetError(

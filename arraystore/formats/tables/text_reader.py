@@ -6,25 +6,24 @@ each into its own dtype, a temporary file collects them, and `save` reads them b
 
 import bisect
 import itertools
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import Unpack, cast
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import DTypeLike
 
-from arraystore.face.store import DEFAULT_NAME
 from arraystore.formats.attributes import storable_attrs
-from arraystore.formats.incoming import Contents, chunked_member, pick_members, reading
+from arraystore.formats.incoming import Contents, Import, chunked_member, reading
+from arraystore.formats.options import TextOptions
+from arraystore.formats.spool import Parked, Spool
 from arraystore.formats.tables import numbers
-from arraystore.formats.tables.dialect import Options
+from arraystore.formats.tables.dialect import DELIMITERS, Options
 from arraystore.formats.tables.heading import Table, read_heading
 from arraystore.formats.tables.parser import Parsed, Parser
-from arraystore.formats.tables.records import ENCODING_HINT, Block, blocks, count_lines
-from arraystore.formats.tables.spool import Parked, Spool
+from arraystore.formats.tables.records import ENCODING_HINT, Records, blocks, count_lines
 from arraystore.model.conventions import COLUMNS
 from arraystore.model.selection import Region
 from arraystore.read.dtypes import check_dtype, exact_cast
@@ -39,55 +38,34 @@ _HEADING_LINES = 20
 _PACKINGS = {b"\x1f\x8b": "gzip", b"BZh": "bz2"}  # not by the suffix, which an unpacked download may keep
 
 
-@contextmanager
-def read_text(
-    source: Path,
-    members: Sequence[str] | None,
-    scratch: Path,
-    default_delimiter: str,
-    *,
-    dtype: Any = None,
-    scanned: Callable[[int], None],
-    **given: Any,
-) -> Iterator[Contents]:
-    (name,) = pick_members(source, [DEFAULT_NAME], members)
-    options = Options(**{key: value for key, value in given.items() if value is not None})
+def read(request: Import, *, dtype: DTypeLike | None = None, **given: Unpack[TextOptions]) -> Contents:
+    name, label, memory = request.only_name(), str(request.source), request.job.memory
+    options = Options(**cast(TextOptions, {key: value for key, value in given.items() if value is not None}))
     dtype = None if dtype is None else check_dtype(dtype)
-    size = max(min(_BLOCK_BYTES, budget.memory_limit() // 80), _LEAST_BYTES)
-    with tempfile.TemporaryFile(dir=scratch) as file:
-        with (
-            budget.scratch(_GROWTH * size, f"parsing {source}", shared=4 * size) as parallel,
-            _opened(source, options, scanned) as read,
-        ):
-            pieces = blocks(read, str(source), size, options.skip_rows)
-            table, first = read_heading(_head(pieces, str(source), size), default_delimiter, options)
-            parser = Parser(table, dtype)
-            rows = _Rows(Spool(file, scratch), table, parser, dtype)
-            with closing(ordered_map(parser, itertools.chain([first], pieces), parallel)) as results:
-                for parsed in results:
-                    rows.add(parsed)
-        pa.default_memory_pool().release_unused()
-        names = table.names and [table.names[index] for index in table.picked]
-        member = chunked_member(
-            name,
-            str(source),
-            rows.read,
-            shape=rows.shape,
-            dtype=rows.dtype,
-            chunks=(1, rows.shape[1]),
-            attrs=storable_attrs({COLUMNS: names} if names else {}, str(source)),
-            fill_value=None,
-        )
-        yield Contents([member])
+    size = max(min(_BLOCK_BYTES, memory // 80), _LEAST_BYTES)
+    with (
+        budget.scratch(_GROWTH * size, f"parsing {label}", shared=4 * size) as parallel,
+        _opened(request, options) as read_text,
+    ):
+        pieces = blocks(read_text, label, size, options.skip_rows, longest=max(memory // 64, 2 * size))
+        table, first = read_heading(_head(pieces, label, size), DELIMITERS[request.format], options)
+        parser = Parser(table, dtype)
+        rows = _Rows(request.spool(), table, parser, dtype)
+        with closing(ordered_map(parser, itertools.chain([first], pieces), parallel)) as results:
+            for parsed in results:
+                rows.add(parsed)
+    pa.default_memory_pool().release_unused()
+    names = table.names and [table.names[index] for index in table.picked]
+    attrs = storable_attrs({COLUMNS: names} if names else {}, label)
+    chunks = 1, rows.shape[1]
+    return Contents([chunked_member(name, label, rows.read, rows.shape, rows.dtype, chunks, attrs=attrs)])
 
 
 @contextmanager
-def _opened(
-    source: Path, options: Options, scanned: Callable[[int], None]
-) -> Iterator[Callable[[int], bytes]]:
+def _opened(request: Import, options: Options) -> Iterator[Callable[[int], bytes]]:
     """A function that reads the file's text as UTF-8."""
-    with source.open("rb") as file:
-        stream: Any = file
+    with (source := request.source).open("rb") as file:
+        stream: pa.NativeFile = file
         for magic, packing in _PACKINGS.items():
             if file.peek(3).startswith(magic):
                 stream = pa.CompressedInputStream(pa.PythonFile(file, "r"), packing)
@@ -102,15 +80,15 @@ def _opened(
                     raise InvalidError(
                         f"{source} is not {options.text_encoding} text ({error}); {ENCODING_HINT}"
                     ) from None
-            scanned(file.tell())
+            request.scanned(file.tell())
             return data
 
         yield read
 
 
-def _head(pieces: Iterator[Block], label: str, size: int) -> Block:
+def _head(pieces: Iterator[Records], label: str, size: int) -> Records:
     """The first block, with more if its rows are so long that it has few."""
-    head = next(pieces, Block(label, 1, b""))
+    head = next(pieces, Records(label, 1, b""))
     while (
         count_lines(head.data) < _HEADING_LINES and len(head.data) < 2 * size and (more := next(pieces, None))
     ):
@@ -175,10 +153,10 @@ class _Rows:
                 part[...] = "NaT" if out.dtype.kind == "M" else np.nan
             elif out.dtype.kind == "M":  # a finer unit has a shorter range
                 times = np.empty(part.shape, parked.dtype)
-                self._spool.fetch(parked, max(start - first, 0), times)
+                parked.fetch(max(start - first, 0), times)
                 part[...] = exact_cast(times, out.dtype)
             else:
-                self._spool.fetch(parked, max(start - first, 0), part)
+                parked.fetch(max(start - first, 0), part)
         return out[:, left:right]
 
     def _noted(self, parsed: Parsed) -> np.ndarray:

@@ -7,22 +7,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arraystore.formats.outgoing import Export, Outgoing
+from arraystore.formats.outgoing import Export
 from arraystore.formats.tables.columns import escaped, names_of
-from arraystore.formats.tables.dialect import check_delimiter, check_header
+from arraystore.formats.tables.dialect import DELIMITERS, check_delimiter, check_header
 from arraystore.formats.text import create_text
 from arraystore.model.conventions import COLUMNS
 from arraystore.runtime import budget
 from arraystore.runtime.errors import InvalidError, UnsupportedError
-from arraystore.runtime.warning import warn
 
 _CELL_BYTES = 128  # a float's text, in the few copies that join it into lines
 _PART_CELLS = 1 << 16
 
 
-def write_text(target: Path, export: Export, format: str, delimiter: str, header: bool | None) -> None:
+def write(target: Path, export: Export, *, header: bool | None = None, delimiter: str | None = None) -> None:
+    format = export.format.upper()
     array = export.only(f"a {format} file")
-    delimiter = check_delimiter(delimiter)
+    delimiter = check_delimiter(DELIMITERS[export.format] if delimiter is None else delimiter)
     check_header(header)
     if len(array.shape) not in (1, 2) or array.shape[1:] == (0,):
         raise UnsupportedError(
@@ -35,11 +35,11 @@ def write_text(target: Path, export: Export, format: str, delimiter: str, header
         raise InvalidError("times have colons in them, so they need another delimiter")
     width = array.shape[1] if len(array.shape) == 2 else 1
     names = None if header is False else names_of(array, width)
-    _warn_of_losses(export, array, format)
+    export.warn_of_bare_values(format, (COLUMNS,))
     if header and names is None:
         names = [str(index) for index in range(width)]
 
-    step = max(min(_PART_CELLS, budget.memory_limit() // 8 // _CELL_BYTES) // width, 1)
+    step = max(min(_PART_CELLS, array.job.memory // 8 // _CELL_BYTES) // width, 1)
     nbytes = step * width * _CELL_BYTES
     with (
         budget.reserve(nbytes, nbytes, f"writing rows of array {array.name!r} as text"),
@@ -55,17 +55,6 @@ def write_text(target: Path, export: Export, format: str, delimiter: str, header
                     _joined(_joined(cells, width, delimiter), len(cells) // width, "\n")[0].as_buffer()
                 )
                 file.write(b"\n")
-
-
-def _warn_of_losses(export: Export, array: Outgoing, format: str) -> None:
-    if export.attrs:
-        warn(f"{format} has no attributes, so the store's {list(export.attrs)} are left out")
-    if others := [key for key in array.attrs if key != COLUMNS]:
-        warn(f"{format} has no attributes, so {others} of array {array.name!r} are left out")
-    if any(array.snapshot.schema.fill):
-        warn(
-            f"{format} has no fill value; unwritten cells of array {array.name!r} are written as {array.fill_value}"
-        )
 
 
 def _joined(texts: pa.Array, count: int, separator: str) -> pa.Array:

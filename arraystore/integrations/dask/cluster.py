@@ -10,7 +10,8 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
-from typing import Any
+from pickle import Pickler
+from typing import Generic, TypeVar
 from uuid import uuid4
 
 import cloudpickle  # type: ignore
@@ -22,6 +23,8 @@ from arraystore.integrations.dask.worker import as_worker, process
 from arraystore.runtime.cluster import Frames
 from arraystore.runtime.errors import Error, InvalidError, StorageError, UnsupportedError
 
+T = TypeVar("T")
+
 _ATTEMPTS = 4
 _POLL_SECONDS = 0.25
 _PATIENCE_SECONDS = 30  # for a cluster to have any worker
@@ -29,10 +32,10 @@ _INLINE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class _Sealed:
+class _Sealed(Generic[T]):
     """Dask would look through lists and tuples for tasks, and serialize their items one by one."""
 
-    value: Any
+    value: T
 
 
 class _LostError(Exception):
@@ -40,7 +43,7 @@ class _LostError(Exception):
 
 
 class DaskCluster:
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: Client) -> None:
         if not isinstance(client, Client):
             raise UnsupportedError(f"client must be a dask.distributed.Client, not {type(client).__name__}")
         if client.asynchronous:
@@ -55,10 +58,10 @@ class DaskCluster:
             raise InvalidError("the Dask client is closed; call on() with an open one")
         return len(self._client.sync(self._wait_for_workers))
 
-    def pickler(self) -> Any:
+    def pickler(self) -> type[Pickler]:
         return cloudpickle.Pickler
 
-    def start(self, place: int, function: Callable[[Frames], Any], argument: Frames) -> Future:
+    def start(self, place: int, function: Callable[[Frames], object], argument: Frames) -> Future:
         return asyncio.run_coroutine_threadsafe(
             self._run(place, function, argument), self._client.loop.asyncio_loop
         )
@@ -76,7 +79,7 @@ class DaskCluster:
             f"the Dask cluster has had no running worker for {_PATIENCE_SECONDS} s; start some"
         )
 
-    async def _run(self, place: int, function: Callable[[Frames], Any], argument: Frames) -> Any:
+    async def _run(self, place: int, function: Callable[[Frames], object], argument: Frames) -> object:
         workers = self._workers
         for attempt in range(_ATTEMPTS):
             if attempt or not workers:
@@ -103,8 +106,8 @@ class DaskCluster:
         )
 
     async def _call(
-        self, worker: str, neighbours: int, function: Callable[[Frames], Any], argument: Frames
-    ) -> Any:
+        self, worker: str, neighbours: int, function: Callable[[Frames], object], argument: Frames
+    ) -> object:
         client, sent, future = self._client, _Sealed(argument), None
         try:
             if len(argument[0]) + sum(map(len, argument[1])) > _INLINE_BYTES:
@@ -128,8 +131,8 @@ class DaskCluster:
 
 
 def _task(
-    function: Callable[[Frames], Any], sent: _Sealed, caller: tuple[str, int], neighbours: int
-) -> _Sealed:
+    function: Callable[[Frames], object], sent: _Sealed[Frames], caller: tuple[str, int], neighbours: int
+) -> _Sealed[object]:
     """An error comes back as a value: so it is not taken for a failed connection, and no frame of it pins a version."""
     try:
         with as_worker(caller, neighbours):

@@ -1,7 +1,6 @@
 """A stored array as a Dask array."""
 
 import math
-from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -24,20 +23,20 @@ class _Reader:
         self._snapshot: Snapshot | None = x
         self._reopen, self._caller = x.__reduce__(), process()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_snapshot": None}
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: tuple[slice, ...]) -> object:
         with as_worker(self._caller):
             return (self._snapshot or self._reopen[0](*self._reopen[1]))[key]
 
 
-def _read(reader: _Reader, key: Any, *_: Any, **__: Any) -> Any:
+def _read(reader: _Reader, key: tuple[slice, ...], *_: object, **__: object) -> object:
     return reader[key] if reader.ndim else np.asarray(reader[()])
 
 
-def to_dask(x: Snapshot, name: str, chunks: Any) -> Any:
-    meta: Any = np.empty((0,) * len(x.shape), x.dtype)
+def to_dask(x: Snapshot, name: str, chunks: object) -> da.Array:
+    meta = np.empty((0,) * len(x.shape), x.dtype)
     if x.schema.sparse:
         if len(x.shape) != 2:
             raise UnsupportedError(
@@ -47,9 +46,8 @@ def to_dask(x: Snapshot, name: str, chunks: Any) -> Any:
 
         meta = csr_array(meta)
     steps = _default(x) if chunks is None else _aligned(x, chunks)
-    if (
-        count := math.prod(-(-length // step) for length, step in zip(x.shape, steps, strict=True))
-    ) > _MOST_CHUNKS:
+    count = math.prod(-(-length // step) for length, step in zip(x.shape, steps, strict=True))
+    if count > _MOST_CHUNKS:
         raise InvalidError(
             f"chunks of shape {steps} would number {count:,}; the limit is {_MOST_CHUNKS:,}, so give larger chunks="
         )
@@ -68,7 +66,7 @@ def _default(x: Snapshot) -> tuple[int, ...]:
     return tuple(steps)
 
 
-def _aligned(x: Snapshot, chunks: Any) -> tuple[int, ...]:
+def _aligned(x: Snapshot, chunks: object) -> tuple[int, ...]:
     rank = len(x.shape)
     if not (
         isinstance(chunks, tuple | list)

@@ -9,16 +9,18 @@ Invariants:
 
 import errno
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import dask
+import dask.array as da
 import numpy as np
 from dask.base import get_scheduler
+from dask.delayed import Delayed
 from distributed import Client, as_completed
+from numpy.typing import ArrayLike
 
 from arraystore.integrations.dask.worker import as_worker, process
 from arraystore.layouts.registry import bind_layout
@@ -30,7 +32,7 @@ from arraystore.read.dtypes import exact_cast
 from arraystore.read.head import Address, Head
 from arraystore.read.indexing.masks import filled
 from arraystore.read.retiler import region_of
-from arraystore.runtime import budget
+from arraystore.runtime import allowances
 from arraystore.runtime.errors import InvalidError, UnsupportedError, VersionExpiredError
 from arraystore.runtime.progress import Advance
 from arraystore.storage.disk.files import Files, MissingError
@@ -38,28 +40,31 @@ from arraystore.storage.history.repository import Repository
 from arraystore.storage.sink import Sink
 from arraystore.write.copies import Delegated
 from arraystore.write.lossy import rounded, rounder_of
-from arraystore.write.sparse.batches import from_stream
+from arraystore.write.sparse.batches import Batches, from_stream
 
 _TASK_BYTES = 16 << 20  # at least: each task costs a file and two syncs
-_BATCH_BYTES = 256 << 20  # computed at a time, where this process does the writing
+
+_Written = tuple[
+    np.ndarray, int, list[str]
+]  # the rows of a chunk's tiles, the bytes they took, and their segments
 
 
-def as_source(array: Any) -> Any:
+def as_source(array: da.Array) -> Delegated | Batches:
     if any(map(math.isnan, array.shape)):
         raise InvalidError("the Dask array's chunk sizes are unknown; call its compute_chunk_sizes() first")
     shape = tuple(map(int, array.shape))
     if hasattr(array._meta, "tocoo"):
         return from_stream(_entries(array), shape, array.dtype)
-    batch = _grown(array.chunksize, shape, min(_BATCH_BYTES, budget.memory_limit() // 16) // array.itemsize)
+    batch = _grown(array.chunksize, shape, allowances.DASK_BATCH() // array.itemsize)
     return Delegated(shape, array.dtype, batch, partial(_read, array), write=partial(_write, array))
 
 
-def _read(array: Any, region: Region) -> np.ndarray:
+def _read(array: da.Array, region: Region) -> np.ndarray:
     part = array[region.slices([0] * array.ndim)] if array.ndim else array.reshape(1)
     return _checked(part.compute(), region)
 
 
-def _entries(array: Any) -> Iterator[tuple[tuple[np.ndarray, ...], np.ndarray]]:
+def _entries(array: da.Array) -> Iterator[tuple[tuple[np.ndarray, ...], np.ndarray]]:
     for region, chunk in zip(_regions(array), array.to_delayed().flat, strict=True):
         found = chunk.compute().tocoo()
         _check_shape(found.shape, region)
@@ -67,8 +72,8 @@ def _entries(array: Any) -> Iterator[tuple[tuple[np.ndarray, ...], np.ndarray]]:
         yield tuple(coords), found.data
 
 
-def _regions(array: Any) -> list[Region]:
-    return [region_of(key, array.shape) for key in dask.array.core.slices_from_chunks(array.chunks)]
+def _regions(array: da.Array) -> list[Region]:
+    return [region_of(key, array.shape) for key in da.core.slices_from_chunks(array.chunks)]
 
 
 def _grown(steps: tuple[int, ...], shape: tuple[int, ...], cells: int) -> tuple[int, ...]:
@@ -80,7 +85,7 @@ def _grown(steps: tuple[int, ...], shape: tuple[int, ...], cells: int) -> tuple[
     return tuple(grown)
 
 
-def _on_tiles(array: Any, schema: Schema) -> Any:
+def _on_tiles(array: da.Array, schema: Schema) -> da.Array:
     """The array in chunks of whole tiles, and of whole blocks of a lossy encoding, about as large as its own."""
     unit, rounder = list(schema.tile), rounder_of(schema)
     unit[-1] = math.lcm(unit[-1], rounder.block if rounder else 1)
@@ -92,7 +97,7 @@ def _on_tiles(array: Any, schema: Schema) -> Any:
     return array.rechunk(_grown(steps, array.shape, max(own, least)))
 
 
-def _write(array: Any, schema: Schema, base: Address, sink: Sink, advance: Advance) -> Source:
+def _write(array: da.Array, schema: Schema, base: Address, sink: Sink, advance: Advance) -> Source:
     array = _on_tiles(array, schema)
     store = dask.delayed(partial(_store, schema, base, process()), name="arraystore-save", pure=False)
     regions = _regions(array)
@@ -125,7 +130,7 @@ def _check_arrived(files: Files, segments: list[str]) -> None:
             )
 
 
-def _results(tasks: list[Any]) -> Any:
+def _results(tasks: list[Delayed]) -> Generator[_Written, None, None]:
     """As they finish, from whichever scheduler Dask is set to use."""
     client = getattr(get_scheduler(collections=tasks), "__self__", None)
     if not isinstance(client, Client):
@@ -147,9 +152,9 @@ class _Place:
 
 
 def _store(
-    schema: Schema, base: Address, caller: tuple[str, int], chunk: Any, place: _Place
-) -> tuple[np.ndarray, int, list[str]]:
-    """One task: the rows of the chunk's tiles, the bytes that they took, and the segments that hold them."""
+    schema: Schema, base: Address, caller: tuple[str, int], chunk: ArrayLike, place: _Place
+) -> _Written:
+    """One task."""
     region, rows = place.region, list[np.ndarray]()
     with as_worker(caller):
         values = exact_cast(_checked(chunk, region), schema.dtype)
@@ -171,7 +176,7 @@ def _store(
     return np.array(rows), sink.bytes_written, sink.segment_paths()
 
 
-def _checked(chunk: Any, region: Region) -> np.ndarray:
+def _checked(chunk: ArrayLike, region: Region) -> np.ndarray:
     if hasattr(chunk, "tocoo"):
         raise UnsupportedError(
             f"a chunk is a {type(chunk).__name__}, but the Dask array says that it holds NumPy arrays; "

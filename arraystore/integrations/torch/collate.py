@@ -6,7 +6,7 @@ batches have types of their own, which otherwise act as the tensors, tuples and 
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
@@ -19,7 +19,7 @@ class _Marked(torch.Tensor):
     # As for Parameter, operations give plain tensors, at no extra cost.
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    def __reduce_ex__(self, protocol: Any) -> tuple:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple:
         # Only plain tensors leave a worker through shared memory.
         return torch.as_tensor, (self.detach(),)
 
@@ -58,7 +58,7 @@ _BATCHES: tuple[type, type, type] = BatchTensor, BatchTuple, BatchDict
 class Rows(Sequence):
     """What `__getitems__` returns: a fetched batch, which is cut into rows only if a collate function asks."""
 
-    def __init__(self, batch: Any, count: int) -> None:
+    def __init__(self, batch: object, count: int) -> None:
         self.batch, self.tensors, self._count = batch, to_tensors(batch), count
 
     def __len__(self) -> int:
@@ -76,12 +76,12 @@ class Rows(Sequence):
         return _marked(to_tensors(_row(self.batch, index, self._count)), _ROWS)
 
 
-def ready_batch(batch: Any) -> Any:
+def ready_batch(batch: object) -> object:
     """A batch as tensors, to which a `DataLoader` of default size adds no axis."""
     return _marked(to_tensors(batch), _BATCHES)
 
 
-def _row(batch: Any, index: int, count: int) -> Any:
+def _row(batch: Any, index: int, count: int) -> object:
     if isinstance(batch, tuple) or (isinstance(batch, list) and _lists_fields(batch, count)):
         return getattr(batch, "_make", tuple)(_row(part, index, count) for part in batch)
     if isinstance(batch, Mapping):
@@ -97,7 +97,7 @@ def _lists_fields(parts: list, count: int) -> bool:
     return len(parts) != count or all(getattr(part, "shape", ())[:1] == (count,) for part in parts)
 
 
-def _marked(value: Any, types: tuple[type, type, type]) -> Any:
+def _marked(value: object, types: tuple[type, type, type]) -> object:
     if isinstance(value, torch.Tensor):
         return torch.Tensor._make_subclass(types[0], value)
     if isinstance(value, tuple) and hasattr(value, "_make"):  # collating keeps its type and visits its fields
@@ -107,7 +107,7 @@ def _marked(value: Any, types: tuple[type, type, type]) -> Any:
     return types[2](value) if type(value) is dict else value
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any) -> object:
     """Tuples become lists, as they do in any `DataLoader`."""
     if isinstance(value, _Marked):
         return value.detach()
@@ -116,21 +116,21 @@ def _plain(value: Any) -> Any:
     return dict(value) if isinstance(value, dict) else value
 
 
-def _stack(rows: Sequence, *, collate_fn_map: dict) -> Any:
+def _stack(rows: Sequence, *, collate_fn_map: dict) -> object:
     if rows[0].layout == torch.strided:
         return default_collate_fn_map[torch.Tensor](rows, collate_fn_map=collate_fn_map)
     stacked = torch.stack(list(rows)).coalesce()
     return stacked.to_sparse_csr() if stacked.ndim == 2 else stacked
 
 
-def _collate_rows(rows: Sequence, *, collate_fn_map: dict) -> Any:
+def _collate_rows(rows: Sequence, *, collate_fn_map: dict) -> object:
     if isinstance(rows, Rows):
         return _plain(rows.tensors)
     # Wrappers such as ConcatDataset fetch one row at a time.
     return collate([_plain(row) for row in rows], collate_fn_map=collate_fn_map | {torch.Tensor: _stack})
 
 
-def _collate_batches(batches: Sequence, *, collate_fn_map: dict) -> Any:
+def _collate_batches(batches: Sequence, *, collate_fn_map: dict) -> object:
     if len(batches) > 1:
         raise InvalidError("this dataset yields whole batches; give batch_size to it, not to the DataLoader")
     return _plain(batches[0])

@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, SupportsIndex
 
 from arraystore.loader.agreement import doubtful_pass
 from arraystore.runtime.errors import InvalidError
@@ -63,7 +63,7 @@ class Ledger:
             with self._locked() as record:
                 self._create(record)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         """A worker shares the file. Any other copy goes its own way."""
         self.leave_other_ranks()
         return super().__reduce_ex__(protocol) if get_spawning_popen() else (Ledger, self.positions())

@@ -1,18 +1,21 @@
 """NumPy and SciPy arrays as tensors on the same memory."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from arraystore.runtime.errors import UnsupportedError
 
+if TYPE_CHECKING:
+    from scipy.sparse import sparray
+
 # The types of ml_dtypes that PyTorch has under the same name, with the same bits.
 _NARROW_FLOATS = ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 
 
-def to_tensor(array: Any) -> torch.Tensor:
+def to_tensor(array: "np.ndarray | np.generic | sparray") -> torch.Tensor:
     """A tensor that shares the memory of a NumPy or SciPy array, such as `x[rows]`.
 
     A sparse matrix gives a CSR tensor, and any other sparse array a COO tensor, whose coordinates are copied.
@@ -29,7 +32,7 @@ def to_tensor(array: Any) -> torch.Tensor:
     )
 
 
-def to_tensors(batch: Any) -> Any:
+def to_tensors(batch: object) -> Any:
     """Convert the arrays in whatever a transform returned, and leave the rest, such as text, alone."""
     if isinstance(batch, np.ndarray | np.generic):
         return batch if batch.dtype.kind in "OSUT" else to_tensor(batch)
@@ -55,7 +58,7 @@ def _dense(array: np.ndarray) -> torch.Tensor:
         ) from None
 
 
-def _sparse(array: Any) -> torch.Tensor:
+def _sparse(array: "sparray") -> torch.Tensor:
     array = array.tocsr() if array.ndim == 2 else array.tocoo()
     if not array.has_canonical_format:
         array = array.copy()

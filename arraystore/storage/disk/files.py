@@ -7,12 +7,15 @@ Nothing is durable until it is synced: a file's bytes by `Writer.sync`, its name
 import errno
 import os
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 from arraystore.runtime.errors import StorageError
 from arraystore.storage.refs import Refs
+
+if TYPE_CHECKING:
+    from arraystore.storage.s3.address import S3
 
 Bytes = bytes | memoryview | np.ndarray
 """Contiguous bytes; an array is one-dimensional uint8."""
@@ -83,11 +86,12 @@ class Files(Protocol):
     location: str
     """For messages: a full path or a URL, with no secret in it."""
 
-    address: Any
-    """For `files_at` in another process. It can be pickled, and may hold keys."""
-
     remote: bool
     """Whether these are `ObjectFiles`."""
+
+    @property
+    def address(self) -> "str | S3":
+        """For `files_at` in another process. It can be pickled, and may hold keys."""
 
     def exists(self, path: str) -> bool: ...
 

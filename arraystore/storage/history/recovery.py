@@ -10,7 +10,6 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from arraystore.runtime.errors import CorruptionError, StorageError
 from arraystore.storage.disk.files import Files, MissingError, TakenError, write_synced
@@ -35,7 +34,9 @@ from arraystore.storage.remedies import last_readable
 _MOST_LOST = 100  # a hint further ahead than this is itself the damage
 
 
-def recover(repo: Repository, source: Pinned, roots: dict[str, Ref], body: dict[str, Any]) -> Pinned | None:
+def recover(
+    repo: Repository, source: Pinned, roots: dict[str, Ref], body: dict[str, object]
+) -> Pinned | None:
     """Commit `roots` and `body`, which come from `source`, after the damaged newest version.
 
     None if the newest version can be read after all, or another writer was faster: the caller tries again.

@@ -9,7 +9,6 @@
 import time
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, closing, suppress
-from typing import Any
 
 from arraystore.runtime.errors import (
     ConflictError,
@@ -97,7 +96,7 @@ class Repository(Chain):
         sink: Sink,
         *,
         roots: dict[str, Ref],
-        body: dict[str, Any],
+        body: dict[str, object],
         operation: str,
         keep: int | None,
         sources: Iterable[Pinned] = (),

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from types import UnionType
 from typing import Any
 
 import _arraystore_kernels as kernels
@@ -34,7 +35,7 @@ _TOMBSTONE_BYTES = 41
 _U32 = struct.Struct("<I")
 _VERSION_NAME = re.compile(r"(0|[1-9][0-9]{0,18})(\.ok)?")
 _TEMPORARY_NAME = re.compile(r"\.tmp-([0-9]+)-[0-9a-f]{16}")
-_FIELDS: dict[str, Any] = {
+_FIELDS: dict[str, type | UnionType] = {
     "number": int,
     "id": str,
     "store_id": str,
@@ -205,8 +206,7 @@ def decode_version(data: bytes, file: str, expected: int | str | None) -> Versio
             f"{file} has the key {unknown[0]!r:.100}, which this release does not know; upgrade arraystore"
         )
     if found != expected and not (expected is None and isinstance(found, str)):
-        kind = "tag" if isinstance(found, str) else "version"
-        raise damaged_file(file, f"it holds {kind} {found!r}")
+        raise damaged_file(file, f"it holds {'tag' if isinstance(found, str) else 'version'} {found!r}")
     return Version(**{name: fields[name] for name in _FIELDS}, format=stored_format, features=features)
 
 

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
-from typing import IO, Any, TypeVar
+from types import ModuleType
+from typing import IO, TypeVar
 
 import numpy as np
 
@@ -84,7 +85,7 @@ class Bucket:
     def delete(self, path: str) -> None:
         self._request("remove", path, lambda s3, client, key: s3.delete(client, key))
 
-    def _request(self, action: str, path: str, send: Callable[[Any, Any, str], T]) -> T:
+    def _request(self, action: str, path: str, send: Callable[[ModuleType, object, str], T]) -> T:
         s3, client = runtime.library().functions, runtime.client(self._key, self._connect)
         try:
             return send(s3, client, (self._prefix + path).rstrip("/"))
@@ -133,10 +134,10 @@ class Bucket:
             text = text.replace(secret, "...")
         return text[:200]
 
-    def _connect(self, library: runtime.Library) -> Any:
+    def _connect(self, library: runtime.Library) -> object:
         address = self.address
-        config: dict[str, Any] = {"conditional_put": "etag"}
-        options: dict[str, Any] = {"timeout": timedelta(minutes=5)}  # a segment may go up a slow line
+        config: dict[str, object] = {"conditional_put": "etag"}
+        options: dict[str, object] = {"timeout": timedelta(minutes=5)}  # a segment may go up a slow line
         provider = None
         if self.endpoint:
             config["endpoint"] = self.endpoint.rstrip("/")

@@ -13,14 +13,12 @@ import shutil
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Executor, Future
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from types import ModuleType
+from typing import NamedTuple, TypeVar
 
 from arraystore.runtime.errors import StorageError, UnsupportedError
-
-if TYPE_CHECKING:
-    pass
 
 T = TypeVar("T")
 
@@ -28,8 +26,8 @@ IN_FLIGHT = 32
 
 
 class Library(NamedTuple):
-    functions: Any  # get, put and the others, each of which takes a client
-    new_client: Callable[..., Any]
+    functions: ModuleType  # get, put and the others, each of which takes a client
+    new_client: Callable[..., object]
 
 
 class _Process:
@@ -38,7 +36,7 @@ class _Process:
         self.inherited = parent is not None and "obstore" in sys.modules
         self.lock = threading.RLock()
         self.library: Library | None = None
-        self.clients: dict[Any, Any] = {}
+        self.clients: dict[Hashable, object] = {}
         self.executor: Executor | None = None
 
 
@@ -62,7 +60,7 @@ def library() -> Library:
     return process.library
 
 
-def client(key: Any, make: Callable[[Library], Any]) -> Any:
+def client(key: Hashable, make: Callable[[Library], object]) -> object:
     """What `make` builds from the library, once for each key: a client keeps its connections open."""
     process = _process
     if (found := process.clients.get(key)) is None:
@@ -72,7 +70,7 @@ def client(key: Any, make: Callable[[Library], Any]) -> Any:
     return found
 
 
-def start(task: Callable[..., T], *arguments: Any) -> "Future[T]":
+def start(task: Callable[..., T], *arguments: object) -> "Future[T]":
     """Run a request on a thread of its own."""
     process = _process
     try:
