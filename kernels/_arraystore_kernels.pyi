@@ -179,6 +179,20 @@ def resident_cell(
 def resident_rows(
     table: _I32, slots: _Records, arena: _Bytes, now: int, bands: _Records, indices: _I64, out: _WritableBytes
 ) -> int: ...
+def parse_window(
+    key: object, shape: tuple[int, ...], integers: frozenset[type], most: int
+) -> tuple[bytes, tuple[int, ...]] | None: ...
+def resident_window(
+    table: _I32,
+    slots: _Records,
+    arena: _Bytes,
+    now: int,
+    layers: tuple[bytes, ...],
+    reversed: bool,
+    fill: bytes,
+    packed: bytes,
+    result: _WritableBytes,
+) -> int: ...
 
 # read/sparse.cpp
 def locate_cells(tiles: _Held, packed: _I64) -> _Located: ...

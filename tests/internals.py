@@ -15,9 +15,12 @@ import arraystore
 PLACES = {
     # Thresholds
     "copy_shared_block_bytes": "storage.relocation:_SHARED_BLOCK_BYTES",
-    "direct_read_bytes": "read.snapshot:_DIRECT_READ",
+    "direct_read_bytes": "read.reader:_DIRECT_READ",
     "eager_broadcast_cells": "read.indexing.assigned:EAGER_CELLS",
     "few_sparse_cells": "write.sparse.assignment:_FEW_CELLS",
+    "few_indices": "read.indexing.gathers:FEW_INDICES",
+    "gather_allowance": "runtime.allowances:GATHER",
+    "gather_scanned_indices": "read.indexing.gathers:_SCANNED",
     "history_check_bytes": "write.sessions.retention:_CHECK_BYTES",
     "listed_write_cells": "write.transaction:_LISTED_CELLS",
     "loader_span_bytes": "loader.spans:_SPAN_BYTES",
@@ -29,6 +32,7 @@ PLACES = {
     "small_box_cells": "layouts.fragments.layout:_SMALL_BOX",
     "small_write_bytes": "storage.sink:_SMALL_WRITE",
     "transaction_wait_seconds": "write.sessions.session:_BRIEFLY",
+    "unsplit_allowance": "runtime.allowances:UNSPLIT",
     "vacuum_grace": "storage.cleanup.floor:GRACE",
     # Steps to watch, or to make fail
     "append_to_segment": "storage.sink:Sink._append",
@@ -52,6 +56,7 @@ PLACES = {
     "torch_group": "integrations.torch.division:_group",
     "writers_turn": "storage.history.repository:Repository.turn",
     # Parts to call or to read
+    "Allowance": "runtime.allowances:Allowance",
     "LocalFiles": "storage.disk.local:LocalFiles",
     "Repository": "storage.history.repository:Repository",
     "budget_state": "runtime.budget:state",

@@ -6,7 +6,7 @@ import numpy as np
 
 from arraystore.layouts.grid import Grid
 from arraystore.layouts.protocol import Layer, compose
-from arraystore.layouts.tiles import DENSE_CELLS, SPARSE_CELLS, DenseTiles, SparseTiles
+from arraystore.layouts.tiles import DENSE_CELLS, SPARSE_CELLS, DenseTiles, tile_tables
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Outer, Picks, Region
 from arraystore.model.values import Cells
@@ -59,8 +59,7 @@ def windows(
         if not layers:
             continue
         window = part.bounds()
-        tables = [layer.table for layer in layers if isinstance(layer, DenseTiles | SparseTiles)]
-        if len(tables) == len(layers):
+        if tables := tile_tables(layers):
             table = np.concatenate(tables)
             share = part.size / window.size
             window = window.meet(Region.around(table, len(window.lo)))

@@ -4,7 +4,7 @@ A layout answers a selection with layers: what it has stored there, oldest first
 order over the fill value gives the array. Finding layers reads indexes only.
 """
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
@@ -79,6 +79,10 @@ class Layout(Protocol):
 
     def layers(self, root: Ref, selection: Selection) -> list[Layer]: ...
 
+    def cell(self, root: Ref, key: tuple[int, ...]) -> np.generic | None:
+        """One value, given indices inside the shape, if the layout has a quicker way to it than `layers`."""
+        return None
+
     def home(self, root: Root, coords: np.ndarray) -> np.ndarray:
         """For (rank, n) coordinates, int64 numbers that are equal for cells of one page. Reads indexes only."""
 
@@ -110,6 +114,10 @@ class Layout(Protocol):
         self, root: Ref, damaged: Callable[[Region], None] | None = None
     ) -> Iterator[tuple[Region, Ref]]:
         """Every stored tile, with a box around its cells. `damaged` is told of unreadable parts of the index."""
+
+    def regions_to_overwrite(self, root: Ref, bad: Collection[Ref | None]) -> list[Region] | None:
+        """Boxes that replace every damaged block without reading one. None if its tiles follow the grid."""
+        return None
 
 
 def compose(

@@ -4,7 +4,7 @@ A table of tiles is int64, with a row for each: the box's lows and highs, the we
 40 bytes of the tile's reference.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -132,7 +132,7 @@ class DenseTiles(_Tiles):
         return int(self.table[inside(self.table, region), DENSE_CELLS].sum())
 
     def only(self, which: np.ndarray) -> "DenseTiles":
-        return DenseTiles(self.blocks, self.schema, self.table[which], self.selection)
+        return self.over(self.selection, which)
 
     def cells(self, sweep: Sweep | None) -> Iterator[Cells]:
         raise TypeError("dense tiles are painted, not listed")
@@ -260,6 +260,12 @@ class SparseTiles(_Tiles):
             yield Cells(
                 np.frombuffer(coords, np.int64).reshape(int(packed[0]), -1), np.frombuffer(values, dtype)
             )
+
+
+def tile_tables(layers: Sequence[Layer]) -> list[np.ndarray] | None:
+    """Each layer's table, or None if some layer is not made of tiles, as a tree or a buffered write is not."""
+    tables = [layer.table for layer in layers if isinstance(layer, _Tiles)]
+    return tables if len(tables) == len(layers) else None
 
 
 def layers_of(blocks: Blocks, schema: Schema, table: np.ndarray, selection: Selection) -> list[Layer]:

@@ -1,19 +1,18 @@
 """A pinned version with its catalog: what a handle stands on."""
 
 import weakref
-from typing import Any
 
 from arraystore.layouts.registry import bind_layout
 from arraystore.read.catalog.entries import Catalog, Entry
 from arraystore.read.catalog.soundness import checked_catalog
-from arraystore.read.origin import Origin, Refreshed
-from arraystore.read.snapshot import LostSnapshot, Snapshot
+from arraystore.read.snapshot import LostSnapshot, Origin, Refreshed, Snapshot
 from arraystore.runtime.errors import Error, NotFoundError, StoreNotFoundError, VersionExpiredError
 from arraystore.storage.blocks import Blocks
+from arraystore.storage.disk.local import Location
 from arraystore.storage.history.pins import Pinned
 from arraystore.storage.history.repository import Repository
 
-Address = tuple[Any, int | str, str]
+Address = tuple[Location, int | str, str]
 """A store's `Files.address`, a version's number or tag, and its commit id."""
 
 
@@ -48,8 +47,9 @@ class Head:
             entry = self.entry(name)
             reopen = _reopen_snapshot, (self.address(), name)
             layout = bind_layout(entry.schema, self.blocks)
-            snapshot = Snapshot(layout, entry.root, self.pin, (), reopen, self.blocks, entry.content)
-            snapshot.origin, snapshot.entry = self.origin(name), entry
+            snapshot = Snapshot(
+                layout, entry.root, self.pin, self.origin(name), (), reopen, self.blocks, entry.content
+            )
             self.snapshots[name] = snapshot
         return snapshot
 
@@ -58,14 +58,14 @@ class Head:
         return self.repo.files.address, self.pin.tag or self.version.number, self.version.id
 
     @staticmethod
-    def at(location: Any, version: int | str, commit: str) -> "Head":
+    def at(location: Location, version: int | str, commit: str) -> "Head":
         try:
             repo = Repository.open(location)
             pin = repo.pin(version)
         except (StoreNotFoundError, NotFoundError) as error:
-            raise VersionExpiredError(f"the pickled version of {location} is gone: {error}") from None
+            raise VersionExpiredError(f"the pickled version of {location!s} is gone: {error}") from None
         if pin.version.id != commit:
-            raise VersionExpiredError(f"version {version} of {location} is not the one that was pickled")
+            raise VersionExpiredError(f"version {version} of {location!s} is not the one that was pickled")
         return Head(repo, pin)
 
 

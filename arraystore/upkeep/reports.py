@@ -161,12 +161,14 @@ def _damaged_regions(head: Head, bad: set[Ref | None]) -> dict[str, list[Region]
 def _regions_to_overwrite(head: Head, name: str, bad: set[Ref | None]) -> list[Region]:
     """Boxes that, written in this order, replace every damaged block without reading one."""
     snapshot = head.snapshot(name)
-    if hasattr(snapshot.layout, "regions_to_overwrite"):  # its tiles do not follow the grid
-        return snapshot.layout.regions_to_overwrite(snapshot.root, bad) if snapshot.root else []
+    if snapshot.root is None:
+        return []
+    if (regions := snapshot.layout.regions_to_overwrite(snapshot.root, bad)) is not None:
+        return regions
     grid, domain = snapshot.layout.grid, snapshot.schema.domain
     unindexed: list[Region] = []
     rows = []
-    for region, ref in snapshot.layout.tiles(snapshot.root, unindexed.append) if snapshot.root else ():
+    for region, ref in snapshot.layout.tiles(snapshot.root, unindexed.append):
         if ref in bad or any(
             page.tobytes() in bad for page in next(tile_headers(head, iter([(region, ref)])))[2]
         ):

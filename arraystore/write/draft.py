@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
@@ -68,7 +67,7 @@ class Draft:
     def snapshot(self) -> Snapshot:
         return self._view(self.buffer.writes())
 
-    def cell(self, key: tuple[int, ...]) -> Any:
+    def cell(self, key: tuple[int, ...]) -> np.generic:
         """Read a cell, given in-range indices, without closing the dict of single writes."""
         value = self.buffer.cell(key)
         return self._view(()).cell(key) if value is None else value
@@ -129,6 +128,6 @@ class Draft:
             or (last.root, last.layout, len(last.pending)) != (self.entry.root, self.layout, len(pending))
             or any(a is not b for a, b in zip(last.pending, pending, strict=True))
         ):
-            last = self._snapshot = Snapshot(self.layout, self.entry.root, self._base.pin, pending)
-            last.origin = self._base.origin(self.name)
+            origin = self._base.origin(self.name)
+            last = self._snapshot = Snapshot(self.layout, self.entry.root, self._base.pin, origin, pending)
         return last

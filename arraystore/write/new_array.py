@@ -124,9 +124,7 @@ class NewArray:
             options.setdefault("fill_value", data.schema.fill_value)
         shape, dtype = data.shape, options.pop("dtype", data.dtype)
 
-        named = options.get("overwrite") and any(
-            each.origin and each.origin.name == name for each in lineage.inputs
-        )
+        named = options.get("overwrite") and any(each.origin.name == name for each in lineage.inputs)
         own = lineage.of_array(store_id() or "", name) if named else []
         if not own:
             options = options if attrs is None else {"attrs": attrs} | options
@@ -205,7 +203,6 @@ class NewArray:
         if self.heir_of is None:
             return self.entry.attrs
         old, descent = self.heir_of
-        assert old.origin
         if old.origin.handle is None and old.origin.entry:  # a chosen version comes back with its own
             return inherited_attrs(old.origin.entry.attrs, old.shape, descent)
         txn.reads(self.name).note_attr(None)

@@ -1,6 +1,8 @@
 // Reading dense tiles of any encoding: finding the pages a selection needs, and copying its cells out.
 #include "read/dense.hpp"
 
+#include "read/resident.hpp"
+
 namespace {
 
 // Selected columns col, col + step, ... of a tile's matrix view, bound for out, out + out_step, ...
@@ -88,6 +90,32 @@ i64 column_of_point(const Selection& s, const Box& box, i64 position) {
     return col;
 }
 
+// Calls add(page number, begin, end) for each page of a tile that an outer selection needs, in storage order,
+// with the positions on its `first` axis that the page serves.
+template <class F>
+void each_needed_page(const Tile& tile, const Box& box, const Axis& first, Columns& columns, F&& add) {
+    i64 across = tile.pages_across();
+    Positions span = first.within(box.lo[0], box.hi[0]);
+    std::vector<i64> wanted(across == 1, 0);
+    if (across > 1) {
+        columns.fit(box);
+        for (i64 k = 0; k < across; ++k) {
+            bool any = false;
+            columns.each(k * tile.page_cols, (k + 1) * tile.page_cols, [&](const Run&) { any = true; });
+            if (any) wanted.push_back(k);
+        }
+    }
+    for (i64 p = span.begin, end; p < span.end; p = end) {
+        i64 band = u32(first.at(p) - box.lo[0]) / tile.page_rows;
+        i64 limit = box.lo[0] + (band + 1) * tile.page_rows;
+        end = p + 1;
+        if (first.index)
+            while (end < span.end && first.index[end] < limit) ++end;
+        else end = std::min(first.lower(limit), span.end);
+        for (i64 k : wanted) add(band * across + k, p, end);
+    }
+}
+
 // Returns (references, tasks): each page that the selection needs, once, in storage order.
 nb::tuple locate(Held tiles, Span<const i64> bounds, Span<const i64> packed) {
     Selection s(packed);
@@ -96,7 +124,6 @@ nb::tuple locate(Held tiles, Span<const i64> bounds, Span<const i64> packed) {
     Columns columns(s);
     std::vector<Ref> refs;
     std::vector<Task> tasks;
-    std::vector<i64> wanted;
     for (size_t t = 0; t < tiles.size(); ++t) {
         Tile tile = held_tile(tiles, t);
         Box box = boxes[t];
@@ -106,8 +133,8 @@ nb::tuple locate(Held tiles, Span<const i64> bounds, Span<const i64> packed) {
             refs.push_back(tile.page_ref(number));
             tasks.push_back({i64(t), number, begin, end});
         };
-        Positions span = first.within(box.lo[0], box.hi[0]);
         if (s.points) {
+            Positions span = first.within(box.lo[0], box.hi[0]);
             for (i64 p = span.begin; p < span.end; ++p) {
                 if (!s.point_in(box, p)) continue;
                 i64 number = u32(first.index[p] - box.lo[0]) / tile.page_rows * across;
@@ -116,26 +143,7 @@ nb::tuple locate(Held tiles, Span<const i64> bounds, Span<const i64> packed) {
                     tasks.back().end = p + 1;
                 else add(number, p, p + 1);
             }
-            continue;
-        }
-        wanted.assign(across == 1, 0);
-        if (across > 1) {
-            columns.fit(box);
-            for (i64 k = 0; k < across; ++k) {
-                bool any = false;
-                columns.each(k * tile.page_cols, (k + 1) * tile.page_cols, [&](const Run&) { any = true; });
-                if (any) wanted.push_back(k);
-            }
-        }
-        for (i64 p = span.begin, end; p < span.end; p = end) {
-            i64 band = u32(first.at(p) - box.lo[0]) / tile.page_rows;
-            i64 limit = box.lo[0] + (band + 1) * tile.page_rows;
-            end = p + 1;
-            if (first.index)
-                while (end < span.end && first.index[end] < limit) ++end;
-            else end = std::min(first.lower(limit), span.end);
-            for (i64 k : wanted) add(band * across + k, p, end);
-        }
+        } else each_needed_page(tile, box, first, columns, add);
     }
     return nb::make_tuple(as_bytes(refs), as_bytes(tasks));
 }
@@ -280,6 +288,23 @@ nb::tuple overlapping(Span<const i64> table, size_t pitch, Span<const i64> packe
 }
 
 }  // namespace
+
+bool gather_resident(Resident& resident, const Tile& tile, const Box& box, const Selection& s,
+                     const Result& out) {
+    check_shape(tile, box, s.rank);
+    auto reader = Readers<DenseReader>::of(tile);
+    Columns columns(s);
+    Gatherer gatherer(s, out);
+    bool found = true;
+    each_needed_page(tile, box, s.axes[0], columns, [&](i64 number, i64 begin, i64 end) {
+        auto block = found ? resident.page(tile, number) : std::nullopt;
+        if (!(found = block.has_value())) return;
+        Page page(tile, number, *block);
+        reader->check(page);
+        gatherer.outer(*reader, page, box, {0, number, begin, end});
+    });
+    return found;
+}
 
 KERNELS(m) {
     m.def("locate", locate, "tiles"_a, "bounds"_a, "packed"_a);

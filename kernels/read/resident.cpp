@@ -1,38 +1,9 @@
 // Small reads from blocks that are already in the pool, each in one call.
-#include <optional>
+#include "read/resident.hpp"
 
 #include "tiles/sparse/search.hpp"
 
 namespace {
-
-// The caller holds the pool's lock throughout, so nothing needs pinning.
-class Resident {
-    SlotTable index;
-    Bytes arena;
-    i64 now;
-    Fence fence;
-
-public:
-    size_t hits = 0;
-
-    Resident(SlotTable index, Span<const u8> arena, i64 now)
-        : index(index), arena{arena.data, arena.size}, now(now) {}
-
-    // Starts fetching the table entry that a lookup will need or, once that is there, its slot.
-    void expect(const Ref& ref, bool slot) const {
-        const std::int32_t* entry = &index.table[index.home(ref.nonce, ref.offset)];
-        __builtin_prefetch(slot ? static_cast<const void*>(index.slots.data + std::max(*entry, 0)) : entry);
-    }
-
-    std::optional<Bytes> operator()(const Ref& ref) {
-        Slot* slot = index.find(ref);
-        if (!slot || slot->state != READY) return std::nullopt;
-        slot->used = now;
-        slot->swept = 0;
-        ++hits;
-        return fence(arena.part(slot->start, ref.size));
-    }
-};
 
 bool contains(const Box& box, const i64* point, size_t rank) {
     for (size_t a = 0; a < rank; ++a)
@@ -55,7 +26,7 @@ Outcome from_dense(Resident& resident, const Tile& tile, const Box& stored, cons
     }
     check_shape(tile, Box(bounds, rank), rank);
     u64 number = row / tile.page_rows * tile.pages_across() + col / tile.page_cols;
-    auto block = tile.ref.children ? resident(tile.page_ref(number)) : Bytes();
+    auto block = resident.page(tile, number);
     if (!block) return Outcome::not_resident;
     Page page(tile, number, *block);
     auto reader = Readers<DenseReader>::of(tile);
@@ -69,7 +40,7 @@ Outcome from_sparse(Resident& resident, const Tile& tile, const i64* point, size
     for (u64 number = 0; number < tile.pages(); ++number) {
         Box box = tile.page_box(number);
         if (!contains(box, point, rank)) continue;
-        auto block = tile.ref.children ? resident(tile.page_ref(number)) : Bytes();
+        auto block = resident.page(tile, number);
         if (!block) return Outcome::not_resident;
         auto reader = Readers<SparseReader>::of(tile);
         reader->open(tile.page_in(*block), box);
@@ -227,6 +198,140 @@ size_t resident_rows(Span<std::int32_t> table, Span<Slot> slots, Span<const u8> 
     return 0;  // the general path reports it, with the file's name
 }
 
+// Parses a key of integers, slices that step forwards, None and an ellipsis. `integers` has the types that
+// count as integers. Returns (the packed Selection, the result's shape), or None for any other key and for a
+// window that is out of bounds, empty, or of more than `most` cells.
+nb::object parse_window(nb::handle key, nb::tuple shape, nb::handle integers, u64 most) {
+    size_t rank = shape.size();
+    require(rank >= 1 && rank <= MAX_RANK, "bad shape");
+    PyObject* only = key.ptr();
+    std::span<PyObject*> items(&only, 1);
+    if (PyTuple_CheckExact(only)) items = {PySequence_Fast_ITEMS(only), size_t(PyTuple_GET_SIZE(only))};
+    size_t ellipses = std::ranges::count(items, Py_Ellipsis);
+    size_t indexed = items.size() - ellipses - std::ranges::count(items, Py_None);
+    if (ellipses > 1 || indexed > rank || items.size() > MAX_RANK) return nb::none();
+
+    i64 packed[2 + 6 * MAX_RANK], lengths[2 * MAX_RANK];
+    size_t axis = 0, dims = 0;
+    auto length = [&] { return nb::cast<Py_ssize_t>(shape[axis]); };
+    auto take = [&](i64 start, i64 step, i64 count) {
+        std::ranges::copy(std::array<i64, 6>{start, count > 1 ? step : 1, count}, packed + 2 + 6 * axis++);
+    };
+    auto take_whole_axes = [&](size_t end) {
+        while (axis < end) take(0, 1, lengths[dims++] = length());
+    };
+    for (PyObject* item : items) {
+        if (item == Py_None) lengths[dims++] = 1;
+        else if (item == Py_Ellipsis) take_whole_axes(axis + rank - indexed);
+        else if (PySlice_Check(item)) {
+            Py_ssize_t start, stop, step;
+            if (PySlice_Unpack(item, &start, &stop, &step) < 0) return PyErr_Clear(), nb::none();
+            if (step < 0) return nb::none();
+            lengths[dims] = PySlice_AdjustIndices(length(), &start, &stop, step);
+            take(start, step, lengths[dims++]);
+        } else if (PySet_Contains(integers.ptr(), reinterpret_cast<PyObject*>(Py_TYPE(item))) == 1) {
+            Py_ssize_t index = PyNumber_AsSsize_t(item, nullptr);  // one that overflows is clamped
+            if (index < -length() || index >= length()) return nb::none();
+            take(index < 0 ? index + length() : index, 1, 1);
+        } else return nb::none();
+    }
+    take_whole_axes(rank);
+
+    packed[0] = rank, packed[1] = 0;
+    u64 cells = 1;
+    for (size_t a = rank; a--;) {
+        i64* spec = packed + 2 + 6 * a;
+        spec[3] = cells;
+        if (!spec[2] || u64(spec[2]) > most / cells) return nb::none();
+        cells *= spec[2];
+    }
+    auto result = nb::steal(PyTuple_New(dims));
+    if (!result) throw nb::python_error();
+    for (size_t d = 0; d < dims; ++d) PyTuple_SET_ITEM(result.ptr(), d, nb::int_(lengths[d]).release().ptr());
+    return nb::make_tuple(nb::bytes(packed, (2 + 6 * rank) * sizeof(i64)), result);
+}
+
+Span<const i64> numbers_in(nb::handle bytes) {
+    require(PyBytes_Check(bytes.ptr()), "expected bytes");
+    return {reinterpret_cast<const i64*>(PyBytes_AS_STRING(bytes.ptr())),
+            PyBytes_GET_SIZE(bytes.ptr()) / sizeof(i64)};
+}
+
+// Tiles that share no cell, in order of their first rows. Each has a line of numbers: its box, whether it is
+// dense, the greatest end on the first axis among the tiles up to it, and its reference.
+struct Layer {
+    Span<const i64> lines;
+    size_t rank;
+
+    // Calls f(box, whether it is dense, reference) for each tile with selected cells, until f returns false.
+    template <class F>
+    bool each_tile(const Selection& s, F&& f) const {
+        size_t pitch = 2 * rank + 2 + sizeof(Ref) / sizeof(i64), count = lines.size / pitch, begin = 0;
+        i64 first = s.axes[0].at(0), last = s.axes[0].at(s.axes[0].count - 1);
+        for (size_t end = count; begin < end;) {
+            size_t middle = (begin + end) / 2;
+            if (lines[middle * pitch + 2 * rank + 1] <= first) begin = middle + 1;
+            else end = middle;
+        }
+        for (size_t i = begin; i < count && lines[i * pitch] <= last; ++i) {
+            const i64* line = lines.data + i * pitch;
+            Box box(line, rank);
+            Ref ref = load<Ref>(reinterpret_cast<const u8*>(line + 2 * rank + 2));
+            if (s.touches(box) && !f(box, bool(line[2 * rank]), ref)) return false;
+        }
+        return true;
+    }
+
+    bool covers(const Selection& s, u64 cells) const {
+        each_tile(s, [&](const Box& box, bool dense, const Ref&) {
+            if (dense) cells -= s.count_in(box);
+            return dense;
+        });
+        return cells == 0;
+    }
+};
+
+// Kernels see a column-ordered tile as its transpose.
+bool gather_reversed(Resident& resident, const Tile& tile, const Box& box, Selection s, const Result& out) {
+    i64 bounds[2 * MAX_RANK];
+    std::reverse_copy(box.lo, box.lo + s.rank, bounds);
+    std::reverse_copy(box.hi, box.hi + s.rank, bounds + s.rank);
+    std::reverse(s.axes.begin(), s.axes.begin() + s.rank);
+    return gather_resident(resident, tile, Box(bounds, s.rank), s, out);
+}
+
+// Copies a window from `parse_window` out of all the layers of an array, oldest first.
+// Returns the pool hits plus one, or 0 if a block must be read first.
+size_t resident_window(Span<std::int32_t> table, Span<Slot> slots, Span<const u8> arena, i64 now,
+                       nb::tuple layers, bool reversed, nb::bytes fill, nb::bytes packed,
+                       Span<u8> result) try {
+    Selection s(numbers_in(packed));
+    Result out(result, fill.size());
+    require(!s.points && s.axes[0].count, "bad window");
+    auto layer = [&](size_t i) { return Layer{numbers_in(layers[i]), s.rank}; };
+    size_t covering = layers.size();  // one past the newest layer that hides all older ones, or 0
+    while (covering && !layer(covering - 1).covers(s, out.size)) --covering;
+    if (!covering)
+        with_item_size(out.item, [&, value = fill.data()](auto item) {
+            for (size_t i = 0; i < out.size; ++i) std::memcpy(out.data + i * item, value, item);
+        });
+    Resident resident({table, slots}, arena, now);
+    auto copy = [&](const Box& box, bool dense, const Ref& ref) {
+        auto block = resident(ref);
+        if (!block) return false;
+        Tile tile(ref, *block);
+        require(tile.item == out.item, "a tile holds another dtype");
+        if (!dense) return paint_resident(resident, tile, s, out);
+        return reversed ? gather_reversed(resident, tile, box, s, out)
+                        : gather_resident(resident, tile, box, s, out);
+    };
+    for (size_t i = covering ? covering - 1 : 0; i < layers.size(); ++i)
+        if (!layer(i).each_tile(s, copy)) return 0;
+    return resident.hits + 1;
+} catch (const Malformed&) {
+    return 0;  // the general path reports it, with the file's name
+}
+
 }  // namespace
 
 KERNELS(m) {
@@ -235,4 +340,7 @@ KERNELS(m) {
           "space_tile"_a, "key"_a, "reversed"_a, "fill"_a, "value"_a);
     m.def("resident_rows", resident_rows, "table"_a, "slots"_a, "arena"_a, "now"_a, "bands"_a, "indices"_a,
           "out"_a);
+    m.def("parse_window", parse_window, "key"_a.none(), "shape"_a, "integers"_a, "most"_a);
+    m.def("resident_window", resident_window, "table"_a, "slots"_a, "arena"_a, "now"_a, "layers"_a,
+          "reversed"_a, "fill"_a, "packed"_a, "result"_a);
 }

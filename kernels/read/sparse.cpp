@@ -1,4 +1,5 @@
 // Reading scattered cells: finding the pages a selection needs, and copying its cells out.
+#include "read/resident.hpp"
 #include "tiles/sparse/search.hpp"
 
 namespace {
@@ -72,6 +73,18 @@ void paint_page(SparseReader& reader, const Box& box, const Selection& s, const 
     });
 }
 
+// Calls f(page number, box) for each page of a tile whose box holds selected cells.
+template <class F>
+void each_needed_page(const Tile& tile, const Selection& s, F&& f) {
+    require(tile.sparse && tile.cols == s.rank, "a tile does not fit its index");
+    for (u64 number = 0; number < tile.pages(); ++number) {
+        Box box = tile.page_box(number);
+        if (!s.touches(box)) continue;
+        for (size_t a = 0; a < s.rank; ++a) require(box.lo[a] >= 0 && box.hi[a] > box.lo[a], "bad page box");
+        f(number, box);
+    }
+}
+
 // Returns (references, tasks) for the pages whose boxes hold selected cells.
 nb::tuple locate_cells(Held tiles, Span<const i64> packed) {
     Selection s(packed);
@@ -79,15 +92,10 @@ nb::tuple locate_cells(Held tiles, Span<const i64> packed) {
     std::vector<Task> tasks;
     for (size_t t = 0; t < tiles.size(); ++t) {
         Tile tile = held_tile(tiles, t);
-        require(tile.sparse && tile.cols == s.rank, "a tile does not fit its index");
-        for (u64 number = 0; number < tile.pages(); ++number) {
-            Box box = tile.page_box(number);
-            if (!s.touches(box)) continue;
-            for (size_t a = 0; a < s.rank; ++a)
-                require(box.lo[a] >= 0 && box.hi[a] > box.lo[a], "bad page box");
+        each_needed_page(tile, s, [&](u64 number, const Box&) {
             refs.push_back(tile.page_ref(number));
             tasks.push_back({i64(t), i64(number), 0, 0});
-        }
+        });
     }
     return nb::make_tuple(as_bytes(refs), as_bytes(tasks));
 }
@@ -212,6 +220,18 @@ void paint_sorted(Span<const i64> coords, Span<const u8> values, Span<const i64>
 }
 
 }  // namespace
+
+bool paint_resident(Resident& resident, const Tile& tile, const Selection& s, const Result& out) {
+    auto reader = Readers<SparseReader>::of(tile);
+    bool found = true;
+    each_needed_page(tile, s, [&](u64 number, const Box& box) {
+        auto block = found ? resident.page(tile, number) : std::nullopt;
+        if (!(found = block.has_value())) return;
+        reader->open(tile.page_in(*block), box);
+        paint_page(*reader, box, s, out);
+    });
+    return found;
+}
 
 KERNELS(m) {
     m.def("locate_cells", locate_cells, "tiles"_a, "packed"_a);

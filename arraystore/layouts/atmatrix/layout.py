@@ -24,7 +24,7 @@ from arraystore.layouts.atmatrix.settings import ATMatrix
 from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.fragments.ordered import grid_for, walk_cells
 from arraystore.layouts.grid import Grid
-from arraystore.layouts.protocol import Blank, CompactionPlan, Entries, FlushName, Layer, Root
+from arraystore.layouts.protocol import Blank, CompactionPlan, Entries, FlushName, Layer, Layout, Root
 from arraystore.layouts.sizes import dense_bytes, index_bytes, listed_bytes
 from arraystore.layouts.tiles import (
     DENSE_CELLS,
@@ -66,7 +66,7 @@ def _can_merge(squares: list[Square], rows: list[np.ndarray], rules: Rules) -> b
     return False
 
 
-class ATLayout:
+class ATLayout(Layout):
     flush: FlushName = "largest_page"
 
     def __init__(self, settings: ATMatrix, schema: Schema, blocks: Blocks) -> None:

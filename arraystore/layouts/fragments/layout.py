@@ -24,7 +24,16 @@ from arraystore.layouts.fragments.ordered import grid_for, walk_cells
 from arraystore.layouts.fragments.plan import plan_dense, plan_sparse
 from arraystore.layouts.grid import Grid
 from arraystore.layouts.listing import fewer_if_wide
-from arraystore.layouts.protocol import Blank, CompactionPlan, Entries, FlushName, Layer, Root, compose
+from arraystore.layouts.protocol import (
+    Blank,
+    CompactionPlan,
+    Entries,
+    FlushName,
+    Layer,
+    Layout,
+    Root,
+    compose,
+)
 from arraystore.layouts.tiles import (
     DENSE_CELLS,
     ENCODED_BYTES,
@@ -80,7 +89,7 @@ class Fragments:
         return FragmentsLayout(self, schema, blocks)
 
 
-class FragmentsLayout:
+class FragmentsLayout(Layout):
     flush: FlushName = "all"
 
     def __init__(self, settings: Fragments, schema: Schema, blocks: Blocks) -> None:

@@ -1,18 +1,18 @@
 """Answer `array[key]` with a reader's two operations."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
+from arraystore.read.indexing import gathers
+from arraystore.read.indexing.gathers import FEW_INDICES
 from arraystore.read.indexing.keys import checked_indices, integer_range, select, select_outer, slice_range
-from arraystore.read.indexing.selection import Selection, split
+from arraystore.read.indexing.selection import Part, Selection, split
 
 PART_CELLS = 1 << 18  # of a result that is not one outer read; its coordinates take 2 MiB an axis
-WASTE = (
-    4  # an outer read costs so much less per cell than a point read that it may fetch this many times more
-)
+WASTE = 4  # an outer read may fetch this many times more cells than a point read, and still be quicker
 POINT_BLOCK_CELLS = 1024  # from here a call per point costs less than listing the cells of its block
 
 
@@ -37,7 +37,13 @@ def read(reader: Reader, key: Any) -> Any:
     shape = reader.shape
     kind = type(key)
     if shape:  # the keys of inner loops skip the general parser
-        if kind is np.ndarray and key.ndim == 1 and key.dtype.kind in "iu" and key.size and 0 not in shape:
+        if (
+            kind is np.ndarray
+            and key.ndim == 1
+            and key.dtype.kind in "iu"
+            and 0 < key.size <= FEW_INDICES
+            and 0 not in shape
+        ):
             return reader.read([checked_indices(key, 0, shape[0]), *map(range, shape[1:])])
         if kind is int and 0 not in shape:
             return reader.read([integer_range(key, 0, shape[0]), *map(range, shape[1:])])[0]
@@ -45,29 +51,53 @@ def read(reader: Reader, key: Any) -> Any:
             return reader.read([rows, *map(range, shape[1:])])
         if kind is tuple and len(key) == len(shape) and all(type(i) is int for i in key):
             return reader.read(list(map(integer_range, key, range(len(key)), shape))).flat[0]
-    return _read(reader, select(shape, key))
+    most = gathers.most_indices()
+    return _read(reader, select(shape, key, most), most)
 
 
-def read_outer(reader: Reader, key: Any) -> Any:
+def read_outer(reader: Reader, key: object) -> Any:
     """`array.oindex[key]`: each index array picks along its own axis."""
-    return _read(reader, select_outer(reader.shape, key))
+    most = gathers.most_indices()
+    return _read(reader, select_outer(reader.shape, key, most), most)
 
 
-def _read(reader: Reader, selection: Selection) -> Any:
+def _read(reader: Reader, selection: Selection, most: int) -> np.ndarray | np.generic:
     if 0 in selection.shape:
         return np.empty(selection.shape, reader.dtype)
-    if selection.is_separable():
+    if not (selection.arrays or selection.mask):
         result = _read_separable(reader, selection)
         return result[()] if selection.kind == "cell" else result
+    with gathers.reserved(selection, most):
+        if selection.mask or (axis := gathers.long_axis(selection, most)) is None:
+            return _gather(reader, selection)
+        result, dims = np.empty(selection.shape, reader.dtype), selection.varying(axis)
+        front = range(len(dims))
+        target, place_bytes = np.moveaxis(result, dims, front), result.nbytes // selection.arrays[axis].size
+        for at, part in gathers.sorted_parts(selection, axis, reader.shape, place_bytes):
+            values = np.moveaxis(_gather(reader, part), dims, front)
+            target[at] = values.reshape(-1, *target.shape[len(dims) :])
+        return result
+
+
+def _gather(reader: Reader, selection: Selection) -> np.ndarray:
+    """One outer read if the selection is one, or else parts in the result's own order."""
+    if selection.is_separable():
+        return _read_separable(reader, selection)
     result = np.empty(selection.shape, reader.dtype)
-    for part in split(selection.shape, PART_CELLS):
-        result[part] = _read_part(reader, selection.part(part))
+    for part, own in point_parts(reader, selection):
+        result[part] = _read_part(reader, own)
     return result
 
 
-def _read_axes(reader: Reader, selection: Selection, indices: dict[int, Any]) -> np.ndarray:
+def point_parts(reader: Reader, selection: Selection) -> Iterator[tuple[Part, Selection]]:
+    """Parts of the result, in C order, that are small enough for the coordinates of their cells to be listed."""
+    for part in split(selection.shape, min(PART_CELLS, gathers.part_cells(selection, reader.dtype))):
+        yield part, gathers.checked(selection.part(part), reader.shape)
+
+
+def _read_axes(reader: Reader, selection: Selection, indices: Mapping[int, range | np.ndarray]) -> np.ndarray:
     """One outer read of the selection's ranges, with `indices` on the other axes."""
-    axes = indices | {axis: r if r.step > 0 else r[::-1] for axis, (r, _) in selection.ranges.items()}
+    axes = {axis: r if r.step > 0 else r[::-1] for axis, (r, _) in selection.ranges.items()} | dict(indices)
     block = reader.read([axes[axis] for axis in range(len(axes))])
     backwards = [axis for axis, (r, _) in selection.ranges.items() if r.step < 0]
     return np.flip(block, tuple(backwards)) if backwards else block
@@ -118,6 +148,9 @@ def _pick(block: np.ndarray, selection: Selection, offsets: dict[int, np.ndarray
     sliced = {axis: dim for axis, (_, dim) in selection.ranges.items() if dim is not None}
     single = [axis for axis in selection.ranges if axis not in sliced]
     dims = tuple(sliced.values())
-    key: Any = (*(index.squeeze(dims) for index in offsets.values()), *(0 for _ in single))
+    key: tuple[np.ndarray | int, ...] = (
+        *(index.squeeze(dims) for index in offsets.values()),
+        *(0 for _ in single),
+    )
     picked = block.transpose([*offsets, *single, *sliced])[key]
     return np.moveaxis(picked, range(picked.ndim - len(dims), picked.ndim), dims)

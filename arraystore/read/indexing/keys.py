@@ -1,5 +1,6 @@
 """Check a key as NumPy does, with NumPy's errors, and turn it into a `Selection`."""
 
+import math
 import operator
 from types import EllipsisType
 from typing import Any, Literal, SupportsIndex
@@ -23,8 +24,12 @@ _INVALID = (
 )
 
 
-def select(shape: Shape, key: object) -> Selection:
-    """What `array[key]` selects."""
+def select(shape: Shape, key: object, most: float = math.inf) -> Selection:
+    """What `array[key]` selects.
+
+    No list of more than `most` indices is made: such an index array is checked but left as the caller gave it,
+    and such a mask stays a mask. `gathers.checked` converts each part of that selection.
+    """
     items = _classify(key)
     placed = _place(shape, items)
     ranges: dict[int, tuple[range, int | None]] = {} if shape else {0: (range(1), None)}
@@ -53,18 +58,16 @@ def select(shape: Shape, key: object) -> Selection:
 
     if positions[-1] - positions[0] >= len(positions):
         dim = 0
-    first_axis, first = advanced[0]
-    is_mask = first.dtype == bool
+    first = advanced[0][1]
     kind: Literal["mask", "advanced"] = "advanced"
-    if is_mask and len(items) == 1 and first.shape == shape:
+    if first.dtype == bool and len(items) == 1 and first.shape == shape:
         kind = "mask"
     mask = None
-    if is_mask and len(advanced) == 1 and first.size > MASK_PIECE_CELLS:
-        mask = Mask(first)
-        arrays: dict[int, np.ndarray] = {}
-        common: Shape = (mask.count,)
-    else:
-        arrays, common = _broadcast(shape, advanced)
+    if first.dtype == bool and len(advanced) == 1 and first.size > MASK_PIECE_CELLS:
+        mask = Mask(first), advanced[0][0]
+    elif long := [(item, axis) for axis, item in advanced if _is_long_mask(item, most)]:
+        mask = Mask(long[0][0]), long[0][1]
+    arrays, common = _broadcast(shape, advanced, mask and mask[0], most)
     result[dim:dim] = common
     _check_rank(len(result))
     return Selection(
@@ -72,12 +75,12 @@ def select(shape: Shape, key: object) -> Selection:
         {a: (r, d if d is None or d < dim else d + len(common)) for a, (r, d) in ranges.items()},
         {a: along(index, dim + len(common) - index.ndim, len(result)) for a, index in arrays.items()},
         kind,
-        (mask, first_axis, dim) if mask else None,
+        mask and (*mask, dim + len(common) - 1),
     )
 
 
-def select_outer(shape: Shape, key: object) -> Selection:
-    """What `array.oindex[key]` selects: each item indexes its own axis, whatever the others are."""
+def select_outer(shape: Shape, key: object, most: float = math.inf) -> Selection:
+    """What `array.oindex[key]` selects: each item indexes its own axis, whatever the others are. See `select`."""
     items = _classify(key)
     indexed = [item for item in items if isinstance(item, np.ndarray)]
     if any(item.ndim != 1 for item in indexed):
@@ -87,6 +90,7 @@ def select_outer(shape: Shape, key: object) -> Selection:
     ranges: dict[int, tuple[range, int | None]] = {}
     arrays: dict[int, tuple[np.ndarray, int]] = {}
     result: list[int] = []
+    mask = None
     for axis, item in _place(shape, items):
         if item is None:
             result.append(1)
@@ -96,13 +100,16 @@ def select_outer(shape: Shape, key: object) -> Selection:
             result.append(len(indices))
         elif isinstance(item, int):
             ranges[axis] = (integer_range(item, axis, shape[axis]), None)
+        elif item is not Ellipsis and not mask and _is_long_mask(item, most):
+            mask = Mask(item), axis, len(result)
+            result.append(mask[0].count)
         elif item is not Ellipsis:
-            index = item.nonzero()[0] if item.dtype == bool else checked_indices(item, axis, shape[axis])
+            index = item.nonzero()[0] if item.dtype == bool else _checked(item, axis, shape[axis], most)
             arrays[axis] = (index, len(result))
             result.append(len(index))
     _check_rank(len(result))
     aligned = {axis: along(index, dim, len(result)) for axis, (index, dim) in arrays.items()}
-    return Selection(tuple(result), ranges, aligned, "advanced")
+    return Selection(tuple(result), ranges, aligned, "advanced", mask)
 
 
 def first_axis_item(shape: Shape, key: object) -> int | slice | np.ndarray:
@@ -138,9 +145,24 @@ def checked_indices(index: np.ndarray, axis: int, length: int) -> np.ndarray:
     if not indices.size or unsigned.item(unsigned.argmax()) < length:
         return indices
     # The original is checked because the cast wraps a uint64 above 2**63 round to a valid negative index.
+    _check_bounds(index, axis, length)
+    return np.where(indices < 0, indices + length, indices)
+
+
+def _checked(index: np.ndarray, axis: int, length: int, most: float) -> np.ndarray:
+    if index.size <= most:
+        return checked_indices(index, axis, length)
+    _check_bounds(index, axis, length)
+    return index
+
+
+def _check_bounds(index: np.ndarray, axis: int, length: int) -> None:
     if int(index.min()) < -length or int(index.max()) >= length:
         raise _out_of_bounds(int(index[(index < -length) | (index >= length)][0]), axis, length)
-    return np.where(indices < 0, indices + length, indices)
+
+
+def _is_long_mask(item: np.ndarray, most: float) -> bool:
+    return item.size > most and item.dtype == bool and int(np.count_nonzero(item)) > most
 
 
 def _out_of_bounds(index: int, axis: int, length: int) -> IndexError:
@@ -222,17 +244,22 @@ def _check_mask(mask: np.ndarray, first_axis: int, shape: Shape) -> None:
             )
 
 
-def _broadcast(shape: Shape, advanced: list[tuple[int, np.ndarray]]) -> tuple[dict[int, np.ndarray], Shape]:
-    """The index array of each axis, and the shape they broadcast to."""
+def _broadcast(
+    shape: Shape, advanced: list[tuple[int, np.ndarray]], mask: Mask | None, most: float
+) -> tuple[dict[int, np.ndarray], Shape]:
+    """The index array of each axis that `mask` does not index, and the shape that all of them broadcast to."""
     arrays: dict[int, np.ndarray] = {}
     shapes: list[Shape] = []
     for axis, item in advanced:
         if item.ndim == 0:
             shapes.append((int(item),))  # a scalar boolean indexes no axis, and keeps or drops everything
-            continue
-        for a, index in enumerate(item.nonzero() if item.dtype == bool else (item,), axis):
-            arrays[a] = index
-            shapes.append(index.shape)
+        elif mask and item is mask.array:
+            shapes += [(mask.count,)] * item.ndim
+            mask = None  # the same array may index another axis too
+        else:
+            for a, index in enumerate(item.nonzero() if item.dtype == bool else (item,), axis):
+                arrays[a] = index
+                shapes.append(index.shape)
     try:
         common = shapes[0] if len(shapes) == 1 else np.broadcast_shapes(*shapes)
     except ValueError:
@@ -241,5 +268,5 @@ def _broadcast(shape: Shape, advanced: list[tuple[int, np.ndarray]]) -> tuple[di
             f"shape mismatch: indexing arrays could not be broadcast together with shapes {listed}"
         ) from None
     if 0 not in common:  # NumPy does not check indices that are never used
-        arrays = {axis: checked_indices(index, axis, shape[axis]) for axis, index in arrays.items()}
+        arrays = {axis: _checked(index, axis, shape[axis], most) for axis, index in arrays.items()}
     return arrays, common

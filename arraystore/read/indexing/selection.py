@@ -62,9 +62,7 @@ class Selection:
     shape: Shape  # of the result
     ranges: dict[int, tuple[range, int | None]]  # axis: (indices, dim); an integer index has no dim
     arrays: dict[int, np.ndarray]  # axis: valid int64 indices of the result's rank, which broadcast to it
-    kind: Literal[
-        "cell", "basic", "advanced", "mask"
-    ]  # NumPy converts an assigned value differently for each
+    kind: Literal["cell", "basic", "advanced", "mask"]  # NumPy converts an assigned value by this
     mask: tuple[Mask, int, int] | None = None  # with its first axis and its dim
 
     @property

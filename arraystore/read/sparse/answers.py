@@ -1,58 +1,110 @@
 """`array[key]` for a sparse array: NumPy's rules, a SciPy result, and a cost that follows the entries."""
 
-from typing import Any
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from arraystore.model.values import Cells
-from arraystore.read.indexing import answers
-from arraystore.read.indexing.answers import PART_CELLS
+from arraystore.read.indexing import answers, gathers
+from arraystore.read.indexing.gathers import FEW_INDICES
 from arraystore.read.indexing.keys import checked_indices, select, select_outer, slice_range
-from arraystore.read.indexing.selection import Selection, split
-from arraystore.read.snapshot import Snapshot
+from arraystore.read.indexing.selection import Selection
+from arraystore.read.reader import CellReader
 from arraystore.read.sparse.entries import entries
 from arraystore.read.sparse.keys import bounding, in_result, is_points, is_sparse_mask, true_cells, unmasked
-from arraystore.read.sparse.results import to_scipy
+from arraystore.read.sparse.results import joined, stacked, to_scipy
 from arraystore.read.sparse.rows import csr_rows
+from arraystore.runtime import allowances
 
+if TYPE_CHECKING:
+    from scipy.sparse import sparray
+
+Parts = Iterator[tuple[tuple[np.ndarray, ...], Selection]]
+
+_EXPANSION = 16  # bytes of scratch for each byte of an encoded row that is read
 _LISTED_ROWS = 1 << 20  # a slice with a step and more rows than this is not made a list of them
 
 
-def read(snapshot: Snapshot, key: Any) -> Any:
-    shape = snapshot.shape
+def read(reader: CellReader, key: Any) -> Any:
+    shape = reader.shape
     if len(shape) == 2 and 0 not in shape:  # the keys of inner loops skip the general parser
         kind = type(key)
-        if kind is np.ndarray and key.ndim == 1 and key.dtype.kind in "iu" and key.size:
-            return csr_rows(snapshot, checked_indices(key, 0, shape[0]))
+        if kind is np.ndarray and key.ndim == 1 and key.dtype.kind in "iu" and 0 < key.size <= FEW_INDICES:
+            return csr_rows(reader, checked_indices(key, 0, shape[0]))
         if kind is slice and key.step is None and (rows := slice_range(key, shape[0])):
-            return csr_rows(snapshot, rows)
+            return csr_rows(reader, rows)
     if is_sparse_mask(key):
         coords = true_cells(key._view() if hasattr(key, "_view") else key, shape)
         # A mask of the whole shape gives a NumPy vector, as a lazy one does.
-        return answers.read(snapshot, coords) if len(coords) == len(shape) else read(snapshot, coords)
-    selection = select(shape, key)
-    return _read(snapshot, selection) if selection.shape else answers.read(snapshot, key)[()]
+        return answers.read(reader, coords) if len(coords) == len(shape) else read(reader, coords)
+    selection = select(shape, key, most := gathers.most_indices())
+    return _read(reader, selection, most) if selection.shape else answers.read(reader, key)[()]
 
 
-def read_outer(snapshot: Snapshot, key: Any) -> Any:
-    selection = select_outer(snapshot.shape, key)
-    return _read(snapshot, selection) if selection.shape else answers.read_outer(snapshot, key)[()]
+def read_outer(reader: CellReader, key: object) -> Any:
+    selection = select_outer(reader.shape, key, most := gathers.most_indices())
+    return _read(reader, selection, most) if selection.shape else answers.read_outer(reader, key)[()]
 
 
-def _read(snapshot: Snapshot, selection: Selection) -> Any:
+def _read(reader: CellReader, selection: Selection, most: int) -> "sparray":
     shape = selection.shape
     if 0 in shape:
-        return to_scipy(Cells.none(len(shape), snapshot.dtype), shape)
-    if is_points(selection):
-        return to_scipy(_points(snapshot, selection), shape)
-    selection = unmasked(selection)
-    if (rows := _whole_rows(snapshot, selection)) is not None:
-        return csr_rows(snapshot, rows)
-    return to_scipy(in_result(entries(snapshot, bounding(selection)), selection), shape)
+        return to_scipy(Cells.none(len(shape), reader.dtype), shape)
+    with gathers.reserved(selection, most):
+        axis = gathers.long_axis(selection, most)
+        if is_points(selection) or (axis is not None and len(shape) == 1):
+            return joined(_points(reader, selection), shape, math.prod(shape))
+        if selection.mask and (axis is not None or selection.mask[0].count > most):
+            return _in_parts(reader, selection, [selection.mask[2]], partial(_mask_parts, reader, selection))
+        if axis is not None and not selection.mask:
+            parts = partial(gathers.sorted_parts, selection, axis, reader.shape)
+            return _in_parts(reader, selection, selection.varying(axis), parts)
+        return _at_once(reader, unmasked(selection))
 
 
-def _whole_rows(snapshot: Snapshot, selection: Selection) -> range | np.ndarray | None:
-    shape = snapshot.shape
+def _at_once(reader: CellReader, selection: Selection) -> "sparray":
+    if (rows := _whole_rows(reader, selection)) is not None:
+        return csr_rows(reader, rows)
+    return to_scipy(_entries(reader, selection), selection.shape)
+
+
+def _entries(reader: CellReader, selection: Selection) -> Cells:
+    return in_result(entries(reader, bounding(selection)), selection)
+
+
+def _mask_parts(reader: CellReader, selection: Selection, place_bytes: int) -> Parts:
+    """Like `gathers.sorted_parts`. A mask's places are in storage order already."""
+    assert selection.mask
+    mask, _, dim = selection.mask
+    step = allowances.GATHER.count(2 * gathers.INDEX_BYTES * selection.rank + place_bytes)
+    key = [slice(0, length) for length in selection.shape]
+    for start in range(0, mask.count, step):
+        key[dim] = slice(start, min(start + step, mask.count))
+        yield (np.arange(start, key[dim].stop),), gathers.checked(selection.part(tuple(key)), reader.shape)
+
+
+def _in_parts(
+    reader: CellReader, selection: Selection, dims: list[int], cut: Callable[[int], Parts]
+) -> "sparray":
+    """A long gather along some dims of the result. `cut` is given the bytes that one place takes."""
+    shape = selection.shape
+    if len(shape) == 2 and dims == [0]:
+        row_bytes = _EXPANSION * reader.encoded_bytes // reader.shape[0]
+        return stacked(
+            lambda: ((at[0], _at_once(reader, part)) for at, part in cut(row_bytes)), shape, reader.dtype
+        )
+    found = []
+    for at, part in cut(0):
+        found.append(cells := _entries(reader, part))
+        cells.coords[dims] = [places[cells.coords[dims[0]]] for places in at]
+    return to_scipy(Cells.join(found), shape)
+
+
+def _whole_rows(reader: CellReader, selection: Selection) -> range | np.ndarray | None:
+    shape = reader.shape
     if not (len(shape) == len(selection.shape) == 2 and selection.ranges.get(1) == (range(shape[1]), 1)):
         return None
     if 0 in selection.arrays:
@@ -65,10 +117,6 @@ def _whole_rows(snapshot: Snapshot, selection: Selection) -> range | np.ndarray 
     return np.arange(len(rows)) * (rows.step if len(rows) > 1 else 1) + rows.start
 
 
-def _points(snapshot: Snapshot, selection: Selection) -> Cells:
-    found = []
-    for part in split(selection.shape, PART_CELLS):
-        own = selection.part(part)
-        values = snapshot.take(own.coords()).reshape(own.shape)
-        found.append(Cells.of_entries(tuple(s.start for s in part), values))
-    return Cells.join(found)
+def _points(reader: CellReader, selection: Selection) -> Iterator[Cells]:
+    for part, own in answers.point_parts(reader, selection):
+        yield Cells.of_entries(tuple(s.start for s in part), reader.take(own.coords()).reshape(own.shape))

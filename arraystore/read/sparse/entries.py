@@ -7,7 +7,7 @@ from arraystore.layouts.grid import Grid
 from arraystore.layouts.listing import fewer_if_wide, listed, windows
 from arraystore.model.selection import Outer, Region
 from arraystore.model.values import Cells
-from arraystore.read.snapshot import Snapshot
+from arraystore.read.reader import CellReader
 from arraystore.runtime.errors import CorruptionError
 from arraystore.storage.pool import Sweep
 from indexes.keys import lexicographic, sort_order
@@ -16,22 +16,22 @@ BAND_ENTRIES = 1 << 17
 
 
 @contextmanager
-def explaining_damage(snapshot: Snapshot) -> Iterator[None]:
+def explaining_damage(reader: CellReader) -> Iterator[None]:
     """Blocks are missing for a better reason if the store was replaced."""
     try:
         yield
     except CorruptionError:
-        snapshot.pin.check()
+        reader.pin.check()
         raise
 
 
-def entries(snapshot: Snapshot, selection: Outer, sweep: Sweep | None = None) -> Cells:
+def entries(reader: CellReader, selection: Outer, sweep: Sweep | None = None) -> Cells:
     """Each selected entry once, at its coordinates in the array, in no promised order."""
-    with explaining_damage(snapshot):
-        layers = snapshot.layers(selection) if selection.size else []
+    with explaining_damage(reader):
+        layers = reader.layers(selection) if selection.size else []
         batches = [batch for layer in layers for batch in listed(layer, sweep) if len(batch)]
     if not batches:
-        return Cells.none(snapshot.schema.rank, snapshot.dtype)
+        return Cells.none(reader.schema.rank, reader.dtype)
     cells = Cells.join(batches)
     batches.clear()
     order = sort_order(lexicographic(cells.coords), last_only=True) if len(layers) > 1 else None
@@ -39,7 +39,7 @@ def entries(snapshot: Snapshot, selection: Outer, sweep: Sweep | None = None) ->
 
 
 def bands(
-    snapshot: Snapshot,
+    reader: CellReader,
     region: Region | Outer | None = None,
     order: str | None = None,
     sweep: Sweep | None = None,
@@ -49,11 +49,11 @@ def bands(
 
     An order that cuts across the tiles reads them again and again.
     """
-    region = snapshot.schema.domain if region is None else region
+    region = reader.schema.domain if region is None else region
     selection = region.selection() if isinstance(region, Region) else region
-    grid = snapshot.layout.grid if order is None else Grid((1,) * snapshot.schema.rank, order, order)
-    limit = fewer_if_wide(limit, snapshot.schema)
-    with explaining_damage(snapshot):
-        for window, cells in windows(snapshot.layers, grid, selection, limit, sweep):
+    grid = reader.layout.grid if order is None else Grid((1,) * reader.schema.rank, order, order)
+    limit = fewer_if_wide(limit, reader.schema)
+    with explaining_damage(reader):
+        for window, cells in windows(reader.layers, grid, selection, limit, sweep):
             if len(cells := cells.entries()):
                 yield window, cells

@@ -37,6 +37,10 @@ def unmasked(selection: Selection) -> Selection:
 def is_points(selection: Selection) -> bool:
     """Whether index arrays or a mask name every cell, so that visiting each costs no more than the key did."""
     sliced = any(len(indices) > 1 for indices, _ in selection.ranges.values())
+    if selection.mask and any(
+        selection.varying(axis) != [selection.mask[2]] for axis in selection.arrays if selection.varying(axis)
+    ):
+        return False  # the mask and an index array span an outer product
     return not sliced and not selection.is_separable()
 
 
@@ -94,7 +98,7 @@ def from_result(selection: Selection, bounds: Region) -> Callable[[Cells], Cells
             last[-1].flat[order] = True
 
     def place(cells: Cells) -> Cells:
-        def at(array: np.ndarray) -> Any:
+        def at(array: np.ndarray) -> np.ndarray:
             return array[
                 tuple(index if n > 1 else 0 for index, n in zip(cells.coords, array.shape, strict=True))
             ]

@@ -8,7 +8,7 @@ has, share no cell with any other tile, and NumPy copies their entries.
 from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import _arraystore_kernels as kernels
 import numpy as np
@@ -17,16 +17,19 @@ from arraystore.layouts.batches import BATCH_BYTES, cuts
 from arraystore.layouts.tiles import DENSE_CELLS, FILL_CELLS, SPARSE_CELLS, DenseTiles, SparseTiles, refs_of
 from arraystore.model.selection import Outer, Picks, Region
 from arraystore.model.values import Cells, nonzero
-from arraystore.read.snapshot import Snapshot
+from arraystore.read.reader import CellReader
 from arraystore.read.sparse.entries import entries, explaining_damage
-from arraystore.read.sparse.results import to_scipy
-from arraystore.runtime import budget
+from arraystore.read.sparse.results import place_rows, to_scipy
+from arraystore.runtime import allowances, budget
 from arraystore.runtime.workers import run_all
 from arraystore.storage import caches
 from arraystore.storage.blocks import Blocks, Held
 from arraystore.storage.pool import Sweep
 from arraystore.storage.refs import REF
 from arraystore.tiles.numbers import as_bytes
+
+if TYPE_CHECKING:
+    from scipy.sparse import sparray
 
 _NONE_SKIPPED = np.empty(0, bool)
 _PLANNED_BYTES = 1 << 29  # up to this size, listing every tile once costs less than searching for each read
@@ -43,42 +46,42 @@ class _Plan(NamedTuple):
     dense: np.ndarray
 
 
-def csr_rows(snapshot: Snapshot, rows: range | np.ndarray) -> Any:
+def csr_rows(reader: CellReader, rows: range | np.ndarray) -> "sparray":
     """A `csr_array` of consecutive rows, or of valid int64 indices in any order."""
-    selection = Outer([rows if isinstance(rows, range) else Picks.of(rows), range(snapshot.shape[1])])
-    with explaining_damage(snapshot):
-        plan = _plan_for(snapshot, selection) if selection.size else None
+    selection = Outer([rows if isinstance(rows, range) else Picks.of(rows), range(reader.shape[1])])
+    with explaining_damage(reader):
+        plan = _plan_for(reader, selection) if selection.size else None
         # The kernels keep a count for each row, which is waste where nearly all are empty.
         if plan is None or (isinstance(rows, range) and len(rows) > _tallest(plan)):
-            return _from_entries(snapshot, rows)
-        return _Assembly(snapshot, plan, rows, selection).run()
+            return _from_entries(reader, rows)
+        return _Assembly(reader, plan, rows, selection).run()
 
 
 def _tallest(plan: _Plan) -> int:
     return (1 << 16) + 16 * int(plan.direct[:, SPARSE_CELLS].sum() + plan.dense[:, DENSE_CELLS].sum())
 
 
-def _from_entries(snapshot: Snapshot, rows: range | np.ndarray) -> Any:
-    width = snapshot.shape[1]
+def _from_entries(reader: CellReader, rows: range | np.ndarray) -> "sparray":
+    width = reader.shape[1]
     if isinstance(rows, range):
-        cells = entries(snapshot, Outer([rows, range(width)]))
+        cells = entries(reader, Outer([rows, range(width)]))
         return to_scipy(Cells(cells.coords - np.array([[rows.start], [0]]), cells.values), (len(rows), width))
     distinct, places = np.unique(rows, return_inverse=True)
-    cells = entries(snapshot, Outer([Picks(distinct), range(width)]))
+    cells = entries(reader, Outer([Picks(distinct), range(width)]))
     coords = np.stack([distinct.searchsorted(cells.coords[0]), cells.coords[1]])
     matrix = to_scipy(Cells(coords, cells.values), (len(distinct), width))
     return matrix if np.array_equal(distinct, rows) else matrix[places]
 
 
-def _plan_for(snapshot: Snapshot, selection: Outer) -> _Plan | None:
+def _plan_for(reader: CellReader, selection: Outer) -> _Plan | None:
     """None if the layout does not keep its cells in tiles of the matrix."""
-    known = snapshot.derived.get("rows")
-    if known is None and not snapshot.pending and snapshot.encoded_bytes <= _PLANNED_BYTES:
-        snapshot.derived["rows"] = False  # stays so if there is no room for the plan
-        if known := _plan(snapshot.layers(snapshot.schema.domain.selection())):
+    known = reader.derived.get("rows")
+    if known is None and not reader.pending and reader.encoded_bytes <= _PLANNED_BYTES:
+        reader.derived["rows"] = False  # stays so if there is no room for the plan
+        if known := _plan(reader.layers(reader.schema.domain.selection())):
             nbytes = sum(table.nbytes for table in (known.direct, *known.patches, known.dense))
-            snapshot.derive("rows", known, nbytes)
-    return known or _plan(snapshot.layers(selection))
+            reader.derive("rows", known, nbytes)
+    return known or _plan(reader.layers(selection))
 
 
 def _plan(layers: list) -> _Plan | None:
@@ -111,21 +114,21 @@ def _apart(begins: np.ndarray, ends: np.ndarray, sizes: np.ndarray, limit: int) 
 class _Assembly:
     """`counts` has each row's entries after the first pass, and is used up by the second."""
 
-    def __init__(self, snapshot: Snapshot, plan: _Plan, rows: range | np.ndarray, selection: Outer) -> None:
-        self.snapshot, self.plan, self.rows, self.selection = snapshot, plan, rows, selection
-        self.blocks, self.item = plan.blocks, snapshot.dtype.itemsize
+    def __init__(self, reader: CellReader, plan: _Plan, rows: range | np.ndarray, selection: Outer) -> None:
+        self.reader, self.plan, self.rows, self.selection = reader, plan, rows, selection
+        self.blocks, self.item = plan.blocks, reader.dtype.itemsize
         self.counts = np.zeros(len(rows), np.int64)
         self.skipped = _NONE_SKIPPED
         self.sweep: Sweep | None = None
         self.ascending = True
 
-    def run(self) -> Any:
+    def run(self) -> "sparray":
         patched = self._patched()
         direct, dense = self._needed(self.plan.direct), self._needed(self.plan.dense)
         nbytes = int(direct[:, SPARSE_CELLS].sum()) * (self.item + 2)
         nbytes += int(dense[:, DENSE_CELLS].sum()) * self.item if len(dense) else 0
         if isinstance(self.rows, range) and nbytes > caches.pool().capacity // 4:
-            self.sweep = self.snapshot.sweep()
+            self.sweep = self.reader.sweep()
         if len(dense):
             return self._with_dense(direct, dense)
         with ExitStack() as held:
@@ -133,11 +136,11 @@ class _Assembly:
             passes(self._count)
             self._allocate()
             if patched is not None:
-                self._place(*patched)
+                place_rows(*patched, self.pointers, self.indices, self.data)
             passes(self._fill)
         return self._result()
 
-    def _with_dense(self, sparse: np.ndarray, dense: np.ndarray) -> Any:
+    def _with_dense(self, sparse: np.ndarray, dense: np.ndarray) -> "sparray":
         """The tiles are copied from left to right, so that no row needs sorting."""
         self._passes(sparse, None)(self._count)
         for tile in dense:
@@ -156,8 +159,8 @@ class _Assembly:
         """The places of a dense tile's wanted rows, their values, and which of those are entries."""
         region = Region.of_row(tile, 2)
         part = self.selection.within(region)
-        values = np.empty(part.shape, self.snapshot.dtype)
-        DenseTiles(self.blocks, self.snapshot.schema, tile[None], part).paint(values, self.sweep)
+        values = np.empty(part.shape, self.reader.dtype)
+        DenseTiles(self.blocks, self.reader.schema, tile[None], part).paint(values, self.sweep)
         return self.selection.inside(region)[1][0], values, nonzero(values.ravel()).reshape(part.shape)
 
     def _fill_dense(self, tile: np.ndarray) -> None:
@@ -173,8 +176,8 @@ class _Assembly:
     def _needed(self, table: np.ndarray) -> np.ndarray:
         return table[self.selection.overlapping(table)] if len(table) else table
 
-    def _patched(self) -> tuple[np.ndarray, Any] | None:
-        """Mark and count the patched rows. Returns their places, and what they hold."""
+    def _patched(self) -> "tuple[sparray, np.ndarray] | None":
+        """Mark and count the patched rows. Returns what they hold, and their places."""
         plan, rows = self.plan, self.rows
         if not plan.patches:
             return None
@@ -185,21 +188,16 @@ class _Assembly:
         places = np.flatnonzero(skipped)
         if not len(places):
             return None
-        matrix = _from_entries(self.snapshot, indices[places])
+        matrix = _from_entries(self.reader, indices[places])
         self.skipped, self.counts[places] = skipped, np.diff(matrix.indptr)
-        return places, matrix
+        return matrix, places
 
     def _allocate(self) -> None:
         total = int(self.counts.sum())
         index = np.int32 if max(total, *self.selection.shape) <= _MOST_INT32 else np.int64
         self.pointers = np.zeros(len(self.counts) + 1, index)
         np.cumsum(self.counts, dtype=index, out=self.pointers[1:])
-        self.indices, self.data = np.empty(total, index), np.empty(total, self.snapshot.dtype)
-
-    def _place(self, places: np.ndarray, matrix: Any) -> None:
-        targets = (self.pointers[places] - matrix.indptr[:-1]).repeat(self.counts[places])
-        targets += np.arange(len(targets))
-        self.indices[targets], self.data[targets] = matrix.indices, matrix.data
+        self.indices, self.data = np.empty(total, index), np.empty(total, self.reader.dtype)
 
     def _count(self, tiles: Held, pages: Held, tasks: np.ndarray) -> None:
         packed = self.selection.packed
@@ -239,7 +237,7 @@ class _Assembly:
 
     def _on_all_cores(self, kernel: Callable, tiles: Held, needed: np.ndarray, tasks: np.ndarray) -> None:
         """Each row belongs to one thread, which takes its pages in order."""
-        limit = min(BATCH_BYTES, budget.memory_limit() // 16)
+        limit = allowances.PAGES()
 
         def run(part: slice) -> None:
             for batch in cuts(needed[part], 2 * limit):
@@ -247,10 +245,10 @@ class _Assembly:
                     kernel(tiles, pages, tasks[part][batch])
 
         if len(needed):
-            parallel = min(budget.thread_limit(), budget.memory_limit() // (8 * limit))
+            parallel = min(budget.thread_limit(), allowances.PAGES_IN_FLIGHT.count(limit))
             run_all(run, _apart(tasks[:, 2], tasks[:, 3], needed["size"], limit), parallel)
 
-    def _result(self) -> Any:
+    def _result(self) -> "sparray":
         from scipy.sparse import csr_array
 
         matrix = csr_array((self.data, self.indices, self.pointers), self.selection.shape)

@@ -25,7 +25,7 @@ def rest_on_whole(lineage: Lineage, txn: Transaction, name: str) -> None:
 def rest_on_parts(lineage: Lineage, txn: Transaction, name: str) -> None:
     """Assigning to an array what is made from it rests on the cells that are written."""
     for each in _current(lineage, txn, name):
-        if each.origin and each.content and content_of(each.origin.entry) is not None:
+        if each.content and content_of(each.origin.entry) is not None:
             new = Reads.of_whole(each.pin.version.number, each.origin.entry)
             txn.premises.values.append(
                 (name, _checked.reads.setdefault(weakref.ref(each, _checked.reads.pop), new))
@@ -39,7 +39,7 @@ def refreshed_on_conflict(lineage: Lineage, session: Session, name: str) -> Iter
         yield
     except ConflictError:
         for each in lineage.of_array(session.head.version.store_id, name):
-            if handle := each.origin and each.origin.handle and each.origin.handle():
+            if handle := each.origin.handle and each.origin.handle():
                 with suppress(Error):  # it is closed, or in a transaction
                     handle.start_afresh()
         raise
@@ -48,7 +48,7 @@ def refreshed_on_conflict(lineage: Lineage, session: Session, name: str) -> Iter
 def _current(lineage: Lineage, txn: Transaction, name: str) -> list[Snapshot]:
     """A version that was chosen by number or tag is meant to be old."""
     found = lineage.of_array(txn.base.version.store_id, name)
-    return [each for each in found if each.origin and each.origin.handle]
+    return [each for each in found if each.origin.handle]
 
 
 class _Checked(threading.local):
@@ -72,7 +72,6 @@ def check_not_behind(txn: Transaction, name: str) -> None:
 
 
 def _is_same(read: Snapshot, now: Snapshot, txn: Transaction) -> bool:
-    assert read.origin
     if read.content:  # a draft that has changed only the attributes still has its entry's content id
         return not now.pending and content_of(read.origin.entry) == txn.entry(read.origin.name).content
     same_pending = list(map(id, now.pending)) == list(map(id, read.pending))

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
 from arraystore.read.head import Head
-from arraystore.read.snapshot import INTEGERS, Snapshot
+from arraystore.read.resident import INTEGERS
+from arraystore.read.snapshot import Snapshot
 from arraystore.write.conflicts.reads import MOST_KEYS, OuterKey
 from arraystore.write.sessions.session import Session
 
@@ -50,7 +51,7 @@ def index(self: Indexed, key: Any) -> Any:
             reads, snapshot = session.remembered.newest[name], session.snapshots[name]
         except KeyError:  # it is the first read here, or the handle is closed
             reads = None
-        if reads is None or reads.entry is not snapshot.entry:
+        if reads is None or reads.entry is not snapshot.origin.entry:
             return _noted(session, name, key)
     if is_tuple and (value := snapshot.resident.cell(key)) is not None:
         if reads is not None and not reads.whole:

@@ -1,0 +1,116 @@
+"""Reading cells of one array, given their coordinates. `Snapshot` adds NumPy's keys on top."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from arraystore.layouts.planes import precision_of
+from arraystore.layouts.protocol import Layer, Layout, Root, compose
+from arraystore.model.selection import Outer, Picks, Points, Selection
+from arraystore.model.values import Write
+from arraystore.read.pending import PendingLayer
+from arraystore.runtime import allowances
+from arraystore.runtime.errors import CorruptionError
+from arraystore.storage import caches
+from arraystore.storage.blocks import Blocks
+from arraystore.storage.history.pins import Pinned
+from arraystore.storage.pool import Sweep
+
+T = TypeVar("T")
+
+FITS = 0.85  # of the pool: the rest goes to headers, gaps and eviction in rounds
+SWEEPING_READ = 1 << 15  # bytes: a smaller slice never counts as part of a pass over the array
+_DIRECT_READ = 16 << 20
+
+
+class CellReader:
+    """An array's stored tiles, under the `pending` writes that a transaction has buffered.
+
+    `precision` is None unless only some bit planes are read. An uncommitted array has no `blocks`.
+    """
+
+    def __init__(
+        self, layout: Layout, root: Root, pin: Pinned, pending: Sequence[Write], blocks: Blocks | None
+    ) -> None:
+        self.layout, self.root, self.pin, self.pending = layout, root, pin, pending
+        self.schema = schema = layout.schema
+        self.shape, self.dtype = schema.shape, schema.dtype
+        self.precision = precision_of(schema)
+        self.derived: dict[Hashable, Any] = {}
+        self._blocks = blocks
+        self._derived_bytes = 0
+        self._encoded_bytes: int | None = None
+        self._run: tuple[int, int, Sweep | None] = (-1, 0, None)  # the last slice's end, bytes so far, pass
+
+    def layers(self, selection: Selection) -> list[Layer]:
+        layers = self.layout.layers(self.root, selection) if self.root else []
+        if self.pending:
+            layers += [layer for write in self.pending if (layer := PendingLayer(write, selection)).meets()]
+        return layers
+
+    def select(
+        self, selection: Selection, sweep: Sweep | None = None, out: np.ndarray | None = None
+    ) -> np.ndarray:
+        try:
+            return compose(
+                self.layers(selection) if selection.size else [], selection, self.schema, sweep, out
+            )
+        except CorruptionError:
+            self.pin.check()  # blocks are missing for a better reason if the store was replaced
+            raise
+
+    def read(self, axes: Sequence[range | np.ndarray]) -> np.ndarray:
+        """The outer product of an ascending range, or of valid indices in any order, for each axis.
+
+        Sorting takes about 48 bytes an index, so a list of unbounded length goes through `answers.read` instead.
+        """
+        first = axes[0]
+        selection = Outer([axis if isinstance(axis, range) else Picks.of(axis) for axis in axes])
+        if isinstance(first, range) and selection.size * self.dtype.itemsize >= SWEEPING_READ:
+            return self.select(selection, self._sweep_for(first, selection))
+        return self.select(selection)
+
+    def take(self, coords: np.ndarray) -> np.ndarray:
+        """The cells at (rank, n) coordinates."""
+        return self.select(Points(coords))
+
+    @property
+    def encoded_bytes(self) -> int:
+        # Not a cached_property: on Python 3.11 that holds a lock, which a forked child may inherit taken.
+        if self._encoded_bytes is None:
+            size = self.layout.encoded_bytes(self.root) if self.root else 0
+            if self.precision:  # about what is read, and so what the pool has to hold
+                size = min(size, -(-self.schema.domain.size * self.precision * 11 // 80))
+            self._encoded_bytes = size
+        return self._encoded_bytes
+
+    def derive(self, key: Hashable, value: T, nbytes: int) -> T:
+        """Keep a plan in `derived` if there is room, since iterative methods scan the same way many times."""
+        if self._derived_bytes + nbytes <= allowances.PLANS():
+            self._derived_bytes += nbytes
+            self.derived[key] = value
+        return value
+
+    def sweep(self) -> Sweep | None:
+        """Begin a pass over the array. None if the pool can hold it all."""
+        pool = caches.pool()
+        return pool.sweep(self.root) if self.encoded_bytes > pool.capacity * FITS else None
+
+    def _sweep_for(self, rows: range, selection: Outer) -> Sweep | None:
+        """Slices that follow one another are one pass, once they amount to a good part of the pool.
+
+        A first pass in large slices reads plain pages straight into its results. The caller then has the
+        values and the system has the file, so a third copy, in the pool, waits for a second read.
+        """
+        pool = caches.pool()
+        stop, done, sweep = self._run
+        if rows.start != stop or sweep is None:
+            done, sweep = 0, pool.sweep(self.root)
+        done += self.encoded_bytes * selection.size // self.schema.domain.size
+        self._run = rows.stop, done, sweep
+        large = selection.size * self.dtype.itemsize >= _DIRECT_READ and rows.step == 1
+        remote = self._blocks is not None and self._blocks.files.remote  # whose bytes are copied once already
+        sweep.direct = sweep.first and large and (remote or len(rows) < self.shape[0])
+        sweep.fits = self.encoded_bytes <= pool.capacity * FITS
+        return sweep if sweep.direct or (done > pool.capacity // 4 and not sweep.fits) else None
