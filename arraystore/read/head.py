@@ -9,6 +9,7 @@ from arraystore.read.snapshot import LostSnapshot, Origin, Refreshed, Snapshot
 from arraystore.runtime.errors import Error, NotFoundError, StoreNotFoundError, VersionExpiredError
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.disk.local import Location
+from arraystore.storage.history.access import open_repository
 from arraystore.storage.history.pins import Pinned
 from arraystore.storage.history.repository import Repository
 
@@ -60,7 +61,7 @@ class Head:
     @staticmethod
     def at(location: Location, version: int | str, commit: str) -> "Head":
         try:
-            repo = Repository.open(location)
+            repo = open_repository(location)
             pin = repo.pin(version)
         except (StoreNotFoundError, NotFoundError) as error:
             raise VersionExpiredError(f"the pickled version of {location!s} is gone: {error}") from None

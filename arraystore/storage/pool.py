@@ -50,16 +50,16 @@ SLOT = np.dtype(
 FREE, LOADING, READY = 0, 1, 2
 ABSENT = -1
 _ROUND = 16  # an eviction round frees at least 1/_ROUND of the pool
-# When batches need a round every few calls, most reads miss anyway, and fewer rounds save more than hits.
+# If rounds come within _CHURN_CALLS calls of each other, most reads miss anyway. Each round then frees
+# 1/_CHURN_ROUND, since the surveys saved are worth more than the hits lost.
 _CHURN_CALLS, _CHURN_ROUND = 16, 6
 _TRIES = 5  # to find room for a batch
 _RING = 4  # the ring takes at most 1/_RING of the pool
 _LOAD_SECONDS = 2.0  # how long a shared sweep waits for another thread's read
 _HUGE_ARENA = 64 << 20  # a smaller pool would overshoot noticeably when rounded up to huge pages
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
-_DISCARD = (
-    mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED
-)  # which macOS only takes as a hint
+# macOS takes MADV_DONTNEED only as a hint.
+_DISCARD = mmap.MADV_FREE if sys.platform == "darwin" else mmap.MADV_DONTNEED
 
 
 Acquired = tuple[np.ndarray, np.ndarray, np.ndarray | None]

@@ -1,11 +1,11 @@
 """Reading everything that a store's versions and tags name, and listing all that is damaged."""
 
 import errno
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 
 from arraystore.runtime.errors import CorruptionError, StorageError
+from arraystore.runtime.progress import Progress
 from arraystore.storage import caches
 from arraystore.storage.disk.files import Files, MissingError
 from arraystore.storage.history.creation import no_versions
@@ -56,7 +56,7 @@ class Findings:
 Roots = dict[int | str, list[Ref]]  # by version number or tag
 
 
-def find_damage(repo: Repository, progress: Callable[[int, int], None] | None = None) -> Findings:
+def find_damage(repo: Repository, progress: Progress | None = None) -> Findings:
     """Read each block of each version and tag once, from disk. `progress` is given bytes done and in all."""
     files = repo.files
     if files.remote:
@@ -154,9 +154,7 @@ def _read_roots(files: Files, oldest: int) -> tuple[Roots, list[Damage]]:
     return roots, damage
 
 
-def _read_blocks(
-    files: Files, roots: Roots, progress: Callable[[int, int], None] | None
-) -> tuple[int, int, dict[Ref, str]]:
+def _read_blocks(files: Files, roots: Roots, progress: Progress | None) -> tuple[int, int, dict[Ref, str]]:
     reasons: dict[Ref, str] = {}
 
     def on_damage(refs: Refs, error: CorruptionError | StorageError) -> None:

@@ -1,4 +1,4 @@
-"""Visiting every block under some roots, through the envelope alone."""
+"""Visiting every block under some roots, by the references that lead each block, without parsing its payload."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator

@@ -23,7 +23,7 @@ from arraystore.runtime.arguments import check_flag
 from arraystore.runtime.errors import ExistsError, InvalidError, StoreNotFoundError, UnsupportedError
 from arraystore.runtime.progress import Progress, counting
 from arraystore.storage.disk.local import Location, files_at
-from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.access import open_repository
 from arraystore.storage.history.withdrawal import withdrawn_on_failure
 from arraystore.write import copies, frames
 from arraystore.write.conflicts import rewrites
@@ -234,7 +234,7 @@ def _check_sole_array(txn: Transaction, name: str, keep: int) -> None:
 
 def store_id_at(path: Location) -> str | None:
     with suppress(StoreNotFoundError):
-        return Repository.open(path).newest().version.store_id
+        return open_repository(path).newest().version.store_id
     return None
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.access import create_repository
 from arraystore.storage.refs import REF, as_refs, segment_name
 from arraystore.storage.segments import list_segments, read_block, segment_of
 from arraystore.storage.verify import find_damage
@@ -49,7 +49,7 @@ def current(repo):
 
 def filled(location, versions):
     """A store whose version n holds b"value n"."""
-    repo = Repository.create(location)
+    repo = create_repository(location)
     for number in range(1, versions + 1):
         write(repo, b"value %d" % number)
     return repo

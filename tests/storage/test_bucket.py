@@ -22,7 +22,7 @@ from arraystore.runtime.errors import (
 )
 from arraystore.storage.disk.files import SyncGuard, write_synced
 from arraystore.storage.disk.local import files_at
-from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.access import create_repository, open_repository
 from arraystore.storage.refs import REF
 from arraystore.storage.s3 import runtime
 from tests.s3 import KEY, SECRET
@@ -109,7 +109,7 @@ def test_places_that_are_not_stores(s3_path):
 def test_odd_prefixes(s3_path):
     location = replace(s3_path, url=s3_path.url + "/d\u00e9j\u00e0 vu/50%+#1")
     repo = filled(location, 1)
-    assert (numbers(repo), bases(repo), current(Repository.open(location))) == ([0, 1], [0], b"value 1")
+    assert (numbers(repo), bases(repo), current(open_repository(location))) == ([0, 1], [0], b"value 1")
 
 
 def test_opening_takes_three_requests_and_reading_writes_nothing(s3_path, proxy):
@@ -130,12 +130,12 @@ def test_head_is_only_a_hint_but_shows_a_lost_version(s3_path, proxy):
     for hint in (b"0", b"nonsense", b"3"):
         files.note("versions/HEAD", hint)
         proxy.reset()
-        assert Repository.open(proxy.to(s3_path)).newest().version.number == 4
+        assert open_repository(proxy.to(s3_path)).newest().version.number == 4
     assert len(proxy.log) == 4
     files.note("versions/HEAD", b"4")
     files.remove("versions/4")
     with pytest.raises(CorruptionError, match="versions/4"):
-        Repository.open(s3_path).newest()
+        open_repository(s3_path).newest()
 
 
 def test_keys_that_only_read(s3_path, proxy):
@@ -160,25 +160,25 @@ def test_a_server_without_conditional_puts_is_read_but_not_written(s3_path, prox
 
 @pytest.mark.parametrize(("fault", "times"), [("lose", 1), ("lose", 99), ("drop", 1), (503, 2), (409, 1)])
 def test_a_commit_is_made_once_whatever_happens_to_its_put(s3_path, proxy, fault, times):
-    repo = Repository.create(proxy.to(s3_path))
+    repo = create_repository(proxy.to(s3_path))
     proxy.rule("PUT .*/versions/1$", fault, times)
     assert write(repo, b"once").version.number == 1
     assert (numbers(repo), current(repo)) == ([0, 1], b"once")
 
 
 def test_a_commit_of_unknown_outcome_keeps_its_segments(s3_path, proxy):
-    repo = Repository.create(proxy.to(s3_path))
+    repo = create_repository(proxy.to(s3_path))
     proxy.rule("PUT .*/versions/1$", lambda: proxy.rule("GET .*/versions/1$", 500, 99) or "lose", 99)
     with pytest.raises(StorageError, match="may or may not"):
         write(repo, b"made")
-    assert current(Repository.open(s3_path)) == b"made"
+    assert current(open_repository(s3_path)) == b"made"
 
 
 def test_losing_the_race_with_a_lost_reply(s3_path, proxy):
-    repo = Repository.create(proxy.to(s3_path))
+    repo = create_repository(proxy.to(s3_path))
     base = repo.newest()
     sink = repo.sink(base)
-    write(Repository.open(s3_path), b"winner")
+    write(open_repository(s3_path), b"winner")
     proxy.rule("PUT .*/versions/1$", "lose", 99)
     assert commit(repo, base, sink, {"x": put_value(sink, b"loser")}) is None
     sink.abort()
@@ -186,7 +186,7 @@ def test_losing_the_race_with_a_lost_reply(s3_path, proxy):
 
 
 def test_requests_are_retried_and_a_failed_upload_commits_nothing(s3_path, proxy):
-    repo = Repository.create(proxy.to(s3_path))
+    repo = create_repository(proxy.to(s3_path))
     proxy.rule("PUT .*/segments/", 500, 99)
     with pytest.raises(StorageError, match="500"):
         write(repo, b"lost")
@@ -201,7 +201,7 @@ def test_requests_are_retried_and_a_failed_upload_commits_nothing(s3_path, proxy
     proxy.rule("", "drop", 99)
     with pytest.raises(StorageError, match="no answer"):
         repo.newest()
-    assert_sound(Repository.open(s3_path))
+    assert_sound(open_repository(s3_path))
 
 
 def test_listings_have_pages(s3_path, proxy):
@@ -248,14 +248,14 @@ def test_a_block_too_large_for_memory_goes_up_from_a_file(s3_path):
 
 
 def test_a_commit_whose_retry_is_denied_keeps_its_segments(s3_path, proxy):
-    repo = Repository.create(proxy.to(s3_path))
+    repo = create_repository(proxy.to(s3_path))
     proxy.rule("PUT .*/versions/1$", "lose")
     proxy.rule("PUT .*/versions/[12]$", 403, 99)  # as when a token expires between two tries
     assert write(repo, b"made").version.number == 1
     with pytest.raises(StorageError, match="check the keys") as caught:
         write(repo, b"denied")
     assert caught.value.errno == errno.EACCES
-    assert (bases(repo), current(Repository.open(s3_path))) == ([0], b"made")
+    assert (bases(repo), current(open_repository(s3_path))) == ([0], b"made")
 
 
 @pytest.mark.parametrize("name", ["AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION"])
@@ -277,7 +277,7 @@ def test_a_fork_under_an_unknown_obstore_says_what_to_do(s3_path, monkeypatch):
 def test_a_creator_overtaken_by_a_copy_opens_the_copy(s3_path, proxy, path):
     x = arraystore.save(path, [1, 2])
     proxy.rule(r"PUT .*/\.probe$", lambda: x.copy_to(s3_path) and None)  # it has seen an empty prefix
-    assert numbers(Repository.create(proxy.to(s3_path))) == [1]
+    assert numbers(create_repository(proxy.to(s3_path))) == [1]
     assert arraystore.open(s3_path)[:].tolist() == [1, 2]
 
 
@@ -290,7 +290,7 @@ def test_a_copy_gives_way_to_a_creator_whose_put_is_on_its_way(s3_path, proxy, p
         refusals.append(caught.value)
 
     proxy.rule("PUT .*/versions/0$", copy)
-    repo = Repository.create(proxy.to(s3_path))
+    repo = create_repository(proxy.to(s3_path))
     assert (len(refusals), numbers(repo), bases(repo)) == (1, [0], [])
 
 
@@ -299,5 +299,5 @@ def test_a_failed_copy_or_creation_leaves_the_prefix_to_the_next_creator(s3_path
     with pytest.raises(StorageError):
         arraystore.save(path, [1, 2]).copy_to(proxy.to(s3_path))
     with pytest.raises(StorageError):
-        Repository.create(proxy.to(s3_path))
-    assert numbers(Repository.create(s3_path)) == [0]
+        create_repository(proxy.to(s3_path))
+    assert numbers(create_repository(s3_path)) == [0]

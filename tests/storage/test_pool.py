@@ -8,7 +8,7 @@ import arraystore
 from arraystore.runtime import budget
 from arraystore.storage import caches, segments
 from arraystore.storage.blocks import Blocks
-from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.access import create_repository
 from arraystore.storage.pool import ABSENT, Pool
 from arraystore.storage.refs import REF, as_refs
 
@@ -105,7 +105,7 @@ def stored(fast_folder):
     arraystore.configure(memory="1MiB")
     arraystore.clear_cache()
     rng = np.random.default_rng(0)
-    repo = Repository.create(fast_folder / "x.arr")
+    repo = create_repository(fast_folder / "x.arr")
     sink = repo.sink(repo.newest())
     contents = [rng.bytes(size) for size in [900_000, 0, *(2 ** rng.uniform(0, 16, 600)).astype(int)]]
     yield Blocks(repo.files), as_refs(*map(sink.put, contents)), contents

@@ -11,7 +11,7 @@ import arraystore
 from arraystore.storage import caches, segments
 from arraystore.storage import pool as pool_module
 from arraystore.storage.blocks import Blocks
-from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.access import create_repository
 from arraystore.storage.refs import as_refs
 
 BATCH, BATCHES, POINTS = 4, 200, 40
@@ -59,7 +59,7 @@ def data(fast_folder):
     arraystore.configure(memory="1MiB")
     arraystore.clear_cache()
     rng = np.random.default_rng(0)
-    repo = Repository.create(fast_folder / "x.arr")
+    repo = create_repository(fast_folder / "x.arr")
     sink = repo.sink(repo.newest())
     contents = [rng.bytes(size) for size in rng.integers(3500, 4097, BATCH * BATCHES + POINTS)]
     yield Data(Blocks(repo.files), as_refs(*map(sink.put, contents)), contents)

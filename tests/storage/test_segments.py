@@ -8,7 +8,7 @@ from arraystore import CorruptionError, InvalidError, StorageError
 from arraystore.runtime import counters
 from arraystore.storage import sink as sink_module
 from arraystore.storage.codecs import Codec
-from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.access import create_repository, open_repository
 from arraystore.storage.refs import MAX_BLOCK_BYTES, MAX_CHILDREN, REF, as_refs, child_count
 from arraystore.storage.segments import advise, read_block, read_blocks, seal
 from tests.storage.stores import bases, commit, current, file_of, put_value
@@ -17,7 +17,7 @@ from tools.prove.simulator import Simulator
 
 @pytest.fixture
 def repo(tmp_path):
-    return Repository.create(tmp_path / "x.arr")
+    return create_repository(tmp_path / "x.arr")
 
 
 @pytest.fixture
@@ -102,14 +102,14 @@ def test_abort_deletes_and_closes(repo, sink):
 
 def test_a_sink_survives_a_short_write():
     disk = Simulator()
-    repo = Repository.create(disk)
+    repo = create_repository(disk)
     sink = repo.sink(repo.newest())
     first = sink.put(b"first")
     disk.fail_at(0)
     with pytest.raises(StorageError):
         sink.put(b"half of this is written")
     commit(repo, repo.newest(), sink, {"x": put_value(sink, b"second"), "first": first})
-    survivor = Repository.open(disk.after_power_loss())
+    survivor = open_repository(disk.after_power_loss())
     assert (read_block(survivor.files, first), current(survivor)) == (b"first", b"second")
 
 

@@ -3,7 +3,7 @@ import pytest
 from arraystore import CorruptionError
 from arraystore.runtime import counters
 from arraystore.storage.cleanup.vacuum import vacuum
-from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.access import open_repository
 from arraystore.storage.verify import find_damage
 from tests.storage.stores import assert_sound, current, file_of, filled, restore, value_of
 
@@ -69,7 +69,7 @@ def test_all_damage_is_listed(tmp_path):
     flip(tmp_path / "versions/2", 20)
     for name in ("4", "4.ok", "7"):
         (tmp_path / "versions" / name).unlink()
-    assert summary(Repository.open(tmp_path)) == [
+    assert summary(open_repository(tmp_path)) == [
         (segment, (), ("t",)),
         *((f"versions/{number}", (number,), ()) for number in (2, 4, 7)),
     ]

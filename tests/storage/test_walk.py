@@ -11,7 +11,7 @@ from arraystore.storage import sink as sink_module
 from arraystore.storage import walk as walk_module
 from arraystore.storage.cleanup.vacuum import vacuum
 from arraystore.storage.codecs import Codec
-from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.access import create_repository
 from arraystore.storage.refs import REF, as_refs, child_count
 from arraystore.storage.relocation import Census, copier
 from arraystore.storage.segments import list_segments, read_block, segment_of, segment_sizes
@@ -22,7 +22,7 @@ from tools.prove.simulator import Simulator
 
 @pytest.fixture
 def repo():
-    return Repository.create(Simulator())
+    return create_repository(Simulator())
 
 
 @pytest.fixture(params=range(8))

@@ -8,7 +8,7 @@ from pathlib import Path
 import arraystore
 from arraystore import Store, StoreNotFoundError
 from arraystore.storage.disk.local import files_at
-from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.access import open_repository
 from tools.prove.scenarios import VACUUM, Contents, Model, Scenario, User
 from tools.prove.simulator import Simulator
 
@@ -87,7 +87,7 @@ def _which(path: Path, store: Store, models: list[Model]) -> int:
     assert fitting, f"the tags {sorted(tags)} are not those that were made"
 
     listed = [info.version for info in store.history()]
-    numbers = [version.number for version in Repository.open(path).history()]
+    numbers = [version.number for version in open_repository(path).history()]
     assert set(listed) == {*numbers, *store.tags.values()}, "the history is not the versions and the tags"
     assert numbers == list(range(numbers[0], numbers[-1] + 1)), f"the versions {numbers} have a gap"
     # Compaction, and vacuum without locks, add versions that repeat the one before.

@@ -7,7 +7,7 @@ import click
 from arraystore.cli.options import common_options, examples, parse_age, store_argument
 from arraystore.cli.output import progress_bar, show
 from arraystore.face.store import Store
-from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.access import open_repository
 from arraystore.upkeep import reports
 
 
@@ -54,7 +54,7 @@ def verify(path: str, as_json: bool) -> None:
     exits with status 1.
     """
     with progress_bar("Verifying") as progress:
-        result = reports.verify(Repository.open(path), progress)  # a handle needs a sound newest version
+        result = reports.verify(open_repository(path), progress)  # a handle needs a sound newest version
     show(result, as_json)
     if not as_json:
         click.echo("No damage found.")

@@ -20,6 +20,8 @@ from arraystore.cli.slices import parse_slice
 from arraystore.cli.text import format_field, printable
 from arraystore.face.store import Store
 
+T = TypeVar("T")
+
 _GAP = "..."
 _LABEL_CHARACTERS = 40
 
@@ -109,9 +111,6 @@ def _print_planes(found: Table) -> None:
         print_table([header, *rows], [True] * len(header), True, wrap=False)
     if found.truncated:
         click.echo("Only the ends are shown; narrow the slice, or raise --max-rows or --max-columns")
-
-
-T = TypeVar("T")
 
 
 def _gapped(shown: list[T], length: int, gap: T) -> list[T]:

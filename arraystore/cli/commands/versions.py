@@ -16,7 +16,7 @@ from arraystore.cli.options import (
 )
 from arraystore.cli.output import progress_bar, show
 from arraystore.face.store import Store
-from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.access import open_repository
 from arraystore.write import statements
 
 
@@ -46,7 +46,7 @@ def tag() -> None:
 @common_options
 def add(path: str, name: str, version: int | str | None, as_json: bool) -> None:
     """Tag a version. A tag never moves."""
-    repo = Repository.open(path)  # a handle at a given version is read-only
+    repo = open_repository(path)  # a handle at a given version is read-only
     pinned = repo.newest() if version is None else repo.pin(version)
     repo.tag(name, pinned)
     show(Tag(name, pinned.version.number), as_json)

@@ -36,7 +36,7 @@ from arraystore.runtime import allowances
 from arraystore.runtime.errors import InvalidError, UnsupportedError, VersionExpiredError
 from arraystore.runtime.progress import Advance
 from arraystore.storage.disk.files import Files, MissingError
-from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.access import open_repository
 from arraystore.storage.sink import Sink
 from arraystore.write.copies import Delegated
 from arraystore.write.lossy import rounded, rounder_of
@@ -114,7 +114,7 @@ def _write(array: da.Array, schema: Schema, base: Address, sink: Sink, advance: 
                     rows[region := Region.of_row(row, schema.rank)] = row
                     advance(region.size * schema.dtype.itemsize)
     except (VersionExpiredError, MissingError):
-        repo = Repository.open(sink.files)  # without locks, a vacuum may have overtaken the save
+        repo = open_repository(sink.files)  # without locks, a vacuum may have overtaken the save
         repo.check_floor(sink.base, repo.newest().version)
         raise
     return _Stored(schema.shape, rows)

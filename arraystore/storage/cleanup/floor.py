@@ -18,7 +18,7 @@ from datetime import timedelta
 from functools import cache, partial
 
 from arraystore.runtime.errors import ConflictError, CorruptionError, StorageError
-from arraystore.storage.cleanup.garbage import Progress, VacuumResult, kept, mark, sweep, tagged
+from arraystore.storage.cleanup.garbage import Progress, VacuumResult, delete_files, kept, mark, tagged
 from arraystore.storage.cleanup.late_tags import dangling_tags, record_overtaken
 from arraystore.storage.disk.files import Files, MissingError, size_or_zero, write_synced
 from arraystore.storage.history.blank import commit_blank
@@ -102,7 +102,9 @@ def _vacuum(
     litter = {path: size_or_zero(files, path) for path in unwanted}
     if not dry_run:
         record_overtaken(files, litter)
-        sweep(repo, litter, None)  # before marking, so that a tag made from one of them cannot be missed
+        delete_files(
+            repo, litter, None
+        )  # before marking, so that a tag made from one of them cannot be missed
 
     wanted, needed = _mark(repo, read, floor, wanted_floor, litter)
     dead = {}
@@ -113,7 +115,7 @@ def _vacuum(
         elif segment[0] < wanted_floor and segment not in wanted:
             waiting += size
     if not dry_run:
-        sweep(repo, dead, progress)
+        delete_files(repo, dead, progress)
         remove_abandoned_creates(files)
     return VacuumResult(
         versions_removed=len(expired),

@@ -8,12 +8,7 @@ from arraystore.runtime.progress import Progress
 from arraystore.storage.disk.files import Files, MissingError
 from arraystore.storage.history.repository import Repository
 from arraystore.storage.history.tags import list_retired, list_tags, tag_path
-from arraystore.storage.history.versions import (
-    Version,
-    VersionFileError,
-    is_abandoned,
-    read_version,
-)
+from arraystore.storage.history.versions import Version, VersionFileError, is_abandoned, read_version
 from arraystore.storage.walk import Walker
 
 
@@ -65,7 +60,7 @@ def tagged(files: Files, ignored: dict[str, int]) -> Iterator[Version]:
                 yield read_version(files, path, name)
 
 
-def sweep(repo: Repository, sizes: dict[str, int], progress: Progress | None) -> None:
+def delete_files(repo: Repository, sizes: dict[str, int], progress: Progress | None) -> None:
     """Delete these files, once whatever was seen to be gone is durably gone."""
     files, total, done = repo.files, sum(sizes.values()), 0
     if sizes and not files.remote:

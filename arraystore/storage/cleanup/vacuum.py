@@ -18,7 +18,7 @@ from datetime import timedelta
 
 from arraystore.runtime.errors import CorruptionError, InvalidError, StorageError
 from arraystore.storage.cleanup.floor import vacuum_by_floor
-from arraystore.storage.cleanup.garbage import Progress, VacuumResult, kept, mark, sweep, tagged
+from arraystore.storage.cleanup.garbage import Progress, VacuumResult, delete_files, kept, mark, tagged
 from arraystore.storage.disk.files import Files, MissingError, NoLocksError, size_or_zero
 from arraystore.storage.history.creation import no_versions, remove_abandoned_creates
 from arraystore.storage.history.pins import Pinned, hold_oldest, locked
@@ -86,7 +86,7 @@ def vacuum(
         ] + [version_path(number) for number in range(floor, wanted_floor)]
         sizes = {path: size_or_zero(files, path) for path in (*dead, *_litter(files, floor, oldest[0]))}
         if not dry_run:
-            sweep(repo, sizes, progress)
+            delete_files(repo, sizes, progress)
             remove_abandoned_creates(files)
         return VacuumResult(
             versions_removed=len(expired),

@@ -41,9 +41,8 @@ def files_at(location: Location) -> Files:
 
 
 def same_store(one: Files, other: Files) -> bool:
-    return one.location == other.location and getattr(one, "endpoint", None) == getattr(
-        other, "endpoint", None
-    )
+    endpoints = {getattr(files, "endpoint", None) for files in (one, other)}
+    return one.location == other.location and len(endpoints) == 1
 
 
 def scratch_folder(location: str) -> str:
@@ -54,7 +53,7 @@ def scratch_folder(location: str) -> str:
 
 
 class _Doing:
-    """Turns an `OSError` into a `StorageError` that says what failed. A class, being on the commit path."""
+    """Turns an `OSError` into a `StorageError` that says what failed. A generator would slow every commit."""
 
     __slots__ = ("_action", "_path")
 

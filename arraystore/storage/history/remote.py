@@ -39,10 +39,10 @@ _jitter = random.SystemRandom()  # forked writers must not pause in step
 class RemoteRepository(Repository):
     files: ObjectFiles
 
-    def _check_exists(self) -> None:
+    def check_exists(self) -> None:
         pass  # whatever is pinned next finds out, with no request of its own
 
-    def _create(self) -> None:
+    def initialize(self) -> None:
         files = self.files
         if self._hint() is not None:
             return

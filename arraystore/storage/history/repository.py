@@ -16,11 +16,9 @@ from arraystore.runtime.errors import (
     ExistsError,
     InvalidError,
     StorageError,
-    StoreNotFoundError,
     VersionExpiredError,
 )
 from arraystore.storage.disk.files import MissingError, TakenError
-from arraystore.storage.disk.local import Location, files_at
 from arraystore.storage.history.chain import Chain
 from arraystore.storage.history.creation import create_store, has_versions, no_versions
 from arraystore.storage.history.pins import PATIENCE, Pinned, busy, hold, locked
@@ -44,26 +42,7 @@ from arraystore.storage.sink import Sink
 class Repository(Chain):
     """Also creates the store, and commits and tags its versions."""
 
-    @staticmethod
-    def open(location: Location) -> "Repository":
-        """In a bucket, a missing store is reported by the first `newest` or `pin`."""
-        repo = _repository_at(location)
-        repo._check_exists()
-        return repo
-
-    @staticmethod
-    def create(location: Location) -> "Repository":
-        """Make an empty store, or open the one that is there."""
-        repo = _repository_at(location)
-        try:
-            repo._create()
-        except (StoreNotFoundError, MissingError, ExistsError):
-            if repo.files.remote:
-                raise
-            repo._create()  # a failed `save` may have been taking its empty store back
-        return repo
-
-    def _check_exists(self) -> None:
+    def check_exists(self) -> None:
         if not has_versions(self.files):
             error = no_versions(self.files)
             if isinstance(error, CorruptionError) and list_tags(self.files):
@@ -72,7 +51,7 @@ class Repository(Chain):
                 with advising(self.files, newest=True):
                     raise error
 
-    def _create(self) -> None:
+    def initialize(self) -> None:
         created = create_store(self.files, self.guard)
         try:
             newest = self.newest()
@@ -237,12 +216,3 @@ class Repository(Chain):
         finally:
             with suppress(StorageError):
                 files.remove(temporary)
-
-
-def _repository_at(location: Location) -> Repository:
-    files = files_at(location)
-    if not files.remote:
-        return Repository(files)
-    from arraystore.storage.history.remote import RemoteRepository  # it builds on this module
-
-    return RemoteRepository(files)

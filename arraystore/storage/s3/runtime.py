@@ -1,4 +1,4 @@
-"""obstore and the threads that wait on it, in whatever process we are.
+"""The obstore library and the threads that wait on its requests, both made anew after a fork.
 
 1. obstore's threads do not survive a fork and it cannot start others, so a request in a child would hang.
    It offers no remedy. So a child whose parent had imported it loads a second copy of its private extension

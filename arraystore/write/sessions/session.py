@@ -27,6 +27,7 @@ from arraystore.runtime.errors import (
     UnsupportedError,
 )
 from arraystore.runtime.limits import parse_bytes
+from arraystore.storage.history.access import create_repository, open_repository
 from arraystore.storage.history.pins import Pinned
 from arraystore.storage.history.repository import Repository
 from arraystore.write.conflicts.reads import Reads, ReadSet, ThreadReads
@@ -76,7 +77,7 @@ class Session:
         if mode == "a" and version is None:
             repo, pin = _created(path)
         else:
-            repo = Repository.open(path)
+            repo = open_repository(path)
             pin = repo.newest() if version is None else repo.pin(check_version(version))
         return Session(Head(repo, pin), writable=mode != "r", fixed=version is not None)
 
@@ -361,11 +362,11 @@ def _await(txn: "Transaction", what: str, remedy: str) -> None:
 
 
 def _created(path: Any) -> tuple[Repository, Pinned]:
-    repo = Repository.create(path)
+    repo = create_repository(path)
     try:
         return repo, repo.newest()
     except StoreNotFoundError:  # until it is pinned, another's failed `save` may take the empty store back
-        repo = Repository.create(path)
+        repo = create_repository(path)
         return repo, repo.newest()
 
 

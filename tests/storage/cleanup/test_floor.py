@@ -9,7 +9,7 @@ import arraystore
 from arraystore import ConflictError, CorruptionError, StorageError, VersionExpiredError
 from arraystore.storage.cleanup.vacuum import vacuum
 from arraystore.storage.disk.files import write_synced
-from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.access import open_repository
 from arraystore.storage.history.tags import list_retired
 from arraystore.storage.history.versions import encode_version, temporary_path
 from tests.storage.stores import (
@@ -135,7 +135,7 @@ def test_a_tag_being_made_is_marked_or_fails():
 
 def test_a_tag_that_vacuum_overtakes_in_a_bucket_is_withdrawn(s3_path, proxy):
     repo = filled(s3_path, 2)
-    slow = Repository.open(proxy.to(s3_path))
+    slow = open_repository(proxy.to(s3_path))
 
     def overtake():
         write(repo, b"next")
@@ -150,7 +150,7 @@ def test_a_tag_that_vacuum_overtakes_in_a_bucket_is_withdrawn(s3_path, proxy):
 @pytest.mark.parametrize("untag", [False, True])
 def test_vacuum_withdraws_an_overtaken_tag_whose_maker_died(s3_path, proxy, untag):
     repo = filled(s3_path, 2)
-    slow = Repository.open(proxy.to(s3_path))
+    slow = open_repository(proxy.to(s3_path))
 
     def overtake():
         write(repo, b"next")
@@ -221,12 +221,12 @@ def test_power_loss_at_every_step():
         disk = start.after_power_loss(0)
         disk.crash_at(step)
         try:
-            sweep(Repository.open(disk))
+            sweep(open_repository(disk))
             break
         except PowerLoss:
             pass
         for seed in range(3):
-            repo = Repository.open(disk.after_power_loss(seed))
+            repo = open_repository(disk.after_power_loss(seed))
             assert (current(repo), value_of(repo, repo.pin("t").version)) == (b"value 3", b"value 1")
             assert_sound(repo)
             sweep(repo)

@@ -8,7 +8,7 @@ import pytest
 from arraystore import CorruptionError, StorageError, StoreNotFoundError
 from arraystore.storage import sink
 from arraystore.storage.cleanup.vacuum import vacuum
-from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.access import create_repository, open_repository
 from tests.storage.stores import assert_sound, bases, current, filled, numbers, value_of, write
 from tools.prove.simulator import Simulator, crashes
 
@@ -24,12 +24,12 @@ def start_with(versions, skip=None):
 def assert_recovers(disk):
     """A later write is durable, and a vacuum then leaves no trace of the accident."""
     disk.skips_sync = None
-    repo = Repository.create(disk)
+    repo = create_repository(disk)
     assert_sound(repo)
     for name in repo.tags():
         repo.untag(name)
     number = write(repo, b"again").version.number
-    assert current(Repository.open(disk.after_power_loss())) == b"again"
+    assert current(open_repository(disk.after_power_loss())) == b"again"
     vacuum(repo, keep=1)
     assert bases(repo) == [number - 1]
     assert set(disk.names("versions")) == {str(number), f"{number}.ok", "HEAD"}
@@ -38,16 +38,16 @@ def assert_recovers(disk):
 
 
 def sweep_create(skip=None):
-    for disk, finished in crashes(start_with(None, skip), Repository.create, seeds=8):
+    for disk, finished in crashes(start_with(None, skip), create_repository, seeds=8):
         if finished:
-            assert numbers(Repository.open(disk)) == [0]
+            assert numbers(open_repository(disk)) == [0]
         assert_recovers(disk)
 
 
 def sweep_commit(skip=None):
     seen = set()
-    for disk, finished in crashes(start_with(1, skip), lambda d: write(Repository.open(d), b"new"), seeds=8):
-        seen.add(value := current(Repository.open(disk)))
+    for disk, finished in crashes(start_with(1, skip), lambda d: write(open_repository(d), b"new"), seeds=8):
+        seen.add(value := current(open_repository(disk)))
         assert value == b"new" or not finished
         assert_recovers(disk)
     assert seen == {b"value 1", b"new"}
@@ -55,28 +55,28 @@ def sweep_commit(skip=None):
 
 def sweep_tag(skip=None):
     def tag(disk):
-        repo = Repository.open(disk)
+        repo = open_repository(disk)
         repo.tag("t", repo.pin(1))
 
     for disk, finished in crashes(start_with(2, skip), tag, seeds=8):
-        repo = Repository.open(disk)
+        repo = open_repository(disk)
         assert repo.tags() == {"t": 1} or (not finished and not repo.tags())
         assert_recovers(disk)
 
 
 def sweep_vacuum(skip=None):
     start = start_with(4, skip)
-    repo = Repository.open(start)
+    repo = open_repository(start)
     repo.tag("kept", repo.pin(1))
     repo.tag("gone", repo.pin(2))
 
     def clean(disk):
-        repo = Repository.open(disk)
+        repo = open_repository(disk)
         repo.untag("gone")
         vacuum(repo, keep=1)
 
     for disk, finished in crashes(start, clean, seeds=8):
-        repo = Repository.open(disk)
+        repo = open_repository(disk)
         assert numbers(repo) == list(range(numbers(repo)[0], 5))
         assert set(repo.tags()) == {"kept"} or (not finished and set(repo.tags()) == {"kept", "gone"})
         for version in [*repo.history(), *(repo.pin(name).version for name in repo.tags())]:
@@ -91,8 +91,8 @@ def test_a_crash_at_any_step(sweep):
 
 def test_a_crash_in_a_commit_of_several_segments(monkeypatch):
     monkeypatch.setattr(sink, "SEGMENT_BYTES", 4)
-    for disk, finished in crashes(start_with(1), lambda d: write(Repository.open(d), b"new")):
-        assert current(Repository.open(disk)) in ([b"new"] if finished else [b"value 1", b"new"])
+    for disk, finished in crashes(start_with(1), lambda d: write(open_repository(d), b"new")):
+        assert current(open_repository(disk)) in ([b"new"] if finished else [b"value 1", b"new"])
 
 
 @pytest.mark.parametrize(
@@ -120,11 +120,11 @@ def test_the_sweeps_notice_a_missing_sync(sweep, skipped):
 def test_an_error_at_any_step_of_a_commit(code, lasting):
     start = start_with(1)
     trial = start.after_kill()
-    write(Repository.open(trial), b"new")
+    write(open_repository(trial), b"new")
     calls = [call for call, _ in trial.log]
     for step, call in enumerate(calls):
         disk = start.after_kill()
-        repo = Repository.open(disk)
+        repo = open_repository(disk)
         disk.fail_at(step, code, lasting=lasting)
         try:
             write(repo, b"new")
@@ -134,7 +134,7 @@ def test_an_error_at_any_step_of_a_commit(code, lasting):
             allowed = [b"value 1"] if step <= calls.index("link") else [b"value 1", b"new"]
             assert error.errno == code and call != "note"
         disk.heal()
-        assert current(Repository.open(disk.after_power_loss(step))) in allowed
+        assert current(open_repository(disk.after_power_loss(step))) in allowed
         assert current(repo) in allowed
         if allowed == [b"value 1"] and code == errno.ENOSPC:
             assert bases(repo) == [0]
@@ -145,20 +145,20 @@ def test_an_error_at_any_step_of_a_commit(code, lasting):
 
 def test_an_error_at_any_step_of_a_create():
     trial = Simulator()
-    Repository.create(trial)
+    create_repository(trial)
     for step, (call, _) in enumerate(trial.log):
         disk = Simulator()
         disk.fail_at(step)
         if call != "note":
             with pytest.raises(StorageError):
-                Repository.create(disk)
+                create_repository(disk)
             assert_recovers(disk)
 
 
 def test_vacuum_makes_room_on_a_full_disk():
     disk = start_with(5)
     disk.capacity = disk.used_bytes()
-    repo = Repository.open(disk)
+    repo = open_repository(disk)
     with pytest.raises(StorageError, match="vacuum"):
         write(repo, b"no room")
     vacuum(repo, keep=1)

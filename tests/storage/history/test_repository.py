@@ -18,7 +18,7 @@ from arraystore.runtime.errors import (
     VersionExpiredError,
 )
 from arraystore.storage.cleanup.vacuum import vacuum
-from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.access import create_repository, open_repository
 from tests.storage.stores import assert_sound, commit, current, filled, numbers, put_value, value_of, write
 
 
@@ -32,13 +32,13 @@ def contents(folder):
 
 
 def test_a_version_keeps_its_fields(path):
-    repo = Repository.create(path / "with" / "parents")
+    repo = create_repository(path / "with" / "parents")
     first = repo.newest()
     assert (first.version.number, first.version.roots, first.version.body) == (0, {}, {})
     sink = repo.sink(first)
     roots, body = {"é/\n": sink.put(b"12345")}, {"a": [2**70, None, "é"]}
     second = repo.commit(first, sink, roots=roots, body=body, operation="save", keep=3).version
-    assert Repository.open(repo.location).history() == [first.version, second]
+    assert open_repository(repo.location).history() == [first.version, second]
     assert (second.parent, second.store_id) == (first.version.id, first.version.store_id)
     assert (second.roots, second.body, second.keep, second.written) == (roots, body, 3, 5)
     assert write(repo, b"ab").version.written == 5 + 2 + 2 + 80
@@ -47,7 +47,7 @@ def test_a_version_keeps_its_fields(path):
 
 def test_create_opens_a_store_that_is_there(path):
     filled(path, 1)
-    assert current(Repository.create(path)) == b"value 1"
+    assert current(create_repository(path)) == b"value 1"
 
 
 @pytest.mark.parametrize("file", ["", "notes", "segments/notes", "segments", "versions/notes", "versions/1"])
@@ -56,27 +56,27 @@ def test_foreign_files_are_refused_and_untouched(tmp_path, path, file):
     (path / file).write_text("mine")
     before = contents(tmp_path)
     with pytest.raises(ExistsError, match="not a store"):
-        Repository.create(path)
+        create_repository(path)
     assert contents(tmp_path) == before
 
 
 def test_no_store(path):
     with pytest.raises(StoreNotFoundError):
-        Repository.open(path)
+        open_repository(path)
     assert not path.exists()
     filled(path, 1)
     shutil.rmtree(path / "versions")
-    for call in (Repository.open, Repository.create):
+    for call in (open_repository, create_repository):
         with pytest.raises(CorruptionError, match="versions"):
             call(path)
 
 
 def test_a_copy_without_empty_folders_or_hints_works(path):
-    Repository.create(path)
+    create_repository(path)
     (path / "segments").rmdir()
     (path / "versions/HEAD").unlink()
     (path / "versions/0.ok").unlink()
-    repo = Repository.open(path)
+    repo = open_repository(path)
     write(repo, b"x")
     assert current(repo) == b"x"
 
@@ -85,7 +85,7 @@ def test_a_copy_without_empty_folders_or_hints_works(path):
 def test_head_is_only_a_hint(path, head):
     vacuum(filled(path, 12), keep=11)
     (path / "versions/HEAD").write_bytes(head)
-    assert Repository.open(path).newest().version.number == 12
+    assert open_repository(path).newest().version.number == 12
 
 
 def test_newest_follows_commits_and_replacement(path):
@@ -127,7 +127,7 @@ def test_a_newer_format_is_refused(path):
     covered = struct.pack("<I", 3) + b"anything"
     (path / "versions/1").write_bytes(b"ARRSTORE" + struct.pack("<I", google_crc32c.value(covered)) + covered)
     with pytest.raises(UnsupportedError, match="upgrade"):
-        Repository.open(path).newest()
+        open_repository(path).newest()
 
 
 def test_tags(path):
@@ -169,7 +169,7 @@ def test_no_descriptor_is_left_open(path):
 
 
 def add_roots(path, worker):
-    repo = Repository.create(path)
+    repo = create_repository(path)
     for step in range(20):
         sink = repo.sink(repo.newest())
         root, pinned = put_value(sink, b"%d %d" % (worker, step)), None
@@ -191,7 +191,7 @@ def test_racing_creates_commits_tags_and_vacuums_lose_nothing(path, kind):
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(4, spawn) if kind == "processes" else ThreadPoolExecutor(4) as workers:
         list(workers.map(add_roots, [path] * 4, range(4)))
-    repo = Repository.open(path)
+    repo = open_repository(path)
     newest = repo.newest().version
     assert newest.number == 80
     assert set(newest.roots) == {f"{worker} {step}" for worker in range(4) for step in range(20)}

@@ -9,7 +9,7 @@ import pytest
 from arraystore import CorruptionError, StorageError, VersionExpiredError
 from arraystore.storage.cleanup.vacuum import vacuum
 from arraystore.storage.disk.files import failure
-from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.access import create_repository, open_repository
 from tests.storage.stores import (
     assert_sound,
     bases,
@@ -40,7 +40,7 @@ def steps(disk, action):
 
 def test_1_the_loser_of_a_race_to_create_opens_the_winners_store(disk):
     disk.before("rename", "versions", lambda: filled(disk, 1))
-    assert current(Repository.create(disk)) == b"value 1"
+    assert current(create_repository(disk)) == b"value 1"
     assert sorted(disk.names("")) == ["segments", "versions"]
 
 
@@ -55,7 +55,7 @@ def test_2_a_pin_taken_just_too_late_does_not_count(disk):
 
 def test_2_readers_change_nothing(disk):
     repo = filled(disk, 2)
-    assert steps(disk, lambda: (current(Repository.open(disk)), repo.history(), assert_sound(repo))) == []
+    assert steps(disk, lambda: (current(open_repository(disk)), repo.history(), assert_sound(repo))) == []
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -131,7 +131,7 @@ def test_4_a_failed_sync_ends_writing_until_reopened(disk):
         with pytest.raises(StorageError, match="open it again"):
             call()
     assert current(repo) == b"value 1"
-    assert write(Repository.open(disk), b"two").version.number == 2
+    assert write(open_repository(disk), b"two").version.number == 2
 
 
 def test_5_what_a_reader_saw_survives_a_power_loss(disk):
@@ -140,9 +140,9 @@ def test_5_what_a_reader_saw_survives_a_power_loss(disk):
     with pytest.raises(PowerLoss):
         write(repo, b"two")
     killed = disk.after_kill()
-    assert current(Repository.open(killed.after_power_loss())) == b"value 1"
-    assert current(Repository.open(killed)) == b"two"
-    assert current(Repository.open(killed.after_power_loss())) == b"two"
+    assert current(open_repository(killed.after_power_loss())) == b"value 1"
+    assert current(open_repository(killed)) == b"two"
+    assert current(open_repository(killed.after_power_loss())) == b"two"
 
 
 def test_5_a_lost_newest_version_is_not_a_rollback(disk):
@@ -162,7 +162,7 @@ def test_6_the_loser_of_a_commit_goes_on_with_its_sink(disk):
     assert commit(repo, repo.newest(), sink, {"y": mine}) is None
     winner = repo.newest()
     commit(repo, winner, sink, winner.version.roots | {"y": mine, "z": sink.put(b"written later")})
-    survivor = Repository.open(disk.after_power_loss())
+    survivor = open_repository(disk.after_power_loss())
     assert (current(survivor), numbers(survivor)) == (b"winner", [0, 1, 2, 3])
     assert_sound(survivor)
 

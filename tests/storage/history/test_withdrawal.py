@@ -5,7 +5,7 @@ import pytest
 
 import arraystore
 from arraystore import Store
-from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.access import create_repository
 from tools.prove.simulator import Simulator
 
 
@@ -76,14 +76,12 @@ def test_another_may_create_the_store_while_it_is_taken_back(call, pattern):
 
 
 def test_a_store_taken_back_just_as_another_opens_it_is_made_again(path, monkeypatch):
-    create = Repository.create
-
     def create_beside_a_failure(location):
         monkeypatch.undo()
         found = []
-        fail(path, lambda: found.append(create(location)))
+        fail(path, lambda: found.append(create_repository(location)))
         assert not path.exists()
         return found[0]
 
-    monkeypatch.setattr(Repository, "create", create_beside_a_failure)
+    monkeypatch.setattr("arraystore.write.sessions.session.create_repository", create_beside_a_failure)
     assert arraystore.save(path, np.ones(3))[...].tolist() == [1, 1, 1]

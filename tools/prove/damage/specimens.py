@@ -15,7 +15,7 @@ from arraystore import ATMatrix, BTree, Fragments, LABTree
 from arraystore.read.head import Head
 from arraystore.storage.disk.files import NoLocksError
 from arraystore.storage.disk.local import LocalFiles
-from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.access import open_repository
 from arraystore.storage.refs import Ref, as_refs, segment_name
 from arraystore.storage.walk import walk
 from arraystore.write.save_options import CodecName, EncodingOption
@@ -139,7 +139,7 @@ def _parts(path: Path, models: dict[int | str, np.ndarray], newest: int) -> dict
         name: int | str = int(file.name) if file.name.isdigit() else file.name
         part = Part(str(file.relative_to(path)), 0, file.stat().st_size, (name,) if name in models else ())
         parts[_file_kind(part, newest)].append(part)
-    repo, users, kinds = Repository.open(path), defaultdict(list), {}
+    repo, users, kinds = open_repository(path), defaultdict(list), {}
     for name in models:
         for ref, kind in _block_kinds(Head(repo, repo.pin(name))).items():
             users[ref].append(name)

@@ -13,7 +13,7 @@ import numpy as np
 
 import arraystore
 from arraystore import CorruptionError, NotFoundError, VersionExpiredError
-from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.access import open_repository
 from arraystore.upkeep import reports
 from tools.prove.damage.harms import Harm
 from tools.prove.damage.specimens import TAG, Specimen
@@ -123,7 +123,7 @@ def _expired(specimen: Specimen, version: int) -> None:
 
 
 def _verify(path: Any) -> None:
-    reports.verify(Repository.open(path), None)  # as the command does, with no need of a handle
+    reports.verify(open_repository(path), None)  # as the command does, with no need of a handle
 
 
 def _complaint(what: str, call: Callable[[], None], harm: Harm) -> str | None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from random import Random
 
 import arraystore
-from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.access import open_repository
 from tools.prove.soak import journal
 from tools.prove.soak.actors import ROLES, Actor
 
@@ -51,7 +51,7 @@ def run(folder: Path, seconds: float, seed: int) -> Run:
         started, kills, disk = time.time(), 0, []
         next_kill = started
         while time.time() < started + seconds and _all_alive(children):
-            disk.append((time.time(), Repository.open(crews[0][0].store).disk_bytes()))
+            disk.append((time.time(), open_repository(crews[0][0].store).disk_bytes()))
             victim = rng.randrange(len(LASTING), len(crews))
             if time.time() >= next_kill and _is_working(crews[victim]):
                 children[victim].kill()
