@@ -1,31 +1,59 @@
 """Checks of the loader's arguments."""
 
 import numbers
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, TypedDict, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from arraystore.loader.sources import Source
 from arraystore.read.dtypes import check_dtype
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 
+T = TypeVar("T")
 
-def integer(name: str, value: Any, minimum: int) -> int:
+Shuffle = bool | Literal["block"]
+Uneven = Literal["pad", "drop", "exact"]
+BatchDTypes = DTypeLike | Sequence[DTypeLike | None] | None  # for the first array, or for each
+Transform = Callable[..., object]
+
+
+class LoaderOptions(TypedDict, total=False):
+    """The keywords of `Loader`, for classes that pass them on."""
+
+    shuffle: Shuffle
+    seed: int | None
+    prefetch: int
+    drop_last: bool
+    indices: ArrayLike | None
+    weights: ArrayLike | None
+    row_weights: ArrayLike | None
+    index_weights: ArrayLike | None
+    transform: Transform | None
+    dtype: BatchDTypes
+    echo: int
+    rank: int
+    world_size: int
+    uneven: Uneven
+    block_rows: int | None
+
+
+def integer(name: str, value: object, minimum: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise InvalidError(f"{name} must be an integer of at least {minimum}, not {value!r}")
     return int(value)
 
 
-def choice(name: str, value: Any, options: tuple[Any, ...]) -> Any:
+def choice(name: str, value: object, options: tuple[T, ...]) -> T:
     value = bool(value) if isinstance(value, np.bool_) else value
     if not isinstance(value, bool | str) or value not in options:
         *others, last = map(repr, options)
         raise InvalidError(f"{name} must be {', '.join(others)} or {last}, not {value!r}")
-    return value
+    return options[options.index(value)]
 
 
-def _vector(name: str, values: Any, kinds: str, expected: str) -> np.ndarray:
+def _vector(name: str, values: ArrayLike, kinds: str, expected: str) -> np.ndarray:
     try:
         vector = np.asarray(values)
     except ValueError as error:
@@ -35,7 +63,7 @@ def _vector(name: str, values: Any, kinds: str, expected: str) -> np.ndarray:
     return vector
 
 
-def row_numbers(indices: Any, rows: int) -> np.ndarray:
+def row_numbers(indices: ArrayLike, rows: int) -> np.ndarray:
     """A private int64 copy, with NumPy's meaning for masks and negative numbers."""
     vector = _vector("indices", indices, "iub", "a vector of row numbers or a boolean mask")
     if vector.dtype == bool:
@@ -50,7 +78,7 @@ def row_numbers(indices: Any, rows: int) -> np.ndarray:
     return vector
 
 
-def cumulative_weights(given: Mapping[str, Any], rows: int, indices: np.ndarray | None) -> np.ndarray:
+def cumulative_weights(given: Mapping[str, ArrayLike], rows: int, indices: np.ndarray | None) -> np.ndarray:
     """From the one keyword in `given`. Ascending to exactly 1, so that no draw lands on a weight of zero."""
     if len(given) > 1:
         raise InvalidError(f"{' and '.join(given)} exclude each other; give one of them")
@@ -89,7 +117,7 @@ def _sample_weights(name: str, vector: np.ndarray, rows: int, indices: np.ndarra
     return chosen
 
 
-def batch_dtypes(dtype: Any, sources: Sequence[Source]) -> list[np.dtype | None]:
+def batch_dtypes(dtype: BatchDTypes, sources: Sequence[Source]) -> list[np.dtype | None]:
     given = list(dtype) if isinstance(dtype, tuple | list) else [dtype] + [None] * (len(sources) - 1)
     if len(given) != len(sources):
         raise InvalidError(

@@ -8,25 +8,36 @@ Invariants:
 """
 
 import copy
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-import numpy.typing as npt
+from numpy.typing import ArrayLike
 
 from arraystore.loader import accelerate
 from arraystore.loader import state as states
 from arraystore.loader.agreement import Agreement
-from arraystore.loader.arguments import batch_dtypes, choice, cumulative_weights, integer, row_numbers
+from arraystore.loader.arguments import (
+    BatchDTypes,
+    Shuffle,
+    Transform,
+    Uneven,
+    batch_dtypes,
+    choice,
+    cumulative_weights,
+    integer,
+    row_numbers,
+)
 from arraystore.loader.epoch import Sampling
 from arraystore.loader.order import BlockGrid
 from arraystore.loader.passes import Pass, tracked
-from arraystore.loader.sources import block_grid, source_of
+from arraystore.loader.sources import Loadable, block_grid, source_of
 from arraystore.loader.spans import Feed, batches
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 
+_SHUFFLES: tuple[Shuffle, ...] = True, False, "block"
 _MOST = 1 << 62  # any greater count means the same, and would overflow
 
 
@@ -92,22 +103,22 @@ class Loader:
 
     def __init__(
         self,
-        *arrays: Any,
+        *arrays: Loadable,
         batch_size: int,
-        shuffle: bool | Literal["block"] = False,
+        shuffle: Shuffle = False,
         seed: int | None = None,
         prefetch: int = 4,
         drop_last: bool = False,
-        indices: Any = None,
-        weights: Any = None,
-        row_weights: npt.ArrayLike | None = None,
-        index_weights: npt.ArrayLike | None = None,
-        transform: Callable[..., Any] | None = None,
-        dtype: Any = None,
+        indices: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        row_weights: ArrayLike | None = None,
+        index_weights: ArrayLike | None = None,
+        transform: Transform | None = None,
+        dtype: BatchDTypes = None,
         echo: int = 1,
         rank: int = 0,
         world_size: int = 1,
-        uneven: Literal["pad", "drop", "exact"] = "pad",
+        uneven: Uneven = "pad",
         block_rows: int | None = None,
     ) -> None:
         if not arrays:
@@ -121,9 +132,8 @@ class Loader:
         prefetch = min(integer("prefetch", prefetch, 0), _MOST)
         self._feed = Feed(sources, batch_dtypes(dtype, sources), transform, prefetch)
 
-        shuffle, grid = choice("shuffle", shuffle, (True, False, "block")), None
-        if indices is not None:
-            indices = row_numbers(indices, lengths[0])
+        shuffle, grid = choice("shuffle", shuffle, _SHUFFLES), None
+        indices = None if indices is None else row_numbers(indices, lengths[0])
         keywords = {"weights": weights, "row_weights": row_weights, "index_weights": index_weights}
         weighted = {name: value for name, value in keywords.items() if value is not None}
         if shuffle == "block":
@@ -135,8 +145,8 @@ class Loader:
             grid = block_grid(sources) if length is None else BlockGrid(length, length)
         elif block_rows is not None:
             raise InvalidError('block_rows is only for shuffle="block"')
-        if weighted:
-            weights, shuffle = cumulative_weights(weighted, lengths[0], indices), True
+        cumulative = cumulative_weights(weighted, lengths[0], indices) if weighted else None
+        shuffle = True if weighted else shuffle
         if integer("rank", rank, 0) >= integer("world_size", world_size, 1):
             raise InvalidError(f"rank must be below world_size, which is {world_size}, not {rank}")
         if shuffle and seed is None and world_size > 1:
@@ -150,7 +160,7 @@ class Loader:
             seed=integer("seed", np.random.SeedSequence().entropy if seed is None else seed, 0),
             drop_last=choice("drop_last", drop_last, (True, False)),
             indices=indices,
-            cumulative=weights,
+            cumulative=cumulative,
             echo=integer("echo", echo, 1),
             rank=int(rank),
             world_size=int(world_size),
@@ -158,7 +168,9 @@ class Loader:
             grid=grid,
         )
         self._epoch = self._start = 0
-        self._insists = False  # on that epoch, even if nothing is left of it
+        self._insists = (
+            False  # `set_epoch` chose `_epoch`, so it is not skipped even if nothing is left of it
+        )
         self._latest, self._running = Pass(), False
         self._agreement = Agreement()
         self._description: dict[str, Any] | None = None
@@ -184,7 +196,7 @@ class Loader:
         """Plain JSON: the place after the last batch handed over, the arrays' contents, and the order."""
         return self._state(*self._position())
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Make the next pass go on from a saved place. A loader made without a seed takes the saved one.
 
         Raises
@@ -242,7 +254,7 @@ class Loader:
             f"shuffle={self._sampling.shuffle!r}, next epoch {self.epoch}>"
         )
 
-    def _batches(self, epoch: int, start: int = 0, step: int = 1) -> Generator[Any, None, None]:
+    def _batches(self, epoch: int, start: int = 0, step: int = 1) -> Generator[object, None, None]:
         """Batches start, start + step, ... of this rank's epoch. It changes no state."""
         return batches(self._feed, self._sampling, epoch, range(start, len(self), step))
 

@@ -1,17 +1,22 @@
 """Rows of a fetched array: NumPy, CSR, or COO whose entries are sorted, which SciPy's own indexing would not use."""
 
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+if TYPE_CHECKING:
+    from scipy.sparse import sparray
 
-def slice_rows(array: Any, start: int, stop: int) -> Any:
+Rows: TypeAlias = "np.ndarray | sparray"
+
+
+def slice_rows(array: Rows, start: int, stop: int) -> Rows:
     if getattr(array, "format", None) != "coo":
         return array[start:stop]
     return take_rows(array, np.arange(start, stop))
 
 
-def take_rows(array: Any, indices: np.ndarray) -> Any:
+def take_rows(array: Rows, indices: np.ndarray) -> Rows:
     """A copy of these rows."""
     if isinstance(array, np.ndarray):
         # take() is faster, but first copies an array that is not contiguous

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
 from arraystore.loader.order import BlockGrid
-from arraystore.loader.slices import take_rows
+from arraystore.loader.slices import Rows, take_rows
 from arraystore.read.snapshot import Snapshot
 from arraystore.read.sparse.shares import count_entries
 from arraystore.runtime.errors import InvalidError, UnsupportedError
@@ -18,21 +18,30 @@ _MOST_BLOCK_BYTES = 256 << 10
 _MOST_BLOCK_ROWS = 1024  # or else ordering a window of narrow rows would take far more memory than they do
 
 
+class Loadable(Protocol):
+    """A stored array, an expression, or a NumPy or SciPy array."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
 class InMemory:
     """A NumPy or SciPy array."""
 
     encoded_bytes = 0
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: Rows) -> None:
         self.shape, self.dtype = array.shape, array.dtype
         self.sparse = not isinstance(array, np.ndarray)
         self.entries = array.nnz if self.sparse else None
         self._array = _by_rows(array) if self.sparse else np.asarray(array)
 
-    def rows(self, indices: np.ndarray) -> Any:
+    def rows(self, indices: np.ndarray) -> Rows:
         return take_rows(self._array, indices)
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, object]:
         return {"shape": list(self.shape), "dtype": self.dtype.name}
 
 
@@ -48,10 +57,10 @@ class Stored:
     def encoded_bytes(self) -> int:
         return self.snapshot.encoded_bytes
 
-    def rows(self, indices: np.ndarray) -> Any:
+    def rows(self, indices: np.ndarray) -> Rows:
         return self.snapshot.rows(indices)
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, object]:
         version = self.snapshot.pin.version
         return {
             "shape": list(self.shape),
@@ -68,7 +77,7 @@ class Stored:
 Source = InMemory | Stored
 
 
-def source_of(array: Any) -> Source:
+def source_of(array: Loadable) -> Source:
     source: Source
     if isinstance(array, np.ma.MaskedArray):
         raise UnsupportedError("batches would lose a masked array's mask; pass its filled() and its mask")
@@ -129,7 +138,7 @@ def _page_grid(source: Source) -> BlockGrid:
     return BlockGrid(max(length, 1), max(length, 1))
 
 
-def _by_rows(array: Any) -> Any:
+def _by_rows(array: Rows) -> Rows:
     from scipy import sparse
 
     if array.ndim == 2:

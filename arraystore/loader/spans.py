@@ -13,16 +13,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from arraystore.loader import bypass
+from arraystore.loader.arguments import Transform
 from arraystore.loader.epoch import Epoch, Sampling
 from arraystore.loader.prefetch import in_background, prefetched
-from arraystore.loader.slices import slice_rows, take_rows
+from arraystore.loader.slices import Rows, slice_rows, take_rows
 from arraystore.loader.sources import Source, Stored, fits_pages, row_bytes
 from arraystore.runtime import budget
+from arraystore.runtime.job import Job
 from arraystore.storage.pool import Sweep
 
 _SPAN_BYTES = 2 << 20  # enough to hide the cost of a call, while a span still fits in the processor's cache
-_STREAM_BYTES = 8 << 20  # reading from files has more calls to hide
-_JOB_BYTES, _JOB_BATCHES = 1 << 20, 8  # the most that the second stage takes on at once
+_STREAM_BYTES = 8 << 20  # a span that is read from files, which takes more calls
+_TASK_BYTES, _TASK_BATCHES = 1 << 20, 8  # the most that the second stage takes on at once
 _PLAN_BYTES = 48  # for each row of a span: its index, and sorting it
 _FITS = 0.6  # of the budget: what the pool can keep beside short spans
 _THREADS = 2
@@ -37,10 +39,10 @@ class Feed:
 
     sources: Sequence[Source]
     dtypes: Sequence[np.dtype | None]
-    transform: Callable[..., Any] | None
+    transform: Transform | None
     prefetch: int
 
-    def finish(self, parts: Sequence[Any]) -> Any:
+    def finish(self, parts: Sequence[Rows]) -> object:
         """The batch that the user gets, given each array's rows."""
         parts = [
             part if dtype is None else part.astype(dtype, copy=False)
@@ -52,12 +54,12 @@ class Feed:
 
 
 class _Span(NamedTuple):
-    arrays: list[Any]
+    arrays: list[Rows]
     places: np.ndarray | None  # of the batches' rows in the arrays, unless they lie in order
     bounds: list[int]  # of the batches
 
 
-def batches(feed: Feed, sampling: Sampling, epoch: int, wanted: range) -> Generator[Any, None, None]:
+def batches(feed: Feed, sampling: Sampling, epoch: int, wanted: range) -> Generator[object, None, None]:
     """The batches with the numbers in `wanted`."""
     if not wanted:
         return
@@ -68,20 +70,26 @@ def batches(feed: Feed, sampling: Sampling, epoch: int, wanted: range) -> Genera
         remedy = "another block_rows" if sampling.grid else 'shuffle="block"'
         what += f", with the shuffled order of {sampling.samples:,} (which {remedy} could shrink),"
     with budget.reserve(0, order_bytes + each, what):
-        run = _Pass(feed, sampling, Epoch(sampling, epoch), wanted, each)
+        run = _Pass(feed, sampling, Epoch(sampling, epoch), wanted, each, Job.begin())
         with budget.reserve(run.wanted_bytes() - each, run.least_bytes() - each) as reservation:
             yield from run.batches(reservation.nbytes + each)
 
 
 class _Pass:
-    """Sizes are in batches, of `each` bytes while they are fetched."""
+    """Chooses the lengths of spans and queues, and runs them. A batch takes `each` bytes while it is fetched.
 
-    def __init__(self, feed: Feed, sampling: Sampling, epoch: Epoch, wanted: range, each: int) -> None:
+    The first span has `_first` batches and the longest `_span`; `_depth` spans are fetched ahead. The second stage
+    takes `_task` batches at a time, and runs `_tasks` of those ahead.
+    """
+
+    def __init__(
+        self, feed: Feed, sampling: Sampling, epoch: Epoch, wanted: range, each: int, job: Job
+    ) -> None:
         self._feed, self._sampling, self._epoch = feed, sampling, epoch
-        self._wanted, self._each = wanted, each
+        self._wanted, self._each, self._job = wanted, each, job
         self._stopped = False
         self._sweeps: list[Sweep | None] = []
-        limit = budget.memory_limit()
+        limit = job.memory
         self._cached = sum(source.encoded_bytes for source in feed.sources) <= limit * _FITS
         # Scattered rows that the pool cannot keep cost a page each, until a span is long enough to share pages.
         scattered = sampling.shuffle is True or (sampling.indices is not None and not sampling.grid)
@@ -105,7 +113,7 @@ class _Pass:
         self._short = (
             self._cached and values <= _SPAN_BYTES and not any(source.sparse for source in feed.sources)
         )
-        # Taking over a span costs the consumer far more than its batches do, so several gathers go as one.
+        # Handing a span to the consumer costs far more than a short gather, so one span holds several gathers.
         self._gathering, self._starved = self._short and not self._staged, False
         if self._gathering:
             self._span = max(min(_GATHERS * self._first, limit // 16 // each), self._first)
@@ -113,29 +121,29 @@ class _Pass:
         self._depth = max(ahead, -(-feed.prefetch // self._span)) if feed.prefetch else 0
 
         converted = sum(map(row_bytes, feed.sources, feed.dtypes)) * min(sampling.batch_size, sampling.count)
-        self._job = max(min(min(_JOB_BYTES, limit // 128) // max(converted, 1), _JOB_BATCHES), 1)
-        self._job_bytes = self._job * converted if self._staged else 0
-        self._jobs = max(_THREADS, -(-feed.prefetch // self._job)) if feed.prefetch else 0
+        self._task = max(min(min(_TASK_BYTES, limit // 128) // max(converted, 1), _TASK_BATCHES), 1)
+        self._task_bytes = self._task * converted if self._staged else 0
+        self._tasks = max(_THREADS, -(-feed.prefetch // self._task)) if feed.prefetch else 0
 
     def wanted_bytes(self) -> int:
         whole = len(self._wanted) + 1
         spans = min(self._span * (self._depth + 1 + (self._span < _LONG_SPAN)), whole)
-        return spans * self._each + min(self._jobs + 1, whole) * self._job_bytes
+        return spans * self._each + min(self._tasks + 1, whole) * self._task_bytes
 
     def least_bytes(self) -> int:
         """What to insist on: a window to use and one to fetch, or else one window, or else a batch."""
         window = min(self._epoch.window, len(self._wanted)) * self._each
         # Pages that blocks share need room in the pool too.
-        spare = budget.memory_limit() * (4 if self._sharing else 7) // 8 - self._sampling.order_bytes
+        spare = self._job.memory * (4 if self._sharing else 7) // 8 - self._sampling.order_bytes
         windows = min(spare // window, 2 if self._depth and self._epoch.window > 1 else 1)
         return min(windows * window, self.wanted_bytes()) if windows > 0 else self._each
 
     def _fit(self, granted: int) -> None:
         """Shorten the queues and the spans. Cutting a window would read its pages twice, so that comes last."""
-        if self._job_bytes:
-            self._jobs = min(self._jobs, granted // 16 // self._job_bytes)
+        if self._task_bytes:
+            self._tasks = min(self._tasks, granted // 16 // self._task_bytes)
         least = self.least_bytes()
-        room = max(granted - self._jobs * self._job_bytes, least) // self._each
+        room = max(granted - self._tasks * self._task_bytes, least) // self._each
         windows = room // min(self._epoch.window, len(self._wanted))
         self._depth = min(self._depth, (windows or min(room, 2)) - 1)
         self._span = min(self._span, room // (self._depth + 1))
@@ -150,19 +158,19 @@ class _Pass:
             return None
         return source.snapshot.sweep()
 
-    def batches(self, granted: int) -> Generator[Any, None, None]:
+    def batches(self, granted: int) -> Generator[object, None, None]:
         if granted < self.wanted_bytes():
             self._fit(granted)
         self._sweeps = [self._sweep(source) for source in self._feed.sources]
-        threads = min(_THREADS, budget.thread_limit())
+        threads = min(_THREADS, self._job.threads)
         fetch: Callable[[range], Any] = self._fetch if self._staged else self._dense_batches
         spans = prefetched(
             fetch, self._cuts(), self._depth, min(threads, self._fetchers), helping=self._short
         )
         try:
             if self._staged:
-                with closing(prefetched(self._finish, self._split(spans), self._jobs, threads)) as jobs:
-                    for finished in jobs:
+                with closing(prefetched(self._finish, self._split(spans), self._tasks, threads)) as tasks:
+                    for finished in tasks:
                         yield from finished
             else:
                 yield from chain.from_iterable(spans)
@@ -178,12 +186,12 @@ class _Pass:
             yield left[:count]
             if not self._gathering:
                 room *= 2
-            else:  # slowly, so that each is ready in time; and one gather at a time is the fastest
+            else:  # grow slowly, so that each span is ready in time, and start again if the consumer had to wait
                 room = self._first if self._starved else room + -(-self._first // 2)
             left, room = left[count:], min(room, self._span)
 
-    def _dense_batches(self, numbers: range) -> list[Any]:
-        """Those that need no second stage."""
+    def _dense_batches(self, numbers: range) -> list[object]:
+        """Batches that need no second stage."""
         self._starved, found = not in_background(), []
         while numbers:
             count = self._epoch.span_end(numbers, self._first) if self._gathering else len(numbers)
@@ -199,12 +207,12 @@ class _Pass:
         arrays = [self._read(*pair, rows) for pair in zip(self._feed.sources, self._sweeps, strict=True)]
         return _Span(arrays, places, [0, *ends])
 
-    def _read(self, source: Source, sweep: Sweep | None, rows: np.ndarray) -> Any:
+    def _read(self, source: Source, sweep: Sweep | None, rows: np.ndarray) -> Rows:
         if isinstance(source, Stored) and not source.sparse:
             if self._looking_ahead:
                 return bypass.ascending(source.snapshot, rows, sweep, lambda: self._stopped)
             if sweep:
-                alone = min(self._depth, self._fetchers) >= budget.thread_limit()
+                alone = min(self._depth, self._fetchers) >= self._job.threads
                 return bypass.streamed(source.snapshot, rows, sweep, alone=alone)
             if self._cached and len(rows) > _GATHER_ROWS and self._sampling.shuffle is True:
                 parts = np.array_split(rows, -(-len(rows) // _GATHER_ROWS))
@@ -213,12 +221,12 @@ class _Pass:
 
     def _split(self, spans: Iterator[_Span]) -> Iterator[_Span]:
         for span in spans:
-            for first in range(0, len(span.bounds) - 1, self._job):
-                yield span._replace(bounds=span.bounds[first : first + self._job + 1])
+            for first in range(0, len(span.bounds) - 1, self._task):
+                yield span._replace(bounds=span.bounds[first : first + self._task + 1])
             del span
 
-    def _finish(self, job: _Span) -> list[Any]:
-        arrays, places, bounds = job
+    def _finish(self, task: _Span) -> list[object]:
+        arrays, places, bounds = task
         if places is not None:
             arrays = [take_rows(array, places[bounds[0] : bounds[-1]]) for array in arrays]
             bounds = [bound - bounds[0] for bound in bounds]
@@ -229,7 +237,7 @@ class _Pass:
         ]
 
 
-def _sliced(span: _Span) -> list[Any]:
+def _sliced(span: _Span) -> list[object]:
     """Dense batches. A long span's last is a copy, or else the consumer's loop variable would keep it all."""
     columns = [[array[start:stop] for start, stop in pairwise(span.bounds)] for array in span.arrays]
     for column in columns:

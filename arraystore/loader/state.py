@@ -36,7 +36,7 @@ def _digest(values: np.ndarray | None) -> str | None:
     return None if values is None else hashlib.sha256(values.data).hexdigest()[:32]
 
 
-def checked(state: Any, own: Mapping[str, Any]) -> tuple[int, int, int]:
+def checked(state: object, own: Mapping[str, Any]) -> tuple[int, int, int]:
     """The seed, epoch and batch of a state that matches `own`, the loader's description."""
     if isinstance(state, Mapping) and isinstance(found := state.get("format"), int) and found > _FORMAT:
         raise UnsupportedError(f"this loader state has format {found}; it needs a newer arraystore")
@@ -65,7 +65,7 @@ def checked(state: Any, own: Mapping[str, Any]) -> tuple[int, int, int]:
     return int(state["seed"]), integer("epoch", state["epoch"], 0), integer("batch", state["batch"], 0)
 
 
-def _check_array(position: int, saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+def _check_array(position: int, saved: Mapping[str, object], own: Mapping[str, object]) -> None:
     if "commit" in own and "commit" not in saved:
         raise InvalidError(f"array {position} was in memory when the state was saved, but is now stored")
     if "commit" in saved and saved.get("precision") == own.get("precision"):
@@ -77,7 +77,7 @@ def _check_array(position: int, saved: Mapping[str, Any], own: Mapping[str, Any]
             )
 
 
-def _check_content(position: int, saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+def _check_content(position: int, saved: Mapping[str, object], own: Mapping[str, object]) -> None:
     def same(*keys: str) -> bool:
         return all(saved.get(key) == own.get(key) for key in keys)
 

@@ -1,15 +1,18 @@
 """The map-style dataset, for PyTorch's own samplers."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch.utils.data
+from numpy.typing import ArrayLike
 
 from arraystore.integrations.torch.allowance import Allowance
 from arraystore.integrations.torch.collate import Rows
 from arraystore.loader import Loader
+from arraystore.loader.arguments import BatchDTypes, Transform
+from arraystore.loader.sources import Loadable
 from arraystore.runtime.errors import InvalidError
 
 
@@ -20,7 +23,9 @@ class Dataset(torch.utils.data.Dataset):
     `transform` and `dtype` are those of `Loader`: they act on whole NumPy or SciPy batches.
     """
 
-    def __init__(self, *arrays: Any, transform: Callable[..., Any] | None = None, dtype: Any = None) -> None:
+    def __init__(
+        self, *arrays: Loadable, transform: Transform | None = None, dtype: BatchDTypes = None
+    ) -> None:
         self._feed = Loader(*arrays, batch_size=1, transform=transform, dtype=dtype)._feed
         self._allowance = Allowance()
 
@@ -33,12 +38,12 @@ class Dataset(torch.utils.data.Dataset):
             return self._fetch(np.arange(*index.indices(len(self)))).tensors
         return self._fetch(index).tensors if np.ndim(index) else self._fetch([operator.index(index)]).row(0)
 
-    def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
+    def __getitems__(self, indices: Sequence[int]) -> Sequence[object]:
         if type(self).__getitem__ is not Dataset.__getitem__:  # a subclass's own work must not be skipped
             return [self[index] for index in indices]
         return self._fetch(indices)
 
-    def _fetch(self, indices: Any) -> Rows:
+    def _fetch(self, indices: ArrayLike) -> Rows:
         self._allowance.take()
         rows, length = np.asarray(indices), len(self)
         if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):

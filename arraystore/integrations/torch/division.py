@@ -1,10 +1,10 @@
 """Which share of each epoch a dataset yields: its own rank's, or the one that Accelerate needs."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from arraystore.loader import Loader
 from arraystore.loader.accelerate import Prepared
+from arraystore.loader.arguments import LoaderOptions
 from arraystore.runtime import ranks
 from arraystore.runtime.errors import InvalidError
 
@@ -21,12 +21,15 @@ class Division:
     early: bool  # it is taken from a process group that had not begun
 
     @staticmethod
-    def of(options: dict[str, Any]) -> "Division":
+    def of(options: LoaderOptions) -> "Division":
         placed = options.keys() >= {"rank", "world_size"} or options.get("world_size") == 1
         group = {} if placed else _group()
-        place = {"rank": 0, "world_size": 1} | group | options
+        rank, world_size = (
+            options.get("rank", group.get("rank", 0)),
+            options.get("world_size", group.get("world_size", 1)),
+        )
         given = bool(options.keys() & {"rank", "world_size"})
-        return Division(place["rank"], place["world_size"], given, not (placed or group))
+        return Division(rank, world_size, given, not (placed or group))
 
     def under(self, prepared: Prepared | None) -> tuple[int, int]:
         """The rank and the world size to yield for. Accelerate divides the whole stream, unless it `picks`."""

@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import repeat
 from multiprocessing.context import get_spawning_popen
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import torch.utils.data
 
@@ -26,8 +26,9 @@ from arraystore.integrations.torch.tap import Following, Tap, launching
 from arraystore.loader import Loader, accelerate
 from arraystore.loader.accelerate import Prepared
 from arraystore.loader.agreement import FEW
-from arraystore.loader.arguments import integer
+from arraystore.loader.arguments import LoaderOptions, integer
 from arraystore.loader.passes import Pass, tracked
+from arraystore.loader.sources import Loadable
 from arraystore.runtime.callers import callers
 from arraystore.runtime.errors import InvalidError
 
@@ -47,9 +48,9 @@ class IterableDataset(torch.utils.data.IterableDataset):
     Accelerate has prepared, the rows are divided among Accelerate's ranks, once.
     """
 
-    def __init__(self, *arrays: Any, batch_size: int, **options: Any) -> None:
+    def __init__(self, *arrays: Loadable, batch_size: int, **options: Unpack[LoaderOptions]) -> None:
         self._division = division = Division.of(options)
-        options |= {"rank": division.rank, "world_size": division.world_size}
+        options["rank"], options["world_size"] = division.rank, division.world_size
         self._loader = Loader(*arrays, batch_size=batch_size, **options)
         self._ledger, self._allowance = Ledger(None, self._next_pass()), Allowance()
         self._passes = 0  # in this worker
@@ -236,7 +237,7 @@ class IterableDataset(torch.utils.data.IterableDataset):
             self._loader._seek(following.epoch, following.batch)
         return self._loader
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # A spawned worker sees neither the process group nor the frames of the DataLoader.
         self._division.check(prepared := self._prepared(), self._loader)
         for_worker = get_spawning_popen() and launching()
@@ -248,7 +249,7 @@ def _copies(prepared: Prepared | None) -> int:
     return prepared.ranks if prepared and prepared.picks else 1
 
 
-def _ready(batches: Generator[Any, None, None], copies: int) -> Iterator[Any]:
+def _ready(batches: Generator[object, None, None], copies: int) -> Iterator[object]:
     with closing(batches):
         for batch in batches:
             yield from repeat(ready_batch(batch), copies)

@@ -102,9 +102,8 @@ def _vacuum(
     litter = {path: size_or_zero(files, path) for path in unwanted}
     if not dry_run:
         record_overtaken(files, litter)
-        delete_files(
-            repo, litter, None
-        )  # before marking, so that a tag made from one of them cannot be missed
+        # Before marking, so that a tag made from one of them cannot be missed.
+        delete_files(repo, litter, None)
 
     wanted, needed = _mark(repo, read, floor, wanted_floor, litter)
     dead = {}
