@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from arraystore.loader.slices import Rows, take_rows
 from arraystore.read.snapshot import Snapshot
 from arraystore.read.sparse.shares import count_entries
 from arraystore.runtime.errors import InvalidError, UnsupportedError
+
+if TYPE_CHECKING:
+    from scipy.sparse import sparray
 
 # These are part of the block order, so they stay as they are even if pages change.
 _PAGE_BYTES = 32 << 10
@@ -35,7 +38,7 @@ class InMemory:
     def __init__(self, array: Rows) -> None:
         self.shape, self.dtype = array.shape, array.dtype
         self.sparse = not isinstance(array, np.ndarray)
-        self.entries = array.nnz if self.sparse else None
+        self.entries = None if isinstance(array, np.ndarray) else array.nnz
         self._array = _by_rows(array) if self.sparse else np.asarray(array)
 
     def rows(self, indices: np.ndarray) -> Rows:
@@ -83,7 +86,7 @@ def source_of(array: Loadable) -> Source:
         raise UnsupportedError("batches would lose a masked array's mask; pass its filled() and its mask")
     if isinstance(array, np.ndarray) or hasattr(array, "tocoo"):
         source = InMemory(array)
-    elif hasattr(array, "_snapshot") and hasattr(array, "path"):
+    elif hasattr(array, "_snapshot") and hasattr(array, "_name") and hasattr(array, "path"):
         source = Stored(array._snapshot(), array._name, array.path)
     else:
         raise UnsupportedError(
@@ -138,7 +141,7 @@ def _page_grid(source: Source) -> BlockGrid:
     return BlockGrid(max(length, 1), max(length, 1))
 
 
-def _by_rows(array: Rows) -> Rows:
+def _by_rows(array: "sparray") -> "sparray":
     from scipy import sparse
 
     if array.ndim == 2:
