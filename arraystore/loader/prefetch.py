@@ -13,7 +13,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import Executor, Future, wait
 from itertools import islice
 from typing import TypeVar
 
@@ -29,6 +29,18 @@ def in_background() -> bool:
     return threading.current_thread().name.startswith(_THREAD_NAME)
 
 
+def _started(threads: int) -> Executor | None:
+    """None once the main thread has ended. Not asked of `is_alive`: Ctrl-C in that marks a thread as ended."""
+    try:
+        from concurrent.futures import thread
+
+        executor = thread.ThreadPoolExecutor(threads, _THREAD_NAME)
+        executor.submit(int)
+    except RuntimeError:
+        return None
+    return executor
+
+
 def prefetched(
     work: Callable[[T], R], items: Iterator[T], depth: int, threads: int, *, helping: bool = False
 ) -> Generator[R, None, None]:
@@ -36,13 +48,10 @@ def prefetched(
 
     A `helping` consumer does the next item itself if no thread has begun it, which saves two hand-offs.
     """
-    if not depth or not threading.main_thread().is_alive():  # executors refuse work after it has ended
+    if (executor := _started(threads) if depth else None) is None:
         yield from (work(item) for item in items)  # map() would take a StopIteration from `work` for the end
         return
-    from concurrent.futures import thread  # it cannot be imported once the main thread has ended
-
     owner = os.getpid()
-    executor = thread.ThreadPoolExecutor(threads, _THREAD_NAME)
     pending: deque[tuple[T, Future[R]]] = deque()
     failures: list[Exception] = []  # of `items`, kept until the results before them are delivered
 

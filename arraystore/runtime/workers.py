@@ -11,6 +11,7 @@ Invariants:
 
 import atexit
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -73,13 +74,13 @@ class _Crew:
         self.size = 0
         self._offers.put(None)
         for thread in self._threads:
-            if thread.is_alive():
+            with suppress(RuntimeError):  # it was never started
                 thread.join()
 
     def _hire(self) -> None:
         thread = threading.Thread(target=self._serve, name=f"arraystore_{len(self._threads)}", daemon=True)
         self._threads.append(thread)
-        with suppress(RuntimeError):  # the system allows no more threads, so callers do the work
+        with suppress(RuntimeError):  # at exit, or if the system allows no more threads; callers do the work
             thread.start()
 
     def _serve(self) -> None:
@@ -103,8 +104,7 @@ _crews: dict[int, _Crew] = {}  # by size
 
 def _crew(parallel: int) -> _Crew | None:
     """The workers, or None if this thread should work alone."""
-    # No thread may start once the main thread has ended, but atexit handlers may still read and write.
-    if parallel < 2 or budget.local.is_worker or not threading.main_thread().is_alive():
+    if parallel < 2 or budget.local.is_worker or sys.is_finalizing():
         return None
     size = budget.thread_limit()
     return _crews.get(size) or _crews.setdefault(size, _Crew(size))

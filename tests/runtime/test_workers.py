@@ -162,3 +162,37 @@ assert limited() == ThreadPoolExecutor().submit(limited).result() == {1}
 assert counts() == before
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_real_interrupts_leave_no_task_running_and_the_workers_usable():
+    code = """
+import random, signal, threading, time
+import arraystore
+from arraystore.runtime.workers import ordered_map, run_all
+
+arraystore.configure(threads=3)
+running, rng = set(), random.Random(0)
+
+def task(item):
+    if threading.current_thread() is not threading.main_thread():
+        running.add(item)
+        time.sleep(0.0002)
+        running.remove(item)
+    time.sleep(0)
+
+def overlap():
+    barrier = threading.Barrier(3, timeout=30)
+    list(ordered_map(lambda _: barrier.wait(), range(3), 3))
+
+overlap()
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for turn in range(600):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 2e-3))
+        while True:
+            list(ordered_map(task, range(9), 3, turn % 4)) if turn % 3 else run_all(task, range(9), 3)
+    except KeyboardInterrupt:
+        assert not running
+overlap()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
