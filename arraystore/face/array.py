@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Iterator, Mapping
+from threading import Thread
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -28,10 +29,11 @@ from arraystore.storage.codecs import describe_codec
 from arraystore.storage.disk.local import Location
 from arraystore.tiles.lossy import ErrorBound
 from arraystore.write import assignment
+from arraystore.write.conflicts.reads import MOST_KEYS
 from arraystore.write.save_options import CodecName, EncodingOption, Lengths
 from arraystore.write.sessions import access
 from arraystore.write.sessions.session import Session
-from arraystore.write.sessions.views import ClusterSession, CoarseSession
+from arraystore.write.sessions.views import ViewSession
 
 if TYPE_CHECKING:
     from dask.array import Array as DaskArray
@@ -151,7 +153,7 @@ class Array(Handle, Immediate):
     @property
     def precision(self) -> int | None:
         """The bits of a view from `at_precision`, or else None."""
-        return self._session.bits if isinstance(self._session, CoarseSession | ClusterSession) else None
+        return self._session.bits if isinstance(self._session, ViewSession) else None
 
     def at_precision(self, bits: int) -> "Array":
         """A read-only view of this version of a "bitplanes" array, which reads `bits` bits of each cell, from 1 to 32.
@@ -160,11 +162,8 @@ class Array(Handle, Immediate):
         cells that updates hold outside the planes come back as they are.
         """
         self._view().at_precision(bits)  # refuses now what no read could do
-        if isinstance(self._session, ClusterSession):
-            return Array(
-                ClusterSession(self._base, self._session.cluster, int(bits)), self._name, shared=False
-            )
-        return Array(CoarseSession(self._base, int(bits)), self._name, shared=False)
+        cluster = self._session.cluster if isinstance(self._session, ViewSession) else None
+        return Array(ViewSession(self._base, int(bits), cluster), self._name, shared=False)
 
     def on(self, client: "Client") -> "Array":
         """A read-only view of this version, whose products, reductions and solvers run on a Dask cluster.
@@ -175,7 +174,7 @@ class Array(Handle, Immediate):
         from arraystore.integrations import dask
 
         self._snapshot()
-        session = ClusterSession(self._base, dask.DaskCluster(client), self.precision)
+        session = ViewSession(self._base, self.precision, dask.DaskCluster(client))
         return Array(session, self._name, shared=False)
 
     def to_dask(self, chunks: Lengths | None = None) -> "DaskArray":
@@ -199,28 +198,76 @@ class Array(Handle, Immediate):
             raise TypeError("len() of unsized object")
         return shape[0]
 
-    __getitem__ = access.index  # a call of our own in between would add a twentieth to the read of a cell
+    def __getitem__(self, key: Key) -> Any:
+        # A cached cell takes a microsecond or two, and each call would add a twentieth. So a read whose record
+        # exists is noted here, and only the others go through `access`.
+        session, name = self._session, self._name
+        if type(key) is Expression and key.dtype == bool and key.ndim:
+            return self.lazy()[key].compute()
+        if session.transactions and (txn := session.current()):
+            reads, draft = txn.own_reads.get(name), txn.drafts.get(name)
+            if reads is None or txn.is_shared or (draft and draft.entry.schema.shape != reads.shape):
+                return access.noted(session, name, key)
+            if draft and (cell := access.single_cell(txn, name, key)):
+                reads.note_cell(cell)
+                return draft.cell(cell)
+            snapshot = txn.snapshot(name)
+        elif not session.writable:
+            reads, snapshot = None, session.snapshots.get(name) or session.snapshot(name)
+        else:
+            try:
+                reads, snapshot = session.remembered.newest[name], session.snapshots[name]
+            except KeyError:  # it is the first read here, or the handle is closed
+                reads = None
+            if reads is None or reads.entry is not snapshot.origin.entry:
+                return access.noted(session, name, key)
+        if type(key) is tuple and (value := snapshot.resident.cell(key)) is not None:
+            if reads is not None and not reads.whole:
+                if len(reads.cells) < MOST_KEYS:
+                    reads.cells.append(key)
+                else:
+                    reads.note_cell(key)
+            return value
+        if reads is None or reads.whole:
+            return snapshot.index(key)
+        try:
+            value = snapshot.index(key)
+        except IndexError:
+            reads.length += 1
+            raise
+        reads.note(key, type(value) is snapshot.scalar)
+        return value
 
     def __setitem__(self, key: Key, value: object) -> None:
-        from arraystore.ops.lazy import streaming
-        from arraystore.write import statements
-
-        session = self._session
         if (
             type(value) in _SCALARS
-            and (txn := session.current())
+            and (txn := self._session.current())
             and (cell := access.single_cell(txn, self._name, key))
         ):
-            statements.assign_single(txn, self._name, cell, value)
-            return
+            return txn.assign_cell(self._name, cell, value)
         author = neighbours.author_of_write(sys._getframe().f_back)
         if type(key) is Expression and key.dtype == bool and key.ndim and type(value) in _SCALARS:
-            statements.assign(
-                session, self._name, key._stream(), value, streaming.masked_writes, _lineage(key)
-            )
+            from arraystore.ops.lazy import streaming
+
+            self._assign(key._stream(), value, streaming.masked_writes, _lineage(key))
         else:
             inputs = [*_lineage(key).inputs, *_lineage(value).inputs]
-            statements.assign(session, self._name, key, value, assignment.writes, Lineage(inputs), author)
+            self._assign(key, value, assignment.writes, Lineage(inputs), author)
+
+    def _assign(
+        self,
+        key: object,
+        value: object,
+        plan: assignment.Plan,
+        lineage: Lineage,
+        author: Thread | None = None,
+    ) -> None:
+        from arraystore.write.statements import assign, is_masked
+
+        masked = is_masked(key, plan)
+        if isinstance(key, Array | Expression):
+            key = _frozen(key) if masked else np.asarray(key)
+        assign(self._session, self._name, key, _frozen(value), plan, lineage, author, masked=masked)
 
     def __delitem__(self, key: Key) -> None:
         raise UnsupportedError(
@@ -273,11 +320,11 @@ class Array(Handle, Immediate):
             Inside a transaction, an object that acts as one. If it is used before the commit, the transaction
             conflicts with another writer's append. Otherwise the rows move up, and it then says where they are.
         """
-        from arraystore.write import statements
+        from arraystore.write.statements import append
 
         if isinstance(rows, Array):
             rows = _in_order_of(self, rows)
-        return statements.append(self._session, self._name, rows, at)
+        return append(self._session, self._name, _frozen(rows), at)
 
     def resize(self, shape: Lengths) -> None:
         """Change the length of any axes. Cells keep their indices, and new cells hold the fill value.
@@ -305,8 +352,7 @@ class Array(Handle, Immediate):
         if copy is False:
             raise ValueError("a stored array cannot be viewed without a copy")
         check_loadable(self.nbytes, "write x[...]")
-        snapshot = self._view()
-        return np.asarray(answers.read(snapshot, ...), dtype)
+        return np.asarray(answers.read(self._view(), ...), dtype)
 
     def __bool__(self) -> bool:
         if self.size != 1:
@@ -315,9 +361,8 @@ class Array(Handle, Immediate):
 
     def __repr__(self) -> str:
         try:
-            shape = self._schema.shape
-            size = "sparse" if self.sparse else format_bytes(math.prod(shape) * self.dtype.itemsize)
-            state = f"{shape} {self.dtype}, {size}, {self.layout}, version {self.version}"
+            size = "sparse" if self.sparse else format_bytes(self._schema.nbytes)
+            state = f"{self._schema.shape} {self.dtype}, {size}, {self.layout}, version {self.version}"
             state += f", {self.precision} bits" if self.precision else ""
         except Error:
             state = "closed" if self._session.closed else "deleted"
@@ -366,14 +411,16 @@ def new_array(
         return target.head.version.store_id if isinstance(target, Session) else store_id_at(target)
 
     made_from = made_from or _lineage(data)
-    return NewArray.of(
-        name,
-        dask.as_source(data) if neighbours.is_dask(data) else data,
-        progress,
-        options,
-        made_from,
-        store_id,
-    )
+    attrs = data.attrs if isinstance(data, Array) else None
+    data = dask.as_source(data) if neighbours.is_dask(data) else _frozen(data)
+    return NewArray.of(name, data, attrs, progress, options, made_from, store_id)
+
+
+def _frozen(value: object) -> object:
+    """A stored array or an expression as a source of its present values, which no write can change."""
+    if isinstance(value, Expression):
+        return value._stream()
+    return value._view() if isinstance(value, Array) else value
 
 
 def _in_order_of(table: Array, rows: Array) -> Array | Expression:
@@ -385,12 +432,12 @@ def _in_order_of(table: Array, rows: Array) -> Array | Expression:
 
 
 def _lineage(data: object) -> Lineage:
-    from arraystore.ops.lazy import lineage
-
     data = neighbours.unwrapped(data)
     if isinstance(data, Array):
         return Lineage([data._view()], lambda x: Descent.permuting(x.shape, range(len(x.shape))))
     if isinstance(data, Expression):
+        from arraystore.ops.lazy import lineage
+
         return lineage.lineage_of(data._node)
     if neighbours.is_dask(data):
         return Lineage([each for source in neighbours.dask_sources(data) for each in _lineage(source).inputs])
@@ -412,8 +459,4 @@ class OuterIndex:
         return access.outer(self._array._session, self._array.name, key)
 
     def __setitem__(self, key: Key, value: object) -> None:
-        from arraystore.write import statements
-
-        statements.assign(
-            self._array._session, self._array.name, key, value, assignment.outer_writes, _lineage(value)
-        )
+        self._array._assign(key, value, assignment.outer_writes, _lineage(value))

@@ -13,7 +13,7 @@ from arraystore.model.schema import Schema
 from arraystore.model.values import Cells
 from arraystore.read.external_sort import Key, sort_cells
 from arraystore.read.snapshot import Snapshot
-from arraystore.runtime import budget
+from arraystore.runtime import allowances, budget
 from arraystore.runtime.errors import CorruptionError, InvalidError, UnsupportedError
 from arraystore.write.sessions import access
 from arraystore.write.sessions.session import Session
@@ -21,30 +21,28 @@ from arraystore.write.transaction import Transaction
 from indexes.keys import comparable, interleave, round_robin, widths
 from indexes.linearizations import MAX_KEYS, Checked
 
-_SCRATCH = 64 << 20
-
 Batch = tuple[np.ndarray, np.ndarray]
 
 
-def cells(session: Session, name: str, order: Any) -> Iterator[Batch]:
+def cells(session: Session, name: str, order: object) -> Iterator[Batch]:
     """This call, and not the first batch, checks the order and fixes the version."""
     key = None if order is None else _key(order, session.entry(name).schema)
     txn = session.current()
-    with txn.sharing.turn() if txn and txn.sharing else nullcontext():
+    with txn.turn() if txn else nullcontext():
         draft = txn.drafts.get(name) if txn else None
         if draft:
             draft.flush()  # unseen by others, and it leaves the layout with all that there is to list
         return _batches(access.whole(session, name), order, key, txn if draft else None)
 
 
-def _batches(snapshot: Snapshot, order: Any, key: Key | None, txn: Transaction | None) -> Iterator[Batch]:
+def _batches(snapshot: Snapshot, order: object, key: Key | None, txn: Transaction | None) -> Iterator[Batch]:
     schema, root, layout = snapshot.schema, snapshot.root, snapshot.layout
     if root is None or not schema.domain.size:
         return
-    scratch = budget.reserve(min(_SCRATCH, budget.memory_limit() // 4))
+    scratch = budget.reserve(allowances.WORKSPACE())
     try:
         # A cell is held as read, joined, sorted and handed out, beside its keys.
-        limit = max(scratch.nbytes // (4 * (8 * schema.rank + schema.dtype.itemsize) + 32), 256)
+        limit = max(scratch.nbytes // (4 * schema.cell_bytes + 32), 256)
         found = layout.ordered_cells(root, order, limit) if isinstance(order, str | None) else None
         if found is None:
             stored = layout.ordered_cells(root, None, limit // 2)

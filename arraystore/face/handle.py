@@ -10,6 +10,7 @@ from arraystore.runtime.arguments import check_flag, check_progress
 from arraystore.runtime.errors import Error
 from arraystore.runtime.progress import Progress
 from arraystore.storage.disk.local import Location
+from arraystore.write.sessions import access
 from arraystore.write.sessions.session import Session
 
 if TYPE_CHECKING:
@@ -36,9 +37,7 @@ class Handle:
     @property
     def attrs(self) -> Attrs:
         """JSON attributes, written like any other data."""
-        from arraystore.write import statements
-
-        return statements.attrs_of(self._session, self._name)
+        return access.attrs(self._session, self._name)
 
     @property
     def tags(self) -> dict[str, int]:

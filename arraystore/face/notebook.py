@@ -1,7 +1,6 @@
 """Arrays and stores as HTML for notebooks. Only the catalog is read, and all stored text is cut and escaped."""
 
 import json
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from itertools import islice
@@ -45,7 +44,7 @@ def to_html(session: Session, name: str | None) -> str:
 
 
 def _summary(schema: Schema) -> list[str]:
-    size = "sparse" if schema.sparse else format_bytes(math.prod(schema.shape) * schema.dtype.itemsize)
+    size = "sparse" if schema.sparse else format_bytes(schema.nbytes)
     return [_lengths(schema.shape), str(schema.dtype), size, schema.layout["name"]]
 
 

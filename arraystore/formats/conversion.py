@@ -63,7 +63,12 @@ def _settings(x: Array, changes: dict[str, object]) -> dict[str, object]:
     if isinstance(layout, BTree) and order != x.order and (layout.linearization != "blocked" or order == "z"):
         # The new order replaces the linearization, unless it can be the order within blocks.
         layout = replace(layout, linearization=None, block=None, block_order="row", bits=None)
-    kept = {"order": x.order, "encoding": x.encoding, "codec": schema.codec, "layout": layout}
+    kept: dict[str, object] = {
+        "order": x.order,
+        "encoding": x.encoding,
+        "codec": schema.codec,
+        "layout": layout,
+    }
     changes = {key: value for key, value in changes.items() if (key, value) != ("layout", x.layout)}
     if order == x.order and "layout" not in changes:
         kept["tile"] = x.tile

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from arraystore.runtime import budget
+from arraystore.runtime import allowances, budget
 from arraystore.runtime.errors import CorruptionError
 from arraystore.runtime.workers import run_all
 from arraystore.storage import caches, segments
@@ -47,11 +47,11 @@ def each_batch(
     if out_bytes is None:
         parts, parallel = cuts(refs, _SCAN_BYTES), 1
     elif absent:
-        limit = min(_DIRECT_BYTES if blocks.files.remote else BATCH_BYTES, budget.memory_limit() // 16)
+        limit = allowances.REMOTE_PAGES() if blocks.files.remote else allowances.PAGES()
         most = limit if refs.ndim == 1 else max(limit, int(refs["size"].sum(axis=1).max()))
         parts, parallel = (
             cuts(refs, limit),
-            min(budget.thread_limit(), budget.memory_limit() // (8 * most) or 1),
+            min(budget.thread_limit(), allowances.PAGES_IN_FLIGHT.count(most)),
         )
     elif out_bytes <= BATCH_BYTES:
         with blocks.hold(refs.ravel(), sweep) as pages:

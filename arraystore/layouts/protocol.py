@@ -14,7 +14,9 @@ from arraystore.layouts.grid import Grid
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Region, Selection
 from arraystore.model.values import Cells, Write
+from arraystore.runtime.errors import InvalidError
 from arraystore.runtime.progress import Advance
+from arraystore.storage.blocks import Blocks
 from arraystore.storage.pool import Sweep
 from arraystore.storage.refs import Ref
 from arraystore.storage.sink import Sink
@@ -74,6 +76,7 @@ class Layout(Protocol):
     """One array's layout, at one shape."""
 
     schema: Schema
+    blocks: Blocks
     grid: Grid
     flush: FlushName  # the default flushing policy
 
@@ -118,6 +121,11 @@ class Layout(Protocol):
     def regions_to_overwrite(self, root: Ref, bad: Collection[Ref | None]) -> list[Region] | None:
         """Boxes that replace every damaged block without reading one. None if its tiles follow the grid."""
         return None
+
+
+def check_setting(option: str, value: object, least: int, most: int) -> None:
+    if type(value) is not int or not least <= value <= most:
+        raise InvalidError(f"{option} must be a whole number from {least} to {most:,}, not {value!r}")
 
 
 def compose(

@@ -6,29 +6,33 @@ from typing import Any, Literal
 
 from arraystore.layouts.atmatrix import ATMatrix
 from arraystore.layouts.fragments import Fragments
-from arraystore.layouts.grid import TILE_BYTES
 from arraystore.layouts.protocol import Layout
 from arraystore.layouts.trees import BTree, LABTree
 from arraystore.model.schema import Schema
-from arraystore.runtime import budget
+from arraystore.runtime import allowances
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.storage.blocks import Blocks
 
 LayoutName = Literal["fragments", "btree", "labtree", "atmatrix"]
 LayoutSettings = Fragments | BTree | ATMatrix
-LAYOUTS: dict[str, Any] = {settings.name: settings for settings in (Fragments, BTree, LABTree, ATMatrix)}
+LAYOUTS: dict[str, type[LayoutSettings]] = {
+    Fragments.name: Fragments,
+    BTree.name: BTree,
+    LABTree.name: LABTree,
+    ATMatrix.name: ATMatrix,
+}
 
 
-def layout_record(option: Any) -> dict[str, Any]:
+def layout_record(option: object) -> dict[str, Any]:
     """Check a `layout=` option and give it the form in which it is stored."""
     if isinstance(option, str) and option in LAYOUTS:
         option = LAYOUTS[option]()
-    if type(option) not in LAYOUTS.values():
+    if not isinstance(option, LayoutSettings) or type(option) not in LAYOUTS.values():
         raise InvalidError(f"unknown layout {option!r}; choose from {', '.join(LAYOUTS)}")
     return {"name": option.name, **asdict(option)}
 
 
-def layout_settings(record: Mapping[str, Any]) -> Any:
+def layout_settings(record: Mapping[str, Any]) -> LayoutSettings:
     settings = dict(record)
     name = settings.pop("name")
     if name not in LAYOUTS:
@@ -39,7 +43,7 @@ def layout_settings(record: Mapping[str, Any]) -> Any:
 def layout_tile(record: Mapping[str, Any], shape: tuple[int, ...], item: int) -> tuple[int, ...] | None:
     """The default tile of a layout that has its own, for values of `item` bytes."""
     if isinstance(settings := layout_settings(record), ATMatrix):
-        return settings._default_tile(shape, min(TILE_BYTES, budget.memory_limit() // 12) // item)
+        return settings._default_tile(shape, allowances.TILE() // item)
     return None
 
 
@@ -52,9 +56,8 @@ def check_fits(schema: Schema) -> Schema:
 
 def probed(schema: Schema) -> Schema:
     """The schema of a new array, ready to be stored."""
-    return (
-        settings._probed(schema) if isinstance(settings := layout_settings(schema.layout), BTree) else schema
-    )
+    settings = layout_settings(schema.layout)
+    return settings._probed(schema) if isinstance(settings, BTree) else schema
 
 
 def bind_layout(schema: Schema, blocks: Blocks) -> Layout:

@@ -81,7 +81,8 @@ def _on_pages(
     work(tiles.native, pages.native, tasks[part])
 
 
-def _located(found: tuple[bytes, bytes]) -> tuple[Refs, np.ndarray]:
+def located(found: tuple[bytes, bytes]) -> tuple[Refs, np.ndarray]:
+    """The pages and tasks that a `locate` kernel has found."""
     return np.frombuffer(found[0], REF), np.frombuffer(found[1], np.int64).reshape(-1, 4)
 
 
@@ -169,7 +170,7 @@ class DenseTiles(_Tiles):
                 visit_planes(self.blocks, self.schema, refs, boxes, packed, work, sweep, share)
                 continue
             with self.blocks.hold(refs, sweep) as tiles:
-                needed, tasks = _located(kernels.locate(tiles.native, boxes, packed))
+                needed, tasks = located(kernels.locate(tiles.native, boxes, packed))
                 if direct is None:
                     admit_passed(self.blocks, tiles, sweep)
                 else:
@@ -233,7 +234,7 @@ class SparseTiles(_Tiles):
     def _paint_group(self, refs: Refs, raw: np.ndarray, sweep: Sweep | None) -> None:
         packed, item = self.selection.packed, self.schema.dtype.itemsize
         with self.blocks.hold(refs, sweep) as tiles:
-            needed, tasks = _located(kernels.locate_cells(tiles.native, packed))
+            needed, tasks = located(kernels.locate_cells(tiles.native, packed))
             each_batch(
                 self.blocks,
                 needed,
@@ -246,7 +247,7 @@ class SparseTiles(_Tiles):
         """Call `work` with held tiles, a batch of the pages that the selection needs, and their tasks, in order."""
         for refs, _ in self._groups():
             with self.blocks.hold(refs, sweep) as tiles:
-                needed, tasks = _located(kernels.locate_cells(tiles.native, self.selection.packed))
+                needed, tasks = located(kernels.locate_cells(tiles.native, self.selection.packed))
                 each_batch(self.blocks, needed, partial(_on_pages, work, tiles, tasks), sweep, None)
 
     def cells(self, sweep: Sweep | None) -> Iterator[Cells]:
@@ -254,7 +255,7 @@ class SparseTiles(_Tiles):
         refs = refs_of(self.table)
         for index in range(len(refs)):  # one tile at a time, so that no pins are held between batches
             with self.blocks.hold(refs[index : index + 1], sweep) as tile:
-                needed, tasks = _located(kernels.locate_cells(tile.native, packed))
+                needed, tasks = located(kernels.locate_cells(tile.native, packed))
                 with self.blocks.hold(needed, sweep) as pages:
                     coords, values = kernels.collect(tile.native, pages.native, tasks, packed, dtype.itemsize)
             yield Cells(

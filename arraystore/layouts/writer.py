@@ -10,7 +10,7 @@ from arraystore.layouts.grid import z_positions
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells, count_zeros
-from arraystore.runtime import budget
+from arraystore.runtime import allowances, budget
 from arraystore.runtime.workers import ordered_map
 from arraystore.storage.codecs import Codec, choose_codec
 from arraystore.storage.segments import Sealed, seal
@@ -29,7 +29,7 @@ _SPARSE_CAPACITY = 1 << 17
 
 def sparse_capacity(schema: Schema) -> int:
     """How many entries suit one tile of a sparse array. Writing holds a few tiles at once."""
-    return max(min(_SPARSE_CAPACITY, budget.memory_limit() // (24 * schema.cell_bytes)), 1024)
+    return min(_SPARSE_CAPACITY, allowances.SPARSE_TILE.count(schema.cell_bytes, 1024))
 
 
 class _Prepared(NamedTuple):
@@ -82,9 +82,7 @@ class TileWriter:
         """
 
         def tasks() -> Iterator[tuple[list[np.ndarray], Region | None, np.ndarray | None]]:
-            rows: list[
-                np.ndarray
-            ] = []  # they ride along with the next region, as a task costs more than they do
+            rows: list[np.ndarray] = []  # sent with the next region: a task costs more than they do
             for job in jobs:
                 if isinstance(job, Region):
                     yield rows, job, fetch(job) if sequential else None

@@ -53,6 +53,11 @@ class Schema:
         return Region.whole(self.extent)
 
     @property
+    def nbytes(self) -> int:
+        """What NumPy would need."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
     def tile_bytes(self) -> int:
         """The most raw bytes that a tile can hold at the present shape."""
         return math.prod(map(min, self.tile, self.extent)) * self.dtype.itemsize
@@ -63,7 +68,7 @@ class Schema:
         return 8 * self.rank + self.dtype.itemsize
 
     @property
-    def fill_value(self) -> Any:
+    def fill_value(self) -> np.generic:
         return np.frombuffer(self.fill, self.dtype)[0]
 
     def filled(self, shape: tuple[int, ...]) -> np.ndarray:

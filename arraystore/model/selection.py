@@ -35,6 +35,11 @@ class Region(NamedTuple):
         lo, hi = table[:, :rank].min(axis=0), table[:, rank : 2 * rank].max(axis=0)
         return Region(tuple(lo.tolist()), tuple(hi.tolist()))
 
+    @staticmethod
+    def of_cells(coords: np.ndarray) -> "Region":
+        """The bounding box of (rank, n) coordinates."""
+        return Region(tuple(coords.min(axis=1).tolist()), tuple((coords.max(axis=1) + 1).tolist()))
+
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(max(b - a, 0) for a, b in zip(self.lo, self.hi, strict=True))
@@ -62,6 +67,13 @@ class Region(NamedTuple):
 
     def contains(self, other: "Region") -> bool:
         return self.meet(other) == other
+
+    def holds(self, coords: np.ndarray) -> np.ndarray:
+        """Which of these (rank, n) cells lie inside."""
+        held = (coords[0] >= self.lo[0]) & (coords[0] < self.hi[0])
+        for index, lo, hi in zip(coords[1:], self.lo[1:], self.hi[1:], strict=True):
+            held &= (index >= lo) & (index < hi)
+        return held
 
     def along(self, axis: int, lo: int, hi: int) -> "Region":
         """The same region with other bounds on one axis."""

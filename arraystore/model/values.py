@@ -5,6 +5,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from arraystore.model.selection import Region
+from indexes.keys import lexicographic, sort_order
+
 
 class Source(Protocol):
     """Values that can be fetched a part at a time, from several threads. An ndarray is one."""
@@ -26,6 +29,10 @@ class Box:
     @property
     def hi(self) -> tuple[int, ...]:
         return tuple(a + n for a, n in zip(self.lo, self.values.shape, strict=True))
+
+    @property
+    def region(self) -> Region:
+        return Region(self.lo, self.hi)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +58,11 @@ class Cells:
 
     def where(self, mask: np.ndarray) -> "Cells":
         return self if mask.all() else self.take(np.flatnonzero(mask))
+
+    def in_row_order(self, *, last_only: bool = False) -> "Cells":
+        """Sorted, or `self` if they are. `last_only` keeps just the last value of a cell that is listed twice."""
+        order = sort_order(lexicographic(self.coords), last_only=last_only)
+        return self if order is None else self.take(order)
 
     def entries(self) -> "Cells":
         """The cells whose bits are not zero."""

@@ -4,7 +4,7 @@ import weakref
 
 from arraystore.layouts.registry import bind_layout
 from arraystore.read.catalog.entries import Catalog, Entry
-from arraystore.read.catalog.soundness import checked_catalog
+from arraystore.read.catalog.soundness import check_changes, checked_catalog
 from arraystore.read.snapshot import LostSnapshot, Origin, Refreshed, Snapshot
 from arraystore.runtime.errors import Error, NotFoundError, StoreNotFoundError, VersionExpiredError
 from arraystore.storage.blocks import Blocks
@@ -12,6 +12,7 @@ from arraystore.storage.disk.local import Location
 from arraystore.storage.history.access import open_repository
 from arraystore.storage.history.pins import Pinned
 from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.versions import Version
 
 Address = tuple[Location, int | str, str]
 """A store's `Files.address`, a version's number or tag, and its commit id."""
@@ -36,6 +37,12 @@ class Head:
     def newest(self) -> "Head":
         pin = self.repo.newest(self.pin)
         return self if pin is self.pin else Head(self.repo, pin)
+
+    def commit(self, number: int) -> Version:
+        """Version `number`, or this one if that is no older, checked so that a writer can rely on its changes."""
+        version = self.version if number >= self.version.number else self.repo.pin(number).version
+        check_changes(version, self.repo.location)
+        return version
 
     def entry(self, name: str) -> Entry:
         if name not in self.catalog.arrays:

@@ -19,9 +19,8 @@ class PendingLayer:
         self.dense = isinstance(write, Box)
 
     def meets(self) -> bool:
-        return not isinstance(self._write, Box) or bool(
-            len(self._selection.overlapping(self._table(self._write)))
-        )
+        write = self._write
+        return not isinstance(write, Box) or len(self._selection.overlapping(self._table(write))) > 0
 
     def covers(self) -> bool:
         write = self._write
@@ -37,11 +36,11 @@ class PendingLayer:
                 write.coords, as_bytes(write.values), selection.packed, as_bytes(out), out.itemsize
             )
         elif isinstance(selection, Outer):
-            offsets, places = selection.inside(Region(write.lo, write.hi))
-            out[np.ix_(*places)] = held_values(write)[np.ix_(*offsets)]
+            offsets, places = selection.inside(write.region)
+            out[np.ix_(*places)] = _values(write)[np.ix_(*offsets)]
         elif isinstance(selection, Points):
-            points, positions = selection.inside(Region(write.lo, write.hi))
-            out[positions] = held_values(write)[tuple(points)]
+            points, positions = selection.inside(write.region)
+            out[positions] = _values(write)[tuple(points)]
 
     def cells(self, sweep: Sweep | None) -> Iterator[Cells]:
         cells, selection = self._write, self._selection
@@ -58,6 +57,6 @@ class PendingLayer:
         return np.array([(*box.lo, *box.hi)], np.int64)
 
 
-def held_values(box: Box) -> np.ndarray:
+def _values(box: Box) -> np.ndarray:
     assert isinstance(box.values, np.ndarray)
     return box.values

@@ -13,7 +13,7 @@ import numpy as np
 
 from arraystore.model.selection import Region
 from arraystore.read.snapshot import Snapshot
-from arraystore.runtime import budget
+from arraystore.runtime import allowances, budget
 from arraystore.runtime.workers import ordered_map
 from arraystore.storage.disk.files import failure
 from arraystore.storage.disk.local import scratch_folder
@@ -22,7 +22,6 @@ from arraystore.storage.disk.scratch import ScratchFile
 Shape = tuple[int, ...]
 Read = Callable[[Region], np.ndarray]
 
-_BLOCK_BYTES = 16 << 20
 _PAGE_BYTES = 64 << 10
 _NEARLY_ONCE = 1.3
 _CHEAPER_THAN_A_FILE = 2.5  # decodings of each chunk
@@ -65,7 +64,7 @@ def cut(region: Region, steps: Sequence[int]) -> Iterator[Region]:
 
 def block_bytes() -> int:
     """How much to move at a time."""
-    return min(_BLOCK_BYTES, budget.memory_limit() // 16)
+    return allowances.BLOCK()
 
 
 def grown(chunks: Sequence[int], extent: Sequence[int], item: int) -> Shape:
@@ -98,7 +97,7 @@ def retiled(read: Read, region: Region, dtype: np.dtype, chunks: Shape, tile: Sh
     whole_rows = all(
         a // n == (b - 1) // n for a, b, n in list(zip(region.lo, region.hi, tile, strict=True))[1:]
     )
-    if whole_rows and band_bytes <= budget.memory_limit() // 4:
+    if whole_rows and band_bytes <= allowances.UNSPLIT():
         return _Bands(read, region, dtype, chunks, band_bytes)
     return read if times <= _CHEAPER_THAN_A_FILE else Staged(read, region, dtype, chunks, tile, folder)
 
@@ -113,7 +112,7 @@ def retiled_snapshot(snapshot: Snapshot, region: Region, tile: Shape, folder: st
     times = decodings(region, pages, tile)
     # The file holds raw cells, so a source that is mostly empty is cheaper to read again.
     thin = times * stored < region.size * snapshot.dtype.itemsize // 4
-    if times <= _CHEAPER_THAN_A_FILE or stored <= budget.memory_limit() // 4 or thin:
+    if times <= _CHEAPER_THAN_A_FILE or stored <= allowances.UNSPLIT() or thin:
         return read
     return Staged(read, region, snapshot.dtype, pages, tile, folder)
 

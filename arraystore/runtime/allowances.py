@@ -39,6 +39,8 @@ TILE = Allowance(12, 4 * _MB)  # a new array's default tile; writing holds a few
 SPARSE_TILE = Allowance(24)  # the entries of one sparse tile
 WRITE_BUFFER = Allowance(6, 192 * _MB)  # a transaction's updates
 SPILL = Allowance(6, 4 * _MB)  # the pages that a layout decodes and merges when that buffer is emptied
+COPIED_CELLS = Allowance(32, 8 * _MB)  # the scattered cells that a copy writes at a time
+QUADTREE_EDIT = Allowance(4, 96 * _MB)  # the tiles that an edit to an AT Matrix holds
 UPLOADS = Allowance(8, 256 * _MB)  # the segments that wait to be sent to a bucket
 SHARED_BLOCKS = Allowance(8)  # a copy's record of where it put the blocks that have two parents
 

@@ -22,7 +22,6 @@ from arraystore.storage.relocation import Census, copier
 from arraystore.storage.segments import list_segments, segment_sizes
 from arraystore.write.sessions import retention
 from arraystore.write.sessions.session import Session
-from arraystore.write.statements import raw_bytes
 from arraystore.write.transaction import Transaction
 
 
@@ -69,7 +68,7 @@ def _compact(txn: Transaction, names: list[str], progress: Progress | None) -> N
     base, sink = txn.base, txn.sink
     repo, arrays = base.repo, base.catalog.arrays
     roots: dict[str, Root] = {name: entry.root for name, entry in arrays.items()}
-    total = sum(raw_bytes(arrays[name]) for name in names if roots[name])
+    total = sum(arrays[name].schema.nbytes for name in names if roots[name])
     advance = counting(progress, total)
 
     sink.divide()  # the new indexes die if their tiles have to move

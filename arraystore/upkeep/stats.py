@@ -1,6 +1,5 @@
 """`stats`: the sizes and forms of what is stored."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,8 +10,8 @@ import numpy as np
 from arraystore.model.selection import Region
 from arraystore.read.head import Head
 from arraystore.read.sparse.shares import count_entries
-from arraystore.storage import caches
 from arraystore.storage.codecs import codec_of, describe_codec
+from arraystore.storage.pool import Sweep
 from arraystore.storage.refs import REF, Ref, as_refs
 from arraystore.storage.walk import live_bytes
 from arraystore.tiles import columns
@@ -69,7 +68,7 @@ def array_stats(head: Head, name: str) -> ArrayStats:
     names = Counter[str]()
     for number, count in codecs.items():
         names[describe_codec(vars(codec_of(number))) if number else "none"] += count
-    raw = math.prod(schema.shape) * schema.dtype.itemsize
+    raw = schema.nbytes
     stored = sum(live_bytes(head.repo.files, [root] if root else []).values())
     encoded = snapshot.encoded_bytes
     nnz = count_entries(snapshot) if schema.sparse else None
@@ -99,8 +98,7 @@ def tile_headers(
     head: Head, tiles: Iterator[tuple[Region, Ref]]
 ) -> Iterator[tuple[Header, Counter[str], np.ndarray]]:
     """Each tile's header, the forms of its column groups, and the references of its pages."""
-    sweep = caches.pool().sweep(None)
-    sweep.horizon = 0
+    sweep = Sweep(horizon=0)  # it displaces nothing
     while group := list(islice(tiles, 32)):
         refs = as_refs(*(ref for _, ref in group))
         with head.blocks.hold(refs, sweep) as held:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,9 @@ from arraystore.read.indexing.selection import Part, Selection, Shape, split
 BLOCK_CELLS = 4096  # a smaller block costs more as a box of its own than as cells
 THIN_BOXES = 64  # boxes that cut across rows, such as columns, each touch every tile: only a few are worth it
 LISTED_BLOCKS = 1 << 12  # how many blocks have their coordinates worked out at a time
+
+Plan = Callable[..., Iterator[Write]]
+"""A function like `writes`."""
 
 
 def writes(shape: Shape, dtype: np.dtype, key: Any, value: Any, chunk_bytes: int) -> Iterator[Write]:

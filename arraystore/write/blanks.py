@@ -23,7 +23,7 @@ def with_blanks(write: Write, schema: Schema) -> Iterator[Write]:
     """Writes of the same effect, in which a layout can tell a box of fill values without fetching them."""
     if isinstance(write, Box) and schema.sparse:
         return iter([Box(write.lo, entries_of(write.values, schema))])
-    if isinstance(write, Box) and (region := Region(write.lo, write.hi)).size > _SMALL_BOX:
+    if isinstance(write, Box) and (region := write.region).size > _SMALL_BOX:
         blank, values = Box(region.lo, Blank(region.shape, schema)), write.values
         if isinstance(values, Batches):
             return densely(values, region.lo, schema, on_zeros=False)

@@ -1,6 +1,6 @@
 """Committing a transaction, and rebasing it when others got there first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from arraystore.model.selection import Region
 from arraystore.model.values import Box, Cells, Write
 from arraystore.read.catalog.attrs import check_attrs_size
-from arraystore.read.catalog.soundness import check_changes, check_growth
+from arraystore.read.catalog.soundness import check_growth
 from arraystore.read.head import Head
 from arraystore.read.snapshot import Snapshot, Window
 from arraystore.runtime.errors import ConflictError, CorruptionError, VersionExpiredError
@@ -51,7 +51,7 @@ def commit(txn: Transaction, *, has_turn: bool = False) -> Head:
             txn.check_premises()
             for draft in filter(None, txn.drafts.values()):
                 draft.name_content()
-            catalog = txn.catalog()
+            catalog = txn.catalog
             roots, changes = catalog.roots(), dict[str, Any]()
             for name, draft in txn.drafts.items():
                 changes[name], part = (draft.change if draft else Change(replaced=True)).record(txn.sink)
@@ -88,7 +88,6 @@ def _rebase(txn: Transaction, winner: Head) -> None:
     theirs = {name: Change() for name in txn.drafts}
     their_keys: set[str] = set()
     for version in _versions_between(base, winner):
-        check_changes(version, repo.location)
         their_keys.update(version.body.get("changed_attrs", ()))
         for name in theirs.keys() & version.body.get("changes", {}).keys():
             theirs[name].absorb(Change.of(version, name))
@@ -104,8 +103,7 @@ def _versions_between(base: Head, winner: Head) -> Iterator[Version]:
     before = base.version
     while before.id != winner.version.id:
         try:
-            number = before.number + 1
-            version = winner.version if number >= winner.version.number else base.repo.pin(number).version
+            version = winner.commit(before.number + 1)
         except VersionFileError:
             version = None
         if version is None or version.parent != before.id:
@@ -135,12 +133,8 @@ def _rebase_array(
         raise _conflict(txn, f"deleted {what}")
     ours = draft.change
     result = Draft(name, now, winner, txn.sink)
-    result.appended, result.length_required, result.compacted = (
-        draft.appended,
-        draft.length_required,
-        draft.compacted,
-    )
-    result.claimed = draft.claimed
+    result.appended, result.length_required = draft.appended, draft.length_required
+    result.compacted, result.claimed = draft.compacted, draft.claimed
 
     if draft.appended and txn.append_only:
         return _append_again(txn, name, draft, result, grew)
@@ -173,9 +167,7 @@ def _append_again(txn: Transaction, name: str, draft: Draft, result: Draft, grew
     ours, theirs = draft.entry.schema, result.entry.schema
     if (ours.shape[1:], ours.dtype, len(ours.shape)) != (theirs.shape[1:], theirs.dtype, len(theirs.shape)):
         raise _conflict(txn, f"changed the rows of array {name!r} to another shape or dtype")
-    if ours.lossy != theirs.lossy or (
-        ours.lossy and ours.fill != theirs.fill
-    ):  # the rows are already rounded
+    if ours.lossy != theirs.lossy or (ours.lossy and ours.fill != theirs.fill):  # the rows are rounded
         raise _conflict(txn, f"changed how array {name!r} rounds its values")
     if draft.length_required and grew:
         raise _conflict(txn, f"changed the length of array {name!r} to {theirs.shape[0]}")
@@ -207,7 +199,7 @@ def _repeat(change: Change, source: Snapshot, head: Head) -> Iterator[Write]:
             yield Cells(coords, source.take(coords))
 
 
-def _with_keys(theirs: Any, ours: Any, keys: set[str]) -> dict[str, Any]:
+def _with_keys(theirs: Mapping[str, object], ours: Mapping[str, object], keys: set[str]) -> dict[str, Any]:
     kept = {key: value for key, value in theirs.items() if key not in keys}
     merged = kept | {key: value for key, value in ours.items() if key in keys}
     if keys:

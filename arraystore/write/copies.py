@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -15,15 +14,13 @@ from arraystore.read.head import Address
 from arraystore.read.pieces import plan
 from arraystore.read.retiler import Chunked, Read, Shape, Staged, cut, region_of, retiled, retiled_snapshot
 from arraystore.read.snapshot import Snapshot
-from arraystore.runtime import budget
+from arraystore.runtime import allowances, budget
 from arraystore.runtime.progress import Advance
 from arraystore.storage.sink import Sink
 from arraystore.write.blanks import densely
 from arraystore.write.sparse.batches import Batches
 
 _SMALL_BYTES = 256 << 10  # not worth cutting to leave out its unwritten cells
-_BATCH_BYTES = 8 << 20
-_BAND_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -54,11 +51,6 @@ class Delegated(Chunked):
 
     def suits(self, schema: Schema) -> bool:
         return schema.layout["name"] == "fragments" and not schema.sparse
-
-
-def is_copied(data: Any) -> bool:
-    """Whether `writes` takes this source."""
-    return isinstance(data, Snapshot | Chunked | Computed)
 
 
 def writes(
@@ -94,11 +86,11 @@ def row_writes(blocks: Iterator[np.ndarray], schema: Schema, folder: str) -> Ite
     read, domain, row = _RowStream(blocks, schema.dtype), schema.domain, schema.shape[1:]
     row_bytes = math.prod(row) * schema.dtype.itemsize
     least = min(schema.tile[0], schema.shape[0]) * row_bytes
-    if least > budget.memory_limit() // 4:
+    if least > allowances.UNSPLIT():
         staged = Staged(read, domain, schema.dtype, (1, *row), schema.tile, folder)
         yield _box(staged, domain, schema.dtype, schema, sequential=False)
         return
-    rows = schema.tile[0] * max(min(_BAND_BYTES, budget.memory_limit() // 8) // least, 1)
+    rows = schema.tile[0] * allowances.BAND.count(least)
     shape = (min(rows, schema.shape[0]), *row)
     with budget.Reservation(shape[0] * row_bytes):
         buffer = np.empty(shape, schema.dtype)
@@ -108,7 +100,7 @@ def row_writes(blocks: Iterator[np.ndarray], schema: Schema, folder: str) -> Ite
 
 def _from_entries(data: Batches, schema: Schema, advance: Advance) -> Iterator[Write]:
     domain = schema.domain
-    share = domain.size * schema.dtype.itemsize // max(data.count or domain.size, 1)
+    share = schema.nbytes // max(data.count or domain.size, 1)
     data = data.watched(lambda count: advance(count * share))
     if not domain.size:
         for _ in data.batches():  # it has nowhere to put an entry, and says so
@@ -117,7 +109,7 @@ def _from_entries(data: Batches, schema: Schema, advance: Advance) -> Iterator[W
         yield Box(domain.lo, data)
     else:
         yield from densely(data.with_shape(schema.extent), domain.lo, schema, on_zeros=not any(schema.fill))
-    advance(domain.size * schema.dtype.itemsize)
+    advance(schema.nbytes)
 
 
 def _from_chunks(data: Chunked, schema: Schema, folder: str, advance: Advance) -> Iterator[Write]:
@@ -145,7 +137,7 @@ def _from_stored_cells(source: Snapshot, schema: Schema, folder: str, advance: A
 
     A joined box may repeat some cells, which does no harm, as both writes hold the same values.
     """
-    item, limit = schema.dtype.itemsize, min(_BATCH_BYTES, budget.memory_limit() // 32)
+    item, limit = schema.dtype.itemsize, allowances.COPIED_CELLS()
 
     def is_solid(region: Region) -> bool:
         if region.size * item <= _SMALL_BYTES:
@@ -176,7 +168,7 @@ def _from_stored_cells(source: Snapshot, schema: Schema, folder: str, advance: A
         yield Cells.join(batch)
     if joined is not None:
         yield _stored_box(source, joined, schema, folder)
-    advance(schema.domain.size * item)
+    advance(schema.nbytes)
 
 
 def _stored_box(source: Snapshot, region: Region, schema: Schema, folder: str) -> Box:

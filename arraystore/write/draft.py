@@ -16,7 +16,6 @@ import numpy as np
 
 from arraystore.layouts.protocol import FlushName
 from arraystore.layouts.registry import bind_layout
-from arraystore.model.selection import Region
 from arraystore.model.values import Box, Cells, Write
 from arraystore.read.catalog.entries import Entry
 from arraystore.read.head import Head
@@ -93,9 +92,7 @@ class Draft:
             self.store(())
 
     def reshape(self, shape: tuple[int, ...]) -> None:
-        layout = bind_layout(
-            replace(self.entry.schema, shape=shape), self._base.blocks
-        )  # it may refuse the shape
+        layout = bind_layout(replace(self.entry.schema, shape=shape), self._base.blocks)  # it may refuse
         root = self.entry.root
         if any(new < old for new, old in zip(shape, self.entry.schema.shape, strict=True)):
             self.flush()
@@ -115,7 +112,7 @@ class Draft:
                 if record and isinstance(write, Cells):
                     change.add_cells(write.coords, self._sink)
                 elif record and isinstance(write, Box):
-                    change.add_box(Region(write.lo, write.hi), self._sink)
+                    change.add_box(write.region, self._sink)
                 yield from with_blanks(write, self.entry.schema)
 
         root = self.layout.apply(self.entry.root, recorded(), self._sink, advance)

@@ -20,7 +20,7 @@ from arraystore.read.dtypes import exact_cast, exact_source
 from arraystore.read.pieces import plan
 from arraystore.read.retiler import Chunked, cut, grown, region_of
 from arraystore.read.snapshot import Snapshot
-from arraystore.runtime import budget
+from arraystore.runtime import allowances
 from arraystore.runtime.errors import InvalidError
 from arraystore.tiles.lossy.rounder import Rounder
 from arraystore.write.assignment import uniform_bits
@@ -45,12 +45,8 @@ def _rounded(write: Write, schema: Schema, rounder: Rounder) -> Write:
         return write
     if schema.sparse:
         entries = entries_of(write.values, schema)
-        return Box(
-            write.lo,
-            _RoundedEntries(
-                entries.shape, entries.dtype, entries.batches, source=entries, rounder=rounder, lo=write.lo
-            ),
-        )
+        parts = entries.shape, entries.dtype, entries.batches
+        return Box(write.lo, _RoundedEntries(*parts, source=entries, rounder=rounder, lo=write.lo))
     return Box(write.lo, _RoundedBox(write.values, write.lo, rounder))
 
 
@@ -97,11 +93,8 @@ class _RoundedEntries(Batches):
 
 def is_rounded(data: Any, schema: Schema) -> bool:
     """Whether a source already holds what the array would, so that copying it adds no error either."""
-    return isinstance(data, Snapshot) and (data.schema.lossy, data.dtype, data.schema.fill) == (
-        schema.lossy,
-        schema.dtype,
-        schema.fill,
-    )
+    own = isinstance(data, Snapshot) and (data.schema.lossy, data.dtype, data.schema.fill)
+    return own == (schema.lossy, schema.dtype, schema.fill)
 
 
 def with_range(schema: Schema, data: Any, *, rereadable: bool) -> Schema:
@@ -133,12 +126,9 @@ def with_range(schema: Schema, data: Any, *, rereadable: bool) -> Schema:
 
 def _parts(data: Any, schema: Schema) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """All the values, in the array's dtype, each part with the columns along its last axis."""
-    source, domain, item = (
-        exact_source(data, schema.extent, schema.dtype),
-        schema.domain,
-        schema.dtype.itemsize,
-    )
-    limit = min(_PASS_BYTES, budget.memory_limit() // 16)
+    source = exact_source(data, schema.extent, schema.dtype)
+    domain, item = schema.domain, schema.dtype.itemsize
+    limit = min(_PASS_BYTES, allowances.BATCH())
     pieces: Iterable[tuple[Region, Cells | None]]
     if isinstance(data, Snapshot):
         pieces = plan(data, sparse=True, fits=lambda region: region.size * item <= limit)

@@ -18,6 +18,7 @@ from arraystore.read.indexing import assigned
 from arraystore.read.indexing.assigned import EAGER_CELLS
 from arraystore.read.indexing.masks import filled
 from arraystore.read.origin import Descent, Lineage
+from arraystore.read.retiler import Chunked
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.arguments import check_flag
 from arraystore.runtime.errors import ExistsError, InvalidError, StoreNotFoundError, UnsupportedError
@@ -32,7 +33,6 @@ from arraystore.write.copies import Computed, Delegated
 from arraystore.write.lossy import is_rounded, rounded, with_range
 from arraystore.write.sessions.session import Session
 from arraystore.write.sparse.batches import Batches, as_batches, from_stream
-from arraystore.write.statements import frozen
 from arraystore.write.transaction import Transaction
 
 
@@ -73,11 +73,12 @@ class NewArray:
         plain: dict[str, Any] = {}
         Attrs(lambda: plain, lambda updates, _: plain.update(updates)).update(attrs or {})
         schema = with_range(schema, data, rereadable=not isinstance(data, Batches | Computed))
-        source = copied = None
+        source = None
+        copied: object = None
         if isinstance(data, Batches):
             copied = data.cast(schema.dtype, exact_cast)
-        elif copies.is_copied(data) and schema.domain.size > EAGER_CELLS:  # a small one is checked at once
-            copied = data
+        elif isinstance(data, Snapshot | Chunked | Computed) and schema.domain.size > EAGER_CELLS:
+            copied = data  # a small one is checked at once instead
         elif data is not None and schema.domain.size:
             source = exact_source(data, schema.extent, schema.dtype)
             if getattr(data, "sequential", False):
@@ -97,15 +98,14 @@ class NewArray:
     def of(
         name: str,
         data: Any,
+        attrs: Mapping[str, object] | None,
         progress: Progress | None,
         given: Mapping[str, object],
         lineage: Lineage,
         store_id: Callable[[], str | None],
     ) -> "NewArray":
-        """`store_id` tells the store that it will go to, which matters only if an input has the same name."""
+        """`attrs` are the data's own. `store_id` names the target store; it is called only for an overwrite."""
         options: dict[str, Any] = dict(given)
-        attrs = getattr(data, "attrs", None) if hasattr(data, "_session") else None
-        data = frozen(data)
         stored = data if isinstance(data, Snapshot) else None
         if "shape" in options:
             data = from_stream(data, check_shape(options.pop("shape")), options.get("dtype"))
@@ -183,7 +183,7 @@ class NewArray:
                     txn.lend_buffer()
                 if has_data:
                     schema = self.entry.schema
-                    advance = counting(self.progress, schema.domain.size * schema.dtype.itemsize)
+                    advance = counting(self.progress, schema.nbytes)
                     if isinstance(self.copied, Delegated) and self.copied.suits(schema):
                         tiles = self.copied.write(schema, txn.base.address(), txn.sink, advance)
                         return txn.draft(self.name).store([Box(schema.domain.lo, tiles)])
@@ -222,7 +222,7 @@ def _check_sole_array(txn: Transaction, name: str, keep: int) -> None:
     if (policy := txn.base.version.keep) is not None and policy <= keep:
         return
     txn.read_set().all_names = True
-    others = set(txn.begun) - {name}
+    others = set(txn.begun.arrays) - {name}
     if not others:  # a deleted array can still be restored
         others = {each for old in txn.base.repo.history() for each in old.body.get("arrays", ())} - {name}
     if others:

@@ -1,17 +1,15 @@
 """The calls that change a store, each as work on a transaction."""
 
-import math
 import operator
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
 import numpy as np
 
 from arraystore.model.conventions import COLUMNS, column_names
-from arraystore.model.values import Box, Source, Write
-from arraystore.read.catalog.attrs import Attrs
+from arraystore.model.values import Box, Source
 from arraystore.read.catalog.entries import Entry
 from arraystore.read.catalog.options import check_keep, check_shape
 from arraystore.read.dtypes import exact_cast, exact_source
@@ -26,10 +24,9 @@ from arraystore.storage.history.pins import PATIENCE, attempts, busy
 from arraystore.storage.history.recovery import recover
 from arraystore.storage.history.versions import Version, VersionFileError
 from arraystore.write import assignment, frames
-from arraystore.write.buffers.buffer import SINGLE_BYTES
 from arraystore.write.conflicts import rewrites
 from arraystore.write.conflicts.reads import ReadSet
-from arraystore.write.sessions import access
+from arraystore.write.save_options import Lengths
 from arraystore.write.sessions.session import Session, check_version
 from arraystore.write.sessions.watched import AppendedIndex
 from arraystore.write.sparse.assignment import sparse_writes
@@ -39,28 +36,23 @@ from arraystore.write.transaction import Transaction
 _SELECTORS: dict[Callable, Callable] = {assignment.writes: select, assignment.outer_writes: select_outer}
 
 
-def frozen(value: Any) -> Any:
-    """A stored array as it is now, so that worker threads and the write itself cannot change what is read.
-
-    An expression becomes a source that can be sliced.
-    """
-    if hasattr(value, "_stream"):
-        return value._stream()
-    return value._view() if hasattr(value, "_view") and hasattr(value, "_session") else value
+def is_masked(key: object, plan: assignment.Plan) -> bool:
+    """Whether an assignment goes to the true cells of a sparse mask."""
+    return plan is assignment.writes and is_sparse_mask(key)
 
 
 def assign(
     session: Session,
     name: str,
-    key: Any,
+    key: object,
     value: Any,
-    plan: Callable[..., Iterator[Write]],
+    plan: assignment.Plan,
     lineage: Lineage,
-    author: threading.Thread | None = None,
+    author: threading.Thread | None,
+    *,
+    masked: bool,
 ) -> None:
     """`lineage` is that of the value and the key. `author` is as in `Session.run`."""
-    masked = plan is assignment.writes and is_sparse_mask(key)
-    key, value = frozen(key) if masked else _loaded(key), frozen(value)
     value = as_batches(value) or _as_values(value, session.entry(name), key)
 
     def statement(txn: Transaction) -> None:
@@ -85,7 +77,7 @@ def assign(
         session.run("write", statement, author=author)
 
 
-def _as_values(value: Any, entry: Entry, key: Any) -> Any:
+def _as_values(value: Any, entry: Entry, key: object) -> Any:
     """Masks and frames as plain values, to be written at `key`."""
     dtype = entry.schema.dtype
     if (
@@ -100,7 +92,7 @@ def _as_values(value: Any, entry: Entry, key: Any) -> Any:
     return frames.values_of(value, dtype, names if frames.is_frame(value) or len(value) == len(names) else [])
 
 
-def _names_of_rows(entry: Entry, key: Any) -> list[Any]:
+def _names_of_rows(entry: Entry, key: object) -> list[Any]:
     """The names of a table's columns, if the key picks whole rows."""
     shape, items = entry.schema.shape, key if isinstance(key, tuple) else (key,)
     if len(shape) != 2 or any(getattr(item, "ndim", 0) > 1 for item in items[:1]):
@@ -111,31 +103,7 @@ def _names_of_rows(entry: Entry, key: Any) -> list[Any]:
     return column_names(entry.attrs, shape) or []
 
 
-def _loaded(key: Any) -> Any:
-    return np.asarray(key) if hasattr(key, "_session") or hasattr(key, "_stream") else key
-
-
-def assign_single(txn: Transaction, name: str, key: tuple[int, ...], value: Any) -> None:
-    """The inner loop of `x[i, j] = v`."""
-    draft = txn.draft(name)
-    cell = draft.cast
-    cell[0] = value
-    if draft.rounder:
-        cell = draft.rounder.cells(np.array(key, np.int64)[:, None], cell)
-    singles = draft.buffer.singles
-    if not len(singles) % txn.singles_step and key not in singles:
-        txn.make_room(txn.singles_step * SINGLE_BYTES)
-        singles = draft.buffer.singles
-    singles[key] = cell[0]
-    txn.append_only = False
-    # After `x[i, j] += 1` the write itself conflicts with any change to the cell, so the read needs no record.
-    if (reads := txn.own_reads.get(name)) and reads.cells and reads.cells[-1] == key and not txn.savepoints:
-        reads.cells.pop()
-        reads.saw_cells = True
-
-
 def append(session: Session, name: str, rows: Any, at: int | None) -> int:
-    rows = frozen(rows)
     rows = as_batches(rows) or _as_values(rows, session.entry(name), ...)
     shape = tuple(rows.shape) if assigned.is_sliceable(rows) else np.shape(rows)
     count = 0
@@ -175,7 +143,7 @@ def _appended_index(txn: Transaction, name: str, start: int) -> int:
     return cast(int, AppendedIndex(value))
 
 
-def resize(session: Session, name: str, shape: Any) -> None:
+def resize(session: Session, name: str, shape: Lengths) -> None:
     shape = check_shape(shape)
 
     def statement(txn: Transaction) -> None:
@@ -205,7 +173,7 @@ def delete(session: Session, name: str) -> None:
     session.run("delete", statement)
 
 
-def restore(session: Session, name: str | None, version: Any) -> Version | None:
+def restore(session: Session, name: str | None, version: int | str) -> Version | None:
     """Commit an older state of one array or, given no name, of the whole store.
 
     The whole store can be restored even if its newest version is damaged. Returns the commit, if it made one.
@@ -256,20 +224,6 @@ def _recover(source: Head) -> Version | None:
     return pinned.version if pinned else None
 
 
-def attrs_of(session: Session, name: str | None) -> Attrs:
-    def get() -> Mapping[str, Any]:
-        return session.catalog().attrs if name is None else session.entry(name).attrs
-
-    def change(updates: dict[str, Any], removed: list[str]) -> None:
-        session.run("attrs", lambda txn: txn.change_attrs(name, updates, removed))
-
-    return Attrs(get, change, partial(access.attrs, session, name))
-
-
 def set_keep(session: Session, keep: int | None) -> None:
     keep = check_keep(keep)
     session.run("keep", lambda txn: txn.set_keep(keep) if keep != txn.keep else None)
-
-
-def raw_bytes(entry: Entry) -> int:
-    return math.prod(entry.schema.shape) * entry.schema.dtype.itemsize

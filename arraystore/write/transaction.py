@@ -11,11 +11,11 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from arraystore.read.catalog.attrs import check_attrs_size
 from arraystore.read.catalog.entries import Catalog, Entry
 from arraystore.read.head import Head, no_such_array
 from arraystore.read.snapshot import Snapshot
-from arraystore.runtime import budget
+from arraystore.runtime import allowances, budget
 from arraystore.runtime.errors import InvalidError
 from arraystore.write.buffers.buffer import SINGLE_BYTES
 from arraystore.write.conflicts import boxes
@@ -36,17 +36,42 @@ from arraystore.write.conflicts.reads import Reads, ReadSet
 from arraystore.write.draft import Draft
 from arraystore.write.lossy import rounded
 
-if TYPE_CHECKING:
-    from arraystore.write.sessions.shared import Sharing
+T = TypeVar("T")
 
-DEFAULT_BUFFER = 192 << 20
-_SPILL_SCRATCH = 4 << 20  # for the pages that a layout decodes, merges and compresses
 _LISTED_CELLS = 4096
 _FREED = 4  # a full buffer frees at least one part in this many, which spreads the cost of choosing pages
 
 
+@dataclass(frozen=True)
+class Published:
+    """A shared transaction after `number` statements, as the threads that are not changing it see it.
+
+    A changed array has that statement's number as its content id.
+    """
+
+    number: int
+    location: str
+    catalog: Catalog
+    snapshot_of: Callable[[str], Snapshot]
+
+    def entry(self, name: str) -> Entry:
+        if name not in self.catalog.arrays:
+            raise no_such_array(self.location, name, list(self.catalog.arrays))
+        return self.catalog.arrays[name]
+
+    def snapshot(self, name: str) -> Snapshot:
+        self.entry(name)
+        return self.snapshot_of(name)
+
+
 class Transaction:
-    """`statement` marks the transaction of a single call, which conflicts only if its `premises` have changed."""
+    """One thread's transaction. `SharedTransaction` overrides what differs when other threads join.
+
+    A `statement` is the transaction of a single call, which conflicts only if its `premises` have changed.
+    Its handle was on the `previous` version, which stays pinned so that those after it can be examined.
+    """
+
+    is_shared = False
 
     def __init__(
         self,
@@ -54,14 +79,16 @@ class Transaction:
         operation: str,
         premises: Premises,
         *,
-        statement: bool,
+        previous: Head | None = None,
+        is_rerun: bool = False,
         buffer: int | None = None,
         policy: FlushName | None = None,
     ) -> None:
-        self.base, self.operation, self.statement = base, operation, statement
-        self.premises, self.begun = premises, base.catalog.arrays
-        self._first = base.version.number, base.catalog.attrs  # as `begun`, they outlast a rebase
-        self.own_reads = self.read_set().newest  # of the thread that began it
+        self.base, self.operation, self.premises = base, operation, premises
+        self.statement, self.previous, self.is_rerun = previous is not None, previous, is_rerun
+        self.begun, self._first_number = base.catalog, base.version.number  # these outlast a rebase
+        self.owner = threading.current_thread()
+        self.own_reads = self.read_set().newest  # the owner's
         self.sink = base.repo.sink(base.pin)
         self.drafts: dict[str, Draft | None] = {}  # None: deleted
         self.attrs: Mapping[str, Any] = base.catalog.attrs
@@ -69,32 +96,48 @@ class Transaction:
         self.keep, self.sets_keep = base.version.keep, False
         self.moved: dict[str, int] = {}  # how far others' appends have pushed each array's new rows
         self.savepoints = 0
-        self.sharing: Sharing | None = None
         self.ended = threading.Event()
         self.refusals = 0  # of other threads' statements
         self._watcher: dict[str | None, Footprint] | None = None
         self.sources: list[Head] = []  # restored versions, pinned until the commit is durable
-        self.held: list[Head] = []  # a statement's handle was on this version when it began
-        self.seen: Mapping[str, Entry] | None = None  # that version's arrays, unless this is a second try
         self.append_only = True
         self.abandoned = False
         self.pid = os.getpid()
         self._policy = policy  # None: each layout's own
-        wanted = min(DEFAULT_BUFFER, budget.memory_limit() // 6)
-        self._reservation = budget.reserve(buffer or wanted, buffer or 0, "the transaction's buffer")
-        self._spill_scratch: budget.Reservation | None = (
-            None  # kept once taken, as the allocator keeps it too
-        )
+        wanted = buffer or allowances.WRITE_BUFFER()
+        self._reservation = budget.reserve(wanted, buffer or 0, "the transaction's buffer")
+        self._spill_scratch: budget.Reservation | None = None  # kept once taken, as the allocator keeps it
         self.buffer_limit = max(self._reservation.nbytes // 3, 4096)
-        self.singles_step = min(
-            max(self.buffer_limit // (32 * SINGLE_BYTES), 4), 256
-        )  # between checks for room
+        # Single cells are buffered this many at a time between checks for room.
+        self._singles_step = min(max(self.buffer_limit // (32 * SINGLE_BYTES), 4), 256)
+
+    def visible(self) -> "Transaction | Published | None":
+        """What this thread's reads see. None once it has ended for this thread."""
+        return self
+
+    def records(self, name: str | None, state: "Transaction | Published") -> tuple[Reads, ...]:
+        """The records in which to note this thread's read of `state`."""
+        reads = self.reads(name)
+        if name is not None and (shape := state.entry(name).schema.shape) != reads.shape:
+            reads.reshape(shape)
+        return (reads,)
+
+    def turn(self) -> AbstractContextManager[None]:
+        """Keeps other threads from changing the transaction meanwhile."""
+        return nullcontext()
+
+    def nested(self) -> AbstractContextManager[None]:
+        """A transaction inside this one."""
+        return self.savepoint()
+
+    def run(self, statement: Callable[["Transaction"], T], author: threading.Thread) -> T:
+        return statement(self)
 
     def settle(self, committed: Head) -> None:
         """Let go of the older versions, so that a retention policy can remove them."""
         self.base = committed
         self.drafts.clear()
-        self.held.clear()
+        self.previous = None
         while self.sources:
             self.sources.pop().pin.release()
 
@@ -111,17 +154,14 @@ class Transaction:
             self._spill_scratch.release()
         self.drafts.clear()
         self.sources.clear()
-        self.held.clear()
+        self.previous = None
         del self.base  # a traceback may keep this object, but must not keep its version from vacuum
 
     def reads(self, name: str | None) -> Reads:
         """The record of this thread's reads of an array, or of the store's attributes."""
         own = self.read_set()
         if (reads := own.newest.get(name)) is None:
-            entry = None if name is None else self.begun.get(name)
-            number, store_attrs = self._first
-            attrs = store_attrs if name is None else entry.attrs if entry else {}
-            reads = own.newest[name] = Reads(number, entry, attrs)
+            reads = own.newest[name] = Reads(self._first_number, *self.begun.owner(name))
             reads.in_transaction = True
         return reads
 
@@ -138,7 +178,7 @@ class Transaction:
             elif not self.append_only:
                 tables = partial(draft.change.tables, self.base.repo.files, draft.entry.schema.rank)
                 written[name] = Footprint(tables, draft.change.attrs, draft.change.resized)
-        self.premises.check(self.begun, self.base, written)
+        self.premises.check(self.begun.arrays, self.base, written)
 
     @contextmanager
     def watched(self) -> Iterator[Mapping[str | None, Footprint]]:
@@ -159,6 +199,7 @@ class Transaction:
     def snapshot(self, name: str) -> Snapshot:
         return self.draft(name).snapshot() if name in self.drafts else self.base.snapshot(name)
 
+    @property
     def catalog(self) -> Catalog:
         return Catalog({name: self.entry(name) for name in self.names()}, self.attrs)
 
@@ -212,7 +253,7 @@ class Transaction:
         if self._watcher is not None:
             tables: list[np.ndarray] = []
             self._watch(name, Footprint(lambda: tables, set()))
-            writes = (tables.append(boxes.of_write(write)) or write for write in writes)  # type: ignore[func-returns-value]
+            writes = _listing_boxes(writes, tables)
         if claim is None:
             self._write(draft, writes)
         else:
@@ -222,13 +263,36 @@ class Transaction:
                 draft.claimed = True
         self.append_only = False
 
+    def assign_cell(self, name: str, key: tuple[int, ...], value: Any) -> None:
+        """`x[i, j] = v`, given indices inside the shape of an array that has a draft."""
+        draft = self.draft(name)
+        cell = draft.cast
+        cell[0] = value
+        if draft.rounder:
+            cell = draft.rounder.cells(np.array(key, np.int64)[:, None], cell)
+        singles = draft.buffer.singles
+        if not len(singles) % self._singles_step and key not in singles:
+            self.make_room(self._singles_step * SINGLE_BYTES)
+            singles = draft.buffer.singles
+        singles[key] = cell[0]
+        self.append_only = False
+        # After `x[i, j] += 1` the write itself conflicts with any change to the cell, so the read needs no record.
+        if (
+            (reads := self.own_reads.get(name))
+            and reads.cells
+            and reads.cells[-1] == key
+            and not self.savepoints
+        ):
+            reads.cells.pop()
+            reads.saw_cells = True
+
     def append(self, name: str, rows: Box, *, length_required: bool) -> None:
         draft = self.draft(name)
         before = draft.entry.schema.shape
         with self.savepoint([name]):
             draft.reshape((rows.hi[0], *before[1:]))
             self._write(draft, [rows] if 0 not in rows.values.shape else [])
-        added = Region(rows.lo, rows.hi)
+        added = rows.region
         self._watch(name, Footprint(lambda: [boxes.table_of([added])], set(), appends=True))
         draft.appended += rows.values.shape[0]
         draft.length_required |= length_required
@@ -276,7 +340,7 @@ class Transaction:
         if held() + wanted <= limit - limit // 16:
             return
         if self._spill_scratch is None:
-            self._spill_scratch = budget.reserve(min(_SPILL_SCRATCH, budget.memory_limit() // 6))
+            self._spill_scratch = budget.reserve(allowances.SPILL())
         target = min(limit - wanted, held() - limit // _FREED)
         for draft in sorted(drafts, key=lambda draft: -draft.buffer.nbytes):
             if (excess := held() - target) > 0:
@@ -299,11 +363,15 @@ class Transaction:
         if len(first) > 1 or size > self.buffer_limit // 2 or solid:
             return draft.store(chain(first, writes))
         if sparse and isinstance(write, Box):  # its reads list cells, so its buffer holds no boxes
-            write = Cells.of_box(
-                write.lo, np.array(write.values[Region(write.lo, write.hi).slices(write.lo)])
-            )
+            write = Cells.of_box(write.lo, np.array(write.values[write.region.slices(write.lo)]))
             size = write.nbytes
         while draft.buffer.crowded:
             draft.spill(draft.buffer.nbytes // 2)
         self.make_room(size)
         draft.buffer.add(write)
+
+
+def _listing_boxes(writes: Iterable[Write], tables: list[np.ndarray]) -> Iterator[Write]:
+    for write in writes:
+        tables.append(boxes.of_write(write))
+        yield write

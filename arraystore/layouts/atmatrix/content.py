@@ -28,22 +28,13 @@ def square_of(region: Region, level: int) -> Square:
 
 
 def bounds_of(content: Content) -> Region:
-    if isinstance(content, Box):
-        return Region(content.lo, content.hi)
-    return Region(
-        tuple(content.coords.min(axis=1).tolist()), tuple((content.coords.max(axis=1) + 1).tolist())
-    )
-
-
-def within(cells: Cells, region: Region) -> np.ndarray:
-    (rows, columns), (top, left), (bottom, right) = cells.coords, *region
-    return np.asarray((rows >= top) & (rows < bottom) & (columns >= left) & (columns < right))
+    return content.region if isinstance(content, Box) else Region.of_cells(content.coords)
 
 
 def clipped(content: Content, region: Region) -> Content | None:
     """The part of it in a region, if there is any."""
     if isinstance(content, Cells):
-        return content.where(within(content, region)) or None
+        return content.where(region.holds(content.coords)) or None
     part = region.meet(bounds_of(content))
     return Box(part.lo, content.values[part.slices(content.lo)]) if part.size else None
 

@@ -23,7 +23,6 @@ from arraystore.layouts.atmatrix.content import (
     square_of,
     tiles_of_cells,
     tiles_of_values,
-    within,
 )
 from arraystore.layouts.atmatrix.nodes import Item, Nodes
 from arraystore.layouts.atmatrix.patches import Patch
@@ -119,7 +118,7 @@ class Edit:
             return tiles_of_values(region, values, self.rules, schema)
         parts = [listed(each, schema.fill) for each in new]
         if isinstance(old, Cells):
-            parts.insert(0, old.where(~within(old, cleared)) if cleared else old)
+            parts.insert(0, old.where(~cleared.holds(old.coords)) if cleared else old)
         if not (parts := [part for part in parts if len(part)]):
             return []
         cells = Cells.join(parts)

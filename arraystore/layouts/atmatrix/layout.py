@@ -20,7 +20,6 @@ from arraystore.layouts.atmatrix.content import region_of, square_of
 from arraystore.layouts.atmatrix.edit import Edit, block_grid
 from arraystore.layouts.atmatrix.nodes import Item, Nodes
 from arraystore.layouts.atmatrix.patches import Patch, Scatter, Tidy, Trim
-from arraystore.layouts.atmatrix.settings import ATMatrix
 from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.fragments.ordered import grid_for, walk_cells
 from arraystore.layouts.grid import Grid
@@ -37,19 +36,13 @@ from arraystore.layouts.tiles import (
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Region, Selection
 from arraystore.model.values import Box, Cells, Write
-from arraystore.runtime import budget
+from arraystore.runtime import allowances, budget
 from arraystore.runtime.errors import CorruptionError
 from arraystore.runtime.progress import Advance
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.refs import REF, Ref, as_refs, child_count
 from arraystore.storage.sink import Sink
 from indexes.quadtree import Rules, Square
-
-_SCRATCH = 96 << 20
-
-
-def _scratch_bytes() -> int:
-    return min(_SCRATCH, budget.memory_limit() // 4)
 
 
 def _can_merge(squares: list[Square], rows: list[np.ndarray], rules: Rules) -> bool:
@@ -69,13 +62,15 @@ def _can_merge(squares: list[Square], rows: list[np.ndarray], rules: Rules) -> b
 class ATLayout(Layout):
     flush: FlushName = "largest_page"
 
-    def __init__(self, settings: ATMatrix, schema: Schema, blocks: Blocks) -> None:
+    def __init__(self, schema: Schema, blocks: Blocks) -> None:
         self.schema, self.grid = schema, Grid(schema.tile, "z", "row")
-        self._blocks, self._index, self._fanout = blocks, Index(blocks, schema), settings.fanout
-        level = schema.layout["block"].bit_length() - 1
-        self._rules = Rules(
-            schema.shape, level, settings.threshold, math.prod(schema.tile), settings.capacity
+        self.blocks, self._index, self._fanout = blocks, Index(blocks, schema), schema.layout["fanout"]
+        level, threshold, capacity = (
+            schema.layout["block"].bit_length() - 1,
+            schema.layout["threshold"],
+            schema.layout["capacity"],
         )
+        self._rules = Rules(schema.shape, level, threshold, math.prod(schema.tile), capacity)
 
     def layers(self, root: Ref, selection: Selection) -> list[Layer]:
         table, tree, seen, depth = self._index.read(root), self._index.tree, set[bytes](), 0
@@ -83,7 +78,7 @@ class ATLayout(Layout):
             table = table.take(selection.overlapping(table), axis=0)
             nodes = np.flatnonzero(table[:, TILES] > 1).tolist()
             if not nodes:
-                return layers_of(self._blocks, self.schema, table, selection)
+                return layers_of(self.blocks, self.schema, table, selection)
             parts: list[np.ndarray] = []
             start = 0
             for position in nodes:
@@ -152,7 +147,7 @@ class ATLayout(Layout):
             else:
                 kept.append(row[POINTER:].tobytes())
         # Once the queue of new tiles overflows, a tile may be stored, then merged, and then moved.
-        return CompactionPlan(kept, 3 * most if most > _scratch_bytes() // 8 else most)
+        return CompactionPlan(kept, 3 * most if most > allowances.QUADTREE_EDIT() // 8 else most)
 
     def structure(self, root: Root) -> dict[str, int | float]:
         dense = sum(bool(row[DENSE_CELLS]) for row in self._index.rows(root)) if root else 0
@@ -181,7 +176,7 @@ class ATLayout(Layout):
     def _pages(self, tile: Ref) -> list[Ref]:
         if not (count := child_count(tile)):
             return []
-        with self._blocks.hold(as_refs(tile)) as held:
+        with self.blocks.hold(as_refs(tile)) as held:
             return [page.tobytes() for page in np.frombuffer(held.view(0).tobytes(), REF, count)]
 
     def _patches(self, writes: Iterable[Write], advance: Advance) -> Generator[Patch, None, None]:
@@ -190,7 +185,7 @@ class ATLayout(Layout):
             if isinstance(write, Cells):
                 yield Scatter(grid.sort(write) if len(write) else write)
                 continue
-            region, values = Region(write.lo, write.hi), write.values
+            region, values = write.region, write.values
             if isinstance(values, Blank):
                 yield Patch(region)
                 advance(region.size * self.schema.dtype.itemsize)
@@ -211,10 +206,10 @@ class ATLayout(Layout):
         domain = self.schema.domain
         if not domain.size:
             return root
-        with budget.reserve(_scratch_bytes()) as scratch:
-            nodes = Nodes(self.schema, self._blocks, sink, max(scratch.nbytes // 4, 1 << 16))
+        with budget.reserve(allowances.QUADTREE_EDIT()) as scratch:
+            nodes = Nodes(self.schema, self.blocks, sink, max(scratch.nbytes // 4, 1 << 16))
             # Cells are held as taken, joined and cut into tiles, beside their blocks.
-            window = max(scratch.nbytes // (4 * (16 + self.schema.dtype.itemsize) + 32), 4096)
+            window = max(scratch.nbytes // (4 * self.schema.cell_bytes + 32), 4096)
             before: list[Item] | None = None
             top: list[Item] = []
             for patch in patches:

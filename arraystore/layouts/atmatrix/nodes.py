@@ -41,11 +41,8 @@ class Item:
 
 class Nodes:
     def __init__(self, schema: Schema, blocks: Blocks, sink: Sink, room: int) -> None:
-        self._schema, self._index, self._writer = (
-            schema,
-            Index(blocks, schema, sink),
-            TileWriter(schema, sink),
-        )
+        self._schema, self._index = schema, Index(blocks, schema, sink)
+        self._writer = TileWriter(schema, sink)
         self._room, self._used = room, 0
         self._queue: dict[Item, int] = {}  # with the bytes that each holds
 

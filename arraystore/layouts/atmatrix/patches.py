@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from arraystore.layouts.atmatrix.content import region_of, square_of, within
+from arraystore.layouts.atmatrix.content import region_of, square_of
 from arraystore.layouts.atmatrix.nodes import Item
 from arraystore.model.selection import Region
 from arraystore.model.values import Box, Cells
@@ -84,7 +84,7 @@ class Scatter(Patch):
 
     def covers(self, region: Region) -> bool:
         # A small box may have become cells in the update buffer.
-        return np.count_nonzero(within(self._cells, region)) == region.size
+        return np.count_nonzero(region.holds(self._cells.coords)) == region.size
 
 
 class Trim(Patch):

@@ -2,16 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
-from arraystore.layouts.protocol import Layout
+from arraystore.layouts.protocol import Layout, check_setting
 from arraystore.model.schema import Schema
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.storage.blocks import Blocks
 from arraystore.tiles.tile import MAX_TILE_BYTES
-
-if TYPE_CHECKING:
-    pass
 
 _LARGEST_BLOCK = 4096
 
@@ -48,10 +45,8 @@ class ATMatrix:
         threshold = self.threshold
         if isinstance(threshold, bool) or not isinstance(threshold, int | float) or not 0 <= threshold <= 1:
             raise InvalidError(f"threshold must be a density from 0 to 1, not {threshold!r}")
-        for option, least, most in (("capacity", 1, 1 << 20), ("fanout", 4, 1024)):
-            value = getattr(self, option)
-            if type(value) is not int or not least <= value <= most:
-                raise InvalidError(f"{option} must be a whole number from {least} to {most:,}, not {value!r}")
+        check_setting("capacity", self.capacity, 1, 1 << 20)
+        check_setting("fanout", self.fanout, 4, 1024)
 
     def _default_tile(self, shape: tuple[int, ...], cells: int) -> tuple[int, ...]:
         """The largest square that has at most so many cells in the matrix, but at least a block."""
@@ -90,9 +85,9 @@ class ATMatrix:
         return replace(schema, layout={**schema.layout, "block": block})
 
     def _bind(self, schema: Schema, blocks: Blocks) -> Layout:
-        from arraystore.layouts.atmatrix import layout
+        from arraystore.layouts.atmatrix.layout import ATLayout
 
-        return layout.ATLayout(self, self._fitted(schema), blocks)
+        return ATLayout(self._fitted(schema), blocks)
 
 
 def _default_block(shape: tuple[int, ...]) -> int:

@@ -16,7 +16,6 @@ from arraystore.model.selection import Outer, Points, Region
 from arraystore.model.values import Cells, nonzero
 from arraystore.runtime import budget
 from arraystore.runtime.errors import CorruptionError
-from arraystore.storage import caches
 from arraystore.storage.pool import Sweep
 from indexes.rtree import Builder
 
@@ -58,8 +57,7 @@ def merge_entries(
 ) -> np.ndarray | None:
     """One fragment for `fragments[first:]`. A well-filled tile with no other's cell in its box is kept as it is."""
     schema, everything = index.schema, index.schema.domain.selection()
-    sweep = caches.pool().sweep(None)
-    sweep.horizon = 0  # what a merge reads is about to be superseded, so it displaces nothing
+    sweep = Sweep(horizon=0)  # what a merge reads is about to be superseded, so it displaces nothing
     run = [layer for layer in index.layers(fragments[first:], everything) if isinstance(layer, SparseTiles)]
     kept, rest = [], []
     for layer in run:

@@ -18,9 +18,9 @@ from arraystore.layouts.writer import TileWriter
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Points, Region, Selection
 from arraystore.model.values import Cells, nonzero
-from arraystore.runtime import budget
-from arraystore.storage import caches
+from arraystore.runtime import allowances, budget
 from arraystore.storage.blocks import Blocks
+from arraystore.storage.pool import Sweep
 from arraystore.storage.refs import Ref
 from arraystore.storage.relocation import Copier
 from arraystore.storage.sink import Sink
@@ -54,8 +54,7 @@ class ReadableCopy:
         nodes: dict[bytes, Ref] = {}
         self._indexes = {root: _CopiedIndex(blocks, schema, sink, copier, nodes) for schema, root in versions}
         self._checked: dict[bytes, np.ndarray | None] = {}  # by a tile's row, the row that takes its place
-        self._sweep = caches.pool().sweep(None)
-        self._sweep.horizon = 0  # a copy displaces nothing
+        self._sweep = Sweep(horizon=0)  # a copy displaces nothing
 
     def roots(self) -> dict[Ref, Root]:
         """Each version's root in the copy."""
@@ -109,7 +108,7 @@ class ReadableCopy:
         index = self._indexes[root]
         schema = index.schema
         needed = 4 * int(row[SPARSE_CELLS]) * schema.cell_bytes
-        with budget.scratch(min(needed, budget.memory_limit()), "copying a sparse tile", tasks=1):
+        with budget.scratch(min(needed, allowances.INDIVISIBLE()), "copying a sparse tile", tasks=1):
             (layer,) = layers_of(index.blocks, schema, row[None], box.selection())
             cells = Cells.join(list(layer.cells(self._sweep)))
             hidden = np.arange(len(cells))

@@ -32,6 +32,7 @@ from arraystore.layouts.protocol import (
     Layer,
     Layout,
     Root,
+    check_setting,
     compose,
 )
 from arraystore.layouts.tiles import (
@@ -80,10 +81,8 @@ class Fragments:
     def __post_init__(self) -> None:
         if self.tile_order not in (None, *ORDERS):
             raise InvalidError(f"unknown tile_order {self.tile_order!r}; choose from {', '.join(ORDERS)}")
-        if self.capacity is not None and (
-            type(self.capacity) is not int or not 1 <= self.capacity <= 1 << 20
-        ):
-            raise InvalidError(f"capacity must be a whole number from 1 to 1,048,576, not {self.capacity!r}")
+        if self.capacity is not None:
+            check_setting("capacity", self.capacity, 1, 1 << 20)
 
     def _bind(self, schema: Schema, blocks: Blocks) -> "FragmentsLayout":
         return FragmentsLayout(self, schema, blocks)
@@ -97,7 +96,7 @@ class FragmentsLayout(Layout):
         self.grid = Grid(schema.tile, settings.tile_order or schema.order, schema.order)
         if schema.bits:
             self.grid = Grid((1,) * schema.rank, "z", "z", schema.bits)
-        self._capacity, self._blocks = settings.capacity, blocks
+        self._capacity, self.blocks = settings.capacity, blocks
         self._index = Index(blocks, schema)
 
     def layers(self, root: Ref, selection: Selection) -> list[Layer]:
@@ -172,7 +171,7 @@ class _Edit:
     def __init__(self, layout: FragmentsLayout, root: Root, sink: Sink) -> None:
         self._schema, self._grid = layout.schema, layout.grid
         self._capacity = layout._tile_capacity()
-        self._index = Index(layout._blocks, layout.schema, sink)
+        self._index = Index(layout.blocks, layout.schema, sink)
         self._writer = TileWriter(layout.schema, sink)
         self._root, self._sink = root, sink
         self._before: np.ndarray | None = None
@@ -191,7 +190,7 @@ class _Edit:
         return self._index.write(self.fragments) if len(self.fragments) else None
 
     def add_box(self, box: Box, advance: Advance) -> None:
-        schema, region = self._schema, Region(box.lo, box.hi)
+        schema, region = self._schema, box.region
         item = schema.dtype.itemsize
         if schema.sparse:
             self._add_entries(box)
@@ -232,7 +231,7 @@ class _Edit:
 
     def _add_entries(self, box: Box) -> None:
         assert isinstance(box.values, Entries)
-        region = Region(box.lo, box.hi)
+        region = box.region
         with closing(box.values.ordered(self._grid, box.lo)) as batches:
             if region.size > _SMALL_BOX:
                 self._clear(region)
@@ -304,7 +303,7 @@ class _Edit:
 
     def _clear(self, region: Region) -> None:
         """Remove a region's cells from every fragment. Only the tiles across its edge are read."""
-        schema, (lo, hi) = self._schema, np.array(region)[:, :, None]
+        schema = self._schema
         if region == schema.domain:
             return self._drop_inside(region)
 
@@ -317,7 +316,7 @@ class _Edit:
                 values[box.meet(region).slices(box.lo)] = schema.filled(())
                 return self._writer.dense(box, values)
             cells = Cells.join(list(layers[0].cells(None)))
-            kept = np.flatnonzero(((cells.coords < lo) | (cells.coords >= hi)).any(axis=0))
+            kept = np.flatnonzero(~region.holds(cells.coords))
             if len(kept) == len(cells):
                 return row
             return self._writer.sparse(cells.take(kept), lasting=True) if len(kept) else None

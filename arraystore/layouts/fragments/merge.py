@@ -7,7 +7,7 @@ fill value, so it may cover anything without hiding data.
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from functools import reduce
 
 import numpy as np
 
@@ -19,29 +19,24 @@ from arraystore.layouts.writer import TileWriter
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
-from arraystore.runtime import budget
+from arraystore.runtime import allowances, budget
 from arraystore.runtime.progress import Advance
-from arraystore.storage import caches
+from arraystore.storage.pool import Sweep
 from indexes.rtree import Builder
 
 AMPLIFICATION = 8  # a dense tile may hold this many times the cells that were written to it
 FEWEST_CELLS = 1024  # that are worth a dense tile of their own
-_WINDOW_BYTES = 64 << 20
 _WINDOW_TILES = 4096
 
 
-def is_worth_a_tile(cells: Any, room: Any) -> Any:
+def is_worth_a_tile(cells: int | np.ndarray, room: int | np.ndarray) -> bool | np.ndarray:
     """Whether so many cells, in a space tile with room for so many, are better stored as a box than listed."""
     return (cells >= FEWEST_CELLS) | (2 * cells >= room)
 
 
-def _window_bytes() -> int:
-    return min(_WINDOW_BYTES, budget.memory_limit() // 4)
-
-
 def window_cells(schema: Schema) -> int:
     """The most cells that a merge lists at once. They are held as read, joined and sorted, beside their keys."""
-    return _window_bytes() // (3 * schema.cell_bytes + 32)
+    return allowances.WORKSPACE.count(3 * schema.cell_bytes + 32)
 
 
 class Merge:
@@ -55,8 +50,9 @@ class Merge:
         self._lasting = first == 0
         self._builder = Builder(index.tree)
         self._waiting: list[Cells] = []
-        self._sweep = caches.pool().sweep(None)
-        self._sweep.horizon = 0  # what a merge reads is about to be superseded, so it displaces nothing
+        self._sweep = Sweep(
+            horizon=0
+        )  # what a merge reads is about to be superseded, so it displaces nothing
         self._limit = window_cells(self._schema)
         self.whole: set[Region] = set()
 
@@ -67,7 +63,7 @@ class Merge:
             self._builder.add(row)
             advance(int(row[DENSE_CELLS]) * schema.dtype.itemsize)
 
-        with budget.scratch(0, "merging fragments", shared=_window_bytes()):
+        with budget.scratch(0, "merging fragments", shared=allowances.WORKSPACE()):
             largest = min(
                 schema.tile_bytes // schema.dtype.itemsize, Region.around(self._run, schema.rank).size * 2
             )
@@ -126,19 +122,16 @@ class Merge:
             span = groups.get(tile, slice(0, 0))
             parts = boxes.copy()
             if cells and span.stop:
-                coords = cells.coords[:, span]
-                parts.append(
-                    Region(tuple(coords.min(axis=1).tolist()), tuple((coords.max(axis=1) + 1).tolist()))
-                )
+                parts.append(Region.of_cells(cells.coords[:, span]))
                 written += span.stop - span.start
-            bounds = Region.around(np.array([(*part.lo, *part.hi) for part in parts]), schema.rank)
+            bounds = reduce(Region.join, parts)
             if bounds.size <= AMPLIFICATION * written:
                 stay[span] = False
                 yield self._to_write(bounds, gaps=written < bounds.size)
             else:
                 loose += [Cells.of_box(box.lo, self._compose(box)) for box in boxes]
                 if cells and boxes:  # cells under the boxes were read with them
-                    stay[span] &= ~_within(cells.coords[:, span], boxes)
+                    stay[span] &= ~np.any([box.holds(cells.coords[:, span]) for box in boxes], axis=0)
                 if sum(map(len, loose)) > self._limit:
                     # Earlier cells go out with them, so that data tiles stay runs in global order.
                     earlier = stay.copy()
@@ -201,8 +194,3 @@ class Merge:
             )
             start += self._capacity
         self._waiting = [cells.take(np.arange(start, len(cells)))] if start < len(cells) else []
-
-
-def _within(coords: np.ndarray, boxes: list[Region]) -> np.ndarray:
-    points = coords.T
-    return np.logical_or.reduce([((points >= box.lo) & (points < box.hi)).all(axis=1) for box in boxes])

@@ -9,7 +9,7 @@ import numpy as np
 
 from arraystore.layouts.grid import Grid
 from arraystore.layouts.protocol import Layout, compose, gather_cells
-from arraystore.layouts.tiles import DenseTiles, SparseTiles
+from arraystore.layouts.tiles import tile_tables
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells, differs
 from arraystore.storage import caches
@@ -45,9 +45,8 @@ def walk_cells(layout: Layout, root: Ref, grid: Grid, limit: int) -> Iterator[Ce
     while windows:
         window = windows.pop()
         layers = layout.layers(root, window.selection())
-        if not layers:
+        if not (tables := tile_tables(layers)):
             continue
-        tables = [layer.table for layer in layers if isinstance(layer, DenseTiles | SparseTiles)]
         window = window.meet(Region.around(np.concatenate(tables), schema.rank))
         cells, dense = None, any(layer.dense for layer in layers)
         if window.size <= limit and dense:

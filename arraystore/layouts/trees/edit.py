@@ -8,7 +8,6 @@ Invariants:
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,9 +15,10 @@ from arraystore.layouts.protocol import Blank, Entries, Root
 from arraystore.layouts.trees.keyspace import KeySpace
 from arraystore.layouts.trees.nodes import NodeWriter
 from arraystore.layouts.trees.rows import BOX, LEAVES, POINTER, box_of, boxes
+from arraystore.layouts.trees.tree import Tree
 from arraystore.model.selection import Region
 from arraystore.model.values import Box, Cells
-from arraystore.runtime import budget
+from arraystore.runtime import allowances, budget
 from arraystore.runtime.progress import Advance
 from arraystore.storage.blocks import malformed
 from arraystore.storage.refs import as_refs
@@ -26,15 +26,11 @@ from arraystore.storage.sink import Sink
 from indexes.btree import COUNT, BTree, Builder
 from indexes.keys import sort_order
 
-if TYPE_CHECKING:
-    from arraystore.layouts.trees.layout import TreeLayout
-
 _CELL_BYTES = 64  # a cell's key, its place in a sort, and copies of its value
-_CHUNK_CELLS = 1 << 20
 
 
 class Edit:
-    def __init__(self, layout: "TreeLayout", root: Root, sink: Sink) -> None:
+    def __init__(self, layout: Tree, root: Root, sink: Sink) -> None:
         self._layout, self._schema, self._sink = layout, layout.schema, sink
         self._root = root
         self._before = self._top = layout.nodes.top(root) if root else None
@@ -62,7 +58,7 @@ class Edit:
 
     def add_box(self, box: Box, advance: Advance) -> None:
         if isinstance(box.values, Blank | Entries):
-            region = Region(box.lo, box.hi)
+            region = box.region
             self._clear(region)
             if isinstance(box.values, Entries):
                 with closing(box.values.ordered(self._layout.grid, box.lo)) as batches:
@@ -70,7 +66,7 @@ class Edit:
                         self.add_cells(cells)
             return advance(region.size * self._schema.dtype.itemsize)
         self._make_room()
-        region, space, was_empty = Region(box.lo, box.hi), self._space, self._top is None
+        region, space, was_empty = box.region, self._space, self._top is None
         self._nodes.mark()
 
         def doomed(row: np.ndarray) -> bool:
@@ -117,17 +113,12 @@ class Edit:
         self._top, self._packed = builder.finish(), True
 
     def _clear(self, region: Region) -> None:
-        selection, (lo, hi) = region.selection(), np.array(region)[:, :, None]
-
-        def unwanted(keys: np.ndarray) -> np.ndarray:
-            coords = self._space.coords(keys)
-            return np.asarray(((coords >= lo) & (coords < hi)).all(axis=0))
-
+        selection = region.selection()
         self._packed = False
         self._top = self._tree.remove(
             self._top,
             lambda table: selection.overlapping(boxes(table)),
-            unwanted,
+            lambda keys: region.holds(self._space.coords(keys)),
             doomed=lambda row: region.contains(box_of(row).meet(self._schema.domain)),
         )
 
@@ -162,7 +153,7 @@ class Edit:
 @contextmanager
 def _chunk_cells(total: int) -> Iterator[int]:
     """Reserve room for a part of that many cells, and say how large a part may be."""
-    limit = max(min(_CHUNK_CELLS, budget.memory_limit() // (4 * _CELL_BYTES)), 1024)
+    limit = allowances.WORKSPACE.count(_CELL_BYTES, 1024)
     limit = 1 << limit.bit_length() - 1  # so that chunks tend to end where leaves do
     with budget.scratch(min(limit, total) * _CELL_BYTES, "writing to a tree", tasks=1):
         yield limit

@@ -13,20 +13,15 @@ from arraystore.layouts.trees.nodes import NodeReader
 from arraystore.layouts.trees.rows import DENSE_LEAVES, boxes, key_ranges
 from arraystore.model.selection import Outer, Picks, Points, Region, Selection
 from arraystore.model.values import Cells
-from arraystore.runtime import budget
+from arraystore.runtime import allowances
 from arraystore.storage.pool import Sweep
 from arraystore.tiles.numbers import as_bytes
 from indexes.btree import COUNT, LEVEL
-from indexes.keys import lexicographic, sort_order
 
 _FEW_CELLS = 4096  # looking these up costs less than finding out whether there is a better way
 _BATCH_CELLS = 1 << 14  # of listed cells. Scans add them up in batches, so it cannot follow the budget
+_KEY_BYTES = 64  # of scratch, for each key that is looked up
 _CLOSE = 4  # keys spread over at most this many times their number are read as a range
-
-
-def _chunk_cells() -> int:
-    """A key takes about 64 bytes on its way, in each of a scan's threads."""
-    return max(min(1 << 17, budget.memory_limit() >> 10), 1024)
 
 
 class TreeLayer:
@@ -100,7 +95,7 @@ class TreeLayer:
     def _leaf_cells(self, sweep: Sweep | None) -> Iterator[Cells]:
         """Every cell of the leaves that meet the selection."""
         blocks, dtype = self._nodes.blocks, self._schema.dtype
-        fill = np.frombuffer(self._schema.fill, dtype).reshape(())
+        fill = self._schema.filled(())
         for table in self._nodes.search(self._table, self._meeting):
             dense = table[:, DENSE_LEAVES] > 0
             ends = (np.diff(table[:, COUNT].cumsum() // _BATCH_CELLS) > 0) | dense[:-1] | dense[1:]
@@ -114,8 +109,7 @@ class TreeLayer:
 
     def _paint_leaves(self, out: np.ndarray, sweep: Sweep | None) -> None:
         for cells in self._leaf_cells(sweep):
-            order = sort_order(lexicographic(cells.coords))
-            cells = cells if order is None else cells.take(order)
+            cells = cells.in_row_order()
             kernels.paint_sorted(
                 cells.coords, as_bytes(cells.values), self._selection.packed, as_bytes(out), out.itemsize
             )
@@ -139,7 +133,9 @@ class TreeLayer:
             else int(axis.indices.searchsorted(room))
             for axis, room in zip(selection.axes, self._space.shape, strict=True)
         ]
-        for chunk in self._space.chunks(keyed, _chunk_cells()) if min(keyed) else ():
+        for chunk in (
+            self._space.chunks(keyed, allowances.BATCH.count(_KEY_BYTES, 1024)) if min(keyed) else ()
+        ):
             indices = []
             places: list[slice | np.ndarray] = []
             for axis, part in zip(selection.axes, chunk.slices([0] * len(keyed)), strict=True):

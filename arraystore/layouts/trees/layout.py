@@ -3,89 +3,34 @@
 import operator
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
-from arraystore.layouts.grid import Grid
 from arraystore.layouts.protocol import CompactionPlan, FlushName, Layer, Root
 from arraystore.layouts.sizes import dense_bytes
 from arraystore.layouts.trees.edit import Edit
-from arraystore.layouts.trees.keyspace import KeySpace
 from arraystore.layouts.trees.layer import TreeLayer
 from arraystore.layouts.trees.leaves import read_value
-from arraystore.layouts.trees.nodes import Node, NodeReader
 from arraystore.layouts.trees.rows import DENSE_LEAVES, ENCODED_BYTES, END, FIRST, LEAVES, POINTER, box_of
-from arraystore.model.schema import ORDERS, Schema
+from arraystore.layouts.trees.tree import Tree
+from arraystore.model.schema import ORDERS
 from arraystore.model.selection import Region, Selection
 from arraystore.model.values import Box, Cells, Write
 from arraystore.runtime.errors import CorruptionError
 from arraystore.runtime.progress import Advance
-from arraystore.storage.blocks import Blocks, malformed
-from arraystore.storage.refs import Ref, as_refs
+from arraystore.storage.refs import Ref
 from arraystore.storage.sink import Sink
-from indexes.btree import COUNT, LEVEL, LOW, BTree, Capacity
+from indexes.btree import COUNT, LEVEL, LOW
 from indexes.linearizations import MAX_KEYS
 
-_SPARE_ROWS = 16  # one more for every so many. They are holes in the dense leaves of short columns
 
-
-class TreeLayout:
+class TreeLayout(Tree):
     flush: FlushName = "largest_page"
-
-    def __init__(
-        self,
-        schema: Schema,
-        blocks: Blocks,
-        least_space: KeySpace,
-        capacity: Capacity,
-        split: str,
-        fanout: int,
-    ) -> None:
-        self.schema, self.nodes = schema, NodeReader(blocks, schema)
-        order = least_space.order
-        # Scans cut the array along this grid, and read the fewest leaves if they cut it as the keys do.
-        among = order.name if order.name in ORDERS else order.among if order.block else "z"
-        self.grid = Grid(schema.tile, among, schema.order)
-        self._order, self._capacity, self._split, self._fanout = order, capacity, split, fanout
-        self._space = self._least_space = least_space
-
-    def tree(self, store: Any, space: KeySpace) -> BTree:
-        fill = np.frombuffer(self.schema.fill, self.schema.dtype).reshape(())
-        return BTree(store, fill, self._capacity, self._split, self._fanout, space.size)
-
-    def space_of(self, root: Ref) -> KeySpace:
-        return self._space_over(root, self.nodes.node(root))
-
-    def _space_over(self, root: Ref, node: Node) -> KeySpace:
-        space = self._space
-        if space.shape != node.stamp.shape:
-            space = KeySpace(self._order, node.stamp.shape)
-        if not int(node.table[-1, END]) <= space.size <= MAX_KEYS:
-            raise malformed(self.nodes.blocks.files, as_refs(root), "an index does not fit its keyed shape")
-        self._space = space
-        return space
-
-    def fresh_space(self, outgrown: KeySpace | None = None) -> KeySpace:
-        """Keys for the present shape and more rows. Doubling those bounds how often a cell gets a new key."""
-        space = self._least_space
-        if space.open_ended:
-            return space
-        rows = self.schema.extent[0]
-        doubled = 2 * outgrown.shape[0] if outgrown and outgrown.shape[0] < rows else 0
-        return space.with_room(max(space.shape[0], rows + rows // _SPARE_ROWS, doubled))
-
-    def is_padded(self, space: KeySpace) -> bool:
-        """Whether the array has been narrowed since it was given these keys."""
-        return any(
-            room > max(length, 1)
-            for room, length in zip(space.shape[1:], self.schema.extent[1:], strict=True)
-        )
 
     def layers(self, root: Ref, selection: Selection) -> list[Layer]:
         return [TreeLayer(self.nodes, self.space_of(root), self.nodes.node(root).table, selection)]
 
-    def cell(self, root: Ref, key: tuple[int, ...]) -> Any:
+    def cell(self, root: Ref, key: tuple[int, ...]) -> np.generic:
         """One value, given indices inside the shape: a block for each level, and no selection."""
         node, out = self.nodes.node(root), self.schema.filled((1,))
         space, table = self._space_over(root, node), node.table
@@ -126,7 +71,7 @@ class TreeLayout:
     def apply(self, root: Root, writes: Iterable[Write], sink: Sink, advance: Advance) -> Root:
         edit = None
         for write in writes:
-            if isinstance(write, Box) and Region(write.lo, write.hi) == self.schema.domain:
+            if isinstance(write, Box) and write.region == self.schema.domain:
                 edit = Edit(self, None, sink)  # not even the root is read, as it may be damaged
             edit = edit or Edit(self, root, sink)
             if isinstance(write, Box):

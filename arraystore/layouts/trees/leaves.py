@@ -3,12 +3,12 @@
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.layouts.batches import BATCH_BYTES, cuts
+from arraystore.layouts.batches import cuts
 from arraystore.layouts.tiles import refs_of
 from arraystore.layouts.trees.rows import DENSE_LEAVES, END, FIRST, POINTER, key_ranges
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Outer, Selection
-from arraystore.runtime import budget
+from arraystore.runtime import allowances
 from arraystore.storage.blocks import Blocks, Held, malformed
 from arraystore.storage.codecs import Codec, choose_codec
 from arraystore.storage.pool import Sweep
@@ -42,9 +42,7 @@ class LeafWriter:
         values = np.ascontiguousarray(leaf.values)
         if leaf.keys is None:
             tile = self._encode(leaf.start, values[:, None])
-            if (
-                len(tile.bounds) > 2
-            ):  # a leaf is one page, and only these encodings' pages can be run together
+            if len(tile.bounds) > 2:  # a leaf is one page, and only these encodings' pages can be joined
                 tile = frame.encode(values[:, None]) or plain.encode(values[:, None])
             header, width = tile.header._replace(page_rows=len(values)), tile.width
             payload = b"".join((header.pack(), tile.shared, tile.data.data))
@@ -81,7 +79,7 @@ def paint(blocks: Blocks, table: np.ndarray, keys: Selection, out: np.ndarray, s
     dense = table[:, DENSE_LEAVES] > 0
     for leaves in (table[dense], table[~dense]):
         refs = refs_of(leaves)
-        for part in cuts(refs, min(BATCH_BYTES, budget.memory_limit() // 16)) if len(refs) else ():
+        for part in cuts(refs, allowances.PAGES()) if len(refs) else ():
             with blocks.hold(refs[part], sweep) as held:
                 if leaves[0, DENSE_LEAVES]:
                     ranges = key_ranges(leaves[part])

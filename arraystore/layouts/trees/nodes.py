@@ -27,7 +27,7 @@ from arraystore.layouts.trees.rows import (
     summary,
 )
 from arraystore.model.schema import Schema
-from arraystore.model.selection import MAX_LENGTH
+from arraystore.model.selection import MAX_LENGTH, Region
 from arraystore.storage import caches
 from arraystore.storage.blocks import Blocks, malformed
 from arraystore.storage.refs import Ref, Refs
@@ -130,7 +130,7 @@ class NodeWriter(NodeReader):
         self.space, self._sink = space, sink
         self.stamp = Stamp(False, space.shape)
         self._leaves = leaves.LeafWriter(schema, sink)
-        self._fill = np.frombuffer(schema.fill, schema.dtype).reshape(())
+        self._fill = schema.filled(())
         self._starts: dict[int, int] = {}  # by a segment's nonce, the offset of the first block since `mark`
 
     def mark(self) -> None:
@@ -148,8 +148,7 @@ class NodeWriter(NodeReader):
         if dense and self.space.is_strided:
             lo, hi = self.space.around(leaf.start, end).meet(self.schema.domain)
         else:
-            coords = self.space.coords(leaf.entries(self._fill)[0])
-            lo, hi = coords.min(axis=1).tolist(), (coords.max(axis=1) + 1).tolist()
+            lo, hi = Region.of_cells(self.space.coords(leaf.entries(self._fill)[0]))
         return np.array([leaf.start, end, 1, dense, nbytes, *lo, *hi, *self._pointer(ref)], np.int64)
 
     def save_inner(self, table: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, Literal
 
+from arraystore.layouts.protocol import check_setting
 from arraystore.model.schema import Schema
 from arraystore.model.selection import MAX_LENGTH
 from arraystore.runtime.errors import InvalidError
@@ -76,10 +77,10 @@ class BTree:
                 object.__setattr__(self, option, tuple(numbers))  # a store gives them back as a list
         if len(self.bits or ()) > 63:
             raise InvalidError("bits may list at most the 63 bits of a key")
-        _check_number("reserve", self.reserve, 0, MAX_LENGTH)
-        _check_number("fanout", self.fanout, 3, 4096)
+        check_setting("reserve", self.reserve, 0, MAX_LENGTH)
+        check_setting("fanout", self.fanout, 3, 4096)
         if self.capacity is not None:
-            _check_number("capacity", self.capacity, 1, _MAX_CAPACITY)
+            check_setting("capacity", self.capacity, 1, _MAX_CAPACITY)
 
     def _capacity(self, item: int) -> "leaves.Capacity":
         from indexes import leaves
@@ -143,15 +144,10 @@ class LABTree(BTree):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.dense_capacity is not None:
-            _check_number("dense_capacity", self.dense_capacity, self.capacity or 1, 2 * _MAX_CAPACITY)
+            check_setting("dense_capacity", self.dense_capacity, self.capacity or 1, 2 * _MAX_CAPACITY)
 
     def _capacity(self, item: int) -> "leaves.Capacity":
         from indexes import leaves
 
         dense = self.dense_capacity or (2 * self.capacity if self.capacity else PAGE_BYTES // item)
         return leaves.Capacity(self.capacity or max(dense * item // (8 + item), 1), dense)
-
-
-def _check_number(option: str, value: object, least: int, most: int) -> None:
-    if type(value) is not int or not least <= value <= most:
-        raise InvalidError(f"{option} must be a whole number from {least} to {most:,}, not {value!r}")

@@ -55,6 +55,13 @@ class Catalog:
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise CorruptionError(f"{location}/versions/{version.number} is malformed: {error!r}") from None
 
+    def owner(self, name: str | None) -> tuple[Entry | None, Mapping[str, object]]:
+        """An array's entry and attributes or, given no name, None and the store's. A missing array has neither."""
+        if name is None:
+            return None, self.attrs
+        entry = self.arrays.get(name)
+        return entry, entry.attrs if entry else {}
+
     def body(self) -> dict[str, Any]:
         return {"arrays": {name: _record(entry) for name, entry in self.arrays.items()}, "attrs": self.attrs}
 

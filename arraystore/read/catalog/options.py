@@ -3,16 +3,16 @@
 import math
 import operator
 from dataclasses import replace
-from typing import Any
+from typing import Any, SupportsIndex
 
-from arraystore.layouts.grid import TILE_BYTES, default_tile
+from arraystore.layouts.grid import default_tile
 from arraystore.layouts.registry import check_fits, layout_record, layout_tile, probed
 from arraystore.model.lossy import FORMATS, Lossy, fitted
 from arraystore.model.schema import ORDERS, OrderName, Schema
 from arraystore.model.selection import MAX_LENGTH, MAX_RANK
 from arraystore.read.catalog.sparse_options import as_sparse, sparse_tile
 from arraystore.read.dtypes import check_dtype, fill_bytes
-from arraystore.runtime import budget
+from arraystore.runtime import allowances
 from arraystore.runtime.arguments import check_flag
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.runtime.limits import format_bytes
@@ -66,7 +66,7 @@ def make_schema(
         tile = sparse_tile(shape, order)
     elif tile is None and shape:
         # Writing takes a few tiles at once. The choice is stored, so nothing later depends on the budget.
-        tile = default_tile(shape, dtype.itemsize, order, min(TILE_BYTES, budget.memory_limit() // 12))
+        tile = default_tile(shape, dtype.itemsize, order, allowances.TILE())
     else:
         tile = check_tile(() if tile is None else tile, shape, 0 if sparse else dtype.itemsize)
     if encoding == bitplanes.NAME:
@@ -144,10 +144,12 @@ def check_name(name: Any) -> str:
     return name
 
 
-def check_keep(keep: Any) -> int | None:
-    if keep is not None and (isinstance(keep, bool) or not hasattr(keep, "__index__") or keep < 1):
+def check_keep(keep: object) -> int | None:
+    if keep is None:
+        return None
+    if isinstance(keep, bool) or not isinstance(keep, SupportsIndex) or int(keep) < 1:
         raise InvalidError(f"keep must be a whole number of versions, at least 1, not {keep!r}")
-    return None if keep is None else int(keep)
+    return int(keep)
 
 
 def _lengths(lengths: Any, what: str) -> tuple[int, ...]:

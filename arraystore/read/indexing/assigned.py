@@ -26,9 +26,7 @@ def as_source(value: Any, shape: Shape, dtype: np.dtype) -> Source:
     elif not is_sliceable(value):
         value = _from_python(value, len(shape), dtype)
     if math.prod(value.shape) > EAGER_CELLS:
-        np.empty(0, value.dtype).astype(
-            dtype
-        )  # NumPy's error or ComplexWarning, once and in the caller's thread
+        np.empty(0, value.dtype).astype(dtype)  # NumPy's error or warning, once, in the caller's thread
         return broadcast(value, shape, dtype, _cast_after_warning)
     return broadcast(value, shape, dtype, _cast)
 

@@ -37,7 +37,7 @@ def read(reader: CellReader, key: Any) -> Any:
         if kind is slice and key.step is None and (rows := slice_range(key, shape[0])):
             return csr_rows(reader, rows)
     if is_sparse_mask(key):
-        coords = true_cells(key._view() if hasattr(key, "_view") else key, shape)
+        coords = true_cells(key, shape)
         # A mask of the whole shape gives a NumPy vector, as a lazy one does.
         return answers.read(reader, coords) if len(coords) == len(shape) else read(reader, coords)
     selection = select(shape, key, most := gathers.most_indices())

@@ -10,7 +10,6 @@ from arraystore.model.values import Cells
 from arraystore.read.reader import CellReader
 from arraystore.runtime.errors import CorruptionError
 from arraystore.storage.pool import Sweep
-from indexes.keys import lexicographic, sort_order
 
 BAND_ENTRIES = 1 << 17
 
@@ -34,8 +33,7 @@ def entries(reader: CellReader, selection: Outer, sweep: Sweep | None = None) ->
         return Cells.none(reader.schema.rank, reader.dtype)
     cells = Cells.join(batches)
     batches.clear()
-    order = sort_order(lexicographic(cells.coords), last_only=True) if len(layers) > 1 else None
-    return (cells if order is None else cells.take(order)).entries()
+    return (cells.in_row_order(last_only=True) if len(layers) > 1 else cells).entries()
 
 
 def bands(

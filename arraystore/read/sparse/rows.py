@@ -14,7 +14,15 @@ import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.layouts.batches import BATCH_BYTES, cuts
-from arraystore.layouts.tiles import DENSE_CELLS, FILL_CELLS, SPARSE_CELLS, DenseTiles, SparseTiles, refs_of
+from arraystore.layouts.tiles import (
+    DENSE_CELLS,
+    FILL_CELLS,
+    SPARSE_CELLS,
+    DenseTiles,
+    SparseTiles,
+    located,
+    refs_of,
+)
 from arraystore.model.selection import Outer, Picks, Region
 from arraystore.model.values import Cells, nonzero
 from arraystore.read.reader import CellReader
@@ -25,7 +33,6 @@ from arraystore.runtime.workers import run_all
 from arraystore.storage import caches
 from arraystore.storage.blocks import Blocks, Held
 from arraystore.storage.pool import Sweep
-from arraystore.storage.refs import REF
 from arraystore.tiles.numbers import as_bytes
 
 if TYPE_CHECKING:
@@ -232,8 +239,7 @@ class _Assembly:
         return run
 
     def _locate(self, tiles: Held) -> tuple[np.ndarray, np.ndarray]:
-        needed, tasks = kernels.locate_rows(tiles.native, self.selection.packed)
-        return np.frombuffer(needed, REF), np.frombuffer(tasks, np.int64).reshape(-1, 4)
+        return located(kernels.locate_rows(tiles.native, self.selection.packed))
 
     def _on_all_cores(self, kernel: Callable, tiles: Held, needed: np.ndarray, tasks: np.ndarray) -> None:
         """Each row belongs to one thread, which takes its pages in order."""

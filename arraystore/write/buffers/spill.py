@@ -43,7 +43,7 @@ class Spill:
         for update, found in zip(log[::-1], homes[::-1], strict=True):
             goes = np.ones(1, bool) if found is None else np.isin(found, picked)
             if isinstance(update.write, Box):
-                region = Region(update.write.lo, update.write.hi)
+                region = update.write.region
                 goes = np.array([goes.any() or any(region.meet(box).size for box in boxes)])
                 boxes += [region] if goes[0] else []
             else:
@@ -83,5 +83,4 @@ def _survey(update: Update, home: Home) -> tuple[np.ndarray, Load]:
 def _inside(cells: Cells, box: Region) -> np.ndarray:
     """The positions of the cells, which are in lexicographic order, that lie in a box."""
     start, stop = cells.coords[0].searchsorted([box.lo[0], box.hi[0]]).tolist()
-    points = cells.coords[:, start:stop].T
-    return start + np.flatnonzero(((points >= box.lo) & (points < box.hi)).all(axis=1))
+    return start + np.flatnonzero(box.holds(cells.coords[:, start:stop]))

@@ -24,7 +24,7 @@ def of_cells(coords: np.ndarray) -> np.ndarray:
 
 def of_write(write: Write) -> np.ndarray:
     if isinstance(write, Box):
-        return table_of([Region(write.lo, write.hi)])
+        return table_of([write.region])
     table = of_cells(write.coords)
     return table if len(table) <= MOST_BOXES else table_of([Region.around(table, len(write.coords))])
 

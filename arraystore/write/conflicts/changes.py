@@ -15,7 +15,7 @@ from arraystore.storage.history.versions import Version
 from arraystore.storage.refs import REF, Ref, as_refs, child_count
 from arraystore.storage.segments import read_block
 from arraystore.storage.sink import Sink
-from arraystore.write.conflicts.boxes import of_cells
+from arraystore.write.conflicts.boxes import of_cells, table_of
 
 _LISTED = 16  # boxes that the version file lists itself
 _PART = 1 << 16  # cells or boxes in one block
@@ -68,7 +68,7 @@ class Change:
     def written(self, files: Files, rank: int) -> Iterator[Written]:
         """Bounded batches of (boxes, None), with a row of lows and highs for each, or of (None, coordinates)."""
         if self.boxes:
-            yield np.array([(*box.lo, *box.hi) for box in self.boxes], np.int64), None
+            yield table_of(self.boxes), None
         # A block that is listed twice says nothing new, and skipping it keeps shared ones from multiplying the walk.
         waiting, seen = list(self.parts), set[Ref]()
         while waiting:
@@ -132,7 +132,7 @@ class Change:
         return Change(*flags, set(record.get("attrs", ())), boxes, [part] if part else [])
 
     def _store_boxes(self, sink: Sink) -> None:
-        self._store(_BOXES, np.array([(*box.lo, *box.hi) for box in self.boxes], np.int64).T, sink)
+        self._store(_BOXES, table_of(self.boxes).T, sink)
         self.boxes = []
 
     def _store(self, kind: int, numbers: np.ndarray, sink: Sink) -> None:

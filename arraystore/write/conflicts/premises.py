@@ -17,7 +17,6 @@ import numpy as np
 
 from arraystore.model.selection import MAX_LENGTH, Region
 from arraystore.read.catalog.entries import Entry
-from arraystore.read.catalog.soundness import check_changes
 from arraystore.read.head import Head
 from arraystore.read.indexing.keys import first_axis_item, select, select_outer
 from arraystore.runtime.errors import ConflictError, CorruptionError, VersionExpiredError
@@ -63,9 +62,7 @@ class RecentCommits:
             return Change() if known[0] is author else known[1].get(name, Change())
         if any(number in run and by == (store_id, author) for by, run in self._runs):
             return Change()
-        version = head.version if number == head.version.number else head.repo.pin(number).version
-        check_changes(version, head.repo.location)
-        return Change.of(version, name)
+        return Change.of(head.commit(number), name)
 
 
 @dataclass(frozen=True)
@@ -100,14 +97,18 @@ class Premises:
             if changed := [name for name in sought if (name in begun) != (name in arrays)]:
                 raise stale(f"whether the store has an array {min(changed)!r}")
             for owner, reads in list(each.newest.items()):
-                _check_all(owner, reads, *_state(head, owner), self._since(head, owner))
+                _check_all(owner, reads, *head.catalog.owner(owner), self._since(head, owner))
         for owner, footprint in written.items():
             again = [each.newest[owner] for each in own if owner in each.newest]
             records = versions(self.earlier.newest.get(owner))
-            check_written(owner, records, footprint, *_state(head, owner), self._since(head, owner), again)
+            check_written(
+                owner, records, footprint, *head.catalog.owner(owner), self._since(head, owner), again
+            )
         for name, reads in self.values:
             if name in written:
-                check_written(name, [reads], written[name], *_state(head, name), self._since(head, name))
+                check_written(
+                    name, [reads], written[name], *head.catalog.owner(name), self._since(head, name)
+                )
 
     def check_shape(self, name: str, head: Head) -> None:
         """Raise if the thread last read an array in another shape than it has in `head`."""
@@ -139,13 +140,6 @@ def _while_readable(change: Change, head: Head, rank: int) -> Iterator[np.ndarra
         yield from change.tables(head.repo.files, rank)
     except CorruptionError:  # vacuum has removed the list of an expired version's writes
         yield _everything(rank)
-
-
-def _state(head: Head, name: str | None) -> tuple[Entry | None, Mapping[str, Any]]:
-    if name is None:
-        return None, head.catalog.attrs
-    entry = head.catalog.arrays.get(name)
-    return entry, entry.attrs if entry else {}
 
 
 def _check_all(

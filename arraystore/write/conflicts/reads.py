@@ -47,7 +47,7 @@ class Reads:
     def __init__(self, number: int, entry: Entry | None, attrs: Mapping[str, Any]) -> None:
         self.number, self.entry, self.attrs = number, entry, attrs
         self.shape = entry.schema.shape if entry else ()
-        self.cells: list[tuple[int, ...]] = []
+        self.cells: list[tuple] = []
         self.keys: list[Any] = []
         self.folded: list[Region] = []
         self.whole = self.all_attrs = self.saw_cells = self.in_transaction = False
@@ -82,7 +82,7 @@ class Reads:
         else:
             self.attr_keys.add(key)
 
-    def note_cell(self, key: tuple[int, ...]) -> None:
+    def note_cell(self, key: tuple) -> None:
         if len(self.cells) >= MOST_KEYS:
             self._make_room()
         self.cells.append(key)

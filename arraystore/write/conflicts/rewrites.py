@@ -63,11 +63,9 @@ _checked = _Checked()
 
 def check_not_behind(txn: Transaction, name: str) -> None:
     """A resize or an overwrite drops cells, so it must not be decided on a version that others have moved past."""
-    if (
-        txn.seen is not None
-        and name in txn.begun
-        and content_of(txn.seen.get(name)) != txn.begun[name].content
-    ):
+    if txn.previous is None or txn.is_rerun or name not in txn.begun.arrays:
+        return
+    if content_of(txn.previous.catalog.arrays.get(name)) != txn.begun.arrays[name].content:
         raise stale(f"array {name!r}")
 
 

@@ -12,11 +12,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from functools import partial
+from typing import TYPE_CHECKING, SupportsIndex, TypeVar
 
 from arraystore.layouts.protocol import FlushName
 from arraystore.read.catalog.entries import Catalog, Entry
-from arraystore.read.head import Head
+from arraystore.read.head import Address, Head
+from arraystore.read.lost import Lost
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.errors import (
     ConflictError,
@@ -27,15 +29,16 @@ from arraystore.runtime.errors import (
     UnsupportedError,
 )
 from arraystore.runtime.limits import parse_bytes
+from arraystore.storage.disk.local import Location
 from arraystore.storage.history.access import create_repository, open_repository
 from arraystore.storage.history.pins import Pinned
 from arraystore.storage.history.repository import Repository
 from arraystore.write.conflicts.reads import Reads, ReadSet, ThreadReads
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # what writes is imported by the first write, so that a reader starts sooner
     from arraystore.write.conflicts.premises import Premises, RecentCommits
-    from arraystore.write.sessions.shared import Published
-    from arraystore.write.transaction import Transaction
+    from arraystore.write.sessions.shared import SharedTransaction
+    from arraystore.write.transaction import Published, Transaction
 
 T = TypeVar("T")
 
@@ -43,6 +46,14 @@ _BRIEFLY, _QUIET = 2.0, 0.05  # seconds
 _REMEDIES = (
     "begin it with transaction(shared=True), which this thread then joins, "
     "or open another handle to write apart from it"
+)
+_DEEP_COPY = (
+    "a deep copy of a handle is read-only, since writing to it would change the original's store; "
+    "edit the values in memory with x[...], or make an array of its own with arraystore.save(path, x)"
+)
+_PICKLED_IN_TRANSACTION = (
+    "this handle was pickled inside a transaction, which another process cannot join, so its writes would "
+    "survive a rollback; send it after the transaction, or open another handle to write apart from it"
 )
 
 _moving = threading.Lock()
@@ -57,8 +68,10 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 class Session:
-    def __init__(self, head: Head, *, writable: bool, fixed: bool) -> None:
-        self.repo = head.repo
+    """A `fixed` session stays on its version. `refusal` says why one cannot write, if its mode does not."""
+
+    def __init__(self, head: Head, *, writable: bool, fixed: bool, refusal: str | None = None) -> None:
+        self.repo, self._refusal = head.repo, refusal
         self.writable, self.fixed = writable and not fixed, fixed
         self.may_restore = writable  # a fixed version is the one way in when the newest is damaged
         self.transactions: dict[threading.Thread, Transaction] = {}  # identifiers are reused after a fork
@@ -71,7 +84,7 @@ class Session:
             head.follow(self)
 
     @staticmethod
-    def open(path: Any, mode: str, version: Any, modes: tuple[str, ...]) -> "Session":
+    def open(path: Location, mode: str, version: int | str | None, modes: tuple[str, ...]) -> "Session":
         if mode not in modes:
             raise InvalidError(f"mode must be {' or '.join(map(repr, modes))}, not {mode!r}")
         if mode == "a" and version is None:
@@ -82,20 +95,18 @@ class Session:
         return Session(Head(repo, pin), writable=mode != "r", fixed=version is not None)
 
     def __reduce__(self) -> tuple:
-        from arraystore.write.sessions import views
-
-        address = self.committed("pickled").address()
+        make = partial(Session, writable=self.may_restore, fixed=self.fixed)
         if self.transactions:
-            return views.reopen_copy, (address, views.PICKLED_IN_TRANSACTION)
-        return views.reopen, (address, self.may_restore, self.fixed)
+            make = partial(Session, writable=False, fixed=False, refusal=_PICKLED_IN_TRANSACTION)
+        return reopened, (self.committed("pickled").address(), make)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Session":
-        from arraystore.write.sessions import views
-
+    def __deepcopy__(self, memo: object) -> "Session":
         if not self.writable:  # a view stays the view that it is
             make, arguments = self.__reduce__()
             return make(*arguments)
-        return views.CopiedSession(self.committed("copied"), views.DEEP_COPY)
+        head = self.committed("copied")
+        own = Head(head.repo, head.pin.share(), head.catalog)
+        return Session(own, writable=False, fixed=False, refusal=_DEEP_COPY)
 
     @property
     def head(self) -> Head:
@@ -126,12 +137,8 @@ class Session:
 
     def state(self) -> "Head | Transaction | Published":
         """What this thread's reads see."""
-        if not (self.transactions and (txn := self.current())):
-            return self.head
-        shared = txn.sharing
-        if shared and shared.holder is not threading.current_thread():
-            return shared.published or self.head
-        return txn
+        txn = self.current() if self.transactions else None
+        return (txn and txn.visible()) or self.head
 
     def snapshot(self, name: str) -> Snapshot:
         return ((self.transactions and self.state()) or self.at or self.head).snapshot(name)
@@ -140,7 +147,7 @@ class Session:
         return self.state().entry(name)
 
     def catalog(self) -> Catalog:
-        return state.catalog if isinstance(state := self.state(), Head) else state.catalog()
+        return self.state().catalog
 
     def reading(self, name: str | None) -> "tuple[Head | Transaction | Published, tuple[Reads, ...]]":
         """What this thread sees, and the records in which to note a read of an array or the store's attributes."""
@@ -148,21 +155,12 @@ class Session:
         if isinstance(state, Head):
             if not self.writable:
                 return state, ()
-            entry = None if name is None else state.entry(name)
-            attrs = entry.attrs if entry else state.catalog.attrs
-            return state, (self.remembered.of(name, state.version.number, entry, attrs),)
+            if name is not None:
+                state.entry(name)  # raises if the array is gone
+            return state, (self.remembered.of(name, state.version.number, *state.catalog.owner(name)),)
         if (txn := self.current()) is None:  # the shared transaction has just ended
             return self.reading(name)
-        reads, entry = txn.reads(name), None if name is None else state.entry(name)
-        if entry and entry.schema.shape != reads.shape:
-            reads.reshape(entry.schema.shape)
-        if (shared := txn.sharing) is None:
-            return state, (reads,)
-        if state is txn:  # it has the turn, so these reads are fresh
-            shared.reads.newest.pop(name, None)
-            return state, (reads,)
-        number = cast("Published", state).number
-        return state, (reads, shared.reads.of(name, number, entry, entry.attrs if entry else state.attrs))
+        return state, txn.records(name, state)
 
     def names(self, sought: str | None = None) -> Mapping[str, Entry]:
         """The store's arrays, for a caller that uses their list, or only whether one of them is there."""
@@ -187,7 +185,8 @@ class Session:
         if not self.writable:
             why = "at a fixed version" if self.fixed else "with mode='r'"
             raise ReadOnlyError(
-                f"{self.repo.location} was opened {why}; open its newest version with mode='r+' to write"
+                self._refusal
+                or f"{self.repo.location} was opened {why}; open its newest version with mode='r+' to write"
             )
 
     def outside_transaction(self, what: str) -> None:
@@ -199,30 +198,33 @@ class Session:
         self, buffer: int | str | None = None, flush: FlushName | None = None, shared: bool = False
     ) -> Iterator[None]:
         """A transaction inside another is a savepoint: an error undoes only its own writes."""
-        from arraystore.write import transaction
-        from arraystore.write.buffers import policies
+        from arraystore.write.buffers.policies import check_policy
+        from arraystore.write.sessions.shared import SharedTransaction
+        from arraystore.write.transaction import Transaction
 
         self.check_writable()
         thread = threading.current_thread()
         if shared and thread not in self.transactions and (other := self._shared):
             _await(other, "a second shared transaction", "open another handle for it")
         if outer := self.current():
-            if buffer is not None or flush is not None or (shared and thread is not _owner(outer)):
+            if (
+                buffer is not None
+                or flush is not None
+                or (shared and not (outer.is_shared and outer.owner is thread))
+            ):
                 raise InvalidError(
                     "a nested transaction takes buffer=, flush= and shared= from the outer one; set them there"
                 )
-            with outer.sharing.nested() if outer.sharing else outer.savepoint():
+            with outer.nested():
                 yield
             return
         size = None if buffer is None else max(parse_bytes(buffer), 1)
-        policy = policies.check_policy(flush)
-        txn = transaction.Transaction(
-            self.refresh(), "transaction", self._premises(thread), statement=False, buffer=size, policy=policy
-        )
+        policy, kind = check_policy(flush), SharedTransaction if shared else Transaction
+        txn = kind(self.refresh(), "transaction", self._premises(thread), buffer=size, policy=policy)
         with self._ending(txn):
             self.transactions[thread] = txn
             try:
-                with self._sharing(txn) if shared else nullcontext():
+                with self._sharing(txn) if isinstance(txn, SharedTransaction) else nullcontext():
                     yield
                 self._commit(txn)
             except BaseException:
@@ -244,54 +246,51 @@ class Session:
         In the second case, `then` may work out the result anew from the version that was committed.
         `author` is the thread on whose behalf this one writes. The two do not conflict with each other.
         """
-        from arraystore.write import commit, transaction
-
         self.check_writable()
         author = author or threading.current_thread()
         if txn := self.current():
-            return shared.run(statement, author) if (shared := txn.sharing) else statement(txn)
+            return txn.run(statement, author)
+        from arraystore.write.commit import RerunError
+        from arraystore.write.transaction import Transaction
+
         if operation != "compact":  # which changes no value, so no rollback could be meant to undo it
             for other in list(self.transactions.values()):
                 _await(other, "this write", _REMEDIES)
         has_turn = False
         while True:
             with self.repo.turn() if has_turn else nullcontext():
-                # The handle's version stays pinned until the commit, so that those after it can be examined.
+                # No local keeps the previous version, as a traceback would then keep it from vacuum.
                 held = [self.head]
                 rests_on = self._premises(author)
-                txn = transaction.Transaction(self.refresh(), operation, rests_on, statement=True)
-                txn.seen = None if has_turn else held[0].catalog.arrays
-                txn.held.append(held.pop())
+                txn = Transaction(self.refresh(), operation, rests_on, previous=held.pop(), is_rerun=has_turn)
                 try:
                     with self._ending(txn):
                         result = statement(txn)
                         self._commit(txn, has_turn)
                         return then(txn.base) if then else result
-                except commit.RerunError:
+                except RerunError:
                     has_turn = True  # others wait this time, so that it cannot lose for ever
 
     def _premises(self, author: threading.Thread) -> "Premises":
-        from arraystore.write.conflicts import premises
+        from arraystore.write.conflicts.premises import Premises, RecentCommits
 
         if self._recent is None:
-            self._recent = premises.RecentCommits()
+            self._recent = RecentCommits()
         earlier = ReadSet()
         earlier.newest = self.remembered.newest
-        return premises.Premises(self._recent, earlier, author)
+        return Premises(self._recent, earlier, author)
 
     @contextmanager
-    def _sharing(self, txn: "Transaction") -> Iterator[None]:
-        from arraystore.write.sessions import shared as sharing
-
+    def _sharing(self, txn: "SharedTransaction") -> Iterator[None]:
         with _moving:
             if self._shared:
                 raise ConflictError("another thread has just begun a shared transaction; open another handle")
-            shared = txn.sharing = sharing.Sharing(txn, self.remembered)
+            txn.open_to_threads(self.remembered)
             self._shared = txn
         try:
             yield
         finally:
-            shared.end()
+            txn.end()
 
     @contextmanager
     def _ending(self, txn: "Transaction") -> Iterator[None]:
@@ -309,16 +308,16 @@ class Session:
             txn.close()
 
     def _commit(self, txn: "Transaction", has_turn: bool = False) -> None:
-        from arraystore.write import commit
-        from arraystore.write.sessions import retention
+        from arraystore.write.commit import commit
+        from arraystore.write.sessions.retention import after_commit
 
-        head = commit.commit(txn, has_turn=has_turn)
+        head = commit(txn, has_turn=has_turn)
         written = [name for name, draft in txn.drafts.items() if not (draft and draft.compacted)]
         self._remember(txn, [*written, *[None] * bool(txn.attr_keys)])
         if head is not txn.base:
             txn.premises.recent.add(head.version, txn.premises.author)
             txn.settle(self._move(head))
-            retention.after_commit(head)
+            after_commit(head)
 
     def _remember(self, txn: "Transaction", written: list[str | None]) -> None:
         """A transaction's reads count for the thread's later writes, until it has written that array."""
@@ -338,8 +337,23 @@ class Session:
         return head
 
 
-def _owner(txn: "Transaction") -> threading.Thread | None:
-    return txn.sharing.owner if txn.sharing else None
+class LostSession(Lost, Session):
+    def __init__(self, error: Error) -> None:
+        super().__init__(error)
+        self.writable, self.fixed, self.may_restore = False, True, False
+        self.transactions, self.at, self._shared = {}, None, None
+
+    @property
+    def head(self) -> Head:
+        raise self._error.with_traceback(None)
+
+
+def reopened(address: Address, make: Callable[[Head], Session]) -> Session:
+    """Unpickle a session."""
+    try:
+        return make(Head.at(*address))
+    except Error as error:
+        return LostSession(error)
 
 
 def _refuse_stragglers(txn: "Transaction") -> None:
@@ -361,7 +375,7 @@ def _await(txn: "Transaction", what: str, remedy: str) -> None:
         )
 
 
-def _created(path: Any) -> tuple[Repository, Pinned]:
+def _created(path: Location) -> tuple[Repository, Pinned]:
     repo = create_repository(path)
     try:
         return repo, repo.newest()
@@ -370,9 +384,9 @@ def _created(path: Any) -> tuple[Repository, Pinned]:
         return repo, repo.newest()
 
 
-def check_version(version: Any) -> int | str:
+def check_version(version: object) -> int | str:
     if isinstance(version, str):
         return version
-    if isinstance(version, bool) or not hasattr(version, "__index__"):
+    if isinstance(version, bool) or not isinstance(version, SupportsIndex):
         raise UnsupportedError(f"a version is a number or a tag, not {version!r}")
     return int(version)

@@ -10,20 +10,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
-from arraystore.read.catalog.entries import Catalog, Entry
-from arraystore.read.head import no_such_array
-from arraystore.read.snapshot import Snapshot
+from arraystore.read.catalog.entries import Catalog
 from arraystore.runtime.errors import ConflictError, InvalidError
 from arraystore.storage.history.pins import PATIENCE
 from arraystore.write.conflicts.premises import Footprint, Tables, check_written
 from arraystore.write.conflicts.reads import Reads, ThreadReads, versions
-from arraystore.write.transaction import Transaction
+from arraystore.write.transaction import Published, Transaction
 
 T = TypeVar("T")
 
@@ -33,45 +31,31 @@ Written = tuple[threading.Thread | None, Mapping[str | None, Footprint]]
 """A statement's author, and what it wrote."""
 
 
-@dataclass(frozen=True)
-class Published:
-    """The transaction after `number` statements. A changed array has that statement's number as its content id."""
+class SharedTransaction(Transaction):
+    is_shared = True
 
-    number: int
-    location: str
-    arrays: Mapping[str, Entry]
-    attrs: Mapping[str, Any]
-    snapshot_of: Callable[[str], Snapshot]
-
-    def entry(self, name: str) -> Entry:
-        if name not in self.arrays:
-            raise no_such_array(self.location, name, list(self.arrays))
-        return self.arrays[name]
-
-    def snapshot(self, name: str) -> Snapshot:
-        self.entry(name)
-        return self.snapshot_of(name)
-
-    def catalog(self) -> Catalog:
-        return Catalog(self.arrays, self.attrs)
-
-
-class Sharing:
-    def __init__(self, txn: Transaction, earlier: ThreadReads) -> None:
+    def open_to_threads(self, earlier: ThreadReads) -> None:
         """`earlier` has what each thread read before the transaction."""
-        self.txn, self.owner, self._earlier = txn, threading.current_thread(), earlier
-        self.holder: threading.Thread | None = None
-        self.reads = ThreadReads()
-        base = txn.base
-        self.published: Published | None = Published(
-            0, base.repo.location, base.catalog.arrays, txn.attrs, base.snapshot
-        )
+        self._earlier, self._fresh = earlier, ThreadReads()  # the latter: since that thread's last write
+        self._holder: threading.Thread | None = None
+        base = self.base
+        self._published: Published | None = Published(0, base.repo.location, base.catalog, base.snapshot)
         self._turn = threading.RLock()
         self._deadline: float | None = None  # until which others wait for a nested transaction
         self._written: deque[tuple[int, Written]] = deque()
         self._boxes = 0  # in `_written`, and a few for each statement
         self._forgotten = 0  # the last statement that is no longer there
         self._unpublished: list[Written] = []
+
+    def visible(self) -> Transaction | Published | None:
+        return self if self._holder is threading.current_thread() else self._published
+
+    def records(self, name: str | None, state: Transaction | Published) -> tuple[Reads, ...]:
+        own = super().records(name, state)
+        if isinstance(state, Transaction):  # this thread has the turn, so nobody can change what it reads
+            self._fresh.newest.pop(name, None)
+            return own
+        return *own, self._fresh.of(name, state.number, *state.catalog.owner(name))
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -81,42 +65,42 @@ class Sharing:
                     "another thread has kept a nested transaction open inside this shared one for a minute; "
                     "nothing was written. Threads cannot join a nested transaction, so write outside it"
                 )
-        outer = self.holder
+        outer = self._holder
         try:
-            if self.published is None:
-                self.txn.refusals += 1
+            if self._published is None:
+                self.refusals += 1
                 raise InvalidError(
                     "the shared transaction ended before this thread's write could join it; nothing was written. "
                     "Wait for the threads inside the `with` block"
                 )
-            self.holder = threading.current_thread()
+            self._holder = threading.current_thread()
             yield
         finally:
-            if outer is None and self.published:
-                self._publish(self.published)
-            self.holder = outer
+            if outer is None and self._published:
+                self._publish(self._published)
+            self._holder = outer
             self._turn.release()
 
     def end(self) -> None:
         """Wait for the statement under way, and refuse later ones."""
         with self._turn:
-            self.published = None
+            self._published = None
 
     @contextmanager
     def nested(self) -> Iterator[None]:
         """The owner's savepoint takes in all threads' writes. Another thread's keeps the others out."""
         if threading.current_thread() is self.owner:
             with self.turn():
-                undo = self.txn.mark()
+                undo = self.mark()
             try:
                 yield
             except BaseException:
                 with self.turn():
-                    self._unpublished.append((None, dict.fromkeys(self.txn.drafts, Footprint(None, set()))))
+                    self._unpublished.append((None, dict.fromkeys(self.drafts, Footprint(None, set()))))
                     undo()
                 raise
             return
-        with self.turn(), self.txn.savepoint():
+        with self.turn(), self.savepoint():
             outer, self._deadline = self._deadline, time.monotonic() + PATIENCE
             try:
                 yield
@@ -124,15 +108,14 @@ class Sharing:
                 self._deadline = outer
 
     def run(self, statement: Callable[[Transaction], T], author: threading.Thread) -> T:
-        with self.turn(), self.txn.savepoint():
-            with self.txn.watched() as written:
-                result = statement(self.txn)
-            now = self.published
+        with self.turn(), self.savepoint():
+            with self.watched() as written:
+                result = statement(self)
+            now = self._published
             assert now
             for name, footprint in written.items():
-                records = versions(self.reads.newest.pop(name, None))
-                entry = None if name is None else now.arrays.get(name)
-                attrs = entry.attrs if entry else now.attrs
+                records = versions(self._fresh.newest.pop(name, None))
+                entry, attrs = now.catalog.owner(name)
                 check_written(name, records, footprint, entry, attrs, partial(self._since, name, author))
                 if threading.current_thread() is not self.owner:  # the owner's are checked at the commit
                     self._earlier.newest.pop(name, None)
@@ -154,8 +137,7 @@ class Sharing:
         return tables
 
     def _publish(self, last: Published) -> None:
-        txn = self.txn
-        number, arrays = last.number + 1, dict(txn.catalog().arrays)
+        number, arrays = last.number + 1, dict(self.catalog.arrays)
         self._written.extend((number, written) for written in self._unpublished)
         self._boxes += sum(map(_weight, self._unpublished))
         while self._boxes > _REMEMBERED:
@@ -164,12 +146,17 @@ class Sharing:
         changed = {name for _, written in self._unpublished for name in written}
         self._unpublished = []
         for name, entry in arrays.items():
-            known = name in last.arrays and name not in changed
-            arrays[name] = last.arrays[name] if known else replace(entry, content=f"statement {number}")
-        drafts = {name: draft.snapshot() for name, draft in txn.drafts.items() if draft}
-        base = txn.base
-        self.published = Published(
-            number, last.location, arrays, txn.attrs, lambda name: drafts.get(name) or base.snapshot(name)
+            known = name in last.catalog.arrays and name not in changed
+            arrays[name] = (
+                last.catalog.arrays[name] if known else replace(entry, content=f"statement {number}")
+            )
+        drafts = {name: draft.snapshot() for name, draft in self.drafts.items() if draft}
+        base = self.base
+        self._published = Published(
+            number,
+            last.location,
+            Catalog(arrays, self.attrs),
+            lambda name: drafts.get(name) or base.snapshot(name),
         )
 
 

@@ -16,8 +16,9 @@ from arraystore.model.selection import Region
 from arraystore.model.values import Cells, Source
 from arraystore.read.dtypes import check_dtype
 from arraystore.read.indexing.assigned import Broadcast, Cast
-from arraystore.read.indexing.selection import split
+from arraystore.read.indexing.selection import Shape, split
 from arraystore.read.pieces import plan
+from arraystore.read.retiler import region_of
 from arraystore.read.snapshot import Snapshot, Window
 from arraystore.read.sparse.entries import bands
 from arraystore.runtime.errors import ConflictError, InvalidError, UnsupportedError
@@ -25,8 +26,6 @@ from arraystore.write.assignment import uniform_bits
 from arraystore.write.sparse.compressed import check_compressed, stored_cells
 from arraystore.write.sparse.given import as_pair, compressed_cells, coo_cells, streamed_cells
 from arraystore.write.sparse.order import batch_cells, in_order, summed
-
-Shape = tuple[int, ...]
 
 MAX_FILLED = 1 << 32  # cells that one assignment of a value other than zero may fill
 _THIN = 8  # a repeated dense value is listed once if under one of its cells in this many is an entry
@@ -66,12 +65,11 @@ class Batches:
 
     def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
         """A part as a dense array. Each call goes through all the entries."""
-        axes = [range(length)[part] for length, part in zip(self.shape, key, strict=True)]
-        region = Region(tuple(axis.start for axis in axes), tuple(axis.stop for axis in axes))
-        selection, corner = region.selection(), np.array(region.lo)[:, None]
-        part = self.mapped(region.shape, lambda c: _shifted(c.where(selection.holds(c.coords)), -corner))
+        region = region_of(key, self.shape)
+        corner = np.array(region.lo)[:, None]
+        part = self.mapped(region.shape, lambda c: _shifted(c.where(region.holds(c.coords)), -corner))
         out = np.zeros(region.shape, self.dtype)
-        for cells in part.ordered(Grid((1,) * len(axes), "row", "row"), (0,) * len(axes)):
+        for cells in part.ordered(Grid((1,) * len(key), "row", "row"), (0,) * len(key)):
             out[tuple(cells.coords)] = cells.values
         return out
 
@@ -83,10 +81,8 @@ class Batches:
     def broadcast(self, shape: Shape) -> "Batches":
         """The entries repeated as NumPy repeats a value to fill this shape."""
         own = ((1,) * len(shape) + self.shape)[-len(shape) :]
-        once, spread = (
-            self.with_shape(own),
-            tuple(n if n > 1 and m == 1 else 1 for n, m in zip(shape, own, strict=True)),
-        )
+        once = self.with_shape(own)
+        spread = tuple(n if n > 1 and m == 1 else 1 for n, m in zip(shape, own, strict=True))
         copies, step = math.prod(spread), batch_cells(len(shape))
         if copies == 1:
             return once

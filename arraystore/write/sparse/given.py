@@ -11,10 +11,9 @@ from arraystore.layouts.grid import Grid
 from arraystore.model.values import Cells
 from arraystore.read.dtypes import exact_cast
 from arraystore.read.indexing.masks import filled
+from arraystore.read.indexing.selection import Shape
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.write.sparse.order import batch_cells
-
-Shape = tuple[int, ...]
 
 
 def coo_cells(matrix: Any, dtype: np.dtype) -> Iterator[Cells]:
@@ -27,11 +26,8 @@ def coo_cells(matrix: Any, dtype: np.dtype) -> Iterator[Cells]:
 
 def compressed_cells(matrix: Any, dtype: np.dtype, order: str) -> Iterator[Cells]:
     """The entries of a CSR or CSC matrix, in "row" or "column" order."""
-    shape, major, canonical = (
-        tuple(map(int, matrix.shape)),
-        int(order == "column"),
-        matrix.has_canonical_format,
-    )
+    shape, major = tuple(map(int, matrix.shape)), int(order == "column")
+    canonical = matrix.has_canonical_format
     index = np.result_type(matrix.indptr, matrix.indices, np.int32)
     starts, indices = (np.ascontiguousarray(each, index) for each in (matrix.indptr, matrix.indices))
     cuts = np.append(np.arange(0, matrix.nnz, batch_cells(2)), matrix.nnz)

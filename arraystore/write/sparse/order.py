@@ -8,15 +8,14 @@ import numpy as np
 from arraystore.layouts.grid import Grid
 from arraystore.model.values import Cells
 from arraystore.read.external_sort import sort_cells
-from arraystore.runtime import budget
+from arraystore.runtime import allowances, budget
 
 _BATCH_CELLS = 1 << 17
-_SORT_BYTES = 2 << 30
 
 
 def batch_cells(rank: int) -> int:
     """How many cells to pass along at a time."""
-    return max(min(_BATCH_CELLS, budget.memory_limit() // (64 * (8 * rank + 8))), 1024)
+    return min(_BATCH_CELLS, allowances.SMALL_BATCH.count(8 * rank + 8, 1024))
 
 
 def in_order(batches: Iterator[Cells], grid: Grid, hi: Sequence[int]) -> Generator[Cells, None, None]:
@@ -26,7 +25,7 @@ def in_order(batches: Iterator[Cells], grid: Grid, hi: Sequence[int]) -> Generat
         return
     dtype, step = first.values.dtype, batch_cells(len(hi))
     each = 4 * first.nbytes // len(first) + 32  # as read, joined, sorted and handed out, beside its key
-    limit = max(min(_SORT_BYTES, budget.memory_limit() // 4) // each, 1024)
+    limit = allowances.SORT.count(each, 1024)
     held, count = [first], len(first)
     del first
     # It grows with the need, so small writes spare the pool.
