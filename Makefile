@@ -1,6 +1,7 @@
 # Each target sets up a virtual environment of its own. All they need is Python 3.11+ and a C++20 compiler.
 #
 #   make demo [DATA=file.npz]     the whole job, checked against NumPy
+#   make quick [ARGS=tests/read]  one case of each test that is not marked slow
 #   make test [ARGS="-k vacuum"]  the tests
 #   make test ARGS=--thorough     the slowest tests on every layout
 #   make lint                     style, types and the import rules
@@ -28,11 +29,14 @@ SANITIZED = LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CX
 KERNEL_TESTS := tests/kernels tests/tiles tests/storage/test_kernels.py \
 	$(addprefix tests/ops/test_,products.py gram.py chain.py sparse_matmul.py)
 
-.PHONY: demo test lint fuzz bench clean
+.PHONY: demo quick test lint fuzz bench clean
 .PRECIOUS: .venv-%/installed
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m tools.demo $(if $(DATA),"$(DATA)")
+
+quick: .venv-test/installed
+	.venv-test/bin/python -m pytest --numprocesses auto --quick --durations=10 --durations-min=2 $(ARGS)
 
 test: .venv-test/installed
 	.venv-test/bin/python -m pytest --numprocesses auto $(ARGS)

@@ -1,6 +1,7 @@
 import os
 import shutil
 import tempfile
+import zlib
 from pathlib import Path
 
 import pytest
@@ -12,21 +13,34 @@ from tests.layouts import LAYOUTS, MATRIX_LAYOUTS
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run the heavy tests on every layout")
+    parser.addoption("--quick", action="store_true", help="run one case of each test that is not marked slow")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "heavy(*layouts): runs on those layouts only with --thorough")
+    config.addinivalue_line("markers", "slow: does not run with --quick")
+
+
+def _is_heavy(item):
+    if not (marker := item.get_closest_marker("heavy")):
+        return False
+    return any(item.callspec.params.get(name) in marker.args for name in ("layout", "matrix_layout"))
+
+
+def _one_case_of_each(items):
+    """The test's name picks the case, so each run takes the same ones, and between them they vary the layout."""
+    cases = {}
+    for item in items:
+        cases.setdefault((item.path, item.originalname), []).append(item)
+    return [each[zlib.crc32(name.encode()) % len(each)] for (_, name), each in cases.items()]
 
 
 def pytest_collection_modifyitems(config, items):
-    def spared(item):
-        if not (marker := item.get_closest_marker("heavy")):
-            return False
-        return any(item.callspec.params.get(name) in marker.args for name in ("layout", "matrix_layout"))
-
-    if not config.getoption("thorough"):
-        config.hook.pytest_deselected(items=list(filter(spared, items)))
-        items[:] = [item for item in items if not spared(item)]
+    kept = [item for item in items if config.getoption("thorough") or not _is_heavy(item)]
+    if config.getoption("quick"):
+        kept = _one_case_of_each(item for item in kept if not item.get_closest_marker("slow"))
+    config.hook.pytest_deselected(items=list(set(items).difference(kept)))
+    items[:] = kept
 
 
 @pytest.fixture(params=LAYOUTS)

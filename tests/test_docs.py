@@ -26,6 +26,7 @@ def commands(page):
     return [command[1:] for command in words if command[:1] == ["arraystore"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python") or commands(page)], ids=lambda page: page.name
 )

@@ -73,6 +73,7 @@ print(*set(sys.modules) - before)
         } <= allowed
 
 
+@pytest.mark.slow
 def test_threads_and_a_fork_meet_at_a_first_use(tmp_path):
     arraystore.save(tmp_path / "x.arr", [[1.0, 2.0]], codec=None)
     code = """

@@ -202,12 +202,14 @@ def test_stored_text_is_never_interpreted(tmp_path):
     assert r"\x1b[31m" in fail("info", path / "missing")
 
 
+@pytest.mark.slow
 def test_the_module_runs_and_sets_its_exit_status(path, tmp_path):
     assert json.loads(run_process("info", path, "--json", "--memory", "32MB", check=True).stdout)["tags"]
     failed = run_process("info", tmp_path / "missing", stderr=subprocess.PIPE)
     assert failed.returncode == 1 and failed.stderr.startswith("Error: ")
 
 
+@pytest.mark.slow
 def test_progress_goes_to_a_terminal_and_json_stays_clean(source, tmp_path):
     screen, terminal = pty.openpty()
     environment = os.environ | {"TERM": "xterm"}

@@ -73,6 +73,7 @@ def test_completion(folder):
     assert "_ARRAYSTORE_COMPLETE=zsh_complete" in succeed("completion", "zsh")
 
 
+@pytest.mark.slow
 def test_the_command_starts_without_slow_imports():
     code = "import sys, arraystore.cli; print(*sys.modules)"
     loaded = subprocess.run(

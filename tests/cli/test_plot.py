@@ -13,6 +13,7 @@ MODEL = (np.random.default_rng(0).random((200, 150)) < 0.01) * 1.0
 MODEL[64:128, :64] = 2
 
 
+@pytest.mark.slow
 def test_the_picture_tells_dense_tiles_from_sparse_ones(path, tmp_path):
     name = "$\\bad{$ <b> 行列"
     x = arraystore.save(path, scipy.sparse.csr_array(MODEL), name=name, layout="atmatrix")
@@ -26,6 +27,7 @@ def test_the_picture_tells_dense_tiles_from_sparse_ones(path, tmp_path):
     assert height / np.ptp(sparse[:, 0]) == pytest.approx(64 / 200, abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_huge_matrix_with_too_many_tiles(path, tmp_path, monkeypatch):
     x = arraystore.create(path, (1 << 62, 10**9), "f4")
     x[5, 7] = x[-1, -1] = 1
@@ -34,6 +36,7 @@ def test_a_huge_matrix_with_too_many_tiles(path, tmp_path, monkeypatch):
     assert (result["entries"], result["sparse_tiles"]) == (2, None)
 
 
+@pytest.mark.slow
 def test_refusals_leave_every_file_as_it_was(path, tmp_path, monkeypatch):
     target = tmp_path / "x.png"
     arraystore.create(path, (4, 4), "f4", name="empty")

@@ -14,6 +14,7 @@ from tests.cli.test_help import completions
 DATA = np.random.default_rng(0).random((1000, 20))
 
 
+@pytest.mark.slow
 def test_a_store_in_a_bucket(s3_url, tmp_path):
     for command in ("ls", "tag list", "stats"):
         assert "no store" in fail(*command.split(), s3_url)

@@ -21,6 +21,7 @@ def stored(fast_path):
     return fast_path
 
 
+@pytest.mark.slow
 def test_export(stored):
     target = stored.with_suffix(".zarr")
     result = as_json("export", stored, target, "--zarr-format", 2)
@@ -69,6 +70,7 @@ def test_a_new_order_replaces_a_trees_linearization(fast_path, keys, order):
     assert values[:4].tolist() == {"row": [1, 2, 3, 4], "column": [1, 5, 9, 13], "z": [1, 2, 5, 6]}[order]
 
 
+@pytest.mark.slow
 def test_convert_into_another_store(stored, layout):
     target = stored.with_name("other.arr")
     assert "nothing to change" in fail("convert", stored)

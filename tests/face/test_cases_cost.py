@@ -70,6 +70,7 @@ def few_descriptors():
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
+@pytest.mark.slow
 @pytest.mark.heavy("btree")
 def test_many_tiny_commits(fast_path, layout, few_descriptors):
     rng = np.random.default_rng(0)
@@ -86,6 +87,7 @@ def test_many_tiny_commits(fast_path, layout, few_descriptors):
     assert x.vacuum(keep=1).versions_removed >= commits
 
 
+@pytest.mark.slow
 @pytest.mark.heavy("btree")
 def test_compaction_holds_the_budget(path, layout):
     rng = np.random.default_rng(0)
@@ -108,6 +110,7 @@ def test_compaction_holds_the_budget(path, layout):
     assert x.version == result.version
 
 
+@pytest.mark.slow
 def test_a_commit_costs_what_it_changes(path, layout):
     if layout in TREES:
         layout = TREES[layout](capacity=8, fanout=8)  # as small as the tiles

@@ -54,6 +54,7 @@ def test_sparse_arrays_operators_and_out(s3_path):
     np.testing.assert_allclose(reopened(target)[:], matrix @ values(40, 3))
 
 
+@pytest.mark.slow
 def test_a_large_write_stays_in_the_budget_and_reads_itself(s3_path, proxy):
     arraystore.configure(memory="32MB")
     expected, peak = values(3000, 500), []
@@ -135,6 +136,7 @@ def _append(x, worker):
         x.append([10 * worker + step])
 
 
+@pytest.mark.slow
 def test_forked_writers_lose_nothing(s3_path):
     x = arraystore.save(s3_path, [-1])  # obstore is running by the time of the fork
     workers = [multiprocessing.get_context("fork").Process(target=_append, args=(x, i)) for i in range(3)]
@@ -148,6 +150,7 @@ def test_forked_writers_lose_nothing(s3_path):
     assert sorted(reopened(s3_path)[:]) == [-1, *(10 * i + step for i in range(4) for step in range(3))]
 
 
+@pytest.mark.slow
 def test_a_pickle_opens_in_a_new_process_even_at_its_exit(s3_path):
     x = arraystore.save(s3_path, [1, 2, 3])
     script = (

@@ -44,6 +44,7 @@ arraystore.Lossy("int7")  # refused
 """
 
 
+@pytest.mark.slow
 def test_mypy_refuses_the_mistakes_and_nothing_else(tmp_path):
     pytest.importorskip("mypy")
     (program := tmp_path / "program.py").write_text(PROGRAM)

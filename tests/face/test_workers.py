@@ -58,6 +58,7 @@ def share_of_epoch(x, loader, worker):
     return rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 @pytest.mark.heavy("btree", "labtree")
 def test_workers_beside_a_parent_that_prefetches(x, method):
@@ -76,6 +77,7 @@ def test_workers_beside_a_parent_that_prefetches(x, method):
     assert x[:4, 0].tolist() == [-1, -1, -1, VALUES[3, 0]]
 
 
+@pytest.mark.slow
 def test_forks_while_other_threads_read_and_write(x):
     stop = threading.Event()
 

@@ -80,6 +80,7 @@ def test_every_layout_with_updates(fast_path, target, layout):
     assert calls == sorted(calls) and calls[-1] == (data.nbytes, data.nbytes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", SUFFIXES[2:])
 @pytest.mark.parametrize(
     "dtype, fill", [("f4", np.nan), ("f8", -0.0), ("c16", 1 + 2j), ("i2", -7), ("?", True)]
@@ -248,6 +249,7 @@ def in_columns(tmp_path_factory):
     return path, data[::89].copy()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 @pytest.mark.parametrize("suffix", [".npy", *SUFFIXES[2:]])
 def test_both_ways_stay_within_the_budget(in_columns, tmp_path, suffix):
@@ -261,6 +263,7 @@ def test_both_ways_stay_within_the_budget(in_columns, tmp_path, suffix):
     assert np.array_equal(arraystore.open(tmp_path / "large.back")[::89], rows)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_a_message_and_leaves_nothing(fast_path, target):
     arraystore.save(fast_path, random_bits((2000, 100), "f8"))
     limited = ["sh", "-c", 'ulimit -f 200; exec "$@"', "sh", sys.executable, "-B", "-m", "arraystore"]

@@ -181,6 +181,7 @@ def test_a_flipped_bit_in_the_last_member_commits_nothing(tmp_path, save, order)
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_damage_anywhere_in_an_archive_is_refused_or_harmless(tmp_path):
     source, array = tmp_path / "in.npz", np.arange(20)
     np.savez_compressed(source, a=array)
@@ -253,6 +254,7 @@ print(peak_bytes() - before)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 @pytest.mark.parametrize("order", "CF")
 def test_a_large_file_is_streamed_within_the_budget(write, tmp_path, order):

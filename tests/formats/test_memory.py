@@ -29,6 +29,7 @@ def assert_within(budget, work, paths):
     assert int(subprocess.check_output(command, cwd=ROOT)) <= budget
 
 
+@pytest.mark.slow
 def test_a_wide_csv_of_single_digits(tmp_path):
     text = np.full((1000, 2000, 2), ord(","), np.uint8)
     text[..., 0], text[:, -1, 1] = np.random.default_rng(0).integers(48, 58, text.shape[:2]), ord("\n")
@@ -39,12 +40,14 @@ def test_a_wide_csv_of_single_digits(tmp_path):
     assert np.array_equal(arraystore.open(tmp_path / "large.csv.arr")[...], text[..., 0] - 48)
 
 
+@pytest.mark.slow
 def test_exporting_long_rows_to_parquet(tmp_path):
     data = np.random.default_rng(0).random((1500, 2000))
     paths = [arraystore.save(tmp_path / str(rows), data[:rows]).path for rows in (4, None)]
     assert_within(16 << 20, "arraystore.export_file(arraystore.open(path), path + '.parquet')", paths)
 
 
+@pytest.mark.slow
 def test_saving_the_sum_of_sparse_arrays_in_two_orders(tmp_path):
     matrix = scipy.sparse.random_array((5000, 4000), density=0.03, format="csr", rng=0)
     for name, part in (("small", matrix[:10]), ("large", matrix)):

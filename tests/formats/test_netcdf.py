@@ -55,6 +55,7 @@ def weather(request, fast_folder):
     return write(dataset, fast_folder, request.param, encoding=ENCODINGS)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:the attribute")
 @pytest.mark.parametrize("decode", [True, False])
 def test_variables_read_as_in_xarray_and_return_to_it_unchanged(weather, fast_path, decode):
@@ -198,6 +199,7 @@ def test_zarr_2_holds_every_cell_that_its_fill_value_cannot_stand_for(fast_path)
         exported(store, fast_path.parent, "zarr2")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_decoding_stays_within_the_budget(tmp_path):
     codes = np.random.default_rng(0).integers(-99, 99, (1500, 4000), "i2")  # 48 MB once decoded

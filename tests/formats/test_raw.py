@@ -19,6 +19,7 @@ def in_memory(model, fortran_order, reads):
     return raw.RawArray(read_into, len(b"header"), model.shape, model.dtype, fortran_order, False)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=400)
 @given(
     shape=array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=7),

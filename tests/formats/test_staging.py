@@ -85,6 +85,7 @@ def test_a_live_transfer_keeps_its_folder_and_keeps_it_private(x):
     assert seen and all(modes == [0o700] for modes in seen) and not staging()
 
 
+@pytest.mark.slow
 def test_a_target_that_a_killed_export_had_moved_aside_comes_back(x):
     export_file(arraystore.save("old.arr", DATA[:1]), "out.lmdb")
     before = contents(Path("out.lmdb"))

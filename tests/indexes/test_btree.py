@@ -45,6 +45,7 @@ def random_step(tree, root, rng, base, span):
     return root, dict(zip(keys.tolist(), values.tolist(), strict=False))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base", [0, 2**63 - 400])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_any_changes_match_a_dict_and_spare_old_versions(shape, base):
@@ -63,6 +64,7 @@ def test_any_changes_match_a_dict_and_spare_old_versions(shape, base):
     assert all(check(tree, root) == model for root, model in versions[::10])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(16, 0, "middle"), (16, 32, "aligned")], ids=str)
 def test_any_changes_match_lmdb(shape, tmp_path):
     lmdb = pytest.importorskip("lmdb")

@@ -25,7 +25,8 @@ def lows(keys, hi, capacity, strategy):
 def expectation(b1, b2, d1, d2):
     t = np.arange(1, min(b1 + b2, d1 + d2) + 1)[:, None]
     j = np.arange(b1 + 1)
-    return hypergeom.pmf(j, d1 + d2, d1, t).sum(where=j >= t - b2)
+    # SciPy's `pmf` takes seconds for large populations, where `logpmf` is quick.
+    return np.exp(hypergeom.logpmf(j, d1 + d2, d1, t)).sum(where=j >= t - b2)
 
 
 @pytest.mark.parametrize(

@@ -136,6 +136,7 @@ def test_one_process_resumes_through_a_stateful_dataloader(mode):
         assert listed(loader) + listed(loader) == list(batches[taken : taken // 5 * 5 + 10])
 
 
+@pytest.mark.slow
 def test_two_ranks(fast_path, tmp_path):
     x = arraystore.save(fast_path, np.arange(108))
     on_two_ranks(run, tmp_path, x, [IterableDataset(x, **OPTIONS) for _ in MODES])  # made before the ranks

@@ -28,6 +28,9 @@ from arraystore.runtime import budget
 ROWS, COLUMNS = 20_000, 12
 
 
+pytestmark = pytest.mark.slow  # the cluster takes seconds to start
+
+
 @pytest.fixture(scope="module")
 def client():
     with (

@@ -44,6 +44,7 @@ def test_each_pass_is_the_next_epoch(arrays, model, workers, persistent):
     assert rows_of(dataset, model) == expected[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"shuffle": "block", "block_rows": 8, "echo": 2}], ids=["exact", "block"]
 )

@@ -77,6 +77,7 @@ def look_alone(rank, folder):
         trained(loader)
 
 
+@pytest.mark.slow
 def test_one_rank_looks_at_the_data_alone(tmp_path):
     on_two_ranks(look_alone, tmp_path)
 

@@ -73,6 +73,7 @@ def test_resuming(loading, options):
     assert listed(make(later[0, 3])) == expected[1][4:]  # a resumed run's own state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [0, 2])
 def test_a_wrapper_that_passes_the_state_on_and_a_drawn_seed(count):
     def make():

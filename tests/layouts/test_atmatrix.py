@@ -121,6 +121,7 @@ def test_a_huge_matrix_has_a_handful_of_tiles(path):
     assert x.nnz == 256 * 256 + (rows < side // 2).sum()
 
 
+@pytest.mark.slow
 def test_the_tiles_do_not_depend_on_the_budget(path):
     rng = np.random.default_rng(0)
     model = (rng.random((1000, 1200)) < 0.1).astype(np.float32)

@@ -25,6 +25,7 @@ def test_order_is_pinned():
     ]
 
 
+@pytest.mark.slow
 def test_every_order_is_equally_likely():
     loader = Loader(np.arange(4), batch_size=4, shuffle=True, seed=1, prefetch=0)
     counts = collections.Counter(tuple(joined(loader)) for _ in range(4800))

@@ -211,6 +211,7 @@ print(peak() - start)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_sorting_stays_within_the_budget(path, layout):
     data = np.random.default_rng(0).random((3000, 1000))

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -117,6 +118,7 @@ def assert_same_assignment(data, expected, writes, key, value):
     assert_same(got, expected, key)
 
 
+@pytest.mark.slow
 @quick
 @given(seeds)
 def test_reads(seed):
@@ -133,6 +135,7 @@ def test_reads(seed):
                 assert got.flags.writeable and not np.shares_memory(got, data)
 
 
+@pytest.mark.slow
 @quick
 @given(seeds)
 def test_writes(seed):
@@ -157,6 +160,7 @@ def test_writes(seed):
             assert_same_assignment(data, expected, assignment.writes, key, ours)
 
 
+@pytest.mark.slow
 @quick
 @given(seeds)
 def test_outer_reads_and_writes(seed):

@@ -39,6 +39,7 @@ def contents(disk):
         return {name: store[name][...].tolist() for name in store}, dict(store.attrs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turn", range(len(KINDS)), ids=[str(kind) for kind in KINDS])
 def test_a_sample_of_the_sweep(tmp_path, turn, request):
     """Each kind of array takes a quarter of the scenarios, or with --thorough all."""
@@ -58,6 +59,7 @@ def test_real_kills(fast_folder, name, kind):
     assert kills(scenarios(kind, fast_folder)[name], fast_folder, 2) == 2
 
 
+@pytest.mark.slow
 def test_the_sweep_fails_without_a_sync(tmp_path):
     found = find_syncs(tmp_path)
     assert UNNOTICED.keys() < found.keys()

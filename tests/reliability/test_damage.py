@@ -109,6 +109,7 @@ def mend(path, model):
     return regions
 
 
+@pytest.mark.slow
 def test_each_damaged_block_can_be_written_over(tmp_path, path, matrix_layout):
     model = patched(path, matrix_layout)
     sizes = []
@@ -119,6 +120,7 @@ def test_each_damaged_block_can_be_written_over(tmp_path, path, matrix_layout):
     assert np.median(sizes) <= model.size / 4
 
 
+@pytest.mark.slow
 def test_several_damaged_blocks_can_be_written_over(tmp_path, path, matrix_layout):
     model = patched(path, matrix_layout)
     found, rng = blocks(path), np.random.default_rng(2)

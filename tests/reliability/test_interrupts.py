@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.paths import ROOT
 
 PROGRAM = """
@@ -74,6 +76,7 @@ for name, call in CALLS.items():
 """
 
 
+@pytest.mark.slow
 def test_real_signals(fast_path):
     done = subprocess.run(
         [sys.executable, "-c", PROGRAM, fast_path], cwd=ROOT, capture_output=True, text=True, timeout=300
@@ -81,6 +84,7 @@ def test_real_signals(fast_path):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_a_dropped_loader_stops_its_threads_is_not_lost(fast_path):
     code = """
 import signal, sys, threading, time

@@ -204,6 +204,7 @@ def answers():
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_each_limit_is_refused_by_name(answers):
     expected = {f"write {name}": (InvalidError, words) for name, (_, words) in WRITES.items()}
     expected |= {f"read {name}": (CorruptionError, words) for name, (_, _, words) in READS.items()}

@@ -293,6 +293,7 @@ class Machine(RuleBasedStateMachine):
         self.x = arraystore.open(self.path, "r+")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", MATRIX_LAYOUTS)
 def test_against_numpy(fast_folder, layout):
     run_state_machine_as_test(

@@ -31,6 +31,7 @@ def with_number(block, position, number):
     return block
 
 
+@pytest.mark.slow
 def test_a_short_run_finds_no_fault():
     pytest.importorskip("pyarrow"), pytest.importorskip("lmdb")
     seeds = range(0, 2 * len(cases.STARTS), 3)  # most kinds of store and file, on two instruction sets

@@ -67,6 +67,7 @@ def patched(path, layout, rows):
     return str(path)
 
 
+@pytest.mark.slow
 @pytest.mark.heavy("btree", "labtree")
 def test_peak_memory_follows_the_budget_and_not_the_data(tmp_path, layout):
     arraystore.configure(memory=BUDGET)

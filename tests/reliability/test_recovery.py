@@ -176,6 +176,7 @@ def test_nothing_is_left(disk):
     assert "backup" in message(Store, disk) and "backup" in verify_message(disk)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hint", [b"7", b"9000000004"])
 def test_a_head_in_a_bucket_that_points_too_far(s3_url, hint):
     filled(s3_url).note("versions/HEAD", hint)
@@ -262,6 +263,7 @@ def test_a_damaged_tag(place):
     assert_as_new(place)
 
 
+@pytest.mark.slow
 def test_a_lost_floor_is_worked_out_again(s3_url):
     files = filled(s3_url)
     Store(s3_url, "r+").vacuum(keep=2, older_than=NOW)

@@ -140,6 +140,7 @@ def test_a_forked_child_finishes_an_inherited_map_alone():
     assert os.waitpid(child, 0)[1] == 0
 
 
+@pytest.mark.slow
 def test_a_blas_that_is_loaded_later_is_limited_too_from_any_thread():
     code = """
 import numpy, threadpoolctl

@@ -85,6 +85,7 @@ def check(rng, x, model):
     np.testing.assert_array_equal(listed, model != 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["fragments", "fragments", "fragments", "btree", "labtree", "atmatrix"])
 def test_random_calls_match_numpy(layout, fast_folder, monkeypatch, request):
     for example in range(EXAMPLES):

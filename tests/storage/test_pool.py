@@ -231,6 +231,7 @@ def test_repeated_scans_hit_a_stable_part_and_spare_point_reads(fast_path, layou
     assert traffic(points)["blocks_read"] == 0
 
 
+@pytest.mark.slow
 def test_a_new_scan_takes_the_pool_over_from_an_old_one(fast_folder, layout):
     (old, _), (new, stored) = (saved(fast_folder / name, layout, 16) for name in ("old.arr", "new.arr"))
     for x in (old, old, new):

@@ -49,6 +49,7 @@ def test_a_damaged_segment(tmp_path, harm):
     assert value_of(repo, repo.pin(2).version) == b"value 2"
 
 
+@pytest.mark.slow
 def test_every_byte_is_under_a_checksum(tmp_path):
     repo = filled(tmp_path, 1)
     repo.tag("t", repo.newest())

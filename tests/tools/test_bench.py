@@ -50,6 +50,7 @@ def test_a_wrong_answer_stops_the_run(tmp_path):
         trial.update()
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_trial_run_prints_the_chosen_works(tmp_path):
     chosen = ["--peer=memmap", "--work=scan-cold", "--work=update", "--work=import"]

@@ -6,12 +6,14 @@ from random import Random
 
 import _arraystore_kernels as kernels
 import numpy as np
+import pytest
 
 import arraystore
 from tools.prove.damage import campaign, harms, trials
 from tools.prove.damage.specimens import BLOCK_KINDS, FILE_KINDS, RECIPES, build
 
 
+@pytest.mark.slow
 def test_every_kind_of_file_on_every_layout(fast_folder):
     outcomes = campaign.run(campaign.plan(120, 4), 0, 1, fast_folder)
     assert [each.failure for each in outcomes if each.failure] == []
@@ -45,6 +47,7 @@ def die_or_hang(specimen, harm, rng):
     time.sleep(60)
 
 
+@pytest.mark.slow
 def test_a_crash_and_a_hang_are_failures(fast_folder):
     (crash,) = campaign.run([(0, 0)], 0, 1, fast_folder, judge=die_or_hang)
     (hang,) = campaign.run([(1, 0)], 0, 1, fast_folder, limit=0.1, judge=die_or_hang)

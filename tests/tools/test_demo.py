@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from tests.paths import ROOT
 
@@ -11,12 +12,14 @@ def run_demo(*arguments):
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_generated_data():
     result = run_demo("--rows", "3000")
     assert result.returncode == 0, result.stderr
     assert result.stdout.endswith("Every answer matches NumPy.\n")
 
 
+@pytest.mark.slow
 def test_a_file_of_integers_with_constant_and_collinear_columns(tmp_path):
     rng = np.random.default_rng(0)
     features = np.column_stack(
@@ -28,6 +31,7 @@ def test_a_file_of_integers_with_constant_and_collinear_columns(tmp_path):
     assert "900 x 7 int16" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_file_without_the_arrays(tmp_path):
     np.savez(tmp_path / "in.npz", other=np.ones(3))
     result = run_demo(tmp_path / "in.npz")

@@ -14,6 +14,7 @@ from tools.prove.soak import actors, audit, journal, model
 from tools.prove.soak.processes import Run
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it samples /proc")
 def test_a_short_soak(fast_folder):
     command = [sys.executable, "-m", "tools.prove.soak", "--seconds", "2", "--folder", fast_folder]

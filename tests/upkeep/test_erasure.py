@@ -100,6 +100,7 @@ class Editor:
             step()
 
 
+@pytest.mark.slow
 @each_kind
 @pytest.mark.parametrize("whole", [True, False], ids=["store", "array"])
 def test_compact_and_vacuum_leave_only_the_live_values(fast_path, name, sparse, whole):
@@ -120,6 +121,7 @@ def test_compact_and_vacuum_leave_only_the_live_values(fast_path, name, sparse, 
     np.testing.assert_array_equal(store["other"][...], np.arange(500.0))
 
 
+@pytest.mark.slow
 @each_kind
 def test_a_copy_holds_only_what_its_version_and_tags_read(fast_folder, name, sparse):
     source = fast_folder / "source"
@@ -162,6 +164,7 @@ def test_a_copy_does_not_say_where_a_deleted_entry_was(fast_path, fast_folder):
     assert x.copy_to(fast_folder / "copy").bytes_written == 0
 
 
+@pytest.mark.slow
 def test_a_copy_of_overwritten_tiles_stays_within_the_budget(path, tmp_path):
     model = np.random.default_rng(0).random((2500, 1000))
     x = arraystore.save(path, model, tile=(32, 1000))

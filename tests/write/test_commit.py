@@ -136,6 +136,7 @@ def conflicts(kind, other):
     return kind == other or {kind, other} <= cells
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS[:-1])
 @pytest.mark.heavy("btree")
 def test_which_transactions_conflict(disk, kind):

@@ -177,6 +177,7 @@ def test_compaction_and_other_arrays_are_no_conflict(fast_path):
     assert newest(x)[0, 0] == total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [None, 1])
 def test_threads_lose_no_increment_and_conflict_only_on_one_cell(fast_path, keep):
     x = arraystore.create(fast_path, 5, int, keep=keep)

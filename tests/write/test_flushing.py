@@ -28,6 +28,7 @@ def write_at_random(rng, *targets):
             target[key] = value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("buffer", ["60KB", "300KB"])
 @pytest.mark.parametrize("policy", choices("flush"))
 def test_every_policy_gives_numpys_result(fast_path, layout, policy, buffer):
@@ -52,6 +53,7 @@ def test_every_policy_gives_numpys_result(fast_path, layout, policy, buffer):
     np.testing.assert_array_equal(arraystore.open(fast_path)[...], model)
 
 
+@pytest.mark.slow
 def test_many_overlapping_boxes_keep_their_order(fast_path, layout):
     rng = np.random.default_rng(2)
     x, model = arraystore.create(fast_path, SHAPE, "u1", layout=layout, tile=(64, 64)), np.zeros(SHAPE, "u1")
@@ -140,6 +142,7 @@ print(fill("large", 10 * 2_400_000 // (5000 * 24), 2_400_000) - start)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 @pytest.mark.heavy("btree")
 def test_a_transaction_ten_times_its_buffer_stays_within_the_budget(tmp_path, layout):

@@ -83,6 +83,7 @@ class Client:
         self.began = self.store.version
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.heavy("btree")
 def test_transactions_are_serializable(fast_path, layout, seed):
@@ -129,6 +130,7 @@ def test_transactions_are_serializable(fast_path, layout, seed):
     assert min(outcomes.values()) >= 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_statements_from_older_handles_conflict_exactly_when_an_update_would_be_lost(fast_path, seed):
     rng = np.random.default_rng(seed)

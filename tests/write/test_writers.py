@@ -33,6 +33,7 @@ def write_quarter(x, i):
         x[QUARTERS[i]] = 1000 * i + turn + 1
 
 
+@pytest.mark.slow
 @WAYS
 @pytest.mark.heavy("btree")
 def test_disjoint_quarters_of_one_tile(fast_path, layout, how):
@@ -53,6 +54,7 @@ def append_rows(x, i):
     return [x.append([i, n]) for n in range(50)]
 
 
+@pytest.mark.slow
 @WAYS
 @pytest.mark.heavy("btree")
 def test_appends(fast_path, layout, how):
@@ -95,6 +97,7 @@ def test_a_transaction_is_its_threads_alone(fast_path, layout):
         assert arraystore.open(fast_path)[...].tolist() == [0, 2, 0]
 
 
+@pytest.mark.slow
 def test_readers_see_whole_versions_beside_writes_compaction_and_vacuum(fast_path, layout):
     x = arraystore.save(fast_path, np.zeros((64, 64), int), tile=(16, 64), layout=layout, keep=1)
     stop = threading.Event()
@@ -161,6 +164,7 @@ class Writer:
         self.only_appends = False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "matrix_layout, seed",
     [*itertools.product(LAYOUTS, range(2)), ("atmatrix", 0)],

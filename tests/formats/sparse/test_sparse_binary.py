@@ -159,6 +159,7 @@ def test_import_into_a_bucket(fast_folder, s3_path):
     assert list(fast_folder.iterdir()) == [source]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_a_large_text_file_is_streamed_within_the_budget(tmp_path):
     entries = "".join(f"{i * 37 % 1000 + 1} {i + 1} 0.1234567890123456789012345\n" for i in range(1000))

@@ -213,6 +213,7 @@ def test_damage_stops_it_before_any_segment_goes(place):
     assert bases(repo) == [0]
 
 
+@pytest.mark.slow
 def test_power_loss_at_every_step():
     start = Simulator(locks=False)
     repo = filled(start, 3)

@@ -84,6 +84,7 @@ def sweep_vacuum(skip=None):
         assert_recovers(disk)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sweep", [sweep_create, sweep_commit, sweep_tag, sweep_vacuum])
 def test_a_crash_at_any_step(sweep):
     sweep()

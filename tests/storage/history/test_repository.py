@@ -186,6 +186,7 @@ def add_roots(path, worker):
             repo.untag(f"t{worker}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["processes", "threads"])
 def test_racing_creates_commits_tags_and_vacuums_lose_nothing(path, kind):
     spawn = multiprocessing.get_context("spawn")
