@@ -15,6 +15,7 @@ from arraystore.face.handle import Handle
 from arraystore.face.immediate import Immediate
 from arraystore.layouts.registry import LayoutName
 from arraystore.model.conventions import column_names
+from arraystore.model.lossy import ErrorBound
 from arraystore.model.schema import OrderName, Schema
 from arraystore.read.catalog.options import DEFAULT_NAME
 from arraystore.read.head import Head
@@ -27,7 +28,6 @@ from arraystore.runtime.limits import format_bytes
 from arraystore.runtime.progress import Progress
 from arraystore.storage.codecs import describe_codec
 from arraystore.storage.disk.local import Location
-from arraystore.tiles.lossy import ErrorBound
 from arraystore.write import assignment
 from arraystore.write.conflicts.reads import MOST_KEYS
 from arraystore.write.save_options import CodecName, EncodingOption, Lengths

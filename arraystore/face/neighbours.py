@@ -13,14 +13,14 @@ def is_dask(data: object) -> bool:
     return isinstance(data, getattr(sys.modules.get("dask.array"), "Array", ()))
 
 
-def unwrapped(data: Any) -> Any:
+def unwrapped(data: object) -> object:
     """What a DataArray holds, or else `data` itself."""
     if isinstance(data, getattr(sys.modules.get("xarray"), "DataArray", ())):
         return cast(Any, data).variable._data  # `data` would load one that is not in memory
     return data
 
 
-def dask_sources(array: Any) -> list[Any]:
+def dask_sources(array: Any) -> list[object]:
     """The objects given to `from_array` that a Dask array is made from."""
     layers = (layer for name, layer in array.dask.layers.items() if name.startswith("original-"))
     return [value for layer in layers for value in layer.values()]

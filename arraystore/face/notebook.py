@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from itertools import islice
-from typing import Any
 
 from arraystore.model.schema import Schema
 from arraystore.runtime.limits import format_bytes
@@ -52,7 +51,7 @@ def _lengths(lengths: Sequence[int]) -> str:
     return " x ".join(f"{length:,}" for length in lengths) or "()"
 
 
-def _attributes(attrs: Mapping[str, Any]) -> str:
+def _attributes(attrs: Mapping[str, object]) -> str:
     rows = ([key, json.dumps(value, ensure_ascii=False)] for key, value in attrs.items())
     return _table(["attribute", "value"], rows, len(attrs))
 

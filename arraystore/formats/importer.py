@@ -12,7 +12,8 @@ from arraystore.formats.incoming import Contents, Import, Member
 from arraystore.formats.options import ImportFormat, ImportOptions
 from arraystore.formats.registry import FORMATS, check_options, find_format, load, local_path
 from arraystore.formats.work_folder import NEW, keep_private, nearest_folder, remove_abandoned, staging_folder
-from arraystore.read.dtypes import check_dtype, fill_bytes
+from arraystore.model.dtypes import check_dtype
+from arraystore.read.indexing.assigned import fill_bytes
 from arraystore.runtime.errors import ExistsError, InvalidError, StorageError
 from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress

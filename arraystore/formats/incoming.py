@@ -12,15 +12,16 @@ from numpy.typing import DTypeLike
 
 from arraystore.face.store import DEFAULT_NAME
 from arraystore.formats.spool import Spool
+from arraystore.model.dtypes import check_dtype
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
 from arraystore.read.catalog.options import check_shape
-from arraystore.read.dtypes import check_dtype
 from arraystore.read.retiler import Chunked, Read
 from arraystore.runtime.errors import Error, InvalidError, NotFoundError, UnsupportedError
 from arraystore.runtime.job import Job
 from arraystore.runtime.warning import warn
 from arraystore.write.sparse.batches import Batches, from_vectors
+from arraystore.write.sparse.compressed import Vector
 
 # The first bytes of files that are easily taken for ones that can be read, with what to do about each.
 _UNREAD = {
@@ -41,14 +42,6 @@ class Shaped(Protocol):
     def shape(self) -> tuple[int, ...]: ...
     @property
     def dtype(self) -> np.dtype: ...
-
-
-class Vector(Protocol):
-    """A vector in a file, read by slices."""
-
-    @property
-    def dtype(self) -> np.dtype: ...
-    def __getitem__(self, key: slice, /) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)

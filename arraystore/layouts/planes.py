@@ -33,7 +33,7 @@ def precision_of(schema: Schema) -> int | None:
     return schema.precision if isinstance(schema, CoarseSchema) else None
 
 
-def coarse(schema: Schema, bits: Any) -> CoarseSchema:
+def coarse(schema: Schema, bits: object) -> CoarseSchema:
     if not has_planes(schema):
         raise UnsupportedError(
             f"at_precision needs an array with encoding={bitplanes.NAME!r}, not {schema.encoding!r}; "

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from arraystore.loader.sources import Source
-from arraystore.read.dtypes import check_dtype
+from arraystore.model.dtypes import check_dtype
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 
 T = TypeVar("T")

@@ -1,7 +1,7 @@
 """The attributes that have a meaning, which ties them to an array's axes or values."""
 
 from collections.abc import Mapping
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 COLUMNS = "columns"
 DIMENSIONS = "dimension_names"
@@ -9,7 +9,7 @@ CODING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigne
 """By the CF conventions, these say what the stored codes stand for."""
 
 
-def column_names(attrs: Mapping[str, Any], shape: tuple[int, ...]) -> list[Any] | None:
+def column_names(attrs: Mapping[str, object], shape: tuple[int, ...]) -> list[object] | None:
     """None unless the attribute has one name for each column."""
     names = attrs.get(COLUMNS)
     return names if isinstance(names, list) and len(shape) > 1 and len(names) == shape[1] else None

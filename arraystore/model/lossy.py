@@ -2,11 +2,13 @@
 
 import math
 import numbers
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import partial
 from typing import Any, Literal, get_args
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from arraystore.model.lossy_grids import FLOATS, INTEGERS, FloatGrid, Levels, shortened
 from arraystore.runtime.errors import InvalidError, UnsupportedError
@@ -17,7 +19,7 @@ LossyFormat = Literal[
 FORMATS: tuple[LossyFormat, ...] = get_args(LossyFormat)
 MAX_COLUMNS = 1 << 14  # every version file lists their ranges
 
-_DEFAULTS: dict[str | None, dict[str, Any]] = {
+_DEFAULTS: dict[str | None, dict[str, object]] = {
     **{name: {"rounding": "nearest"} for name in FLOATS},
     **{name: {"rounding": "nearest", "per": "array", "range": None} for name in INTEGERS},
     "mantissa": {"rounding": "truncate", "bits": 10},
@@ -128,7 +130,7 @@ class Lossy:
         return f"Lossy({', '.join(parts)})"
 
 
-def record(lossy: Lossy) -> dict[str, Any]:
+def record(lossy: Lossy) -> dict[str, object]:
     """The settings that apply, as JSON. `Lossy(**record)` gives them back."""
     found = {field.name: getattr(lossy, field.name) for field in fields(lossy)}
     return {
@@ -192,7 +194,7 @@ def error_bound(lossy: Lossy, dtype: np.dtype) -> ErrorBound:
     return ErrorBound(max(subnormal, lossy.threshold), share * 2.0**-grid.mantissa)
 
 
-def _checked_range(given: Any) -> tuple[Any, Any]:
+def _checked_range(given: Iterable[ArrayLike]) -> tuple[float | tuple[float, ...], ...]:
     try:
         lo, hi = np.broadcast_arrays(*(np.asarray(each, np.float64) + 0.0 for each in given))
     except (TypeError, ValueError):

@@ -15,8 +15,20 @@ class Source(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
 
-    def __getitem__(self, key: tuple[slice, ...], /) -> Any:
+    def __getitem__(self, key: tuple[slice, ...], /) -> np.ndarray:
         """Given one step-1 slice per axis, return an ndarray of that shape, in the array's dtype."""
+
+
+class Sliceable(Protocol):
+    """A user's values that can be fetched in parts, such as an h5py dataset. A part may be any kind of array."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __getitem__(self, key: tuple[slice, ...], /) -> Any: ...
 
 
 @dataclass(frozen=True, slots=True)

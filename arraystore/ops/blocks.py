@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.model.dtypes import check_dtype
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells, Write
@@ -17,7 +18,6 @@ from arraystore.ops import operands
 from arraystore.ops.results import check_options, deliver
 from arraystore.ops.sparse import feeds
 from arraystore.ops.sparse.blocks import whole_rows
-from arraystore.read.dtypes import check_dtype
 from arraystore.read.indexing.masks import filled, unmasked
 from arraystore.read.origin import Descent
 from arraystore.read.retiler import Read, retiled_snapshot

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -85,8 +85,8 @@ def _sorted(parts: list[np.ndarray]) -> np.ndarray:
 
 class _Run(NamedTuple):
     span: range  # counted in records
-    least: Any  # key
-    greatest: Any
+    least: int | bytes  # key
+    greatest: int | bytes
 
 
 def _depth(runs: list[_Run]) -> int:
@@ -103,7 +103,7 @@ class _Runs:
 
     def add(self, blocks: Iterable[np.ndarray]) -> None:
         start = stop = self.runs[-1].span.stop if self.runs else 0
-        ends: list[Any] = []
+        ends: list[int | bytes] = []
         for block in blocks:
             try:
                 self._file.write(np.frombuffer(block, np.uint8).data, stop * self.record.itemsize)
@@ -139,7 +139,9 @@ class _Runs:
         return np.frombuffer(self._file.read(len(span) * size, span.start * size), self.record, len(span))
 
 
-def _take_ready(heads: dict[int, list[np.ndarray]], bound: tuple[Any, int] | None) -> list[np.ndarray]:
+def _take_ready(
+    heads: dict[int, list[np.ndarray]], bound: tuple[int | bytes, int] | None
+) -> list[np.ndarray]:
     """Remove the records that no unread one can come before, by key and then by run. Only a last part has others."""
     ready = []
     for i in sorted(heads):

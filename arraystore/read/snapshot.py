@@ -1,5 +1,6 @@
 """One array at one moment, and reading it."""
 
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -144,16 +145,15 @@ class Snapshot(CellReader):
     def cell(self, key: tuple[int, ...]) -> np.generic:
         """One cell, given an integer for each axis."""
         key = tuple(map(int, key))
-        is_inside = key and all(0 <= i < n for i, n in zip(key, self.shape, strict=True))
-        if is_inside and self.root and not self.pending:
+        if (value := self.resident.cell(key)) is not None:
+            return value
+        if key and min(key) >= 0 and all(map(operator.lt, key, self.shape)):
             try:
-                if (value := self.layout.cell(self.root, key)) is not None:
-                    return value
+                value = self.layout.cell(self.root, key) if self.root and not self.pending else None
             except CorruptionError:  # the general path finds the best reason
                 return answers.read(self, key)
-        value = self.resident.cell(key)
-        if value is None and is_inside and self.resident.prepare_cell(key):
-            value = self.resident.cell(key)
+            if value is None and self.resident.prepare_cell(key):
+                value = self.resident.cell(key)
         return answers.read(self, key) if value is None else value
 
 

@@ -1,7 +1,11 @@
 """The cost model by which encodings, and the forms of column groups, are chosen."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
+
+import numpy as np
+
+Cost = TypeVar("Cost", float, np.ndarray)
 
 
 @dataclass(frozen=True)
@@ -12,7 +16,7 @@ class Goal:
     gather: float
     disk: float = 0.0  # how many bytes in the pool are worth one after the codec
 
-    def cost(self, nbytes: Any, product_ns: Any, gather_ns: Any) -> Any:
+    def cost(self, nbytes: Cost, product_ns: Cost | float, gather_ns: Cost | float) -> Cost:
         return nbytes + self.product * product_ns + self.gather * gather_ns
 
 

@@ -1,21 +1,18 @@
 """The encodings by name."""
 
-from typing import Any
-
 import numpy as np
 
 from arraystore.model.values import Cells
-from arraystore.runtime.errors import InvalidError
 from arraystore.storage.refs import REF
 from arraystore.tiles import columns, lossy
 from arraystore.tiles.dense import bitplanes, delta, dictionary, frame, packed, plain, toc
-from arraystore.tiles.goals import GOALS
 from arraystore.tiles.sparse import coo, matrices, tensors
 from arraystore.tiles.tile import (
     HEADER_BYTES,
     DenseEncoding,
     Encoded,
     Header,
+    SparseEncoding,
     ValueFunction,
 )
 
@@ -28,17 +25,10 @@ DENSE: dict[str, DenseEncoding] = {
     "delta": delta,
     "toc": toc,
 }
-SPARSE: dict[str, Any] = {"coo": coo, **matrices.ENCODINGS, **tensors.ENCODINGS}
+SPARSE: dict[str, SparseEncoding] = {**matrices.ENCODINGS, **tensors.ENCODINGS}
 
 NAMES = {encoding.ID: name for name, encoding in (DENSE | SPARSE | lossy.ENCODINGS).items()}
 NAMES[bitplanes.ID] = bitplanes.NAME
-OPTIONS = (*GOALS, *DENSE, bitplanes.NAME, *SPARSE)
-
-
-def check_encoding(option: object) -> str:
-    if not isinstance(option, str) or option not in OPTIONS:
-        raise InvalidError(f"unknown encoding {option!r}; choose from {', '.join(OPTIONS)}")
-    return option
 
 
 def map_tile(block: np.ndarray, children: int, dtype: np.dtype, function: ValueFunction) -> bytes | None:

@@ -21,7 +21,7 @@ Plan = Callable[..., Iterator[Write]]
 """A function like `writes`."""
 
 
-def writes(shape: Shape, dtype: np.dtype, key: Any, value: Any, chunk_bytes: int) -> Iterator[Write]:
+def writes(shape: Shape, dtype: np.dtype, key: object, value: object, chunk_bytes: int) -> Iterator[Write]:
     """The writes of `array[key] = value`. This call raises any key or shape error.
 
     A box's values are fetched from `value` when they are asked for. Cells own their memory.
@@ -29,12 +29,14 @@ def writes(shape: Shape, dtype: np.dtype, key: Any, value: Any, chunk_bytes: int
     return planned(select(shape, key), np.dtype(dtype), value, chunk_bytes)
 
 
-def outer_writes(shape: Shape, dtype: np.dtype, key: Any, value: Any, chunk_bytes: int) -> Iterator[Write]:
+def outer_writes(
+    shape: Shape, dtype: np.dtype, key: object, value: object, chunk_bytes: int
+) -> Iterator[Write]:
     """The writes of `array.oindex[key] = value`."""
     return planned(select_outer(shape, key), np.dtype(dtype), value, chunk_bytes)
 
 
-def planned(selection: Selection, dtype: np.dtype, value: Any, chunk_bytes: int) -> Iterator[Write]:
+def planned(selection: Selection, dtype: np.dtype, value: object, chunk_bytes: int) -> Iterator[Write]:
     """The writes that give a selection a dense value."""
     source = _source(selection, dtype, value)
     if 0 in selection.shape:

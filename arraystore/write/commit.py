@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -52,7 +51,7 @@ def commit(txn: Transaction, *, has_turn: bool = False) -> Head:
             for draft in filter(None, txn.drafts.values()):
                 draft.name_content()
             catalog = txn.catalog
-            roots, changes = catalog.roots(), dict[str, Any]()
+            roots, changes = catalog.roots(), dict[str, object]()
             for name, draft in txn.drafts.items():
                 changes[name], part = (draft.change if draft else Change(replaced=True)).record(txn.sink)
                 roots |= {f"wrote/{name}": part} if part else {}
@@ -199,7 +198,7 @@ def _repeat(change: Change, source: Snapshot, head: Head) -> Iterator[Write]:
             yield Cells(coords, source.take(coords))
 
 
-def _with_keys(theirs: Mapping[str, object], ours: Mapping[str, object], keys: set[str]) -> dict[str, Any]:
+def _with_keys(theirs: Mapping[str, object], ours: Mapping[str, object], keys: set[str]) -> dict[str, object]:
     kept = {key: value for key, value in theirs.items() if key not in keys}
     merged = kept | {key: value for key, value in ours.items() if key in keys}
     if keys:

@@ -9,8 +9,8 @@ import numpy as np
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
 from arraystore.model.values import Box, Cells, Source, Write
-from arraystore.read.dtypes import exact_source
 from arraystore.read.head import Address
+from arraystore.read.indexing.assigned import exact_source
 from arraystore.read.pieces import plan
 from arraystore.read.retiler import Chunked, Read, Shape, Staged, cut, region_of, retiled, retiled_snapshot
 from arraystore.read.snapshot import Snapshot

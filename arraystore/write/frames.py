@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.read.dtypes import exact_cast
+from arraystore.model.dtypes import exact_cast
 from arraystore.runtime.errors import InvalidError
 
 _EXACT = 1 << 53
 
 
-def is_frame(value: Any) -> bool:
+def is_frame(value: object) -> bool:
     return (
         not isinstance(value, np.ndarray)
         and hasattr(value, "columns")
@@ -19,7 +19,7 @@ def is_frame(value: Any) -> bool:
     )
 
 
-def is_series(value: Any) -> bool:
+def is_series(value: object) -> bool:
     """Whether it is one column: a Series, an Index, or an array of pandas or Arrow."""
     if hasattr(value, "null_count"):
         return not hasattr(value, "columns")
@@ -35,7 +35,7 @@ def labels_of(value: Any) -> list[str] | None:
     return None if names == list(range(len(names))) else list(map(str, names))
 
 
-def order_of(labels: Sequence[Any], names: Sequence[Any]) -> list[int] | None:
+def order_of(labels: Sequence[object], names: Sequence[object]) -> list[int] | None:
     """Where each of `names` is among `labels`, if the two are the same distinct names."""
     places = {str(label): place for place, label in enumerate(labels)}
     if not len(places) == len(labels) == len(names) or places.keys() != set(map(str, names)):
@@ -43,7 +43,7 @@ def order_of(labels: Sequence[Any], names: Sequence[Any]) -> list[int] | None:
     return [places[str(name)] for name in names]
 
 
-def values_of(value: Any, dtype: np.dtype | None = None, names: Sequence[Any] | None = None) -> np.ndarray:
+def values_of(value: Any, dtype: np.dtype | None = None, names: Sequence[object] | None = None) -> np.ndarray:
     """A frame or a Series as an array in which no integer is rounded, with its columns in the order of `names`.
 
     Without a `dtype`, it is the columns' common one. A Series is only checked against it.

@@ -6,17 +6,17 @@ that are already rounded, and so add no error.
 
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from arraystore.layouts.grid import Grid
+from arraystore.model.dtypes import exact_cast
 from arraystore.model.lossy import fitted
 from arraystore.model.lossy_grids import is_kept
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
 from arraystore.model.values import Box, Cells, Source, Write
-from arraystore.read.dtypes import exact_cast, exact_source
+from arraystore.read.indexing.assigned import exact_source
 from arraystore.read.pieces import plan
 from arraystore.read.retiler import Chunked, cut, grown, region_of
 from arraystore.read.snapshot import Snapshot
@@ -91,13 +91,13 @@ class _RoundedEntries(Batches):
         return self.rounder.box(region_of(key, self.shape, self.lo).lo, self.source[key])
 
 
-def is_rounded(data: Any, schema: Schema) -> bool:
+def is_rounded(data: object, schema: Schema) -> bool:
     """Whether a source already holds what the array would, so that copying it adds no error either."""
     own = isinstance(data, Snapshot) and (data.schema.lossy, data.dtype, data.schema.fill)
     return own == (schema.lossy, schema.dtype, schema.fill)
 
 
-def with_range(schema: Schema, data: Any, *, rereadable: bool) -> Schema:
+def with_range(schema: Schema, data: object, *, rereadable: bool) -> Schema:
     """The schema with the data's least and greatest finite values, if its encoding lacks a range."""
     lossy = schema.lossy
     if lossy is None or lossy.per is None or lossy.range is not None:
@@ -124,7 +124,7 @@ def with_range(schema: Schema, data: Any, *, rereadable: bool) -> Schema:
     return replace(schema, lossy=fitted(lossy, schema.shape, schema.dtype))
 
 
-def _parts(data: Any, schema: Schema) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _parts(data: object, schema: Schema) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """All the values, in the array's dtype, each part with the columns along its last axis."""
     source = exact_source(data, schema.extent, schema.dtype)
     domain, item = schema.domain, schema.dtype.itemsize
@@ -142,6 +142,7 @@ def _parts(data: Any, schema: Schema) -> Iterator[tuple[np.ndarray, np.ndarray]]
             continue
         if len(cells):
             yield cells.coords[-1], exact_cast(cells.values, schema.dtype)
+        assert isinstance(data, Snapshot)
         columns = _columns(region, schema)
         yield columns, exact_cast(data.schema.filled(columns.shape), schema.dtype)
 

@@ -6,16 +6,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from arraystore.model.conventions import COLUMNS
+from arraystore.model.dtypes import check_dtype, exact_cast
 from arraystore.model.values import Box, Source
 from arraystore.read.catalog.attrs import Attrs
 from arraystore.read.catalog.entries import Entry
 from arraystore.read.catalog.options import check_keep, check_name, check_shape, make_schema
-from arraystore.read.dtypes import check_dtype, exact_cast, exact_source
 from arraystore.read.head import list_names
 from arraystore.read.indexing import assigned
-from arraystore.read.indexing.assigned import EAGER_CELLS
+from arraystore.read.indexing.assigned import EAGER_CELLS, exact_source
 from arraystore.read.indexing.masks import filled
 from arraystore.read.origin import Descent, Lineage
 from arraystore.read.retiler import Chunked
@@ -55,13 +56,13 @@ class NewArray:
     @staticmethod
     def empty(
         name: str,
-        shape: Any,
-        dtype: Any,
-        data: Any = None,
+        shape: object,
+        dtype: DTypeLike | None,
+        data: object = None,
         progress: Progress | None = None,
         /,
         *,
-        attrs: Mapping[str, Any] | None = None,
+        attrs: Mapping[str, object] | None = None,
         overwrite: bool = False,
         keep: int | None = None,
         **options: Any,
@@ -70,7 +71,7 @@ class NewArray:
         check_flag(overwrite, "overwrite")
         if not isinstance(attrs, Mapping | None):
             raise UnsupportedError(f"attrs must be a dict, not {type(attrs).__name__}")
-        plain: dict[str, Any] = {}
+        plain: dict[str, object] = {}
         Attrs(lambda: plain, lambda updates, _: plain.update(updates)).update(attrs or {})
         schema = with_range(schema, data, rereadable=not isinstance(data, Batches | Computed))
         source = None
@@ -199,7 +200,7 @@ class NewArray:
         with rewrites.refreshed_on_conflict(self.lineage, session, self.name):
             session.run("save" if has_data else "create", statement)
 
-    def _attrs(self, txn: Transaction) -> Mapping[str, Any]:
+    def _attrs(self, txn: Transaction) -> Mapping[str, object]:
         if self.heir_of is None:
             return self.entry.attrs
         old, descent = self.heir_of
@@ -244,5 +245,5 @@ class _Sequential:
     def __init__(self, source: Source) -> None:
         self._source, self.shape = source, source.shape
 
-    def __getitem__(self, key: tuple[slice, ...]) -> Any:
+    def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
         return self._source[key]

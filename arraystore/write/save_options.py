@@ -7,12 +7,8 @@ from typing import Literal, Protocol, TypedDict
 from arraystore.layouts.registry import LayoutName, LayoutSettings
 from arraystore.model.lossy import Lossy, LossyFormat
 from arraystore.model.schema import OrderName
+from arraystore.tiles.names import EncodingName
 
-EncodingName = Literal[
-    "auto", "size", "products", "rows",
-    "plain", "frame", "columns", "dictionary", "packed", "delta", "toc", "bitplanes",
-    "coo", "csr", "csc", "csr-vi", "alto", "hicoo",
-]  # fmt: skip
 CodecName = Literal[
     "auto", "none",
     "lz4", "shuffle+lz4", "delta+lz4", "delta+shuffle+lz4",

@@ -9,12 +9,13 @@ from typing import Any, cast
 import numpy as np
 
 from arraystore.model.conventions import COLUMNS, column_names
+from arraystore.model.dtypes import exact_cast
 from arraystore.model.values import Box, Source
 from arraystore.read.catalog.entries import Entry
 from arraystore.read.catalog.options import check_keep, check_shape
-from arraystore.read.dtypes import exact_cast, exact_source
 from arraystore.read.head import Head
 from arraystore.read.indexing import assigned
+from arraystore.read.indexing.assigned import exact_source
 from arraystore.read.indexing.keys import select, select_outer
 from arraystore.read.indexing.masks import filled
 from arraystore.read.origin import Lineage
@@ -45,7 +46,7 @@ def assign(
     session: Session,
     name: str,
     key: object,
-    value: Any,
+    value: object,
     plan: assignment.Plan,
     lineage: Lineage,
     author: threading.Thread | None,
@@ -92,7 +93,7 @@ def _as_values(value: Any, entry: Entry, key: object) -> Any:
     return frames.values_of(value, dtype, names if frames.is_frame(value) or len(value) == len(names) else [])
 
 
-def _names_of_rows(entry: Entry, key: object) -> list[Any]:
+def _names_of_rows(entry: Entry, key: object) -> list[object]:
     """The names of a table's columns, if the key picks whole rows."""
     shape, items = entry.schema.shape, key if isinstance(key, tuple) else (key,)
     if len(shape) != 2 or any(getattr(item, "ndim", 0) > 1 for item in items[:1]):

@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -91,7 +91,7 @@ class Transaction:
         self.own_reads = self.read_set().newest  # the owner's
         self.sink = base.repo.sink(base.pin)
         self.drafts: dict[str, Draft | None] = {}  # None: deleted
-        self.attrs: Mapping[str, Any] = base.catalog.attrs
+        self.attrs: Mapping[str, object] = base.catalog.attrs
         self.attr_keys: set[str] = set()
         self.keep, self.sets_keep = base.version.keep, False
         self.moved: dict[str, int] = {}  # how far others' appends have pushed each array's new rows
@@ -263,7 +263,7 @@ class Transaction:
                 draft.claimed = True
         self.append_only = False
 
-    def assign_cell(self, name: str, key: tuple[int, ...], value: Any) -> None:
+    def assign_cell(self, name: str, key: tuple[int, ...], value: object) -> None:
         """`x[i, j] = v`, given indices inside the shape of an array that has a draft."""
         draft = self.draft(name)
         cell = draft.cast
@@ -305,7 +305,7 @@ class Transaction:
             self._watch(name, Footprint(list, set(), resizes=True))
             self.append_only = False
 
-    def change_attrs(self, name: str | None, updates: Mapping[str, Any], removed: list[str]) -> None:
+    def change_attrs(self, name: str | None, updates: Mapping[str, object], removed: list[str]) -> None:
         """Change an array's attributes or, given no name, the store's."""
         before = self.attrs if name is None else self.entry(name).attrs
         attrs = {key: value for key, value in {**before, **updates}.items() if key not in removed}

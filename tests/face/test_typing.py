@@ -17,9 +17,11 @@ from arraystore.layouts.trees.settings import SplitName
 from arraystore.model.lossy import LossyFormat
 from arraystore.model.lossy_grids import FLOATS, INTEGERS
 from arraystore.storage.codecs import COMPRESSORS
-from arraystore.tiles.registry import OPTIONS
+from arraystore.tiles.goals import GOALS
+from arraystore.tiles.names import DENSE_NAMES, SPARSE_NAMES, EncodingName
+from arraystore.tiles.registry import DENSE, SPARSE
 from arraystore.write.buffers.policies import POLICIES
-from arraystore.write.save_options import CodecName, EncodingName, SaveOptions
+from arraystore.write.save_options import CodecName, SaveOptions
 from indexes.splits import STRATEGIES
 
 PROGRAM = """\
@@ -62,7 +64,8 @@ def test_mypy_refuses_the_mistakes_and_nothing_else(tmp_path):
 
 def test_the_literals_name_the_choices_that_exist():
     assert set(get_args(LayoutName)) == set(LAYOUTS)
-    assert set(get_args(EncodingName)) == set(OPTIONS)
+    assert (tuple(DENSE), tuple(SPARSE)) == (DENSE_NAMES, SPARSE_NAMES)
+    assert get_args(EncodingName) == (*GOALS, *DENSE, "bitplanes", *SPARSE)
     assert set(get_args(LossyFormat)) == {*FLOATS, *INTEGERS, "mantissa", "shared-exponent"}
     assert set(get_args(FlushName)) == set(POLICIES)
     assert set(get_args(SplitName)) == set(STRATEGIES)

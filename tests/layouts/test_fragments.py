@@ -9,11 +9,12 @@ import pytest
 
 import arraystore
 from arraystore.layouts.fragments import merge
+from arraystore.layouts.fragments.edit import Edit
 from arraystore.layouts.fragments.index import Index
-from arraystore.layouts.fragments.layout import _Edit
 from arraystore.layouts.tiles import DENSE_CELLS, SPARSE_CELLS, layers_of
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
+from arraystore.runtime import allowances
 from tests.model import assert_bits, pick, random_box, random_key, random_values
 
 SEEDS = int(os.environ.get("ARRAYSTORE_TEST_EXAMPLES", 12))
@@ -74,7 +75,9 @@ def test_random_writes_keep_the_invariants(fast_path, monkeypatch, seed):
     rng = np.random.default_rng(seed)
     arraystore.configure(memory="2MiB", threads=pick(rng, 1, 3))
     monkeypatch.setattr(merge, "_WINDOW_TILES", pick(rng, 4, 4096))
-    monkeypatch.setattr(merge, "_WINDOW_BYTES", pick(rng, 1 << 14, 1 << 16, 1 << 26))
+    monkeypatch.setattr(
+        allowances, "WORKSPACE", allowances.Allowance(4, pick(rng, 1 << 14, 1 << 16, 1 << 26))
+    )
     shape, tile = pick(
         rng,
         ((60_000,), (2500,)),
@@ -115,8 +118,8 @@ def test_random_writes_keep_the_invariants(fast_path, monkeypatch, seed):
 
 @pytest.mark.parametrize("tile_order", ["row", "column", "z"])
 def test_a_merge_that_turns_boxes_into_cells_keeps_them_in_order(fast_path, monkeypatch, tile_order):
-    monkeypatch.setattr(merge, "_WINDOW_BYTES", 1 << 15)
-    monkeypatch.setattr("arraystore.layouts.fragments.layout._TIER_FRAGMENTS", 1000)
+    monkeypatch.setattr(allowances, "WORKSPACE", allowances.Allowance(4, 1 << 15))
+    monkeypatch.setattr("arraystore.layouts.fragments.edit._TIER_FRAGMENTS", 1000)
     settings = arraystore.Fragments(tile_order=tile_order, capacity=64)
     x = arraystore.create(fast_path, (4000, 100), tile=(100, 100), layout=settings)
     model = x[...]
@@ -149,7 +152,7 @@ def test_merging_the_last_two_fragments_leaves_the_middle(path):
 
     def merge_last_two(txn):
         draft = txn.draft(x.name)
-        edit = _Edit(draft.layout, draft.entry.root, txn.sink)
+        edit = Edit(draft.layout, draft.entry.root, txn.sink)
         edit.merge(1, lambda done: None)
         draft.entry, draft.compacted = replace(draft.entry, root=edit.finish()), True
 

@@ -10,8 +10,8 @@ import numpy as np
 
 import arraystore
 from arraystore.tiles.goals import GOALS
+from arraystore.tiles.names import EncodingName
 from arraystore.tiles.registry import DENSE
-from arraystore.write.save_options import EncodingName
 from tools.bench import datasets
 from tools.bench.chains import require_close
 from tools.bench.measure import files_under, log, median_of, require_equal, sample, timed

@@ -27,9 +27,9 @@ from arraystore.formats.incoming import (
     reading,
 )
 from arraystore.formats.outgoing import Export, Outgoing
+from arraystore.model.dtypes import check_dtype, parse_dtype
 from arraystore.model.selection import Region
 from arraystore.read.catalog.options import check_shape
-from arraystore.read.dtypes import check_dtype, parse_dtype
 from arraystore.runtime.errors import InvalidError, StorageError
 from arraystore.runtime.warning import warn
 from arraystore.write.save_options import Lengths

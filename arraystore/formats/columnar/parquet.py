@@ -22,7 +22,7 @@ from arraystore.formats.options import Columns
 from arraystore.formats.tables.columns import listed, others_hint, pick_columns, shown, title
 from arraystore.formats.tables.numbers import common_dtype
 from arraystore.model.conventions import COLUMNS
-from arraystore.read.dtypes import check_dtype
+from arraystore.model.dtypes import check_dtype
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.runtime.job import Job
 from arraystore.runtime.warning import warn

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from arraystore.formats.columnar.fields import Column
-from arraystore.read.dtypes import parse_dtype
+from arraystore.model.dtypes import parse_dtype
 from arraystore.runtime.errors import Error
 from arraystore.runtime.warning import warn
 

@@ -18,7 +18,7 @@ from arraystore.formats.outgoing import Export, Outgoing
 from arraystore.formats.tables.columns import names_of
 from arraystore.formats.tables.numbers import POOL
 from arraystore.model.conventions import COLUMNS
-from arraystore.read.dtypes import exact_cast
+from arraystore.model.dtypes import exact_cast
 from arraystore.runtime import budget
 from arraystore.runtime.errors import InvalidError
 

@@ -25,10 +25,10 @@ from arraystore.formats.lines.number_lines import (
 from arraystore.formats.outgoing import Export
 from arraystore.formats.spool import EntrySpool
 from arraystore.formats.text import Lines, Text, create_text, most_text, open_text, shown
+from arraystore.model.dtypes import check_dtype
 from arraystore.model.selection import MAX_LENGTH
 from arraystore.model.values import Cells
 from arraystore.read.catalog.options import check_shape
-from arraystore.read.dtypes import check_dtype
 from arraystore.runtime.arguments import check_flag
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.write.save_options import Lengths

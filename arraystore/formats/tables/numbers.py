@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arraystore.read.dtypes import exact_cast
+from arraystore.model.dtypes import exact_cast
 from arraystore.runtime.errors import InvalidError
 
 POOL = pa.system_memory_pool()

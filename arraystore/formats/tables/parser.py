@@ -24,7 +24,7 @@ from arraystore.formats.tables.heading import SKIP_HINT, Table
 from arraystore.formats.tables.numbers import EXACT_LIMIT, POOL, CellError
 from arraystore.formats.tables.records import Records
 from arraystore.formats.tables.text_cells import from_text
-from arraystore.read.dtypes import exact_cast
+from arraystore.model.dtypes import exact_cast
 from arraystore.runtime.errors import InvalidError
 
 _PLAIN = {pa.int64(), pa.float64()}

@@ -25,8 +25,8 @@ from arraystore.formats.tables.heading import Table, read_heading
 from arraystore.formats.tables.parser import Parsed, Parser
 from arraystore.formats.tables.records import ENCODING_HINT, Records, blocks, count_lines
 from arraystore.model.conventions import COLUMNS
+from arraystore.model.dtypes import check_dtype, exact_cast
 from arraystore.model.selection import Region
-from arraystore.read.dtypes import check_dtype, exact_cast
 from arraystore.runtime import budget
 from arraystore.runtime.errors import InvalidError
 from arraystore.runtime.warning import warn

@@ -25,10 +25,10 @@ from numpy.typing import ArrayLike
 from arraystore.integrations.dask.worker import as_worker, process
 from arraystore.layouts.registry import bind_layout
 from arraystore.layouts.writer import TileWriter
+from arraystore.model.dtypes import exact_cast
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
 from arraystore.model.values import Box, Source
-from arraystore.read.dtypes import exact_cast
 from arraystore.read.head import Address, Head
 from arraystore.read.indexing.masks import filled
 from arraystore.read.retiler import region_of

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from arraystore.layouts.fragments.edit import tile_capacity
 from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.fragments.merge import AMPLIFICATION, FEWEST_CELLS, window_cells
 from arraystore.layouts.grid import Grid
@@ -13,9 +14,9 @@ from arraystore.layouts.tiles import DENSE_CELLS, FILL_CELLS, SPARSE_CELLS, refs
 from arraystore.model.selection import Region
 
 
-def plan_dense(index: Index, grid: Grid, fragments: np.ndarray, capacity: int) -> CompactionPlan:
+def plan_dense(index: Index, grid: Grid, fragments: np.ndarray) -> CompactionPlan:
     """A dense tile stays if nothing else may lie in its space tile."""
-    schema = index.schema
+    schema, capacity = index.schema, tile_capacity(index.schema)
     table = index.tree.search(fragments, schema.domain.selection().overlapping)
     dense, listed = table[table[:, SPARSE_CELLS] == 0], table[table[:, SPARSE_CELLS] > 0]
     tile = np.array(schema.tile)
@@ -45,9 +46,10 @@ def plan_dense(index: Index, grid: Grid, fragments: np.ndarray, capacity: int) -
     )
 
 
-def plan_sparse(index: Index, fragments: np.ndarray, capacity: int) -> CompactionPlan:
+def plan_sparse(index: Index, fragments: np.ndarray) -> CompactionPlan:
     """A tile stays if it is well filled, holds no zero, and meets no tile of another fragment."""
     schema, everything = index.schema, index.schema.domain.selection()
+    capacity = tile_capacity(schema)
     tables = [index.tree.search(fragment[None], everything.overlapping) for fragment in fragments]
     table = np.concatenate(tables)
     owners = np.arange(len(tables)).repeat([len(each) for each in tables])

@@ -41,7 +41,7 @@ def register_linearization(name: str, factory: Callable[[tuple[int, ...]], CellO
     Parameters
     ----------
     name
-        Any but those of the built-in linearizations.
+        It must differ from those of the built-in linearizations.
     factory
         Given a shape, which may be larger than the array's, it returns an object with `size`,
         `keys(coords)` and `coords(keys)`. `keys` maps int64 coordinates of shape (rank, n) to n distinct

@@ -26,9 +26,9 @@ class Attrs(MutableMapping[str, Any]):
 
     def __init__(
         self,
-        get: Callable[[], Mapping[str, Any]],
-        change: Callable[[dict[str, Any], list[str]], None],
-        read: Callable[[str | None], Mapping[str, Any]] | None = None,
+        get: Callable[[], Mapping[str, object]],
+        change: Callable[[dict[str, object], list[str]], None],
+        read: Callable[[str | None], Mapping[str, object]] | None = None,
     ) -> None:
         self._get, self._change, self._read = get, change, read or (lambda _: get())
 
@@ -44,7 +44,7 @@ class Attrs(MutableMapping[str, Any]):
     def __len__(self) -> int:
         return len(self._read(None))
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         self.update({key: value})
 
     def __delitem__(self, key: str) -> None:
@@ -52,13 +52,13 @@ class Attrs(MutableMapping[str, Any]):
             raise KeyError(key)
         self._change({}, [key])
 
-    def update(self, other: Any = (), /, **more: Any) -> None:
+    def update(self, other: Any = (), /, **more: object) -> None:
         """Set several attributes in one write: all of them or, if one is refused, none."""
         if updates := _Converter().convert(dict(other, **more), "attrs", 0):
             check_attrs_size(updates)
             self._change(updates, [])
 
-    def setdefault(self, key: str, default: Any = None) -> Any:
+    def setdefault(self, key: str, default: object = None) -> Any:
         """The stored value, after storing `default` if there was none."""
         if key not in self:
             self[key] = default
@@ -80,16 +80,16 @@ class Attrs(MutableMapping[str, Any]):
         return f"Attrs({brief.repr(self.asdict())})"
 
 
-def check_attrs_size(mapping: Mapping[str, Any]) -> None:
+def check_attrs_size(mapping: Mapping[str, object]) -> None:
     """Refuse attributes that take more than 1 MiB as compact UTF-8 JSON."""
     size = len(json.dumps(dict(mapping), separators=(",", ":"), ensure_ascii=False, allow_nan=False).encode())
     if size > MAX_BYTES:
         raise InvalidError(f"these attributes take {size:,} bytes, but {_TOO_LARGE}")
 
 
-def check_stored_attrs(mapping: Mapping[str, Any]) -> None:
+def check_stored_attrs(mapping: Mapping[str, object]) -> None:
     """Hold attributes read from a version to the limits on written ones, without copying them."""
-    level: list[Any] = [dict(mapping)]
+    level: list[dict | list] = [dict(mapping)]
     for _ in range(MAX_DEPTH + 1):
         items = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
         if not (level := [item for item in items if isinstance(item, dict | list)]):
@@ -103,7 +103,7 @@ class _Converter:
     def __init__(self) -> None:
         self._items = 0
 
-    def convert(self, value: Any, path: str, depth: int) -> Any:
+    def convert(self, value: object, path: str, depth: int) -> Any:
         self._items += 1
         if self._items + (value.size if isinstance(value, np.ndarray) else 0) > MAX_BYTES // 2:
             raise InvalidError(f"{path} is too large: {_TOO_LARGE}")  # an item and its comma take two bytes
@@ -121,13 +121,13 @@ class _Converter:
         return {_scalar(k, path): self.convert(v, f"{path}[{k!r}]", depth + 1) for k, v in value.items()}
 
 
-def _from_numpy(value: np.ndarray | np.generic, path: str) -> Any:
+def _from_numpy(value: np.ndarray | np.generic, path: str) -> object:
     if value.dtype.kind in "mM":  # tolist() would turn some units into bare integers
         raise UnsupportedError(f"{path} has dtype {value.dtype}, which JSON lacks; store it as a string")
     return value.tolist()
 
 
-def _scalar(value: Any, path: str) -> Any:
+def _scalar(value: object, path: str) -> object:
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, numbers.Integral):
@@ -149,7 +149,7 @@ def _scalar(value: Any, path: str) -> Any:
     )
 
 
-def _refuse(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
+def _refuse(self: object, *args: object, **kwargs: object) -> NoReturn:
     raise UnsupportedError(
         "an attribute's value cannot be changed in place, because the store would not see it; assign "
         "a new one, as in attrs['k'] = [*attrs['k'], item] or attrs['k'] = {**attrs['k'], 'name': item}"
@@ -157,30 +157,30 @@ def _refuse(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
 
 
 # Copies and pickles of these two are plain, since a copy is what one makes in order to edit.
-class _FrozenDict(dict[str, Any]):
+class _FrozenDict(dict[str, object]):
     __slots__ = ()
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return dict, (dict(self),)
 
 
-class _FrozenList(list[Any]):
+class _FrozenList(list[object]):
     __slots__ = ()
     __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
     append = clear = extend = insert = pop = remove = reverse = sort = _refuse
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return list, (list(self),)
 
 
-def _freeze(value: Any) -> Any:
+def _freeze(value: object) -> object:
     if isinstance(value, dict):
         return _FrozenDict((key, _freeze(item)) for key, item in value.items())
     return _FrozenList(map(_freeze, value)) if isinstance(value, list) else value
 
 
-def _thaw(value: Any) -> Any:
+def _thaw(value: object) -> Any:
     if isinstance(value, dict):
         return {key: _thaw(item) for key, item in value.items()}
     return list(map(_thaw, value)) if isinstance(value, list) else value

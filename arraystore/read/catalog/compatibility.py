@@ -13,7 +13,7 @@ from arraystore.model.schema import ORDERS
 from arraystore.runtime.errors import UnsupportedError
 from arraystore.storage.codecs import COMPRESSORS, SPEC_KEYS
 from arraystore.storage.history.versions import Version
-from arraystore.tiles.registry import OPTIONS
+from arraystore.tiles.names import OPTIONS
 
 _BODY = {"arrays", "attrs", "changes", "changed_attrs", "bytes_written"}
 _CHANGE = {"replaced", "resized", "attrs", "boxes"}

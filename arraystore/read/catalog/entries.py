@@ -9,16 +9,16 @@ from typing import Any
 from arraystore.layouts.protocol import Root
 from arraystore.layouts.registry import layout_record, layout_settings
 from arraystore.model import lossy as settings
+from arraystore.model.dtypes import parse_dtype
 from arraystore.model.schema import ORDERS, Schema
 from arraystore.read.catalog.compatibility import check_understood
 from arraystore.read.catalog.options import check_shape, check_tile
 from arraystore.read.catalog.sparse_options import check_interleave
-from arraystore.read.dtypes import dtype_name, parse_dtype
 from arraystore.runtime.errors import CorruptionError, UnsupportedError
 from arraystore.storage.codecs import stored_codec
 from arraystore.storage.history.versions import Version
 from arraystore.storage.refs import Ref
-from arraystore.tiles.registry import check_encoding
+from arraystore.tiles.names import check_encoding
 
 _CONTENT = re.compile("[0-9a-f]{32}")
 
@@ -32,14 +32,14 @@ class Entry:
 
     schema: Schema
     root: Root = None
-    attrs: Mapping[str, Any] = field(default_factory=dict)
+    attrs: Mapping[str, object] = field(default_factory=dict)
     content: str | None = None
 
 
 @dataclass(frozen=True)
 class Catalog:
     arrays: Mapping[str, Entry]
-    attrs: Mapping[str, Any]
+    attrs: Mapping[str, object]
 
     @staticmethod
     def of(version: Version, location: str) -> "Catalog":
@@ -62,7 +62,7 @@ class Catalog:
         entry = self.arrays.get(name)
         return entry, entry.attrs if entry else {}
 
-    def body(self) -> dict[str, Any]:
+    def body(self) -> dict[str, object]:
         return {"arrays": {name: _record(entry) for name, entry in self.arrays.items()}, "attrs": self.attrs}
 
     def roots(self) -> dict[str, Ref]:
@@ -83,11 +83,11 @@ def _entry(record: Mapping[str, Any], root: Root) -> Entry:
     return Entry(schema, root, dict(record["attrs"]), content)
 
 
-def _record(entry: Entry) -> dict[str, Any]:
+def _record(entry: Entry) -> dict[str, object]:
     schema = entry.schema
-    record: dict[str, Any] = {
+    record: dict[str, object] = {
         "shape": list(schema.shape),
-        "dtype": dtype_name(schema.dtype),
+        "dtype": schema.dtype.name,
         "fill": schema.fill.hex(),
         "tile": list(schema.tile),
         "order": schema.order,

@@ -2,16 +2,20 @@
 
 import math
 import operator
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, SupportsIndex
 
+from numpy.typing import DTypeLike
+
 from arraystore.layouts.grid import default_tile
 from arraystore.layouts.registry import check_fits, layout_record, layout_tile, probed
+from arraystore.model.dtypes import check_dtype
 from arraystore.model.lossy import FORMATS, Lossy, fitted
 from arraystore.model.schema import ORDERS, OrderName, Schema
 from arraystore.model.selection import MAX_LENGTH, MAX_RANK
 from arraystore.read.catalog.sparse_options import as_sparse, sparse_tile
-from arraystore.read.dtypes import check_dtype, fill_bytes
+from arraystore.read.indexing.assigned import fill_bytes
 from arraystore.runtime import allowances
 from arraystore.runtime.arguments import check_flag
 from arraystore.runtime.errors import InvalidError, UnsupportedError
@@ -19,7 +23,7 @@ from arraystore.runtime.limits import format_bytes
 from arraystore.runtime.warning import warn
 from arraystore.storage.codecs import parse_codec
 from arraystore.tiles.dense import bitplanes
-from arraystore.tiles.registry import SPARSE, check_encoding
+from arraystore.tiles.names import SPARSE_NAMES, check_encoding
 from arraystore.tiles.tile import MAX_TILE_BYTES
 
 DEFAULT_NAME = "data"
@@ -27,18 +31,18 @@ MAX_NAME_LENGTH = 255
 
 
 def make_schema(
-    shape: Any,
-    dtype: Any,
+    shape: object,
+    dtype: DTypeLike | None,
     *,
-    layout: Any = "fragments",
-    tile: Any = None,
+    layout: object = "fragments",
+    tile: object = None,
     order: OrderName | None = None,
     encoding: str | Lossy = "auto",
-    codec: Any = "auto",
-    fill_value: Any = None,
+    codec: object = "auto",
+    fill_value: object = None,
     sparse: bool | None = None,
-    interleave: Any = None,
-    **unknown: Any,
+    interleave: Iterable[int] | None = None,
+    **unknown: object,
 ) -> Schema:
     if unknown:
         raise UnsupportedError(
@@ -76,15 +80,15 @@ def make_schema(
     )
     if sparse:
         schema = as_sparse(schema, interleave, arranged=arranged)
-    elif encoding in SPARSE or interleave is not None:
-        option = f"encoding={encoding!r}" if encoding in SPARSE else "interleave="
+    elif encoding in SPARSE_NAMES or interleave is not None:
+        option = f"encoding={encoding!r}" if encoding in SPARSE_NAMES else "interleave="
         raise InvalidError(f"{option} is for sparse arrays; add sparse=True")
     elif record["name"] == "btree" and encoding not in ("auto", "plain"):
         warn(f"a B+-tree lists its cells, so encoding={encoding!r} has no effect; layout='labtree' uses it")
     return probed(check_fits(_with_lossy(schema, lossy) if lossy else schema))
 
 
-def _split_encoding(option: Any) -> tuple[str, Lossy | None]:
+def _split_encoding(option: object) -> tuple[str, Lossy | None]:
     """The name of a lossless encoding, and any rounding that comes before it."""
     if isinstance(option, str) and option in FORMATS:
         option = Lossy(option)
@@ -115,7 +119,7 @@ def _with_lossy(schema: Schema, lossy: Lossy) -> Schema:
     return replace(schema, lossy=lossy)
 
 
-def check_shape(shape: Any) -> tuple[int, ...]:
+def check_shape(shape: object) -> tuple[int, ...]:
     lengths = _lengths(shape, "shape")
     if len(lengths) > MAX_RANK:
         raise InvalidError(f"an array may have at most {MAX_RANK} axes, not {len(lengths)}")
@@ -124,7 +128,7 @@ def check_shape(shape: Any) -> tuple[int, ...]:
     return lengths
 
 
-def check_tile(tile: Any, shape: tuple[int, ...], item: int) -> tuple[int, ...]:
+def check_tile(tile: object, shape: tuple[int, ...], item: int) -> tuple[int, ...]:
     lengths = _lengths(tile, "tile")
     if len(lengths) != len(shape) and not (shape == () and lengths == (1,)):
         raise InvalidError(f"tile {lengths} needs one length for each axis of shape {shape}")
@@ -136,7 +140,7 @@ def check_tile(tile: Any, shape: tuple[int, ...], item: int) -> tuple[int, ...]:
     return lengths or (1,)
 
 
-def check_name(name: Any) -> str:
+def check_name(name: object) -> str:
     if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
         raise InvalidError(
             f"an array's name must be 1 to {MAX_NAME_LENGTH} printable characters, not {name!r:.300}"

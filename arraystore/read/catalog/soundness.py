@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from arraystore.model.schema import Schema
 from arraystore.model.selection import MAX_LENGTH
@@ -59,7 +58,7 @@ def check_changes(version: Version, location: str) -> None:
                     raise ValueError("a written box ends before it starts")
 
 
-def _check_keys(keys: Any) -> None:
+def _check_keys(keys: object) -> None:
     if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
         raise ValueError("the attribute keys written are not a list of strings")
 

@@ -1,12 +1,12 @@
 """The options that only sparse arrays have, and those that they cannot."""
 
 import operator
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 from arraystore.model.schema import Schema
 from arraystore.runtime.errors import InvalidError, UnsupportedError
-from arraystore.tiles.registry import DENSE, SPARSE
+from arraystore.tiles.names import DENSE_NAMES, SPARSE_NAMES
 from indexes.keys import alto_pattern, extended, hicoo_pattern, widths
 
 _BAND = 1024  # rows of a default space tile
@@ -25,7 +25,7 @@ def sparse_tile(shape: tuple[int, ...], order: str) -> tuple[int, ...]:
     return (_BAND, *(length or 256 for length in shape[1:]))
 
 
-def as_sparse(schema: Schema, interleave: Any, *, arranged: bool) -> Schema:
+def as_sparse(schema: Schema, interleave: Iterable[int] | None, *, arranged: bool) -> Schema:
     """`arranged` says that the user has given an order or a tile."""
     layout, encoding, rank = schema.layout["name"], schema.encoding, len(schema.shape)
     if not rank:
@@ -39,9 +39,9 @@ def as_sparse(schema: Schema, interleave: Any, *, arranged: bool) -> Schema:
     keyed = interleave is not None or (rank > 2 and not arranged and layout == "fragments")
     if keyed and encoding in ("auto", "size", "products"):
         encoding = "alto"
-    if encoding in DENSE and layout in ("fragments", "btree"):
+    if encoding in DENSE_NAMES and layout in ("fragments", "btree"):
         raise InvalidError(
-            f"encoding={encoding!r} is for dense tiles; choose auto or one of {', '.join(SPARSE)}"
+            f"encoding={encoding!r} is for dense tiles; choose auto or one of {', '.join(SPARSE_NAMES)}"
         )
     if encoding in _FOR_MATRICES and (rank != 2 or layout in ("btree", "labtree")):
         raise InvalidError(f"encoding={encoding!r} is for matrices in the fragments or atmatrix layout")
@@ -62,7 +62,7 @@ def as_sparse(schema: Schema, interleave: Any, *, arranged: bool) -> Schema:
     return replace(schema, sparse=True, encoding=encoding, bits=bits)
 
 
-def check_interleave(pattern: Any, rank: int) -> tuple[int, ...]:
+def check_interleave(pattern: Iterable[int], rank: int) -> tuple[int, ...]:
     try:
         bits = tuple(map(operator.index, pattern))
     except TypeError:

@@ -64,8 +64,8 @@ def read_outer(reader: Reader, key: object) -> Any:
 def _read(reader: Reader, selection: Selection, most: int) -> np.ndarray | np.generic:
     if 0 in selection.shape:
         return np.empty(selection.shape, reader.dtype)
-    if not (selection.arrays or selection.mask):
-        result = _read_separable(reader, selection)
+    if not (selection.arrays or selection.mask) or gathers.is_small(selection):
+        result = _gather(reader, selection)
         return result[()] if selection.kind == "cell" else result
     with gathers.reserved(selection, most):
         if selection.mask or (axis := gathers.long_axis(selection, most)) is None:
@@ -91,8 +91,11 @@ def _gather(reader: Reader, selection: Selection) -> np.ndarray:
 
 def point_parts(reader: Reader, selection: Selection) -> Iterator[tuple[Part, Selection]]:
     """Parts of the result, in C order, that are small enough for the coordinates of their cells to be listed."""
-    for part in split(selection.shape, min(PART_CELLS, gathers.part_cells(selection, reader.dtype))):
-        yield part, gathers.checked(selection.part(part), reader.shape)
+    small = gathers.is_small(selection)
+    limit = PART_CELLS if small else min(PART_CELLS, gathers.part_cells(selection, reader.dtype))
+    for part in split(selection.shape, limit):
+        own = selection.part(part)
+        yield part, own if small or not selection.arrays else gathers.checked(own, reader.shape)
 
 
 def _read_axes(reader: Reader, selection: Selection, indices: Mapping[int, range | np.ndarray]) -> np.ndarray:

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
-from arraystore.model.values import Source
+from arraystore.model.dtypes import exact_cast
+from arraystore.model.values import Sliceable, Source
 from arraystore.read.indexing.masks import filled
 from arraystore.read.indexing.selection import Shape
+from arraystore.runtime.errors import InvalidError
 
 Cast = Callable[[np.ndarray, np.dtype], np.ndarray]
 
@@ -31,18 +33,54 @@ def as_source(value: Any, shape: Shape, dtype: np.dtype) -> Source:
     return broadcast(value, shape, dtype, _cast)
 
 
-def is_sliceable(value: Any) -> bool:
+def exact_source(value: Any, shape: Shape, dtype: np.dtype) -> Source:
+    """Like `as_source`, but a cast that changes a value beyond float rounding raises `InvalidError`.
+
+    A large value is checked as its parts are fetched.
+    """
+    dtype = np.dtype(dtype)
+    if isinstance(value, np.ndarray) or not is_sliceable(value):
+        value = _as_array(value, dtype)
+    return broadcast(value, shape, dtype, exact_cast)
+
+
+def _as_array(value: object, dtype: np.dtype) -> np.ndarray:
+    """`value` in a dtype that loses none of it."""
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise InvalidError(f"the values do not form an array: {error}") from None
+    if dtype.kind in "iu" and array.dtype.kind == "f" and isinstance(value, list | tuple):
+        return np.asarray(value, object)  # NumPy rounds large integers that share a list with a float
+    return array
+
+
+def fill_bytes(fill_value: object, dtype: np.dtype) -> bytes:
+    """The bits of one unwritten cell. None means all zeros."""
+    if fill_value is None:
+        return bytes(dtype.itemsize)
+    try:
+        value = fill_value if is_sliceable(fill_value) else _as_array(fill_value, dtype)
+        if len(value.shape):
+            raise InvalidError(f"it must be a single value, not an array of shape {value.shape}")
+        return exact_cast(fetch(value, ()), dtype).tobytes()
+    except InvalidError as error:
+        raise InvalidError(f"fill_value cannot be used: {error}") from None
+
+
+def is_sliceable(value: object) -> TypeGuard[Sliceable]:
     """Whether `value` has a shape, a NumPy dtype and slicing, and so can be fetched in parts."""
-    if isinstance(value, np.generic) or not (hasattr(value, "shape") and hasattr(value, "__getitem__")):
+    has_parts = hasattr(value, "shape") and hasattr(value, "__getitem__")
+    if isinstance(value, np.generic) or not has_parts or not hasattr(value, "dtype"):
         return False
     try:
         np.dtype(value.dtype)
-    except (AttributeError, TypeError):
+    except TypeError:
         return False
     return True
 
 
-def broadcast(value: Any, shape: Shape, dtype: np.dtype, cast: Cast) -> Source:
+def broadcast(value: Sliceable, shape: Shape, dtype: np.dtype, cast: Cast) -> Source:
     """A sliceable value as a source of the given shape, whose parts pass through `cast`."""
     shape, own = tuple(shape), tuple(map(int, value.shape))
     extra = len(own) - len(shape)
@@ -65,7 +103,7 @@ def broadcast(value: Any, shape: Shape, dtype: np.dtype, cast: Cast) -> Source:
     return Broadcast(value, own, shape, dtype, cast)
 
 
-def fetch(value: Any, key: tuple[slice, ...], dtype: np.dtype | None = None) -> np.ndarray:
+def fetch(value: Sliceable, key: tuple[slice, ...], dtype: np.dtype | None = None) -> np.ndarray:
     """`value[key]` as an ndarray, also where slicing gives a SciPy sparse array, a masked array or a scalar."""
     part = value[key]
     if type(part) is np.ndarray:
@@ -77,7 +115,7 @@ def fetch(value: Any, key: tuple[slice, ...], dtype: np.dtype | None = None) -> 
 
 @dataclass(frozen=True, slots=True)
 class Broadcast:
-    value: Any
+    value: Sliceable
     own: Shape
     shape: Shape
     dtype: np.dtype
@@ -105,7 +143,7 @@ class Broadcast:
         return part if part.shape == shape else np.broadcast_to(part, shape)
 
 
-def _from_python(value: Any, rank: int, dtype: np.dtype) -> np.ndarray:
+def _from_python(value: object, rank: int, dtype: np.dtype) -> np.ndarray:
     if np.isscalar(value):
         # Assignment refuses some NumPy scalars that np.asarray would wrap, such as NaN for an integer.
         cell = np.empty((), dtype)

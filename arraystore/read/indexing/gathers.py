@@ -12,7 +12,7 @@ from arraystore.read.indexing.keys import checked_indices
 from arraystore.read.indexing.selection import Selection, Shape
 from arraystore.runtime import allowances, budget
 
-FEW_INDICES = 1 << 14  # their scratch is too little to count
+FEW_INDICES = 1 << 14
 INDEX_BYTES = 48  # of scratch, for each index that is sorted and handed to the kernels
 
 _SCANNED = 1 << 14  # indices that are compared at a time
@@ -22,6 +22,11 @@ _MOST_RANGES = 16  # each costs a pass over the key. A longer key takes several 
 def most_indices() -> int:
     """The longest index array that is read in one step."""
     return allowances.UNSPLIT.count(INDEX_BYTES, FEW_INDICES)
+
+
+def is_small(selection: Selection) -> bool:
+    """Whether its scratch is too little to count. Its index arrays are then never left unconverted."""
+    return math.prod(selection.shape) <= FEW_INDICES
 
 
 def part_cells(selection: Selection, dtype: np.dtype) -> int:

@@ -36,7 +36,7 @@ def unmasked(value: object) -> np.ndarray:
     return np.asarray(array)
 
 
-def _has_masked_cells(value: Any) -> bool:
+def _has_masked_cells(value: object) -> bool:
     # Nothing is masked until numpy.ma has been imported, and importing it here could race with a fork.
     masked = getattr(sys.modules.get("numpy.ma"), "MaskedArray", None)
     if masked is None:

@@ -53,6 +53,8 @@ def _read(reader: CellReader, selection: Selection, most: int) -> "sparray":
     shape = selection.shape
     if 0 in shape:
         return to_scipy(Cells.none(len(shape), reader.dtype), shape)
+    if not (selection.arrays or selection.mask):
+        return _at_once(reader, selection)
     with gathers.reserved(selection, most):
         axis = gathers.long_axis(selection, most)
         if is_points(selection) or (axis is not None and len(shape) == 1):

@@ -39,14 +39,14 @@ def joined(batches: Iterable[Cells], shape: tuple[int, ...], most: int) -> "spar
     for cells in batches:
         if is_matrix:
             ends = np.flatnonzero(np.diff(cells.coords[0], append=-1)) + 1
-            starts[cells.coords[0, ends - 1] + 1] += np.diff(ends, prepend=0).astype(index)
+            starts[cells.coords[0, ends - 1] + 1] += np.diff(ends, prepend=0)
         parts = [cells.values, *(axis.astype(index) for axis in cells.coords[is_matrix:])]
         for vector, part in zip(vectors, parts, strict=False):
             vector.resize((end := len(vector)) + len(part), refcheck=False)
             vector[end:] = part
         vectors = vectors or parts
-    np.cumsum(starts, out=starts)
     if is_matrix:
+        np.cumsum(starts, out=starts)
         result = sparse.csr_array((*vectors, starts), shape=shape)
     else:
         result = sparse.coo_array((vectors[0], tuple(vectors[1:])), shape=shape)

@@ -1,12 +1,10 @@
 """The page encodings of sparse tensors, which follow the array's bit interleaving."""
 
-from typing import Any
-
 from arraystore.model.values import Cells
 from arraystore.tiles.sparse import alto, hicoo
 from arraystore.tiles.tile import Encoded
 
-ENCODINGS: dict[str, Any] = {"alto": alto, "hicoo": hicoo}
+ENCODINGS = {"alto": alto, "hicoo": hicoo}
 
 
 def encode(cells: Cells, option: str, bits: tuple[int, ...]) -> Encoded:

@@ -8,7 +8,6 @@ Invariants:
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -21,7 +20,7 @@ _LONG_LOG = 24
 
 
 class _ByRecency(dict):
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         self.pop(key, None)
         super().__setitem__(key, value)
 
@@ -34,7 +33,7 @@ class UpdateBuffer:
         self._log: list[Update] = []
         self._log_bytes = 0
         self.clock = 0  # counts the updates that have entered the log
-        self.singles: dict[tuple[int, ...], Any] = _ByRecency() if timed else {}
+        self.singles: dict[tuple[int, ...], np.generic] = _ByRecency() if timed else {}
 
     @property
     def nbytes(self) -> int:
@@ -69,7 +68,7 @@ class UpdateBuffer:
     def writes(self) -> tuple[Write, ...]:
         return tuple(update.write for update in self.updates())
 
-    def cell(self, key: tuple[int, ...]) -> Any:
+    def cell(self, key: tuple[int, ...]) -> np.generic | None:
         """The newest value that waits for a cell, or None."""
         if key in self.singles:
             return self.singles[key]

@@ -1,7 +1,6 @@
 """An entry of the update buffer: a write that is held in memory, and when it was made."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -38,7 +37,7 @@ class Update:
         assert isinstance(self.write, Cells)
         return Update(self.write.take(which), None if self.times is None else self.times.take(which))
 
-    def cell(self, key: tuple[int, ...]) -> Any:
+    def cell(self, key: tuple[int, ...]) -> np.generic | None:
         """The value that it gives a cell, or None. Cells must be in lexicographic order."""
         write = self.write
         if isinstance(write, Box):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import _arraystore_kernels as kernels
 import numpy as np
@@ -109,7 +108,7 @@ class Change:
                     return True
         return False
 
-    def record(self, sink: Sink) -> tuple[dict[str, Any], Ref | None]:
+    def record(self, sink: Sink) -> tuple[dict[str, object], Ref | None]:
         """The form in which a version keeps it: JSON, and a block."""
         if len(self.boxes) > _LISTED:
             self._store_boxes(sink)

@@ -17,10 +17,10 @@ from arraystore.runtime.errors import Error
 
 
 def inherited_settings(
-    old: Schema, descent: Descent, shape: tuple[int, ...], dtype: np.dtype, given: Mapping[str, Any]
+    old: Schema, descent: Descent, shape: tuple[int, ...], dtype: np.dtype, given: Mapping[str, object]
 ) -> dict[str, Any]:
     """The options of `make_schema`: those given, and each old setting that is valid beside them."""
-    options = dict(given)
+    options: dict[str, Any] = dict(given)
     for name, value in _settings(old, descent, shape, np.dtype(dtype), given):
         if name not in options:
             with suppress(Error):
@@ -30,7 +30,7 @@ def inherited_settings(
 
 
 def _settings(
-    old: Schema, descent: Descent, shape: tuple[int, ...], dtype: np.dtype, given: Mapping[str, Any]
+    old: Schema, descent: Descent, shape: tuple[int, ...], dtype: np.dtype, given: Mapping[str, object]
 ) -> Iterator[tuple[str, Any]]:
     yield "fill_value", old.fill_value
     yield "codec", old.codec

@@ -1,7 +1,7 @@
 """The rule that closes lost updates, write skew and stale rewrites: a write that rests on a changed read fails.
 
 1. A transaction rests on all that it has read, and an overwrite on all of the array that it is made from.
-   Any change to those is a conflict, so transactions are serializable in the order of their commits.
+   A change to those is a conflict, so transactions are serializable in the order of their commits.
 2. Of a thread's earlier reads, a write rests only on the cells and attribute keys that it writes.
    The latest read of a cell is the one that counts.
 3. Where the versions in between cannot be examined, everything counts as changed.
@@ -11,7 +11,6 @@ import json
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -143,7 +142,7 @@ def _while_readable(change: Change, head: Head, rank: int) -> Iterator[np.ndarra
 
 
 def _check_all(
-    name: str | None, reads: Reads, now: Entry | None, attrs: Mapping[str, Any], since: Since
+    name: str | None, reads: Reads, now: Entry | None, attrs: Mapping[str, object], since: Since
 ) -> None:
     keys = reads.attrs.keys() | attrs.keys() if reads.all_attrs else reads.attr_keys
     _check_attrs(name, reads, attrs, keys)
@@ -163,7 +162,7 @@ def check_written(
     records: list[Reads],
     ours: Footprint,
     now: Entry | None,
-    attrs: Mapping[str, Any],
+    attrs: Mapping[str, object],
     since: Since,
     again: Iterable[Reads] = (),
 ) -> None:
@@ -226,14 +225,14 @@ def _cells_read(reads: Reads, *, folded: bool = True) -> np.ndarray:
     return np.concatenate(tables)
 
 
-def _key_boxes(key: Any, shape: tuple[int, ...]) -> np.ndarray:
+def _key_boxes(key: object, shape: tuple[int, ...]) -> np.ndarray:
     try:
         return boxes.of_selection((select_outer if type(key) is OuterKey else select)(shape, key))
     except IndexError:  # it was a key of another shape
         return _everything(len(shape))
 
 
-def _dependence(key: Any, shape: tuple[int, ...]) -> str | None:
+def _dependence(key: object, shape: tuple[int, ...]) -> str | None:
     """Whether a key counts rows from the "end", or reaches as far as the "length" allows, or neither."""
     item = first_axis_item(shape, key)
     if isinstance(item, slice):
@@ -245,7 +244,7 @@ def _dependence(key: Any, shape: tuple[int, ...]) -> str | None:
     return "length" if item.dtype == bool else "end" if (item < 0).any() else None
 
 
-def _check_attrs(name: str | None, reads: Reads, now: Mapping[str, Any], keys: Iterable[str]) -> None:
+def _check_attrs(name: str | None, reads: Reads, now: Mapping[str, object], keys: Iterable[str]) -> None:
     for key in sorted(keys) if reads.attrs is not now else ():
         # As text, since 1 == 1.0 == True.
         before, after = (json.dumps(each[key]) if key in each else None for each in (reads.attrs, now))

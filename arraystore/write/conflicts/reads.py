@@ -9,12 +9,15 @@ import operator
 import threading
 from collections.abc import Mapping
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from arraystore.model.selection import MAX_LENGTH, Region
 from arraystore.read.catalog.entries import Entry
+
+if TYPE_CHECKING:
+    from arraystore.write.conflicts.changes import Change
 
 MOST_KEYS = 1024  # kept as they are. Beyond that, a box around them stands for them
 _MOST_INDICES = 1 << 16  # in the index arrays of those keys
@@ -26,7 +29,7 @@ _IMMUTABLE = frozenset(
 )
 
 
-class OuterKey(tuple[Any, ...]):
+class OuterKey(tuple[object, ...]):
     """The key of a read through `oindex`."""
 
 
@@ -44,11 +47,11 @@ class Reads:
         *("in_transaction", "is_vague"),
     )
 
-    def __init__(self, number: int, entry: Entry | None, attrs: Mapping[str, Any]) -> None:
+    def __init__(self, number: int, entry: Entry | None, attrs: Mapping[str, object]) -> None:
         self.number, self.entry, self.attrs = number, entry, attrs
         self.shape = entry.schema.shape if entry else ()
         self.cells: list[tuple] = []
-        self.keys: list[Any] = []
+        self.keys: list[object] = []
         self.folded: list[Region] = []
         self.whole = self.all_attrs = self.saw_cells = self.in_transaction = False
         self.is_vague = False  # `whole` stands for reads that were too many to list
@@ -56,7 +59,7 @@ class Reads:
         self.width = False  # whether the other axes' were
         self.attr_keys: set[str] = set()
         self.earlier: Reads | None = None  # what the thread read before another moved its handle
-        self.missed: Any = None  # premises.py keeps here what it has found others to have written since
+        self.missed: tuple[int, Change] | None = None  # what others wrote, up to that version
         self._indices = 0
 
     @staticmethod
@@ -69,7 +72,7 @@ class Reads:
     def has_cells(self) -> bool:
         return bool(self.whole or self.saw_cells or self.cells or self.keys or self.folded)
 
-    def all_keys(self) -> list[Any]:
+    def all_keys(self) -> list[object]:
         return [
             *self.cells,
             *(np.frombuffer(key, _INT64) if type(key) is bytes else key for key in self.keys),
@@ -142,7 +145,7 @@ class Reads:
         for region in () if self.whole else later.folded:
             self._add_fold(region)
 
-    def _note_items(self, items: tuple[Any, ...]) -> None:
+    def _note_items(self, items: tuple[object, ...]) -> None:
         if any(hasattr(item, "tocoo") or hasattr(item, "lazy") for item in items):
             self.whole = True  # a sparse or stored mask
             return
@@ -157,7 +160,7 @@ class Reads:
         )
         self.keys.append(OuterKey(kept) if type(items) is OuterKey else tuple(kept))
 
-    def _add_rows(self, items: list[Any]) -> None:
+    def _add_rows(self, items: list[object]) -> None:
         """Add a box around the rows that these indexes of the first axis pick."""
         ends: list[int] = []
         arrays = []
@@ -192,7 +195,7 @@ class ReadSet:
         self.names: set[str] = set()  # that it has looked for
         self.all_names = False
 
-    def of(self, name: str | None, number: int, entry: Entry | None, attrs: Mapping[str, Any]) -> Reads:
+    def of(self, name: str | None, number: int, entry: Entry | None, attrs: Mapping[str, object]) -> Reads:
         """The record for reads of this entry and these attributes, which are those of version `number`."""
         last = self.newest.get(name)
         if last and last.entry is entry and last.attrs is attrs:

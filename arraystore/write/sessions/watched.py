@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from arraystore.write.conflicts.reads import Reads
 
@@ -25,26 +26,26 @@ class AppendedIndex:
     def __index__(self) -> int:
         return self._value()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self._value(), dtype)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: object) -> object:
         return getattr(ufunc, method)(*map(_plain, inputs), **options)
 
     def __reduce__(self) -> tuple[type[int], tuple[int]]:
         return int, (self._value(),)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         getattr(0, name)  # a probe for something that integers lack is not a use
         return getattr(self._value(), name)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     return operator.index(value) if type(value) is AppendedIndex else value
 
 
-def _as_integer(function: Callable[..., Any], *, reflected: bool = False) -> Callable[..., Any]:
-    def method(*arguments: Any) -> Any:
+def _as_integer(function: Callable[..., object], *, reflected: bool = False) -> Callable[..., object]:
+    def method(*arguments: object) -> object:
         return function(*map(_plain, arguments[::-1] if reflected else arguments))
 
     return method
@@ -110,8 +111,8 @@ class WatchedShape(tuple[int, ...]):
         self._reads.length += 1
 
 
-def _using(name: str) -> Callable[..., Any]:
-    def method(self: WatchedShape, *arguments: Any) -> Any:
+def _using(name: str) -> Callable[..., object]:
+    def method(self: WatchedShape, *arguments: object) -> object:
         self._use()
         return getattr(tuple, name)(self, *arguments)
 

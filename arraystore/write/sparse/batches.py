@@ -6,15 +6,16 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from arraystore.layouts.grid import Grid
+from arraystore.model.dtypes import check_dtype
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells, Source
-from arraystore.read.dtypes import check_dtype
 from arraystore.read.indexing.assigned import Broadcast, Cast
 from arraystore.read.indexing.selection import Shape, split
 from arraystore.read.pieces import plan
@@ -23,9 +24,12 @@ from arraystore.read.snapshot import Snapshot, Window
 from arraystore.read.sparse.entries import bands
 from arraystore.runtime.errors import ConflictError, InvalidError, UnsupportedError
 from arraystore.write.assignment import uniform_bits
-from arraystore.write.sparse.compressed import check_compressed, stored_cells
+from arraystore.write.sparse.compressed import Vector, check_compressed, stored_cells
 from arraystore.write.sparse.given import as_pair, compressed_cells, coo_cells, streamed_cells
 from arraystore.write.sparse.order import batch_cells, in_order, summed
+
+if TYPE_CHECKING:
+    from scipy.sparse import sparray
 
 MAX_FILLED = 1 << 32  # cells that one assignment of a value other than zero may fill
 _THIN = 8  # a repeated dense value is listed once if under one of its cells in this many is an entry
@@ -131,7 +135,7 @@ class Batches:
         return replace(self, batches=batches)
 
 
-def as_batches(data: Any, *, any_stored: bool = False) -> Batches | None:
+def as_batches(data: object, *, any_stored: bool = False) -> Batches | None:
     """The entries of sparse data, or None if it is dense. `any_stored` takes dense stored arrays with fill 0 too."""
     if isinstance(data, Batches):
         return data
@@ -162,7 +166,7 @@ def entries_of(values: Source, schema: Schema) -> Batches:
     return _from_dense(values, schema.dtype)
 
 
-def _from_thin(value: Any) -> Batches | None:
+def _from_thin(value: object) -> Batches | None:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         count = int(np.count_nonzero(value))
         if _THIN * count < value.size and value.ndim and value.itemsize <= 16:
@@ -209,8 +213,8 @@ def from_stored(snapshot: Snapshot, region: Region) -> Batches:
     return Batches(region.shape, snapshot.dtype, listed, "none", order)
 
 
-def from_scipy(matrix: Any) -> Batches:
-    """Any of SciPy's formats. The matrix is not changed."""
+def from_scipy(matrix: "sparray") -> Batches:
+    """Takes any of SciPy's formats. The matrix is not changed."""
     shape, dtype = tuple(map(int, matrix.shape)), check_dtype(matrix.dtype)
     if matrix.format not in ("csr", "csc") or len(shape) != 2:
         listed = matrix.tocoo()
@@ -230,7 +234,13 @@ def _from_backed(matrix: Any) -> Batches:
 
 
 def from_vectors(
-    indptr: Any, indices: Any, data: Any, shape: Shape, dtype: np.dtype, order: str, label: str
+    indptr: Vector,
+    indices: Vector,
+    data: Vector,
+    shape: Shape,
+    dtype: np.dtype,
+    order: str,
+    label: str,
 ) -> Batches:
     """A CSR ("row") or CSC ("column") matrix whose three vectors lie in a file."""
     if len(shape) not in (1, 2) or len(data.shape) != 1:
@@ -241,13 +251,13 @@ def from_vectors(
     return Batches(matrix, dtype, batches, "none", order, data.shape[0]).with_shape(shape)
 
 
-def from_stream(stream: Any, shape: Shape, dtype: Any) -> Batches:
+def from_stream(stream: object, shape: Shape, dtype: DTypeLike | None) -> Batches:
     """(coordinates, values) pairs. Without a dtype, the first batch's is taken."""
     if hasattr(stream, "shape") or not isinstance(stream, Iterable):
         raise UnsupportedError(
             f"shape= is for an iterable of (coordinates, values) batches, not for {type(stream).__name__}"
         )
-    pairs: Iterator[tuple[Any, Any]] = map(as_pair, stream)
+    pairs: Iterator[tuple[ArrayLike, ArrayLike]] = map(as_pair, stream)
     if dtype is None:
         first = next(pairs, None)
         dtype = np.float64 if first is None else np.asarray(first[1]).dtype

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
@@ -12,8 +12,26 @@ from arraystore.runtime.errors import InvalidError
 from arraystore.write.sparse.order import batch_cells, in_order, summed
 
 
+class Vector(Protocol):
+    """A vector in a file, read by slices."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __getitem__(self, key: slice, /) -> np.ndarray: ...
+
+
 def stored_cells(
-    indptr: Any, indices: Any, data: Any, matrix: tuple[int, ...], dtype: np.dtype, order: str, label: str
+    indptr: Vector,
+    indices: Vector,
+    data: Vector,
+    matrix: tuple[int, ...],
+    dtype: np.dtype,
+    order: str,
+    label: str,
 ) -> Iterator[Cells]:
     """The entries in `order`: "row" for CSR, "column" for CSC. Indices may be unsorted, and repeats are summed."""
     major = int(order == "column")
@@ -39,7 +57,7 @@ def stored_cells(
         yield from [cells] if sorter is None else summed([cells.take(sorter)])
 
 
-def lines(indptr: Any, stored: int, step: int, label: str) -> Iterator[tuple[int, int, np.ndarray]]:
+def lines(indptr: Vector, stored: int, step: int, label: str) -> Iterator[tuple[int, int, np.ndarray]]:
     """Runs of whole lines with up to `step` entries, or one longer line: (first entry, first line, counts)."""
     position, window = 0, batch_cells(2)
     for offset in range(0, indptr.shape[0], window):
@@ -56,12 +74,12 @@ def lines(indptr: Any, stored: int, step: int, label: str) -> Iterator[tuple[int
             position = int(ends[stop - 1])
 
 
-def check_compressed(indptr: Any, indices: Any, length: int, stored: int, label: str) -> None:
+def check_compressed(indptr: Vector, indices: Vector, length: int, stored: int, label: str) -> None:
     check_index(indptr, (length + 1,), "indptr", label)
     check_index(indices, (stored,), "indices", label)
 
 
-def check_index(index: Any, shape: tuple[int, ...], name: str, label: str) -> None:
+def check_index(index: Vector, shape: tuple[int, ...], name: str, label: str) -> None:
     if index.dtype.kind not in "iu" or index.shape != shape:
         raise InvalidError(
             f"{label} is damaged: its {name} should be integers of shape {shape}, "

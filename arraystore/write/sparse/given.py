@@ -2,21 +2,25 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING
 
 import _arraystore_kernels as kernels
 import numpy as np
+from numpy.typing import ArrayLike
 
 from arraystore.layouts.grid import Grid
+from arraystore.model.dtypes import exact_cast
 from arraystore.model.values import Cells
-from arraystore.read.dtypes import exact_cast
 from arraystore.read.indexing.masks import filled
 from arraystore.read.indexing.selection import Shape
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.write.sparse.order import batch_cells
 
+if TYPE_CHECKING:
+    from scipy.sparse import sparray
 
-def coo_cells(matrix: Any, dtype: np.dtype) -> Iterator[Cells]:
+
+def coo_cells(matrix: "sparray", dtype: np.dtype) -> Iterator[Cells]:
     shape, step = tuple(map(int, matrix.shape)), batch_cells(matrix.ndim)
     for start in range(0, matrix.nnz, step):
         part = slice(start, start + step)
@@ -24,7 +28,7 @@ def coo_cells(matrix: Any, dtype: np.dtype) -> Iterator[Cells]:
         yield _checked(Cells(coords, matrix.data[part].astype(dtype, copy=False)), shape)
 
 
-def compressed_cells(matrix: Any, dtype: np.dtype, order: str) -> Iterator[Cells]:
+def compressed_cells(matrix: "sparray", dtype: np.dtype, order: str) -> Iterator[Cells]:
     """The entries of a CSR or CSC matrix, in "row" or "column" order."""
     shape, major = tuple(map(int, matrix.shape)), int(order == "column")
     canonical = matrix.has_canonical_format
@@ -44,7 +48,9 @@ def compressed_cells(matrix: Any, dtype: np.dtype, order: str) -> Iterator[Cells
         yield cells if sorter is None else cells.take(sorter)
 
 
-def streamed_cells(pairs: Iterator[tuple[Any, Any]], shape: Shape, dtype: np.dtype) -> Iterator[Cells]:
+def streamed_cells(
+    pairs: Iterator[tuple[ArrayLike, ArrayLike]], shape: Shape, dtype: np.dtype
+) -> Iterator[Cells]:
     step = batch_cells(len(shape))
     for coords, values in pairs:
         coords, values = _coordinates(coords, len(shape)), np.asarray(filled(values))
@@ -56,13 +62,13 @@ def streamed_cells(pairs: Iterator[tuple[Any, Any]], shape: Shape, dtype: np.dty
             yield _checked(Cells(coords[:, part].astype(np.int64, order="C"), own), shape)
 
 
-def as_pair(batch: Any) -> tuple[Any, Any]:
+def as_pair(batch: object) -> tuple[ArrayLike, ArrayLike]:
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         raise UnsupportedError(f"each batch must be a pair (coordinates, values), not {type(batch).__name__}")
     return batch[0], batch[1]
 
 
-def _coordinates(given: Any, rank: int) -> np.ndarray:
+def _coordinates(given: ArrayLike, rank: int) -> np.ndarray:
     try:
         coords = np.asarray(given) if isinstance(given, tuple) else np.asarray(given).T
     except ValueError as error:

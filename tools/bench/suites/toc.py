@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 import arraystore
-from arraystore.write.save_options import EncodingName
+from arraystore.tiles.names import EncodingName
 from tools.bench import datasets
 from tools.bench.measure import log, median_of, require_equal, timed
 from tools.bench.report import Report, Table, format_seconds

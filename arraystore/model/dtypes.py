@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.model.values import Source
-from arraystore.read.indexing.assigned import broadcast, fetch, is_sliceable
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 
 _NUMPY_NAMES = (
@@ -41,11 +39,6 @@ def check_dtype(dtype: Any) -> np.dtype:
     return parse_dtype(dtype.name)
 
 
-def dtype_name(dtype: Any) -> str:
-    """The name under which a dtype is recorded."""
-    return check_dtype(dtype).name
-
-
 def parse_dtype(name: str) -> np.dtype:
     """The dtype for a name read from a store."""
     if not isinstance(name, str) or not _is_known(name):
@@ -61,42 +54,6 @@ def parse_dtype(name: str) -> np.dtype:
 
 def _is_known(name: str) -> bool:
     return name in _NUMPY_NAMES or name in _ML_NAMES or _TIME_NAME.fullmatch(name) is not None
-
-
-def fill_bytes(fill_value: Any, dtype: np.dtype) -> bytes:
-    """The bits of one unwritten cell. None means all zeros."""
-    dtype = np.dtype(dtype)
-    if fill_value is None:
-        return bytes(dtype.itemsize)
-    try:
-        value = fill_value if is_sliceable(fill_value) else _as_array(fill_value, dtype)
-        if len(value.shape):
-            raise InvalidError(f"it must be a single value, not an array of shape {value.shape}")
-        return exact_cast(fetch(value, ()), dtype).tobytes()
-    except InvalidError as error:
-        raise InvalidError(f"fill_value cannot be used: {error}") from None
-
-
-def exact_source(value: Any, shape: tuple[int, ...], dtype: np.dtype) -> Source:
-    """Like `as_source`, but a cast that changes a value beyond float rounding raises `InvalidError`.
-
-    A large value is checked as its parts are fetched.
-    """
-    dtype = np.dtype(dtype)
-    if isinstance(value, np.ndarray) or not is_sliceable(value):
-        value = _as_array(value, dtype)
-    return broadcast(value, shape, dtype, exact_cast)
-
-
-def _as_array(value: Any, dtype: np.dtype) -> np.ndarray:
-    """`value` in a dtype that loses none of it."""
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise InvalidError(f"the values do not form an array: {error}") from None
-    if dtype.kind in "iu" and array.dtype.kind == "f" and isinstance(value, list | tuple):
-        return np.asarray(value, object)  # NumPy rounds large integers that share a list with a float
-    return array
 
 
 def exact_cast(part: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -188,7 +145,7 @@ def _from_objects(part: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return result
 
 
-def _require(kept: Any, part: np.ndarray, dtype: np.dtype) -> None:
+def _require(kept: np.ndarray, part: np.ndarray, dtype: np.dtype) -> None:
     if not np.all(kept):
         raise InvalidError(
             f"{part.flat[np.argmin(kept)]} would change if stored as {dtype}; "
