@@ -68,6 +68,7 @@ PLACES = {
     "files_at": "storage.disk.local:files_at",
     "formats": "formats.registry:FORMATS",
     "memory_limit": "runtime.budget:memory_limit",
+    "open_repository": "storage.history.access:open_repository",
     "parse_stored_dtype": "model.dtypes:parse_dtype",
     "pool": "storage.caches:pool",
     "removed_tags": "storage.history.tags:list_retired",
@@ -103,7 +104,7 @@ def files_at(place):
 
 def blocks(path):
     """(file, offset, length, has children) of each block of the newest version."""
-    repo, name = find("Repository").open(path), find("segment_name")
+    repo, name = find("open_repository")(path), find("segment_name")
     refs = np.concatenate(list(find("walk")(repo.files, repo.newest().version.roots.values())))
     fields = refs[["base", "nonce", "offset", "length", "children"]].tolist()
     return sorted((name(base, nonce), at, size, bool(n)) for base, nonce, at, size, n in fields)
