@@ -39,6 +39,7 @@ PLACES = {
     "commit": "write.commit:commit",
     "container_cores": "runtime.limits:_container_cores",
     "cores": "runtime.limits:_cores",
+    "create_repository": "write.sessions.session:create_repository",
     "exchange_paths": "formats.exporter:_exchange",
     "general_read": "read.indexing.answers:read",
     "has_locks": "storage.cleanup.vacuum:has_locks",

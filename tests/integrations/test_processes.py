@@ -63,6 +63,7 @@ def train(rank, folder, arrays, model):
     (folder / f"{rank}.json").write_text(json.dumps(found))
 
 
+@pytest.mark.slow
 def test_two_ranks(arrays, model, tmp_path):
     on_two_ranks(train, tmp_path, arrays, model)
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)]

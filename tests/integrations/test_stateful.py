@@ -105,5 +105,8 @@ def test_a_workers_part_of_a_state_is_refused_elsewhere():
         dataset.load_state_dict(state["_snapshot"]["_worker_snapshots"]["worker_1"]["dataset_state"])
     loader = StatefulDataLoader(dataset, **workers(1))
     loader.load_state_dict(state)
-    with pytest.raises(InvalidError, match="saved with as many"):
+    with pytest.raises(InvalidError, match="saved with as many") as caught:
         iter(loader)
+    # Left to the garbage collector, the iterator that failed to start would wait five seconds for its worker.
+    owners = (entry.locals.get("self") for entry in caught.traceback)
+    next(each for each in owners if hasattr(each, "_shutdown_workers"))._shutdown_workers()

@@ -58,7 +58,6 @@ def test_what_torch_cannot_hold_is_refused(arrays):
         to_tensor(arrays[0])
 
 
-@pytest.mark.slow
 def test_narrow_floats_come_through_a_worker(fast_path):
     model = np.arange(8).reshape(4, 2)
     stored = [

@@ -30,6 +30,7 @@ def nbytes(result):
     return result.data.nbytes + sum(vector.nbytes for vector in vectors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_sparse", [False, True])
 def test_scratch_stays_within_the_budget(fast_path, small_budget, is_sparse):
     rng = np.random.default_rng(0)

@@ -87,9 +87,8 @@ def test_peak_memory_follows_the_budget_and_not_the_data(tmp_path, layout):
             )
         shutil.rmtree(folder)
     report = {key: [round(peak / BUDGET, 2) for peak in each] for key, each in peaks.items()}
-    assert all(each[-1] <= 1.25 for each in report.values()), report
+    shown = str(report)  # pytest would cut a dict short
+    assert all(each[-1] <= 1.25 for each in report.values()), shown
     # Below the budget, peaks vary by a few tiles with how the threads happen to overlap.
-    assert all(each[-1] <= max(report[work, small][-1] + 0.2, 1) for (work, _), each in report.items()), (
-        report
-    )
-    assert report["epochs", small][2] <= report["epochs", small][1] + 0.2, report
+    assert all(each[-1] <= max(report[work, small][-1] + 0.2, 1) for (work, _), each in report.items()), shown
+    assert report["epochs", small][2] <= report["epochs", small][1] + 0.2, shown

@@ -165,6 +165,7 @@ assert counts() == before
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.slow
 def test_real_interrupts_leave_no_task_running_and_the_workers_usable():
     code = """
 import random, signal, threading, time

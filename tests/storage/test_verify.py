@@ -1,7 +1,6 @@
 import pytest
 
-from arraystore import CorruptionError
-from arraystore.runtime import counters
+from arraystore import CorruptionError, io_stats
 from arraystore.storage.cleanup.vacuum import vacuum
 from arraystore.storage.history.access import open_repository
 from arraystore.storage.verify import find_damage
@@ -22,10 +21,10 @@ def test_shared_blocks_are_read_once(tmp_path):
     repo = filled(tmp_path, 2)
     restore(repo, repo.pin(1))
     repo.tag("t", repo.pin(2))
-    before, calls = counters.totals["blocks_read"], []
+    before, calls = io_stats()["blocks_read"], []
     found = find_damage(repo, lambda *call: calls.append(call))
     assert (found.versions, found.tags, found.blocks, found.bytes, found.damage) == (4, 1, 6, 188, [])
-    assert counters.totals["blocks_read"] - before == 6
+    assert io_stats()["blocks_read"] - before == 6
     assert calls == sorted(calls) and calls[-1] == (188, 188)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.storage.disk.local import LocalFiles
+from tests import internals
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files away")
 ANOTHER = 54321  # user or group
@@ -37,7 +37,7 @@ def bits(paths):
     return np.bitwise_or.reduce([0, *(path.stat().st_mode for path in paths)]) & 0o077
 
 
-class Watched(LocalFiles):
+class Watched(internals.find("LocalFiles")):
     """Notes the bits of everything in the folder, after each step that makes something there."""
 
     seen = 0

@@ -5,7 +5,7 @@ import pytest
 
 import arraystore
 from arraystore import Store
-from arraystore.storage.history.access import create_repository
+from tests import internals
 from tools.prove.simulator import Simulator
 
 
@@ -79,9 +79,9 @@ def test_a_store_taken_back_just_as_another_opens_it_is_made_again(path, monkeyp
     def create_beside_a_failure(location):
         monkeypatch.undo()
         found = []
-        fail(path, lambda: found.append(create_repository(location)))
+        fail(path, lambda: found.append(internals.find("create_repository")(location)))
         assert not path.exists()
         return found[0]
 
-    monkeypatch.setattr("arraystore.write.sessions.session.create_repository", create_beside_a_failure)
+    internals.replace(monkeypatch, create_repository=create_beside_a_failure)
     assert arraystore.save(path, np.ones(3))[...].tolist() == [1, 1, 1]

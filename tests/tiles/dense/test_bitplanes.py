@@ -10,8 +10,6 @@ import pytest
 import scipy.sparse
 
 import arraystore
-from arraystore.runtime.counters import totals
-from arraystore.storage import caches
 from arraystore.storage.refs import REF
 from arraystore.tiles.dense import bitplanes
 from tests.tiles.dense import plane_twins
@@ -106,10 +104,10 @@ def test_a_read_takes_its_share_of_the_bytes(fast_path, cols):
         arraystore.configure(threads=1)
     for bits in 1, 4, 16, 32:
         for read in (lambda view: view[...], lambda view: view @ np.ones(cols, "f4")):
-            caches.clear_cache()
-            before = totals["bytes_read"]
+            arraystore.clear_cache()
+            before = arraystore.io_stats()["bytes_read"]
             read(x.at_precision(bits))
-            assert 1 <= (totals["bytes_read"] - before) / (x.nbytes * bits / 32) <= 1.1
+            assert 1 <= (arraystore.io_stats()["bytes_read"] - before) / (x.nbytes * bits / 32) <= 1.1
 
 
 @pytest.mark.parametrize(("dtype", "most"), [("f4", 1.06), ("f8", 1.02)])
@@ -276,7 +274,7 @@ def test_damage_to_a_low_plane_spares_a_coarse_read(tmp_path):
     damaged = bytearray(segment.read_bytes())
     damaged[len(damaged) // 2] ^= 1
     segment.write_bytes(damaged)
-    caches.clear_cache()
+    arraystore.clear_cache()
     same_bits(x.at_precision(8)[...], plane_twins.top_bits(data, 8))
     for check in x.verify, lambda: x[...]:
         with pytest.raises(arraystore.CorruptionError):
