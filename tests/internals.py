@@ -59,7 +59,6 @@ PLACES = {
     # Parts to call or to read
     "Allowance": "runtime.allowances:Allowance",
     "LocalFiles": "storage.disk.local:LocalFiles",
-    "Repository": "storage.history.repository:Repository",
     "budget_state": "runtime.budget:state",
     "convert": "formats.conversion:convert",
     "default_memory": "runtime.limits:default_memory",

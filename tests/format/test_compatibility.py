@@ -67,7 +67,7 @@ def later_commit(place):
 
 def without_locks(place):
     return internals.find("vacuum_by_floor")(
-        internals.find("Repository").open(place), 1, timedelta(0), False, None
+        internals.find("open_repository")(place), 1, timedelta(0), False, None
     )
 
 
