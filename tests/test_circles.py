@@ -1,6 +1,5 @@
 """No module imports itself by way of others, counting imports inside functions and under TYPE_CHECKING."""
 
-import re
 from graphlib import CycleError, TopologicalSorter
 
 import pytest
@@ -9,9 +8,6 @@ import pytest
 def test_there_is_no_import_circle():
     graph = pytest.importorskip("grimp").build_graph("arraystore", "indexes", cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
-    imports = {
-        k: v for k, v in imports.items() if not re.match(r"arraystore.(ops|compute|face.functions)", k)
-    }
     assert "arraystore.read.sparse.answers" in imports["arraystore.read.snapshot"]  # inside a function
     try:
         TopologicalSorter(imports).prepare()

@@ -85,7 +85,7 @@ warnings.simplefilter("ignore", DeprecationWarning)  # of forking among threads
 x, stalled = arraystore.open(sys.argv[1]), threading.Event()
 
 def stall(frame, *_):
-    if frame.f_globals.get("__name__") == "arraystore.ops.scan" and not stalled.is_set():
+    if frame.f_globals.get("__name__") == "arraystore.engine.scan" and not stalled.is_set():
         stalled.set()
         time.sleep(0.2)
 

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import inspect
-import pickle
 import tomllib
 
 import numpy as np
@@ -94,7 +93,6 @@ def test_the_command_the_package_and_its_metadata_agree_on_the_version():
         (lambda x: arraystore.save(np.eye(3), x.path), "path first"),
         (lambda x: arraystore.Store(x.path, "r+").__setitem__("y", [1]), r"call save\('y', data\)"),
         (lambda x: x.__delitem__(0), "assign the fill value"),
-        (lambda x: pickle.dumps(x + 1), "cannot be pickled"),
     ],
 )
 def test_a_newcomers_mistake_names_its_remedy(fast_path, mistake, message):

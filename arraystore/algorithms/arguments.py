@@ -3,14 +3,16 @@
 import math
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
-from arraystore.ops.operands import view
-from arraystore.read.snapshot import Snapshot
+from arraystore.engine.sources.source import Source
+from arraystore.ops import operands
+from arraystore.ops.operands import Operand
 from arraystore.runtime import budget
 from arraystore.runtime.errors import BudgetError, ConvergenceError, InvalidError, UnsupportedError
+from arraystore.runtime.job import Job
 from arraystore.runtime.limits import format_bytes
 
 
@@ -25,13 +27,13 @@ class Iterated(Protocol):
 R = TypeVar("R", bound=Iterated)
 
 
-def table(x: Any, solver: str, client: Any = None) -> Snapshot:
+def table(x: Operand | Source, solver: str, client: object = None) -> Source:
     """The one version of `x` that the solver will see."""
-    snapshot = view(x, solver, client)
-    if len(snapshot.shape) != 2 or 0 in snapshot.shape:
-        raise InvalidError(f"{solver} takes a matrix with rows and columns, not shape {snapshot.shape}")
-    require_real(snapshot.dtype, "x")
-    return snapshot
+    source = operands.source(x, solver, client)
+    if len(source.shape) != 2 or 0 in source.shape:
+        raise InvalidError(f"{solver} takes a matrix with rows and columns, not shape {source.shape}")
+    require_real(source.dtype, "x")
+    return source
 
 
 def require_real(dtype: np.dtype, name: str) -> None:
@@ -39,14 +41,14 @@ def require_real(dtype: np.dtype, name: str) -> None:
         raise UnsupportedError(f"{name} must hold real numbers, not {dtype}")
 
 
-def integer(value: Any, name: str, least: int, most: int | None = None, why: str = "") -> int:
+def integer(value: object, name: str, least: int, most: int | None = None, why: str = "") -> int:
     if isinstance(value, Integral) and least <= int(value) <= (math.inf if most is None else most):
         return int(value)
     bounds = f"of at least {least}" if most is None else f"from {least} to {most}{why}"
     raise InvalidError(f"{name} must be an integer {bounds}, not {value!r}")
 
 
-def check_tolerance(value: Any) -> None:
+def check_tolerance(value: object) -> None:
     if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise InvalidError(f"tolerance must be a finite number of at least 0, not {value!r}")
 
@@ -76,9 +78,9 @@ class Limit:
 
 def hold(numbers: int, what: str) -> budget.Reservation:
     """Reserve the float64 values that a solver keeps between scans. The scans need the rest of the budget."""
-    if (nbytes := 8 * numbers) > budget.memory_limit() // 2:
+    if (nbytes := 8 * numbers) > (limit := Job.begin().memory) // 2:
         raise BudgetError(
             f"{what} needs a memory budget of {format_bytes(2 * nbytes)} but it is "
-            f"{format_bytes(budget.memory_limit())}; raise it with arraystore.configure(memory=...)"
+            f"{format_bytes(limit)}; raise it with arraystore.configure(memory=...)"
         )
     return budget.reserve(nbytes, nbytes, what)

@@ -11,7 +11,7 @@ from itertools import accumulate
 import numpy as np
 
 from arraystore.algorithms import arguments
-from arraystore.algorithms.centring import Centred
+from arraystore.algorithms.centred import Centred
 from arraystore.algorithms.spool import Spool
 
 MOST_COLUMNS = 1 << 14  # the work grows with their cube, and takes minutes here

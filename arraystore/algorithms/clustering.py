@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from arraystore.algorithms import arguments, sparse
 from arraystore.algorithms.blocks import fold_rows, sum_rows
-from arraystore.algorithms.centring import Centred, centre
+from arraystore.algorithms.centred import Centred, centre
+from arraystore.ops.operands import Operand
 from arraystore.read.indexing.masks import unmasked
 from arraystore.runtime.arguments import check_flag, check_progress
 from arraystore.runtime.blas import one_blas_thread
@@ -39,15 +41,15 @@ class KMeansResult:
 
 
 def kmeans(
-    x: Any,
+    x: Operand,
     k: int,
     *,
-    init: Any = "k-means++",
+    init: Literal["k-means++"] | ArrayLike = "k-means++",
     seed: int = 0,
     tolerance: float = 1e-4,
     max_iterations: int | None = None,
     labels: bool = True,
-    client: Any = None,
+    client: object = None,
     progress: Progress | None = None,
 ) -> KMeansResult:
     """Group the rows into `k` clusters, with one scan to start, one for each iteration and one to finish.
@@ -69,8 +71,8 @@ def kmeans(
     progress
         Called after each iteration with their number so far and the limit.
     """
-    snapshot = arguments.table(x, "kmeans", client)
-    rows, columns = snapshot.shape
+    source = arguments.table(x, "kmeans", client)
+    rows, columns = source.shape
     k = arguments.integer(k, "k", 1, rows, ", the number of rows")
     start = _given_centers(init, k, columns)
     seed = arguments.integer(seed, "seed", 0)
@@ -80,7 +82,7 @@ def kmeans(
     limit = arguments.Limit.of(max_iterations, _ITERATIONS)
 
     with arguments.hold(_CENTER_COPIES * (k + 1) * (columns + 1), "kmeans"), one_blas_thread():
-        data = centre(snapshot, "kmeans")
+        data = centre(source, "kmeans")
         centers = _plus_plus(data, k, seed) if start is None else start - data.mean
         variance = data.squares.mean() / rows
         for iteration in range(1, limit.iterations + 1):
@@ -99,7 +101,7 @@ def kmeans(
     return limit.checked(result, "kmeans", "raise the tolerance")
 
 
-def _given_centers(init: Any, k: int, columns: int) -> np.ndarray | None:
+def _given_centers(init: ArrayLike, k: int, columns: int) -> np.ndarray | None:
     if isinstance(init, str):
         if init != "k-means++":
             raise InvalidError(f"unknown init {init!r}; pass 'k-means++' or an array of centers")

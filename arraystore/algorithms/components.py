@@ -1,16 +1,18 @@
 """Principal component analysis."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
 from arraystore.algorithms import arguments
-from arraystore.algorithms.centring import Centred, centre
+from arraystore.algorithms.centred import Centred, centre
+from arraystore.ops.operands import Operand
 from arraystore.runtime import budget
 from arraystore.runtime.arguments import check_progress
 from arraystore.runtime.blas import one_blas_thread
 from arraystore.runtime.errors import BudgetError, InvalidError
+from arraystore.runtime.job import Job
 from arraystore.runtime.limits import format_bytes
 from arraystore.runtime.progress import Progress
 
@@ -39,14 +41,14 @@ class PCAResult:
 
 
 def pca(
-    x: Any,
+    x: Operand,
     components: int,
     *,
-    method: str = "auto",
+    method: Literal["auto", "gram", "randomized"] = "auto",
     seed: int = 0,
     tolerance: float = 1e-6,
     max_iterations: int | None = None,
-    client: Any = None,
+    client: object = None,
     progress: Progress | None = None,
 ) -> PCAResult:
     """The leading principal components of the rows, with one scan to start and one for each iteration.
@@ -65,8 +67,8 @@ def pca(
     progress
         Called after each iteration with their number so far and the most there can be.
     """
-    snapshot = arguments.table(x, "pca", client)
-    rows, columns = snapshot.shape
+    source = arguments.table(x, "pca", client)
+    rows, columns = source.shape
     if rows < 2:
         raise InvalidError("pca needs at least 2 rows to measure variance, but x has 1")
     count = arguments.integer(components, "components", 1, min(rows, columns), ", the shorter side of x")
@@ -79,10 +81,10 @@ def pca(
     check_progress(progress)
     limit = arguments.Limit.of(max_iterations, _ITERATIONS)
     width = min(2 * count + _EXTRA_VECTORS, columns)
-    if method == "gram" and (needed := _GRAM_COPIES * 8 * columns**2) > budget.memory_limit():
+    if method == "gram" and (needed := _GRAM_COPIES * 8 * columns**2) > (memory := Job.begin().memory):
         raise BudgetError(
             f"pca through the Gram matrix of {columns} columns needs {format_bytes(needed)} but the memory budget "
-            f"is {format_bytes(budget.memory_limit())}; pass method='randomized', or raise it with "
+            f"is {format_bytes(memory)}; pass method='randomized', or raise it with "
             "arraystore.configure(memory=...)"
         )
 
@@ -90,7 +92,7 @@ def pca(
         arguments.hold(_BASIS_COPIES * columns * (1 if method == "gram" else width), "pca"),
         one_blas_thread(),
     ):
-        centred = centre(snapshot, "pca")
+        centred = centre(source, "pca")
         if method == "gram":
             found = _by_gram(centred, count, progress)
         else:

@@ -1,21 +1,26 @@
 """CP decomposition by alternating least squares. The model is never built: its fit follows from Gram matrices."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from arraystore.algorithms import arguments
-from arraystore.ops.operands import view
+from arraystore.engine.scan import run
+from arraystore.engine.sources.source import Source
+from arraystore.ops import operands
+from arraystore.ops.operands import Operand
 from arraystore.ops.tensors import mttkrp
-from arraystore.ops.tensors.accumulating import aligned
+from arraystore.ops.tensors.accumulators import aligned
 from arraystore.ops.tensors.arguments import in_memory
 from arraystore.ops.tensors.norms import squared_norm
-from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.arguments import check_progress
 from arraystore.runtime.blas import one_blas_thread
 from arraystore.runtime.errors import InvalidError
+from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
 
 _ITERATIONS = 1000
@@ -35,14 +40,14 @@ class CPResult:
 
 
 def cp_als(
-    t: Any,
+    t: Operand,
     rank: int,
     *,
-    init: Any = "random",
+    init: Literal["random"] | Sequence[ArrayLike] = "random",
     seed: int = 0,
     tolerance: float = 1e-4,
     max_iterations: int | None = None,
-    client: Any = None,
+    client: object = None,
     progress: Progress | None = None,
 ) -> CPResult:
     """Approximate a tensor by a sum of `rank` outer products, with one scan to start and one per mode per iteration.
@@ -63,7 +68,7 @@ def cp_als(
     progress
         Called after each iteration with their number so far and the limit.
     """
-    x = view(t, "cp_als", client)
+    x = operands.source(t, "cp_als", client)
     if len(x.shape) < 2 or 0 in x.shape:
         raise InvalidError(
             f"cp_als takes a tensor of at least 2 modes, none of them empty, not shape {x.shape}"
@@ -78,7 +83,7 @@ def cp_als(
     rows = sum(x.shape) + max(x.shape) + (len(x.shape) + _SQUARE_COPIES) * rank
     with arguments.hold(rows * rank, "cp_als"), one_blas_thread():
         factors = _start(init, x.shape, rank, seed)
-        squares = squared_norm(x, "cp_als")
+        squares = run(squared_norm(x, "cp_als"), Job.begin())
         if not math.isfinite(squares):
             raise InvalidError(
                 "cp_als needs finite values, but t holds NaN, infinity or squares that overflow"
@@ -102,7 +107,7 @@ def cp_als(
 
 
 def _solve(
-    x: Snapshot, factors: list[np.ndarray], grams: list[np.ndarray], mode: int
+    x: Source, factors: list[np.ndarray], grams: list[np.ndarray], mode: int
 ) -> tuple[np.ndarray, float]:
     """Make one factor the best for the others. Returns the model's weights, and its inner product with the tensor."""
     product = mttkrp(x, factors, mode)
@@ -116,7 +121,7 @@ def _solve(
     return weights, inner
 
 
-def _start(init: Any, shape: tuple[int, ...], rank: int, seed: int) -> list[np.ndarray]:
+def _start(init: object, shape: tuple[int, ...], rank: int, seed: int) -> list[np.ndarray]:
     if isinstance(init, str) and init == "random":
         rng = np.random.default_rng(seed)
         factors = [rng.random(out=aligned(np.empty, length, rank)) for length in shape]
@@ -130,7 +135,7 @@ def _start(init: Any, shape: tuple[int, ...], rank: int, seed: int) -> list[np.n
     return factors
 
 
-def _given(value: Any, name: str, shape: tuple[int, int]) -> np.ndarray:
+def _given(value: ArrayLike, name: str, shape: tuple[int, int]) -> np.ndarray:
     matrix = in_memory(value, name, 2)
     arguments.require_real(matrix.dtype, name)
     if matrix.shape != shape:

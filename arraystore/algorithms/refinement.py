@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from arraystore.algorithms import cholesky, residuals
-from arraystore.algorithms.centring import Centred, Targets
+from arraystore.algorithms.centred import Centred, Targets
 
 _ROUNDING = 4 * np.finfo(np.float64).eps
 # How far one round reduces its residual. Below this, products on the encoded form may be noise.

@@ -7,12 +7,12 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from arraystore.algorithms import arguments
-from arraystore.algorithms.centring import Targets, centre_with_targets
+from arraystore.algorithms.centred import Targets, centre_with_targets
 from arraystore.algorithms.refinement import Refinement
-from arraystore.ops.operands import is_stored, view
-from arraystore.read.indexing.masks import unmasked
+from arraystore.ops.operands import Operand, any_source
 from arraystore.runtime.arguments import check_flag, check_progress
 from arraystore.runtime.blas import one_blas_thread
 from arraystore.runtime.errors import InvalidError, UnsupportedError
@@ -34,14 +34,14 @@ class LinregResult:
 
 
 def linreg_cg(
-    x: Any,
-    y: Any,
-    penalty: Any = 0.0,
+    x: Operand,
+    y: Operand | ArrayLike,
+    penalty: ArrayLike = 0.0,
     *,
     intercept: bool = True,
     tolerance: float = 1e-9,
     max_iterations: int | None = None,
-    client: Any = None,
+    client: object = None,
     progress: Progress | None = None,
 ) -> LinregResult:
     """Minimize `|x @ w + b - y|^2 + penalty * |w|^2`, with one scan to start and one for each iteration.
@@ -63,24 +63,24 @@ def linreg_cg(
     progress
         Called after each iteration with their number so far and the limit.
     """
-    snapshot = arguments.table(x, "linreg_cg", client)
-    rows, columns = snapshot.shape
+    source = arguments.table(x, "linreg_cg", client)
+    rows, columns = source.shape
     if hasattr(y, "tocoo"):
         raise UnsupportedError("y in memory must be a NumPy array; pass y.toarray(), or save it")
-    y = view(y, "linreg_cg") if is_stored(y) else unmasked(y)
-    if len(y.shape) not in (1, 2) or y.shape[0] != rows or 0 in y.shape:
-        raise InvalidError(f"y must have shape ({rows},) or ({rows}, targets) to match x, not {y.shape}")
-    arguments.require_real(y.dtype, "y")
+    own = any_source(y, "linreg_cg")
+    if len(own.shape) not in (1, 2) or own.shape[0] != rows or 0 in own.shape:
+        raise InvalidError(f"y must have shape ({rows},) or ({rows}, targets) to match x, not {own.shape}")
+    arguments.require_real(own.dtype, "y")
     penalties = _penalties(penalty)
     arguments.check_tolerance(tolerance)
     check_progress(progress)
     check_flag(intercept, "intercept")
     limit = arguments.Limit.of(max_iterations, _ITERATIONS)
-    targets = math.prod(y.shape[1:])
+    targets = math.prod(own.shape[1:])
 
     with arguments.hold(_VECTORS * columns * penalties.size * targets, "linreg_cg"), one_blas_thread():
-        centred, mean_y, cross = centre_with_targets(snapshot, y, "linreg_cg", subtract=intercept)
-        wanted = Targets(y, mean_y, np.tile(np.arange(targets), penalties.size))
+        centred, mean_y, cross = centre_with_targets(source, own, "linreg_cg", subtract=intercept)
+        wanted = Targets(own, mean_y, np.tile(np.arange(targets), penalties.size))
         solver = Refinement(centred, wanted, penalties.repeat(targets), tolerance)
         iterations = 0
         with closing(solver.steps(np.tile(cross, penalties.size))) as steps:
@@ -89,7 +89,7 @@ def linreg_cg(
                     progress(iterations, limit.iterations)
         solution = solver.solution
         offsets = np.tile(mean_y, penalties.size) - centred.mean @ solution
-    fits = (*penalties.shape, *y.shape[1:])
+    fits = (*penalties.shape, *own.shape[1:])
     result = LinregResult(
         coefficients=np.moveaxis(solution.reshape(columns, *fits), 0, penalties.ndim).copy(),
         intercept=offsets.reshape(fits)[()],
@@ -102,7 +102,7 @@ def linreg_cg(
     )
 
 
-def _penalties(penalty: Any) -> np.ndarray:
+def _penalties(penalty: ArrayLike) -> np.ndarray:
     values = np.asarray(penalty)
     if (
         values.dtype.kind in "iuf"

@@ -2,14 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from arraystore.ops.sparse import feeds
-from arraystore.ops.sparse.blocks import BLOCK_NUMBERS, Block, first_missing, fold_blocks
-from arraystore.read.snapshot import Snapshot
-from arraystore.read.sparse.shares import count_entries
+from arraystore.engine.scan import once, run
+from arraystore.engine.sources.source import Source
+from arraystore.ops.csr_blocks import BLOCK_NUMBERS, Block, each_block, first_missing
+from arraystore.read import pieces
+from arraystore.runtime.job import Job
+
+if TYPE_CHECKING:
+    from scipy.sparse import coo_array, csr_array
 
 R = TypeVar("R")
 
@@ -26,13 +30,13 @@ class Shifted:
     Only those can have a mean that dwarfs their deviation, and they can be centred entry by entry.
     """
 
-    x: Snapshot
+    x: Source
     shift: np.ndarray
 
     def fold(
         self, work: Callable[[Block], R], combine: Callable[[R], object], what: str, vectors: int
     ) -> None:
-        """See `fold_blocks`. `work` may hold two products with that many vectors, on either side."""
+        """See `each_block`. `work` may hold two products with that many vectors, on either side."""
         shifts = self.shift.any()
 
         def centred(block: Block) -> R:
@@ -40,15 +44,21 @@ class Shifted:
                 block.matrix.data -= self.shift[block.columns][block.matrix.indices]
             return work(block)
 
-        scratch = 16 * vectors * min(self.x.shape[1], feeds.TASK_ENTRIES)
-        feed = feeds.stored(self.x)
-        fold_blocks(feed, centred, combine, what=what, dtype=_DOUBLE, vectors=vectors, scratch=scratch)
+        scratch = 16 * vectors * min(self.x.shape[1], pieces.PIECE_ENTRIES)
+        run(
+            once(
+                each_block(
+                    self.x, centred, combine, what=what, dtype=_DOUBLE, vectors=vectors, scratch=scratch
+                )
+            ),
+            Job.begin(),
+        )
 
     def summed(self, work: Callable[[Block], np.ndarray], what: str, vectors: int) -> np.ndarray:
         """The sum of what `work` gives for each block: `vectors` numbers for each of its columns."""
         total = np.zeros((self.x.shape[1], vectors))
 
-        def add(found: tuple[Any, np.ndarray]) -> None:
+        def add(found: tuple[slice | np.ndarray, np.ndarray]) -> None:
             total[found[0]] += found[1]
 
         self.fold(lambda block: (block.columns, work(block)), add, what, vectors)
@@ -64,7 +74,7 @@ class Shifted:
         def moments_of(errors: np.ndarray) -> np.ndarray:
             return np.array([errors.sum(axis=0), np.einsum("ij,ij->j", errors, errors)])
 
-        def work(block: Block) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray]:
+        def work(block: Block) -> tuple[slice | np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
             errors = block.matrix @ vectors[block.columns] - offsets
             if targets is not None:
                 errors -= targets(block.rows)
@@ -80,7 +90,7 @@ class Shifted:
                     rows = np.setdiff1d(np.arange(start, min(start + step, stop)), filled, assume_unique=True)
                     moments[:] += moments_of(-offsets - targets(rows))
 
-        def add(found: tuple[Any, np.ndarray, np.ndarray, np.ndarray]) -> None:
+        def add(found: tuple[slice | np.ndarray, np.ndarray, np.ndarray, np.ndarray]) -> None:
             nonlocal done
             columns, share, own, rows = found
             product[columns] += share
@@ -96,10 +106,10 @@ class Shifted:
     def gram(self) -> np.ndarray:
         total = np.zeros((self.x.shape[1],) * 2)
 
-        def work(block: Block) -> tuple[np.ndarray, Any]:
+        def work(block: Block) -> tuple[np.ndarray, "coo_array"]:
             return np.arange(len(total))[block.columns], (block.matrix.T @ block.matrix).tocoo()
 
-        def add(found: tuple[np.ndarray, Any]) -> None:
+        def add(found: tuple[np.ndarray, "coo_array"]) -> None:
             columns, product = found
             total[columns[product.row], columns[product.col]] += product.data
 
@@ -108,7 +118,7 @@ class Shifted:
 
 
 def sums_about(
-    x: Snapshot, first: np.ndarray, targets: Callable[[Any], np.ndarray], count: int, what: str
+    x: Source, first: np.ndarray, targets: Callable[[slice | np.ndarray], np.ndarray], count: int, what: str
 ) -> tuple[np.ndarray, np.ndarray]:
     """For D = `x - first`: the sums of D, D**2, y, y**2 and `D.T @ y`, end to end; and which columns are full."""
     rows, step = x.shape[0], max(BLOCK_NUMBERS // max(count, 1), 1)
@@ -136,12 +146,12 @@ def sums_about(
     return np.concatenate([sums, squares, sums_y, squares_y, cross.ravel()]), zeros == 0
 
 
-def sample_size(x: Snapshot) -> int:
+def sample_size(x: Source) -> int:
     """How many rows make a sample, by their mean number of entries."""
-    return SAMPLE_ENTRIES * x.shape[0] // max(count_entries(x), 1)
+    return SAMPLE_ENTRIES * x.shape[0] // max(x.entries, 1)
 
 
-def sample(data: Shifted, rows: np.ndarray) -> Any:
+def sample(data: Shifted, rows: np.ndarray) -> "csr_array":
     matrix = data.x.rows(rows).astype(np.float64)
     matrix.data -= data.shift[matrix.indices]
     return matrix
@@ -171,13 +181,13 @@ class Assignment:
         k = self._k
         sums, counts = np.zeros(self._centers.shape), np.zeros(k)
 
-        def work(block: Block) -> tuple[Any, np.ndarray, np.ndarray]:
+        def work(block: Block) -> tuple[slice | np.ndarray, np.ndarray, np.ndarray]:
             matrix, labels = block.matrix, self._nearest(block)[0]
             places = matrix.indices.astype(np.int64) * k + labels.repeat(np.diff(matrix.indptr))
             own = np.bincount(places, matrix.data, matrix.shape[1] * k).reshape(-1, k)
             return block.columns, own, np.bincount(labels, minlength=k)
 
-        def add(found: tuple[Any, np.ndarray, np.ndarray]) -> None:
+        def add(found: tuple[slice | np.ndarray, np.ndarray, np.ndarray]) -> None:
             sums[found[0]] += found[1]
             counts[:] += found[2]
 

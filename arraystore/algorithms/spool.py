@@ -5,14 +5,14 @@ from tempfile import SpooledTemporaryFile
 
 import numpy as np
 
-from arraystore.runtime import budget
+from arraystore.runtime import allowances, budget
 
 
 class Spool:
     """Room for `count` float64 numbers, which lasts as long as `held`."""
 
     def __init__(self, count: int, held: ExitStack) -> None:
-        room = held.enter_context(budget.reserve(min(8 * count, budget.memory_limit() // 8)))
+        room = held.enter_context(budget.reserve(min(8 * count, allowances.SOLVER_VECTORS())))
         self._file = held.enter_context(SpooledTemporaryFile(max(room.nbytes, 1)))  # noqa: SIM115
         if 8 * count > room.nbytes:
             self._file.rollover()

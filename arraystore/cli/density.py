@@ -7,7 +7,7 @@ import numpy as np
 
 from arraystore.model.selection import Region
 from arraystore.model.values import differs
-from arraystore.read.pieces import plan
+from arraystore.read.pieces import regions
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime import budget
 from arraystore.runtime.job import Job
@@ -52,7 +52,7 @@ def density(snapshot: Snapshot, bins: int, progress: Progress | None = None) -> 
     room, advance = min(_PIECE_BYTES, job.memory // 8), job.counter(schema.domain.size)
     most_cells, sweep = room // (schema.dtype.itemsize + 10), snapshot.sweep()
     with budget.scratch(room, "mapping a matrix's density", shared=4 * counts.nbytes, tasks=1):
-        for region, cells in plan(snapshot, sparse=True, fits=lambda region: region.size <= most_cells):
+        for region, cells in regions(snapshot, thin=True, fits=lambda region: region.size <= most_cells):
             if cells is not None:
                 rows, columns = cells.coords[:, differs(cells.values, schema.fill)]
                 np.add.at(counts, (rows // step[0], columns // step[1]), 1)

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from threading import Thread
 from typing import TYPE_CHECKING, Any, cast
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from arraystore.face import neighbours
-from arraystore.face.expression import Expression, check_loadable, source
+from arraystore.face.expression import Arithmetic, Expression, check_loadable, expression_of
 from arraystore.face.handle import Handle
 from arraystore.face.immediate import Immediate
 from arraystore.layouts.registry import LayoutName
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from dask.array import Array as DaskArray
     from distributed import Client
 
+    from arraystore.engine.sources.source import Source
     from arraystore.layouts.trees import BTree
     from arraystore.layouts.trees.keyspace import CellOrder
     from arraystore.upkeep.stats import ArrayStats
@@ -191,7 +192,7 @@ class Array(Handle, Immediate):
 
     def lazy(self) -> Expression:
         """The array as it is now, as an expression, whose selections, reductions and products also wait."""
-        return Expression(source(self._view(), self._name, self._session.repo.files))
+        return expression_of(self._view())
 
     def __len__(self) -> int:
         if not (shape := self.shape):
@@ -247,9 +248,9 @@ class Array(Handle, Immediate):
             return txn.assign_cell(self._name, cell, value)
         author = neighbours.author_of_write(sys._getframe().f_back)
         if type(key) is Expression and key.dtype == bool and key.ndim and type(value) in _SCALARS:
-            from arraystore.ops.lazy import streaming
+            from arraystore.engine import stream
 
-            self._assign(key._stream(), value, streaming.masked_writes, _lineage(key))
+            self._assign(key._stream(), value, stream.masked_writes, _lineage(key))
         else:
             inputs = [*_lineage(key).inputs, *_lineage(value).inputs]
             self._assign(key, value, assignment.writes, Lineage(inputs), author)
@@ -381,12 +382,10 @@ class Array(Handle, Immediate):
         """The array as this thread sees it now, with its transaction's writes."""
         return access.whole(self._session, self._name)
 
-    @staticmethod
-    def _save_like(path: Location, data: object, options: Mapping[str, Any], made_from: Lineage) -> "Array":
-        """`save`, for the operators, which lie below this module."""
-        options = dict(options)
-        name, progress = options.pop("name", DEFAULT_NAME), options.pop("progress", None)
-        return created(path, new_array(path, name, data, progress, options, made_from))
+    def _source(self, client: object = None) -> "Source":
+        from arraystore.engine.sources.of_nodes import stored_source
+
+        return stored_source((self if client is None else self.on(client))._view())
 
     def _snapshot(self) -> Snapshot:
         """A view that can outlive any transaction."""
@@ -394,6 +393,20 @@ class Array(Handle, Immediate):
         if snapshot.reopen is None:
             raise InvalidError(f"array {self._name!r} has uncommitted writes; end the transaction first")
         return snapshot
+
+
+def _save_like(path: Location, data: object, options: dict[str, Any], made_from: Lineage) -> Array:
+    name, progress = options.pop("name", DEFAULT_NAME), options.pop("progress", None)
+    return created(path, new_array(path, name, data, progress, options, made_from))
+
+
+def _functions() -> Mapping[Callable[..., Any], Callable[..., Any]]:
+    from arraystore.face.functions import FUNCTIONS
+
+    return FUNCTIONS
+
+
+Arithmetic._save_like, Arithmetic._functions = staticmethod(_save_like), _functions
 
 
 def new_array(
@@ -436,7 +449,7 @@ def _lineage(data: object) -> Lineage:
     if isinstance(data, Array):
         return Lineage([data._view()], lambda x: Descent.permuting(x.shape, range(len(x.shape))))
     if isinstance(data, Expression):
-        from arraystore.ops.lazy import lineage
+        from arraystore.engine.graph import lineage
 
         return lineage.lineage_of(data._node)
     if neighbours.is_dask(data):

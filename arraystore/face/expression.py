@@ -1,27 +1,30 @@
 """`Expression`: arithmetic on stored arrays that waits to be computed."""
 
 import math
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
 
-from arraystore.ops.operands import not_on_cluster
+from arraystore.face import refusals
 from arraystore.read.snapshot import Snapshot
-from arraystore.runtime import budget
+from arraystore.runtime import allowances
 from arraystore.runtime.errors import BudgetError, InvalidError, UnsupportedError
+from arraystore.runtime.job import Job
 from arraystore.runtime.limits import format_bytes
 from arraystore.runtime.progress import Progress
-from arraystore.storage.disk.files import Files
 
 if TYPE_CHECKING:
-    from arraystore.ops.lazy import (
-        nodes,
-        streaming,
-    )
+    from arraystore.engine.graph.nodes import Node
+    from arraystore.engine.sources.source import Source
+    from arraystore.engine.stream import Stream
+    from arraystore.ops.reductions.reducers import Reducer
     from arraystore.write.sparse.batches import Batches
 
+Axes = int | tuple[int, ...] | None
+MakeReducer = Callable[[np.dtype], "Reducer"]
 _SCALARS = bool | int | float | complex | np.number | np.bool_ | np.datetime64
 _REDUCING = {np.add: "sum", np.minimum: "min", np.maximum: "max", np.logical_or: "any", np.logical_and: "all"}
 
@@ -31,25 +34,44 @@ class Arithmetic(NDArrayOperatorsMixin):
 
     __hash__ = None  # type: ignore[assignment]
 
+    # `arraystore.save`, for the operators, which lie below the face. The module of `Array` sets it.
+    _save_like: ClassVar[Callable[..., Any]]
+
+    _functions: ClassVar[
+        Callable[[], Mapping[Callable[..., Any], Callable[..., Any]]]
+    ]  # likewise, NumPy's table
+
     def lazy(self) -> "Expression":
         raise NotImplementedError
 
-    def astype(self, dtype: Any) -> "Expression":
+    @property
+    def _turned(self) -> "Expression | None":
+        return None
+
+    def _source(self, client: object = None) -> "Source":
+        """The values as the engine reads them, on a Dask client if one is given."""
+        raise NotImplementedError
+
+    def _reduced(self, make: MakeReducer, axis: Axes, out: None, keepdims: bool) -> Any:
+        """Any reduction: at once for an array, and lazily for an expression."""
+        raise NotImplementedError
+
+    def astype(self, dtype: DTypeLike) -> "Expression":
         """The values cast as NumPy would, lazily."""
-        from arraystore.ops.lazy import building
+        from arraystore.ops.expressions import builders
 
-        return Expression(building.cast(node_of(self), dtype))
+        return Expression(builders.cast(node_of(self), dtype))
 
-    def clip(self, min: Any = None, max: Any = None, out: None = None) -> "Expression":
+    def clip(self, min: object = None, max: object = None, out: None = None) -> "Expression":
         """The values limited to an interval, lazily."""
-        from arraystore.ops.lazy import building
+        from arraystore.ops.expressions import builders
 
         refuse_out(out)
         bounds = [None if bound is None else _operand(bound) for bound in (min, max)]
-        return Expression(building.apply(np.clip, [node_of(self), *bounds]))
+        return Expression(builders.apply(np.clip, [node_of(self), *bounds]))
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        from arraystore.ops.lazy import building
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any) -> Any:
+        from arraystore.ops.expressions import builders
 
         refuse_out(options.pop("out", None))
         if method == "reduce" and ufunc in _REDUCING and options.keys() <= {"axis", "dtype", "keepdims"}:
@@ -62,16 +84,14 @@ class Arithmetic(NDArrayOperatorsMixin):
                 f"{ufunc.__name__}.{method}({', '.join(options)}) cannot be lazy; use it on x[a:b] or x[...]"
             )
         if ufunc is np.matmul:
-            return Expression(building.matmul(node_of(inputs[0]), node_of(inputs[1]), **options))
+            return Expression(builders.matmul(node_of(inputs[0]), node_of(inputs[1]), **options))
         if ufunc.nout == 1:
             return elementwise(ufunc, *inputs, **options)
         places = range(ufunc.nout)
         return tuple(elementwise(_output, *inputs, ufunc=ufunc, place=place, **options) for place in places)
 
-    def __array_function__(self, function: Any, types: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        from arraystore.face import functions
-
-        own = functions.FUNCTIONS.get(function)
+    def __array_function__(self, function: Any, types: object, args: tuple, kwargs: dict[str, Any]) -> Any:
+        own = Arithmetic._functions().get(function)
         if own is not None and (result := own(*args, **kwargs)) is not NotImplemented:
             return result
         return function._implementation(*args, **kwargs)  # which calls our methods, or asks to load
@@ -89,15 +109,15 @@ class Expression(Arithmetic):
     `compute` gives its values, `arraystore.save` stores them, and `explain` says what either would read.
     """
 
-    def __init__(self, node: "nodes.Node") -> None:
+    def __init__(self, node: "Node") -> None:
         self._node = node
 
     @property
     def shape(self) -> tuple[int, ...]:
         """After a lazy mask, finding it takes a pass, once."""
-        from arraystore.ops.lazy import running
+        from arraystore.engine import plan
 
-        return tuple(map(running.counted, self._node.shape))
+        return plan.shape_of(self._node)
 
     @property
     def dtype(self) -> np.dtype:
@@ -132,16 +152,16 @@ class Expression(Arithmetic):
     @property
     def real(self) -> "Expression":
         """The real part, lazily."""
-        from arraystore.ops.lazy import building
+        from arraystore.ops.expressions import builders
 
-        return Expression(building.apply(np.real, [self._node]))
+        return Expression(builders.apply(np.real, [self._node]))
 
     @property
     def imag(self) -> "Expression":
         """The imaginary part, lazily."""
-        from arraystore.ops.lazy import building
+        from arraystore.ops.expressions import builders
 
-        return Expression(building.apply(np.imag, [self._node]))
+        return Expression(builders.apply(np.imag, [self._node]))
 
     def lazy(self) -> "Expression":
         """The same expression, so that code can take arrays and expressions alike."""
@@ -149,79 +169,88 @@ class Expression(Arithmetic):
 
     def transpose(self, *axes: Any) -> "Expression":
         """The axes in the given order, or else reversed, lazily."""
-        from arraystore.ops.lazy import building
+        from arraystore.ops.expressions import builders
 
-        return Expression(building.transpose(self._node, axes[0] if len(axes) == 1 else axes or None))
+        return Expression(builders.transpose(self._node, axes[0] if len(axes) == 1 else axes or None))
 
     def sum(
-        self, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
+        self, axis: Axes = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
     ) -> "Expression":
         """`np.sum` of the expression, lazily."""
         return self._reduce("sum", axis, dtype, out, keepdims)
 
     def mean(
-        self, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
+        self, axis: Axes = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
     ) -> "Expression":
         """`np.mean` of the expression, lazily."""
         return self._reduce("mean", axis, dtype, out, keepdims)
 
     def var(
-        self, axis: Any = None, dtype: Any = None, out: None = None, ddof: float = 0, keepdims: bool = False
+        self,
+        axis: Axes = None,
+        dtype: DTypeLike | None = None,
+        out: None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
     ) -> "Expression":
         """`np.var` of the expression, lazily."""
         return self._reduce("var", axis, dtype, out, keepdims, ddof)
 
     def std(
-        self, axis: Any = None, dtype: Any = None, out: None = None, ddof: float = 0, keepdims: bool = False
+        self,
+        axis: Axes = None,
+        dtype: DTypeLike | None = None,
+        out: None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
     ) -> "Expression":
         """`np.std` of the expression, lazily."""
         return self._reduce("std", axis, dtype, out, keepdims, ddof)
 
-    def min(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Expression":
+    def min(self, axis: Axes = None, out: None = None, keepdims: bool = False) -> "Expression":
         """`np.min` of the expression, lazily."""
         return self._reduce("min", axis, None, out, keepdims)
 
-    def max(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Expression":
+    def max(self, axis: Axes = None, out: None = None, keepdims: bool = False) -> "Expression":
         """`np.max` of the expression, lazily."""
         return self._reduce("max", axis, None, out, keepdims)
 
-    def any(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Expression":
+    def any(self, axis: Axes = None, out: None = None, keepdims: bool = False) -> "Expression":
         """`np.any` of the expression, lazily."""
         return self._reduce("any", axis, None, out, keepdims)
 
-    def all(self, axis: Any = None, out: None = None, keepdims: bool = False) -> "Expression":
+    def all(self, axis: Axes = None, out: None = None, keepdims: bool = False) -> "Expression":
         """`np.all` of the expression, lazily."""
         return self._reduce("all", axis, None, out, keepdims)
 
     def compute(self, *, progress: Progress | None = None) -> Any:
         """The values, in memory, whatever their size. See `arraystore.compute`."""
-        from arraystore.ops.lazy import running
+        from arraystore.engine import plan
 
-        return running.compute([self._node], progress)[0]
+        return plan.compute([self._node], Job.begin(progress))[0]
 
-    def explain(self, *others: Any) -> None:
+    def explain(self, *others: object) -> None:
         """Print the passes, reads and memory of computing this expression, together with any others."""
-        from arraystore.ops.lazy import explaining
+        from arraystore.engine import explanation
 
-        print(explaining.predict([self._node, *map(node_of, others)]).text)
+        print(explanation.predict([self._node, *map(node_of, others)]).text)
 
-    def __getitem__(self, key: Any) -> "Expression":
-        from arraystore.ops.lazy import selecting
+    def __getitem__(self, key: object) -> "Expression":
+        from arraystore.ops.expressions import selections
 
         items = key if isinstance(key, tuple) else (key,)
         lazy = tuple(node_of(item) if isinstance(item, Arithmetic) else item for item in items)
-        return Expression(selecting.select(self._node, lazy))
+        return Expression(selections.select(self._node, lazy))
 
     def __len__(self) -> int:
-        from arraystore.ops.lazy import running
+        from arraystore.engine import plan
 
         if not self.ndim:
             raise TypeError("len() of unsized object")
-        return running.counted(self._node.shape[0])
+        return plan.counted(self._node.shape[0])
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        from arraystore.face import refusals
-        from arraystore.ops.lazy import planning, running
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        from arraystore.engine.wholes import held_bytes, whole
 
         if copy is False:
             raise ValueError("an expression cannot be viewed without a copy")
@@ -231,12 +260,12 @@ class Expression(Arithmetic):
                     "this needs a dense array, but the expression is sparse; call .compute() for a SciPy array"
                 )
             )
-        if planning.held_bytes(running.as_fold(self._node)) > budget.memory_limit():
+        if held_bytes(whole(self._node)) > allowances.INDIVISIBLE():
             check_loadable(self.nbytes, "call .compute()")
         return np.asarray(self.compute(), dtype)
 
     def __bool__(self) -> bool:
-        from arraystore.ops.lazy import equality
+        from arraystore.ops.expressions import equality
 
         if self.size != 1:
             raise UnsupportedError(
@@ -259,31 +288,62 @@ class Expression(Arithmetic):
     def __copy__(self) -> "Expression":
         return self.lazy()
 
-    def __reduce__(self) -> NoReturn:
-        raise UnsupportedError("an expression cannot be pickled; send its arrays, and build it where it runs")
+    def __reduce__(self) -> tuple[object, ...]:
+        from arraystore.engine.graph.constants import check_unchanged
+        from arraystore.engine.graph.nodes import graph
+
+        nodes = graph([self._node], masks=True)  # operands come first, so that a long chain does not recurse
+        check_unchanged(nodes)
+        return _unpickled, (nodes,)
 
     def __repr__(self) -> str:
-        from arraystore.ops.lazy import explaining
+        from arraystore.engine import explanation
 
-        return f"<arraystore.Expression {explaining.describe(self._node)}>"
+        return f"<arraystore.Expression {explanation.describe(self._node)}>"
+
+    @property
+    def _turned(self) -> "Expression | None":
+        from arraystore.ops.expressions.aggregates import untransposed
+
+        table = untransposed(self._node)
+        return Expression(table) if table else None
+
+    def _source(self, client: object = None) -> "Source":
+        from arraystore.engine.plan import source_of
+
+        job = Job.begin()
+        if client is not None:
+            from arraystore.integrations.dask import DaskCluster
+
+            job = job._replace(cluster=DaskCluster(client))
+        source = source_of(self._node, job)
+        source.cluster = job.cluster or source.cluster
+        return source
 
     def _reduce(
-        self, kind: str, axis: Any, dtype: Any, out: None, keepdims: bool, ddof: float = 0
+        self, name: str, axis: Axes, dtype: DTypeLike | None, out: None, keepdims: bool, ddof: float = 0
     ) -> "Expression":
-        from arraystore.ops.lazy import building
+        from arraystore.ops.reductions.reducers import reducer_of
+
+        return self._reduced(lambda values: reducer_of(name, values, dtype, ddof), axis, out, keepdims)
+
+    def _reduced(self, make: MakeReducer, axis: Axes, out: None, keepdims: bool) -> "Expression":
+        from arraystore.ops.expressions import builders
 
         refuse_out(out)
-        return Expression(building.reduce(self._node, kind, axis, dtype, keepdims, ddof))
+        return Expression(builders.reduce(self._node, make(self.dtype), axis, keepdims))
 
-    def _stream(self) -> "streaming.Stream | Batches":
-        from arraystore.ops.lazy import running, shortcuts, streaming
+    def _stream(self) -> "Stream | Batches":
+        from arraystore.engine import stream
 
-        if shortcuts.on_cluster([running.as_fold(self._node)]) and not self._node.held:
-            raise not_on_cluster("writing an expression")
-        return streaming.as_source(self._node)
+        return stream.as_data(self._node)
 
 
-def compute(*expressions: Any, progress: Progress | None = None) -> tuple[Any, ...]:
+def _unpickled(nodes: "list[Node]") -> Expression:
+    return Expression(nodes[-1])
+
+
+def compute(*expressions: object, progress: Progress | None = None) -> tuple[Any, ...]:
     """The values of some expressions, as a tuple. They share their passes and common subexpressions.
 
     Parameters
@@ -291,54 +351,52 @@ def compute(*expressions: Any, progress: Progress | None = None) -> tuple[Any, .
     progress
         Called with the raw bytes done and their total, over all passes.
     """
-    from arraystore.ops.lazy import running
+    from arraystore.engine import plan
 
     for each in expressions:
         if isinstance(each, list | tuple) and any(isinstance(item, Arithmetic) for item in each):
             raise UnsupportedError(
                 "compute takes each expression as an argument; write compute(*expressions)"
             )
-    return running.compute([node_of(each) for each in expressions], progress)
+    return plan.compute([node_of(each) for each in expressions], Job.begin(progress))
 
 
-def source(snapshot: Snapshot, name: str, files: Files) -> "nodes.Node":
-    from arraystore.ops.lazy import nodes
+def expression_of(snapshot: Snapshot) -> Expression:
+    from arraystore.engine.graph.nodes import Input, shared
 
-    return nodes.shared((nodes.Source, snapshot), lambda: nodes.Source(snapshot, name, files))
-
-
-def node_of(value: Any) -> "nodes.Node":
-    from arraystore.ops.lazy import building
-
-    return value.lazy()._node if isinstance(value, Arithmetic) else building.constant(value)
+    return Expression(shared((Input, snapshot), lambda: Input(snapshot)))
 
 
-def elementwise(function: Callable[..., Any], *operands: Any, **options: Any) -> Expression:
-    from arraystore.ops.lazy import building
+def node_of(value: object) -> "Node":
+    from arraystore.ops.expressions import builders
 
-    return Expression(building.apply(function, [_operand(each) for each in operands], **options))
+    return value.lazy()._node if isinstance(value, Arithmetic) else builders.constant(value)
+
+
+def elementwise(function: Callable[..., Any], *operands: object, **options: object) -> Expression:
+    from arraystore.ops.expressions import builders
+
+    return Expression(builders.apply(function, [_operand(each) for each in operands], **options))
 
 
 def check_loadable(nbytes: int, remedy: str) -> None:
-    from arraystore.face import refusals
-
-    if nbytes > budget.memory_limit():
+    if nbytes > allowances.INDIVISIBLE():
         refusals.refuse_loading(
             BudgetError(
                 f"this would load {format_bytes(nbytes)}, more than the memory budget of "
-                f"{format_bytes(budget.memory_limit())}; {remedy} to load it anyway"
+                f"{format_bytes(allowances.INDIVISIBLE())}; {remedy} to load it anyway"
             )
         )
 
 
-def refuse_out(out: Any) -> None:
+def refuse_out(out: object) -> None:
     if out is not None:
         raise UnsupportedError(
             "out= and operators such as += do not work with stored arrays or expressions; write x[...] = x + 1"
         )
 
 
-def _operand(value: Any) -> Any:
+def _operand(value: object) -> Any:
     if type(value) is np.ndarray and not value.ndim:
         value = value[()]
     return value if isinstance(value, _SCALARS) else node_of(value)

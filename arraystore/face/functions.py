@@ -12,17 +12,16 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import ArrayLike, DTypeLike
 
-from arraystore.face.expression import Arithmetic, Expression, compute, elementwise, node_of, refuse_out
-from arraystore.ops.lazy import building, equality
-from arraystore.ops.lazy.nodes import Constant, Node
-from arraystore.ops.lazy.zeros import shape_of
-from arraystore.ops.products import widened
+from arraystore.engine.graph.nodes import Constant, Node
+from arraystore.engine.plan import shape_of
+from arraystore.face.expression import Arithmetic, Axes, Expression, compute, elementwise, node_of, refuse_out
+from arraystore.ops.dtypes import widened
+from arraystore.ops.expressions import builders, equality
 from arraystore.read.indexing.masks import unmasked
-from arraystore.runtime import budget
+from arraystore.runtime import allowances
 from arraystore.runtime.errors import Error
 
 Operand = Arithmetic | ArrayLike
-Axes = int | tuple[int, ...] | None
 
 
 def _dot(a: Any, b: Any, out: np.ndarray | None = None) -> Any:
@@ -57,11 +56,11 @@ def _full_like(
 ) -> Any:
     """An expression, where NumPy could not load `a`. xarray asks for one when it compares integers."""
     like = a.lazy()
-    loadable = like.nbytes <= budget.memory_limit() and not (isinstance(a, Expression) and a.sparse)
+    loadable = like.nbytes <= allowances.INDIVISIBLE() and not (isinstance(a, Expression) and a.sparse)
     if more or options or loadable:
         return NotImplemented
     values = np.broadcast_to(np.array(fill_value, like.dtype if dtype is None else dtype), like.shape)
-    return Expression(building.constant(values))
+    return Expression(builders.constant(values))
 
 
 def _array_equal(a1: Operand, a2: Operand, equal_nan: bool = False) -> bool:

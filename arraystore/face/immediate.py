@@ -1,12 +1,12 @@
 """The arithmetic of a stored array that is computed at once: reductions and products."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from arraystore import ops
-from arraystore.face.expression import Arithmetic, Expression, node_of, refuse_out
+from arraystore.face.expression import Arithmetic, Axes, Expression, MakeReducer, refuse_out
 from arraystore.read.indexing.masks import unmasked
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.errors import InvalidError
@@ -14,59 +14,6 @@ from arraystore.runtime.progress import Progress
 
 if TYPE_CHECKING:
     pass
-
-
-def _total(kind: str) -> Callable[..., Any]:
-    def method(
-        self: "Immediate",
-        axis: Any = None,
-        dtype: Any = None,
-        out: None = None,
-        keepdims: bool = False,
-        *,
-        progress: Progress | None = None,
-    ) -> Any:
-        return self._reduce(kind, out, axis=axis, dtype=dtype, keepdims=keepdims, progress=progress)
-
-    return _named(method, kind)
-
-
-def _spread(kind: str) -> Callable[..., Any]:
-    def method(
-        self: "Immediate",
-        axis: Any = None,
-        dtype: Any = None,
-        out: None = None,
-        ddof: float = 0,
-        keepdims: bool = False,
-        *,
-        progress: Progress | None = None,
-    ) -> Any:
-        return self._reduce(
-            kind, out, axis=axis, dtype=dtype, keepdims=keepdims, ddof=ddof, progress=progress
-        )
-
-    return _named(method, kind)
-
-
-def _extreme(kind: str) -> Callable[..., Any]:
-    def method(
-        self: "Immediate",
-        axis: Any = None,
-        out: None = None,
-        keepdims: bool = False,
-        *,
-        progress: Progress | None = None,
-    ) -> Any:
-        return self._reduce(kind, out, axis=axis, keepdims=keepdims, progress=progress)
-
-    return _named(method, kind)
-
-
-def _named(method: Callable[..., Any], kind: str) -> Callable[..., Any]:
-    method.__name__, method.__qualname__ = kind, f"Array.{kind}"
-    method.__doc__ = f"`np.{kind}` of the array, computed at once."
-    return method
 
 
 class Immediate(Arithmetic):
@@ -84,32 +31,94 @@ class Immediate(Arithmetic):
         """The axes in the given order, or else reversed, lazily."""
         return self.lazy().transpose(*axes)
 
-    sum, mean = _total("sum"), _total("mean")
-    var, std = _spread("var"), _spread("std")
-    min, max = _extreme("min"), _extreme("max")
+    def sum(
+        self,
+        axis: Axes = None,
+        dtype: DTypeLike | None = None,
+        out: None = None,
+        keepdims: bool = False,
+        *,
+        progress: Progress | None = None,
+    ) -> Any:
+        """`np.sum` of the array, computed at once."""
+        return self._reduce("sum", axis, dtype, out, keepdims, progress)
 
-    def matvec(self, v: Any) -> np.ndarray:
+    def mean(
+        self,
+        axis: Axes = None,
+        dtype: DTypeLike | None = None,
+        out: None = None,
+        keepdims: bool = False,
+        *,
+        progress: Progress | None = None,
+    ) -> Any:
+        """`np.mean` of the array, computed at once."""
+        return self._reduce("mean", axis, dtype, out, keepdims, progress)
+
+    def var(
+        self,
+        axis: Axes = None,
+        dtype: DTypeLike | None = None,
+        out: None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        *,
+        progress: Progress | None = None,
+    ) -> Any:
+        """`np.var` of the array, computed at once."""
+        return self._reduce("var", axis, dtype, out, keepdims, progress, ddof)
+
+    def std(
+        self,
+        axis: Axes = None,
+        dtype: DTypeLike | None = None,
+        out: None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+        *,
+        progress: Progress | None = None,
+    ) -> Any:
+        """`np.std` of the array, computed at once."""
+        return self._reduce("std", axis, dtype, out, keepdims, progress, ddof)
+
+    def min(
+        self, axis: Axes = None, out: None = None, keepdims: bool = False, *, progress: Progress | None = None
+    ) -> Any:
+        """`np.min` of the array, computed at once."""
+        return self._reduce("min", axis, None, out, keepdims, progress)
+
+    def max(
+        self, axis: Axes = None, out: None = None, keepdims: bool = False, *, progress: Progress | None = None
+    ) -> Any:
+        """`np.max` of the array, computed at once."""
+        return self._reduce("max", axis, None, out, keepdims, progress)
+
+    def matvec(self, v: ArrayLike) -> np.ndarray:
         """`x @ v`. With its three companions, this lets `scipy.sparse.linalg` take the array as an operator."""
-        from arraystore.ops import products
+        import arraystore.ops.eager as eager
 
-        return products.matmul(self._matrix(), v, left=False)
+        return np.asarray(eager.product(self._matrix(), v, False, None))
 
-    def rmatvec(self, u: Any) -> np.ndarray:
+    def rmatvec(self, u: ArrayLike) -> np.ndarray:
         """The conjugate transpose of the array, times `u`."""
-        from arraystore.ops import products
+        import arraystore.ops.eager as eager
 
         x, vectors = self._matrix(), unmasked(u).T
         if x.dtype.kind == "c":
-            return products.matmul(x, vectors.conj(), left=True).conj().T
-        return products.matmul(x, vectors, left=True).T
+            return np.asarray(eager.product(x, vectors.conj(), True, None)).conj().T
+        return np.asarray(eager.product(x, vectors, True, None)).T
 
     matmat = matvec
     rmatmat = rmatvec
 
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self, other: object) -> Any:
+        import arraystore.ops.eager as eager
+
+        if type(other) is np.ndarray:
+            return eager.product(self._view(), other, False, None)
         return _product(self, other)
 
-    def __rmatmul__(self, other: Any) -> Any:
+    def __rmatmul__(self, other: object) -> Any:
         return _product(other, self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -118,11 +127,26 @@ class Immediate(Arithmetic):
         result = super().__array_ufunc__(ufunc, method, *inputs, **options)
         return result.compute() if method == "reduce" else result
 
-    def _reduce(self, kind: str, out: None, **options: Any) -> Any:
-        from arraystore.ops import reductions
+    def _reduce(
+        self,
+        name: str,
+        axis: Axes,
+        dtype: DTypeLike | None,
+        out: None,
+        keepdims: bool,
+        progress: Progress | None,
+        ddof: float = 0,
+    ) -> Any:
+        import arraystore.ops.eager as eager
 
         refuse_out(out)
-        return reductions.reduce(self._view(), kind, **options)
+        return eager.named_reduction(self._view(), name, dtype, ddof, axis, keepdims, progress)
+
+    def _reduced(self, make: MakeReducer, axis: Axes, out: None, keepdims: bool) -> Any:
+        import arraystore.ops.eager as eager
+
+        refuse_out(out)
+        return eager.reduction(self._view(), make, axis, keepdims)
 
     def _matrix(self) -> Snapshot:
         x = self._view()
@@ -135,9 +159,7 @@ class Transposed(Expression):
     """`x.T` for a stored array. It is an expression, except that its products do not wait."""
 
     def __init__(self, array: Immediate) -> None:
-        from arraystore.ops.lazy import building
-
-        super().__init__(building.transpose(node_of(array)))
+        super().__init__(array.lazy().transpose()._node)
         self._array, self._stored = array, array._view()
 
     @property
@@ -150,35 +172,26 @@ class Transposed(Expression):
         return super().__array_ufunc__(ufunc, method, *inputs, **options)
 
 
-def _product(a: Any, b: Any, dtype: Any = None) -> Any:
+def _product(a: Any, b: Any, dtype: DTypeLike | None = None) -> Any:
     """`a @ b`, where at least one is a stored array or its transpose. It is lazy only if the other is."""
-    from arraystore.ops import products
-    from arraystore.ops.lazy import building
+    import arraystore.ops.eager as eager
 
     if Expression in (type(a), type(b)):
-        return Expression(building.matmul(node_of(a), node_of(b), dtype))
+        return Expression.__array_ufunc__(
+            a if type(a) is Expression else b, np.matmul, "__call__", a, b, dtype=dtype
+        )
     if isinstance(a, Arithmetic) and isinstance(b, Arithmetic):
-        return _stored_product(a, b, dtype)
-    left = isinstance(b, Arithmetic)
-    x, other = (b, a) if left else (a, b)
+        left, right = a.lazy(), b.lazy()
+        are_stored = isinstance(a, Immediate) and isinstance(b, Immediate)
+        if left.ndim == right.ndim == 2 and (left.sparse or right.sparse or are_stored):
+            return ops.matmul(a, b, dtype=dtype)
+        return _product(left, right, dtype).compute()
+    is_left = isinstance(b, Arithmetic)
+    x, other = (b, a) if is_left else (a, b)
     if hasattr(other, "tocoo"):
         return ops.matmul(a, b, dtype=dtype)
     if isinstance(x, Immediate):
-        return products.matmul(x._view(), other, left=left, dtype=dtype)
+        return eager.product(x._view(), other, is_left, dtype)
     if x.ndim > 2:
         raise InvalidError(f"@ takes the transpose of a matrix or a vector, not of shape {x.shape[::-1]}")
-    return products.matmul(x._stored, unmasked(other).T, left=not left, dtype=dtype).T
-
-
-def _stored_product(a: Any, b: Any, dtype: Any) -> Any:
-    from arraystore.ops import products
-    from arraystore.ops.lazy import building
-
-    if a.ndim == b.ndim == 2 and (a.sparse or b.sparse):
-        return ops.matmul(a, b, dtype=dtype)
-    if isinstance(b, Immediate) and a.ndim == len(b._view().shape) == 2:
-        if isinstance(a, Immediate):
-            return ops.matmul(a, b, dtype=dtype)
-        if a._stored is b._view():
-            return ops.gram(b, dtype=products.matmul_dtype(a.dtype, a.dtype, dtype))
-    return Expression(building.matmul(node_of(a), node_of(b), dtype)).compute()
+    return eager.product(x._stored, unmasked(other).T, not is_left, dtype).T

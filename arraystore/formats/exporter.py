@@ -20,8 +20,8 @@ from arraystore.formats.options import ExportFormat, ExportOptions
 from arraystore.formats.outgoing import Export, Outgoing
 from arraystore.formats.registry import FORMATS, Format, check_options, find_format, load, local_path
 from arraystore.formats.work_folder import NEW, OLD, keep_private, remove_abandoned, staging_folder
-from arraystore.ops.sparse.feeds import check_dense
 from arraystore.read.snapshot import Snapshot
+from arraystore.read.sparse.results import check_dense
 from arraystore.runtime.arguments import check_flag
 from arraystore.runtime.errors import ExistsError, UnsupportedError
 from arraystore.runtime.job import Job

@@ -163,6 +163,17 @@ class Outer(Selection):
     def reversed(self) -> "Outer":
         return Outer(self.axes[::-1], self.strides[::-1])
 
+    def indices(self) -> list[range | np.ndarray]:
+        """For each axis, the indices in the order of the result."""
+        return [
+            axis
+            if isinstance(axis, range)
+            else axis[0]
+            if axis.places is None
+            else axis[0][axis.places.argsort()]
+            for axis in self.axes
+        ]
+
     def bounds(self) -> Region:
         """The box around a selection that is not empty."""
         lists = [axis if isinstance(axis, range) else axis.indices for axis in self.axes]

@@ -1,42 +1,39 @@
 """`group_sums`: the sums of the rows that share a label."""
 
 import math
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
+from arraystore.engine.fold import Fold, Lane
+from arraystore.engine.scan import once, run
+from arraystore.engine.sources.source import Source
+from arraystore.engine.sources.stored import InMemory
 from arraystore.model.selection import Region
-from arraystore.model.values import Cells
 from arraystore.ops import operands
-from arraystore.ops.products import checked_dtype, widened
-from arraystore.ops.scan import scan
-from arraystore.ops.sparse import feeds
-from arraystore.ops.summation import add_compensated
-from arraystore.read.indexing.masks import unmasked
-from arraystore.read.parts import DECODED_BYTES, DensePart, parts
-from arraystore.read.pieces import Piece
-from arraystore.read.snapshot import Snapshot
-from arraystore.runtime import budget
+from arraystore.ops.dtypes import checked_dtype, summing_dtype, widened
+from arraystore.ops.operands import Operand
+from arraystore.ops.summation import Total
+from arraystore.read.parts import DECODED_BYTES, Dense, Sparse
+from arraystore.read.sparse.results import check_dense
 from arraystore.runtime.errors import BudgetError, InvalidError, UnsupportedError
+from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
-from arraystore.storage.pool import Sweep
 
-_PIECE_NUMBERS = (
-    1 << 17
-)  # partial sums and labels. It fixes the order of additions, so it cannot follow the budget
+# Partial sums and labels. It fixes the order of additions, so it cannot follow the budget.
+_PIECE_NUMBERS = 1 << 17
 _LABELS_AT_ONCE = 1 << 16
 _FEW_GROUPS = 32  # up to here, a product with a matrix of ones and zeros is faster than adding cell by cell
 
-Labels = Snapshot | np.ndarray
-
 
 def group_sums(
-    x: Any,
-    labels: Any,
+    x: Operand,
+    labels: Operand | ArrayLike,
     groups: int | None = None,
     *,
-    dtype: Any = None,
-    client: Any = None,
+    dtype: DTypeLike | None = None,
+    client: object = None,
     progress: Progress | None = None,
 ) -> np.ndarray:
     """For each label, the sum of the rows that have it, as an array of shape `(groups, *x.shape[1:])`.
@@ -44,9 +41,9 @@ def group_sums(
     Parameters
     ----------
     x
-        A stored array.
+        A stored array or an expression.
     labels
-        For each row, an integer from 0 to `groups - 1`: a NumPy vector or a stored one.
+        For each row, an integer from 0 to `groups - 1`: a NumPy vector, a stored one or an expression.
     groups
         The default is the largest label plus one. A group with no rows sums to zero.
     dtype
@@ -56,33 +53,23 @@ def group_sums(
     progress
         Called with the raw bytes done and their total.
     """
-    snapshot = operands.view(x, "group_sums", client)
-    labels = operands.view(labels, "group_sums") if operands.is_stored(labels) else unmasked(labels)
-    natural = widened(snapshot.dtype)
-    dtype = natural if dtype is None else checked_dtype(np.dtype(dtype), natural)
-    wide = np.result_type(widened(dtype), np.float64) if widened(dtype).kind in "fc" else widened(dtype)
-    count, row = _count_groups(snapshot, labels, groups), snapshot.shape[1:]
-    if (
-        groups is None
-        and count > snapshot.shape[0]
-        and count * math.prod(row) * wide.itemsize > budget.memory_limit()
-    ):
+    job, source = Job.begin(progress), operands.source(x, "group_sums", client)
+    own, dtype = operands.any_source(labels, "group_sums"), checked_dtype(dtype, widened(source.dtype))
+    count, wide = _count_groups(source, own, groups), summing_dtype(widened(dtype))
+    shape = (count, *source.shape[1:])
+    if groups is None and count > source.shape[0] and math.prod(shape) * wide.itemsize > job.memory:
         raise BudgetError(
             f"the largest label is {count - 1:,}, so the sums would exceed the memory budget; renumber the labels "
             "with np.unique(labels, return_inverse=True), or ask for that many with groups="
         )
-    if snapshot.schema.sparse:
-        feeds.check_dense(
-            (count, *row), wide, "the sums", "multiply by a sparse matrix of the groups instead"
-        )
-    total = np.zeros((count, *row), wide)
-    with np.errstate(invalid="ignore", over="ignore"):
-        if total.size:
-            (_add_entries if snapshot.schema.sparse else _add_rows)(snapshot, labels, total, progress)
-        return total.astype(dtype, copy=False)
+    if source.sparse:
+        check_dense(shape, wide, "the sums", "multiply by a sparse matrix of the groups instead")
+    if 0 in shape:
+        return np.zeros(shape, dtype)
+    return run(once(Lane(source, _GroupSums(source, own, shape, wide, dtype))), job)
 
 
-def _count_groups(x: Snapshot, labels: Labels, groups: Any) -> int:
+def _count_groups(x: Source, labels: Source, groups: int | None) -> int:
     """Checks every label, so that a bad one is found before the long scan."""
     if not x.shape or labels.shape != x.shape[:1]:
         raise InvalidError(
@@ -98,91 +85,85 @@ def _count_groups(x: Snapshot, labels: Labels, groups: Any) -> int:
         raise InvalidError(f"groups must be a whole number, at least 0, not {groups!r}")
     count = 0
     for start in range(0, x.shape[0], _LABELS_AT_ONCE):
-        run = operands.dense_rows(labels, slice(start, start + _LABELS_AT_ONCE))
-        count = max(count, int(run.max()) + 1)
-        if run.min() < 0:
+        some = labels.dense_rows(slice(start, start + _LABELS_AT_ONCE))
+        count = max(count, int(some.max()) + 1)
+        if some.min() < 0:
             raise InvalidError(
-                f"row {start + run.argmin()} has the label {run.min()}; labels cannot be negative"
+                f"row {start + some.argmin()} has the label {some.min()}; labels cannot be negative"
             )
         if groups is not None and count > groups:
             raise InvalidError(
-                f"row {start + run.argmax()} has the label {count - 1}; labels must be below groups={groups}"
+                f"row {start + some.argmax()} has the label {count - 1}; labels must be below groups={groups}"
             )
     return count if groups is None else int(groups)
 
 
-def _add_entries(x: Snapshot, labels: Labels, total: np.ndarray, progress: Progress | None) -> None:
-    def work(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
-        own = operands.dense_rows(labels, cells.coords[0]).astype(np.intp)
-        return np.ravel_multi_index((own, *cells.coords[1:]), shape), cells.values.astype(dtype)
+@dataclass(slots=True)
+class _Piece:
+    """A dense piece has sums for the labels that are `present`. Scattered cells have a flat place each instead."""
 
-    flat, shape, dtype = total.reshape(-1), total.shape, total.dtype
-    feeds.fold(
-        feeds.stored(x),
-        work,
-        lambda found: np.add.at(flat, *found),
-        what="the sums by group",
-        progress=progress,
-    )
+    region: Region
+    present: np.ndarray | None = None
+    places: np.ndarray | None = None
+    sums: np.ndarray | None = None
 
 
-def _add_rows(x: Snapshot, labels: Labels, total: np.ndarray, progress: Progress | None) -> None:
-    # Compensation doubles the result's memory, so it is for the small results that long sums have.
-    errors = np.zeros_like(total) if total.dtype.kind in "fc" and total.size <= _PIECE_NUMBERS else None
+class _GroupSums(Fold[_Piece, Total, np.ndarray]):
+    what = "the sums by group"
 
-    dtype = total.dtype
+    def __init__(
+        self, x: Source, labels: Source, shape: tuple[int, ...], wide: np.dtype, dtype: np.dtype
+    ) -> None:
+        self._labels, self._shape, self._wide, self._dtype = labels, shape, wide, dtype
+        self._compensated = not x.sparse and math.prod(shape) <= _PIECE_NUMBERS
+        self._room = min(_PIECE_NUMBERS, self._numbers(x.shape))
+        self.thin, self.item = x.written < 1 and not x.fill.any(), wide.itemsize
+        self.along = [(labels.values, 0, 0)] if isinstance(labels, InMemory) and x.stored else []
+        self.scratch = 2 * self._room * self.item + min(DECODED_BYTES, 32 * x.domain.size)
+        self.shared = 6 * math.prod(shape) * self.item * self._compensated
 
-    def numbers(shape: tuple[int, ...]) -> int:
-        return min(len(total), shape[0]) * math.prod(shape[1:]) + 2 * shape[0]
+    def _numbers(self, shape: tuple[int, ...]) -> int:
+        return min(self._shape[0], shape[0]) * math.prod(shape[1:]) + 2 * shape[0]
 
-    def work(piece: Piece, sweep: Sweep | None) -> tuple[np.ndarray, np.ndarray] | None:
-        return None if piece.cells is not None else _piece_sums(x, labels, piece.region, dtype, sweep)
+    def fits(self, region: Region) -> bool:
+        return self._numbers(region.shape) <= self._room
 
-    def combine(piece: Piece, sums: tuple[np.ndarray, np.ndarray] | None) -> None:
-        if sums is not None:
-            key: Any = (sums[0], *piece.region.slices([0] * total.ndim)[1:])
-            if errors is None:
-                total[key] += sums[1]
-            else:
-                high, low = total[key], errors[key]
-                add_compensated(high, low, sums[1])
-                total[key], errors[key] = high, low
-        elif cells := piece.cells:
-            own = operands.dense_rows(labels, cells.coords[0]).astype(np.intp)
-            np.add.at(total, (own, *cells.coords[1:]), cells.values.astype(total.dtype))
+    def begin(self) -> Total:
+        return Total(np.zeros(self._shape, self._wide), compensated=self._compensated)
 
-    room = min(_PIECE_NUMBERS, numbers(x.shape))
-    scan(
-        x,
-        work,
-        combine,
-        what="the sums by group",
-        sparse=not x.schema.fill_value,
-        scratch=2 * room * total.itemsize + min(DECODED_BYTES, 32 * x.schema.domain.size),
-        fits=lambda region: numbers(region.shape) <= room,
-        shared=0 if errors is None else 6 * total.nbytes,
-        along=[(labels, 0, 0)],
-        progress=progress,
-    )
-    if errors is not None:
-        total += errors
+    def start(self, region: Region, total: Total | None) -> _Piece:
+        return _Piece(region)
 
+    def add(self, state: _Piece, part: Dense) -> None:
+        region = state.region
+        if state.sums is None or state.places is None:
+            own = self._labels.dense_rows(slice(region.lo[0], region.hi[0]))
+            state.present, state.places = np.unique(own.astype(np.intp), return_inverse=True)
+            state.sums = np.zeros((len(state.present), *region.shape[1:]), self._wide)
+        rows, *others = part.key(region.lo)
+        target = state.sums[(slice(None), *others)]
+        values = part.values.astype(self._wide, copy=False).reshape(len(part.values), -1)
+        target += _matrix_sums(values, state.places[rows], len(target)).reshape(target.shape)
 
-def _piece_sums(
-    x: Snapshot, labels: Labels, region: Region, dtype: np.dtype, sweep: Sweep | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The labels that occur in a region, and their sums over it."""
-    own = operands.dense_rows(labels, slice(region.lo[0], region.hi[0]))
-    present, places = np.unique(own.astype(np.intp), return_inverse=True)
-    sums = np.zeros((len(present), *region.shape[1:]), dtype)
-    with np.errstate(invalid="ignore", over="ignore"):
-        for part in parts(x, region, sweep, encoded=False, item=dtype.itemsize):
-            assert isinstance(part, DensePart)
-            rows, *others = part.key(region.lo)
-            target = sums[(slice(None), *others)]
-            values = part.values.astype(dtype, copy=False).reshape(len(part.values), -1)
-            target += _matrix_sums(values, places[rows], len(present)).reshape(target.shape)
-    return present, sums
+    def add_cells(self, state: _Piece, part: Sparse) -> None:
+        cells = part.cells()
+        own = self._labels.dense_rows(cells.coords[0]).astype(np.intp)
+        state.places = np.asarray(np.ravel_multi_index((own, *cells.coords[1:]), self._shape))
+        state.sums = cells.values.astype(self._wide)
+
+    def end(self, state: _Piece) -> _Piece:
+        if state.present is not None:
+            state.places = None
+        return state
+
+    def merge(self, total: Total, state: _Piece) -> None:
+        if state.sums is not None and state.present is not None:
+            total.add(state.sums, (state.present, *state.region.slices([0] * len(self._shape))[1:]))
+        elif state.sums is not None and state.places is not None:
+            np.add.at(total.sums.reshape(-1), state.places, state.sums)
+
+    def finish(self, total: Total) -> np.ndarray:
+        return total.result().astype(self._dtype, copy=False)
 
 
 def _matrix_sums(values: np.ndarray, places: np.ndarray, groups: int) -> np.ndarray:

@@ -1,58 +1,105 @@
-"""Where the public operators meet stored arrays. This room lies below `Array`, so it knows them by their methods."""
+"""Where the public operators meet arrays and expressions. This room lies below those, and knows them as `Operand`."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol, TypeGuard, TypeVar
 
-import numpy as np
+from numpy.typing import ArrayLike
 
+from arraystore.engine.sources.source import Source
+from arraystore.engine.sources.stored import InMemory
+from arraystore.read.indexing.masks import unmasked
 from arraystore.read.origin import Descent, Lineage
-from arraystore.read.snapshot import Snapshot
-from arraystore.runtime.errors import UnsupportedError
+from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.write.copies import Computed
+from arraystore.write.sparse.batches import Batches
 
-_UNRELATED = Descent()
-_ON_CLUSTER = ("mmchain", "gram", "group_sums", "mttkrp", "linreg_cg", "pca", "kmeans", "cp_als")
-
-
-def is_stored(value: Any) -> bool:
-    return isinstance(value, Snapshot) or hasattr(value, "_save_like")
+T = TypeVar("T")
 
 
-def view(x: Any, operator: str, client: Any = None) -> Snapshot:
-    """A stored array as this thread sees it now, on a Dask client if one is given."""
-    if not is_stored(x):
+class Operand(Protocol):
+    """A stored array, its transpose `x.T`, or an expression."""
+
+    @property
+    def _turned(self) -> "Operand | None":
+        """The matrix of which this is the transpose, if it is one."""
+
+    def _source(self, client: object = None) -> Source: ...
+
+    def _save_like(self, path: Any, data: object, options: dict[str, Any], made_from: Lineage) -> Any: ...
+
+
+def is_operand(value: object) -> TypeGuard[Operand]:
+    return hasattr(value, "_save_like")
+
+
+def source(x: Operand | Source, operator: str, client: object = None) -> Source:
+    """An operand as this thread sees it now, on a Dask client if one is given."""
+    if isinstance(x, Source):
+        return x
+    if not is_operand(x):
         raise UnsupportedError(
-            f"{operator} takes a stored array, not {type(x).__name__}; store it with arraystore.save first"
+            f"{operator} takes a stored array or an expression, not {type(x).__name__}; "
+            "store it with arraystore.save first"
         )
-    snapshot = x if isinstance(x, Snapshot) else (x if client is None else x.on(client))._view()
-    if snapshot.cluster and operator not in _ON_CLUSTER:
-        raise not_on_cluster(operator)
-    return snapshot
+    return x._source(client)
 
 
-def not_on_cluster(what: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"{what} cannot run on a Dask client; use the array without on(), or its to_dask(). "
-        f"What can: x @ v, u @ x, reductions, {', '.join(_ON_CLUSTER)}"
-    )
+def matrix(x: Operand | Source, operator: str, client: object = None) -> Source:
+    found = source(x, operator, client)
+    if len(found.shape) != 2:
+        raise InvalidError(f"{operator} takes a matrix, not an array of shape {found.shape}")
+    return found
 
 
-def dense_rows(x: Snapshot | np.ndarray, rows: slice | np.ndarray) -> np.ndarray:
-    """Rows of labels or targets as a NumPy array, however they are stored."""
-    if isinstance(x, np.ndarray) or not x.schema.sparse:
-        return x[rows]
-    return x.read([range(x.shape[0])[rows] if isinstance(rows, slice) else rows, *map(range, x.shape[1:])])
+def local(x: Operand | Source, operator: str) -> Source:
+    """For an operator that does not run as scans."""
+    found = source(x, operator)
+    if found.cluster:
+        raise UnsupportedError(
+            f"{operator} cannot run on a Dask client; use the array without on(), or its to_dask()"
+        )
+    return found
+
+
+def any_source(x: Operand | ArrayLike, operator: str) -> Source:
+    """For labels and targets, which may also be in memory."""
+    return source(x, operator) if is_operand(x) else InMemory(unmasked(x))
 
 
 class Inputs(NamedTuple):
-    """What an operator's result is made from. `handle` is any one of its stored operands."""
+    """What an operator's result is made from. `handle` is any one of its operands."""
 
-    handle: Any
+    handle: Operand
     lineage: Lineage
 
     @staticmethod
-    def of(handle: Any, *operands: Any, descent: Descent = _UNRELATED) -> "Inputs":
-        return Inputs(handle, Lineage([x for x in operands if isinstance(x, Snapshot)], lambda _: descent))
+    def of(handle: Operand, *operands: object, descent: Descent | None = None) -> "Inputs":
+        """`descent` holds for the operands that are stored arrays as they are."""
+        sources = [x for x in operands if isinstance(x, Source)]
+        known = descent if descent and all(x.stored or not x.snapshots for x in sources) else Descent()
+        return Inputs(
+            handle, Lineage([snapshot for x in sources for snapshot in x.snapshots], lambda _: known)
+        )
+
+    def save(self, out: object, data: object, options: Mapping[str, object]) -> Any:
+        """`arraystore.save(out, data, **options)`."""
+        with ExitStack() as started:
+            if isinstance(data, Computed):
+                data = replace(data, writes=_closed_with(started, data.writes))
+            elif isinstance(data, Batches):
+                data = replace(data, batches=_closed_with(started, data.batches))
+            return self.handle._save_like(out, data, dict(options), self.lineage)
 
 
-def save(inputs: Inputs, out: Any, data: Any, options: dict[str, Any]) -> Any:
-    """`arraystore.save(out, data, **options)`, reached through a stored array."""
-    return inputs.handle._save_like(out, data, options, inputs.lineage)
+def _closed_with(stack: ExitStack, start: Callable[..., Iterator[T]]) -> Callable[..., Iterator[T]]:
+    """After an error, the traceback would keep a generator, and with it its reservations."""
+
+    def started(*arguments: object) -> Iterator[T]:
+        found = start(*arguments)
+        if isinstance(found, Generator):
+            stack.callback(found.close)
+        return found
+
+    return started

@@ -4,38 +4,38 @@ Scores are ranked by keys, of which the smallest is best and NaN is worst. Bands
 candidates stay in the order of their rows until the end, so ties always go to the lower row.
 """
 
-import tempfile
-from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from arraystore.engine.fold import Fold, Lane, Steps
+from arraystore.engine.scan import once, run
+from arraystore.engine.sources.source import Source
 from arraystore.model.selection import Region
 from arraystore.ops import operands
-from arraystore.ops.products import Contraction, product_dtype
-from arraystore.ops.sparse import feeds
-from arraystore.ops.sparse.blocks import Block, first_missing, fold_blocks
+from arraystore.ops.csr_blocks import Block, each_block, first_missing
+from arraystore.ops.dtypes import product_dtype, summing_dtype
+from arraystore.ops.operands import Operand
+from arraystore.ops.products.contraction import Contraction, Products
 from arraystore.read.indexing.masks import unmasked
-from arraystore.read.parts import DECODED_BYTES
-from arraystore.read.retiler import cut, page_shape, retiled_snapshot
-from arraystore.read.snapshot import Snapshot
-from arraystore.runtime import budget
+from arraystore.read.parts import DECODED_BYTES, Dense, Pages
+from arraystore.read.sparse.results import check_dense
 from arraystore.runtime.arguments import check_flag
-from arraystore.runtime.blas import one_blas_thread
 from arraystore.runtime.errors import InvalidError, UnsupportedError
-from arraystore.runtime.progress import Progress, counting
-from arraystore.runtime.workers import ordered_map
+from arraystore.runtime.job import Job
+from arraystore.runtime.progress import Progress
+
+if TYPE_CHECKING:
+    from scipy.sparse import sparray
 
 # These fix the order of additions, so they cannot follow the budget.
-SCORES = 1 << 16  # in one task
-QUERIES = 256  # in one task
-_NATIVE_BYTES = 16 << 20  # raw, in one task
-_NATIVE_COLUMNS = 1 << 14
+SCORES = 1 << 16  # that are ranked at a time
+QUERIES = 256  # likewise
 _SCORE_BYTES = 48  # a score, its key, and the copies and masks that rank it
 
-Scorer = Callable[[Region, slice], np.ndarray]
+_Candidates = tuple[slice | np.ndarray, np.ndarray, np.ndarray]  # queries, and the rows and keys for each
 
 
 @dataclass(frozen=True)
@@ -46,15 +46,22 @@ class TopK:
     scores: np.ndarray
 
 
-def topk(x: Any, queries: Any, k: int, *, largest: bool = True, progress: Progress | None = None) -> TopK:
-    """The `k` rows of a stored matrix with the largest inner products with each query, in one pass.
+def topk(
+    x: Operand,
+    queries: "ArrayLike | sparray",
+    k: int,
+    *,
+    largest: bool = True,
+    progress: Progress | None = None,
+) -> TopK:
+    """The `k` rows of a matrix with the largest inner products with each query, in one pass.
 
     Ties go to the lower row, and NaN comes last. The matrix of all scores is never built.
 
     Parameters
     ----------
     x
-        A stored matrix.
+        A stored matrix or an expression.
     queries
         A vector as long as a row, for results of shape `(k,)`, or a matrix with one such query in each row.
     k
@@ -65,24 +72,26 @@ def topk(x: Any, queries: Any, k: int, *, largest: bool = True, progress: Progre
         Called with the scores done and their total.
     """
     if hasattr(queries, "tocoo"):
-        feeds.check_dense(queries.shape, queries.dtype, "the queries", "search for fewer at a time")
-        queries = queries.toarray()
-    snapshot, given = operands.view(x, "topk"), unmasked(queries)
-    dtype = _checked(snapshot, given, k, largest)
-    vectors, (length, width) = np.atleast_2d(given), snapshot.shape
-    k = min(int(k), length)
-    advance = counting(progress, length * len(vectors))
-    indices, scores = np.zeros((len(vectors), k), np.int64), np.zeros((len(vectors), k), dtype)
+        matrix: sparray = queries
+        check_dense(matrix.shape, matrix.dtype, "the queries", "search for fewer at a time")
+        queries = matrix.toarray()
+    job, source, given = Job.begin(progress), operands.source(x, "topk"), unmasked(queries)
+    dtype = _checked(source, given, k, largest)
+    vectors, (length, width) = np.atleast_2d(given), source.shape
+    k, job = min(int(k), length), job.counted_in(length * len(vectors))
+    indices, keys = np.zeros((len(vectors), k), np.int64), np.zeros((len(vectors), k), dtype)
     if not width:
         indices[:] = np.arange(k)
-    elif indices.size and snapshot.schema.sparse:
-        _search_entries(snapshot, vectors, indices, scores, largest, progress)
     elif indices.size:
-        _search(snapshot, vectors, indices, scores, largest, advance)
-    return TopK(indices, scores) if given.ndim == 2 else TopK(indices[0], scores[0])
+        if source.sparse:
+            run(_search_entries(source, vectors, indices, keys, largest), job)
+        else:
+            run(once(Lane(source, _Search(source, vectors, indices, keys, largest))), job)
+        _ranked(keys, largest)
+    return TopK(indices, keys) if given.ndim == 2 else TopK(indices[0], keys[0])
 
 
-def _checked(x: Snapshot, queries: np.ndarray, k: Any, largest: Any) -> np.dtype:
+def _checked(x: Source, queries: np.ndarray, k: int, largest: bool) -> np.dtype:
     if len(x.shape) != 2:
         raise InvalidError(f"topk takes a matrix, not shape {x.shape}")
     if queries.ndim not in (1, 2) or queries.shape[-1] != x.shape[1]:
@@ -98,155 +107,136 @@ def _checked(x: Snapshot, queries: np.ndarray, k: Any, largest: Any) -> np.dtype
     return dtype
 
 
-def _search(
-    x: Snapshot,
-    queries: np.ndarray,
-    indices: np.ndarray,
-    keys: np.ndarray,
-    largest: bool,
-    advance: Callable[[int], None],
-) -> None:
-    """Fill `indices`, and `keys` with the scores."""
-    (length, width), count, dtype = x.shape, min(len(queries), QUERIES), keys.dtype
-    batches = [slice(i, i + count) for i in range(0, len(queries), count)]
-    leaders = [_Leaders(indices[batch], keys[batch]) for batch in batches]
-    contraction = Contraction(x, queries, 1, dtype)
-    rows, columns = _steps(x, count, dtype, contraction.native)
-    cells = rows * min(columns, width)
-    each = count * rows * _SCORE_BYTES + min(3 * DECODED_BYTES, 24 * cells)
-    each += count * columns * dtype.itemsize if contraction.native or queries.dtype != dtype else 0
+@dataclass(slots=True)
+class _Piece:
+    bars: list[np.ndarray | None]  # for each batch of queries
+    products: Products | None  # on encoded pages, whose rows may come in any order
+    found: list[tuple[int, _Candidates]] = field(default_factory=list)
 
-    def work(task: tuple[int, int]) -> tuple[_Leaders, int, tuple]:
-        start, batch = task
-        band = x.schema.domain.along(0, start, min(start + rows, length))
-        with np.errstate(invalid="ignore", over="ignore"):
-            pieces = (score(piece, batches[batch]) for piece in cut(band, (rows, columns)))
-            scores = sum(pieces, next(pieces)).astype(dtype, copy=False)
-        return (
-            leaders[batch],
-            scores.size,
-            leaders[batch].candidates(_reverse(scores) if largest else scores, start),
+
+class _Search(Fold[_Piece, "list[_Leaders]", None]):
+    """Fills `indices` and `keys`."""
+
+    what, planes = "the search", True
+
+    def __init__(
+        self, x: Source, queries: np.ndarray, indices: np.ndarray, keys: np.ndarray, largest: bool
+    ) -> None:
+        count, dtype = min(len(queries), QUERIES), keys.dtype
+        self._queries, self._dtype, self._k, self._largest = queries, dtype, keys.shape[1], largest
+        self._batches, self._results = (
+            [slice(i, i + count) for i in range(0, len(queries), count)],
+            (indices, keys),
+        )
+        self._product = Contraction(x, len(queries), 1, dtype).using(vectors=queries)
+        self.encoded, self.item, self.staged = self._product.encoded and x.holds_rows, dtype.itemsize, True
+        self._most = min(max(SCORES // count, 1), x.shape[0])
+        self.rows = 1 << min(x.block_rows(self.item, nbytes=DECODED_BYTES), self._most).bit_length() - 1
+        self.span = 0 if self.encoded else self.rows
+        self.shared = count * (self._most if self.encoded else self.rows) * _SCORE_BYTES
+        self.scratch = self.shared + 16 * len(queries) * min(self._k, self.rows)
+        self.scratch += (
+            (self.rows + count * (queries.dtype != dtype or self.encoded)) * x.shape[1] * self.item
         )
 
-    tasks = ((start, batch) for start in range(0, length, rows) for batch in range(len(batches)))
-    with (
-        budget.scratch(each, "the search", shared=count * rows * _SCORE_BYTES) as parallel,
-        one_blas_thread(),
-        closing(ordered_map(work, tasks, parallel)) as results,
-    ):
-        score = (
-            _native_scorer(x, contraction)
-            if contraction.native
-            else _blas_scorer(x, queries, dtype, (rows, columns))
-        )
-        for best, done, candidates in results:
-            best.merge(*candidates)
-            advance(done)
-    for best in leaders:
-        best.sort()
-    if largest:
-        _reverse(keys)
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_results": None}
+
+    def fits(self, region: Region) -> bool:
+        return region.shape[0] <= self._most
+
+    def begin(self) -> "list[_Leaders]":
+        return [_Leaders(*(values[batch] for values in self._results)) for batch in self._batches]
+
+    def start(self, region: Region, total: "list[_Leaders] | None") -> _Piece:
+        bars = [total[place].bar if total else None for place in range(len(self._batches))]
+        return _Piece(bars, Products(region) if self.encoded else None)
+
+    def add_pages(self, state: _Piece, part: Pages) -> bool:
+        return state.products is not None and self._product.add_pages(state.products, part)
+
+    def add(self, state: _Piece, part: Dense) -> None:
+        if state.products is not None:
+            self._product.add(state.products, part)
+            return
+        values = part.values.astype(self._dtype, copy=False).T
+        for place, batch in enumerate(self._batches):
+            scores = self._queries[batch].astype(self._dtype, copy=False) @ values
+            self._note(state, place, scores, int(part.axes[0][0]))
+
+    def end(self, state: _Piece) -> _Piece:
+        if (products := state.products) and products.sums is not None:
+            for place, batch in enumerate(self._batches):
+                self._note(state, place, products.sums[batch].astype(self._dtype), products.region.lo[0])
+        return _Piece([], None, state.found)
+
+    def _note(self, state: _Piece, place: int, scores: np.ndarray, start: int) -> None:
+        queries, rows, keys = _candidates(_ranked(scores, self._largest), state.bars[place], self._k)
+        state.found.append((place, (queries, rows + start, keys)))
+
+    def merge(self, total: "list[_Leaders]", state: _Piece) -> None:
+        for place, candidates in state.found:
+            total[place].merge(*candidates)
+
+    def finish(self, total: "list[_Leaders]") -> None:
+        for best in total:
+            best.sort()
 
 
 def _search_entries(
-    x: Snapshot,
-    queries: np.ndarray,
-    indices: np.ndarray,
-    keys: np.ndarray,
-    largest: bool,
-    progress: Progress | None,
-) -> None:
+    x: Source, queries: np.ndarray, indices: np.ndarray, keys: np.ndarray, largest: bool
+) -> Steps[None]:
     """Empty rows all score zero, so only the first `k` of them can matter."""
     k, dtype = keys.shape[1], keys.dtype
-    wide = np.dtype(np.float64) if dtype.kind == "f" else dtype
-    weights, best = np.ascontiguousarray(queries.T, wide), _Leaders(indices, keys)
+    weights, best = np.ascontiguousarray(queries.T, summing_dtype(dtype)), _Leaders(indices, keys)
+    bar: list[np.ndarray | None] = [None]  # all that a cluster's workers need of `best`
     empty, seen = np.arange(0), 0
 
-    def ranked(scores: np.ndarray) -> np.ndarray:
-        return _reverse(scores) if largest else scores
-
-    def work(block: Block) -> tuple[np.ndarray, tuple]:
+    def work(block: Block) -> tuple[np.ndarray, _Candidates]:
         scores = (block.matrix @ weights[block.columns]).T.astype(dtype, order="C")
-        which, places, found = best.candidates(ranked(scores), 0)
+        which, places, found = _candidates(_ranked(scores, largest), bar[0], k)
         return block.rows, (which, block.rows[places], found)
 
-    def merge(found: tuple[np.ndarray, tuple]) -> None:
+    def merge(found: tuple[np.ndarray, _Candidates]) -> None:
         nonlocal empty, seen
         empty, seen = first_missing(empty, seen, found[0], k)
         best.merge(*found[1])
+        bar[0] = best.bar
 
-    fold_blocks(
-        feeds.stored(x),
-        work,
-        merge,
-        what="the search",
-        dtype=wide,
-        vectors=4 * len(queries),
-        progress=progress,
-    )
+    yield each_block(x, work, merge, what="the search", dtype=weights.dtype, vectors=4 * len(queries))
     empty = first_missing(empty, seen, np.array(x.shape[:1]), k)[0]
-    filled = best.count
-    rows = np.hstack([indices[:, :filled], np.broadcast_to(empty, (len(queries), len(empty)))])
-    found = np.hstack([keys[:, :filled], ranked(np.zeros((len(queries), len(empty)), dtype))])
+    rows = np.hstack([indices[:, : best.count], np.broadcast_to(empty, (len(queries), len(empty)))])
+    found = np.hstack([keys[:, : best.count], _ranked(np.zeros((len(queries), len(empty)), dtype), largest)])
     order = np.lexsort([rows, found])[:, :k]
-    indices[...], keys[...] = np.take_along_axis(rows, order, 1), ranked(np.take_along_axis(found, order, 1))
+    indices[...], keys[...] = np.take_along_axis(rows, order, 1), np.take_along_axis(found, order, 1)
 
 
-def _steps(x: Snapshot, count: int, dtype: np.dtype, native: bool) -> tuple[int, int]:
-    """The rows of a band, and the columns of it that are multiplied at a time."""
-    length, width = x.shape
-    if native:  # kernels take whole rows of a tile, or whole columns in column order
-        columns = min(width, _NATIVE_COLUMNS if x.schema.order == "column" else max(x.schema.tile[1], 256))
-        rows = max(min(_NATIVE_BYTES // (width * x.dtype.itemsize), SCORES // count), page_shape(x)[0])
-        if rows * count <= 2 * SCORES and x.schema.order == "column":
-            return min(rows, length), columns
-        rows = min(rows, 2 * SCORES // count)
-    else:
-        cells = DECODED_BYTES // max(dtype.itemsize, x.dtype.itemsize)
-        columns = min(width, cells)
-        rows = min(cells // columns, SCORES // count)
-    return min(1 << max(rows, 1).bit_length() - 1, length), columns
-
-
-def _native_scorer(x: Snapshot, contraction: Contraction) -> Scorer:
-    sweep = x.sweep()
-    return lambda region, batch: contraction.partial(region, sweep)
-
-
-def _blas_scorer(x: Snapshot, queries: np.ndarray, dtype: np.dtype, steps: tuple[int, int]) -> Scorer:
-    read = retiled_snapshot(x, x.schema.domain, steps, tempfile.gettempdir())
-
-    def score(region: Region, batch: slice) -> np.ndarray:
-        weights = queries[batch, region.lo[1] : region.hi[1]].astype(dtype, copy=False)
-        return weights @ read(region).astype(dtype, copy=False).T
-
-    return score
-
-
-def _reverse(values: np.ndarray) -> np.ndarray:
-    """Turn the order round, in place. Doing it twice gives the values back, and no integer overflows."""
+def _ranked(values: np.ndarray, largest: bool) -> np.ndarray:
+    """Turn scores into keys or keys into scores, in place. No integer overflows."""
+    if not largest:
+        return values
     return np.negative(values, out=values) if values.dtype.kind == "f" else np.invert(values, out=values)
 
 
+def _candidates(keys: np.ndarray, bar: np.ndarray | None, k: int) -> _Candidates:
+    """The queries that a band may matter to, and its best rows and keys for them. An older `bar` only keeps more."""
+    queries: slice | np.ndarray = slice(None)
+    rows = np.arange(keys.shape[1])
+    if bar is not None:
+        hopeful = ~(keys >= bar)
+        queries, rows = np.flatnonzero(hopeful.any(axis=1)), np.flatnonzero(hopeful.any(axis=0))
+        keys = keys[np.ix_(queries, rows)]
+    return queries, *_smallest(np.broadcast_to(rows, keys.shape), keys, k)
+
+
 class _Leaders:
-    """The best rows so far for some queries. Workers call `candidates`, and one thread does the rest."""
+    """The best rows so far for some queries."""
 
     def __init__(self, indices: np.ndarray, keys: np.ndarray) -> None:
         self._indices, self._keys, self._k, self.count = indices, keys, keys.shape[1], 0
-        # The worst key of each query, once it has k. A worker that sees an older one only keeps more.
-        self._bar: np.ndarray | None = None
+        self.bar: np.ndarray | None = None  # the worst key of each query, once it has k
 
-    def candidates(self, keys: np.ndarray, start: int) -> tuple[Any, np.ndarray, np.ndarray]:
-        """The queries that a band may matter to, and its best rows and keys for them."""
-        queries: Any = slice(None)
-        rows = np.arange(keys.shape[1])
-        if (bar := self._bar) is not None:
-            hopeful = ~(keys >= bar)
-            queries, rows = np.flatnonzero(hopeful.any(axis=1)), np.flatnonzero(hopeful.any(axis=0))
-            keys = keys[np.ix_(queries, rows)]
-        return queries, *_smallest(np.broadcast_to(rows + start, keys.shape), keys, self._k)
-
-    def merge(self, queries: Any, indices: np.ndarray, keys: np.ndarray) -> None:
+    def merge(self, queries: slice | np.ndarray, indices: np.ndarray, keys: np.ndarray) -> None:
         if not keys.size:
             return
         indices = np.hstack([self._indices[queries, : self.count], indices])
@@ -254,7 +244,7 @@ class _Leaders:
         count = self.count = min(self._k, keys.shape[1])
         self._indices[queries, :count], self._keys[queries, :count] = _smallest(indices, keys, count)
         if count == self._k:
-            self._bar = self._keys.max(axis=1, keepdims=True)
+            self.bar = self._keys.max(axis=1, keepdims=True)
 
     def sort(self) -> None:
         order = self._keys.argsort(axis=1, kind="stable")

@@ -1,16 +1,15 @@
 """Adding up partial results without losing their low digits."""
 
-from typing import Any
-
 import numpy as np
 
+_SINGLE_TERMS = 4096  # longer sums in single precision lose digits
 
-def add_compensated(total: np.ndarray, error: np.ndarray, terms: Any) -> None:
+
+def add_compensated(total: np.ndarray, error: np.ndarray, terms: np.ndarray) -> None:
     """Add `terms` to `total` in place, and what that rounds away to `error` (Knuth's two-sum)."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        rounded = total + terms
-        taken = rounded - total
-        lost = (total - (rounded - taken)) + (terms - taken)
+    rounded = total + terms
+    taken = rounded - total
+    lost = (total - (rounded - taken)) + (terms - taken)
     error += np.where(np.isfinite(lost), lost, 0)
     total[...] = rounded
 
@@ -18,20 +17,31 @@ def add_compensated(total: np.ndarray, error: np.ndarray, terms: Any) -> None:
 class Total:
     """A running sum of partial results. Floats are compensated, so its error does not grow with their number."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self._total = np.zeros(shape, dtype)
-        self._error = np.zeros(shape, dtype) if dtype.kind in "fc" else None
+    def __init__(self, sums: np.ndarray, *, compensated: bool = True) -> None:
+        """`sums` are zeros. Compensation doubles their memory, so it is for the small results that long sums have."""
+        self.sums, self._compensated, self._fresh = sums, compensated and sums.dtype.kind in "fc", True
+        self._error: np.ndarray | None = None
 
-    def add(self, terms: Any, key: tuple = ()) -> None:
-        """`key` is slices, for terms that cover only part of the result."""
-        key = (*key, ...)
-        if self._error is None:
-            self._total[key] += terms
+    def add(self, terms: np.ndarray, key: tuple[slice | np.ndarray, ...] = ()) -> None:
+        """`key` is for terms that cover only part of the result. It names no cell twice."""
+        where = (*key, ...)
+        if self._fresh or not self._compensated:  # the first terms lose nothing
+            self.sums[where] += terms
         else:
-            add_compensated(self._total[key], self._error[key], terms)
+            self._error = np.zeros_like(self.sums) if self._error is None else self._error
+            high, low = self.sums[where], self._error[where]
+            add_compensated(high, low, terms)
+            if any(isinstance(each, np.ndarray) for each in key):
+                self.sums[where], self._error[where] = high, low
+        self._fresh = False
 
     def result(self) -> np.ndarray:
         if self._error is not None:
-            self._total += self._error
-            self._error[...] = 0
-        return self._total
+            self.sums += self._error
+        return self.sums
+
+
+def short_runs(length: int, dtype: np.dtype) -> list[slice]:
+    """Runs of terms that BLAS may add up in `dtype`."""
+    step = _SINGLE_TERMS if dtype in (np.float32, np.complex64) else max(length, 1)
+    return [slice(start, start + step) for start in range(0, length, step)]

@@ -1,43 +1,70 @@
-"""Cutting an array into pieces for a scan.
+"""Pieces: the regions into which a scan cuts a source, and what a computation may ask of them.
 
 The cuts depend only on the version, never on threads, budget or cache, which makes results repeatable.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterator
-from itertools import islice, starmap
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
 
+from arraystore.layouts.planes import has_planes
 from arraystore.layouts.protocol import gather_cells
-from arraystore.layouts.tiles import DenseTiles, refs_of
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
 from arraystore.read.snapshot import Snapshot
-from arraystore.storage.pool import Sweep
-
-T = TypeVar("T")
+from arraystore.tiles.tile import PAGE_BYTES
 
 PIECE_BYTES = 16 << 20  # raw; up to four times that where pages are much smaller than their values
-SPARSE_CELLS = 1 << 15
-_HEADERS_AHEAD, _PAGES_AHEAD = 8, 4  # pieces
+PIECE_ENTRIES = 1 << 17
+_THIN_CELLS = 1 << 15
 _THIN = 16  # a region whose cells fill less than one in this many is listed rather than painted
 
 
 class Piece(NamedTuple):
+    """The unit of parallel work. `weight` is its share of the progress, and `content` is for its own cursor.
+
+    A piece is sent to a cluster's worker with the `nbytes` of values that it carries. If that is None, the
+    worker finds the piece by its number instead.
+    """
+
     region: Region
-    cells: Cells | None = None  # for a region with few written cells: all of them, each once
+    weight: int
+    content: object = None
+    nbytes: int | None = 0
 
 
-def plan(snapshot: Snapshot, *, sparse: bool, fits: Callable[[Region], bool]) -> Iterator[Piece]:
-    """Disjoint pieces that cover the array, in storage order. With `sparse`, thin regions come as their cells.
+class Needs:
+    """What a computation asks of its pieces and parts. None of it may follow the budget."""
 
-    Other pieces are cut, within a tile if need be, until the operator says that each `fits` its scratch.
+    key: Hashable = None  # equal keys promise equal needs, so that the pieces are worked out once
+    scratch = 0  # bytes of a piece's state, and of what adding a part to it needs
+    encoded = False  # it has a kernel for `Pages`
+    planes = False  # that kernel also takes bit planes
+    thin = False  # thinly written regions may come as their cells, without the fill value between them
+    item = 8  # decoded parts are small enough to convert to this many bytes a cell
+    rows = 0  # if set, parts are whole rows, in order, and at most this many
+    span = 0  # if set with `rows`, a piece is this many rows, whatever the tiles
+    staged = False  # rows that cut across the pages are worth a pass through a temporary file
+    entries = PIECE_ENTRIES  # the most in a piece of a sparse array, unless one tile has more
+    ordered = False  # entries come in the source's own order
+    region: Region | None = None  # pieces that do not meet it may be left out
+    divisible = True  # a tile may be cut between its rows, so that a small array uses every core
+
+    def fits(self, region: Region) -> bool:
+        """Whether a piece of a dense array is small enough for the computation's scratch."""
+        return True
+
+
+def regions(
+    snapshot: Snapshot, *, thin: bool, fits: Callable[[Region], bool], most: int = 0, rows: bool = False
+) -> Iterator[tuple[Region, Cells | None]]:
+    """Disjoint regions that cover the array, in storage order. With `thin`, those with few cells come with them.
+
+    Others are cut, within a tile if need be, until each `fits`, and between pages until each has at most `most`
+    raw bytes. With `rows`, no cut within a tile divides a row.
     """
     schema, grid = snapshot.schema, snapshot.layout.grid
-    major = major_axis(snapshot)
-    raw = schema.domain.size * schema.dtype.itemsize
-    most_bytes = PIECE_BYTES * min(max(raw // (4 * snapshot.encoded_bytes or raw or 1), 1), 4)
-    waiting = [(schema.domain, sparse)] if schema.domain.size else []
+    major, item, usual = major_axis(snapshot), schema.dtype.itemsize, PIECE_BYTES * compression(snapshot)
+    waiting = [(schema.domain, thin)] if schema.domain.size else []
     while waiting:
         region, may_be_thin = waiting.pop()
         if may_be_thin:
@@ -45,68 +72,51 @@ def plan(snapshot: Snapshot, *, sparse: bool, fits: Callable[[Region], bool]) ->
             if any(layer.dense for layer in layers):
                 may_be_thin = region.size >= 1 << 62 or not any(layer.covers() for layer in layers)
             elif (
-                batches := gather_cells(layers, region, min(SPARSE_CELLS, region.size // _THIN))
+                batches := gather_cells(layers, region, min(_THIN_CELLS, region.size // _THIN))
             ) is not None:
-                none = Cells.none(schema.rank, schema.dtype)
-                yield Piece(region, grid.sort(Cells.join(batches)) if batches else none)
+                yield (
+                    region,
+                    grid.sort(Cells.join(batches)) if batches else Cells.none(schema.rank, schema.dtype),
+                )
                 continue
-        span = grid.span(region)
-        small = region.size * schema.dtype.itemsize <= most_bytes and span.size == span.shape[major]
-        if region.size == 1 or ((small or span.size == 1) and fits(region)):
-            yield Piece(region)
+        span, nbytes, length = grid.span(region), region.size * item, region.shape[major]
+        page = max(PAGE_BYTES * length // nbytes, 1)  # rows, if pages are plain
+        if span.size > 1:
+            whole = nbytes <= min(usual, most or usual) and span.size == span.shape[major] and fits(region)
+            halves = None if whole else grid.halves(region)
+        elif most and nbytes > most and length >= 2 * page and schema.order != "z" and not has_planes(schema):
+            halves = _halves(region, major, length // (2 * page) * page)
+        elif not fits(region):
+            axis = 0 if rows else region.shape.index(max(region.shape))
+            halves = _halves(region, axis, region.shape[axis] // 2) if region.shape[axis] > 1 else None
         else:
-            waiting += [(half, may_be_thin) for half in (grid.halves(region) or _halves(region))[::-1]]
+            halves = None
+        if halves is None:
+            yield region, None
+        else:
+            waiting += [(half, may_be_thin) for half in halves[::-1]]
 
 
-def is_covered(snapshot: Snapshot) -> bool:
-    """Whether one dense layer holds every cell, so that no region is thin."""
-    if (known := snapshot.derived.get("covered")) is None:
-        domain = snapshot.schema.domain
-        covered = domain.size < 1 << 62 and any(
-            layer.covers() for layer in snapshot.layers(domain.selection())
-        )
-        known = snapshot.derive("covered", covered, 64)
-    return bool(known)
-
-
-def fetched_ahead(
-    snapshot: Snapshot, bits: int, pieces: Iterator[Piece], sweep: Sweep | None
-) -> Iterator[Piece]:
-    """The same pieces, but the system is already reading each one's first planes when it is handed out.
-
-    A few planes are so little to read that a scan would otherwise spend its time waiting, first for a piece's
-    headers and then for the pages that they name.
-    """
-
-    def headers(piece: Piece) -> tuple[Piece, list[DenseTiles]]:
-        found = snapshot.layers(piece.region.selection()) if piece.cells is None else []
-        first = max((index for index, layer in enumerate(found) if layer.covers()), default=0)
-        layers = [layer for layer in found[first:] if isinstance(layer, DenseTiles)]
-        for layer in layers:
-            layer.blocks.read_ahead(refs_of(layer.table))
-        return piece, layers
-
-    def pages(piece: Piece, layers: list[DenseTiles]) -> Piece:
-        for layer in layers:
-            layer.fetch_planes(bits, sweep)
-        return piece
-
-    return _ahead(starmap(pages, _ahead(map(headers, pieces), _HEADERS_AHEAD)), _PAGES_AHEAD)
-
-
-def _ahead(items: Iterator[T], count: int) -> Iterator[T]:
-    """The same items, each taken `count` places before it is given."""
-    waiting = deque(islice(items, count))
-    for item in items:
-        waiting.append(item)
-        yield waiting.popleft()
-    yield from waiting
-
-
-def _halves(region: Region) -> tuple[Region, Region]:
-    axis = region.shape.index(max(region.shape))
+def _halves(region: Region, axis: int, first: int) -> tuple[Region, Region]:
     lo, hi = region.lo[axis], region.hi[axis]
-    return region.along(axis, lo, (lo + hi) // 2), region.along(axis, (lo + hi) // 2, hi)
+    return region.along(axis, lo, lo + first), region.along(axis, lo + first, hi)
+
+
+def compression(snapshot: Snapshot) -> int:
+    """From 1 to 4: how many times more raw bytes a piece takes because its pages are small."""
+    raw = snapshot.schema.domain.size * snapshot.dtype.itemsize
+    return min(max(raw // (4 * snapshot.encoded_bytes or raw or 1), 1), 4)
+
+
+def written_share(snapshot: Snapshot) -> float:
+    """Exactly 1 if one dense layer holds every cell. Otherwise a lower bound on the share that is written."""
+    if (known := snapshot.derived.get("written")) is None:
+        domain = snapshot.schema.domain
+        layers = snapshot.layers(domain.selection())
+        covered = domain.size < 1 << 62 and any(layer.covers() for layer in layers)
+        written = sum(layer.least_cells(domain) for layer in layers) / max(domain.size, 1)
+        known = snapshot.derive("written", 1 if covered else min(written, 0.99), 64)
+    return float(known)
 
 
 def major_axis(snapshot: Snapshot) -> int:

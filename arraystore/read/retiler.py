@@ -108,13 +108,19 @@ def retiled_snapshot(snapshot: Snapshot, region: Region, tile: Shape, folder: st
     def read(part: Region) -> np.ndarray:
         return snapshot.read(part.ranges())
 
-    pages, stored = page_shape(snapshot), snapshot.encoded_bytes
+    return staged(read, region, snapshot.dtype, page_shape(snapshot), snapshot.encoded_bytes, tile, folder)
+
+
+def staged(
+    read: Read, region: Region, dtype: np.dtype, pages: Shape, stored: int, tile: Shape, folder: str
+) -> Read:
+    """Like `retiled`, for a `read` that is safe across threads and takes pages of `stored` bytes from the pool."""
     times = decodings(region, pages, tile)
     # The file holds raw cells, so a source that is mostly empty is cheaper to read again.
-    thin = times * stored < region.size * snapshot.dtype.itemsize // 4
+    thin = times * stored < region.size * dtype.itemsize // 4
     if times <= _CHEAPER_THAN_A_FILE or stored <= allowances.UNSPLIT() or thin:
         return read
-    return Staged(read, region, snapshot.dtype, pages, tile, folder)
+    return Staged(read, region, dtype, pages, tile, folder)
 
 
 def page_shape(snapshot: Snapshot) -> Shape:

@@ -32,6 +32,8 @@ REMOTE_PAGES = Allowance(16, 4 * _MB)  # the same from a bucket, where each requ
 PAGES_IN_FLIGHT = Allowance(8)  # the batches of pages that all the threads of one read hold at once
 FETCHED_AHEAD = Allowance(8, 128 * _MB)  # from buckets, by the whole process
 GATHER = Allowance(8, 64 * _MB)  # the indices that a gather sorts at a time, and the rows that they bring
+DECODED_BANDS = Allowance(8)  # the rows that a pass of an expression keeps decoded, for each thread
+KEPT_PANEL = Allowance(64)  # a small sparse operand that is kept for the next product, beside the index nodes
 PLANS = Allowance(64, 2 * _MB)  # that a snapshot keeps for later scans
 
 # Writing
@@ -51,6 +53,7 @@ BLOCK = Allowance(16, 16 * _MB)  # a region that is moved from one tiling to ano
 DASK_BATCH = Allowance(16, 256 * _MB)  # of a Dask array, computed at a time where this process writes it
 BAND = Allowance(8, 32 * _MB)  # several rows of tiles that are copied together
 WORKSPACE = Allowance(4, 64 * _MB)  # the window of a merge, or of an edit to an index
+SOLVER_VECTORS = Allowance(8)  # a solver's factors or residuals, beyond which they go to a temporary file
 SORT = Allowance(4, 2048 * _MB)  # one run of an external sort
 
 # Limits past which work takes another way, or is refused

@@ -11,7 +11,7 @@ from arraystore.model.selection import Region
 from arraystore.model.values import Box, Cells, Source, Write
 from arraystore.read.head import Address
 from arraystore.read.indexing.assigned import exact_source
-from arraystore.read.pieces import plan
+from arraystore.read.pieces import regions
 from arraystore.read.retiler import Chunked, Read, Shape, Staged, cut, region_of, retiled, retiled_snapshot
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime import allowances, budget
@@ -148,7 +148,7 @@ def _from_stored_cells(source: Snapshot, schema: Schema, folder: str, advance: A
     batch: list[Cells] = []
     joined: Region | None = None
     batch_bytes = solid_cells = skipped = 0
-    for region, cells in plan(source, sparse=True, fits=is_solid):
+    for region, cells in regions(source, thin=True, fits=is_solid):
         if cells is not None:
             skipped += region.size
             if len(cells):

@@ -17,7 +17,7 @@ from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
 from arraystore.model.values import Box, Cells, Source, Write
 from arraystore.read.indexing.assigned import exact_source
-from arraystore.read.pieces import plan
+from arraystore.read.pieces import regions
 from arraystore.read.retiler import Chunked, cut, grown, region_of
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime import allowances
@@ -131,7 +131,7 @@ def _parts(data: object, schema: Schema) -> Iterator[tuple[np.ndarray, np.ndarra
     limit = min(_PASS_BYTES, allowances.BATCH())
     pieces: Iterable[tuple[Region, Cells | None]]
     if isinstance(data, Snapshot):
-        pieces = plan(data, sparse=True, fits=lambda region: region.size * item <= limit)
+        pieces = regions(data, thin=True, fits=lambda region: region.size * item <= limit)
     else:
         chunks = data.chunks if isinstance(data, Chunked) and data.chunks else None
         steps = grown(chunks, schema.extent, item) if chunks else schema.tile

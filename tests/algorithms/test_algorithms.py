@@ -105,6 +105,7 @@ def test_a_solver_stays_on_its_version_and_reports_progress(fast_path, solve):
     assert calls == list(range(1, before.iterations + 1))
 
 
+@pytest.mark.slow
 def test_solvers_keep_to_the_budget_and_scan_once_an_iteration(path):
     x = arraystore.save(path, np.random.default_rng(0).random((60_000, 50)))
     stored, y = x.stats().stored_bytes, np.arange(len(x)) % 7

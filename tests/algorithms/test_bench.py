@@ -13,6 +13,7 @@ def test_a_wrong_product_stops_the_run():
 
 
 @linux_only
+@pytest.mark.slow
 def test_only_the_real_tables_need_their_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("ARRAYSTORE_BENCH_DATA", str(tmp_path))
     common = ["algebra", "--peer=none", "--scale=0.002", "--folder", tmp_path]

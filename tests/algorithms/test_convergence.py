@@ -66,6 +66,7 @@ def test_float32_with_offsets_penalties_and_two_targets(fast_path, intercept):
             assert error(coefficients[:, target], values, y[:, target], penalty, intercept) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_gram_matrix_larger_than_the_budget(fast_path):
     rng = np.random.default_rng(0)
     half = scipy.sparse.random_array((3000, 550), density=0.01, rng=rng, format="csr")
@@ -85,6 +86,7 @@ def test_a_gram_matrix_larger_than_the_budget(fast_path):
     np.testing.assert_array_equal(first.coefficients, second.coefficients)
 
 
+@pytest.mark.slow
 def test_too_many_columns_to_factor(fast_path):
     values = rotated(50, np.logspace(0, -6, 50), 17_000)
     y = targets(values, 1e-3)

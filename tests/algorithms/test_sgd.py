@@ -40,7 +40,7 @@ def score(x, y, loss, fit, penalty=0.0):
 
 def twin(stored, tables, y, loss, step, penalty, intercept=True, replicas=1):
     """The same steps, one row at a time and with the penalty applied at once. `tables` has each epoch's values."""
-    runs, w, b, losses = order.cut_runs(stored._view()), np.zeros(stored.shape[1]), 0.0, []
+    runs, w, b, losses = order.cut_runs(stored._source()), np.zeros(stored.shape[1]), 0.0, []
     for epoch, table in enumerate(tables):
         windows, ends, total = order.windows(runs, 0, epoch, replicas), [], 0.0
         for lane in range(replicas):
@@ -296,7 +296,7 @@ def test_the_order_does_not_depend_on_how_well_rows_compress(fast_folder):
     x = np.eye(50, dtype="float32")[np.arange(60_000) // 1200]
     small, plain = (arraystore.save(fast_folder / name, x, encoding=name) for name in ("auto", "plain"))
     assert small.stats().pool_ratio > 10
-    assert order.cut_runs(small._view()).strata >= order.cut_runs(plain._view()).strata
+    assert order.cut_runs(small._source()).strata >= order.cut_runs(plain._source()).strata
 
 
 def test_sparse_columns_may_far_outnumber_the_entries(fast_path):
@@ -329,7 +329,7 @@ def test_bits_do_not_depend_on_threads_budget_or_cache(fast_folder, replicas):
 
 
 def test_every_window_is_a_fair_sample_and_pages_are_not_split(fast_path):
-    x = arraystore.save(fast_path, problem(40_000, 100)[0])._view()
+    x = arraystore.save(fast_path, problem(40_000, 100)[0])._source()
     runs = order.cut_runs(x)
     epochs = [order.windows(runs, 0, epoch, 1) for epoch in (0, 1)]
     for windows in epochs:

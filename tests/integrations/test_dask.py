@@ -20,10 +20,9 @@ from scipy import sparse
 import arraystore
 from arraystore import algorithms, ops
 from arraystore.integrations.dask import cluster
-from arraystore.ops import spreading
-from arraystore.read import pieces
 from arraystore.read.head import Head
 from arraystore.runtime import budget
+from tests import internals
 
 ROWS, COLUMNS = 20_000, 12
 
@@ -61,7 +60,7 @@ def distributed(client):
 
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 1 << 16)
+    internals.replace(monkeypatch, piece_bytes=1 << 16)
 
 
 @pytest.fixture(scope="module")
@@ -392,7 +391,7 @@ def test_results_that_exceed_the_budget_come_in_turns(fast_path, table, client, 
         np.random.default_rng(0).random((COLUMNS, 30)),
     )
     expected = x @ v
-    monkeypatch.setattr(spreading, "_TASK_BYTES", table.nbytes // 4)
+    internals.replace(monkeypatch, cluster_task_bytes=table.nbytes // 4)
     arraystore.configure(memory="4MB")
     assert_same(x.on(client) @ v, expected)
 
@@ -400,12 +399,9 @@ def test_results_that_exceed_the_budget_come_in_turns(fast_path, table, client, 
 def test_what_cannot_use_the_client_says_so(x, client, fast_path):
     on, v = x.on(client), np.ones(COLUMNS)
     for call in [
-        lambda: ops.topk(on, v, 1),
         lambda: ops.matmul(on, v),
         lambda: ops.ttv(on, v, 1),
         lambda: algorithms.sgd(on, np.ones(ROWS)),
-        lambda: (on * 2).compute(),
-        lambda: arraystore.save(fast_path, on * 2, name="twice"),
     ]:
         with pytest.raises(arraystore.UnsupportedError, match="cannot run on a Dask client"):
             call()
@@ -471,9 +467,9 @@ def test_a_save_survives_a_worker_killed_after_writing(fast_folder, fast_path, t
 @pytest.mark.usefixtures("restarted")
 def test_a_product_survives_a_lost_worker(fast_folder, fast_path, table, client, monkeypatch):
     def arm():
-        from arraystore.ops.products import Contraction
+        from arraystore.ops.products.contraction import Contraction
 
-        Contraction.partial = lambda *_: ((fast_folder / "killed").touch(), os._exit(1))
+        Contraction.start = lambda *_: ((fast_folder / "killed").touch(), os._exit(1))
 
     x, u = arraystore.save(fast_path, table, tile=(2048, COLUMNS)), np.random.default_rng(0).random(ROWS)
     monkeypatch.setattr(cluster, "_INLINE_BYTES", 0)  # so that the argument is lost with the worker

@@ -3,9 +3,11 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.ops import chain, mmchain
-from arraystore.tiles.registry import DENSE
+from arraystore.ops import mmchain
+from tests import internals
 from tests.ops.tables import patch, table
+
+DENSE = internals.find("dense_encodings")
 
 
 @pytest.fixture
@@ -57,7 +59,7 @@ def test_many_batches_and_pieces(save):
 @pytest.mark.parametrize("trusting", [False, True])
 def test_rows_split_over_batches(save, monkeypatch, trusting):
     if trusting:  # as for a store whose writer cut rows sooner
-        monkeypatch.setattr(chain, "_WHOLE_ROW_BYTES", 1 << 30)
+        internals.replace(monkeypatch, whole_row_bytes=1 << 30)
     model = whole((9, 50_000))
     assert_chains(save(model, encoding="plain", tile=model.shape), model, (None,))
 
@@ -82,7 +84,7 @@ def test_layouts(save, layout):
     model = table(600)
     x = save(model, layout=layout)
     patch(x, model)
-    assert_chains(x._view(), model, (None, 3))
+    assert_chains(x, model, (None, 3))
 
 
 @pytest.mark.parametrize(("stored", "operand", "result"), ["fff", "Bff", "eef", "ifd", "fdd", "bbl", "dDD"])

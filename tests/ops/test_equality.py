@@ -38,6 +38,7 @@ def changed(values, cell, value):
     return values
 
 
+@pytest.mark.slow
 def test_every_pair_of_forms_follows_numpy(fast_folder):
     base = table()
     entry, zero = tuple(np.argwhere(base)[-1]), tuple(np.argwhere(base == 0)[-1])

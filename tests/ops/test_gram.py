@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.ops import gram, rows
-from arraystore.tiles.registry import DENSE
+from arraystore.ops import gram
+from tests import internals
 from tests.ops.tables import patch, table
+
+DENSE = internals.find("dense_encodings")
 
 
 @pytest.fixture
@@ -56,7 +58,7 @@ def test_layouts(save, layout):
     model = table(600)
     x = save(model, layout=layout)
     patch(x, model)
-    assert_gram(x._view(), model)
+    assert_gram(x, model)
 
 
 @pytest.mark.parametrize("dtype", "dfB")
@@ -105,7 +107,7 @@ def test_dtype_option_and_bad_input(save):
 
 
 def test_wide_sums_are_compensated(save, monkeypatch):
-    monkeypatch.setattr(rows, "_BLOCK_BYTES", 1)
+    internals.replace(monkeypatch, row_block_bytes=1)
     model = np.zeros((500, 520), "f")
     model[0], model[100::100] = 4096, 1  # each 1 is in a block of its own, and is half a last digit
     assert (gram(save(model)) == 4096**2 + 4).all()

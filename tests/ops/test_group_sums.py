@@ -3,7 +3,7 @@ import pytest
 
 import arraystore
 from arraystore import ops
-from arraystore.ops import groups
+from tests import internals
 from tests.ops.stored import TILINGS, assert_same, patched, whole
 
 
@@ -14,7 +14,7 @@ def naive(values, labels, count, dtype=None):
 
 @pytest.mark.parametrize("tiling", TILINGS)
 def test_sums(fast_path, layout, tiling, monkeypatch):
-    monkeypatch.setattr(groups, "_PIECE_NUMBERS", 900)
+    internals.replace(monkeypatch, group_piece_numbers=900)
     model = whole((150, 23))
     model[30, 4], model[90, 4], model[100, 7] = np.inf, -np.inf, np.nan
     x = patched(fast_path, model, layout=layout, **tiling)

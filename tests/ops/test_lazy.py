@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import arraystore
-from arraystore.ops.lazy import nodes, planning, reading, shortcuts
+from tests import internals
 
 RNG = np.random.default_rng(0)
 A, B = RNG.normal(size=(61, 7)), RNG.integers(-4, 9, (61, 7)).astype(np.int32)
@@ -16,10 +16,10 @@ T = RNG.normal(size=(9, 5, 4))
 @pytest.fixture(params=["rows", "boxes"])
 def small_blocks(request, monkeypatch):
     """Small arrays take many blocks and bands, by whole rows or as wide arrays do."""
-    monkeypatch.setattr(planning, "_BLOCK_BYTES", 512)
-    monkeypatch.setattr(reading, "_LEAST_BAND_BYTES", 1)
+    internals.replace(monkeypatch, block_bytes=512)
+    internals.replace(monkeypatch, band_bytes=1)
     if request.param == "boxes":
-        monkeypatch.setattr(nodes, "_WIDE_BAND_BYTES", 1)
+        internals.replace(monkeypatch, wide_band_bytes=1)
 
 
 def stored(path, layout="fragments"):
@@ -66,6 +66,7 @@ def both(case, arrays):
     return eval(case, globals() | lazy), eval(case, globals() | {"a": A, "b": B, "c": C, "t": T})
 
 
+@pytest.mark.slow
 def test_cases_alone_together_and_streamed(fast_path, small_blocks):
     arrays = stored(fast_path)
     for case in CASES:
@@ -158,8 +159,8 @@ def test_times_and_narrow_floats(path):
 
 
 def test_filtered_rows_may_be_wide(path, monkeypatch):
-    monkeypatch.setattr(nodes, "WIDE_ROW_BYTES", 100)
-    monkeypatch.setattr(planning, "_WIDE_BLOCK_BYTES", 512)
+    internals.replace(monkeypatch, wide_row_bytes=100)
+    internals.replace(monkeypatch, wide_block_bytes=512)
     a, _, c, _ = (x.lazy() for x in stored(path))
     check(a[c > 0][:, :, None] * V, A[C > 0][:, :, None] * V)
     check((a[c > 0][:, :, None] * V).mean(0), (A[C > 0][:, :, None] * V).mean(0))
@@ -199,13 +200,9 @@ def test_loading_is_refused_above_the_budget(path):
 
 def test_lone_folds_go_to_the_kernels(path, monkeypatch):
     data = RNG.integers(0, 4, (3000, 6)) * 0.5
-    x, sizes, value = arraystore.save(path, data, encoding="dictionary"), [], shortcuts._value
-
-    def watched(node, known):
-        sizes.extend(values.size for values in known.values())
-        return value(node, known)
-
-    monkeypatch.setattr(shortcuts, "_value", watched)
+    x, sizes = arraystore.save(path, data, encoding="dictionary"), []
+    function = internals.find("elementwise_function")
+    internals.replace(monkeypatch, elementwise_function=lambda f, v: sizes.append(v.size) or function(f, v))
     check((x**2).sum(0), (data**2).sum(0))
     check(np.log1p(x) @ V[:6], np.log1p(data) @ V[:6])
     assert 0 < max(sizes) <= 256

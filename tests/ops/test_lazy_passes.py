@@ -7,9 +7,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import arraystore
-from arraystore.ops.lazy.explaining import predict
 from arraystore.read.snapshot import Snapshot
+from tests import internals
 
+predict = internals.find("predict")
 SMALL = np.arange(60.0).reshape(20, 3)
 
 
@@ -33,7 +34,7 @@ def test_three_aggregates_read_and_decode_each_array_once(large, monkeypatch):
     arraystore.configure(memory="24MiB", threads=3)
     cells, select = [], Snapshot.select
     monkeypatch.setattr(
-        Snapshot, "select", lambda s, part, sweep: cells.append(part.size) or select(s, part, sweep)
+        Snapshot, "select", lambda s, part, *rest: cells.append(part.size) or select(s, part, *rest)
     )
     got, nbytes = measured((x**2).sum(), (x * y).sum(0), y.lazy()[x.lazy()[:, 0] > 0].mean())
     for value, wanted in zip(got, [(a**2).sum(), (a * b).sum(0), b[a[:, 0] > 0].mean()], strict=True):

@@ -3,7 +3,7 @@ import pytest
 
 import arraystore
 from arraystore import ops
-from arraystore.ops import blocks
+from tests import internals
 from tests.ops.stored import (
     TILINGS,
     assert_nothing_reserved,
@@ -17,7 +17,7 @@ from tests.ops.stored import (
 
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 40_000)
+    internals.replace(monkeypatch, mapped_block_bytes=40_000)
 
 
 @pytest.mark.parametrize("tiling", TILINGS)
@@ -46,6 +46,7 @@ def test_small_shapes(fast_path, shape):
     assert_same(ops.map_blocks(np.negative, x, out=fast_path, overwrite=True)[...], -model)
 
 
+@pytest.mark.slow
 def test_columns_in_and_out_are_read_once(fast_path):
     arraystore.configure(memory="2MB")
     model = np.random.default_rng(0).random((2000, 300))

@@ -4,9 +4,10 @@ import pytest
 
 import arraystore
 from arraystore import ops
-from arraystore.ops.blocking import Blocking
-from arraystore.ops.factors import Factor
-from arraystore.ops.multiplying import Product
+from arraystore.ops.matrices.blocking import Blocking
+from arraystore.ops.matrices.factors import Factor
+from arraystore.ops.matrices.matmul import Product
+from arraystore.runtime.job import Job
 from tests.ops.stored import (
     TILINGS,
     assert_nothing_reserved,
@@ -89,6 +90,7 @@ def test_large_integers_and_infinities_follow_numpy(fast_path):
             assert_same(ops.matmul(x, x), wide @ wide)
 
 
+@pytest.mark.slow
 def test_reads_stay_within_the_prediction(fast_path):
     arraystore.configure(memory="1MiB")
     a = np.random.default_rng(0).random((512, 512))
@@ -96,7 +98,7 @@ def test_reads_stay_within_the_prediction(fast_path):
     for (left, u), (right, v) in [((x, a), (x, a)), ((x, a), (x.T, a.T)), ((x.T, a.T), (x, a))]:
         c, read = bytes_read(lambda: ops.matmul(left, right, out=fast_path, name="c", overwrite=True))  # noqa: B023
         np.testing.assert_allclose(c[...], u @ v)
-        product = Product(Factor.of(left, left=True), Factor.of(right, left=False), a.dtype, None)
+        product = Product(Factor.of(left, left=True), Factor.of(right, left=False), a.dtype, Job.begin())
         # The prediction knows the shape of pages only roughly.
         assert read <= 1.25 * product.blocking(c.tile, 4 * c[: c.tile[0]].nbytes).read_bytes
         # The wrong loop order would read an operand over a hundred times.

@@ -58,7 +58,7 @@ def test_dot_follows_numpy(x):
         (lambda x: algorithms.pca(x, 2, progress=True), "progress must be a function"),
         (lambda x: algorithms.linreg_cg(x, TABLE[:, 0], progress=True), "progress must be a function"),
         (lambda x: arraystore.compute([x.lazy().sum(), x.lazy().max()]), r"compute\(\*expressions\)"),
-        (lambda x: algorithms.pca(x + 1, 2), "arraystore.save"),
+        (lambda x: algorithms.pca(TABLE, 2), "arraystore.save"),
         (lambda x: x @ np.ma.masked_less(V, 3), "plain array"),
     ],
 )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.ops import products
+from tests import internals
 
 
 @pytest.fixture
@@ -17,13 +17,13 @@ def save(fast_path, layout):
 @pytest.fixture
 def decoded(monkeypatch):
     """The sizes of the parts that products decode rather than multiply in place."""
-    sizes, add = [], products.Contraction._add_dense
+    sizes, add = [], internals.find("product_of_decoded")
 
-    def counted(self, part, *rest):
+    def counted(self, state, part):
         sizes.append(part.values.size)
-        add(self, part, *rest)
+        add(self, state, part)
 
-    monkeypatch.setattr(products.Contraction, "_add_dense", counted)
+    internals.replace(monkeypatch, product_of_decoded=counted)
     return sizes
 
 

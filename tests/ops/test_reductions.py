@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.ops.reductions import KINDS, reduce
-from arraystore.read.parts import Mapped
-from arraystore.tiles.registry import DENSE
+from tests import internals
 from tests.ops.tables import patch, table
 
+DENSE = internals.find("dense_encodings")
+KINDS = ("sum", "mean", "var", "std", "min", "max")
 DISTINCT = ("sum", "var", "min", "max")  # mean and std only finish differently
 
 
@@ -25,11 +25,11 @@ def every_axis(rank):
 
 
 def assert_reductions(x, model, kinds=DISTINCT, axes=None, **options):
-    operand = x if isinstance(x, Mapped) else x._view()
     for kind, axis in itertools.product(kinds, axes or every_axis(model.ndim)):
         with np.errstate(all="ignore"):
             expected = getattr(np, kind)(model, axis=axis, **options)
-        result = reduce(operand, kind, axis=axis, **options)
+        result = getattr(x, kind)(axis=axis, **options)
+        result = result.compute() if isinstance(x, arraystore.Expression) else result
         assert (type(result), result.dtype, result.shape) == (type(expected), expected.dtype, expected.shape)
         if kind in ("min", "max") or expected.dtype.kind not in "fc":
             np.testing.assert_array_equal(result, expected, err_msg=f"{kind} {axis}")
@@ -84,9 +84,9 @@ def test_layouts(save, layout):
 
 
 def test_kernels_do_the_work(save, monkeypatch):
-    x = save(table(3000), encoding="columns")._view()
+    x = save(table(3000), encoding="columns")
     monkeypatch.setattr(kernels, "gather", None)
-    assert [reduce(x, kind) for kind in ("sum", "max")] == [table(3000).sum(), table(3000).max()]
+    assert [getattr(x, kind)() for kind in ("sum", "max")] == [table(3000).sum(), table(3000).max()]
 
 
 @pytest.mark.parametrize("dtype", [*"?bBhIlLfFD", "m8[s]", "M8[D]"])
@@ -102,7 +102,7 @@ def test_dtypes(save, dtype):
     assert_reductions(x, model, allowed, [None, 0, 1])
     for kind in set(KINDS) - set(allowed):
         with pytest.raises(TypeError):
-            reduce(x._view(), kind)
+            getattr(x, kind)()
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
@@ -112,7 +112,7 @@ def test_narrow_floats_widen(save, dtype):
     assert_reductions(x, model, ["min", "max"], [None, 0])
     for kind in ("sum", "mean", "var", "std"):
         expected = getattr(model.astype("d"), kind)(axis=0).astype("f")
-        np.testing.assert_allclose(reduce(x._view(), kind, axis=0), expected, 1e-6, strict=True)
+        np.testing.assert_allclose(getattr(x, kind)(axis=0), expected, 1e-6, strict=True)
 
 
 @pytest.mark.parametrize("dtype", "iIlL")
@@ -146,7 +146,7 @@ def test_cells_over_a_fill_value(fast_path, dtype, fill, tile):
 def test_a_vast_array_costs_its_cells(fast_path):
     x = arraystore.create(fast_path, (10**12, 10**12), "d", fill_value=1)
     x[[5, 10**11], [7, 10**10]] = [-4, 1e12 + 1]
-    results = [reduce(x._view(), kind) for kind in ("sum", "mean", "var", "min", "max")]
+    results = [getattr(x, kind)() for kind in ("sum", "mean", "var", "min", "max")]
     np.testing.assert_allclose(results, [1e24, 1, 1, -4, 1e12 + 1])
 
 
@@ -156,21 +156,20 @@ def test_empty_axes_and_errors_are_numpys(save):
     assert_reductions(x, model, ["sum"])
     assert_reductions(x, model, KINDS, [1])
     with pytest.warns(RuntimeWarning):
-        assert np.isnan(reduce(x._view(), "mean"))
+        assert np.isnan(x.mean())
     with pytest.raises(ValueError, match="zero-size"):
-        reduce(x._view(), "min", axis=0)
-    x = save(np.ones((2, 3)))._view()
+        x.min(axis=0)
+    x = save(np.ones((2, 3)))
     for error, kind, options in [
         (np.exceptions.AxisError, "sum", {"axis": 2}),
         (ValueError, "max", {"axis": (0, 0)}),
         (TypeError, "mean", {"axis": 0.5}),
-        (arraystore.Error, "median", {}),
-        (arraystore.Error, "min", {"dtype": "f"}),
-        (arraystore.Error, "sum", {"ddof": 1}),
+        (TypeError, "min", {"dtype": "f"}),
+        (TypeError, "sum", {"ddof": 1}),
         (arraystore.Error, "var", {"dtype": int}),
     ]:
         with pytest.raises(error):
-            reduce(x, kind, **options)
+            getattr(x, kind)(**options)
 
 
 def test_degrees_of_freedom(save):
@@ -178,18 +177,18 @@ def test_degrees_of_freedom(save):
     x = save(model, tile=(20, 5))
     assert_reductions(x, model, ["var", "std"], [None, 0, 1], ddof=1)
     with pytest.warns(RuntimeWarning, match="Degrees of freedom"):
-        reduce(x._view(), "var", axis=1, ddof=12)
+        x.var(axis=1, ddof=12)
     with warnings.catch_warnings(action="ignore"):
         assert_reductions(x, model, ["var"], [1], ddof=13)
 
 
 def test_accuracy(save):
     noise = np.random.default_rng(0).integers(-1000, 1000, (20_000, 3)) / 1024
-    x = save(noise + 1e9, tile=(1000, 3))._view()
-    np.testing.assert_allclose(reduce(x, "var", axis=0), noise.var(axis=0), 1e-7)
+    x = save(noise + 1e9, tile=(1000, 3))
+    np.testing.assert_allclose(x.var(axis=0), noise.var(axis=0), 1e-7)
     bands = np.r_[1e16, [1.0] * 20, -1e16][None]  # each is a piece of its own
-    assert reduce(save(bands, tile=(1, 1))._view(), "sum") == 20
-    assert reduce(save(np.full(300_000, 0.1, "f"))._view(), "mean") == np.float32(0.1)
+    assert save(bands, tile=(1, 1)).sum() == 20
+    assert save(np.full(300_000, 0.1, "f")).mean() == np.float32(0.1)
 
 
 @pytest.mark.parametrize("encoding", DENSE)
@@ -199,7 +198,7 @@ def test_mapped(save, encoding, function):
     x = save(model, encoding=encoding, tile=(700, 12))
     x[5, 5] = model[5, 5] = 77
     quiet = np.errstate(all="ignore")(function)
-    assert_reductions(Mapped(x._view(), quiet), quiet(model), ["sum", "var", "min"], [0, 1])
+    assert_reductions(function(x), quiet(model), ["sum", "var", "min"], [0, 1])
 
 
 def test_a_result_larger_than_the_budget_is_completed_in_windows(save):
@@ -207,9 +206,9 @@ def test_a_result_larger_than_the_budget_is_completed_in_windows(save):
     x = save(model, tile=(2, 50_000), fill_value=1)
     x.resize((6, 300_000))
     x[5, ::5000] = 3
-    roomy, told = reduce(x._view(), "var", axis=0), []
+    roomy, told = x.var(axis=0), []
     arraystore.configure(memory="16MB")
-    tight = reduce(x._view(), "var", axis=0, progress=lambda *both: told.append(both))
+    tight = x.var(axis=0, progress=lambda *both: told.append(both))
     assert tight.tobytes() == roomy.tobytes()
     np.testing.assert_allclose(tight, x[...].var(axis=0))
     assert told == sorted(told)

@@ -10,19 +10,17 @@ import pytest
 
 import arraystore
 from arraystore.ops import gram, mmchain
-from arraystore.ops.reductions import reduce
-from arraystore.read import pieces
-from arraystore.read.parts import Mapped
 from arraystore.runtime import budget
 from arraystore.storage import caches
+from tests import internals
 from tests.ops.tables import patch, table
 
 V = np.random.default_rng(0).normal(size=300)
 
 OPERATORS = {
-    "mean of columns": lambda x, **options: reduce(x._view(), "mean", axis=0, **options),
-    "var of columns": lambda x, **options: reduce(x._view(), "var", axis=0, **options),
-    "max of rows": lambda x, **options: reduce(x._view(), "max", axis=1, **options),
+    "mean of columns": lambda x, **options: x.mean(axis=0, **options),
+    "var of columns": lambda x, **options: x.var(axis=0, **options),
+    "max of rows": lambda x, **options: x.max(axis=1, **options),
     "gram": gram,
     "mmchain": lambda x, **options: mmchain(x, V[: x.shape[1]], **options),
 }
@@ -48,7 +46,7 @@ def stored(request, tmp_path_factory):
 
 @pytest.fixture
 def x(stored, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 1 << 18)
+    internals.replace(monkeypatch, piece_bytes=1 << 18)
     with arraystore.open(stored) as x:
         yield x
 
@@ -113,8 +111,8 @@ def test_a_transactions_own_writes_and_mapped_values(fast_path, options):
     x = arraystore.save(fast_path, model, **options)
     with x.transaction():
         patch(x, model)
-        for operand, values in [(x._view(), model), (Mapped(x._view(), np.square), model**2)]:
-            np.testing.assert_array_equal(reduce(operand, "sum", axis=0), values.sum(axis=0))
+        for operand, values in [(x, model), (np.square(x), model**2)]:
+            np.testing.assert_array_equal(np.asarray(operand.sum(axis=0)), values.sum(axis=0))
             np.testing.assert_array_equal(gram(operand), values.T @ values)
             np.testing.assert_array_equal(mmchain(operand, v), values.T @ (values @ v))
 
@@ -123,7 +121,8 @@ INTERRUPTED = """
 import signal, sys
 import numpy as np
 import arraystore
-from arraystore.storage import budget
+from arraystore.runtime import budget
+from arraystore.storage import caches
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 arraystore.configure(threads=2)

@@ -4,7 +4,7 @@ from scipy import sparse
 
 import arraystore
 from arraystore.algorithms import pca
-from arraystore.ops.sparse import aligning, feeds
+from tests import internals
 from tests.ops.sparse_data import assert_same, huge, patched, store, thin
 
 W, V = np.arange(1.0, 31)[:, None], np.arange(-5.0, 6)
@@ -44,8 +44,7 @@ GATHERING = [
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr(feeds, "TASK_ENTRIES", 23)
-    monkeypatch.setattr(aligning, "TASK_ENTRIES", 200)
+    internals.replace(monkeypatch, piece_entries=100)
 
 
 def test_expressions_match_numpy(fast_path, matrix_layout, small_batches):

@@ -7,8 +7,8 @@ import scipy.sparse as sp
 
 import arraystore
 from arraystore import ops
-from arraystore.ops.sparse.multiplying import density
-from arraystore.ops.sparse.multiplying.panels import Panel
+from arraystore.ops.matrices.sparse import density
+from arraystore.ops.matrices.sparse.panels import Panel
 from tests.ops.stored import assert_nothing_reserved, assert_same, interrupt, whole
 
 
@@ -211,6 +211,7 @@ def test_cost_follows_the_entries(fast_path, options):
         assert_same(values, found.data)
 
 
+@pytest.mark.slow
 def test_operands_and_results_beyond_the_budget(fast_path):
     a, dense = scattered((9000, 9000), 40_000).tocsr(), whole((9000, 70))
     x, y = arraystore.save(fast_path, a, name="a"), arraystore.save(fast_path, dense, name="b")

@@ -5,7 +5,7 @@ from scipy import sparse
 import arraystore
 from arraystore import ops
 from arraystore.algorithms import kmeans, linreg_cg, pca
-from arraystore.ops.sparse import blocks, feeds
+from tests import internals
 from tests.ops.sparse_data import assert_same, huge, patched, store, thin
 
 KINDS = ["sum", "mean", "var", "std", "min", "max"]
@@ -14,8 +14,8 @@ KINDS = ["sum", "mean", "var", "std", "min", "max"]
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch, request):
     if "huge" not in request.node.name:
-        monkeypatch.setattr(feeds, "TASK_ENTRIES", 97)
-        monkeypatch.setattr(blocks, "BLOCK_NUMBERS", 128)
+        internals.replace(monkeypatch, piece_entries=97)
+        internals.replace(monkeypatch, csr_block_numbers=128)
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,14 @@ import pytest
 
 import arraystore
 from arraystore import ops
-from arraystore.ops import ranking
+from tests import internals
 from tests.ops.stored import TILINGS, assert_nothing_reserved, assert_same, interrupt, patched, whole
 
 
 @pytest.fixture(autouse=True)
 def _small_tasks(monkeypatch):
-    monkeypatch.setattr(ranking, "SCORES", 256)
-    monkeypatch.setattr(ranking, "QUERIES", 8)
+    internals.replace(monkeypatch, ranked_scores=256)
+    internals.replace(monkeypatch, ranked_queries=8)
 
 
 def check(x, model, queries, k, largest=True):

@@ -47,6 +47,7 @@ def test_a_mostly_empty_matrix_costs_its_cells(fast_path, layout):
     assert (t.shape, t[9_000_000, 5], t[2, 999_999], t[5, 5]) == ((10**7, 10**6), 1, 2, -1)
 
 
+@pytest.mark.slow
 def test_pages_are_read_about_once(fast_path):
     arraystore.configure(memory="2MB")
     model = np.random.default_rng(0).random((1100, 900))

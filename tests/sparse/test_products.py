@@ -6,8 +6,6 @@ from scipy import sparse
 
 import arraystore
 from arraystore import ops
-from arraystore.ops.products import matmul
-from arraystore.ops.sparse import products
 from tests.sparse.test_rows import FORMS, counts
 
 
@@ -62,8 +60,8 @@ def test_dtypes_follow_the_dense_product(fast_folder, stored):
 
 def test_a_chosen_dtype(fast_path):
     x = arraystore.save(fast_path, sparse.csr_array(np.array([[2**24, 1]], "f")))
-    assert matmul(x._view(), np.ones(2, "f"), left=False, dtype="d").tolist() == [2**24 + 1]
-    assert matmul(x._view(), np.ones(2), left=False, dtype="f").dtype == "f"
+    assert np.matmul(x, np.ones(2, "f"), dtype="d").tolist() == [2**24 + 1]
+    assert np.matmul(x, np.ones(2), dtype="f").dtype == "f"
 
 
 @pytest.mark.parametrize("shape", [(40,), (4, 5, 6), (0, 5), (5, 0)], ids=str)
@@ -99,10 +97,10 @@ def test_one_pass_of_mmchain_mends_the_rows_that_shares_split(fast_path):
     model = sparse.csr_array(counts((90, 3000), 0.6, "d") * rng.random(3000))
     x = arraystore.save(fast_path, model, layout=arraystore.Fragments(capacity=20_001))
     v, w, told = rng.random((3000, 1)), rng.random((90, 1)), []
-    assert products._split_rows(x._view(), 1 << 15, 90)
-    one_pass = products.chain(x._view(), v, w, v.dtype, lambda *pair: told.append(pair))
+    one_pass = ops.mmchain(x, v, w, progress=lambda *pair: told.append(pair))
     np.testing.assert_allclose(one_pass, model.T @ (w * (model @ v)), rtol=1e-12)
-    assert told[-1] == (model.nnz, model.nnz)
+    assert len(told) > 1 and told[-1] == (model.nnz, model.nnz)
+    assert told[0][0] > 20_000  # two passes would count each tile's entries as half
 
     results = []
     for threads in (1, 2):

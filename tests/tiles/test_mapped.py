@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.ops.products import matmul
-from arraystore.read.parts import Mapped
 from arraystore.tiles.chooser import encode_dense
 from arraystore.tiles.columns import describe
 from arraystore.tiles.registry import map_tile
+from tests import internals
 from tests.kernels.tiles import Tile, outer
 from tests.tiles.columns.forms import FORMS, encoded_table, planned, table
 from tests.tiles.test_malformed import mutated
@@ -100,20 +99,20 @@ def test_malformed_meta_raises(encoding):
 
 
 @each_function
-def test_products_of_a_mapped_array(path, layout, function):
+def test_products_of_a_mapped_array(path, layout, function, monkeypatch):
     rng = np.random.default_rng(3)
     model = rng.integers(0, 9, (6000, 2))[:, [0, 1] * 4] / 2
-    seen = []
-
-    def watched(values):
-        seen.append(values.size)
-        return function(values)
+    seen, apply = [], internals.find("elementwise_function")
+    internals.replace(
+        monkeypatch, elementwise_function=lambda f, values: seen.append(values.size) or apply(f, values)
+    )
 
     def check():
         seen.clear()
-        operand, values = Mapped(x._view(), watched), function(model)
+        operand, values = function(x.lazy()), function(model)
         for left, expected in [(False, values.sum(axis=1)), (True, values.sum(axis=0))]:
-            got = matmul(operand, np.ones(model.shape[not left]), left=left)
+            ones = np.ones(model.shape[not left])
+            got = (ones @ operand if left else operand @ ones).compute()
             np.testing.assert_allclose(got, expected, atol=1e-9)
         assert layout != "fragments" or sum(seen) < model.size / 4
 

@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from arraystore.algorithms.blocks import sum_rows
-from arraystore.model.values import Cells
-from arraystore.ops.sparse import feeds
-from arraystore.read.snapshot import Snapshot
-from arraystore.read.sparse.shares import count_entries
+from arraystore.engine.fold import Each, Lane
+from arraystore.engine.scan import once, run
+from arraystore.engine.sources.source import Source
+from arraystore.read.parts import Sparse
+from arraystore.runtime.job import Job
 
 _SAMPLE_CELLS = 1 << 17
 _LEAST_SAMPLE_ROWS = 8
@@ -24,7 +25,7 @@ _NONE = np.zeros(0)
 
 
 class Columns(NamedTuple):
-    """Mirrors Columns in kernels/sgd.cpp. By default, steps see the columns as they are."""
+    """Mirrors Columns in kernels/algorithms/sgd.cpp. By default, steps see the columns as they are."""
 
     shifts: np.ndarray = _NONE
     scales: np.ndarray = _NONE
@@ -68,14 +69,14 @@ class Moments:
         return bool(centred.all() and ((spread >= slack**-2) & (spread <= slack**2)).all())
 
 
-def moments(x: Snapshot, sample: np.ndarray, *, robust: bool, whole: bool) -> Moments:
+def moments(x: Source, sample: np.ndarray, *, robust: bool, whole: bool) -> Moments:
     """From some rows that are a fair sample and, if `whole`, one scan. If `robust`, outliers count for less."""
     rows, columns = x.shape
-    width = count_entries(x) / rows if x.schema.sparse else columns
+    width = x.entries / rows if x.sparse else columns
     sample = sample[:: max(len(sample) // max(int(_SAMPLE_CELLS / max(width, 1)), _LEAST_SAMPLE_ROWS), 1)]
     values = x.rows(sample).astype(np.float64)
     # Sums are taken about the median, so that a large offset does not cancel their digits.
-    if x.schema.sparse:
+    if x.sparse:
         usual = np.zeros(columns)
         mostly = np.flatnonzero(np.bincount(values.indices, minlength=columns) > len(sample) / 2)
         usual[mostly] = _median(values[:, mostly].toarray())
@@ -93,7 +94,8 @@ def moments(x: Snapshot, sample: np.ndarray, *, robust: bool, whole: bool) -> Mo
         for total, terms in zip(totals, found[1], strict=True):
             np.add.at(total, found[0], terms)
 
-    def of_batch(batch: Cells) -> tuple[np.ndarray, np.ndarray]:
+    def of_batch(part: Sparse) -> tuple[np.ndarray, np.ndarray]:
+        batch = part.cells()
         return batch.coords[1], of_entries(batch.coords[1], batch.values)
 
     def of_block(_: slice, block: np.ndarray) -> np.ndarray:
@@ -108,8 +110,8 @@ def moments(x: Snapshot, sample: np.ndarray, *, robust: bool, whole: bool) -> Mo
     if not whole:
         rows = len(sample)
         add((places, of_entries(places, cells)))
-    elif x.schema.sparse:
-        feeds.fold(feeds.stored(x), of_batch, add, what="sgd")
+    elif x.sparse:
+        run(once(Lane(x, Each("sgd", of_batch, add))), Job.begin())
     else:
         totals = sum_rows(x, of_block, what="sgd", result=totals.size)
     sums, squares, unusual, entries = totals

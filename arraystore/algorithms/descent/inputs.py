@@ -6,11 +6,11 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from arraystore.algorithms import arguments
-from arraystore.ops.operands import dense_rows, is_stored, view
-from arraystore.read.indexing.masks import unmasked
-from arraystore.read.snapshot import Snapshot
+from arraystore.engine.sources.source import Source
+from arraystore.ops.operands import Operand, any_source
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 
 LOSSES = ("squared", "logistic", "hinge")
@@ -19,21 +19,21 @@ _LABELS_AT_ONCE = 1 << 16
 _RISING = (2, 4, 8, 16)
 
 
-def labels(y: Any, rows: int) -> Snapshot | np.ndarray:
+def labels(y: Operand | ArrayLike, rows: int) -> Source:
     if hasattr(y, "tocoo"):
         raise UnsupportedError("y in memory must be a NumPy array; pass y.toarray(), or save it")
-    found = view(y, "sgd") if is_stored(y) else unmasked(y)
+    found = any_source(y, "sgd")
     if found.shape != (rows,):
         raise InvalidError(f"y must have shape ({rows},) to match x, not {found.shape}")
     arguments.require_real(found.dtype, "y")
     return found
 
 
-def starting_loss(y: Snapshot | np.ndarray, loss: str) -> tuple[float, float]:
+def starting_loss(y: Source, loss: str) -> tuple[float, float]:
     """The mean loss of a model of zeros and, for squared loss, the mean of `y`. This pass also checks the labels."""
     rows, total, squares, negatives = y.shape[0], 0.0, 0.0, set()
     for start in range(0, rows, _LABELS_AT_ONCE):
-        values = dense_rows(y, slice(start, start + _LABELS_AT_ONCE)).astype(np.float64)
+        values = y.dense_rows(slice(start, start + _LABELS_AT_ONCE)).astype(np.float64)
         good = np.isfinite(values) if loss == "squared" else (values == 0) | (np.abs(values) == 1)
         if not good.all():
             wanted = "finite" if loss == "squared" else "0 and 1, -1 and 1, or booleans, such as y == label"
@@ -52,13 +52,13 @@ def starting_loss(y: Snapshot | np.ndarray, loss: str) -> tuple[float, float]:
     return {"squared": squares / rows / 2, "logistic": math.log(2), "hinge": 1.0}[loss], total / rows
 
 
-def variance(y: Snapshot | np.ndarray, mean: float) -> float:
+def variance(y: Source, mean: float) -> float:
     starts = range(0, y.shape[0], _LABELS_AT_ONCE)
-    parts = (dense_rows(y, slice(start, start + _LABELS_AT_ONCE)).astype(np.float64) for start in starts)
+    parts = (y.dense_rows(slice(start, start + _LABELS_AT_ONCE)).astype(np.float64) for start in starts)
     return sum(float(np.square(part - mean).sum()) for part in parts) / y.shape[0]
 
 
-def number(value: Any, name: str, *, zero: bool) -> float:
+def number(value: object, name: str, *, zero: bool) -> float:
     if isinstance(value, Real) and 0 <= float(value) < math.inf and (zero or value):
         return float(value)
     raise InvalidError(

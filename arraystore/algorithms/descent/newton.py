@@ -14,8 +14,7 @@ import numpy as np
 
 from arraystore.algorithms.cholesky import unit_scales
 from arraystore.algorithms.descent.order import Runs
-from arraystore.ops.operands import dense_rows
-from arraystore.read.snapshot import Snapshot
+from arraystore.engine.sources.source import Source
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -53,8 +52,8 @@ def numbers_held(columns: int) -> int:
 class Objective:
     """Scans run on one thread, in row order, so their bits do not depend on the budget."""
 
-    x: Snapshot
-    y: Snapshot | np.ndarray
+    x: Source
+    y: Source
     loss: str
     penalty: float
     intercept: bool
@@ -187,14 +186,14 @@ class Objective:
         bounds, (rows, columns) = self.runs.bounds[: -1 : self.runs.strata].tolist(), self.x.shape
         height = max(_BLOCK_NUMBERS // columns, 1)
         for start, stop in zip(bounds, [*bounds[1:], rows], strict=True):
-            y = dense_rows(self.y, slice(start, stop)).astype(np.float64)
+            y = self.y.dense_rows(slice(start, stop)).astype(np.float64)
             values = self.x.rows(np.arange(start, stop))
-            if self.x.schema.sparse and not dense:
+            if self.x.sparse and not dense:
                 yield values.astype(np.float64, copy=False), y
                 continue
             for top in range(0, len(y), height):
                 part = values[top : top + height]
-                part = part.toarray() if self.x.schema.sparse else part
+                part = part.toarray() if self.x.sparse else part
                 yield part.astype(np.float64, copy=False) - self.centre, y[top : top + height]
             del values, part  # before the next read, so that only one is held
 

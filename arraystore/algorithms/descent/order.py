@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from arraystore.engine.sources.source import Source
 from arraystore.layouts.planes import has_planes
 from arraystore.layouts.tiles import DenseTiles, refs_of
 from arraystore.loader.order import permutation
@@ -56,11 +57,12 @@ class Window:
         return permutation(self.seed, 0, len(self))
 
 
-def cut_runs(x: Snapshot) -> Runs:
+def cut_runs(x: Source) -> Runs:
     rows = x.shape[0]
     longest = max(rows // LEAST_RUNS, 1)  # small arrays have too few pages to mix
-    pages, small = None, x.encoded_bytes <= _SMALL_BYTES and not has_planes(x.schema)
-    if x.schema.sparse:
+    planes = any(has_planes(each.schema) for each in x.snapshots)
+    pages, small = None, x.encoded_bytes <= _SMALL_BYTES and not planes
+    if x.sparse:
         places, weights = _weights(x)
         cuts = np.interp(
             np.arange(0, weights[-1], PAGE_BYTES if small else _LONG_RUN_BYTES), weights, places
@@ -69,8 +71,8 @@ def cut_runs(x: Snapshot) -> Runs:
         sizes = np.diff(np.interp(bounds, places, weights))
     else:
         row_bytes = max(x.shape[1] * step_dtype(x.dtype).itemsize, _LEAST_ROW_BYTES)
-        starts = np.unique(np.concatenate([[0, rows], *_page_starts(x)]))
-        run_bytes = _LONG_RUN_BYTES if has_planes(x.schema) else PAGE_BYTES
+        starts = np.unique(np.concatenate([[0, rows], *(_page_starts(x.stored) if x.stored else ())]))
+        run_bytes = _LONG_RUN_BYTES if planes else PAGE_BYTES
         bounds = _split(starts, min(max(run_bytes // row_bytes, 1), longest))
         if len(starts) > 2 and 2 * len(bounds) > 3 * len(starts) and not small:
             pages = starts.searchsorted(bounds[:-1], "right") - 1
@@ -126,10 +128,13 @@ def _page_starts(x: Snapshot) -> Iterator[np.ndarray]:
                 yield np.arange(lo, min(hi, x.shape[0]), max(header.page_rows, 1))
 
 
-def _weights(x: Snapshot) -> tuple[np.ndarray, np.ndarray]:
+def _weights(x: Source) -> tuple[np.ndarray, np.ndarray]:
     """Some rows of a sparse matrix, and the bytes of CSR above each if every tile's entries are spread evenly."""
     spans = [(0, x.shape[0], x.shape[0] * _LEAST_ROW_BYTES)]
-    spans += [(s.region.lo[0], s.region.hi[0], s.count * ENTRY_BYTES) for s in shares(x, 1 << 15)]
+    if x.stored:
+        spans += [(s.region.lo[0], s.region.hi[0], s.count * ENTRY_BYTES) for s in shares(x.stored, 1 << 15)]
+    else:
+        spans += [(0, x.shape[0], x.entries * ENTRY_BYTES)]
     lo, hi, nbytes = np.array(spans).T
     places, index = np.unique(np.append(lo, hi), return_inverse=True)
     density = np.bincount(index, np.append(nbytes, -nbytes) / np.tile(hi - lo, 2)).cumsum()

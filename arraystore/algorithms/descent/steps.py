@@ -9,13 +9,11 @@ import numpy as np
 
 from arraystore.algorithms.descent.columns import Columns
 from arraystore.algorithms.descent.order import Window, step_dtype
+from arraystore.engine.sources.source import Source
 from arraystore.layouts.planes import has_planes
 from arraystore.layouts.tiles import Batch, DenseTiles, refs_of
 from arraystore.model.selection import Outer, Picks
-from arraystore.ops.operands import dense_rows
-from arraystore.read.parts import DECODED_BYTES
-from arraystore.read.snapshot import Snapshot
-from arraystore.read.sparse.rows import csr_rows
+from arraystore.read.parts import DECODED_BYTES, StoredRows, resolve
 from arraystore.runtime.errors import CorruptionError, InvalidError
 from arraystore.storage.pool import Sweep
 from arraystore.storage.refs import REF
@@ -25,7 +23,7 @@ _LANES = 4
 
 
 class Pace(NamedTuple):
-    """Mirrors Pace in kernels/sgd.cpp. Step t of an epoch has size `first - t * slope`."""
+    """Mirrors Pace in kernels/algorithms/sgd.cpp. Step t of an epoch has size `first - t * slope`."""
 
     loss: int
     intercept: float  # the size of its steps over the weights'; 0 if there is none
@@ -64,12 +62,10 @@ def padded(count: int) -> int:
     return -(-count // _LANES) * _LANES
 
 
-def descend(
-    x: Snapshot, y: Snapshot | np.ndarray, window: Window, model: Model, pace: Pace, sweep: Sweep | None
-) -> float:
+def descend(x: Source, y: Source, window: Window, model: Model, pace: Pace, sweep: Sweep | None) -> float:
     """One step for each row. Returns the sum of their losses, each taken before its step."""
     rows = window.rows()
-    labels = np.ascontiguousarray(dense_rows(y, rows), np.float64)
+    labels = np.ascontiguousarray(y.dense_rows(rows), np.float64)
     state = (
         tuple(model.columns),
         np.array(pace, np.float64),
@@ -79,21 +75,22 @@ def descend(
         labels,
     )
     try:
-        if x.schema.sparse:
+        if x.sparse:
             loss, bad = kernels.descend_sparse(*_csr(x, rows), *state)
         else:
             with ExitStack() as held:
                 loss, bad = kernels.descend_dense(*_dense(x, rows, held, sweep), x.shape[1], *state)
     except CorruptionError:
-        x.pin.check()  # blocks are missing for a better reason if the store was replaced
+        for snapshot in x.snapshots:
+            snapshot.pin.check()  # blocks are missing for a better reason if the store was replaced
         raise
     if bad >= 0:
         raise _not_finite(x, int(rows[bad]))
     return float(loss)
 
 
-def _csr(x: Snapshot, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    matrix = csr_rows(x, rows)
+def _csr(x: Source, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    matrix = x.rows(rows)
     return (
         np.ascontiguousarray(matrix.indptr, np.int64),
         np.ascontiguousarray(matrix.indices, np.int64),
@@ -102,13 +99,14 @@ def _csr(x: Snapshot, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndar
 
 
 def _dense(
-    x: Snapshot, rows: np.ndarray, held: ExitStack, sweep: Sweep | None
+    x: Source, rows: np.ndarray, held: ExitStack, sweep: Sweep | None
 ) -> tuple[list[Batch], np.ndarray, int]:
     """Held pages for the rows that one tile supplies whole, and a buffer with the others decoded in their places."""
     dtype, columns = step_dtype(x.dtype), range(x.shape[1])
     same = number_code(x.dtype) == number_code(dtype)
-    paged = same and x.schema.order == "row" and not has_planes(x.schema)
-    clean, dirty = _resolve(x, rows, sweep) if paged else ([], np.arange(len(rows)))
+    clean, dirty = list[StoredRows](), np.arange(len(rows))
+    if same and x.stored and x.stored.schema.order == "row" and not has_planes(x.stored.schema):
+        clean, dirty = resolve(x.stored, x.domain, rows, sweep)
     if same and not clean:
         return [], as_bytes(x.select(Outer([Picks(rows), columns]), sweep)), number_code(dtype)
     decoded = np.empty((len(rows), len(columns)), dtype)  # what is never written takes no memory
@@ -116,35 +114,11 @@ def _dense(
     for start in range(0, len(dirty), step):
         places = dirty[start : start + step]
         decoded[places] = x.select(Outer([Picks(rows[places]), columns]), sweep)
-    return [_hold(*part, held, sweep) for part in clean], as_bytes(decoded), number_code(dtype)
-
-
-def _resolve(
-    x: Snapshot, rows: np.ndarray, sweep: Sweep | None
-) -> tuple[list[tuple[DenseTiles, Outer]], np.ndarray]:
-    """Tiles with the rows that they supply whole, and the positions of the other rows."""
-    columns = range(x.shape[1])
-    selection = Outer([Picks(rows), columns])
-    undecided, dirty = np.ones(len(rows), bool), np.ones(len(rows), bool)
-    clean = []
-    for layer in reversed(x.layers(selection)):
-        if not layer.dense:
-            for cells in layer.cells(sweep):
-                undecided[rows.searchsorted(cells.coords[0])] = False
-            continue
-        if not isinstance(layer, DenseTiles):
-            break
-        spanning = (layer.table[:, 1] == 0) & (layer.table[:, 3] == len(columns))
-        if undecided.all() and spanning.all() and layer.covers():
-            return [(layer, selection)], rows[:0]
-        own = np.zeros_like(undecided)
-        for (lo, hi), spans in zip(rows.searchsorted(layer.table[:, [0, 2]]).tolist(), spanning, strict=True):
-            own[lo:hi] = undecided[lo:hi] & spans
-            undecided[lo:hi] = False
-        if len(places := np.flatnonzero(own)):
-            dirty[places] = False
-            clean.append((layer.only(spanning), Outer([Picks(rows[places], places), columns])))
-    return clean, np.flatnonzero(dirty)
+    return (
+        [_hold(part.tiles, part.selection, held, sweep) for part in clean],
+        as_bytes(decoded),
+        number_code(dtype),
+    )
 
 
 def _hold(layer: DenseTiles, selection: Outer, held: ExitStack, sweep: Sweep | None) -> Batch:
@@ -158,11 +132,11 @@ def _hold(layer: DenseTiles, selection: Outer, held: ExitStack, sweep: Sweep | N
     return Batch(tiles.native, boxes, pages.native, np.frombuffer(tasks, np.int64), selection.packed)
 
 
-def _not_finite(x: Snapshot, row: int) -> InvalidError:
-    if x.schema.sparse:
+def _not_finite(x: Source, row: int) -> InvalidError:
+    if x.sparse:
         _, columns, values = _csr(x, np.array([row]))
     else:
-        columns, values = np.arange(x.shape[1]), x[row].astype(np.float64)
+        columns, values = np.arange(x.shape[1]), x.dense_rows(slice(row, row + 1))[0].astype(np.float64)
     if len(bad := np.flatnonzero(~np.isfinite(values))):
         return InvalidError(
             f"sgd needs finite values, but x has {values[bad[0]]} in row {row}, column {columns[bad[0]]}"

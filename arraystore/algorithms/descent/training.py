@@ -2,22 +2,27 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from arraystore.algorithms import arguments
 from arraystore.algorithms.descent import inputs, newton, order
 from arraystore.algorithms.descent.columns import Columns, moments, standardized
 from arraystore.algorithms.descent.steps import Model, Pace, descend, padded
+from arraystore.engine.sources.source import Source
+from arraystore.engine.sources.stored import Stored
+from arraystore.ops import operands
+from arraystore.ops.operands import Operand
 from arraystore.read.parts import DECODED_BYTES
-from arraystore.read.snapshot import Snapshot
 from arraystore.runtime import budget
 from arraystore.runtime.arguments import check_progress
 from arraystore.runtime.blas import one_blas_thread
-from arraystore.runtime.errors import ConvergenceError, InvalidError
+from arraystore.runtime.errors import ConvergenceError, InvalidError, UnsupportedError
 from arraystore.runtime.progress import Progress
 from arraystore.runtime.workers import run_all
 from arraystore.storage.pool import Sweep
@@ -52,9 +57,9 @@ class SGDResult:
 
 
 def sgd(
-    x: Any,
-    y: Any,
-    loss: str = "squared",
+    x: Operand,
+    y: Operand | ArrayLike,
+    loss: Literal["squared", "logistic", "hinge"] = "squared",
     *,
     penalty: float = 0.0,
     intercept: bool = True,
@@ -63,7 +68,7 @@ def sgd(
     seed: int = 0,
     workers: int = 1,
     replicas: int = 1,
-    precision: Any = None,
+    precision: int | Sequence[int] | np.ndarray | Literal["rising"] | None = None,
     progress: Progress | None = None,
 ) -> SGDResult:
     """Minimize `mean(loss(x @ w + b, y)) + penalty / 2 * |w|^2`, with one step for each row in each epoch.
@@ -93,13 +98,13 @@ def sgd(
     progress
         Called after each epoch with their number so far and their total.
     """
-    snapshot = arguments.table(x, "sgd")
-    rows = snapshot.shape[0]
+    source = arguments.table(operands.local(x, "sgd"), "sgd")
+    rows = source.shape[0]
     if not isinstance(loss, str) or loss not in inputs.LOSSES:
         raise InvalidError(f"unknown loss {loss!r}; choose from {', '.join(inputs.LOSSES)}")
     if not isinstance(intercept, bool | np.bool_):
         raise InvalidError(f"intercept must be True or False, not {intercept!r}")
-    y = inputs.labels(y, rows)
+    labels = inputs.labels(y, rows)
     penalty = inputs.number(penalty, "penalty", zero=True)
     seed = arguments.integer(seed, "seed", 0)
     workers = arguments.integer(workers, "workers", 1, order.LEAST_RUNS)
@@ -108,20 +113,20 @@ def sgd(
         raise InvalidError("give workers= for one shared model or replicas= for several models, not both")
     check_progress(progress)
     precisions = inputs.schedule(precision, epochs, rows)
-    views = {bits: snapshot if bits is None else snapshot.at_precision(bits) for bits in precisions}
+    views = {bits: source if bits is None else _coarse(source, bits) for bits in precisions}
     each = -(-rows // replicas)
     if penalty * each * _LEAST_STEP > _MOST_DECAY:
         raise InvalidError(f"a penalty of {penalty:.3g} leaves no step that can be taken; use a smaller one")
     step = None if step is None else inputs.number(step, "step", zero=False)
-    start_loss, mean_y = inputs.starting_loss(y, loss)
+    start_loss, mean_y = inputs.starting_loss(labels, loss)
 
-    runs = order.cut_runs(snapshot)
+    runs = order.cut_runs(source)
     problem = _Problem(
-        views, y, loss, penalty, bool(intercept), mean_y, precisions, runs, seed, workers, replicas
+        views, labels, loss, penalty, bool(intercept), mean_y, precisions, runs, seed, workers, replicas
     )
     # Squared loss is ruled by its outliers. The others ignore them, unless they lie on the wrong side.
     # Bit planes spread an outlier over its tile, as noise that a robust scale would magnify.
-    is_coarse = any(view.precision for view in views.values())
+    is_coarse = any(each.precision for view in views.values() for each in view.snapshots)
     result = problem.train(step, progress, robust=loss != "squared" and not is_coarse)
     # A run that the caller shaped may be short or bold on purpose. A default one must reach the optimum.
     if (
@@ -144,10 +149,18 @@ def sgd(
     return result
 
 
+def _coarse(x: Source, bits: int) -> Source:
+    if x.stored is None:
+        raise UnsupportedError(
+            "precision= needs a stored array; build the expression from x.at_precision(bits)"
+        )
+    return Stored(x.stored.at_precision(bits))
+
+
 @dataclass(frozen=True)
 class _Problem:
-    views: dict[int | None, Snapshot]  # by precision
-    y: Snapshot | np.ndarray
+    views: dict[int | None, Source]  # by precision
+    y: Source
     loss: str
     penalty: float
     intercept: bool
@@ -165,7 +178,7 @@ class _Problem:
         rows, count = x.shape
         seen, pace, step = self._prepare(x, step, robust)
         scratch = 2 * runs.window_bytes + min(DECODED_BYTES, runs.window_bytes)
-        scratch += 0 if x.schema.sparse else 8 * count
+        scratch += 0 if x.sparse else 8 * count
         with (
             arguments.hold((self.replicas + 1) * count + 4 * len(seen.scales) + 8 * len(runs.bounds), "sgd"),
             budget.scratch(scratch, "sgd", tasks=lanes) as parallel,
@@ -220,7 +233,7 @@ class _Problem:
     def _sample(self) -> np.ndarray:
         return order.windows(self.runs, self.seed, 0, 1)[0].rows()
 
-    def _prepare(self, x: Snapshot, step: float | None, robust: bool) -> tuple[Columns, Pace, float]:
+    def _prepare(self, x: Source, step: float | None, robust: bool) -> tuple[Columns, Pace, float]:
         """How steps see the columns, their pace at the start, and their size in the columns' own units."""
         count, code, penalty = x.shape[1], inputs.LOSSES.index(self.loss), self.penalty
         each = -(-x.shape[0] // self.replicas)
@@ -252,8 +265,8 @@ class _Problem:
 
 
 def _epoch(
-    x: Snapshot,
-    y: Snapshot | np.ndarray,
+    x: Source,
+    y: Source,
     windows: list[order.Window],
     models: list[Model],
     pace: Pace,

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.ops.operands import is_stored
+from arraystore.engine.sources.source import Source
+from arraystore.ops.operands import is_operand
 from arraystore.read.indexing.masks import unmasked
-from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 
 
-def checked_mode(x: Snapshot, mode: Any, operator: str) -> int:
+def checked_mode(x: Source, mode: int, operator: str) -> int:
     rank = len(x.shape)
     if not isinstance(mode, Integral) or isinstance(mode, bool):
         raise UnsupportedError(f"mode must be a whole number, the axis to work along, not {mode!r}")
@@ -23,7 +23,7 @@ def checked_mode(x: Snapshot, mode: Any, operator: str) -> int:
 
 
 def in_memory(value: Any, name: str, ndim: int) -> np.ndarray:
-    if is_stored(value):
+    if is_operand(value):
         raise UnsupportedError(f"{name} must be a NumPy array; read a stored one with x[...] first")
     if hasattr(value, "toarray"):
         raise UnsupportedError(f"{name} must be a NumPy array; convert a sparse one with toarray() first")
@@ -36,8 +36,3 @@ def in_memory(value: Any, name: str, ndim: int) -> np.ndarray:
             f"{name} must be a {'vector' if ndim == 1 else 'matrix'}, not of shape {array.shape}"
         )
     return array
-
-
-def summing_dtype(dtype: np.dtype) -> np.dtype:
-    """Floats are summed in double precision, and rounded at the end."""
-    return np.result_type(dtype, np.float64) if dtype.kind in "fc" else dtype

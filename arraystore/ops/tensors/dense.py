@@ -1,76 +1,44 @@
 """The tensor products for dense arrays, which go to BLAS a block at a time."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
+from arraystore.engine.fold import Each, Lane
+from arraystore.engine.scan import once, run
+from arraystore.engine.sources.source import Source
 from arraystore.layouts.batches import BATCH_BYTES
+from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
 from arraystore.model.values import Box, Write
-from arraystore.ops.products import Contraction, widened
-from arraystore.ops.scan import scan
-from arraystore.ops.tensors.arguments import summing_dtype
-from arraystore.read.pieces import Piece
+from arraystore.ops.dtypes import summing_dtype, widened
+from arraystore.ops.products.contraction import contracted
+from arraystore.read.parts import Dense
 from arraystore.read.retiler import cut
-from arraystore.read.snapshot import Snapshot
 from arraystore.runtime import budget
 from arraystore.runtime.blas import one_blas_thread
-from arraystore.runtime.progress import Progress
-from arraystore.storage.pool import Sweep
+from arraystore.runtime.job import Job
 from arraystore.write.copies import Computed
-
-R = TypeVar("R")
 
 _NUMBERS = 1 << 18  # in a block. It fixes the order of additions, so it cannot follow the budget
 
 
-def scan_blocks(
-    x: Snapshot,
-    work: Callable[[Region, np.ndarray], R],
-    combine: Callable[[Region, R], None],
-    *,
-    what: str,
-    dtype: np.dtype,
-    columns: int = 0,
-    kept: int | None = None,
-    progress: Progress | None = None,
-) -> None:
-    """Run `work` on blocks of values. It may hold `columns` numbers for each fibre of the longest mode but `kept`."""
-
-    def numbers(region: Region) -> int:
-        longest = max(length for axis, length in enumerate(region.shape) if axis != kept)
-        return region.size + columns * (region.size // longest + sum(region.shape))
-
-    def run(piece: Piece, sweep: Sweep | None) -> R:
-        with np.errstate(invalid="ignore", over="ignore"):
-            return work(piece.region, x.select(piece.region.selection(), sweep).astype(dtype, copy=False))
-
-    if x.schema.domain.size:
-        room = min(_NUMBERS + 256 * columns, numbers(x.schema.domain))
-        scan(
-            x,
-            run,
-            lambda piece, result: combine(piece.region, result),
-            what=what,
-            sparse=False,
-            scratch=3 * room * dtype.itemsize,
-            fits=lambda region: numbers(region) <= room,
-            key=("blocks of a tensor", columns, kept),
-            progress=progress,
-        )
-
-
-def add_mttkrp(
-    x: Snapshot, factors: Sequence[Any], mode: int, result: np.ndarray, progress: Progress | None
-) -> None:
+def add_mttkrp(x: Source, factors: Sequence[Any], mode: int, result: np.ndarray, job: Job) -> None:
     columns, dtype = result.shape[1], result.dtype
 
-    def work(region: Region, block: np.ndarray) -> np.ndarray:
+    def numbers(region: Region) -> int:
+        """A block, and a row of the result for each fibre along its longest other mode."""
+        longest = max(length for axis, length in enumerate(region.shape) if axis != mode)
+        return region.size + columns * (region.size // longest + sum(region.shape))
+
+    def work(part: Dense) -> tuple[slice | np.ndarray, np.ndarray]:
+        block, key = part.values.astype(dtype, copy=False), part.key([0] * len(factors))
+
         def rows(axis: int) -> np.ndarray:
-            return factors[axis][region.lo[axis] : region.hi[axis]].astype(dtype, copy=False)
+            return np.asarray(factors[axis][key[axis]], dtype)
 
         axes = list(range(block.ndim))
         longest, *rest = sorted(set(axes) - {mode}, key=lambda axis: -block.shape[axis])
@@ -79,40 +47,45 @@ def add_mttkrp(
         for axis in rest:
             kept, last = [other for other in axes if other != axis], block.ndim
             terms, axes = np.einsum(terms, [*axes, last], rows(axis), [axis, last], [*kept, last]), kept
-        return terms
+        return key[mode], terms
 
-    def combine(region: Region, sums: np.ndarray) -> None:
-        result[region.lo[mode] : region.hi[mode]] += sums
+    def combine(found: tuple[slice | np.ndarray, np.ndarray]) -> None:
+        result[found[0]] += found[1]
 
-    scan_blocks(
-        x, work, combine, what="mttkrp", dtype=result.dtype, columns=columns, kept=mode, progress=progress
-    )
+    if x.domain.size:
+        room = min(_NUMBERS + 256 * columns, numbers(x.domain))
+        needs = {"scratch": 3 * room * dtype.itemsize, "key": ("mttkrp", columns, mode), "item": 1}
+        run(
+            once(Lane(x, Each("mttkrp", work, combine, None, fits=lambda r: numbers(r) <= room, **needs))),
+            job,
+        )
 
 
 @dataclass(frozen=True)
 class DenseContraction:
     """`matrix` times every fibre along `mode`. If `shape` lacks that mode, the matrix has one row."""
 
-    x: Snapshot
+    x: Source
     matrix: np.ndarray
     mode: int
     shape: tuple[int, ...]
     dtype: np.dtype
+    job: Job
 
-    def whole(self, progress: Progress | None = None) -> np.ndarray:
-        result = Contraction(self.x, self.matrix, self.mode, widened(self.dtype)).run(progress)
+    def whole(self) -> np.ndarray:
+        result = run(contracted(self.x, self.matrix, self.mode, widened(self.dtype)), self.job)
         with np.errstate(over="ignore"):
             return result.astype(self.dtype, copy=False).reshape(self.shape)
 
     def computed(self) -> Computed:
         return Computed(self.shape, self.dtype, self.whole, self._writes)
 
-    def _writes(self, schema: Any, *_: Any) -> Iterator[Write]:
+    def _writes(self, schema: Schema, *_: object) -> Iterator[Write]:
         item = self._wide.itemsize
         tile = min(math.prod(schema.tile), math.prod(self.shape))
-        each = 2 * tile * item + min(3 * _NUMBERS * item + BATCH_BYTES, 4 * item * self.x.schema.domain.size)
+        each = 2 * tile * item + min(3 * _NUMBERS * item + BATCH_BYTES, 4 * item * self.x.domain.size)
         # The writer fetches its tiles on all cores, and counts only its own memory.
-        with budget.reserve(each * budget.thread_limit(), each, "the product"), one_blas_thread():
+        with budget.reserve(each * self.job.threads, each, "the product"), one_blas_thread():
             yield Box((0,) * len(self.shape), self) if self.shape else Box((0,), self.whole().reshape(1))
 
     @property

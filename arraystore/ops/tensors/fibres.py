@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from arraystore.engine.fold import Each, Lane
+from arraystore.engine.scan import stream
+from arraystore.engine.sources.source import Source
 from arraystore.model.values import Cells
 from arraystore.ops.tensors.sizes import survey
-from arraystore.read.snapshot import Snapshot
-from arraystore.read.sparse.entries import explaining_damage
-from arraystore.read.sparse.shares import Share, shares
+from arraystore.read.parts import Sparse
 from arraystore.runtime import budget
-from arraystore.runtime.progress import Progress, counting
+from arraystore.runtime.job import Job
 from arraystore.runtime.workers import ordered_map
 from indexes.keys import lexicographic, sort_order
 
@@ -27,13 +28,12 @@ class Fibres(NamedTuple):
 
 
 def partial_sums(
-    x: Snapshot, weights: np.ndarray, mode: int, dtype: np.dtype, what: str, progress: Progress | None
+    x: Source, weights: np.ndarray, mode: int, dtype: np.dtype, what: str, job: Job
 ) -> Generator[Fibres, None, None]:
     """Sums of each entry times its row of `weights`. A fibre may come several times, and then its sums add up."""
     from scipy.sparse import csr_array
 
     rank, columns, sizes = len(x.shape), weights.shape[1], survey(x)
-    advance = counting(progress, sizes.total)
     if not columns:
         return
     if weights.size <= _NUMBERS:
@@ -41,16 +41,10 @@ def partial_sums(
     ready = weights.dtype == dtype and weights.flags.c_contiguous
     others, step = [axis for axis in range(rank) if axis != mode], max(min(_NUMBERS // columns, _RUN), 1)
 
-    def arrange(share: Share) -> tuple[Cells, int]:
-        cells = share.cells(sweep)
+    def arrange(part: Sparse) -> Cells:
+        cells = part.cells()
         order = _order(cells.coords[others])
-        return cells if order is None else cells.take(order), share.count
-
-    def runs(arranged: Iterable[tuple[Cells, int]]) -> Iterator[Cells]:
-        for cells, count in arranged:
-            for start in range(0, len(cells), step):
-                yield cells.part(start, start + step)
-            advance(count)
+        return cells if order is None else cells.take(order)
 
     def multiply(cells: Cells) -> Fibres:
         coords, along, rows = cells.coords[others], cells.coords[mode], weights
@@ -62,13 +56,13 @@ def partial_sums(
 
     cell = 8 * rank + dtype.itemsize
     products = min(step, sizes.most) * (2 * columns * dtype.itemsize + 2 * cell)
-    with budget.scratch(3 * sizes.most * cell + products, what, shared=sizes.most * cell) as parallel:
-        sweep = x.sweep()
-        with (
-            closing(ordered_map(arrange, shares(x), parallel)) as arranged,
-            closing(ordered_map(multiply, runs(arranged), parallel)) as results,
-            explaining_damage(x),
-        ):
+    sorting = Lane(x, Each(what, arrange, scratch=sizes.most * cell, encoded=True))
+    with (
+        budget.scratch(products, what, shared=sizes.most * cell) as parallel,
+        closing(stream(sorting, job)) as arranged,
+    ):
+        runs = (cells.part(start, start + step) for cells in arranged for start in range(0, len(cells), step))
+        with closing(ordered_map(multiply, runs, parallel)) as results:
             yield from results
 
 

@@ -1,21 +1,29 @@
 """`mttkrp`: a tensor, unfolded along one mode, times the Khatri-Rao product of the other modes' factors."""
 
+from collections.abc import Sequence
 from functools import reduce
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from arraystore.engine.sources.source import Source
 from arraystore.ops import operands
-from arraystore.ops.products import product_dtype
-from arraystore.ops.tensors import accumulating, dense
-from arraystore.ops.tensors.arguments import checked_mode, in_memory, summing_dtype
-from arraystore.read.snapshot import Snapshot
+from arraystore.ops.dtypes import product_dtype, summing_dtype
+from arraystore.ops.operands import Operand
+from arraystore.ops.tensors import accumulators, dense
+from arraystore.ops.tensors.arguments import checked_mode, in_memory
 from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
 
 
 def mttkrp(
-    t: Any, factors: Any, mode: int, *, client: Any = None, progress: Progress | None = None
+    t: Operand | Source,
+    factors: Sequence[ArrayLike | None] | np.ndarray,
+    mode: int,
+    *,
+    client: object = None,
+    progress: Progress | None = None,
 ) -> np.ndarray:
     """The matricized tensor times Khatri-Rao product: a NumPy matrix with a row for each index of `mode`.
 
@@ -24,7 +32,7 @@ def mttkrp(
     Parameters
     ----------
     t
-        A stored array of two or more modes, sparse or dense.
+        A stored array or an expression, of two or more modes, sparse or dense.
     factors
         A NumPy matrix for each mode, with a row for each index, all with the same number of columns. That of `mode`
         is not used, and may be None. C-contiguous matrices, all float64 or all float32, are not copied.
@@ -33,21 +41,21 @@ def mttkrp(
     progress
         Called with the work done and its total.
     """
-    x = operands.view(t, "mttkrp", client)
+    x = operands.source(t, "mttkrp", client)
     if len(x.shape) < 2:
         raise InvalidError(f"mttkrp takes a tensor of at least 2 modes, not shape {x.shape}")
     mode = checked_mode(x, mode, "mttkrp")
     matrices = _checked_factors(x, factors, mode)
     used = [matrix for matrix in matrices if matrix is not None]
     dtype = reduce(product_dtype, [matrix.dtype for matrix in used], x.dtype)
-    result = accumulating.aligned(np.zeros, x.shape[mode], used[0].shape[1], summing_dtype(dtype))
+    result = accumulators.aligned(np.zeros, x.shape[mode], used[0].shape[1], summing_dtype(dtype))
     with np.errstate(invalid="ignore", over="ignore"):
         if result.size:
-            (accumulating if x.schema.sparse else dense).add_mttkrp(x, matrices, mode, result, progress)
+            (accumulators if x.sparse else dense).add_mttkrp(x, matrices, mode, result, Job.begin(progress))
         return result.astype(dtype, copy=False)
 
 
-def _checked_factors(x: Snapshot, factors: Any, mode: int) -> list[np.ndarray | None]:
+def _checked_factors(x: Source, factors: object, mode: int) -> list[np.ndarray | None]:
     if not isinstance(factors, list | tuple) and not (isinstance(factors, np.ndarray) and factors.ndim == 3):
         raise UnsupportedError(f"factors must be a list of matrices, not {type(factors).__name__}")
     if len(factors) != len(x.shape):

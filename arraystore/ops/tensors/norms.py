@@ -1,29 +1,20 @@
-"""The Frobenius norm of a stored tensor of real numbers."""
+"""The Frobenius norm of a tensor of real numbers."""
 
 import numpy as np
 
-from arraystore.ops.sparse.scan import scan_shares
-from arraystore.ops.tensors.dense import scan_blocks
-from arraystore.ops.tensors.sizes import survey
-from arraystore.read.snapshot import Snapshot
+from arraystore.engine.fold import Each, Lane, Steps
+from arraystore.engine.sources.source import Source
+from arraystore.read.parts import DECODED_BYTES, Dense, Sparse
 
 
-def squared_norm(x: Snapshot, what: str) -> float:
-    total = 0.0
+def squared_norm(x: Source, what: str) -> Steps[float]:
+    total = np.zeros(())
 
-    def squares(values: np.ndarray) -> float:
-        with np.errstate(over="ignore"):
-            return float(np.square(values, dtype=np.float64).sum())
+    def squares(part: Dense | Sparse) -> float:
+        values = part.values if isinstance(part, Dense) else part.cells().values
+        return float(np.square(values, dtype=np.float64).sum())
 
-    def add(_: object, part: float) -> None:
-        nonlocal total
-        total += part
-
-    if x.schema.sparse:
-        scratch = survey(x).most * 8 * (2 * len(x.shape) + 3)
-        scan_shares(
-            x, lambda share, sweep: squares(share.cells(sweep).values), add, what=what, scratch=scratch
-        )
-    else:
-        scan_blocks(x, lambda _, block: squares(block), add, what=what, dtype=np.dtype(np.float64))
-    return total
+    yield Lane(
+        x, Each(what, squares, total.__iadd__, float.__add__, scratch=min(DECODED_BYTES, 8 * x.domain.size))
+    )
+    return float(total)

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from arraystore.engine.sources.source import Source
 from arraystore.model.selection import Region
-from arraystore.read.snapshot import Snapshot
+from arraystore.read import pieces
 from arraystore.read.sparse.shares import shares
 
 _KEY = "sizes of shares"
@@ -17,7 +18,10 @@ class Sizes:
     first: Region | None  # the first share's region, if no other has the same
 
 
-def survey(x: Snapshot) -> Sizes:
+def survey(source: Source) -> Sizes:
+    if (x := source.stored) is None:
+        most = min(pieces.PIECE_ENTRIES, source.domain.size)
+        return Sizes(source.entries, most, tuple(min(most, length) for length in source.shape), None)
     if (known := x.derived.get(_KEY)) is not None:
         return known
     total, most, rows, first = 0, 0, (0,) * len(x.shape), None

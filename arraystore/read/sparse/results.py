@@ -1,5 +1,6 @@
 """Entries as SciPy arrays."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
@@ -93,4 +94,14 @@ def _check_rows(rows: int, entries: int, each: int) -> None:
             f"a csr_array of {rows:,} rows takes {format_bytes(rows * each)} before it holds an entry, more than "
             f"the memory budget of {format_bytes(allowances.INDIVISIBLE())}; read fewer rows at a time, list the "
             "entries with cells(), or store the result with save or out="
+        )
+
+
+def check_dense(shape: tuple[int, ...], dtype: np.dtype, what: str, remedy: str) -> None:
+    """A sparse array may have any shape, so a dense result of it is refused before it fills the memory."""
+    nbytes, limit = math.prod(shape) * dtype.itemsize, allowances.INDIVISIBLE()
+    if nbytes > max(limit, ALWAYS_DENSE_BYTES):
+        raise BudgetError(
+            f"{what} would be a dense array of shape {shape}, which takes {format_bytes(nbytes)}, more than "
+            f"the memory budget of {format_bytes(limit)}; {remedy}"
         )

@@ -7,7 +7,7 @@ Invariants:
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import _arraystore_kernels as kernels
 import numpy as np
@@ -40,6 +40,12 @@ class Share:
     count: int
     source: DenseTiles | SparseTiles | Cells
     newer: Sequence[Patch] = ()
+
+    @staticmethod
+    def of(cells: Cells) -> "Share":
+        """For one or more cells in memory."""
+        lo, hi = cells.coords.min(axis=1), cells.coords.max(axis=1) + 1
+        return Share(Region(tuple(lo.tolist()), tuple(hi.tolist())), len(cells), cells)
 
     def cells(self, sweep: Sweep | None) -> Cells:
         source = self.source
@@ -92,6 +98,15 @@ def count_entries(snapshot: Snapshot) -> int:
     )
 
 
+def most_entries(snapshot: Snapshot) -> int:
+    """At least `count_entries`, from the indexes alone: cells that newer writes hide count too."""
+    if (known := snapshot.derived.get("most entries")) is None:
+        if _patches(snapshot) is None or snapshot.pending:
+            return count_entries(snapshot)
+        known = snapshot.derive("most entries", sum(share.count for share in shares(snapshot)), 64)
+    return int(known)
+
+
 def _patches(snapshot: Snapshot) -> list[Patch] | None:
     """The array's layers, unless it is a tree, whose leaves hold keys and not coordinates."""
     domain = snapshot.schema.domain
@@ -109,10 +124,8 @@ def _divided(snapshot: Snapshot, layers: list[Patch], most: int) -> Iterator[Sha
         if isinstance(layer, PendingLayer):
             (cells,) = layer.cells(None)
             for part in (cells.part(start, start + most) for start in range(0, len(cells), most)):
-                region = Region(
-                    tuple(part.coords.min(axis=1).tolist()), tuple((part.coords.max(axis=1) + 1).tolist())
-                )
-                yield Share(region, len(part), part, _meeting(newer, region.selection()))
+                share = Share.of(part)
+                yield replace(share, newer=_meeting(newer, share.region.selection()))
             continue
         counts = (layer.table[:, DENSE_CELLS] + layer.table[:, SPARSE_CELLS]).tolist()
         patches = [

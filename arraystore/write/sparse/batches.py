@@ -18,7 +18,7 @@ from arraystore.model.selection import Region
 from arraystore.model.values import Cells, Source
 from arraystore.read.indexing.assigned import Broadcast, Cast
 from arraystore.read.indexing.selection import Shape, split
-from arraystore.read.pieces import plan
+from arraystore.read.pieces import regions
 from arraystore.read.retiler import region_of
 from arraystore.read.snapshot import Snapshot, Window
 from arraystore.read.sparse.entries import bands
@@ -200,7 +200,7 @@ def from_stored(snapshot: Snapshot, region: Region) -> Batches:
 
     def scanned() -> Iterator[Cells]:
         sweep, limit = snapshot.sweep(), batch_cells(len(corner))
-        for part, cells in plan(snapshot, sparse=True, fits=lambda part: part.size <= limit):
+        for part, cells in regions(snapshot, thin=True, fits=lambda part: part.size <= limit):
             yield (
                 Cells.of_entries(part.lo, snapshot.select(part.selection(), sweep))
                 if cells is None

@@ -1,0 +1,77 @@
+"""Evaluating one block of an expression."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping
+
+import numpy as np
+
+from arraystore.engine.graph.indices import Among, Index, as_array, identity, length, take
+from arraystore.engine.graph.nodes import Filter, Input, Node
+from arraystore.model.selection import Outer, Picks
+from arraystore.read.snapshot import Snapshot
+from arraystore.storage.pool import Sweep
+
+Demand = tuple[Node, Index]
+Read = Callable[[Input, Index, dict[Hashable, np.ndarray]], np.ndarray]
+"""Gives a block of a stored array. It may keep values for the rest of the block in the dictionary."""
+
+
+class Block:
+    """The values of one block of a pass. Each node is evaluated once."""
+
+    def __init__(self, read: Read, held: Mapping[Node, np.ndarray]) -> None:
+        self._read, self._held = read, held
+        self._memo: dict[Hashable, np.ndarray] = {}
+
+    def values(self, demands: list[Demand]) -> list[np.ndarray]:
+        memo = self._memo
+        waiting: list[tuple[Node, Index, list[Demand] | None]] = [(*demand, None) for demand in demands]
+        while waiting:  # not by recursion, as a loop can build a chain of any length
+            node, index, needs = waiting.pop()
+            key = node, identity(index)
+            if key in memo:
+                continue
+            if node.held:
+                memo[key] = take(self._held[node], index)
+            elif isinstance(node, Input):
+                memo[key] = self._read(node, index, memo)
+            elif needs is None:
+                needs = node.needs(index)
+                waiting += [(node, index, needs), *((*need, None) for need in needs)]
+            else:
+                memo[key] = node.make(index, [memo[child, identity(i)] for child, i in needs])
+        return [memo[node, identity(index)] for node, index in demands]
+
+
+def trace(demands: Iterable[Demand], *, reach: bool = False) -> list[Demand]:
+    """Every block that these need, each once. Behind a counted mask: as many rows, or with `reach` all of them."""
+    found: dict[Hashable, Demand] = {}
+    waiting = list(demands)
+    while waiting:
+        node, index = demand = waiting.pop()
+        if found.setdefault((node, identity(index)), demand) is not demand or node.held:
+            continue
+        if isinstance(node, Filter) and not isinstance(index[node.axis], Among):
+            rows = range(length(node.kept.mask.shape[0]))
+            waiting.append(node.over(index, rows if reach else rows[: len(index[node.axis])]))
+        else:
+            waiting += node.needs(index)
+    return list(found.values())
+
+
+def block_bytes(demand: Demand) -> int:
+    return math.prod(map(len, demand[1])) * demand[0].dtype.itemsize
+
+
+def selected(snapshot: Snapshot, index: Index, sweep: Sweep | None = None) -> np.ndarray:
+    if not index:
+        return np.asarray(snapshot[()])
+    if not all(map(len, index)):
+        return np.empty(tuple(map(len, index)), snapshot.dtype)
+    axes = [i if isinstance(i, range) and i.step > 0 else Picks.of(as_array(i)) for i in index]
+    whole = all(
+        isinstance(i, range) and i == range(n) for i, n in zip(axes[1:], snapshot.shape[1:], strict=True)
+    )
+    if whole and sweep is None and isinstance(index[0], np.ndarray):
+        return np.asarray(snapshot.rows(index[0]))
+    return snapshot.select(Outer(axes), sweep)

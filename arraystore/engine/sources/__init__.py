@@ -1,0 +1,1 @@
+"""What a scan can read: stored arrays, and dense or sparse expressions."""

@@ -1,0 +1,136 @@
+"""Reading the stored arrays of a pass, each decoded once however many nodes and blocks use its rows.
+
+Invariants:
+1. A band is some rows of a stored array, cut at its own tiles, with every column that the pass uses. Blocks are
+   cut from bands, so arrays with different tilings need no common boundary.
+2. One thread decodes a band, and the others that want it wait. That thread waits for nothing.
+3. Bands change what is read, never a value, so unlike blocks they may follow the budget.
+"""
+
+import math
+import threading
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from arraystore.engine.graph.blocks import selected
+from arraystore.engine.graph.indices import Index, as_array, identity, take
+from arraystore.engine.graph.nodes import Input
+from arraystore.storage.pool import Sweep
+
+_LEAST_BAND_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What one pass takes from one stored array."""
+
+    source: Input
+    rows: list[range | np.ndarray]  # each way in which the pass goes through them
+    columns: Index  # ascending, for the other axes
+
+    @staticmethod
+    def of(source: Input, indices: list[Index]) -> "Usage":
+        rows = {identity(index[:1]): index[0] for index in indices if index}
+        columns = tuple(_union([index[axis] for index in indices]) for axis in range(1, source.ndim))
+        return Usage(source, list(rows.values()), columns)
+
+    @property
+    def row_bytes(self) -> int:
+        return max(math.prod(map(len, self.columns)) * self.source.dtype.itemsize, 1)
+
+    @property
+    def runs(self) -> list[range]:
+        return [rows for rows in self.rows if isinstance(rows, range) and rows.step == 1 and rows]
+
+    @property
+    def period(self) -> int:
+        """The rows of one tile, or of several small ones."""
+        tile = self.source.tile[0]
+        return tile * max(_LEAST_BAND_BYTES // (tile * self.row_bytes), 1)
+
+    def band_rows(self, room: int) -> int:
+        """Powers of two, like pages, where a whole period would take more than `room` bytes."""
+        fitting = max(room // self.row_bytes, 1)
+        rows = self.period if self.period <= fitting else 1 << (fitting.bit_length() - 1)
+        return min(rows, max(map(len, self.runs)))
+
+
+def _union(picks: list[range | np.ndarray]) -> range | np.ndarray:
+    runs = [p for p in picks if isinstance(p, range) and p.step == 1]
+    if len(runs) == len(picks):
+        hull = range(min(run.start for run in runs), max(run.stop for run in runs))
+        if len(hull) <= sum(map(len, runs)):
+            return hull
+    every = np.unique(np.concatenate([as_array(p) for p in picks]))
+    return range(every[0], every[-1] + 1) if len(every) and every[-1] - every[0] < len(every) else every
+
+
+@dataclass
+class _Band:
+    used: int  # the last block that wanted it
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    values: np.ndarray | None = None
+
+
+class Reader:
+    """One pass over one stored array. It keeps `capacity` bands of `band` rows, for blocks of at most `block`."""
+
+    def __init__(self, usage: Usage, block: int, band: int, capacity: int, sweep: Sweep | None) -> None:
+        self._usage, self._block, self._band, self._capacity = usage, block, band, capacity
+        self._snapshot, self._runs = usage.source.snapshot, usage.runs
+        self._sweep = sweep
+        self._bands: dict[int, _Band] = {}
+        self._lock = threading.Lock()
+
+    def read(self, index: Index, number: int, memo: dict[Hashable, np.ndarray]) -> np.ndarray:
+        if not index or len(index[0]) > self._block or not all(map(len, index)):
+            return self._select(index)
+        rows, key = index[0], (self, identity(index[:1]))
+        if key not in memo:
+            banded = self._band and isinstance(rows, range) and rows.step == 1
+            memo[key] = (
+                self._from_bands(rows, number) if banded else self._select((rows, *self._usage.columns))
+            )
+        return take(memo[key], (range(len(rows)), *map(_within, self._usage.columns, index[1:])))
+
+    def _select(self, index: Index) -> np.ndarray:
+        return selected(self._snapshot, index, self._sweep)
+
+    def _from_bands(self, rows: range, number: int) -> np.ndarray:
+        parts, at = [], rows.start
+        while at < rows.stop:
+            band = self._bounds(at)
+            parts.append(self._decoded(band, number)[at - band.start : rows.stop - band.start])
+            at = band.stop
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def _bounds(self, row: int) -> range:
+        period = self._usage.period
+        first = row - row % period
+        start = row - (row - first) % self._band
+        stop = min(start + self._band, first + period)
+        runs = [run for run in self._runs if run.start < stop and run.stop > start]
+        return range(max(start, min(run.start for run in runs)), min(stop, max(run.stop for run in runs)))
+
+    def _decoded(self, rows: range, number: int) -> np.ndarray:
+        with self._lock:
+            band = self._bands.get(rows.start)
+            if band is None:
+                if len(self._bands) >= self._capacity:
+                    del self._bands[min(self._bands, key=lambda start: (self._bands[start].used, start))]
+                band = self._bands[rows.start] = _Band(number)
+            band.used = max(band.used, number)
+        with band.lock:
+            if band.values is None:
+                band.values = self._select((rows, *self._usage.columns))
+            return band.values
+
+
+def _within(columns: range | np.ndarray, wanted: range | np.ndarray) -> range | np.ndarray:
+    if not isinstance(columns, range):
+        return columns.searchsorted(as_array(wanted))
+    if isinstance(wanted, range):
+        return range(wanted.start - columns.start, wanted.stop - columns.start, wanted.step)
+    return wanted - columns.start

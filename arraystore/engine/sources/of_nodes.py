@@ -1,0 +1,120 @@
+"""The sources of nodes that need no blocks: stored arrays, functions of one of them, and sparse nodes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from arraystore.engine.graph.aggregates import Held
+from arraystore.engine.graph.indices import length
+from arraystore.engine.graph.nodes import Apply, Input, Node, View, graph
+from arraystore.engine.graph.sparse_nodes import CompressedRows, SparseApply, SparseConstant, whole_values
+from arraystore.engine.sources.entries import Listed, StoredEntries
+from arraystore.engine.sources.feeds import Feed
+from arraystore.engine.sources.stored import Stored
+from arraystore.engine.sources.union import Combined
+from arraystore.engine.sources.views import Viewed
+from arraystore.model.values import Cells
+from arraystore.read.snapshot import Snapshot
+
+_MOST_STEPS = 32  # each keeps a decoded part, for which the scan has not reserved
+
+
+def stored_source(snapshot: Snapshot) -> Stored | StoredEntries:
+    return StoredEntries(snapshot) if snapshot.schema.sparse else Stored(snapshot)
+
+
+def direct(root: Node) -> Stored | None:
+    """The source of a dense node that is a stored array, or an element-wise function of one and of scalars."""
+    nodes = [root]
+    for node in nodes:
+        if node.sparse or len(nodes) > _MOST_STEPS:
+            return None
+        if not (isinstance(node, Input) or (isinstance(node, Apply) and node.total)):
+            return None
+        nodes += [child for child in dict.fromkeys(node.children) if child not in nodes]
+    inputs = [node for node in nodes if isinstance(node, Input)]
+    if len(inputs) != 1 or (root is not inputs[0] and not (root.shape and root.dtype.kind in "biufc")):
+        return None
+    return Stored(inputs[0].snapshot, None if root is inputs[0] else _Function(graph([root])))
+
+
+class _Function:
+    """`steps` begin with a stored array, and come after their operands."""
+
+    def __init__(self, steps: Sequence[Node]) -> None:
+        self._steps = steps
+
+    @np.errstate(all="ignore")
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        known = {self._steps[0]: values}
+        for node in self._steps[1:]:
+            known[node] = node.make((), [known[child] for child in node.children])
+        return known[self._steps[-1]]
+
+
+def inputs_of(root: Node) -> list[Input]:
+    """The stored arrays that a pass over a sparse node, or an aggregate of one, reads."""
+    nodes = [root]
+    for node in nodes:
+        if node is root or node.sparse:
+            nodes += [child for child in dict.fromkeys(node.children) if child not in nodes]
+    return [node for node in nodes if isinstance(node, Input)]
+
+
+def feed_of(node: Node, held: Held) -> Feed:
+    if isinstance(node, Input):
+        return StoredEntries(node.snapshot)
+    shape = tuple(map(length, node.shape))
+    if isinstance(node, SparseConstant):
+        return Listed(shape, node.cells.coords, node.cells.values)
+    if isinstance(node, CompressedRows):
+        starts, columns, values = (whole_values(child, held) for child in node.children)
+        return Listed(shape, columns, values, starts)
+    if isinstance(node, View):
+        return Viewed(feed_of(node.children[0], held), node.picks, node.axes)
+    return _applied(node, held)
+
+
+def values_at(node: Node, coords: np.ndarray, held: Held) -> np.ndarray:
+    """A dense node's values at some cells of a shape that it broadcasts to."""
+    own = zip(node.shape, coords[len(coords) - node.ndim :], strict=True)
+    key = tuple(np.zeros(1, np.int64) if dim == 1 else axis for dim, axis in own)
+    if isinstance(node, Input):
+        return node.snapshot.take(np.array(np.broadcast_arrays(*key)))
+    return whole_values(node, held)[key]
+
+
+def _applied(root: Node, held: Held) -> Feed:
+    """A whole tree of element-wise functions is one step, so an operand that it uses twice is read once."""
+    ranked: dict[Node, None] = {}
+    waiting = [root]
+    while waiting:  # not by recursion, as a loop can build a chain of any length
+        children = waiting[-1].children if isinstance(waiting[-1], SparseApply) else ()
+        if missing := [child for child in children if child not in ranked]:
+            waiting += missing
+        else:
+            ranked[waiting.pop()] = None
+    steps = [node for node in ranked if isinstance(node, SparseApply)]
+    leaves = [node for node in ranked if node.sparse and not isinstance(node, SparseApply)]
+    last_use = {child: step for step in steps for child in step.children}
+    for step in steps:
+        if step.unchecked:
+            step.check(held)
+
+    def combine(coords: np.ndarray, columns: list[np.ndarray]) -> Cells:
+        if not coords.size:
+            return Cells.none(len(coords), root.dtype)
+        known = dict(zip(leaves, columns, strict=True))
+        for step in steps:
+            given = [known[c] if c.sparse else values_at(c, coords, held) for c in step.children]
+            values = np.asarray(step.function(*given))
+            # As in SciPy, a zero that is not stored stays zero, even when multiplied by infinity.
+            live = np.logical_or.reduce([known[c].astype(bool) for c in step.children if c.sparse])
+            known[step] = values if live.all() else np.where(live, values, np.zeros((), values.dtype))
+            for child in step.children:
+                if last_use[child] is step:
+                    known.pop(child, None)
+        cells, kept = Cells(coords, known[root]), known[root].astype(bool)
+        return cells if kept.all() else cells.take(np.flatnonzero(kept))
+
+    return Combined([feed_of(leaf, held) for leaf in leaves], combine, root.dtype)

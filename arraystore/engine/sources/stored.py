@@ -1,0 +1,241 @@
+"""A dense stored array as a source, as it is or through an element-wise function; and an array in memory."""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from arraystore.engine.graph.indices import take
+from arraystore.engine.sources.source import Cursor, RowCursor, Source, Sweeps
+from arraystore.layouts.batches import BATCH_BYTES
+from arraystore.layouts.planes import has_planes
+from arraystore.model.selection import Outer, Picks, Region
+from arraystore.model.values import Cells
+from arraystore.read.parts import DECODED_BYTES, Dense, Indices, Pages, Part, Sparse, StoredRows, resolve
+from arraystore.read.pieces import Needs, Piece, compression, major_axis, regions, written_share
+from arraystore.read.read_ahead import read_ahead
+from arraystore.read.retiler import page_shape
+from arraystore.read.snapshot import Snapshot
+from arraystore.storage.pool import Sweep
+from arraystore.tiles.numbers import number_code
+from arraystore.tiles.tile import ValueFunction
+
+# These fix the order of additions, so they cannot follow the threads or the budget.
+LEAST_PIECE_BYTES = 512 << 10  # raw. A smaller piece would cost more to hand to a thread than to work on
+_LEAST_PIECES = 8
+_SHARED_PIECE_BYTES = 1 << 20  # of pages, which must stay in the pool until every cursor has used them
+_KEPT_PIECES = 1024
+
+
+class Stored(Source):
+    """With a `function`, a tile that has a dictionary puts only that through it.
+
+    The function may therefore see values that no cell holds, and must not raise for them.
+    """
+
+    def __init__(self, snapshot: Snapshot, function: ValueFunction | None = None) -> None:
+        self.snapshot, self.function, self.snapshots = snapshot, function, (snapshot,)
+        self.shape, self.tile, self.cluster = snapshot.shape, snapshot.schema.tile, snapshot.cluster
+        self.dtype = snapshot.dtype if function is None else self.fill.dtype
+        self.stored = snapshot if function is None else None
+
+    @property
+    def fill(self) -> np.ndarray:
+        return self._mapped(np.frombuffer(self.snapshot.schema.fill, self.snapshot.dtype))
+
+    @property
+    def major(self) -> int:  # type: ignore[override]
+        return major_axis(self.snapshot)
+
+    @property
+    def written(self) -> float:  # type: ignore[override]
+        return written_share(self.snapshot)
+
+    @property
+    def holds_rows(self) -> bool:  # type: ignore[override]
+        return not self.major and all(map(int.__ge__, self.tile[1:], self.shape[1:]))
+
+    @property
+    def encoded(self) -> bool:  # type: ignore[override]
+        snapshot = self.snapshot
+        if not (number_code(self.dtype) and number_code(snapshot.dtype)) or len(self.shape) > 2:
+            return False
+        return snapshot.schema.order != "z" or len(self.tile) == 1
+
+    @property
+    def keeps_pages(self) -> bool:
+        """Whether kernels are likely to get pages, going by the first tile. A function needs a dictionary."""
+        if self.function is None or not self.encoded or not self.domain.size:
+            return self.encoded
+        corner = self.snapshot.layout.grid.space_tile((0,) * len(self.tile)).meet(self.domain)
+        return not has_planes(self.snapshot.schema) and bool(self._pages(corner, Needs(), None)[0])
+
+    @property
+    def page(self) -> tuple[int, ...]:
+        return page_shape(self.snapshot)
+
+    def cursor(self, needs: Sequence[Needs], others: Sequence[Source], shared: bool) -> Cursor:
+        (own,) = needs
+        if own.rows and (own.span or not self.holds_rows):
+            return RowCursor(self, own, own.staged)
+        return _TileCursor(self, own, shared)
+
+    def select(
+        self, selection: Outer, sweep: Sweep | None = None, out: np.ndarray | None = None
+    ) -> np.ndarray:
+        if self.function is None:
+            return self.snapshot.select(selection, sweep, out)
+        values = self.function(self.snapshot.select(selection, sweep))
+        if out is not None:
+            out[...] = values
+        return values if out is None else out
+
+    def read(self, axes: Sequence[Indices]) -> np.ndarray:
+        return self._mapped(self.snapshot.read(axes))
+
+    def rows(self, indices: np.ndarray) -> np.ndarray:
+        return self._mapped(self.snapshot.rows(indices))
+
+    def sweep(self) -> Sweep | None:
+        return self.snapshot.sweep()
+
+    def at_once(self, needs: Needs) -> Iterable[Part] | None:
+        if self.function is not None or self.cluster or needs.key is None:
+            return None
+        if (found := self.snapshot.derived.get(("at once", needs.key))) is None:
+            found = self.snapshot.derive(("at once", needs.key), self._only_piece(needs), 200)
+        if not found:
+            return None
+        if isinstance(found, StoredRows):
+            return (Pages(found, None, partial(self.decoded, self.domain, needs, None)),)
+        return self.parts(self.domain, needs, None)
+
+    def _only_piece(self, needs: Needs) -> StoredRows | bool:
+        """Whether a small array is one piece; or its one part, if that is pages."""
+        cursor = self.cursor([needs], (), False)
+        if not isinstance(cursor, _TileCursor) or not 0 < cursor.total <= LEAST_PIECE_BYTES:
+            return False
+        if [piece[::2] for piece in cursor.pieces()] != [(self.domain, None)]:
+            return False
+        part = next(self.parts(self.domain, needs, None))
+        return part.rows if isinstance(part, Pages) and isinstance(part.rows.indices, range) else True
+
+    def parts(self, region: Region, needs: Needs, sweep: Sweep | None) -> Iterator[Part]:
+        rows: Indices = region.ranges()[self.major]
+        if needs.encoded and (
+            not has_planes(self.snapshot.schema) or (needs.planes and self.function is None)
+        ):
+            pages, rows = self._pages(region, needs, sweep)
+            yield from pages
+        yield from self.decoded(region, needs, sweep, rows)
+
+    def _pages(self, region: Region, needs: Needs, sweep: Sweep | None) -> tuple[list[Pages], Indices]:
+        """The parts that stay encoded, and the other rows."""
+        rows = region.ranges()[self.major]
+        clean, dirty = self._resolved(region, rows, sweep)
+        pages = [Pages(each, sweep, partial(self.decoded, region, needs, sweep)) for each in clean]
+        if (function := self.function) is not None:
+            pages = [
+                each._replace(mapped=each.rows.mapped(self.snapshot.dtype, function, sweep)) for each in pages
+            ]
+        return (
+            (pages, dirty)
+            if pages and (function is None or all(each.mapped for each in pages))
+            else ([], rows)
+        )
+
+    def _resolved(
+        self, region: Region, rows: Indices, sweep: Sweep | None
+    ) -> tuple[list[StoredRows], Indices]:
+        """The stored rows and the others. None are given as stored if most have to be decoded anyway."""
+        if (known := self.snapshot.derived.get(region)) is not None:
+            return known, range(0)
+        clean, dirty = resolve(self.snapshot, region, rows, sweep)
+        if clean and isinstance(clean[0].indices, range):
+            self.snapshot.derive(region, clean, 4096 + clean[0].tiles.table.nbytes)
+        return clean if 2 * len(dirty) <= len(rows) else [], dirty + rows[0]
+
+    def decoded(self, whole: Region, needs: Needs, sweep: Sweep | None, rows: Indices) -> Iterator[Dense]:
+        """Some ascending rows (columns, in column order) of a region."""
+        major, item = self.major, max(needs.item, self.snapshot.dtype.itemsize, self.dtype.itemsize)
+        step = needs.rows or max(DECODED_BYTES * whole.shape[major] // (whole.size * item), 1)
+        for start in range(0, len(rows), step):
+            axes: list[Indices] = list(whole.ranges())
+            axes[major] = rows[start : start + step]
+            yield Dense(
+                axes, self.select(Outer([a if isinstance(a, range) else Picks(a) for a in axes]), sweep)
+            )
+
+    def _mapped(self, values: np.ndarray) -> np.ndarray:
+        return values if self.function is None else self.function(values)
+
+
+class _TileCursor(Cursor):
+    def __init__(self, source: Stored, needs: Needs, shared: bool) -> None:
+        self._source, self._needs, self._shared, self._item = (
+            source,
+            needs,
+            shared,
+            source.snapshot.dtype.itemsize,
+        )
+        self.total = source.domain.size * self._item
+        self.task_bytes = min(BATCH_BYTES + 2 * DECODED_BYTES, 3 * self.total)
+
+    def pieces(self) -> Iterator[Piece]:
+        snapshot, needs = self._source.snapshot, self._needs
+        key = "pieces", needs.key, needs.thin, self._shared
+        found = snapshot.derived.get(key) if needs.key else None
+        pieces = self._planned(key if needs.key else None) if found is None else iter(found)
+        wanted = needs.region
+        return pieces if wanted is None else (piece for piece in pieces if piece.region.meet(wanted).size)
+
+    def _planned(self, key: Hashable) -> Iterator[Piece]:
+        snapshot, needs = self._source.snapshot, self._needs
+        most = max(self.total // _LEAST_PIECES, LEAST_PIECE_BYTES * compression(snapshot))
+        if self._shared and snapshot.encoded_bytes:
+            most = min(most, _SHARED_PIECE_BYTES * max(self.total // snapshot.encoded_bytes, 1))
+        kept: list[Piece] | None = None if key is None else []
+        for region, cells in regions(
+            snapshot, thin=needs.thin, fits=needs.fits, most=most * needs.divisible, rows=bool(needs.rows)
+        ):
+            piece = Piece(region, region.size * self._item, cells, cells.nbytes if cells else 0)
+            if kept is not None:
+                kept.append(piece)
+                kept = None if cells or len(kept) > _KEPT_PIECES else kept
+            yield piece
+        if kept is not None:
+            snapshot.derive(key, kept, 400 * len(kept))
+
+    def open(self, sweeps: Sweeps, parallel: int) -> None:
+        self._sweep = partial(sweeps, self._source.snapshot)
+
+    def ahead(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        return read_ahead(self._source.snapshot, pieces, self._sweep())
+
+    def parts(self, piece: Piece) -> Iterable[tuple[Region, Iterable[Part]]]:
+        source, cells = self._source, piece.content
+        if not isinstance(cells, Cells):
+            return [(piece.region, source.parts(piece.region, self._needs, self._sweep()))]
+        return [(piece.region, [Sparse(Cells(cells.coords, source._mapped(cells.values)))] if cells else [])]
+
+
+class InMemory(Source):
+    def __init__(self, values: np.ndarray) -> None:
+        self.values, self.shape, self.dtype = np.atleast_1d(values), values.shape, values.dtype
+        self.tile = (1,) * self.values.ndim
+
+    def cursor(self, needs: Sequence[Needs], others: Sequence[Source], shared: bool) -> Cursor:
+        own = Needs()
+        own.rows, own.span = needs[0].rows or self.block_rows(needs[0].item), needs[0].span
+        return RowCursor(self, own, False)
+
+    def select(
+        self, selection: Outer, sweep: Sweep | None = None, out: np.ndarray | None = None
+    ) -> np.ndarray:
+        values = self.read(selection.indices())
+        if out is not None:
+            out[...] = values
+        return values if out is None else out
+
+    def read(self, axes: Sequence[Indices]) -> np.ndarray:
+        return take(self.values, tuple(axes))

@@ -1,0 +1,106 @@
+"""Several feeds of one shape, cell by cell: the union of their entries."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+
+import numpy as np
+
+from arraystore.engine.sources.feeds import ROWS, Feed, Order, Task
+from arraystore.model.selection import Outer, Region
+from arraystore.model.values import Cells
+from arraystore.read import pieces
+from indexes.keys import lexicographic, sort_order
+
+Combine = Callable[[np.ndarray, list[np.ndarray]], Cells]
+"""From coordinates, and each feed's values there, to the result's entries, which keep their order."""
+
+_PROBES = 512
+
+
+class Combined(Feed):
+    """Feeds in one order are merged as they lie. Otherwise those that are not in row order are sorted."""
+
+    def __init__(self, feeds: Sequence[Feed], combine: Combine, dtype: np.dtype) -> None:
+        self._like(feeds[0].shape, dtype, feeds)
+        self._feeds, self._combine, order = feeds, combine, feeds[0].order
+        self.order = order if len(feeds) == 1 or (order and all(f.order == order for f in feeds)) else ROWS
+
+    def tasks(self, region: Region, ordered: bool) -> Iterator[Task]:
+        if len(self._feeds) == 1:
+            yield from (task.then(self._of_one) for task in self._feeds[0].tasks(region, ordered))
+            return
+        assert self.order is not None
+        with ExitStack() as stack:
+            streams = [
+                stack.enter_context(closing(feed.in_order(self.order, region))) for feed in self._feeds
+            ]
+            for parts in _in_step(self._feeds, streams, self.order):
+                nbytes = sum(part.nbytes for part in parts)
+                yield Task(sum(map(len, parts)), partial(self._of_several, parts, region, ordered), nbytes)
+
+    def cells_in(self, selection: Outer) -> Cells:
+        return self._combine(*_union([feed.cells_in(selection) for feed in self._feeds]))
+
+    def _of_one(self, cells: Cells) -> Cells:
+        return self._combine(cells.coords, [cells.values])
+
+    def _of_several(self, parts: list[Cells], region: Region, ordered: bool, _: object) -> Cells:
+        if region != self.domain:  # outside it, one feed may have given a cell that another has left out
+            parts = [part.where(region.selection().holds(part.coords)) for part in parts]
+        cells = self._combine(*_union(parts))
+        return self.order.sort(cells) if ordered and self.order and self.order is not ROWS else cells
+
+
+def _in_step(
+    feeds: Sequence[Feed], streams: Sequence[Iterator[Cells]], order: Order
+) -> Iterator[list[Cells]]:
+    """A part of each stream, all cut at the same cell."""
+    heads = [Cells.none(len(feed.shape), feed.dtype) for feed in feeds]
+    most = max(pieces.PIECE_ENTRIES // (2 * len(feeds)), 1)  # a union makes several copies
+    while True:
+        heads = [head if len(head) else next(rest, head) for head, rest in zip(heads, streams, strict=True)]
+        lasts = np.concatenate([head.coords[:, :most][:, -1:] for head in heads], axis=1)
+        if not lasts.size:
+            return
+        # Nothing that is still unread can come before the least of the last cells.
+        bound = order.sort(Cells(lasts, np.zeros(lasts.shape[1]))).coords[:, :1]
+        cuts = [_through(head, bound, order) for head in heads]
+        yield [head.part(0, cut) for head, cut in zip(heads, cuts, strict=True)]
+        heads = [
+            Cells(head.coords[:, cut:], head.values[cut:]) for head, cut in zip(heads, cuts, strict=True)
+        ]
+
+
+def _through(cells: Cells, bound: np.ndarray, order: Order) -> int:
+    """How many sorted cells do not come after `bound`. An order can only sort, so it sorts a few probes."""
+    lo, hi = 0, len(cells)
+    while lo < hi:
+        probes = np.arange(lo, hi, -(-(hi - lo) // _PROBES))
+        coords = np.concatenate([cells.coords[:, probes], bound], axis=1)
+        places = order.sort(Cells(coords, np.append(probes, -1))).values
+        later = places[places.argmin() + 1 :]
+        hi = int(later[0]) if len(later) else hi
+        lo = int(probes[probes < hi].max(initial=lo - 1)) + 1
+    return lo
+
+
+def _union(parts: list[Cells]) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The coordinates that any part has, and each part's values at them."""
+    if all(np.array_equal(part.coords, parts[0].coords) for part in parts[1:]):
+        return parts[0].coords, [part.values for part in parts]
+    coords = np.concatenate([part.coords for part in parts], axis=1)
+    order = sort_order(lexicographic(coords))
+    if order is None:
+        order = np.arange(coords.shape[1])
+    coords = coords.take(order, axis=1)
+    new = np.ones(len(order), bool)
+    new[1:] = (coords[:, 1:] != coords[:, :-1]).any(axis=0)
+    places = np.empty(len(order), np.int64)
+    places[order] = new.cumsum() - 1
+    coords, columns, start = coords.compress(new, axis=1), [], 0
+    for part in parts:
+        columns.append(np.zeros(coords.shape[1], part.values.dtype))
+        columns[-1][places[start : start + len(part)]] = part.values
+        start += len(part)
+    return coords, columns

@@ -1,0 +1,1 @@
+"""Building expressions by NumPy's rules, and rewriting them into faster folds."""

@@ -1,0 +1,189 @@
+"""The nodes of reductions and products, and the folds that work them out."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from arraystore.engine.fold import Each, Lane, Steps
+from arraystore.engine.graph.aggregates import Aggregate, Held, Values
+from arraystore.engine.graph.indices import Dim, Index, length, span
+from arraystore.engine.graph.nodes import Constant, Node, View
+from arraystore.engine.graph.sparse_nodes import whole_values
+from arraystore.engine.sources.evaluated import Evaluated
+from arraystore.engine.sources.of_nodes import direct, feed_of
+from arraystore.engine.sources.source import Source
+from arraystore.engine.sources.stored import InMemory
+from arraystore.ops.dtypes import summing_dtype, widened
+from arraystore.ops.products import gram
+from arraystore.ops.products.chain import chained
+from arraystore.ops.products.contraction import THIN, multiplied
+from arraystore.ops.reductions.calls import reduced
+from arraystore.ops.reductions.fold import finished, of_block
+from arraystore.ops.reductions.reducers import Reducer
+from arraystore.ops.summation import Total
+from arraystore.read.parts import Dense
+from arraystore.runtime.job import Job
+
+_PRODUCT_ROWS = 1024  # enough to outweigh adding up a large partial product
+
+
+def _own_source(node: Node, held: Held, alone: bool, has_kernel: bool) -> Source | None:
+    """The node's own parts, unless other folds decode its blocks anyway and nothing is faster than those."""
+    if node.sparse:
+        return feed_of(node, held)
+    x = direct(node)
+    return x if x and (alone or x.written < 1 or (has_kernel and x.keeps_pages)) else None
+
+
+def untransposed(node: Node) -> Node | None:
+    return node.children[0] if isinstance(node, View) and node.is_transpose else None
+
+
+def is_at_hand(node: Node) -> bool:
+    return node.held or isinstance(node, Constant)
+
+
+class Reduction(Aggregate):
+    def __init__(self, child: Node, reducer: Reducer, axes: tuple[int, ...]) -> None:
+        self.children, self.domain, self.reduced = (child,), child.shape, axes
+        self.reducer, self.label, self.dtype = reducer, reducer.name, reducer.dtype
+        if not reducer.has_identity and any(child.shape[axis] == 0 for axis in axes):
+            finished(reducer, (), 0)
+        self._place(child.lead, child.tile)
+
+    def signature(self) -> Hashable:
+        return self.reducer.signature(), self.reduced
+
+    def make(self, index: Index, blocks: list[np.ndarray]) -> np.ndarray:
+        return of_block(self.reducer, blocks[0], self.reduced).squeeze(self.reduced)
+
+    def direct_steps(self, held: Held, job: Job, alone: bool) -> Steps[object] | None:
+        x = _own_source(self.children[0], held, alone, self.reducer.has_kernel(self.children[0].dtype))
+        return reduced(x, self.reducer, self.reduced, job) if x else None
+
+    def block_steps(self, held: Held, job: Job) -> Steps[object]:
+        return reduced(Evaluated(self, held), self.reducer, self.reduced, job)
+
+
+class MaskedSum(Reduction):
+    """A sum or mean over the rows of `table` that a boolean vector keeps, which the product kernel takes as weights."""
+
+    def __init__(self, like: Reduction, table: Node, mask: Node) -> None:
+        vars(self).update(vars(like))
+        self._table, self._mask = table, mask
+
+    def direct_steps(self, held: Held, job: Job, alone: bool) -> Steps[object] | None:
+        x, mask = direct(self._table), self._mask
+        if x is None or not x.keeps_pages or (mask.streams and not alone):
+            return None
+        if is_at_hand(mask):
+            return reduced(x, self.reducer, self.reduced, job, InMemory(whole_values(mask, held)))
+        where = direct(mask) or Evaluated(Values(mask), held, counted=True)
+        return reduced(x, self.reducer, self.reduced, job, where)
+
+
+class Product(Aggregate):
+    """`left @ right`, for vectors and matrices. The domain is the left's axes, and then the right's columns."""
+
+    label = "product"
+
+    def __init__(self, left: Node, right: Node, inner: Dim, dtype: np.dtype) -> None:
+        self.children, self.dtype, self._working = (left, right), dtype, widened(dtype)
+        axis = left.ndim - 1
+        self.domain, self.reduced = (*left.shape[:-1], inner, *right.shape[1:]), (axis,)
+        lead = left.lead if left.lead is not None or right.lead is None else right.lead + axis
+        most = 1 << 62
+        tile = (*(left.tile or (most,) * left.ndim), *(right.tile or (most,) * right.ndim)[1:])
+        self._place(lead, tile if left.tile or not right.tile else (*(most,) * axis, *right.tile))
+
+    @property
+    def least_rows(self) -> int:
+        return _least_rows(self.shape) if self.along in self.reduced and self.ndim == 2 else 1
+
+    def inputs(self, index: Index) -> list[tuple[Node, Index]]:
+        axis = self.reduced[0]
+        return [(self.children[0], index[: axis + 1]), (self.children[1], index[axis:])]
+
+    def term(self, blocks: list[np.ndarray]) -> np.ndarray:
+        left, right = (block.astype(self._working, copy=False) for block in blocks)
+        return np.asarray(left @ right)
+
+    def make(self, index: Index, blocks: list[np.ndarray]) -> np.ndarray:
+        return self.term(blocks).astype(self.dtype, copy=False)
+
+    def direct_steps(self, held: Held, job: Job, alone: bool) -> Steps[object] | None:
+        left = is_at_hand(self.children[0])  # the side of the operand in memory
+        other, table = self.children[:: 1 if left else -1]
+        if not is_at_hand(other):
+            return None
+        values, turned = whole_values(other, held), untransposed(table)
+        has_kernel = self.dtype.kind == "f" and (values.ndim == 1 or values.shape[not left] <= THIN)
+        x = _own_source(turned or table, held, alone, has_kernel)
+        if x is None:
+            return None
+        if turned is None:
+            return multiplied(x, values, left=left, dtype=self.dtype)
+        return _turned(multiplied(x, values.T, left=not left, dtype=self.dtype))
+
+    def block_steps(self, held: Held, job: Job) -> Steps[object]:
+        total = Total(np.zeros(tuple(map(length, self.shape)), summing_dtype(self._working)))
+
+        def add(part: Dense) -> None:
+            key = part.key([0] * len(part.axes))
+            total.add(part.values, tuple(own for axis, own in enumerate(key) if axis not in self.reduced))
+
+        yield Lane(Evaluated(self, held), Each("a block of the product", lambda part: part, add))
+        return total.result().astype(self.dtype, copy=False)
+
+
+def _turned(steps: Steps[np.ndarray]) -> Steps[np.ndarray]:
+    return (yield from steps).T
+
+
+def _least_rows(shape: Sequence[Dim]) -> int:
+    return max(min(2 * min(map(span, shape)), _PRODUCT_ROWS), 1)
+
+
+class Gram(Aggregate):
+    """`table.T @ table`."""
+
+    label, reduced = "Gram matrix", (0,)
+
+    def __init__(self, table: Node, dtype: np.dtype) -> None:
+        self.children, self.domain, self.dtype = (table,), table.shape, dtype
+        self._place(0, table.tile, hold=True)
+        self.shape = self.shape * 2
+
+    @property
+    def least_rows(self) -> int:
+        return _least_rows(self.shape)
+
+    def direct_steps(self, held: Held, job: Job, alone: bool) -> Steps[object] | None:
+        own = direct(table := self.children[0])
+        has_kernel = own is not None and gram.has_kernel(own, widened(self.dtype))
+        x = _own_source(table, held, alone or table.wide, has_kernel)
+        return gram.squared(x, self.dtype, job) if x else None
+
+    def block_steps(self, held: Held, job: Job) -> Steps[object]:
+        return gram.squared(Evaluated(self, held), self.dtype, job)
+
+
+class Chain(Aggregate):
+    """`table.T @ (weights * (table @ vectors))`. Weights are at hand, or else a function of a stored vector."""
+
+    label, reduced = "fused product", (0,)
+
+    def __init__(self, table: Node, vectors: Node, weights: Sequence[Node], dtype: np.dtype) -> None:
+        self.children, self.domain, self.dtype = (table, vectors, *weights), table.shape, dtype
+        self._place(0, table.tile, hold=True)
+        self.shape = vectors.shape
+
+    def inputs(self, index: Index) -> list[tuple[Node, Index]]:
+        return [(self.children[0], index), *((w, index[:1]) for w in self.children[2:] if w.streams)]
+
+    def direct_steps(self, held: Held, job: Job, alone: bool) -> Steps[object]:
+        table, vectors, *weights = self.children
+        x = _own_source(table, held, True, True)
+        assert x is not None
+        w = [whole_values(each, held) if is_at_hand(each) else direct(each) for each in weights]
+        return chained(x, whole_values(vectors, held), w[0] if w else None, self.dtype)

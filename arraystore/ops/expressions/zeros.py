@@ -1,0 +1,97 @@
+"""Expressions with sparse operands, and the rule that their zeros stay zero."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from arraystore.engine.graph.constants import check_unchanged
+from arraystore.engine.graph.indices import Dim
+from arraystore.engine.graph.nodes import Bound, Constant, Input, Node, View, graph, shared
+from arraystore.engine.graph.sparse_nodes import SparseApply
+from arraystore.engine.plan import Plan, counted, shape_of
+from arraystore.engine.sources.feeds import ROWS
+from arraystore.engine.sources.of_nodes import feed_of, values_at
+from arraystore.engine.sources.union import Combined
+from arraystore.engine.wholes import Whole, whole
+from arraystore.model.values import Cells
+from arraystore.read.sparse.results import check_dense
+from arraystore.runtime.errors import UnsupportedError
+from arraystore.runtime.job import Job
+
+
+def applied(bound: Bound, children: Sequence[Node], dims: tuple[Dim, ...], dtype: np.dtype) -> Node:
+    shape = tuple(map(counted, dims))
+    if dtype.kind not in "biufc" or dtype == np.float16:
+        raise UnsupportedError(f"SciPy has no sparse arrays of {dtype}; use integers, float32 or float64")
+    if not any(child.sparse and child.shape == shape for child in children):
+        raise UnsupportedError(
+            f"{bound.name} would repeat a sparse operand to fill shape {shape}; "
+            "compute that operand and pass its .toarray()"
+        )
+    children = [child if child.sparse and child.shape == shape else _operand(child) for child in children]
+    node = SparseApply(bound, children, shape, dtype, None, False)
+    is_scaled = bound.places[0] == 0 and not any(child.sparse for child in children[1:])
+    if bound.function is np.multiply or (bound.function is np.divide and is_scaled):
+        return node
+    dense = [child for child in children if not child.sparse]
+    sizes = [math.prod(shape_of(child)) for child in dense]
+    if dense and math.prod(np.broadcast_shapes(*map(shape_of, dense))) > max(sizes):
+        node.refuse()  # finding out would take a pass over every cell
+    if all(isinstance(child, Constant) for child in dense):
+        node.check({})
+        return node
+    # The operands' values come later. What fails for either sign is refused now.
+    if not any(node.keeps_zeros(lambda c, s=s: np.full(1, s).astype(c.dtype)) for s in (1, -1)):  # type: ignore[misc]
+        node.refuse()
+    children = [whole(c) if isinstance(c, Input) and not c.sparse else c for c in children]
+    node = SparseApply(bound, children, shape, dtype, None, False)
+    node.unchecked = True
+    return node
+
+
+def _operand(node: Node) -> Node:
+    """A node whose values can be looked up at any cell."""
+    if node.sparse:
+        return densified(node)
+    return node if isinstance(node, Input) and node.ndim else _held(node)
+
+
+def _held(node: Node) -> Node:
+    if isinstance(node, Constant):
+        return node
+    return whole(View(node, list(map(range, shape_of(node))), range(node.ndim)) if node.filtered else node)
+
+
+def densified(node: Node, remedy: str = "give it the shape of the other operand") -> Node:
+    """A small sparse node, such as one row, as a dense one."""
+    check_dense(shape_of(node), node.dtype, "an operand", remedy)
+    return shared((Whole, node), lambda: Whole(node))
+
+
+def factors(left: Node, right: Node, dtype: np.dtype) -> tuple[Node, Node]:
+    """The operands of a product, as one that is sparse and one that is at hand."""
+    if left.sparse and right.sparse:
+        if right.ndim == 2 and left.ndim == 2:
+            raise UnsupportedError("@ of two sparse matrices cannot be lazy; use ops.matmul, or ops.gram")
+        left, right = (left, densified(right)) if right.ndim == 1 else (densified(left), right)
+    shape = shape_of(left)[:-1] + shape_of(right)[1:]
+    check_dense(shape, dtype, "the product", "use ops.matmul with out=")
+    return (_held(left), right) if right.sparse else (left, _held(right))
+
+
+def masked(node: Node, mask: Node) -> np.ndarray:
+    """`node[mask]` for a sparse mask of the node's shape: the values in row-major order."""
+    node = node if node.sparse else _operand(node)
+    held = Plan([node, mask]).run(Job.begin())
+
+    def pick(coords: np.ndarray, columns: list[np.ndarray]) -> Cells:
+        coords = coords.compress(columns[0], axis=1)
+        if node.sparse or not coords.size:
+            return Cells(coords, columns[-1][columns[0]].astype(node.dtype))
+        return Cells(coords, np.broadcast_to(values_at(node, coords, held), coords.shape[1:]))
+
+    feed = Combined([feed_of(each, held) for each in (mask, node) if each.sparse], pick, node.dtype)
+    found = [Cells.none(node.ndim, node.dtype), *feed.batches(feed.domain)]
+    check_unchanged(graph([node, mask]))
+    return ROWS.sort(Cells.join(found)).values

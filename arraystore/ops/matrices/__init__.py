@@ -1,0 +1,1 @@
+"""`matmul` of two matrices that may both be larger than memory."""

@@ -1,0 +1,238 @@
+"""`matmul`: the product of two matrices, of which both, and the result, may be larger than memory."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Unpack
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from arraystore.engine.sources.feeds import Feed
+from arraystore.layouts.batches import BATCH_BYTES
+from arraystore.model.schema import Schema
+from arraystore.model.selection import Region
+from arraystore.model.values import Box, Write
+from arraystore.ops.dtypes import matmul_dtype, widened
+from arraystore.ops.matrices.blocking import Blocking, choose
+from arraystore.ops.matrices.factors import Factor, Task
+from arraystore.ops.matrices.sparse.factors import SparseFactor, is_scipy
+from arraystore.ops.matrices.sparse.mixed import MixedProduct
+from arraystore.ops.matrices.sparse.product import SparseProduct
+from arraystore.ops.operands import Inputs
+from arraystore.ops.results import check_options, deliver
+from arraystore.read.indexing.assigned import as_source
+from arraystore.read.retiler import cut
+from arraystore.runtime import budget
+from arraystore.runtime.blas import one_blas_thread
+from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.runtime.job import Job
+from arraystore.runtime.progress import Advance, Progress
+from arraystore.runtime.workers import run_all
+from arraystore.storage.disk.local import Location
+from arraystore.write.copies import Computed
+from arraystore.write.save_options import SaveOptions
+
+_TASK_BYTES = 2 << 20  # of the result in one call of BLAS, so that it is added while still in the cache
+_TASK_TERMS = 1 << 28  # multiplications in one call: some milliseconds, after which Ctrl-C is seen
+_SMALL_RESULT = 1 << 17  # cells. Long sums have small results, and these are kept in double precision
+
+
+def matmul(
+    a: object,
+    b: object,
+    *,
+    out: Location | None = None,
+    dtype: DTypeLike | None = None,
+    progress: Progress | None = None,
+    **options: Unpack[SaveOptions],
+) -> Any:
+    """The matrix product `a @ b`, within the memory budget.
+
+    Parameters
+    ----------
+    a, b
+        Matrices or vectors: stored arrays, their transposes `x.T`, expressions, or, for one of them, a NumPy or
+        SciPy array. The result is sparse if both are.
+    out
+        The path of a store for the result. Without it, the result comes back in memory.
+    dtype
+        The result's dtype. By default float16 widens to float32, and small integers to 64 bits.
+        Booleans give a boolean, and count if this is a number's dtype.
+    progress
+        Called with the multiplications done and their total, which for sparse operands is an upper bound.
+    **options
+        Options of `save` for the stored result, such as `name`, `overwrite` and `codec`.
+    """
+    check_options("matmul", out, options)
+    left, right = _factor(a, left=True), _factor(b, left=False)
+    job, handle = Job.begin(progress), right.handle if left.handle is None else left.handle
+    if handle is None:
+        raise UnsupportedError(
+            "matmul needs at least one stored array or expression; for arrays in memory, write a @ b"
+        )
+    if left.shape[1] != right.shape[0]:
+        shapes = [x.source.shape if x.is_vector else x.shape for x in (left, right)]
+        raise InvalidError(f"shapes {shapes[0]} and {shapes[1]} do not line up for matmul")
+    dtype = matmul_dtype(left.source.dtype, right.source.dtype, dtype)
+    like = Inputs.of(handle, left.source, right.source)
+    product: Product | MixedProduct
+    if isinstance(left, SparseFactor) and isinstance(right, SparseFactor):
+        return SparseProduct(left, right, dtype, job).deliver(like, out, options)
+    if isinstance(left, Factor) and isinstance(right, Factor):
+        product = Product(left, right, dtype, job)
+    else:
+        product = MixedProduct(left, right, dtype, job)
+    result = deliver(
+        Computed(product.shape, product.dtype, product.whole, product.writes), like, out, options
+    )
+    return result[()] if out is None and not product.shape else result
+
+
+def _factor(value: object, *, left: bool) -> Factor | SparseFactor:
+    if is_scipy(value):
+        return SparseFactor.of_scipy(value, left=left)
+    factor = Factor.of(value, left=left)
+    if isinstance(factor.source, Feed):
+        return SparseFactor(factor.source, factor.flipped, factor.handle, factor.source.weight)
+    return factor
+
+
+class Product:
+    """Of two dense operands."""
+
+    def __init__(self, a: Factor, b: Factor, dtype: np.dtype, job: Job) -> None:
+        self.job = job
+        (m, k), n = a.shape, b.shape[1]
+        self.a, self.b, self.domain = a, b, Region.whole((m, n))
+        self.shape = self._kept((m, n))
+        dtypes = a.source.dtype, b.source.dtype
+        self.dtype = dtype
+        self.summed = self.multiplied = widened(self.dtype)
+        if self.summed.kind in "iu" and sum(x.itemsize for x in dtypes) * 8 + k.bit_length() <= 53:
+            self.multiplied = np.dtype(np.float64)  # exact, and BLAS has no integers
+        elif self.summed.kind in "fc" and m * n <= min(_SMALL_RESULT, self.job.memory // 128):
+            self.summed = np.result_type(self.summed, np.float64)
+        self.advance = job.counter(m * n * k)
+        self.task_cells = min(min(_TASK_BYTES, self.job.memory // 32) // self.multiplied.itemsize, m * n)
+
+    def whole(self) -> np.ndarray:
+        result = np.zeros(self.domain.shape, self.dtype)
+        if result.size and self.a.shape[1]:
+            in_place = self.summed == self.dtype
+            for region, block in self._blocks(None if in_place else (1, 1), result if in_place else None):
+                if not in_place:
+                    with np.errstate(over="ignore"):
+                        result[region.slices((0, 0))] = block
+        return result.reshape(self.shape)
+
+    def writes(self, schema: Schema, folder: str, advance: Advance) -> Iterator[Write]:
+        if not self.a.shape[1]:
+            yield Box(schema.domain.lo, np.broadcast_to(np.zeros((), self.dtype), self.shape))
+            return
+        tile = (1 if self.a.is_vector else schema.tile[0], 1 if self.b.is_vector else schema.tile[-1])
+        # The writer's buffers take the place of the panels, once a block is whole.
+        for region, block in self._blocks(tile, None, 4 * schema.tile_bytes):
+            shape = self._kept(region.shape)
+            yield Box(self._kept(region.lo), as_source(block.reshape(shape), shape, self.dtype))
+
+    def blocking(self, tile: tuple[int, int] | None, writer_bytes: int = 0) -> Blocking:
+        limit, each = self.job.memory, self._task_bytes()
+        tasks = max(min(self.job.threads, limit // 4 // each), 1)
+        return choose(
+            self.a.storage(),
+            self.b.storage(),
+            tile,
+            item=self.multiplied.itemsize,
+            block_item=self.summed.itemsize if tile else 0,
+            room=limit * 3 // 4 - tasks * each,
+            block_room=min(limit // 2, limit * 3 // 4 - writer_bytes),
+        )
+
+    def _task_bytes(self) -> int:
+        """A task either multiplies, or decodes a piece from a batch of pages."""
+        piece = max(self.a.piece_bytes(), self.b.piece_bytes())
+        copies = 2 if self.multiplied.kind != self.summed.kind else 1
+        return max(piece + min(piece, BATCH_BYTES), copies * self.task_cells * self.multiplied.itemsize)
+
+    def _kept(self, pair: tuple[int, ...]) -> tuple[int, ...]:
+        return pair[self.a.is_vector : 2 - self.b.is_vector]
+
+    def _blocks(
+        self, tile: tuple[int, int] | None, result: np.ndarray | None, writer_bytes: int = 0
+    ) -> Iterator[tuple[Region, np.ndarray]]:
+        """Finished blocks: views of `result`, or else of one buffer, which the next block overwrites."""
+        plan = self.blocking(tile, writer_bytes)
+        cells = 0 if result is not None else math.prod(plan.block)
+        with budget.scratch(0, "a block of the product", shared=cells * self.summed.itemsize):
+            buffer = np.empty(cells, self.summed)
+            for region in cut(self.domain, plan.block[::-1] if plan.swapped else plan.block):
+                key = region.slices((0, 0))
+                block = buffer[: region.size].reshape(region.shape) if result is None else result[key]
+                if plan.swapped:
+                    self._fill(self.b.T, self.a.T, Region(region.lo[::-1], region.hi[::-1]), block.T, plan)
+                else:
+                    self._fill(self.a, self.b, region, block, plan)
+                yield region, block
+
+    def _fill(self, a: Factor, b: Factor, region: Region, block: np.ndarray, plan: Blocking) -> None:
+        (top, left), (bottom, right), k = region.lo, region.hi, a.shape[1]
+        shared = plan.panel_cells * self.multiplied.itemsize
+        with budget.scratch(self._task_bytes(), "the product", shared=shared) as parallel, one_blas_thread():
+            held_buffer = np.empty(plan.block[0] * plan.depth, self.multiplied)
+            buffers = np.empty((plan.buffers, math.prod(plan.streamed)), self.multiplied)
+            a_sweep, b_sweep = a.sweep(), b.sweep()
+            products: list[Task] = []
+            turn = terms = 0
+
+            def run(tasks: list[Task]) -> None:
+                run_all(lambda task: task(), tasks, parallel)
+
+            for start in range(0, k, plan.depth):
+                stretch = Region((start, left), (min(start + plan.depth, k), right))
+                held, filling = a.panel(Region((top, start), (bottom, stretch.hi[0])), held_buffer, a_sweep)
+                for part in cut(Region.whole(stretch.shape), plan.streamed):
+                    rows, columns = part.slices((0, 0))
+                    place = Region(
+                        (start + rows.start, left + columns.start), (start + rows.stop, left + columns.stop)
+                    )
+                    panel, reads = b.panel(place, buffers[turn], b_sweep)
+                    if plan.buffers > 1:  # the last panel is multiplied while this one is read
+                        products, reads = reads + products, []
+                    run(products)
+                    self.advance(terms)
+                    run(filling + reads)
+                    products = self._products(
+                        held[:, rows], panel, block[:, columns], not place.lo[0], parallel
+                    )
+                    filling, turn, terms = [], (turn + 1) % plan.buffers, len(held) * part.size
+            run(products)
+            self.advance(terms)
+
+    def _products(
+        self, a: np.ndarray, b: np.ndarray, c: np.ndarray, first: bool, parallel: int
+    ) -> list[Task]:
+        """Tasks that add `a @ b` to disjoint parts of `c`, or set them if this is the `first` term."""
+        if c.strides[0] < c.strides[1]:
+            a, b, c = b.T, a.T, c.T
+        cells = min(self.task_cells, _TASK_TERMS // len(b), max(c.size // parallel, 1 << 12))
+        height = min(len(c), max(cells // min(c.shape[1], math.isqrt(cells // 2) or 1), 1))
+        steps = _even(len(c), height), _even(c.shape[1], max(cells // height, 1))
+        keys = (part.slices((0, 0)) for part in cut(Region.whole(c.shape), steps))
+        return [partial(_multiply, a[rows], b[:, columns], c[rows, columns], first) for rows, columns in keys]
+
+
+def _even(length: int, most: int) -> int:
+    """The step that cuts `length` into as few equal parts as `most` does."""
+    return -(-length // -(-length // most))
+
+
+def _multiply(a: np.ndarray, b: np.ndarray, c: np.ndarray, first: bool) -> None:
+    with np.errstate(invalid="ignore", over="ignore"):
+        if first:
+            np.matmul(a, b, out=c, casting="unsafe")
+        else:
+            np.setbufsize(
+                16
+            )  # until errstate ends. NumPy would copy the short rows of c to a buffer and back
+            c += (a @ b).astype(c.dtype, copy=False) if c.dtype.kind in "iu" else a @ b

@@ -1,0 +1,1 @@
+"""Products of a source with vectors in memory, and with itself."""

@@ -1,0 +1,1 @@
+"""Reductions along any axes."""

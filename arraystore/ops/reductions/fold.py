@@ -1,0 +1,285 @@
+"""`Reduce`: the fold of every reduction, on any source and along any axes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from arraystore.engine.fold import Fold
+from arraystore.engine.sources import stored
+from arraystore.engine.sources.source import Source
+from arraystore.model.selection import Region
+from arraystore.model.values import Cells
+from arraystore.ops.reductions.reducers import Count, Locate, Reducer, State, Sum
+from arraystore.read.parts import DECODED_BYTES, Dense, Indices, Pages, Sparse
+from arraystore.runtime.errors import InvalidError
+from arraystore.tiles.numbers import number_code
+from indexes.keys import lexicographic, sort_order
+
+Key = tuple[slice | np.ndarray, ...]
+
+# These fix the order of additions, so they cannot follow the budget.
+PIECE_RESULTS = 1 << 15
+PIECE_TERMS = 1 << 17  # so many 32-bit integers add up exactly in a double
+_COPIES = 2  # of a state, while it is merged
+
+
+class _Partial(NamedTuple):
+    """What some values add to the result's cells at `key`. If `scattered`, that is the coordinates of each."""
+
+    key: Key
+    count: Count  # type: ignore[assignment]
+    state: State
+    scattered: bool = False
+
+
+@dataclass(slots=True)
+class _Piece:
+    region: Region
+    taken: np.ndarray | None  # which of its rows count
+    partials: list[_Partial] = field(default_factory=list)
+
+
+class _Total(NamedTuple):
+    result: np.ndarray
+    state: State
+    counts: np.ndarray | None  # None if each partial is complete, and goes straight to the result
+
+
+class Reduce(Fold[_Piece, _Total, np.ndarray]):
+    """The reduced axes stay, with length one. With `where`, a boolean vector, only those rows count.
+
+    States take more room than the result. So a fold may complete just the `window` of it that their room allows.
+    """
+
+    def __init__(
+        self, x: Source, reducer: Reducer, axes: tuple[int, ...], where: Source | None = None
+    ) -> None:
+        self.reducer, self.axes, self.where, self.what = reducer, axes, where, f"the {reducer.name}"
+        self.domain, self.fill, self.major, self.sparse = x.domain, x.fill, x.major, x.sparse
+        self.shape, self.window = self._kept(self.domain.hi), Region.whole(self._kept(self.domain.hi))
+        self.lengths = [self.domain.hi[axis] for axis in axes]
+        # Behind a filter, the number of values is known only once they have been seen.
+        self.count = None if where or x.together else math.prod(self.lengths)
+        self.cell_bytes = 8 + sum(dtype.itemsize for dtype in reducer.dtypes)
+
+        self.encoded = bool(axes) and x.encoded and reducer.has_kernel(x.dtype)
+        self.planes = self.weighted = self.encoded and isinstance(reducer, Sum)
+        self.number, self.item = number_code(x.dtype), reducer.dtypes[0].itemsize
+        self.thin = x.written < 1 and not (where or reducer.positional)
+        self.rows = 1 << 62 if x.sparse and reducer.positional else 0
+        self.beside = [where] if where and where.snapshots else []
+        self.complete = isinstance(x, stored.Stored) and not where and self._pieces_are_complete(x)
+        self.divisible = not (self.complete and x.major in axes)
+        self.key = "reduce", axes, self.encoded, self.weighted, self.thin, self.divisible, self.item
+        if not (x.together or x.sparse):  # the cursors of blocks and of entries count these themselves
+            states = _COPIES * min(math.prod(self.shape), PIECE_RESULTS) * self.cell_bytes
+            self.scratch, self.shared = states + min(DECODED_BYTES, 8 * self.domain.size), states
+        if self.weighted:
+            self.scratch += 8 * min(max(self.domain.hi), PIECE_TERMS) * bool(where)
+        if not self.complete:
+            self.shared += self.window.size * self.cell_bytes
+
+    def _pieces_are_complete(self, x: Source) -> bool:
+        """Whether no piece need be cut along a reduced axis. Within a tile, it is the longest side that is halved."""
+        if any(self.domain.hi[axis] > x.tile[axis] for axis in self.axes):
+            return False
+        is_worth_dividing = self.domain.size * x.dtype.itemsize > stored.LEAST_PIECE_BYTES
+        if x.major in self.axes and is_worth_dividing and self.window.size <= PIECE_RESULTS:
+            return False
+        return max(self.lengths, default=1) ** max(len(x.tile) - len(self.axes), 1) <= PIECE_RESULTS
+
+    def in_windows(self, room: int) -> "list[Reduce]":
+        """Folds for parts of the result, each with states of at most `room` bytes."""
+        size = self.window.size * self.cell_bytes
+        if self.complete or size <= room:
+            return [self]
+        along = self.shape.index(length := max(self.shape))
+        step, folds = max(room * length // size, 1), []
+        for start in range(0, length, step):
+            window = self.window.along(along, start, min(start + step, length))
+            region = self.domain if along in self.axes else self.domain.along(along, start, window.hi[along])
+            shared = self.shared - size + window.size * self.cell_bytes
+            folds.append(self.using(window=window, region=region, shared=shared))
+        return folds
+
+    def fits(self, region: Region) -> bool:
+        shape = region.shape
+        return math.prod(self._kept(shape)) <= PIECE_RESULTS and not (
+            self.weighted and max(shape) > PIECE_TERMS
+        )
+
+    def begin(self) -> _Total:
+        shape = self.window.shape
+        result = np.empty(shape, self.reducer.dtype)
+        if not self.complete:
+            return _Total(result, self.reducer.empty(shape), np.zeros(shape, np.int64))
+        if self.thin:
+            result[...] = self._finished(self.reducer.empty((1,)), np.zeros(1, np.int64))
+        return _Total(result, (), None)
+
+    def start(self, region: Region, total: _Total | None) -> _Piece:
+        return _Piece(region, self.where.read([range(region.lo[0], region.hi[0])]) if self.where else None)
+
+    def add(self, state: _Piece, part: Dense) -> None:
+        values = part.values
+        if state.taken is not None:
+            values = values[state.taken[part.key(state.region.lo)[0]]]
+        if values.size:
+            locate = _locator([part.axes[axis] for axis in self.axes], self.lengths)
+            count = math.prod(values.shape[axis] for axis in self.axes)
+            self._note(state, part.axes, count, self.reducer.of_values(values, self.axes, locate))
+
+    def add_pages(self, state: _Piece, part: Pages) -> bool:
+        """Kernels reduce one axis. A grand total goes by rows, which leaves the longer sums to NumPy's pairwise one."""
+        (region, taken), major, rows = (state.region, state.taken), self.major, part.rows.indices
+        shape, axis = region.shape, self.axes[0]
+        if len(self.axes) > 1 and taken is None:
+            axis = 1 - major if self.weighted else major
+        weights = _ones()[: shape[axis]] if taken is None else taken.astype(np.float64)
+        found = self.reducer.of_pages(part, self.number, axis == major, weights, region.size // shape[axis])
+        if taken is not None and not np.isfinite(found).all():  # perhaps from a row left out: 0 * inf is NaN
+            return False
+        axes: list[Indices] = list(region.ranges())
+        axes[major] = rows
+        if axis != major and not isinstance(rows, range):
+            found = found[rows - region.lo[major]]
+        lengths = list(map(len, axes))
+        if taken is not None:
+            lengths[0] = int(np.count_nonzero(taken[Dense(axes, found).key(region.lo)[0]]))
+        count, kept = math.prod([lengths[a] for a in self.axes]), self._kept(lengths)
+        if len(self.axes) > 1:
+            found = found.sum() if self.weighted else self.reducer.of_values(found, (0,), np.asarray)[0]
+        if count:
+            self._note(state, axes, count, self.reducer.of_kernel(found.reshape(kept)))
+        return True
+
+    def add_cells(self, state: _Piece, part: Sparse) -> None:
+        state.partials += map(self._of_cells, part.batches() if self.sparse else [part.cells()])
+
+    def _note(self, state: _Piece, axes: Sequence[Indices], count: int, new: State) -> None:
+        if state.partials and self.major in self.axes:  # the parts of a piece then cover the same results
+            key, seen, old, _ = state.partials[0]
+            state.partials[0] = _Partial(key, seen + count, self.reducer.merge(old, seen, new, count))
+            return
+        own = [
+            slice(0, 1)
+            if a in self.axes
+            else slice(axis.start, axis.stop)
+            if isinstance(axis, range)
+            else axis
+            for a, axis in enumerate(axes)
+        ]
+        state.partials.append(_Partial(tuple(own), count, new))
+
+    def _of_cells(self, cells: Cells) -> _Partial:
+        places = np.zeros(len(cells), np.int64)
+        for coords, length in zip(cells.coords, self.shape, strict=True):
+            if length > 1:
+                places *= length
+                places += coords
+        order = sort_order(lexicographic(places[None])) if (places[1:] < places[:-1]).any() else None
+        values = cells.values
+        if order is not None:
+            places, values = places[order], values[order]
+        starts = np.flatnonzero(np.diff(places, prepend=-1))
+        lengths = np.diff(starts, append=len(places))
+
+        def locate(at: np.ndarray) -> np.ndarray:
+            coords = cells.coords[:, at if order is None else order[at]]
+            return np.asarray(np.ravel_multi_index(tuple(coords[list(self.axes)]), self.lengths))
+
+        state = self.reducer.of_runs(values, starts, lengths, locate)
+        return _Partial(np.unravel_index(places[starts], self.shape), lengths, state, True)
+
+    def end(self, state: _Piece) -> _Piece:
+        state.taken = None
+        return state
+
+    def merge(self, total: _Total, state: _Piece) -> None:
+        for partial in state.partials:
+            key, count, new, _ = partial if self.region is None else _within(partial, self.window)
+            if total.counts is None:
+                total.result[key] = self._finished(new, count)
+                continue
+            merged = self.reducer.merge(
+                tuple(array[key] for array in total.state), total.counts[key], new, count
+            )
+            for array, values in zip(total.state, merged, strict=True):
+                array[key] = values
+            total.counts[key] += count
+
+    def finish(self, total: _Total) -> np.ndarray:
+        if total.counts is not None:
+            result, counts, *state = (
+                array.reshape(-1) for array in (total.result, total.counts, *total.state)
+            )
+            for start in range(0, len(result), PIECE_RESULTS):
+                run = slice(start, start + PIECE_RESULTS)
+                result[run] = self._finished(tuple(array[run] for array in state), counts[run])
+        return total.result
+
+    def _finished(self, state: State, counts: Count) -> np.ndarray:
+        """The result's values, from states that have seen `counts` cells each."""
+        reducer, count = self.reducer, int(np.max(counts)) if self.count is None else self.count
+        if (self.thin or self.sparse) and (unwritten := np.asarray(counts < count)).any():
+            fill = reducer.of_fill(self.fill, count, counts, state)
+            merged = reducer.merge(state, counts, fill, float(count) - np.asarray(counts))
+            state = tuple(np.where(unwritten, new, old) for new, old in zip(merged, state, strict=True))
+        return finished(reducer, state, count)
+
+    def _kept(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple([1 if axis in self.axes else length for axis, length in enumerate(shape)])
+
+
+def finished(reducer: Reducer, state: State, count: int) -> np.ndarray:
+    if not (count or reducer.has_identity):
+        name = {"min": "minimum", "max": "maximum"}.get(reducer.name, reducer.name)
+        raise InvalidError(f"zero-size array to reduction operation {name} which has no identity")
+    return reducer.finish(state, count)
+
+
+def of_block(reducer: Reducer, values: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    """The reduction of values in memory."""
+    shape = tuple(1 if axis in axes else length for axis, length in enumerate(values.shape))
+    state = reducer.of_values(values, axes, np.asarray) if values.size else reducer.empty(shape)
+    count = math.prod(values.shape[axis] for axis in axes)
+    return np.asarray(finished(reducer, state, count)).astype(reducer.dtype, copy=False)
+
+
+@cache
+def _ones() -> np.ndarray:
+    return np.ones(PIECE_TERMS)
+
+
+def _locator(indices: Sequence[Indices], lengths: Sequence[int]) -> Locate:
+    def locate(at: np.ndarray) -> np.ndarray:
+        own = zip(indices, np.unravel_index(at, [len(axis) for axis in indices]), strict=True)
+        coords = [axis.start + i if isinstance(axis, range) else axis[i] for axis, i in own]
+        return np.asarray(np.ravel_multi_index(coords, lengths))
+
+    return locate if indices else np.asarray
+
+
+def _within(partial: _Partial, window: Region) -> _Partial:
+    """The share of a partial result that lies in a window, from whose corner its key then counts."""
+    key, count, state, scattered = partial
+    if scattered:
+        coords = np.array(key)
+        inside = window.selection().holds(coords)
+        moved = tuple(coords[:, inside] - np.array(window.lo)[:, None])
+        return _Partial(moved, np.asarray(count)[inside], tuple(array[inside] for array in state))
+    places, own = list[slice | np.ndarray](), list[slice | np.ndarray]()
+    for axis, lo, hi in zip(key, *window, strict=True):
+        if isinstance(axis, slice):
+            first = max(axis.start, lo)
+            end = max(min(axis.stop, hi), first)
+            places.append(slice(first - lo, end - lo))
+            own.append(slice(first - axis.start, end - axis.start))
+        else:
+            own.append(slice(*axis.searchsorted([lo, hi])))
+            places.append(axis[own[-1]] - lo)
+    return _Partial(tuple(places), count, tuple(array[tuple(own)] for array in state))

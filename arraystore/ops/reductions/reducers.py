@@ -1,0 +1,226 @@
+"""What each reduction remembers about the values it has seen, and how two such states merge.
+
+A state is a few arrays with a cell for each cell of the result. How many values it has seen is kept beside it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+
+import _arraystore_kernels as kernels
+import numpy as np
+from numpy.typing import DTypeLike
+
+from arraystore.ops.dtypes import widened
+from arraystore.ops.summation import add_compensated
+from arraystore.read.parts import Pages
+from arraystore.runtime.errors import UnsupportedError
+from arraystore.tiles.numbers import as_bytes
+
+State = tuple[np.ndarray, ...]
+Count = int | np.ndarray
+Locate = Callable[[np.ndarray], np.ndarray]
+"""From positions among the values given, counted over the reduced axes in C order, to those in the whole array."""
+
+
+class Reducer(ABC):
+    """Cells that no part holds join at the end, as copies of the fill value."""
+
+    name: str
+    dtype: np.dtype  # of the result
+    dtypes: tuple[np.dtype, ...]  # of a state's arrays
+    positional = (
+        False  # it asks where values lie, so it gets every dense cell, and entries in row-major order
+    )
+    has_identity = True  # no values at all give a result, and not an error
+
+    def signature(self) -> Hashable:
+        return type(self).__name__, self.name, self.dtype
+
+    def empty(self, shape: tuple[int, ...]) -> State:
+        return tuple(np.zeros(shape, dtype) for dtype in self.dtypes)
+
+    @abstractmethod
+    def of_values(self, values: np.ndarray, axes: tuple[int, ...], locate: Locate) -> State:
+        """The reduced axes stay, with length one."""
+
+    @abstractmethod
+    def of_runs(self, values: np.ndarray, starts: np.ndarray, lengths: np.ndarray, locate: Locate) -> State:
+        """A cell for each run of a vector."""
+
+    @abstractmethod
+    def of_fill(self, value: np.ndarray, total: int, less: Count, seen: State) -> State:
+        """For `total - less` copies of one value, beside the `less` that were `seen`. `total` may exceed 64 bits."""
+
+    @abstractmethod
+    def merge(self, a: State, in_a: Count, b: State, in_b: Count) -> State:
+        """`a` may have seen nothing. Neither state is changed."""
+
+    @abstractmethod
+    def finish(self, state: State, count: int) -> np.ndarray: ...
+
+    def has_kernel(self, dtype: np.dtype) -> bool:
+        """Whether `of_pages` takes such values. Kernels compute in doubles, which hold all but 64-bit integers."""
+        return False
+
+    def of_pages(self, part: Pages, number: int, down: bool, weights: np.ndarray, length: int) -> np.ndarray:
+        """`length` doubles: one for each column if `down`, or else for each row. `weights` is 1 for a cell to take."""
+        raise NotImplementedError
+
+    def of_kernel(self, found: np.ndarray) -> State:
+        """The state for what `of_pages` gave."""
+        return (
+            found.astype(self.dtypes[0], copy=False),
+            *[np.zeros(found.shape, d) for d in self.dtypes[1:]],
+        )
+
+
+class Sum(Reducer):
+    """Values are cast to `dtype`. Floats then meet in double precision, and carry what rounding lost."""
+
+    def __init__(self, name: str, dtype: np.dtype) -> None:
+        self.name, self.dtype = name, dtype
+        self.exact = dtype.kind in "bium"
+        self.wide = dtype if self.exact else _doubled(dtype)
+        self.dtypes = (self.wide,) * (1 if self.exact else 2)
+
+    def of_sums(self, sums: np.ndarray) -> State:
+        return (sums,) if self.exact else (sums, np.zeros_like(sums))
+
+    def _cast(self, values: np.ndarray) -> np.ndarray:
+        return values.astype(self.dtype, copy=False).astype(self.wide, copy=False)
+
+    def of_values(self, values: np.ndarray, axes: tuple[int, ...], locate: Locate) -> State:
+        return self.of_sums(np.add.reduce(self._cast(values), axes, self.wide.type, keepdims=True))
+
+    def of_runs(self, values: np.ndarray, starts: np.ndarray, lengths: np.ndarray, locate: Locate) -> State:
+        return self.of_sums(np.add.reduceat(self._cast(values), starts, dtype=self.wide.type))
+
+    def of_fill(self, value: np.ndarray, total: int, less: Count, seen: State) -> State:
+        value = self._cast(value)
+        if self.wide.kind == "b":
+            return (value,)
+        if self.exact:  # integer sums wrap, so the count may too
+            times = np.uint64(total % (1 << 64)).astype(np.int64) - less
+            return (value * (times if self.wide.kind == "m" else times.astype(self.wide)),)
+        # Part by part: a complex product would turn an infinity into NaN.
+        sums = np.empty(np.shape(less), self.wide)
+        sums.real = value.real * (float(total) - less)
+        if self.wide.kind == "c":
+            sums.imag = value.imag * (float(total) - less)
+        return self.of_sums(sums)
+
+    def merge(self, a: State, in_a: Count, b: State, in_b: Count) -> State:
+        if self.exact:
+            return (a[0] + b[0],)
+        total, error = a[0].copy(), a[1] + b[1]
+        add_compensated(total, error, b[0])
+        return total, error
+
+    def finish(self, state: State, count: int) -> np.ndarray:
+        total = state[0] if self.exact else state[0] + state[1]
+        return total / (count if count < 1 << 63 else float(count)) if self.name == "mean" else total
+
+    def has_kernel(self, dtype: np.dtype) -> bool:
+        if self.dtype.kind in "iu":
+            return dtype.kind != "f" and dtype.itemsize < 8
+        return self.dtype == np.float64 or (self.dtype == np.float32 and np.can_cast(dtype, self.dtype))
+
+    def of_pages(self, part: Pages, number: int, down: bool, weights: np.ndarray, length: int) -> np.ndarray:
+        sums, raw = np.zeros(length), as_bytes(weights)
+        part.visit(lambda batch: batch.multiply(number, down, raw, 8, 1, sums))
+        return sums.astype(np.int64) if self.exact else sums
+
+
+class Extreme(Reducer):
+    """Of booleans, the greatest is "any" and the least is "all"."""
+
+    def __init__(self, name: str, dtype: np.dtype) -> None:
+        self.name, self.dtype, self.dtypes, self.has_identity = name, dtype, (dtype,), name in ("any", "all")
+        self.better = np.maximum if name in ("max", "any") else np.minimum
+
+    def of_values(self, values: np.ndarray, axes: tuple[int, ...], locate: Locate) -> State:
+        return (self.better.reduce(values.astype(self.dtype, copy=False), axes, keepdims=True),)
+
+    def of_runs(self, values: np.ndarray, starts: np.ndarray, lengths: np.ndarray, locate: Locate) -> State:
+        return (self.better.reduceat(values.astype(self.dtype, copy=False), starts),)
+
+    def of_fill(self, value: np.ndarray, total: int, less: Count, seen: State) -> State:
+        return (value.astype(self.dtype),)
+
+    def merge(self, a: State, in_a: Count, b: State, in_b: Count) -> State:
+        return (np.where(in_a == 0, b[0], self.better(a[0], b[0])),)
+
+    def finish(self, state: State, count: int) -> np.ndarray:
+        return state[0] if count else np.full(state[0].shape, self.name == "all")
+
+    def has_kernel(self, dtype: np.dtype) -> bool:
+        return dtype == self.dtype and (dtype.kind == "f" or dtype.itemsize < 8)
+
+    def of_pages(self, part: Pages, number: int, down: bool, weights: np.ndarray, length: int) -> np.ndarray:
+        greatest = self.better is np.maximum
+        best = np.full(length, -np.inf if greatest else np.inf)
+        part.visit(lambda batch: kernels.extremes(*batch, number, down, greatest, best))
+        return best
+
+
+class Moments(Reducer):
+    """The mean and the sum of squared distances from it, merged by the rule of Chan, Golub and LeVeque."""
+
+    def __init__(self, name: str, dtype: np.dtype, values: np.dtype, ddof: float) -> None:
+        self.name, self.dtype, self.wide, self.ddof = name, dtype, _doubled(values), ddof
+        self.dtypes = (self.wide, np.dtype(np.float64))
+
+    def signature(self) -> Hashable:
+        return super().signature(), self.ddof
+
+    def of_values(self, values: np.ndarray, axes: tuple[int, ...], locate: Locate) -> State:
+        values = values.astype(self.wide, copy=False)
+        mean = values.mean(axes, keepdims=True)
+        return mean, _squared(values - mean).sum(axes, keepdims=True)
+
+    def of_runs(self, values: np.ndarray, starts: np.ndarray, lengths: np.ndarray, locate: Locate) -> State:
+        values = values.astype(self.wide, copy=False)
+        mean = np.add.reduceat(values, starts) / lengths
+        return mean, np.add.reduceat(_squared(values - mean.repeat(lengths)), starts)
+
+    def of_fill(self, value: np.ndarray, total: int, less: Count, seen: State) -> State:
+        mean = value.astype(self.wide)
+        return mean, _squared(mean - mean)  # NaN for an infinity
+
+    def merge(self, a: State, in_a: Count, b: State, in_b: Count) -> State:
+        share, gap = in_b / (in_a + in_b), b[0] - a[0]
+        return a[0] + gap * share, a[1] + b[1] + _squared(gap * np.sqrt(in_a * share))
+
+    def finish(self, state: State, count: int) -> np.ndarray:
+        variance = state[1] / float(max(count - self.ddof, 0))
+        return np.sqrt(variance) if self.name == "std" else variance
+
+
+def reducer_of(name: str, values: np.dtype, asked: DTypeLike | None = None, ddof: float = 0) -> Reducer:
+    """NumPy's function of that name, except that floats narrower than float32 are summed as float32."""
+    cell = np.zeros(1, values)  # on which NumPy judges the arguments, and names the result's dtype
+    if name in ("min", "max", "any", "all"):
+        return Extreme(name, getattr(np, name)(cell).dtype)
+    spread = name in ("var", "std")
+    if values.kind == "M" or (values.kind == "m" and spread):
+        raise UnsupportedError(f"{name} cannot be taken of {values} values; convert them with astype")
+    if asked is not None:
+        asked = np.dtype(asked)
+        loses_part = values.kind == "c" and asked.kind != "c"
+        if asked.kind in "OSUT" or asked.names or (spread and (asked.kind in "biu" or loses_part)):
+            raise UnsupportedError(
+                f"a {name} of {values} values cannot be taken as {asked}; leave out dtype="
+            )
+    elif values.kind not in "bium" and widened(values) != values:
+        asked = widened(values)
+    dtype = getattr(np, name)(cell, dtype=asked).dtype
+    return Moments(name, dtype, values, ddof) if spread else Sum(name, dtype)
+
+
+def _doubled(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
+
+
+def _squared(gaps: np.ndarray) -> np.ndarray:
+    """Squared magnitudes. It may overwrite `gaps`."""
+    return gaps.real**2 + gaps.imag**2 if gaps.dtype.kind == "c" else np.square(gaps, out=gaps)

@@ -1,1 +1,0 @@
-"""Operators on sparse arrays, at a cost that follows their entries."""
