@@ -25,13 +25,13 @@ Batch = tuple[np.ndarray, np.ndarray]
 
 
 def cells(session: Session, name: str, order: object) -> Iterator[Batch]:
-    """This call, and not the first batch, checks the order and fixes the version."""
+    """Not a generator, so that the order is checked and the version fixed before the first batch is asked for."""
     key = None if order is None else _key(order, session.entry(name).schema)
     txn = session.current()
     with txn.turn() if txn else nullcontext():
         draft = txn.drafts.get(name) if txn else None
         if draft:
-            draft.flush()  # unseen by others, and it leaves the layout with all that there is to list
+            draft.flush()  # so that the layout holds every cell; others still cannot see them
         return _batches(access.whole(session, name), order, key, txn if draft else None)
 
 
@@ -52,7 +52,7 @@ def _batches(snapshot: Snapshot, order: object, key: Key | None, txn: Transactio
             for batch in _while_valid(found, txn):
                 yield np.array(batch.coords[: len(schema.shape)].T, order="C"), batch.values.copy()
         except CorruptionError:
-            snapshot.pin.check()  # blocks are missing for a better reason if the store was replaced
+            snapshot.pin.check()  # if the store was replaced, report that instead of damage
             raise
     finally:
         del scratch  # not `release`: after a `break` this runs as a finalizer, where Ctrl-C in a call is lost

@@ -90,13 +90,13 @@ def note_passed(tiles: Held, sweep: Sweep | None) -> None:
 
 
 def admit_passed(blocks: Blocks, tiles: Held, sweep: Sweep | None) -> None:
-    """A tile that is read again enters the pool whole, so a scan still warms it, at the same cost but later."""
+    """Load into the pool all the pages of those tiles that an earlier read took past it."""
     passed = caches.pool().passed
     for index, ref in enumerate(tiles.refs if passed else ()):
         if ref.tobytes() in passed:
             passed.discard(ref.tobytes())
             pages = np.frombuffer(tiles.view(index)[: int(ref["children"]) * REF.itemsize].tobytes(), REF)
-            with suppress(CorruptionError):  # it is for a read that needs the damaged page to say
+            with suppress(CorruptionError):  # a read that needs the damaged page will report it
                 each_batch(blocks, pages, lambda held, part: None, sweep, 0)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from arraystore.layouts.grid import Grid
-from arraystore.layouts.protocol import Layer, compose
+from arraystore.layouts.protocol import Layer, at_most, compose
 from arraystore.layouts.tiles import DENSE_CELLS, SPARSE_CELLS, DenseTiles, tile_tables
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Outer, Picks, Region
@@ -68,7 +68,10 @@ def windows(
             expected = sum(layer.least_cells(window) for layer in layers)
         batches = None
         if expected <= limit or window.size == 1:
-            batches = _gathered(layers, limit if window.size > 1 else len(layers), sweep)
+            batches = at_most(
+                (batch for layer in layers for batch in listed(layer, sweep)),
+                limit if window.size > 1 else len(layers),
+            )
         if batches is None:
             waiting += grid.cell_halves(window)[::-1]
         elif batches:
@@ -83,14 +86,3 @@ def _expected(table: np.ndarray, window: Region) -> float:
     lo, hi = table[:, :rank], table[:, rank : 2 * rank]
     shares = ((np.minimum(hi, window.hi) - np.maximum(lo, window.lo)) / (hi - lo)).prod(axis=1)
     return float((shares * (table[:, DENSE_CELLS] + table[:, SPARSE_CELLS])).sum())
-
-
-def _gathered(layers: Sequence[Layer], limit: int, sweep: Sweep | None) -> list[Cells] | None:
-    batches = []
-    for layer in layers:
-        for batch in listed(layer, sweep):
-            batches += [batch] if len(batch) else []
-            limit -= len(batch)
-            if limit < 0:
-                return None
-    return batches

@@ -68,7 +68,7 @@ def fetch_planes(
     blocks: Blocks, bits: int, refs: Refs, boxes: np.ndarray, packed: np.ndarray, sweep: Sweep | None
 ) -> None:
     """Have the system start reading what `visit_planes` will need."""
-    with suppress(CorruptionError), blocks.hold(refs, sweep) as tiles:  # it is for the read itself to say
+    with suppress(CorruptionError), blocks.hold(refs, sweep) as tiles:  # the read itself will report it
         blocks.read_ahead(np.frombuffer(kernels.planes.locate(tiles.native, boxes, packed, bits)[0], REF))
 
 

@@ -157,11 +157,14 @@ def gather_cells(
     """The cells of sparse layers over a region, oldest first, or None if there are more than `limit`."""
     if sum(layer.least_cells(region) for layer in layers) > limit:
         return None
-    batches = []
-    for layer in layers:
-        for batch in layer.cells(sweep):
-            batches.append(batch)
-            limit -= len(batch)
-            if limit < 0:
-                return None
-    return [batch for batch in batches if len(batch)]
+    return at_most((batch for layer in layers for batch in layer.cells(sweep)), limit)
+
+
+def at_most(batches: Iterable[Cells], limit: int) -> list[Cells] | None:
+    """The batches that are not empty, or None as soon as they have more than `limit` cells."""
+    found = []
+    for batch in filter(len, batches):
+        if (limit := limit - len(batch)) < 0:
+            return None
+        found.append(batch)
+    return found

@@ -57,7 +57,7 @@ class CellReader:
                 self.layers(selection) if selection.size else [], selection, self.schema, sweep, out
             )
         except CorruptionError:
-            self.pin.check()  # blocks are missing for a better reason if the store was replaced
+            self.pin.check()  # if the store was replaced, report that instead of damage
             raise
 
     def read(self, axes: Sequence[range | np.ndarray]) -> np.ndarray:
@@ -98,10 +98,10 @@ class CellReader:
         return pool.sweep(self.root) if self.encoded_bytes > pool.capacity * FITS else None
 
     def _sweep_for(self, rows: range, selection: Outer) -> Sweep | None:
-        """Slices that follow one another are one pass, once they amount to a good part of the pool.
+        """Treat consecutive slices as one pass over the array, once they add up to a quarter of the pool.
 
-        A first pass in large slices reads plain pages straight into its results. The caller then has the
-        values and the system has the file, so a third copy, in the pool, waits for a second read.
+        On a first pass in large slices, plain pages are read straight into the result and skip the pool.
+        They enter it if they are read again.
         """
         pool = caches.pool()
         stop, done, sweep = self._run
@@ -110,7 +110,7 @@ class CellReader:
         done += self.encoded_bytes * selection.size // self.schema.domain.size
         self._run = rows.stop, done, sweep
         large = selection.size * self.dtype.itemsize >= _DIRECT_READ and rows.step == 1
-        remote = self._blocks is not None and self._blocks.files.remote  # whose bytes are copied once already
+        remote = self._blocks is not None and self._blocks.files.remote  # a bucket's bytes are copied anyway
         sweep.direct = sweep.first and large and (remote or len(rows) < self.shape[0])
         sweep.fits = self.encoded_bytes <= pool.capacity * FITS
         return sweep if sweep.direct or (done > pool.capacity // 4 and not sweep.fits) else None

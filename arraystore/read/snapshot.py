@@ -150,7 +150,7 @@ class Snapshot(CellReader):
         if key and min(key) >= 0 and all(map(operator.lt, key, self.shape)):
             try:
                 value = self.layout.cell(self.root, key) if self.root and not self.pending else None
-            except CorruptionError:  # the general path finds the best reason
+            except CorruptionError:  # the general path tells damage from a replaced store
                 return answers.read(self, key)
             if value is None and self.resident.prepare_cell(key):
                 value = self.resident.cell(key)

@@ -144,8 +144,3 @@ def _variety(matrix: np.ndarray) -> int:
     cells = matrix.reshape(-1)[:: max(matrix.size // 251, 1) | 1]
     bits = as_numbers(cells) if matrix.itemsize <= 8 else cells
     return len(np.unique(bits)).bit_length() // 3
-
-
-def encode_dense(matrix: np.ndarray, option: str) -> Encoded:
-    """One tile, on its own."""
-    return Chooser(option).encode(matrix)

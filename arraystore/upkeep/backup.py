@@ -104,7 +104,7 @@ def copy_store(head: Head, location: Location, tags: bool, progress: Progress | 
                 sink.sync()
                 _publish(newest, tagged, moved, sink, guard)
         except CorruptionError:
-            head.pin.check()  # blocks are missing for a better reason if the store was replaced
+            head.pin.check()  # if the store was replaced, report that instead of damage
             raise
     numbers = {name: each.version.number for name, each in tagged.items()}
     return CopyResult(target.location, head.version.number, numbers, sink.bytes_written)

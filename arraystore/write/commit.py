@@ -98,7 +98,7 @@ def _rebase(txn: Transaction, winner: Head) -> None:
 
 
 def _versions_between(base: Head, winner: Head) -> Iterator[Version]:
-    """Past a damaged version nobody knows what changed, and a lost one's pin has kept nothing from vacuum."""
+    """The commits after `base`, up to `winner`. A damaged or missing one is a conflict: its changes are unknown."""
     before = base.version
     while before.id != winner.version.id:
         try:

@@ -176,6 +176,12 @@ def _stored_box(source: Snapshot, region: Region, schema: Schema, folder: str) -
     return _box(read, region, source.dtype, schema, sequential=False)
 
 
+def sequential(source: Source) -> Source:
+    """The same values, marked as ones that only one thread may fetch."""
+    whole = Region.whole(source.shape)
+    return _Part(lambda part: source[part.slices(whole.lo)], whole, sequential=True)
+
+
 def _box(read: Read, region: Region, dtype: np.dtype, schema: Schema, *, sequential: bool) -> Box:
     def cast(part: Region) -> np.ndarray:
         values = read(part)

@@ -83,7 +83,7 @@ class NewArray:
         elif data is not None and schema.domain.size:
             source = exact_source(data, schema.extent, schema.dtype)
             if getattr(data, "sequential", False):
-                source = _Sequential(source)
+                source = copies.sequential(source)
         return NewArray(
             check_name(name),
             Entry(schema, None, plain),
@@ -237,13 +237,3 @@ def store_id_at(path: Location) -> str | None:
     with suppress(StoreNotFoundError):
         return open_repository(path).newest().version.store_id
     return None
-
-
-class _Sequential:
-    sequential = True
-
-    def __init__(self, source: Source) -> None:
-        self._source, self.shape = source, source.shape
-
-    def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
-        return self._source[key]

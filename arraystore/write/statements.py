@@ -134,7 +134,7 @@ def append(session: Session, name: str, rows: Any, at: int | None) -> int:
 
 
 def _appended_index(txn: Transaction, name: str, start: int) -> int:
-    """Used before the commit, it holds the rows in place. Used after, it says where they landed."""
+    """The index of the first new row. Using it before the commit makes other writers' appends a conflict."""
     reads, moved = txn.reads(name), txn.moved
 
     def value() -> int:

@@ -225,7 +225,7 @@ class Transaction:
             self.savepoints -= 1
 
     def mark(self, names: Iterable[str] | None = None) -> Callable[[], None]:
-        """A function that takes the writes back to this point. The reads stay, as they may have had effects."""
+        """Return a function that undoes later writes. Reads stay recorded, since the caller may have used them."""
         drafts = dict(self.drafts)
         for name in drafts.keys() if names is None else drafts.keys() & set(names):
             drafts[name] = draft.copy() if (draft := drafts[name]) else None
@@ -248,7 +248,7 @@ class Transaction:
         self.drafts[name] = Draft(name, entry, self.base, self.sink, change, self._policy) if entry else None
 
     def write(self, name: str, writes: Iterable[Write], claim: Region | None = None) -> None:
-        """The writes depend on what `claim` held, so no other commit may come between them and that."""
+        """If the writes depend on what the region `claim` held, any other commit to that region is a conflict."""
         draft = self.draft(name)
         if self._watcher is not None:
             tables: list[np.ndarray] = []
@@ -348,7 +348,7 @@ class Transaction:
 
     def _watch(self, name: str | None, footprint: Footprint) -> None:
         if self._watcher is not None:
-            self._watcher.setdefault(name, footprint)  # a statement's first step is the one that it is for
+            self._watcher.setdefault(name, footprint)  # a statement's first change describes it
 
     def _write(self, draft: Draft, writes: Iterable[Write]) -> None:
         """One small write is buffered. More are stored at once, which makes them all or nothing."""

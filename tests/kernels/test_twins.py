@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 from arraystore.model.selection import Points
-from arraystore.tiles.chooser import encode_dense
 from arraystore.tiles.numbers import as_bytes, number_code
 from tests.kernels.tiles import Tile, outer, random_axis
-from tests.tiles.samples import NUMBERS, samples
+from tests.tiles.samples import NUMBERS, encode_dense, samples
 
 
 def integer_range(values):

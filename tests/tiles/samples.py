@@ -3,6 +3,8 @@
 import ml_dtypes
 import numpy as np
 
+from arraystore.tiles.chooser import Chooser
+
 NUMBERS = [np.dtype(code) for code in "?bBhHiIqQfd"]
 DTYPES = [*NUMBERS, *map(np.dtype, [*"eFD", "M8[ns]", "m8[s]", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])]
 SPANS = [0, 1, 255, 256, 65535, 65536, 2**32 - 1, 2**32]
@@ -56,3 +58,8 @@ def whole_numbers(rng, dtype, shape, span):
     base = 0 if dtype.kind in "bu" else -100
     values = rng.integers(0, 2 if dtype.kind == "b" else span + 1, shape) + base
     return values.astype(dtype)
+
+
+def encode_dense(matrix, option):
+    """One tile, on its own."""
+    return Chooser(option).encode(matrix)

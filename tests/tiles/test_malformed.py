@@ -9,12 +9,12 @@ import pytest
 import arraystore
 from arraystore.model.selection import Points
 from arraystore.model.values import Cells
-from arraystore.tiles.chooser import encode_dense
 from arraystore.tiles.registry import DENSE
 from arraystore.tiles.sparse.matrices import ENCODINGS
 from arraystore.tiles.tile import Header
 from tests.kernels.tiles import Tile, outer, random_axis
 from tests.tiles.columns.forms import FORMS, planned, table
+from tests.tiles.samples import encode_dense
 from tests.tiles.sparse.matrices import csr_of, product
 
 EDGES = [0, 1, 2, 3, 4, 8, 16, 255, 2**15, 2**30, 2**31, 2**32 - 1, 2**63 - 1, 2**63, 2**64 - 1]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.tiles.chooser import encode_dense
+from tests.tiles.samples import encode_dense
 from arraystore.tiles.columns import describe
 from arraystore.tiles.registry import map_tile
 from tests import internals

@@ -16,7 +16,7 @@ BAND_ENTRIES = 1 << 17
 
 @contextmanager
 def explaining_damage(reader: CellReader) -> Iterator[None]:
-    """Blocks are missing for a better reason if the store was replaced."""
+    """If blocks are missing because the store was replaced, report that instead of damage."""
     try:
         yield
     except CorruptionError:

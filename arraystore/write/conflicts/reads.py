@@ -34,7 +34,7 @@ class OuterKey(tuple[object, ...]):
 
 
 class Reads:
-    """What one thread has read of one array, or of the store's attributes, in the version `number`.
+    """What one thread has read of one array, or of the store's attributes, in version `number`.
 
     `entry` is the array in that version, or None. `shape` is the one that the keys index, which a
     transaction may have changed. `cells` lists keys of one integer for each axis, and `keys` the others.
@@ -108,7 +108,7 @@ class Reads:
             self._note_items(key if isinstance(key, tuple) else (key,))
 
     def _make_room(self) -> None:
-        """Outside a transaction only the cells that are written are at stake, so precision is not worth its time."""
+        """Shrink the record. Outside a transaction it only guards cells that are written, so it just says "all"."""
         if self.in_transaction:
             self.fold()
         else:

@@ -15,7 +15,7 @@ from arraystore.write.transaction import Transaction
 
 
 def rest_on_whole(lineage: Lineage, txn: Transaction, name: str) -> None:
-    """Replacing an array by what is made from it must not lose what was written since, or is meanwhile."""
+    """Make an overwrite that is computed from the array conflict with any change to it since it was read."""
     for each in _current(lineage, txn, name):
         if name not in txn.names() or not _is_same(each, txn.snapshot(name), txn):
             raise stale(f"array {name!r}")
@@ -23,7 +23,7 @@ def rest_on_whole(lineage: Lineage, txn: Transaction, name: str) -> None:
 
 
 def rest_on_parts(lineage: Lineage, txn: Transaction, name: str) -> None:
-    """Assigning to an array what is made from it rests on the cells that are written."""
+    """Make an assignment that is computed from the array conflict with changes to the cells that it writes."""
     for each in _current(lineage, txn, name):
         if each.content and content_of(each.origin.entry) is not None:
             new = Reads.of_whole(each.pin.version.number, each.origin.entry)
@@ -46,7 +46,7 @@ def refreshed_on_conflict(lineage: Lineage, session: Session, name: str) -> Iter
 
 
 def _current(lineage: Lineage, txn: Transaction, name: str) -> list[Snapshot]:
-    """A version that was chosen by number or tag is meant to be old."""
+    """The inputs that are this array, except those opened by number or tag, which are meant to be old."""
     found = lineage.of_array(txn.base.version.store_id, name)
     return [each for each in found if each.origin.handle]
 

@@ -73,7 +73,7 @@ class Session:
     def __init__(self, head: Head, *, writable: bool, fixed: bool, refusal: str | None = None) -> None:
         self.repo, self._refusal = head.repo, refusal
         self.writable, self.fixed = writable and not fixed, fixed
-        self.may_restore = writable  # a fixed version is the one way in when the newest is damaged
+        self.may_restore = writable  # even if fixed, since a damaged newest version cannot be opened
         self.transactions: dict[threading.Thread, Transaction] = {}  # identifiers are reused after a fork
         self.remembered = ThreadReads()  # what each thread has read since it last wrote or refreshed
         self.at: Head | None = head  # None once closed
@@ -269,7 +269,7 @@ class Session:
                         self._commit(txn, has_turn)
                         return then(txn.base) if then else result
                 except RerunError:
-                    has_turn = True  # others wait this time, so that it cannot lose for ever
+                    has_turn = True  # hold the writers' lock on the rerun, so that it cannot lose again
 
     def _premises(self, author: threading.Thread) -> "Premises":
         from arraystore.write.conflicts.premises import Premises, RecentCommits
@@ -298,7 +298,7 @@ class Session:
             yield
         except ConflictError:
             self.remembered.newest.clear()
-            with suppress(Error):  # the conflict is the news; a retry will meet whatever else is wrong
+            with suppress(Error):  # report the conflict; a retry will raise any other error
                 self._move(self.head.newest())
             raise
         finally:
@@ -357,7 +357,7 @@ def reopened(address: Address, make: Callable[[Head], Session]) -> Session:
 
 
 def _refuse_stragglers(txn: "Transaction") -> None:
-    """When one task of a pool fails, others are still on their way. Stay until they have stopped coming."""
+    """Keep a failed transaction open until a thread pool's other writes stop arriving, so that all are refused."""
     deadline, seen = time.monotonic() + _BRIEFLY, -1
     while seen != txn.refusals and time.monotonic() < deadline:
         seen = txn.refusals
@@ -366,7 +366,7 @@ def _refuse_stragglers(txn: "Transaction") -> None:
 
 def _await(txn: "Transaction", what: str, remedy: str) -> None:
     """Wait briefly for another thread's transaction, which may itself be waiting for this thread."""
-    # After one refusal a pool's other tasks fail at once, also if that refusal has ended the transaction.
+    # Once one write has been refused, later ones fail without waiting, even if the transaction has since ended.
     if txn.pid == os.getpid() and (txn.refusals or not txn.ended.wait(_BRIEFLY) or txn.refusals):
         txn.refusals += 1
         raise ConflictError(
@@ -379,7 +379,7 @@ def _created(path: Location) -> tuple[Repository, Pinned]:
     repo = create_repository(path)
     try:
         return repo, repo.newest()
-    except StoreNotFoundError:  # until it is pinned, another's failed `save` may take the empty store back
+    except StoreNotFoundError:  # another process's failed `save` removed the store before we pinned it
         repo = create_repository(path)
         return repo, repo.newest()
 

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 from arraystore.model.selection import Points
-from arraystore.tiles.chooser import encode_dense
 from arraystore.tiles.columns import describe
 from tests.kernels.tiles import Tile, outer, random_axis
 from tests.tiles.columns.forms import FORMS, ROWS, encoded_table, planned, table
-from tests.tiles.samples import DTYPES, random_bits
+from tests.tiles.samples import DTYPES, encode_dense, random_bits
 from tests.tiles.twins import decode_dense
 
 every_table = pytest.mark.parametrize("name", [*FORMS, "all"])

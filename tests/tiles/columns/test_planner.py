@@ -7,12 +7,13 @@ import _arraystore_kernels as kernels
 import numpy as np
 import pytest
 
-from arraystore.tiles.chooser import Chooser, encode_dense
+from arraystore.tiles.chooser import Chooser
 from arraystore.tiles.columns import Planner, describe, planner
 from arraystore.tiles.goals import GOALS
 from arraystore.tiles.registry import NAMES
 from tests.tiles.columns.forms import planned
 from tests.tiles.columns.test_columns import assert_lossless
+from tests.tiles.samples import encode_dense
 
 ROWS = 8192
 

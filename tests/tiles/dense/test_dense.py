@@ -7,13 +7,12 @@ import pytest
 
 from arraystore.model.selection import Points
 from arraystore.tiles import lossy
-from arraystore.tiles.chooser import encode_dense
 from arraystore.tiles.registry import DENSE, NAMES, SPARSE
 from arraystore.tiles.tile import PAGE_BYTES
 from tests.format.reader import tiles as twins
 from tests.kernels.isa import ISAS
 from tests.kernels.tiles import Tile, outer, random_axis
-from tests.tiles.samples import DTYPES, NUMBERS, random_bits, samples, whole_numbers
+from tests.tiles.samples import DTYPES, NUMBERS, encode_dense, random_bits, samples, whole_numbers
 from tests.tiles.twins import decode_dense
 
 SHAPES = [(1, 1), (5, 3), (1100, 35), (3, 50_021), (40_000, 1)]
