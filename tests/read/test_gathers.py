@@ -36,6 +36,7 @@ def test_scratch_stays_within_the_budget(fast_path, small_budget, is_sparse):
     rng = np.random.default_rng(0)
     data = (rng.random((ROWS, 2)) < 0.2).astype(np.int8)
     x = arraystore.save(fast_path, data, sparse=is_sparse, codec=None)
+    wide = arraystore.save(fast_path, data.T, name="wide", sparse=is_sparse, codec=None)
     rows, columns = rng.integers(ROWS, size=COUNT), rng.integers(2, size=COUNT)
     mask, narrow = rng.random(ROWS) < 0.9, (rows - ROWS // 2).astype(np.int32)
     cells = rng.random(data.shape) < 0.5
@@ -51,6 +52,7 @@ def test_scratch_stays_within_the_budget(fast_path, small_budget, is_sparse):
         "oindex": (x.oindex, (rows, [1, 0]), data[rows, ::-1]),
         "oindex with a mask": (x.oindex, (mask, [1, 0]), data[mask, ::-1]),
         "columns": (x, (5, columns), data[5, columns]),
+        "columns of a wide array": (wide, np.s_[:, rows], data.T[:, rows]),
     }
     x[:1]
     for name, (indexed, key, expected) in cases.items():
@@ -91,6 +93,8 @@ def test_every_form_of_key_matches_numpy_in_parts(fast_path, is_sparse, monkeypa
         np.s_[np.full(400, 3, np.uint8), 2],
         np.s_[i, 3, 1],
         np.s_[::-2, j],
+        np.s_[::-2, j, 1],
+        np.s_[i.reshape(6, 10), 2, 1],
         np.s_[i, j],
         np.s_[i, :, k],
         np.s_[i, j, k],

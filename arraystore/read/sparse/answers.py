@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 Parts = Iterator[tuple[tuple[np.ndarray, ...], Selection]]
 
 _EXPANSION = 16  # bytes of scratch for each byte of an encoded row that is read
+_MOST_PASSES = 16
 _LISTED_ROWS = 1 << 20  # a slice with a step and more rows than this is not made a list of them
 
 
@@ -57,13 +58,19 @@ def _read(reader: CellReader, selection: Selection, most: int) -> "sparray":
         return _at_once(reader, selection)
     with gathers.reserved(selection, most):
         axis = gathers.long_axis(selection, most)
-        if is_points(selection) or (axis is not None and len(shape) == 1):
+        if is_points(selection) or (axis is not None and selection.arrays[axis].size == math.prod(shape)):
             return joined(_points(reader, selection), shape, math.prod(shape))
         if selection.mask and (axis is not None or selection.mask[0].count > most):
-            return _in_parts(reader, selection, [selection.mask[2]], partial(_mask_parts, reader, selection))
+            return _in_parts(
+                reader,
+                selection,
+                selection.mask[1],
+                [selection.mask[2]],
+                partial(_mask_parts, reader, selection),
+            )
         if axis is not None and not selection.mask:
             parts = partial(gathers.sorted_parts, selection, axis, reader.shape)
-            return _in_parts(reader, selection, selection.varying(axis), parts)
+            return _in_parts(reader, selection, axis, selection.varying(axis), parts)
         return _at_once(reader, unmasked(selection))
 
 
@@ -89,20 +96,32 @@ def _mask_parts(reader: CellReader, selection: Selection, place_bytes: int) -> P
 
 
 def _in_parts(
-    reader: CellReader, selection: Selection, dims: list[int], cut: Callable[[int], Parts]
+    reader: CellReader, selection: Selection, axis: int, dims: list[int], cut: Callable[[int], Parts]
 ) -> "sparray":
-    """A long gather along some dims of the result. `cut` is given the bytes that one place takes."""
-    shape = selection.shape
-    if len(shape) == 2 and dims == [0]:
-        row_bytes = _EXPANSION * reader.encoded_bytes // reader.shape[0]
-        return stacked(
-            lambda: ((at[0], _at_once(reader, part)) for at, part in cut(row_bytes)), shape, reader.dtype
-        )
-    found = []
-    for at, part in cut(0):
-        found.append(cells := _entries(reader, part))
-        cells.coords[dims] = [places[cells.coords[dims[0]]] for places in at]
-    return to_scipy(Cells.join(found), shape)
+    """A long gather on a stored axis, along some dims of the result. `cut` is given the bytes that one place takes."""
+    shape, place_bytes = selection.shape, _EXPANSION * reader.encoded_bytes // reader.shape[axis]
+    if axis != (selection.rank - 1 if reader.schema.order == "column" else 0):
+        # Every part needs every page, so parts outgrow the allowance rather than take hundreds of passes.
+        places = math.prod(shape[dim] for dim in dims)
+        place_bytes = min(place_bytes, _MOST_PASSES * allowances.GATHER() // places)
+
+    def rows() -> Iterator[tuple[np.ndarray, "sparray"]]:
+        return ((at[0], _at_once(reader, part)) for at, part in cut(place_bytes))
+
+    def placed() -> Iterator[Cells]:
+        for at, part in cut(place_bytes):
+            cells = _entries(reader, part)
+            cells.coords[dims] = [places[cells.coords[dims[0]]] for places in at]
+            yield cells
+
+    def by_row() -> Iterator[tuple[np.ndarray, "sparray"]]:
+        for cells in filter(len, placed()):
+            places, cells.coords[0] = np.unique(cells.coords[0], return_inverse=True)
+            yield places, to_scipy(cells, (len(places), shape[1]))
+
+    if len(shape) == 2:
+        return stacked(rows if dims == [0] else by_row, shape, reader.dtype)
+    return to_scipy(Cells.join(list(placed())), shape)
 
 
 def _whole_rows(reader: CellReader, selection: Selection) -> range | np.ndarray | None:

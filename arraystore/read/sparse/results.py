@@ -58,19 +58,25 @@ def joined(batches: Iterable[Cells], shape: tuple[int, ...], most: int) -> "spar
 def stacked(
     parts: Callable[[], Iterable[tuple[np.ndarray, "sparray"]]], shape: tuple[int, ...], dtype: np.dtype
 ) -> "sparray":
-    """A `csr_array` from `parts()`: some of its rows, and their places. They are read to count, and again to copy."""
+    """A `csr_array` from `parts()`, which is called once to count the entries and again to copy them.
+
+    A part is the places of some distinct rows, and a `csr_array` with some or all of those rows' entries.
+    """
     from scipy import sparse
 
-    starts = np.zeros(shape[0] + 1, _index_type(shape, 0))
+    # Counts go in two places late. So `starts[1:]` first says where each row begins, and after the copy where it ends.
+    starts = np.zeros(shape[0] + 2, _index_type(shape, 0))
     for places, rows in parts():
-        starts[places + 1] = np.diff(rows.indptr)
+        starts[places + 2] += np.diff(rows.indptr)
     total = int(starts.sum(dtype=np.int64))
     starts = starts.astype(_index_type(shape, total), copy=False)
     np.cumsum(starts, dtype=starts.dtype, out=starts)
     data, indices = np.empty(total, dtype), np.empty(total, starts.dtype)
     for places, rows in parts():
-        place_rows(rows, places, starts, indices, data)
-    result = sparse.csr_array((data, indices, starts), shape=shape)
+        place_rows(rows, places, starts[1:], indices, data)
+        starts[places + 1] += np.diff(rows.indptr)
+    result = sparse.csr_array((data, indices, starts[:-1]), shape=shape)
+    result.sort_indices()
     result.has_canonical_format = True
     return result
 
