@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import arraystore
-from arraystore.tiles.chooser import encode_dense
 from arraystore.tiles.columns import meta
+from tests.tiles.samples import encode_dense
 
 
 def test_malformed_groups_name_their_file(tmp_path, monkeypatch):

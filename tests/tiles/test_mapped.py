@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import arraystore
-from tests.tiles.samples import encode_dense
 from arraystore.tiles.columns import describe
 from arraystore.tiles.registry import map_tile
 from tests import internals
 from tests.kernels.tiles import Tile, outer
 from tests.tiles.columns.forms import FORMS, encoded_table, planned, table
+from tests.tiles.samples import encode_dense
 from tests.tiles.test_malformed import mutated
 
 
