@@ -61,7 +61,7 @@ PLACES = {
     "has_locks": "storage.cleanup.vacuum:has_locks",
     "is_local_folder": "formats.work_folder:is_local",
     "loader_clock": "loader.passes:perf_counter",
-    "loader_rows": "loader.sources:Stored.rows",
+    "loader_rows": "engine.sources.stored:Stored.rows",
     "loader_prefetched": "loader.spans:prefetched",
     "loader_in_background": "loader.spans:in_background",
     "product_of_decoded": "ops.products.contraction:Contraction.add",

@@ -9,18 +9,21 @@ Invariants:
 import ctypes
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Unpack
 
+from arraystore.engine.sources.feeds import Feed
+from arraystore.engine.sources.source import Source
 from arraystore.face.array import Array
-from arraystore.face.store import Store
+from arraystore.face.expression import Expression
+from arraystore.face.store import DEFAULT_NAME, Store
 from arraystore.formats.incoming import pick_members
 from arraystore.formats.options import ExportFormat, ExportOptions
-from arraystore.formats.outgoing import Export, Outgoing
+from arraystore.formats.outgoing import Export, Outgoing, batches_of
 from arraystore.formats.registry import FORMATS, Format, check_options, find_format, load, local_path
 from arraystore.formats.work_folder import NEW, OLD, keep_private, remove_abandoned, staging_folder
-from arraystore.read.snapshot import Snapshot
+from arraystore.ops import operands
 from arraystore.read.sparse.results import check_dense
 from arraystore.runtime.arguments import check_flag
 from arraystore.runtime.errors import ExistsError, UnsupportedError
@@ -28,13 +31,12 @@ from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
 from arraystore.storage.disk.files import TakenError
 from arraystore.storage.disk.local import LocalFiles
-from arraystore.write.sparse.batches import from_stored
 
 _AT_FDCWD, _EXCHANGE = -100, 2  # Linux's RENAME_EXCHANGE and macOS's RENAME_SWAP are the same number
 
 
 def export_file(
-    source: Array | Store,
+    source: Array | Expression | Store,
     path: str | os.PathLike[str],
     *,
     members: str | Sequence[str] | None = None,
@@ -43,14 +45,14 @@ def export_file(
     progress: Progress | None = None,
     **options: Unpack[ExportOptions],
 ) -> None:
-    """Stream an array, or the arrays of a store, into a file or folder of another format.
+    """Stream an array, an expression, or the arrays of a store, into a file or folder of another format.
 
     The target appears whole and synced, or not at all. It is as private as the store, and as what it replaces.
 
     Parameters
     ----------
     source
-        An `Array`, or a `Store`, which becomes a group.
+        An `Array`; a `Store`, which becomes a group; or an expression, which is named "data" and has no attributes.
     path
         A local path.
     members
@@ -71,57 +73,63 @@ def export_file(
     arrays = _arrays(source, [members] if isinstance(members, str) else members)
     chosen = find_format(local_path(path), format)
     check_options(chosen, options, chosen.write_options)
-    stays_sparse = len(arrays) <= chosen.sparse
-    for x in arrays:
-        if x.sparse and not stays_sparse:
-            others = ", ".join(format.name for format in FORMATS.values() if format.sparse)
-            remedy = f"export it alone to a sparse format ({others}), or first copy it with save(path, x, sparse=False)"
-            check_dense(x.shape, x.dtype, f"the export of sparse array {x.name!r}", remedy)
-    module, target = load(chosen, writing=True), Path(os.path.realpath(path))
+    target = Path(os.path.realpath(path))
     remove_abandoned(target)
     _check_target(target, chosen, overwrite)
 
-    views = [x._view() for x in arrays]
-    counts = [_count_entries(view) if view.schema.sparse and stays_sparse else None for view in views]
-    total = sum(map(_raw_bytes, views, counts))
+    sources = {name: operands.source(x, "export_file") for name, x in arrays.items()}
+    stays_sparse = len(arrays) <= chosen.sparse
+    for name, x in sources.items():
+        if x.sparse and not stays_sparse:
+            others = ", ".join(format.name for format in FORMATS.values() if format.sparse)
+            remedy = f"export it alone to a sparse format ({others}), or first copy it with save(path, x, sparse=False)"
+            check_dense(x.shape, x.dtype, f"the export of sparse array {name!r}", remedy)
+    module = load(chosen, writing=True)
+    counts = [_count_entries(x) if isinstance(x, Feed) and stays_sparse else None for x in sources.values()]
+    total = sum(map(_raw_bytes, sources.values(), counts))
     advance = job.counter(total)
     with staging_folder(target, "exporting") as staging:
         outgoing = [
-            Outgoing(x.name, view, x.attrs.asdict(), job, str(staging), advance, count)
-            for x, view, count in zip(arrays, views, counts, strict=True)
+            Outgoing(name, x, _attrs(arrays[name]), job, str(staging), advance, count)
+            for (name, x), count in zip(sources.items(), counts, strict=True)
         ]
         is_group = isinstance(source, Store)
-        export = Export(
-            outgoing, source.attrs.asdict() if is_group else {}, is_group, chosen.name, Path(path).name
-        )
+        export = Export(outgoing, _attrs(source) if is_group else {}, is_group, chosen.name, Path(path).name)
         module.write(staging / NEW, export, **options)
+        for x in sources.values():
+            x.check()
         advance(total)
-        keep_private(staging / NEW, Path(source.path), target)
+        stores = {Path(each.layout.blocks.files.location) for x in sources.values() for each in x.snapshots}
+        keep_private(staging / NEW, *stores, target)
         _sync_tree(staging)
         _check_target(target, chosen, overwrite)  # again, as an export can take hours
         _publish(staging, target, overwrite)
 
 
-def _arrays(source: object, members: Sequence[str] | None) -> list[Array]:
+def _arrays(source: object, members: Sequence[str] | None) -> dict[str, Array | Expression]:
     if isinstance(source, Store):
-        return [source[name] for name in pick_members(source.path, list(source), members)]
-    if not isinstance(source, Array):
+        return {name: source[name] for name in pick_members(source.path, list(source), members)}
+    if not isinstance(source, Array | Expression):
         raise UnsupportedError(
-            f"export_file takes an Array or a Store, not {type(source).__name__}; "
+            f"export_file takes an Array or a Store, or an expression, not {type(source).__name__}; "
             "open one with arraystore.open or arraystore.Store"
         )
     if members is not None:
         raise UnsupportedError("members picks arrays from a Store, and cannot be used with one Array")
-    return [source]
+    return {source.name if isinstance(source, Array) else DEFAULT_NAME: source}
 
 
-def _count_entries(view: Snapshot) -> int:
-    return sum(len(cells.entries()) for cells in from_stored(view, view.schema.domain).batches())
+def _attrs(x: Array | Expression | Store) -> Mapping[str, object]:
+    return x.attrs.asdict() if isinstance(x, Array | Store) else {}
 
 
-def _raw_bytes(view: Snapshot, nnz: int | None) -> int:
-    item = view.dtype.itemsize
-    return math.prod(view.shape) * item if nnz is None else nnz * (8 * len(view.shape) + item)
+def _count_entries(feed: Feed) -> int:
+    return sum(len(cells.entries()) for cells in batches_of(feed).batches())
+
+
+def _raw_bytes(x: Source, nnz: int | None) -> int:
+    item = x.dtype.itemsize
+    return math.prod(x.shape) * item if nnz is None else nnz * (8 * len(x.shape) + item)
 
 
 def _check_target(target: Path, format: Format, overwrite: bool) -> None:

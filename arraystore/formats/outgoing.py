@@ -7,19 +7,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from arraystore.engine.sources.feeds import Feed
+from arraystore.engine.sources.source import Source
 from arraystore.layouts.grid import TILE_BYTES, Grid
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
 from arraystore.read.catalog.options import check_tile
-from arraystore.read.retiler import Shape, block_bytes, cut, grown, retiled_snapshot
-from arraystore.read.snapshot import Snapshot
+from arraystore.read.retiler import Shape, block_bytes, cut, grown
 from arraystore.runtime import budget
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Advance
 from arraystore.runtime.warning import warn
 from arraystore.write.save_options import Lengths
-from arraystore.write.sparse.batches import from_stored
+from arraystore.write.sparse.batches import Batches, from_stored
 from arraystore.write.sparse.order import batch_cells
 
 _COPIES = 5  # of a block: ours, and the library's as it reorders and compresses it
@@ -27,10 +28,10 @@ _COPIES = 5  # of a block: ours, and the library's as it reorders and compresses
 
 @dataclass(frozen=True)
 class Outgoing:
-    """One array at one version. Temporary files go in `scratch`."""
+    """One array at one version, or an expression. Temporary files go in `scratch`."""
 
     name: str
-    snapshot: Snapshot
+    source: Source
     attrs: Mapping[str, object]
     job: Job
     scratch: str
@@ -39,27 +40,28 @@ class Outgoing:
 
     @property
     def shape(self) -> Shape:
-        return self.snapshot.shape
+        return self.source.shape
 
     @property
     def dtype(self) -> np.dtype:
-        return self.snapshot.dtype
+        return self.source.dtype
 
     @property
     def fill_value(self) -> np.generic:
-        return self.snapshot.schema.fill_value
+        return np.frombuffer(self.fill, self.dtype)[0]
 
     @property
     def fill(self) -> bytes:
-        return self.snapshot.schema.fill
+        """An expression has a value in every cell, and so no fill value but the usual zero."""
+        return self.source.stored.schema.fill if self.source.stored else bytes(self.dtype.itemsize)
 
     @property
     def sparse(self) -> bool:
-        return self.snapshot.schema.sparse
+        return self.source.sparse
 
     def has_fill(self, value: object) -> bool:
         """Whether `value` is the fill value, bit for bit."""
-        return np.asarray(value).astype(self.dtype).tobytes() == self.snapshot.schema.fill
+        return np.asarray(value).astype(self.dtype).tobytes() == self.fill
 
     def refusal(self, format: str) -> UnsupportedError:
         return UnsupportedError(
@@ -69,13 +71,13 @@ class Outgoing:
 
     def chunks(self, given: Lengths | None) -> Shape:
         """The chunk shape asked for, or else the tile, cut down to a few MiB. Never longer than an axis."""
-        schema, item = self.snapshot.schema, self.dtype.itemsize
+        source, item = self.source, self.dtype.itemsize
         try:
-            chunks = schema.tile if given is None else check_tile(given, self.shape, item)
+            chunks = source.tile if given is None else check_tile(given, self.shape, item)
         except InvalidError as error:
             raise InvalidError(f"chunks cannot be used for array {self.name!r}: {error}") from None
-        lengths = [max(min(pair), 1) for pair in zip(chunks, schema.extent, strict=True)]
-        axes = list(range(len(lengths)))[:: -1 if schema.order == "column" else 1]
+        lengths = [max(min(pair), 1) for pair in zip(chunks, source.domain.shape, strict=True)]
+        axes = list(range(len(lengths)))[:: -1 if source.major else 1]
         while (
             given is None
             and self.nnz is None
@@ -87,7 +89,7 @@ class Outgoing:
 
     def chunk_blocks(self, chunks: Shape, *, skip_unwritten: bool) -> Iterator[tuple[Region, np.ndarray]]:
         """The array in boxes of whole chunks. A 0-d array comes as a vector of one cell."""
-        domain = self.snapshot.schema.domain
+        domain = self.source.domain
         if not domain.size:
             return
         block = grown(chunks or (1,), domain.shape, self.dtype.itemsize)
@@ -95,7 +97,7 @@ class Outgoing:
 
     def unwritten_bytes(self, chunks: Shape) -> int:
         """What `chunk_blocks` can skip."""
-        domain, item = self.snapshot.schema.domain, self.dtype.itemsize
+        domain, item = self.source.domain, self.dtype.itemsize
         if not domain.size:
             return 0
         written = replace(self, advance=lambda _: None)._written(grown(chunks or (1,), domain.shape, item))
@@ -103,7 +105,7 @@ class Outgoing:
 
     def slabs(self, *, whole_rows: bool) -> Iterator[np.ndarray]:
         """Boxes whose cells, one after another, are the array in C order."""
-        domain = self.snapshot.schema.domain
+        domain = self.source.domain
         if not domain.size:
             return
         unit = (1, *domain.shape[1:]) if whole_rows else (1,) * len(domain.shape)
@@ -113,7 +115,7 @@ class Outgoing:
 
     def column_slabs(self) -> Iterator[np.ndarray]:
         """Like `slabs`, for the transpose."""
-        domain = self.snapshot.schema.domain
+        domain = self.source.domain
         if not domain.size:
             return
         block = grown((1,) * len(domain.shape), domain.shape[::-1], self.dtype.itemsize)
@@ -130,12 +132,10 @@ class Outgoing:
 
     def entries(self) -> Iterator[Cells]:
         """The cells that are not zero, in row order and in batches that are not empty."""
-        domain = self.snapshot.schema.domain
+        domain = self.source.domain
         ones = (1,) * len(domain.shape)
-        if self.snapshot.schema.sparse:
-            with closing(
-                from_stored(self.snapshot, domain).ordered(Grid(ones, "row", "row"), domain.lo)
-            ) as batches:
+        if isinstance(self.source, Feed):
+            with closing(batches_of(self.source).ordered(Grid(ones, "row", "row"), domain.lo)) as batches:
                 for cells in batches:
                     yield cells
                     self.advance(cells.nbytes)
@@ -148,7 +148,7 @@ class Outgoing:
                     yield cells
 
     def _written(self, block: Shape) -> Iterator[Region]:
-        grid, waiting = Grid(block, "row", "row"), [self.snapshot.schema.domain]
+        grid, waiting = Grid(block, "row", "row"), [self.source.domain]
         while waiting:
             region = waiting.pop()
             if not self._holds_cells(region):
@@ -159,14 +159,16 @@ class Outgoing:
                 yield region
 
     def _holds_cells(self, region: Region) -> bool:
-        layers = self.snapshot.layers(region.selection())
+        if self.source.stored is None:
+            return True
+        layers = self.source.stored.layers(region.selection())
         return any(layer.dense or any(len(cells) for cells in layer.cells(None)) for layer in layers)
 
     def _read(self, regions: Iterator[Region], block: Shape) -> Iterator[tuple[Region, np.ndarray]]:
-        domain, item = self.snapshot.schema.domain, self.dtype.itemsize
+        domain, item = self.source.domain, self.dtype.itemsize
         nbytes = _COPIES * math.prod(map(min, block, domain.shape)) * item
         with budget.reserve(nbytes, nbytes, f"exporting array {self.name!r} in parts of shape {block}"):
-            read = retiled_snapshot(self.snapshot, domain, block, self.scratch)
+            read = self.source.retiled(lambda part: self.source.read(part.ranges()), block, self.scratch)
             for region in regions:
                 yield region, np.ascontiguousarray(read(region))
                 self.advance(region.size * item)
@@ -222,6 +224,11 @@ class Export:
                         f"in {format}, {group!r} cannot be both an array and the group of {name!r}; "
                         "export them separately"
                     )
+
+
+def batches_of(feed: Feed) -> Batches:
+    """A stored array's batches follow the budget, and so are smaller than those of a scan."""
+    return from_stored(feed.stored, feed.domain) if feed.stored else feed.as_batches()
 
 
 def is_numpy_dtype(dtype: np.dtype) -> bool:

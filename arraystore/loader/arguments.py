@@ -7,7 +7,7 @@ from typing import Literal, TypedDict, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from arraystore.loader.sources import Source
+from arraystore.loader.sources import RowSource
 from arraystore.model.dtypes import check_dtype
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 
@@ -117,7 +117,7 @@ def _sample_weights(name: str, vector: np.ndarray, rows: int, indices: np.ndarra
     return chosen
 
 
-def batch_dtypes(dtype: BatchDTypes, sources: Sequence[Source]) -> list[np.dtype | None]:
+def batch_dtypes(dtype: BatchDTypes, sources: Sequence[RowSource]) -> list[np.dtype | None]:
     given = list(dtype) if isinstance(dtype, tuple | list) else [dtype] + [None] * (len(sources) - 1)
     if len(given) != len(sources):
         raise InvalidError(

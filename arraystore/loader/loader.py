@@ -64,8 +64,8 @@ class Loader:
     Parameters
     ----------
     *arrays
-        Stored, NumPy or SciPy arrays of one length. Sparse ones give SciPy batches. The loader
-        stays on the versions they have now.
+        Stored, NumPy or SciPy arrays, or expressions, of one length. Sparse ones give SciPy batches. The loader
+        stays on the versions they have now. An expression's aggregates and masks are computed once, here.
     batch_size
         Rows in a batch.
     shuffle

@@ -4,10 +4,34 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from arraystore.engine.sources.stored import InMemory
+from arraystore.read.snapshot import Snapshot
+
 if TYPE_CHECKING:
     from scipy.sparse import sparray
 
 Rows: TypeAlias = "np.ndarray | sparray"
+
+
+class SciPyRows:
+    """A SciPy array in memory, with the members of a `Source` that a loader uses. Its entries stay as they are."""
+
+    sparse, stored, snapshots, encoded_bytes = True, None, tuple[Snapshot, ...](), 0
+
+    def __init__(self, array: "sparray") -> None:
+        from scipy import sparse
+
+        self.shape, self.dtype, self.entries = array.shape, array.dtype, array.nnz
+        if array.ndim == 2:
+            self._array = sparse.csr_array(array)
+        else:
+            listed = array.tocoo()
+            order = np.lexsort(listed.coords[::-1])
+            coords = tuple(axis[order] for axis in listed.coords)
+            self._array = sparse.coo_array((listed.data[order], coords), shape=array.shape)
+
+    def rows(self, indices: np.ndarray) -> Rows:
+        return take_rows(self._array, indices)
 
 
 def slice_rows(array: Rows, start: int, stop: int) -> Rows:
@@ -19,8 +43,7 @@ def slice_rows(array: Rows, start: int, stop: int) -> Rows:
 def take_rows(array: Rows, indices: np.ndarray) -> Rows:
     """A copy of these rows."""
     if isinstance(array, np.ndarray):
-        # take() is faster, but first copies an array that is not contiguous
-        return array.take(indices, axis=0) if array.flags.c_contiguous else array[indices]
+        return InMemory(array).rows(indices)
     if array.format != "coo":
         return array[indices]
     rows, *others = array.coords

@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from arraystore.engine.sources import feeds
+from arraystore.engine.sources.source import Source
 from arraystore.loader import bypass
 from arraystore.loader.arguments import Transform
 from arraystore.loader.epoch import Epoch, Sampling
 from arraystore.loader.prefetch import in_background, prefetched
 from arraystore.loader.slices import Rows, slice_rows, take_rows
-from arraystore.loader.sources import Source, Stored, fits_pages, row_bytes
+from arraystore.loader.sources import RowSource, fits_pages, row_bytes
 from arraystore.runtime import budget
 from arraystore.runtime.job import Job
 from arraystore.storage.pool import Sweep
@@ -25,6 +27,7 @@ from arraystore.storage.pool import Sweep
 _SPAN_BYTES = 2 << 20  # enough to hide the cost of a call, while a span still fits in the processor's cache
 _STREAM_BYTES = 8 << 20  # a span that is read from files, which takes more calls
 _TASK_BYTES, _TASK_BATCHES = 1 << 20, 8  # the most that the second stage takes on at once
+_EVALUATION_BYTES = 4 << 20  # for the intermediate values of an expression, on each thread that fetches
 _PLAN_BYTES = 48  # for each row of a span: its index, and sorting it
 _FITS = 0.6  # of the budget: what the pool can keep beside short spans
 _THREADS = 2
@@ -37,10 +40,16 @@ _GATHER_ROWS = 4096  # the most that the pool serves in one kernel call, without
 class Feed:
     """What a loader reads, and what it does to each batch."""
 
-    sources: Sequence[Source]
+    sources: Sequence[RowSource]
     dtypes: Sequence[np.dtype | None]
     transform: Transform | None
     prefetch: int
+
+    def check(self) -> None:
+        """Raise if a NumPy operand that an expression has borrowed has changed."""
+        for source in self.sources:
+            if isinstance(source, Source):
+                source.check()
 
     def finish(self, parts: Sequence[Rows]) -> object:
         """The batch that the user gets, given each array's rows."""
@@ -69,10 +78,27 @@ def batches(feed: Feed, sampling: Sampling, epoch: int, wanted: range) -> Genera
     if order_bytes:
         remedy = "another block_rows" if sampling.grid else 'shuffle="block"'
         what += f", with the shuffled order of {sampling.samples:,} (which {remedy} could shrink),"
-    with budget.reserve(0, order_bytes + each, what):
-        run = _Pass(feed, sampling, Epoch(sampling, epoch), wanted, each, Job.begin())
+    job = Job.begin()
+    evaluating = (
+        min(_THREADS * _EVALUATION_BYTES, job.memory // 8) if any(map(_is_computed, feed.sources)) else 0
+    )
+    feed.check()
+    with budget.reserve(evaluating), budget.reserve(0, order_bytes + each, what):
+        run = _Pass(feed, sampling, Epoch(sampling, epoch), wanted, each, job)
         with budget.reserve(run.wanted_bytes() - each, run.least_bytes() - each) as reservation:
             yield from run.batches(reservation.nbytes + each)
+    feed.check()
+
+
+def _is_computed(source: RowSource) -> bool:
+    return source.stored is None and bool(source.snapshots)
+
+
+def _crosses_pages(source: RowSource) -> bool:
+    """Whether it is an expression, such as `x.T`, of which a few rows take a part of many stored rows."""
+    if not (isinstance(source, Source) and _is_computed(source)):
+        return False
+    return source.order is not feeds.ROWS if isinstance(source, feeds.Feed) else not source.holds_rows
 
 
 class _Pass:
@@ -93,7 +119,7 @@ class _Pass:
         self._cached = sum(source.encoded_bytes for source in feed.sources) <= limit * _FITS
         # Scattered rows that the pool cannot keep cost a page each, until a span is long enough to share pages.
         scattered = sampling.shuffle is True or (sampling.indices is not None and not sampling.grid)
-        self._looking_ahead = scattered and not self._cached
+        self._looking_ahead = not self._cached and (scattered or any(map(_crosses_pages, feed.sources)))
         self._sorting = self._looking_ahead or sampling.echo > 1
         converts = feed.transform is not None or any(dtype is not None for dtype in feed.dtypes)
         self._staged = self._sorting or converts or any(source.sparse for source in feed.sources)
@@ -110,9 +136,8 @@ class _Pass:
             fits_pages(sampling.grid, source) for source in large
         )
         # A short gather from the pool holds the GIL, so a second thread would only contend for it.
-        self._short = (
-            self._cached and values <= _SPAN_BYTES and not any(source.sparse for source in feed.sources)
-        )
+        is_slow = any(source.sparse or _is_computed(source) for source in feed.sources)
+        self._short = self._cached and values <= _SPAN_BYTES and not is_slow
         # Handing a span to the consumer costs far more than a short gather, so one span holds several gathers.
         self._gathering, self._starved = self._short and not self._staged, False
         if self._gathering:
@@ -148,15 +173,15 @@ class _Pass:
         self._depth = min(self._depth, (windows or min(room, 2)) - 1)
         self._span = min(self._span, room // (self._depth + 1))
 
-    def _sweep(self, source: Source) -> Sweep | None:
+    def _sweep(self, source: RowSource) -> Sweep | None:
         """None if the pages should enter the pool, because they fit or the next span may want them."""
-        if self._cached or not isinstance(source, Stored) or source.sparse:
+        if self._cached or source.stored is None or source.sparse:
             return None
         if (grid := self._sampling.grid) and (
             self._span < self._epoch.window or not fits_pages(grid, source)
         ):
             return None
-        return source.snapshot.sweep()
+        return source.stored.sweep()
 
     def batches(self, granted: int) -> Generator[object, None, None]:
         if granted < self.wanted_bytes():
@@ -207,13 +232,13 @@ class _Pass:
         arrays = [self._read(*pair, rows) for pair in zip(self._feed.sources, self._sweeps, strict=True)]
         return _Span(arrays, places, [0, *ends])
 
-    def _read(self, source: Source, sweep: Sweep | None, rows: np.ndarray) -> Rows:
-        if isinstance(source, Stored) and not source.sparse:
+    def _read(self, source: RowSource, sweep: Sweep | None, rows: np.ndarray) -> Rows:
+        if source.stored is not None and not source.sparse:
             if self._looking_ahead:
-                return bypass.ascending(source.snapshot, rows, sweep, lambda: self._stopped)
+                return bypass.ascending(source.stored, rows, sweep, lambda: self._stopped)
             if sweep:
                 alone = min(self._depth, self._fetchers) >= self._job.threads
-                return bypass.streamed(source.snapshot, rows, sweep, alone=alone)
+                return bypass.streamed(source.stored, rows, sweep, alone=alone)
             if self._cached and len(rows) > _GATHER_ROWS and self._sampling.shuffle is True:
                 parts = np.array_split(rows, -(-len(rows) // _GATHER_ROWS))
                 return np.concatenate([source.rows(part) for part in parts])

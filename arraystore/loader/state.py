@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.engine.sources.source import Source
 from arraystore.loader.arguments import integer
 from arraystore.loader.epoch import Sampling
-from arraystore.loader.sources import Source
+from arraystore.loader.sources import RowSource
+from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 
 _FORMAT = 1
 _KEYS = {"format": int, "epoch": int, "batch": int, "seed": str, "order": Mapping, "arrays": Sequence}
 
 
-def describe(sampling: Sampling, sources: Sequence[Source]) -> dict[str, Any]:
+def describe(sampling: Sampling, sources: Sequence[RowSource]) -> dict[str, Any]:
     """All of a state but the seed and the position. The rank is left out, so one rank's state serves all."""
     grid = sampling.grid
     order = {
@@ -29,7 +31,30 @@ def describe(sampling: Sampling, sources: Sequence[Source]) -> dict[str, Any]:
         "uneven": sampling.uneven,
         "block_rows": grid and [grid.length, grid.period],
     }
-    return {"format": _FORMAT, "order": order, "arrays": [source.identity() for source in sources]}
+    return {"format": _FORMAT, "order": order, "arrays": list(map(_identity, sources))}
+
+
+def _identity(source: RowSource) -> dict[str, object]:
+    identity: dict[str, object] = {"shape": list(source.shape), "dtype": source.dtype.name}
+    if source.stored is not None:
+        return identity | _version_of(source.stored)
+    if isinstance(source, Source) and source.recipe:
+        return identity | {
+            "expression": source.identity(),
+            "inputs": list(map(_version_of, source.snapshots)),
+        }
+    return identity
+
+
+def _version_of(snapshot: Snapshot) -> dict[str, object]:
+    return {
+        "path": snapshot.layout.blocks.files.location,
+        "name": snapshot.origin.name,
+        "version": snapshot.pin.version.number,
+        "commit": snapshot.pin.version.id,
+        "content": snapshot.content,
+        "precision": snapshot.precision,
+    }
 
 
 def _digest(values: np.ndarray | None) -> str | None:
@@ -66,10 +91,12 @@ def checked(state: object, own: Mapping[str, Any]) -> tuple[int, int, int]:
 
 
 def _check_array(position: int, saved: Mapping[str, object], own: Mapping[str, object]) -> None:
+    if "expression" in saved or "expression" in own:
+        _check_expression(position, saved, own)
     if "commit" in own and "commit" not in saved:
         raise InvalidError(f"array {position} was in memory when the state was saved, but is now stored")
     if "commit" in saved and saved.get("precision") == own.get("precision"):
-        _check_content(position, saved, own)
+        _check_content(f"array {position}", saved, own)
     for key in ("precision", "shape", "dtype"):
         if saved.get(key) != own.get(key):
             raise InvalidError(
@@ -77,7 +104,24 @@ def _check_array(position: int, saved: Mapping[str, object], own: Mapping[str, o
             )
 
 
-def _check_content(position: int, saved: Mapping[str, object], own: Mapping[str, object]) -> None:
+def _check_expression(position: int, saved: Mapping[str, object], own: Mapping[str, object]) -> None:
+    if "expression" not in saved or "expression" not in own:
+        was, now = ("an expression", "an array") if "expression" in saved else ("an array", "an expression")
+        raise InvalidError(f"array {position} was {was} when the state was saved, but is now {now}")
+    if saved["expression"] == own["expression"]:
+        return
+    inputs = saved.get("inputs"), own["inputs"]
+    if isinstance(inputs[0], list) and isinstance(inputs[1], list):  # name the array, if one has changed
+        for before, after in zip(inputs[0], inputs[1], strict=False):
+            if isinstance(before, Mapping) and before.get("name") == after["name"]:
+                _check_content(f"an input of expression {position}", before, after)
+    raise InvalidError(
+        f"expression {position} is not the one that the state was saved with; "
+        "build it by the same steps, from the same arrays and constants"
+    )
+
+
+def _check_content(what: str, saved: Mapping[str, object], own: Mapping[str, object]) -> None:
     def same(*keys: str) -> bool:
         return all(saved.get(key) == own.get(key) for key in keys)
 
@@ -85,7 +129,7 @@ def _check_content(position: int, saved: Mapping[str, object], own: Mapping[str,
         return
     # The path is only for this message, since a store may be moved or copied.
     path, version, name = (saved.get(key) for key in ("path", "version", "name"))
-    was = f"array {position} was {name!r} at version {version} of {path} when the state was saved"
+    was = f"{what} was {name!r} at version {version} of {path} when the state was saved"
     if same("path", "version", "name"):
         raise InvalidError(f"{was}, but that store has since been replaced")
     if "commit" not in own:

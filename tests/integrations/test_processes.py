@@ -70,3 +70,20 @@ def test_two_ranks(arrays, model, tmp_path):
     for first, second in zip(*ranks, strict=True):
         assert len(first) == len(second) == 3
         assert (len(flat(first + second)), set(flat(first + second))) == (204, set(range(203)))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_evaluate_expressions(arrays, model, method):
+    dense, scattered, train = arrays[0].lazy(), arrays[1].lazy(), np.arange(203) % 4 > 0
+    parts = ((dense - dense.mean(0)) / dense.std(0))[train], (2 * scattered)[train], np.flatnonzero(train)
+    standardized = (model - model.mean(0)) / model.std(0)
+    workers = {"num_workers": 1 if method == "spawn" else 2, "multiprocessing_context": method}
+    dataset = IterableDataset(*parts, **OPTIONS)
+    for loader in DataLoader(dataset, **workers), DataLoader(Dataset(*parts), 50, shuffle=True, **workers):
+        seen = []
+        for first, second, rows in loader:
+            np.testing.assert_allclose(first, standardized[rows], atol=1e-5)
+            assert np.array_equal(second.to_dense(), 2 * model[rows])
+            seen += rows.tolist()
+        assert sorted(seen) == parts[2].tolist()
+    arraystore.Loader(*parts, **OPTIONS).load_state_dict(dataset.state_dict(batches=2))

@@ -97,7 +97,8 @@ def fingerprint(root: Node) -> str:
     for node in graph([root], masks=True):
         numbers[node] = len(numbers)
         used = [*node.children, node.kept.mask] if isinstance(node, Filter) else node.children
-        facts = type(node).__name__, node.dtype.str, node.signature(), [numbers[each] for each in used]
+        kind = Constant if isinstance(node, Constant) else type(node)  # its subclass follows the budget
+        facts = kind.__name__, node.dtype.str, node.signature(), [numbers[each] for each in used]
         text.update(repr(facts).encode())
     return text.hexdigest()
 
@@ -117,7 +118,7 @@ class Input(Node):
         self.wide = row > WIDE_ROW_BYTES or (cut_across and row * self.tile[0] > _WIDE_BAND_BYTES)
 
     def signature(self) -> Hashable:
-        return self.snapshot.content or id(self.snapshot)
+        return self.snapshot.content or id(self.snapshot), self.snapshot.precision
 
 
 class Constant(Node):

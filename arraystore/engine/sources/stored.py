@@ -239,3 +239,7 @@ class InMemory(Source):
 
     def read(self, axes: Sequence[Indices]) -> np.ndarray:
         return take(self.values, tuple(axes))
+
+    def rows(self, indices: np.ndarray) -> np.ndarray:
+        # np.take is faster, but first copies an array that is not contiguous.
+        return self.values.take(indices, axis=0) if self.values.flags.c_contiguous else self.values[indices]

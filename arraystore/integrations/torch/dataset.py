@@ -17,7 +17,7 @@ from arraystore.runtime.errors import InvalidError
 
 
 class Dataset(torch.utils.data.Dataset):
-    """Rows of stored, NumPy or SciPy arrays of one length, as tensors. Several arrays give tuples.
+    """Rows of stored, NumPy or SciPy arrays, or expressions, of one length, as tensors. Several give tuples.
 
     A DataLoader reads each batch in one call. The dataset stays on the versions that the arrays have now.
     `transform` and `dtype` are those of `Loader`: they act on whole NumPy or SciPy batches.
@@ -28,6 +28,7 @@ class Dataset(torch.utils.data.Dataset):
     ) -> None:
         self._feed = Loader(*arrays, batch_size=1, transform=transform, dtype=dtype)._feed
         self._allowance = Allowance()
+        self._unchecked = 0  # rows to fetch before the next `Feed.check`, which reads whole operands
 
     def __len__(self) -> int:
         return self._feed.sources[0].shape[0]
@@ -55,4 +56,8 @@ class Dataset(torch.utils.data.Dataset):
                 raise IndexError(f"row {index} is out of bounds for a dataset of {length:,} rows")
         rows = rows.astype(np.int64)
         rows[rows < 0] += length
+        if self._unchecked <= 0:
+            self._feed.check()
+            self._unchecked = length
+        self._unchecked -= len(rows)
         return Rows(self._feed.finish([source.rows(rows) for source in self._feed.sources]), len(rows))
