@@ -9,10 +9,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from arraystore.layouts.batches import cuts
+from arraystore.runtime import allowances
 from arraystore.storage import caches
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.refs import Refs
-from arraystore.storage.segments import SegmentId, ahead_bytes, hints
+from arraystore.storage.segments import SegmentId, hints
 
 
 class Extents:
@@ -23,7 +24,7 @@ class Extents:
 
     def of(self, headers: Refs, most: np.ndarray) -> Refs:
         """The headers, each grown backwards over its pages if those take up to `most` bytes and are not in the pool."""
-        extents, limit = headers.copy(), ahead_bytes() // 4
+        extents, limit = headers.copy(), allowances.FETCHED_AHEAD() // 4
         wanted = np.zeros(len(headers), np.int64)
         absent = caches.pool().absent(headers)  # a header in the pool tells exactly what is missing
         wanted[absent] = np.minimum(most[absent], limit)
@@ -42,7 +43,7 @@ def fetched_runs(blocks: Blocks, headers: Refs, most: np.ndarray) -> Iterator[np
     order, others = np.flatnonzero(guessed), np.flatnonzero(~guessed)
     extents = extents[order]
     extents["size"] = extents["length"]
-    parts = cuts(extents, ahead_bytes() // 8) if len(order) else []
+    parts = cuts(extents, allowances.FETCHED_AHEAD() // 8) if len(order) else []
     ahead = hints(extents, parts) if parts else {}
     # Tiles that need a second request go first, so that the wait for it is spent receiving the rest.
     if len(others):

@@ -144,26 +144,21 @@ def advise(files: Files, refs: Refs) -> None:
         files.advise(segment_name(*segment), np.ascontiguousarray(refs[chosen]))
 
 
-def ahead_bytes() -> int:
-    """How much this process may have fetched from buckets ahead of need."""
-    return allowances.FETCHED_AHEAD()
-
-
 def request_bytes() -> int:
     """The usual size of a read from a bucket."""
-    return min(ahead_bytes() // 8, 4 << 20)
+    return min(allowances.FETCHED_AHEAD() // 8, 4 << 20)
 
 
 def hints(refs: Refs, parts: list[slice]) -> dict[int, slice]:
     """For reading `parts` in order from a bucket: the blocks to ask for before some of them.
 
-    Each hint makes about one request, and together they keep three quarters of `ahead_bytes` on the way.
+    Each hint makes about one request, and together they keep three quarters of `FETCHED_AHEAD` on the way.
     """
     ends = np.cumsum(refs["length"].reshape(len(refs), -1).sum(axis=1, dtype=np.int64))
     found, asked = {}, 0
     for index, part in enumerate(parts):
         done = int(ends[part.start - 1]) if part.start else 0
-        stop = max(int(np.searchsorted(ends, done + ahead_bytes() * 3 // 4, "right")), part.stop)
+        stop = max(int(np.searchsorted(ends, done + allowances.FETCHED_AHEAD() * 3 // 4, "right")), part.stop)
         more = int(ends[stop - 1]) - (int(ends[asked - 1]) if asked else 0)
         if stop > asked and (more >= request_bytes() or stop == len(refs) or asked < part.stop):
             found[index], asked = slice(asked, stop), stop

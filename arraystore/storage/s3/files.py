@@ -13,6 +13,7 @@ from typing import IO
 import _arraystore_kernels as kernels
 import numpy as np
 
+from arraystore.runtime import allowances
 from arraystore.runtime.errors import StorageError, UnsupportedError
 from arraystore.runtime.weak import WeakValues
 from arraystore.storage.disk.files import MissingError, NoLocksError, TakenError, UncertainError
@@ -23,7 +24,6 @@ from arraystore.storage.s3 import ranges
 from arraystore.storage.s3.address import S3
 from arraystore.storage.s3.bucket import PART_BYTES, Bucket
 from arraystore.storage.s3.uploads import Upload
-from arraystore.storage.segments import ahead_bytes
 
 _UNANSWERED_PUTS = 2  # each with obstore's own retries
 _CONTENDED_SECONDS = 10.0
@@ -185,7 +185,7 @@ class S3Files:
         elif isinstance(data, memoryview):  # a segment's name is random, so nobody else can have taken it
             self._bucket.put(path, data)
         else:
-            self._bucket.put_file(path, data, min(max(ahead_bytes() // PART_BYTES, 1), 8))
+            self._bucket.put_file(path, data, min(max(allowances.FETCHED_AHEAD() // PART_BYTES, 1), 8))
 
     def _put_new(self, path: str, data: bytes) -> None:
         # Equal bytes may be our own, after a lost reply. So racers must differ to be told apart.

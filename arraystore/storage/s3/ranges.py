@@ -3,7 +3,7 @@
 1. Segments never change, so a fetched span is never stale.
 2. A span that was fetched ahead is dropped once every block hinted for it has been read. One that was
    fetched on a guess, around an index block, goes when it has lain unused for a moment.
-3. Such spans are reserved from the budget, and together stay within `ahead_bytes`. A hint beyond that is
+3. Such spans are reserved from the budget, and together stay within `FETCHED_AHEAD`. A hint beyond that is
    ignored, unless spans that nobody came for can make room.
 """
 
@@ -18,13 +18,13 @@ from dataclasses import dataclass
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.runtime import budget
+from arraystore.runtime import allowances, budget
 from arraystore.runtime.errors import StorageError
 from arraystore.storage import caches
 from arraystore.storage.refs import Refs
 from arraystore.storage.s3 import runtime
 from arraystore.storage.s3.bucket import Bucket
-from arraystore.storage.segments import ahead_bytes, request_bytes
+from arraystore.storage.segments import request_bytes
 
 GAP_BYTES = 128 << 10  # reading this much for nothing costs less than another request
 _INDEX_BYTES = 64 << 10
@@ -108,7 +108,7 @@ def fetch_ahead(bucket: Bucket, path: str, refs: Refs) -> None:
             fetch.unread.update(starts[inside].tolist())
             lacking &= ~inside
         for start, stop, chosen in spans(starts, stops, lacking.nonzero()[0]):
-            if ahead.nbytes + stop - start > ahead_bytes():
+            if ahead.nbytes + stop - start > allowances.FETCHED_AHEAD():
                 return
             ahead.add(key, start, stop, set(starts[chosen].tolist()))
 
@@ -195,7 +195,7 @@ def _fetch_with_children(bucket: Bucket, path: str, start: int, stop: int) -> No
         if any(fetch.start <= start and stop <= fetch.stop for fetch in ahead.fetches.get(key, ())):
             return
         start = max(start - _INDEX_BYTES, 0)
-        if ahead.nbytes + stop - start <= ahead_bytes() // 4:
+        if ahead.nbytes + stop - start <= allowances.FETCHED_AHEAD() // 4:
             ahead.add(key, start, stop, {-1})  # no block has that offset, so it stays until it is unclaimed
 
 
@@ -223,7 +223,7 @@ def _fetched(bucket: Bucket, path: str, wanted: list[Span]) -> Iterator[tuple[in
         yield start, bucket.get_range(path, start, stop), chosen
         return
     running: deque[tuple[Span, Future[np.ndarray]]] = deque()
-    waiting, held, room = deque(wanted), 0, ahead_bytes() // budget.thread_limit()
+    waiting, held, room = deque(wanted), 0, allowances.FETCHED_AHEAD() // budget.thread_limit()
     try:
         while waiting or running:
             while waiting and (not running or held < room):
