@@ -17,6 +17,8 @@ from arraystore.read import pieces
 from arraystore.read.pieces import major_axis
 from arraystore.read.snapshot import Snapshot
 from arraystore.read.sparse.shares import Share, Work
+from arraystore.runtime.counters import totals
+from arraystore.storage import caches
 from arraystore.storage.pool import Sweep
 from arraystore.storage.refs import Ref, Refs
 from arraystore.tiles.registry import map_tile
@@ -52,7 +54,7 @@ class StoredRows:
         self.tiles, self.selection, self.indices = tiles, selection, indices
         self._only: tuple[Refs, Refs, Refs, np.ndarray, np.ndarray, np.ndarray] | None = None
 
-    def visit(self, work: Callable[[AnyBatch], object], sweep: Sweep | None) -> None:
+    def visit(self, work: Callable[[AnyBatch], object], sweep: Sweep | None = None) -> None:
         """Call `work` with a kernel's leading arguments, a batch of pages at a time, in order."""
         if self._only is not None and sweep is None:
             refs, tiles, pages, boxes, tasks, packed = self._only
@@ -86,6 +88,36 @@ class StoredRows:
                 return None
             blocks[refs[index].tobytes()] = block
         return blocks
+
+
+class SmallRows(StoredRows):
+    """All of an array so small that pinning its pages would cost more than a kernel. It locks the pool instead."""
+
+    _seen: tuple[object, np.ndarray, np.ndarray] | None = None  # an era of the pool, and where the blocks lay
+
+    def visit(self, work: Callable[[AnyBatch], object], sweep: Sweep | None = None) -> None:
+        pool = caches.pool()
+        with pool.lock:
+            if (seen := self._seen) and self._only and seen[0] is pool.era:
+                refs, tiles, pages, boxes, tasks, packed = self._only
+                heads, bodies = (
+                    (pool.arena, _NO_ARENA, seen[1], tiles),
+                    (pool.arena, _NO_ARENA, seen[2], pages),
+                )
+                work(Batch(heads, boxes, bodies, tasks, packed))
+                totals["hits"] += len(refs)
+                return
+
+        def noted(batch: AnyBatch) -> None:
+            work(batch)
+            if (
+                self._only
+                and batch.tiles[0] is pool.arena
+                and not (len(batch.tiles[1]) or len(batch.pages[1]))
+            ):
+                self._seen = pool.era, batch.tiles[2], batch.pages[2]
+
+        super().visit(noted, sweep)
 
 
 class Pages(NamedTuple):

@@ -345,3 +345,4 @@ class Pool:
         # A memoryview hands its buffer to a kernel faster than an array does.
         self.views = table.data, self.slots.view(np.uint8).data, self.arena.data
         self._cursor = np.zeros(2, np.int64)  # the next free slot, and the gap being filled
+        self.era = object()  # while it stays the same, no block has left or moved

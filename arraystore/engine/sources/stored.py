@@ -11,7 +11,17 @@ from arraystore.layouts.batches import BATCH_BYTES
 from arraystore.layouts.planes import has_planes
 from arraystore.model.selection import Outer, Picks, Region
 from arraystore.model.values import Cells
-from arraystore.read.parts import DECODED_BYTES, Dense, Indices, Pages, Part, Sparse, StoredRows, resolve
+from arraystore.read.parts import (
+    DECODED_BYTES,
+    Dense,
+    Indices,
+    Pages,
+    Part,
+    SmallRows,
+    Sparse,
+    StoredRows,
+    resolve,
+)
 from arraystore.read.pieces import Needs, Piece, compression, major_axis, regions, written_share
 from arraystore.read.read_ahead import read_ahead
 from arraystore.read.retiler import page_shape
@@ -118,7 +128,9 @@ class Stored(Source):
         if [piece[::2] for piece in cursor.pieces()] != [(self.domain, None)]:
             return False
         part = next(self.parts(self.domain, needs, None))
-        return part.rows if isinstance(part, Pages) and isinstance(part.rows.indices, range) else True
+        if isinstance(part, Pages) and isinstance(part.rows.indices, range):
+            return SmallRows(part.rows.tiles, part.rows.selection, part.rows.indices)
+        return True
 
     def parts(self, region: Region, needs: Needs, sweep: Sweep | None) -> Iterator[Part]:
         rows: Indices = region.ranges()[self.major]

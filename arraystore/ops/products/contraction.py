@@ -1,6 +1,7 @@
 """`x @ v` and `u @ x`, for a source and a vector or matrix in memory."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ from arraystore.ops.dtypes import matmul_dtype, summing_dtype
 from arraystore.ops.products import entries
 from arraystore.ops.summation import Total, short_runs
 from arraystore.read.indexing.masks import unmasked
-from arraystore.read.parts import Dense, Pages, Sparse
+from arraystore.read.parts import Dense, Pages, Sparse, StoredRows
 from arraystore.runtime.errors import InvalidError
 from arraystore.tiles.numbers import as_bytes, number_code
 
@@ -36,13 +37,8 @@ def multiplied(x: Source, other: ArrayLike, *, left: bool, dtype: DTypeLike | No
         if x.shape and other.ndim in (1, 2):
             raise InvalidError(f"shapes {first} and {second} do not line up for @")
         raise InvalidError(f"@ takes a stored array and a vector or matrix, not shapes {first} and {second}")
-    own = (
-        x.prepared(("@", other.dtype), lambda: matmul_dtype(x.dtype, other.dtype, None))
-        if dtype is None
-        else None
-    )
     vectors = other[None] if other.ndim == 1 else other if left else other.T
-    result = yield from contracted(x, vectors, axis, own or matmul_dtype(x.dtype, other.dtype, dtype))
+    result = yield from contracted(x, vectors, axis, matmul_dtype(x.dtype, other.dtype, dtype))
     return result if other.ndim == 2 else result.squeeze(axis)[()]
 
 
@@ -147,6 +143,17 @@ class Contraction(Fold[Products, Total, np.ndarray]):
         arguments = *self._kernel, as_bytes(weights), self.item, self.count, sums
         part.visit(lambda batch: batch.multiply(*arguments))
         return True
+
+    def prepared(self, rows: StoredRows) -> Callable[[np.ndarray], np.ndarray]:
+        """The whole product of an array that is just these rows with one vector."""
+        (number, down), dtype, item, shape = self._kernel, self.dtype, self.item, self.others
+
+        def product(vector: np.ndarray) -> np.ndarray:
+            weights, sums = np.array(vector, dtype).view(np.uint8), np.zeros(shape)
+            rows.visit(lambda batch: batch.multiply(number, down, weights, item, 1, sums))
+            return sums
+
+        return product
 
     def add(self, state: Products, part: Dense) -> None:
         (weights, sums), keys = self._opened(state), part.key(state.region.lo)

@@ -1,7 +1,7 @@
 """`Reduce`: the fold of every reduction, on any source and along any axes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from arraystore.engine.sources.source import Source
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
 from arraystore.ops.reductions.reducers import Count, Locate, Reducer, State, Sum
-from arraystore.read.parts import DECODED_BYTES, Dense, Indices, Pages, Sparse
+from arraystore.read.parts import DECODED_BYTES, Dense, Indices, Pages, Sparse, StoredRows
 from arraystore.runtime.errors import InvalidError
 from arraystore.tiles.numbers import number_code
 from indexes.keys import lexicographic, sort_order
@@ -68,6 +68,8 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
 
         self.encoded = bool(axes) and x.encoded and reducer.has_kernel(x.dtype)
         self.planes = self.weighted = self.encoded and isinstance(reducer, Sum)
+        # Kernels reduce one axis. A grand total goes by rows, which leaves the longer sums to NumPy's pairwise one.
+        self._kernel_axis = axes[0] if len(axes) == 1 else x.major ^ self.weighted
         self.number, self.item = number_code(x.dtype), reducer.dtypes[0].itemsize
         self.thin = x.written < 1 and not (where or reducer.positional)
         self.rows = 1 << 62 if x.sparse and reducer.positional else 0
@@ -134,11 +136,8 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
             self._note(state, part.axes, count, self.reducer.of_values(values, self.axes, locate))
 
     def add_pages(self, state: _Piece, part: Pages) -> bool:
-        """Kernels reduce one axis. A grand total goes by rows, which leaves the longer sums to NumPy's pairwise one."""
         (region, taken), major, rows = (state.region, state.taken), self.major, part.rows.indices
-        shape, axis = region.shape, self.axes[0]
-        if len(self.axes) > 1 and taken is None:
-            axis = 1 - major if self.weighted else major
+        shape, axis = region.shape, self._kernel_axis if taken is None else 0
         weights = _ones()[: shape[axis]] if taken is None else taken.astype(np.float64)
         found = self.reducer.of_pages(part, self.number, axis == major, weights, region.size // shape[axis])
         if taken is not None and not np.isfinite(found).all():  # perhaps from a row left out: 0 * inf is NaN
@@ -151,11 +150,24 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
         if taken is not None:
             lengths[0] = int(np.count_nonzero(taken[Dense(axes, found).key(region.lo)[0]]))
         count, kept = math.prod([lengths[a] for a in self.axes]), self._kept(lengths)
+        if count:
+            self._note(state, axes, count, self._of_kernel(found, kept))
+        return True
+
+    def _of_kernel(self, found: np.ndarray, shape: Sequence[int]) -> State:
         if len(self.axes) > 1:
             found = found.sum() if self.weighted else self.reducer.of_values(found, (0,), np.asarray)[0]
-        if count:
-            self._note(state, axes, count, self.reducer.of_kernel(found.reshape(kept)))
-        return True
+        return self.reducer.of_kernel(found.reshape(shape))
+
+    def prepared(self, rows: StoredRows, shape: tuple[int, ...]) -> Callable[[], np.ndarray]:
+        """The whole reduction of an array that is just these rows, in the given shape."""
+        reducer, axis, count = self.reducer, self._kernel_axis, math.prod(self.lengths)
+        length = self.domain.hi[axis]
+        arguments = rows, self.number, axis == self.major, _ones()[:length], self.domain.size // length
+        if len(self.axes) == 1 and reducer.name != "mean":  # the kernel's answer is already the result
+            return lambda: reducer.of_pages(*arguments).reshape(shape)
+        whole = np.errstate(all="ignore")(lambda found: reducer.finish(self._of_kernel(found, shape), count))
+        return lambda: np.asarray(whole(reducer.of_pages(*arguments)))
 
     def add_cells(self, state: _Piece, part: Sparse) -> None:
         state.partials += map(self._of_cells, part.batches() if self.sparse else [part.cells()])

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from arraystore.ops.dtypes import widened
 from arraystore.ops.summation import add_compensated
-from arraystore.read.parts import Pages
+from arraystore.read.parts import Pages, StoredRows
 from arraystore.runtime.errors import UnsupportedError
 from arraystore.tiles.numbers import as_bytes
 
@@ -62,7 +62,9 @@ class Reducer(ABC):
         """Whether `of_pages` takes such values. Kernels compute in doubles, which hold all but 64-bit integers."""
         return False
 
-    def of_pages(self, part: Pages, number: int, down: bool, weights: np.ndarray, length: int) -> np.ndarray:
+    def of_pages(
+        self, part: Pages | StoredRows, number: int, down: bool, weights: np.ndarray, length: int
+    ) -> np.ndarray:
         """`length` doubles: one for each column if `down`, or else for each row. `weights` is 1 for a cell to take."""
         raise NotImplementedError
 
@@ -125,7 +127,9 @@ class Sum(Reducer):
             return dtype.kind != "f" and dtype.itemsize < 8
         return self.dtype == np.float64 or (self.dtype == np.float32 and np.can_cast(dtype, self.dtype))
 
-    def of_pages(self, part: Pages, number: int, down: bool, weights: np.ndarray, length: int) -> np.ndarray:
+    def of_pages(
+        self, part: Pages | StoredRows, number: int, down: bool, weights: np.ndarray, length: int
+    ) -> np.ndarray:
         sums, raw = np.zeros(length), as_bytes(weights)
         part.visit(lambda batch: batch.multiply(number, down, raw, 8, 1, sums))
         return sums.astype(np.int64) if self.exact else sums
@@ -156,7 +160,9 @@ class Extreme(Reducer):
     def has_kernel(self, dtype: np.dtype) -> bool:
         return dtype == self.dtype and (dtype.kind == "f" or dtype.itemsize < 8)
 
-    def of_pages(self, part: Pages, number: int, down: bool, weights: np.ndarray, length: int) -> np.ndarray:
+    def of_pages(
+        self, part: Pages | StoredRows, number: int, down: bool, weights: np.ndarray, length: int
+    ) -> np.ndarray:
         greatest = self.better is np.maximum
         best = np.full(length, -np.inf if greatest else np.inf)
         part.visit(lambda batch: kernels.extremes(*batch, number, down, greatest, best))
