@@ -358,6 +358,38 @@ def test_expressions(fast_path, table, client):
     assert arraystore.io_stats()["bytes_read"] - before < table.nbytes / 100
 
 
+def test_any_expression_equals_the_local_one_bit_for_bit(x, table, client, fast_path):
+    v, mask = np.arange(COLUMNS) + 1.0, table[:, 0] > 0
+
+    def results(x, **options):
+        lazy = x.lazy()
+        scaled = (lazy / lazy.std(0))[mask] if not x.sparse else (lazy * v)[mask]
+        found = arraystore.compute(scaled.sum(0), (lazy * lazy[::-1]).max(1), scaled @ v, (lazy * 2)[5:900])
+        operators = (
+            ops.gram(scaled, **options),
+            ops.mmchain(scaled, v, **options),
+            ops.topk(scaled, v, 3).scores,
+        )
+        return (*found[:3], found[3].toarray() if x.sparse else found[3], *operators)
+
+    expected, before = results(x), client.run(lambda dask_worker: dask_worker.state.executed_count)
+    assert_same(results(x, client=client), expected)
+    assert client.run(lambda dask_worker: dask_worker.state.executed_count) != before
+    assert_same(results(x.on(client)), expected)
+    assert_same(np.asarray(arraystore.save(fast_path, x.on(client) * v, name="scaled")), table * v)
+
+
+def test_a_lazy_mask_on_the_cluster(fast_path, table, client):
+    x = arraystore.save(fast_path, table, tile=(2048, COLUMNS)).on(client).lazy()
+    kept, wanted = x[x[:, 0] > 0], table[table[:, 0] > 0]
+    arraystore.clear_cache()
+    before = arraystore.io_stats()["bytes_read"]
+    assert_same(kept.compute(), wanted)
+    assert_allclose(kept.mean(0).compute(), wanted.mean(0))
+    assert_allclose((kept.T @ kept).compute(), wanted.T @ wanted)
+    assert arraystore.io_stats()["bytes_read"] - before < table.nbytes / 100
+
+
 def test_each_worker_keeps_its_tiles(x, client):
     x, v = x.on(client), np.ones(COLUMNS)
     arraystore.clear_cache()
