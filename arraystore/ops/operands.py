@@ -5,10 +5,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, TypeGuard, TypeVar
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from arraystore.engine.sources.source import Source
 from arraystore.engine.sources.stored import InMemory
+from arraystore.ops.reductions.reducers import Reducer
 from arraystore.read.indexing.masks import unmasked
 from arraystore.read.origin import Descent, Lineage
 from arraystore.runtime.errors import InvalidError, UnsupportedError
@@ -26,6 +28,10 @@ class Operand(Protocol):
         """The matrix of which this is the transpose, if it is one."""
 
     def _source(self, client: object = None) -> Source: ...
+
+    def _reduced(
+        self, make: Callable[[np.dtype], Reducer], axis: int | None, out: None, keepdims: bool
+    ) -> Any: ...
 
     def _save_like(self, path: Any, data: object, options: dict[str, Any], made_from: Lineage) -> Any: ...
 
