@@ -17,6 +17,7 @@ from arraystore.engine.plan import shape_of
 from arraystore.face.expression import Arithmetic, Axes, Expression, compute, elementwise, node_of, refuse_out
 from arraystore.ops.dtypes import widened
 from arraystore.ops.expressions import builders, equality
+from arraystore.ops.reductions import positions
 from arraystore.read.indexing.masks import unmasked
 from arraystore.runtime import allowances
 from arraystore.runtime.errors import Error
@@ -208,6 +209,7 @@ FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.full_like: _full_like,
     np.array_equal: _array_equal,
     np.array_equiv: _array_equiv,
+    **positions.FUNCTIONS,
     np.nansum: _skipping_nan("sum", "axis", "dtype", "out", "keepdims", "initial", "where"),
     np.nanmean: _skipping_nan("mean", "axis", "dtype", "out", "keepdims"),
     np.nanvar: _skipping_nan("var", "axis", "dtype", "out", "ddof", "keepdims"),

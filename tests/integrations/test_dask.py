@@ -268,6 +268,7 @@ def test_operators_equal_the_local_ones_bit_for_bit(x, table, client):
             (ops.mmchain(x, v), ops.mmchain(x, v, u), ops.gram(x), ops.group_sums(x, labels)),
             (ops.mttkrp(x, factors, 0), ops.mttkrp(x, factors, 1)),
             (x.sum(), x.mean(axis=0), x.var(axis=1), x.max(axis=0), np.min(x)),
+            (np.argmax(x), np.argmin(x, 0), np.nanargmax(x, 1)),
         )
 
     found = results(x.on(client))
