@@ -203,6 +203,7 @@ def reservation(tracks: Sequence[Track], job: Job) -> tuple[int, int, int]:
     waiting = max(track.scratch + track.cursor.result_bytes for track in tracks)
     # With a task waiting for each thread none has to sleep, and a wake-up costs nearly as much as a small piece.
     queued = min(job.memory // 8 // max(waiting, 1), max(job.threads, 2))
+    queued *= queued > 1
     return each, sum(track.shared for track in tracks) + queued * waiting, queued
 
 
