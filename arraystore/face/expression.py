@@ -70,6 +70,18 @@ class Arithmetic(NDArrayOperatorsMixin):
         bounds = [None if bound is None else _operand(bound) for bound in (min, max)]
         return Expression(builders.apply(np.clip, [node_of(self), *bounds]))
 
+    def argmax(
+        self, axis: int | None = None, out: np.ndarray | None = None, *, keepdims: bool = False
+    ) -> Any:
+        """`np.argmax`, computed at once."""
+        return Arithmetic._functions()[np.argmax](self, axis, out, keepdims=keepdims)
+
+    def argmin(
+        self, axis: int | None = None, out: np.ndarray | None = None, *, keepdims: bool = False
+    ) -> Any:
+        """`np.argmin`, computed at once."""
+        return Arithmetic._functions()[np.argmin](self, axis, out, keepdims=keepdims)
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any) -> Any:
         from arraystore.ops.expressions import builders
 

@@ -67,6 +67,12 @@ def test_positions_count_the_rows_that_a_mask_keeps(fast_path):
     check(x[x[:, 0] > 0], model[model[:, 0] > 0])
 
 
+def test_methods_and_out(fast_path):
+    x, out = arraystore.save(fast_path, [[1, 5], [7, 0]]), np.empty(2, np.intp)
+    assert (x.argmax(), (x + 1).argmin()) == (2, 3)
+    assert np.argmax(x, 0, out) is out and out.tolist() == [1, 0]
+
+
 def test_unwritten_cells_count(fast_path):
     x, model = arraystore.create(fast_path, (50, 40), fill_value=2.0, tile=(16, 16)), np.full((50, 40), 2.0)
     x[[0, 30], [0, 7]] = model[[0, 30], [0, 7]] = [1, 3]
