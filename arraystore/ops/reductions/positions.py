@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.ops.operands import Operand, is_operand
+from arraystore.ops.operands import Operand
 from arraystore.ops.reductions.reducers import Count, Locate, Reducer, State
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 
@@ -86,7 +86,7 @@ def _function(
     if isinstance(axis, tuple):
         raise UnsupportedError(f"{name} takes one axis or None, not {axis}")
     found = a._reduced(partial(Position, name), axis, None, keepdims)
-    found = found.compute() if is_operand(found) else found
+    found = found if isinstance(found, np.ndarray | np.generic) else found.compute()
     if out is not None:
         out[...] = found
     return found if out is None else out
