@@ -15,6 +15,7 @@ SUITES = (
     "policies",
     "trees",
     "algebra",
+    "engine",
     "sparse",
     "spgemm",
     "tensors",
