@@ -27,7 +27,7 @@ class Place(Fold[_Waiting, np.ndarray, None]):
 
     def __init__(self, out: np.ndarray, corner: tuple[int, ...] | None = None) -> None:
         self._out, self.item = np.atleast_1d(out), out.itemsize
-        self.region = self._box = Region.whole(self._out.shape).moved(corner or (0,) * self._out.ndim)
+        self.region = None if corner is None else Region.whole(self._out.shape).moved(corner or (0,))
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_out": None}
@@ -41,14 +41,12 @@ class Place(Fold[_Waiting, np.ndarray, None]):
     def add(self, state: _Waiting, part: Dense) -> None:
         if isinstance(state, list):
             state.append(part)
-            return
-        box = (
-            Region(*zip(*((axis[0], axis[-1] + 1) for axis in part.axes), strict=True))
-            if part.values.size
-            else None
-        )
-        if box and (inside := box.meet(self._box)).size:
-            state[inside.slices(self._box.lo)] = part.values[inside.slices(box.lo)]
+        elif self.region is None:
+            state[tuple(part.key([0] * state.ndim))] = part.values
+        else:  # a block may reach beyond the region
+            box = Region(*zip(*((axis[0], axis[-1] + 1) for axis in part.axes), strict=True))
+            inside = box.meet(self.region)
+            state[inside.slices(self.region.lo)] = part.values[inside.slices(box.lo)]
 
     def add_cells(self, state: _Waiting, part: Sparse) -> None:
         if isinstance(state, list):

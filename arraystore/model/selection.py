@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import sub
 from typing import NamedTuple
 
 import _arraystore_kernels as kernels
@@ -42,7 +43,7 @@ class Region(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(max(b - a, 0) for a, b in zip(self.lo, self.hi, strict=True))
+        return tuple([n if n > 0 else 0 for n in map(sub, self.hi, self.lo)])
 
     @property
     def size(self) -> int:
@@ -56,7 +57,7 @@ class Region(NamedTuple):
 
     def slices(self, origin: Sequence[int]) -> tuple[slice, ...]:
         """The key of this region in an array whose first cell is at `origin`."""
-        return tuple(slice(a - o, b - o) for a, b, o in zip(self.lo, self.hi, origin, strict=True))
+        return tuple(map(slice, map(sub, self.lo, origin), map(sub, self.hi, origin)))
 
     def meet(self, other: "Region") -> "Region":
         return Region(tuple(map(max, self.lo, other.lo)), tuple(map(min, self.hi, other.hi)))

@@ -132,7 +132,10 @@ class _Search(Fold[_Piece, "list[_Leaders]", None]):
         self.encoded, self.item, self.staged = self._product.encoded and x.holds_rows, dtype.itemsize, True
         self._most = min(max(SCORES // count, 1), x.shape[0])
         self.rows = 1 << min(x.block_rows(self.item, nbytes=DECODED_BYTES), self._most).bit_length() - 1
-        self.span = 0 if self.encoded else self.rows
+        self.span, self.key = (
+            0 if self.encoded else self.rows,
+            ("topk", self._most, self.rows, self.encoded, self.item),
+        )
         self.shared = count * (self._most if self.encoded else self.rows) * _SCORE_BYTES
         self.scratch = self.shared + 16 * len(queries) * min(self._k, self.rows)
         self.scratch += (

@@ -121,6 +121,7 @@ class BlockCursor(Cursor):
         first = nodes[0]
         self.wide = first.domain_wide
         self._measure = length if counted else span
+        self._domains = {node: [range(self._measure(dim)) for dim in node.domain] for node in nodes}
         axes = first.domain if self.wide else first.domain[first.along : first.along + 1]
         self.box = tuple(range(self._measure(dim)) for dim in axes)
         self.steps = self._fitted(self._box_steps() if self.wide else self._row_steps())
@@ -180,7 +181,7 @@ class BlockCursor(Cursor):
         block = self.block(number)
         for node in self.nodes:
             values = node.term(block.values(node.inputs(self._index(node, box))))
-            region = self._region(node, box)
+            region = piece.region if node is self.nodes[0] else self._region(node, box)
             yield region, [Dense(region.ranges(), values if node.domain else values.reshape(1))]
 
     def block(self, number: int) -> Block:
@@ -193,7 +194,7 @@ class BlockCursor(Cursor):
 
     def _ranges(self, node: Aggregate, block: Sequence[range]) -> list[range]:
         """A block of the pass as a box of the aggregate's domain."""
-        own = list(block) if self.wide else [range(self._measure(dim)) for dim in node.domain]
+        own = list(block) if self.wide else list(self._domains[node])
         if block and not self.wide:
             own[node.along] = block[0]
         return own

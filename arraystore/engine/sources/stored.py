@@ -31,10 +31,11 @@ from arraystore.tiles.numbers import number_code
 from arraystore.tiles.tile import ValueFunction
 
 # These fix the order of additions, so they cannot follow the threads or the budget.
-LEAST_PIECE_BYTES = 512 << 10  # raw. A smaller piece would cost more to hand to a thread than to work on
+LEAST_PIECE_BYTES = 1280 << 10  # raw. A smaller piece would cost more to hand to a thread than to work on
 _LEAST_PIECES = 8
 _SHARED_PIECE_BYTES = 1 << 20  # of pages, which must stay in the pool until every cursor has used them
 _KEPT_PIECES = 1024
+_AT_ONCE_BYTES = 512 << 10  # raw. The pool is locked during a kernel on such an array
 
 
 class Stored(Source):
@@ -123,7 +124,7 @@ class Stored(Source):
     def _only_piece(self, needs: Needs) -> StoredRows | bool:
         """Whether a small array is one piece; or its one part, if that is pages."""
         cursor = self.cursor([needs], (), False)
-        if not isinstance(cursor, _TileCursor) or not 0 < cursor.total <= LEAST_PIECE_BYTES:
+        if not isinstance(cursor, _TileCursor) or not 0 < cursor.total <= _AT_ONCE_BYTES:
             return False
         if [piece[::2] for piece in cursor.pieces()] != [(self.domain, None)]:
             return False
@@ -139,7 +140,8 @@ class Stored(Source):
         ):
             pages, rows = self._pages(region, needs, sweep)
             yield from pages
-        yield from self.decoded(region, needs, sweep, rows)
+        if len(rows):
+            yield from self.decoded(region, needs, sweep, rows)
 
     def _pages(self, region: Region, needs: Needs, sweep: Sweep | None) -> tuple[list[Pages], Indices]:
         """The parts that stay encoded, and the other rows."""
