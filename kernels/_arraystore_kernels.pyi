@@ -2,12 +2,10 @@
 
 Every buffer must be C-contiguous. A kernel writes its results into the arrays that it is given, or returns
 them as `bytes` for `np.frombuffer` if their length is not known beforehand.
-
-A few kernels have a second, loose signature, for callers that unpack a tuple whose length mypy cannot see.
 """
 
 from mmap import mmap
-from typing import TypeAlias, TypeVar, overload
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -216,7 +214,6 @@ def multiply(
     count: int,
     result: _F64,
 ) -> int: ...
-@overload
 def extremes(
     tiles: _Held,
     bounds: _I64,
@@ -228,9 +225,6 @@ def extremes(
     greatest: bool,
     result: _F64,
 ) -> int: ...
-@overload
-def extremes(*unpacked: object) -> int: ...
-@overload
 def gram(
     tiles: _Held,
     bounds: _I64,
@@ -241,11 +235,8 @@ def gram(
     cols: int,
     result: _F64,
 ) -> bytes: ...
-@overload
-def gram(*unpacked: object) -> bytes: ...
 
 # ops/sparse_products.cpp
-@overload
 def multiply_sparse(
     tiles: _Held,
     pages: _Held,
@@ -260,18 +251,15 @@ def multiply_sparse(
     row_begin: int,
     row_end: int,
 ) -> None: ...
-@overload
-def multiply_sparse(*unpacked: object) -> None: ...
 
 # ops/tensor_products.cpp
-@overload
 def mttkrp(
     tiles: _Held,
     pages: _Held,
     tasks: _Records,
     number: int,
     mode: int,
-    factors: tuple[_Bytes, ...],
+    factors: tuple[_Bytes | None, ...],
     single: bool,
     columns: int,
     first: int,
@@ -287,8 +275,6 @@ def mttkrp(
     parts: int,
     by_rows: bool,
 ) -> int: ...
-@overload
-def mttkrp(*unpacked: object) -> int: ...
 def add_rows(out: _F64, columns: int, first: int, rows: _I64, sums: _F64, width: int) -> None: ...
 
 # loader/shuffle.cpp
@@ -296,7 +282,6 @@ def permutation32(seed: _U64, out: _U32) -> None: ...
 def permutation64(seed: _U64, out: _U64) -> None: ...
 
 # algorithms/sgd.cpp
-@overload
 def descend_dense(
     held: list[_Batch],
     decoded: _WritableBytes,
@@ -309,9 +294,6 @@ def descend_dense(
     order: _U32,
     labels: _F64,
 ) -> tuple[float, int]: ...
-@overload
-def descend_dense(*unpacked: object) -> tuple[float, int]: ...
-@overload
 def descend_sparse(
     pointers: _I64,
     columns: _I64,
@@ -323,8 +305,6 @@ def descend_sparse(
     order: _U32,
     labels: _F64,
 ) -> tuple[float, int]: ...
-@overload
-def descend_sparse(*unpacked: object) -> tuple[float, int]: ...
 
 # formats/text.cpp
 def parse_libsvm(block: _Bytes, number: int) -> tuple[int, str, bytes] | _ParsedRows: ...
@@ -429,7 +409,6 @@ class spgemm:
         c_cells: _WritableBytes,
         c_pitch: int,
     ) -> None: ...
-    @overload
     @staticmethod
     def multiply_rows(
         code: int,
@@ -451,9 +430,6 @@ class spgemm:
         columns: _I32,
         values: _WritableBytes,
     ) -> tuple[int, int]: ...
-    @overload
-    @staticmethod
-    def multiply_rows(*unpacked: object) -> tuple[int, int]: ...
 
     # ops/spgemm_operands.cpp
     @staticmethod

@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from typing import Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from arraystore.engine.sources.source import Source
 from arraystore.ops import operands
@@ -36,6 +37,18 @@ def table(x: Operand | Source, solver: str, client: object = None) -> Source:
     return source
 
 
+def targets(y: Operand | ArrayLike, rows: int, solver: str, *, several: bool) -> Source:
+    """A value for each row or, if there may be `several`, a column of them for each target."""
+    if hasattr(y, "tocoo"):
+        raise UnsupportedError("y in memory must be a NumPy array; pass y.toarray(), or save it")
+    found = operands.any_source(y, solver)
+    if found.shape[:1] != (rows,) or len(found.shape) > 1 + several or 0 in found.shape:
+        shapes = f"({rows},) or ({rows}, targets)" if several else f"({rows},)"
+        raise InvalidError(f"y must have shape {shapes} to match x, not {found.shape}")
+    require_real(found.dtype, "y")
+    return found
+
+
 def require_real(dtype: np.dtype, name: str) -> None:
     if not np.can_cast(dtype, np.float64, "same_kind"):
         raise UnsupportedError(f"{name} must hold real numbers, not {dtype}")
@@ -48,9 +61,12 @@ def integer(value: object, name: str, least: int, most: int | None = None, why: 
     raise InvalidError(f"{name} must be an integer {bounds}, not {value!r}")
 
 
-def check_tolerance(value: object) -> None:
-    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-        raise InvalidError(f"tolerance must be a finite number of at least 0, not {value!r}")
+def number(value: object, name: str, *, zero: bool = True) -> float:
+    if isinstance(value, Real) and 0 <= float(value) < math.inf and (zero or value):
+        return float(value)
+    raise InvalidError(
+        f"{name} must be a finite number {'of at least' if zero else 'above'} 0, not {value!r}"
+    )
 
 
 @dataclass(frozen=True)
@@ -76,11 +92,11 @@ class Limit:
         return result
 
 
-def hold(numbers: int, what: str) -> budget.Reservation:
+def hold(numbers: int, what: str, job: Job) -> budget.Reservation:
     """Reserve the float64 values that a solver keeps between scans. The scans need the rest of the budget."""
-    if (nbytes := 8 * numbers) > (limit := Job.begin().memory) // 2:
+    if (nbytes := 8 * numbers) > job.memory // 2:
         raise BudgetError(
             f"{what} needs a memory budget of {format_bytes(2 * nbytes)} but it is "
-            f"{format_bytes(limit)}; raise it with arraystore.configure(memory=...)"
+            f"{format_bytes(job.memory)}; raise it with arraystore.configure(memory=...)"
         )
     return budget.reserve(nbytes, nbytes, what)

@@ -1,46 +1,52 @@
 """A matrix less its column means, without ever storing that."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from arraystore.algorithms import sparse
-from arraystore.algorithms.blocks import sum_rows
+from arraystore.algorithms.blocks import Block, Rows, Sums, column_moments, targets
+from arraystore.engine.scan import run
+from arraystore.engine.sources.feeds import Feed
 from arraystore.engine.sources.source import Source
-from arraystore.engine.sources.stored import InMemory
-from arraystore.ops.products.chain import mmchain
-from arraystore.ops.products.gram import gram as raw_gram
+from arraystore.engine.sources.union import Combined
+from arraystore.model.values import Cells
+from arraystore.ops.products.chain import chained
+from arraystore.ops.products.gram import squared
 from arraystore.runtime.errors import InvalidError
+from arraystore.runtime.job import Job
 
 # Subtracting the means after a product loses (mean / deviation) ** 2 in precision: four digits at this ratio.
 _MOST_OFFSET = 100
 _CHAIN_NUMBERS = 1 << 17  # with more, mmchain holds all of `x @ vectors`, which need not fit the budget
+_DOUBLE = np.dtype(np.float64)
 
 
-@dataclass(frozen=True)
-class Targets:
+class Targets(NamedTuple):
     """Some columns of `y`, less their means."""
 
     y: Source
     mean: np.ndarray
     columns: np.ndarray
 
-    def __call__(self, rows: slice | np.ndarray) -> np.ndarray:
-        values = self.y.dense_rows(rows).astype(np.float64).reshape(-1, len(self.mean))
-        return (values - self.mean)[:, self.columns]
-
 
 @dataclass(frozen=True)
-class Centred:
-    """`x - mean`, called C below. Products run on the encoded form unless that would cost too many digits."""
+class Centred(Rows):
+    """`x - mean`, called C below. Products run on the encoded form unless that would cost too many digits.
 
-    x: Source
+    Blocks are shifted by the means of the columns that store every cell: only those can have a mean that dwarfs
+    their deviation. The `rest` of the means is subtracted from products, never from a sparse matrix's zeros.
+    """
+
     mean: np.ndarray
     squares: np.ndarray  # the diagonal of C.T @ C: exactly 0 for a constant column
-    shifted: sparse.Shifted | None = None  # for a sparse matrix
 
-    def row(self, index: int) -> np.ndarray:
-        return self.x.dense_rows(slice(index, index + 1))[0] - self.mean
+    @property
+    def rest(self) -> np.ndarray:
+        return self.mean - self.shift
+
+    def rows(self, indices: np.ndarray) -> np.ndarray:
+        return self.x.dense_rows(indices).astype(np.float64) - self.mean
 
     def _after_product(self) -> bool:
         deviation = np.sqrt(self.squares / self.x.shape[0])
@@ -52,87 +58,74 @@ class Centred:
             return self.gradient(vectors)[0]
         varies = self.squares[:, None] > 0
         vectors = vectors * varies
-        product = mmchain(self.x, vectors)
+        product = run(chained(self.x, vectors, None, _DOUBLE), self.job)
         return np.where(varies, product - np.outer(self.mean, self.x.shape[0] * (self.mean @ vectors)), 0)
 
-    def gradient(self, vectors: np.ndarray, targets: Targets | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """For `errors = C @ vectors - targets`: `C.T @ errors` and their sums of squares, in one scan.
+    def gradient(self, vectors: np.ndarray, wanted: Targets | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """For `errors = C @ vectors - wanted`: `C.T @ errors` and their sums of squares, in one scan.
 
         Means and targets are subtracted row by row, so the result is as exact as the errors are small.
         """
         varies = self.squares[:, None] > 0
-        vectors = vectors * varies
-        if self.shifted is not None:
-            product, squares = self.shifted.gradient(self.mean - self.shifted.shift, vectors, targets)
-            return product * varies, squares
+        vectors = np.multiply(vectors, varies, order="C")
+        offsets, count = self.rest @ vectors if self.x.sparse else None, vectors.shape[1]
 
-        def work(span: slice, block: np.ndarray) -> np.ndarray:
-            block -= self.mean
-            errors = block @ vectors if targets is None else block @ vectors - targets(span)
-            found = np.empty((len(vectors) + 1, errors.shape[1]))
-            np.matmul(block.T, errors, out=found[:-1])
-            found[-1] = np.einsum("ij,ij->j", errors, errors)
-            return found
+        def work(block: Block) -> Sums:
+            errors = block.values @ vectors[block.columns]
+            if offsets is not None:
+                errors -= offsets
+            if wanted:
+                errors -= (block.targets - wanted.mean)[:, wanted.columns]
+            return Sums(block.values.T @ errors, block.copies * column_moments(errors), block.columns)
 
-        count, y = vectors.shape[1], targets.y if targets else None
-        found = sum_rows(
-            self.x, work, what="the product", result=vectors.size + count, width=3 * count, targets=y
-        )
-        return found[:-1] * varies, found[-1]
+        product, (sums, squares) = self.sums(work, "the product", count, y=wanted.y if wanted else None)
+        if offsets is not None:
+            product -= np.outer(self.rest, sums)
+        return product * varies, squares
 
     def gram(self) -> np.ndarray:
         """`C.T @ C`, in one scan."""
-        if self.shifted is None and not self._after_product():
-
-            def work(_: slice, block: np.ndarray) -> np.ndarray:
-                block -= self.mean
-                return block.T @ block
-
-            return sum_rows(self.x, work, what="the Gram matrix", result=len(self.mean) ** 2)
-        if self.shifted is None:
-            gram, means = raw_gram(self.x, dtype=np.float64), self.mean
-        else:
-            gram, means = self.shifted.gram(), self.mean - self.shifted.shift
+        x, means, shift = self.x, self.mean, self.shift
+        if not x.sparse and not self._after_product():
+            return self.sums(lambda b: Sums(b.values.T @ b.values), "the Gram matrix", len(means), width=0)[0]
+        if isinstance(x, Feed) and shift.any():
+            x, means = Combined([x], lambda at, own: Cells(at, own[0] - shift[at[1]]), _DOUBLE), self.rest
+        gram = run(squared(x, _DOUBLE, self.job), self.job)
         for row, mean in zip(gram, means, strict=True):
-            row -= self.x.shape[0] * mean * means
+            row -= x.shape[0] * mean * means
         gram[self.squares == 0] = gram[:, self.squares == 0] = 0
         return gram
 
 
-def centre(x: Source, solver: str) -> Centred:
-    return centre_with_targets(x, InMemory(np.empty((x.shape[0], 0))), solver, subtract=True)[0]
-
-
-def centre_with_targets(
-    x: Source, y: Source, solver: str, *, subtract: bool
+def centre(
+    x: Source, job: Job, solver: str, y: Source | None = None, *, subtract: bool = True
 ) -> tuple[Centred, np.ndarray, np.ndarray]:
     """In one scan: C, the means of `y`, and `C.T @ (y - means)`. Without `subtract`, all means count as 0."""
-    rows, columns = x.shape
-
-    def targets(span: slice | np.ndarray) -> np.ndarray:
-        values = np.array(y.dense_rows(span), np.float64)
-        return values if values.ndim == 2 else values[:, None]
-
     # Sums are taken about the first row, which lies within the data, so that large offsets do not cancel.
-    first = x.dense_rows(slice(0, 1))[0].astype(np.float64) if subtract else np.zeros(columns)
-    first_y = targets(slice(0, 1))[0]
-    count = len(first_y)
+    first, first_y = (targets(each, slice(0, 1), 1)[0] for each in (x, y))
     if not subtract:
-        first_y = np.zeros(count)
+        first, first_y = np.zeros_like(first), np.zeros_like(first_y)
+    rows, count = x.shape[0], len(first_y)
 
-    def work(span: slice, block: np.ndarray) -> np.ndarray:
-        block -= first
-        wanted, ones = targets(span) - first_y, np.ones(len(block))
-        x_sums = [ones @ block, np.einsum("ij,ij->j", block, block)]
-        y_sums = [ones @ wanted, np.einsum("ij,ij->j", wanted, wanted)]
-        return np.concatenate([*x_sums, *y_sums, (block.T @ wanted).ravel()])
+    def work(block: Block) -> Sums:
+        """For each column: its moments and products with `y`. If sparse, also those of ones in its entries."""
+        values, wanted = block.values, block.targets - first_y
+        if isinstance(values, np.ndarray):
+            return Sums(np.vstack([column_moments(values), wanted.T @ values]).T, column_moments(wanted))
+        gaps, cross = values.data, values.T @ wanted
+        own = [np.bincount(values.indices, weights, values.shape[1]) for weights in (gaps, gaps**2, None)]
+        values.data = np.ones(len(gaps))
+        found = np.column_stack([*own[:2], cross, own[2], values.T @ wanted])
+        return Sums(found, column_moments(wanted), block.columns)
 
-    size = 2 * (columns + count) + columns * count
-    if x.sparse:
-        totals, full = sparse.sums_about(x, first, lambda span: targets(span) - first_y, count, solver)
-    else:
-        totals, full = sum_rows(x, work, what=solver, result=2 * size, width=2 * count + 1, targets=y), None
-    sums, squares, sums_y, squares_y, cross = np.split(totals, np.cumsum([columns, columns, count, count]))
+    vectors = 3 + 2 * count if x.sparse else 2 + count
+    found, (sums_y, squares_y) = Rows(x, job, first).sums(work, solver, vectors, y=y)
+    sums, squares, cross, zeros = found[:, 0], found[:, 1], found[:, 2 : 2 + count], np.zeros(len(first))
+    if x.sparse:  # each cell that is not stored is `-first`
+        zeros = rows - found[:, 2 + count]
+        with np.errstate(invalid="ignore", over="ignore"):
+            cross -= first[:, None] * np.where(zeros[:, None] > 0, sums_y - found[:, 3 + count :], 0)
+            sums, squares = sums - zeros * first, squares + zeros * first**2
     for name, values in (("x", squares), ("y", squares_y)):
         if len(bad := np.flatnonzero(~np.isfinite(values))):
             raise InvalidError(
@@ -140,8 +133,7 @@ def centre_with_targets(
                 "large to square; drop or fill those rows first"
             )
     if not subtract:
-        sums, sums_y = np.zeros(columns), np.zeros(count)
+        sums, sums_y = np.zeros_like(sums), np.zeros(count)
     mean = first + sums / rows
-    shifted = None if full is None else sparse.Shifted(x, np.where(full, mean, 0))
-    centred = Centred(x, mean, np.maximum(squares - sums * (sums / rows), 0), shifted)
-    return centred, first_y + sums_y / rows, cross.reshape(columns, count) - np.outer(sums, sums_y / rows)
+    centred = Centred(x, job, np.where(zeros, 0, mean), mean, np.maximum(squares - sums * (sums / rows), 0))
+    return centred, first_y + sums_y / rows, cross - np.outer(sums, sums_y / rows)

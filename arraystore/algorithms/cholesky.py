@@ -51,7 +51,7 @@ class Factors:
         self._penalties = np.unique(penalties)
         width = min(max(_PANEL_NUMBERS // size, _LEAST_WIDTH, size // _MOST_PANELS), size)
         held.enter_context(
-            arguments.hold(_PANEL_COPIES * size * width, "linreg_cg on nearly dependent columns")
+            arguments.hold(_PANEL_COPIES * size * width, "linreg_cg on nearly dependent columns", centred.job)
         )
         self._panels = _Panels(len(self._penalties) + 1, size, width, held)
         for panel, span in enumerate(self._panels.spans):

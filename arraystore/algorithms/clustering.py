@@ -2,30 +2,35 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from arraystore.algorithms import arguments, sparse
-from arraystore.algorithms.blocks import fold_rows, sum_rows
+from arraystore.algorithms import arguments
+from arraystore.algorithms.blocks import Block, Sums
 from arraystore.algorithms.centred import Centred, centre
 from arraystore.ops.operands import Operand
 from arraystore.read.indexing.masks import unmasked
-from arraystore.runtime.arguments import check_flag, check_progress
+from arraystore.runtime.arguments import check_flag
 from arraystore.runtime.blas import one_blas_thread
 from arraystore.runtime.errors import InvalidError
+from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 _ITERATIONS = 3000
 _SAMPLE_ROWS = 1 << 13
-_SAMPLE_NUMBERS = 1 << 18
+_SAMPLE_NUMBERS = 1 << 18  # cells, or a sparse matrix's entries
 _ROWS_PER_CLUSTER = 4  # in the sample, at least
 _SAMPLE_EXTRA = 50  # numbers for each sampled row: NumPy may draw them from a permutation this much longer
 _CENTER_COPIES = 6
 _ROUNDING = 1e-24  # of the variance: a row this near its center is on it
 
-_Labelled = tuple[np.ndarray, list[tuple[slice, np.ndarray]]]
+_FARTHEST = np.dtype([("row", np.int64), ("label", np.int64), ("distance", np.float64)])
+_Labelled = tuple[np.ndarray, list[tuple[slice | np.ndarray, np.ndarray]]]
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,8 @@ def kmeans(
 
     Parameters
     ----------
+    x
+        A stored matrix or an expression, dense or sparse.
     init, seed
         "k-means++", run on a sample of rows that `seed` draws; or a (k, columns) array of starting centers.
     tolerance
@@ -76,18 +83,19 @@ def kmeans(
     k = arguments.integer(k, "k", 1, rows, ", the number of rows")
     start = _given_centers(init, k, columns)
     seed = arguments.integer(seed, "seed", 0)
-    arguments.check_tolerance(tolerance)
-    check_progress(progress)
+    tolerance = arguments.number(tolerance, "tolerance")
+    job = Job.begin(progress).quiet()
     check_flag(labels, "labels")
     limit = arguments.Limit.of(max_iterations, _ITERATIONS)
 
-    with arguments.hold(_CENTER_COPIES * (k + 1) * (columns + 1), "kmeans"), one_blas_thread():
-        data = centre(source, "kmeans")
+    with arguments.hold(_CENTER_COPIES * (k + 1) * (columns + 1), "kmeans", job), one_blas_thread():
+        data = centre(source, job, "kmeans")[0]
         centers = _plus_plus(data, k, seed) if start is None else start - data.mean
         variance = data.squares.mean() / rows
         for iteration in range(1, limit.iterations + 1):
-            sums, counts = _assign_and_sum(data, centers)
-            refilled = not counts.all() and _refill(data, centers, sums, counts, _ROUNDING * variance)
+            assignment = _Assignment(data, centers)
+            sums, counts = assignment.sums()
+            refilled = not counts.all() and assignment.refill(sums, counts, _ROUNDING * variance)
             moved = np.divide(sums, counts[:, None], out=centers.copy(), where=counts[:, None] > 0)
             converged = not refilled and bool(((moved - centers) ** 2).sum() <= tolerance * variance)
             centers = moved
@@ -96,7 +104,7 @@ def kmeans(
             if converged:
                 break
         nearest = np.empty(rows, np.int32) if labels else None
-        counts, inertia = _label(data, centers, nearest)
+        counts, inertia = _Assignment(data, centers).label(nearest)
     result = KMeansResult(centers + data.mean, nearest, counts, inertia, iteration, converged)
     return limit.checked(result, "kmeans", "raise the tolerance")
 
@@ -117,26 +125,28 @@ def _given_centers(init: ArrayLike, k: int, columns: int) -> np.ndarray | None:
     return centers
 
 
-def _squares(rows: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,ij->i", rows, rows)
+def _squares(rows: "np.ndarray | csr_array") -> np.ndarray:
+    if isinstance(rows, np.ndarray):
+        return np.einsum("ij,ij->i", rows, rows)
+    return type(rows)((rows.data**2, rows.indices, rows.indptr), rows.shape).sum(axis=1)
 
 
 def _plus_plus(data: Centred, k: int, seed: int) -> np.ndarray:
     """Greedy k-means++: of a few rows drawn by squared distance, keep the one that helps most."""
-    rows, columns = data.x.shape
-    fitting = _SAMPLE_NUMBERS // columns if data.shifted is None else sparse.sample_size(data.x)
+    rows = data.x.shape[0]
+    fitting = _SAMPLE_NUMBERS * rows // max(data.x.entries, 1)
     size = min(max(min(_SAMPLE_ROWS, fitting), _ROWS_PER_CLUSTER * k), rows)
-    numbers = columns if data.shifted is None else sparse.SAMPLE_ENTRIES // max(fitting, 1) + 1
+    numbers = -(-data.x.entries // rows)
     trials, rng = 2 + int(math.log(k)), np.random.default_rng(seed)
-    with arguments.hold(size * max(2 * numbers + 4 * trials, _SAMPLE_EXTRA), "the sample for k-means++"):
+    held = size * max(2 * numbers + 4 * trials, _SAMPLE_EXTRA)
+    with arguments.hold(held, "the sample for k-means++", data.job):
         picked = np.sort(rng.choice(rows, size, replace=False))
-        if data.shifted is None:
-            sample = data.x.rows(picked).astype(np.float64, copy=False)
-            sample -= data.mean
-            norms = _squares(sample)
+        sample = data.x.rows(picked).astype(np.float64, copy=False)
+        if data.x.sparse:
+            sample.data -= data.shift[sample.indices]
         else:
-            sample = sparse.sample(data.shifted, picked)
-            norms = (sample * sample).sum(axis=1)
+            sample -= data.shift
+        norms = _squares(sample)
         chosen, least = [], np.full(size, np.inf)
         drawn = rng.integers(size, size=1)
         for _ in range(k):
@@ -145,96 +155,96 @@ def _plus_plus(data: Centred, k: int, seed: int) -> np.ndarray:
             chosen.append(drawn[best])
             least = distances[best]
             drawn = least.cumsum().searchsorted(rng.random(trials) * least.sum()).clip(max=size - 1)
-        if data.shifted is None:
-            return sample[chosen]
-        return sample[chosen].toarray() - (data.mean - data.shifted.shift)
+        return data.rows(picked[chosen])
 
 
-class _Nearest:
+class _Assignment:
+    """The rows' nearest centers, which are given about the means."""
+
     def __init__(self, data: Centred, centers: np.ndarray) -> None:
-        self.mean, self.centers, self.half_norms = data.mean, centers, _squares(centers) / 2
+        self._data, self._k = data, len(centers)
+        centers = centers + data.rest  # as the blocks see them
+        self._half_norms = _squares(centers) / 2
+        # SciPy multiplies by contiguous rows, while a dense block looks up whole centers.
+        self._by_column = np.ascontiguousarray(centers.T) if data.x.sparse else centers.T
 
-    def labels(self, block: np.ndarray) -> np.ndarray:
-        """This also centres the block."""
-        block -= self.mean
-        scores = block @ self.centers.T
-        scores -= self.half_norms
-        return scores.argmax(axis=1)
+    def _scores(self, block: Block) -> np.ndarray:
+        scores = block.values @ self._by_column[block.columns]
+        scores -= self._half_norms
+        return scores
 
-    def with_distances(self, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        labels = self.labels(block)
-        block -= self.centers[labels]
-        return labels, _squares(block)
+    def _nearest(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's label, and its squared distance."""
+        values, scores = block.values, self._scores(block)
+        labels = scores.argmax(axis=1)
+        if not isinstance(values, np.ndarray):
+            return labels, np.maximum(_squares(values) - 2 * scores.max(axis=1), 0)
+        values -= self._by_column.T[labels]
+        return labels, _squares(values)
 
+    def sums(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each cluster's sum of rows, and their number."""
+        k = self._k
 
-def _assign_and_sum(data: Centred, centers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    if data.shifted is not None:
-        return sparse.Assignment(data.shifted, data.mean, centers).sums()
-    nearest, k = _Nearest(data, centers), len(centers)
+        def work(block: Block) -> Sums:
+            values, labels = block.values, self._scores(block).argmax(axis=1)
+            if isinstance(values, np.ndarray):
+                members = np.zeros((k, len(values)))
+                members[labels, np.arange(len(values))] = 1
+                own = (members @ values).T
+            else:
+                places = values.indices.astype(np.int64) * k + labels.repeat(np.diff(values.indptr))
+                own = np.bincount(places, values.data, values.shape[1] * k).reshape(-1, k)
+            return Sums(own, block.copies * np.bincount(labels, minlength=k), block.columns)
 
-    def work(_: slice, block: np.ndarray) -> np.ndarray:
-        labels = nearest.labels(block)
-        members = np.zeros((k, len(block)))
-        members[labels, np.arange(len(block))] = 1
-        return np.column_stack([members @ block, np.bincount(labels, minlength=k)])
+        sums, counts = self._data.sums(work, "kmeans", k)
+        return sums.T - np.outer(counts, self._data.rest), counts
 
-    totals = sum_rows(data.x, work, what="kmeans", result=2 * (centers.size + k), width=k + 2)
-    return totals[:, :-1], totals[:, -1]
+    def refill(self, sums: np.ndarray, counts: np.ndarray, least: float) -> bool:
+        """Move the farthest rows into the empty clusters, in `sums` and `counts`. Says whether any moved."""
+        k, empty, refilled = self._k, np.flatnonzero(counts == 0).tolist(), False
 
+        def farthest(*some: np.ndarray) -> np.ndarray:
+            # Each cluster may have to keep one of these, so k of them are always enough.
+            found = np.concatenate(some)
+            return found[np.argsort(-found["distance"], kind="stable")[:k]]
 
-def _farthest(data: Centred, centers: np.ndarray) -> np.ndarray:
-    if data.shifted is not None:
-        return sparse.Assignment(data.shifted, data.mean, centers).farthest()
-    nearest, k = _Nearest(data, centers), len(centers)
+        def work(block: Block) -> np.ndarray:
+            found = np.empty(block.values.shape[0], _FARTHEST)
+            found["row"], (found["label"], found["distance"]) = np.r_[block.rows], self._nearest(block)
+            return farthest(found.repeat(min(block.copies, k)))
 
-    def farthest(found: np.ndarray) -> np.ndarray:
-        # Each cluster may have to keep one of these, so k of them are always enough.
-        return found[np.argsort(-found["distance"], kind="stable")[:k]]
+        best = self._data.fold(work, farthest, np.empty(0, _FARTHEST), "kmeans", 12 * k, k + 6)
+        for row, label, distance in best.tolist():
+            if empty and distance > least and counts[label] > 1:
+                cluster, refilled = empty.pop(0), True
+                sums[cluster], counts[cluster] = self._data.rows(np.array([row]))[0], 1
+                sums[label] -= sums[cluster]
+                counts[label] -= 1
+        return refilled
 
-    def work(span: slice, block: np.ndarray) -> np.ndarray:
-        found = np.empty(len(block), sparse.FARTHEST)
-        found["row"] = np.arange(span.start, span.stop)
-        found["label"], found["distance"] = nearest.with_distances(block)
-        return farthest(found)
+    def label(self, out: np.ndarray | None) -> tuple[np.ndarray, float]:
+        """The clusters' counts, and the inertia."""
+        k, x = self._k, self._data.x
+        if out is not None and x.sparse:
+            out[:] = self._half_norms.argmin()  # for the empty rows, most of which no block names
+        # A cluster's workers cannot write to `out`, so their labels come back with the sums.
+        shared, returned = None if x.cluster else out, x.cluster is not None and out is not None
 
-    return fold_rows(
-        data.x, work, lambda a, b: farthest(np.concatenate([a, b])), what="kmeans", result=12 * k, width=k + 6
-    )
+        def work(block: Block) -> _Labelled:
+            labels, distances = self._nearest(block)
+            if shared is not None:
+                shared[block.rows] = labels
+            totals = block.copies * np.append(np.bincount(labels, minlength=k), distances.sum())
+            return totals, [(block.rows, labels.astype(np.int32))] if returned else []
 
+        def merge(first: _Labelled, second: _Labelled) -> _Labelled:
+            first[1].extend(second[1])
+            return first[0] + second[0], first[1]
 
-def _refill(data: Centred, centers: np.ndarray, sums: np.ndarray, counts: np.ndarray, least: float) -> bool:
-    """Move the farthest rows into the empty clusters, in `sums` and `counts`. Says whether any moved."""
-    empty, refilled = np.flatnonzero(counts == 0).tolist(), False
-    for row, label, distance in _farthest(data, centers).tolist():
-        if empty and distance > least and counts[label] > 1:
-            cluster, refilled = empty.pop(0), True
-            sums[cluster], counts[cluster] = data.row(row), 1
-            sums[label] -= sums[cluster]
-            counts[label] -= 1
-    return refilled
-
-
-def _label(data: Centred, centers: np.ndarray, out: np.ndarray | None) -> tuple[np.ndarray, float]:
-    if data.shifted is not None:
-        return sparse.Assignment(data.shifted, data.mean, centers).label(out)
-    nearest, k = _Nearest(data, centers), len(centers)
-
-    # A cluster's workers cannot write to `out`, so their labels come back with the sums.
-    shared, returned = None if data.x.cluster else out, data.x.cluster is not None and out is not None
-
-    def work(span: slice, block: np.ndarray) -> _Labelled:
-        labels, distances = nearest.with_distances(block)
-        if shared is not None:
-            shared[span] = labels
-        totals = np.append(np.bincount(labels, minlength=k), distances.sum())
-        return totals, [(span, labels.astype(np.int32))] if returned else []
-
-    def merge(first: _Labelled, second: _Labelled) -> _Labelled:
-        first[1].extend(second[1])
-        return first[0] + second[0], first[1]
-
-    totals, found = fold_rows(data.x, work, merge, what="kmeans", result=2 * k + 1, width=k + 2)
-    for span, labels in found:
-        assert out is not None
-        out[span] = labels
-    return totals[:-1].astype(np.int64), float(totals[-1])
+        nothing: _Labelled = np.zeros(k + 1), []
+        totals, found = self._data.fold(work, merge, nothing, "kmeans", 2 * k + 1, k + 2)
+        for rows, labels in found:
+            assert out is not None
+            out[rows] = labels
+        return totals[:-1].astype(np.int64), float(totals[-1])

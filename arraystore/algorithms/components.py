@@ -9,7 +9,6 @@ from arraystore.algorithms import arguments
 from arraystore.algorithms.centred import Centred, centre
 from arraystore.ops.operands import Operand
 from arraystore.runtime import budget
-from arraystore.runtime.arguments import check_progress
 from arraystore.runtime.blas import one_blas_thread
 from arraystore.runtime.errors import BudgetError, InvalidError
 from arraystore.runtime.job import Job
@@ -55,6 +54,8 @@ def pca(
 
     Parameters
     ----------
+    x
+        A stored matrix or an expression, dense or sparse.
     method
         "gram" is exact and takes one iteration, but holds a square matrix of the columns. "randomized" is
         subspace iteration, whose memory follows columns times components. "auto" is "gram" up to 1,024 columns.
@@ -77,22 +78,22 @@ def pca(
     if method == "auto":
         method = "gram" if columns <= _GRAM_COLUMNS else "randomized"
     seed = arguments.integer(seed, "seed", 0)
-    arguments.check_tolerance(tolerance)
-    check_progress(progress)
+    tolerance = arguments.number(tolerance, "tolerance")
+    job = Job.begin(progress).quiet()
     limit = arguments.Limit.of(max_iterations, _ITERATIONS)
     width = min(2 * count + _EXTRA_VECTORS, columns)
-    if method == "gram" and (needed := _GRAM_COPIES * 8 * columns**2) > (memory := Job.begin().memory):
+    if method == "gram" and (needed := _GRAM_COPIES * 8 * columns**2) > job.memory:
         raise BudgetError(
             f"pca through the Gram matrix of {columns} columns needs {format_bytes(needed)} but the memory budget "
-            f"is {format_bytes(memory)}; pass method='randomized', or raise it with "
+            f"is {format_bytes(job.memory)}; pass method='randomized', or raise it with "
             "arraystore.configure(memory=...)"
         )
 
     with (
-        arguments.hold(_BASIS_COPIES * columns * (1 if method == "gram" else width), "pca"),
+        arguments.hold(_BASIS_COPIES * columns * (1 if method == "gram" else width), "pca", job),
         one_blas_thread(),
     ):
-        centred = centre(source, "pca")
+        centred = centre(source, job, "pca")[0]
         if method == "gram":
             found = _by_gram(centred, count, progress)
         else:

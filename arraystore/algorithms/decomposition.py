@@ -13,11 +13,10 @@ from arraystore.engine.scan import run
 from arraystore.engine.sources.source import Source
 from arraystore.ops import operands
 from arraystore.ops.operands import Operand
-from arraystore.ops.tensors import mttkrp
 from arraystore.ops.tensors.accumulators import aligned
 from arraystore.ops.tensors.arguments import in_memory
+from arraystore.ops.tensors.khatri_rao import unfolded_product
 from arraystore.ops.tensors.norms import squared_norm
-from arraystore.runtime.arguments import check_progress
 from arraystore.runtime.blas import one_blas_thread
 from arraystore.runtime.errors import InvalidError
 from arraystore.runtime.job import Job
@@ -56,6 +55,8 @@ def cp_als(
 
     Parameters
     ----------
+    t
+        A stored array or an expression, dense or sparse.
     init, seed
         "random", for uniform numbers that `seed` draws; or a starting (length, rank) matrix for each mode.
         The first mode is solved first, so its start has no effect.
@@ -76,14 +77,14 @@ def cp_als(
     arguments.require_real(x.dtype, "t")
     rank = arguments.integer(rank, "rank", 1)
     seed = arguments.integer(seed, "seed", 0)
-    arguments.check_tolerance(tolerance)
-    check_progress(progress)
+    tolerance = arguments.number(tolerance, "tolerance")
+    job = Job.begin(progress).quiet()
     limit = arguments.Limit.of(max_iterations, _ITERATIONS)
 
     rows = sum(x.shape) + max(x.shape) + (len(x.shape) + _SQUARE_COPIES) * rank
-    with arguments.hold(rows * rank, "cp_als"), one_blas_thread():
+    with arguments.hold(rows * rank, "cp_als", job), one_blas_thread():
         factors = _start(init, x.shape, rank, seed)
-        squares = run(squared_norm(x, "cp_als"), Job.begin())
+        squares = run(squared_norm(x, "cp_als"), job)
         if not math.isfinite(squares):
             raise InvalidError(
                 "cp_als needs finite values, but t holds NaN, infinity or squares that overflow"
@@ -91,7 +92,7 @@ def cp_als(
         grams, fits = [factor.T @ factor for factor in factors], list[float]()
         for iteration in range(1, limit.iterations + 1):
             for mode in range(len(factors)):
-                weights, inner = _solve(x, factors, grams, mode)
+                weights, inner = _solve(x, factors, grams, mode, job)
             residual = max(squares - 2 * inner + weights @ np.prod(grams, axis=0) @ weights, 0)
             fits.append(1 - math.sqrt(residual / (squares or 1)))
             converged = iteration > 1 and abs(fits[-1] - fits[-2]) < tolerance
@@ -107,10 +108,10 @@ def cp_als(
 
 
 def _solve(
-    x: Source, factors: list[np.ndarray], grams: list[np.ndarray], mode: int
+    x: Source, factors: list[np.ndarray], grams: list[np.ndarray], mode: int, job: Job
 ) -> tuple[np.ndarray, float]:
     """Make one factor the best for the others. Returns the model's weights, and its inner product with the tensor."""
-    product = mttkrp(x, factors, mode)
+    product = unfolded_product(x, factors, mode, job)
     others = np.prod(grams[:mode] + grams[mode + 1 :], axis=0)
     factor = np.matmul(product, np.linalg.pinv(others, hermitian=True), out=factors[mode])
     inner, gram = float(np.vdot(factor, product)), factor.T @ factor

@@ -8,7 +8,6 @@ are too many columns for one, keep their residuals orthogonal.
 
 from collections.abc import Generator
 from contextlib import ExitStack
-from dataclasses import replace
 
 import numpy as np
 
@@ -32,12 +31,8 @@ class Refinement:
     """A fit for each penalty, which has its own column of the targets. Those that finish leave the scans."""
 
     def __init__(self, centred: Centred, targets: Targets, penalties: np.ndarray, tolerance: float) -> None:
-        self._centred, self._targets, self._penalties, self._tolerance = (
-            centred,
-            targets,
-            penalties,
-            tolerance,
-        )
+        self._centred, self._targets = centred, targets
+        self._penalties, self._tolerance = penalties, tolerance
         self._diagonal = centred.squares[:, None] + penalties
         rows, columns = centred.x.shape
         self._factorable = columns <= (_QUICK_COLUMNS if rows <= _FEW_ROWS else cholesky.MOST_COLUMNS)
@@ -78,7 +73,7 @@ class Refinement:
     def _measure(self, live: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The residual of the normal equations, and the root of the objective, from the rows."""
         solution, penalties = self.solution[:, live], self._penalties[live]
-        targets = replace(self._targets, columns=self._targets.columns[live])
+        targets = self._targets._replace(columns=self._targets.columns[live])
         gradient, squares = self._centred.gradient(solution, targets)
         remainder = -gradient - penalties * solution
         self._note(live, remainder)
@@ -134,8 +129,11 @@ class Refinement:
         """The size of a residual that is only rounding, of the products or of the stored values themselves."""
         centred = self._centred
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (len(centred.mean), 1))
-        left = 0 if centred.shifted is None else np.abs(centred.mean - centred.shifted.shift)
-        lengths = np.sqrt(centred.squares) + np.abs(centred.mean) + left * np.sqrt(centred.x.shape[0])
+        lengths = (
+            np.sqrt(centred.squares)
+            + np.abs(centred.mean)
+            + np.abs(centred.rest) * np.sqrt(centred.x.shape[0])
+        )
         noise = signs * np.where(centred.squares > 0, lengths, 0)[:, None] * misfit
         return _ROUNDING**2 * _dots(noise, self._precondition(noise, live))
 

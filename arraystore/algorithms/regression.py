@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from arraystore.algorithms import arguments
-from arraystore.algorithms.centred import Targets, centre_with_targets
+from arraystore.algorithms.centred import Targets, centre
 from arraystore.algorithms.refinement import Refinement
-from arraystore.ops.operands import Operand, any_source
-from arraystore.runtime.arguments import check_flag, check_progress
+from arraystore.ops.operands import Operand
+from arraystore.runtime.arguments import check_flag
 from arraystore.runtime.blas import one_blas_thread
-from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.runtime.errors import InvalidError
+from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
 
 _VECTORS = 14  # of the solution's size, temporaries included
@@ -48,8 +49,10 @@ def linreg_cg(
 
     Parameters
     ----------
+    x
+        A stored matrix or an expression, dense or sparse.
     y
-        A vector, or a matrix with a column for each target; stored or in memory.
+        A vector, or a matrix with a column for each target: stored, in memory or an expression.
     penalty
         A number, or a list of them. Every penalty is fitted to every target, in the same scans.
     intercept
@@ -65,21 +68,16 @@ def linreg_cg(
     """
     source = arguments.table(x, "linreg_cg", client)
     rows, columns = source.shape
-    if hasattr(y, "tocoo"):
-        raise UnsupportedError("y in memory must be a NumPy array; pass y.toarray(), or save it")
-    own = any_source(y, "linreg_cg")
-    if len(own.shape) not in (1, 2) or own.shape[0] != rows or 0 in own.shape:
-        raise InvalidError(f"y must have shape ({rows},) or ({rows}, targets) to match x, not {own.shape}")
-    arguments.require_real(own.dtype, "y")
+    own = arguments.targets(y, rows, "linreg_cg", several=True)
     penalties = _penalties(penalty)
-    arguments.check_tolerance(tolerance)
-    check_progress(progress)
+    tolerance = arguments.number(tolerance, "tolerance")
+    job = Job.begin(progress).quiet()
     check_flag(intercept, "intercept")
     limit = arguments.Limit.of(max_iterations, _ITERATIONS)
     targets = math.prod(own.shape[1:])
 
-    with arguments.hold(_VECTORS * columns * penalties.size * targets, "linreg_cg"), one_blas_thread():
-        centred, mean_y, cross = centre_with_targets(source, own, "linreg_cg", subtract=intercept)
+    with arguments.hold(_VECTORS * columns * penalties.size * targets, "linreg_cg", job), one_blas_thread():
+        centred, mean_y, cross = centre(source, job, "linreg_cg", own, subtract=intercept)
         wanted = Targets(own, mean_y, np.tile(np.arange(targets), penalties.size))
         solver = Refinement(centred, wanted, penalties.repeat(targets), tolerance)
         iterations = 0

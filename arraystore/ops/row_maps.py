@@ -154,9 +154,7 @@ class _Mapping:
         length, first, step = self.shape[0], self._first.shape[0], self._rows
         self._advance(first)
         yield self._first
-        if first == length:
-            return
-        readers = [_reader(x, step, folder) for x in self._inputs]
+        readers = [_reader(x, step, folder if first < length else None) for x in self._inputs]
         ends = merge([first], range(first - first % step + step, length, step), self._cuts, [length])
         spans = (range(lo, hi) for lo, hi in pairwise(ends) if first <= lo < hi)
         with closing(
@@ -165,6 +163,9 @@ class _Mapping:
             for block in blocks:
                 self._advance(block.shape[0])
                 yield block
+        for x in self._inputs:
+            if isinstance(x, Source):
+                x.check()
 
     def _call(self, readers: list[Read], rows: range) -> Any:
         regions = (Region.whole(x.shape).along(0, rows.start, rows.stop) for x in self._inputs)

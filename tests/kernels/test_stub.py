@@ -23,7 +23,7 @@ def outline(function):
 
 def declared(body, prefix=""):
     for node in body:
-        if isinstance(node, ast.FunctionDef) and not node.args.vararg:
+        if isinstance(node, ast.FunctionDef):
             yield prefix + node.name, {outline(node)}
         elif isinstance(node, ast.ClassDef) and node.bases:
             yield node.name, {ast.unparse(base) for base in node.bases}

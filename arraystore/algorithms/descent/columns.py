@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arraystore.algorithms.blocks import sum_rows
+from arraystore.algorithms.blocks import Block, Rows, Sums, column_moments
 from arraystore.engine.fold import Each, Lane
 from arraystore.engine.scan import once, run
 from arraystore.engine.sources.source import Source
@@ -69,7 +69,7 @@ class Moments:
         return bool(centred.all() and ((spread >= slack**-2) & (spread <= slack**2)).all())
 
 
-def moments(x: Source, sample: np.ndarray, *, robust: bool, whole: bool) -> Moments:
+def moments(x: Source, sample: np.ndarray, job: Job, *, robust: bool, whole: bool) -> Moments:
     """From some rows that are a fair sample and, if `whole`, one scan. If `robust`, outliers count for less."""
     rows, columns = x.shape
     width = x.entries / rows if x.sparse else columns
@@ -98,22 +98,20 @@ def moments(x: Source, sample: np.ndarray, *, robust: bool, whole: bool) -> Mome
         batch = part.cells()
         return batch.coords[1], of_entries(batch.coords[1], batch.values)
 
-    def of_block(_: slice, block: np.ndarray) -> np.ndarray:
-        block -= usual
-        ones = np.ones(len(block))
+    def of_block(block: Block) -> Sums:
+        gaps = block.values
         if robust:
-            np.minimum(np.maximum(block, -reach, out=block), reach, out=block)
-        sums = [ones @ block, np.einsum("ij,ij->j", block, block), ones @ np.not_equal(block, 0, out=block)]
-        return np.array([*sums, np.full(columns, len(block))])
+            np.minimum(np.maximum(gaps, -reach, out=gaps), reach, out=gaps)
+        return Sums(np.array([*column_moments(gaps), np.ones(len(gaps)) @ np.not_equal(gaps, 0, out=gaps)]).T)
 
     totals = np.zeros((4, columns))
     if not whole:
         rows = len(sample)
         add((places, of_entries(places, cells)))
-    elif x.sparse:
-        run(once(Lane(x, Each("sgd", of_batch, add))), Job.begin())
+    elif x.sparse:  # the entries need not come by row
+        run(once(Lane(x, Each("sgd", of_batch, add))), job)
     else:
-        totals = sum_rows(x, of_block, what="sgd", result=totals.size)
+        totals[:3], totals[3] = Rows(x, job, usual).sums(of_block, "sgd", 3, width=0)[0].T, rows
     sums, squares, unusual, entries = totals
     zeros, gaps = rows - entries, np.clip(-usual, -reach, reach)
     mean = (sums + zeros * gaps) / rows
@@ -147,9 +145,8 @@ def standardized(found: Moments, length: int, penalty: float, intercept: bool) -
     # A rare value scaled to unit variance would be huge and force short steps, so it is scaled half the way.
     rarity = np.sqrt(np.minimum(2 * found.share, 1))
     curvature = np.full(count, penalty)
-    if (
-        pivot >= 0
-    ):  # it brings its own spread into the shifted columns, and its penalty holds their weights back
+    if pivot >= 0:
+        # It brings its own spread into the shifted columns, and its penalty holds their weights back.
         ratios = shifts[shifted] / mean[pivot]
         squares[shifted] += ratios**2 * found.variance[pivot]
         curvature[shifted] += ratios**2 * penalty

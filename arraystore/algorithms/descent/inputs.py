@@ -2,31 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Integral, Real
-from typing import Any
+from numbers import Integral
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from arraystore.algorithms import arguments
 from arraystore.engine.sources.source import Source
-from arraystore.ops.operands import Operand, any_source
-from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.runtime.errors import InvalidError
 
 LOSSES = ("squared", "logistic", "hinge")
 
 _LABELS_AT_ONCE = 1 << 16
 _RISING = (2, 4, 8, 16)
-
-
-def labels(y: Operand | ArrayLike, rows: int) -> Source:
-    if hasattr(y, "tocoo"):
-        raise UnsupportedError("y in memory must be a NumPy array; pass y.toarray(), or save it")
-    found = any_source(y, "sgd")
-    if found.shape != (rows,):
-        raise InvalidError(f"y must have shape ({rows},) to match x, not {found.shape}")
-    arguments.require_real(found.dtype, "y")
-    return found
 
 
 def starting_loss(y: Source, loss: str) -> tuple[float, float]:
@@ -52,26 +39,12 @@ def starting_loss(y: Source, loss: str) -> tuple[float, float]:
     return {"squared": squares / rows / 2, "logistic": math.log(2), "hinge": 1.0}[loss], total / rows
 
 
-def variance(y: Source, mean: float) -> float:
-    starts = range(0, y.shape[0], _LABELS_AT_ONCE)
-    parts = (y.dense_rows(slice(start, start + _LABELS_AT_ONCE)).astype(np.float64) for start in starts)
-    return sum(float(np.square(part - mean).sum()) for part in parts) / y.shape[0]
-
-
-def number(value: object, name: str, *, zero: bool) -> float:
-    if isinstance(value, Real) and 0 <= float(value) < math.inf and (zero or value):
-        return float(value)
-    raise InvalidError(
-        f"{name} must be a finite number {'of at least' if zero else 'above'} 0, not {value!r}"
-    )
-
-
-def schedule(precision: Any, epochs: int | None, rows: int) -> list[int | None]:
+def schedule(precision: object, epochs: int | None, rows: int) -> list[int | None]:
     """The bits to read in each epoch."""
     precision = precision.tolist() if isinstance(precision, np.ndarray) else precision
-    listed = isinstance(precision, Sequence) and not isinstance(precision, str)
+    listed = list(precision) if isinstance(precision, Sequence) and not isinstance(precision, str) else None
     if epochs is None:
-        epochs = len(precision) if listed else min(max(-(-500_000 // rows), 10), 200)
+        epochs = min(max(-(-500_000 // rows), 10), 200) if listed is None else len(listed)
     else:
         epochs = arguments.integer(epochs, "epochs", 1)
     if precision is None:
@@ -80,11 +53,12 @@ def schedule(precision: Any, epochs: int | None, rows: int) -> list[int | None]:
         # Counted from the end, so that a short run still finishes at the highest.
         stages = max(epochs, len(_RISING))
         return [_RISING[-1 - left * len(_RISING) // stages] for left in reversed(range(epochs))]
-    given = list(precision) if listed else [precision]
-    if not given or not all(isinstance(bits, Integral) and not isinstance(bits, bool) for bits in given):
+    given = [precision] if listed is None else listed
+    widths = [int(bits) for bits in given if isinstance(bits, Integral) and not isinstance(bits, bool)]
+    if not given or len(widths) < len(given):
         raise InvalidError(
             f"precision must be a number of bits, a list of them or 'rising', not {precision!r}"
         )
     if len(given) > epochs:
         raise InvalidError(f"precision lists {len(given)} epochs, but epochs is {epochs}")
-    return [int(bits) for bits in given + given[-1:] * (epochs - len(given))]
+    return [*widths, *widths[-1:] * (epochs - len(given))]

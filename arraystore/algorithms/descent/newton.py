@@ -6,18 +6,17 @@ directions, and the epochs' losses do not show them. Newton's step does: it pred
 A model is one vector here: the coefficients of the columns less `centre`, and then the intercept.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
+from arraystore.algorithms.blocks import Block, Rows, Sums
 from arraystore.algorithms.cholesky import unit_scales
-from arraystore.algorithms.descent.order import Runs
 from arraystore.engine.sources.source import Source
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
+from arraystore.runtime.job import Job
 
 MOST_SCANS = 1000
 
@@ -38,10 +37,7 @@ _PRODUCTS = 6, 60  # the fewest and the most for one step, without a Hessian
 _HINGE_SHARPNESS = 12  # of the smooth curve that stands in for the hinge
 _LENGTHS = 2.0 ** np.arange(2, -6, -1)  # of a step, tried in one scan
 _LEAST_LENGTH = 1e-18
-_BLOCK_NUMBERS = 1 << 16
 _VECTORS, _HESSIANS = 12, 5  # temporaries included
-
-Block: TypeAlias = "np.ndarray | csr_array"
 
 
 def numbers_held(columns: int) -> int:
@@ -50,14 +46,14 @@ def numbers_held(columns: int) -> int:
 
 @dataclass
 class Objective:
-    """Scans run on one thread, in row order, so their bits do not depend on the budget."""
+    """Dense blocks come centred. For sparse ones, `centre` is subtracted from the products."""
 
     x: Source
     y: Source
     loss: str
     penalty: float
     intercept: bool
-    runs: Runs
+    job: Job
     centre: np.ndarray  # zeros without an intercept
     spreads: np.ndarray  # each column's mean square about `centre`, outliers apart
     scans: int = 0
@@ -91,24 +87,25 @@ class Objective:
 
     def _derivatives(self, model: np.ndarray, is_narrow: bool) -> tuple[float, np.ndarray, np.ndarray]:
         """The objective, its gradient, and its Hessian or else a stand-in for its diagonal."""
-        size, rows = len(model), self.x.shape[0]
-        value, gradient, curvature = 0.0, np.zeros(size), np.zeros((size, size) if is_narrow else 1)
-        for block, y in self._blocks(dense=is_narrow):
-            z = self._times(block, model)
+        size, rows, predict = len(model), self.x.shape[0], self._predictor(model, is_narrow)
+
+        def work(block: Block) -> tuple[np.ndarray, np.ndarray]:
+            z, y = predict(block), block.targets[:, 0]
             slopes, bends = self._slopes(z, y)
-            value += float(self._losses(z, y).sum())
-            gradient += self._sums(block, slopes)
-            if is_narrow:
-                weighted = np.column_stack([block, np.full(len(z), float(self.intercept))])
-                weighted *= np.sqrt(bends)[:, None]
-                curvature += weighted.T @ weighted
-            else:
-                curvature += bends.sum()
-        if not is_narrow:  # the true diagonal would be an outlying row's, which suits no other
-            curvature = curvature * np.append(self.spreads, self.intercept)
+            if not is_narrow:
+                return slopes, np.array([self._losses(z, y).sum(), bends.sum()])
+            weighted = np.column_stack([block.values, np.full(len(z), float(self.intercept))])
+            weighted *= np.sqrt(bends)[:, None]
+            return slopes, np.append(self._losses(z, y).sum(), weighted.T @ weighted)
+
+        gradient, found = self._weighted_sum(work, is_narrow)
+        # Without a Hessian, the true diagonal would be an outlying row's, which suits no other.
+        curvature = (
+            found[1:].reshape(size, size) if is_narrow else found[1] * np.append(self.spreads, self.intercept)
+        )
         penalties = self._penalty_times(np.ones(size))
         return (
-            value / rows + model @ self._penalty_times(model) / 2,
+            found[0] / rows + model @ self._penalty_times(model) / 2,
             gradient / rows + self._penalty_times(model),
             curvature / rows + (np.diag(penalties) if is_narrow else penalties),
         )
@@ -120,11 +117,13 @@ class Objective:
         inverse, step, residual = unit_scales(diagonal) ** 2, np.zeros(len(model)), -gradient
         direction = inverse * residual
         size, gains = residual @ direction, [0.0]
+        predict = self._predictor(model)
+
+        def work(change: Callable[[Block], np.ndarray], block: Block) -> tuple[np.ndarray, np.ndarray]:
+            return self._slopes(predict(block), block.targets[:, 0])[1] * change(block), np.empty(0)
+
         for count in range(1, _PRODUCTS[1] + 1):
-            image = np.zeros(len(model))
-            for block, y in self._blocks(dense=False):
-                bends = self._slopes(self._times(block, model), y)[1]
-                image += self._sums(block, bends * self._times(block, direction))
+            image = self._weighted_sum(partial(work, self._predictor(direction)))[0]
             image = image / self.x.shape[0] + self._penalty_times(direction)
             if not (bend := direction @ image) > 0:
                 break
@@ -139,12 +138,16 @@ class Objective:
 
     def _length(self, model: np.ndarray, step: np.ndarray, value: float) -> float:
         """The multiple of the step that lowers the objective most, or 0 if none does."""
-        lengths = _LENGTHS
+        lengths, predict, change = _LENGTHS, self._predictor(model), self._predictor(step)
+
+        def work(block: Block) -> np.ndarray:
+            z, along, y = predict(block), change(block), block.targets[:, 0]
+            return np.array([self._losses(z + length * along, y).sum() for length in lengths])
+
         while lengths[0] > _LEAST_LENGTH:
-            values = np.zeros(len(lengths))
-            for block, y in self._blocks(dense=False):
-                z, change = self._times(block, model), self._times(block, step)
-                values += [self._losses(z + length * change, y).sum() for length in lengths]
+            values = self._next_scan().fold(
+                work, np.add, np.zeros(len(lengths)), "sgd", len(lengths), 2, self.y
+            )
             values /= self.x.shape[0]
             values += [
                 (moved := model + length * step) @ self._penalty_times(moved) / 2 for length in lengths
@@ -180,31 +183,39 @@ class Objective:
     def _penalty_times(self, vector: np.ndarray) -> np.ndarray:
         return np.append(self.penalty * vector[:-1], 0)
 
-    def _blocks(self, *, dense: bool) -> Iterator[tuple[Block, np.ndarray]]:
-        """Rows and their labels. Dense blocks are centred, and sparse ones are not."""
+    def _next_scan(self) -> Rows:
         self.scans += 1
-        bounds, (rows, columns) = self.runs.bounds[: -1 : self.runs.strata].tolist(), self.x.shape
-        height = max(_BLOCK_NUMBERS // columns, 1)
-        for start, stop in zip(bounds, [*bounds[1:], rows], strict=True):
-            y = self.y.dense_rows(slice(start, stop)).astype(np.float64)
-            values = self.x.rows(np.arange(start, stop))
-            if self.x.sparse and not dense:
-                yield values.astype(np.float64, copy=False), y
-                continue
-            for top in range(0, len(y), height):
-                part = values[top : top + height]
-                part = part.toarray() if self.x.sparse else part
-                yield part.astype(np.float64, copy=False) - self.centre, y[top : top + height]
-            del values, part  # before the next read, so that only one is held
+        return Rows(self.x, self.job, np.zeros(0) if self.x.sparse else self.centre)
 
-    def _times(self, block: Block, vector: np.ndarray) -> np.ndarray:
-        shift = 0 if isinstance(block, np.ndarray) else self.centre @ vector[:-1]
-        return block @ vector[:-1] + (vector[-1] - shift)
+    def _predictor(self, model: np.ndarray, dense: bool = False) -> Callable[[Block], np.ndarray]:
+        weights, offset = (
+            model[:-1],
+            model[-1] - (self.centre @ model[:-1] if self.x.sparse and not dense else 0),
+        )
+        return lambda block: block.values @ weights[block.columns] + offset
 
-    def _sums(self, block: Block, weights: np.ndarray) -> np.ndarray:
-        """The weighted sum of the centred rows, and of the intercept's ones."""
-        shift = 0 if isinstance(block, np.ndarray) else self.centre * weights.sum()
-        return np.append(weights @ block - shift, self.intercept * weights.sum())
+    def _weighted_sum(
+        self, weigh: Callable[[Block], tuple[np.ndarray, np.ndarray]], dense: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`weigh` gives a weight for each row, and other numbers. With `dense`, it is given only dense blocks.
+
+        Returns the weighted sum of the centred rows and of the intercept's ones, and the other numbers' totals.
+        """
+        count, expands = len(self.centre), dense and self.x.sparse
+
+        def work(block: Block) -> Sums:
+            if not isinstance(block.values, np.ndarray) and dense:
+                values = np.tile(-self.centre, (block.values.shape[0], 1))
+                values[:, block.columns] += block.values.toarray()
+                block = block._replace(columns=slice(None), values=values)
+            weights, others = weigh(block)
+            return Sums((weights @ block.values)[:, None], np.append(weights.sum(), others), block.columns)
+
+        width, overall = 2 + count * expands, (count + 1) ** 2 * dense
+        sums, found = self._next_scan().sums(work, "sgd", 1, width=width, overall=overall, y=self.y)
+        if self.x.sparse and not dense:
+            sums[:, 0] -= self.centre * found[0]
+        return np.append(sums, self.intercept * found[0]), found[1:]
 
 
 def _solved(hessian: np.ndarray, vector: np.ndarray) -> np.ndarray:

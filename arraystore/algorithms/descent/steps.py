@@ -66,20 +66,15 @@ def descend(x: Source, y: Source, window: Window, model: Model, pace: Pace, swee
     """One step for each row. Returns the sum of their losses, each taken before its step."""
     rows = window.rows()
     labels = np.ascontiguousarray(y.dense_rows(rows), np.float64)
-    state = (
-        tuple(model.columns),
-        np.array(pace, np.float64),
-        model.values,
-        model.clock,
-        window.order(),
-        labels,
-    )
+    state = model.columns[:], np.array(pace, np.float64), model.values, model.clock, window.order(), labels
     try:
         if x.sparse:
-            loss, bad = kernels.descend_sparse(*_csr(x, rows), *state)
+            starts, columns, values = _csr(x, rows)
+            loss, bad = kernels.descend_sparse(starts, columns, values, *state)
         else:
             with ExitStack() as held:
-                loss, bad = kernels.descend_dense(*_dense(x, rows, held, sweep), x.shape[1], *state)
+                pages, decoded, number = _dense(x, rows, held, sweep)
+                loss, bad = kernels.descend_dense(pages, decoded, number, x.shape[1], *state)
     except CorruptionError:
         for snapshot in x.snapshots:
             snapshot.pin.check()  # blocks are missing for a better reason if the store was replaced

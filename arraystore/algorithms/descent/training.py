@@ -18,11 +18,13 @@ from arraystore.engine.sources.source import Source
 from arraystore.engine.sources.stored import Stored
 from arraystore.ops import operands
 from arraystore.ops.operands import Operand
+from arraystore.ops.reductions.calls import reduce
+from arraystore.ops.reductions.reducers import reducer_of
 from arraystore.read.parts import DECODED_BYTES
 from arraystore.runtime import budget
-from arraystore.runtime.arguments import check_progress
 from arraystore.runtime.blas import one_blas_thread
 from arraystore.runtime.errors import ConvergenceError, InvalidError, UnsupportedError
+from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
 from arraystore.runtime.workers import run_all
 from arraystore.storage.pool import Sweep
@@ -48,9 +50,8 @@ class SGDResult:
 
     coefficients: np.ndarray
     intercept: float
-    losses: (
-        np.ndarray
-    )  # each epoch's mean loss, of every row just before its step, plus the penalty at the end
+    # Each epoch's mean loss, of every row just before its step, plus the penalty at the end.
+    losses: np.ndarray
     seconds: np.ndarray  # each epoch's duration
     precisions: tuple[int | None, ...]  # the bits that each epoch read; None for `x` as it was given
     step: float  # the first step's size
@@ -78,8 +79,11 @@ def sgd(
 
     Parameters
     ----------
+    x
+        A stored matrix or an expression, dense or sparse.
     y
-        A vector, stored or in memory. For "logistic" and "hinge" it holds 0 and 1, -1 and 1, or booleans.
+        A vector: stored, in memory or an expression.
+        For "logistic" and "hinge" it holds 0 and 1, -1 and 1, or booleans.
     loss
         "squared" (half the squared error), "logistic" or "hinge".
     penalty
@@ -104,25 +108,25 @@ def sgd(
         raise InvalidError(f"unknown loss {loss!r}; choose from {', '.join(inputs.LOSSES)}")
     if not isinstance(intercept, bool | np.bool_):
         raise InvalidError(f"intercept must be True or False, not {intercept!r}")
-    labels = inputs.labels(y, rows)
-    penalty = inputs.number(penalty, "penalty", zero=True)
+    labels = arguments.targets(y, rows, "sgd", several=False)
+    penalty = arguments.number(penalty, "penalty")
     seed = arguments.integer(seed, "seed", 0)
     workers = arguments.integer(workers, "workers", 1, order.LEAST_RUNS)
     replicas = arguments.integer(replicas, "replicas", 1, min(order.LEAST_RUNS, rows))
     if workers > 1 and replicas > 1:
         raise InvalidError("give workers= for one shared model or replicas= for several models, not both")
-    check_progress(progress)
+    job = Job.begin(progress).quiet()
     precisions = inputs.schedule(precision, epochs, rows)
     views = {bits: source if bits is None else _coarse(source, bits) for bits in precisions}
     each = -(-rows // replicas)
     if penalty * each * _LEAST_STEP > _MOST_DECAY:
         raise InvalidError(f"a penalty of {penalty:.3g} leaves no step that can be taken; use a smaller one")
-    step = None if step is None else inputs.number(step, "step", zero=False)
+    step = None if step is None else arguments.number(step, "step", zero=False)
     start_loss, mean_y = inputs.starting_loss(labels, loss)
 
     runs = order.cut_runs(source)
     problem = _Problem(
-        views, labels, loss, penalty, bool(intercept), mean_y, precisions, runs, seed, workers, replicas
+        views, labels, loss, penalty, bool(intercept), mean_y, precisions, runs, seed, workers, replicas, job
     )
     # Squared loss is ruled by its outliers. The others ignore them, unless they lie on the wrong side.
     # Bit planes spread an outlier over its tile, as noise that a robust scale would magnify.
@@ -170,6 +174,7 @@ class _Problem:
     seed: int
     workers: int
     replicas: int
+    job: Job
 
     def train(self, step: float | None, progress: Progress | None, *, robust: bool) -> SGDResult:
         """Every epoch, or those up to the first whose loss is not finite."""
@@ -180,7 +185,9 @@ class _Problem:
         scratch = 2 * runs.window_bytes + min(DECODED_BYTES, runs.window_bytes)
         scratch += 0 if x.sparse else 8 * count
         with (
-            arguments.hold((self.replicas + 1) * count + 4 * len(seen.scales) + 8 * len(runs.bounds), "sgd"),
+            arguments.hold(
+                (self.replicas + 1) * count + 4 * len(seen.scales) + 8 * len(runs.bounds), "sgd", self.job
+            ),
             budget.scratch(scratch, "sgd", tasks=lanes) as parallel,
         ):
             models = [Model.zeros(count, seen) for _ in range(self.replicas)]
@@ -203,21 +210,24 @@ class _Problem:
                     break
                 if progress is not None:
                     progress(epoch + 1, epochs)
+        x.check()
+        self.y.check()
         done = tuple(self.precisions[: len(losses)])
         return SGDResult(weights[:count].copy(), offset, np.array(losses), np.array(seconds), done, step)
 
     def finished(self, result: SGDResult) -> SGDResult:
         """The result with a model near the optimum."""
         x = self.views[None]
-        count, variance = x.shape[1], inputs.variance(self.y, self.mean_y)
-        nbytes = 8 * max(_MOMENT_COPIES * count, newton.numbers_held(count)) + 2 * self.runs.window_bytes
+        count, reducer = x.shape[1], partial(reducer_of, "var", self.y.dtype, np.float64, 0)
+        variance = reduce(self.y, None, reducer, None, False, self.job)
+        nbytes = 8 * max(_MOMENT_COPIES * count, newton.numbers_held(count))
         with budget.reserve(nbytes, nbytes, "sgd"), one_blas_thread(), np.errstate(all="ignore"):
-            found = moments(x, self._sample(), robust=True, whole=count > newton.HESSIAN_COLUMNS)
+            found = moments(x, self._sample(), self.job, robust=True, whole=count > newton.HESSIAN_COLUMNS)
             centre = found.mean * self.intercept
             spreads = found.variance + (found.mean - centre) ** 2
             del found
             objective = newton.Objective(
-                x, self.y, self.loss, self.penalty, self.intercept, self.runs, centre, spreads
+                x, self.y, self.loss, self.penalty, self.intercept, self.job, centre, spreads
             )
             weights, offset, converged = objective.minimized(result.coefficients, result.intercept, variance)
         result = replace(result, coefficients=weights, intercept=offset)
@@ -239,7 +249,7 @@ class _Problem:
         each = -(-x.shape[0] // self.replicas)
         boldness = _BOLDNESS[self.loss] * math.sqrt(min(x.shape) / (each * len(self.precisions)))
         boldness = min(boldness, _MOST_BOLDNESS)
-        measure = partial(moments, x, self._sample(), robust=robust)
+        measure = partial(moments, x, self._sample(), self.job, robust=robust)
         nbytes = 8 * _MOMENT_COPIES * count
         with budget.reserve(nbytes, nbytes, "sgd"), one_blas_thread(), np.errstate(all="ignore"):
             found = measure(whole=False)

@@ -94,7 +94,12 @@ def take(values: np.ndarray, index: Index) -> np.ndarray:
     values = values[(*(as_key(i) if isinstance(i, range) else slice(None) for i in index), ...)]
     for axis, picks in enumerate(index):
         if not isinstance(picks, range):
-            values = values.take(picks, axis)
+            # `take` is the faster, but it first copies all of an array that is not contiguous.
+            values = (
+                values.take(picks, axis)
+                if values.flags.c_contiguous
+                else values[(*[slice(None)] * axis, picks)]
+            )
     return values
 
 

@@ -206,17 +206,23 @@ def ascending(axes: Sequence[range | np.ndarray]) -> Outer:
 def even(batches: Iterable[Cells], size: int) -> Iterator[Cells]:
     """The same cells, in batches of `size` that do not depend on how they came."""
     held: list[Cells] = []
-    count = 0
+
+    def emptied() -> Cells:  # no name keeps a batch, so the caller can free it
+        joined = Cells.join(held)
+        held.clear()
+        return joined
+
+    room = size
     for cells in batches:
-        held.append(cells)
-        count += len(cells)
-        if count >= size:
-            joined, rest = Cells.join(held), count % size
-            held, count = [joined.part(count - rest, count)], rest
-            for start in range(0, len(joined) - rest, size):
-                yield joined.part(start, start + size)
-    if count:
-        yield Cells.join(held).part(0, count)
+        start = 0
+        while start < len(cells):
+            held.append(cells.part(start, start + room))
+            start, room = start + room, room - len(held[-1])
+            if not room:
+                yield emptied()
+                room = size
+    if held:
+        yield emptied()
 
 
 def _row_keys(shape: tuple[int, ...], coords: np.ndarray) -> np.ndarray:

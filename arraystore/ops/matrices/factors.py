@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from arraystore.engine.sources.source import Source
+from arraystore.engine.sources.stored import InMemory
 from arraystore.model.selection import Region
 from arraystore.ops import operands
 from arraystore.ops.matrices.blocking import Storage
@@ -43,6 +44,10 @@ class Oriented:
     def shape(self) -> tuple[int, int]:
         return self._turned(self.source.shape)
 
+    def check(self) -> None:
+        if isinstance(self.source, Source):
+            self.source.check()
+
     def _turned(self, lengths: tuple[int, ...]) -> tuple[int, int]:
         rows, columns = (1, *map(int, lengths))[-2:]
         return (columns, rows) if self.flipped else (rows, columns)
@@ -50,30 +55,25 @@ class Oriented:
 
 @dataclass(frozen=True)
 class Factor(Oriented):
-    source: Source | np.ndarray
+    source: Source
 
     @staticmethod
     def of(value: Any, *, left: bool) -> "Factor":
-        handle = value if operands.is_operand(value) else None
-        turned = None if handle is None else handle._turned
-        flipped = turned is not None
-        source = (
-            unmasked(value)
-            if handle is None
-            else operands.local(turned if turned is not None else handle, "matmul")
-        )
-        if len(source.shape) not in (1, 2):
-            raise InvalidError(f"matmul takes matrices and vectors, not shape {source.shape}")
-        if len(source.shape) == 1:
-            flipped = not left
-        elif isinstance(source, np.ndarray) and abs(source.strides[0]) < abs(source.strides[1]):
-            source, flipped = source.T, True  # so that copying a panel follows memory
-        return Factor(source, flipped, handle)
+        if operands.is_operand(value):
+            turned = value._turned
+            factor = Factor(
+                operands.local(value if turned is None else turned, "matmul"), turned is not None, value
+            )
+        else:
+            values = unmasked(value)
+            flipped = values.ndim == 2 and abs(values.strides[0]) < abs(values.strides[1])
+            factor = Factor(InMemory(values.T if flipped else values), flipped, None)  # panels follow memory
+        if len(factor.source.shape) not in (1, 2):
+            raise InvalidError(f"matmul takes matrices and vectors, not shape {factor.source.shape}")
+        return replace(factor, flipped=not left) if factor.is_vector else factor
 
     def storage(self) -> Storage:
         source = self.source
-        if isinstance(source, np.ndarray):
-            return Storage(self.shape, (1, 1), 0)
         page, nbytes = list(source.page), source.encoded_bytes
         if source.stored and source.stored.schema.order != "z":  # a long row is several pages
             minor = 0 if source.major else -1
@@ -88,7 +88,7 @@ class Factor(Oriented):
 
     def sweep(self) -> Sweep | None:
         """One for all the passes, so that what the pool has room for stays there and the rest goes past it."""
-        sweep = self.source.sweep() if isinstance(self.source, Source) else None
+        sweep = self.source.sweep()
         return sweep and replace(sweep, direct=True)
 
     def panel(self, region: Region, buffer: np.ndarray, sweep: Sweep | None) -> tuple[np.ndarray, list[Task]]:
@@ -97,12 +97,7 @@ class Factor(Oriented):
         own = Region(lo[self.is_vector :], hi[self.is_vector :])
         values = buffer[: own.size].reshape(own.shape)
         step, source = self._piece(own.hi), self.source
-        if (
-            isinstance(source, Source)
-            and source.dtype == buffer.dtype
-            and source.stored
-            and source.stored.schema.order == "row"
-        ):
+        if source.dtype == buffer.dtype and source.stored and source.stored.schema.order == "row":
             # Bands of the panel are read in place, so they need no scratch, and few large ones cost least.
             step = (step[0] * -(-own.shape[0] // (step[0] * budget.thread_limit())), *own.hi[1:])
         tasks: list[Task] = [
@@ -112,15 +107,11 @@ class Factor(Oriented):
         return matrix.T if self.flipped else matrix, tasks
 
     def _piece(self, extent: tuple[int, ...]) -> tuple[int, ...]:
-        source = self.source
-        page = source.page if isinstance(source, Source) else (1,) * source.ndim
-        return grown(page, extent, 2 * source.dtype.itemsize)
+        return grown(self.source.page, extent, 2 * self.source.dtype.itemsize)
 
     def _read(self, region: Region, out: np.ndarray, sweep: Sweep | None) -> None:
         source = self.source
-        if isinstance(source, np.ndarray):
-            out[...] = source[region.slices([0] * source.ndim)]
-        elif out.dtype == source.dtype and out.flags.c_contiguous:
+        if out.dtype == source.dtype and out.flags.c_contiguous:
             source.select(region.selection(), sweep, out)
         else:
             out[...] = source.select(region.selection(), sweep)

@@ -1,7 +1,6 @@
 """`matmul`: the product of two matrices, of which both, and the result, may be larger than memory."""
 
 import math
-from collections.abc import Iterator
 from functools import partial
 from typing import Any, Unpack
 
@@ -10,24 +9,22 @@ from numpy.typing import DTypeLike
 
 from arraystore.engine.sources.feeds import Feed
 from arraystore.layouts.batches import BATCH_BYTES
-from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
-from arraystore.model.values import Box, Write
 from arraystore.ops.dtypes import matmul_dtype, widened
 from arraystore.ops.matrices.blocking import Blocking, choose
 from arraystore.ops.matrices.factors import Factor, Task
+from arraystore.ops.matrices.result import DenseResult, Fill, Pair
 from arraystore.ops.matrices.sparse.factors import SparseFactor, is_scipy
 from arraystore.ops.matrices.sparse.mixed import MixedProduct
 from arraystore.ops.matrices.sparse.product import SparseProduct
 from arraystore.ops.operands import Inputs
 from arraystore.ops.results import check_options, deliver
-from arraystore.read.indexing.assigned import as_source
 from arraystore.read.retiler import cut
 from arraystore.runtime import budget
 from arraystore.runtime.blas import one_blas_thread
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.runtime.job import Job
-from arraystore.runtime.progress import Advance, Progress
+from arraystore.runtime.progress import Progress
 from arraystore.runtime.workers import run_all
 from arraystore.storage.disk.local import Location
 from arraystore.write.copies import Computed
@@ -76,11 +73,10 @@ def matmul(
         raise InvalidError(f"shapes {shapes[0]} and {shapes[1]} do not line up for matmul")
     dtype = matmul_dtype(left.source.dtype, right.source.dtype, dtype)
     like = Inputs.of(handle, left.source, right.source)
-    product: Product | MixedProduct
     if isinstance(left, SparseFactor) and isinstance(right, SparseFactor):
         return SparseProduct(left, right, dtype, job).deliver(like, out, options)
     if isinstance(left, Factor) and isinstance(right, Factor):
-        product = Product(left, right, dtype, job)
+        product: DenseResult = Product(left, right, dtype, job)
     else:
         product = MixedProduct(left, right, dtype, job)
     result = deliver(
@@ -98,16 +94,13 @@ def _factor(value: object, *, left: bool) -> Factor | SparseFactor:
     return factor
 
 
-class Product:
+class Product(DenseResult):
     """Of two dense operands."""
 
     def __init__(self, a: Factor, b: Factor, dtype: np.dtype, job: Job) -> None:
-        self.job = job
-        (m, k), n = a.shape, b.shape[1]
-        self.a, self.b, self.domain = a, b, Region.whole((m, n))
-        self.shape = self._kept((m, n))
+        super().__init__(a, b, dtype, job)
+        self.a, self.b, (m, k), n = a, b, a.shape, b.shape[1]
         dtypes = a.source.dtype, b.source.dtype
-        self.dtype = dtype
         self.summed = self.multiplied = widened(self.dtype)
         if self.summed.kind in "iu" and sum(x.itemsize for x in dtypes) * 8 + k.bit_length() <= 53:
             self.multiplied = np.dtype(np.float64)  # exact, and BLAS has no integers
@@ -116,33 +109,13 @@ class Product:
         self.advance = job.counter(m * n * k)
         self.task_cells = min(min(_TASK_BYTES, self.job.memory // 32) // self.multiplied.itemsize, m * n)
 
-    def whole(self) -> np.ndarray:
-        result = np.zeros(self.domain.shape, self.dtype)
-        if result.size and self.a.shape[1]:
-            in_place = self.summed == self.dtype
-            for region, block in self._blocks(None if in_place else (1, 1), result if in_place else None):
-                if not in_place:
-                    with np.errstate(over="ignore"):
-                        result[region.slices((0, 0))] = block
-        return result.reshape(self.shape)
-
-    def writes(self, schema: Schema, folder: str, advance: Advance) -> Iterator[Write]:
-        if not self.a.shape[1]:
-            yield Box(schema.domain.lo, np.broadcast_to(np.zeros((), self.dtype), self.shape))
-            return
-        tile = (1 if self.a.is_vector else schema.tile[0], 1 if self.b.is_vector else schema.tile[-1])
-        # The writer's buffers take the place of the panels, once a block is whole.
-        for region, block in self._blocks(tile, None, 4 * schema.tile_bytes):
-            shape = self._kept(region.shape)
-            yield Box(self._kept(region.lo), as_source(block.reshape(shape), shape, self.dtype))
-
-    def blocking(self, tile: tuple[int, int] | None, writer_bytes: int = 0) -> Blocking:
+    def blocking(self, tile: Pair | None, writer_bytes: int = 0) -> Blocking:
         limit, each = self.job.memory, self._task_bytes()
         tasks = max(min(self.job.threads, limit // 4 // each), 1)
         return choose(
             self.a.storage(),
             self.b.storage(),
-            tile,
+            (tile[0], tile[1]) if tile else None,
             item=self.multiplied.itemsize,
             block_item=self.summed.itemsize if tile else 0,
             room=limit * 3 // 4 - tasks * each,
@@ -155,27 +128,14 @@ class Product:
         copies = 2 if self.multiplied.kind != self.summed.kind else 1
         return max(piece + min(piece, BATCH_BYTES), copies * self.task_cells * self.multiplied.itemsize)
 
-    def _kept(self, pair: tuple[int, ...]) -> tuple[int, ...]:
-        return pair[self.a.is_vector : 2 - self.b.is_vector]
-
-    def _blocks(
-        self, tile: tuple[int, int] | None, result: np.ndarray | None, writer_bytes: int = 0
-    ) -> Iterator[tuple[Region, np.ndarray]]:
-        """Finished blocks: views of `result`, or else of one buffer, which the next block overwrites."""
+    def _plan(self, tile: Pair | None, writer_bytes: int) -> tuple[Pair, Fill]:
         plan = self.blocking(tile, writer_bytes)
-        cells = 0 if result is not None else math.prod(plan.block)
-        with budget.scratch(0, "a block of the product", shared=cells * self.summed.itemsize):
-            buffer = np.empty(cells, self.summed)
-            for region in cut(self.domain, plan.block[::-1] if plan.swapped else plan.block):
-                key = region.slices((0, 0))
-                block = buffer[: region.size].reshape(region.shape) if result is None else result[key]
-                if plan.swapped:
-                    self._fill(self.b.T, self.a.T, Region(region.lo[::-1], region.hi[::-1]), block.T, plan)
-                else:
-                    self._fill(self.a, self.b, region, block, plan)
-                yield region, block
+        return plan.block[::-1] if plan.swapped else plan.block, partial(self._fill, plan)
 
-    def _fill(self, a: Factor, b: Factor, region: Region, block: np.ndarray, plan: Blocking) -> None:
+    def _fill(self, plan: Blocking, region: Region, block: np.ndarray) -> None:
+        a, b = self.a, self.b
+        if plan.swapped:
+            a, b, region, block = b.T, a.T, Region(region.lo[::-1], region.hi[::-1]), block.T
         (top, left), (bottom, right), k = region.lo, region.hi, a.shape[1]
         shared = plan.panel_cells * self.multiplied.itemsize
         with budget.scratch(self._task_bytes(), "the product", shared=shared) as parallel, one_blas_thread():
@@ -193,9 +153,7 @@ class Product:
                 held, filling = a.panel(Region((top, start), (bottom, stretch.hi[0])), held_buffer, a_sweep)
                 for part in cut(Region.whole(stretch.shape), plan.streamed):
                     rows, columns = part.slices((0, 0))
-                    place = Region(
-                        (start + rows.start, left + columns.start), (start + rows.stop, left + columns.stop)
-                    )
+                    place = part.moved(stretch.lo)
                     panel, reads = b.panel(place, buffers[turn], b_sweep)
                     if plan.buffers > 1:  # the last panel is multiplied while this one is read
                         products, reads = reads + products, []
@@ -232,7 +190,6 @@ def _multiply(a: np.ndarray, b: np.ndarray, c: np.ndarray, first: bool) -> None:
         if first:
             np.matmul(a, b, out=c, casting="unsafe")
         else:
-            np.setbufsize(
-                16
-            )  # until errstate ends. NumPy would copy the short rows of c to a buffer and back
+            # NumPy would copy the short rows of c to a buffer and back. This lasts until errstate ends.
+            np.setbufsize(16)
             c += (a @ b).astype(c.dtype, copy=False) if c.dtype.kind in "iu" else a @ b

@@ -118,7 +118,7 @@ class _Contraction(Fold[_Products, np.ndarray, np.ndarray]):
 
     def _by_kernel(self, part: Sparse, out: np.ndarray, start: int) -> None:
         arguments = self._number, self._axis, self._count, self._vectors, 0, out, start, *_EVERY_ROW
-        part.visit(lambda *batch: kernels.multiply_sparse(*batch, *arguments))
+        part.visit(lambda tiles, pages, tasks: kernels.multiply_sparse(tiles, pages, tasks, *arguments))
 
     def merge(self, total: np.ndarray, state: _Products) -> None:
         for found in state.found:
@@ -216,10 +216,10 @@ def _chain(
         start, stop = region.lo[0], min(region.hi[0], length)
         inner, partial = np.zeros((stop - start, count)), np.zeros(vectors.shape)
         right = number, 1, count, vectors, 0, inner, start, *_EVERY_ROW
-        part.visit(lambda *batch: kernels.multiply_sparse(*batch, *right))
+        part.visit(lambda tiles, pages, tasks: kernels.multiply_sparse(tiles, pages, tasks, *right))
         whole = start + (start in split), stop - (stop - 1 in split)
         left = number, 0, count, weighted(inner, slice(start, stop)), start, partial, 0, *whole
-        part.visit(lambda *batch: kernels.multiply_sparse(*batch, *left))
+        part.visit(lambda tiles, pages, tasks: kernels.multiply_sparse(tiles, pages, tasks, *left))
         return partial
 
     scratch = 8 * vectors.size + 12 * min(_PARTIAL_NUMBERS, length * count)

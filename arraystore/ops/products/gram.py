@@ -132,7 +132,7 @@ class _Gram(Fold[_Piece, Total, np.ndarray]):
 
         def declined(pages: Pages) -> np.ndarray:
             found: list[bytes] = []
-            pages.visit(lambda batch: found.append(kernels.gram(*batch, self._number, len(out), out)))
+            pages.visit(lambda batch: found.append(kernels.gram(*batch[:5], self._number, len(out), out)))
             return np.frombuffer(b"".join(found), np.int64).reshape(-1, 2)
 
         # One row speaks for the part, so that pages the kernel would turn down are not read twice.

@@ -165,7 +165,7 @@ class Extreme(Reducer):
     ) -> np.ndarray:
         greatest = self.better is np.maximum
         best = np.full(length, -np.inf if greatest else np.inf)
-        part.visit(lambda batch: kernels.extremes(*batch, number, down, greatest, best))
+        part.visit(lambda batch: kernels.extremes(*batch[:5], number, down, greatest, best))
         return best
 
 

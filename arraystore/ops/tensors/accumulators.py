@@ -6,7 +6,7 @@ each index that it meets. Columns do not affect one another, so taking fewer at 
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import _arraystore_kernels as kernels
 import numpy as np
@@ -40,6 +40,16 @@ class _Sums(NamedTuple):
     sums: np.ndarray
 
 
+class _Product(NamedTuple):
+    """The kernel's arguments that are the same for every share."""
+
+    number: int
+    mode: int
+    factors: tuple[np.ndarray | None, ...]
+    single: bool  # whether the factors are float32
+    total: int  # their columns
+
+
 def aligned(
     allocate: Callable[..., np.ndarray], rows: int, columns: int, dtype: DTypeLike = np.float64
 ) -> np.ndarray:
@@ -69,18 +79,10 @@ def add_mttkrp(
     nbytes = sum(factor.size for factor in copied) * dtype.itemsize
     with budget.reserve(nbytes, nbytes, f"copying factors that are not C-contiguous {dtype}"):
         ready = tuple(None if f is None else np.require(f, dtype, ["C", "A"]) for f in factors)
+        product = _Product(number_code(x.dtype), mode, ready, dtype == np.float32, result.shape[1])
         if sizes.total <= _FEW_ENTRIES and not x.cluster:
-            return _within_shares(x, sizes, ready, mode, dtype == np.float32, result, job)
-        work = partial(
-            _by_kernel,
-            x.shape,
-            number_code(x.dtype),
-            sizes,
-            ready,
-            mode,
-            dtype == np.float32,
-            None if x.cluster else result,
-        )
+            return _within_shares(x, sizes, product, result, job)
+        work = partial(_by_kernel, sizes, product, None if x.cluster else result)
         _scan(x, sizes, work, result, _TABLE_BYTES * sizes.rows[mode], 8 * sizes.rows[mode], job)
 
 
@@ -112,34 +114,24 @@ def _scan(
 
 
 def _by_kernel(
-    shape: tuple[int, ...],
-    number: int,
-    sizes: Sizes,
-    factors: tuple[np.ndarray | None, ...],
-    mode: int,
-    single: bool,
-    result: np.ndarray | None,
-    columns: slice,
-    part: Sparse,
+    sizes: Sizes, product: _Product, result: np.ndarray | None, columns: slice, part: Sparse
 ) -> _Sums | None:
-    share = part.share
-    lo, hi, count = share.region.lo[mode], share.region.hi[mode], share.count
-    length, width = shape[mode], columns.stop - columns.start
-    total = next(factor.shape[1] for factor in factors if factor is not None)
+    share, width = part.share, columns.stop - columns.start
+    lo, hi, count = share.region.lo[product.mode], share.region.hi[product.mode], share.count
     table, rows, pitch, used = _NO_TABLE, _NO_ROWS, width, 0
     in_place = result is not None and share.region == sizes.first  # nothing else is added until this is done
     if result is not None and in_place:
-        sums, pitch, lo, hi = result.reshape(-1)[columns.start :], total, 0, length
+        sums, pitch, lo, hi = result.reshape(-1)[columns.start :], product.total, 0, len(result)
     elif hi - lo <= count:
         sums = aligned(np.zeros, hi - lo, width)
     else:
         sums, rows = aligned(np.empty, count, width), np.empty(count, np.int64)
         table = np.zeros(2 << count.bit_length(), np.uint32)
-    product = number, mode, factors, single, total, columns.start, width
+    arguments = *product, columns.start, width, sums, pitch, lo, hi, table, rows
 
-    def add(*batch: Any) -> None:
+    def add(tiles: tuple, pages: tuple, tasks: np.ndarray) -> None:
         nonlocal used
-        used = kernels.mttkrp(*batch, *product, sums, pitch, lo, hi, table, rows, used, 0, 1, False)
+        used = kernels.mttkrp(tiles, pages, tasks, *arguments, used, 0, 1, False)
 
     part.visit(add)
     if in_place:
@@ -147,15 +139,7 @@ def _by_kernel(
     return _Sums(rows[:used], sums[:used]) if len(table) else _Sums(slice(lo, hi), sums)
 
 
-def _within_shares(
-    x: Source,
-    sizes: Sizes,
-    factors: tuple[np.ndarray | None, ...],
-    mode: int,
-    single: bool,
-    result: np.ndarray,
-    job: Job,
-) -> None:
+def _within_shares(x: Source, sizes: Sizes, product: _Product, result: np.ndarray, job: Job) -> None:
     """A small tensor has too few shares to keep the cores even, so they all work on one share at a time.
 
     Where rows are many, merging accumulators would cost as much as filling them. Each thread then owns a range of
@@ -164,18 +148,17 @@ def _within_shares(
     length, total = result.shape
     by_rows = length * _REUSE > sizes.total or result.size > _PRIVATE_NUMBERS
     parts = 1 if sizes.total < _LEAST_SPLIT else job.threads if by_rows else _PRIVATE_PARTS
-    product = number_code(x.dtype), mode, factors, single, total, 0, total
     private = 0 if by_rows else parts - 1
     sums = (
         [result] * parts if by_rows else [result, *(aligned(np.zeros, length, total) for _ in range(private))]
     )
 
-    def add(batch: tuple, part: int) -> None:
-        accumulator = sums[part], total, 0, length, _NO_TABLE, _NO_ROWS, 0
-        kernels.mttkrp(*batch, *product, *accumulator, part, parts, by_rows)
+    def add(tiles: tuple, pages: tuple, tasks: np.ndarray, part: int) -> None:
+        arguments = *product, 0, total, sums[part], total, 0, length, _NO_TABLE, _NO_ROWS, 0
+        kernels.mttkrp(tiles, pages, tasks, *arguments, part, parts, by_rows)
 
     def on_all_cores(part: Sparse) -> None:
-        part.visit(lambda *batch: run_all(partial(add, batch), range(parts), job.threads))
+        part.visit(lambda *batch: run_all(partial(add, *batch), range(parts), job.threads))
 
     fold = Each("mttkrp", lambda part: part, on_all_cores, shared=private * result.nbytes, encoded=True)
     run(once(Lane(x, fold)), job._replace(threads=1))

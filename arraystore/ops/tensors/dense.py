@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -26,7 +25,9 @@ from arraystore.write.copies import Computed
 _NUMBERS = 1 << 18  # in a block. It fixes the order of additions, so it cannot follow the budget
 
 
-def add_mttkrp(x: Source, factors: Sequence[Any], mode: int, result: np.ndarray, job: Job) -> None:
+def add_mttkrp(
+    x: Source, factors: Sequence[np.ndarray | None], mode: int, result: np.ndarray, job: Job
+) -> None:
     columns, dtype = result.shape[1], result.dtype
 
     def numbers(region: Region) -> int:
@@ -38,7 +39,7 @@ def add_mttkrp(x: Source, factors: Sequence[Any], mode: int, result: np.ndarray,
         block, key = part.values.astype(dtype, copy=False), part.key([0] * len(factors))
 
         def rows(axis: int) -> np.ndarray:
-            return np.asarray(factors[axis][key[axis]], dtype)
+            return np.asarray(np.asarray(factors[axis])[key[axis]], dtype)
 
         axes = list(range(block.ndim))
         longest, *rest = sorted(set(axes) - {mode}, key=lambda axis: -block.shape[axis])
@@ -55,10 +56,8 @@ def add_mttkrp(x: Source, factors: Sequence[Any], mode: int, result: np.ndarray,
     if x.domain.size:
         room = min(_NUMBERS + 256 * columns, numbers(x.domain))
         needs = {"scratch": 3 * room * dtype.itemsize, "key": ("mttkrp", columns, mode), "item": 1}
-        run(
-            once(Lane(x, Each("mttkrp", work, combine, None, fits=lambda r: numbers(r) <= room, **needs))),
-            job,
-        )
+        fold = Each("mttkrp", work, combine, None, fits=lambda region: numbers(region) <= room, **needs)
+        run(once(Lane(x, fold)), job)
 
 
 @dataclass(frozen=True)
@@ -87,6 +86,7 @@ class DenseContraction:
         # The writer fetches its tiles on all cores, and counts only its own memory.
         with budget.reserve(each * self.job.threads, each, "the product"), one_blas_thread():
             yield Box((0,) * len(self.shape), self) if self.shape else Box((0,), self.whole().reshape(1))
+        self.x.check()
 
     @property
     def _wide(self) -> np.dtype:

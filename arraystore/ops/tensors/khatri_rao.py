@@ -45,13 +45,17 @@ def mttkrp(
     if len(x.shape) < 2:
         raise InvalidError(f"mttkrp takes a tensor of at least 2 modes, not shape {x.shape}")
     mode = checked_mode(x, mode, "mttkrp")
-    matrices = _checked_factors(x, factors, mode)
+    return unfolded_product(x, _checked_factors(x, factors, mode), mode, Job.begin(progress))
+
+
+def unfolded_product(x: Source, factors: Sequence[np.ndarray | None], mode: int, job: Job) -> np.ndarray:
+    matrices = [None if axis == mode else factor for axis, factor in enumerate(factors)]
     used = [matrix for matrix in matrices if matrix is not None]
     dtype = reduce(product_dtype, [matrix.dtype for matrix in used], x.dtype)
     result = accumulators.aligned(np.zeros, x.shape[mode], used[0].shape[1], summing_dtype(dtype))
     with np.errstate(invalid="ignore", over="ignore"):
         if result.size:
-            (accumulators if x.sparse else dense).add_mttkrp(x, matrices, mode, result, Job.begin(progress))
+            (accumulators if x.sparse else dense).add_mttkrp(x, matrices, mode, result, job)
         return result.astype(dtype, copy=False)
 
 

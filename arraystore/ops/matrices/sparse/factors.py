@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.engine.sources.feeds import Feed
+from arraystore.engine.sources.feeds import Feed, even
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
 from arraystore.ops.matrices.factors import Oriented
@@ -93,7 +93,7 @@ class SparseFactor(Oriented):
         if everything and (panel := self.whole(dtype, most)) is not None:
             yield panel
             return
-        for cells in _regrouped(self._cells(region, most), most):
+        for cells in even(self._cells(region, most), most):
             panel = Panel.of_cells(cells, dtype, columns)
             del cells
             if panel is not None:
@@ -134,24 +134,3 @@ def _scipy_cells(matrix: Any, region: Region, most: int) -> Iterator[Cells]:
             axes = [matrix.indices[part], lines - 1] if major else [lines - 1, matrix.indices[part]]
         cells = Cells(np.array(axes, np.int64), matrix.data[part])
         yield cells.take(np.flatnonzero(((cells.coords >= lo) & (cells.coords < hi)).all(axis=0)))
-
-
-def _regrouped(batches: Iterator[Cells], most: int) -> Iterator[Cells]:
-    waiting: list[Cells] = []
-
-    def emptied() -> Cells:
-        joined = Cells.join(waiting)
-        waiting.clear()
-        return joined
-
-    room = most
-    for batch in batches:
-        start = 0
-        while start < len(batch):
-            waiting.append(batch.part(start, start + room))
-            start, room = start + room, room - len(waiting[-1])
-            if not room:
-                yield emptied()
-                room = most
-    if waiting:
-        yield emptied()

@@ -10,19 +10,16 @@ from functools import partial
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.model.schema import Schema
 from arraystore.model.selection import Outer, Picks, Region
-from arraystore.model.values import Box, Write
 from arraystore.ops.matrices.factors import Factor
+from arraystore.ops.matrices.result import DenseResult, Fill, Pair
 from arraystore.ops.matrices.sparse import density
 from arraystore.ops.matrices.sparse.factors import ENTRY_BYTES, SparseFactor
-from arraystore.ops.matrices.sparse.panels import Axis, Panel, as_key, summed_dtype
-from arraystore.read.indexing.assigned import as_source
+from arraystore.ops.matrices.sparse.panels import Axis, Panel, summed_dtype
 from arraystore.read.retiler import cut
 from arraystore.runtime import budget
 from arraystore.runtime.blas import one_blas_thread
 from arraystore.runtime.job import Job
-from arraystore.runtime.progress import Advance
 from arraystore.runtime.workers import run_all
 from arraystore.storage.pool import Sweep
 
@@ -33,59 +30,31 @@ _BLAS_WIDTH = 32  # for fewer columns, expanding a tile costs more than BLAS sav
 _PANEL_ENTRIES = 1 << 24
 
 
-class MixedProduct:
+class MixedProduct(DenseResult):
     def __init__(self, a: Factor | SparseFactor, b: Factor | SparseFactor, dtype: np.dtype, job: Job) -> None:
-        self.turned = isinstance(a, Factor)
-        sparse, dense = (b.T, a.T) if self.turned else (a, b)
+        super().__init__(a, b, dtype, job, turned=isinstance(a, Factor))
+        sparse, dense = (b.T, a.T) if self._turned else (a, b)
         assert isinstance(sparse, SparseFactor) and isinstance(dense, Factor)
-        self.sparse, self.dense, self.dtype, self.summed = sparse, dense, dtype, summed_dtype(dtype)
-        self.axes: slice = slice(a.is_vector, 2 - b.is_vector)
-        self.shape = tuple([a.shape[0], b.shape[1]][self.axes])
-        self.domain = Region.whole((sparse.shape[0], dense.shape[1]))
+        self.sparse, self.dense, self.summed = sparse, dense, summed_dtype(dtype)
         self.total = sparse.count * dense.shape[1]
-        self.job, self.advance = job, job.counter(self.total)
+        self.advance = job.counter(self.total)
 
-    def whole(self) -> np.ndarray:
-        in_place = self.summed == self.dtype
-        result = np.zeros(self.domain.shape, self.dtype)
-        for region, block in self._blocks((1, 1), result if in_place else None):
-            if not in_place:
-                with np.errstate(over="ignore"):
-                    result[region.slices((0, 0))] = block
-        return (result.T if self.turned else result).reshape(self.shape)
+    def _plan(self, tile: Pair | None, writer_bytes: int) -> tuple[Pair, Fill]:
+        def fill(region: Region, block: np.ndarray) -> None:
+            if tile:
+                block[...] = 0
+            self._add_panels(region, block)
+            if region.hi == self.domain.hi:  # the total was an upper bound
+                self.advance(self.total)
 
-    def writes(self, schema: Schema, folder: str, advance: Advance) -> Iterator[Write]:
-        tile, step = [1, 1], -1 if self.turned else 1
-        tile[self.axes] = map(min, schema.tile, self.shape)
-        for region, block in self._blocks(tuple(tile[::step]), None):
-            shape, values = region.shape[::step][self.axes], block.T if self.turned else block
-            yield Box(region.lo[::step][self.axes], as_source(values.reshape(shape), shape, self.dtype))
+        if tile is None:
+            return self.domain.shape, fill
+        # Whole rows where they fit, since every further stripe is a pass over the sparse operand.
+        (m, n), room = self.domain.shape, self.job.memory // 4 // self.summed.itemsize
+        width = min(max(room // tile[0] // tile[1], 1) * tile[1], n)
+        return (min(max(room // width // tile[0], 1) * tile[0], m), width), fill
 
-    def _blocks(
-        self, tile: tuple[int, ...], result: np.ndarray | None
-    ) -> Iterator[tuple[Region, np.ndarray]]:
-        """Finished blocks of whole tiles: `result` itself, or else views of a buffer that the next overwrites."""
-        if not self.domain.size:
-            return
-        (m, n), item = self.domain.shape, self.summed.itemsize
-        if result is not None:
-            self._fill(self.domain, result)
-            yield self.domain, result
-        else:
-            # Whole rows where they fit, since every further stripe is a pass over the sparse operand.
-            room = self.job.memory // 4 // item
-            width = min(max(room // tile[0] // tile[1], 1) * tile[1], n)
-            height = min(max(room // width // tile[0], 1) * tile[0], m)
-            with budget.scratch(0, "a block of the product", shared=height * width * item):
-                buffer = np.empty(height * width, self.summed)
-                for region in cut(self.domain, (height, width)):
-                    block = buffer[: region.size].reshape(region.shape)
-                    block[...] = 0
-                    self._fill(region, block)
-                    yield region, block
-        self.advance(self.total)
-
-    def _fill(self, region: Region, block: np.ndarray) -> None:
+    def _add_panels(self, region: Region, block: np.ndarray) -> None:
         limit, item = self.job.memory, self.summed.itemsize
         most = max(min(self.sparse.count, limit // 8 // ENTRY_BYTES, _PANEL_ENTRIES), 1)
         # Fetched values may be held as stored, as cast and as transposed.
@@ -96,8 +65,7 @@ class MixedProduct:
             budget.scratch(3 * task_cells * item, "the product", shared=shared) as parallel,
             one_blas_thread(),
         ):
-            source = self.dense.source
-            sweep = None if isinstance(source, np.ndarray) else source.sweep()
+            sweep = self.dense.source.sweep()
             for panel in self.sparse.panels(self.summed, most, range(region.lo[0], region.hi[0])):
                 tiles = _dense_tiles(panel, width)
                 for left in range(0, region.shape[1], width):
@@ -112,13 +80,10 @@ class MixedProduct:
                     self.advance(len(panel) * len(columns))
 
     def _fetch(self, rows: Axis, columns: range, sweep: Sweep | None) -> np.ndarray:
-        dense, source = self.dense, self.dense.source
+        dense = self.dense
         axes = ([columns, rows] if dense.flipped else [rows, columns])[dense.is_vector :]
-        if isinstance(source, np.ndarray):
-            values = source[tuple(map(as_key, axes))]
-        else:
-            values = source.select(Outer([x if isinstance(x, range) else Picks(x) for x in axes]), sweep)
-        values = np.atleast_2d(values)
+        selection = Outer([x if isinstance(x, range) else Picks(x) for x in axes])
+        values = np.atleast_2d(dense.source.select(selection, sweep))
         with np.errstate(over="ignore"):
             return np.require(values.T if dense.flipped else values, self.summed, ["C", "A"])
 

@@ -103,10 +103,6 @@ def indices_at(axis: Axis, places: np.ndarray) -> np.ndarray:
     return np.add(places, axis.start, dtype=np.int64) if isinstance(axis, range) else axis[places]
 
 
-def as_key(axis: Axis) -> slice | np.ndarray:
-    return slice(axis.start, axis.stop) if isinstance(axis, range) else axis
-
-
 def cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if values.dtype == dtype and values.flags.c_contiguous and values.flags.aligned:
         return values

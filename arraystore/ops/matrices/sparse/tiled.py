@@ -60,9 +60,8 @@ class _Band(NamedTuple):
     stripes: np.ndarray  # its dense tiles
     places: np.ndarray  # the column of the buffer at which each of its tiles starts, or -1
     pitch: int
-    steps: list[
-        tuple[int, list[int], bool]
-    ]  # a tile of a, the dense tiles it meets, and whether it takes the rest
+    # Each step is a tile of a, the dense tiles that it meets, and whether it takes the rest.
+    steps: list[tuple[int, list[int], bool]]
     skipped: np.ndarray
 
 
@@ -98,10 +97,9 @@ class TiledProduct:
         while top < task.bottom:
             space = self._workspace()
             lengths = np.empty(task.bottom - top, np.int64)
-            given = skipped, stripes, dense[top - task.top :], dense.shape[1]
-            scratch = space.sums, space.marks, lengths, space.columns, space.values
+            given = self.a.code, *self.a, *self.rest, top, shift, skipped, stripes, dense[top - task.top :]
             done, count = kernels.spgemm.multiply_rows(
-                self.a.code, *self.a, *self.rest, top, shift, *given, *scratch
+                *given, dense.shape[1], space.sums, space.marks, lengths, space.columns, space.values
             )
             self._spare.append(space._replace(columns=space.columns[count:], values=space.values[count:]))
             yield Rows(top, lengths[:done], space.columns[:count], space.values[:count])
