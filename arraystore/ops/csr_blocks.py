@@ -9,6 +9,7 @@ import numpy as np
 from arraystore.engine.fold import Each, Lane
 from arraystore.engine.sources.source import Source
 from arraystore.model.values import Cells
+from arraystore.read import pieces
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 
 BLOCK_NUMBERS = 1 << 18  # in a block's product with some vectors. It fixes the order of additions
+_SORT_COST = 16  # of dropping the empty columns, for each entry, in numbers of such a product
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,14 @@ class Block:
     matrix: "csr_array"
 
     @staticmethod
-    def of(cells: Cells, width: int, dtype: np.dtype) -> "Block":
+    def of(cells: Cells, width: int, dtype: np.dtype, vectors: int) -> "Block":
         """`cells` are in row order. Their values are copied."""
         from scipy.sparse import csr_array
 
         rows, indices = cells.coords
         starts = np.flatnonzero(np.diff(rows, prepend=-1))
         columns: np.ndarray | slice = slice(None)
-        if width > len(cells):
+        if width > max(len(cells), min(_SORT_COST * len(cells) // max(vectors, 1), pieces.PIECE_ENTRIES)):
             columns, indices = np.unique(indices, return_inverse=True)
             width = len(columns)
         arrays = cells.values.astype(dtype), indices, np.append(starts, len(cells))
@@ -60,7 +62,8 @@ def each_block(
     scratch += min(height, x.shape[0]) * vectors * dtype.itemsize
     needs = {"rows": height, "scratch": scratch, "shared": shared}
     return Lane(
-        x, Each(what, lambda part: work(Block.of(part.cells(), width, dtype)), combine, None, **needs)
+        x,
+        Each(what, lambda part: work(Block.of(part.cells(), width, dtype, vectors)), combine, None, **needs),
     )
 
 

@@ -52,10 +52,8 @@ def transpose(
         Options of `save` for the stored result, such as `name`, `overwrite` and `tile`.
     """
     check_options("transpose", out, options)
-    job, x = (
-        Job.begin(progress),
-        operands.source(a, "transpose") if out is None else operands.local(a, "transpose"),
-    )
+    job = Job.begin(progress)
+    x = operands.source(a, "transpose") if out is None else operands.local(a, "transpose")
     order = _checked_axes(axes, len(x.shape))
     if isinstance(x, Feed) and out is None:
         return Viewed(x, [None] * len(order), order).to_scipy(job)

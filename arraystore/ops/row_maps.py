@@ -2,8 +2,9 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
 from heapq import merge
 from itertools import pairwise
 from typing import Any, Unpack
@@ -16,14 +17,12 @@ from arraystore.engine.sources.feeds import ROWS, Feed
 from arraystore.engine.sources.source import Source
 from arraystore.model.dtypes import check_dtype
 from arraystore.model.schema import Schema
-from arraystore.model.selection import Region
 from arraystore.model.values import Cells, Write
 from arraystore.ops import operands
 from arraystore.ops.results import check_options, deliver
 from arraystore.read import pieces
 from arraystore.read.indexing.masks import filled, unmasked
 from arraystore.read.origin import Descent
-from arraystore.read.retiler import Read
 from arraystore.read.sparse.results import check_dense, to_scipy
 from arraystore.runtime import budget
 from arraystore.runtime.blas import one_blas_thread
@@ -122,7 +121,7 @@ class _Mapping:
         self._cuts = sorted(cut for x in inputs if isinstance(x, Feed) for cut in _crowded(x))
         rows = min(_FIRST_ROWS, _block_rows(row_bytes), length, *self._cuts[:1])
         with budget.scratch(_COPIES * rows * row_bytes, "a block of rows", tasks=1):
-            self._first = self._call([_reader(x, rows, None) for x in inputs], range(rows))
+            self._first = self._call(range(rows), *(partial(_rows, x, range(rows)) for x in inputs))
         self.shape, self.dtype = (length, *self._first.shape[1:]), self._first.dtype
         self.sparse, result_row = _is_sparse(self._first), _row_bytes(self._first)
         self._rows = _block_rows(row_bytes + result_row)
@@ -154,22 +153,24 @@ class _Mapping:
         length, first, step = self.shape[0], self._first.shape[0], self._rows
         self._advance(first)
         yield self._first
-        readers = [_reader(x, step, folder if first < length else None) for x in self._inputs]
-        ends = merge([first], range(first - first % step + step, length, step), self._cuts, [length])
-        spans = (range(lo, hi) for lo, hi in pairwise(ends) if first <= lo < hi)
-        with closing(
-            ordered_map(lambda rows: self._like_first(self._call(readers, rows)), spans, self.parallel)
-        ) as blocks:
-            for block in blocks:
+
+        def spans() -> Iterator[range]:
+            ends = merge([first], range(first - first % step + step, length, step), self._cuts, [length])
+            return (range(lo, hi) for lo, hi in pairwise(ends) if first <= lo < hi)
+
+        with ExitStack() as held:
+            reads = [held.enter_context(closing(_reads(x, spans(), step, folder))) for x in self._inputs]
+            tasks = zip(spans(), *reads, strict=False)
+            blocks = ordered_map(lambda task: self._like_first(self._call(*task)), tasks, self.parallel)
+            for block in held.enter_context(closing(blocks)):
                 self._advance(block.shape[0])
                 yield block
         for x in self._inputs:
             if isinstance(x, Source):
                 x.check()
 
-    def _call(self, readers: list[Read], rows: range) -> Any:
-        regions = (Region.whole(x.shape).along(0, rows.start, rows.stop) for x in self._inputs)
-        result = self._function(*(read(region) for read, region in zip(readers, regions, strict=True)))
+    def _call(self, rows: range, *reads: Callable[[], object]) -> Any:
+        result = self._function(*(read() for read in reads))
         result = result if _is_sparse(result) else np.asarray(filled(result))
         if result.shape[:1] != (len(rows),):
             raise InvalidError(
@@ -224,18 +225,33 @@ def _block_rows(row_bytes: int) -> int:
     return 1 << max((BLOCK_BYTES // max(row_bytes, 1)).bit_length() - 1, 0)
 
 
-def _reader(x: Input, rows: int, folder: str | None) -> Read:
-    """Given a folder, an array whose pages cross the blocks is first copied to a temporary file there."""
-    if isinstance(x, np.ndarray):
-        return lambda region: x[region.lo[0] : region.hi[0]].copy()
+def _rows(x: Input, rows: range) -> object:
     if not isinstance(x, Source):
-        return lambda region: x[region.lo[0] : region.hi[0]]
-    if x.sparse and (stored := x.stored):
-        return lambda region: stored[region.lo[0] : region.hi[0]]
-    if x.sparse:
-        return lambda region: x.rows(np.arange(region.lo[0], region.hi[0]))
+        return x[rows.start : rows.stop] if _is_sparse(x) else x[rows.start : rows.stop].copy()
+    if not x.sparse:
+        return x.dense_rows(slice(rows.start, rows.stop))
+    return x.stored[rows.start : rows.stop] if x.stored else x.rows(np.arange(rows.start, rows.stop))
 
-    def read(region: Region) -> np.ndarray:
-        return x.read(region.ranges())
 
-    return x.retiled(read, (rows, *x.shape[1:]), folder) if folder and x.domain.size else read
+def _reads(
+    x: Input, spans: Iterable[range], step: int, folder: str
+) -> Generator[Callable[[], object], None, None]:
+    """For each of some ascending spans, what gives its rows on any thread.
+
+    An array whose pages cross the spans would be read whole for each, so it is first copied or sorted.
+    """
+    if isinstance(x, Feed) and x.order is not ROWS and not x.stored:
+        rest = Cells.none(len(x.shape), x.dtype)
+        with closing(x.in_order(ROWS, x.domain)) as batches:
+            for rows in spans:
+                while (not len(rest) or rest.coords[0, -1] < rows.stop) and (batch := next(batches, None)):
+                    rest = Cells.join([rest, batch])
+                start, stop = rest.coords[0].searchsorted([rows.start, rows.stop])
+                cells, rest = rest.part(start, stop), rest.part(stop, len(rest))
+                coords = np.vstack([cells.coords[0] - rows.start, cells.coords[1:]])
+                yield partial(to_scipy, Cells(coords, cells.values), (len(rows), *x.shape[1:]))
+    elif isinstance(x, Source) and not x.sparse and x.domain.size:
+        read = x.retiled(lambda region: x.read(region.ranges()), (step, *x.shape[1:]), folder)
+        yield from (partial(read, x.domain.along(0, rows.start, rows.stop)) for rows in spans)
+    else:
+        yield from (partial(_rows, x, rows) for rows in spans)

@@ -144,7 +144,7 @@ class BlockCursor(Cursor):
             most = min(_TASK_PARTIAL_BYTES, room) // max(partials, 1)
             self.run = max(min(min(self._bands.values()) // self.steps[0], most), 1)
         decoding = min(BATCH_BYTES, sum(u.source.snapshot.encoded_bytes for u in self.usages), room)
-        self.result_bytes = self.run * partials
+        self.result_bytes = self.run * partials - self._needs.scratch  # the scan reserves one itself
         # A reduction's wider copies, or a block that straddles two bands, take about two more blocks.
         self.task_bytes = sum(sizes) + 2 * max(sizes, default=0) + self.result_bytes + decoding
         adding = sum(self._partial_bytes(node, block) for node in nodes if not isinstance(node, Values))

@@ -1,8 +1,8 @@
 """`ttv` and `ttm`: a stored tensor times a vector or a matrix, along one mode."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -108,40 +108,20 @@ def _contract(
         if out is None:
             return dense.whole()[()]
         return like.save(out, dense.computed(), {**options, "progress": progress})
-    sparse = _SparseContraction(x, matrix, mode, keep, shape, own, job)
-    if out is None:
-        return sparse.whole()
-    return like.save(
-        out, Batches(shape, own, sparse.batches, duplicates="sum") if shape else sparse.whole(), options
-    )
+    wide, axis = summing_dtype(widened(own)), mode if keep else None
+    sums = partial(fibres.partial_sums, x, matrix.T, mode, wide, "ttm" if keep else "ttv", job)
 
+    def batches() -> Iterator[Cells]:
+        with closing(sums()) as parts:
+            for part in parts:
+                yield from fibres.entries_of(part, axis, own)
 
-@dataclass(frozen=True)
-class _SparseContraction:
-    x: Source
-    matrix: np.ndarray
-    mode: int
-    keep: bool  # whether the result has the mode
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    job: Job
-
-    def whole(self) -> Any:
-        with self._sums() as sums:
-            found = fibres.merged(sums)
-        if not self.shape:
-            return self.dtype.type(0) if found is None else found.sums.astype(self.dtype)[0, 0]
-        none = Cells.none(len(self.shape), self.dtype)
-        return to_scipy(none if found is None else Cells.join(list(self._entries(found))), self.shape)
-
-    def batches(self) -> Iterator[Cells]:
-        with self._sums() as sums:
-            for part in sums:
-                yield from self._entries(part)
-
-    def _sums(self) -> "closing[Generator[fibres.Fibres, None, None]]":
-        wide, what = summing_dtype(widened(self.dtype)), "ttm" if self.keep else "ttv"
-        return closing(fibres.partial_sums(self.x, self.matrix.T, self.mode, wide, what, self.job))
-
-    def _entries(self, part: fibres.Fibres) -> Iterator[Cells]:
-        return fibres.entries_of(part, self.mode if self.keep else None, self.dtype)
+    if out is not None and shape:
+        return like.save(out, Batches(shape, own, batches, duplicates="sum"), options)
+    with closing(sums()) as parts:
+        found = fibres.merged(parts)
+    if shape:
+        cells = [Cells.none(len(shape), own)] if found is None else list(fibres.entries_of(found, axis, own))
+        return to_scipy(Cells.join(cells), shape)
+    number = own.type(0) if found is None else found.sums.astype(own)[0, 0]
+    return number if out is None else like.save(out, number, options)
