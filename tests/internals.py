@@ -65,6 +65,7 @@ PLACES = {
     "loader_prefetched": "loader.spans:prefetched",
     "loader_in_background": "loader.spans:in_background",
     "product_of_decoded": "ops.products.contraction:Contraction.add",
+    "reduction_windows": "ops.reductions.fold:Reduce.in_windows",
     "rename": "storage.disk.local:LocalFiles.rename",
     "rows_from_entries": "read.sparse.rows:_from_entries",
     "s3_library": "storage.s3.runtime:_process.library",

@@ -113,6 +113,9 @@ class Lane(NamedTuple):
     fold: Fold
     step: int = 0
     steps: int = 1
+    in_company: bool = (
+        False  # other operators began with it, so its pieces stay small after they have finished
+    )
 
 
 Steps = Generator[Lane, Any, R]

@@ -1,5 +1,6 @@
 """`Plan`: the aggregates that some expressions need, grouped into passes, and carrying those out."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from arraystore.runtime import budget
 from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Advance, Progress
 
+_MANY_RESULTS = 1 << 15
 _HOLDING = "holding the results that later passes of the expression use"
 
 
@@ -68,6 +70,9 @@ def _company(node: Aggregate) -> Hashable:
 
 
 def steps_of(group: Sequence[Aggregate], held: Held, job: Job) -> list[Steps[object]]:
+    """The operators of a pass. Those with large results divide the memory for their states."""
+    large = sum(math.prod(map(span, node.shape)) > _MANY_RESULTS for node in group)
+    job = job._replace(memory=job.memory // max(large, 1))
     return [node.direct_steps(held, job, len(group) == 1) or node.block_steps(held, job) for node in group]
 
 

@@ -61,7 +61,7 @@ def run_together(operators: Sequence[Steps[R]], job: Job) -> list[R]:
             lanes = {}
             for place, answer in answers.items():
                 try:
-                    lanes[place] = operators[place].send(answer)
+                    lanes[place] = operators[place].send(answer)._replace(in_company=len(operators) > 1)
                 except StopIteration as stop:
                     results[place] = stop.value
             answers = dict(zip(lanes, scan(list(lanes.values()), job), strict=True)) if lanes else {}
@@ -129,7 +129,7 @@ def states(
     """Every piece's state, with the place of its lane."""
     tracks = tracks_of(lanes, totals)
     total = sum(track.cursor.total for track in tracks)
-    advance, done = job.step(*lanes[0][2:]).counter(total), 0
+    advance, done = job.step(lanes[0].step, lanes[0].steps).counter(total), 0
     if cluster := job.cluster or next((lane.source.cluster for lane in lanes if lane.source.cluster), None):
         found = _on_cluster(cluster, tracks, job)
     else:
@@ -170,7 +170,7 @@ def tracks_of(lanes: Sequence[Lane], totals: Sequence[object]) -> list[Track]:
     groups: dict[Hashable, list[int]] = {}
     for place, lane in enumerate(lanes):
         groups.setdefault(lane.source.together or place, []).append(place)
-    shared = len(groups) > 1 or bool(lanes[0].fold.beside)
+    shared = len(groups) > 1 or lanes[0].in_company or bool(lanes[0].fold.beside)
     return [
         Track(places, [lanes[p] for p in places], [totals[p] for p in places], shared)
         for places in groups.values()

@@ -1,6 +1,6 @@
 """The arithmetic of a stored array that is computed at once: reductions and products."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -11,9 +11,6 @@ from arraystore.read.indexing.masks import unmasked
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.errors import InvalidError
 from arraystore.runtime.progress import Progress
-
-if TYPE_CHECKING:
-    pass
 
 
 class Immediate(Arithmetic):

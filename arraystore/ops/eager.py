@@ -68,7 +68,7 @@ def named_reduction(
     key = (name, axis, bool(keepdims)) if is_plain else None
     if plan := x.derived.get(key):
         return plan()
-    source, kind = stored_source(x), (name, ddof) if dtype is None else None
+    source, kind = stored_source(x), (name, float(ddof)) if dtype is None else None
     result = reduce(
         source, kind, lambda: reducer_of(name, x.dtype, dtype, ddof), axis, keepdims, Job.begin(progress)
     )

@@ -41,4 +41,6 @@ class Job(NamedTuple):
         """The same job, whose progress is told as a share of `units`."""
         if (told := self.progress) is None:
             return self
-        return self._replace(progress=lambda done, total: told(units * done // max(total, 1), units))
+        return self._replace(
+            progress=lambda done, total: told(units * done // total if total else units, units)
+        )

@@ -179,3 +179,28 @@ def test_a_view_is_predicted_to_read_only_its_planes(fast_path):
     before = arraystore.io_stats()["bytes_read"]
     total.compute()
     assert predicted == pytest.approx(arraystore.io_stats()["bytes_read"] - before, rel=0.15)
+
+
+def test_large_reductions_of_one_pass_share_a_small_budget(fast_path):
+    values = np.random.default_rng(0).normal(size=(4, 400_000)).astype("f4")
+    x = arraystore.save(fast_path, values, tile=(2, 50_000)).lazy()
+    arraystore.configure(memory="24MB")
+    found = arraystore.compute(x.sum(0), x.var(0), x.std(0), (x / 3).mean(0))
+    wanted = values.sum(0), values.var(0), values.std(0), values.mean(0) / 3
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
+def test_a_reduction_keeps_its_bits_in_the_passes_that_outlast_its_company(fast_path, monkeypatch):
+    x = arraystore.save(fast_path, np.random.default_rng(0).normal(size=(70_000, 32))).lazy()
+    asked, in_windows = (x.sum(0), (x / 3).sum(0), x.astype("D").sum()), internals.find("reduction_windows")
+    wanted = arraystore.compute(*asked)
+    internals.replace(monkeypatch, reduction_windows=lambda fold, _: in_windows(fold, 400))
+    np.testing.assert_equal(arraystore.compute(*asked), wanted)
+
+
+def test_lazy_reductions_warn_as_numpys_do(fast_path):
+    x = arraystore.save(fast_path, np.ones((3, 2))).lazy()
+    with pytest.warns(RuntimeWarning, match="Mean of empty slice"):
+        x[x[:, 0] > 1].mean(0).compute()
+    with pytest.warns(RuntimeWarning, match="Degrees of freedom"):
+        x.var(0, ddof=3).compute()

@@ -73,10 +73,21 @@ def test_methods_and_out(fast_path):
     assert np.argmax(x, 0, out) is out and out.tolist() == [1, 0]
 
 
-def test_unwritten_cells_count(fast_path):
-    x, model = arraystore.create(fast_path, (50, 40), fill_value=2.0, tile=(16, 16)), np.full((50, 40), 2.0)
-    x[[0, 30], [0, 7]] = model[[0, 30], [0, 7]] = [1, 3]
+@pytest.mark.parametrize("order", ["row", "column", "z"])
+@pytest.mark.parametrize("tile", [(16, 16), (16, 64)])
+@pytest.mark.parametrize("fill", [2.0, np.nan])
+def test_unwritten_cells_count(fast_path, fill, tile, order):
+    x = arraystore.create(fast_path, (50, 40), fill_value=fill, tile=tile, order=order)
+    model = np.full((50, 40), fill)
+    x[[0, 0, 0, 1, 30], [0, 1, 2, 0, 7]] = model[[0, 0, 0, 1, 30], [0, 1, 2, 0, 7]] = [1, 1, 1, 1, 3]
+    x[49] = x[:, 39] = model[49] = model[:, 39] = 1
     check(x, model)
+
+
+def test_unwritten_cells_cost_nothing(fast_path):
+    x = arraystore.create(fast_path, (10**13,))
+    x[:3], x[10**12] = 1, 2
+    assert (x.argmax(), x.argmin()) == (10**12, 3)
 
 
 def test_errors_are_numpys(fast_path):

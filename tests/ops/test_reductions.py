@@ -213,3 +213,8 @@ def test_a_result_larger_than_the_budget_is_completed_in_windows(save):
     np.testing.assert_allclose(tight, x[...].var(axis=0))
     assert told == sorted(told)
     assert told[-1] == (x.nbytes, x.nbytes)
+
+
+def test_ddof_may_be_an_array_of_no_axes(fast_path):
+    x = arraystore.save(fast_path, [1.0, 3.0])
+    assert x.var(ddof=np.array(1)) == x.lazy().var(ddof=np.array(1)).compute() == 2

@@ -62,3 +62,9 @@ def test_bad_arguments_and_interruption(fast_path):
     with pytest.raises(KeyboardInterrupt):
         ops.topk(x, np.ones(3), 2, progress=interrupt)
     assert_nothing_reserved()
+
+
+def test_progress_ends_at_the_total_without_any_entry(fast_path):
+    x, told = arraystore.create(fast_path, (5, 2), sparse=True), []
+    ops.topk(x, np.ones(2), 1, progress=lambda *both: told.append(both))
+    assert told[-1] == (5, 5)

@@ -6,6 +6,7 @@ Blocks fix the order of additions, so they follow only shapes, dtypes and tiles:
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -45,6 +46,8 @@ class Evaluated(Source):
         self.snapshots = [each.snapshot for each in self._inputs]
         self.cluster = next((each.cluster for each in self.snapshots if each.cluster), None)
         self.together = None if counted else Evaluated
+        # A fold takes more passes under a smaller budget. They must all have the blocks of its first.
+        self._steps: tuple[int, ...] = ()
 
     def __getstate__(self) -> object:
         return graph(
@@ -67,10 +70,15 @@ class Evaluated(Source):
     def cursor(self, needs: Sequence[Needs], others: Sequence[Source], shared: bool) -> Cursor:
         if needs[0].rows and not self.holds_rows:
             return RowCursor(self, needs[0], True)
-        nodes = [self.node, *(other.node for other in others if isinstance(other, Evaluated))]
-        return BlockCursor(
-            nodes, self.held, self.counted, needs[0] if self.counted or needs[0].rows else None
-        )
+        sources = [self, *(other for other in others if isinstance(other, Evaluated))]
+        own = needs[0] if self.counted or needs[0].rows else None
+        cursor = BlockCursor([each.node for each in sources], self.held, self.counted, own, self._steps)
+        regions = [each.region for each in needs if each.region]
+        if len(regions) == len(needs) and (cursor.wide or not others):  # only then are their axes the same
+            cursor.wanted = reduce(Region.join, regions)
+        for each in sources if self.together else ():
+            each._steps = cursor.steps
+        return cursor
 
     @np.errstate(all="ignore")
     def select(
@@ -114,8 +122,15 @@ class BlockCursor(Cursor):
     A piece is a block: whole rows or, for wide arrays, a box. A task is a run of blocks, about one band long.
     """
 
+    wanted: Region | None = None  # blocks that do not meet it are left out
+
     def __init__(
-        self, nodes: Sequence[Aggregate], held: Held, counted: bool, needs: Needs | None = None
+        self,
+        nodes: Sequence[Aggregate],
+        held: Held,
+        counted: bool,
+        needs: Needs | None = None,
+        steps: tuple[int, ...] = (),
     ) -> None:
         self.nodes, self._held, self._counted, self._needs = nodes, held, counted, needs or Needs()
         first = nodes[0]
@@ -124,7 +139,7 @@ class BlockCursor(Cursor):
         self._domains = {node: [range(self._measure(dim)) for dim in node.domain] for node in nodes}
         axes = first.domain if self.wide else first.domain[first.along : first.along + 1]
         self.box = tuple(range(self._measure(dim)) for dim in axes)
-        self.steps = self._fitted(self._box_steps() if self.wide else self._row_steps())
+        self.steps = steps or self._fitted(self._box_steps() if self.wide else self._row_steps())
         self.blocks = math.prod(-(-len(axis) // n) for axis, n in zip(self.box, self.steps, strict=True))
         self.total = self._region(first, self.box).size * first.children[0].dtype.itemsize
 
@@ -157,7 +172,7 @@ class BlockCursor(Cursor):
 
     def pieces(self) -> Iterator[Piece]:
         first, box = self.nodes[0], self.box
-        if (wanted := self._needs.region) and box:
+        if (wanted := self.wanted) and box:
             ends = wanted.ranges() if self.wide else [wanted.ranges()[first.along]]
             box = tuple(
                 a[e.start - e.start % n : e.stop] for a, e, n in zip(box, ends, self.steps, strict=True)

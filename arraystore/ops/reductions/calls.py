@@ -1,7 +1,6 @@
 """A reduction of a source: at once, or as steps that an expression's pass can share."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from arraystore.engine.scan import run
 from arraystore.engine.sources.source import Source
 from arraystore.ops.products.contraction import contracted
 from arraystore.ops.reductions.fold import PIECE_TERMS, Reduce, of_block
-from arraystore.ops.reductions.reducers import Moments, Reducer, Sum
+from arraystore.ops.reductions.reducers import Reducer, Sum
 from arraystore.read.sparse.results import check_dense
 from arraystore.runtime.job import Job
 
@@ -30,12 +29,6 @@ def reduce(x: Source, key: object, make: Callable[[], Reducer], axis: Axes, keep
 
     is_plain = key is not None and (axis is None or type(axis) is int)
     reducer, axes, folds, kept = x.prepared((key, axis, job.memory), prepare) if is_plain else prepare()
-    if not folds or isinstance(reducer, Moments):
-        count = math.prod(x.shape[a] for a in axes)
-        if isinstance(reducer, Moments) and reducer.ddof >= count:
-            warnings.warn("Degrees of freedom <= 0 for slice", RuntimeWarning, stacklevel=4)
-        elif reducer.name == "mean" and not count:
-            warnings.warn("Mean of empty slice", RuntimeWarning, stacklevel=4)
     result = run(_steps(x, reducer, axes, folds), job)
     return (result if keepdims and x.shape else result.reshape(kept))[()]
 

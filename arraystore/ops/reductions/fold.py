@@ -1,6 +1,7 @@
 """`Reduce`: the fold of every reduction, on any source and along any axes."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -10,10 +11,11 @@ import numpy as np
 
 from arraystore.engine.fold import Fold
 from arraystore.engine.sources import stored
+from arraystore.engine.sources.feeds import ROWS
 from arraystore.engine.sources.source import Source
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
-from arraystore.ops.reductions.reducers import Count, Locate, Reducer, State, Sum
+from arraystore.ops.reductions.reducers import Count, Locate, Moments, Reducer, State, Sum
 from arraystore.read.parts import DECODED_BYTES, Dense, Indices, Pages, Sparse, StoredRows
 from arraystore.runtime.errors import InvalidError
 from arraystore.tiles.numbers import number_code
@@ -71,10 +73,13 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
         # Kernels reduce one axis. A grand total goes by rows, which leaves the longer sums to NumPy's pairwise one.
         self._kernel_axis = axes[0] if len(axes) == 1 else x.major ^ self.weighted
         self.number, self.item = number_code(x.dtype), reducer.dtypes[0].itemsize
-        self.thin = x.written < 1 and not (where or reducer.positional)
+        is_in_order = len(axes) == 1 or x.holds_rows  # whether each result meets its cells in row-major order
+        self.thin = x.written < 1 and not where and (is_in_order or not reducer.positional)
         self.rows = 1 << 62 if x.sparse and reducer.positional else 0
         self.beside = [where] if where and where.snapshots else []
-        self.complete = isinstance(x, stored.Stored) and not where and self._pieces_are_complete(x)
+        # A complete fold finishes the fill value up front, for which a search among NaN would raise.
+        may_complete = isinstance(x, stored.Stored) and not (where or (self.thin and reducer.positional))
+        self.complete = may_complete and self._pieces_are_complete(x)
         self.divisible = not (self.complete and x.major in axes)
         self.key = "reduce", axes, self.encoded, self.weighted, self.thin, self.divisible, self.item
         if not (x.together or x.sparse):  # the cursors of blocks and of entries count these themselves
@@ -170,7 +175,7 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
         return lambda: np.asarray(whole(reducer.of_pages(*arguments)))
 
     def add_cells(self, state: _Piece, part: Sparse) -> None:
-        state.partials += map(self._of_cells, part.batches() if self.sparse else [part.cells()])
+        state.partials += map(self._of_cells, part.batches() if self.sparse else [ROWS.sort(part.cells())])
 
     def _note(self, state: _Piece, axes: Sequence[Indices], count: int, new: State) -> None:
         if state.partials and self.major in self.axes:  # the parts of a piece then cover the same results
@@ -251,6 +256,10 @@ def finished(reducer: Reducer, state: State, count: int) -> np.ndarray:
     if not (count or reducer.has_identity):
         name = {"min": "minimum", "max": "maximum"}.get(reducer.name, reducer.name)
         raise InvalidError(f"zero-size array to reduction operation {name} which has no identity")
+    if isinstance(reducer, Moments) and reducer.ddof >= count:
+        warnings.warn("Degrees of freedom <= 0 for slice", RuntimeWarning, stacklevel=1)
+    elif reducer.name == "mean" and not count:
+        warnings.warn("Mean of empty slice", RuntimeWarning, stacklevel=1)
     return reducer.finish(state, count)
 
 

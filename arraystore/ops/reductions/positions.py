@@ -15,7 +15,7 @@ from arraystore.runtime.errors import InvalidError, UnsupportedError
 @dataclass
 class Position(Reducer):
     """A state is the best value, its position, whether any value was a number, and the first position seen with
-    the length of the unbroken run from there. The last two say where a sparse array's first zero lies.
+    the length of the unbroken run from there. The last two say where the first unwritten cell lies.
     """
 
     name: str
@@ -38,13 +38,12 @@ class Position(Reducer):
         shape = [1 if axis in axes else length for axis, length in enumerate(values.shape)]
         lanes, valid = self._ranked(np.moveaxis(values, axes, range(-len(axes), 0)).reshape(*shape, -1))
         at = self._pick(lanes, axis=-1)
-        unused = np.zeros(shape, self.dtype)
         return (
             np.take_along_axis(lanes, at[..., None], -1)[..., 0],
             locate(at),
             np.asarray(valid.any(-1)),
-            unused,
-            unused,
+            np.full(shape, locate(np.zeros(1, self.dtype))[0]),
+            np.full(shape, lanes.shape[-1]),
         )
 
     def of_runs(self, values: np.ndarray, starts: np.ndarray, lengths: np.ndarray, locate: Locate) -> State:
@@ -57,8 +56,8 @@ class Position(Reducer):
         return values[at], positions[at], np.logical_or.reduceat(valid, starts), positions[starts], run
 
     def of_fill(self, value: np.ndarray, total: int, less: Count, seen: State) -> State:
-        first = np.where(seen[3] == 0, seen[4], 0)
-        return value, first, np.ones(1, bool), first, first
+        (value, valid), first = self._ranked(value), np.where(seen[3] == 0, seen[4], 0)
+        return value, first, valid, first, first
 
     def merge(self, a: State, in_a: Count, b: State, in_b: Count) -> State:
         is_later = b[1] > a[1]  # NumPy gives a tie, and the first NaN, to the earlier of two

@@ -28,9 +28,7 @@ class Reducer(ABC):
     name: str
     dtype: np.dtype  # of the result
     dtypes: tuple[np.dtype, ...]  # of a state's arrays
-    positional = (
-        False  # it asks where values lie, so it gets every dense cell, and entries in row-major order
-    )
+    positional = False  # it asks where values lie, so unless it gets every cell, they come in row-major order
     has_identity = True  # no values at all give a result, and not an error
 
     def signature(self) -> Hashable:
@@ -177,7 +175,7 @@ class Moments(Reducer):
         self.dtypes = (self.wide, np.dtype(np.float64))
 
     def signature(self) -> Hashable:
-        return super().signature(), self.ddof
+        return super().signature(), float(self.ddof)
 
     def of_values(self, values: np.ndarray, axes: tuple[int, ...], locate: Locate) -> State:
         values = values.astype(self.wide, copy=False)
