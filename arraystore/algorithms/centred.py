@@ -72,16 +72,17 @@ class Centred(Rows):
 
         def work(block: Block) -> Sums:
             errors = block.values @ vectors[block.columns]
-            if offsets is not None:
-                errors -= offsets
             if wanted:
                 errors -= (block.targets - wanted.mean)[:, wanted.columns]
+            if offsets is None:
+                return Sums(block.values.T @ errors, np.einsum("ij,ij->j", errors, errors)[None])
+            errors -= offsets
             return Sums(block.values.T @ errors, block.copies * column_moments(errors), block.columns)
 
-        product, (sums, squares) = self.sums(work, "the product", count, y=wanted.y if wanted else None)
+        product, moments = self.sums(work, "the product", count, y=wanted.y if wanted else None)
         if offsets is not None:
-            product -= np.outer(self.rest, sums)
-        return product * varies, squares
+            product -= np.outer(self.rest, moments[0])
+        return product * varies, moments[-1]
 
     def gram(self) -> np.ndarray:
         """`C.T @ C`, in one scan."""
@@ -111,7 +112,7 @@ def centre(
         """For each column: its moments and products with `y`. If sparse, also those of ones in its entries."""
         values, wanted = block.values, block.targets - first_y
         if isinstance(values, np.ndarray):
-            return Sums(np.vstack([column_moments(values), wanted.T @ values]).T, column_moments(wanted))
+            return Sums(np.concatenate([column_moments(values), wanted.T @ values]).T, column_moments(wanted))
         gaps, cross = values.data, values.T @ wanted
         own = [np.bincount(values.indices, weights, values.shape[1]) for weights in (gaps, gaps**2, None)]
         values.data = np.ones(len(gaps))

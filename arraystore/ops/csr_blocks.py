@@ -30,11 +30,11 @@ class Block:
 
     @staticmethod
     def of(cells: Cells, width: int, dtype: np.dtype, vectors: int) -> "Block":
-        """`cells` are in row order. Their values are copied."""
+        """`cells` are in row order, and at least one. Their values are copied."""
         from scipy.sparse import csr_array
 
         rows, indices = cells.coords
-        starts = np.flatnonzero(np.diff(rows, prepend=-1))
+        starts = np.flatnonzero(np.append(True, rows[1:] != rows[:-1]))
         columns: np.ndarray | slice = slice(None)
         if width > max(len(cells), min(_SORT_COST * len(cells) // max(vectors, 1), pieces.PIECE_ENTRIES)):
             columns, indices = np.unique(indices, return_inverse=True)

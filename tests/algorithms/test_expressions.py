@@ -114,7 +114,7 @@ def test_an_expression_gives_what_its_saved_values_give(fast_path, monkeypatch, 
 @pytest.mark.slow
 @pytest.mark.parametrize(("form", "sparse"), [("turned", False), ("lazy mask", False), ("numpy mask", True)])
 def test_an_expression_larger_than_the_budget(fast_path, form, sparse):
-    shape = (80_000, 40, 0.5) if sparse else (80_000, 60)
+    shape = (40_000, 80, 0.5) if sparse else (20_000, 240)
     x, y, values, _ = operands(fast_path, form, table(*shape), sparse)
     out, kept = {"out": fast_path, "name": "out", "overwrite": True}, values.shape[0]
     calls = CALLS | {
@@ -169,3 +169,20 @@ def test_map_blocks_does_not_read_a_sparse_transpose_for_each_block(fast_path, m
     sums, read = bytes_read(lambda: ops.map_blocks(lambda rows: rows.sum(axis=1), x.T))
     assert_allclose(sums, values.sum(0))
     assert read < 4 * x.stats().stored_bytes
+
+
+@pytest.mark.parametrize("columns", [6, 280], ids=["with a Hessian", "without"])
+def test_empty_rows_count_as_zeros(fast_path, monkeypatch, columns):
+    internals.replace(monkeypatch, piece_entries=500)
+    values = table(ROWS, columns, 0.3)
+    values[:3] = values[400:600] = values[7::9] = values[-2:] = 0
+    x, same = (arraystore.save(fast_path, values, name=str(kind), sparse=kind) for kind in (True, False))
+    y = values @ weights(columns) + weights(ROWS)
+    for name in ("linreg_cg", "gram", "randomized", "kmeans"):
+        assert_alike(CALLS[name](x, y, {}), CALLS[name](same, y, {}))
+    start = [np.full(columns, 40.0), np.full(columns, 1e3)]  # an empty row refills the second cluster
+    assert_alike(*(kmeans(each, 2, init=start, max_iterations=2) for each in (x, same)))
+    errors = [
+        np.mean((values @ fit.coefficients + fit.intercept - y) ** 2) for fit in (sgd(x, y), linreg_cg(x, y))
+    ]
+    assert errors[0] < 1.2 * errors[1]

@@ -191,7 +191,7 @@ class TaskCursor(Cursor):
         assert isinstance(piece.content, Task)
         cells = piece.content.read(self._sweeps)
         starts = [0] if len(cells) else []
-        if self._rows:
+        if self._rows and starts and cells.coords[0, -1] - cells.coords[0, 0] >= self._rows:
             starts = np.flatnonzero(np.diff(cells.coords[0], prepend=-1))[:: self._rows].tolist()
         return [(piece.region, map(Sparse, map(cells.part, starts, [*starts[1:], len(cells)])))]
 
