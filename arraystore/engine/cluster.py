@@ -31,9 +31,8 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 _Sent = tuple[int, Piece]  # a piece and its number
 
-_TASK_BYTES = (
-    4 << 30
-)  # of pages or values. A task costs about 10 ms, and its results wait in memory for their turn
+# Of pages or values. A task costs about 10 ms, and its results wait in memory for their turn.
+_TASK_BYTES = 4 << 30
 _LARGE_BYTES = 1 << 16
 
 

@@ -72,8 +72,9 @@ class Whole(Values):
         (child,) = self.children
         if child.sparse:
             return self._placed(feed_of(child, held), np.zeros(tuple(map(length, self.shape)), self.dtype))
-        streams = isinstance(child, Aggregate) and not (child.held or child.filtered)
-        return child.direct_steps(held, job, alone) if isinstance(child, Aggregate) and streams else None
+        if isinstance(child, Aggregate) and not (child.held or child.filtered):
+            return child.direct_steps(held, job, alone)
+        return None
 
     def block_steps(self, held: Held, job: Job) -> Steps[object]:
         source = Evaluated(self, held)

@@ -37,9 +37,8 @@ class Arithmetic(NDArrayOperatorsMixin):
     # `arraystore.save`, for the operators, which lie below the face. The module of `Array` sets it.
     _save_like: ClassVar[Callable[..., Any]]
 
-    _functions: ClassVar[
-        Callable[[], Mapping[Callable[..., Any], Callable[..., Any]]]
-    ]  # likewise, NumPy's table
+    # Likewise, the table of NumPy's functions.
+    _functions: ClassVar[Callable[[], Mapping[Callable[..., Any], Callable[..., Any]]]]
 
     def lazy(self) -> "Expression":
         raise NotImplementedError

@@ -124,18 +124,14 @@ class _Search(Fold[_Piece, "list[_Leaders]", None]):
     ) -> None:
         count, dtype = min(len(queries), QUERIES), keys.dtype
         self._queries, self._dtype, self._k, self._largest = queries, dtype, keys.shape[1], largest
-        self._batches, self._results = (
-            [slice(i, i + count) for i in range(0, len(queries), count)],
-            (indices, keys),
-        )
+        self._batches = [slice(i, i + count) for i in range(0, len(queries), count)]
+        self._results = indices, keys
         self._product = Contraction(x, len(queries), 1, dtype).using(vectors=queries)
         self.encoded, self.item, self.staged = self._product.encoded and x.holds_rows, dtype.itemsize, True
         self._most = min(max(SCORES // count, 1), x.shape[0])
         self.rows = 1 << min(x.block_rows(self.item, nbytes=DECODED_BYTES), self._most).bit_length() - 1
-        self.span, self.key = (
-            0 if self.encoded else self.rows,
-            ("topk", self._most, self.rows, self.encoded, self.item),
-        )
+        self.span = 0 if self.encoded else self.rows
+        self.key = "topk", self._most, self.rows, self.encoded, self.item
         self.shared = count * (self._most if self.encoded else self.rows) * _SCORE_BYTES
         self.scratch = self.shared + 16 * len(queries) * min(self._k, self.rows)
         self.scratch += (

@@ -148,8 +148,8 @@ class Sparse(NamedTuple):
     def cells(self) -> Cells:
         return self.content if isinstance(self.content, Cells) else self.content.cells(self.sweep)
 
-    def batches(self, most: int = 0) -> Iterator[Cells]:
-        cells, size = self.cells(), most or pieces.PIECE_ENTRIES
+    def batches(self) -> Iterator[Cells]:
+        cells, size = self.cells(), pieces.PIECE_ENTRIES
         return (cells.part(start, start + size) for start in range(0, len(cells), size))
 
     @property

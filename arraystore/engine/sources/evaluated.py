@@ -50,9 +50,8 @@ class Evaluated(Source):
         self._steps: tuple[int, ...] = ()
 
     def __getstate__(self) -> object:
-        return graph(
-            [self.node], masks=True
-        ), super().__getstate__()  # children first, or a chain would recurse
+        nodes = graph([self.node], masks=True)  # children first, or a chain would recurse
+        return nodes, super().__getstate__()
 
     def __setstate__(self, state: tuple[list[Node], dict[str, object]]) -> None:
         vars(self).update(state[1])

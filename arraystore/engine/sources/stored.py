@@ -38,6 +38,10 @@ _KEPT_PIECES = 1024
 _AT_ONCE_BYTES = 512 << 10  # raw. The pool is locked during a kernel on such an array
 
 
+def is_worth_dividing(x: Source) -> bool:
+    return x.domain.size * x.dtype.itemsize > LEAST_PIECE_BYTES
+
+
 class Stored(Source):
     """With a `function`, a tile that has a dictionary puts only that through it.
 
@@ -96,10 +100,7 @@ class Stored(Source):
     ) -> np.ndarray:
         if self.function is None:
             return self.snapshot.select(selection, sweep, out)
-        values = self.function(self.snapshot.select(selection, sweep))
-        if out is not None:
-            out[...] = values
-        return values if out is None else out
+        return _into(out, self.function(self.snapshot.select(selection, sweep)))
 
     def read(self, axes: Sequence[Indices]) -> np.ndarray:
         return self._mapped(self.snapshot.read(axes))
@@ -152,11 +153,8 @@ class Stored(Source):
             pages = [
                 each._replace(mapped=each.rows.mapped(self.snapshot.dtype, function, sweep)) for each in pages
             ]
-        return (
-            (pages, dirty)
-            if pages and (function is None or all(each.mapped for each in pages))
-            else ([], rows)
-        )
+        is_usable = pages and (function is None or all(each.mapped for each in pages))
+        return (pages, dirty) if is_usable else ([], rows)
 
     def _resolved(
         self, region: Region, rows: Indices, sweep: Sweep | None
@@ -184,14 +182,16 @@ class Stored(Source):
         return values if self.function is None else self.function(values)
 
 
+def _into(out: np.ndarray | None, values: np.ndarray) -> np.ndarray:
+    if out is not None:
+        out[...] = values
+    return values if out is None else out
+
+
 class _TileCursor(Cursor):
     def __init__(self, source: Stored, needs: Needs, shared: bool) -> None:
-        self._source, self._needs, self._shared, self._item = (
-            source,
-            needs,
-            shared,
-            source.snapshot.dtype.itemsize,
-        )
+        self._source, self._needs, self._shared = source, needs, shared
+        self._item = source.snapshot.dtype.itemsize
         self.total = source.domain.size * self._item
         self.task_bytes = min(BATCH_BYTES + 2 * DECODED_BYTES, 3 * self.total)
 
@@ -246,10 +246,7 @@ class InMemory(Source):
     def select(
         self, selection: Outer, sweep: Sweep | None = None, out: np.ndarray | None = None
     ) -> np.ndarray:
-        values = self.read(selection.indices())
-        if out is not None:
-            out[...] = values
-        return values if out is None else out
+        return _into(out, self.read(selection.indices()))
 
     def read(self, axes: Sequence[Indices]) -> np.ndarray:
         return take(self.values, tuple(axes))

@@ -58,7 +58,10 @@ class Reduction(Aggregate):
         return of_block(self.reducer, blocks[0], self.reduced).squeeze(self.reduced)
 
     def direct_steps(self, held: Held, job: Job, alone: bool) -> Steps[object] | None:
-        x = _own_source(self.children[0], held, alone, self.reducer.has_kernel(self.children[0].dtype))
+        (child,) = self.children
+        # A block of whole rows completes its own results, which beats merging those of tiles that lie side by side.
+        is_merged = not self.held and child.tile[1:] != child.shape[1:]
+        x = _own_source(child, held, alone, self.reducer.has_kernel(child.dtype) and not is_merged)
         return reduced(x, self.reducer, self.reduced, job) if x else None
 
     def block_steps(self, held: Held, job: Job) -> Steps[object]:

@@ -91,9 +91,8 @@ def _compares_whole_arrays(function: Callable[..., np.ndarray], children: Sequen
 
 
 def _name(scalar: object) -> tuple:
-    return type(scalar), digest(np.asarray(scalar)) if isinstance(scalar, np.generic | float) else repr(
-        scalar
-    )
+    has_bits = isinstance(scalar, np.generic | float)
+    return type(scalar), digest(np.asarray(scalar)) if has_bits else repr(scalar)
 
 
 def _broadcast(shapes: list[tuple[Dim, ...]]) -> tuple[Dim, ...]:

@@ -111,12 +111,8 @@ class _Chain(Fold[_Piece, Total, np.ndarray]):
     weights: np.ndarray | None
 
     def __init__(self, x: Source, count: int, dtype: np.dtype) -> None:
-        self.dtype, self.wide, self.shape, self.item = (
-            dtype,
-            summing_dtype(dtype),
-            (count, x.shape[1]),
-            dtype.itemsize,
-        )
+        self.dtype, self.wide = dtype, summing_dtype(dtype)
+        self.shape, self.item = (count, x.shape[1]), dtype.itemsize
         self.number, item = number_code(x.dtype), self.wide.itemsize
         has_kernel = x.encoded and dtype in (np.float32, np.float64) and count <= THIN
         self.encoded = has_kernel and x.shape[1] * x.dtype.itemsize <= _WHOLE_ROW_BYTES

@@ -77,13 +77,8 @@ class Contraction(Fold[Products, Total, np.ndarray]):
     vectors: np.ndarray
 
     def __init__(self, x: Source, count: int, axis: int, dtype: np.dtype) -> None:
-        self.count, self.axis, self.dtype, self.wide, self.domain = (
-            count,
-            axis,
-            dtype,
-            summing_dtype(dtype),
-            x.domain,
-        )
+        self.count, self.axis, self.domain = count, axis, x.domain
+        self.dtype, self.wide = dtype, summing_dtype(dtype)
         self.shape, self.others = (*x.shape[:axis], count, *x.shape[axis + 1 :]), self._others(x.shape)
         self._first = (axis, *self._others(tuple(range(len(x.shape)))))
         self._back = tuple(map(self._first.index, range(len(x.shape))))
@@ -93,9 +88,7 @@ class Contraction(Fold[Products, Total, np.ndarray]):
         self._may_skip = x.written < 1 and not x.fill.any()
 
         is_small = math.prod(self.shape) <= _PIECE_NUMBERS
-        is_divided = (
-            axis == x.major and is_small and x.domain.size * x.dtype.itemsize > stored.LEAST_PIECE_BYTES
-        )
+        is_divided = axis == x.major and is_small and stored.is_worth_dividing(x)
         self.summed = is_divided or x.shape[axis] > x.tile[axis] or not isinstance(x, stored.Stored)
         self.divisible, self.compensated = self.summed or axis != x.major, self.summed and is_small
         self._in_place = not self.summed and dtype == self.wide and count == 1 and len(x.shape) <= 2
@@ -105,7 +98,7 @@ class Contraction(Fold[Products, Total, np.ndarray]):
             room += count * min(x.shape[1 - x.major], x.tile[1 - x.major])
         self._room = min(room, self._numbers(x.shape))
         self.scratch = 2 * self._room * self.wide.itemsize
-        self.key = "product", axis, count, self._room, self.encoded, self.divisible, self.item, False
+        self.key = "product", axis, count, self._room, self.encoded, self.divisible, self.item
 
     def of(self, vectors: np.ndarray) -> "Contraction":
         fold = self.using(vectors=vectors, along=[(vectors, 1, self.axis)])

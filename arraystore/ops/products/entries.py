@@ -223,14 +223,8 @@ def _chain(
         return partial
 
     scratch = 8 * vectors.size + 12 * min(_PARTIAL_NUMBERS, length * count)
-    needs = {
-        "scratch": scratch,
-        "shared": scratch,
-        "encoded": True,
-        "entries": most,
-        "along": [(weights, 0, 0)],
-    }
-    yield Lane(x, Each("mmchain", work, result.__iadd__, None, **needs))
+    fold = Each("mmchain", work, result.__iadd__, scratch=scratch, shared=scratch, encoded=True, entries=most)
+    yield Lane(x, fold.using(along=[(weights, 0, 0)]))
     assert x.stored is not None
     rows, step = np.array(sorted(split), np.int64), max(_PARTIAL_NUMBERS // x.shape[1], 1)
     for start in range(0, len(rows), step):

@@ -93,20 +93,15 @@ class _Gram(Fold[_Piece, Total, np.ndarray]):
 
     def __init__(self, x: Source, dtype: np.dtype) -> None:
         self._dtype, self._wide, self._width = dtype, summing_dtype(dtype), x.shape[1]
-        self._number, self.encoded, self.item = (
-            number_code(x.dtype),
-            has_kernel(x, dtype),
-            self._wide.itemsize,
-        )
+        self._number, self.item = number_code(x.dtype), self._wide.itemsize
+        self.encoded = has_kernel(x, dtype)
         self.key, nbytes = ("gram", dtype), self._width**2 * self.item
         if self._width > _PANEL:  # only on a cluster, to which each piece sends back a whole result
             self.rows = x.block_rows(self.item, _LEAST_ROWS)
             self.span = self.rows * -(-x.shape[0] // (self.rows * _BANDS))
             self.scratch, self.shared = 2 * nbytes, nbytes
         else:
-            self.rows = (
-                x.block_rows(self.item, nbytes=DECODED_BYTES) if x.holds_rows else x.block_rows(self.item)
-            )
+            self.rows = x.block_rows(self.item, nbytes=DECODED_BYTES if x.holds_rows else 0)
             self.scratch = 3 * nbytes + 8 * min(x.shape[0], _PIECE_ROWS) * self.encoded
             self.shared = (2 + _TEMPORARIES) * nbytes
         self.scratch += self.rows * self._width * self.item

@@ -94,8 +94,7 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
         """Whether no piece need be cut along a reduced axis. Within a tile, it is the longest side that is halved."""
         if any(self.domain.hi[axis] > x.tile[axis] for axis in self.axes):
             return False
-        is_worth_dividing = self.domain.size * x.dtype.itemsize > stored.LEAST_PIECE_BYTES
-        if x.major in self.axes and is_worth_dividing and self.window.size <= PIECE_RESULTS:
+        if x.major in self.axes and stored.is_worth_dividing(x) and self.window.size <= PIECE_RESULTS:
             return False
         return max(self.lengths, default=1) ** max(len(x.tile) - len(self.axes), 1) <= PIECE_RESULTS
 

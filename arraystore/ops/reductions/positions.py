@@ -38,13 +38,9 @@ class Position(Reducer):
         shape = [1 if axis in axes else length for axis, length in enumerate(values.shape)]
         lanes, valid = self._ranked(np.moveaxis(values, axes, range(-len(axes), 0)).reshape(*shape, -1))
         at = self._pick(lanes, axis=-1)
-        return (
-            np.take_along_axis(lanes, at[..., None], -1)[..., 0],
-            locate(at),
-            np.asarray(valid.any(-1)),
-            np.full(shape, locate(np.zeros(1, self.dtype))[0]),
-            np.full(shape, lanes.shape[-1]),
-        )
+        best = np.take_along_axis(lanes, at[..., None], -1)[..., 0]
+        first, run = np.full(shape, locate(np.zeros(1, self.dtype))[0]), np.full(shape, lanes.shape[-1])
+        return best, locate(at), np.asarray(valid.any(-1)), first, run
 
     def of_runs(self, values: np.ndarray, starts: np.ndarray, lengths: np.ndarray, locate: Locate) -> State:
         (values, valid), places = self._ranked(values), np.arange(len(values))
@@ -64,13 +60,8 @@ class Position(Reducer):
         pair = np.stack([np.where(is_later, a[0], b[0]), np.where(is_later, b[0], a[0])], -1)
         wins = (in_a == 0) | (self._pick(pair, axis=-1) == is_later)
         run = np.where((in_a == 0) | (a[3] + a[4] == b[3]), a[4] + b[4], a[4])
-        return (
-            np.where(wins, b[0], a[0]),
-            np.where(wins, b[1], a[1]),
-            a[2] | b[2],
-            np.where(in_a == 0, b[3], a[3]),
-            run,
-        )
+        first = np.where(in_a == 0, b[3], a[3])
+        return np.where(wins, b[0], a[0]), np.where(wins, b[1], a[1]), a[2] | b[2], first, run
 
     def finish(self, state: State, count: int) -> np.ndarray:
         if not state[2].all():
