@@ -120,7 +120,7 @@ class NewArray:
             raise UnsupportedError("an iterator is saved as (coordinates, values) batches, which need shape=")
         data = frames.values_of(data) if frames.is_series(data) else filled(data)
         if not assigned.is_sliceable(data):
-            data = np.asarray(filled(np.asanyarray(data)))
+            data = np.asarray(filled(assigned.lossless_array(data, check_dtype(options.get("dtype")))))
         if isinstance(data, Snapshot) and "dtype" not in options and not options.get("sparse"):
             options.setdefault("fill_value", data.schema.fill_value)
         shape, dtype = data.shape, options.pop("dtype", data.dtype)

@@ -1,6 +1,7 @@
 import copy
 import operator
 import pickle
+from collections import deque
 
 import ml_dtypes
 import numpy as np
@@ -245,3 +246,45 @@ def test_saving_streams_within_the_budget(path, tmp_path, layout):
     y = arraystore.save(path, x, name="y", layout=layout, dtype="float32", tile=(100, 100))
     y.append(x)
     assert_bits(y[...], np.tile(np.arange(500, dtype="float32"), (6000, 1)))
+
+
+def saved(path, values, dtype):
+    return arraystore.save(path, values, dtype=dtype)[...]
+
+
+def appended(path, values, dtype):
+    x = arraystore.create(path, (0,), dtype)
+    x.append(values)
+    return x[...]
+
+
+def streamed(path, values, dtype):
+    return arraystore.save(path, [([0, 1], values)], shape=2, dtype=dtype)[...].toarray()
+
+
+@pytest.mark.parametrize("write", [saved, appended, streamed])
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        ([2**53 + 1, 1.0], "i8"),
+        ((-(2**53) - 1, 1 + 0j), "i8"),
+        ([np.int64(2**53 + 1), np.uint64(1)], "i8"),
+        (deque([2**53 + 1, np.float32(1)]), "i8"),
+        ([2**64 - 1, 0], "u8"),
+        (range(2**63 - 1, 2**63 + 1), "u8"),
+    ],
+)
+def test_large_integers_in_a_sequence_are_not_rounded(fast_path, write, values, dtype):
+    assert write(fast_path, values, dtype).tolist() == [int(value.real) for value in values]
+
+
+@pytest.mark.parametrize("write", [saved, appended, streamed])
+@pytest.mark.parametrize("values", [[2**53 + 1, 0.5], [2**53 + 1, np.nan], [2**53 + 1, 1j], [2**63, 1.0]])
+def test_a_sequence_with_large_integers_is_refused_if_a_value_would_change(fast_path, write, values):
+    with pytest.raises(arraystore.InvalidError):
+        write(fast_path, values, "i8")
+
+
+def test_rows_of_different_dtypes_are_not_rounded(fast_path):
+    rows = [np.array([2**53 + 1]), np.array([2.0])]
+    assert saved(fast_path, rows, "i8").tolist() == [[2**53 + 1], [2]]

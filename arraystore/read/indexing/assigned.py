@@ -16,6 +16,7 @@ from arraystore.runtime.errors import InvalidError
 Cast = Callable[[np.ndarray, np.dtype], np.ndarray]
 
 EAGER_CELLS = 4096  # a value this small is cast at once, so that its errors come before any write
+_EXACT = np.float64(1 << 53)  # a float64 holds every integer below this
 
 
 def as_source(value: Any, shape: Shape, dtype: np.dtype) -> Source:
@@ -40,19 +41,19 @@ def exact_source(value: Any, shape: Shape, dtype: np.dtype) -> Source:
     """
     dtype = np.dtype(dtype)
     if isinstance(value, np.ndarray) or not is_sliceable(value):
-        value = _as_array(value, dtype)
+        value = np.asarray(lossless_array(value, dtype))
     return broadcast(value, shape, dtype, exact_cast)
 
 
-def _as_array(value: object, dtype: np.dtype) -> np.ndarray:
-    """`value` in a dtype that loses none of it."""
+def lossless_array(value: object, dtype: np.dtype) -> np.ndarray:
+    """`np.asanyarray(value)`, in a dtype that loses nothing that `dtype` could hold."""
     try:
-        array = np.asarray(value)
+        array = np.asanyarray(value)
     except ValueError as error:
         raise InvalidError(f"the values do not form an array: {error}") from None
-    if dtype.kind in "iu" and array.dtype.kind == "f" and isinstance(value, list | tuple):
-        return np.asarray(value, object)  # NumPy rounds large integers that share a list with a float
-    return array
+    # NumPy rounds large integers that share a list with a float, or with an integer of another signedness.
+    may_be_rounded = dtype.kind in "iu" and array.dtype.kind in "fc" and not hasattr(value, "__array__")
+    return np.asarray(value, object) if may_be_rounded and (abs(array.real) >= _EXACT).any() else array
 
 
 def fill_bytes(fill_value: object, dtype: np.dtype) -> bytes:
@@ -60,7 +61,7 @@ def fill_bytes(fill_value: object, dtype: np.dtype) -> bytes:
     if fill_value is None:
         return bytes(dtype.itemsize)
     try:
-        value = fill_value if is_sliceable(fill_value) else _as_array(fill_value, dtype)
+        value = fill_value if is_sliceable(fill_value) else lossless_array(fill_value, dtype)
         if len(value.shape):
             raise InvalidError(f"it must be a single value, not an array of shape {value.shape}")
         return exact_cast(fetch(value, ()), dtype).tobytes()

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from arraystore.layouts.grid import Grid
 from arraystore.model.dtypes import exact_cast
 from arraystore.model.values import Cells
+from arraystore.read.indexing.assigned import lossless_array
 from arraystore.read.indexing.masks import filled
 from arraystore.read.indexing.selection import Shape
 from arraystore.runtime.errors import InvalidError, UnsupportedError
@@ -53,7 +54,7 @@ def streamed_cells(
 ) -> Iterator[Cells]:
     step = batch_cells(len(shape))
     for coords, values in pairs:
-        coords, values = _coordinates(coords, len(shape)), np.asarray(filled(values))
+        coords, values = _coordinates(coords, len(shape)), np.asarray(lossless_array(filled(values), dtype))
         if values.shape != coords.shape[1:]:
             raise InvalidError(f"a batch has {coords.shape[1]:,} cells but values of shape {values.shape}")
         for start in range(0, len(values), step):  # as copies, since the caller may fill its arrays again
