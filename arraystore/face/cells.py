@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.layouts.grid import Grid
 from arraystore.layouts.trees import BTree
 from arraystore.layouts.trees.keyspace import Order
-from arraystore.model.schema import Schema
+from arraystore.model.schema import ORDERS, Schema
 from arraystore.model.values import Cells
 from arraystore.read.external_sort import Key, sort_cells
 from arraystore.read.snapshot import Snapshot
@@ -18,13 +19,10 @@ from arraystore.runtime.errors import CorruptionError, InvalidError, Unsupported
 from arraystore.write.sessions import access
 from arraystore.write.sessions.session import Session
 from arraystore.write.transaction import Transaction
-from indexes.keys import comparable, interleave, round_robin, widths
 from indexes.linearizations import MAX_KEYS, Checked
 
-Batch = tuple[np.ndarray, np.ndarray]
 
-
-def cells(session: Session, name: str, order: object) -> Iterator[Batch]:
+def cells(session: Session, name: str, order: object) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Not a generator, so that the order is checked and the version fixed before the first batch is asked for."""
     key = None if order is None else _key(order, session.entry(name).schema)
     txn = session.current()
@@ -35,7 +33,9 @@ def cells(session: Session, name: str, order: object) -> Iterator[Batch]:
         return _batches(access.whole(session, name), order, key, txn if draft else None)
 
 
-def _batches(snapshot: Snapshot, order: object, key: Key | None, txn: Transaction | None) -> Iterator[Batch]:
+def _batches(
+    snapshot: Snapshot, order: object, key: Key | None, txn: Transaction | None
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     schema, root, layout = snapshot.schema, snapshot.root, snapshot.layout
     if root is None or not schema.domain.size:
         return
@@ -78,11 +78,8 @@ def _key(order: Any, schema: Schema) -> Key:
                 'order must be None, "row", "column", "z", a registered name, a BTree or a linearization, '
                 f"not {order!r}"
             )
-    elif order in ("row", "column", "z"):
-        bits = widths(extent)
-        axes = range(len(bits))[:: -1 if order == "row" else 1]
-        pattern = round_robin(bits) if order == "z" else tuple(a for a in axes for _ in range(bits[a]))
-        return partial(_interleaved, pattern)
+    elif order in ORDERS:
+        return partial(Grid.of_cells(schema.rank, order).keys, hi=extent)
     elif order in ("blocked", "interleaved"):
         raise InvalidError(
             f"order {order!r} has settings; pass arraystore.BTree(linearization={order!r}, ...)"
@@ -94,10 +91,6 @@ def _key(order: Any, schema: Schema) -> Key:
             'this order needs keys of over 63 bits; only "row", "column" and "z" have no limit'
         )
     return partial(_linear, Checked(order))
-
-
-def _interleaved(pattern: tuple[int, ...], coords: np.ndarray) -> np.ndarray:
-    return comparable(interleave(list(coords), pattern))
 
 
 def _linear(order: Checked, coords: np.ndarray) -> np.ndarray:

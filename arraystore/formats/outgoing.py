@@ -13,8 +13,8 @@ from arraystore.layouts.grid import TILE_BYTES, Grid
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
 from arraystore.read.catalog.options import check_tile
-from arraystore.read.retiler import Shape, block_bytes, cut, grown
-from arraystore.runtime import budget
+from arraystore.read.retiler import Shape, cut, grown
+from arraystore.runtime import allowances, budget
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Advance
@@ -81,7 +81,7 @@ class Outgoing:
         while (
             given is None
             and self.nnz is None
-            and math.prod(lengths) * item > min(TILE_BYTES, 2 * block_bytes())
+            and math.prod(lengths) * item > min(TILE_BYTES, 2 * allowances.BLOCK())
         ):
             axis = next(axis for axis in axes if lengths[axis] > 1)
             lengths[axis] = -(-lengths[axis] // 2)
@@ -141,7 +141,7 @@ class Outgoing:
                     self.advance(cells.nbytes)
         elif domain.size:
             block = grown(
-                ones, domain.shape, max(block_bytes() // batch_cells(len(ones)), self.dtype.itemsize)
+                ones, domain.shape, max(allowances.BLOCK() // batch_cells(len(ones)), self.dtype.itemsize)
             )
             for region, values in self._read(cut(domain, block), block):
                 if len(cells := Cells.of_entries(region.lo, values)):

@@ -34,11 +34,12 @@ def cuts(refs: Refs, limit: int) -> list[slice]:
 def each_batch(
     blocks: Blocks,
     refs: Refs,
-    work: Callable[[Held, slice], object],
+    tasks: np.ndarray,
+    work: Callable[[tuple, np.ndarray], object],
     sweep: Sweep | None,
     out_bytes: int | None,
 ) -> None:
-    """Hold the pages a batch at a time, and call `work` with them and their positions in `refs`.
+    """Hold the pages a batch at a time, and call `work` with them and their rows of `tasks`.
 
     Given the size of the result they fill, batches may run in parallel. Otherwise they run in order, and
     are cut the same way whatever the budget and the pool hold. If `refs` is a matrix, each row's pages stay together.
@@ -55,7 +56,7 @@ def each_batch(
         )
     elif out_bytes <= BATCH_BYTES:
         with blocks.hold(refs.ravel(), sweep) as pages:
-            work(pages, slice(None))
+            work(pages.native, tasks)
         return
     else:
         step = max(len(refs) * BATCH_BYTES // out_bytes, 1)
@@ -63,7 +64,7 @@ def each_batch(
 
     def run(part: slice) -> None:
         with blocks.hold(refs[part].ravel(), sweep) as pages:
-            work(pages, part)
+            work(pages.native, tasks[part])
 
     _run_ahead(blocks, refs if absent > 1 else None, parts, run, parallel)
 
@@ -97,7 +98,7 @@ def admit_passed(blocks: Blocks, tiles: Held, sweep: Sweep | None) -> None:
             passed.discard(ref.tobytes())
             pages = np.frombuffer(tiles.view(index)[: int(ref["children"]) * REF.itemsize].tobytes(), REF)
             with suppress(CorruptionError):  # a read that needs the damaged page will report it
-                each_batch(blocks, pages, lambda held, part: None, sweep, 0)
+                each_batch(blocks, pages, pages, lambda held, tasks: None, sweep, 0)
 
 
 def _run_ahead(

@@ -44,9 +44,13 @@ class Grid:
     cell_order: str
     bits: tuple[int, ...] = ()  # an interleaving that takes the place of Z order's, over tiles of one cell
 
+    @staticmethod
+    def of_cells(rank: int, order: str = "row") -> "Grid":
+        """The grid whose global order is just `order`."""
+        return Grid((1,) * rank, order, order)
+
     def space_tile(self, point: Sequence[int]) -> Region:
-        lo = tuple(i - i % n for i, n in zip(point, self.tile, strict=True))
-        return Region(lo, tuple(a + n for a, n in zip(lo, self.tile, strict=True)))
+        return Region.of_grid(point, self.tile)
 
     def span(self, region: Region) -> Region:
         """The space tiles that a region meets, by their positions in the grid."""
@@ -89,7 +93,7 @@ class Grid:
             return halves
         corner = self.space_tile(region.lo).lo
         back = tuple(-i for i in corner)
-        halves = Grid((1,) * len(corner), self.cell_order, self.cell_order).halves(region.moved(back))
+        halves = Grid.of_cells(len(corner), self.cell_order).halves(region.moved(back))
         assert halves
         return halves[0].moved(corner), halves[1].moved(corner)
 

@@ -8,7 +8,7 @@ from arraystore.layouts.grid import Grid
 from arraystore.layouts.protocol import Layer, at_most, compose
 from arraystore.layouts.tiles import DENSE_CELLS, SPARSE_CELLS, DenseTiles, tile_tables
 from arraystore.model.schema import Schema
-from arraystore.model.selection import Outer, Picks, Region
+from arraystore.model.selection import Outer, Picks, Region, indices_at
 from arraystore.model.values import Cells
 from arraystore.storage.pool import Sweep
 
@@ -32,11 +32,7 @@ def listed(layer: Layer, sweep: Sweep | None) -> Iterator[Cells]:
         values = compose([layer.over(part, slice(index, index + 1))], part, layer.schema, sweep)
         cells = Cells.of_entries((0,) * len(axes), values)
         for places, axis in zip(cells.coords, part.axes, strict=True):
-            if isinstance(axis, range):
-                places *= axis.step if len(axis) > 1 else 1
-                places += axis.start
-            else:
-                places[:] = axis.indices[places]
+            places[:] = indices_at(axis).take(places)
         yield cells
 
 
@@ -46,10 +42,13 @@ def windows(
     selection: Outer,
     limit: int,
     sweep: Sweep | None,
+    painted: Schema | None = None,
 ) -> Iterator[tuple[Region, Cells]]:
     """Disjoint regions in global order, each with the newest values of up to `limit` stored cells, sorted.
 
     Empty space is never visited: a window shrinks to the box around its tiles before it is cut.
+    Dense tiles may hide older cells if the array is dense, so given its schema as `painted`, windows that meet
+    any are painted instead of listed. That needs a selection without gaps.
     """
     waiting = [selection.bounds()] if selection.size else []
     while waiting:
@@ -67,7 +66,13 @@ def windows(
         else:
             expected = sum(layer.least_cells(window) for layer in layers)
         batches = None
-        if expected <= limit or window.size == 1:
+        if painted and any(layer.dense for layer in layers):
+            if window.size <= limit:
+                part = window.selection()
+                batches = [
+                    Cells.of_entries(window.lo, compose(layers_of(part), part, painted, sweep), painted.fill)
+                ]
+        elif expected <= limit or window.size == 1:
             batches = at_most(
                 (batch for layer in layers for batch in listed(layer, sweep)),
                 limit if window.size > 1 else len(layers),

@@ -11,7 +11,7 @@ import numpy as np
 from arraystore.layouts.batches import BATCH_BYTES, each_batch
 from arraystore.model.schema import Schema
 from arraystore.runtime.errors import CorruptionError, InvalidError, UnsupportedError
-from arraystore.storage.blocks import Blocks, Held
+from arraystore.storage.blocks import Blocks
 from arraystore.storage.pool import Sweep
 from arraystore.storage.refs import REF, Refs
 from arraystore.tiles.dense import bitplanes
@@ -92,7 +92,7 @@ def visit_planes(
         if not len(tasks):
             return
 
-        def on_pages(pages: Held, part: slice) -> None:
-            work(PlaneBatch(tiles.native, boxes, pages.native, tasks[part], packed, bits))
+        def on_pages(pages: tuple, own: np.ndarray) -> None:
+            work(PlaneBatch(tiles.native, boxes, pages, own, packed, bits))
 
-        each_batch(blocks, needed.reshape(len(tasks), -1), on_pages, sweep, out_bytes)
+        each_batch(blocks, needed.reshape(len(tasks), -1), tasks, on_pages, sweep, out_bytes)

@@ -42,8 +42,7 @@ class Blank:
     schema: Schema
 
     def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
-        lengths = tuple(len(range(length)[part]) for length, part in zip(self.shape, key, strict=True))
-        return np.broadcast_to(self.schema.filled(()), lengths)
+        return np.broadcast_to(self.schema.filled(()), Region.whole(self.shape).part(key).shape)
 
 
 @runtime_checkable
@@ -118,9 +117,8 @@ class Layout(Protocol):
     ) -> Iterator[tuple[Region, Ref]]:
         """Every stored tile, with a box around its cells. `damaged` is told of unreadable parts of the index."""
 
-    def regions_to_overwrite(self, root: Ref, bad: Collection[Ref | None]) -> list[Region] | None:
-        """Boxes that replace every damaged block without reading one. None if its tiles follow the grid."""
-        return None
+    def regions_to_overwrite(self, root: Ref, bad: Collection[Ref | None]) -> list[Region]:
+        """Boxes that, written in this order, replace every damaged block without reading one."""
 
 
 def check_setting(option: str, value: object, least: int, most: int) -> None:

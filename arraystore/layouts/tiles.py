@@ -63,22 +63,11 @@ def _on_batch(
     work: Callable[[Batch], object],
     tiles: Held,
     boxes: np.ndarray,
-    tasks: np.ndarray,
     packed: np.ndarray,
-    pages: Held,
-    part: slice,
-) -> None:
-    work(Batch(tiles.native, boxes, pages.native, tasks[part], packed))
-
-
-def _on_pages(
-    work: Callable[[tuple, tuple, np.ndarray], object],
-    tiles: Held,
+    pages: tuple,
     tasks: np.ndarray,
-    pages: Held,
-    part: slice,
 ) -> None:
-    work(tiles.native, pages.native, tasks[part])
+    work(Batch(tiles.native, boxes, pages, tasks, packed))
 
 
 def located(found: tuple[bytes, bytes]) -> tuple[Refs, np.ndarray]:
@@ -115,10 +104,7 @@ class _Tiles:
         """The region whose every page the selection needs, if there is one and the pages are in a bucket."""
         if not self.blocks.files.remote or not isinstance(selection, Outer) or has_planes(self.schema):
             return None
-        spans = [axis for axis in selection.axes if isinstance(axis, range) and axis.step == 1]
-        if len(spans) != self.schema.rank:
-            return None
-        return Region(tuple(axis.start for axis in spans), tuple(axis.stop for axis in spans))
+        return selection.as_region() if len(selection.axes) == self.schema.rank else None
 
 
 class DenseTiles(_Tiles):
@@ -183,7 +169,7 @@ class DenseTiles(_Tiles):
                     read_in_place(self.blocks, needed.take(chosen), direct, offsets[chosen])
                     needed, tasks = np.delete(needed, chosen), np.delete(tasks, chosen, axis=0)
                 each_batch(
-                    self.blocks, needed, partial(_on_batch, work, tiles, boxes, tasks, packed), sweep, share
+                    self.blocks, needed, tasks, partial(_on_batch, work, tiles, boxes, packed), sweep, share
                 )
 
     def fetch_planes(self, bits: int, sweep: Sweep | None) -> None:
@@ -201,19 +187,15 @@ class DenseTiles(_Tiles):
     def _paint_z(self, row: np.ndarray, out: np.ndarray, sweep: Sweep | None) -> None:
         """A Z-ordered tile is stored as one long vector."""
         region = Region.of_row(row, self.schema.rank)
-        assert isinstance(self.selection, Outer | Points)
         offsets, places = self.selection.inside(region)
-        outer = isinstance(self.selection, Outer)
-        positions = z_positions(region.shape)[np.ix_(*offsets) if outer else tuple(offsets)]
+        positions = z_positions(region.shape)[offsets]
         first, end = int(positions.min()), int(positions.max()) + 1
         thin = positions.size * 32 < end - first
         wanted = Points(positions.reshape(1, -1).astype(np.int64)) if thin else Outer([range(first, end)])
         values = np.empty(wanted.size, out.dtype)
         vector = np.concatenate([[0, region.size], row[TILES:]])[None]
         DenseTiles(self.blocks, self.schema, vector, wanted)._gather(wanted, values, sweep)
-        out[np.ix_(*places) if outer else places] = (
-            values.reshape(positions.shape) if thin else values[positions - first]
-        )
+        out[places] = values.reshape(positions.shape) if thin else values[positions - first]
 
 
 class SparseTiles(_Tiles):
@@ -228,27 +210,26 @@ class SparseTiles(_Tiles):
         return int(self.table[inside(self.table, region), SPARSE_CELLS].sum())
 
     def paint(self, out: np.ndarray, sweep: Sweep | None) -> None:
-        for refs, _ in self._groups(self._wanted_from_bucket(self.selection)):
-            self._paint_group(refs, as_bytes(out), sweep)
+        packed, raw, item = self.selection.packed, as_bytes(out), self.schema.dtype.itemsize
+        self.visit(
+            lambda tiles, pages, tasks: kernels.paint(tiles, pages, tasks, packed, raw, item), sweep, len(raw)
+        )
 
-    def _paint_group(self, refs: Refs, raw: np.ndarray, sweep: Sweep | None) -> None:
-        packed, item = self.selection.packed, self.schema.dtype.itemsize
-        with self.blocks.hold(refs, sweep) as tiles:
-            needed, tasks = located(kernels.locate_cells(tiles.native, packed))
-            each_batch(
-                self.blocks,
-                needed,
-                lambda pages, part: kernels.paint(tiles.native, pages.native, tasks[part], packed, raw, item),
-                sweep,
-                min(len(raw), len(needed) << 16),
-            )
+    def visit(
+        self,
+        work: Callable[[tuple, tuple, np.ndarray], object],
+        sweep: Sweep | None,
+        out_bytes: int | None = None,
+    ) -> None:
+        """Call `work` with held tiles, a batch of the pages that the selection needs, and their tasks.
 
-    def visit(self, work: Callable[[tuple, tuple, np.ndarray], object], sweep: Sweep | None) -> None:
-        """Call `work` with held tiles, a batch of the pages that the selection needs, and their tasks, in order."""
-        for refs, _ in self._groups():
+        The calls come in order, unless the size of a result that they fill is given.
+        """
+        for refs, _ in self._groups(None if out_bytes is None else self._wanted_from_bucket(self.selection)):
             with self.blocks.hold(refs, sweep) as tiles:
                 needed, tasks = located(kernels.locate_cells(tiles.native, self.selection.packed))
-                each_batch(self.blocks, needed, partial(_on_pages, work, tiles, tasks), sweep, None)
+                share = out_bytes and min(out_bytes, len(needed) << 16)
+                each_batch(self.blocks, needed, tasks, partial(work, tiles.native), sweep, share)
 
     def cells(self, sweep: Sweep | None) -> Iterator[Cells]:
         packed, dtype = self.selection.packed, self.schema.dtype

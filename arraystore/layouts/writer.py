@@ -46,8 +46,11 @@ class TileWriter:
         self._chooser = Chooser(schema.encoding)
         self._codecs: dict[tuple[int, int], tuple[Codec | None, int]] = {}  # and how often each was used
 
-    def dense(self, region: Region, values: np.ndarray) -> np.ndarray:
-        return self._store(self._prepare_dense(region, values))
+    def rewritten(self, box: Region, content: np.ndarray | Cells) -> np.ndarray | None:
+        """Store what is left of a tile: the values of a box, or cells. None if no cell is left."""
+        if isinstance(content, np.ndarray):
+            return self._store(self._prepare_dense(box, content))
+        return self.sparse(content, lasting=True) if len(content) else None
 
     def sparse(self, cells: Cells, *, lasting: bool) -> np.ndarray:
         """Updates that will soon be merged are not `lasting`, and not worth an automatic codec's time."""

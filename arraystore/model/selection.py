@@ -41,6 +41,12 @@ class Region(NamedTuple):
         """The bounding box of (rank, n) coordinates."""
         return Region(tuple(coords.min(axis=1).tolist()), tuple((coords.max(axis=1) + 1).tolist()))
 
+    @staticmethod
+    def of_grid(cell: Sequence[int], sides: Sequence[int]) -> "Region":
+        """The box that holds a cell, in a grid of equal boxes that starts at zero."""
+        lo = tuple(i - i % n for i, n in zip(cell, sides, strict=True))
+        return Region(lo, tuple(a + n for a, n in zip(lo, sides, strict=True)))
+
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple([n if n > 0 else 0 for n in map(sub, self.hi, self.lo)])
@@ -58,6 +64,11 @@ class Region(NamedTuple):
     def slices(self, origin: Sequence[int]) -> tuple[slice, ...]:
         """The key of this region in an array whose first cell is at `origin`."""
         return tuple(map(slice, map(sub, self.lo, origin), map(sub, self.hi, origin)))
+
+    def part(self, key: Sequence[slice]) -> "Region":
+        """The cells that one step-1 slice for each axis picks, counted from this region's corner."""
+        axes = [axis[item] for axis, item in zip(self.ranges(), key, strict=True)]
+        return Region(tuple(axis.start for axis in axes), tuple(axis.stop for axis in axes))
 
     def meet(self, other: "Region") -> "Region":
         return Region(tuple(map(max, self.lo, other.lo)), tuple(map(min, self.hi, other.hi)))
@@ -107,6 +118,22 @@ class Picks(NamedTuple):
 Axis = range | Picks
 
 
+def positions_between(axis: Axis, lo: int, hi: int) -> slice:
+    """Where an axis's ascending indices are at least `lo` and below `hi`."""
+    if isinstance(axis, range):
+        return slice(*(len(range(axis.start, min(bound, axis.stop), axis.step)) for bound in (lo, hi)))
+    return slice(*axis.indices.searchsorted([lo, hi]).tolist())
+
+
+def indices_at(axis: Axis, positions: slice = slice(None)) -> np.ndarray:
+    if not isinstance(axis, range):
+        return axis.indices[positions]
+    part = axis[
+        positions
+    ]  # np.arange would compute its length in floating point, and a lone step may be huge
+    return np.arange(len(part)) * (part.step if len(part) > 1 else 1) + part.start
+
+
 class Selection:
     """What kernels need to know of a read: `packed` is the Selection of kernels/model/selection.hpp."""
 
@@ -117,6 +144,10 @@ class Selection:
 
     def reversed(self) -> "Selection":
         """The same cells, bound for the same places, in an array whose axes are reversed."""
+        raise NotImplementedError
+
+    def inside(self, region: Region) -> tuple[tuple[np.ndarray, ...], tuple[np.ndarray, ...]]:
+        """The selected cells in a region, as a key to the region's values and as a key to the result."""
         raise NotImplementedError
 
     def overlapping(self, table: np.ndarray) -> np.ndarray:
@@ -180,16 +211,17 @@ class Outer(Selection):
         lists = [axis if isinstance(axis, range) else axis.indices for axis in self.axes]
         return Region(tuple(int(a[0]) for a in lists), tuple(int(a[-1]) + 1 for a in lists))
 
+    def as_region(self) -> Region | None:
+        """None unless every axis is a range without gaps."""
+        runs = [a for a in self.axes if isinstance(a, range) and (a.step == 1 or len(a) == 1)]
+        if len(runs) < len(self.axes):
+            return None
+        return Region(tuple(a.start for a in runs), tuple(a.start + len(a) for a in runs))
+
     def within(self, region: Region) -> "Outer":
         """The selected cells that lie in a region, in ascending order."""
-        axes: list[Axis] = []
-        for axis, lo, hi in zip(self.axes, region.lo, region.hi, strict=True):
-            if isinstance(axis, range):
-                begin, end = (len(range(axis.start, min(bound, axis.stop), axis.step)) for bound in (lo, hi))
-                axes.append(axis[begin:end])
-            else:
-                axes.append(Picks(axis.indices[slice(*axis.indices.searchsorted([lo, hi]))]))
-        return Outer(axes)
+        parts = zip(self.axes, map(positions_between, self.axes, *region), strict=True)
+        return Outer([a[part] if isinstance(a, range) else Picks(a.indices[part]) for a, part in parts])
 
     def holds(self, coords: np.ndarray) -> np.ndarray:
         """Which of these (rank, n) cells are selected."""
@@ -203,20 +235,14 @@ class Outer(Selection):
                 held &= axis.indices.take(axis.indices.searchsorted(index), mode="clip") == index
         return held
 
-    def inside(self, region: Region) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """For each axis, the selected indices in a region, counted from its corner, and their places."""
+    def inside(self, region: Region) -> tuple[tuple[np.ndarray, ...], tuple[np.ndarray, ...]]:
         offsets, places = [], []
         for axis, lo, hi in zip(self.axes, region.lo, region.hi, strict=True):
-            if isinstance(axis, range):
-                begin, end = (len(range(axis.start, min(bound, axis.stop), axis.step)) for bound in (lo, hi))
-                part = axis[begin:end]
-                offsets.append(np.arange(len(part)) * (part.step if len(part) > 1 else 1) + (part.start - lo))
-                places.append(np.arange(begin, end))
-            else:
-                begin, end = axis.indices.searchsorted([lo, hi]).tolist()
-                offsets.append(axis.indices[begin:end] - lo)
-                places.append(np.arange(begin, end) if axis.places is None else axis.places[begin:end])
-        return offsets, places
+            part = positions_between(axis, lo, hi)
+            moved = None if isinstance(axis, range) else axis.places
+            offsets.append(indices_at(axis, part) - lo)
+            places.append(np.arange(part.start, part.stop) if moved is None else moved[part])
+        return np.ix_(*offsets), np.ix_(*places)
 
 
 class Points(Selection):
@@ -236,9 +262,8 @@ class Points(Selection):
     def reversed(self) -> "Points":
         return Points(self.coords[::-1], self.places)
 
-    def inside(self, region: Region) -> tuple[np.ndarray, np.ndarray]:
-        """The points in a region, counted from its corner, and their places."""
+    def inside(self, region: Region) -> tuple[tuple[np.ndarray, ...], tuple[np.ndarray, ...]]:
         begin, end = self.coords[0].searchsorted([region.lo[0], region.hi[0]]).tolist()
         offsets = self.coords[:, begin:end] - np.array(region.lo)[:, None]
         kept = np.flatnonzero(((offsets >= 0) & (offsets < np.array(region.shape)[:, None])).all(axis=0))
-        return offsets[:, kept], kept + begin if self.places is None else self.places[kept + begin]
+        return tuple(offsets[:, kept]), (kept + begin if self.places is None else self.places[kept + begin],)

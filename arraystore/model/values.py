@@ -1,5 +1,6 @@
 """The two shapes that written data takes: a dense box, or scattered cells."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -29,6 +30,22 @@ class Sliceable(Protocol):
     def dtype(self) -> np.dtype: ...
 
     def __getitem__(self, key: tuple[slice, ...], /) -> Any: ...
+
+
+@dataclass(frozen=True)
+class OnDemand:
+    """The values of a region, of which `read` is asked for a part at a time. If `sequential`, by one thread only."""
+
+    read: Callable[[Region], np.ndarray]
+    region: Region
+    sequential: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.region.shape
+
+    def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
+        return self.read(self.region.part(key))
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +84,9 @@ class Cells:
 
     def part(self, start: int, stop: int) -> "Cells":
         return Cells(np.ascontiguousarray(self.coords[:, start:stop]), self.values[start:stop])
+
+    def runs(self, length: int) -> "Iterator[Cells]":
+        return (self.part(start, start + length) for start in range(0, len(self), length))
 
     def where(self, mask: np.ndarray) -> "Cells":
         return self if mask.all() else self.take(np.flatnonzero(mask))

@@ -30,7 +30,7 @@ def sort_cells(batches: Iterable[Cells], key: Key, dtype: np.dtype, limit: int) 
     blocks: Iterable[np.ndarray] = ()
     count, runs = 0, None
     try:
-        for cells in chain.from_iterable(map(partial(_at_most, limit), batches)):
+        for cells in chain.from_iterable(map(partial(Cells.runs, length=limit), batches)):
             if held and count + len(cells) > limit:
                 runs = runs or _Runs(held[0].dtype)
                 runs.add([_sorted(held)])
@@ -53,10 +53,6 @@ def sort_cells(batches: Iterable[Cells], key: Key, dtype: np.dtype, limit: int) 
     finally:
         # A traceback must not keep the file. Nothing is called here: after a `break`, Ctrl-C in a call would be lost.
         runs, blocks = None, ()
-
-
-def _at_most(limit: int, cells: Cells) -> Iterator[Cells]:
-    return (cells.part(start, start + limit) for start in range(0, len(cells), limit))
 
 
 def _records(cells: Cells, key: Key) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.model.selection import Outer, Points, Region, Selection
+from arraystore.model.selection import Outer, Region, Selection
 from arraystore.model.values import Box, Cells, Write
 from arraystore.storage.pool import Sweep
 from arraystore.tiles.numbers import as_bytes
@@ -35,12 +35,10 @@ class PendingLayer:
             kernels.paint_sorted(
                 write.coords, as_bytes(write.values), selection.packed, as_bytes(out), out.itemsize
             )
-        elif isinstance(selection, Outer):
+        else:
+            assert isinstance(write.values, np.ndarray)
             offsets, places = selection.inside(write.region)
-            out[np.ix_(*places)] = _values(write)[np.ix_(*offsets)]
-        elif isinstance(selection, Points):
-            points, positions = selection.inside(write.region)
-            out[positions] = _values(write)[tuple(points)]
+            out[places] = write.values[offsets]
 
     def cells(self, sweep: Sweep | None) -> Iterator[Cells]:
         cells, selection = self._write, self._selection
@@ -55,8 +53,3 @@ class PendingLayer:
     @staticmethod
     def _table(box: Box) -> np.ndarray:
         return np.array([(*box.lo, *box.hi)], np.int64)
-
-
-def _values(box: Box) -> np.ndarray:
-    assert isinstance(box.values, np.ndarray)
-    return box.values

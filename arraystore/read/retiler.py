@@ -18,6 +18,7 @@ from arraystore.runtime.workers import ordered_map
 from arraystore.storage.disk.files import failure
 from arraystore.storage.disk.local import scratch_folder
 from arraystore.storage.disk.scratch import ScratchFile
+from arraystore.tiles.numbers import as_bytes
 
 Shape = tuple[int, ...]
 Read = Callable[[Region], np.ndarray]
@@ -44,13 +45,7 @@ class Chunked:
     def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
         if not self.shape:
             return self.read(Region.whole((1,))).reshape(())
-        return self.read(region_of(key, self.shape))
-
-
-def region_of(key: tuple[slice, ...], shape: Shape, lo: Shape | None = None) -> Region:
-    """The region that step-1 slices pick from a box of `shape` at `lo`."""
-    axes = [range(a, a + n)[part] for part, n, a in zip(key, shape, lo or (0,) * len(shape), strict=True)]
-    return Region(tuple(axis.start for axis in axes), tuple(axis.stop for axis in axes))
+        return self.read(Region.whole(self.shape).part(key))
 
 
 def cut(region: Region, steps: Sequence[int]) -> Iterator[Region]:
@@ -62,16 +57,11 @@ def cut(region: Region, steps: Sequence[int]) -> Iterator[Region]:
         yield Region(corner, tuple(a + n for a, n in zip(corner, steps, strict=True))).meet(region)
 
 
-def block_bytes() -> int:
-    """How much to move at a time."""
-    return allowances.BLOCK()
-
-
 def grown(chunks: Sequence[int], extent: Sequence[int], item: int) -> Shape:
-    """Whole chunks that make up about `block_bytes`, taken along the last axes first."""
+    """Whole chunks that make up about one `BLOCK` allowance, taken along the last axes first."""
     block = list(chunks)
     for axis in reversed(range(len(block))):
-        room = block_bytes() // (math.prod(map(min, block, extent)) * item)
+        room = allowances.BLOCK() // (math.prod(map(min, block, extent)) * item)
         block[axis] *= max(min(room, -(-extent[axis] // block[axis])), 1)
     return tuple(block)
 
@@ -100,15 +90,6 @@ def retiled(read: Read, region: Region, dtype: np.dtype, chunks: Shape, tile: Sh
     if whole_rows and band_bytes <= allowances.UNSPLIT():
         return _Bands(read, region, dtype, chunks, band_bytes)
     return read if times <= _CHEAPER_THAN_A_FILE else Staged(read, region, dtype, chunks, tile, folder)
-
-
-def retiled_snapshot(snapshot: Snapshot, region: Region, tile: Shape, folder: str) -> Read:
-    """Like `retiled`, for a stored array, and safe across threads."""
-
-    def read(part: Region) -> np.ndarray:
-        return snapshot.read(part.ranges())
-
-    return staged(read, region, snapshot.dtype, page_shape(snapshot), snapshot.encoded_bytes, tile, folder)
 
 
 def staged(
@@ -166,7 +147,7 @@ class Staged:
     ) -> None:
         self._region, self._dtype = region, dtype
         # Tiny tiles are grouped, or the file would be written a few bytes at a time.
-        small = math.prod(map(min, tile, region.shape)) * dtype.itemsize < block_bytes() // 8
+        small = math.prod(map(min, tile, region.shape)) * dtype.itemsize < allowances.BLOCK() // 8
         self._tile = grown(tile, region.hi, dtype.itemsize * 8) if small else tile
         self._block = grown(chunks, region.hi, dtype.itemsize)
         nbytes = math.prod(map(min, self._block, region.shape)) * dtype.itemsize
@@ -177,7 +158,13 @@ class Staged:
             def write(found: tuple[Region, np.ndarray]) -> None:
                 block, values = found
                 for piece in cut(block, self._tile):
-                    self._write(piece, np.ascontiguousarray(values[piece.slices(block.lo)]), folder)
+                    data = as_bytes(np.ascontiguousarray(values[piece.slices(block.lo)])).data
+                    try:
+                        self._file.write(data, self._place(piece.lo)[1])
+                    except OSError as error:
+                        raise failure(
+                            error.errno or 0, "write a temporary copy of the array in", folder
+                        ) from None
 
             # This thread decodes the next block while others write the last.
             for _ in ordered_map(
@@ -189,30 +176,18 @@ class Staged:
         """Safe across threads."""
         out = np.empty(wanted.shape, self._dtype)
         for part in cut(wanted, self._tile):
-            tile = _box_at(part.lo, self._tile).meet(self._region)
-            start = _cells_before(tile, self._region)
             for shared in cut(part, self._block):
-                piece = _box_at(shared.lo, self._block).meet(tile)
-                offset = (start + _cells_before(piece, tile)) * out.itemsize
+                piece, offset = self._place(shared.lo)
                 data = self._file.read(piece.size * out.itemsize, offset)
                 values = np.frombuffer(data, self._dtype).reshape(piece.shape)
                 out[shared.slices(wanted.lo)] = values[shared.slices(piece.lo)]
         return out
 
-    def _write(self, piece: Region, values: np.ndarray, folder: str) -> None:
-        try:
-            self._file.write(values.reshape(-1).view(np.uint8).data, self._offset(piece))
-        except OSError as error:
-            raise failure(error.errno or 0, "write a temporary copy of the array in", folder) from None
-
-    def _offset(self, piece: Region) -> int:
-        tile = _box_at(piece.lo, self._tile).meet(self._region)
-        return (_cells_before(tile, self._region) + _cells_before(piece, tile)) * self._dtype.itemsize
-
-
-def _box_at(point: Shape, steps: Shape) -> Region:
-    lo = tuple(a - a % n for a, n in zip(point, steps, strict=True))
-    return Region(lo, tuple(a + n for a, n in zip(lo, steps, strict=True)))
+    def _place(self, cell: Shape) -> tuple[Region, int]:
+        """The cells that share both a tile and a block with this one, and where in the file they begin."""
+        tile = Region.of_grid(cell, self._tile).meet(self._region)
+        piece = Region.of_grid(cell, self._block).meet(tile)
+        return piece, (_cells_before(tile, self._region) + _cells_before(piece, tile)) * self._dtype.itemsize
 
 
 def _cells_before(part: Region, whole: Region) -> int:

@@ -180,11 +180,11 @@ class Window:
         return self.region.shape
 
     def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
-        return self.snapshot.read([axis[part] for axis, part in zip(self.region.ranges(), key, strict=True)])
+        return self.snapshot.read(self.region.part(key).ranges())
 
     def stored_tile(self, target: Region) -> np.ndarray | None:
         """The row of a tile that already holds exactly what `target` should, so that it need not be written again."""
-        ranges = [axis[part] for axis, part in zip(self.region.ranges(), target.slices(self.lo), strict=True)]
+        ranges = self.region.part(target.slices(self.lo)).ranges()
         layers = self.snapshot.layers(Outer(ranges))
         newest = layers[-1] if layers and self.same_order else None
         if not isinstance(newest, DenseTiles) or len(newest.table) > 1:

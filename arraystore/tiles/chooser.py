@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from arraystore.model.lossy import Lossy
 from arraystore.storage.codecs import choose_codec
 from arraystore.tiles import lossy
 from arraystore.tiles.columns import Planner
@@ -85,7 +86,7 @@ class Chooser:
     def encode_rounded(
         self,
         matrix: np.ndarray,
-        settings: lossy.Lossy,
+        settings: Lossy,
         fill: bytes,
         place: lossy.Placement,
         *,

@@ -6,13 +6,12 @@ from arraystore.model.values import Cells
 from arraystore.storage.refs import REF
 from arraystore.tiles import columns, lossy
 from arraystore.tiles.dense import bitplanes, delta, dictionary, frame, packed, plain, toc
-from arraystore.tiles.sparse import coo, matrices, tensors
+from arraystore.tiles.sparse import alto, coo, hicoo, matrices
 from arraystore.tiles.tile import (
     HEADER_BYTES,
     DenseEncoding,
     Encoded,
     Header,
-    SparseEncoding,
     ValueFunction,
 )
 
@@ -25,10 +24,11 @@ DENSE: dict[str, DenseEncoding] = {
     "delta": delta,
     "toc": toc,
 }
-SPARSE: dict[str, SparseEncoding] = {**matrices.ENCODINGS, **tensors.ENCODINGS}
+_KEYED = {"alto": alto, "hicoo": hicoo}  # these follow the array's bit interleaving
+SPARSE = matrices.ENCODINGS | _KEYED
 
-NAMES = {encoding.ID: name for name, encoding in (DENSE | SPARSE | lossy.ENCODINGS).items()}
-NAMES[bitplanes.ID] = bitplanes.NAME
+NAMES = {encoding.ID: name for name, encoding in (DENSE | SPARSE).items()}
+NAMES |= {**lossy.NAMES, bitplanes.ID: bitplanes.NAME}
 
 
 def map_tile(block: np.ndarray, children: int, dtype: np.dtype, function: ValueFunction) -> bytes | None:
@@ -45,9 +45,9 @@ def map_tile(block: np.ndarray, children: int, dtype: np.dtype, function: ValueF
     )
 
 
-def encode_sparse(cells: Cells, option: str = "coo", bits: tuple[int, ...] = ()) -> Encoded:
-    if option in tensors.ENCODINGS:
-        return tensors.encode(cells, option, bits)
+def encode_sparse(cells: Cells, option: str, bits: tuple[int, ...]) -> Encoded:
+    if option in _KEYED:
+        return _KEYED[option].encode(cells, bits)
     if option == "coo" or len(cells.coords) != 2:
         return coo.encode(cells)
     return matrices.encode(cells, "auto" if option in DENSE else option)

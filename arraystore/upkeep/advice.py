@@ -5,10 +5,8 @@ from dataclasses import dataclass
 
 from arraystore.read.head import Head
 from arraystore.storage.cleanup.vacuum import has_locks, vacuum
-from arraystore.storage.disk.files import MissingError
 from arraystore.storage.history.repository import Repository
-from arraystore.storage.history.tags import keeping_tags, list_tags, tag_path
-from arraystore.storage.history.versions import read_version
+from arraystore.storage.history.tags import keeping_tags
 from arraystore.storage.relocation import Census
 from arraystore.storage.segments import SegmentId, segment_sizes
 from arraystore.storage.walk import live_bytes
@@ -91,17 +89,10 @@ def _trapped(head: Head, sizes: dict[SegmentId, int]) -> int:
         return 0
     with keeping_tags(files):
         tagged = live_bytes(
-            files, [root for name in list_tags(files) for root in _tag_roots(head.repo, name)]
+            files, [root for tag in head.repo.tagged().values() for root in tag.roots.values()]
         )
     released = sum(sizes.get(segment, 0) for segment in spoiled - tagged.keys())
     return max(released - sum(census.live[segment] for segment in spoiled), 0)
-
-
-def _tag_roots(repo: Repository, name: str) -> list[bytes]:
-    try:
-        return list(read_version(repo.files, tag_path(name), name).roots.values())
-    except MissingError:  # it was removed just now
-        return []
 
 
 def _advise_vacuum(head: Head) -> VacuumAdvice | None:

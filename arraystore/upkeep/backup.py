@@ -32,7 +32,6 @@ from arraystore.runtime.limits import format_bytes
 from arraystore.runtime.progress import Progress, counting
 from arraystore.storage.disk.files import (
     Files,
-    MissingError,
     SyncGuard,
     TakenError,
     UncertainError,
@@ -49,7 +48,6 @@ from arraystore.storage.history.versions import (
     Version,
     acknowledge,
     new_id,
-    read_version,
     version_path,
 )
 from arraystore.storage.refs import Ref, segment_name
@@ -83,7 +81,7 @@ def copy_store(head: Head, location: Location, tags: bool, progress: Progress | 
     _check_target(source, target)
     with keeping_tags(source):
         newest = _Source(head.version, head.catalog)
-        tagged = dict(_tagged(source, head.version.number)) if tags else {}
+        tagged = dict(_tagged(head)) if tags else {}
         # The newest version goes first, so that its blocks lie together.
         catalogs = [each.catalog for each in (newest, *tagged.values())]
         try:
@@ -155,12 +153,11 @@ def _check_space(target: Files, needed: int) -> None:
         )
 
 
-def _tagged(files: Files, newest: int) -> Iterator[tuple[str, _Source]]:
+def _tagged(head: Head) -> Iterator[tuple[str, _Source]]:
     """A later tag stays behind, as the copy will give its number to another commit."""
-    for name in list_tags(files):
-        with suppress(MissingError):  # it was removed just now
-            if (version := read_version(files, tag_path(name), name)).number <= newest:
-                yield name, _Source(version, checked_catalog(version, files.location))
+    for name, version in head.repo.tagged().items():
+        if version.number <= head.version.number:
+            yield name, _Source(version, checked_catalog(version, head.repo.location))
 
 
 @contextmanager
@@ -227,7 +224,7 @@ def _publish(
             store_id=store_id,
             parent=None,
             roots=catalog.roots(),
-            body=catalog.body() | {"changes": changes, "changed_attrs": [], "bytes_written": bytes_written},
+            body=catalog.body(changes, (), bytes_written),
             floor=number,
             written=sink.bytes_written,
             format=FORMAT,

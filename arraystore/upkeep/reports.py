@@ -4,7 +4,6 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import reduce
 from itertools import islice
 
 from arraystore.model.selection import Region
@@ -15,7 +14,6 @@ from arraystore.storage import caches, remedies
 from arraystore.storage.history.repository import Repository
 from arraystore.storage.refs import Ref
 from arraystore.storage.verify import Damage, Findings, find_damage
-from arraystore.upkeep.stats import tile_headers
 
 _LISTED = 10  # files, and regions of an array, that an error spells out
 
@@ -154,48 +152,6 @@ def _describe(file: str, damage: list[Damage]) -> str:
 
 def _damaged_regions(head: Head, bad: set[Ref | None]) -> dict[str, list[Region]]:
     caches.clear_cache()  # or a copy from before the damage would hide it
-    found = {name: _regions_to_overwrite(head, name, bad) for name in head.catalog.arrays}
+    snapshots = {name: head.snapshot(name) for name in head.catalog.arrays}
+    found = {name: x.layout.regions_to_overwrite(x.root, bad) for name, x in snapshots.items() if x.root}
     return {name: regions for name, regions in found.items() if regions}
-
-
-def _regions_to_overwrite(head: Head, name: str, bad: set[Ref | None]) -> list[Region]:
-    """Boxes that, written in this order, replace every damaged block without reading one."""
-    snapshot = head.snapshot(name)
-    if snapshot.root is None:
-        return []
-    if (regions := snapshot.layout.regions_to_overwrite(snapshot.root, bad)) is not None:
-        return regions
-    grid, domain = snapshot.layout.grid, snapshot.schema.domain
-    unindexed: list[Region] = []
-    rows = []
-    for region, ref in snapshot.layout.tiles(snapshot.root, unindexed.append):
-        if ref in bad or any(
-            page.tobytes() in bad for page in next(tile_headers(head, iter([(region, ref)])))[2]
-        ):
-            # Less than whole rows of a tile may be stored as a patch, over the damaged block.
-            rows.append(grid.aligned(region).meet(domain).along(0, region.lo[0], region.hi[0]))
-    if snapshot.schema.sparse:  # a write reads the tiles that it cuts across, and their boxes may overlap
-        return _disjoint([*unindexed, *rows])
-    # A write reads the parts of the index that it meets but does not cover, so these go first, and whole.
-    first = _disjoint([grid.aligned(region).meet(domain) for region in unindexed])
-    return first + _coalesced([row for row in rows if not any(box.contains(row) for box in first)])
-
-
-def _disjoint(regions: list[Region]) -> list[Region]:
-    """Replace regions that meet by the box around them."""
-    result: list[Region] = []
-    for region in regions:
-        while met := [other for other in result if other.meet(region).size]:
-            result = [other for other in result if other not in met]
-            region = reduce(Region.join, met, region)
-        result.append(region)
-    return result
-
-
-def _coalesced(regions: list[Region]) -> list[Region]:
-    result: list[Region] = []
-    for region in sorted(set(regions), key=lambda each: (each.lo[1:], each.lo[0])):
-        if result and result[-1].along(0, result[-1].hi[0], region.hi[0]) == region:
-            region = result.pop().join(region)
-        result.append(region)
-    return result

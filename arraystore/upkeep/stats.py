@@ -61,7 +61,7 @@ def array_stats(head: Head, name: str) -> ArrayStats:
     snapshot = head.snapshot(name)
     schema, root = snapshot.schema, snapshot.root
     encodings, groups, codecs = Counter[str](), Counter[str](), Counter[int]()
-    for header, forms, pages in tile_headers(head, snapshot.layout.tiles(root) if root else iter(())):
+    for header, forms, pages in _tile_headers(head, snapshot.layout.tiles(root) if root else iter(())):
         encodings[NAMES.get(header.encoding, "unknown")] += 1
         groups.update(forms)
         codecs.update(pages["codec"].tolist())
@@ -94,7 +94,7 @@ def array_stats(head: Head, name: str) -> ArrayStats:
     )
 
 
-def tile_headers(
+def _tile_headers(
     head: Head, tiles: Iterator[tuple[Region, Ref]]
 ) -> Iterator[tuple[Header, Counter[str], np.ndarray]]:
     """Each tile's header, the forms of its column groups, and the references of its pages."""

@@ -55,14 +55,12 @@ def commit(txn: Transaction, *, has_turn: bool = False) -> Head:
             for name, draft in txn.drafts.items():
                 changes[name], part = (draft.change if draft else Change(replaced=True)).record(txn.sink)
                 roots |= {f"wrote/{name}": part} if part else {}
-            body = catalog.body() | {"changes": changes, "changed_attrs": sorted(txn.attr_keys)}
-            body["bytes_written"] = txn.sink.bytes_written
             keep = txn.keep if txn.sets_keep else txn.base.version.keep
             pin = repo.commit(
                 txn.base.pin,
                 txn.sink,
                 roots=roots,
-                body=body,
+                body=catalog.body(changes, txn.attr_keys, txn.sink.bytes_written),
                 operation=txn.operation,
                 keep=keep,
                 sources=[source.pin for source in txn.sources],
@@ -182,20 +180,17 @@ def _append_again(txn: Transaction, name: str, draft: Draft, result: Draft, grew
 
 def _repeat(change: Change, source: Snapshot, head: Head) -> Iterator[Write]:
     """The writes that give the changed cells the values they have in `source`."""
-    rank = source.schema.rank
-    for boxes, coords in change.written(head.repo.files, rank):
-        extent = source.schema.extent
-        if (boxes is not None and (boxes[:, rank:] > extent).any()) or (
-            coords is not None and (extent <= coords.T).any()
-        ):
+    rank, extent = source.schema.rank, source.schema.extent
+    for are_cells, found in change.written(head.repo.files, rank):
+        if (extent <= found.T if are_cells else found[:, rank:] > extent).any():
             raise CorruptionError(f"a version of {head.repo.location} lists writes outside its array's shape")
-        if boxes is not None:
-            single = (boxes[:, rank:] - boxes[:, :rank] == 1).all(axis=1)
-            for region in (Region.of_row(row, rank) for row in boxes[~single]):
+        if not are_cells:
+            single = (found[:, rank:] - found[:, :rank] == 1).all(axis=1)
+            for region in (Region.of_row(row, rank) for row in found[~single]):
                 yield Box(region.lo, Window(source, region, region.lo))
-            coords = np.ascontiguousarray(boxes[single, :rank].T)
-        if coords is not None and coords.size:
-            yield Cells(coords, source.take(coords))
+            found = np.ascontiguousarray(found[single, :rank].T)
+        if found.size:
+            yield Cells(found, source.take(found))
 
 
 def _with_keys(theirs: Mapping[str, object], ours: Mapping[str, object], keys: set[str]) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""The writes that copy a stored, chunked or computed source into a new array, at the cost of what it holds."""
+"""The writes that fill a new array. A stored, chunked or computed source costs only what it holds."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,11 +8,20 @@ import numpy as np
 
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
-from arraystore.model.values import Box, Cells, Source, Write
+from arraystore.model.values import Box, Cells, OnDemand, Source, Write
 from arraystore.read.head import Address
 from arraystore.read.indexing.assigned import exact_source
 from arraystore.read.pieces import regions
-from arraystore.read.retiler import Chunked, Read, Shape, Staged, cut, region_of, retiled, retiled_snapshot
+from arraystore.read.retiler import (
+    Chunked,
+    Read,
+    Shape,
+    Staged,
+    cut,
+    page_shape,
+    retiled,
+    staged,
+)
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime import allowances, budget
 from arraystore.runtime.progress import Advance
@@ -53,9 +62,7 @@ class Delegated(Chunked):
         return schema.layout["name"] == "fragments" and not schema.sparse
 
 
-def writes(
-    data: Snapshot | Chunked | Computed | Batches, schema: Schema, folder: str, advance: Advance
-) -> Iterator[Write]:
+def writes(data: Source, schema: Schema, folder: str, advance: Advance) -> Iterator[Write]:
     """What gives an empty array of `schema` the values of `data`. `advance` is told of the cells left out."""
     if isinstance(data, Batches):
         return _from_entries(data, schema, advance)
@@ -63,6 +70,8 @@ def writes(
         return data.writes(schema, folder, advance)
     if isinstance(data, Chunked):
         return _from_chunks(data, schema, folder, advance)
+    if not isinstance(data, Snapshot):
+        return iter([Box(schema.domain.lo, data)])
     if (data.dtype, data.schema.fill) == (schema.dtype, schema.fill):
         return _from_stored_cells(data, schema, folder, advance)
     return iter([_stored_box(data, schema.domain, schema, folder)])
@@ -74,11 +83,17 @@ def permuted_writes(
     """Like `writes`, for the transpose: a copy into tiles turned the other way, with each write turned back."""
     back = tuple(map(axes.index, range(len(axes))))
     turned = replace(schema, shape=source.shape, tile=tuple(schema.tile[axis] for axis in back))
+
+    def permuted(box: Box) -> Box:
+        def read(part: Region) -> np.ndarray:
+            key = part.slices(region.lo)
+            return box.values[tuple(key[axis] for axis in back)].transpose(axes)
+
+        region = Region(*(tuple(end[axis] for axis in axes) for end in box.region))
+        return Box(region.lo, OnDemand(read, region))
+
     for write in writes(source, turned, folder, advance):
-        if isinstance(write, Box):
-            yield Box(tuple(write.lo[axis] for axis in axes), _Permuted(write.values, axes))
-        else:
-            yield Cells(write.coords[list(axes)], write.values)
+        yield permuted(write) if isinstance(write, Box) else Cells(write.coords[list(axes)], write.values)
 
 
 def row_writes(blocks: Iterator[np.ndarray], schema: Schema, folder: str) -> Iterator[Write]:
@@ -87,8 +102,9 @@ def row_writes(blocks: Iterator[np.ndarray], schema: Schema, folder: str) -> Ite
     row_bytes = math.prod(row) * schema.dtype.itemsize
     least = min(schema.tile[0], schema.shape[0]) * row_bytes
     if least > allowances.UNSPLIT():
-        staged = Staged(read, domain, schema.dtype, (1, *row), schema.tile, folder)
-        yield _box(staged, domain, schema.dtype, schema, sequential=False)
+        yield Box(
+            domain.lo, OnDemand(Staged(read, domain, schema.dtype, (1, *row), schema.tile, folder), domain)
+        )
         return
     rows = schema.tile[0] * allowances.BAND.count(least)
     shape = (min(rows, schema.shape[0]), *row)
@@ -172,14 +188,11 @@ def _from_stored_cells(source: Snapshot, schema: Schema, folder: str, advance: A
 
 
 def _stored_box(source: Snapshot, region: Region, schema: Schema, folder: str) -> Box:
-    read = retiled_snapshot(source, region, schema.tile, folder)
+    def direct(part: Region) -> np.ndarray:
+        return source.read(part.ranges())
+
+    read = staged(direct, region, source.dtype, page_shape(source), source.encoded_bytes, schema.tile, folder)
     return _box(read, region, source.dtype, schema, sequential=False)
-
-
-def sequential(source: Source) -> Source:
-    """The same values, marked as ones that only one thread may fetch."""
-    whole = Region.whole(source.shape)
-    return _Part(lambda part: source[part.slices(whole.lo)], whole, sequential=True)
 
 
 def _box(read: Read, region: Region, dtype: np.dtype, schema: Schema, *, sequential: bool) -> Box:
@@ -189,34 +202,7 @@ def _box(read: Read, region: Region, dtype: np.dtype, schema: Schema, *, sequent
             return values
         return exact_source(values, part.shape, schema.dtype)[part.slices(part.lo)]
 
-    return Box(region.lo, _Part(cast, region, sequential))
-
-
-@dataclass(frozen=True)
-class _Part:
-    read: Read
-    region: Region
-    sequential: bool
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.region.shape
-
-    def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
-        return self.read(region_of(key, self.shape, self.region.lo))
-
-
-@dataclass(frozen=True)
-class _Permuted:
-    values: Source
-    axes: Shape
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.values.shape[axis] for axis in self.axes)
-
-    def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
-        return self.values[tuple(key[self.axes.index(axis)] for axis in range(len(key)))].transpose(self.axes)
+    return Box(region.lo, OnDemand(cast, region, sequential))
 
 
 class _RowStream:

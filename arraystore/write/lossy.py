@@ -6,6 +6,7 @@ that are already rounded, and so add no error.
 
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -15,10 +16,10 @@ from arraystore.model.lossy import fitted
 from arraystore.model.lossy_grids import is_kept
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
-from arraystore.model.values import Box, Cells, Source, Write
+from arraystore.model.values import Box, Cells, OnDemand, Write
 from arraystore.read.indexing.assigned import exact_source
 from arraystore.read.pieces import regions
-from arraystore.read.retiler import Chunked, cut, grown, region_of
+from arraystore.read.retiler import Chunked, cut, grown
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime import allowances
 from arraystore.runtime.errors import InvalidError
@@ -47,30 +48,16 @@ def _rounded(write: Write, schema: Schema, rounder: Rounder) -> Write:
         entries = entries_of(write.values, schema)
         parts = entries.shape, entries.dtype, entries.batches
         return Box(write.lo, _RoundedEntries(*parts, source=entries, rounder=rounder, lo=write.lo))
-    return Box(write.lo, _RoundedBox(write.values, write.lo, rounder))
+    sequential = getattr(write.values, "sequential", False)
+    return Box(write.lo, OnDemand(partial(_rounded_part, write, rounder), write.region, sequential))
 
 
-@dataclass(frozen=True)
-class _RoundedBox:
-    source: Source
-    lo: tuple[int, ...]
-    rounder: Rounder
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.source.shape
-
-    @property
-    def sequential(self) -> bool:
-        return getattr(self.source, "sequential", False)
-
-    def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
-        """Whole blocks are fetched, so that the result does not depend on how the box is cut."""
-        part, block, first = region_of(key, self.shape, self.lo), self.rounder.block, self.lo[-1]
-        start, stop = part.lo[-1] // block * block, -(-part.hi[-1] // block) * block
-        whole = part.along(len(key) - 1, max(start, first), min(stop, first + self.shape[-1]))
-        values = self.rounder.box(whole.lo, np.asarray(self.source[whole.slices(self.lo)]))
-        return values[part.slices(whole.lo)]
+def _rounded_part(box: Box, rounder: Rounder, part: Region) -> np.ndarray:
+    """Whole blocks are fetched, so that the result does not depend on how the box is cut."""
+    block = rounder.block
+    start, stop = part.lo[-1] // block * block, -(-part.hi[-1] // block) * block
+    whole = part.along(len(box.lo) - 1, start, stop).meet(box.region)
+    return rounder.box(whole.lo, np.asarray(box.values[whole.slices(box.lo)]))[part.slices(whole.lo)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +75,7 @@ class _RoundedEntries(Batches):
                 yield cells
 
     def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
-        return self.rounder.box(region_of(key, self.shape, self.lo).lo, self.source[key])
+        return self.rounder.box(Region.whole(self.shape).moved(self.lo).part(key).lo, self.source[key])
 
 
 def is_rounded(data: object, schema: Schema) -> bool:

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from arraystore.model.conventions import COLUMNS
 from arraystore.model.dtypes import check_dtype, exact_cast
-from arraystore.model.values import Box, Source
+from arraystore.model.values import Box, OnDemand, Source
 from arraystore.read.catalog.attrs import Attrs
 from arraystore.read.catalog.entries import Entry
 from arraystore.read.catalog.options import check_keep, check_name, check_shape, make_schema
@@ -43,11 +43,10 @@ class NewArray:
 
     name: str
     entry: Entry
-    source: Source | None
+    source: Source | None  # as `copies.writes` takes it
     overwrite: bool
     keep: int | None
     progress: Progress | None
-    copied: Any = None  # a stored or chunked source, which plans its own writes
     lineage: Lineage = field(default_factory=Lineage)
     heir_of: tuple[Snapshot, Descent] | None = None  # the replaced input whose attributes it takes
     content: str | None = None  # the replaced array's content id, if the values are exactly the same
@@ -74,16 +73,17 @@ class NewArray:
         plain: dict[str, object] = {}
         Attrs(lambda: plain, lambda updates, _: plain.update(updates)).update(attrs or {})
         schema = with_range(schema, data, rereadable=not isinstance(data, Batches | Computed))
-        source = None
-        copied: object = None
+        source: Source | None = None
         if isinstance(data, Batches):
-            copied = data.cast(schema.dtype, exact_cast)
+            source = data.cast(schema.dtype, exact_cast)
         elif isinstance(data, Snapshot | Chunked | Computed) and schema.domain.size > EAGER_CELLS:
-            copied = data  # a small one is checked at once instead
+            source = data  # a small one is checked at once instead
         elif data is not None and schema.domain.size:
-            source = exact_source(data, schema.extent, schema.dtype)
+            source = cast = exact_source(data, schema.extent, schema.dtype)
             if getattr(data, "sequential", False):
-                source = copies.sequential(source)
+                source = OnDemand(
+                    lambda part: cast[part.slices(schema.domain.lo)], schema.domain, sequential=True
+                )
         return NewArray(
             check_name(name),
             Entry(schema, None, plain),
@@ -91,7 +91,6 @@ class NewArray:
             overwrite,
             check_keep(keep),
             progress,
-            copied,
             is_rounded=is_rounded(data, schema),
         )
 
@@ -160,8 +159,6 @@ class NewArray:
         return session
 
     def create(self, session: Session, *, is_new_handle: bool = False) -> None:
-        has_data = self.source is not None or self.copied is not None
-
         def statement(txn: Transaction) -> None:
             if self.name in txn.names() and not self.overwrite:
                 raise ExistsError(
@@ -180,25 +177,21 @@ class NewArray:
                 txn.change_attrs(self.name, {}, [])
                 if self.keep:
                     txn.set_keep(self.keep)
-                if isinstance(self.copied, Computed):  # it plans for the whole budget
+                if isinstance(self.source, Computed):  # it plans for the whole budget
                     txn.lend_buffer()
-                if has_data:
+                if self.source is not None:
                     schema = self.entry.schema
                     advance = counting(self.progress, schema.nbytes)
-                    if isinstance(self.copied, Delegated) and self.copied.suits(schema):
-                        tiles = self.copied.write(schema, txn.base.address(), txn.sink, advance)
+                    if isinstance(self.source, Delegated) and self.source.suits(schema):
+                        tiles = self.source.write(schema, txn.base.address(), txn.sink, advance)
                         return txn.draft(self.name).store([Box(schema.domain.lo, tiles)])
-                    writes = (
-                        copies.writes(self.copied, schema, session.repo.location, advance)
-                        if self.source is None
-                        else iter([Box(schema.domain.lo, self.source)])
-                    )
+                    writes = copies.writes(self.source, schema, session.repo.location, advance)
                     draft = txn.draft(self.name)
                     draft.store(rounded(writes, schema, None if self.is_rounded else draft.rounder), advance)
                     draft.entry = replace(draft.entry, content=self.content)
 
         with rewrites.refreshed_on_conflict(self.lineage, session, self.name):
-            session.run("save" if has_data else "create", statement)
+            session.run("create" if self.source is None else "save", statement)
 
     def _attrs(self, txn: Transaction) -> Mapping[str, object]:
         if self.heir_of is None:

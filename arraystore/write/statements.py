@@ -216,11 +216,7 @@ def restore(session: Session, name: str | None, version: int | str) -> Version |
 
 def _recover(source: Head) -> Version | None:
     catalog = source.catalog
-    body = catalog.body() | {
-        "changes": {name: {"replaced": True} for name in catalog.arrays},
-        "changed_attrs": sorted(catalog.attrs),
-        "bytes_written": 0,
-    }
+    body = catalog.body({name: {"replaced": True} for name in catalog.arrays}, catalog.attrs, 0)
     pinned = recover(source.repo, source.pin, catalog.roots(), body)
     return pinned.version if pinned else None
 

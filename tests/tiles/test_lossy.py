@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from arraystore import InvalidError, Lossy
-from arraystore.model.lossy import fitted
+from arraystore.model.lossy import ErrorBound, error_bound, fitted
 from arraystore.tiles import lossy
 from arraystore.tiles.lossy.rounder import Rounder
 from tests.kernels.isa import ISAS, isa  # noqa: F401
@@ -76,7 +76,7 @@ def test_rounding_keeps_its_bound_and_is_idempotent(kind, dtype):
         threshold = float(abs(values[0, 0])) * (trial % 4 == 3)
         settings = settings_for(kind, values, rounding=rounding, threshold=threshold)
         stored = rounded(settings, values)
-        assert_within(stored, values, lossy.error_bound(settings, dtype), settings.block)
+        assert_within(stored, values, error_bound(settings, dtype), settings.block)
         assert not stored[abs(values) < threshold].any()
         if not threshold:
             assert rounded(settings, stored).tobytes() == stored.tobytes()
@@ -86,8 +86,8 @@ def test_rounding_keeps_its_bound_and_is_idempotent(kind, dtype):
 def test_the_bound_is_nearly_reached(kind):
     values = np.random.default_rng(1).uniform(-2, 2, (300, 64)).astype("f4")
     settings = settings_for(kind, values)
-    bound = lossy.error_bound(settings, values.dtype)
-    tighter = lossy.ErrorBound(np.array(bound.absolute) * 0.45, bound.relative * 0.45, bound.relative_to)
+    bound = error_bound(settings, values.dtype)
+    tighter = ErrorBound(np.array(bound.absolute) * 0.45, bound.relative * 0.45, bound.relative_to)
     with pytest.raises(AssertionError):
         assert_within(rounded(settings, values), values, tighter, settings.block)
 

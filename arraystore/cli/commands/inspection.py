@@ -12,7 +12,7 @@ from arraystore.cli.output import show
 from arraystore.cli.text import field_values
 from arraystore.face.array import Array
 from arraystore.face.store import Store
-from arraystore.tiles.lossy import ErrorBound
+from arraystore.model.lossy import ErrorBound
 from arraystore.upkeep.stats import ArrayStats
 
 

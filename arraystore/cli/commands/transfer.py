@@ -20,7 +20,7 @@ from arraystore.cli.output import progress_bar, show
 from arraystore.face.array import Array
 from arraystore.face.store import DEFAULT_NAME, Store
 from arraystore.layouts.registry import LAYOUTS
-from arraystore.tiles import lossy
+from arraystore.model import lossy
 
 
 @dataclass(frozen=True)

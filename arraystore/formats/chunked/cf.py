@@ -9,7 +9,8 @@ import numpy as np
 from arraystore.formats.attributes import storable_attrs
 from arraystore.formats.incoming import Member
 from arraystore.model.selection import Region
-from arraystore.read.retiler import Chunked, block_bytes
+from arraystore.read.retiler import Chunked
+from arraystore.runtime import allowances
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 
 FILL = "_FillValue"
@@ -44,7 +45,7 @@ def interpreted(member: Member, coding: Mapping[str, object], label: str, *, dec
 
     def read(region: Region) -> np.ndarray:
         flat, out = codes.read(region).reshape(-1).view(decoder.dtype), np.empty(region.size, dtype)
-        step = max(block_bytes() // _CELL_BYTES, 1)
+        step = max(allowances.BLOCK() // _CELL_BYTES, 1)
         for start in range(0, region.size, step):
             out[start : start + step] = decoder.decoded(flat[start : start + step])
             decoder.check_exact(flat[start : start + step], dtype)

@@ -31,7 +31,6 @@ from arraystore.model.selection import Region
 from arraystore.model.values import Box, Source
 from arraystore.read.head import Address, Head
 from arraystore.read.indexing.masks import filled
-from arraystore.read.retiler import region_of
 from arraystore.runtime import allowances
 from arraystore.runtime.errors import InvalidError, UnsupportedError, VersionExpiredError
 from arraystore.runtime.progress import Advance
@@ -73,7 +72,7 @@ def _entries(array: da.Array) -> Iterator[tuple[tuple[np.ndarray, ...], np.ndarr
 
 
 def _regions(array: da.Array) -> list[Region]:
-    return [region_of(key, array.shape) for key in da.core.slices_from_chunks(array.chunks)]
+    return [Region.whole(array.shape).part(key) for key in da.core.slices_from_chunks(array.chunks)]
 
 
 def _grown(steps: tuple[int, ...], shape: tuple[int, ...], cells: int) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ Invariants:
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
@@ -20,14 +20,12 @@ from arraystore.layouts.atmatrix.content import region_of, square_of
 from arraystore.layouts.atmatrix.edit import Edit, block_grid
 from arraystore.layouts.atmatrix.nodes import Item, Nodes
 from arraystore.layouts.atmatrix.patches import Patch, Scatter, Tidy, Trim
-from arraystore.layouts.fragments.index import Index
-from arraystore.layouts.fragments.ordered import grid_for, walk_cells
+from arraystore.layouts.fragments.tiled import TiledLayout
 from arraystore.layouts.grid import Grid
-from arraystore.layouts.protocol import Blank, CompactionPlan, Entries, FlushName, Layer, Layout, Root
+from arraystore.layouts.protocol import Blank, CompactionPlan, Entries, FlushName, Layer, Root
 from arraystore.layouts.sizes import dense_bytes, index_bytes, listed_bytes
 from arraystore.layouts.tiles import (
     DENSE_CELLS,
-    ENCODED_BYTES,
     POINTER,
     SPARSE_CELLS,
     TILES,
@@ -40,7 +38,7 @@ from arraystore.runtime import allowances, budget
 from arraystore.runtime.errors import CorruptionError
 from arraystore.runtime.progress import Advance
 from arraystore.storage.blocks import Blocks
-from arraystore.storage.refs import REF, Ref, as_refs, child_count
+from arraystore.storage.refs import Ref
 from arraystore.storage.sink import Sink
 from indexes.quadtree import Rules, Square
 
@@ -59,18 +57,14 @@ def _can_merge(squares: list[Square], rows: list[np.ndarray], rules: Rules) -> b
     return False
 
 
-class ATLayout(Layout):
+class ATLayout(TiledLayout):
     flush: FlushName = "largest_page"
 
     def __init__(self, schema: Schema, blocks: Blocks) -> None:
-        self.schema, self.grid = schema, Grid(schema.tile, "z", "row")
-        self.blocks, self._index, self._fanout = blocks, Index(blocks, schema), schema.layout["fanout"]
-        level, threshold, capacity = (
-            schema.layout["block"].bit_length() - 1,
-            schema.layout["threshold"],
-            schema.layout["capacity"],
-        )
-        self._rules = Rules(schema.shape, level, threshold, math.prod(schema.tile), capacity)
+        super().__init__(schema, blocks, Grid(schema.tile, "z", "row"))
+        given, cells = schema.layout, math.prod(schema.tile)
+        self._fanout, level = given["fanout"], given["block"].bit_length() - 1
+        self._rules = Rules(schema.shape, level, given["threshold"], cells, given["capacity"])
 
     def layers(self, root: Ref, selection: Selection) -> list[Layer]:
         table, tree, seen, depth = self._index.read(root), self._index.tree, set[bytes](), 0
@@ -102,13 +96,6 @@ class ATLayout(Layout):
                     waiting.append((tree.descend(row, depth, seen), inside, position, depth + 1))
                 position += int(row[TILES])
         return homes
-
-    def ordered_cells(self, root: Ref, order: str | None, limit: int) -> Iterator[Cells] | None:
-        grid = grid_for(self, order)
-        return None if grid is None else walk_cells(self, root, grid, limit)
-
-    def encoded_bytes(self, root: Ref) -> int:
-        return int(self._index.read(root)[:, ENCODED_BYTES].sum())
 
     def apply(self, root: Root, writes: Iterable[Write], sink: Sink, advance: Advance) -> Root:
         with closing(self._patches(writes, advance)) as patches:
@@ -160,24 +147,13 @@ class ATLayout(Layout):
             "scattered_cells": int(top[:, SPARSE_CELLS].sum()),
         }
 
-    def tiles(
-        self, root: Ref, damaged: Callable[[Region], None] | None = None
-    ) -> Iterator[tuple[Region, Ref]]:
-        return self._index.tiles(root, damaged)
-
     def regions_to_overwrite(self, root: Ref, bad: Collection[Ref | None]) -> list[Region]:
         """The boxes of the damaged tiles and nodes. Each lies in a square that holds nothing else."""
         found: list[Region] = []
         for region, ref in self.tiles(root, found.append):
-            if ref in bad or any(page in bad for page in self._pages(ref)):
+            if self._is_damaged(ref, bad):
                 found.append(region)
         return found
-
-    def _pages(self, tile: Ref) -> list[Ref]:
-        if not (count := child_count(tile)):
-            return []
-        with self.blocks.hold(as_refs(tile)) as held:
-            return [page.tobytes() for page in np.frombuffer(held.view(0).tobytes(), REF, count)]
 
     def _patches(self, writes: Iterable[Write], advance: Advance) -> Generator[Patch, None, None]:
         grid = block_grid(self._rules)

@@ -15,8 +15,8 @@ import numpy as np
 
 from arraystore.layouts.atmatrix.content import Content, bounds_of, clipped, in_row_order, square_of
 from arraystore.layouts.fragments.index import Index
-from arraystore.layouts.protocol import Root, compose
-from arraystore.layouts.tiles import DENSE_CELLS, SPARSE_CELLS, TILES, layers_of
+from arraystore.layouts.protocol import Root
+from arraystore.layouts.tiles import DENSE_CELLS, SPARSE_CELLS, TILES
 from arraystore.layouts.writer import TileWriter
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
@@ -61,11 +61,8 @@ class Nodes:
             assert isinstance(tile.content, Box | Cells)
             return tile.content if domain.contains(tile.box) else clipped(tile.content, domain)
         region = tile.box.meet(domain)
-        selection = region.selection()
-        layers = layers_of(self._index.blocks, self._schema, tile.row[None], selection)
-        if tile.dense_cells:
-            return Box(region.lo, compose(layers, selection, self._schema))
-        return Cells.join(list(layers[0].cells(None))) or None
+        held = self._index.content(tile.row, region)
+        return Box(region.lo, held) if isinstance(held, np.ndarray) else held or None
 
     def new_tile(self, content: Content) -> Item:
         box = bounds_of(content)

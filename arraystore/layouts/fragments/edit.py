@@ -15,13 +15,11 @@ from arraystore.layouts.protocol import (
     Entries,
     Layout,
     Root,
-    compose,
 )
 from arraystore.layouts.tiles import (
     DENSE_CELLS,
     SPARSE_CELLS,
     inside,
-    layers_of,
 )
 from arraystore.layouts.writer import TileWriter, sparse_capacity
 from arraystore.model.schema import Schema
@@ -171,12 +169,7 @@ class Edit:
             region = Region.of_row(row, schema.rank).meet(kept)
             if not region.size:
                 return None
-            selection = region.selection()
-            layers = layers_of(self._index.blocks, schema, row[None], selection)
-            if layers[0].dense:
-                return self._writer.dense(region, compose(layers, selection, schema))
-            cells = Cells.join(list(layers[0].cells(None)))
-            return self._writer.sparse(cells, lasting=True) if len(cells) else None
+            return self._writer.rewritten(region, self._index.content(row, region))
 
         self._fragments = self._index.tree.edit(self.fragments, sticking_out, clip)
 
@@ -188,17 +181,12 @@ class Edit:
 
         def cut(row: np.ndarray) -> np.ndarray | None:
             box = Region.of_row(row, schema.rank)
-            selection = box.selection()
-            layers = layers_of(self._index.blocks, schema, row[None], selection)
-            if layers[0].dense:
-                values = compose(layers, selection, schema)
-                values[box.meet(region).slices(box.lo)] = schema.filled(())
-                return self._writer.dense(box, values)
-            cells = Cells.join(list(layers[0].cells(None)))
-            kept = np.flatnonzero(~region.holds(cells.coords))
-            if len(kept) == len(cells):
-                return row
-            return self._writer.sparse(cells.take(kept), lasting=True) if len(kept) else None
+            held = self._index.content(row, box)
+            if isinstance(held, np.ndarray):
+                held[box.meet(region).slices(box.lo)] = schema.filled(())
+                return self._writer.rewritten(box, held)
+            kept = held.where(~region.holds(held.coords))
+            return row if kept is held else self._writer.rewritten(box, kept)
 
         self._fragments = self._index.tree.edit(
             self.fragments,

@@ -13,7 +13,7 @@ import numpy as np
 
 from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.protocol import Root, compose
-from arraystore.layouts.tiles import FILL_CELLS, POINTER, SPARSE_CELLS, layers_of, refs_of
+from arraystore.layouts.tiles import FILL_CELLS, POINTER, SPARSE_CELLS, refs_of
 from arraystore.layouts.writer import TileWriter
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Points, Region, Selection
@@ -89,9 +89,7 @@ class ReadableCopy:
         schema = index.schema
         needed = (5 if schema.lossy else 3) * box.size * schema.dtype.itemsize
         with budget.scratch(needed, f"copying an overwritten tile of {box.size:,} cells", tasks=1):
-            values = compose(
-                layers_of(index.blocks, schema, row[None], selection), selection, schema, self._sweep
-            )
+            values = np.asarray(index.content(row, box, self._sweep))
             hidden = np.ones(box.shape, bool)
             for other in self._others(root):
                 hidden &= _differ(values, self._read(other, selection))
@@ -101,7 +99,7 @@ class ReadableCopy:
                 return None
             np.copyto(values, self._read(root, selection), where=hidden)
             del hidden
-            return writer.dense(box, values)
+            return writer.rewritten(box, values)
 
     def _listed(self, root: Ref, row: np.ndarray, box: Region, writer: TileWriter) -> np.ndarray | None:
         """A zero in a sparse array marks a deleted entry. It goes too, unless a version still has an entry there."""
@@ -109,8 +107,8 @@ class ReadableCopy:
         schema = index.schema
         needed = 4 * int(row[SPARSE_CELLS]) * schema.cell_bytes
         with budget.scratch(min(needed, allowances.INDIVISIBLE()), "copying a sparse tile", tasks=1):
-            (layer,) = layers_of(index.blocks, schema, row[None], box.selection())
-            cells = Cells.join(list(layer.cells(self._sweep)))
+            cells = index.content(row, box, self._sweep)
+            assert isinstance(cells, Cells)
             hidden = np.arange(len(cells))
             for other in self._others(root):
                 own, seen = cells.values[hidden], self._read(other, Points(cells.coords.take(hidden, axis=1)))
@@ -118,8 +116,7 @@ class ReadableCopy:
                 hidden = hidden[np.where(nonzero(own), unread, ~unread) if schema.sparse else unread]
                 if not len(hidden):
                     return row
-            kept = np.delete(np.arange(len(cells)), hidden)
-            return writer.sparse(cells.take(kept), lasting=True) if len(kept) else None
+            return writer.rewritten(box, cells.take(np.delete(np.arange(len(cells)), hidden)))
 
     def _others(self, root: Ref) -> list[Ref]:
         """Every version, with this one first as it is the likeliest to read the tile."""

@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arraystore.layouts.protocol import Layer
+from arraystore.layouts.protocol import Layer, compose
 from arraystore.layouts.tiles import POINTER, TILES, WEIGHTS, layers_of, refs_of
 from arraystore.model.schema import Schema
 from arraystore.model.selection import MAX_LENGTH, Region, Selection
+from arraystore.model.values import Cells
 from arraystore.runtime.errors import CorruptionError
 from arraystore.storage import caches
 from arraystore.storage.blocks import Blocks, malformed
+from arraystore.storage.pool import Sweep
 from arraystore.storage.refs import Ref, Refs, as_refs
 from arraystore.storage.sink import Sink
 from arraystore.tiles.tile import MAX_TILE_BYTES
@@ -96,9 +98,15 @@ class Index:
                     raise
                 damaged(self.schema.domain if row is None else Region.of_row(row, self.schema.rank))
 
-    def tiles(self, root: Ref, damaged: Callable[[Region], None] | None) -> Iterator[tuple[Region, Ref]]:
-        rank = self.schema.rank
-        return ((Region.of_row(row, rank), row[POINTER:].tobytes()) for row in self.rows(root, damaged))
+    def content(self, row: np.ndarray, region: Region, sweep: Sweep | None = None) -> np.ndarray | Cells:
+        """What one tile holds in a part of its box: the values if it is dense, and else its cells."""
+        selection = region.selection()
+        (layer,) = layers_of(self.blocks, self.schema, row[None], selection)
+        return (
+            compose([layer], selection, self.schema, sweep)
+            if layer.dense
+            else Cells.join(list(layer.cells(sweep)))
+        )
 
     def _parse(self, children: Refs, payload: memoryview) -> _Node:
         rank = self.schema.rank

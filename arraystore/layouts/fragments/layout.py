@@ -9,31 +9,29 @@ Invariants:
 5. A write removes the tiles that its box hides, so they are never read again and vacuum can free them.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from arraystore.layouts.fragments.index import Index
-from arraystore.layouts.fragments.ordered import grid_for, walk_cells
+from arraystore.layouts.fragments.tiled import TiledLayout
 from arraystore.layouts.grid import Grid
 from arraystore.layouts.protocol import (
     CompactionPlan,
     FlushName,
     Layer,
-    Layout,
     Root,
     check_setting,
 )
 from arraystore.layouts.tiles import (
-    ENCODED_BYTES,
     FILL_CELLS,
     SPARSE_CELLS,
 )
 from arraystore.model.schema import ORDERS, OrderName, Schema
 from arraystore.model.selection import Region, Selection
-from arraystore.model.values import Box, Cells, Write
+from arraystore.model.values import Box, Write
 from arraystore.runtime.errors import InvalidError
 from arraystore.runtime.progress import Advance
 from arraystore.storage.blocks import Blocks
@@ -70,25 +68,17 @@ class Fragments:
         return FragmentsLayout(self, schema, blocks)
 
 
-class FragmentsLayout(Layout):
+class FragmentsLayout(TiledLayout):
     flush: FlushName = "all"
 
     def __init__(self, settings: Fragments, schema: Schema, blocks: Blocks) -> None:
-        self.schema = schema
-        self.grid = Grid(schema.tile, settings.tile_order or schema.order, schema.order)
-        if schema.bits:
-            self.grid = Grid((1,) * schema.rank, "z", "z", schema.bits)
-        self.blocks, self._index = blocks, Index(blocks, schema)
+        grid = Grid(schema.tile, settings.tile_order or schema.order, schema.order)
+        super().__init__(
+            schema, blocks, Grid((1,) * schema.rank, "z", "z", schema.bits) if schema.bits else grid
+        )
 
     def layers(self, root: Ref, selection: Selection) -> list[Layer]:
         return self._index.layers(self._index.read(root), selection)
-
-    def ordered_cells(self, root: Ref, order: str | None, limit: int) -> Iterator[Cells] | None:
-        grid = grid_for(self, order)
-        return None if grid is None else walk_cells(self, root, grid, limit)
-
-    def encoded_bytes(self, root: Ref) -> int:
-        return int(self._index.read(root)[:, ENCODED_BYTES].sum())
 
     def apply(self, root: Root, writes: Iterable[Write], sink: Sink, advance: Advance) -> Root:
         edit = self._edit(root, sink)
@@ -144,7 +134,36 @@ class FragmentsLayout(Layout):
         fragments = self._index.read(root)
         return {"fragments": len(fragments), "scattered_cells": int(fragments[:, SPARSE_CELLS].sum())}
 
-    def tiles(
-        self, root: Ref, damaged: Callable[[Region], None] | None = None
-    ) -> Iterator[tuple[Region, Ref]]:
-        return self._index.tiles(root, damaged)
+    def regions_to_overwrite(self, root: Ref, bad: Collection[Ref | None]) -> list[Region]:
+        grid, domain = self.grid, self.schema.domain
+        unindexed: list[Region] = []
+        rows = [  # less than whole rows of a tile may be stored as a patch, over the damaged block
+            grid.aligned(region).meet(domain).along(0, region.lo[0], region.hi[0])
+            for region, ref in self.tiles(root, unindexed.append)
+            if self._is_damaged(ref, bad)
+        ]
+        if self.schema.sparse:  # a write reads the tiles that it cuts across, and their boxes may overlap
+            return _disjoint([*unindexed, *rows])
+        # A write reads the parts of the index that it meets but does not cover, so these go first, and whole.
+        first = _disjoint([grid.aligned(region).meet(domain) for region in unindexed])
+        return first + _coalesced([row for row in rows if not any(box.contains(row) for box in first)])
+
+
+def _disjoint(regions: list[Region]) -> list[Region]:
+    """Replace regions that meet by the box around them."""
+    result: list[Region] = []
+    for region in regions:
+        while met := [other for other in result if other.meet(region).size]:
+            result = [other for other in result if other not in met]
+            region = reduce(Region.join, met, region)
+        result.append(region)
+    return result
+
+
+def _coalesced(regions: list[Region]) -> list[Region]:
+    result: list[Region] = []
+    for region in sorted(set(regions), key=lambda each: (each.lo[1:], each.lo[0])):
+        if result and result[-1].along(0, result[-1].hi[0], region.hi[0]) == region:
+            region = result.pop().join(region)
+        result.append(region)
+    return result

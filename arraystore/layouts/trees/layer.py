@@ -11,7 +11,7 @@ from arraystore.layouts.trees import leaves
 from arraystore.layouts.trees.keyspace import KeySpace
 from arraystore.layouts.trees.nodes import NodeReader
 from arraystore.layouts.trees.rows import DENSE_LEAVES, boxes, key_ranges
-from arraystore.model.selection import Outer, Picks, Points, Region, Selection
+from arraystore.model.selection import Outer, Picks, Points, Region, Selection, indices_at, positions_between
 from arraystore.model.values import Cells
 from arraystore.runtime import allowances
 from arraystore.storage.pool import Sweep
@@ -64,7 +64,7 @@ class TreeLayer:
         if isinstance(selection, Points):
             return self._paint_points(selection, out, sweep)
         assert isinstance(selection, Outer)
-        region = self._bounds(selection)
+        region = selection.as_region()
         if region and space.is_row_major and space.holds(region.hi):
             first, end = space.span(region)
             if end - first == selection.size:
@@ -72,14 +72,6 @@ class TreeLayer:
         if selection.size > _FEW_CELLS and self._holds_fewer(selection.size // 4):
             return self._paint_leaves(out, sweep)
         self._paint_chunks(selection, out, sweep)
-
-    @staticmethod
-    def _bounds(selection: Outer) -> Region | None:
-        """The selection as a region, if it is one."""
-        ranges = [a for a in selection.axes if isinstance(a, range) and (a.step == 1 or len(a) == 1)]
-        if len(ranges) < len(selection.axes):
-            return None
-        return Region(tuple(a.start for a in ranges), tuple(a.start + len(a) for a in ranges))
 
     def _meeting(self, table: np.ndarray) -> np.ndarray:
         return self._selection.overlapping(boxes(table))
@@ -128,9 +120,7 @@ class TreeLayer:
 
     def _paint_chunks(self, selection: Outer, out: np.ndarray, sweep: Sweep | None) -> None:
         keyed = [
-            len(range(axis.start, min(axis.stop, room), axis.step))
-            if isinstance(axis, range)
-            else int(axis.indices.searchsorted(room))
+            positions_between(axis, 0, room).stop
             for axis, room in zip(selection.axes, self._space.shape, strict=True)
         ]
         for chunk in (
@@ -139,15 +129,8 @@ class TreeLayer:
             indices = []
             places: list[slice | np.ndarray] = []
             for axis, part in zip(selection.axes, chunk.slices([0] * len(keyed)), strict=True):
-                if isinstance(axis, range):
-                    taken = axis[part]
-                    indices.append(
-                        np.arange(len(taken)) * (taken.step if len(taken) > 1 else 1) + taken.start
-                    )
-                    places.append(part)
-                else:
-                    indices.append(axis.indices[part])
-                    places.append(part if axis.places is None else axis.places[part])
+                indices.append(indices_at(axis, part))
+                places.append(part if isinstance(axis, range) or axis.places is None else axis.places[part])
             # Without repeats, keys in row order come sorted.
             distinct = [index[np.diff(index, prepend=-1) > 0] for index in indices]
             values = self._values(self._space.keys(np.ix_(*distinct)), sweep)

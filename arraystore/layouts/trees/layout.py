@@ -63,7 +63,7 @@ class TreeLayout(Tree):
         ):
             return None
         (layer,) = self.layers(root, self.schema.domain.selection())
-        return (cells.part(i, i + limit) for cells in layer.cells(None) for i in range(0, len(cells), limit))
+        return (run for cells in layer.cells(None) for run in cells.runs(limit))
 
     def encoded_bytes(self, root: Ref) -> int:
         return int(self.nodes.node(root).table[:, ENCODED_BYTES].sum())

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,8 +62,11 @@ class Catalog:
         entry = self.arrays.get(name)
         return entry, entry.attrs if entry else {}
 
-    def body(self) -> dict[str, object]:
-        return {"arrays": {name: _record(entry) for name, entry in self.arrays.items()}, "attrs": self.attrs}
+    def body(self, changes: Mapping[str, object], attr_keys: Iterable[str], nbytes: int) -> dict[str, object]:
+        """For a commit that made `changes` to arrays, set or removed the store's `attr_keys`, and wrote `nbytes`."""
+        arrays = {name: _record(entry) for name, entry in self.arrays.items()}
+        wrote = {"changes": changes, "changed_attrs": sorted(attr_keys), "bytes_written": nbytes}
+        return {"arrays": arrays, "attrs": self.attrs, **wrote}
 
     def roots(self) -> dict[str, Ref]:
         return {f"array/{name}": entry.root for name, entry in self.arrays.items() if entry.root}

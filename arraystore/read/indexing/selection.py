@@ -92,6 +92,10 @@ class Selection:
                 arrays[axis] = along(index, dim, len(part))
         return Selection(tuple(s.stop - s.start for s in part), ranges, arrays, self.kind)
 
+    def unmasked(self) -> "Selection":
+        """The same, with the true cells of its mask listed as index arrays."""
+        return self.part(tuple(slice(0, length) for length in self.shape)) if self.mask else self
+
     def coords(self) -> np.ndarray:
         """The (rank, n) coordinates of every cell of a `part`, in the result's C order."""
         coords = np.empty((self.rank, *self.shape), np.int64)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from arraystore.model.selection import indices_at
 from arraystore.model.values import Cells
 from arraystore.read.indexing import answers, gathers
 from arraystore.read.indexing.gathers import FEW_INDICES
@@ -14,7 +15,7 @@ from arraystore.read.indexing.keys import checked_indices, select, select_outer,
 from arraystore.read.indexing.selection import Selection
 from arraystore.read.reader import CellReader
 from arraystore.read.sparse.entries import entries
-from arraystore.read.sparse.keys import bounding, in_result, is_points, is_sparse_mask, true_cells, unmasked
+from arraystore.read.sparse.keys import bounding, in_result, is_points, is_sparse_mask, true_cells
 from arraystore.read.sparse.results import joined, stacked, to_scipy
 from arraystore.read.sparse.rows import csr_rows
 from arraystore.runtime import allowances
@@ -71,7 +72,7 @@ def _read(reader: CellReader, selection: Selection, most: int) -> "sparray":
         if axis is not None and not selection.mask:
             parts = partial(gathers.sorted_parts, selection, axis, reader.shape)
             return _in_parts(reader, selection, axis, selection.varying(axis), parts)
-        return _at_once(reader, unmasked(selection))
+        return _at_once(reader, selection.unmasked())
 
 
 def _at_once(reader: CellReader, selection: Selection) -> "sparray":
@@ -133,9 +134,7 @@ def _whole_rows(reader: CellReader, selection: Selection) -> range | np.ndarray 
     rows = selection.ranges[0][0]
     if rows.step == 1:
         return rows
-    if len(rows) > _LISTED_ROWS:
-        return None
-    return np.arange(len(rows)) * (rows.step if len(rows) > 1 else 1) + rows.start
+    return indices_at(rows) if len(rows) <= _LISTED_ROWS else None
 
 
 def _points(reader: CellReader, selection: Selection) -> Iterator[Cells]:

@@ -49,7 +49,7 @@ def bands(
     """
     region = reader.schema.domain if region is None else region
     selection = region.selection() if isinstance(region, Region) else region
-    grid = reader.layout.grid if order is None else Grid((1,) * reader.schema.rank, order, order)
+    grid = reader.layout.grid if order is None else Grid.of_cells(reader.schema.rank, order)
     limit = fewer_if_wide(limit, reader.schema)
     with explaining_damage(reader):
         for window, cells in windows(reader.layers, grid, selection, limit, sweep):

@@ -23,15 +23,11 @@ def true_cells(mask: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
     rank = len(mask.shape)
     if mask.shape != shape[:rank]:
         raise IndexError(f"boolean index of shape {mask.shape} did not match indexed array of shape {shape}")
-    grid, none = Grid((1,) * rank, "row", "row"), Cells.none(rank, mask.dtype)
+    grid, none = Grid.of_cells(rank), Cells.none(rank, mask.dtype)
     if isinstance(mask, Entries):
         return tuple(Cells.join([none, *mask.ordered(grid, (0,) * rank)]).coords)
     coo = (mask if hasattr(mask, "tocoo") else mask[...]).tocoo()
     return tuple(grid.sort(Cells(np.array(coo.coords, np.int64), coo.data).entries()).coords)
-
-
-def unmasked(selection: Selection) -> Selection:
-    return selection.part(tuple(slice(0, n) for n in selection.shape)) if selection.mask else selection
 
 
 def is_points(selection: Selection) -> bool:

@@ -32,7 +32,7 @@ def joined(batches: Iterable[Cells], shape: tuple[int, ...], most: int) -> "spar
     """
     from scipy import sparse
 
-    index, is_matrix = _index_type(shape, most), len(shape) == 2
+    index, is_matrix = index_type(shape, most), len(shape) == 2
     if is_matrix:
         _check_rows(shape[0], most, np.dtype(index).itemsize)
     starts = np.zeros(shape[0] + 1 if is_matrix else 0, index)
@@ -65,11 +65,11 @@ def stacked(
     from scipy import sparse
 
     # Counts go in two places late. So `starts[1:]` first says where each row begins, and after the copy where it ends.
-    starts = np.zeros(shape[0] + 2, _index_type(shape, 0))
+    starts = np.zeros(shape[0] + 2, index_type(shape, 0))
     for places, rows in parts():
         starts[places + 2] += np.diff(rows.indptr)
     total = int(starts.sum(dtype=np.int64))
-    starts = starts.astype(_index_type(shape, total), copy=False)
+    starts = starts.astype(index_type(shape, total), copy=False)
     np.cumsum(starts, dtype=starts.dtype, out=starts)
     data, indices = np.empty(total, dtype), np.empty(total, starts.dtype)
     for places, rows in parts():
@@ -90,7 +90,7 @@ def place_rows(
     indices[targets], data[targets] = rows.indices, rows.data
 
 
-def _index_type(shape: tuple[int, ...], entries: int) -> type[np.signedinteger]:
+def index_type(shape: tuple[int, ...], entries: int) -> type[np.signedinteger]:
     return np.int32 if max(*shape, entries) < 1 << 31 else np.int64
 
 

@@ -27,7 +27,7 @@ from arraystore.model.selection import Outer, Picks, Region
 from arraystore.model.values import Cells, nonzero
 from arraystore.read.reader import CellReader
 from arraystore.read.sparse.entries import entries, explaining_damage
-from arraystore.read.sparse.results import place_rows, to_scipy
+from arraystore.read.sparse.results import index_type, place_rows, to_scipy
 from arraystore.runtime import allowances, budget
 from arraystore.runtime.workers import run_all
 from arraystore.storage import caches
@@ -41,7 +41,6 @@ if TYPE_CHECKING:
 _NONE_SKIPPED = np.empty(0, bool)
 _PLANNED_BYTES = 1 << 29  # up to this size, listing every tile once costs less than searching for each read
 _FEW_ENTRIES = 1 << 19
-_MOST_INT32 = np.iinfo(np.int32).max
 
 
 class _Plan(NamedTuple):
@@ -168,7 +167,11 @@ class _Assembly:
         part = self.selection.within(region)
         values = np.empty(part.shape, self.reader.dtype)
         DenseTiles(self.blocks, self.reader.schema, tile[None], part).paint(values, self.sweep)
-        return self.selection.inside(region)[1][0], values, nonzero(values.ravel()).reshape(part.shape)
+        return (
+            self.selection.inside(region)[1][0].ravel(),
+            values,
+            nonzero(values.ravel()).reshape(part.shape),
+        )
 
     def _fill_dense(self, tile: np.ndarray) -> None:
         places, values, is_entry = self._dense_rows(tile)
@@ -201,7 +204,7 @@ class _Assembly:
 
     def _allocate(self) -> None:
         total = int(self.counts.sum())
-        index = np.int32 if max(total, *self.selection.shape) <= _MOST_INT32 else np.int64
+        index = index_type(self.selection.shape, total)
         self.pointers = np.zeros(len(self.counts) + 1, index)
         np.cumsum(self.counts, dtype=index, out=self.pointers[1:])
         self.indices, self.data = np.empty(total, index), np.empty(total, self.reader.dtype)

@@ -14,13 +14,8 @@ from arraystore.model.lossy_grids import FLOATS, INTEGERS, Levels, bits_of, is_k
 from arraystore.tiles.numbers import as_bytes
 from arraystore.tiles.tile import PAGE_BYTES, Encoded, Header
 
-
-class Form(NamedTuple):
-    ID: int
-
-
-QUANTIZED, MINIFLOAT, MANTISSA, SHARED = Form(14), Form(15), Form(16), Form(17)
-ENCODINGS = {"quantized": QUANTIZED, "minifloat": MINIFLOAT, "mantissa": MANTISSA, "shared-exponent": SHARED}
+QUANTIZED, MINIFLOAT, MANTISSA, SHARED = 14, 15, 16, 17
+NAMES = {QUANTIZED: "quantized", MINIFLOAT: "minifloat", MANTISSA: "mantissa", SHARED: "shared-exponent"}
 
 _PAGE_CELLS = 1 << 16  # an exception's position has 16 bits
 _CHUNK = 1 << 15  # cells whose temporaries stay in the processor's cache
@@ -41,7 +36,7 @@ class Placement(NamedTuple):
 
 
 class _Coded(NamedTuple):
-    form: Form
+    encoding: int
     bits: int
     meta: bytes
     codes: np.ndarray  # a row of bytes for each cell; one byte if it has 4 bits
@@ -140,9 +135,8 @@ def _paged(matrix: np.ndarray, coded: _Coded, page_cells: int) -> Encoded:
         page_rows, page_cols = 1, -(-cols // -(-cols // page_cells))
         starts = (np.arange(rows)[:, None] * cols + np.arange(0, cols, page_cols)).ravel()
     listed, marked, common = ~coded.exact, None, 0
-    worthwhile = len(cells) / (
-        8 * (2 + cells.itemsize)
-    )  # exceptions that take as much as a bit for each cell
+    # So many exceptions take as much room as a bit for each cell.
+    worthwhile = len(cells) / (8 * (2 + cells.itemsize))
     if np.count_nonzero(listed) > worthwhile:
         found, counts = np.unique(cells[listed], return_counts=True)
         if counts.max() > worthwhile:
@@ -158,6 +152,6 @@ def _paged(matrix: np.ndarray, coded: _Coded, page_cells: int) -> Encoded:
         marks = b"" if marked is None else np.packbits(marked[part], bitorder="little").data
         pages.append(b"".join([codes.data, marks, places.astype(np.uint16).data, cells[part][places].data]))
     meta = _COMMON.pack(coded.bits, marked is not None, common) + coded.meta
-    header = Header(coded.form.ID, matrix.itemsize, 0, rows, cols, page_rows, page_cols, len(meta))
+    header = Header(coded.encoding, matrix.itemsize, 0, rows, cols, page_rows, page_cols, len(meta))
     bounds = np.cumsum([0, *map(len, pages)])
     return Encoded(header, meta, np.frombuffer(b"".join(pages), np.uint8), bounds, max(coded.bits // 8, 1))

@@ -3,19 +3,16 @@
 import _arraystore_kernels as kernels
 
 from arraystore.model.values import Cells
-from arraystore.tiles.sparse.tensor_pages import paged
+from arraystore.tiles.sparse.coo import paged
 from arraystore.tiles.tile import Encoded
-from indexes.keys import hicoo_pattern
 
 ID = 12
 
 _OFFSET_BITS = 8
 
 
-def encode(cells: Cells, bits: tuple[int, ...] | None = None) -> Encoded:
-    """`bits` is the axis of each key bit, lowest first. By default it follows the cells' own extent."""
-    if bits is None:
-        bits = hicoo_pattern(tuple((cells.coords.max(axis=1) + 1).tolist()))
+def encode(cells: Cells, bits: tuple[int, ...]) -> Encoded:
+    """`bits` is the axis of each key bit, lowest first. Cells in the order of those keys are the smallest."""
     return paged(ID, kernels.encode_hicoo, cells, bytes(block_bits(bits, len(cells.coords))))
 
 

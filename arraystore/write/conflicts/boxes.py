@@ -34,8 +34,7 @@ def of_selection(selection: Selection) -> np.ndarray:
     rank = selection.rank
     if 0 in selection.shape:
         return np.empty((0, 2 * rank), np.int64)
-    if selection.mask:
-        selection = selection.part(tuple(slice(0, length) for length in selection.shape))
+    selection = selection.unmasked()
     runs = {axis: _range_runs(indices) for axis, (indices, _) in selection.ranges.items()}
     named = np.broadcast_shapes(*(index.shape for index in selection.arrays.values()))
     if not selection.is_separable() and math.prod(named) <= MOST_BOXES:

@@ -21,7 +21,8 @@ _PART = 1 << 16  # cells or boxes in one block
 _FANOUT = 4096
 _CELLS, _BOXES = 0, 1
 
-Written = tuple[np.ndarray | None, np.ndarray | None]
+Written = tuple[bool, np.ndarray]
+"""True and the (rank, n) coordinates of cells, or False and a row of lows and highs for each box."""
 
 
 @dataclass
@@ -65,9 +66,9 @@ class Change:
             self._store(_CELLS, coords[:, start : start + _PART], sink)
 
     def written(self, files: Files, rank: int) -> Iterator[Written]:
-        """Bounded batches of (boxes, None), with a row of lows and highs for each, or of (None, coordinates)."""
+        """In bounded batches."""
         if self.boxes:
-            yield table_of(self.boxes), None
+            yield False, table_of(self.boxes)
         # A block that is listed twice says nothing new, and skipping it keeps shared ones from multiplying the walk.
         waiting, seen = list(self.parts), set[Ref]()
         while waiting:
@@ -86,27 +87,17 @@ class Change:
 
     def tables(self, files: Files, rank: int) -> Iterator[np.ndarray]:
         """The same, with cells as boxes too."""
-        for table, coords in self.written(files, rank):
-            yield _given(table) if coords is None else of_cells(coords)
+        return (of_cells(found) if are_cells else found for are_cells, found in self.written(files, rank))
 
     def meets(self, other: "Change", files: Files, rank: int) -> bool:
         """Whether both wrote some cell."""
-        for boxes, coords in self.written(files, rank) if other.wrote else ():
-            points = None if coords is None else Points(coords)
-            for their_boxes, their_coords in other.written(files, rank):
-                if their_coords is not None:
-                    theirs = Points(their_coords)
-                    found = (
-                        _share_points(points, theirs) if points else len(theirs.overlapping(_given(boxes)))
-                    )
-                elif points:
-                    found = len(points.overlapping(_given(their_boxes)))
-                else:
-                    selections = (Region.of_row(row, rank).selection() for row in _given(boxes))
-                    found = any(len(selection.overlapping(_given(their_boxes))) for selection in selections)
-                if found:
-                    return True
-        return False
+
+        def batches(change: Change) -> Iterator[Points | np.ndarray]:
+            return (Points(found) if are_cells else found for are_cells, found in change.written(files, rank))
+
+        return other.wrote and any(
+            _meet(ours, theirs, rank) for ours in batches(self) for theirs in batches(other)
+        )
 
     def record(self, sink: Sink) -> tuple[dict[str, object], Ref | None]:
         """The form in which a version keeps it: JSON, and a block."""
@@ -150,21 +141,22 @@ def _parse(numbers: np.ndarray, rank: int) -> Written:
     ):
         raise ValueError("a record of writes holds impossible numbers")
     if numbers[0] == _CELLS:
-        return None, numbers[1:].reshape(rank, -1)
+        return True, numbers[1:].reshape(rank, -1)
     boxes = numbers[1:].reshape(2 * rank, -1).T.copy()
     if (boxes[:, :rank] > boxes[:, rank:]).any():
         raise ValueError("a record of writes holds an impossible box")
-    return boxes, None
+    return False, boxes
 
 
-def _given(table: np.ndarray | None) -> np.ndarray:
-    assert table is not None
-    return table
-
-
-def _share_points(ours: Points, theirs: Points) -> bool:
-    found = np.zeros(ours.size, np.uint8)
-    kernels.paint_sorted(
-        np.ascontiguousarray(theirs.coords), np.ones(theirs.size, np.uint8), ours.packed, found, 1
-    )
+def _meet(one: Points | np.ndarray, other: Points | np.ndarray, rank: int) -> bool:
+    """Whether two sets of cells, each of points or a table of boxes, have one in common."""
+    if isinstance(other, np.ndarray):
+        selections = (
+            [one] if isinstance(one, Points) else (Region.of_row(row, rank).selection() for row in one)
+        )
+        return any(len(selection.overlapping(other)) for selection in selections)
+    if isinstance(one, np.ndarray):
+        return _meet(other, one, rank)
+    found, marks = np.zeros(one.size, np.uint8), np.ones(other.size, np.uint8)
+    kernels.paint_sorted(np.ascontiguousarray(other.coords), marks, one.packed, found, 1)
     return bool(found.any())

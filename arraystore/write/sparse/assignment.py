@@ -15,7 +15,7 @@ from arraystore.read.indexing.assigned import as_source
 from arraystore.read.indexing.selection import Selection
 from arraystore.read.snapshot import Snapshot
 from arraystore.read.sparse.entries import bands
-from arraystore.read.sparse.keys import bounding, from_result, is_points, selected, unmasked
+from arraystore.read.sparse.keys import bounding, from_result, is_points, selected
 from arraystore.write.assignment import planned, with_runs_as_ranges
 from arraystore.write.sparse.batches import Batches, entries_of
 from arraystore.write.sparse.order import batch_cells
@@ -35,7 +35,7 @@ def sparse_writes(
         each = planned(selection, schema.dtype, value, chunk_bytes)  # it also checks the value's shape
         if few or not isinstance(value, Batches):
             return each, None
-    selection = with_runs_as_ranges(unmasked(selection))
+    selection = with_runs_as_ranges(selection.unmasked())
     outer = bounding(selection)
     bounds = outer.bounds()
     steady = not selection.arrays and all(r.step > 0 for r, _ in selection.ranges.values())
@@ -43,7 +43,7 @@ def sparse_writes(
     placed = source.mapped(bounds.shape, from_result(selection, bounds), keeps_order=steady)
     if schema.sparse and selection.is_separable() and outer.size == bounds.size:
         return iter([Box(bounds.lo, placed)]), None
-    new = placed.ordered(Grid((1,) * schema.rank, "row", "row"), bounds.lo)
+    new = placed.ordered(Grid.of_cells(schema.rank), bounds.lo)
     if named or not schema.sparse:
         return chain(planned(selection, schema.dtype, np.zeros((), schema.dtype), chunk_bytes), new), None
 

@@ -19,7 +19,6 @@ from arraystore.model.values import Cells, Source
 from arraystore.read.indexing.assigned import Broadcast, Cast
 from arraystore.read.indexing.selection import Shape, split
 from arraystore.read.pieces import regions
-from arraystore.read.retiler import region_of
 from arraystore.read.snapshot import Snapshot, Window
 from arraystore.read.sparse.entries import bands
 from arraystore.runtime.errors import ConflictError, InvalidError, UnsupportedError
@@ -69,11 +68,11 @@ class Batches:
 
     def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
         """A part as a dense array. Each call goes through all the entries."""
-        region = region_of(key, self.shape)
+        region = Region.whole(self.shape).part(key)
         corner = np.array(region.lo)[:, None]
         part = self.mapped(region.shape, lambda c: _shifted(c.where(region.holds(c.coords)), -corner))
         out = np.zeros(region.shape, self.dtype)
-        for cells in part.ordered(Grid((1,) * len(key), "row", "row"), (0,) * len(key)):
+        for cells in part.ordered(Grid.of_cells(len(key)), (0,) * len(key)):
             out[tuple(cells.coords)] = cells.values
         return out
 

@@ -35,7 +35,7 @@ def stored_cells(
 ) -> Iterator[Cells]:
     """The entries in `order`: "row" for CSR, "column" for CSC. Indices may be unsorted, and repeats are summed."""
     major = int(order == "column")
-    grid, step = Grid((1, 1), order, order), batch_cells(2)
+    grid, step = Grid.of_cells(2, order), batch_cells(2)
 
     def cells_of(start: int, majors: np.ndarray) -> Cells:
         part, coords = slice(start, start + len(majors)), np.empty((2, len(majors)), np.int64)

@@ -45,7 +45,7 @@ def compressed_cells(matrix: "sparray", dtype: np.dtype, order: str) -> Iterator
             starts, indices, index.itemsize, start, shape[1 - major], coords[major], coords[1 - major]
         ):
             _checked(cells, shape)
-        sorter = None if canonical else Grid((1, 1), order, order).order(coords)
+        sorter = None if canonical else Grid.of_cells(2, order).order(coords)
         yield cells if sorter is None else cells.take(sorter)
 
 

@@ -40,7 +40,7 @@ def in_order(batches: Iterator[Cells], grid: Grid, hi: Sequence[int]) -> Generat
             for cells in sort_cells(
                 chain(taken, batches), lambda coords: grid.keys(coords, hi), dtype, limit
             ):
-                yield from (cells.part(start, start + step) for start in range(0, len(cells), step))
+                yield from cells.runs(step)
             return
         cells = Cells.join(held)
         held.clear()

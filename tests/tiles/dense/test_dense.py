@@ -44,7 +44,7 @@ def assert_round_trip(matrix, encoding):
 
 
 def test_every_encoding_has_its_own_id_and_a_twin():
-    assert len(NAMES) == len(DENSE) + len(SPARSE) + len(lossy.ENCODINGS) + 1
+    assert len(NAMES) == len(DENSE) + len(SPARSE) + len(lossy.NAMES) + 1
     assert set(NAMES) == {*twins.DENSE, *twins.SPARSE, twins.BITPLANES}
 
 

@@ -8,7 +8,8 @@ import pytest
 
 from arraystore.model.selection import Points
 from arraystore.model.values import Cells
-from arraystore.tiles.sparse import coo, tensors
+from arraystore.tiles.registry import encode_sparse
+from arraystore.tiles.sparse import coo
 from arraystore.tiles.sparse.hicoo import block_bits
 from indexes.keys import alto_pattern, hicoo_pattern, interleave, sort_order
 from tests.format.reader.cursor import Cursor
@@ -61,13 +62,13 @@ def test_the_worked_alto_keys():
     masks = [sum(1 << bit for bit, source in enumerate(bits) if source == axis) for axis in range(3)]
     assert masks == [0b001010, 0b110100, 0b000001]
     coords = np.array([(1, 0, 0), (3, 1, 1), (0, 3, 0), (2, 2, 1), (3, 4, 0), (1, 6, 1)]).T
-    encoded = tensors.encode(Cells(coords, np.ones(6)), "alto", bits)
+    encoded = encode_sparse(Cells(coords, np.ones(6)), "alto", bits)
     assert alto_keys(Cursor(encoded.data), bits) == [2, 15, 20, 25, 42, 51]
 
 
 def test_the_worked_hicoo_blocks():
     bits = hicoo_pattern((4, 4, 3), block_bits=1)
-    encoded = tensors.encode(
+    encoded = encode_sparse(
         in_order(Cells(EXAMPLE.T.copy(), np.arange(1, 9, dtype="u1")), bits), "hicoo", bits
     )
     lo, hi = np.frombuffer(encoded.shared[:48], np.int64).reshape(2, 3)
@@ -106,27 +107,27 @@ def test_every_bit_survives_in_any_order_and_interleaving(name, isa, pext, shape
         (shuffled, in_order(cells, shuffled)),
         (usual, cells),
     ]:
-        assert_survives(part, tensors.encode(part, name, bits), shape)
+        assert_survives(part, encode_sparse(part, name, bits), shape)
 
 
 @pytest.mark.parametrize("first", [(1, 1, 1), (5, 300, 2)], ids=str)
 def test_cells_beyond_the_pattern(name, first):
     shape = (2**40, 300, 2**30)
     cells = clustered(np.random.default_rng(1), shape, 500)
-    assert_survives(cells, tensors.encode(cells, name, PATTERNS[name](first)), shape)
+    assert_survives(cells, encode_sparse(cells, name, PATTERNS[name](first)), shape)
 
 
 def test_a_full_box(name):
     bits = PATTERNS[name]((20, 30, 40))
     cells = in_order(Cells.of_box((0, 0, 0), np.ones((20, 30, 40), "u1")), bits)
-    assert_survives(cells, tensors.encode(cells, name, bits), (20, 30, 40))
+    assert_survives(cells, encode_sparse(cells, name, bits), (20, 30, 40))
 
 
 @pytest.mark.parametrize("count", [100, 9000])
 @pytest.mark.parametrize("shape", [(300, 20, 900), (2**40, 3, 2**40)], ids=str)
 def test_mutations_raise_or_give_a_result(name, shape, count):
     rng, bits = np.random.default_rng(2), PATTERNS[name](shape)
-    tile, refused = Tile(tensors.encode(in_order(clustered(rng, shape, count), bits), name, bits), "d"), 0
+    tile, refused = Tile(encode_sparse(in_order(clustered(rng, shape, count), bits), name, bits), "d"), 0
     for _ in range(200):
         bad = copy.copy(tile)
         if tile.pages and rng.random() < 0.6:
@@ -148,4 +149,4 @@ def test_real_tensors_are_smaller_than_as_coo(name, tensor):
     coords, values, shape = real(tensor)
     cells, bits = Cells(coords.T.copy(), values), PATTERNS[name](shape)
     plain = coo.encode(cells.take(np.lexsort(cells.coords[::-1])))
-    assert tensors.encode(in_order(cells, bits), name, bits).nbytes < plain.nbytes
+    assert encode_sparse(in_order(cells, bits), name, bits).nbytes < plain.nbytes
