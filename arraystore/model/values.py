@@ -10,7 +10,7 @@ from arraystore.model.selection import Region
 from indexes.keys import lexicographic, sort_order
 
 
-class Source(Protocol):
+class BoxValues(Protocol):
     """Values that can be fetched a part at a time, from several threads. An ndarray is one."""
 
     @property
@@ -53,7 +53,7 @@ class Box:
     """A value for every cell of the box that starts at `lo` and has the shape of `values`."""
 
     lo: tuple[int, ...]
-    values: Source
+    values: BoxValues
 
     @property
     def hi(self) -> tuple[int, ...]:

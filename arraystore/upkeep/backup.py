@@ -65,7 +65,7 @@ class CopyResult:
     bytes_written: int
 
 
-class _Source(NamedTuple):
+class _Copied(NamedTuple):
     """A version or tag to copy."""
 
     version: Version
@@ -80,7 +80,7 @@ def copy_store(head: Head, location: Location, tags: bool, progress: Progress | 
     source, target = head.repo.files, files_at(location)
     _check_target(source, target)
     with keeping_tags(source):
-        newest = _Source(head.version, head.catalog)
+        newest = _Copied(head.version, head.catalog)
         tagged = dict(_tagged(head)) if tags else {}
         # The newest version goes first, so that its blocks lie together.
         catalogs = [each.catalog for each in (newest, *tagged.values())]
@@ -153,11 +153,11 @@ def _check_space(target: Files, needed: int) -> None:
         )
 
 
-def _tagged(head: Head) -> Iterator[tuple[str, _Source]]:
+def _tagged(head: Head) -> Iterator[tuple[str, _Copied]]:
     """A later tag stays behind, as the copy will give its number to another commit."""
     for name, version in head.repo.tagged().items():
         if version.number <= head.version.number:
-            yield name, _Source(version, checked_catalog(version, head.repo.location))
+            yield name, _Copied(version, checked_catalog(version, head.repo.location))
 
 
 @contextmanager
@@ -205,11 +205,11 @@ def _withdraw(target: Files, sink: Sink, keep_root: bool) -> None:
 
 
 def _publish(
-    newest: _Source, tagged: dict[str, _Source], moved: _Roots, sink: Sink, guard: SyncGuard
+    newest: _Copied, tagged: dict[str, _Copied], moved: _Roots, sink: Sink, guard: SyncGuard
 ) -> None:
     target, store_id, number = sink.files, new_id(), newest.version.number
 
-    def rehomed(source: _Source, bytes_written: int) -> Version:
+    def rehomed(source: _Copied, bytes_written: int) -> Version:
         """Without the record of what the commit wrote, which names removed things and serves no later writer."""
         old, catalog = source
         arrays = {

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from arraystore.model.values import Box, Cells, Source, Write
+from arraystore.model.values import Box, BoxValues, Cells, Write
 from arraystore.read.indexing.assigned import Broadcast, as_source, fetch, is_sliceable
 from arraystore.read.indexing.keys import select, select_outer
-from arraystore.read.indexing.selection import Part, Selection, Shape, split
+from arraystore.read.indexing.selection import KeySelection, Part, Shape, split
 
 BLOCK_CELLS = 4096  # a smaller block costs more as a box of its own than as cells
 THIN_BOXES = 64  # boxes that cut across rows, such as columns, each touch every tile: only a few are worth it
@@ -36,7 +36,7 @@ def outer_writes(
     return planned(select_outer(shape, key), np.dtype(dtype), value, chunk_bytes)
 
 
-def planned(selection: Selection, dtype: np.dtype, value: object, chunk_bytes: int) -> Iterator[Write]:
+def planned(selection: KeySelection, dtype: np.dtype, value: object, chunk_bytes: int) -> Iterator[Write]:
     """The writes that give a selection a dense value."""
     source = _source(selection, dtype, value)
     if 0 in selection.shape:
@@ -50,7 +50,7 @@ def planned(selection: Selection, dtype: np.dtype, value: object, chunk_bytes: i
     return _cells(selection, source, max(1, chunk_bytes // (8 * selection.rank + dtype.itemsize)))
 
 
-def _source(selection: Selection, dtype: np.dtype, value: Any) -> Source:
+def _source(selection: KeySelection, dtype: np.dtype, value: Any) -> BoxValues:
     if selection.kind == "cell":
         if is_sliceable(value) and not isinstance(value, np.ndarray):
             if len(value.shape):
@@ -81,7 +81,7 @@ def _check_mask_value(shape: Shape, count: int) -> None:
         )
 
 
-def with_runs_as_ranges(selection: Selection) -> Selection:
+def with_runs_as_ranges(selection: KeySelection) -> KeySelection:
     """Replace each index array that is one consecutive run, along a dim of its own, by that range."""
     if not selection.arrays and not selection.mask:
         return selection
@@ -102,10 +102,10 @@ def with_runs_as_ranges(selection: Selection) -> Selection:
         if cells.array[first : first + cells.count].all():
             ranges[axis] = (range(first, first + cells.count), dim)
             mask = None
-    return Selection(selection.shape, ranges, arrays, selection.kind, mask)
+    return KeySelection(selection.shape, ranges, arrays, selection.kind, mask)
 
 
-def _blocks_are_large(selection: Selection, blocks: Shape) -> bool:
+def _blocks_are_large(selection: KeySelection, blocks: Shape) -> bool:
     lengths = {a: len(r) for a, (r, _) in selection.ranges.items() if abs(r.step) == 1}
     if math.prod(blocks) <= THIN_BOXES:
         return math.prod(lengths.values()) >= BLOCK_CELLS
@@ -113,7 +113,7 @@ def _blocks_are_large(selection: Selection, blocks: Shape) -> bool:
     return math.prod(n for axis, n in lengths.items() if axis > last_scattered) >= BLOCK_CELLS
 
 
-def _boxes(selection: Selection, source: Source, blocks: Shape, solid: set[int]) -> Iterator[Box]:
+def _boxes(selection: KeySelection, source: BoxValues, blocks: Shape, solid: set[int]) -> Iterator[Box]:
     def widen(part: Part, shape: Shape) -> Part:
         return tuple(slice(0, shape[dim]) if dim in solid else s for dim, s in enumerate(part))
 
@@ -127,23 +127,23 @@ def _boxes(selection: Selection, source: Source, blocks: Shape, solid: set[int])
             yield _box(listed.part(widen(one, listed.shape)), source, origin)
 
 
-def _box(block: Selection, source: Source, origin: Shape) -> Box:
+def _box(block: KeySelection, source: BoxValues, origin: Shape) -> Box:
     """The write of a contiguous selection whose values start at `origin` in the source."""
     axes = [
         block.ranges[axis] if axis in block.ranges else (range(i := block.arrays[axis].item(), i + 1), None)
         for axis in range(block.rank)
     ]
-    values: Source = Block(source, origin, axes, tuple(len(r) for r, _ in axes))
+    values: BoxValues = _Reoriented(source, origin, axes, tuple(len(r) for r, _ in axes))
     if isinstance(source, np.ndarray):
         values = values[(slice(None),) * len(axes)]  # only a view
     return Box(tuple(min(r[0], r[-1]) for r, _ in axes), values)
 
 
 @dataclass(frozen=True, slots=True)
-class Block:
+class _Reoriented:
     """A box of a source, seen with the stored array's axes in ascending order."""
 
-    source: Source
+    source: BoxValues
     origin: Shape
     axes: list[tuple[range, int | None]]
     shape: Shape
@@ -167,9 +167,9 @@ class Block:
         return np.flip(part, tuple(backwards)) if backwards else part
 
 
-def uniform_bits(values: Source) -> bytes | None:
+def uniform_bits(values: BoxValues) -> bytes | None:
     """The bits of every cell, if the source is one value, broadcast."""
-    origin = values.source if isinstance(values, Block) else values
+    origin = values.source if isinstance(values, _Reoriented) else values
     origin = origin.value if isinstance(origin, Broadcast) else origin
     if isinstance(origin, np.ndarray) and all(
         length == 1 or not stride for length, stride in zip(origin.shape, origin.strides, strict=True)
@@ -178,6 +178,6 @@ def uniform_bits(values: Source) -> bytes | None:
     return None
 
 
-def _cells(selection: Selection, source: Source, limit: int) -> Iterator[Cells]:
+def _cells(selection: KeySelection, source: BoxValues, limit: int) -> Iterator[Cells]:
     for part in split(selection.shape, limit):
         yield Cells(selection.part(part).coords(), source[part].flatten())

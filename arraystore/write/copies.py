@@ -8,7 +8,7 @@ import numpy as np
 
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
-from arraystore.model.values import Box, Cells, OnDemand, Source, Write
+from arraystore.model.values import Box, BoxValues, Cells, OnDemand, Write
 from arraystore.read.head import Address
 from arraystore.read.indexing.assigned import exact_source
 from arraystore.read.pieces import regions
@@ -56,13 +56,13 @@ class Delegated(Chunked):
     `write` is given the schema, and the version and sink of the write. What it returns has every `stored_tile`.
     """
 
-    write: Callable[[Schema, Address, Sink, Advance], Source]
+    write: Callable[[Schema, Address, Sink, Advance], BoxValues]
 
     def suits(self, schema: Schema) -> bool:
         return schema.layout["name"] == "fragments" and not schema.sparse
 
 
-def writes(data: Source, schema: Schema, folder: str, advance: Advance) -> Iterator[Write]:
+def writes(data: BoxValues, schema: Schema, folder: str, advance: Advance) -> Iterator[Write]:
     """What gives an empty array of `schema` the values of `data`. `advance` is told of the cells left out."""
     if isinstance(data, Batches):
         return _from_entries(data, schema, advance)

@@ -4,13 +4,12 @@ Only writes that enter a transaction come through here. Spills, merges, rebases 
 that are already rounded, and so add no error.
 """
 
-from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from arraystore.layouts.grid import Grid
 from arraystore.model.dtypes import exact_cast
 from arraystore.model.lossy import fitted
 from arraystore.model.lossy_grids import is_kept
@@ -25,7 +24,7 @@ from arraystore.runtime import allowances
 from arraystore.runtime.errors import InvalidError
 from arraystore.tiles.lossy.rounder import Rounder
 from arraystore.write.assignment import uniform_bits
-from arraystore.write.sparse.batches import Batches, entries_of
+from arraystore.write.sparse.batches import entries_of
 
 _PASS_BYTES = 4 << 20
 
@@ -45,9 +44,7 @@ def _rounded(write: Write, schema: Schema, rounder: Rounder) -> Write:
     if uniform_bits(write.values) == schema.fill:
         return write
     if schema.sparse:
-        entries = entries_of(write.values, schema)
-        parts = entries.shape, entries.dtype, entries.batches
-        return Box(write.lo, _RoundedEntries(*parts, source=entries, rounder=rounder, lo=write.lo))
+        return Box(write.lo, entries_of(write.values, schema).then(partial(_rounded_entries, write, rounder)))
     sequential = getattr(write.values, "sequential", False)
     return Box(write.lo, OnDemand(partial(_rounded_part, write, rounder), write.region, sequential))
 
@@ -60,22 +57,9 @@ def _rounded_part(box: Box, rounder: Rounder, part: Region) -> np.ndarray:
     return rounder.box(whole.lo, np.asarray(box.values[whole.slices(box.lo)]))[part.slices(whole.lo)]
 
 
-@dataclass(frozen=True, kw_only=True)
-class _RoundedEntries(Batches):
-    """Entries are rounded last, when those given for one cell have been summed."""
-
-    source: Batches
-    rounder: Rounder
-    lo: tuple[int, ...]
-
-    def ordered(self, grid: Grid, lo: tuple[int, ...]) -> Generator[Cells, None, None]:
-        assert lo == self.lo
-        for cells in self.source.ordered(grid, lo):
-            if len(cells := Cells(cells.coords, self.rounder.cells(cells.coords, cells.values)).entries()):
-                yield cells
-
-    def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
-        return self.rounder.box(Region.whole(self.shape).moved(self.lo).part(key).lo, self.source[key])
+def _rounded_entries(box: Box, rounder: Rounder, cells: Cells, corner: tuple[int, ...]) -> np.ndarray:
+    coords = cells.coords if corner == box.lo else cells.coords + np.subtract(box.lo, corner)[:, None]
+    return rounder.cells(coords, cells.values)
 
 
 def is_rounded(data: object, schema: Schema) -> bool:

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from arraystore.model.conventions import COLUMNS
 from arraystore.model.dtypes import check_dtype, exact_cast
-from arraystore.model.values import Box, OnDemand, Source
+from arraystore.model.values import Box, BoxValues, OnDemand
 from arraystore.read.catalog.attrs import Attrs
 from arraystore.read.catalog.entries import Entry
 from arraystore.read.catalog.options import check_keep, check_name, check_shape, make_schema
@@ -43,7 +43,7 @@ class NewArray:
 
     name: str
     entry: Entry
-    source: Source | None  # as `copies.writes` takes it
+    source: BoxValues | None  # as `copies.writes` takes it
     overwrite: bool
     keep: int | None
     progress: Progress | None
@@ -73,7 +73,7 @@ class NewArray:
         plain: dict[str, object] = {}
         Attrs(lambda: plain, lambda updates, _: plain.update(updates)).update(attrs or {})
         schema = with_range(schema, data, rereadable=not isinstance(data, Batches | Computed))
-        source: Source | None = None
+        source: BoxValues | None = None
         if isinstance(data, Batches):
             source = data.cast(schema.dtype, exact_cast)
         elif isinstance(data, Snapshot | Chunked | Computed) and schema.domain.size > EAGER_CELLS:

@@ -10,7 +10,7 @@ import numpy as np
 
 from arraystore.model.conventions import COLUMNS, column_names
 from arraystore.model.dtypes import exact_cast
-from arraystore.model.values import Box, Source
+from arraystore.model.values import Box, BoxValues
 from arraystore.read.catalog.entries import Entry
 from arraystore.read.catalog.options import check_keep, check_shape
 from arraystore.read.head import Head
@@ -122,7 +122,7 @@ def append(session: Session, name: str, rows: Any, at: int | None) -> int:
         if at is not None and operator.index(at) != start:
             raise ConflictError(f"append(at={at}) found {start} rows in array {name!r}; nothing was appended")
         check_shape((start + count,))
-        source: Source
+        source: BoxValues
         if isinstance(rows, Batches):
             source = rows.with_shape((count, *schema.shape[1:])).cast(schema.dtype, exact_cast)
         else:

@@ -28,7 +28,7 @@ from arraystore.layouts.writer import TileWriter
 from arraystore.model.dtypes import exact_cast
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
-from arraystore.model.values import Box, Source
+from arraystore.model.values import Box, BoxValues
 from arraystore.read.head import Address, Head
 from arraystore.read.indexing.masks import filled
 from arraystore.runtime import allowances
@@ -96,7 +96,7 @@ def _on_tiles(array: da.Array, schema: Schema) -> da.Array:
     return array.rechunk(_grown(steps, array.shape, max(own, least)))
 
 
-def _write(array: da.Array, schema: Schema, base: Address, sink: Sink, advance: Advance) -> Source:
+def _write(array: da.Array, schema: Schema, base: Address, sink: Sink, advance: Advance) -> BoxValues:
     array = _on_tiles(array, schema)
     store = dask.delayed(partial(_store, schema, base, process()), name="arraystore-save", pure=False)
     regions = _regions(array)

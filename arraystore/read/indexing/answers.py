@@ -9,7 +9,7 @@ import numpy as np
 from arraystore.read.indexing import gathers
 from arraystore.read.indexing.gathers import FEW_INDICES
 from arraystore.read.indexing.keys import checked_indices, integer_range, select, select_outer, slice_range
-from arraystore.read.indexing.selection import Part, Selection, split
+from arraystore.read.indexing.selection import KeySelection, Part, split
 
 PART_CELLS = 1 << 18  # of a result that is not one outer read; its coordinates take 2 MiB an axis
 WASTE = 4  # an outer read may fetch this many times more cells than a point read, and still be quicker
@@ -61,7 +61,7 @@ def read_outer(reader: Reader, key: object) -> Any:
     return _read(reader, select_outer(reader.shape, key, most), most)
 
 
-def _read(reader: Reader, selection: Selection, most: int) -> np.ndarray | np.generic:
+def _read(reader: Reader, selection: KeySelection, most: int) -> np.ndarray | np.generic:
     if 0 in selection.shape:
         return np.empty(selection.shape, reader.dtype)
     if not (selection.arrays or selection.mask) or gathers.is_small(selection):
@@ -79,7 +79,7 @@ def _read(reader: Reader, selection: Selection, most: int) -> np.ndarray | np.ge
         return result
 
 
-def _gather(reader: Reader, selection: Selection) -> np.ndarray:
+def _gather(reader: Reader, selection: KeySelection) -> np.ndarray:
     """One outer read if the selection is one, or else parts in the result's own order."""
     if selection.is_separable():
         return _read_separable(reader, selection)
@@ -89,7 +89,7 @@ def _gather(reader: Reader, selection: Selection) -> np.ndarray:
     return result
 
 
-def point_parts(reader: Reader, selection: Selection) -> Iterator[tuple[Part, Selection]]:
+def point_parts(reader: Reader, selection: KeySelection) -> Iterator[tuple[Part, KeySelection]]:
     """Parts of the result, in C order, that are small enough for the coordinates of their cells to be listed."""
     small = gathers.is_small(selection)
     limit = PART_CELLS if small else min(PART_CELLS, gathers.part_cells(selection, reader.dtype))
@@ -98,7 +98,9 @@ def point_parts(reader: Reader, selection: Selection) -> Iterator[tuple[Part, Se
         yield part, own if small or not selection.arrays else gathers.checked(own, reader.shape)
 
 
-def _read_axes(reader: Reader, selection: Selection, indices: Mapping[int, range | np.ndarray]) -> np.ndarray:
+def _read_axes(
+    reader: Reader, selection: KeySelection, indices: Mapping[int, range | np.ndarray]
+) -> np.ndarray:
     """One outer read of the selection's ranges, with `indices` on the other axes."""
     axes = {axis: r if r.step > 0 else r[::-1] for axis, (r, _) in selection.ranges.items()} | dict(indices)
     block = reader.read([axes[axis] for axis in range(len(axes))])
@@ -106,7 +108,7 @@ def _read_axes(reader: Reader, selection: Selection, indices: Mapping[int, range
     return np.flip(block, tuple(backwards)) if backwards else block
 
 
-def _read_separable(reader: Reader, selection: Selection) -> np.ndarray:
+def _read_separable(reader: Reader, selection: KeySelection) -> np.ndarray:
     block = _read_axes(reader, selection, {axis: index.ravel() for axis, index in selection.arrays.items()})
     if selection.arrays:
         dims: list[int] = []
@@ -120,7 +122,7 @@ def _read_separable(reader: Reader, selection: Selection) -> np.ndarray:
     return block.reshape(selection.shape)
 
 
-def _read_part(reader: Reader, selection: Selection) -> np.ndarray:
+def _read_part(reader: Reader, selection: KeySelection) -> np.ndarray:
     """A bounded selection, in which several index arrays may together name points."""
     if selection.is_separable():
         return _read_separable(reader, selection)
@@ -146,7 +148,7 @@ def _read_part(reader: Reader, selection: Selection) -> np.ndarray:
     return reader.take(selection.coords()).reshape(shape)
 
 
-def _pick(block: np.ndarray, selection: Selection, offsets: dict[int, np.ndarray]) -> np.ndarray:
+def _pick(block: np.ndarray, selection: KeySelection, offsets: dict[int, np.ndarray]) -> np.ndarray:
     """Pick the selection's points out of a block that covers them."""
     sliced = {axis: dim for axis, (_, dim) in selection.ranges.items() if dim is not None}
     single = [axis for axis in selection.ranges if axis not in sliced]

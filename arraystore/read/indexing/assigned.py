@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from arraystore.model.dtypes import exact_cast
-from arraystore.model.values import Sliceable, Source
+from arraystore.model.values import BoxValues, Sliceable
 from arraystore.read.indexing.masks import filled
 from arraystore.read.indexing.selection import Shape
 from arraystore.runtime.errors import InvalidError
@@ -19,7 +19,7 @@ EAGER_CELLS = 4096  # a value this small is cast at once, so that its errors com
 _EXACT = np.float64(1 << 53)  # a float64 holds every integer below this
 
 
-def as_source(value: Any, shape: Shape, dtype: np.dtype) -> Source:
+def as_source(value: Any, shape: Shape, dtype: np.dtype) -> BoxValues:
     """What `np.empty(shape, dtype)[...] = value` would hold. Parts may be read-only views of `value`."""
     dtype = np.dtype(dtype)
     if isinstance(value, np.ndarray):
@@ -34,7 +34,7 @@ def as_source(value: Any, shape: Shape, dtype: np.dtype) -> Source:
     return broadcast(value, shape, dtype, _cast)
 
 
-def exact_source(value: Any, shape: Shape, dtype: np.dtype) -> Source:
+def exact_source(value: Any, shape: Shape, dtype: np.dtype) -> BoxValues:
     """Like `as_source`, but a cast that changes a value beyond float rounding raises `InvalidError`.
 
     A large value is checked as its parts are fetched.
@@ -81,7 +81,7 @@ def is_sliceable(value: object) -> TypeGuard[Sliceable]:
     return True
 
 
-def broadcast(value: Sliceable, shape: Shape, dtype: np.dtype, cast: Cast) -> Source:
+def broadcast(value: Sliceable, shape: Shape, dtype: np.dtype, cast: Cast) -> BoxValues:
     """A sliceable value as a source of the given shape, whose parts pass through `cast`."""
     shape, own = tuple(shape), tuple(map(int, value.shape))
     extra = len(own) - len(shape)

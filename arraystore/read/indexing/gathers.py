@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from arraystore.read.indexing.keys import checked_indices
-from arraystore.read.indexing.selection import Selection, Shape
+from arraystore.read.indexing.selection import KeySelection, Shape
 from arraystore.runtime import allowances, budget
 
 FEW_INDICES = 1 << 14
@@ -24,12 +24,12 @@ def most_indices() -> int:
     return allowances.UNSPLIT.count(INDEX_BYTES, FEW_INDICES)
 
 
-def is_small(selection: Selection) -> bool:
+def is_small(selection: KeySelection) -> bool:
     """Whether its scratch is too little to count. Its index arrays are then never left unconverted."""
     return math.prod(selection.shape) <= FEW_INDICES
 
 
-def part_cells(selection: Selection, dtype: np.dtype) -> int:
+def part_cells(selection: KeySelection, dtype: np.dtype) -> int:
     """How many cells of the result fit in one part of a selection that is not an outer product."""
     listed = INDEX_BYTES + 32 * selection.rank
     if selection.mask and selection.mask[0].array.ndim == 1 and not selection.arrays:
@@ -37,7 +37,7 @@ def part_cells(selection: Selection, dtype: np.dtype) -> int:
     return allowances.GATHER.count(listed + 2 * dtype.itemsize)
 
 
-def reserved(selection: Selection, most: int) -> budget.Reservation | nullcontext[None]:
+def reserved(selection: KeySelection, most: int) -> budget.Reservation | nullcontext[None]:
     """The share of the budget that reading a selection takes, beside its result."""
     count = sum(index.size for index in selection.arrays.values())
     if count <= FEW_INDICES and not selection.mask:
@@ -49,20 +49,20 @@ def reserved(selection: Selection, most: int) -> budget.Reservation | nullcontex
     return budget.Reservation(min(math.prod(selection.shape) * 2 * INDEX_BYTES, allowances.GATHER()))
 
 
-def checked(selection: Selection, shape: Shape) -> Selection:
+def checked(selection: KeySelection, shape: Shape) -> KeySelection:
     """A part of a selection that was made with `most`, with its index arrays as int64, counted from the start."""
     arrays = {axis: checked_indices(index, axis, shape[axis]) for axis, index in selection.arrays.items()}
     return replace(selection, arrays=arrays)
 
 
-def long_axis(selection: Selection, most: int) -> int | None:
+def long_axis(selection: KeySelection, most: int) -> int | None:
     """The first axis whose index array has more than `most` indices."""
     return min((axis for axis, index in selection.arrays.items() if index.size > most), default=None)
 
 
 def sorted_parts(
-    selection: Selection, axis: int, shape: Shape, place_bytes: int
-) -> Iterator[tuple[tuple[np.ndarray, ...], Selection]]:
+    selection: KeySelection, axis: int, shape: Shape, place_bytes: int
+) -> Iterator[tuple[tuple[np.ndarray, ...], KeySelection]]:
     """Cut a selection without a mask into parts, in about the order of the indices on one axis.
 
     Yields places along `selection.varying(axis)`, as an array for each of those dims, and the selection of just

@@ -1,4 +1,4 @@
-"""Check a key as NumPy does, with NumPy's errors, and turn it into a `Selection`."""
+"""Check a key as NumPy does, with NumPy's errors, and turn it into a `KeySelection`."""
 
 import math
 import operator
@@ -8,7 +8,7 @@ from typing import Any, Literal, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike
 
-from arraystore.read.indexing.selection import MASK_PIECE_CELLS, Mask, Selection, Shape, along
+from arraystore.read.indexing.selection import MASK_PIECE_CELLS, KeySelection, Mask, Shape, along
 
 KeyItem = SupportsIndex | slice | EllipsisType | ArrayLike | None
 Key = KeyItem | tuple[KeyItem, ...]
@@ -24,7 +24,7 @@ _INVALID = (
 )
 
 
-def select(shape: Shape, key: object, most: float = math.inf) -> Selection:
+def select(shape: Shape, key: object, most: float = math.inf) -> KeySelection:
     """What `array[key]` selects.
 
     No list of more than `most` indices is made: such an index array is checked but left as the caller gave it,
@@ -54,7 +54,7 @@ def select(shape: Shape, key: object, most: float = math.inf) -> Selection:
             dim = len(result)
     if not advanced:
         _check_rank(len(result))
-        return Selection(tuple(result), ranges, {}, "cell" if len(positions) == len(placed) else "basic")
+        return KeySelection(tuple(result), ranges, {}, "cell" if len(positions) == len(placed) else "basic")
 
     if positions[-1] - positions[0] >= len(positions):
         dim = 0
@@ -70,7 +70,7 @@ def select(shape: Shape, key: object, most: float = math.inf) -> Selection:
     arrays, common = _broadcast(shape, advanced, mask and mask[0], most)
     result[dim:dim] = common
     _check_rank(len(result))
-    return Selection(
+    return KeySelection(
         tuple(result),
         {a: (r, d if d is None or d < dim else d + len(common)) for a, (r, d) in ranges.items()},
         {a: along(index, dim + len(common) - index.ndim, len(result)) for a, index in arrays.items()},
@@ -79,7 +79,7 @@ def select(shape: Shape, key: object, most: float = math.inf) -> Selection:
     )
 
 
-def select_outer(shape: Shape, key: object, most: float = math.inf) -> Selection:
+def select_outer(shape: Shape, key: object, most: float = math.inf) -> KeySelection:
     """What `array.oindex[key]` selects: each item indexes its own axis, whatever the others are. See `select`."""
     items = _classify(key)
     indexed = [item for item in items if isinstance(item, np.ndarray)]
@@ -109,7 +109,7 @@ def select_outer(shape: Shape, key: object, most: float = math.inf) -> Selection
             result.append(len(index))
     _check_rank(len(result))
     aligned = {axis: along(index, dim, len(result)) for axis, (index, dim) in arrays.items()}
-    return Selection(tuple(result), ranges, aligned, "advanced", mask)
+    return KeySelection(tuple(result), ranges, aligned, "advanced", mask)
 
 
 def first_axis_item(shape: Shape, key: object) -> int | slice | np.ndarray:

@@ -56,7 +56,7 @@ class Mask:
 
 
 @dataclass(frozen=True, slots=True)
-class Selection:
+class KeySelection:
     """Each stored axis is in `ranges`, in `arrays` or under `mask`. "Dim" means an axis of the result."""
 
     shape: Shape  # of the result
@@ -79,7 +79,7 @@ class Selection:
         dims = list(itertools.chain.from_iterable(map(self.varying, self.arrays)))
         return self.mask is None and len(dims) == len(set(dims))
 
-    def part(self, part: Part) -> "Selection":
+    def part(self, part: Part) -> "KeySelection":
         """The selection that gives `result[part]`. It has no mask."""
         ranges = {a: (r if dim is None else r[part[dim]], dim) for a, (r, dim) in self.ranges.items()}
         arrays = {
@@ -90,9 +90,9 @@ class Selection:
             mask, first, dim = self.mask
             for axis, index in enumerate(mask.coords(part[dim].start, part[dim].stop), first):
                 arrays[axis] = along(index, dim, len(part))
-        return Selection(tuple(s.stop - s.start for s in part), ranges, arrays, self.kind)
+        return KeySelection(tuple(s.stop - s.start for s in part), ranges, arrays, self.kind)
 
-    def unmasked(self) -> "Selection":
+    def unmasked(self) -> "KeySelection":
         """The same, with the true cells of its mask listed as index arrays."""
         return self.part(tuple(slice(0, length) for length in self.shape)) if self.mask else self
 

@@ -12,7 +12,7 @@ from arraystore.model.values import Cells
 from arraystore.read.indexing import answers, gathers
 from arraystore.read.indexing.gathers import FEW_INDICES
 from arraystore.read.indexing.keys import checked_indices, select, select_outer, slice_range
-from arraystore.read.indexing.selection import Selection
+from arraystore.read.indexing.selection import KeySelection
 from arraystore.read.reader import CellReader
 from arraystore.read.sparse.entries import entries
 from arraystore.read.sparse.keys import bounding, in_result, is_points, is_sparse_mask, true_cells
@@ -23,7 +23,7 @@ from arraystore.runtime import allowances
 if TYPE_CHECKING:
     from scipy.sparse import sparray
 
-Parts = Iterator[tuple[tuple[np.ndarray, ...], Selection]]
+Parts = Iterator[tuple[tuple[np.ndarray, ...], KeySelection]]
 
 _EXPANSION = 16  # bytes of scratch for each byte of an encoded row that is read
 _MOST_PASSES = 16
@@ -51,7 +51,7 @@ def read_outer(reader: CellReader, key: object) -> Any:
     return _read(reader, selection, most) if selection.shape else answers.read_outer(reader, key)[()]
 
 
-def _read(reader: CellReader, selection: Selection, most: int) -> "sparray":
+def _read(reader: CellReader, selection: KeySelection, most: int) -> "sparray":
     shape = selection.shape
     if 0 in shape:
         return to_scipy(Cells.none(len(shape), reader.dtype), shape)
@@ -75,17 +75,17 @@ def _read(reader: CellReader, selection: Selection, most: int) -> "sparray":
         return _at_once(reader, selection.unmasked())
 
 
-def _at_once(reader: CellReader, selection: Selection) -> "sparray":
+def _at_once(reader: CellReader, selection: KeySelection) -> "sparray":
     if (rows := _whole_rows(reader, selection)) is not None:
         return csr_rows(reader, rows)
     return to_scipy(_entries(reader, selection), selection.shape)
 
 
-def _entries(reader: CellReader, selection: Selection) -> Cells:
+def _entries(reader: CellReader, selection: KeySelection) -> Cells:
     return in_result(entries(reader, bounding(selection)), selection)
 
 
-def _mask_parts(reader: CellReader, selection: Selection, place_bytes: int) -> Parts:
+def _mask_parts(reader: CellReader, selection: KeySelection, place_bytes: int) -> Parts:
     """Like `gathers.sorted_parts`. A mask's places are in storage order already."""
     assert selection.mask
     mask, _, dim = selection.mask
@@ -97,7 +97,7 @@ def _mask_parts(reader: CellReader, selection: Selection, place_bytes: int) -> P
 
 
 def _in_parts(
-    reader: CellReader, selection: Selection, axis: int, dims: list[int], cut: Callable[[int], Parts]
+    reader: CellReader, selection: KeySelection, axis: int, dims: list[int], cut: Callable[[int], Parts]
 ) -> "sparray":
     """A long gather on a stored axis, along some dims of the result. `cut` is given the bytes that one place takes."""
     shape, place_bytes = selection.shape, _EXPANSION * reader.encoded_bytes // reader.shape[axis]
@@ -125,7 +125,7 @@ def _in_parts(
     return to_scipy(Cells.join(list(placed())), shape)
 
 
-def _whole_rows(reader: CellReader, selection: Selection) -> range | np.ndarray | None:
+def _whole_rows(reader: CellReader, selection: KeySelection) -> range | np.ndarray | None:
     shape = reader.shape
     if not (len(shape) == len(selection.shape) == 2 and selection.ranges.get(1) == (range(shape[1]), 1)):
         return None
@@ -137,6 +137,6 @@ def _whole_rows(reader: CellReader, selection: Selection) -> range | np.ndarray 
     return indices_at(rows) if len(rows) <= _LISTED_ROWS else None
 
 
-def _points(reader: CellReader, selection: Selection) -> Iterator[Cells]:
+def _points(reader: CellReader, selection: KeySelection) -> Iterator[Cells]:
     for part, own in answers.point_parts(reader, selection):
         yield Cells.of_entries(tuple(s.start for s in part), reader.take(own.coords()).reshape(own.shape))

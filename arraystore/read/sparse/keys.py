@@ -9,7 +9,7 @@ from arraystore.layouts.grid import Grid
 from arraystore.layouts.protocol import Entries
 from arraystore.model.selection import Outer, Picks, Region
 from arraystore.model.values import Cells
-from arraystore.read.indexing.selection import Selection
+from arraystore.read.indexing.selection import KeySelection
 from indexes.keys import lexicographic, sort_order
 
 
@@ -30,7 +30,7 @@ def true_cells(mask: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
     return tuple(grid.sort(Cells(np.array(coo.coords, np.int64), coo.data).entries()).coords)
 
 
-def is_points(selection: Selection) -> bool:
+def is_points(selection: KeySelection) -> bool:
     """Whether index arrays or a mask name every cell, so that visiting each costs no more than the key did."""
     sliced = any(len(indices) > 1 for indices, _ in selection.ranges.values())
     if selection.mask and any(
@@ -40,7 +40,7 @@ def is_points(selection: Selection) -> bool:
     return not sliced and not selection.is_separable()
 
 
-def bounding(selection: Selection) -> Outer:
+def bounding(selection: KeySelection) -> Outer:
     """The least outer product that holds a selection without a mask."""
     axes: dict[int, range | Picks] = {
         a: r if r.step > 0 else r[::-1] for a, (r, _) in selection.ranges.items()
@@ -49,7 +49,7 @@ def bounding(selection: Selection) -> Outer:
     return Outer([axes[axis] for axis in range(len(axes))])
 
 
-def selected(cells: Cells, selection: Selection) -> Cells:
+def selected(cells: Cells, selection: KeySelection) -> Cells:
     """Those cells of the bounding product that the selection itself has."""
     for axes in _linked(selection):
         if len(axes) > 1:
@@ -58,7 +58,7 @@ def selected(cells: Cells, selection: Selection) -> Cells:
     return cells
 
 
-def in_result(cells: Cells, selection: Selection) -> Cells:
+def in_result(cells: Cells, selection: KeySelection) -> Cells:
     """Cells of the bounding product at their places in the result. Index arrays may give one several, or none."""
     places = np.zeros((len(selection.shape), len(cells)), np.int64)
     for axis, (indices, dim) in selection.ranges.items():
@@ -83,7 +83,7 @@ def in_result(cells: Cells, selection: Selection) -> Cells:
     return Cells(places, cells.values)
 
 
-def from_result(selection: Selection, bounds: Region) -> Callable[[Cells], Cells]:
+def from_result(selection: KeySelection, bounds: Region) -> Callable[[Cells], Cells]:
     """From places in the result to cells of `bounds`. Where an index repeats, its last place counts."""
     last = []
     for axes in _linked(selection):
@@ -112,7 +112,7 @@ def from_result(selection: Selection, bounds: Region) -> Callable[[Cells], Cells
     return place
 
 
-def _linked(selection: Selection) -> list[list[int]]:
+def _linked(selection: KeySelection) -> list[list[int]]:
     """The axes with index arrays that vary, in groups that share no dim of the result."""
     groups: list[tuple[set[int], list[int]]] = []
     for axis in selection.arrays:
@@ -124,7 +124,7 @@ def _linked(selection: Selection) -> list[list[int]]:
     return [axes for _, axes in groups]
 
 
-def _points(selection: Selection, axes: list[int]) -> tuple[np.ndarray, tuple[int, ...]]:
+def _points(selection: KeySelection, axes: list[int]) -> tuple[np.ndarray, tuple[int, ...]]:
     """The coordinates that a group's index arrays name together, and the shape that those broadcast to."""
     lists = np.array(np.broadcast_arrays(*(selection.arrays[axis] for axis in axes)))
     return lists.reshape(len(axes), -1), lists.shape[1:]

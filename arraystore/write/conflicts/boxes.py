@@ -7,7 +7,7 @@ import numpy as np
 
 from arraystore.model.selection import Region
 from arraystore.model.values import Box, Write
-from arraystore.read.indexing.selection import Selection
+from arraystore.read.indexing.selection import KeySelection
 
 MOST_BOXES = 1 << 16  # for one key or write. Beyond this, the boxes also take in cells between those named
 _PAIRS = 1 << 16  # of boxes, compared at a time
@@ -29,7 +29,7 @@ def of_write(write: Write) -> np.ndarray:
     return table if len(table) <= MOST_BOXES else table_of([Region.around(table, len(write.coords))])
 
 
-def of_selection(selection: Selection) -> np.ndarray:
+def of_selection(selection: KeySelection) -> np.ndarray:
     """Boxes that hold every selected cell."""
     rank = selection.rank
     if 0 in selection.shape:

@@ -12,7 +12,7 @@ from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
 from arraystore.model.values import Box, Cells, Write
 from arraystore.read.indexing.assigned import as_source
-from arraystore.read.indexing.selection import Selection
+from arraystore.read.indexing.selection import KeySelection
 from arraystore.read.snapshot import Snapshot
 from arraystore.read.sparse.entries import bands
 from arraystore.read.sparse.keys import bounding, from_result, is_points, selected
@@ -24,7 +24,7 @@ _FEW_CELLS = 4096  # writing each, zero or not, costs less than finding which ar
 
 
 def sparse_writes(
-    schema: Schema, selection: Selection, value: Any, chunk_bytes: int, now: Callable[[], Snapshot]
+    schema: Schema, selection: KeySelection, value: Any, chunk_bytes: int, now: Callable[[], Snapshot]
 ) -> tuple[Iterator[Write], Region | None]:
     """The writes and, if they depend on which cells are stored `now`, a box around those."""
     shape = selection.shape

@@ -15,7 +15,7 @@ from arraystore.layouts.grid import Grid
 from arraystore.model.dtypes import check_dtype
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
-from arraystore.model.values import Cells, Source
+from arraystore.model.values import BoxValues, Cells
 from arraystore.read.indexing.assigned import Broadcast, Cast
 from arraystore.read.indexing.selection import Shape, split
 from arraystore.read.pieces import regions
@@ -33,13 +33,15 @@ if TYPE_CHECKING:
 MAX_FILLED = 1 << 32  # cells that one assignment of a value other than zero may fill
 _THIN = 8  # a repeated dense value is listed once if under one of its cells in this many is an entry
 
+Finish = Callable[[Cells, tuple[int, ...]], np.ndarray]
+
 
 @dataclass(frozen=True)
 class Batches:
     """Entries a batch at a time, with coordinates that count from the source's own corner.
 
     They may come in any order, unless `order` names the one that they keep: "row", "column" or a grid's.
-    `finish` is applied to the values once duplicates have been summed.
+    `finish` gives the final values of cells once duplicates have been summed. It is also told where the corner lies.
     """
 
     shape: Shape
@@ -48,7 +50,7 @@ class Batches:
     duplicates: str = "sum"  # or "none", a promise that no cell comes twice
     order: str | Grid | None = None
     count: int | None = None  # of the entries, about
-    finish: Callable[[np.ndarray], np.ndarray] | None = None
+    finish: Finish | None = None
 
     def ordered(self, grid: Grid, lo: tuple[int, ...]) -> Generator[Cells, None, None]:
         hi = Region.whole(self.shape).moved(lo).hi
@@ -58,7 +60,7 @@ class Batches:
         # After an error, the traceback would keep these generators, and with them their reservations.
         with closing(batches), closing(found):
             for cells in summed(found) if self.duplicates == "sum" else found:
-                cells = Cells(cells.coords, self.finish(cells.values)) if self.finish else cells
+                cells = Cells(cells.coords, self.finish(cells, lo)) if self.finish else cells
                 if len(cells := cells.entries()):
                     yield cells
 
@@ -69,11 +71,10 @@ class Batches:
     def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
         """A part as a dense array. Each call goes through all the entries."""
         region = Region.whole(self.shape).part(key)
-        corner = np.array(region.lo)[:, None]
-        part = self.mapped(region.shape, lambda c: _shifted(c.where(region.holds(c.coords)), -corner))
+        part = self.mapped(self.shape, lambda cells: cells.where(region.holds(cells.coords)))
         out = np.zeros(region.shape, self.dtype)
         for cells in part.ordered(Grid.of_cells(len(key)), (0,) * len(key)):
-            out[tuple(cells.coords)] = cells.values
+            out[tuple(cells.coords - np.array(region.lo)[:, None])] = cells.values
         return out
 
     def mapped(self, shape: Shape, move: Callable[[Cells], Cells], *, keeps_order: bool = True) -> "Batches":
@@ -117,11 +118,16 @@ class Batches:
 
         return self.mapped(shape, move)
 
+    def then(self, finish: Finish) -> "Batches":
+        """The same entries, with one more step at the end."""
+        if (first := self.finish) is None:
+            return replace(self, finish=finish)
+        return replace(self, finish=lambda cells, lo: finish(Cells(cells.coords, first(cells, lo)), lo))
+
     def cast(self, dtype: np.dtype, cast: Cast) -> "Batches":
         if dtype == self.dtype:
             return self
-        before = self.finish or (lambda values: values)
-        return replace(self, dtype=dtype, finish=lambda values: cast(before(values), dtype))
+        return replace(self, dtype=dtype).then(lambda cells, _: cast(cells.values, dtype))
 
     def watched(self, tell: Callable[[int], None]) -> "Batches":
         """`tell` hears how many more entries have been taken."""
@@ -146,7 +152,7 @@ def as_batches(data: object, *, any_stored: bool = False) -> Batches | None:
     return _from_backed(data) if hasattr(data, "to_memory") and hasattr(data, "group") else None
 
 
-def entries_of(values: Source, schema: Schema) -> Batches:
+def entries_of(values: BoxValues, schema: Schema) -> Batches:
     """Whatever a box holds, as its entries."""
     if isinstance(values, Batches):
         return values
@@ -173,7 +179,7 @@ def _from_thin(value: object) -> Batches | None:
     return None
 
 
-def _from_dense(values: Source, dtype: np.dtype) -> Batches:
+def _from_dense(values: BoxValues, dtype: np.dtype) -> Batches:
     shape = tuple(values.shape)
 
     def batches() -> Iterator[Cells]:
