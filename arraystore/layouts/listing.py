@@ -9,7 +9,7 @@ from arraystore.layouts.protocol import Layer, at_most, compose
 from arraystore.layouts.tiles import DENSE_CELLS, SPARSE_CELLS, DenseTiles, tile_tables
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Outer, Picks, Region, indices_at
-from arraystore.model.values import Cells
+from arraystore.model.values import Cells, differs
 from arraystore.storage.pool import Sweep
 
 _CELL_BYTES = 40  # four coordinates and a double
@@ -48,7 +48,7 @@ def windows(
 
     Empty space is never visited: a window shrinks to the box around its tiles before it is cut.
     Dense tiles may hide older cells if the array is dense, so given its schema as `painted`, windows that meet
-    any are painted instead of listed. That needs a selection without gaps.
+    any are painted instead of listed, and cells with the fill value are left out. The selection must have no gaps.
     """
     waiting = [selection.bounds()] if selection.size else []
     while waiting:
@@ -66,7 +66,8 @@ def windows(
         else:
             expected = sum(layer.least_cells(window) for layer in layers)
         batches = None
-        if painted and any(layer.dense for layer in layers):
+        dense = any(layer.dense for layer in layers)
+        if painted and dense:
             if window.size <= limit:
                 part = window.selection()
                 batches = [
@@ -82,7 +83,7 @@ def windows(
         elif batches:
             cells = grid.sort(Cells.join(batches))
             batches.clear()
-            yield window, cells
+            yield window, cells.where(differs(cells.values, painted.fill)) if painted and not dense else cells
 
 
 def _expected(table: np.ndarray, window: Region) -> float:

@@ -12,7 +12,7 @@ from arraystore.layouts.protocol import Layout
 from arraystore.layouts.tiles import ENCODED_BYTES, POINTER
 from arraystore.model.schema import ORDERS, Schema
 from arraystore.model.selection import Region
-from arraystore.model.values import Cells, differs
+from arraystore.model.values import Cells
 from arraystore.storage import caches
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.refs import REF, Ref, as_refs, child_count
@@ -36,7 +36,7 @@ class TiledLayout(Layout):
             return None
         schema = self.schema
         found = windows(partial(self.layers, root), grid, schema.domain.selection(), limit, None, schema)
-        return filter(len, (cells.where(differs(cells.values, schema.fill)) for _, cells in found))
+        return (cells for _, cells in found if len(cells))
 
     def _grid_for(self, order: str | None) -> Grid | None:
         """A grid whose global order is `order`, or None if walking it would read pages again and again."""
