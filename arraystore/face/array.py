@@ -21,7 +21,7 @@ from arraystore.read.catalog.options import DEFAULT_NAME
 from arraystore.read.head import Head
 from arraystore.read.indexing import answers
 from arraystore.read.indexing.keys import Key
-from arraystore.read.origin import Descent, Lineage
+from arraystore.read.lineage import Descent, Lineage
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.errors import Error, InvalidError, UnsupportedError
 from arraystore.runtime.limits import format_bytes

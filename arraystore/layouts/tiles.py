@@ -118,9 +118,6 @@ class DenseTiles(_Tiles):
     def least_cells(self, region: Region) -> int:
         return int(self.table[inside(self.table, region), DENSE_CELLS].sum())
 
-    def only(self, which: np.ndarray) -> "DenseTiles":
-        return self.over(self.selection, which)
-
     def cells(self, sweep: Sweep | None) -> Iterator[Cells]:
         raise TypeError("dense tiles are painted, not listed")
 

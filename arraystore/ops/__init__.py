@@ -10,9 +10,9 @@ if TYPE_CHECKING:
     from arraystore.ops.permutation import transpose
     from arraystore.ops.products.chain import mmchain
     from arraystore.ops.products.gram import gram
-    from arraystore.ops.ranking import TopK, topk
     from arraystore.ops.row_maps import map_blocks
     from arraystore.ops.tensors import mttkrp, ttm, ttv
+    from arraystore.ops.top_rows import TopK, topk
 else:
     # No module may be named like an operator: importing it would put the module in the operator's place.
     __getattr__, __dir__ = exports(
@@ -23,8 +23,8 @@ else:
             "gram": "arraystore.ops.products.gram",
             "group_sums": "arraystore.ops.groups",
             "matmul": "arraystore.ops.matrices.matmul",
-            "TopK": "arraystore.ops.ranking",
-            "topk": "arraystore.ops.ranking",
+            "TopK": "arraystore.ops.top_rows",
+            "topk": "arraystore.ops.top_rows",
             "mttkrp": "arraystore.ops.tensors",
             "ttm": "arraystore.ops.tensors",
             "ttv": "arraystore.ops.tensors",

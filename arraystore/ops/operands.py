@@ -12,7 +12,7 @@ from arraystore.engine.sources.source import Source
 from arraystore.engine.sources.stored import InMemory
 from arraystore.ops.reductions.reducers import Reducer
 from arraystore.read.indexing.masks import unmasked
-from arraystore.read.origin import Descent, Lineage
+from arraystore.read.lineage import Descent, Lineage
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.write.copies import Computed
 from arraystore.write.sparse.batches import Batches

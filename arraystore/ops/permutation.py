@@ -17,7 +17,7 @@ from arraystore.model.selection import Region
 from arraystore.ops import operands
 from arraystore.ops.operands import Operand
 from arraystore.ops.results import check_options
-from arraystore.read.origin import Descent
+from arraystore.read.lineage import Descent
 from arraystore.read.retiler import Chunked
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.runtime.job import Job

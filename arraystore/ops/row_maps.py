@@ -22,7 +22,7 @@ from arraystore.ops import operands
 from arraystore.ops.results import check_options, deliver
 from arraystore.read import pieces
 from arraystore.read.indexing.masks import filled, unmasked
-from arraystore.read.origin import Descent
+from arraystore.read.lineage import Descent
 from arraystore.read.sparse.results import check_dense, to_scipy
 from arraystore.runtime import budget
 from arraystore.runtime.blas import one_blas_thread

@@ -149,8 +149,7 @@ class Sparse(NamedTuple):
         return self.content if isinstance(self.content, Cells) else self.content.cells(self.sweep)
 
     def batches(self) -> Iterator[Cells]:
-        cells, size = self.cells(), pieces.PIECE_ENTRIES
-        return (cells.part(start, start + size) for start in range(0, len(cells), size))
+        return self.cells().runs(pieces.PIECE_ENTRIES)
 
     @property
     def share(self) -> Share:
@@ -198,5 +197,5 @@ def resolve(
             undecided[lo:hi] = False
         if len(places := np.flatnonzero(own)):
             dirty[places], found = False, indices[places]
-            clean.append(StoredRows(layer.only(spanning), selected(Picks(found, places)), found))
+            clean.append(StoredRows(layer.over(selection, spanning), selected(Picks(found, places)), found))
     return clean, np.flatnonzero(dirty)

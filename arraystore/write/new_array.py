@@ -18,7 +18,7 @@ from arraystore.read.head import list_names
 from arraystore.read.indexing import assigned
 from arraystore.read.indexing.assigned import EAGER_CELLS, exact_source
 from arraystore.read.indexing.masks import filled
-from arraystore.read.origin import Descent, Lineage
+from arraystore.read.lineage import Descent, Lineage
 from arraystore.read.retiler import Chunked
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.arguments import check_flag

@@ -18,7 +18,7 @@ from arraystore.read.indexing import assigned
 from arraystore.read.indexing.assigned import exact_source
 from arraystore.read.indexing.keys import select, select_outer
 from arraystore.read.indexing.masks import filled
-from arraystore.read.origin import Lineage
+from arraystore.read.lineage import Lineage
 from arraystore.read.sparse.keys import is_sparse_mask, true_cells
 from arraystore.runtime.errors import ConflictError, InvalidError
 from arraystore.storage.history.pins import PATIENCE, attempts, busy

@@ -9,7 +9,7 @@ import scipy.sparse
 
 import arraystore
 from arraystore.algorithms import (
-    clustering,
+    clusters,
     components,
     cp_als,
     decomposition,
@@ -114,7 +114,7 @@ def test_pca_converges_on_variances_that_lie_close(fast_path):
     ids=["linreg_cg", "kmeans", "pca", "cp_als"],
 )
 def test_only_the_default_limit_raises(fast_path, monkeypatch, solve):
-    for module in (regression, clustering, components, decomposition):
+    for module in (regression, clusters, components, decomposition):
         monkeypatch.setattr(module, "_ITERATIONS", 3)
     x = arraystore.save(fast_path, np.random.default_rng(0).normal(size=(500, 40)))
     with pytest.raises(arraystore.ConvergenceError, match="did not converge in 3 iterations") as caught:

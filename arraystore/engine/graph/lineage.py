@@ -6,7 +6,7 @@ import numpy as np
 
 from arraystore.engine.graph.indices import compose
 from arraystore.engine.graph.nodes import Apply, Filter, Input, Node, View, graph
-from arraystore.read.origin import Axis, Descent, Lineage
+from arraystore.read.lineage import Axis, Descent, Lineage
 from arraystore.read.snapshot import Snapshot
 
 

@@ -44,8 +44,7 @@ class Share:
     @staticmethod
     def of(cells: Cells) -> "Share":
         """For one or more cells in memory."""
-        lo, hi = cells.coords.min(axis=1), cells.coords.max(axis=1) + 1
-        return Share(Region(tuple(lo.tolist()), tuple(hi.tolist())), len(cells), cells)
+        return Share(Region.of_cells(cells.coords), len(cells), cells)
 
     def cells(self, sweep: Sweep | None) -> Cells:
         source = self.source
@@ -123,8 +122,7 @@ def _divided(snapshot: Snapshot, layers: list[Patch], most: int) -> Iterator[Sha
         newer = layers[depth + 1 :]
         if isinstance(layer, PendingLayer):
             (cells,) = layer.cells(None)
-            for part in (cells.part(start, start + most) for start in range(0, len(cells), most)):
-                share = Share.of(part)
+            for share in map(Share.of, cells.runs(most)):
                 yield replace(share, newer=_meeting(newer, share.region.selection()))
             continue
         counts = (layer.table[:, DENSE_CELLS] + layer.table[:, SPARSE_CELLS]).tolist()

@@ -12,7 +12,7 @@ from arraystore.model.conventions import CODING, COLUMNS, DIMENSIONS, are_dimens
 from arraystore.model.lossy import Lossy
 from arraystore.model.schema import Schema
 from arraystore.read.catalog.options import make_schema
-from arraystore.read.origin import Descent
+from arraystore.read.lineage import Descent
 from arraystore.runtime.errors import Error
 
 

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from arraystore.read.origin import Lineage
+from arraystore.read.lineage import Lineage
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.errors import ConflictError, Error
 from arraystore.write.conflicts.premises import stale
