@@ -20,9 +20,7 @@ from typing import Protocol
 
 from arraystore.runtime import limits, ranks
 from arraystore.runtime.errors import BudgetError
-from arraystore.runtime.limits import format_bytes, parse_bytes
-
-__all__ = ["Reservation", "memory_limit", "parse_bytes", "reserve", "scratch", "thread_limit"]
+from arraystore.runtime.limits import format_bytes
 
 _WAIT_SECONDS = 5.0
 _MARGIN_BYTES = 8 << 20  # for the buffers of reads, and freed memory that each thread's allocator keeps

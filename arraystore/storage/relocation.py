@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -84,6 +85,7 @@ def copier(
         yield Copier(source, sink, census.shared, staying, advance, batch_bytes, parallel)
 
 
+@dataclass(frozen=True)
 class Copier:
     """Copies children before their parents, and childless blocks as they are stored, without decoding.
 
@@ -91,18 +93,13 @@ class Copier:
     `advance` is told of the stored bytes copied.
     """
 
-    def __init__(
-        self,
-        source: Files,
-        sink: Sink,
-        shared: dict[Ref, Ref | None],
-        staying: Container[SegmentId],
-        advance: Callable[[int], None],
-        batch_bytes: int,
-        parallel: int,
-    ) -> None:
-        self._source, self._sink, self._shared, self._staying = source, sink, shared, staying
-        self._advance, self._batch_bytes, self._parallel = advance, batch_bytes, parallel
+    source: Files
+    sink: Sink
+    shared: dict[Ref, Ref | None]
+    staying: Container[SegmentId]
+    advance: Callable[[int], None]
+    batch_bytes: int
+    parallel: int
 
     def root(self, root: Ref) -> Ref:
         """The new reference of an index."""
@@ -111,47 +108,45 @@ class Copier:
     def copy(self, refs: Refs, *, roots: bool = False) -> Refs:
         """The new references of these blocks."""
         wanted = self._moving(refs)
-        keys = _each(refs) if self._shared else []
-        shared = [(i, key) for i, key in enumerate(keys) if key in self._shared and wanted[i]]
-        first = {key: i for i, key in reversed(shared) if self._shared[key] is None}
+        keys = _each(refs) if self.shared else []
+        shared = [(i, key) for i, key in enumerate(keys) if key in self.shared and wanted[i]]
+        first = {key: i for i, key in reversed(shared) if self.shared[key] is None}
         wanted[[i for i, key in shared if first.get(key) != i]] = False
         result, childless = refs.copy(), refs["children"] == 0
         if count := np.count_nonzero(chosen := wanted & childless):
             (result[chosen],) = self._leaves(refs[chosen], [int(count)])
         if (chosen := wanted & ~childless).any():
             result[chosen] = as_refs(*self._parents(refs[chosen], roots))
-        self._shared |= {key: result[i].tobytes() for key, i in first.items()}
+        self.shared.update({key: result[i].tobytes() for key, i in first.items()})
         for i, key in shared:
-            result[i] = as_refs(self._shared[key] or b"")[0]
+            result[i] = as_refs(self.shared[key] or b"")[0]
         return result
 
     def _moving(self, refs: Refs) -> np.ndarray:
         moving = np.ones(len(refs), bool)
         for segment, chosen in by_segment(refs):
-            moving[chosen] = segment not in self._staying
+            moving[chosen] = segment not in self.staying
         return moving
 
     def _leaves(self, refs: Refs, ends: list[int]) -> Generator[Refs, None, None]:
         """The new references of each run up to one of `ends`. A run is appended only when it is asked for."""
-        parts = (refs[part] for part in fetched_batches(self._source, refs, self._batch_bytes))
+        parts = (refs[part] for part in fetched_batches(self.source, refs, self.batch_bytes))
         done, run, stops = 0, [], ends[::-1]
-        with closing(
-            ordered_map(lambda some: read_sealed(self._source, some), parts, self._parallel)
-        ) as read:
+        with closing(ordered_map(lambda some: read_sealed(self.source, some), parts, self.parallel)) as read:
             for sealed in read:
                 start = done
                 while done < start + len(sealed.refs):
                     stop = min(stops[-1], start + len(sealed.refs))
-                    run.append(self._sink.append(_part(sealed, done - start, stop - start)))
+                    run.append(self.sink.append(_part(sealed, done - start, stop - start)))
                     if (done := stop) == stops[-1]:
                         yield np.concatenate(run)
                         run, _ = [], stops.pop()
-                self._advance(len(sealed.data))
+                self.advance(len(sealed.data))
 
     def _parents(self, refs: Refs, roots: bool) -> Iterator[Ref]:
-        for part in batches(refs, min(_BATCH_CHILDREN * REF.itemsize, self._batch_bytes // 8)):
+        for part in batches(refs, min(_BATCH_CHILDREN * REF.itemsize, self.batch_bytes // 8)):
             parents = refs[part]
-            buffer, starts = read_packed(self._source, parents)
+            buffer, starts = read_packed(self.source, parents)
             counts = parents["children"].astype(np.int64)
             splits, stops = starts + counts * REF.itemsize, starts + parents["size"]
             children = np.concatenate([buffer[a:b] for a, b in zip(starts, splits, strict=True)]).view(REF)
@@ -162,8 +157,8 @@ class Copier:
                     moved, splits, stops, parents["codec"].tolist(), strict=True
                 ):
                     payload = buffer[split:stop].tobytes()
-                    yield self._sink.put(payload, own, codec_of(codec) if codec else None, index=not tiles)
-            self._advance(int(parents["length"].sum()))
+                    yield self.sink.put(payload, own, codec_of(codec) if codec else None, index=not tiles)
+            self.advance(int(parents["length"].sum()))
 
     def _nodes(self, refs: Refs, ends: list[int]) -> Generator[Refs, None, None]:
         yield from np.split(self.copy(refs), ends[:-1])
@@ -171,7 +166,7 @@ class Copier:
     def _are_pages(self, refs: Refs) -> bool:
         if refs["children"].any() or not self._moving(refs).all():
             return False
-        return not self._shared or self._shared.keys().isdisjoint(_each(refs))
+        return not self.shared or self.shared.keys().isdisjoint(_each(refs))
 
 
 def _part(sealed: Sealed, start: int, stop: int) -> Sealed:

@@ -84,9 +84,7 @@ def advising(files: Files, *, newest: bool = False) -> Iterator[None]:
         yield
     except VersionFileError as error:
         if not error.advised:
-            with suppress(
-                StorageError, UnsupportedError
-            ):  # report the damage even if no remedy can be worked out
+            with suppress(StorageError, UnsupportedError):  # the damage is reported even without a remedy
                 error.args = (f"{error}\n{_remedy(files, error.file, newest)}",)
                 error.advised = True
         raise

@@ -39,7 +39,7 @@ class Walker:
         if not len(refs):
             return
         if depth > MAX_DEPTH:
-            raise too_deep(self._files, refs)
+            raise damaged(self._files, segment_of(refs), f"its blocks are nested more than {MAX_DEPTH} deep")
         yield refs
         parents = refs[refs["children"] > 0]
         for part in batches(parents, BATCH_BYTES):
@@ -103,7 +103,3 @@ def attempt(refs: Refs, read: Callable[[Refs], np.ndarray], on_damage: OnDamage 
             return []
     half = len(refs) // 2
     return attempt(refs[:half], read, on_damage) + attempt(refs[half:], read, on_damage)
-
-
-def too_deep(files: Files, refs: Refs) -> CorruptionError:
-    return damaged(files, segment_of(refs), f"its blocks are nested more than {MAX_DEPTH} deep")

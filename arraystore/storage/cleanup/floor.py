@@ -18,7 +18,14 @@ from datetime import timedelta
 from functools import cache, partial
 
 from arraystore.runtime.errors import ConflictError, CorruptionError, StorageError
-from arraystore.storage.cleanup.garbage import Progress, VacuumResult, delete_files, kept, mark, tagged
+from arraystore.runtime.progress import Progress
+from arraystore.storage.cleanup.garbage import (
+    VacuumResult,
+    delete_files,
+    needed_segments,
+    tagged,
+    temporaries,
+)
 from arraystore.storage.cleanup.late_tags import dangling_tags, record_overtaken
 from arraystore.storage.disk.files import Files, MissingError, size_or_zero, write_synced
 from arraystore.storage.history.blank import commit_blank
@@ -42,8 +49,7 @@ from arraystore.storage.history.versions import (
     version_path,
 )
 from arraystore.storage.refs import segment_name
-from arraystore.storage.segments import SegmentId, list_segments, segment_sizes
-from arraystore.storage.walk import Walker
+from arraystore.storage.segments import segment_sizes
 
 GRACE = timedelta(hours=1)
 """How long a version stays after it stops being the newest, unless `older_than` says otherwise."""
@@ -98,14 +104,14 @@ def _vacuum(
         commit_blank(repo, VACUUM, floor)
     oldest = min([floor, *present[:1], *acknowledged[:1]])
     expired, held = _expire(repo, range(oldest, floor), dry_run)
-    unwanted = *retired, *_temporaries(files, held), *dangling_tags(files)
+    unwanted = *retired, *temporaries(files, held), *dangling_tags(files)
     litter = {path: size_or_zero(files, path) for path in unwanted}
     if not dry_run:
         record_overtaken(files, litter)
         # Before marking, so that a tag made from one of them cannot be missed.
         delete_files(repo, litter, None)
 
-    wanted, needed = _mark(repo, read, floor, wanted_floor, litter)
+    wanted, needed = needed_segments(repo, read, _tagged(files, litter), floor, wanted_floor)
     dead = {}
     waiting = sum(size_or_zero(files, version_path(number)) for number in range(held, wanted_floor))
     for segment, size in sorted(segment_sizes(files).items()):
@@ -194,42 +200,12 @@ def _bury(repo: Repository, number: int, tombstone: bytes, floor: int) -> None:
         raise
 
 
-def _temporaries(files: Files, floor: int) -> Iterator[str]:
-    for folder in ("tags",) if files.remote else ("versions", "tags"):
-        for name in files.names(folder):
-            if (base := temporary_base(name)) is not None and base < floor:
-                yield f"{folder}/{name}"
-
-
-def _mark(
-    repo: Repository, read: Read, floor: int, wanted_floor: int, ignored: dict[str, int]
-) -> tuple[set[SegmentId], set[SegmentId]]:
-    """The segments that the tags and the versions from `wanted_floor` need; and those from `floor`."""
-    walker = Walker(repo.files)
-    abandoned: list[int] = []
-
-    def chain(start: int, stop: int) -> Iterator[Version]:
-        return kept(repo.files, read, range(start, stop), abandoned)
-
-    def end() -> int:
-        return max([repo.newest().version.number, *list_versions(repo.files)[0][-1:]]) + 1
-
-    first_end = end()
-    mark(walker, chain(wanted_floor, first_end))
-    mark(walker, _tagged(repo.files, ignored))
-    mark(walker, chain(first_end, end()))
-    wanted = walker.segments
-    mark(walker, chain(floor, wanted_floor))
-    return wanted, set(list_segments(repo.files)) if abandoned else walker.segments
-
-
 def _tagged(files: Files, ignored: dict[str, int]) -> Iterator[Version]:
     """Tags are looked for in the order in which they move. One may be made from another, hence twice."""
     for _ in range(2):
         for name in files.names("tags"):
             if temporary_base(name) is not None and f"tags/{name}" not in ignored:
-                with suppress(
-                    MissingError, CorruptionError
-                ):  # one that is not whole has not checked FLOOR yet
+                # One that is not whole has not checked FLOOR yet.
+                with suppress(MissingError, CorruptionError):
                     yield read_version(files, f"tags/{name}", None)
         yield from tagged(files, ignored)

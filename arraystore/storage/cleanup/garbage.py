@@ -8,7 +8,15 @@ from arraystore.runtime.progress import Progress
 from arraystore.storage.disk.files import Files, MissingError
 from arraystore.storage.history.repository import Repository
 from arraystore.storage.history.tags import list_retired, list_tags, tag_path
-from arraystore.storage.history.versions import Version, VersionFileError, is_abandoned, read_version
+from arraystore.storage.history.versions import (
+    Version,
+    VersionFileError,
+    is_abandoned,
+    list_versions,
+    read_version,
+    temporary_base,
+)
+from arraystore.storage.segments import SegmentId, list_segments
 from arraystore.storage.walk import Walker
 
 
@@ -35,17 +43,44 @@ def mark(walker: Walker, versions: Iterable[Version]) -> None:
         pass
 
 
-def kept(
-    files: Files, read: Callable[[int], Version], numbers: range, abandoned: list[int]
-) -> Iterator[Version]:
-    """The versions to mark. One that a recovery abandoned is added to `abandoned`: it may name any segment."""
-    for number in numbers:
-        try:
-            yield read(number)
-        except VersionFileError:
-            if not is_abandoned(files, number):
-                raise
-            abandoned.append(number)
+def needed_segments(
+    repo: Repository, read: Callable[[int], Version], tags: Iterable[Version], floor: int, wanted_floor: int
+) -> tuple[set[SegmentId], set[SegmentId]]:
+    """The segments that the tags and the versions from `wanted_floor` need; and those from `floor`.
+
+    `tags` must be lazy: they are listed after the versions have been marked.
+    """
+    files, walker, abandoned = repo.files, Walker(repo.files), False
+
+    def chain(start: int, stop: int) -> Iterator[Version]:
+        nonlocal abandoned
+        for number in range(start, stop):
+            try:
+                yield read(number)
+            except VersionFileError:
+                if not is_abandoned(files, number):
+                    raise
+                abandoned = True  # a recovery went past it, and it may name any segment
+
+    def end() -> int:
+        listed, acknowledged = list_versions(files)  # sees past a gap, which probing does not
+        return max([repo.newest().version.number, *listed[-1:], *acknowledged[-1:]]) + 1
+
+    first_end = end()
+    mark(walker, chain(wanted_floor, first_end))
+    mark(walker, tags)
+    mark(walker, chain(first_end, end()))
+    wanted = walker.segments
+    mark(walker, chain(floor, wanted_floor))
+    return wanted, set(list_segments(files)) if abandoned else walker.segments
+
+
+def temporaries(files: Files, floor: int) -> Iterator[str]:
+    """The unpublished version and tag files of writers that began below `floor`."""
+    for folder in ("tags",) if files.remote else ("versions", "tags"):
+        for name in files.names(folder):
+            if (base := temporary_base(name)) is not None and base < floor:
+                yield f"{folder}/{name}"
 
 
 def tagged(files: Files, ignored: dict[str, int]) -> Iterator[Version]:

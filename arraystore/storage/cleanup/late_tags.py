@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from arraystore.runtime.errors import CorruptionError
+from arraystore.storage.cleanup.garbage import mark
 from arraystore.storage.disk.files import Files, MissingError
 from arraystore.storage.history.tags import list_retired, list_tags, tag_path
 from arraystore.storage.history.versions import decode_version, temporary_base
@@ -57,8 +58,7 @@ def _contents(files: Files, paths: Iterable[str]) -> dict[str, bytes]:
 def _lacks_a_segment(files: Files, path: str, data: bytes) -> bool:
     walker = Walker(files)  # not vacuum's own, which would skip what lies under the blocks seen here
     try:
-        for _ in walker.walk(decode_version(data, path, None).roots.values()):
-            pass
+        mark(walker, [decode_version(data, path, None)])
     except BlockError as error:
         return not files.exists(error.file)
     except CorruptionError:  # a temporary tag may still be half written

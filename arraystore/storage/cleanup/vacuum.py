@@ -12,13 +12,20 @@ These are the rules on a local disk with locks; `floor` has those for elsewhere.
 
 import numbers
 import time
-from collections.abc import Iterator
 from contextlib import closing, suppress
 from datetime import timedelta
+from functools import partial
 
 from arraystore.runtime.errors import CorruptionError, InvalidError, StorageError
+from arraystore.runtime.progress import Progress
 from arraystore.storage.cleanup.floor import vacuum_by_floor
-from arraystore.storage.cleanup.garbage import Progress, VacuumResult, delete_files, kept, mark, tagged
+from arraystore.storage.cleanup.garbage import (
+    VacuumResult,
+    delete_files,
+    needed_segments,
+    tagged,
+    temporaries,
+)
 from arraystore.storage.disk.files import Files, MissingError, NoLocksError, size_or_zero
 from arraystore.storage.history.creation import no_versions, remove_abandoned_creates
 from arraystore.storage.history.pins import Pinned, hold_oldest, locked
@@ -33,13 +40,11 @@ from arraystore.storage.history.versions import (
     ok_path,
     read_committed,
     read_version,
-    temporary_base,
     version_path,
 )
 from arraystore.storage.refs import segment_name
 from arraystore.storage.remedies import advising
-from arraystore.storage.segments import SegmentId, list_segments
-from arraystore.storage.walk import Walker
+from arraystore.storage.segments import list_segments
 
 
 def vacuum(
@@ -76,7 +81,9 @@ def vacuum(
     with closing(oldest[1]), keeping_tags(files), advising(files):
         wanted_floor = max(oldest[0], doomed[-1] + 1 if doomed else 0)
         floor = max(oldest[0], held or 0) if held is not None or not dry_run else wanted_floor
-        wanted, needed = _mark(repo, floor, wanted_floor, retired if dry_run else {})
+        first = repo.newest().version.floor  # a store that has been without locks has tombstones below it
+        read, tags = partial(_read_kept, files), tagged(files, retired if dry_run else {})
+        wanted, needed = needed_segments(repo, read, tags, max(floor, first), max(wanted_floor, first))
         segments = list_segments(files)
         dead = [segment_name(*s) for s in segments if s[0] < floor and s not in needed]
         waiting = [
@@ -84,7 +91,8 @@ def vacuum(
             for s in segments
             if s[0] < wanted_floor and s not in wanted and (s[0] >= floor or s in needed)
         ] + [version_path(number) for number in range(floor, wanted_floor)]
-        sizes = {path: size_or_zero(files, path) for path in (*dead, *_litter(files, floor, oldest[0]))}
+        stray = [ok_path(number) for number in list_versions(files)[1] if number < oldest[0]]
+        sizes = {path: size_or_zero(files, path) for path in (*dead, *temporaries(files, floor), *stray)}
         if not dry_run:
             delete_files(repo, sizes, progress)
             remove_abandoned_creates(files)
@@ -142,9 +150,8 @@ def _expire(repo: Repository, doomed: list[int], dry_run: bool) -> tuple[list[in
             if not unpinned:
                 return sizes, number
             size = files.size(path)  # raises if another vacuum was faster
-            with suppress(
-                CorruptionError, StorageError, TombstoneError
-            ):  # damage may go, but not a newer format
+            # Damage may go, but not a newer format.
+            with suppress(CorruptionError, StorageError, TombstoneError):
                 read_version(files, path, number)
             if not dry_run:
                 files.remove(ok_path(number))
@@ -155,41 +162,8 @@ def _expire(repo: Repository, doomed: list[int], dry_run: bool) -> tuple[list[in
     return sizes, None
 
 
-def _mark(
-    repo: Repository, floor: int, wanted_floor: int, ignored: dict[str, int]
-) -> tuple[set[SegmentId], set[SegmentId]]:
-    """The segments that the tags and the versions from `wanted_floor` need; and those from `floor`."""
-    files, walker = repo.files, Walker(repo.files)
-    abandoned: list[int] = []
-
-    def read(number: int) -> Version:
-        try:
-            return read_committed(files, number)
-        except TombstoneError:
-            raise misplaced_tombstone(files, number) from None
-
-    def chain(start: int, stop: int) -> Iterator[Version]:
-        # A store that has been without locks has tombstones below its FLOOR.
-        return kept(files, read, range(max(start, expired_below), stop), abandoned)
-
-    def end() -> int:
-        listed, acknowledged = list_versions(files)  # sees past a gap, which probing does not
-        return max([repo.newest().version.number, *listed[-1:], *acknowledged[-1:]]) + 1
-
-    first_end, expired_below = end(), repo.newest().version.floor
-    mark(walker, chain(wanted_floor, first_end))
-    mark(walker, tagged(files, ignored))
-    mark(walker, chain(first_end, end()))
-    wanted = walker.segments
-    mark(walker, chain(floor, wanted_floor))
-    return wanted, set(list_segments(files)) if abandoned else walker.segments
-
-
-def _litter(files: Files, floor: int, oldest: int) -> Iterator[str]:
-    """What crashed writers left, other than segments."""
-    for folder in ("versions", "tags"):
-        for name in files.names(folder):
-            base = temporary_base(name)
-            if base is not None and base < floor:
-                yield f"{folder}/{name}"
-    yield from (ok_path(number) for number in list_versions(files)[1] if number < oldest)
+def _read_kept(files: Files, number: int) -> Version:
+    try:
+        return read_committed(files, number)
+    except TombstoneError:
+        raise misplaced_tombstone(files, number) from None

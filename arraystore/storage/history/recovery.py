@@ -16,12 +16,12 @@ from arraystore.storage.disk.files import Files, MissingError, TakenError, write
 from arraystore.storage.history.pins import Pinned, hold, hold_oldest
 from arraystore.storage.history.repository import Repository
 from arraystore.storage.history.versions import (
-    HEAD,
     PLACEHOLDER,
     UNKNOWN_ID,
     TombstoneError,
     Version,
     VersionFileError,
+    head_number,
     list_versions,
     read_version,
     readable_versions,
@@ -67,10 +67,9 @@ def _fill_gaps(repo: Repository, oldest: int | None, at_least: int) -> int:
     """Put a placeholder for each missing version, and return the last number in use."""
     files = repo.files
     listed, acknowledged = list_versions(files)
-    last = claimed = max([at_least, *listed[-1:]])
-    with suppress(MissingError, ValueError):  # with an `.ok` for each version, HEAD proves nothing
-        claimed = int(files.read(HEAD)[:20]) if files.remote or not listed else last
-    claimed = max([last, claimed, *acknowledged[-1:]])
+    last = max([at_least, *listed[-1:]])
+    hint = head_number(files) if files.remote or not listed else 0  # beside `.ok` files, HEAD proves nothing
+    claimed = max([last, hint or 0, *acknowledged[-1:]])
     if listed and claimed > last + _MOST_LOST:
         claimed = last + 1
     if listed and _is_tombstone(files, claimed) and claimed not in acknowledged:

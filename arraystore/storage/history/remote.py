@@ -25,6 +25,7 @@ from arraystore.storage.history.versions import (
     decode_version,
     encode_version,
     head_bytes,
+    head_number,
     list_versions,
     lost_version,
     probe_forward,
@@ -44,7 +45,7 @@ class RemoteRepository(Repository):
 
     def initialize(self) -> None:
         files = self.files
-        if self._hint() is not None:
+        if head_number(files) is not None:
             return
         if set(files.names("")) - {PROBE, ORIGIN}:
             if list_versions(files)[0]:
@@ -72,7 +73,7 @@ class RemoteRepository(Repository):
             elif known.in_chain():
                 return known
         for _ in attempts(PATIENCE):
-            hint = self._hint()
+            hint = head_number(files)
             if hint is not None:
                 with suppress(MissingError, TombstoneError):
                     return self._last_from(hint)
@@ -95,12 +96,6 @@ class RemoteRepository(Repository):
     @contextmanager
     def turn(self) -> Iterator[None]:
         yield
-
-    def _hint(self) -> int | None:
-        try:
-            return max(int(self.files.read(HEAD)[:20]), 0)
-        except (MissingError, ValueError):
-            return None
 
     def _last_from(self, number: int) -> Pinned:
         """Two requests at once if `number` is the newest, and a third if it is one behind."""

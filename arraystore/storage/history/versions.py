@@ -268,13 +268,18 @@ def list_versions(files: Files) -> tuple[list[int], list[int]]:
     )
 
 
-def read_head(files: Files) -> int | None:
-    """The number in HEAD, if that version exists."""
+def head_number(files: Files) -> int | None:
+    """The number in HEAD, which is only a hint."""
     try:
-        number = int(files.read(HEAD)[:20])
+        return max(int(files.read(HEAD)[:20]), 0)
     except (MissingError, ValueError):
         return None
-    return number if files.exists(version_path(number)) else None
+
+
+def read_head(files: Files) -> int | None:
+    """The number in HEAD, if that version exists."""
+    number = head_number(files)
+    return number if number is not None and files.exists(version_path(number)) else None
 
 
 def acknowledge(files: Files, number: int) -> None:
