@@ -7,11 +7,13 @@ import click
 from arraystore import __version__
 from arraystore.cli.commands import inspection, maintenance, plot, show, transfer, versions
 from arraystore.cli.completion import completion_script
-from arraystore.cli.options import examples, resource_options
+from arraystore.cli.options import RESOURCE_OPTIONS, examples
 from arraystore.cli.text import printable
 from arraystore.runtime.errors import Error
 
 __all__ = ["main"]
+
+_MODULES = transfer, inspection, show, plot, versions, maintenance
 
 
 class _Commands(click.Group):
@@ -41,26 +43,21 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 @click.group(
     cls=_Commands,
-    commands=[
-        *transfer.COMMANDS,
-        *inspection.COMMANDS,
-        *show.COMMANDS,
-        *plot.COMMANDS,
-        *versions.COMMANDS,
-        *maintenance.COMMANDS,
-    ],
+    commands=[each for module in _MODULES for each in module.COMMANDS],
     epilog=examples(
         "import table.csv table.arr", "ls table.arr", "show table.arr :5", "copy table.arr backup.arr"
     ),
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="arraystore %(version)s")
-@resource_options
 def main() -> None:
     """Import, export, convert, inspect, back up and maintain stores of arrays.
 
     A STORE is a folder, or s3://BUCKET/PREFIX with its settings in the AWS_* variables.
     """
+
+
+main.params += RESOURCE_OPTIONS
 
 
 @main.command(epilog=examples("completion bash", "completion fish"))

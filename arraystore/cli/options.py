@@ -4,12 +4,14 @@ import os
 import re
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import click
 
 import arraystore
 from arraystore.cli.completion import complete_arrays, complete_tags
+from arraystore.cli.output import print_json, print_text
+from arraystore.face.array import Array
 from arraystore.face.store import Store
 from arraystore.read.head import list_names
 from arraystore.runtime.errors import Error, InvalidError, NotFoundError
@@ -52,30 +54,42 @@ def _configure(context: click.Context, option: click.Parameter, value: str | int
             raise click.BadParameter(str(error)) from error
 
 
-def resource_options(command: F) -> F:
-    """`--memory` and `--threads`, which take effect as they are parsed."""
-    memory = click.option(
-        "--memory",
+RESOURCE_OPTIONS = [  # they take effect as they are parsed
+    click.Option(
+        ["--memory"],
         metavar="SIZE",
         callback=_configure,
         expose_value=False,
         help="Memory budget, as in 512MB.",
-    )
-    threads = click.option(
-        "--threads",
+    ),
+    click.Option(
+        ["--threads"],
         type=click.IntRange(min=1),
         metavar="N",
         callback=_configure,
         expose_value=False,
         help="Number of worker threads.",
-    )
-    return memory(threads(command))
+    ),
+]
 
 
-def common_options(command: F) -> F:
-    """What every command takes. The command receives `as_json`."""
-    as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-    return as_json(resource_options(command))
+class Command(click.Command):
+    """A command whose function returns a result. `--json` prints that as JSON, and otherwise `text` prints it."""
+
+    def __init__(self, text: Callable[..., None] = print_text, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._text = text
+        as_json = click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON.")
+        self.params += [as_json, *RESOURCE_OPTIONS]
+
+    def invoke(self, ctx: click.Context) -> None:
+        show = print_json if ctx.params.pop("as_json") else self._text
+        show(super().invoke(ctx))
+
+
+def command(*lines: str, **settings: Any) -> Callable[[Callable[..., object]], Command]:
+    """Make a `Command`, given the examples for its help. The first word of each is its name."""
+    return click.command(lines[0].split()[0], Command, epilog=examples(*lines), **settings)
 
 
 store_argument = click.argument("path", metavar="STORE", type=click.Path(readable=False))
@@ -93,11 +107,12 @@ def name_option(help: str) -> Callable[[F], F]:
     return click.option("--name", metavar="NAME", shell_complete=complete_arrays, help=help)
 
 
-def only_array(store: Store) -> str:
-    if len(names := list(store)) != 1:
+def chosen_array(store: Store, name: str | None) -> Array:
+    """The array of that name, or else the only one."""
+    if name is None and len(names := list(store)) != 1:
         found = f"the arrays {list_names(names)}; choose one with --name" if names else "no arrays"
         raise NotFoundError(f"{store.path} holds {found}")
-    return names[0]
+    return store[names[0] if name is None else name]
 
 
 def check_store_name(target: str | None) -> None:

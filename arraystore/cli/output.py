@@ -1,6 +1,6 @@
 """Printing results and progress.
 
-A result is a dataclass or a list of them, and is printed from its fields: a new field needs no change here.
+A result is a record or a list of them. A record is a dataclass or a dict, and is printed field by field.
 Cells are `Text` objects, which rich never parses as markup.
 """
 
@@ -13,18 +13,27 @@ from dataclasses import is_dataclass
 import click
 
 from arraystore.cli.text import field_values, format_field, to_json
+from arraystore.face.array import Array
 
 _PIPE_WIDTH = 100_000  # a record stays on one line for grep
 
 
-def show(result: object, as_json: bool) -> None:
+def print_json(result: object) -> None:
+    click.echo(json.dumps(to_json(result), indent=2))
+
+
+def print_text(result: object) -> None:
     """Print a list as a row for each record, and a single record as a line for each field."""
-    if as_json:
-        click.echo(json.dumps(to_json(result), indent=2))
-    elif isinstance(result, list):
+    if isinstance(result, list):
         _print_rows(result)
     else:
         _print_record(result)
+
+
+def facts(x: Array, *names: str) -> dict[str, object]:
+    """A record of an array's name, shape and dtype, and then these of its properties."""
+    names = "name", "shape", "dtype", *names
+    return {name: getattr(x, "nbytes" if name == "raw_bytes" else name) for name in names}
 
 
 def _print_rows(records: Sequence[object]) -> None:
@@ -39,7 +48,7 @@ def _print_record(record: object) -> None:
     lines = []
     nested: list[object] = []
     for name, value in field_values(record).items():
-        if isinstance(value, list | tuple) and value and is_dataclass(value[0]):
+        if isinstance(value, list | tuple) and value and (is_dataclass(value[0]) or type(value[0]) is dict):
             nested.extend(value)
         elif name == "structure":
             lines += [[_label(key), format_field(key, figure)] for key, figure in value.items()]

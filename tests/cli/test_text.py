@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from arraystore.cli.options import parse_age, parse_tile
-from arraystore.cli.output import show
+from arraystore.cli.output import print_json, print_text
 from arraystore.cli.text import printable, to_json
 
 
@@ -26,7 +26,7 @@ class Outer:
 
 def test_any_dataclass_is_shown_from_its_fields(capsys):
     result = Outer(12345, [Inner("[red]a[/red] :smile:", 100, 2.5)])
-    show(result, as_json=False)
+    print_text(result)
     assert [line.split() for line in capsys.readouterr().out.splitlines()] == [
         ["count", "12,345"],
         [],
@@ -34,7 +34,7 @@ def test_any_dataclass_is_shown_from_its_fields(capsys):
         ["new", "bytes", "100", "B"],
         ["new", "ratio", "2.50x"],
     ]
-    show(result, as_json=True)
+    print_json(result)
     parts = [{"name": "[red]a[/red] :smile:", "new_bytes": 100, "new_ratio": 2.5}]
     assert json.loads(capsys.readouterr().out) == {"count": 12345, "parts": parts}
 

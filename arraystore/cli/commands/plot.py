@@ -2,36 +2,24 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import click
 
 from arraystore.cli.options import (
-    common_options,
-    examples,
+    chosen_array,
+    command,
     name_option,
-    only_array,
     store_argument,
     version_option,
 )
-from arraystore.cli.output import progress_bar, show
+from arraystore.cli.output import progress_bar
 from arraystore.face.store import Store
 from arraystore.runtime.errors import ExistsError, InvalidError, NotFoundError, UnsupportedError
 from arraystore.storage.blocks import Blocks
 
 
-@dataclass(frozen=True)
-class PlotResult:
-    path: str
-    name: str
-    version: int
-    entries: int
-    dense_tiles: int | None  # None if there were too many to outline
-    sparse_tiles: int | None
-
-
-@click.command(epilog=examples("plot data.arr --name X -o X.png --bins 64"))
+@command("plot data.arr --name X -o X.png --bins 64")
 @store_argument
 @click.option("-o", "--output", required=True, metavar="FILE", help="The PNG file to write.")
 @name_option("The array, if the store has several.")
@@ -44,23 +32,16 @@ class PlotResult:
     help="The most along an axis; 256 by default.",
 )
 @click.option("--overwrite", is_flag=True, help="Replace the file, once the new one is whole.")
-@common_options
 def plot(
-    path: str,
-    output: str,
-    name: str | None,
-    version: int | str | None,
-    bins: int,
-    overwrite: bool,
-    as_json: bool,
-) -> None:
+    path: str, output: str, name: str | None, version: int | str | None, bins: int, overwrite: bool
+) -> object:
     """Draw a matrix's density map, with the outlines of its tiles."""
     from arraystore.cli.density import density, outlines
 
     target = _checked(output, overwrite)
     draw = _drawing()
     with Store(path, version=version) as store:
-        x = store[only_array(store) if name is None else name]
+        x = chosen_array(store, name)
         if x.ndim != 2 or 0 in x.shape:
             raise InvalidError(
                 f"plot needs a matrix with at least one cell, but {x.name!r} has shape {x.shape}"
@@ -76,8 +57,11 @@ def plot(
             (os.replace if overwrite else os.link)(staging, target)  # a link never replaces a file
         finally:
             staging.unlink(missing_ok=True)
-        dense, sparse = (len(tiles.dense), len(tiles.sparse)) if tiles else (None, None)
-        show(PlotResult(str(target), x.name, store.version, int(found.counts.sum()), dense, sparse), as_json)
+        dense, sparse = (
+            (len(tiles.dense), len(tiles.sparse)) if tiles else (None, None)
+        )  # too many to outline
+        counts = {"entries": int(found.counts.sum()), "dense_tiles": dense, "sparse_tiles": sparse}
+        return {"path": str(target), "name": x.name, "version": store.version} | counts
 
 
 def _checked(output: str, overwrite: bool) -> Path:

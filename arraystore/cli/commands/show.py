@@ -8,14 +8,13 @@ import numpy as np
 
 from arraystore.cli.excerpts import Listing, Table, column_names, excerpt
 from arraystore.cli.options import (
-    common_options,
-    examples,
+    chosen_array,
+    command,
     name_option,
-    only_array,
     store_argument,
     version_option,
 )
-from arraystore.cli.output import print_table, show
+from arraystore.cli.output import print_table
 from arraystore.cli.slices import parse_slice
 from arraystore.cli.text import format_field, printable
 from arraystore.face.store import Store
@@ -26,49 +25,7 @@ _GAP = "..."
 _LABEL_CHARACTERS = 40
 
 
-@click.command(
-    "show",
-    # So that a slice may start with a minus sign.
-    context_settings={"ignore_unknown_options": True},
-    epilog=examples(
-        "show data.arr --name X",
-        "show data.arr --name X '100:105, ::2'",
-        "show data.arr --name X -3: --version raw",
-        """show data.arr --name X ':5, ["age", "height"]' --json""",
-    ),
-)
-@store_argument
-@click.argument("key", metavar="[SLICE]", default="")
-@name_option("The array, if the store has several.")
-@version_option
-@click.option(
-    "--max-rows", type=click.IntRange(1, 1000), default=20, metavar="N", help="20 by default, 1,000 at most."
-)
-@click.option(
-    "--max-columns", type=click.IntRange(1, 200), default=8, metavar="N", help="8 by default, 200 at most."
-)
-@common_options
-def show_(
-    path: str,
-    key: str,
-    name: str | None,
-    version: int | str | None,
-    max_rows: int,
-    max_columns: int,
-    as_json: bool,
-) -> None:
-    """Print a slice of an array.
-
-    SLICE is what goes between NumPy's brackets: integers, ranges, ... and one list. Column names go in double
-    quotes. Of a large slice, only the ends are read and shown; of a large sparse one, the first entries.
-    """
-    if key.startswith("--"):
-        raise click.NoSuchOption(printable(key))
-    with Store(path, version=version) as store:
-        x = store[only_array(store) if name is None else name]
-        found = excerpt(x, parse_slice(key, x.shape, column_names(x)), max_rows, max_columns)
-    if as_json:
-        return show(found, as_json)
+def _print_excerpt(found: Table | Listing) -> None:
     size = format_field("shape", found.shape)
     click.echo(printable(f"{found.name}, version {found.version}: {size} {found.dtype}"))
     if isinstance(found, Listing):
@@ -127,4 +84,37 @@ def _label(name: str) -> str:
     return printable(name if len(name) <= _LABEL_CHARACTERS else name[:_LABEL_CHARACTERS] + _GAP)
 
 
-COMMANDS = [show_]
+@command(
+    "show data.arr --name X",
+    "show data.arr --name X '100:105, ::2'",
+    "show data.arr --name X -3: --version raw",
+    """show data.arr --name X ':5, ["age", "height"]' --json""",
+    text=_print_excerpt,
+    context_settings={"ignore_unknown_options": True},  # so that a slice may start with a minus sign
+)
+@store_argument
+@click.argument("key", metavar="[SLICE]", default="")
+@name_option("The array, if the store has several.")
+@version_option
+@click.option(
+    "--max-rows", type=click.IntRange(1, 1000), default=20, metavar="N", help="20 by default, 1,000 at most."
+)
+@click.option(
+    "--max-columns", type=click.IntRange(1, 200), default=8, metavar="N", help="8 by default, 200 at most."
+)
+def show(
+    path: str, key: str, name: str | None, version: int | str | None, max_rows: int, max_columns: int
+) -> object:
+    """Print a slice of an array.
+
+    SLICE is what goes between NumPy's brackets: integers, ranges, ... and one list. Column names go in double
+    quotes. Of a large slice, only the ends are read and shown; of a large sparse one, the first entries.
+    """
+    if key.startswith("--"):
+        raise click.NoSuchOption(printable(key))
+    with Store(path, version=version) as store:
+        x = chosen_array(store, name)
+        return excerpt(x, parse_slice(key, x.shape, column_names(x)), max_rows, max_columns)
+
+
+COMMANDS = [show]

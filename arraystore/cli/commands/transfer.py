@@ -1,6 +1,6 @@
 """The commands that copy arrays: `import`, `export` and `convert`."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import Any
 
 import click
@@ -9,45 +9,16 @@ from arraystore.cli.completion import complete_arrays
 from arraystore.cli.format_options import read_options, stacked, write_options
 from arraystore.cli.options import (
     check_store_name,
-    common_options,
-    examples,
+    command,
     name_option,
     parse_tile,
     store_argument,
     version_option,
 )
-from arraystore.cli.output import progress_bar, show
-from arraystore.face.array import Array
+from arraystore.cli.output import facts, progress_bar
 from arraystore.face.store import DEFAULT_NAME, Store
 from arraystore.layouts.registry import LAYOUTS
 from arraystore.model import lossy
-
-
-@dataclass(frozen=True)
-class MovedArray:
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    raw_bytes: int
-    layout: str
-    order: str
-    tile: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class CommitResult:
-    path: str
-    version: int
-    bytes_written: int
-    arrays: list[MovedArray]
-
-
-@dataclass(frozen=True)
-class ExportResult:
-    path: str
-    format: str
-    version: int
-    arrays: list[MovedArray]
 
 
 class _Formats(click.Choice):
@@ -86,24 +57,21 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
     return {option: value for option, value in options.items() if value is not None}
 
 
-def _moved(x: Array) -> MovedArray:
-    return MovedArray(x.name, x.shape, str(x.dtype), x.nbytes, x.layout, x.order, x.tile)
+def _moved(store: Store, names: Iterable[str]) -> dict[str, object]:
+    return {"arrays": [facts(store[name], "raw_bytes", "layout", "order", "tile") for name in names]}
 
 
-def _show_commit(store: Store, as_json: bool) -> None:
+def _committed(store: Store) -> dict[str, object]:
     with store:
         commit = next(entry for entry in store.history() if entry.version == store.version)
-        arrays = [_moved(store[name]) for name in commit.arrays]
-        show(CommitResult(str(store.path), store.version, commit.bytes_written, arrays), as_json)
+        about = {"path": store.path, "version": store.version, "bytes_written": commit.bytes_written}
+        return about | _moved(store, commit.arrays)
 
 
-@click.command(
-    "import",
-    epilog=examples(
-        "import matrix.npy new.arr --tile 4096,256",
-        "import table.csv new.arr --columns age,height --missing '?' --name people",
-        "import matrix.npy sparse.arr --sparse --dtype float32",
-    ),
+@command(
+    "import matrix.npy new.arr --tile 4096,256",
+    "import table.csv new.arr --columns age,height --missing '?' --name people",
+    "import matrix.npy sparse.arr --sparse --dtype float32",
 )
 @click.argument("source", metavar="FILE", type=click.Path(readable=False))
 @store_argument
@@ -117,8 +85,7 @@ def _show_commit(store: Store, as_json: bool) -> None:
     "--dtype", metavar="DTYPE", help="Cast to this dtype. For foreign LMDB, the dtype of its values."
 )
 @read_options
-@common_options
-def import_(source: str, path: str, members: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def import_(source: str, path: str, members: tuple[str, ...], **options: Any) -> object:
     """Copy the arrays of a file into a new or existing store.
 
     The file is streamed, and all its arrays arrive in one commit or not at all.
@@ -128,15 +95,13 @@ def import_(source: str, path: str, members: tuple[str, ...], as_json: bool, **o
     check_store_name(path)
     with progress_bar("Importing") as progress:
         store = import_file(source, path, members=members or None, progress=progress, **_given(options))
-    _show_commit(store, as_json)
+    return _committed(store)
 
 
-@click.command(
-    epilog=examples(
-        "export data.arr data.h5",
-        "export data.arr X.zarr --name X --version raw",
-        "export data.arr X.csv.gz --name X --no-header",
-    )
+@command(
+    "export data.arr data.h5",
+    "export data.arr X.zarr --name X --version raw",
+    "export data.arr X.csv.gz --name X --no-header",
 )
 @store_argument
 @click.argument("target", metavar="FILE", type=click.Path(readable=False))
@@ -153,16 +118,14 @@ def import_(source: str, path: str, members: tuple[str, ...], as_json: bool, **o
 @_format_option
 @click.option("--overwrite", is_flag=True, help="Replace the file, once the new one is whole.")
 @write_options
-@common_options
 def export(
     path: str,
     target: str,
     name: str | None,
     members: tuple[str, ...],
     version: int | str | None,
-    as_json: bool,
     **options: Any,
-) -> None:
+) -> object:
     """Copy the arrays of a store into a file of another format.
 
     The file appears whole or not at all.
@@ -178,29 +141,26 @@ def export(
         source = store if name is None else store[name]
         with progress_bar("Exporting") as progress:
             export_file(source, target, members=members or None, progress=progress, **_given(options))
-        arrays = [_moved(store[each]) for each in ([name] if name else dict.fromkeys(members) or store)]
         written = local_path(target)
-        show(
-            ExportResult(str(written), find_format(written, options["format"]).name, store.version, arrays),
-            as_json,
+        about = {"path": str(written), "format": find_format(written, options["format"]).name}
+        return (
+            about
+            | {"version": store.version}
+            | _moved(store, [name] if name else dict.fromkeys(members) or store)
         )
 
 
-@click.command(
-    "convert",
-    epilog=examples(
-        "convert data.arr --name X --order column",
-        "convert data.arr tree.arr --layout labtree",
-        "convert data.arr --name X --sparse",
-    ),
+@command(
+    "convert data.arr --name X --order column",
+    "convert data.arr tree.arr --layout labtree",
+    "convert data.arr --name X --sparse",
 )
 @click.argument("path", metavar="SOURCE", type=click.Path(readable=False))
 @click.argument("target", required=False, type=click.Path(readable=False))
 @name_option("Convert only this array.")
 @_storage_options
 @click.option("--overwrite", is_flag=True, help="Replace arrays of the same name in TARGET.")
-@common_options
-def convert_(path: str, target: str | None, as_json: bool, **options: Any) -> None:
+def convert_(path: str, target: str | None, **options: Any) -> object:
     """Change the layout, order, tiling or compression of arrays.
 
     The result is a new version of the store SOURCE, or goes into the store TARGET. Attributes, fill values
@@ -211,7 +171,7 @@ def convert_(path: str, target: str | None, as_json: bool, **options: Any) -> No
     check_store_name(target)
     with progress_bar("Converting") as progress:
         store = convert(path, target, progress=progress, **_given(options))
-    _show_commit(store, as_json)
+    return _committed(store)
 
 
 COMMANDS = [import_, export, convert_]
