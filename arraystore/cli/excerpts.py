@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from arraystore.cli.slices import Pick, result_axes
+from arraystore.engine.sources.feeds import ascending
 from arraystore.face.array import Array
-from arraystore.model.selection import Outer, Picks
 from arraystore.read.sparse.entries import bands
 
 _PLANES = 4  # matrices shown of a slice with more than two axes
@@ -94,7 +94,10 @@ def _ends(indices: Sequence[int], most: int) -> list[int]:
 def _first_entries(
     x: Array, taken: Sequence[range | list[int]], most: int
 ) -> tuple[list[list[int]], list[np.generic]]:
-    selection = Outer([_ascending(each) for each in taken])
+    # The step of a range of one index may be beyond 64 bits.
+    selection = ascending(
+        [i if isinstance(i, range) and len(i) > 1 else np.array(i, np.int64) for i in taken]
+    )
     coords: list[list[int]] = []
     values: list[np.generic] = []
     with closing(bands(x._view(), selection, limit=_BAND_ENTRIES)) as found:  # type: ignore[type-var]
@@ -104,11 +107,3 @@ def _first_entries(
             if len(values) == most:
                 break
     return coords, values
-
-
-def _ascending(indices: range | list[int]) -> range | Picks:
-    if isinstance(indices, list):
-        return Picks.of(np.unique(np.array(indices, np.int64)))
-    if len(indices) == 1:  # its step may be beyond 64 bits
-        return range(indices[0], indices[0] + 1)
-    return indices if indices.step > 0 else indices[::-1]

@@ -1,7 +1,7 @@
 """`import_file`: the arrays of a file become one commit of a store."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -81,7 +81,15 @@ def import_file(
     check_options(chosen, reading, chosen.read_options)
     if "dtype" in saving and "dtype" in chosen.read_options:
         reading["dtype"] = saving["dtype"]
-    scanned, saved = _in_halves(progress, source.stat().st_size)
+    size, used = source.stat().st_size, 0
+
+    def scanned(done: int) -> None:
+        """A first pass over the file counts for half of its bytes. Saving gets what is left."""
+        nonlocal used
+        used = min(done, size) // 2
+        if progress is not None:
+            progress(used, size)
+
     with ExitStack() as held:
         request = Import(source, chosen.name, wanted, job, _scratch(files), scanned, held)
         contents = load(chosen).read(request, **reading)
@@ -92,7 +100,8 @@ def import_file(
                     f"one name cannot serve the arrays {names} of {source}; pick one with members= (--member)"
                 )
             contents = replace(contents, members=[replace(contents.members[0], name=name)])
-        return import_contents(contents, source, files, saved if chosen.scans else progress, saving)
+        told = _part_of(progress, used, size - used, size) if chosen.scans else progress
+        return import_contents(contents, source, files, told, saving)
 
 
 def import_contents(
@@ -120,7 +129,7 @@ def save_all(
     total = sum(member.raw_bytes for member in arrays)
     before = 0
     for member in arrays:
-        part = None if progress is None else _part_of(progress, before, member.raw_bytes, total)
+        part = _part_of(progress, before, member.raw_bytes, total)
         store.save(
             member.name, member.data, progress=part, **cast(ArrayOptions, _options_for(member, options))
         )
@@ -149,26 +158,11 @@ def _scratch(files: Files) -> Path:
     return nearest_folder(Path(scratch_folder(files.location)))
 
 
-def _in_halves(progress: Progress | None, size: int) -> tuple[Callable[[int], None], Progress | None]:
-    """Progress in bytes of a file that may be read first and saved after. Saving gets what reading has left."""
-    used = 0
-
-    def scanned(done: int) -> None:
-        nonlocal used
-        used = min(done, size) // 2
-        if progress is not None:
-            progress(used, size)
-
-    def saved(done: int, total: int) -> None:
-        if progress is not None:
-            progress(used + (size - used) * done // total if total else size, size)
-
-    return scanned, progress and saved
-
-
-def _part_of(progress: Progress, before: int, share: int, total: int) -> Progress:
-    """Report one array's progress, in whatever unit it comes, as bytes of the whole file."""
-    return lambda done, steps: progress(before + share * done // max(steps, 1), total)
+def _part_of(progress: Progress | None, before: int, share: int, total: int) -> Progress | None:
+    """Report one step's progress, in whatever unit it comes, as a `share` of the `total` bytes."""
+    return progress and (
+        lambda done, steps: progress(before + (share * done // steps if steps else share), total)
+    )
 
 
 @contextmanager

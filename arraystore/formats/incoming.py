@@ -165,9 +165,14 @@ def storable_dtype(dtype: DTypeLike, label: str) -> np.dtype:
         ) from None
 
 
+def reading(label: str) -> AbstractContextManager[None]:
+    """Name the file in a library's errors."""
+    return damage_as(f"cannot read {label}")
+
+
 @contextmanager
-def reading(label: str) -> Iterator[None]:
-    """Name the file in a library's errors. Libraries and their codecs raise every kind on damaged input."""
+def damage_as(complaint: str) -> Iterator[None]:
+    """Make a library's error an `InvalidError`. Libraries and their codecs raise every kind on damaged input."""
     try:
         yield
     except (Error, MemoryError, Warning):
@@ -175,7 +180,8 @@ def reading(label: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and error.errno:
             raise
-        raise InvalidError(f"cannot read {label}: {str(error) or type(error).__name__}") from error
+        cause = str(error) or ("its data ends early" if isinstance(error, EOFError) else type(error).__name__)
+        raise InvalidError(f"{complaint}: {cause}") from error
 
 
 def chunked_member(

@@ -9,6 +9,7 @@ import numpy as np
 
 from arraystore.engine.sources.feeds import Feed
 from arraystore.engine.sources.source import Source
+from arraystore.formats.incoming import key_of
 from arraystore.layouts.grid import TILE_BYTES, Grid
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
@@ -87,43 +88,28 @@ class Outgoing:
             lengths[axis] = -(-lengths[axis] // 2)
         return tuple(lengths[: len(self.shape)])
 
-    def chunk_blocks(self, chunks: Shape, *, skip_unwritten: bool) -> Iterator[tuple[Region, np.ndarray]]:
-        """The array in boxes of whole chunks. A 0-d array comes as a vector of one cell."""
-        domain = self.source.domain
-        if not domain.size:
-            return
-        block = grown(chunks or (1,), domain.shape, self.dtype.itemsize)
-        yield from self._read(self._written(block) if skip_unwritten else cut(domain, block), block)
+    def chunk_blocks(self, chunks: Shape, *, skip_unwritten: bool) -> Iterator[tuple[object, np.ndarray]]:
+        """The array in boxes of whole chunks, each with its index."""
+        block, rank = self._block(chunks), len(self.shape)
+        for region, values in self._read(block, self._written(block) if skip_unwritten else None):
+            yield key_of(region, rank), values.reshape(region.shape[:rank])
 
     def unwritten_bytes(self, chunks: Shape) -> int:
         """What `chunk_blocks` can skip."""
-        domain, item = self.source.domain, self.dtype.itemsize
-        if not domain.size:
-            return 0
-        written = replace(self, advance=lambda _: None)._written(grown(chunks or (1,), domain.shape, item))
-        return (domain.size - sum(region.size for region in written)) * item
+        written = replace(self, advance=lambda _: None)._written(self._block(chunks))
+        return (self.source.domain.size - sum(region.size for region in written)) * self.dtype.itemsize
 
     def slabs(self, *, whole_rows: bool) -> Iterator[np.ndarray]:
-        """Boxes whose cells, one after another, are the array in C order."""
-        domain = self.source.domain
-        if not domain.size:
-            return
-        unit = (1, *domain.shape[1:]) if whole_rows else (1,) * len(domain.shape)
-        block = grown(unit, domain.shape, self.dtype.itemsize)
-        for _, values in self._read(cut(domain, block), block):
-            yield values
+        """Boxes whose cells, one after another, are the array in C order. A 0-d array comes as a vector."""
+        unit = (1, *self.shape[1:]) if whole_rows else (1,) * len(self.shape)
+        return (values for _, values in self._read(self._block(unit)))
 
     def column_slabs(self) -> Iterator[np.ndarray]:
         """Like `slabs`, for the transpose."""
-        domain = self.source.domain
-        if not domain.size:
-            return
-        block = grown((1,) * len(domain.shape), domain.shape[::-1], self.dtype.itemsize)
-        turned = (
-            Region(part.lo[::-1], part.hi[::-1]) for part in cut(Region.whole(domain.shape[::-1]), block)
-        )
-        for _, values in self._read(turned, block[::-1]):
-            yield values.T
+        shape = self.source.domain.shape[::-1]
+        block = grown((1,) * len(shape), shape, self.dtype.itemsize)
+        turned = (Region(part.lo[::-1], part.hi[::-1]) for part in cut(Region.whole(shape), block))
+        return (values.T for _, values in self._read(block[::-1], turned))
 
     def count_entries(self) -> int:
         if self.nnz is not None:
@@ -139,16 +125,17 @@ class Outgoing:
                 for cells in batches:
                     yield cells
                     self.advance(cells.nbytes)
-        elif domain.size:
-            block = grown(
-                ones, domain.shape, max(allowances.BLOCK() // batch_cells(len(ones)), self.dtype.itemsize)
-            )
-            for region, values in self._read(cut(domain, block), block):
+        else:
+            item = max(allowances.BLOCK() // batch_cells(len(ones)), self.dtype.itemsize)
+            for region, values in self._read(grown(ones, domain.shape, item)):
                 if len(cells := Cells.of_entries(region.lo, values)):
                     yield cells
 
+    def _block(self, unit: Shape) -> Shape:
+        return grown(unit or (1,), self.source.domain.shape, self.dtype.itemsize)
+
     def _written(self, block: Shape) -> Iterator[Region]:
-        grid, waiting = Grid(block, "row", "row"), [self.source.domain]
+        grid, waiting = Grid(block, "row", "row"), [self.source.domain] if all(self.shape) else []
         while waiting:
             region = waiting.pop()
             if not self._holds_cells(region):
@@ -164,12 +151,17 @@ class Outgoing:
         layers = self.source.stored.layers(region.selection())
         return any(layer.dense or any(len(cells) for cells in layer.cells(None)) for layer in layers)
 
-    def _read(self, regions: Iterator[Region], block: Shape) -> Iterator[tuple[Region, np.ndarray]]:
+    def _read(
+        self, block: Shape, regions: Iterator[Region] | None = None
+    ) -> Iterator[tuple[Region, np.ndarray]]:
+        """These boxes of shape `block`, or else all of them."""
         domain, item = self.source.domain, self.dtype.itemsize
+        if not domain.size:
+            return
         nbytes = _COPIES * math.prod(map(min, block, domain.shape)) * item
         with budget.reserve(nbytes, nbytes, f"exporting array {self.name!r} in parts of shape {block}"):
             read = self.source.retiled(lambda part: self.source.read(part.ranges()), block, self.scratch)
-            for region in regions:
+            for region in regions or cut(domain, block):
                 yield region, np.ascontiguousarray(read(region))
                 self.advance(region.size * item)
 

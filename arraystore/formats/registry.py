@@ -32,9 +32,7 @@ class Format:
     write_options: tuple[str, ...] = ()
     extra: str | None = None  # if it is not the format's name
     sparse: float = 0  # an export of up to this many arrays keeps them sparse
-    scans: bool = (
-        False  # `read` may go through the file first, and then reports progress in bytes of the file
-    )
+    scans: bool = False  # `read` may go through the file first, so progress is in bytes of the file
     opening: bytes | None = None  # a pattern for the start of a file whose suffix says nothing
 
 

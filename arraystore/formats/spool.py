@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from arraystore.formats.binary.raw import RawArray, pread_into, raw_bytes
 from arraystore.model.values import Cells
 from arraystore.storage.disk.files import failure
+from arraystore.write.sparse.batches import Batches
 from arraystore.write.sparse.order import batch_cells
 
 
@@ -36,7 +38,7 @@ class Spool:
 
     def park(self, values: np.ndarray) -> "Parked":
         """Write a matrix."""
-        parked = Parked(self, self.end, len(values), values.shape[1], values.dtype)
+        parked = Parked(self, self.end, values.shape[1], values.dtype)
         self.write(raw_bytes(values))
         return parked
 
@@ -63,17 +65,22 @@ class Parked:
 
     spool: Spool
     offset: int
-    rows: int
     width: int
     dtype: np.dtype
 
+    def rows(self, start: int, count: int) -> np.ndarray:
+        return self._filled(start, np.empty((count, self.width), self.dtype))
+
     def fetch(self, start: int, out: np.ndarray) -> None:
         """Fill `out` with the rows from `start`. Its dtype must hold them."""
-        is_direct = out.dtype == self.dtype and out.flags.c_contiguous
-        values = out if is_direct else np.empty(out.shape, self.dtype)
-        self.spool.read_into(self.offset + start * self.width * self.dtype.itemsize, raw_bytes(values))
-        if not is_direct:
-            out[...] = values
+        if out.dtype == self.dtype and out.flags.c_contiguous:
+            self._filled(start, out)
+        else:
+            out[...] = self.rows(start, len(out))
+
+    def _filled(self, start: int, out: np.ndarray) -> np.ndarray:
+        self.spool.read_into(self.offset + start * self.width * self.dtype.itemsize, raw_bytes(out))
+        return out
 
 
 class EntrySpool:
@@ -81,25 +88,23 @@ class EntrySpool:
 
     def __init__(self, spool: Spool, dtype: np.dtype) -> None:
         self._spool, self._dtype = spool, dtype
-        self._lengths: list[int] = []
+        self._parts: list[tuple[Parked, Parked]] = []
         self.count = 0
 
     def add(self, cells: Cells) -> None:
         step = batch_cells(len(cells.coords))
         for start in range(0, len(cells), step):
             part = cells.part(start, start + step)
-            self._spool.write(raw_bytes(part.coords))
-            self._spool.write(raw_bytes(np.ascontiguousarray(part.values, self._dtype)))
-            self._lengths.append(len(part))
+            values = np.ascontiguousarray(part.values, self._dtype)[None]
+            self._parts.append((self._spool.park(part.coords), self._spool.park(values)))
         self.count += len(cells)
 
-    def batches(self, origin: tuple[int, ...]) -> Iterator[Cells]:
-        """The entries, with coordinates that count from `origin`."""
-        offset = 0
-        for length in self._lengths:
-            coords, values = np.empty((len(origin), length), np.int64), np.empty(length, self._dtype)
-            for part in (coords, values):
-                self._spool.read_into(offset, raw_bytes(part))
-                offset += part.nbytes
+    def entries(self, shape: tuple[int, ...], origin: tuple[int, ...]) -> Batches:
+        """All that was added, with coordinates that count from `origin`."""
+        return Batches(shape, self._dtype, partial(self._batches, origin), count=self.count)
+
+    def _batches(self, origin: tuple[int, ...]) -> Iterator[Cells]:
+        for parked_coords, parked_values in self._parts:
+            coords = parked_coords.rows(0, len(origin))
             coords -= np.array(origin)[:, None]
-            yield Cells(coords, values)
+            yield Cells(coords, parked_values.rows(0, 1)[0])

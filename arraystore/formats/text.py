@@ -9,7 +9,6 @@ import bz2
 import codecs
 import gzip
 import io
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -18,12 +17,13 @@ from pathlib import Path
 
 import numpy as np
 
-from arraystore.formats.incoming import Import
+from arraystore.formats.incoming import Import, damage_as
 from arraystore.runtime import budget
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 
 Binary = io.BufferedIOBase
 
+_DAMAGED = " is damaged or truncated"
 _FIRST_BYTES = 64 << 10
 _LINE_BYTES = 8 << 20  # allowed under any budget: a comment may hold 1 MiB of attributes, escaped
 _COPIES = 8  # of a block, as text and as numbers
@@ -31,12 +31,18 @@ _COPIES = 8  # of a block, as text and as numbers
 
 @dataclass(frozen=True)
 class Lines:
+    """Whole lines of the file that `label` names, from line number `first`."""
+
     label: str
-    first: int  # the number of its first line
+    first: int
     data: bytes
 
     def error(self, line: int, cause: str) -> InvalidError:
         return InvalidError(f"{self.label}, line {line}: {cause}")
+
+    def refusal(self, cause: str) -> InvalidError:
+        """The error for its first line."""
+        return self.error(self.first, cause)
 
     def rows(self, comment: bytes) -> Iterator[tuple[int, list[bytes]]]:
         """The number and fields of each line that has any. It is slow, and serves headers and messages."""
@@ -52,12 +58,8 @@ class Text:
     def __init__(
         self, file: Binary, request: Import, block_size: int, after_block: Callable[[], None]
     ) -> None:
-        self._file, self._label, self._block_size, self._after_block = (
-            file,
-            str(request.source),
-            block_size,
-            after_block,
-        )
+        self._file, self._label = file, str(request.source)
+        self._block_size, self._after_block = block_size, after_block
         self._longest = max(request.job.memory // 16, _LINE_BYTES)
         self._number = 1
         start = self._read(_FIRST_BYTES).removeprefix(codecs.BOM_UTF8)
@@ -80,12 +82,12 @@ class Text:
         """All the lines that are left."""
         while data := self._held.read() or self._read(self._block_size):
             block = Lines(self._label, self._number, data)
-            self._number += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+            self._number += count_lines(data)
             yield block
             self._after_block()
 
     def _read(self, size: int) -> bytes:
-        with _reporting_damage(self._label):
+        with damage_as(self._label + _DAMAGED):
             data, rest = self._file.read(size), self._file.readline(self._longest)
         if len(rest) == self._longest:
             raise InvalidError(
@@ -108,7 +110,7 @@ def open_text(request: Import, largest: int, *, parts: int = 64, is_scan: bool =
 
 def opening_of(source: Path) -> bytes:
     """The start of a file's text."""
-    with source.open("rb") as raw, _unpacked(raw) as file, _reporting_damage(str(source)):
+    with source.open("rb") as raw, _unpacked(raw) as file, damage_as(f"{source}{_DAMAGED}"):
         return file.read(_FIRST_BYTES).removeprefix(codecs.BOM_UTF8).replace(b"\r", b"\n").lstrip() + b"\n"
 
 
@@ -127,16 +129,6 @@ def _unpacked(raw: io.BufferedReader) -> Binary:
 
 
 @contextmanager
-def _reporting_damage(label: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, EOFError, zlib.error) as error:
-        if getattr(error, "errno", None):
-            raise
-        raise InvalidError(f"{label} is damaged or truncated: {error}") from None
-
-
-@contextmanager
 def create_text(target: Path, file_name: str) -> Iterator[Binary]:
     """A new binary file, compressed if `file_name` says so."""
     with ExitStack() as files:
@@ -146,6 +138,16 @@ def create_text(target: Path, file_name: str) -> Iterator[Binary]:
         elif file_name.lower().endswith(".bz2"):
             file = files.enter_context(bz2.open(file, "wb"))
         yield file
+
+
+def count_lines(data: bytes) -> int:
+    codes = np.frombuffer(data, np.uint8)
+    feeds = codes == 10
+    count = np.count_nonzero(feeds)
+    if b"\r" in data:
+        returns = codes == 13
+        count += np.count_nonzero(returns) - np.count_nonzero(returns[:-1] & feeds[1:])
+    return int(count)
 
 
 def shown(field: bytes) -> str:

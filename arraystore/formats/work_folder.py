@@ -17,7 +17,7 @@ import shutil
 import stat
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO
 
@@ -90,18 +90,12 @@ def _remove_if_abandoned(folder: Path) -> None:
     folder.rmdir()
 
 
-@contextmanager
-def _owner_file(folder: Path, mode: str) -> Iterator[IO[bytes] | None]:
-    """None if it is gone. It is open for writing, which NFS requires of an exclusive lock."""
+def _owner_file(folder: Path, mode: str) -> AbstractContextManager[IO[bytes] | None]:
+    """Gives None if it is gone. It is open for writing, which NFS requires of an exclusive lock."""
     try:
-        file = (folder / _OWNER).open(mode, buffering=0)
+        return (folder / _OWNER).open(mode, buffering=0)
     except FileNotFoundError:
-        file = None
-    try:
-        yield file
-    finally:
-        if file is not None:
-            file.close()
+        return nullcontext()
 
 
 def _lock(owner: IO[bytes]) -> bool | None:

@@ -168,9 +168,7 @@ class Loader:
             grid=grid,
         )
         self._epoch = self._start = 0
-        self._insists = (
-            False  # `set_epoch` chose `_epoch`, so it is not skipped even if nothing is left of it
-        )
+        self._insists = False  # `set_epoch` chose `_epoch`, so it is not skipped even if nothing is left
         self._latest, self._running = Pass(), False
         self._agreement = Agreement()
         self._description: dict[str, Any] | None = None

@@ -104,9 +104,7 @@ def _page_grid(source: RowSource) -> BlockGrid:
     """Where pages begin if they are plain, or else about how many rows they hold."""
     rows, item = source.shape[0], source.dtype.itemsize
     behind = [stored_source(each) for each in source.snapshots if each.shape[:1] == (rows,)]
-    if (
-        behind and source.stored is None
-    ):  # an expression follows the widest stored array that has as many rows
+    if behind and source.stored is None:  # an expression follows its widest stored array of as many rows
         return _page_grid(max(behind, key=row_bytes))
     if source.sparse:
         # Half a page: entries grow when decoded, and the pool must keep a window's pages for a second pass.

@@ -57,11 +57,11 @@ def cut(region: Region, steps: Sequence[int]) -> Iterator[Region]:
         yield Region(corner, tuple(a + n for a, n in zip(corner, steps, strict=True))).meet(region)
 
 
-def grown(chunks: Sequence[int], extent: Sequence[int], item: int) -> Shape:
-    """Whole chunks that make up about one `BLOCK` allowance, taken along the last axes first."""
-    block = list(chunks)
+def grown(chunks: Sequence[int], extent: Sequence[int], item: int, nbytes: int | None = None) -> Shape:
+    """Whole chunks that make up about `nbytes`, or else the `BLOCK` allowance, taken along the last axes first."""
+    block, nbytes = [max(int(side), 1) for side in chunks], allowances.BLOCK() if nbytes is None else nbytes
     for axis in reversed(range(len(block))):
-        room = allowances.BLOCK() // (math.prod(map(min, block, extent)) * item)
+        room = nbytes // (max(math.prod(map(min, block, extent)), 1) * item)
         block[axis] *= max(min(room, -(-extent[axis] // block[axis])), 1)
     return tuple(block)
 

@@ -3,6 +3,7 @@ import os
 import pty
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from dataclasses import fields
 
@@ -213,13 +214,18 @@ def test_the_module_runs_and_sets_its_exit_status(path, tmp_path):
 def test_progress_goes_to_a_terminal_and_json_stays_clean(source, tmp_path):
     screen, terminal = pty.openpty()
     environment = os.environ | {"TERM": "xterm"}
+    shown = bytearray()
+
+    def drain():  # a terminal that nobody reads fills up, and then blocks the command
+        with suppress(OSError):  # Linux reports the end as EIO
+            while data := os.read(screen, 1 << 16):
+                shown.extend(data)
+
+    reader = threading.Thread(target=drain, daemon=True)
+    reader.start()
     result = run_process("import", source, tmp_path / "s.arr", "--json", stderr=terminal, env=environment)
-    os.set_blocking(screen, False)
-    shown = b""
-    with suppress(BlockingIOError):
-        while True:
-            shown += os.read(screen, 1 << 16)
     os.close(terminal)
+    reader.join()
     os.close(screen)
     assert b"Importing" in shown and b"100%" in shown
     assert len(json.loads(result.stdout)["arrays"]) == 2

@@ -19,17 +19,12 @@ from arraystore.face.store import DEFAULT_NAME
 from arraystore.formats.attributes import storable_attrs
 from arraystore.formats.binary.lmdb_rows import Environment, Rows
 from arraystore.formats.binary.raw import raw_bytes
-from arraystore.formats.incoming import (
-    Contents,
-    Import,
-    Member,
-    chunked_member,
-    reading,
-)
+from arraystore.formats.incoming import Contents, Import, Member, chunked_member, key_of, reading
 from arraystore.formats.outgoing import Export, Outgoing
 from arraystore.model.dtypes import check_dtype, parse_dtype
 from arraystore.model.selection import Region
 from arraystore.read.catalog.options import check_shape
+from arraystore.read.retiler import cut
 from arraystore.runtime.errors import InvalidError, StorageError
 from arraystore.runtime.warning import warn
 from arraystore.write.save_options import Lengths
@@ -118,13 +113,10 @@ def _member(rows: Rows, described: _Description, label: str) -> Member:
 
     def read_region(region: Region) -> np.ndarray:
         out = np.empty(region.shape, dtype)
-        start, stop = region.lo[0], region.hi[0]
-        inner = tuple(map(slice, region.lo[1:], region.hi[1:]))
-        for first in range(start - start % rows.step, stop, rows.step):
-            lo, hi = max(first, start), min(first + rows.step, stop)
-            whole = np.empty((hi - lo, *row_shape), dtype)
-            rows.read_into(lo, hi, raw_bytes(whole))
-            out[lo - start : hi - start] = whole[:, *inner]
+        inner = key_of(region, len(shape))[1:]
+        for part in cut(region, (rows.step, *row_shape)):
+            whole = np.frombuffer(rows.read(part.lo[0], part.hi[0]), dtype).reshape(-1, *row_shape)
+            out[part.slices(region.lo)] = whole[:, *inner]
         return out
 
     return chunked_member(
@@ -174,8 +166,5 @@ def _batches(array: Outgoing, count: int, size: int) -> Iterator[Iterator[tuple[
 
 
 def owns(folder: Path) -> bool:
-    return (folder / "data.mdb").is_file() and set(os.listdir(folder)) <= {
-        "data.mdb",
-        "lock.mdb",
-        _DESCRIPTION,
-    }
+    known = {"data.mdb", "lock.mdb", _DESCRIPTION}
+    return (folder / "data.mdb").is_file() and set(os.listdir(folder)) <= known

@@ -84,17 +84,14 @@ class Rows:
         else:
             self._key_of = self._numbering(self._scan(), key_order)
 
-    def read_into(self, start: int, stop: int, out: memoryview) -> None:
-        size = self.size
-        for first in range(start - start % self.step, stop, self.step):
-            rows = range(max(first, start), min(first + self.step, stop))
-            with self._cursor() as cursor:
-                if self._key_of is None:
-                    cursor.set_key(self._marks[first // self.step])
-                    values = islice(cursor.iternext(keys=False), rows.start - first, rows.stop - first)
-                else:
-                    values = map(cursor.get, map(self._key_of, rows))  # type: ignore[assignment]
-                out[(rows.start - start) * size : (rows.stop - start) * size] = b"".join(values)
+    def read(self, start: int, stop: int) -> bytes:
+        """Rows that lie between two neighbouring multiples of `step`."""
+        with self._cursor() as cursor:
+            if self._key_of is not None:
+                return b"".join(map(cursor.get, map(self._key_of, range(start, stop))))  # type: ignore[arg-type]
+            mark, skipped = divmod(start, self.step)
+            cursor.set_key(self._marks[mark])
+            return b"".join(islice(cursor.iternext(keys=False), skipped, skipped + stop - start))
 
     @contextmanager
     def _cursor(self) -> Iterator[lmdb.Cursor]:

@@ -8,9 +8,6 @@ Invariants of a member's stream:
 """
 
 import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -19,13 +16,7 @@ import numpy as np
 from arraystore.formats.binary.npy import open_npy, write_npy
 from arraystore.formats.binary.npz_sparse import is_scipy_sparse, read_sparse, write_sparse
 from arraystore.formats.binary.raw import RawArray
-from arraystore.formats.incoming import (
-    Contents,
-    Import,
-    Member,
-    reading,
-    sparse_member,
-)
+from arraystore.formats.incoming import Contents, Import, Member, damage_as, reading, sparse_member
 from arraystore.formats.outgoing import Export
 from arraystore.formats.spool import Spool
 from arraystore.runtime.errors import InvalidError, UnsupportedError
@@ -36,7 +27,7 @@ _ENCRYPTED = 0x1
 
 
 def read(request: Import) -> Contents:
-    with _reporting_damage(f"{request.source} is not an .npz file, or is truncated"):
+    with damage_as(f"{request.source} is not an .npz file, or is truncated"):
         archive = request.hold(zipfile.ZipFile(request.source))
     entries = {e.filename.removesuffix(".npy"): e for e in archive.infolist() if not e.filename.endswith("/")}
     label = str(request.source)
@@ -45,7 +36,7 @@ def read(request: Import) -> Contents:
         if key not in entries:
             raise InvalidError(f"{label} is damaged: its sparse matrix has no {key!r}")
         _check_entry(entries[key], place := f"{key!r} in {label}")
-        with _reporting_damage(f"{place} is damaged"):
+        with damage_as(f"{place} is damaged"):
             stream = _MemberStream(request.hold(archive.open(entries[key])), place, request)
         return open_npy(stream.read_into, entries[key].file_size, place, sequential=True)
 
@@ -86,14 +77,6 @@ def _check_entry(entry: zipfile.ZipInfo, label: str) -> None:
         raise InvalidError(f"{label} is damaged: the directory places it before the start of the file")
 
 
-@contextmanager
-def _reporting_damage(message: str) -> Iterator[None]:
-    try:
-        yield
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError) as error:
-        raise InvalidError(f"{message}: {str(error) or 'its data ends early'}") from None
-
-
 class _MemberStream:
     """Reads at any offset of one member, for one thread at a time."""
 
@@ -103,7 +86,7 @@ class _MemberStream:
         self._unpacked: Spool | None = None
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        with _reporting_damage(f"{self._label} is damaged"):
+        with damage_as(f"{self._label} is damaged"):
             if self._unpacked is None and offset < self._position:
                 self._unpacked = self._unpack()
             if self._unpacked is not None:

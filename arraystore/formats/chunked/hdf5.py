@@ -10,14 +10,7 @@ from arraystore.formats.chunked import matlab, netcdf
 from arraystore.formats.chunked.cf import FILL, fill_code
 from arraystore.formats.chunked.dimensions import own_dimensions
 from arraystore.formats.chunked.hdf5_datasets import open_dataset, read_attrs
-from arraystore.formats.incoming import (
-    Contents,
-    Import,
-    Member,
-    check_readable,
-    key_of,
-    reading,
-)
+from arraystore.formats.incoming import Contents, Import, Member, check_readable, reading
 from arraystore.formats.outgoing import Export, Outgoing
 from arraystore.runtime.arguments import check_flag
 from arraystore.runtime.errors import StorageError, UnsupportedError
@@ -32,9 +25,7 @@ def read(request: Import, *, decode: bool = True) -> Contents:
     check_flag(decode, "decode")
     check_readable(source := request.source)
     with reading(f"{source} as HDF5"):
-        file = request.hold(
-            h5py.File(source, "r", rdcc_nbytes=0)
-        )  # reads follow the chunks, so need no cache
+        file = request.hold(h5py.File(source, "r", rdcc_nbytes=0))  # reads follow the chunks, so no cache
     with reading(str(source)):
         return _open_all(file, request, decode)
 
@@ -128,8 +119,8 @@ def _write_dataset(file: h5py.File, array: Outgoing, chunks: tuple[int, ...]) ->
     dataset.attrs.update(_packed(attrs if any(dimensions) else array.attrs))
     if (code := fill_code(attrs, array.dtype)) is not None:
         dataset.attrs[FILL] = code
-    for region, values in array.chunk_blocks(chunks, skip_unwritten=array.has_fill(dataset.fillvalue)):
-        dataset[key_of(region, dataset.ndim)] = values if dataset.ndim else values.reshape(())
+    for key, values in array.chunk_blocks(chunks, skip_unwritten=array.has_fill(dataset.fillvalue)):
+        dataset[key] = values
 
 
 def _packed(attrs: Mapping[str, object]) -> dict[str, object]:

@@ -228,8 +228,8 @@ def _write_array(
             return write_entries(out, array)
         if not (exact := array.has_fill(_fill(out.schema.attr(0)))):
             warn(f"TileDB records the fill value of array {array.name!r} in other bits; cells keep theirs")
-        for region, values in array.chunk_blocks(chunks, skip_unwritten=exact):
-            out[region.slices([0] * len(chunks))] = values
+        for key, values in array.chunk_blocks(chunks, skip_unwritten=exact):
+            out[key] = values
 
 
 def _is_native(key: str, value: object) -> bool:

@@ -194,8 +194,8 @@ def _write_array(
         warn(
             f"Zarr records the fill value of array {array.name!r} as {recorded}, in other bits; cells keep theirs"
         )
-    for region, values in array.chunk_blocks(chunks, skip_unwritten=exact):
-        out[key_of(region, out.ndim)] = values if out.ndim else values.reshape(())
+    for key, values in array.chunk_blocks(chunks, skip_unwritten=exact):
+        out[key] = values
 
 
 def _check_unwritten(array: Outgoing, chunks: tuple[int, ...]) -> None:

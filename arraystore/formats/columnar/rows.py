@@ -12,7 +12,6 @@ Invariants:
 import itertools
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -81,11 +80,7 @@ class Rows:
     def _from(self, start: int, most: int) -> np.ndarray:
         """At least one row."""
         if self._copy is not None:
-            part = np.empty(
-                (min(most, batch_rows(self._job, self._width, self._item)), self._width), self._dtype
-            )
-            self._copy.fetch(start, part)
-            return part
+            return self._copy.rows(start, min(most, batch_rows(self._job, self._width, self._item)))
         while start >= self._next + len(self._rest):
             self._next += len(self._rest)
             self._rest = next(self._blocks)
@@ -178,4 +173,6 @@ class Rows:
 def _parked(spool: Spool, blocks: Iterator[np.ndarray]) -> Parked:
     """The blocks as one matrix, since they lie back to back in the file."""
     whole = spool.park(next(blocks))
-    return replace(whole, rows=whole.rows + sum(spool.park(block).rows for block in blocks))
+    for block in blocks:
+        spool.park(block)
+    return whole

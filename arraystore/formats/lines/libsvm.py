@@ -10,7 +10,7 @@ import numpy as np
 
 from arraystore.formats.incoming import Contents, Import
 from arraystore.formats.lines.libsvm_parser import Scan
-from arraystore.formats.lines.number_lines import check_base, check_real, formatted, given_base, widened
+from arraystore.formats.lines.number_lines import check_base, check_real, formatted, widened
 from arraystore.formats.outgoing import Export, Outgoing
 from arraystore.formats.text import Binary, create_text, open_text
 from arraystore.read.catalog.options import check_shape
@@ -25,7 +25,8 @@ _STEP = 4096
 def read(request: Import, *, base: int | None = None, width: int | None = None) -> Contents:
     if width is not None and (not hasattr(width, "__index__") or width < 0):
         raise InvalidError(f"width is a number of columns, not {width!r}")
-    base, width = given_base(base), None if width is None else check_shape((width,))[0]
+    base = None if base is None else check_base(base)
+    width = None if width is None else check_shape((width,))[0]
     scan = Scan(request, base, width)
     with open_text(request, _BLOCK_BYTES) as text:
         for block in text.blocks():

@@ -7,7 +7,7 @@ Invariants of a `Scan`:
 2. Labels are spooled both as a vector and as an indicator matrix, since only the last line settles which they are.
 """
 
-from functools import partial
+from dataclasses import replace
 
 import _arraystore_kernels as kernels
 import numpy as np
@@ -20,19 +20,15 @@ from arraystore.formats.text import Lines, shown
 from arraystore.model.values import Cells
 from arraystore.runtime.errors import InvalidError
 from arraystore.runtime.warning import warn
-from arraystore.write.sparse.batches import Batches
 
 _PARSED = ("i8", "i8", "i8", "i8", "i8", "f8", "f8", "?")
-_FLOAT, _BOOL = np.dtype(np.float64), np.dtype(bool)
 
 
 class Scan:
     def __init__(self, request: Import, base: int | None, width: int | None) -> None:
         self._label, self._base, self._width = str(request.source), base, width
-        self._features, self._classes = (
-            EntrySpool(request.spool(), _FLOAT),
-            EntrySpool(request.spool(), _BOOL),
-        )
+        self._features = EntrySpool(request.spool(), np.dtype(np.float64))
+        self._classes = EntrySpool(request.spool(), np.dtype(bool))
         self._labels, self._qids = request.spool(), request.spool()
         self._first: dict[str, int] = {}  # the first line of each kind
         self._last_index = self._last_class = -1
@@ -86,10 +82,8 @@ class Scan:
             f"past the width from {base}", f"an index is past width={self._width}, counting from {base}"
         )
         width = max(self._last_index + 1 - base, 0) if self._width is None else self._width
-        batches = partial(self._features.batches, (0, base))
-        return sparse_member(
-            "X", Batches((self.rows, width), _FLOAT, batches, "none", "row", self._features.count)
-        )
+        entries = self._features.entries((self.rows, width), (0, base))
+        return sparse_member("X", replace(entries, duplicates="none", order="row"))
 
     def _y(self) -> Member:
         several, none = self._first.get("several labels"), self._first.get("no label")
@@ -99,9 +93,8 @@ class Scan:
         self._refuse("no class", f"{reason}, so labels must be class numbers from 0, and one here is not")
         if not several:
             warn(f"in {self._label}, {reason}, so y is a matrix with a column for each class")
-        batches = partial(self._classes.batches, (0, 0))
-        entries = Batches((self.rows, self._last_class + 1), _BOOL, batches, count=self._classes.count)
-        return Member("y", entries, 17 * self._classes.count, beside=True)
+        entries = self._classes.entries((self.rows, self._last_class + 1), (0, 0))
+        return replace(sparse_member("y", entries), beside=True)
 
     def _qid(self) -> Member:
         self._refuse("no qid", f"there is no qid, though line {self._first['qid']} has one")

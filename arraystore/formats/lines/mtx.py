@@ -46,9 +46,8 @@ def read(request: Import) -> Contents:
     with open_text(request, 0) as text:
         header = read_header(text, str(source))
     if 2 * header.count > most_text(source):
-        raise header.sizes.error(
-            header.sizes.first,
-            f"the header declares {header.count:,} entries, more than the file can hold",
+        raise header.sizes.refusal(
+            f"the header declares {header.count:,} entries, more than the file can hold"
         )
     if header.sparse:
         count = header.count * (1 if header.symmetry == "general" else 2)

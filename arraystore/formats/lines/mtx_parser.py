@@ -69,13 +69,13 @@ def read_header(text: Text, label: str) -> Header:
     mark, *words = first.data.decode("latin-1").lower().split() or [""]
     if mark.lstrip("%") != "matrixmarket" or len(words) < len(_WORDS):
         example = shown(banner(True, "real"))
-        raise first.error(first.first, f"expected a banner such as {example}, but found {shown(first.data)}")
+        raise first.refusal(f"expected a banner such as {example}, but found {shown(first.data)}")
     for word, known in zip(words, _WORDS, strict=False):
         if word not in known:
-            raise first.error(first.first, f"the banner has {word[:40]!r} in place of {' or '.join(known)}")
+            raise first.refusal(f"the banner has {word[:40]!r} in place of {' or '.join(known)}")
     sparse, field, symmetry = words[1] == "coordinate", words[2], words[3]
     if (field == "pattern" and not sparse) or (field == "unsigned-integer" and symmetry == "skew-symmetric"):
-        raise first.error(first.first, f"no matrix can be {' '.join(words[1:4])}")
+        raise first.refusal(f"no matrix can be {' '.join(words[1:4])}")
     attrs: dict[str, object] = {}
     while (line := text.line()) and line.data.lstrip().startswith(COMMENT):
         attrs |= from_comment(line.data.lstrip(), label)
@@ -84,9 +84,7 @@ def read_header(text: Text, label: str) -> Header:
     what = "the numbers of rows, columns and entries" if sparse else "the numbers of rows and columns"
     rows, columns, *declared = read_sizes(line, COMMENT, 2 + sparse, what)
     if symmetry != "general" and rows != columns:
-        raise line.error(
-            line.first, f"a {symmetry} matrix must be square, and this one is {rows:,} by {columns:,}"
-        )
+        raise line.refusal(f"a {symmetry} matrix must be square, and this one is {rows:,} by {columns:,}")
     stored = {"general": rows * columns, "skew-symmetric": rows * (rows - 1) // 2}.get(
         symmetry, rows * (rows + 1) // 2
     )
@@ -106,9 +104,8 @@ def read_body(text: Text, header: Header) -> Iterator[list[np.ndarray]]:
         done += len(found[-1])
         yield found
     if done < header.count:
-        raise header.sizes.error(
-            header.sizes.first,
-            f"the header declares {header.count:,} entries, but the file ends after {done:,}",
+        raise header.sizes.refusal(
+            f"the header declares {header.count:,} entries, but the file ends after {done:,}"
         )
 
 

@@ -27,8 +27,8 @@ def read_columns(
     try:
         columns = _load(block, [np.float64] * len(dtypes), comment)
     except ValueError as error:
-        raise _first_fault(block, dtypes, comment, expected) or block.error(
-            block.first, f"from here on, {error}"
+        raise _first_fault(block, dtypes, comment, expected) or block.refusal(
+            f"from here on, {error}"
         ) from None
     for column, dtype in zip(columns, dtypes, strict=True):
         if (kind := np.dtype(dtype).kind) != "f":
@@ -73,9 +73,9 @@ def read_sizes(line: Lines, comment: bytes, count: int, what: str) -> tuple[int,
     """A header's line of `count` sizes."""
     fields = line.data.partition(comment)[0].split()
     if len(fields) != count or not all(field.isdigit() and len(field) < 40 for field in fields):
-        raise line.error(line.first, f"expected {what}, but found {shown(line.data)}")
+        raise line.refusal(f"expected {what}, but found {shown(line.data)}")
     if max(sizes := tuple(map(int, fields))) > 2**62:
-        raise line.error(line.first, f"the size {max(sizes):,} is above the limit of 2**62")
+        raise line.refusal(f"the size {max(sizes):,} is above the limit of 2**62")
     return sizes
 
 
@@ -83,11 +83,6 @@ def check_base(base: int) -> int:
     if not hasattr(base, "__index__") or base not in (0, 1):
         raise InvalidError(f"base is the number of the first index, 0 or 1, not {base!r}")
     return operator.index(base)
-
-
-def given_base(base: int | None) -> int | None:
-    """None leaves it to the file."""
-    return None if base is None else check_base(base)
 
 
 def check_real(array: Outgoing, format: str) -> None:

@@ -5,7 +5,6 @@ pyttb loads a whole file, and only with its own header. The `numpy.loadtxt` that
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -15,9 +14,9 @@ from numpy.typing import DTypeLike
 from arraystore.formats.attributes import as_comment, from_comment
 from arraystore.formats.incoming import Contents, Import, sparse_member
 from arraystore.formats.lines.number_lines import (
+    check_base,
     check_real,
     formatted,
-    given_base,
     read_columns,
     read_sizes,
     widened,
@@ -32,7 +31,6 @@ from arraystore.read.catalog.options import check_shape
 from arraystore.runtime.arguments import check_flag
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.write.save_options import Lengths
-from arraystore.write.sparse.batches import Batches
 
 _COMMENT = b"#"
 _BLOCK_BYTES = 1 << 20
@@ -50,7 +48,8 @@ def read(
     request: Import, *, base: int | None = None, shape: Lengths | None = None, dtype: DTypeLike | None = None
 ) -> Contents:
     source, name = request.source, request.only_name()
-    base, shape = given_base(base), None if shape is None else check_shape(shape)
+    base = None if base is None else check_base(base)
+    shape = None if shape is None else check_shape(shape)
     kind = "f" if dtype is None else check_dtype(dtype).kind
     parsed = np.dtype({"b": "i8", "i": "i8", "u": "u8"}.get(kind, "f8"))  # so that integers stay exact
     spool = EntrySpool(request.spool(), parsed)
@@ -63,8 +62,7 @@ def read(
         raise InvalidError(
             f"the header of {source} declares {header.count:,} entries, but it has {spool.count:,}"
         )
-    entries = Batches(shape, parsed, partial(spool.batches, (base,) * rank), count=spool.count)
-    return Contents([sparse_member(name, entries, attrs)])
+    return Contents([sparse_member(name, spool.entries(shape, (base,) * rank), attrs)])
 
 
 def _first_lines(text: Text) -> tuple[list[Lines], dict[str, object]]:

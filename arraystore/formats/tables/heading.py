@@ -38,7 +38,7 @@ def read_heading(block: Records, default_delimiter: str, options: Options) -> tu
     block.check_text()
     delimiter = options.delimiter
     if sep := _SEP_LINE.match(block.data):
-        delimiter, block = delimiter or sep[1].decode(), block.after(block.line + 1)
+        delimiter, block = delimiter or sep[1].decode(), block.after(block.first + 1)
     is_guessed = delimiter is None
     delimiter = dialect.check_delimiter(
         dialect.find_delimiter(block, default_delimiter, options.decimal) if is_guessed else delimiter
@@ -98,7 +98,7 @@ def read_heading(block: Records, default_delimiter: str, options: Options) -> tu
     if not has_header:
         return table, block.after(rows[0][0])
     following = (line for line, _ in block.records(delimiter) if line > rows[0][0])
-    return table, block.after(next(following, block.line + len(block.lines())))
+    return table, block.after(next(following, block.first + len(block.lines())))
 
 
 def _plain(names: list[str] | None) -> list[str] | None:

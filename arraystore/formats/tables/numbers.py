@@ -1,5 +1,6 @@
 """Arrow's columns as one NumPy matrix, without changing a value."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 import numpy as np
@@ -87,23 +88,20 @@ def converted(values: np.ndarray, nulls: np.ndarray | None, dtype: np.dtype, *, 
         return result
     if nulls is not None and values.dtype.kind in "biu":
         values = np.where(nulls, np.nan, values)
+    if (cast := cast_if_exact(values, dtype)) is None:
+        row = bisect_left(
+            range(len(values)), True, key=lambda i: cast_if_exact(values[: i + 1], dtype) is None
+        )
+        raise CellError(row, f"{values[row]} cannot be stored as {dtype}; give another dtype=")
+    return cast
+
+
+def cast_if_exact(values: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
+    """None if a value would change."""
     try:
         return exact_cast(values, dtype)
     except InvalidError:
-        row = _first_refused(values, dtype)
-        raise CellError(row, f"{values[row]} cannot be stored as {dtype}; give another dtype=") from None
-
-
-def _first_refused(values: np.ndarray, dtype: np.dtype) -> int:
-    low, high = 0, len(values)
-    while high - low > 1:
-        middle = (low + high) // 2
-        try:
-            exact_cast(values[low:middle], dtype)
-            low = middle
-        except InvalidError:
-            high = middle
-    return low
+        return None
 
 
 def common_dtype(dtypes: set[np.dtype], *, has_nulls: bool, has_negatives: bool = True) -> np.dtype:

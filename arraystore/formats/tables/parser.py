@@ -24,7 +24,6 @@ from arraystore.formats.tables.heading import SKIP_HINT, Table
 from arraystore.formats.tables.numbers import EXACT_LIMIT, POOL, CellError
 from arraystore.formats.tables.records import Records
 from arraystore.formats.tables.text_cells import from_text
-from arraystore.model.dtypes import exact_cast
 from arraystore.runtime.errors import InvalidError
 
 _PLAIN = {pa.int64(), pa.float64()}
@@ -106,7 +105,7 @@ class Parser:
 
     def line_of(self, block: Records, row: int) -> int:
         lines = (line for line, fields in block.records(self._table.delimiter) if self._is_row(fields))
-        return next(itertools.islice(lines, row, None), block.line)
+        return next(itertools.islice(lines, row, None), block.first)
 
     def _is_row(self, fields: list[str]) -> bool:
         if self._table.empty_rows == "skip" and self._table.width > 1:
@@ -116,7 +115,7 @@ class Parser:
     def _empty_line(self, block: Records) -> int | None:
         data = block.data.rstrip() if self._table.width == 1 else block.data
         found = self._empty_row.search(data)
-        return block.line + data.count(b"\n", 0, found.start(1)) if found else None
+        return block.first + data.count(b"\n", 0, found.start(1)) if found else None
 
     def _conversions(self, columns: list[int], kind: pa.DataType | None) -> list[arrow_csv.ConvertOptions]:
         """For a few columns at a time. Without a `kind`, their types are inferred."""
@@ -200,12 +199,7 @@ class Parser:
         """None if the columns must be looked at one by one."""
         if values.dtype.kind == "f" and numbers.may_be_rounded(values):
             return None
-        if self._dtype is None:
-            return values
-        try:
-            return exact_cast(values, self._dtype)
-        except InvalidError:
-            return None
+        return values if self._dtype is None else numbers.cast_if_exact(values, self._dtype)
 
     def _by_column(
         self, block: Records, data: bytes, batch: pa.RecordBatch, is_hex: bool

@@ -8,7 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-from arraystore.runtime.errors import BudgetError, InvalidError
+from arraystore.formats.text import Lines, count_lines
+from arraystore.runtime.errors import BudgetError
 from arraystore.runtime.limits import format_bytes
 
 ENCODING_HINT = "give its encoding with text_encoding= (--text-encoding), such as 'utf-16' or 'latin-1'"
@@ -22,15 +23,8 @@ _RECORDS = re.compile(
 
 
 @dataclass(frozen=True)
-class Records:
-    """Whole records in UTF-8, from line `line` of the file that `label` names."""
-
-    label: str
-    line: int
-    data: bytes
-
-    def error(self, line: int, message: str) -> InvalidError:
-        return InvalidError(f"{self.label}, line {line}: {message}")
+class Records(Lines):
+    """Lines in UTF-8 that make up whole records."""
 
     def check_text(self) -> None:
         offset = self.data.find(b"\0")
@@ -41,7 +35,7 @@ class Records:
             offset = error.start
         if offset >= 0:
             raise self.error(
-                self.line + count_lines(self.data[:offset]),
+                self.first + count_lines(self.data[:offset]),
                 f"byte {self.data[offset]:#04x} is not UTF-8 text; if the file is text, {ENCODING_HINT}",
             )
 
@@ -50,18 +44,18 @@ class Records:
 
     def after(self, line: int) -> "Records":
         """From that line on."""
-        skipped = sum(map(len, self.lines()[: line - self.line]))
+        skipped = sum(map(len, self.lines()[: line - self.first]))
         return Records(self.label, line, self.data[skipped:])
 
     def records(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:
         """Each record with its first line. A blank line has no fields. Slow: not for the usual block."""
         lines = (line.decode() for line in self.lines())
-        reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), self.line
+        reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), self.first
         try:
             for fields in reader:
                 is_blank = len(fields) == 1 and not fields[0].strip() and self._is_bare(line)
                 yield line, [] if is_blank or (delimiter == " " and fields == ["", ""]) else fields
-                line = self.line + reader.line_num
+                line = self.first + reader.line_num
         except csv.Error as error:
             raise self.error(line, f"{error}; is a closing quote missing?") from None
 
@@ -71,17 +65,7 @@ class Records:
 
     @cached_property
     def _quoted_lines(self) -> set[int]:
-        return {number for number, text in enumerate(self.lines(), self.line) if b'"' in text}
-
-
-def count_lines(data: bytes) -> int:
-    codes = np.frombuffer(data, np.uint8)
-    feeds = codes == 10
-    count = np.count_nonzero(feeds)
-    if b"\r" in data:
-        returns = codes == 13
-        count += np.count_nonzero(returns) - np.count_nonzero(returns[:-1] & feeds[1:])
-    return int(count)
+        return {number for number, text in enumerate(self.lines(), self.first) if b'"' in text}
 
 
 def blocks(
@@ -106,7 +90,7 @@ def blocks(
             yield block
         if ended:
             if rest and line > skip:
-                raise Records(label, line, rest).error(line, "a quote opens here and is never closed")
+                raise Records(label, line, rest).refusal("a quote opens here and is never closed")
             return
         if len(rest) > longest:
             raise BudgetError(

@@ -1,6 +1,7 @@
 """A column that pyarrow left as text, read as people write numbers and times, or refused with the remedy."""
 
 import re
+from bisect import bisect_left
 from contextlib import suppress
 from decimal import Decimal
 
@@ -30,10 +31,11 @@ def from_text(given: pa.Array, table: Table, dtype: np.dtype | None) -> pa.Array
     if pc.all(pc.is_in(given.drop_null(), pa.array(TRUE + FALSE))).as_py():
         return given.cast(pa.bool_())
     if TIME.fullmatch(given.drop_null()[0].as_py()):
-        for time_type in _TIME_TYPES:
-            with suppress(pa.ArrowInvalid):
-                return given.cast(time_type)
-        row = _first_not_time(given)
+        if (times := _first_cast(given, _TIME_TYPES)) is not None:
+            return times
+        row = bisect_left(
+            range(len(given)), True, key=lambda i: _first_cast(given[: i + 1], _TIME_TYPES) is None
+        )
         raise CellError(row, f"{shown(given[row].as_py())} is not a time written like the others")
 
     text, other = given, "," if table.decimal == "." else "."
@@ -53,9 +55,8 @@ def from_text(given: pa.Array, table: Table, dtype: np.dtype | None) -> pa.Array
 
 def _numbers(text: pa.Array, dtype: np.dtype | None) -> pa.Array:
     """Integers if they all are, or else floats that round no integer unasked."""
-    for integer_type in (pa.int64(), pa.uint64()):
-        with suppress(pa.ArrowInvalid):
-            return text.cast(integer_type)
+    if (integers := _first_cast(text, (pa.int64(), pa.uint64()))) is not None:
+        return integers
     floats = text.cast(pa.float64())
     wants_integers = dtype is not None and dtype.kind in "iumM"
     values = floats.to_numpy(zero_copy_only=False)
@@ -99,16 +100,9 @@ def _whole(floats: pa.Array, exact: dict[int, Decimal], dtype: np.dtype | None) 
     )
 
 
-def _first_not_time(text: pa.Array) -> int:
-    """The end of the longest start of the column that one type of time can hold."""
-    low, high = 0, len(text)
-    while high - low > 1:
-        middle = (low + high) // 2
-        for time_type in _TIME_TYPES:
-            with suppress(pa.ArrowInvalid):
-                text[:middle].cast(time_type)
-                low = middle
-                break
-        else:
-            high = middle
-    return low
+def _first_cast(text: pa.Array, types: tuple[pa.DataType, ...]) -> pa.Array | None:
+    """The column in the first of these types that takes all of it."""
+    for kind in types:
+        with suppress(pa.ArrowInvalid):
+            return text.cast(kind)
+    return None

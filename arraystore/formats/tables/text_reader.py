@@ -23,7 +23,8 @@ from arraystore.formats.tables import numbers
 from arraystore.formats.tables.dialect import DELIMITERS, Options
 from arraystore.formats.tables.heading import Table, read_heading
 from arraystore.formats.tables.parser import Parsed, Parser
-from arraystore.formats.tables.records import ENCODING_HINT, Records, blocks, count_lines
+from arraystore.formats.tables.records import ENCODING_HINT, Records, blocks
+from arraystore.formats.text import count_lines
 from arraystore.model.conventions import COLUMNS
 from arraystore.model.dtypes import check_dtype, exact_cast
 from arraystore.model.selection import Region
@@ -152,9 +153,7 @@ class _Rows:
             if parked is None:
                 part[...] = "NaT" if out.dtype.kind == "M" else np.nan
             elif out.dtype.kind == "M":  # a finer unit has a shorter range
-                times = np.empty(part.shape, parked.dtype)
-                parked.fetch(max(start - first, 0), times)
-                part[...] = exact_cast(times, out.dtype)
+                part[...] = exact_cast(parked.rows(max(start - first, 0), len(part)), out.dtype)
             else:
                 parked.fetch(max(start - first, 0), part)
         return out[:, left:right]

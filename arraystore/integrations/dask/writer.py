@@ -18,6 +18,7 @@ import dask
 import dask.array as da
 import numpy as np
 from dask.base import get_scheduler
+from dask.core import literal
 from dask.delayed import Delayed
 from distributed import Client, as_completed
 from numpy.typing import ArrayLike
@@ -31,6 +32,7 @@ from arraystore.model.selection import Region
 from arraystore.model.values import Box, BoxValues
 from arraystore.read.head import Address, Head
 from arraystore.read.indexing.masks import filled
+from arraystore.read.retiler import grown
 from arraystore.runtime import allowances
 from arraystore.runtime.errors import InvalidError, UnsupportedError, VersionExpiredError
 from arraystore.runtime.progress import Advance
@@ -43,9 +45,7 @@ from arraystore.write.sparse.batches import Batches, from_stream
 
 _TASK_BYTES = 16 << 20  # at least: each task costs a file and two syncs
 
-_Written = tuple[
-    np.ndarray, int, list[str]
-]  # the rows of a chunk's tiles, the bytes they took, and their segments
+_Written = tuple[np.ndarray, int, list[str]]  # a chunk's tiles as rows, their bytes, and their segments
 
 
 def as_source(array: da.Array) -> Delegated | Batches:
@@ -54,7 +54,7 @@ def as_source(array: da.Array) -> Delegated | Batches:
     shape = tuple(map(int, array.shape))
     if hasattr(array._meta, "tocoo"):
         return from_stream(_entries(array), shape, array.dtype)
-    batch = _grown(array.chunksize, shape, allowances.DASK_BATCH() // array.itemsize)
+    batch = grown(array.chunksize, shape, array.itemsize, allowances.DASK_BATCH())
     return Delegated(shape, array.dtype, batch, partial(_read, array), write=partial(_write, array))
 
 
@@ -75,15 +75,6 @@ def _regions(array: da.Array) -> list[Region]:
     return [Region.whole(array.shape).part(key) for key in da.core.slices_from_chunks(array.chunks)]
 
 
-def _grown(steps: tuple[int, ...], shape: tuple[int, ...], cells: int) -> tuple[int, ...]:
-    """A multiple of `steps` with up to `cells` cells, grown along the last axes first."""
-    grown = [max(int(step), 1) for step in steps]
-    for axis in reversed(range(len(grown))):
-        room = cells // max(math.prod(map(min, grown, shape)), 1)
-        grown[axis] *= max(min(room, -(-shape[axis] // grown[axis])), 1)
-    return tuple(grown)
-
-
 def _on_tiles(array: da.Array, schema: Schema) -> da.Array:
     """The array in chunks of whole tiles, and of whole blocks of a lossy encoding, about as large as its own."""
     unit, rounder = list(schema.tile), rounder_of(schema)
@@ -93,15 +84,16 @@ def _on_tiles(array: da.Array, schema: Schema) -> da.Array:
     if own > 4 * max(math.prod(array.chunksize), math.prod(unit)):  # chunks lie across the tiles
         steps, own = tuple(unit), math.prod(array.chunksize)
     least = min(_TASK_BYTES // array.itemsize, array.size // 8)
-    return array.rechunk(_grown(steps, array.shape, max(own, least)))
+    return array.rechunk(grown(steps, array.shape, 1, max(own, least)))
 
 
 def _write(array: da.Array, schema: Schema, base: Address, sink: Sink, advance: Advance) -> BoxValues:
     array = _on_tiles(array, schema)
     store = dask.delayed(partial(_store, schema, base, process()), name="arraystore-save", pure=False)
     regions = _regions(array)
+    # Without `literal`, Dask would take a region apart as it does any tuple.
     tasks = [
-        store(chunk, _Place(region)) for region, chunk in zip(regions, array.to_delayed().flat, strict=True)
+        store(chunk, literal(region)) for region, chunk in zip(regions, array.to_delayed().flat, strict=True)
     ]
     rows: dict[Region, np.ndarray] = {}
     try:
@@ -143,18 +135,11 @@ def _results(tasks: list[Delayed]) -> Generator[_Written, None, None]:
         client.cancel(futures)
 
 
-class _Place:
-    """Dask would take a tuple or a dataclass apart."""
-
-    def __init__(self, region: Region) -> None:
-        self.region = region
-
-
 def _store(
-    schema: Schema, base: Address, caller: tuple[str, int], chunk: ArrayLike, place: _Place
+    schema: Schema, base: Address, caller: tuple[str, int], chunk: ArrayLike, place: literal
 ) -> _Written:
     """One task."""
-    region, rows = place.region, list[np.ndarray]()
+    region, rows = place.data, list[np.ndarray]()
     with as_worker(caller):
         values = exact_cast(_checked(chunk, region), schema.dtype)
         (box,) = rounded([Box(region.lo, values)], schema, rounder_of(schema))
