@@ -17,6 +17,7 @@ from arraystore.formats.options import TextOptions
 from arraystore.formats.outgoing import Export
 from arraystore.formats.text import opening_of
 from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.runtime.exports import optional_import
 
 
 @dataclass(frozen=True)
@@ -138,15 +139,9 @@ def find_format(path: Path, name: str | None, *, look_inside: bool = False) -> F
 
 
 def load(format: Format, *, writing: bool = False) -> Module:
-    try:
+    need = f"the {format.name} format needs the {format.library} package"
+    with optional_import(need, format.extra or format.name, format.library or "", UnsupportedError):
         return importlib.import_module(f"arraystore.formats.{(writing and format.writer) or format.module}")
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] != format.library:
-            raise
-        raise UnsupportedError(
-            f"the {format.name} format needs the {format.library} package; "
-            f"in arraystore's source folder, run: pip install '.[{format.extra or format.name}]'"
-        ) from None
 
 
 def check_options(format: Format, given: Collection[str], allowed: Collection[str]) -> None:

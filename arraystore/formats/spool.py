@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from arraystore.engine.sources.feeds import even
 from arraystore.formats.binary.raw import RawArray, pread_into, raw_bytes
 from arraystore.model.values import Cells
 from arraystore.storage.disk.files import failure
@@ -92,9 +93,7 @@ class EntrySpool:
         self.count = 0
 
     def add(self, cells: Cells) -> None:
-        step = batch_cells(len(cells.coords))
-        for start in range(0, len(cells), step):
-            part = cells.part(start, start + step)
+        for part in even([cells], batch_cells(len(cells.coords))):
             values = np.ascontiguousarray(part.values, self._dtype)[None]
             self._parts.append((self._spool.park(part.coords), self._spool.park(values)))
         self.count += len(cells)

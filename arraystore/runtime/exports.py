@@ -1,8 +1,9 @@
-"""Public names that are imported on first use, which keeps `import arraystore` quick."""
+"""Imports on first use: of public names, which keeps `import arraystore` quick, and of optional libraries."""
 
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 
 # These import other libraries, which may need a lock that a forking thread holds.
@@ -29,6 +30,22 @@ def exports(
         return sorted({*known["__all__"], *(name for name in known if name.startswith("__"))})
 
     return find, names
+
+
+@contextmanager
+def optional_import(
+    need: str, extra: str, package: str | None = None, kind: type[Exception] = ModuleNotFoundError
+) -> Iterator[None]:
+    """Say which extra to install if the block misses a module: one of `package`, if that is given."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if package not in (None, (error.name or "").partition(".")[0]):
+            raise
+        message = f"{need}; in arraystore's source folder, run: pip install '.[{extra}]'"
+        raise (
+            ModuleNotFoundError(message, name=error.name) if kind is ModuleNotFoundError else kind(message)
+        ) from None
 
 
 def _finish_imports() -> None:

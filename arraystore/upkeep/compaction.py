@@ -14,7 +14,6 @@ from arraystore.read.head import Head
 from arraystore.runtime.errors import StorageError
 from arraystore.runtime.limits import format_bytes
 from arraystore.runtime.progress import Progress, counting
-from arraystore.storage.history.blank import commit_blank
 from arraystore.storage.history.repository import Repository
 from arraystore.storage.history.versions import temporary_base
 from arraystore.storage.refs import Ref
@@ -59,7 +58,7 @@ def compact(session: Session, name: str | None, progress: Progress | None) -> Co
     done = session.run("compact", statement, result)
     if done.version != started or not _keeps_remains(session.head):
         return done
-    commit_blank(session.repo, "compact")
+    session.repo.commit_blank("compact")
     retention.after_commit(head := session.refresh())
     return replace(done, version=head.version.number)
 

@@ -1,7 +1,6 @@
 """The `plot` command."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -15,7 +14,8 @@ from arraystore.cli.options import (
 )
 from arraystore.cli.output import progress_bar
 from arraystore.face.store import Store
-from arraystore.runtime.errors import ExistsError, InvalidError, NotFoundError, UnsupportedError
+from arraystore.runtime.errors import ExistsError, InvalidError, NotFoundError
+from arraystore.runtime.exports import optional_import
 from arraystore.storage.blocks import Blocks
 
 
@@ -39,7 +39,8 @@ def plot(
     from arraystore.cli.density import density, outlines
 
     target = _checked(output, overwrite)
-    draw = _drawing()
+    with optional_import("plot needs the matplotlib package", "plot", "matplotlib"):
+        from arraystore.cli.figure import draw
     with Store(path, version=version) as store:
         x = chosen_array(store, name)
         if x.ndim != 2 or 0 in x.shape:
@@ -77,18 +78,6 @@ def _checked(output: str, overwrite: bool) -> Path:
     if target.exists() and not overwrite:
         raise ExistsError(f"{target} exists; choose another path, or replace it with --overwrite")
     return target
-
-
-def _drawing() -> Callable[..., None]:
-    try:
-        from arraystore.cli.figure import draw
-    except ModuleNotFoundError as error:
-        if not (error.name or "").startswith("matplotlib"):
-            raise
-        raise UnsupportedError(
-            "plot needs the matplotlib package; in arraystore's source folder, run: pip install '.[plot]'"
-        ) from None
-    return draw
 
 
 COMMANDS = [plot]

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import tiledb
 
+from arraystore.engine.sources.feeds import even
 from arraystore.formats.incoming import reading
 from arraystore.formats.outgoing import Outgoing
 from arraystore.model.values import Cells
@@ -73,17 +74,6 @@ def read_bytes(job: Job) -> int:
 def write_entries(out: tiledb.Array, array: Outgoing) -> None:
     """Each write makes a fragment, so batches are joined first."""
     limit = min(_FRAGMENT_BYTES, array.job.memory // 16)
-    held: list[Cells] = []
-
-    def flush() -> None:
-        cells = Cells.join(held)
-        held.clear()
-        out[tuple(cells.coords)] = cells.values
-
     with budget.reserve(4 * limit):
-        for cells in array.entries():
-            held.append(cells)
-            if sum(part.nbytes for part in held) >= limit:
-                flush()
-        if held:
-            flush()
+        for cells in even(array.entries(), limit // (8 * len(array.shape) + array.dtype.itemsize)):
+            out[tuple(cells.coords)] = cells.values

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from arraystore.engine.sources.feeds import even
 from arraystore.formats.incoming import Contents, Import
 from arraystore.formats.lines.libsvm_parser import Scan
 from arraystore.formats.lines.number_lines import check_base, check_real, formatted, widened
@@ -89,14 +90,12 @@ def _classes(y: Outgoing) -> Iterator[bytes]:
     """Each row of an indicator matrix, as its columns joined by commas."""
 
     def cells() -> Iterator[list[int]]:
-        for batch in y.entries():
+        for batch in even(y.entries(), _STEP):
             if not np.isin(values := widened(batch.values), (0, 1)).all():
                 raise InvalidError(
                     "as a matrix, y marks each row's classes with 0 and 1; otherwise make it a vector"
                 )
-            marked = batch.coords.T[values == 1]
-            for start in range(0, len(marked), _STEP):
-                yield from marked[start : start + _STEP].tolist()
+            yield from batch.coords.T[values == 1].tolist()
 
     done = 0
     for row, group in groupby(cells(), itemgetter(0)):
@@ -109,16 +108,13 @@ def _classes(y: Outgoing) -> Iterator[bytes]:
 def _pairs(x: Outgoing, base: int) -> Iterator[tuple[int, bytes]]:
     """Rows with a piece of their text. If the last column is empty, a zero in it tells readers the width."""
     (rows, width), reached = x.shape, False
-    for cells in x.entries():
+    for cells in even(x.entries(), _STEP):
         reached = reached or cells.coords[1].max() == width - 1
-        for start in range(0, len(cells), _STEP):
-            part = cells.part(start, start + _STEP)
-            (text,) = formatted(b" %d:%r\n", [part.coords[1] + base, widened(part.values)])
-            pairs, starts = text.splitlines(), np.flatnonzero(np.diff(part.coords[0], prepend=-1))
-            for row, (a, b) in zip(
-                part.coords[0, starts].tolist(), pairwise([*starts.tolist(), len(part)]), strict=True
-            ):
-                yield row, b"".join(pairs[a:b])
+        (text,) = formatted(b" %d:%r\n", [cells.coords[1] + base, widened(cells.values)])
+        pairs, starts = text.splitlines(), np.flatnonzero(np.diff(cells.coords[0], prepend=-1))
+        bounds = pairwise([*starts.tolist(), len(cells)])
+        for row, (start, stop) in zip(cells.coords[0, starts].tolist(), bounds, strict=True):
+            yield row, b"".join(pairs[start:stop])
     if rows and width and not reached:
         yield rows - 1, b" %d:0" % (width - 1 + base)
 

@@ -70,9 +70,8 @@ def _entries(request: Import, header: Header) -> Iterator[Cells]:
     for rows, columns, values in _body(request, is_scan=False):
         for start in range(0, len(values), step):
             part = slice(start, start + step)
-            cells = Cells(
-                np.array([rows[part], columns[part]], np.int64), values[part].astype(header.dtype, copy=False)
-            )
+            coords = np.array([rows[part], columns[part]], np.int64)
+            cells = Cells(coords, values[part].astype(header.dtype, copy=False))
             yield cells
             if header.symmetry != "general":
                 off = cells.where(cells.coords[0] != cells.coords[1])

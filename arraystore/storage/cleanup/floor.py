@@ -28,7 +28,6 @@ from arraystore.storage.cleanup.garbage import (
 )
 from arraystore.storage.cleanup.late_tags import dangling_tags, record_overtaken
 from arraystore.storage.disk.files import Files, MissingError, size_or_zero, write_synced
-from arraystore.storage.history.blank import commit_blank
 from arraystore.storage.history.creation import remove_abandoned_creates
 from arraystore.storage.history.pins import Pinned, is_pinned, unpinned
 from arraystore.storage.history.repository import Repository
@@ -101,7 +100,7 @@ def _vacuum(
     retired = _long_retired(files, cutoff)
 
     if not dry_run and (floor > newest.version.floor or retired):
-        commit_blank(repo, VACUUM, floor)
+        repo.commit_blank(VACUUM, floor)
     oldest = min([floor, *present[:1], *acknowledged[:1]])
     expired, held = _expire(repo, range(oldest, floor), dry_run)
     unwanted = *retired, *temporaries(files, held), *dangling_tags(files)

@@ -38,6 +38,8 @@ from arraystore.storage.refs import Ref
 from arraystore.storage.remedies import advising
 from arraystore.storage.sink import Sink
 
+_NO_CHANGES: dict[str, object] = {"changes": {}, "changed_attrs": [], "bytes_written": 0}
+
 
 class Repository(Chain):
     """Also creates the store, and commits and tags its versions."""
@@ -120,6 +122,21 @@ class Repository(Chain):
             self._acknowledge(version.number)
             sink.abort()  # only closes it, now that it is published
         return pinned
+
+    def commit_blank(self, operation: str, floor: int = 0) -> None:
+        """Repeat the newest version, recording no change, with FLOOR at `floor` or above."""
+        while True:
+            parent = self.newest()
+            before, sink = parent.version, self.sink(parent)
+            body = before.body | {key: value for key, value in _NO_CHANGES.items() if key in before.body}
+            roots = {name: ref for name, ref in before.roots.items() if not name.startswith("wrote/")}
+            try:
+                if self.commit(
+                    parent, sink, roots=roots, body=body, operation=operation, keep=before.keep, floor=floor
+                ):
+                    return
+            finally:
+                sink.abort()
 
     def check_floor(self, source: Pinned, newest: Version) -> None:
         """Raise if, as of `newest`, a vacuum without locks is free to delete the blocks of `source`."""

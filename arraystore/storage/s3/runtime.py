@@ -19,6 +19,7 @@ from types import ModuleType
 from typing import NamedTuple, TypeVar
 
 from arraystore.runtime.errors import StorageError, UnsupportedError
+from arraystore.runtime.exports import optional_import
 
 T = TypeVar("T")
 
@@ -90,14 +91,9 @@ def start(task: Callable[..., T], *arguments: object) -> "Future[T]":
 
 
 def _imported() -> Library:
-    try:
+    with optional_import("s3:// locations need the obstore package", "s3"):
         import obstore
         from obstore.store import S3Store
-    except ImportError:
-        raise ModuleNotFoundError(
-            "s3:// locations need the obstore package; in arraystore's source folder, run: pip install '.[s3]'",
-            name="obstore",
-        ) from None
     return Library(obstore, S3Store)
 
 
