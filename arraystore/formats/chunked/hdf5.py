@@ -79,7 +79,7 @@ def _walk(file: h5py.File, source: Path) -> Iterator[tuple[str, h5py.HLObject | 
             )
         entered.add(group)
         for name in sorted(group):
-            node = group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else None
+            node = netcdf.hard_linked(group, name)
             is_group = isinstance(node, h5py.Group)
             if is_group and (node in above or prefix + name in matlab.INTERNAL):
                 continue

@@ -49,9 +49,7 @@ def open_dataset(name: str, dataset: h5py.Dataset, label: str, *, decode: bool) 
 def child(group: h5py.Group, path: str) -> h5py.Group | h5py.Dataset | None:
     """What is at `path`, or None. Links are not followed, as they may lead to other files."""
     for name in path.split("/"):
-        if not isinstance(group, h5py.Group) or not isinstance(group.get(name, getlink=True), h5py.HardLink):
-            return None
-        group = group[name]
+        group = netcdf.hard_linked(group, name) if isinstance(group, h5py.Group) else None
     if isinstance(group, h5py.Dataset):
         check_self_contained(group, f"{group.name!r} in {group.file.filename}")
     return group

@@ -24,6 +24,11 @@ def text_of(value: object) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
+def hard_linked(group: h5py.Group, name: str) -> h5py.HLObject | None:
+    """A group's member. None if it is missing, or is a soft or external link, which may lead to another file."""
+    return group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else None
+
+
 def bookkeeping(attrs: h5py.AttributeManager | dict[str, object]) -> set[str]:
     """The attributes that describe the file's own structure, and would misdescribe any other."""
     return _BOOKKEEPING | ({"CLASS", "NAME"} if text_of(attrs.get("CLASS")) == _SCALE else set())
@@ -75,13 +80,8 @@ def _scales(dataset: h5py.Dataset) -> list[h5py.Dataset | None]:
         return [dataset.file[refs[0]] if len(refs) else None for refs in attached]
     # A scale cannot have scales. So a coordinate with several axes lists the others by number.
     numbers = np.ravel(dataset.attrs.get("_Netcdf4Coordinates", [-1] * dataset.ndim))[1:]
-    group = dataset.parent
-    links = (
-        [name for name in group if isinstance(group.get(name, getlink=True), h5py.HardLink)]
-        if len(numbers)
-        else []
-    )
-    scales = [node for node in map(group.get, links) if isinstance(node, h5py.Dataset) and node.is_scale]
+    nodes = [hard_linked(dataset.parent, name) for name in dataset.parent] if len(numbers) else []
+    scales = [node for node in nodes if isinstance(node, h5py.Dataset) and node.is_scale]
     by_number = {int(np.ravel(scale.attrs.get("_Netcdf4Dimid", -2))[0]): scale for scale in scales}
     return [dataset, *map(by_number.get, numbers.tolist())][: dataset.ndim]
 
