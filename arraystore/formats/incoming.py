@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,7 +14,7 @@ from arraystore.face.store import DEFAULT_NAME
 from arraystore.formats.spool import Spool
 from arraystore.model.dtypes import check_dtype
 from arraystore.model.selection import Region
-from arraystore.model.values import Cells
+from arraystore.model.values import Cells, Shaped
 from arraystore.read.catalog.options import check_shape
 from arraystore.read.retiler import Chunked, Read
 from arraystore.runtime.errors import Error, InvalidError, NotFoundError, UnsupportedError
@@ -35,13 +35,6 @@ _UNREAD = {
 
 
 T = TypeVar("T")
-
-
-class Shaped(Protocol):
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def dtype(self) -> np.dtype: ...
 
 
 @dataclass(frozen=True)

@@ -33,8 +33,9 @@ from arraystore.loader.arguments import (
 from arraystore.loader.epoch import Sampling
 from arraystore.loader.order import BlockGrid
 from arraystore.loader.passes import Pass, tracked
-from arraystore.loader.sources import Loadable, block_grid, source_of
+from arraystore.loader.sources import block_grid, source_of
 from arraystore.loader.spans import Feed, batches
+from arraystore.model.values import Shaped
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 
 _SHUFFLES: tuple[Shuffle, ...] = True, False, "block"
@@ -103,7 +104,7 @@ class Loader:
 
     def __init__(
         self,
-        *arrays: Loadable,
+        *arrays: Shaped,
         batch_size: int,
         shuffle: Shuffle = False,
         seed: int | None = None,

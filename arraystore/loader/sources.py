@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Protocol
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from arraystore.engine.sources.source import Source
 from arraystore.engine.sources.stored import InMemory
 from arraystore.loader.order import BlockGrid
 from arraystore.loader.slices import SciPyRows
+from arraystore.model.values import Shaped
 from arraystore.ops import operands
 from arraystore.read.snapshot import Snapshot
 from arraystore.read.sparse.shares import count_entries
@@ -25,16 +25,7 @@ _MOST_BLOCK_ROWS = 1024  # or else ordering a window of narrow rows would take f
 RowSource = Source | SciPyRows
 
 
-class Loadable(Protocol):
-    """A stored array, an expression, or a NumPy or SciPy array."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def dtype(self) -> np.dtype: ...
-
-
-def source_of(array: Loadable) -> RowSource:
+def source_of(array: Shaped) -> RowSource:
     source: RowSource
     if isinstance(array, np.ma.MaskedArray):
         raise UnsupportedError("batches would lose a masked array's mask; pass its filled() and its mask")

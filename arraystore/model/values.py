@@ -10,6 +10,15 @@ from arraystore.model.selection import Region
 from indexes.keys import lexicographic, sort_order
 
 
+class Shaped(Protocol):
+    """An array of any kind: stored, lazy, NumPy's, SciPy's or another library's."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
 class BoxValues(Protocol):
     """Values that can be fetched a part at a time, from several threads. An ndarray is one."""
 
@@ -20,14 +29,8 @@ class BoxValues(Protocol):
         """Given one step-1 slice per axis, return an ndarray of that shape, in the array's dtype."""
 
 
-class Sliceable(Protocol):
+class Sliceable(Shaped, Protocol):
     """A user's values that can be fetched in parts, such as an h5py dataset. A part may be any kind of array."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> np.dtype: ...
 
     def __getitem__(self, key: tuple[slice, ...], /) -> Any: ...
 

@@ -22,6 +22,7 @@ from arraystore.storage.history.versions import (
     misplaced_tombstone,
     read_version,
     readable_versions,
+    tombstone_id,
     version_path,
 )
 from arraystore.storage.refs import Ref, Refs, as_refs, segment_name
@@ -93,12 +94,7 @@ def _was_vacuumed(files: Files, damage: Damage) -> bool:
     """Without locks, the versions that need a block can expire while they are checked."""
     if damage.tags or not damage.versions:
         return False
-    last = max(damage.versions)
-    try:
-        read_version(files, version_path(last), last)
-    except TombstoneError:
-        return True
-    return False
+    return tombstone_id(files, max(damage.versions)) is not None
 
 
 def _read_roots(files: Files, oldest: int) -> tuple[Roots, list[Damage]]:

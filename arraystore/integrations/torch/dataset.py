@@ -12,7 +12,7 @@ from arraystore.integrations.torch.allowance import Allowance
 from arraystore.integrations.torch.collate import Rows
 from arraystore.loader import Loader
 from arraystore.loader.arguments import BatchDTypes, Transform
-from arraystore.loader.sources import Loadable
+from arraystore.model.values import Shaped
 from arraystore.runtime.errors import InvalidError
 
 
@@ -24,7 +24,7 @@ class Dataset(torch.utils.data.Dataset):
     """
 
     def __init__(
-        self, *arrays: Loadable, transform: Transform | None = None, dtype: BatchDTypes = None
+        self, *arrays: Shaped, transform: Transform | None = None, dtype: BatchDTypes = None
     ) -> None:
         self._feed = Loader(*arrays, batch_size=1, transform=transform, dtype=dtype)._feed
         self._allowance = Allowance()

@@ -28,7 +28,7 @@ from arraystore.loader.accelerate import Prepared
 from arraystore.loader.agreement import FEW
 from arraystore.loader.arguments import LoaderOptions, integer
 from arraystore.loader.passes import Pass, tracked
-from arraystore.loader.sources import Loadable
+from arraystore.model.values import Shaped
 from arraystore.runtime.callers import callers
 from arraystore.runtime.errors import InvalidError
 
@@ -48,7 +48,7 @@ class IterableDataset(torch.utils.data.IterableDataset):
     Accelerate has prepared, the rows are divided among Accelerate's ranks, once.
     """
 
-    def __init__(self, *arrays: Loadable, batch_size: int, **options: Unpack[LoaderOptions]) -> None:
+    def __init__(self, *arrays: Shaped, batch_size: int, **options: Unpack[LoaderOptions]) -> None:
         self._division = division = Division.of(options)
         options["rank"], options["world_size"] = division.rank, division.world_size
         self._loader = Loader(*arrays, batch_size=batch_size, **options)

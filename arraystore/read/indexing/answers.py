@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from arraystore.model.values import Shaped
 from arraystore.read.indexing import gathers
 from arraystore.read.indexing.gathers import FEW_INDICES
 from arraystore.read.indexing.keys import checked_indices, integer_range, select, select_outer, slice_range
@@ -16,14 +17,8 @@ WASTE = 4  # an outer read may fetch this many times more cells than a point rea
 POINT_BLOCK_CELLS = 1024  # from here a call per point costs less than listing the cells of its block
 
 
-class Reader(Protocol):
+class Reader(Shaped, Protocol):
     """One version of an array. A 0-d array has shape (), and is addressed as if it had shape (1,)."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> np.dtype: ...
 
     def read(self, axes: Sequence[range | np.ndarray], /) -> np.ndarray:
         """The outer product of an ascending range or valid, contiguous int64 indices for each axis."""

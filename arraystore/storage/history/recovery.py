@@ -18,14 +18,13 @@ from arraystore.storage.history.repository import Repository
 from arraystore.storage.history.versions import (
     PLACEHOLDER,
     UNKNOWN_ID,
-    TombstoneError,
     Version,
     VersionFileError,
     head_number,
     list_versions,
-    read_version,
     readable_versions,
     temporary_path,
+    tombstone_id,
     version_path,
 )
 from arraystore.storage.refs import Ref
@@ -103,10 +102,6 @@ def _stand_in(files: Files, number: int, source: Version) -> Version:
 
 
 def _is_tombstone(files: Files, number: int) -> bool:
-    try:
-        read_version(files, version_path(number), number)
-    except TombstoneError:
-        return True
-    except (CorruptionError, MissingError):
-        pass
+    with suppress(CorruptionError, MissingError):
+        return tombstone_id(files, number) is not None
     return False

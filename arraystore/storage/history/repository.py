@@ -32,6 +32,7 @@ from arraystore.storage.history.versions import (
     new_id,
     read_version,
     temporary_path,
+    tombstone_id,
     version_path,
 )
 from arraystore.storage.refs import Ref
@@ -99,8 +100,9 @@ class Repository(Chain):
         try:
             parent.check_base()
         except VersionExpiredError:
-            if self._is_tombstone(before):
-                raise self._overtaken(f"version {before.number}") from None
+            with suppress(MissingError):
+                if tombstone_id(self.files, before.number) == before.id:
+                    raise self._overtaken(f"version {before.number}") from None
             raise
         version = Version(
             number=before.number + 1,
@@ -182,15 +184,6 @@ class Repository(Chain):
             f"vacuum removed {what} of {self.location} while this write depended on it; nothing was committed. "
             "Run it again, and give vacuum an older_than that is longer than your longest write"
         )
-
-    def _is_tombstone(self, version: Version) -> bool:
-        try:
-            read_version(self.files, version_path(version.number), version.number)
-        except TombstoneError as tombstone:
-            return tombstone.id == version.id
-        except MissingError:
-            pass
-        return False
 
     def _is_ours(self, found: bytes, version: Version, sink: Sink) -> bool:
         """Whether the file that has the number of `version` is its own. If not, it was never published."""

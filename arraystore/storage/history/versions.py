@@ -214,6 +214,15 @@ def read_version(files: Files, path: str, expected: int | str | None) -> Version
     return decode_version(files.read(path), f"{files.location}/{path}", expected)
 
 
+def tombstone_id(files: Files, number: int) -> str | None:
+    """The id of the expired version whose tombstone has this number. None if the version can still be read."""
+    try:
+        read_version(files, version_path(number), number)
+    except TombstoneError as tombstone:
+        return tombstone.id
+    return None
+
+
 def read_held(handle: Handle, file: str, expected: int | str) -> Version:
     try:
         return decode_version(handle.read(), file, expected)

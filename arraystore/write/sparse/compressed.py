@@ -7,19 +7,13 @@ from typing import Protocol
 import numpy as np
 
 from arraystore.layouts.grid import Grid
-from arraystore.model.values import Cells
+from arraystore.model.values import Cells, Shaped
 from arraystore.runtime.errors import InvalidError
 from arraystore.write.sparse.order import batch_cells, in_order, summed
 
 
-class Vector(Protocol):
+class Vector(Shaped, Protocol):
     """A vector in a file, read by slices."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> np.dtype: ...
 
     def __getitem__(self, key: slice, /) -> np.ndarray: ...
 
