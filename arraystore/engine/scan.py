@@ -96,7 +96,8 @@ def scan(lanes: Sequence[Lane], job: Job) -> list[object]:
         small = len(lanes) == 1 and not job.progress and fold.scratch + fold.shared <= _UNRESERVED_BYTES
         if small and not job.cluster and (parts := source.at_once(fold)) is not None:
             total = fold.begin()
-            fold.merge(total, _state(fold, source.domain, parts, total))
+            with one_blas_thread():
+                fold.merge(total, _state(fold, source.domain, parts, total))
             return [fold.finish(total)]
         totals = [lane.fold.begin() for lane in lanes]
         with closing(states(lanes, job, totals)) as found:
@@ -182,19 +183,14 @@ def _state(fold: Fold[S, T, R], region: Region, parts: Iterable[Part], total: T 
     for part in parts:
         if isinstance(part, Pages):
             if not fold.add_pages(state, part):
-                _add_dense(fold, state, part.decode(part.rows.indices))
+                for decoded in part.decode(part.rows.indices):
+                    fold.add(state, decoded)
         elif isinstance(part, Dense):
-            _add_dense(fold, state, [part])
+            fold.add(state, part)
         else:
             fold.add_cells(state, part)
         del part  # before the next is read, so that only one is held
     return fold.end(state)
-
-
-def _add_dense(fold: Fold[S, T, R], state: S, parts: Iterable[Dense]) -> None:
-    with one_blas_thread():  # for a scan that is too small to have asked already
-        for part in parts:
-            fold.add(state, part)
 
 
 def reservation(tracks: Sequence[Track], job: Job) -> tuple[int, int, int]:

@@ -119,6 +119,7 @@ class _GroupSums(Fold[_Piece, Total, np.ndarray]):
         self._room = min(_PIECE_NUMBERS, self._numbers(x.shape))
         self.thin, self.item = x.written < 1 and not x.fill.any(), wide.itemsize
         self.along = [(labels.values, 0, 0)] if isinstance(labels, InMemory) and x.stored else []
+        self.key = "group_sums", shape[0], self.item
         self.scratch = 2 * self._room * self.item + min(DECODED_BYTES, 32 * x.domain.size)
         self.shared = 6 * math.prod(shape) * self.item * self._compensated
 

@@ -52,6 +52,7 @@ class StoredRows:
 
     def __init__(self, tiles: DenseTiles, selection: Outer, indices: Indices) -> None:
         self.tiles, self.selection, self.indices = tiles, selection, indices
+        self.is_declined = False  # by the Gram kernel, which then need not be asked again
         self._only: tuple[Refs, Refs, Refs, np.ndarray, np.ndarray, np.ndarray] | None = None
 
     def visit(self, work: Callable[[AnyBatch], object], sweep: Sweep | None = None) -> None:

@@ -121,5 +121,5 @@ def test_a_repeated_small_call_gives_the_first_calls_answer(store, order, dtype)
 
 def test_a_small_array_has_a_piece_for_each_of_several_cores(store):
     x, told = store.save("x", np.random.default_rng(0).random((25_000, 20))), []
-    x.sum(0, progress=lambda *both: told.append(both))
+    x.var(0, progress=lambda *both: told.append(both))
     assert len(told) >= 4

@@ -104,6 +104,8 @@ def take(values: np.ndarray, index: Index) -> np.ndarray:
 
 
 def identity(index: Index) -> Hashable:
+    if np.ndarray not in map(type, index):
+        return index
     return tuple(i.tobytes() if isinstance(i, np.ndarray) else i for i in index)
 
 

@@ -5,10 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from arraystore.engine.graph.indices import take
+from arraystore.engine.graph.indices import identity, take
 from arraystore.engine.sources.source import Cursor, RowCursor, Source, Sweeps
 from arraystore.layouts.batches import BATCH_BYTES
 from arraystore.layouts.planes import has_planes
+from arraystore.layouts.tiles import DenseTiles
 from arraystore.model.selection import Outer, Picks, Region
 from arraystore.model.values import Cells
 from arraystore.read.parts import (
@@ -27,14 +28,14 @@ from arraystore.read.read_ahead import read_ahead
 from arraystore.read.retiler import page_shape
 from arraystore.read.snapshot import Snapshot
 from arraystore.storage.pool import Sweep
-from arraystore.tiles.numbers import number_code
+from arraystore.tiles.numbers import as_bytes, number_code
 from arraystore.tiles.tile import ValueFunction
 
 # These fix the order of additions, so they cannot follow the threads or the budget.
 LEAST_PIECE_BYTES = 1280 << 10  # raw. A smaller piece would cost more to hand to a thread than to work on
 _LEAST_PIECES = 8
 _SHARED_PIECE_BYTES = 1 << 20  # of pages, which must stay in the pool until every cursor has used them
-_KEPT_PIECES = 1024
+_KEPT_PIECES, _KEPT_BYTES = 1024, 32 << 20
 _AT_ONCE_BYTES = 512 << 10  # raw. The pool is locked during a kernel on such an array
 
 
@@ -174,9 +175,23 @@ class Stored(Source):
         for start in range(0, len(rows), step):
             axes: list[Indices] = list(whole.ranges())
             axes[major] = rows[start : start + step]
-            yield Dense(
-                axes, self.select(Outer([a if isinstance(a, range) else Picks(a) for a in axes]), sweep)
-            )
+            yield Dense(axes, self._mapped(self._values(axes, sweep)))
+
+    def _values(self, axes: list[Indices], sweep: Sweep | None) -> np.ndarray:
+        """A small array keeps where the pages of each box lie, as finding them costs more than decoding them."""
+        snapshot, key = self.snapshot, ("box", identity(tuple(axes)))
+        is_small = snapshot.schema.domain.size * snapshot.dtype.itemsize <= _KEPT_BYTES
+        is_kept = is_small and self.encoded and np.ndarray not in map(type, axes)
+        if is_kept and (rows := snapshot.derived.get(key)):
+            out = np.empty(rows.selection.shape, snapshot.dtype)
+            rows.visit(lambda batch: batch.gather(as_bytes(out), out.itemsize), sweep)
+            return out
+        selection = Outer([a if isinstance(a, range) else Picks(a) for a in axes])
+        if is_kept and rows is None:
+            top = next(reversed(snapshot.layers(selection)), None)
+            found = isinstance(top, DenseTiles) and top.covers() and StoredRows(top, selection, axes[0])
+            snapshot.derive(key, found, 4096)
+        return snapshot.select(selection, sweep)
 
     def _mapped(self, values: np.ndarray) -> np.ndarray:
         return values if self.function is None else self.function(values)
@@ -197,7 +212,7 @@ class _TileCursor(Cursor):
 
     def pieces(self) -> Iterator[Piece]:
         snapshot, needs = self._source.snapshot, self._needs
-        key = "pieces", needs.key, needs.thin, self._shared
+        key = "pieces", needs.key, needs.thin, needs.encoded, self._shared
         found = snapshot.derived.get(key) if needs.key else None
         pieces = self._planned(key if needs.key else None) if found is None else iter(found)
         wanted = needs.region
@@ -205,7 +220,8 @@ class _TileCursor(Cursor):
 
     def _planned(self, key: Hashable) -> Iterator[Piece]:
         snapshot, needs = self._source.snapshot, self._needs
-        most = max(self.total // _LEAST_PIECES, LEAST_PIECE_BYTES * compression(snapshot))
+        least = LEAST_PIECE_BYTES * compression(snapshot) * (2 if needs.encoded else 1)  # kernels are quick
+        most = max(self.total // _LEAST_PIECES, least)
         if self._shared and snapshot.encoded_bytes:
             most = min(most, _SHARED_PIECE_BYTES * max(self.total // snapshot.encoded_bytes, 1))
         kept: list[Piece] | None = None if key is None else []

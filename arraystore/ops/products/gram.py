@@ -18,7 +18,6 @@ from arraystore.ops.operands import Operand
 from arraystore.ops.summation import Total, add_compensated, short_runs
 from arraystore.read.parts import DECODED_BYTES, Dense, Pages, StoredRows
 from arraystore.read.sparse.results import check_dense
-from arraystore.runtime.blas import one_blas_thread
 from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
 from arraystore.runtime.workers import run_all
@@ -131,19 +130,21 @@ class _Gram(Fold[_Piece, Total, np.ndarray]):
             return np.frombuffer(b"".join(found), np.int64).reshape(-1, 2)
 
         # One row speaks for the part, so that pages the kernel would turn down are not read twice.
+        if part.rows.is_declined and not part.mapped:
+            return False
         first = int(part.rows.indices[0])
         row = StoredRows(
             part.rows.tiles, region.along(0, first, first + 1).selection(), range(first, first + 1)
         )
         if len(declined(part._replace(rows=row))):
+            part.rows.is_declined |= not part.mapped
             return False
         out[...] = 0
         runs = [np.arange(lo, hi) for lo, hi in sorted((declined(part) + region.lo[0]).tolist())]
         sums += out.astype(self._wide, copy=False)
         if runs:
-            with one_blas_thread():
-                for rest in part.decode(np.concatenate(runs)):
-                    self.add(state, rest)
+            for rest in part.decode(np.concatenate(runs)):
+                self.add(state, rest)
         return True
 
     def merge(self, total: Total, state: _Piece) -> None:
