@@ -17,6 +17,7 @@ from arraystore.storage import caches
 from arraystore.storage.pool import Sweep
 from arraystore.storage.refs import Ref
 
+_OWN_RING_BYTES = 16 << 20  # for the cursors of one scan, which are a few small pieces apart
 _PAUSE_SECONDS = 0.0005
 _GRACE_SECONDS = 0.1  # of waiting, beyond which a scan waits no longer than it has worked
 
@@ -68,6 +69,8 @@ class Convoy:
             near = [each for each in _others(own) if each.share * each.nbytes <= caches.pool().capacity]
             for each in [own, *near] if near or (self._shared and own.streams) else []:
                 each.join()
+            if self._shared and own.sweep:
+                own.sweep.least_ring = _OWN_RING_BYTES
         return own.sweep
 
     def reach(self, share: float) -> None:

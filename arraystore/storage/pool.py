@@ -81,6 +81,7 @@ class Sweep:
     fits: bool = False  # the pool could hold all the data
     full: bool = False  # nothing is left that this pass may displace
     shared: bool = False  # other passes are reading the same data now; it may change during a pass
+    least_ring: int = 0  # bytes that the ring may take while this is shared, even if that is the whole pool
 
 
 class Pool:
@@ -156,7 +157,7 @@ class Pool:
             lacking = self._claim(refs, ids, starts, sweep)
             if sweep:
                 if lacking and sweep.shared:
-                    self._claim_in_ring(refs, ids, starts, lacking)
+                    self._claim_in_ring(refs, ids, starts, lacking, max(self.ring_bytes, sweep.least_ring))
                 claimed = ids[misses]
                 self._loaded[claimed[claimed >= 0]] = self.clock
         return ids, starts, misses
@@ -268,17 +269,19 @@ class Pool:
                 self._survey(len(refs))
         return lacking
 
-    def _claim_in_ring(self, refs: Refs, ids: np.ndarray, starts: np.ndarray, lacking: int) -> None:
+    def _claim_in_ring(
+        self, refs: Refs, ids: np.ndarray, starts: np.ndarray, lacking: int, room: int
+    ) -> None:
         for _ in range(_TRIES):
             is_out_of_slots = self._cursor[0] == len(self._free)
-            if not is_out_of_slots and not self._recycle(max(lacking, self.capacity // _ROUND)):
+            if not is_out_of_slots and not self._recycle(max(lacking, self.capacity // _ROUND), room):
                 return
             self._survey(len(refs))
             if not (lacking := self._place(refs, ids, starts, swept=True)):
                 return
 
-    def _recycle(self, wanted: int) -> bool:
-        """Evict `wanted` bytes of the ring's oldest blocks. Returns whether any went."""
+    def _recycle(self, wanted: int, room: int) -> bool:
+        """Evict `wanted` bytes of the oldest blocks of a ring of `room` bytes. Returns whether any went."""
         self._recount_pins()
         slots = self.slots
         live = np.flatnonzero(slots["state"] != FREE)
@@ -287,7 +290,7 @@ class Pool:
         ages[slots["state"][live] == LOADING] = -self.clock
         live = live[np.argsort(ages, kind="stable")]
         ends = np.cumsum(slots["room"][live], dtype=np.int64) + max(self.capacity - self.used_bytes(), 0)
-        ring = live[ends <= self.ring_bytes][::-1]
+        ring = live[ends <= room][::-1]
         victims = ring[(slots["state"][ring] == READY) & (slots["pins"][ring] == 0)]
         victims = victims[: np.searchsorted(np.cumsum(slots["room"][victims], dtype=np.int64), wanted) + 1]
         slots["state"][victims] = FREE

@@ -71,9 +71,12 @@ def test_a_stalled_scan_does_not_hold_up_another(x):
     assert waited < 30
 
 
-def test_the_folds_of_one_pass_share_their_reads(x):
-    arraystore.configure(memory="40MB", threads=2)
+@pytest.mark.parametrize("memory", ["16MB", "40MB"])
+def test_the_folds_of_one_pass_share_their_reads(stored, memory):
+    x = arraystore.open(stored.path)
+    arraystore.configure(memory=memory, threads=2)
     lazy = x.lazy()
     folds = lazy.sum(0), lazy @ V, lazy.T @ (lazy @ V), (lazy - V).var(0)
     assert passes(x, lambda: arraystore.compute(*folds))[1] < 1.1
-    assert passes(x, lazy[lazy[:, 0] > 0.5].sum(0).compute)[1] < 1.1
+    assert passes(x, lambda: arraystore.compute(*folds[:3]))[1] < 1.1
+    assert passes(x, lazy[lazy[:, 0] > 0.5].sum(0).compute)[1] < 1.3

@@ -24,6 +24,7 @@ class Aggregate(Node):
     domain_tile: tuple[int, ...]
     domain_wide: bool
     label: str
+    has_blocks = True  # whether it has block steps, where it does not go through entries
 
     def inputs(self, index: Index) -> list[tuple[Node, Index]]:
         """The children's blocks for a block of the domain."""

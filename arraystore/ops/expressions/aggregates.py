@@ -156,6 +156,7 @@ class Gram(Aggregate):
         self.children, self.domain, self.dtype = (table,), table.shape, dtype
         self._place(0, table.tile, hold=True)
         self.shape = self.shape * 2
+        self.has_blocks = not table.wide
 
     @property
     def least_rows(self) -> int:
@@ -174,7 +175,7 @@ class Gram(Aggregate):
 class Chain(Aggregate):
     """`table.T @ (weights * (table @ vectors))`. Weights are at hand, or else a function of a stored vector."""
 
-    label, reduced = "fused product", (0,)
+    label, reduced, has_blocks = "fused product", (0,), False
 
     def __init__(self, table: Node, vectors: Node, weights: Sequence[Node], dtype: np.dtype) -> None:
         self.children, self.domain, self.dtype = (table, vectors, *weights), table.shape, dtype
