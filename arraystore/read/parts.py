@@ -57,9 +57,9 @@ class StoredRows:
 
     def visit(self, work: Callable[[AnyBatch], object], sweep: Sweep | None = None) -> None:
         """Call `work` with a kernel's leading arguments, a batch of pages at a time, in order."""
-        if self._only is not None and (sweep is None or sweep.shared):
+        if self._only is not None and sweep is None:
             refs, tiles, pages, boxes, tasks, packed = self._only
-            with self.tiles.blocks.hold(refs, sweep) as held:
+            with self.tiles.blocks.hold(refs) as held:
                 (arena, spare, starts, _), count = held.native, len(tiles)
                 heads, bodies = (arena, spare, starts[:count], tiles), (arena, spare, starts[count:], pages)
                 work(Batch(heads, boxes, bodies, tasks, packed))
