@@ -19,12 +19,12 @@ FILES = {
 _LEAST_ROWS = 1000
 
 
-def _path(name: str) -> Path:
+def path_of(name: str) -> Path:
     return Path(os.environ.get(VARIABLE) or ROOT.parent / "shared" / "data") / "matrices" / FILES[name]
 
 
 def require(names: Iterable[str]) -> None:
-    if missing := [str(_path(name)) for name in dict.fromkeys(names) if not _path(name).is_file()]:
+    if missing := [str(path_of(name)) for name in dict.fromkeys(names) if not path_of(name).is_file()]:
         raise click.ClickException(
             f"the algebra suite cannot find {', '.join(missing)}; set {VARIABLE} to the folder that holds "
             "matrices/ (docs/benchmarks.md describes the files)"
@@ -43,7 +43,7 @@ def _numeric_columns(path: Path) -> np.ndarray:
 
 def load(name: str, scale: float, most_bytes: int | None = None) -> np.ndarray:
     """The table's first rows: the fraction `scale` of all of them, or of as many as fit in `most_bytes`."""
-    path = _path(name)
+    path = path_of(name)
     if name == "Higgs":
         table = np.loadtxt(path)[:, 1:]
     elif name == "nycflights13":
@@ -57,5 +57,5 @@ def load(name: str, scale: float, most_bytes: int | None = None) -> np.ndarray:
 
 def labels(name: str) -> np.ndarray:
     """The classes of Covtype's or MNIST's rows."""
-    with np.load(_path(name)) as archive:
+    with np.load(path_of(name)) as archive:
         return np.asarray(archive["y"])
