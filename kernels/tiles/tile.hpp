@@ -122,6 +122,23 @@ struct Extremes {
     }
 };
 
+// The mean of each column, or each row, of some of a tile's rows, and the sum of squared distances from it.
+// They are merged into `out`, which has a count, a mean and that sum for each.
+struct Moments {
+    bool of_columns;
+    Number number;
+    std::span<const Rows> rows;
+    double* out;
+
+    // The rule of Chan, Golub and LeVeque.
+    void take(size_t at, double count, double mean, double squares) const {
+        double *own = out + 3 * at, gap = mean - own[1], share = count / (own[0] + count);
+        own[2] += own[0] ? squares + gap * (own[0] * share) * gap : squares;
+        own[1] += gap * share;
+        own[0] += count;
+    }
+};
+
 class DenseReader {
 public:
     virtual ~DenseReader() = default;
@@ -139,8 +156,14 @@ public:
     // These compute on the encoded form. If one returns false the rows are decoded instead.
     virtual bool multiply(const Product&) { return false; }
     virtual bool extremes(const Extremes&) { return false; }
+    virtual bool moments(const Moments&) { return false; }
     // Adds the rows' Gram matrix to `out`.
     virtual bool gram(Number, std::span<const Rows>, Vectors<double>) { return false; }
+    // Whether `strip` gives this tile's values, if they are such numbers. See ops/strips.hpp.
+    virtual bool has_strips(Number) const { return false; }
+    // Writes each column of some rows to a vector of `out`, as doubles. `row` is a multiple of 8, and
+    // the rows are rounded up to one.
+    virtual void strip(const Page&, size_t /*row*/, size_t /*rows*/, Vectors<double> /*out*/) {}
 };
 
 class SparseReader {
