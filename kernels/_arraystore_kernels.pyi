@@ -99,6 +99,11 @@ def index_values(bytes: _Bytes, item: int, limit: int, codes: _U16) -> bytes: ..
 def integer_range(bytes: _Bytes, number: int) -> tuple[int, int] | None: ...
 def narrow(bytes: _Bytes, number: int, base: _Bytes, width: int, out: _WritableBytes) -> None: ...
 
+# tiles/scaled/encode.cpp
+def write_scaled(
+    matrix: _Bytes, cols: int, number: int, disk: float, look_up: float, most_bytes: float
+) -> tuple[bytes, bytes] | None: ...
+
 # tiles/dense/packed.cpp
 def pack_bits(
     values: _I64, bases: _I64, bits: _Bytes, delta: bool, page_rows: int, bounds: _I64
@@ -199,6 +204,43 @@ def paint(
 ) -> None: ...
 def collect(tiles: _Held, pages: _Held, tasks: _Records, packed: _I64, item: int) -> tuple[bytes, bytes]: ...
 def paint_sorted(coords: _I64, values: _Bytes, packed: _I64, result: _WritableBytes, item: int) -> None: ...
+
+# ops/row_sums.cpp
+def group_sums(
+    tiles: _Held,
+    bounds: _I64,
+    pages: _Held,
+    tasks: _Records,
+    packed: _I64,
+    number: int,
+    labels: _I64,
+    cols: int,
+    result: _F64,
+) -> None: ...
+def masked_sums(
+    tiles: _Held,
+    bounds: _I64,
+    pages: _Held,
+    tasks: _Records,
+    packed: _I64,
+    number: int,
+    mask: _Bytes,
+    result: _F64,
+) -> None: ...
+def chain(
+    tiles: _Held,
+    bounds: _I64,
+    pages: _Held,
+    tasks: _Records,
+    packed: _I64,
+    number: int,
+    vectors: _F64,
+    count: int,
+    weights: _F64,
+    height: int,
+    single: bool,
+    result: _F64,
+) -> bool: ...
 
 # ops/dense_products.cpp
 def multiply(

@@ -13,7 +13,7 @@ from arraystore.model.lossy import Lossy
 from arraystore.storage.codecs import choose_codec
 from arraystore.tiles import lossy
 from arraystore.tiles.columns import Planner
-from arraystore.tiles.dense import bitplanes, frame, plain
+from arraystore.tiles.dense import bitplanes, frame, plain, scaled
 from arraystore.tiles.goals import GOALS
 from arraystore.tiles.numbers import as_numbers
 from arraystore.tiles.registry import DENSE
@@ -30,6 +30,7 @@ _WIDE = 256  # columns; planning for more costs as much as writing dozens of til
 _CELL_NS = {
     "plain": (0.1, 0.15),
     "frame": (0.1, 0.15),
+    "scaled": (0.12, 1.5),
     "dictionary": (0.7, 0.6),
     "packed": (1.5, 1.2),
     "delta": (2, 70),
@@ -68,7 +69,7 @@ class Chooser:
         to_beat = (self._cost("frame", best) + self._disk_cost(best)) * _CLEARLY
         winner = None
         tried = []
-        for name in ("columns", "dictionary", "packed", "delta"):
+        for name in ("scaled", "columns", "dictionary", "packed", "delta"):
             rest = self._rests.setdefault((name, *look), _Rest())
             if rest.left > 0:
                 rest.left -= 1
@@ -106,7 +107,10 @@ class Chooser:
     def _try(self, name: str, matrix: np.ndarray, to_beat: float) -> tuple[Encoded, float] | None:
         if name == "columns":
             return self._planner.encode(matrix, to_beat)
-        if self._time_cost(name, matrix.shape[1]) >= to_beat or not (tile := DENSE[name].encode(matrix)):
+        if (room := to_beat - self._time_cost(name, matrix.shape[1])) <= 0:
+            return None
+        tile = scaled.encode(matrix, self._goal, room) if name == "scaled" else DENSE[name].encode(matrix)
+        if tile is None:
             return None
         return (tile, cost) if (cost := self._cost(name, tile)) < to_beat else None
 

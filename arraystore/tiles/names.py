@@ -5,7 +5,7 @@ from typing import Literal, get_args
 from arraystore.runtime.errors import InvalidError
 
 GoalName = Literal["auto", "size", "products", "rows"]
-DenseName = Literal["plain", "frame", "columns", "dictionary", "packed", "delta", "toc"]
+DenseName = Literal["plain", "frame", "scaled", "columns", "dictionary", "packed", "delta", "toc"]
 SparseName = Literal["coo", "csr", "csc", "csr-vi", "alto", "hicoo"]
 EncodingName = Literal[GoalName, DenseName, "bitplanes", SparseName]
 

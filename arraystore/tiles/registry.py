@@ -5,7 +5,7 @@ import numpy as np
 from arraystore.model.values import Cells
 from arraystore.storage.refs import REF
 from arraystore.tiles import columns, lossy
-from arraystore.tiles.dense import bitplanes, delta, dictionary, frame, packed, plain, toc
+from arraystore.tiles.dense import bitplanes, delta, dictionary, frame, packed, plain, scaled, toc
 from arraystore.tiles.sparse import alto, coo, hicoo, matrices
 from arraystore.tiles.tile import (
     HEADER_BYTES,
@@ -18,6 +18,7 @@ from arraystore.tiles.tile import (
 DENSE: dict[str, DenseEncoding] = {
     "plain": plain,
     "frame": frame,
+    "scaled": scaled,
     "columns": columns,
     "dictionary": dictionary,
     "packed": packed,

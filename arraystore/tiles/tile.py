@@ -53,6 +53,8 @@ class Encoded:
     data: np.ndarray
     bounds: np.ndarray
     width: int  # of the pages' items, for a codec's filters
+    fields: bytes = b""  # if a page is records of several fields, the width of each
+    lanes: int = 1  # how many items of each field a record has
 
     @property
     def nbytes(self) -> int:

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
+import _arraystore_kernels as kernels
 import numpy as np
 from numpy.typing import ArrayLike
 
 from arraystore.engine.fold import Fold, Lane, Steps
 from arraystore.engine.scan import run, staged
 from arraystore.engine.sources.source import Source
-from arraystore.layouts.tiles import AnyBatch
+from arraystore.layouts.tiles import AnyBatch, Batch
 from arraystore.model.selection import Region
 from arraystore.ops import operands
 from arraystore.ops.dtypes import product_dtype, summing_dtype
@@ -29,6 +30,7 @@ _PIECE_NUMBERS = 1 << 17  # of `X @ v`; it fixes the order of additions, so it c
 RESULT_NUMBERS = 1 << 17  # up to this size, every thread can have a result of its own
 _WHOLE_ROW_BYTES = PAGE_BYTES * 3 // 2  # longer rows may be cut into several pages
 _MOSTLY_UNWRITTEN = 1 / 16
+_NO_WEIGHTS = np.empty(0)
 
 
 def mmchain(
@@ -140,27 +142,24 @@ class _Chain(Fold[_Piece, Total, np.ndarray]):
 
     def add_pages(self, state: _Piece, part: Pages) -> bool:
         """Both products, on each batch of pages while it is held. False if pages turn out to split rows."""
-        (height, width), weights, count, item = state.region.shape, state.weights, self.shape[0], self.item
-        inner, sums = np.zeros((count, height)), np.zeros(self.shape)
-        weighted = inner if weights is None and item == 8 else np.empty((count, height), self.dtype)
-        right = (self.number, False, as_bytes(self.vectors), item, count, inner)
-        left = (self.number, True, as_bytes(weighted), item, count, sums)
-        every_row, served = len(part.rows.indices) == height, 0
+        height, count, sums = state.region.shape[0], self.shape[0], np.zeros(self.shape)
+        vectors, is_whole = self.vectors.astype(np.float64, copy=False), True
+        weights = _NO_WEIGHTS if state.weights is None else state.weights.astype(self.dtype, copy=False)
+        weights = np.require(weights, np.float64, ["C", "A"])
 
         def both(batch: AnyBatch) -> None:
-            nonlocal served
-            begins, ends = batch.tasks[:, 2], batch.tasks[:, 3]
-            served += int((ends - begins).sum())
-            batch.multiply(*right)
-            if weighted is not inner and len(begins):
-                span = slice(begins.min(), ends.max()) if every_row else slice(None)
-                weighted[:, span] = inner[:, span]
-                if weights is not None:
-                    np.multiply(weighted[:, span], weights[:, span], out=weighted[:, span], dtype=self.dtype)
-            batch.multiply(*left)
+            nonlocal is_whole
+            if isinstance(batch, Batch):
+                arguments = vectors, count, weights, height, self.item == 4, sums
+                is_whole &= kernels.chain(*batch, self.number, *arguments)
+                return
+            inner = np.zeros((count, height))  # bit planes have kernels for the two products only
+            batch.multiply(self.number, False, as_bytes(self.vectors), self.item, count, inner)
+            weighted = (inner * weights if weights.size else inner).astype(self.dtype, copy=False)
+            batch.multiply(self.number, True, as_bytes(weighted), self.item, count, sums)
 
         part.visit(both)
-        if is_whole := served * width == part.rows.selection.size:
+        if is_whole:
             state.sums += sums
         return is_whole
 

@@ -1,0 +1,47 @@
+"""Scaled pages, for tables: each column has codes of its own width, for integers, decimals, a list or raw floats."""
+
+import _arraystore_kernels as kernels
+import numpy as np
+
+from arraystore.tiles.goals import GOALS, Goal
+from arraystore.tiles.numbers import as_bytes, number_code
+from arraystore.tiles.tile import Encoded, Header
+
+ID = 19
+
+GROUP_ROWS = 8
+
+_MAX_COLUMNS = 4096  # a page holds whole rows, and every read of a tile holds a record for each column
+_MAX_META_BYTES = 16 << 20
+_PAGE_BYTES = 64 << 10
+_STRIP_ROWS = 256  # kernels take a page in strips that divide this
+_LOOK_UP_NS = 0.2  # more than arithmetic takes
+_DISK = 4.0  # the least worth of a byte on disk, in bytes of the pool
+_HEAD_BYTES, _COLUMN_BYTES = 8, 32  # of a meta. A column's record starts with its width
+
+
+def encode(matrix: np.ndarray, goal: Goal = GOALS["auto"], most_bytes: float = np.inf) -> Encoded | None:
+    """None also if a row would take over `most_bytes`, or a double cannot hold some value."""
+    (rows, cols), item = matrix.shape, matrix.itemsize
+    if matrix.dtype.kind not in "iuf" or item == 1 or cols > _MAX_COLUMNS:
+        return None
+    if matrix.dtype.kind == "f" and item == 2:
+        return None
+    prices = max(goal.disk, _DISK), goal.product * _LOOK_UP_NS
+    found = kernels.write_scaled(
+        as_bytes(matrix), cols, number_code(matrix.dtype), *prices, min(most_bytes, cols * item)
+    )
+    if found is None or len(found[0]) > _MAX_META_BYTES:
+        return None
+    meta, data = found[0], np.frombuffer(found[1], np.uint8)
+    widths = np.frombuffer(meta, np.uint8)[_HEAD_BYTES::_COLUMN_BYTES][:cols]
+    page_rows = _page_rows(rows, len(data))
+    bounds = np.append(np.arange(0, rows, page_rows) * int(widths.sum()), len(data))
+    header = Header(ID, item, 0, rows, cols, page_rows, cols, len(meta))
+    return Encoded(header, meta, data, bounds, 1, widths[widths > 0].tobytes(), GROUP_ROWS)
+
+
+def _page_rows(rows: int, nbytes: int) -> int:
+    share = -(-rows // max(round(nbytes / _PAGE_BYTES), 1))
+    unit = next(unit for unit in (_STRIP_ROWS, 64, 32, GROUP_ROWS) if 2 * unit <= share or unit == GROUP_ROWS)
+    return min(-(-share // unit) * unit, rows)

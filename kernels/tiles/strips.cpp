@@ -1,0 +1,351 @@
+// The operators on strips. Lanes and the order of additions follow only the pages and the selection.
+#include "tiles/strips.hpp"
+
+#include "tiles/doubles.hpp"
+
+namespace {
+
+constexpr size_t BLOCK =
+    32;  // rows that the loops take at once. A strip is padded with zeros to whole blocks
+constexpr size_t MOST_ROWS = 256, CACHED_CELLS = 3072;
+
+// Row i of `count` belongs at place(i) of the vectors along the rows.
+struct Strip {
+    double* data;
+    size_t pitch, cols, count, padded, at;
+    const size_t* places;  // null if they are consecutive from `at`
+
+    double* operator[](size_t j) const { return data + j * pitch; }
+    size_t place(size_t i) const { return places ? places[i] : at + i; }
+
+    // Copies its rows' entries of a vector, and pads them.
+    template <class T, class F>
+    [[gnu::always_inline]] void take(const T* __restrict vector, double* __restrict to, F&& convert) const {
+        if (places)
+            for (size_t i = 0; i < count; ++i) to[i] = convert(vector[places[i]]);
+        else
+            for (size_t i = 0; i < count; ++i) to[i] = convert(vector[at + i]);
+        for (size_t i = count; i < padded; ++i) to[i] = 0;
+    }
+    template <class T>
+    [[gnu::always_inline]] void take(const T* vector, double* to) const {
+        take(vector, to, [](T value) { return double(value); });
+    }
+
+    // to = strip @ v
+    [[gnu::always_inline]] void right(const double* v, double* to) const {
+        for (size_t i = 0; i < padded; i += BLOCK) {
+            Four sums[BLOCK / 4] = {};
+            const double* column = data + i;
+            for (size_t j = 0; j < cols; ++j, column += pitch)
+#pragma GCC unroll 8
+                for (size_t k = 0; k < BLOCK / 4; ++k) sums[k] += four_at(column + 4 * k) * v[j];
+#pragma GCC unroll 8
+            for (size_t k = 0; k < BLOCK / 4; ++k) put_four(to + i + 4 * k, sums[k]);
+        }
+    }
+
+    // Adds `term`(u, column j), over the rows, to the four partial sums of each column.
+    template <class Term>
+    [[gnu::always_inline]] void left(const double* u, double* partial, Term term) const {
+        auto some = [&]<size_t N>(size_t j) {
+            Four sums[N][2] = {};
+            for (size_t i = 0; i < padded; i += 8)
+#pragma GCC unroll 2
+                for (size_t k = 0; k < 2; ++k) {
+                    Four weights = four_at(u + i + 4 * k);
+#pragma GCC unroll 4
+                    for (size_t c = 0; c < N; ++c)
+                        sums[c][k] += term(weights, four_at((*this)[j + c] + i + 4 * k));
+                }
+#pragma GCC unroll 4
+            for (size_t c = 0; c < N; ++c)
+                put_four(partial + 4 * (j + c), four_at(partial + 4 * (j + c)) + (sums[c][0] + sums[c][1]));
+        };
+        size_t j = 0;
+        for (; j + 4 <= cols; j += 4) some.template operator()<4>(j);
+        if (j + 2 <= cols) some.template operator()<2>(j), j += 2;
+        if (j < cols) some.template operator()<1>(j);
+    }
+    [[gnu::always_inline]] void left(const double* u, double* partial) const {
+        left(u, partial, [](Four weights, Four values) { return weights * values; });
+    }
+};
+
+// Cuts rows into strips. Rows that were not selected are decoded too, and the last ones then take their
+// place.
+class Cutter {
+    DenseReader& reader;
+    Number number;
+    std::span<const Rows> rows;
+    bool is_turned;
+    size_t height, done = 0;  // of the first of `rows`
+    Doubles room;
+    std::vector<u8> decoded;
+    size_t places[MOST_ROWS];
+
+    void turn(const Page& page, size_t first, size_t count) {
+        size_t cols = strip.cols, pitch = cols * size_of(number);
+        decoded.resize(height * pitch);
+        reader.decode(page, first, count, 0, cols, decoded.data(), pitch);
+        with_number(number, [&]<class T>(T) {
+            vectorized([=, to = strip, from = decoded.data()] {
+                size_t j = 0;
+                if constexpr (std::is_same_v<T, double>)
+                    for (; j + 4 <= cols; j += 4)
+                        for (size_t i = 0; i < count; i += 4) {
+                            auto columns = turned(from + i * pitch + j * sizeof(T), pitch);
+                            for (size_t k = 0; k < 4; ++k) put_four(to[j + k] + i, columns[k]);
+                        }
+                for (; j < cols; ++j)
+                    for (size_t i = 0; i < count; ++i) to[j][i] = load<T>(from + i * pitch + j * sizeof(T));
+            });
+        });
+    }
+
+    void close_gaps() {
+        constexpr size_t NONE = ~size_t(0);
+        size_t count = strip.count;
+        for (size_t i = 0; i < count; ++i) {
+            if (places[i] != NONE) continue;
+            places[i] = places[--count];
+            for (size_t j = 0; j < strip.cols; ++j) strip[j][i] = strip[j][count];
+            while (count > i && places[count - 1] == NONE) --count;
+        }
+        strip.count = count;
+    }
+
+public:
+    Strip strip{};
+
+    Cutter(DenseReader& reader, Number number, std::span<const Rows> rows, size_t least_rows = 2 * BLOCK)
+        : reader(reader), number(number), rows(rows), is_turned(!reader.has_strips(number)),
+          height(std::clamp(CACHED_CELLS / width(rows) / BLOCK * BLOCK, least_rows, MOST_ROWS)),
+          room((height + 8) * (width(rows) + 3)) {  // the Gram loop reads a few columns of zeros
+        strip.data = room.data, strip.pitch = height + 8, strip.cols = width(rows);
+    }
+
+    static size_t width(std::span<const Rows> rows) { return rows.empty() ? 1 : rows[0].page.cols; }
+
+    // Finds the next strip's rows. `wanted`(strip) sees their places, and may have them skipped undecoded.
+    template <class Wanted>
+    bool next(Wanted&& wanted) {
+        while (!rows.empty()) {
+            const Page& page = rows[0].page;
+            require(page.cols == strip.cols, "a page cuts its rows");
+            size_t start = rows[0].row + done, first = start / 8 * 8, end = start, limit = first + height;
+            strip.at = rows[0].at + done, strip.places = nullptr;
+            do {
+                size_t from = rows[0].row + done, to = std::min(rows[0].row + rows[0].count, limit);
+                if (from != first) {
+                    if (!strip.places)
+                        for (size_t i = first; i < end; ++i)
+                            places[i - first] = i < start ? ~size_t(0) : strip.at + (i - start);
+                    strip.places = places;
+                    std::fill(places + (end - first), places + (from - first), ~size_t(0));
+                    for (size_t i = from; i < to; ++i) places[i - first] = rows[0].at + (i - rows[0].row);
+                }
+                end = to, done = to - rows[0].row;
+                if (done == rows[0].count) rows = rows.subspan(1), done = 0;
+            } while (!done && !rows.empty() && rows[0].page.row == page.row && rows[0].row >= end &&
+                     rows[0].row < limit);
+            strip.count = end - first;
+            if (!strip.places && !wanted(strip)) continue;
+            if (is_turned) turn(page, first, strip.count);
+            else reader.strip(page, first, strip.count, {strip.data, strip.cols, strip.pitch});
+            if (strip.places) close_gaps();
+            strip.padded = (strip.count + BLOCK - 1) / BLOCK * BLOCK;
+            if (strip.count < strip.padded)
+                for (size_t j = 0; j < strip.cols; ++j)
+                    std::fill(strip[j] + strip.count, strip[j] + strip.padded, 0);
+            return true;
+        }
+        return false;
+    }
+    bool next() {
+        return next([](const Strip&) { return true; });
+    }
+};
+
+void add_partials(const double* partial, size_t cols, double* out) {
+    for (size_t j = 0; j < cols; ++j) out[j] += sum_of(four_at(partial + 4 * j));
+}
+
+template <class A>
+void multiply_by(DenseReader& reader, const Product& product, Vectors<const A> in) {
+    Cutter cutter(reader, product.number, product.rows);
+    size_t cols = cutter.strip.cols;
+    Doubles own(4 * cols * in.count), along(MOST_ROWS);
+    for (size_t k = 0; k < in.count && !product.left; ++k) std::copy_n(in[k], cols, &own[4 * cols * k]);
+    while (cutter.next())
+        vectorized([&, strip = cutter.strip, along = along.data] {
+            for (size_t k = 0; k < in.count; ++k) {
+                if (product.left) {
+                    strip.take(in[k], along);
+                    strip.left(along, &own[4 * cols * k]);
+                    continue;
+                }
+                strip.right(&own[4 * cols * k], along);
+                double* __restrict out = product.out[k];
+                if (strip.places)
+                    for (size_t i = 0; i < strip.count; ++i) out[strip.places[i]] += along[i];
+                else
+                    for (size_t i = 0; i < strip.count; ++i) out[strip.at + i] += along[i];
+            }
+        });
+    for (size_t k = 0; k < in.count && product.left; ++k)
+        add_partials(&own[4 * cols * k], cols, product.out[k]);
+}
+
+// NaN wins: `unordered` collects it, so that the comparison itself is one instruction.
+template <bool GREATEST>
+struct Best {
+    Four values;
+    FourWords unordered = {};
+    [[gnu::always_inline]] void take(Four other) {
+        values = (GREATEST ? other > values : other < values) ? other : values;
+        unordered |= other != other;
+    }
+    [[gnu::always_inline]] Four found() const { return unordered ? four_of(NAN) : values; }
+};
+
+template <bool GREATEST>
+void extremes_of(Cutter& cutter, const Extremes& wanted) {
+    size_t cols = cutter.strip.cols;
+    Doubles best(std::max(4 * cols, MOST_ROWS));
+    std::fill_n(best.data, 4 * cols, GREATEST ? -INFINITY : INFINITY);
+    while (cutter.next()) {
+        vectorized([strip = cutter.strip, best = best.data, of_columns = wanted.of_columns] {
+            for (size_t j = 0; of_columns && j < strip.cols; ++j) {
+                std::fill(strip[j] + strip.count, strip[j] + strip.padded, strip[j][0]);
+                Best<GREATEST> a{four_at(best + 4 * j)}, b = a;
+                for (size_t i = 0; i < strip.padded; i += 8)
+                    a.take(four_at(strip[j] + i)), b.take(four_at(strip[j] + i + 4));
+                a.take(b.found());
+                put_four(best + 4 * j, a.found());
+            }
+            for (size_t i = 0; !of_columns && i < strip.padded; i += 8) {
+                Best<GREATEST> a{four_at(strip[0] + i)}, b{four_at(strip[0] + i + 4)};
+                for (size_t j = 1; j < strip.cols; ++j)
+                    a.take(four_at(strip[j] + i)), b.take(four_at(strip[j] + i + 4));
+                put_four(best + i, a.found()), put_four(best + i + 4, b.found());
+            }
+        });
+        for (size_t i = 0; !wanted.of_columns && i < cutter.strip.count; ++i)
+            wanted.take(cutter.strip.place(i), best[i]);
+    }
+    for (size_t j = 0; wanted.of_columns && j < 4 * cols; ++j) wanted.take(j / 4, best[j]);
+}
+
+// The sum over a strip's rows of term(column), without the padding.
+template <class Term>
+[[gnu::always_inline]] inline double column_sum(const double* column, size_t count, Term term) {
+    Four sums[4] = {};
+    size_t i = 0;
+    for (; i + 16 <= count; i += 16)
+        for (size_t k = 0; k < 4; ++k) sums[k] += term(four_at(column + i + 4 * k));
+    double sum = sum_of((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    for (; i < count; ++i) sum += term(four_of(column[i]))[0];
+    return sum;
+}
+
+}  // namespace
+
+void strips::multiply(DenseReader& reader, const Product& product) {
+    if (product.twice.data) multiply_by(reader, product, product.twice);
+    else multiply_by(reader, product, product.single);
+}
+
+void strips::chain(DenseReader& reader, const Chain& chain) {
+    Cutter cutter(reader, chain.number, chain.rows);
+    size_t cols = cutter.strip.cols;
+    Doubles partial(4 * cols * chain.out.count), along(2 * MOST_ROWS);
+    while (cutter.next())
+        vectorized([&, strip = cutter.strip, inner = along.data, weights = along.data + MOST_ROWS] {
+            for (size_t k = 0; k < chain.out.count; ++k) {
+                strip.right(chain.vectors[k], inner);
+                if (chain.weights.count) {
+                    if (k < chain.weights.count) strip.take(chain.weights[k], weights);
+                    for (size_t i = 0; i < strip.padded; i += 4)
+                        put_four(inner + i, four_at(inner + i) * four_at(weights + i));
+                }
+                std::fill(inner + strip.count, inner + strip.padded, 0);  // 0 * inf would be NaN
+                strip.left(inner, &partial[4 * cols * k]);
+            }
+        });
+    for (size_t k = 0; k < chain.out.count; ++k) add_partials(&partial[4 * cols * k], cols, chain.out[k]);
+}
+
+void strips::masked_sums(DenseReader& reader, Number number, std::span<const Rows> rows, const u8* mask,
+                         double* out) {
+    Cutter cutter(reader, number, rows);
+    Doubles partial(4 * cutter.strip.cols), bits(MOST_ROWS);
+    auto keeps_any = [=](const Strip& strip) {
+        return std::any_of(mask + strip.at, mask + strip.at + strip.count, [](u8 kept) { return kept; });
+    };
+    while (cutter.next(keeps_any))
+        vectorized([=, strip = cutter.strip, partial = partial.data, bits = bits.data] {
+            strip.take(mask, bits, [](u8 kept) { return std::bit_cast<double>(-i64(kept != 0)); });
+            strip.left(bits, partial, [](Four kept, Four v) { return Four(FourWords(kept) & FourWords(v)); });
+        });
+    add_partials(partial.data, cutter.strip.cols, out);
+}
+
+void strips::extremes(DenseReader& reader, const Extremes& wanted) {
+    Cutter cutter(reader, wanted.number, wanted.rows);
+    if (wanted.greatest) extremes_of<true>(cutter, wanted);
+    else extremes_of<false>(cutter, wanted);
+}
+
+void strips::moments(DenseReader& reader, const Moments& wanted) {
+    Cutter cutter(reader, wanted.number, wanted.rows, MOST_ROWS / 2);
+    while (cutter.next())
+        vectorized([=, strip = cutter.strip] {
+            for (size_t j = 0; wanted.of_columns && j < strip.cols; ++j) {
+                double mean = column_sum(strip[j], strip.count, [](Four v) { return v; }) / strip.count;
+                auto squared = [=](Four v) { return (v - mean) * (v - mean); };
+                wanted.take(j, strip.count, mean, column_sum(strip[j], strip.count, squared));
+            }
+            for (size_t i = 0; !wanted.of_columns && i < strip.count; i += 4) {
+                Four mean = {}, squares = {};
+                for (size_t j = 0; j < strip.cols; ++j) mean += four_at(strip[j] + i);
+                mean /= double(strip.cols);
+                for (size_t j = 0; j < strip.cols; ++j)
+                    squares += (four_at(strip[j] + i) - mean) * (four_at(strip[j] + i) - mean);
+                for (size_t k = 0; k < 4 && i + k < strip.count; ++k)
+                    wanted.take(strip.place(i + k), strip.cols, mean[k], squares[k]);
+            }
+        });
+}
+
+void strips::gram(DenseReader& reader, Number number, std::span<const Rows> rows, Vectors<double> out) {
+    // Blocks of 3 by 4 sums fill the registers. Those that reach above the diagonal are worked out.
+    Cutter cutter(reader, number, rows, MOST_ROWS);
+    size_t cols = cutter.strip.cols, side = cols + 3;
+    Doubles upper(side * side);
+    while (cutter.next())
+        vectorized([=, strip = cutter.strip, upper = upper.data] {
+            for (size_t a = 0; a < cols; a += 3)
+                for (size_t b = a; b < cols; b += 4) {
+                    Four sums[3][4] = {};
+                    const double *p = strip[a], *q = strip[b];
+                    constexpr size_t PITCH = MOST_ROWS + 8;
+                    for (const double* end = p + strip.padded; p < end; p += 4, q += 4) {
+                        Four first[3] = {four_at(p), four_at(p + PITCH), four_at(p + 2 * PITCH)};
+#pragma GCC unroll 4
+                        for (size_t j = 0; j < 4; ++j) {
+                            Four second = four_at(q + j * PITCH);
+#pragma GCC unroll 3
+                            for (size_t i = 0; i < 3; ++i) sums[i][j] += first[i] * second;
+                        }
+                    }
+#pragma GCC unroll 3
+                    for (size_t i = 0; i < 3; ++i) {
+                        double* to = upper + (a + i) * side + b;
+                        put_four(to, four_at(to) + sums_of(sums[i][0], sums[i][1], sums[i][2], sums[i][3]));
+                    }
+                }
+        });
+    for (size_t a = 0; a < cols && !rows.empty(); ++a)
+        for (size_t b = 0; b < cols; ++b) out[a][b] += upper[std::min(a, b) * side + std::max(a, b)];
+}
