@@ -11,7 +11,7 @@ from arraystore.engine.graph.aggregates import Aggregate
 from arraystore.engine.graph.indices import Kept, as_array, length
 from arraystore.engine.graph.nodes import Input, Node
 from arraystore.engine.plan import Plan, steps_of
-from arraystore.engine.scan import Track, reservation, tracks_of
+from arraystore.engine.scan import Track, most_threads, reservation, tracks_of
 from arraystore.engine.sources.bands import Usage
 from arraystore.engine.sources.entries import StoredEntries
 from arraystore.engine.sources.evaluated import BlockCursor
@@ -84,8 +84,7 @@ def _over_values(group: Sequence[Aggregate], job: Job) -> tuple[list[tuple[Input
             return read, ["nothing to do"], 0
         tracks = tracks_of(lanes, [None] * len(lanes))
         each, shared, _ = reservation(tracks, job)
-        threads = max(min(job.threads, (job.memory * 3 // 4 - shared) // max(each, 1)), 1)
-        return read, list(map(_way, tracks)), shared + threads * each
+        return read, list(map(_way, tracks)), shared + most_threads(tracks, job, each, shared) * each
 
 
 def _way(track: Track) -> str:

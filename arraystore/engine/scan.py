@@ -21,7 +21,7 @@ from arraystore.engine.fold import Fold, Lane, Steps
 from arraystore.engine.sources.source import Cursor
 from arraystore.model.selection import Region
 from arraystore.read.parts import Dense, Pages, Part
-from arraystore.read.pieces import Piece
+from arraystore.read.pieces import SHARED_PIECE_BYTES, Piece
 from arraystore.runtime import budget
 from arraystore.runtime.blas import one_blas_thread
 from arraystore.runtime.cluster import Cluster
@@ -203,12 +203,19 @@ def reservation(tracks: Sequence[Track], job: Job) -> tuple[int, int, int]:
     return each, sum(track.shared for track in tracks) + queued * waiting, queued
 
 
+def most_threads(tracks: Sequence[Track], job: Job, each: int, shared: int) -> int:
+    """Where cursors share pages, each thread leaves the pool room for its piece, or those would be read again."""
+    pages = SHARED_PIECE_BYTES if len(tracks) > 1 else 0
+    return max(min(job.threads, (job.memory * 3 // 4 - shared) // max(each + pages, 1)), 1)
+
+
 def _on_threads(
     tracks: Sequence[Track], pieces: Sequence[Iterator[Piece]], job: Job, memory: int | None
 ) -> Generator[_Done, None, None]:
     each, shared, queued = reservation(tracks, job)
-    most = job.threads if memory is None else min(max(memory // max(each, 1), 1), job.threads)
+    most = most_threads(tracks, job, each, shared)
     if memory is not None:
+        most = min(max(memory // max(each, 1), 1), job.threads)
         shared, queued = sum(track.shared for track in tracks), 0
     with (
         budget.scratch(each, tracks[0].lanes[0].fold.what, shared=shared, tasks=most) as parallel,

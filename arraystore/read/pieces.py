@@ -14,6 +14,7 @@ from arraystore.read.snapshot import Snapshot
 from arraystore.tiles.tile import PAGE_BYTES
 
 PIECE_BYTES = 16 << 20  # raw; up to four times that where pages are much smaller than their values
+SHARED_PIECE_BYTES = 1 << 20  # of pages, which must stay in the pool until every cursor has used them
 PIECE_ENTRIES = 1 << 17
 _THIN_CELLS = 1 << 15
 _THIN = 16  # a region whose cells fill less than one in this many is listed rather than painted

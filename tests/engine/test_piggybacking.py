@@ -78,6 +78,5 @@ def test_the_folds_of_one_pass_share_their_reads(stored, memory):
     lazy = x.lazy()
     folds = lazy.sum(0), lazy @ V, lazy.T @ (lazy @ V), (lazy - V).var(0)
     assert passes(x, lambda: arraystore.compute(*folds[:3]))[1] < 1.1
-    # The smaller pool has no room for the pages between a kernel's cursor and that of decoded blocks.
-    assert passes(x, lambda: arraystore.compute(*folds))[1] < (1.1 if memory == "40MB" else 1.6)
+    assert passes(x, lambda: arraystore.compute(*folds))[1] < 1.1
     assert passes(x, lazy[lazy[:, 0] > 0.5].sum(0).compute)[1] < 1.3

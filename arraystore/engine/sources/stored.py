@@ -23,7 +23,15 @@ from arraystore.read.parts import (
     StoredRows,
     resolve,
 )
-from arraystore.read.pieces import Needs, Piece, compression, major_axis, regions, written_share
+from arraystore.read.pieces import (
+    SHARED_PIECE_BYTES,
+    Needs,
+    Piece,
+    compression,
+    major_axis,
+    regions,
+    written_share,
+)
 from arraystore.read.read_ahead import read_ahead
 from arraystore.read.retiler import page_shape
 from arraystore.read.snapshot import Snapshot
@@ -34,7 +42,6 @@ from arraystore.tiles.tile import ValueFunction
 # These fix the order of additions, so they cannot follow the threads or the budget.
 LEAST_PIECE_BYTES = 1280 << 10  # raw. A smaller piece would cost more to hand to a thread than to work on
 _LEAST_PIECES = 8
-_SHARED_PIECE_BYTES = 1 << 20  # of pages, which must stay in the pool until every cursor has used them
 _KEPT_PIECES, _KEPT_BYTES = 1024, 32 << 20
 _AT_ONCE_BYTES = 512 << 10  # raw. The pool is locked during a kernel on such an array
 
@@ -223,7 +230,7 @@ class _TileCursor(Cursor):
         least = LEAST_PIECE_BYTES * compression(snapshot) * (2 if needs.encoded else 1)  # kernels are quick
         most = max(self.total // _LEAST_PIECES, least)
         if self._shared and snapshot.encoded_bytes:
-            most = min(most, _SHARED_PIECE_BYTES * max(self.total // snapshot.encoded_bytes, 1))
+            most = min(most, SHARED_PIECE_BYTES * max(self.total // snapshot.encoded_bytes, 1))
         kept: list[Piece] | None = None if key is None else []
         for region, cells in regions(
             snapshot, thin=needs.thin, fits=needs.fits, most=most * needs.divisible, rows=bool(needs.rows)
