@@ -153,9 +153,9 @@ def _options_for(member: Member, given: dict[str, object]) -> dict[str, object]:
     return options
 
 
-def _scratch(files: Files) -> Path:
+def _scratch(files: Files) -> str:
     """Scratch space is taken from the store's disk: the system's temporary folder may be in memory."""
-    return nearest_folder(Path(scratch_folder(files.location)))
+    return str(nearest_folder(Path(scratch_folder(files.location))))
 
 
 def _part_of(progress: Progress | None, before: int, share: int, total: int) -> Progress | None:

@@ -64,7 +64,7 @@ class Import:
     format: str
     wanted: Sequence[str] | None  # None takes every array
     job: Job
-    scratch: Path  # the folder for temporary files
+    scratch: str  # the folder for temporary files
     scanned: Callable[[int], None]  # told how much of the source a first pass has read
     held: ExitStack  # is closed once the arrays have been saved
 

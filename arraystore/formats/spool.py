@@ -1,63 +1,42 @@
 """Values that wait in a temporary file, as when an array's shape or dtype is known only at the end of its source."""
 
-import os
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 from arraystore.engine.sources.feeds import even
 from arraystore.formats.binary.raw import RawArray, pread_into, raw_bytes
 from arraystore.model.values import Cells
-from arraystore.storage.disk.files import failure
+from arraystore.storage.disk.scratch import ScratchFile
 from arraystore.write.sparse.batches import Batches
 from arraystore.write.sparse.order import batch_cells
 
 
-class Spool:
-    """A nameless file in `folder`. `end` is where the next write goes; bytes that it skips read as zeros."""
+class Spool(ScratchFile):
+    """`end` is where `append` writes next; bytes that it skips read as zeros."""
 
-    def __init__(self, folder: Path) -> None:
-        self._file, self._folder = tempfile.TemporaryFile(dir=folder, buffering=0), folder  # noqa: SIM115
-        self.end = 0
+    end = 0
 
-    def close(self) -> None:
-        self._file.close()
-
-    def write(self, data: memoryview) -> None:
-        with self._writing():
-            while data:
-                count = os.pwrite(self._file.fileno(), data, self.end)
-                data, self.end = data[count:], self.end + count
+    def append(self, data: memoryview) -> None:
+        self.write(data, self.end)
+        self.end += len(data)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        pread_into(self._file.fileno(), "a temporary file", offset, buffer)
+        pread_into(self.fd, "a temporary file", offset, buffer)
 
     def park(self, values: np.ndarray) -> "Parked":
         """Write a matrix."""
         parked = Parked(self, self.end, values.shape[1], values.dtype)
-        self.write(raw_bytes(values))
+        self.append(raw_bytes(values))
         return parked
 
     def as_array(self, shape: tuple[int, ...], dtype: np.dtype, *, fortran_order: bool = False) -> RawArray:
         """The whole file as one array."""
         array = RawArray(self.read_into, 0, shape, dtype, fortran_order, False)
-        with self._writing():
-            self._file.truncate(array.nbytes)
+        self.write(memoryview(b"\0"), array.nbytes)  # so that cells skipped at the end are in the file too
         return array
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise failure(
-                error.errno or 0, "write a temporary copy of the data in", str(self._folder)
-            ) from None
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,6 @@ Runs lie back to back in a temporary file, which has no name and so vanishes eve
 
 import bisect
 import heapq
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
@@ -14,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 
 from arraystore.model.values import Cells
-from arraystore.runtime.errors import StorageError
 from arraystore.storage.disk.scratch import ScratchFile
 from indexes.keys import sort_order
 
@@ -101,12 +99,7 @@ class _Runs:
         start = stop = self.runs[-1].span.stop if self.runs else 0
         ends: list[int | bytes] = []
         for block in blocks:
-            try:
-                self._file.write(np.frombuffer(block, np.uint8).data, stop * self.record.itemsize)
-            except OSError as error:
-                raise StorageError(
-                    f"cannot sort cells in {tempfile.gettempdir()}: {error}; point TMPDIR at a disk with room"
-                ) from error
+            self._file.write(np.frombuffer(block, np.uint8).data, stop * self.record.itemsize)
             stop += len(block)
             ends = [ends[0] if ends else block["key"].item(0), block["key"].item(-1)]
         self.runs.append(_Run(range(start, stop), *ends))

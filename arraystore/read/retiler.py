@@ -15,7 +15,6 @@ from arraystore.model.selection import Region
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime import allowances, budget
 from arraystore.runtime.workers import ordered_map
-from arraystore.storage.disk.files import failure
 from arraystore.storage.disk.local import scratch_folder
 from arraystore.storage.disk.scratch import ScratchFile
 from arraystore.tiles.numbers import as_bytes
@@ -152,19 +151,13 @@ class Staged:
         self._block = grown(chunks, region.hi, dtype.itemsize)
         nbytes = math.prod(map(min, self._block, region.shape)) * dtype.itemsize
         with budget.scratch(2 * nbytes, f"reading chunks of shape {chunks}", tasks=2) as parallel:
-            folder = scratch_folder(folder)
-            self._file = ScratchFile(folder)
+            self._file = ScratchFile(scratch_folder(folder))
 
             def write(found: tuple[Region, np.ndarray]) -> None:
                 block, values = found
                 for piece in cut(block, self._tile):
                     data = as_bytes(np.ascontiguousarray(values[piece.slices(block.lo)])).data
-                    try:
-                        self._file.write(data, self._place(piece.lo)[1])
-                    except OSError as error:
-                        raise failure(
-                            error.errno or 0, "write a temporary copy of the array in", folder
-                        ) from None
+                    self._file.write(data, self._place(piece.lo)[1])
 
             # This thread decodes the next block while others write the last.
             for _ in ordered_map(

@@ -1,5 +1,7 @@
 """The external sort, against NumPy's stable one."""
 
+import tempfile
+
 import numpy as np
 import pytest
 
@@ -30,10 +32,8 @@ def test_equal_keys_keep_their_order(key, spread, drift):
 
 
 def test_cells_nearly_in_order_are_merged_in_one_pass(monkeypatch):
-    files, opened = [], external_sort.tempfile.TemporaryFile
-    monkeypatch.setattr(
-        external_sort.tempfile, "TemporaryFile", lambda dir: files.append(opened()) or files[-1]
-    )
+    files, opened = [], tempfile.TemporaryFile
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda dir: files.append(opened()) or files[-1])
     indices = np.arange(20_000) + np.random.default_rng(0).integers(300, size=20_000)
     assert np.array_equal(sorted_places(indices, KEYS["integers"], 128, 64), indices.argsort(kind="stable"))
     assert len(files) == 1

@@ -109,5 +109,5 @@ class _MemberStream:
         spool = self._request.spool()
         self._stream.seek(0)
         while chunk := self._stream.read(_STEP_BYTES):
-            spool.write(memoryview(chunk))
+            spool.append(memoryview(chunk))
         return spool

@@ -64,8 +64,8 @@ class Scan:
             coords = np.array([label_rows + self.rows, labels.astype(np.int64)])
             self._classes.add(Cells(coords, np.ones(len(labels), bool)))
             self._last_class = int(coords[1].max(initial=self._last_class))
-        self._labels.write(raw_bytes(labels))
-        self._qids.write(raw_bytes(qids))
+        self._labels.append(raw_bytes(labels))
+        self._qids.append(raw_bytes(qids))
         self.rows += len(lines)
 
     def names(self) -> list[str]:

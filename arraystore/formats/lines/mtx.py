@@ -89,7 +89,7 @@ def _unpacked(blocks: Iterator[list[np.ndarray]], header: Header, spool: Spool) 
                 left = side - column - below
                 spool.end = (column * side + column + below) * item
             part, values = values[:left], values[left:]
-            spool.write(raw_bytes(np.ascontiguousarray(part, header.dtype)))
+            spool.append(raw_bytes(np.ascontiguousarray(part, header.dtype)))
             left -= len(part)
     return spool.as_array(header.shape, header.dtype, fortran_order=True)
 
