@@ -132,6 +132,21 @@ class Cells:
 Write = Box | Cells
 
 
+def run_starts(coords: np.ndarray) -> np.ndarray:
+    """Where each run of equal cells begins, among one or more sorted (rank, n) coordinates."""
+    return np.flatnonzero(np.append(True, (coords[:, 1:] != coords[:, :-1]).any(axis=0)))
+
+
+def numbered(coords: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct cells among one or more (rank, n) coordinates, in row order, and the place of each among them."""
+    order = sort_order(lexicographic(coords))
+    coords = coords if order is None else coords.take(order, axis=1)
+    is_new = np.append(True, (coords[:, 1:] != coords[:, :-1]).any(axis=0))
+    places = np.empty(len(is_new), np.int64)
+    places[slice(None) if order is None else order] = is_new.cumsum() - 1
+    return coords.compress(is_new, axis=1), places
+
+
 def differs(values: np.ndarray, fill: bytes) -> np.ndarray:
     """Which values have other bits than `fill`. So -0.0 differs from zero, and NaNs by their payloads."""
     if len(fill) <= 8:

@@ -3,7 +3,6 @@
 Cuts between tasks fix the order of additions, so they follow only the data: never threads, budget or cache.
 """
 
-import math
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -28,7 +27,6 @@ from arraystore.runtime import budget
 from arraystore.runtime.job import Job
 from arraystore.storage.pool import Sweep
 from arraystore.write.sparse.batches import Batches
-from indexes.keys import lexicographic, sort_order
 
 if TYPE_CHECKING:
     from scipy.sparse import sparray
@@ -45,8 +43,7 @@ class _RowMajor:
         return "ROWS"  # it is told by its identity
 
     def sort(self, cells: Cells) -> Cells:
-        order = sort_order(lexicographic(cells.coords), last_only=True)
-        return cells if order is None else cells.take(order)
+        return cells.in_row_order(last_only=True)
 
 
 ROWS = _RowMajor()
@@ -126,7 +123,9 @@ class Feed(Source):
             closing(self.batches(region)) as batches,
         ):
             limit = max(room.nbytes // record, 1 << 12)
-            found = sort_cells(batches, partial(_row_keys, self.shape), self.dtype, limit)
+            found = sort_cells(
+                batches, partial(Grid.of_cells(len(self.shape)).keys, hi=self.shape), self.dtype, limit
+            )
             yield from even(
                 found, pieces.PIECE_ENTRIES // 4
             )  # held beside the sort's own, and other operands'
@@ -223,9 +222,3 @@ def even(batches: Iterable[Cells], size: int) -> Iterator[Cells]:
                 room = size
     if held:
         yield emptied()
-
-
-def _row_keys(shape: tuple[int, ...], coords: np.ndarray) -> np.ndarray:
-    if math.prod(shape) < 1 << 63:
-        return np.ravel_multi_index(tuple(coords), shape).astype(np.uint64)
-    return np.ascontiguousarray(coords.T, ">u8").view(f"S{8 * len(shape)}")[:, 0]

@@ -8,9 +8,8 @@ import numpy as np
 
 from arraystore.engine.sources.feeds import ROWS, Feed, Order, Task
 from arraystore.model.selection import Outer, Region
-from arraystore.model.values import Cells
+from arraystore.model.values import Cells, numbered
 from arraystore.read import pieces
-from indexes.keys import lexicographic, sort_order
 
 Combine = Callable[[np.ndarray, list[np.ndarray]], Cells]
 """From coordinates, and each feed's values there, to the result's entries, which keep their order."""
@@ -89,16 +88,8 @@ def _union(parts: list[Cells]) -> tuple[np.ndarray, list[np.ndarray]]:
     """The coordinates that any part has, and each part's values at them."""
     if all(np.array_equal(part.coords, parts[0].coords) for part in parts[1:]):
         return parts[0].coords, [part.values for part in parts]
-    coords = np.concatenate([part.coords for part in parts], axis=1)
-    order = sort_order(lexicographic(coords))
-    if order is None:
-        order = np.arange(coords.shape[1])
-    coords = coords.take(order, axis=1)
-    new = np.ones(len(order), bool)
-    new[1:] = (coords[:, 1:] != coords[:, :-1]).any(axis=0)
-    places = np.empty(len(order), np.int64)
-    places[order] = new.cumsum() - 1
-    coords, columns, start = coords.compress(new, axis=1), [], 0
+    coords, places = numbered(np.concatenate([part.coords for part in parts], axis=1))
+    columns, start = [], 0
     for part in parts:
         columns.append(np.zeros(coords.shape[1], part.values.dtype))
         columns[-1][places[start : start + len(part)]] = part.values

@@ -9,7 +9,7 @@ import numpy as np
 from arraystore.engine.fold import Each, Lane
 from arraystore.engine.scan import stream
 from arraystore.engine.sources.source import Source
-from arraystore.model.values import Cells
+from arraystore.model.values import Cells, run_starts
 from arraystore.ops.tensors.sizes import survey
 from arraystore.read.parts import Sparse
 from arraystore.runtime import budget
@@ -50,7 +50,7 @@ def partial_sums(
         coords, along, rows = cells.coords[others], cells.coords[mode], weights
         if not ready:  # large weights are never copied whole
             rows, along = weights[along].astype(dtype, copy=False), np.arange(len(cells))
-        starts = _starts(coords)
+        starts = run_starts(coords)
         matrix = cells.values.astype(dtype, copy=False), along, np.append(starts, len(cells))
         return Fibres(coords.take(starts, axis=1), csr_array(matrix, (len(starts), len(rows))) @ rows)
 
@@ -91,7 +91,7 @@ def summed(coords: np.ndarray, terms: np.ndarray) -> Fibres:
     """Add up the rows of `terms` that have the same coordinates. There must be at least one."""
     if (order := _order(coords)) is not None:
         coords, terms = coords.take(order, axis=1), terms.take(order, axis=0)
-    starts = _starts(coords)
+    starts = run_starts(coords)
     if len(starts) == len(terms):
         return Fibres(coords, terms)
     with np.errstate(invalid="ignore", over="ignore"):
@@ -113,7 +113,3 @@ def entries_of(fibres: Fibres, axis: int | None, dtype: np.dtype) -> Iterator[Ce
 
 def _order(coords: np.ndarray) -> np.ndarray | None:
     return sort_order(lexicographic(coords)) if coords.size else None
-
-
-def _starts(coords: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(np.append(True, (coords[:, 1:] != coords[:, :-1]).any(axis=0)))

@@ -8,7 +8,7 @@ import numpy as np
 from arraystore.layouts.grid import Grid
 from arraystore.layouts.protocol import Entries
 from arraystore.model.selection import Outer, Picks, Region
-from arraystore.model.values import Cells
+from arraystore.model.values import Cells, numbered
 from arraystore.read.indexing.selection import KeySelection
 from indexes.keys import lexicographic, sort_order
 
@@ -134,9 +134,5 @@ def _joint_keys(points: np.ndarray, coords: np.ndarray) -> tuple[np.ndarray, np.
     """One number for each point and each cell, equal where their coordinates are."""
     if len(points) == 1:
         return points[0], coords[0]
-    both = np.hstack([points, coords])
-    order = sort_order(lexicographic(both))
-    both = both if order is None else both.take(order, axis=1)
-    keys = np.empty(both.shape[1], np.int64)
-    keys[slice(None) if order is None else order] = np.append(0, np.diff(both).any(axis=0).cumsum())
+    keys = numbered(np.hstack([points, coords]))[1]
     return keys[: points.shape[1]], keys[points.shape[1] :]

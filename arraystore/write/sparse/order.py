@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 
 from arraystore.layouts.grid import Grid
-from arraystore.model.values import Cells
+from arraystore.model.values import Cells, run_starts
 from arraystore.read.external_sort import sort_cells
 from arraystore.runtime import allowances, budget
 
@@ -70,10 +70,8 @@ def summed(batches: Iterable[Cells]) -> Iterator[Cells]:
 
 def runs_summed(cells: Cells) -> Cells:
     """One batch of sorted cells, which is not empty, with each run of one cell summed."""
-    fresh = np.append(True, (cells.coords[:, 1:] != cells.coords[:, :-1]).any(axis=0))
-    if fresh.all():
+    if len(starts := run_starts(cells.coords)) == len(cells):
         return cells
-    starts = np.flatnonzero(fresh)
     with np.errstate(all="ignore"):
         values = np.add.reduceat(cells.values, starts, dtype=cells.values.dtype)
     return Cells(cells.coords.take(starts, axis=1), values)

@@ -25,7 +25,6 @@ from arraystore.runtime.job import Job
 from arraystore.runtime.workers import run_all
 from arraystore.write.sparse.batches import Batches
 from arraystore.write.sparse.order import runs_summed
-from indexes.keys import lexicographic, sort_order
 
 _TASK_BYTES = 32 << 20
 _DENSE_CELLS = 16  # for each entry, at most: thinner tiles are not worth expanding
@@ -168,8 +167,7 @@ def _next_of_each(wave: list[tuple[Task, Iterator[Rows]]], parallel: int) -> lis
 def _summed(parts: list[Cells]) -> Cells:
     """In row-major order, each cell once, and without the sums that cancel."""
     cells = Cells.join(parts)
-    order = sort_order(lexicographic(cells.coords)) if len(cells) > 1 else None
-    if order is None:
+    if (ordered := cells.in_row_order()) is cells:
         return cells
-    cells = runs_summed(cells.take(order))
+    cells = runs_summed(ordered)
     return cells.where(cells.values != 0)
