@@ -10,7 +10,13 @@ from arraystore.engine.graph.indices import Kept
 from arraystore.engine.graph.nodes import Filter, Node, shared
 from arraystore.engine.plan import counted
 from arraystore.ops.expressions import builders, zeros
-from arraystore.read.indexing.keys import checked_indices, integer_range, slice_range
+from arraystore.read.indexing.keys import (
+    checked_indices,
+    integer_range,
+    mask_mismatch,
+    slice_range,
+    spare_axes,
+)
 from arraystore.read.indexing.masks import unmasked
 from arraystore.runtime.errors import UnsupportedError
 
@@ -28,12 +34,7 @@ def select(node: Node, key: tuple[Any, ...]) -> Node:
             "an expression takes one mask or 1-D index array at a time; for rows and columns, write X[rows][:, cols]"
         )
     used = sum(_axes_taken(item) for item in items)
-    if used > node.ndim:
-        raise IndexError(
-            f"too many indices for array: array is {node.ndim}-dimensional, but {used} were indexed"
-        )
-    if sum(item is Ellipsis for item in items) > 1:
-        raise IndexError("an index can only have a single ellipsis ('...')")
+    spare = spare_axes(node.ndim, used, items)
 
     picks: list[Any] = [None] * node.ndim
     axes: list[int | None] = []
@@ -42,7 +43,7 @@ def select(node: Node, key: tuple[Any, ...]) -> Node:
         if item is None:
             axes.append(None)
             continue
-        count = node.ndim - used if item is Ellipsis else _axes_taken(item)
+        count = spare if item is Ellipsis else _axes_taken(item)
         if isinstance(item, Node | np.ndarray):
             place = len(axes)
         if item is not Ellipsis and not isinstance(item, Node):
@@ -71,7 +72,7 @@ def _worked_out(mask: Node) -> np.ndarray:
 def _matching(mask: Node, node: Node) -> Node:
     for axis, (own, given) in enumerate(zip(plan.shape_of(node), plan.shape_of(mask), strict=True)):
         if own != given:
-            raise _mismatch(axis, own, given)
+            raise mask_mismatch(axis, own, given)
     return mask
 
 
@@ -109,14 +110,14 @@ def _picks(item: int | slice | np.ndarray, axis: int, node: Node) -> range | np.
     if item.dtype != bool:
         return checked_indices(item, axis, length).copy()
     if len(item) != length:
-        raise _mismatch(axis, length, len(item))
+        raise mask_mismatch(axis, length, len(item))
     return np.flatnonzero(item)
 
 
 def _filtered(node: Node, axis: int, mask: Node) -> Node:
     for offset, (own, given) in enumerate(zip(node.shape[axis:], mask.shape, strict=False)):
         if (offset or own is not given) and counted(own) != counted(given):
-            raise _mismatch(axis + offset, counted(own), counted(given))
+            raise mask_mismatch(axis + offset, counted(own), counted(given))
     kept = shared((Kept, mask), lambda: Kept(mask))
     # A mask joins the pass only if it picks among the very rows that the pass goes through.
     same = node.shape[axis] is mask.shape[0] or node.shape[axis] == mask.shape[0]
@@ -124,10 +125,3 @@ def _filtered(node: Node, axis: int, mask: Node) -> Node:
     if not fused:
         counted(kept)
     return shared((Filter, node, axis, kept), lambda: Filter(node, axis, kept, counted=not fused))
-
-
-def _mismatch(axis: int, length: int, given: int) -> IndexError:
-    return IndexError(
-        f"boolean index did not match indexed array along axis {axis}; "
-        f"size of axis is {length} but size of corresponding boolean axis is {given}"
-    )

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any, Literal, SupportsIndex
 
@@ -206,21 +207,25 @@ def _width(item: Item) -> int:
     return item.ndim if isinstance(item, np.ndarray) and item.dtype == bool else 1
 
 
+def spare_axes(rank: int, indexed: int, items: Sequence[object]) -> int:
+    """How many axes an Ellipsis among a key's items stands for."""
+    if [item is Ellipsis for item in items].count(True) > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+    if indexed > rank:
+        raise IndexError(
+            f"too many indices for array: array is {rank}-dimensional, but {indexed} were indexed"
+        )
+    return rank - indexed
+
+
 def _place(shape: Shape, items: list[Item]) -> list[tuple[int, Item]]:
     """Pair each item with its first axis, and add full slices for the axes left out.
 
     An Ellipsis stays in the list: even when it stands for no axis, it separates index arrays.
     """
-    ellipses = [item is Ellipsis for item in items].count(True)
-    if ellipses > 1:
-        raise IndexError("an index can only have a single ellipsis ('...')")
     widths = [_width(item) for item in items]
-    spare = len(shape) - sum(widths)
-    if spare < 0:
-        raise IndexError(
-            f"too many indices for array: array is {len(shape)}-dimensional, but {sum(widths)} were indexed"
-        )
-    if spare and not ellipses:
+    spare = spare_axes(len(shape), sum(widths), items)
+    if spare and not any(item is Ellipsis for item in items):
         items, widths = [*items, Ellipsis], [*widths, 0]
     placed: list[tuple[int, Item]] = []
     axis = 0
@@ -238,10 +243,14 @@ def _place(shape: Shape, items: list[Item]) -> list[tuple[int, Item]]:
 def _check_mask(mask: np.ndarray, first_axis: int, shape: Shape) -> None:
     for axis, length in enumerate(mask.shape, first_axis):
         if length not in (0, shape[axis]):  # NumPy lets an empty mask index an axis of any length
-            raise IndexError(
-                f"boolean index did not match indexed array along axis {axis}; size of axis is "
-                f"{shape[axis]} but size of corresponding boolean axis is {length}"
-            )
+            raise mask_mismatch(axis, shape[axis], length)
+
+
+def mask_mismatch(axis: int, length: int, given: int) -> IndexError:
+    return IndexError(
+        f"boolean index did not match indexed array along axis {axis}; "
+        f"size of axis is {length} but size of corresponding boolean axis is {given}"
+    )
 
 
 def _broadcast(
