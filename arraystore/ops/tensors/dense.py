@@ -16,7 +16,7 @@ from arraystore.model.values import Box, Write
 from arraystore.ops.dtypes import summing_dtype, widened
 from arraystore.ops.products.contraction import contracted
 from arraystore.read.parts import Dense
-from arraystore.read.retiler import cut
+from arraystore.read.retiler import cut, grown
 from arraystore.runtime import budget
 from arraystore.runtime.blas import one_blas_thread
 from arraystore.runtime.job import Job
@@ -110,9 +110,6 @@ class DenseContraction:
 
     def _blocks(self, region: Region, rows: int) -> Iterator[Region]:
         """Parts that are long on the last axes, as pages are, and whose values and weights are both few."""
-        steps, room = list(region.shape), _NUMBERS
-        steps[self.mode] = min(steps[self.mode], _NUMBERS // max(rows, 1))
-        for axis in reversed(range(len(steps))):
-            steps[axis] = max(min(steps[axis], room), 1)
-            room //= steps[axis]
-        return cut(region, tuple(steps)) if region.size else iter(())
+        extent = list(region.shape)
+        extent[self.mode] = max(min(extent[self.mode], _NUMBERS // max(rows, 1)), 1)
+        return cut(region, grown([1] * len(extent), extent, 1, _NUMBERS))
