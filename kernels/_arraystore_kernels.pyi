@@ -165,6 +165,11 @@ def gather(
 ) -> None: ...
 def overlapping(table: _I64, pitch: int, packed: _I64, counting: bool) -> tuple[bytes, int]: ...
 
+# read/patches.cpp
+def touched(tiles: _Held, pages: _Held, tasks: _Records, packed: _I64, axis: int, item: int) -> bytes: ...
+def list_patches(tiles: _Held, pages: _Held, tasks: _Records, shape: _I64, item: int) -> bytes | None: ...
+def cut_tasks(pages: _Held, tasks: _Records, packed: _I64, runs: _Records) -> tuple[bytes, bytes, bytes]: ...
+
 # read/resident.cpp
 def probe_key(point: _I64, space_tile: _I64) -> int: ...
 def resident_cell(
@@ -180,7 +185,17 @@ def resident_cell(
     value: _WritableBytes,
 ) -> int: ...
 def resident_rows(
-    table: _I32, slots: _Records, arena: _Bytes, now: int, bands: _Records, indices: _I64, out: _WritableBytes
+    table: _I32,
+    slots: _Records,
+    arena: _Bytes,
+    now: int,
+    bands: _Records,
+    filter: _Bytes,
+    patches: _Records,
+    patch_pages: _Records,
+    indices: _I64,
+    out: _WritableBytes,
+    others: list[int],
 ) -> int: ...
 def parse_window(
     key: object, shape: tuple[int, ...], integers: frozenset[type], most: int
@@ -292,6 +307,8 @@ def multiply_sparse(
     out_lo: int,
     row_begin: int,
     row_end: int,
+    skipped: _I64,
+    skipped_axis: int,
 ) -> None: ...
 
 # ops/tensor_products.cpp

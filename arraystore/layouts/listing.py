@@ -1,6 +1,6 @@
 """Listing the cells of a sparse array's layers, all at once or a bounded window at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -18,6 +18,26 @@ _CELL_BYTES = 40  # four coordinates and a double
 def fewer_if_wide(entries: int, schema: Schema) -> int:
     """A batch's number of entries, halved until it takes no more memory than it would at rank 4."""
     return max(entries >> ((schema.cell_bytes - 1) // _CELL_BYTES).bit_length(), 1)
+
+
+def tiles_of(batches: Iterable[Cells | None], capacity: int) -> Iterator[Cells]:
+    """Consecutive cells in runs of `capacity`. No run goes across a None."""
+    held: list[Cells] = []
+    count = 0
+    for batch in batches:
+        if batch is None:
+            yield from [Cells.join(held)] if held else []
+            held, count = [], 0
+            continue
+        start = 0
+        while start < len(batch):
+            stop = min(start + capacity - count, len(batch))
+            held.append(batch if stop - start == len(batch) else batch.part(start, stop))
+            count, start = count + stop - start, stop
+            if count == capacity:
+                yield Cells.join(held)
+                held, count = [], 0
+    yield from [Cells.join(held)] if held else []
 
 
 def listed(layer: Layer, sweep: Sweep | None) -> Iterator[Cells]:

@@ -241,6 +241,30 @@ class SparseTiles(_Tiles):
             )
 
 
+class _Stack(SparseTiles):
+    """The tiles of several layers, oldest first. They may share cells, so they are painted in order."""
+
+    def visit(
+        self,
+        work: Callable[[tuple, tuple, np.ndarray], object],
+        sweep: Sweep | None,
+        out_bytes: int | None = None,
+    ) -> None:
+        super().visit(work, sweep)
+
+
+def stacked(layers: Sequence[Layer]) -> list[Layer]:
+    """Layers that paint the same, with each run of sparse ones as one, since each costs several calls."""
+    result: list[Layer] = []
+    for layer in layers:
+        if result and isinstance(layer, SparseTiles) and isinstance(older := result[-1], SparseTiles):
+            table = np.concatenate([older.table, layer.table])
+            result[-1] = _Stack(layer.blocks, layer.schema, table, layer.selection)
+        else:
+            result.append(layer)
+    return result
+
+
 def tile_tables(layers: Sequence[Layer]) -> list[np.ndarray] | None:
     """Each layer's table, or None if some layer is not made of tiles, as a tree or a buffered write is not."""
     tables = [layer.table for layer in layers if isinstance(layer, _Tiles)]

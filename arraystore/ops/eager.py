@@ -18,7 +18,7 @@ from arraystore.ops.products.contraction import Contraction, multiplied
 from arraystore.ops.reductions.calls import Axes, checked_axes, reduce
 from arraystore.ops.reductions.fold import Reduce
 from arraystore.ops.reductions.reducers import Reducer, reducer_of
-from arraystore.read.parts import Pages, SmallRows
+from arraystore.read.parts import Pages, StoredRows
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
@@ -79,6 +79,6 @@ def named_reduction(
     return result
 
 
-def _only_rows(x: Source, fold: Fold | None) -> SmallRows | None:
+def _only_rows(x: Source, fold: Fold | None) -> StoredRows | None:
     part = next(iter(x.at_once(fold) or ()), None) if fold and fold.encoded else None
-    return part.rows if isinstance(part, Pages) and isinstance(part.rows, SmallRows) else None
+    return part.rows if isinstance(part, Pages) and part.rows.is_small else None

@@ -1,33 +1,41 @@
 """Parts: what a piece is made of once patches are resolved. No two share a cell.
 
 `Pages` are stored rows that a kernel can take as they are, `Dense` is decoded values, and `Sparse` is scattered
-cells. A cell that no part holds has the source's fill value. Rows that newer writes touch are decoded, and never
-corrected by new minus old, which would lose digits and turn infinities into NaN.
+cells. A cell that no part holds has the source's fill value. Rows that newer writes touch are left out of their
+stored pages and supplied by pages in memory. They are never corrected by new minus old, which would lose digits
+and turn infinities into NaN.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+import copy
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple, TypeVar, cast
 
+import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.layouts.tiles import AnyBatch, Batch, DenseTiles, refs_of
+from arraystore.layouts.tiles import DENSE_CELLS, AnyBatch, Batch, DenseTiles, refs_of, stacked
 from arraystore.model.selection import Outer, Picks, Region
 from arraystore.model.values import Cells
 from arraystore.read import pieces
+from arraystore.read.patches import NO_ARENA, NO_TILE, InMemory, Stretches, expanded, spanning, touched
+from arraystore.read.pending import PendingLayer
 from arraystore.read.pieces import major_axis
-from arraystore.read.snapshot import Snapshot
+from arraystore.read.reader import CellReader
 from arraystore.read.sparse.shares import Share, Work
 from arraystore.runtime.counters import totals
 from arraystore.storage import caches
 from arraystore.storage.pool import Sweep
-from arraystore.storage.refs import Ref, Refs
+from arraystore.storage.refs import REF, Ref, Refs
+from arraystore.tiles.dense import frame, plain
+from arraystore.tiles.numbers import as_bytes
 from arraystore.tiles.registry import map_tile
 from arraystore.tiles.tile import ValueFunction
 
 Indices = range | np.ndarray
+B = TypeVar("B", bound=AnyBatch)
 
 DECODED_BYTES = 1 << 20
-_NO_ARENA = np.empty(0, np.uint8)
+_LEAST_TILE_BYTES = 256 << 10
 
 
 class Dense(NamedTuple):
@@ -48,15 +56,41 @@ class StoredRows:
     """Whole rows of tiles (columns, in column order) that nothing newer touches.
 
     `indices` are theirs in the array. The places of `selection` count from the first row that was asked for.
+    Given `runs`, pairs of a start and a stop, the rows outside those are left out.
     """
 
-    def __init__(self, tiles: DenseTiles, selection: Outer, indices: Indices) -> None:
-        self.tiles, self.selection, self.indices = tiles, selection, indices
+    is_small = False
+
+    def __init__(
+        self, tiles: DenseTiles, selection: Outer, indices: Indices, runs: np.ndarray | None = None
+    ) -> None:
+        self.tiles, self.selection, self.indices, self.runs = tiles, selection, indices, runs
         self.is_declined = False  # by the Gram kernel, which then need not be asked again
         self._only: tuple[Refs, Refs, Refs, np.ndarray, np.ndarray, np.ndarray] | None = None
 
+    @property
+    def nbytes(self) -> int:
+        return 4096 + self.tiles.table.nbytes + (0 if self.runs is None else self.runs.nbytes)
+
     def visit(self, work: Callable[[AnyBatch], object], sweep: Sweep | None = None) -> None:
-        """Call `work` with a kernel's leading arguments, a batch of pages at a time, in order."""
+        """Call `work` with a kernel's leading arguments, a batch of pages at a time, in a fixed order."""
+        self._visit(work if self.runs is None else lambda batch: work(self.cut(batch)), sweep)
+
+    def cut(self, batch: B) -> B:
+        """A batch of all the selected rows, without those that are left out."""
+        if self.runs is None:
+            return batch
+        starts, refs, tasks = kernels.cut_tasks(batch.pages, batch.tasks, batch.selection, self.runs)
+        pages = *batch.pages[:2], np.frombuffer(starts, np.int64), np.frombuffer(refs, REF)
+        return cast(B, batch._replace(pages=pages, tasks=np.frombuffer(tasks, np.int64).reshape(-1, 4)))
+
+    def small(self) -> "StoredRows":
+        return SmallRows(self.tiles, self.selection, self.indices, self.runs)
+
+    def visit_mapped(self, work: Callable[[AnyBatch], object], sweep: Sweep | None, mapped: "Mapped") -> None:
+        self.visit(lambda batch: work(mapped.batch(batch)), sweep)
+
+    def _visit(self, work: Callable[[AnyBatch], object], sweep: Sweep | None) -> None:
         if self._only is not None and sweep is None:
             refs, tiles, pages, boxes, tasks, packed = self._only
             with self.tiles.blocks.hold(refs) as held:
@@ -77,9 +111,7 @@ class StoredRows:
         if len(seen) == 1 and (only := seen[0]):  # the next visit need not look for the pages again
             self._only = np.concatenate(only[:2]), *only
 
-    def mapped(
-        self, dtype: np.dtype, function: ValueFunction, sweep: Sweep | None
-    ) -> dict[Ref, bytes] | None:
+    def mapped(self, dtype: np.dtype, function: ValueFunction, sweep: Sweep | None) -> "Mapped | None":
         """Each tile's block with `function` applied to its dictionary. None if a tile keeps values in its pages."""
         refs, blocks = refs_of(self.tiles.table), {}
         for index, children in enumerate(refs["children"].tolist()):
@@ -88,22 +120,23 @@ class StoredRows:
             if block is None:
                 return None
             blocks[refs[index].tobytes()] = block
-        return blocks
+        return Mapped(function, blocks)
 
 
 class SmallRows(StoredRows):
     """All of an array so small that pinning its pages would cost more than a kernel. It locks the pool instead."""
 
+    is_small = True
     _seen: tuple[object, np.ndarray, np.ndarray] | None = None  # an era of the pool, and where the blocks lay
 
-    def visit(self, work: Callable[[AnyBatch], object], sweep: Sweep | None = None) -> None:
+    def _visit(self, work: Callable[[AnyBatch], object], sweep: Sweep | None) -> None:
         pool = caches.pool()
         with pool.lock:
             if (seen := self._seen) and self._only and seen[0] is pool.era:
                 refs, tiles, pages, boxes, tasks, packed = self._only
                 heads, bodies = (
-                    (pool.arena, _NO_ARENA, seen[1], tiles),
-                    (pool.arena, _NO_ARENA, seen[2], pages),
+                    (pool.arena, NO_ARENA, seen[1], tiles),
+                    (pool.arena, NO_ARENA, seen[2], pages),
                 )
                 work(Batch(heads, boxes, bodies, tasks, packed))
                 totals["hits"] += len(refs)
@@ -118,26 +151,110 @@ class SmallRows(StoredRows):
             ):
                 self._seen = pool.era, batch.tiles[2], batch.pages[2]
 
-        super().visit(noted, sweep)
+        super()._visit(noted, sweep)
+
+
+class PatchedRows(StoredRows):
+    """All the rows of a region: each of `stored` supplies some, and pages in memory supply the `patched` ones.
+
+    The batches hold each row once, with its place, but not in order. `tiles` also hold cells that are hidden.
+    The pages in memory are made DECODED_BYTES at a time, in the same way whether or not the cache keeps them
+    for the next scan of this `kind`.
+    """
+
+    def __init__(
+        self,
+        reader: CellReader,
+        region: Region,
+        stored: list[StoredRows],
+        patched: np.ndarray,
+        kind: Hashable,
+    ) -> None:
+        major, selection = major_axis(reader), region.selection()
+        table = np.concatenate([each.tiles.table for each in stored])
+        tiles = DenseTiles(reader.layout.blocks, reader.schema, table, selection)
+        super().__init__(tiles, selection, region.ranges()[major])
+        self._stored, self._patched, self._region, self._major = stored, patched, region, major
+        self._reader, self._kind, self._key = reader.detached(), kind, reader.cache_key("patched", region)
+        self._step = max(DECODED_BYTES * region.shape[major] // (region.size * reader.dtype.itemsize), 1)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self._stored) + self._patched.nbytes
+
+    def small(self) -> StoredRows:
+        other = copy.copy(self)
+        other._stored, other.is_small = [each.small() for each in self._stored], True
+        return other
+
+    def visit(self, work: Callable[[AnyBatch], object], sweep: Sweep | None = None) -> None:
+        for each in self._stored:
+            each.visit(work, sweep)
+        for start in range(0, len(self._patched), self._step):
+            work(self._batch(start, sweep))
+
+    def visit_mapped(self, work: Callable[[AnyBatch], object], sweep: Sweep | None, mapped: "Mapped") -> None:
+        for each in self._stored:
+            each.visit_mapped(work, sweep, mapped)
+        for start in range(0, len(self._patched), self._step):
+            batch = self._batch(start, sweep)
+            box = Region.of_row(batch.boxes[0], len(self._region.lo))
+            values = np.empty(box.shape, self._reader.dtype)
+            batch._replace(selection=box.selection().packed).gather(as_bytes(values), values.itemsize)
+            work(self._encoded(start, mapped.function(values))[0])
+
+    def _batch(self, start: int, sweep: Sweep | None) -> Batch:
+        pool, key = caches.pool(), (self._key, start)
+        batch: Batch | None = pool.recall(key)
+        if batch is None:
+            axes = list(self.selection.axes)
+            axes[self._major] = Picks(self._patched[start : start + self._step] + self.indices[0])
+            values = self._reader.select(Outer(axes), sweep)
+            batch, nbytes = self._encoded(start, values.T if self._major else values)
+            if self._reader.admits(self._kind, key, nbytes):
+                pool.remember(key, batch, nbytes)
+        return batch
+
+    def _encoded(self, start: int, values: np.ndarray) -> tuple[Batch, int]:
+        """Patched rows, as kernels see them, in an encoding that is quick to make and takes a row at a time."""
+        count, order = len(values), slice(None, None, -1 if self._major else 1)
+        matrix = np.ascontiguousarray(values).reshape(count, -1)
+        box = Region(self._region.lo[order], self._region.hi[order]).along(0, 0, count)
+        rows = Picks(np.arange(count), self._patched[start : start + count])
+        packed = Outer([rows, *box.ranges()[1:]], self.selection.strides[order]).packed
+        boxes = np.array([[*box.lo, *box.hi]])
+        tile = frame.encode(matrix) or plain.encode(matrix)
+        held = InMemory.of(tile, lambda tiles: kernels.locate(tiles, boxes, packed))
+        return Batch(held.tiles, boxes, held.pages, held.tasks, packed), held.nbytes + packed.nbytes
+
+
+class Mapped(NamedTuple):
+    """Tiles' blocks, by the references of those that they stand in for, whose pages hold `function` of each value."""
+
+    function: ValueFunction
+    blocks: dict[Ref, bytes]
+
+    def batch(self, batch: AnyBatch) -> Batch:
+        assert isinstance(batch, Batch)
+        refs = batch.tiles[3].copy()
+        blocks = [self.blocks[ref.tobytes()] for ref in refs]
+        refs["size"] = sizes = np.array([len(block) for block in blocks])
+        return batch._replace(tiles=(NO_ARENA, b"".join(blocks), sizes.cumsum() - sizes, refs))
 
 
 class Pages(NamedTuple):
-    """Encoded rows. `decode` gives any of them as `Dense` parts, and `mapped` stands in for the tiles' own blocks."""
+    """Encoded rows, perhaps `mapped` by a function. `decode` gives any of them as `Dense` parts."""
 
     rows: StoredRows
     sweep: Sweep | None
     decode: Callable[[Indices], Iterator[Dense]]
-    mapped: dict[Ref, bytes] | None = None
+    mapped: Mapped | None = None
 
     def visit(self, work: Callable[[AnyBatch], object]) -> None:
-        self.rows.visit(work if self.mapped is None else lambda batch: work(self._map(batch)), self.sweep)
-
-    def _map(self, batch: AnyBatch) -> Batch:
-        assert self.mapped is not None and isinstance(batch, Batch)
-        refs = batch.tiles[3].copy()
-        blocks = [self.mapped[ref.tobytes()] for ref in refs]
-        refs["size"] = sizes = np.array([len(block) for block in blocks])
-        return batch._replace(tiles=(_NO_ARENA, b"".join(blocks), sizes.cumsum() - sizes, refs))
+        if self.mapped is None:
+            self.rows.visit(work, self.sweep)
+        else:
+            self.rows.visit_mapped(work, self.sweep, self.mapped)
 
 
 class Sparse(NamedTuple):
@@ -160,43 +277,49 @@ class Sparse(NamedTuple):
     def visit(self, work: Work) -> None:
         self.share.visit(work, self.sweep)
 
+    def multiply(self, *arguments: object) -> None:
+        self.share.multiply(arguments, self.sweep)
+
 
 Part = Dense | Pages | Sparse
 
 
 def resolve(
-    snapshot: Snapshot, region: Region, rows: Indices, sweep: Sweep | None
+    reader: CellReader, region: Region, rows: Indices, sweep: Sweep | None
 ) -> tuple[list[StoredRows], np.ndarray]:
-    """Of some ascending rows of a region: those that one tile supplies whole, and the positions of the others."""
-    major, rank = major_axis(snapshot), len(region.lo)
-    others = [column for column in range(2 * rank) if column % rank != major]
-    bounds = np.array([*region.lo, *region.hi])[others]
-
-    def selected(axis: range | Picks) -> Outer:
-        return Outer([axis if a == major else whole for a, whole in enumerate(region.ranges())])
-
-    selection = selected(rows if isinstance(rows, range) else Picks(rows))
-    layers = snapshot.layers(selection)
+    """Of some ascending rows of a region: those that stored tiles supply whole, and the positions of the others."""
+    major, rank = major_axis(reader), len(region.lo)
+    axes: list[range | Picks] = list(region.ranges())
+    axes[major] = rows if isinstance(rows, range) else Picks(rows)
+    selection = Outer(axes)
+    layers = reader.layers(selection)
     top = layers[-1] if layers else None
-    if isinstance(top, DenseTiles) and top.covers() and (top.table[:, others] == bounds).all():
+    if isinstance(top, DenseTiles) and top.covers() and spanning(top.table, region, major).all():
         return [StoredRows(top, selection, rows)], np.arange(0)
+    layers = stacked(layers[max((i for i, each in enumerate(layers) if each.covers()), default=0) :])
     if not any(isinstance(layer, DenseTiles) for layer in layers):
         return [], np.arange(len(rows))  # finding the touched rows would read every cell twice
-    indices = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
-    undecided, dirty, clean = np.ones(len(rows), bool), np.ones(len(rows), bool), []
-    for layer in reversed(layers):
-        if not layer.dense:
-            for cells in layer.cells(sweep):
-                undecided[indices.searchsorted(cells.coords[major])] = False
-            continue
-        if not isinstance(layer, DenseTiles):
-            break
-        spanning, own = (layer.table[:, others] == bounds).all(axis=1), np.zeros_like(undecided)
-        ends = indices.searchsorted(layer.table[:, [major, rank + major]]).tolist()
-        for (lo, hi), spans in zip(ends, spanning, strict=True):
-            own[lo:hi] = undecided[lo:hi] & spans
-            undecided[lo:hi] = False
-        if len(places := np.flatnonzero(own)):
-            dirty[places], found = False, indices[places]
-            clean.append(StoredRows(layer.over(selection, spanning), selected(Picks(found, places)), found))
-    return clean, np.flatnonzero(dirty)
+    owned: list[np.ndarray] = []
+    suppliers: list[DenseTiles] = []
+    for layer in layers:
+        if isinstance(layer, DenseTiles):
+            # A small tile over others costs less among the patched rows than in a visit of its own.
+            least = _LEAST_TILE_BYTES // reader.dtype.itemsize if suppliers else 0
+            whole = spanning(layer.table, region, major) & (layer.table[:, DENSE_CELLS] >= least)
+            ends = layer.table[:, [major, rank + major]]
+            owned.append(np.column_stack([ends, np.where(whole, len(suppliers), NO_TILE)]))
+            suppliers += [layer.over(selection, whole)] if whole.any() else []
+        elif isinstance(layer, PendingLayer) and layer.region:
+            owned.append(np.array([[layer.region.lo[major], layer.region.hi[major], NO_TILE]]))
+        else:
+            found = touched(layer, major, sweep)
+            owned.append(np.column_stack([found, found + 1, np.full(len(found), NO_TILE)]))
+    stretches = Stretches.newest(int(rows[0]), int(rows[-1]) + 1, owned)
+    is_whole = len(stretches.owners) == 1
+    stored = [
+        StoredRows(tiles, selection, rows, None if is_whole else runs)
+        for number, tiles in enumerate(suppliers)
+        if len(runs := stretches.of(number))
+    ]
+    others = stretches.of(NO_TILE)
+    return stored, expanded(others - rows[0] if isinstance(rows, range) else rows.searchsorted(others))

@@ -17,6 +17,7 @@ class PendingLayer:
     def __init__(self, write: Write, selection: Selection) -> None:
         self._write, self._selection = write, selection
         self.dense = isinstance(write, Box)
+        self.region = write.region if isinstance(write, Box) else None
 
     def meets(self) -> bool:
         write = self._write

@@ -10,6 +10,7 @@ from arraystore.layouts.planes import has_planes
 from arraystore.layouts.protocol import gather_cells
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
+from arraystore.read.reader import CellReader
 from arraystore.read.snapshot import Snapshot
 from arraystore.tiles.tile import PAGE_BYTES
 
@@ -120,6 +121,6 @@ def written_share(snapshot: Snapshot) -> float:
     return float(known)
 
 
-def major_axis(snapshot: Snapshot) -> int:
+def major_axis(snapshot: CellReader) -> int:
     """The axis along which a tile's rows, as kernels see them, follow one another."""
     return snapshot.schema.rank - 1 if snapshot.schema.order == "column" else 0

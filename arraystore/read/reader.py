@@ -1,12 +1,14 @@
 """Reading cells of one array, given their coordinates. `Snapshot` adds NumPy's keys on top."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
 
 from arraystore.layouts.planes import precision_of
 from arraystore.layouts.protocol import Layer, Layout, Root, compose
+from arraystore.layouts.tiles import stacked, tile_tables
 from arraystore.model.selection import Outer, Picks, Points, Selection
 from arraystore.model.values import Write
 from arraystore.read.pending import PendingLayer
@@ -22,6 +24,8 @@ T = TypeVar("T")
 FITS = 0.85  # of the pool: the rest goes to headers, gaps and eviction in rounds
 SWEEPING_READ = 1 << 15  # bytes: a smaller slice never counts as part of a pass over the array
 _DIRECT_READ = 16 << 20
+_READS_BEFORE_LISTING, _LISTED_TILES = 4, 4096
+_STACKED_READ = 4 << 20  # a larger read gains more from painting each layer on all cores
 
 
 class CellReader:
@@ -39,7 +43,8 @@ class CellReader:
         self.precision = precision_of(schema)
         self.derived: dict[Hashable, Any] = {}
         self._blocks = blocks
-        self._derived_bytes = 0
+        self._derived_bytes = self._layered_reads = 0
+        self._admitted: dict[Hashable, dict[Hashable, int]] = {}  # bytes by key, and their sum under None
         self._encoded_bytes: int | None = None
         self._run: tuple[int, int, Sweep | None] = (-1, 0, None)  # the last slice's end, bytes so far, pass
 
@@ -53,12 +58,28 @@ class CellReader:
         self, selection: Selection, sweep: Sweep | None = None, out: np.ndarray | None = None
     ) -> np.ndarray:
         try:
-            return compose(
-                self.layers(selection) if selection.size else [], selection, self.schema, sweep, out
-            )
+            return compose(self._to_paint(selection), selection, self.schema, sweep, out)
         except CorruptionError:
             self.pin.check()  # if the store was replaced, report that instead of damage
             raise
+
+    def _to_paint(self, selection: Selection) -> list[Layer]:
+        """Small reads of an array with many layers soon stop searching each one's index, and use a list of tiles."""
+        if not 0 < selection.size * self.dtype.itemsize <= _STACKED_READ:
+            return self.layers(selection) if selection.size else []
+        if listed := self.derived.get("tiles"):
+            met = [(layer, selection.overlapping(layer.table)) for layer in listed]
+            return [layer.over(selection, which) for layer, which in met if len(which)]
+        if len(layers := self.layers(selection)) <= 2:
+            return layers
+        self._layered_reads += 1
+        is_due = self._layered_reads == _READS_BEFORE_LISTING and not self.pending
+        if is_due and self.layout.grid.span(self.schema.domain).size <= _LISTED_TILES:
+            with suppress(CorruptionError):  # damage elsewhere in the index must not fail this read
+                whole = stacked(self.layers(self.schema.domain.selection()))
+                if tables := tile_tables(whole):
+                    self.derive("tiles", whole, sum(table.nbytes for table in tables))
+        return stacked(layers)
 
     def read(self, axes: Sequence[range | np.ndarray]) -> np.ndarray:
         """The outer product of an ascending range, or of valid indices in any order, for each axis.
@@ -91,6 +112,29 @@ class CellReader:
             self._derived_bytes += nbytes
             self.derived[key] = value
         return value
+
+    def detached(self) -> "CellReader":
+        """A reader of the same cells that this one's plans can hold without making a cycle."""
+        other = CellReader(self.layout, self.root, self.pin, self.pending, self._blocks)
+        other._admitted = self._admitted
+        return other
+
+    def cache_key(self, *what: Hashable) -> Hashable:
+        """A key in the pool's cache, for something worked out from the cells. Any reader of them makes the same."""
+        schema = self.schema
+        cells = object() if self.pending else self.root
+        return cells, schema.shape, self.dtype.str, schema.fill, schema.order, self.precision, *what
+
+    def admits(self, kind: Hashable, key: Hashable, nbytes: int) -> bool:
+        """Whether to keep resolved patches in the pool's cache.
+
+        Each `kind` of scan keeps only its first pieces', since more would push those out before the next scan.
+        """
+        admitted = self._admitted.setdefault(kind, {None: 0})
+        if key not in admitted and not self.pending and admitted[None] + nbytes <= allowances.PATCHES():
+            admitted[key] = nbytes
+            admitted[None] += nbytes
+        return key in admitted
 
     def sweep(self) -> Sweep | None:
         """Begin a pass over the array. None if the pool can hold it all."""

@@ -10,15 +10,15 @@ from typing import Any
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.layouts.protocol import Layout, Root
-from arraystore.layouts.tiles import DENSE_CELLS, ENCODED_BYTES, POINTER, TILES, tile_tables
-from arraystore.model.schema import Schema
-from arraystore.model.selection import Region
-from arraystore.read.reader import FITS, SWEEPING_READ
-from arraystore.runtime import budget
+from arraystore.layouts.tiles import DENSE_CELLS, ENCODED_BYTES, POINTER, SPARSE_CELLS, TILES, tile_tables
+from arraystore.model.selection import Outer, Picks, Region
+from arraystore.read.patches import RowIndex, spanning
+from arraystore.read.reader import FITS, SWEEPING_READ, CellReader
+from arraystore.runtime import allowances, budget
 from arraystore.runtime.counters import totals
 from arraystore.runtime.errors import CorruptionError
 from arraystore.storage import caches
+from arraystore.tiles.tile import PAGE_BYTES
 
 INTEGERS = frozenset({int, *(np.dtype(code).type for code in np.typecodes["AllInteger"])})
 
@@ -33,12 +33,13 @@ _READS_BEFORE_LISTING, _TILES_PER_WINDOW = 4, 32
 class Resident:
     """Cells are found through `_probes`, which list the tiles of each space tile that has been visited.
 
-    Windows and rows are found in a list of all the tiles, made once, in the forms that the kernels take.
+    Windows are found in a list of all the tiles, made once, and rows in an index made from that. An index with
+    patches can be large, so it lives in the pool's cache.
     """
 
-    def __init__(self, layout: Layout, root: Root, *, usable: bool) -> None:
-        self._layout, self._root = layout, root
-        self._schema = schema = layout.schema
+    def __init__(self, reader: CellReader, *, usable: bool) -> None:
+        self._layout, self._root, self._key = reader.layout, reader.root, reader.cache_key("rows")
+        self._schema = schema = reader.schema
         self._usable = usable and bool(schema.shape) and (schema.order != "z" or schema.rank == 1)
         self._probes: dict[int, bytes | None] = {}
         self._tile = np.array(schema.tile, np.int64).data
@@ -49,7 +50,10 @@ class Resident:
         self._window_cells = _WINDOW_BYTES // schema.dtype.itemsize if self._usable else 0
         self._reads = self._encoded_bytes = 0
         self._layers: tuple[bytes, ...] | None = None
-        self._bands: bytes | None = None  # empty if the array is not a stack of tiles of whole rows
+        self._index: RowIndex | None = None  # if it has no patches
+        self._holds_rows = self._usable and not schema.sparse and (schema.order == "row" or schema.rank == 1)
+        self._is_indexed = True  # unless the patches are too many
+        self._patch_pages = self._rows_asked = 0
 
     def cell(self, key: tuple[object, ...]) -> np.generic | None:
         pool: Any = budget.state.pool or caches.pool()  # the call alone would add a twentieth to a read
@@ -91,9 +95,47 @@ class Resident:
             if self._layers is None:
                 return None
         packed, shape = parsed
-        out, pool = np.empty(shape, self._dtype), caches.pool()
-        if out.nbytes >= SWEEPING_READ and self._encoded_bytes > pool.capacity * FITS:
+        out = np.empty(shape, self._dtype)
+        if out.nbytes >= SWEEPING_READ and self._encoded_bytes > caches.pool().capacity * FITS:
             return None  # the general path keeps a run of such slices from flushing the pool
+        return self._painted(packed, out)
+
+    def rows(self, indices: np.ndarray) -> np.ndarray | None:
+        """Given int64 indices."""
+        if self._layers is None and self._holds_rows:
+            self._count_read(_READS_BEFORE_LISTING)
+        count = len(indices)
+        is_small = 0 < count <= _ROWS and count * self._row_bytes <= _ROW_BYTES
+        if not (self._holds_rows and self._layers and is_small):
+            return None
+        pool = caches.pool()
+        index = self._index or pool.recall(self._key) or self._indexed(count)
+        if index is None:
+            return self._layered(indices)
+        out, others = np.empty((count, *self._row_shape), self._dtype), list[int]()
+        with pool.lock:
+            pool.clock += 1
+            found = kernels.resident_rows(
+                *pool.views, pool.clock, *index, np.ascontiguousarray(indices), out, others
+            )
+            totals["hits"] += found and found - 1
+        if found and others:
+            if (rest := self._layered(indices[others])) is None:
+                return None
+            out[others] = rest
+        return out if found else None
+
+    def _layered(self, indices: np.ndarray) -> np.ndarray | None:
+        """Rows that the index cannot find: every layer is searched for them."""
+        picks = Picks.of(indices)
+        if picks.indices[0] < 0 or picks.indices[-1] >= self._shape[0]:
+            return None
+        selection = Outer([picks, *map(range, self._row_shape)])
+        return self._painted(selection.packed.tobytes(), np.empty(selection.shape, self._dtype))
+
+    def _painted(self, packed: bytes, out: np.ndarray) -> np.ndarray | None:
+        assert self._layers is not None
+        pool = caches.pool()
         with pool.lock:
             table, slots, arena = pool.views
             transposed, fill, _ = self._arguments
@@ -106,22 +148,23 @@ class Resident:
                 return out
         return None
 
-    def rows(self, indices: np.ndarray) -> np.ndarray | None:
-        """Given int64 indices."""
-        if self._bands is None:
-            self._count_read(_READS_BEFORE_LISTING)
-        count = len(indices)
-        if not (self._bands and 0 < count <= _ROWS and count * self._row_bytes <= _ROW_BYTES):
+    def _indexed(self, asked: int) -> RowIndex | None:
+        """Indexing reads every page of patches, so it waits until the rows asked for could have needed as many."""
+        self._rows_asked += asked
+        if not self._is_indexed or self._rows_asked < self._patch_pages:
             return None
-        out = np.empty((count, *self._row_shape), self._dtype)
-        pool = caches.pool()
-        with pool.lock:
-            pool.clock += 1
-            hits = kernels.resident_rows(
-                *pool.views, pool.clock, self._bands, np.ascontiguousarray(indices), out
-            )
-            totals["hits"] += hits
-        return out if hits else None
+        domain, index, self._rows_asked = self._schema.domain, None, 0
+        assert self._root
+        with suppress(CorruptionError):  # damage elsewhere must not fail this read
+            layers = self._layout.layers(self._root, domain.selection())
+            index = RowIndex.of(layers, domain, allowances.PATCHES())
+        if index is None:
+            self._is_indexed = False
+        elif index.patches:
+            caches.pool().remember(self._key, index, index.nbytes)
+        else:
+            self._index = index
+        return index
 
     def _tables(self, region: Region) -> list[np.ndarray] | None:
         return tile_tables(self._layout.layers(self._root, region.selection()) if self._root else [])
@@ -139,11 +182,15 @@ class Resident:
             with suppress(CorruptionError):  # damage elsewhere in the index must not fail this read
                 tables = self._tables(domain)
         if tables is None:
-            self._window_cells, self._bands = 0, b""
+            self._window_cells, self._holds_rows = 0, False
             return
         self._encoded_bytes = sum(int(table[:, ENCODED_BYTES].sum()) for table in tables)
+        patches = sum(int(table[table[:, SPARSE_CELLS] > 0, ENCODED_BYTES].sum()) for table in tables)
+        self._patch_pages = patches // PAGE_BYTES
+        self._holds_rows &= any(
+            spanning(table[table[:, DENSE_CELLS] > 0], domain, 0).any() for table in tables
+        )
         self._layers = tuple(_as_layer(table, self._schema.rank) for table in tables)
-        self._bands = _as_bands(np.concatenate(tables), self._schema) if tables else b""
 
 
 def _as_layer(table: np.ndarray, rank: int) -> bytes:
@@ -151,16 +198,3 @@ def _as_layer(table: np.ndarray, rank: int) -> bytes:
     table = table[table[:, 0].argsort()]
     reach = np.maximum.accumulate(table[:, rank])
     return np.column_stack([table[:, :TILES], table[:, DENSE_CELLS] > 0, reach, table[:, POINTER:]]).tobytes()
-
-
-def _as_bands(table: np.ndarray, schema: Schema) -> bytes:
-    """Each tile's first row and reference, if the array is exactly a stack of dense tiles of whole rows."""
-    rank = schema.rank
-    if (schema.order != "row" and rank > 1) or not table[:, DENSE_CELLS].all():
-        return b""
-    table = table[table[:, 0].argsort()]
-    starts = np.append(table[:, 0], schema.shape[0])
-    whole = not table[:, 1:rank].any() and (table[:, rank + 1 : 2 * rank] == schema.shape[1:]).all()
-    if not whole or starts[0] or (starts[1:] != table[:, rank]).any():
-        return b""
-    return np.column_stack([starts, np.vstack([table[:, POINTER:], table[:1, POINTER:]])]).tobytes()

@@ -69,9 +69,7 @@ class Snapshot(CellReader):
         self.origin, self.reopen, self.content = origin, reopen, content
         self.scalar = self.dtype.type
         self.cluster: Cluster | None = None
-        self.resident = Resident(
-            layout, root, usable=not (pending or self.schema.bits or has_planes(self.schema))
-        )
+        self.resident = Resident(self, usable=not (pending or self.schema.bits or has_planes(self.schema)))
         self._coarse: dict[int, Snapshot] = {}
 
     def __reduce__(self) -> tuple:

@@ -34,6 +34,7 @@ FETCHED_AHEAD = Allowance(8, 128 * _MB)  # from buckets, by the whole process
 GATHER = Allowance(8, 64 * _MB)  # the indices that a gather sorts at a time, and the rows that they bring
 DECODED_BANDS = Allowance(8)  # the rows that a pass of an expression keeps decoded, for each thread
 KEPT_PANEL = Allowance(64)  # a small sparse operand that is kept for the next product, beside the index nodes
+PATCHES = Allowance(20)  # the patched rows that are kept resolved for one kind of read, also beside those
 PLANS = Allowance(64, 2 * _MB)  # that a snapshot keeps for later scans
 
 # Writing

@@ -1,5 +1,6 @@
 // Products of a sparse matrix's pages with vectors. The order of additions depends only on the pages.
 #include <cmath>
+#include <numeric>
 
 #include "tiles/matvec.hpp"
 #include "tiles/sparse/csr.hpp"
@@ -52,31 +53,72 @@ template <class A>
     });
 }
 
-// A page's units, roughly by their first index if a vector of `bytes` a place would not stay in the nearest
-// cache. Neighbours in that order use the same part of it. The processor cannot foresee such reads, so each
-// step also fetches a little of the next page.
-class UnitOrder {
-    static constexpr size_t MOST = 1024, BUCKETS = 16;
-    u16 order[MOST];
-    bool sorted;
-    Bytes next;
-    size_t stride;
+// Rows, or columns, that are left out because newer writes have changed them.
+class Skipped {
+    Span<const i64> lines;  // ascending
+    i64 lo = 0, hi = 0;     // the last gap between them that was asked about
 
 public:
-    UnitOrder(const CompressedPage& page, size_t bytes, Bytes next)
-        : sorted(page.units <= MOST && page.units * 32 <= page.count && page.index_span > (16 << 10) / bytes),
-          next(next), stride(next.size / page.units) {
-        if (!sorted) return;
+    size_t axis;
+
+    Skipped(Span<const i64> lines, size_t axis) : lines(lines), axis(axis) {}
+
+    std::span<const i64> within(const Box& box) const {
+        const i64* begin = std::lower_bound(lines.begin(), lines.end(), box.lo[axis]);
+        return {begin, std::lower_bound<const i64*>(begin, lines.end(), box.hi[axis])};
+    }
+    bool has(i64 line) {
+        if (line >= lo && line < hi) return false;
+        const i64* next = std::lower_bound(lines.begin(), lines.end(), line);
+        if (next != lines.end() && *next == line) return true;
+        lo = next == lines.begin() ? 0 : next[-1] + 1, hi = next == lines.end() ? INT64_MAX : *next;
+        return false;
+    }
+};
+
+// A page's units, but for those of `skipped` lines. They come roughly by their first index if a vector of
+// `bytes` a place would not stay in the nearest cache. Neighbours in that order use the same part of it. The
+// processor cannot foresee such reads, so each step also fetches a little of the next page.
+class UnitOrder {
+    static constexpr size_t MOST = 1024, BUCKETS = 16;
+    u16 sorted[MOST];
+    const u16* order = nullptr;
+    Bytes next;
+    size_t stride = 0;
+
+public:
+    size_t size;
+
+    UnitOrder(const CompressedPage& page, size_t bytes, Bytes next, std::span<const i64> skipped,
+              std::vector<u16>& kept)
+        : next(next), size(page.units) {
+        if (!skipped.empty()) {
+            kept.resize(std::max(kept.size(), page.units));
+            size_t u = size = 0;
+            auto keep = [&](size_t end) {
+                std::iota(&kept[0] + size, &kept[0] + size + (end - u), u16(u));
+                size += end - u, u = end;
+            };
+            for (i64 line : skipped) {
+                keep(page.search(u, [&](size_t v) { return page.line(v) < line - page.line_lo; }));
+                while (u < page.units && page.line(u) == line - page.line_lo) ++u;
+            }
+            keep(page.units);
+            order = kept.data();
+        }
+        if (page.units > MOST || page.units * 32 > page.count || page.index_span <= (16 << 10) / bytes)
+            return;
         u8 buckets[MOST];
         u16 starts[BUCKETS + 1] = {};
         int shift = std::bit_width((page.index_span - 1) / BUCKETS);
-        for (size_t u = 0; u < page.units; ++u)
-            ++starts[1 + (buckets[u] = page.first(u) >> shift & (BUCKETS - 1))];
+        for (size_t u = 0; u < size; ++u)
+            ++starts[1 + (buckets[u] = page.first((*this)[u]) >> shift & (BUCKETS - 1))];
         for (size_t b = 0; b < BUCKETS; ++b) starts[b + 1] += starts[b];
-        for (size_t u = 0; u < page.units; ++u) order[starts[buckets[u]]++] = u16(u);
+        for (size_t u = 0; u < size; ++u) sorted[starts[buckets[u]]++] = u16((*this)[u]);
+        order = sorted, stride = next.size / page.units;
     }
     size_t operator[](size_t u) const {
-        if (!sorted) return u;
+        if (!order) return u;
         for (size_t at = 0; at < stride; at += 64) __builtin_prefetch(next.data + u * stride + at, 0, 2);
         return order[u];
     }
@@ -87,7 +129,7 @@ public:
 template <class Gap, class Values, class A>
 void dot_lines(const CompressedPage page, const UnitOrder& order, Values values, const A* in, double* out) {
     const u64 span = page.index_span;
-    for (size_t u = 0; u < page.units; ++u) {
+    for (size_t u = 0, units = order.size; u < units; ++u) {
         Unit unit = page.unit(order[u]);
         auto gap = [&](size_t i) { return load<Gap>(unit.gaps + i * sizeof(Gap)); };
         u64 at = unit.first;
@@ -132,7 +174,7 @@ template <class Gap, class Values, class A>
 void spread_lines(const CompressedPage page, const UnitOrder& order, Values values, const A* in, double* out,
                   u64 begin, u64 end) {
     const u64 span = page.index_span;
-    for (size_t u = 0; u < page.units; ++u) {
+    for (size_t u = 0, units = order.size; u < units; ++u) {
         Unit unit = page.unit(order[u]);
         if (unit.line < begin || unit.line >= end) continue;
         double weight = in[unit.line];
@@ -197,7 +239,7 @@ template <class A>
 void several_vectors(const CompressedPage& page, const UnitOrder& order, Direct<A> all, bool dot, size_t k,
                      const A* in, double* out, u64 begin, u64 end) {
     u64 at[UNIT_CELLS];
-    for (size_t u = 0; u < page.units; ++u) {
+    for (size_t u = 0, units = order.size; u < units; ++u) {
         Unit unit = page.unit(order[u]);
         if (unit.line < begin || unit.line >= end) continue;
         page.indices(unit, 0, at);
@@ -227,6 +269,8 @@ struct Multiplier {
     Side<const A> in;
     Side<double> out;
     u64 row_begin, row_end;  // other rows are left out
+    Skipped skipped;
+    std::vector<u16> kept{};
     std::vector<u8> looked_up{};
     std::vector<A> converted{};
     A table[256] = {};
@@ -239,16 +283,17 @@ struct Multiplier {
         return reinterpret_cast<const u8*>(converted.data());
     }
 
-    void any_page(SparseReader& reader) {
+    void any_page(SparseReader& reader, bool skipping) {
         i64 coords[2 * CELL_CHUNK];
         for (size_t first = 0; first < reader.count; first += CELL_CHUNK) {
             size_t n = std::min(CELL_CHUNK, reader.count - first);
             Direct<A> values{as_computed(reader.decode(first, n, coords, CELL_CHUNK), n)};
             const i64 *along = coords + axis * CELL_CHUNK, *across = coords + (1 - axis) * CELL_CHUNK;
+            const i64* lines = coords + skipped.axis * CELL_CHUNK;
             auto each = [&, in = in, out = out, begin = row_begin,
                          rows = row_end - std::min(row_begin, row_end)](auto count) {
                 for (size_t i = 0; i < n; ++i) {
-                    if (coords[i] - begin >= rows) continue;
+                    if (coords[i] - begin >= rows || (skipping && skipped.has(lines[i]))) continue;
                     const A* __restrict weights = in.row(along[i], count);
                     double value = values[i], *__restrict to = out.row(across[i], count);
                     for (size_t j = 0; j < count; ++j) to[j] += value * weights[j];
@@ -260,7 +305,7 @@ struct Multiplier {
     }
 
     // Of a page of columns, all rows must be wanted.
-    void compressed_page(const CompressedPage& page, Bytes next) {
+    void compressed_page(const CompressedPage& page, Bytes next, std::span<const i64> lines) {
         bool dot = axis != page.major;
         const A* from =
             dot ? in.at(page.index_lo, page.index_span, k) : in.at(page.line_lo, page.line_span, k);
@@ -269,7 +314,7 @@ struct Multiplier {
         u64 begin = page.major ? 0 : row_begin - std::min(row_begin, page.line_lo);
         u64 end = page.major ? page.line_span : row_end - std::min(row_end, page.line_lo);
         bool single = k == 1 && (!dot || (!begin && end >= page.line_span));
-        UnitOrder order(page, k * (dot ? sizeof(A) : sizeof(double)), next);
+        UnitOrder order(page, k * (dot ? sizeof(A) : sizeof(double)), next, lines, kept);
         auto one_vector = [&](auto values) {
             with_width(page.gap_width, [&](auto gap) {
                 if (dot)
@@ -316,14 +361,15 @@ struct Multiplier {
             for (; i < tasks.size && tasks[i].tile == t; ++i) {
                 Box box = tile.page_box(tasks[i].number);
                 Bytes bytes = tile.page_in(pages[i]);
-                if (compressed &&
+                auto lines = skipped.within(box);
+                if (compressed && (lines.empty() || skipped.axis == (tile.encoding == CSC)) &&
                     (tile.encoding != CSC || (u64(box.lo[0]) >= row_begin && u64(box.hi[0]) <= row_end))) {
                     CompressedPage page(tile);
                     page.open(bytes, box);
-                    compressed_page(page, i + 1 < tasks.size ? pages[i + 1] : Bytes());
+                    compressed_page(page, i + 1 < tasks.size ? pages[i + 1] : Bytes(), lines);
                 } else {
                     reader->open(bytes, box);
-                    any_page(*reader);
+                    any_page(*reader, !lines.empty());
                 }
             }
         }
@@ -332,19 +378,22 @@ struct Multiplier {
 
 // Sums the cells of rows [row_begin, row_end) along `axis`, weighted by each of `k` vectors, into `out`.
 // `weights` and `out` have a column for each vector, and start at the given coordinates.
+// Cells whose index on `skipped_axis` is among the ascending `skipped` are left out.
 template <class A>
 void multiply_sparse(Held tiles, Held pages, Span<const Task> tasks, u8 number, size_t axis, size_t k,
                      Span<const A> weights, u64 weights_lo, Span<double> out, u64 out_lo, u64 row_begin,
-                     u64 row_end) {
+                     u64 row_end, Span<const i64> skipped, size_t skipped_axis) {
     nb::gil_scoped_release unlocked;
-    require(axis < 2 && k && weights.size % k == 0 && out.size % k == 0, "lengths differ");
+    require(axis < 2 && skipped_axis < 2 && k && weights.size % k == 0 && out.size % k == 0,
+            "lengths differ");
     Multiplier<A>{Number(number),
                   axis,
                   k,
                   {weights.data, weights_lo, weights.size / k},
                   {out.data, out_lo, out.size / k},
                   row_begin,
-                  row_end}
+                  row_end,
+                  {skipped, skipped_axis}}
         .run(tiles, pages, tasks);
 }
 
@@ -352,7 +401,9 @@ void multiply_sparse(Held tiles, Held pages, Span<const Task> tasks, u8 number, 
 
 KERNELS(m) {
     m.def("multiply_sparse", multiply_sparse<float>, "tiles"_a, "pages"_a, "tasks"_a, "number"_a, "axis"_a,
-          "k"_a, "weights"_a, "weights_lo"_a, "out"_a, "out_lo"_a, "row_begin"_a, "row_end"_a);
+          "k"_a, "weights"_a, "weights_lo"_a, "out"_a, "out_lo"_a, "row_begin"_a, "row_end"_a, "skipped"_a,
+          "skipped_axis"_a);
     m.def("multiply_sparse", multiply_sparse<double>, "tiles"_a, "pages"_a, "tasks"_a, "number"_a, "axis"_a,
-          "k"_a, "weights"_a, "weights_lo"_a, "out"_a, "out_lo"_a, "row_begin"_a, "row_end"_a);
+          "k"_a, "weights"_a, "weights_lo"_a, "out"_a, "out_lo"_a, "row_begin"_a, "row_end"_a, "skipped"_a,
+          "skipped_axis"_a);
 }

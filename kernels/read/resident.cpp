@@ -112,21 +112,28 @@ size_t resident_cell(Span<std::int32_t> table, Span<Slot> slots, Span<const u8> 
     return resident.hits + 1;
 }
 
-// A tile of whole rows, from `start` to the next band's.
+// Rows from `start` to the next band's, of a tile of whole rows that lies at [lo, hi). It is empty if none
+// does.
 struct Band {
-    i64 start;
+    i64 start, lo, hi;
     Ref ref;
 };
 
-// Copies rows, in any order, from an array that is just these bands; the last only marks its end.
-// Returns the pool hits, or 0 if an index is out of range or a block must be read first.
+// Copies rows, in any order, from these bands, of which the last only marks the end, and lays `patches` over
+// them. Those are sorted by row and then by age, and `filter` has a bit set at each one's row, modulo its
+// size. The places of rows that no tile holds whole are added to `others`. Returns the pool hits plus one, or
+// 0 if an index is out of range or a block must be read first.
 size_t resident_rows(Span<std::int32_t> table, Span<Slot> slots, Span<const u8> arena, i64 now,
-                     Span<const Band> bands, Span<const i64> indices, Span<u8> out) try {
-    size_t n = indices.size;
-    require(n && bands.size >= 2 && out.size % n == 0, "lengths differ");
+                     Span<const Band> bands, Span<const u8> filter, Span<const Patch> patches,
+                     Span<const Ref> patch_pages, Span<const i64> indices, Span<u8> out,
+                     nb::list others) try {
+    require(
+        indices.size && bands.size >= 2 && out.size % indices.size == 0 && !(filter.size & (filter.size - 1)),
+        "lengths differ");
+    size_t row_bytes = out.size / indices.size;
     Resident resident({table, slots}, arena, now);
     struct Row {
-        size_t band, number;
+        size_t place, band, seat, number;
         Ref ref;
         Bytes block;
     };
@@ -134,20 +141,49 @@ size_t resident_rows(Span<std::int32_t> table, Span<Slot> slots, Span<const u8> 
         Tile tile;
         std::unique_ptr<DenseReader> reader;
     };
+    struct Copy {
+        u8* to;
+        Bytes from;
+    };
     // Each step depends on a cache miss of the one before, so each is taken for all rows at once.
-    std::vector<Row> rows(n);
-    std::vector<std::optional<Open>> tiles(std::min(bands.size, n));
-    std::vector<size_t> seat(n), owner(tiles.size());
-    for (size_t i = 0; i < n; ++i) {
-        if (indices[i] < bands[0].start || indices[i] >= bands[bands.size - 1].start) return 0;
+    std::vector<Row> rows;
+    std::vector<Copy> copies;
+    std::vector<std::optional<Open>> tiles(std::min(bands.size, indices.size));
+    std::vector<size_t> owner(tiles.size());
+    rows.reserve(indices.size);
+    for (size_t i = 0; i < indices.size; ++i) {
+        i64 index = indices[i];
+        if (index < bands[0].start || index >= bands[bands.size - 1].start) return 0;
         size_t band = 0;
         for (size_t left = bands.size - 1; left > 1; left -= left / 2)
-            band += bands[band + left / 2].start <= indices[i] ? left / 2 : 0;
+            band += bands[band + left / 2].start <= index ? left / 2 : 0;
+        if (bands[band].lo == bands[band].hi) {
+            others.append(i);
+            continue;
+        }
+        bool is_hidden = false;
+        if (filter.size && filter[index >> 3 & (filter.size - 1)] >> (index & 7) & 1) {
+            const Patch* patch = patches.data;
+            for (size_t left = patches.size; left > 1; left -= left / 2)
+                patch += patch[left / 2 - 1].row < index ? left / 2 : 0;
+            for (; patch < patches.end() && patch->row == index; ++patch) {
+                require(patch->page < patch_pages.size && fits(patch->offset, patch->size, row_bytes),
+                        "bad patch");
+                auto block = resident(patch_pages[patch->page]);
+                if (!block) return 0;
+                copies.push_back(
+                    {out.data + i * row_bytes + patch->offset, block->part(patch->start, patch->size)});
+                __builtin_prefetch(copies.back().from.data);
+                is_hidden |= patch->size == row_bytes;
+            }
+        }
+        if (is_hidden) continue;
         size_t at = band % tiles.size();
         while (owner[at] && owner[at] != band + 1) at = (at + 1) % tiles.size();
         owner[at] = band + 1;
-        rows[i].band = band, seat[i] = at;
+        rows.push_back({i, band, at, 0, {}, {}});
     }
+    size_t n = rows.size();
     std::vector<Bytes> headers(tiles.size());
     for (size_t at = 0; at < tiles.size(); ++at) {
         if (!owner[at]) continue;
@@ -157,19 +193,18 @@ size_t resident_rows(Span<std::int32_t> table, Span<Slot> slots, Span<const u8> 
         headers[at] = *block;
         __builtin_prefetch(block->data + ref.children * sizeof(Ref));
     }
-    size_t row_bytes = out.size / n;
     for (size_t at = 0; at < tiles.size(); ++at) {
         if (!owner[at]) continue;
         const Band* band = &bands[owner[at] - 1];
         Tile tile(band->ref, headers[at]);
-        if (tile.page_cols != tile.cols || tile.rows != band[1].start - band->start) return 0;
+        if (tile.page_cols != tile.cols || tile.rows != band->hi - band->lo) return 0;
         require(size_t(tile.cols) * tile.item == row_bytes, "a tile does not fit its array");
         tiles[at] = {tile, Readers<DenseReader>::of(tile)};
     }
-    for (size_t i = 0; i < n; ++i) {
-        const Tile& tile = tiles[seat[i]]->tile;
-        rows[i].number = u32(indices[i] - bands[rows[i].band].start) / tile.page_rows;
-        rows[i].ref = tile.page_ref(rows[i].number);
+    for (Row& row : rows) {
+        const Tile& tile = tiles[row.seat]->tile;
+        row.number = u32(indices[row.place] - bands[row.band].lo) / tile.page_rows;
+        row.ref = tile.page_ref(row.number);
     }
     for (const Row& row : rows) resident.expect(row.ref, false);
     for (const Row& row : rows) resident.expect(row.ref, true);
@@ -179,9 +214,9 @@ size_t resident_rows(Span<std::int32_t> table, Span<Slot> slots, Span<const u8> 
         row.block = *block;
     }
     auto visit = [&](size_t i, auto&& f) {
-        Open& open = *tiles[seat[i]];
+        Open& open = *tiles[rows[i].seat];
         Page page(open.tile, rows[i].number, rows[i].block);
-        f(*open.reader, page, indices[i] - bands[rows[i].band].start - page.row);
+        f(*open.reader, page, indices[rows[i].place] - bands[rows[i].band].lo - page.row);
     };
     constexpr size_t AHEAD = 4;
     for (size_t i = 0; i < n + AHEAD; ++i) {
@@ -190,10 +225,12 @@ size_t resident_rows(Span<std::int32_t> table, Span<Slot> slots, Span<const u8> 
         if (i >= AHEAD)
             visit(i - AHEAD, [&](DenseReader& reader, const Page& page, size_t row) {
                 reader.check(page);
-                reader.decode(page, row, 1, 0, page.cols, out.data + (i - AHEAD) * row_bytes, row_bytes);
+                reader.decode(page, row, 1, 0, page.cols, out.data + rows[i - AHEAD].place * row_bytes,
+                              row_bytes);
             });
     }
-    return resident.hits;
+    for (const Copy& copy : copies) std::memcpy(copy.to, copy.from.data, copy.from.size);
+    return resident.hits + 1;
 } catch (const Malformed&) {
     return 0;  // the general path reports it, with the file's name
 }
@@ -300,8 +337,8 @@ bool gather_reversed(Resident& resident, const Tile& tile, const Box& box, Selec
     return gather_resident(resident, tile, Box(bounds, s.rank), s, out);
 }
 
-// Copies a window from `parse_window` out of all the layers of an array, oldest first.
-// Returns the pool hits plus one, or 0 if a block must be read first.
+// Copies a window from `parse_window`, or any other outer selection, out of all the layers of an array,
+// oldest first. Returns the pool hits plus one, or 0 if a block must be read first.
 size_t resident_window(Span<std::int32_t> table, Span<Slot> slots, Span<const u8> arena, i64 now,
                        nb::tuple layers, bool reversed, nb::bytes fill, nb::bytes packed,
                        Span<u8> result) try {
@@ -338,8 +375,8 @@ KERNELS(m) {
     m.def("probe_key", probe_key, "point"_a, "space_tile"_a);
     m.def("resident_cell", resident_cell, "table"_a, "slots"_a, "arena"_a, "now"_a, "probes"_a,
           "space_tile"_a, "key"_a, "reversed"_a, "fill"_a, "value"_a);
-    m.def("resident_rows", resident_rows, "table"_a, "slots"_a, "arena"_a, "now"_a, "bands"_a, "indices"_a,
-          "out"_a);
+    m.def("resident_rows", resident_rows, "table"_a, "slots"_a, "arena"_a, "now"_a, "bands"_a, "filter"_a,
+          "patches"_a, "patch_pages"_a, "indices"_a, "out"_a, "others"_a);
     m.def("parse_window", parse_window, "key"_a.none(), "shape"_a, "integers"_a, "most"_a);
     m.def("resident_window", resident_window, "table"_a, "slots"_a, "arena"_a, "now"_a, "layers"_a,
           "reversed"_a, "fill"_a, "packed"_a, "result"_a);

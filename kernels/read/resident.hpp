@@ -39,6 +39,13 @@ public:
     }
 };
 
+// Newer values for `size` bytes of a row, from `offset` on. They lie at `start` in the block of a sparse
+// page. Mirrors PATCH in arraystore/read/patches.py.
+struct Patch {
+    i64 row;
+    u32 offset, size, page, start;
+};
+
 // These copy the cells that an outer selection takes from one tile. They return false if a page is not in
 // the pool. The first is in dense.cpp, and the second in sparse.cpp.
 bool gather_resident(Resident& resident, const Tile& tile, const Box& box, const Selection& s,

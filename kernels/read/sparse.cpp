@@ -1,39 +1,22 @@
 // Reading scattered cells: finding the pages a selection needs, and copying its cells out.
+#include "read/sparse.hpp"
 #include "read/resident.hpp"
-#include "tiles/sparse/search.hpp"
 
 namespace {
 
 constexpr size_t MAX_COLLECTED_BYTES = size_t(1) << 31;
 
-// Calls f(begin, end) for runs of the page's cells, and skips those that the first axis rules out where that
-// is cheap.
+// Calls f with the offset of every place that a cell has in the result, going by its first `axes`
+// coordinates. Lists may repeat an index.
 template <class F>
-void each_run(SparseReader& reader, const Box& box, const Axis& axis, F&& f) {
-    if (!reader.sorted) return f(size_t(0), reader.count);
-    Positions span = axis.within(box.lo[0], box.hi[0]);
-    if (!span.size()) return;
-    if (axis.consecutive() || size_t(span.size()) * 8 > reader.count) {
-        size_t begin = lower_cell(reader, 0, axis.at(span.begin), 0, reader.count);
-        return f(begin, lower_cell(reader, 0, axis.at(span.end - 1) + 1, begin, reader.count));
-    }
-    size_t end = 0;
-    for (i64 p = span.begin; p < span.end; ++p) {
-        size_t begin = lower_cell(reader, 0, axis.at(p), end, reader.count);
-        for (end = begin; end < reader.count && reader.coordinate(0, end) == axis.at(p);) ++end;
-        f(begin, end);
-    }
-}
-
-// Calls f with the offset of every place that a cell has in the result; lists may repeat an index.
-template <class F>
-void each_place(const Selection& s, const i64* coords, size_t pitch, size_t a, i64 offset, F&& f) {
-    for (; a < s.rank; ++a) {
+void each_place(const Selection& s, size_t axes, const i64* coords, size_t pitch, size_t a, i64 offset,
+                F&& f) {
+    for (; a < axes; ++a) {
         const Axis& axis = s.axes[a];
         i64 index = coords[a * pitch], p = axis.lower(index);
         if (p == axis.count || axis.at(p) != index) return;
         for (; axis.index && p + 1 < axis.count && axis.index[p + 1] == index; ++p)
-            each_place(s, coords, pitch, a + 1, offset + axis.out(p), f);
+            each_place(s, axes, coords, pitch, a + 1, offset + axis.out(p), f);
         offset += axis.out(p);
     }
     f(offset);
@@ -41,13 +24,22 @@ void each_place(const Selection& s, const i64* coords, size_t pitch, size_t a, i
 
 void paint_page(SparseReader& reader, const Box& box, const Selection& s, const Result& out) {
     with_item_size(out.item, [&](auto item) {
-        const Axis& first = s.axes[0];
+        const Axis &first = s.axes[0], &last = s.axes[s.rank - 1];
+        auto copy = [&](const i64* coords, size_t pitch, size_t count, const u8* values) {
+            if (count == 1)
+                return each_place(s, s.rank, coords, pitch, 0, 0,
+                                  [&](i64 offset) { std::memcpy(out.at(offset), values, item); });
+            i64 start = coords[(s.rank - 1) * pitch];
+            Positions span = last.within(start, i64(u64(start) + count));
+            if (!span.size()) return;
+            each_place(s, s.rank - 1, coords, pitch, 0, span.begin, [&](i64 offset) {
+                std::memcpy(out.at(offset, span.size()), values + (last.at(span.begin) - start) * item,
+                            span.size() * item);
+            });
+        };
         if (!s.points)
             return each_run(reader, box, first, [&](size_t begin, size_t end) {
-                each_cell(reader, begin, end, item, [&](const i64* coords, size_t pitch, const u8* value) {
-                    each_place(s, coords, pitch, 0, 0,
-                               [&](i64 offset) { std::memcpy(out.at(offset), value, item); });
-                });
+                each_line(reader, begin, end, s.rank, item, last.consecutive() && last.stride == 1, copy);
             });
         Positions span = first.within(box.lo[0], box.hi[0]);
         if (reader.sorted && size_t(span.size()) < reader.count) {
@@ -107,11 +99,6 @@ void paint(Held tiles, Held pages, Span<const Task> tasks, Span<const i64> packe
     Result out(result, item);
     each_page(tiles, pages, tasks, s.rank, item,
               [&](SparseReader& reader, const Box& box) { paint_page(reader, box, s, out); });
-}
-
-// Whether the selection has every index of the box on this axis.
-bool takes_all(const Axis& axis, i64 lo, i64 hi) {
-    return axis.consecutive() && axis.within(lo, hi).size() == hi - lo;
 }
 
 // An offset can pass the end of its page's box.

@@ -110,7 +110,7 @@ def _dense(
         places = dirty[start : start + step]
         decoded[places] = x.select(Outer([Picks(rows[places]), columns]), sweep)
     return (
-        [_hold(part.tiles, part.selection, held, sweep) for part in clean],
+        [part.cut(_hold(part.tiles, part.selection, held, sweep)) for part in clean],
         as_bytes(decoded),
         number_code(dtype),
     )

@@ -17,7 +17,7 @@ from arraystore.read.parts import Indices, Part, Sparse
 from arraystore.read.pieces import Needs, Piece
 from arraystore.read.snapshot import Snapshot
 from arraystore.read.sparse.entries import bands, entries
-from arraystore.read.sparse.rows import csr_rows
+from arraystore.read.sparse.rows import csr_rows, has_patched_rows
 from arraystore.read.sparse.shares import Share, count_entries, most_entries, shares
 from arraystore.storage.pool import Sweep
 
@@ -75,8 +75,7 @@ class StoredEntries(Feed):
         rows = selection.axes[0]
         if len(self.shape) != 2 or not isinstance(rows, Picks) or selection.shape[1] < self.shape[1]:
             return entries(self.stored, selection)
-        matrix = csr_rows(self.stored, rows.indices)
-        return Cells(np.array([rows.indices.repeat(np.diff(matrix.indptr)), matrix.indices]), matrix.data)
+        return self._of_rows(rows.indices, None)
 
     def rows(self, indices: np.ndarray) -> "sparray":
         return self.stored.rows(indices)
@@ -93,7 +92,17 @@ class StoredEntries(Feed):
         return share.cells(sweeps(self.stored))
 
     def _read_rows(self, region: Region, sweeps: Sweeps) -> Cells:
-        return ROWS.sort(entries(self.stored, region.selection(), sweeps(self.stored)))
+        x = self.stored
+        if (
+            x.shape[1:] == region.shape[1:] and len(x.shape) == 2 and has_patched_rows(x)
+        ):  # this spares a sort
+            return self._of_rows(region.ranges()[0], sweeps(x))
+        return ROWS.sort(entries(x, region.selection(), sweeps(x)))
+
+    def _of_rows(self, rows: Indices, sweep: Sweep | None) -> Cells:
+        matrix = csr_rows(self.stored, rows, sweep)
+        numbers = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
+        return Cells(np.array([numbers.repeat(np.diff(matrix.indptr)), matrix.indices]), matrix.data)
 
     def _one_fragment(self) -> bool:
         """Whether the shares follow one another in storage order, so that threads can decode them ahead."""

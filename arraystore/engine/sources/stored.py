@@ -18,7 +18,7 @@ from arraystore.read.parts import (
     Indices,
     Pages,
     Part,
-    SmallRows,
+    PatchedRows,
     Sparse,
     StoredRows,
     resolve,
@@ -42,6 +42,7 @@ from arraystore.tiles.tile import ValueFunction
 # These fix the order of additions, so they cannot follow the threads or the budget.
 LEAST_PIECE_BYTES = 1280 << 10  # raw. A smaller piece would cost more to hand to a thread than to work on
 _LEAST_PIECES = 8
+_MOST_PATCHED = 0.75  # of the rows of a piece that kernels take
 _KEPT_PIECES, _KEPT_BYTES = 1024, 32 << 20
 _AT_ONCE_BYTES = 512 << 10  # raw. The pool is locked during a kernel on such an array
 
@@ -91,7 +92,7 @@ class Stored(Source):
         if self.function is None or not self.encoded or not self.domain.size:
             return self.encoded
         corner = self.snapshot.layout.grid.space_tile((0,) * len(self.tile)).meet(self.domain)
-        return not has_planes(self.snapshot.schema) and bool(self._pages(corner, Needs(), None)[0])
+        return not has_planes(self.snapshot.schema) and bool(self._pages(corner, Needs(), None))
 
     @property
     def page(self) -> tuple[int, ...]:
@@ -138,42 +139,36 @@ class Stored(Source):
         if [piece[::2] for piece in cursor.pieces()] != [(self.domain, None)]:
             return False
         part = next(self.parts(self.domain, needs, None))
-        if isinstance(part, Pages) and isinstance(part.rows.indices, range):
-            return SmallRows(part.rows.tiles, part.rows.selection, part.rows.indices)
-        return True
+        return part.rows.small() if isinstance(part, Pages) else True
 
     def parts(self, region: Region, needs: Needs, sweep: Sweep | None) -> Iterator[Part]:
-        rows: Indices = region.ranges()[self.major]
-        if needs.encoded and (
-            not has_planes(self.snapshot.schema) or (needs.planes and self.function is None)
-        ):
-            pages, rows = self._pages(region, needs, sweep)
-            yield from pages
-        if len(rows):
-            yield from self.decoded(region, needs, sweep, rows)
+        has_kernel = not has_planes(self.snapshot.schema) or (needs.planes and self.function is None)
+        if needs.encoded and has_kernel and (pages := self._pages(region, needs, sweep)):
+            yield pages
+        else:
+            yield from self.decoded(region, needs, sweep, region.ranges()[self.major])
 
-    def _pages(self, region: Region, needs: Needs, sweep: Sweep | None) -> tuple[list[Pages], Indices]:
-        """The parts that stay encoded, and the other rows."""
+    def _pages(self, region: Region, needs: Needs, sweep: Sweep | None) -> Pages | None:
+        if (rows := self.snapshot.derived.get(region)) is None:
+            rows = self._resolved(region, needs, sweep)
+            self.snapshot.derive(region, rows or False, rows.nbytes if rows else 200)
+        if not rows:
+            return None
+        decode = partial(self.decoded, region, needs, sweep)
+        if self.function is None:
+            return Pages(rows, sweep, decode)
+        mapped = rows.mapped(self.snapshot.dtype, self.function, sweep)
+        return mapped and Pages(rows, sweep, decode, mapped)
+
+    def _resolved(self, region: Region, needs: Needs, sweep: Sweep | None) -> StoredRows | None:
+        """None if nearly all the rows have to be decoded anyway."""
         rows = region.ranges()[self.major]
-        clean, dirty = self._resolved(region, rows, sweep)
-        pages = [Pages(each, sweep, partial(self.decoded, region, needs, sweep)) for each in clean]
-        if (function := self.function) is not None:
-            pages = [
-                each._replace(mapped=each.rows.mapped(self.snapshot.dtype, function, sweep)) for each in pages
-            ]
-        is_usable = pages and (function is None or all(each.mapped for each in pages))
-        return (pages, dirty) if is_usable else ([], rows)
-
-    def _resolved(
-        self, region: Region, rows: Indices, sweep: Sweep | None
-    ) -> tuple[list[StoredRows], Indices]:
-        """The stored rows and the others. None are given as stored if most have to be decoded anyway."""
-        if (known := self.snapshot.derived.get(region)) is not None:
-            return known, range(0)
-        clean, dirty = resolve(self.snapshot, region, rows, sweep)
-        if clean and isinstance(clean[0].indices, range):
-            self.snapshot.derive(region, clean, 4096 + clean[0].tiles.table.nbytes)
-        return clean if 2 * len(dirty) <= len(rows) else [], dirty + rows[0]
+        stored, patched = resolve(self.snapshot, region, rows, sweep)
+        if len(patched) > _MOST_PATCHED * len(rows):
+            return None
+        if len(stored) == 1 and not len(patched):
+            return stored[0]
+        return PatchedRows(self.snapshot, region, stored, patched, needs.key)
 
     def decoded(self, whole: Region, needs: Needs, sweep: Sweep | None, rows: Indices) -> Iterator[Dense]:
         """Some ascending rows (columns, in column order) of a region."""

@@ -6,10 +6,10 @@ from contextlib import closing, suppress
 
 import numpy as np
 
-from arraystore.layouts.fragments.entries import merge_entries, needed_cells, tiles_of
+from arraystore.layouts.fragments.entries import merge_entries, needed_cells
 from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.fragments.merge import Merge, is_worth_a_tile
-from arraystore.layouts.listing import fewer_if_wide
+from arraystore.layouts.listing import fewer_if_wide, tiles_of
 from arraystore.layouts.protocol import (
     Blank,
     Entries,

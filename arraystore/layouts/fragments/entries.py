@@ -1,6 +1,6 @@
 """The fragments of a sparse array: cutting entries into tiles, and merging fragments without rewriting all."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.grid import Grid
-from arraystore.layouts.listing import windows
+from arraystore.layouts.listing import tiles_of, windows
 from arraystore.layouts.protocol import Layer, compose
 from arraystore.layouts.tiles import FILL_CELLS, SPARSE_CELLS, SparseTiles
 from arraystore.layouts.writer import TileWriter, sparse_capacity
@@ -18,26 +18,6 @@ from arraystore.runtime import budget
 from arraystore.runtime.errors import CorruptionError
 from arraystore.storage.pool import Sweep
 from indexes.rtree import Builder
-
-
-def tiles_of(batches: Iterable[Cells | None], capacity: int) -> Iterator[Cells]:
-    """Consecutive cells in runs of `capacity`. No run goes across a None."""
-    held: list[Cells] = []
-    count = 0
-    for batch in batches:
-        if batch is None:
-            yield from [Cells.join(held)] if held else []
-            held, count = [], 0
-            continue
-        start = 0
-        while start < len(batch):
-            stop = min(start + capacity - count, len(batch))
-            held.append(batch if stop - start == len(batch) else batch.part(start, stop))
-            count, start = count + stop - start, stop
-            if count == capacity:
-                yield Cells.join(held)
-                held, count = [], 0
-    yield from [Cells.join(held)] if held else []
 
 
 def needed_cells(index: Index, fragments: np.ndarray, cells: Cells) -> Cells:

@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.engine.fold import Each, Fold, Lane, Steps
@@ -118,7 +117,7 @@ class _Contraction(Fold[_Products, np.ndarray, np.ndarray]):
 
     def _by_kernel(self, part: Sparse, out: np.ndarray, start: int) -> None:
         arguments = self._number, self._axis, self._count, self._vectors, 0, out, start, *_EVERY_ROW
-        part.visit(lambda tiles, pages, tasks: kernels.multiply_sparse(tiles, pages, tasks, *arguments))
+        part.multiply(*arguments)
 
     def merge(self, total: np.ndarray, state: _Products) -> None:
         for found in state.found:
@@ -216,10 +215,10 @@ def _chain(
         start, stop = region.lo[0], min(region.hi[0], length)
         inner, partial = np.zeros((stop - start, count)), np.zeros(vectors.shape)
         right = number, 1, count, vectors, 0, inner, start, *_EVERY_ROW
-        part.visit(lambda tiles, pages, tasks: kernels.multiply_sparse(tiles, pages, tasks, *right))
+        part.multiply(*right)
         whole = start + (start in split), stop - (stop - 1 in split)
         left = number, 0, count, weighted(inner, slice(start, stop)), start, partial, 0, *whole
-        part.visit(lambda tiles, pages, tasks: kernels.multiply_sparse(tiles, pages, tasks, *left))
+        part.multiply(*left)
         return partial
 
     scratch = 8 * vectors.size + 12 * min(_PARTIAL_NUMBERS, length * count)

@@ -4,32 +4,43 @@ Invariants:
 1. Every entry is in exactly one share, and no share holds a zero.
 2. The division depends only on the version.
 3. A patched tile loses the cells that newer writes hold; it is never corrected by new minus old.
+
+Products skip the rows (columns, in column order) of a share that newer writes touch. What is left of those is encoded
+in memory, and kept in the pool's cache. Other kernels cannot skip, so for them that is all of a patched share.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.layouts.listing import fewer_if_wide, listed
-from arraystore.layouts.protocol import Layer
-from arraystore.layouts.tiles import DENSE_CELLS, FILL_CELLS, SPARSE_CELLS, DenseTiles, SparseTiles
-from arraystore.model.selection import Points, Region, Selection
+from arraystore.layouts.grid import Grid
+from arraystore.layouts.listing import fewer_if_wide, listed, tiles_of
+from arraystore.layouts.tiles import DENSE_CELLS, FILL_CELLS, SPARSE_CELLS, DenseTiles, SparseTiles, stacked
+from arraystore.model.selection import Outer, Picks, Region, Selection
 from arraystore.model.values import Cells
+from arraystore.read.patches import InMemory, touched
 from arraystore.read.pending import PendingLayer
+from arraystore.read.pieces import major_axis
+from arraystore.read.reader import CellReader
 from arraystore.read.snapshot import Snapshot
 from arraystore.read.sparse.entries import BAND_ENTRIES, bands
+from arraystore.runtime import allowances
+from arraystore.storage import caches
 from arraystore.storage.pool import Sweep
-from arraystore.storage.refs import REF
+from arraystore.tiles.registry import encode_sparse
 from arraystore.tiles.sparse import coo
+from arraystore.tiles.tile import Encoded
 
 Work = Callable[[tuple, tuple, np.ndarray], object]
 Patch = DenseTiles | SparseTiles | PendingLayer
 
 _LEAST_SHARE = 1 << 15
 _SHARES = 8  # at least so many, unless they would be small, so that the cores have even work
-_NO_ARENA = np.empty(0, np.uint8)
+_MOST_SKIPPED = 0.5  # of the lines of a share
+_NO_LINES = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,7 @@ class Share:
     count: int
     source: DenseTiles | SparseTiles | Cells
     newer: Sequence[Patch] = ()
+    reader: CellReader | None = None  # of stored tiles
 
     @staticmethod
     def of(cells: Cells) -> "Share":
@@ -48,24 +60,90 @@ class Share:
 
     def cells(self, sweep: Sweep | None) -> Cells:
         source = self.source
-        cells = source if isinstance(source, Cells) else Cells.join(list(listed(source, sweep)))
-        cells = cells.entries()
-        return cells.where(~_held(self.newer, cells.coords, cells.values, sweep)) if self.newer else cells
+        cells = (source if isinstance(source, Cells) else Cells.join(list(listed(source, sweep)))).entries()
+        if not self.newer:
+            return cells
+        if (hidden := caches.pool().recall(key := self._key("hidden"))) is None:
+            hidden = _hidden(self.newer, cells, sweep)
+            self._keep("hidden", key, hidden, hidden.nbytes)
+        return _without(cells, hidden)
 
     def visit(self, work: Work, sweep: Sweep | None) -> None:
         """Call `work` with a sparse kernel's leading arguments, a batch of pages at a time, in order."""
         source = self.source
-        if (
-            isinstance(source, SparseTiles)
-            and not source.table[:, FILL_CELLS].any()
-            and not self._patched(sweep)
-        ):
+        if not isinstance(source, SparseTiles):
+            if len(cells := self.cells(sweep)):
+                work(*self._in_memory(coo.encode(cells)))
+        elif source.table[:, FILL_CELLS].any() or len(self._touched(sweep)):
+            self._visit_rest(work, None, sweep)
+        else:
             source.visit(work, sweep)
-        elif len(cells := self.cells(sweep)):
-            _visit_in_memory(cells, self.region, work)
 
-    def _patched(self, sweep: Sweep | None) -> bool:
-        return any(len(cells) for layer in self.newer for cells in listed(layer, sweep))
+    def multiply(self, arguments: tuple, sweep: Sweep | None) -> None:
+        """Run `kernels.multiply_sparse`, given its arguments between the tasks and what to skip."""
+        source, axis = self.source, self._axis
+
+        def skipping(lines: np.ndarray) -> Work:
+            return lambda *batch: kernels.multiply_sparse(*batch, *arguments, lines, axis)  # type: ignore[call-arg]
+
+        if isinstance(source, SparseTiles) and self.newer and not source.table[:, FILL_CELLS].any():
+            lines = self._touched(sweep)
+            if 0 < len(lines) <= _MOST_SKIPPED * self.region.shape[axis]:
+                source.visit(skipping(lines), sweep)
+                return self._visit_rest(skipping(_NO_LINES), lines, sweep)
+        self.visit(skipping(_NO_LINES), sweep)
+
+    @property
+    def _axis(self) -> int:
+        return major_axis(self.reader) if self.reader else 0
+
+    def _touched(self, sweep: Sweep | None) -> np.ndarray:
+        """The ascending indices on the major axis at which newer writes have a cell in its region."""
+        if not self.newer:
+            return _NO_LINES
+        key = self._key("touched")
+        if (lines := caches.pool().recall(key)) is None:
+            lines = np.unique(
+                np.concatenate([touched(each, self._axis, sweep) for each in stacked(self.newer)])
+            )
+            self._keep("touched", key, lines, lines.nbytes)
+        return np.asarray(lines)
+
+    def _visit_rest(self, work: Work, lines: np.ndarray | None, sweep: Sweep | None) -> None:
+        """The entries in some lines, or in all, as tiles in memory. They are the same whether or not they are kept."""
+        kind = "all" if lines is None else "rest"
+        if (known := caches.pool().recall(key := self._key(kind))) is not None:
+            for tile in known:
+                work(*tile)
+            return
+        assert isinstance(self.source, SparseTiles)
+        axes: list[range | Picks] = list(self.region.ranges())
+        if lines is not None:
+            axes[self._axis] = Picks(lines)
+        schema, kept, nbytes = self.source.schema, [], 0
+        for cells in tiles_of(
+            self.source.over(Outer(axes), slice(None)).cells(sweep), fewer_if_wide(BAND_ENTRIES, schema)
+        ):
+            cells = cells.entries()
+            if len(cells := _without(cells, _hidden(self.newer, cells, sweep))):
+                kept.append(self._in_memory(encode_sparse(cells, schema.encoding, schema.bits)))
+                work(*kept[-1])
+                if (nbytes := nbytes + kept[-1].nbytes) > allowances.PATCHES() // 4:
+                    kept.clear()
+        if nbytes <= allowances.PATCHES() // 4:
+            self._keep(kind, key, kept, nbytes)
+
+    def _in_memory(self, tile: Encoded) -> InMemory:
+        return InMemory.of(tile, lambda tiles: kernels.locate_cells(tiles, self.region.selection().packed))
+
+    def _key(self, kind: str) -> Hashable:
+        if self.reader is None or isinstance(self.source, Cells):
+            return None
+        return self.reader.cache_key(kind, self.source.table[0].tobytes(), self.count)
+
+    def _keep(self, kind: str, key: Hashable, value: object, nbytes: int) -> None:
+        if key and self.reader and self.reader.admits(kind, key, nbytes):
+            caches.pool().remember(key, value, nbytes)
 
 
 def shares(snapshot: Snapshot, most: int = BAND_ENTRIES) -> Iterator[Share]:
@@ -115,7 +193,7 @@ def _patches(snapshot: Snapshot) -> list[Patch] | None:
 
 
 def _divided(snapshot: Snapshot, layers: list[Patch], most: int) -> Iterator[Share]:
-    rank = snapshot.schema.rank
+    rank, reader = snapshot.schema.rank, snapshot.detached()
     total = sum(int(layer.table[:, SPARSE_CELLS].sum()) for layer in layers if isinstance(layer, SparseTiles))
     most = fewer_if_wide(min(most, max(total // _SHARES, _LEAST_SHARE)), snapshot.schema)
     for depth, layer in enumerate(layers):
@@ -126,19 +204,17 @@ def _divided(snapshot: Snapshot, layers: list[Patch], most: int) -> Iterator[Sha
                 yield replace(share, newer=_meeting(newer, share.region.selection()))
             continue
         counts = (layer.table[:, DENSE_CELLS] + layer.table[:, SPARSE_CELLS]).tolist()
-        patches = [
-            _meeting(newer, Region.of_row(row, rank).selection()) if newer else [] for row in layer.table
-        ]
         encoded = isinstance(layer, SparseTiles) and not layer.table[:, FILL_CELLS].any()
         start, room = 0, most if encoded else min(most, BAND_ENTRIES)
         while start < len(counts):
             stop, count = start + 1, counts[start]
-            while (
-                stop < len(counts) and not (patches[start] or patches[stop]) and count + counts[stop] <= room
-            ):
+            while stop < len(counts) and count + counts[stop] <= room:
                 stop, count = stop + 1, count + counts[stop]
             region = Region.around(layer.table[start:stop], rank)
-            yield Share(region, count, layer.over(region.selection(), slice(start, stop)), patches[start])
+            selection = region.selection()
+            yield Share(
+                region, count, layer.over(selection, slice(start, stop)), _meeting(newer, selection), reader
+            )
             start = stop
 
 
@@ -152,25 +228,22 @@ def _meeting(layers: Sequence[Patch], selection: Selection) -> list[Patch]:
     return found
 
 
-def _held(layers: Sequence[Patch], coords: np.ndarray, like: np.ndarray, sweep: Sweep | None) -> np.ndarray:
-    """Which cells the layers hold: those where painting over two different backgrounds gives one result."""
-    if not len(like):
-        return np.zeros(0, bool)
-    met: Sequence[Layer] = _meeting(layers, Points(coords))
-    first, second = np.zeros(like.nbytes, np.uint8), np.ones(like.nbytes, np.uint8)
-    for layer in met:
-        layer.paint(first.view(like.dtype), sweep)
-        layer.paint(second.view(like.dtype), sweep)
-    return np.asarray(first[:: like.itemsize] == second[:: like.itemsize])
+def _hidden(layers: Sequence[Patch], cells: Cells, sweep: Sweep | None) -> np.ndarray:
+    """The positions of those cells that the layers hold too."""
+    found = [_NO_LINES]
+    if len(cells) and (met := _meeting(layers, (region := Region.of_cells(cells.coords)).selection())):
+        grid = Grid.of_cells(len(region.lo))
+        keys = grid.keys(cells.coords, region.hi)
+        order = keys.argsort(kind="stable")
+        keys = keys[order]
+        for newer in filter(len, chain.from_iterable(listed(layer, sweep) for layer in met)):
+            wanted = grid.keys(newer.coords, region.hi)
+            places = keys.searchsorted(wanted).clip(max=len(keys) - 1)
+            found.append(order[places[keys[places] == wanted]])
+    return np.concatenate(found)
 
 
-def _visit_in_memory(cells: Cells, region: Region, work: Work) -> None:
-    tile = coo.encode(cells)
-    pages = np.zeros(len(tile.bounds) - 1, REF)
-    pages["size"] = np.diff(tile.bounds)
-    block = b"".join([pages.tobytes(), tile.header.pack(), tile.shared])
-    ref = np.zeros(1, REF)
-    ref["size"], ref["children"] = len(block), len(pages)
-    tiles = (_NO_ARENA, block, np.zeros(1, np.int64), ref)
-    tasks = np.frombuffer(kernels.locate_cells(tiles, region.selection().packed)[1], np.int64).reshape(-1, 4)
-    work(tiles, (_NO_ARENA, tile.data, np.ascontiguousarray(tile.bounds[:-1]), pages), tasks)
+def _without(cells: Cells, positions: np.ndarray) -> Cells:
+    kept = np.ones(len(cells), bool)
+    kept[positions] = False
+    return cells.where(kept)

@@ -24,5 +24,7 @@ def product(tile, shape, axis, weights, rows=(0, 2**62)):
     """The tile summed along an axis, weighted by each column of `weights`."""
     out, count = np.zeros((shape[1 - axis], weights.shape[1])), weights.shape[1]
     batch = tile.batch(outer(*map(range, shape)))[:3]
-    kernels.multiply_sparse(*batch, number_code(tile.dtype), axis, count, weights, 0, out, 0, *rows)
+    kernels.multiply_sparse(
+        *batch, number_code(tile.dtype), axis, count, weights, 0, out, 0, *rows, np.arange(0), 0
+    )
     return out
