@@ -27,7 +27,7 @@ _FORMS: tuple[EncodingName, ...] = ("toc", "columns", "csr", "csr-vi", "plain")
 def _a9a(scale: float) -> np.ndarray:
     from sklearn.datasets import load_svmlight_file
 
-    path = datasets._path("MNIST").parents[1] / "libsvm" / "a9a.gz"
+    path = datasets.path_of("MNIST").parents[1] / "libsvm" / "a9a.gz"
     if not path.is_file():
         raise click.ClickException(
             f"cannot find {path}; set {datasets.VARIABLE} to the folder that holds libsvm/"
