@@ -63,7 +63,7 @@ nb::bytes gram(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> 
             tiles, bounds, pages, tasks, packed, Number(number), ~size_t(0), cols,
             [&](const Tile& tile, DenseReader& reader, size_t, std::span<const Rows> rows) {
                 if (tile.cols == cols && reader.gram(Number(number), rows, {result.data, cols, cols})) return;
-                if (tile.page_cols == cols && (reader.has_strips(Number(number)) || cols <= 16 * tile.item))
+                if (tile.page_cols == cols && (reader.strips(Number(number)) || cols <= 16 * tile.item))
                     return strips::gram(reader, Number(number), rows, {result.data, cols, cols});
                 for (const Rows& part : rows)
                     if (!part.page.col)

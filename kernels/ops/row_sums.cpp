@@ -60,8 +60,8 @@ void masked_sums(Held tiles, Span<const i64> bounds, Held pages, Span<const Task
     each_tiles_rows(tiles, bounds, pages, tasks, packed, Number(number), mask.size, result.size,
                     [&](const Tile& tile, DenseReader& reader, size_t col, std::span<const Rows> rows) {
                         double* out = result.data + col;
-                        if (reader.has_strips(Number(number)))
-                            return strips::masked_sums(reader, Number(number), rows, mask.data, out);
+                        if (StripReader* own = reader.strips(Number(number)))
+                            return strips::masked_sums(*own, rows, mask.data, out);
                         if (tile.encoding != PLAIN) {  // a product spares the decoding, but 0 * inf is NaN
                             weights.resize(mask.size), sums.assign(tile.cols, 0);
                             for (const Rows& some : rows)
@@ -152,7 +152,7 @@ bool chain(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> task
                     [&](const Tile& tile, DenseReader& reader, size_t, std::span<const Rows> rows) {
                         wanted.rows = rows;
                         if (!(whole = whole && tile.page_cols == cols)) return;
-                        if (reader.has_strips(wanted.number)) strips::chain(reader, wanted);
+                        if (StripReader* own = reader.strips(wanted.number)) strips::chain(*own, wanted);
                         else if (single) chain_in(in_singles, tile, reader, wanted);
                         else chain_in(in_doubles, tile, reader, wanted);
                     });

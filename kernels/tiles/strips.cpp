@@ -1,6 +1,8 @@
 // The operators on strips. Lanes and the order of additions follow only the pages and the selection.
 #include "tiles/strips.hpp"
 
+#include <numeric>
+
 #include "tiles/doubles.hpp"
 
 namespace {
@@ -19,17 +21,10 @@ struct Strip {
     size_t place(size_t i) const { return places ? places[i] : at + i; }
 
     // Copies its rows' entries of a vector, and pads them.
-    template <class T, class F>
-    [[gnu::always_inline]] void take(const T* __restrict vector, double* __restrict to, F&& convert) const {
-        if (places)
-            for (size_t i = 0; i < count; ++i) to[i] = convert(vector[places[i]]);
-        else
-            for (size_t i = 0; i < count; ++i) to[i] = convert(vector[at + i]);
-        for (size_t i = count; i < padded; ++i) to[i] = 0;
-    }
     template <class T>
-    [[gnu::always_inline]] void take(const T* vector, double* to) const {
-        take(vector, to, [](T value) { return double(value); });
+    [[gnu::always_inline]] void take(const T* __restrict vector, double* __restrict to) const {
+        for (size_t i = 0; i < count; ++i) to[i] = vector[place(i)];
+        for (size_t i = count; i < padded; ++i) to[i] = 0;
     }
 
     // to = strip @ v
@@ -45,9 +40,8 @@ struct Strip {
         }
     }
 
-    // Adds `term`(u, column j), over the rows, to the four partial sums of each column.
-    template <class Term>
-    [[gnu::always_inline]] void left(const double* u, double* partial, Term term) const {
+    // Adds u @ strip to four partial sums for each column.
+    [[gnu::always_inline]] void left(const double* u, double* partial) const {
         auto some = [&]<size_t N>(size_t j) {
             Four sums[N][2] = {};
             for (size_t i = 0; i < padded; i += 8)
@@ -56,7 +50,7 @@ struct Strip {
                     Four weights = four_at(u + i + 4 * k);
 #pragma GCC unroll 4
                     for (size_t c = 0; c < N; ++c)
-                        sums[c][k] += term(weights, four_at((*this)[j + c] + i + 4 * k));
+                        sums[c][k] += weights * four_at((*this)[j + c] + i + 4 * k);
                 }
 #pragma GCC unroll 4
             for (size_t c = 0; c < N; ++c)
@@ -67,22 +61,60 @@ struct Strip {
         if (j + 2 <= cols) some.template operator()<2>(j), j += 2;
         if (j < cols) some.template operator()<1>(j);
     }
-    [[gnu::always_inline]] void left(const double* u, double* partial) const {
-        left(u, partial, [](Four weights, Four values) { return weights * values; });
+};
+
+constexpr size_t NONE = ~size_t(0);
+
+size_t width_of(std::span<const Rows> rows) { return rows.empty() ? 1 : rows[0].page.cols; }
+
+// Cuts rows into windows. One may take in rows that were not selected, whose place is NONE.
+class Windows {
+    std::span<const Rows> rows;
+    size_t cols, height, done = 0;  // of the first of `rows`
+
+public:
+    Window window;
+    size_t at;  // the place of its first row, if it has no gaps
+    bool has_gaps;
+    size_t places[MOST_ROWS];
+
+    Windows(std::span<const Rows> rows, size_t height) : rows(rows), cols(width_of(rows)), height(height) {}
+
+    size_t place(size_t i) const { return i >= window.count ? NONE : has_gaps ? places[i] : at + i; }
+    size_t padded() const { return (window.count + 7) / 8 * 8; }
+    bool is_whole() const { return !has_gaps && window.count == padded(); }
+
+    bool next() {
+        if (rows.empty()) return false;
+        const Page& page = rows[0].page;
+        require(page.cols == cols, "a page cuts its rows");
+        size_t first = (rows[0].row + done) / 8 * 8, end = first, limit = first + height;
+        at = rows[0].at + done, has_gaps = false;
+        do {
+            size_t from = rows[0].row + done, to = std::min(rows[0].row + rows[0].count, limit);
+            if (from != first) {
+                if (!has_gaps) std::iota(places, places + (end - first), at);
+                has_gaps = true;
+                std::fill(places + (end - first), places + (from - first), NONE);
+                std::iota(places + (from - first), places + (to - first), rows[0].at + done);
+            }
+            end = to, done = to - rows[0].row;
+            if (done == rows[0].count) rows = rows.subspan(1), done = 0;
+        } while (!done && !rows.empty() && rows[0].page.row == page.row && rows[0].row >= end &&
+                 rows[0].row < limit);
+        window = {&page, first, end - first};
+        return true;
     }
 };
 
-// Cuts rows into strips. Rows that were not selected are decoded too, and the last ones then take their
-// place.
+// Decodes each window into a strip, whose last rows then fill its gaps.
 class Cutter {
     DenseReader& reader;
     Number number;
-    std::span<const Rows> rows;
-    bool is_turned;
-    size_t height, done = 0;  // of the first of `rows`
+    size_t height;
+    Windows windows;
     Doubles room;
     std::vector<u8> decoded;
-    size_t places[MOST_ROWS];
 
     void turn(const Page& page, size_t first, size_t count) {
         size_t cols = strip.cols, pitch = cols * size_of(number);
@@ -104,8 +136,7 @@ class Cutter {
     }
 
     void close_gaps() {
-        constexpr size_t NONE = ~size_t(0);
-        size_t count = strip.count;
+        size_t count = strip.count, *places = windows.places;
         for (size_t i = 0; i < count; ++i) {
             if (places[i] != NONE) continue;
             places[i] = places[--count];
@@ -119,51 +150,26 @@ public:
     Strip strip{};
 
     Cutter(DenseReader& reader, Number number, std::span<const Rows> rows, size_t least_rows = 2 * BLOCK)
-        : reader(reader), number(number), rows(rows), is_turned(!reader.has_strips(number)),
-          height(std::clamp(CACHED_CELLS / width(rows) / BLOCK * BLOCK, least_rows, MOST_ROWS)),
-          room((height + 8) * (width(rows) + 3)) {  // the Gram loop reads a few columns of zeros
-        strip.data = room.data, strip.pitch = height + 8, strip.cols = width(rows);
+        : reader(reader), number(number),
+          height(std::clamp(CACHED_CELLS / width_of(rows) / BLOCK * BLOCK, least_rows, MOST_ROWS)),
+          windows(rows, height),
+          room((height + 8) * (width_of(rows) + 3)) {  // the Gram loop reads a few columns of zeros
+        strip.data = room.data, strip.pitch = height + 8, strip.cols = width_of(rows);
     }
 
-    static size_t width(std::span<const Rows> rows) { return rows.empty() ? 1 : rows[0].page.cols; }
-
-    // Finds the next strip's rows. `wanted`(strip) sees their places, and may have them skipped undecoded.
-    template <class Wanted>
-    bool next(Wanted&& wanted) {
-        while (!rows.empty()) {
-            const Page& page = rows[0].page;
-            require(page.cols == strip.cols, "a page cuts its rows");
-            size_t start = rows[0].row + done, first = start / 8 * 8, end = start, limit = first + height;
-            strip.at = rows[0].at + done, strip.places = nullptr;
-            do {
-                size_t from = rows[0].row + done, to = std::min(rows[0].row + rows[0].count, limit);
-                if (from != first) {
-                    if (!strip.places)
-                        for (size_t i = first; i < end; ++i)
-                            places[i - first] = i < start ? ~size_t(0) : strip.at + (i - start);
-                    strip.places = places;
-                    std::fill(places + (end - first), places + (from - first), ~size_t(0));
-                    for (size_t i = from; i < to; ++i) places[i - first] = rows[0].at + (i - rows[0].row);
-                }
-                end = to, done = to - rows[0].row;
-                if (done == rows[0].count) rows = rows.subspan(1), done = 0;
-            } while (!done && !rows.empty() && rows[0].page.row == page.row && rows[0].row >= end &&
-                     rows[0].row < limit);
-            strip.count = end - first;
-            if (!strip.places && !wanted(strip)) continue;
-            if (is_turned) turn(page, first, strip.count);
-            else reader.strip(page, first, strip.count, {strip.data, strip.cols, strip.pitch});
-            if (strip.places) close_gaps();
-            strip.padded = (strip.count + BLOCK - 1) / BLOCK * BLOCK;
-            if (strip.count < strip.padded)
-                for (size_t j = 0; j < strip.cols; ++j)
-                    std::fill(strip[j] + strip.count, strip[j] + strip.padded, 0);
-            return true;
-        }
-        return false;
-    }
     bool next() {
-        return next([](const Strip&) { return true; });
+        if (!windows.next()) return false;
+        Window window = windows.window;
+        strip.count = window.count, strip.at = windows.at,
+        strip.places = windows.has_gaps ? windows.places : nullptr;
+        if (StripReader* own = reader.strips(number))
+            own->strip(window, {strip.data, strip.cols, strip.pitch});
+        else turn(*window.page, window.row, window.count);
+        if (strip.places) close_gaps();
+        strip.padded = (strip.count + BLOCK - 1) / BLOCK * BLOCK;
+        for (size_t j = 0; j < strip.cols && strip.count < strip.padded; ++j)
+            std::fill(strip[j] + strip.count, strip[j] + strip.padded, 0);
+        return true;
     }
 };
 
@@ -171,8 +177,49 @@ void add_partials(const double* partial, size_t cols, double* out) {
     for (size_t j = 0; j < cols; ++j) out[j] += sum_of(four_at(partial + 4 * j));
 }
 
+// Writes weight(place) for each row of the window, and which rows are its own.
+template <class Weight>
+void weigh(const Windows& windows, double* __restrict u, i64* __restrict kept, Weight weight) {
+    vectorized([=, &windows] {
+        size_t i = 0, at = windows.at, count = windows.window.count;
+        if (!windows.has_gaps)
+            for (; i < count; ++i) u[i] = weight(at + i), kept[i] = -1;
+        for (size_t padded = windows.padded(); i < padded; ++i) {
+            size_t place = windows.place(i);
+            u[i] = place == NONE ? 0 : weight(place), kept[i] = -i64(place != NONE);
+        }
+    });
+}
+
 template <class A>
-void multiply_by(DenseReader& reader, const Product& product, Vectors<const A> in) {
+void multiply_by_one(StripReader& reader, const Product& product, const A* in, double* out) {
+    Windows windows(product.rows, MOST_ROWS);
+    size_t cols = width_of(product.rows);
+    Doubles own(4 * cols), along(MOST_ROWS);
+    i64 kept[MOST_ROWS];
+    if (!product.left) std::copy_n(in, cols, own.data);
+    while (windows.next()) {
+        Window window = windows.window;
+        if (product.left) {
+            const double* u = along.data;
+            if (std::is_same_v<A, double> && windows.is_whole())
+                u = reinterpret_cast<const double*>(in) + windows.at;
+            else weigh(windows, along.data, kept, [in](size_t place) { return in[place]; });
+            reader.left(window, u, windows.is_whole() ? nullptr : kept, own.data);
+        } else if (windows.is_whole()) reader.right(window, own.data, out + windows.at);
+        else {
+            std::fill_n(along.data, windows.padded(), 0);
+            reader.right(window, own.data, along.data);
+            for (size_t i = 0; i < window.count; ++i)
+                if (size_t place = windows.place(i); place != NONE) out[place] += along[i];
+        }
+    }
+    if (product.left) add_partials(own.data, cols, out);
+}
+
+template <class A>
+void multiply_by(StripReader& reader, const Product& product, Vectors<const A> in) {
+    if (in.count == 1) return multiply_by_one(reader, product, in[0], product.out[0]);
     Cutter cutter(reader, product.number, product.rows);
     size_t cols = cutter.strip.cols;
     Doubles own(4 * cols * in.count), along(MOST_ROWS);
@@ -251,12 +298,14 @@ template <class Term>
 
 }  // namespace
 
-void strips::multiply(DenseReader& reader, const Product& product) {
-    if (product.twice.data) multiply_by(reader, product, product.twice);
-    else multiply_by(reader, product, product.single);
+bool StripReader::multiply(const Product& product) {
+    if (!strips(product.number)) return false;
+    if (product.twice.data) multiply_by(*this, product, product.twice);
+    else multiply_by(*this, product, product.single);
+    return true;
 }
 
-void strips::chain(DenseReader& reader, const Chain& chain) {
+void strips::chain(StripReader& reader, const Chain& chain) {
     Cutter cutter(reader, chain.number, chain.rows);
     size_t cols = cutter.strip.cols;
     Doubles partial(4 * cols * chain.out.count), along(2 * MOST_ROWS);
@@ -276,29 +325,38 @@ void strips::chain(DenseReader& reader, const Chain& chain) {
     for (size_t k = 0; k < chain.out.count; ++k) add_partials(&partial[4 * cols * k], cols, chain.out[k]);
 }
 
-void strips::masked_sums(DenseReader& reader, Number number, std::span<const Rows> rows, const u8* mask,
-                         double* out) {
-    Cutter cutter(reader, number, rows);
-    Doubles partial(4 * cutter.strip.cols), bits(MOST_ROWS);
-    auto keeps_any = [=](const Strip& strip) {
-        return std::any_of(mask + strip.at, mask + strip.at + strip.count, [](u8 kept) { return kept; });
-    };
-    while (cutter.next(keeps_any))
-        vectorized([=, strip = cutter.strip, partial = partial.data, bits = bits.data] {
-            strip.take(mask, bits, [](u8 kept) { return std::bit_cast<double>(-i64(kept != 0)); });
-            strip.left(bits, partial, [](Four kept, Four v) { return Four(FourWords(kept) & FourWords(v)); });
+void strips::masked_sums(StripReader& reader, std::span<const Rows> rows, const u8* mask, double* out) {
+    Windows windows(rows, MOST_ROWS);
+    Doubles partial(4 * width_of(rows)), ones(MOST_ROWS);
+    i64 kept[MOST_ROWS];
+    std::fill_n(ones.data, MOST_ROWS, 1);
+    while (windows.next()) {
+        i64 any = 0;
+        vectorized([&, mask] {
+            size_t i = 0, count = windows.window.count;
+            i64 found = 0;
+            if (const u8* own = mask + windows.at; !windows.has_gaps)
+                for (; i < count; ++i) found |= kept[i] = -i64(own[i] != 0);
+            for (size_t padded = windows.padded(); i < padded; ++i)
+                found |= kept[i] = -i64(windows.place(i) != NONE && mask[windows.place(i)]);
+            any = found;
         });
-    add_partials(partial.data, cutter.strip.cols, out);
+        if (any) reader.left(windows.window, ones.data, kept, partial.data);
+    }
+    add_partials(partial.data, width_of(rows), out);
 }
 
-void strips::extremes(DenseReader& reader, const Extremes& wanted) {
-    Cutter cutter(reader, wanted.number, wanted.rows);
+bool StripReader::extremes(const Extremes& wanted) {
+    if (!strips(wanted.number)) return false;
+    Cutter cutter(*this, wanted.number, wanted.rows);
     if (wanted.greatest) extremes_of<true>(cutter, wanted);
     else extremes_of<false>(cutter, wanted);
+    return true;
 }
 
-void strips::moments(DenseReader& reader, const Moments& wanted) {
-    Cutter cutter(reader, wanted.number, wanted.rows, MOST_ROWS / 2);
+bool StripReader::moments(const Moments& wanted) {
+    if (!strips(wanted.number)) return false;
+    Cutter cutter(*this, wanted.number, wanted.rows, MOST_ROWS / 2);
     while (cutter.next())
         vectorized([=, strip = cutter.strip] {
             for (size_t j = 0; wanted.of_columns && j < strip.cols; ++j) {
@@ -316,6 +374,7 @@ void strips::moments(DenseReader& reader, const Moments& wanted) {
                     wanted.take(strip.place(i + k), strip.cols, mean[k], squares[k]);
             }
         });
+    return true;
 }
 
 void strips::gram(DenseReader& reader, Number number, std::span<const Rows> rows, Vectors<double> out) {

@@ -4,6 +4,27 @@
 
 #include "tiles/tile.hpp"
 
+// Some rows of a page. `row` is a multiple of 8, and the loops round `count` up to one.
+struct Window {
+    const Page* page;
+    size_t row, count;
+};
+
+class StripReader : public DenseReader {
+public:
+    // Writes each column to a vector of `out`.
+    virtual void strip(Window, Vectors<double> out) = 0;
+    // A product with one vector costs less than storing the strip would. This adds window @ v to `out`.
+    virtual void right(Window, const double* v, double* out) = 0;
+    // Adds u @ window to four partial sums for each column. With `kept`, rows where it is 0 do not count,
+    // and it is -1 for the others.
+    virtual void left(Window, const double* u, const i64* kept, double* partial) = 0;
+
+    bool multiply(const Product&) final;
+    bool extremes(const Extremes&) final;
+    bool moments(const Moments&) final;
+};
+
 // `out` += x.T @ (weights * (x @ vectors)). There are no weights, one vector of them, or one for each vector.
 struct Chain {
     Number number;
@@ -14,12 +35,9 @@ struct Chain {
 
 namespace strips {
 
-void multiply(DenseReader&, const Product&);
-void chain(DenseReader&, const Chain&);
-void extremes(DenseReader&, const Extremes&);
-void moments(DenseReader&, const Moments&);
+void chain(StripReader&, const Chain&);
 // Adds the rows whose byte in `mask` is not zero to `out`. The others do not count, even if they hold NaN.
-void masked_sums(DenseReader&, Number, std::span<const Rows>, const u8* mask, double* out);
+void masked_sums(StripReader&, std::span<const Rows>, const u8* mask, double* out);
 // Also for encodings without strips, whose pages must hold whole rows: turning those costs little beside
 // this.
 void gram(DenseReader&, Number, std::span<const Rows>, Vectors<double> out);

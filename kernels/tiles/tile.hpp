@@ -139,6 +139,8 @@ struct Moments {
     }
 };
 
+class StripReader;
+
 class DenseReader {
 public:
     virtual ~DenseReader() = default;
@@ -159,11 +161,8 @@ public:
     virtual bool moments(const Moments&) { return false; }
     // Adds the rows' Gram matrix to `out`.
     virtual bool gram(Number, std::span<const Rows>, Vectors<double>) { return false; }
-    // Whether `strip` gives this tile's values, if they are such numbers. See ops/strips.hpp.
-    virtual bool has_strips(Number) const { return false; }
-    // Writes each column of some rows to a vector of `out`, as doubles. `row` is a multiple of 8, and
-    // the rows are rounded up to one.
-    virtual void strip(const Page&, size_t /*row*/, size_t /*rows*/, Vectors<double> /*out*/) {}
+    // This reader, if it can give the tile's values as strips, and they are such numbers.
+    virtual StripReader* strips(Number) { return nullptr; }
 };
 
 class SparseReader {

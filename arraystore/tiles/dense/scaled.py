@@ -15,7 +15,7 @@ _MAX_COLUMNS = 4096  # a page holds whole rows, and every read of a tile holds a
 _MAX_META_BYTES = 16 << 20
 _PAGE_BYTES = 64 << 10
 _STRIP_ROWS = 256  # kernels take a page in strips that divide this
-_LOOK_UP_NS = 0.2  # more than arithmetic takes
+_LOOK_UP_NS = 0.4  # more than arithmetic takes
 _DISK = 4.0  # the least worth of a byte on disk, in bytes of the pool
 _HEAD_BYTES, _COLUMN_BYTES = 8, 32  # of a meta. A column's record starts with its width
 

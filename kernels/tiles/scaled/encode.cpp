@@ -299,6 +299,10 @@ nb::object write_scaled(Span<const u8> matrix, size_t cols, int number, double d
     };
     if (!plan_columns()) return nb::none();
     store(meta.data(), head);
+    for (size_t j = 0; j < cols; ++j) {
+        Column c = load<Column>(&meta[sizeof(Head) + j * sizeof(Column)]);
+        meta.resize(std::max<size_t>(meta.size(), c.list + list_room(c) * sizeof(double)));
+    }
     auto pages = nb::steal(PyBytes_FromStringAndSize(nullptr, groups * head.group_bytes));
     if (!pages) throw nb::python_error();
     {

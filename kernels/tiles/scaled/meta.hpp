@@ -45,6 +45,12 @@ constexpr std::array<double, MAX_POWER + 1> TENS = [] {
     return tens;
 }();
 
+// The doubles that the meta must have from the start of a list. In the last form that is a power of two, so
+// masking a code is enough to keep a damaged one inside.
+inline u64 list_room(const Column& c) {
+    return c.form == Form::listed ? std::bit_ceil(u64(c.listed)) : c.listed;
+}
+
 inline size_t groups_of(size_t rows) { return (rows + GROUP_ROWS - 1) / GROUP_ROWS; }
 
 }  // namespace scaled

@@ -1,139 +1,12 @@
-// Reading scaled pages. Every value is worked out as a double, which holds it exactly.
-#include "tiles/doubles.hpp"
-#include "tiles/scaled/meta.hpp"
+// Reading scaled pages.
+#include <utility>
+
+#include "tiles/scaled/values.hpp"
 #include "tiles/strips.hpp"
 
 namespace {
 
 using namespace scaled;
-
-// Division by a constant with few bits is exactly fma(n, high, n * low): Brisebarre, Muller and Raina,
-// "Accelerating correctly rounded floating-point division when the divisor is known in advance".
-struct Inverse {
-    double high, low;
-};
-const std::array<Inverse, MAX_POWER + 1> INVERSES = [] {
-    std::array<Inverse, MAX_POWER + 1> inverses;
-    for (int k = 0; k <= MAX_POWER; ++k)
-        inverses[k] = {1 / TENS[k], std::fma(-TENS[k], 1 / TENS[k], 1) / TENS[k]};
-    return inverses;
-}();
-
-bool has_fma() {
-#ifdef __FP_FAST_FMA
-    return true;
-#else
-    return active_isa != Isa::portable;
-#endif
-}
-
-// Four codes, each laid in the mantissa of its lane of `OFFSETS`, which needs no conversion.
-template <class C>
-constexpr Four OFFSETS =
-    sizeof(C) == 1 ? Four{0x1p52, 0x1p44, 0x1p36, 0x1p28} : Four{0x1p52, 0x1p52, 0x1p52, 0x1p52};
-
-template <class C>
-[[gnu::always_inline]] inline Four offset_codes(const u8* at) {
-    if constexpr (sizeof(C) == 1) {
-        typedef u32 Halves __attribute__((vector_size(32)));
-        FourWords codes = FourWords(Halves{} + load<u32>(at)) & FourWords{0xff, 0xff00, 0xff0000, 0xff000000};
-        return Four(codes | FourWords(OFFSETS<C>));
-    } else {
-        constexpr size_t W = sizeof(C);
-        FourWords codes{load<C>(at), load<C>(at + W), load<C>(at + 2 * W), load<C>(at + 3 * W)};
-        return Four(codes | FourWords(OFFSETS<C>));
-    }
-}
-
-// One column of some groups.
-struct Codes {
-    Column column;
-    const u8 *list, *first;
-    size_t pitch, groups;
-
-    template <class F>
-    [[gnu::always_inline]] void each_four(size_t width, double* out, F&& values) const {
-        const u8* at = first;
-        for (double* end = out + groups * GROUP_ROWS; out < end; out += GROUP_ROWS, at += pitch)
-            put_four(out, values(at)), put_four(out + 4, values(at + 4 * width));
-    }
-    [[gnu::always_inline]] double listed(size_t code) const {
-        return load<double>(list + code * sizeof(double));
-    }
-
-    template <class C>
-    [[gnu::always_inline]] void look_up(double* out) const {
-        size_t last = column.listed - 1;
-        const u8* at = first;
-        for (double* end = out + groups * GROUP_ROWS; out < end; out += GROUP_ROWS, at += pitch)
-#pragma GCC unroll 8
-            for (size_t i = 0; i < GROUP_ROWS; ++i)
-                out[i] = listed(std::min<size_t>(load<C>(at + i * sizeof(C)), last));
-    }
-
-    // `value` of offset codes, or the list's. Its first entry is blended in, and the others are looked for.
-    template <class C, class F>
-    [[gnu::always_inline]] void with_list(double* out, F&& value) const {
-        if (!column.listed)
-            return each_four(sizeof(C), out, [&](const u8* at) { return value(offset_codes<C>(at)); });
-        Four commonest = four_of(listed(0)), limit = OFFSETS<C> + double(column.listed);
-        if (column.listed == 1)
-            return each_four(sizeof(C), out, [&](const u8* at) {
-                Four codes = offset_codes<C>(at);
-                return codes == OFFSETS<C> ? commonest : value(codes);
-            });
-        FourWords rare = {};
-        each_four(sizeof(C), out, [&](const u8* at) {
-            Four codes = offset_codes<C>(at);
-            rare |= (codes < limit) ^ (codes == OFFSETS<C>);
-            return codes == OFFSETS<C> ? commonest : value(codes);
-        });
-        if (!(rare[0] | rare[1] | rare[2] | rare[3])) return;
-        for (size_t g = 0; g < groups; ++g)
-            for (size_t i = 0; i < GROUP_ROWS; ++i)
-                if (C code = load<C>(first + g * pitch + i * sizeof(C)); u32(code - 1) < column.listed - 1)
-                    out[g * GROUP_ROWS + i] = listed(code);
-    }
-
-    template <class C>
-    [[gnu::always_inline]] void decimals(double* out, bool fused) const {
-        double base = column.base, step = column.step, ten = TENS[column.power];
-        auto [high, low] = INVERSES[column.power];
-        Four shift = base - OFFSETS<C>;
-        auto whole = [=](Four codes) { return (codes - OFFSETS<C>)*step + base; };
-        auto divided = [high = high, low = low](Four n) {
-            Four rest = n * low, quotient;
-            for (int l = 0; l < 4; ++l) quotient[l] = __builtin_fma(n[l], high, rest[l]);
-            return quotient;
-        };
-        if (column.form == Form::single || !fused) {
-            typedef float Floats __attribute__((vector_size(16)));
-            with_list<C>(out, [=, single = column.form == Form::single](Four codes) {
-                Four v = fused ? divided(whole(codes)) : whole(codes) / ten;
-                return single ? __builtin_convertvector(__builtin_convertvector(v, Floats), Four) : v;
-            });
-        } else if (step == 1 && !column.power) with_list<C>(out, [=](Four codes) { return codes + shift; });
-        else if (step == 1) with_list<C>(out, [=](Four codes) { return divided(codes + shift); });
-        else with_list<C>(out, [=](Four codes) { return divided(whole(codes)); });
-    }
-
-    [[gnu::always_inline]] void decode(double* out, bool fused) const {
-        if (column.form == Form::floats) {
-            if (column.width == 8) return each_four(8, out, [](const u8* at) { return four_at(at); });
-            return each_four(4, out, [](const u8* at) {
-                return Four{load<float>(at), load<float>(at + 4), load<float>(at + 8), load<float>(at + 12)};
-            });
-        }
-        if (column.form == Form::listed) {
-            if (column.width == 1) return look_up<u8>(out);
-            if (column.width == 2) return look_up<u16>(out);
-            return each_four(0, out, [v = four_of(listed(0))](const u8*) { return v; });
-        }
-        if (column.width == 1) decimals<u8>(out, fused);
-        else if (column.width == 2) decimals<u16>(out, fused);
-        else decimals<u32>(out, fused);
-    }
-};
 
 template <class T>
 [[gnu::always_inline]] inline T converted(double value) {
@@ -141,7 +14,7 @@ template <class T>
     else return T(std::bit_cast<u64>(value + ROUNDER) - std::bit_cast<u64>(ROUNDER));
 }
 
-class Scaled final : public DenseReader {
+class Scaled final : public StripReader {
     Bytes meta;
     Head head;
     const u8* columns;
@@ -160,7 +33,7 @@ class Scaled final : public DenseReader {
             require(c.form <= Form::listed && c.width <= 8 && WIDTHS[u8(c.form)] >> c.width & 1 &&
                         c.power <= MAX_POWER && (c.listed || c.form != Form::listed) &&
                         fits(c.offset, c.width * GROUP_ROWS, head.group_bytes) &&
-                        fits(c.list, c.listed * sizeof(double), meta.size),
+                        fits(c.list, list_room(c) * sizeof(double), meta.size),
                     "bad scaled column");
         }
         checked_from = from, checked_to = to;
@@ -171,25 +44,75 @@ class Scaled final : public DenseReader {
         const u8* at = group + c.offset + lane * c.width;
         if (c.form == Form::floats) return c.width == 8 ? load<double>(at) : load<float>(at);
         u32 code = c.width == 1 ? *at : c.width == 2 ? load<u16>(at) : c.width ? load<u32>(at) : 0;
-        if (c.form == Form::listed) code = std::min(code, c.listed - 1);
-        if (code < c.listed) return load<double>(meta.data + c.list + code * sizeof(double));
+        if (c.form == Form::listed) code &= list_room(c) - 1;
+        if (c.form == Form::listed || code < c.listed)
+            return load<double>(meta.data + c.list + code * sizeof(double));
         double found = code * c.step + c.base;
         if (c.power) found /= TENS[c.power];
         return c.form == Form::single ? float(found) : found;
     }
 
+    // Calls f(j, its codes) for `count` columns from `col`. Unusual ones are made plain in room(j).
     // With `ahead`, it also asks for as many bytes as it decodes, from there on.
-    void decode_columns(const u8* first, size_t groups, size_t col, Vectors<double> out,
-                        const u8* ahead) const {
+    template <class Room, class F>
+    void each_column(const u8* first, size_t groups, size_t col, size_t count, const u8* ahead, Room room,
+                     F f) const {
         vectorized([=, fused = has_fma(), columns = columns, meta = meta.data, pitch = head.group_bytes] {
-            for (size_t j = 0; j < out.count; ++j) {
+            for (size_t j = 0; j < count; ++j) {
                 Column c = load<Column>(columns + (col + j) * sizeof(Column));
                 if (ahead)
                     for (size_t at = c.offset * groups, end = at + c.width * GROUP_ROWS * groups; at < end;
                          at += 64)
                         __builtin_prefetch(ahead + at);
-                Codes{c, meta + c.list, first + c.offset, pitch, groups}.decode(out[j], fused);
+                Codes codes{c, meta + c.list, first + c.offset, pitch, groups, fused};
+                f(j, codes.is_usual() ? codes : codes.made_plain(room(j)));
             }
+        });
+    }
+
+    template <class F>
+    void each_column(Window window, F f) {
+        size_t groups = groups_of(window.count);
+        const u8* first = start_of(window);
+        require(groups * GROUP_ROWS <= COLUMNS * PITCH, "a window is too tall");
+        each_column(
+            first, groups, 0, window.page->cols, first + groups * head.group_bytes,
+            [at = scratch()](size_t) { return at; }, f);
+    }
+
+    void decode_columns(const u8* first, size_t groups, size_t col, Vectors<double> out,
+                        const u8* ahead) const {
+        auto keep = [out](size_t j, const Codes& codes) {
+            if (double* to = out[j]; codes.first != reinterpret_cast<const u8*>(to))
+                codes.each_group(
+                    [to](size_t i, Four a, Four b) { put_four(to + i, a), put_four(to + i + 4, b); });
+        };
+        each_column(first, groups, col, out.count, ahead, [out](size_t j) { return out[j]; }, keep);
+    }
+
+    const u8* start_of(Window window) {
+        check_columns(0, window.page->cols);
+        return window.page->bytes.data + window.row / GROUP_ROWS * head.group_bytes;
+    }
+
+    double* scratch() {
+        if (!room) room = std::make_unique<Doubles>(COLUMNS * PITCH);
+        return room->data;
+    }
+
+    template <bool MASKED>
+    void add_left(Window window, const double* u, const i64* kept, double* partial) {
+        each_column(window, [=](size_t j, const Codes& codes) {
+            Four p = {}, q = {}, r = {}, s = {};  // they take turns, so that no addition waits for the last
+            codes.each_group([&](size_t i, Four a, Four b) {
+                if (MASKED) {
+                    a = Four(FourWords(a) & FourWords(four_at(kept + i)));
+                    b = Four(FourWords(b) & FourWords(four_at(kept + i + 4)));
+                }
+                p = std::exchange(r, p + a * four_at(u + i)),
+                q = std::exchange(s, q + b * four_at(u + i + 4));
+            });
+            put_four(partial + 4 * j, four_at(partial + 4 * j) + ((p + q) + (r + s)));
         });
     }
 
@@ -204,7 +127,6 @@ class Scaled final : public DenseReader {
                           converted<T>(value(group(row + i), (row + i) % GROUP_ROWS, col + j)));
             return;
         }
-        if (!room) room = std::make_unique<Doubles>(COLUMNS * PITCH);
         size_t height = cols == 1 ? ROWS * COLUMNS / 2 : ROWS;
         for (size_t done = 0, n; done < rows; done += n) {
             size_t skipped = (row + done) % GROUP_ROWS;
@@ -213,7 +135,7 @@ class Scaled final : public DenseReader {
                      *ahead = 2 * cols > page.cols ? group(row + done + n) : nullptr;
             for (size_t from = 0; from < cols; from += COLUMNS) {
                 size_t width = std::min(cols - from, COLUMNS);
-                decode_columns(first, groups_of(skipped + n), col + from, {room->data, width, PITCH}, ahead);
+                decode_columns(first, groups_of(skipped + n), col + from, {scratch(), width, PITCH}, ahead);
                 vectorized([=, values = room->data + skipped, to = out + done * pitch + from * sizeof(T)] {
                     if (pitch == sizeof(T) && width == 1) {
                         for (size_t i = 0; i < n; ++i) store(to + i * sizeof(T), converted<T>(values[i]));
@@ -272,22 +194,26 @@ public:
         else decode_as<u16>(page, row, rows, col, cols, out, pitch);
     }
 
-    bool has_strips(Number number) const override { return number == head.number; }
+    StripReader* strips(Number number) override { return number == head.number ? this : nullptr; }
 
-    void strip(const Page& page, size_t row, size_t rows, Vectors<double> out) override {
-        check_columns(0, out.count);
-        const u8* first = page.bytes.data + row / GROUP_ROWS * head.group_bytes;
-        decode_columns(first, groups_of(rows), 0, out, first + groups_of(rows) * head.group_bytes);
+    void strip(Window window, Vectors<double> out) override {
+        const u8* first = start_of(window);
+        decode_columns(first, groups_of(window.count), 0, out,
+                       first + groups_of(window.count) * head.group_bytes);
     }
 
-    bool multiply(const Product& product) override {
-        return has_strips(product.number) && (strips::multiply(*this, product), true);
+    void right(Window window, const double* v, double* out) override {
+        each_column(window, [=](size_t j, const Codes& codes) {
+            codes.each_group([=, weight = v[j]](size_t i, Four a, Four b) {
+                put_four(out + i, four_at(out + i) + a * weight),
+                    put_four(out + i + 4, four_at(out + i + 4) + b * weight);
+            });
+        });
     }
-    bool extremes(const Extremes& wanted) override {
-        return has_strips(wanted.number) && (strips::extremes(*this, wanted), true);
-    }
-    bool moments(const Moments& wanted) override {
-        return has_strips(wanted.number) && (strips::moments(*this, wanted), true);
+
+    void left(Window window, const double* u, const i64* kept, double* partial) override {
+        if (kept) add_left<true>(window, u, kept, partial);
+        else add_left<false>(window, u, kept, partial);
     }
 };
 
