@@ -10,6 +10,7 @@ namespace {
 constexpr size_t BLOCK =
     32;  // rows that the loops take at once. A strip is padded with zeros to whole blocks
 constexpr size_t MOST_ROWS = 256, CACHED_CELLS = 3072;
+constexpr size_t TALL_ROWS = 512, CACHED_BYTES = 12 << 10;
 
 // Row i of `count` belongs at place(i) of the vectors along the rows.
 struct Strip {
@@ -67,6 +68,12 @@ constexpr size_t NONE = ~size_t(0);
 
 size_t width_of(std::span<const Rows> rows) { return rows.empty() ? 1 : rows[0].page.cols; }
 
+// Of a window that is never stored: its codes must stay in the first-level cache while each column is taken.
+size_t tall(std::span<const Rows> rows) {
+    size_t row_bytes = rows.empty() ? 1 : rows[0].page.bytes.size / rows[0].page.rows + 1;
+    return std::clamp<size_t>(std::bit_floor(CACHED_BYTES / row_bytes), 2 * BLOCK, TALL_ROWS);
+}
+
 // Cuts rows into windows. One may take in rows that were not selected, whose place is NONE.
 class Windows {
     std::span<const Rows> rows;
@@ -76,7 +83,7 @@ public:
     Window window;
     size_t at;  // the place of its first row, if it has no gaps
     bool has_gaps;
-    size_t places[MOST_ROWS];
+    size_t places[TALL_ROWS];
 
     Windows(std::span<const Rows> rows, size_t height) : rows(rows), cols(width_of(rows)), height(height) {}
 
@@ -148,6 +155,7 @@ class Cutter {
 
 public:
     Strip strip{};
+    std::vector<double> factors;
 
     Cutter(DenseReader& reader, Number number, std::span<const Rows> rows, size_t least_rows = 2 * BLOCK)
         : reader(reader), number(number),
@@ -155,15 +163,19 @@ public:
           windows(rows, height),
           room((height + 8) * (width_of(rows) + 3)) {  // the Gram loop reads a few columns of zeros
         strip.data = room.data, strip.pitch = height + 8, strip.cols = width_of(rows);
+        factors.assign(strip.cols, 1);
     }
 
-    bool next() {
+    // For operators that are linear in each column, which then apply `factors` themselves.
+    bool next_factored() { return next(factors.data()); }
+
+    bool next(double* factors = nullptr) {
         if (!windows.next()) return false;
         Window window = windows.window;
         strip.count = window.count, strip.at = windows.at,
         strip.places = windows.has_gaps ? windows.places : nullptr;
         if (StripReader* own = reader.strips(number))
-            own->strip(window, {strip.data, strip.cols, strip.pitch});
+            own->strip(window, {strip.data, strip.cols, strip.pitch}, factors);
         else turn(*window.page, window.row, window.count);
         if (strip.places) close_gaps();
         strip.padded = (strip.count + BLOCK - 1) / BLOCK * BLOCK;
@@ -173,13 +185,13 @@ public:
     }
 };
 
-void add_partials(const double* partial, size_t cols, double* out) {
-    for (size_t j = 0; j < cols; ++j) out[j] += sum_of(four_at(partial + 4 * j));
+void add_partials(const double* partial, size_t cols, double* out, const double* factors = nullptr) {
+    for (size_t j = 0; j < cols; ++j) out[j] += sum_of(four_at(partial + 4 * j)) * (factors ? factors[j] : 1);
 }
 
 // Writes weight(place) for each row of the window, and which rows are its own.
 template <class Weight>
-void weigh(const Windows& windows, double* __restrict u, i64* __restrict kept, Weight weight) {
+void weigh(const Windows& windows, double* u, i64* __restrict kept, Weight weight) {
     vectorized([=, &windows] {
         size_t i = 0, at = windows.at, count = windows.window.count;
         if (!windows.has_gaps)
@@ -193,10 +205,10 @@ void weigh(const Windows& windows, double* __restrict u, i64* __restrict kept, W
 
 template <class A>
 void multiply_by_one(StripReader& reader, const Product& product, const A* in, double* out) {
-    Windows windows(product.rows, MOST_ROWS);
+    Windows windows(product.rows, tall(product.rows));
     size_t cols = width_of(product.rows);
-    Doubles own(4 * cols), along(MOST_ROWS);
-    i64 kept[MOST_ROWS];
+    Doubles own(4 * cols), along(TALL_ROWS);
+    i64 kept[TALL_ROWS];
     if (!product.left) std::copy_n(in, cols, own.data);
     while (windows.next()) {
         Window window = windows.window;
@@ -307,29 +319,32 @@ bool StripReader::multiply(const Product& product) {
 
 void strips::chain(StripReader& reader, const Chain& chain) {
     Cutter cutter(reader, chain.number, chain.rows);
-    size_t cols = cutter.strip.cols;
-    Doubles partial(4 * cols * chain.out.count), along(2 * MOST_ROWS);
-    while (cutter.next())
-        vectorized([&, strip = cutter.strip, inner = along.data, weights = along.data + MOST_ROWS] {
-            for (size_t k = 0; k < chain.out.count; ++k) {
-                strip.right(chain.vectors[k], inner);
-                if (chain.weights.count) {
-                    if (k < chain.weights.count) strip.take(chain.weights[k], weights);
-                    for (size_t i = 0; i < strip.padded; i += 4)
-                        put_four(inner + i, four_at(inner + i) * four_at(weights + i));
-                }
+    size_t cols = cutter.strip.cols, count = chain.out.count;
+    Doubles partial(4 * cols * count), along(2 * MOST_ROWS), vectors(cols * count);
+    for (bool is_first = true; cutter.next_factored(); is_first = false) {
+        for (size_t at = 0; is_first && at < cols * count; ++at)
+            vectors[at] = chain.vectors[at / cols][at % cols] * cutter.factors[at % cols];
+        vectorized([=, strip = cutter.strip, inner = along.data, weights = along.data + MOST_ROWS,
+                    given = chain.weights, vectors = vectors.data, partial = partial.data] {
+            for (size_t k = 0; k < count; ++k) {
+                strip.right(vectors + k * cols, inner);
+                if (k < given.count) strip.take(given[k], weights);
+                for (size_t i = 0; given.count && i < strip.padded; i += 4)
+                    put_four(inner + i, four_at(inner + i) * four_at(weights + i));
                 std::fill(inner + strip.count, inner + strip.padded, 0);  // 0 * inf would be NaN
-                strip.left(inner, &partial[4 * cols * k]);
+                strip.left(inner, partial + 4 * cols * k);
             }
         });
-    for (size_t k = 0; k < chain.out.count; ++k) add_partials(&partial[4 * cols * k], cols, chain.out[k]);
+    }
+    for (size_t k = 0; k < count; ++k)
+        add_partials(&partial[4 * cols * k], cols, chain.out[k], cutter.factors.data());
 }
 
 void strips::masked_sums(StripReader& reader, std::span<const Rows> rows, const u8* mask, double* out) {
-    Windows windows(rows, MOST_ROWS);
-    Doubles partial(4 * width_of(rows)), ones(MOST_ROWS);
-    i64 kept[MOST_ROWS];
-    std::fill_n(ones.data, MOST_ROWS, 1);
+    Windows windows(rows, tall(rows));
+    Doubles partial(4 * width_of(rows)), ones(TALL_ROWS);
+    i64 kept[TALL_ROWS];
+    std::fill_n(ones.data, TALL_ROWS, 1);
     while (windows.next()) {
         i64 any = 0;
         vectorized([&, mask] {
@@ -382,7 +397,7 @@ void strips::gram(DenseReader& reader, Number number, std::span<const Rows> rows
     Cutter cutter(reader, number, rows, MOST_ROWS);
     size_t cols = cutter.strip.cols, side = cols + 3;
     Doubles upper(side * side);
-    while (cutter.next())
+    while (cutter.next_factored())
         vectorized([=, strip = cutter.strip, upper = upper.data] {
             for (size_t a = 0; a < cols; a += 3)
                 for (size_t b = a; b < cols; b += 4) {
@@ -406,5 +421,7 @@ void strips::gram(DenseReader& reader, Number number, std::span<const Rows> rows
                 }
         });
     for (size_t a = 0; a < cols && !rows.empty(); ++a)
-        for (size_t b = 0; b < cols; ++b) out[a][b] += upper[std::min(a, b) * side + std::max(a, b)];
+        for (size_t b = 0; b < cols; ++b)
+            out[a][b] +=
+                upper[std::min(a, b) * side + std::max(a, b)] * (cutter.factors[a] * cutter.factors[b]);
 }

@@ -12,8 +12,9 @@ struct Window {
 
 class StripReader : public DenseReader {
 public:
-    // Writes each column to a vector of `out`.
-    virtual void strip(Window, Vectors<double> out) = 0;
+    // Writes each column to a vector of `out`. Given `factors`, it may leave out a factor of each column,
+    // which is the same for every window, and writes those there.
+    virtual void strip(Window, Vectors<double> out, double* factors) = 0;
     // A product with one vector costs less than storing the strip would. This adds window @ v to `out`.
     virtual void right(Window, const double* v, double* out) = 0;
     // Adds u @ window to four partial sums for each column. With `kept`, rows where it is 0 do not count,

@@ -1,6 +1,4 @@
 // Reading scaled pages.
-#include <utility>
-
 #include "tiles/scaled/values.hpp"
 #include "tiles/strips.hpp"
 
@@ -20,6 +18,10 @@ class Scaled final : public StripReader {
     const u8* columns;
     size_t checked_from = 0, checked_to = 0;  // a read of one cell checks one column
     std::unique_ptr<Doubles> room;
+    struct Recipes {
+        size_t col = 0;
+        std::vector<Recipe> all;
+    } kept_recipes[2];
 
     static constexpr size_t ROWS = 64, COLUMNS = 32, PITCH = ROWS + 8;  // that are turned into rows at once
 
@@ -52,46 +54,51 @@ class Scaled final : public StripReader {
         return c.form == Form::single ? float(found) : found;
     }
 
-    // Calls f(j, its codes) for `count` columns from `col`. Unusual ones are made plain in room(j).
-    // With `ahead`, it also asks for as many bytes as it decodes, from there on.
-    template <class Room, class F>
-    void each_column(const u8* first, size_t groups, size_t col, size_t count, const u8* ahead, Room room,
+    const Recipe* recipes(bool for_product, size_t col, size_t count) {
+        Recipes& own = kept_recipes[for_product];
+        if (col < own.col || col + count > own.col + own.all.size()) {
+            check_columns(col, col + count);
+            own.col = col, own.all.clear();
+            for (size_t j = col; j < col + count; ++j)
+                own.all.emplace_back(column(j), meta.data, for_product);
+        }
+        return own.all.data() + (col - own.col);
+    }
+
+    // Calls f(j, its codes) for `count` columns. With `ahead`, it asks for as many bytes from there on.
+    template <class F>
+    void each_column(const u8* first, size_t groups, const Recipe* recipes, size_t count, const u8* ahead,
                      F f) const {
-        vectorized([=, fused = has_fma(), columns = columns, meta = meta.data, pitch = head.group_bytes] {
+        vectorized([=, meta = meta.data, pitch = head.group_bytes] {
             for (size_t j = 0; j < count; ++j) {
-                Column c = load<Column>(columns + (col + j) * sizeof(Column));
+                const Column& c = recipes[j].column;
                 if (ahead)
                     for (size_t at = c.offset * groups, end = at + c.width * GROUP_ROWS * groups; at < end;
                          at += 64)
                         __builtin_prefetch(ahead + at);
-                Codes codes{c, meta + c.list, first + c.offset, pitch, groups, fused};
-                f(j, codes.is_usual() ? codes : codes.made_plain(room(j)));
+                f(j, Codes{recipes[j], meta, first + c.offset, pitch, groups});
             }
         });
     }
 
     template <class F>
     void each_column(Window window, F f) {
-        size_t groups = groups_of(window.count);
-        const u8* first = start_of(window);
+        size_t groups = groups_of(window.count), cols = window.page->cols;
+        const u8 *first = start_of(window), *ahead = first + groups * head.group_bytes;
         require(groups * GROUP_ROWS <= COLUMNS * PITCH, "a window is too tall");
-        each_column(
-            first, groups, 0, window.page->cols, first + groups * head.group_bytes,
-            [at = scratch()](size_t) { return at; }, f);
+        each_column(first, groups, recipes(true, 0, cols), cols, ahead, f);
     }
 
-    void decode_columns(const u8* first, size_t groups, size_t col, Vectors<double> out,
+    void decode_columns(const u8* first, size_t groups, const Recipe* recipes, Vectors<double> out,
                         const u8* ahead) const {
-        auto keep = [out](size_t j, const Codes& codes) {
-            if (double* to = out[j]; codes.first != reinterpret_cast<const u8*>(to))
-                codes.each_group(
-                    [to](size_t i, Four a, Four b) { put_four(to + i, a), put_four(to + i + 4, b); });
-        };
-        each_column(first, groups, col, out.count, ahead, [out](size_t j) { return out[j]; }, keep);
+        each_column(first, groups, recipes, out.count, ahead, [out](size_t j, const Codes& codes) {
+            double* to = out[j];
+            codes.each_group<false>(
+                to, [to](size_t i, Four a, Four b, int) { put_four(to + i, a), put_four(to + i + 4, b); });
+        });
     }
 
     const u8* start_of(Window window) {
-        check_columns(0, window.page->cols);
         return window.page->bytes.data + window.row / GROUP_ROWS * head.group_bytes;
     }
 
@@ -102,17 +109,17 @@ class Scaled final : public StripReader {
 
     template <bool MASKED>
     void add_left(Window window, const double* u, const i64* kept, double* partial) {
-        each_column(window, [=](size_t j, const Codes& codes) {
-            Four p = {}, q = {}, r = {}, s = {};  // they take turns, so that no addition waits for the last
-            codes.each_group([&](size_t i, Four a, Four b) {
+        each_column(window, [=, room = scratch()](size_t j, const Codes& codes) {
+            Four sums[2][2] = {};
+            codes.each_group<true>(room, [=, &sums](size_t i, Four a, Four b, int turn) {
                 if (MASKED) {
                     a = Four(FourWords(a) & FourWords(four_at(kept + i)));
                     b = Four(FourWords(b) & FourWords(four_at(kept + i + 4)));
                 }
-                p = std::exchange(r, p + a * four_at(u + i)),
-                q = std::exchange(s, q + b * four_at(u + i + 4));
+                sums[turn][0] += a * four_at(u + i), sums[turn][1] += b * four_at(u + i + 4);
             });
-            put_four(partial + 4 * j, four_at(partial + 4 * j) + ((p + q) + (r + s)));
+            Four all = (sums[0][0] + sums[0][1]) + (sums[1][0] + sums[1][1]);
+            put_four(partial + 4 * j, four_at(partial + 4 * j) + all * codes.recipe.factor);
         });
     }
 
@@ -127,6 +134,7 @@ class Scaled final : public StripReader {
                           converted<T>(value(group(row + i), (row + i) % GROUP_ROWS, col + j)));
             return;
         }
+        const Recipe* own = recipes(false, col, cols);
         size_t height = cols == 1 ? ROWS * COLUMNS / 2 : ROWS;
         for (size_t done = 0, n; done < rows; done += n) {
             size_t skipped = (row + done) % GROUP_ROWS;
@@ -135,7 +143,7 @@ class Scaled final : public StripReader {
                      *ahead = 2 * cols > page.cols ? group(row + done + n) : nullptr;
             for (size_t from = 0; from < cols; from += COLUMNS) {
                 size_t width = std::min(cols - from, COLUMNS);
-                decode_columns(first, groups_of(skipped + n), col + from, {scratch(), width, PITCH}, ahead);
+                decode_columns(first, groups_of(skipped + n), own + from, {scratch(), width, PITCH}, ahead);
                 vectorized([=, values = room->data + skipped, to = out + done * pitch + from * sizeof(T)] {
                     if (pitch == sizeof(T) && width == 1) {
                         for (size_t i = 0; i < n; ++i) store(to + i * sizeof(T), converted<T>(values[i]));
@@ -196,18 +204,21 @@ public:
 
     StripReader* strips(Number number) override { return number == head.number ? this : nullptr; }
 
-    void strip(Window window, Vectors<double> out) override {
+    void strip(Window window, Vectors<double> out, double* factors) override {
+        const Recipe* own = recipes(factors, 0, out.count);
+        for (size_t j = 0; factors && j < out.count; ++j) factors[j] = own[j].factor;
         const u8* first = start_of(window);
-        decode_columns(first, groups_of(window.count), 0, out,
+        decode_columns(first, groups_of(window.count), own, out,
                        first + groups_of(window.count) * head.group_bytes);
     }
 
     void right(Window window, const double* v, double* out) override {
-        each_column(window, [=](size_t j, const Codes& codes) {
-            codes.each_group([=, weight = v[j]](size_t i, Four a, Four b) {
-                put_four(out + i, four_at(out + i) + a * weight),
-                    put_four(out + i + 4, four_at(out + i + 4) + b * weight);
-            });
+        each_column(window, [=, room = scratch()](size_t j, const Codes& codes) {
+            codes.each_group<true>(room,
+                                   [=, weight = v[j] * codes.recipe.factor](size_t i, Four a, Four b, int) {
+                                       put_four(out + i, four_at(out + i) + a * weight),
+                                           put_four(out + i + 4, four_at(out + i + 4) + b * weight);
+                                   });
         });
     }
 

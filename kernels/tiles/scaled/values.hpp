@@ -26,80 +26,110 @@ inline bool has_fma() {
 #endif
 }
 
-// Four codes, each laid in the mantissa of its lane of `OFFSETS`, which needs no conversion.
+// Four codes, each laid in the mantissa of its lane of `offsets`, which needs no conversion. With these
+// offsets a code's unit is 1, and with a power of two times them it is that power.
 template <class C>
 constexpr Four OFFSETS =
     sizeof(C) == 1 ? Four{0x1p52, 0x1p44, 0x1p36, 0x1p28} : Four{0x1p52, 0x1p52, 0x1p52, 0x1p52};
 
 template <class C>
-[[gnu::always_inline]] inline Four offset_codes(const u8* at) {
+[[gnu::always_inline]] inline Four offset_codes(const u8* at, Four offsets) {
     if constexpr (sizeof(C) == 1) {
         typedef u32 Halves __attribute__((vector_size(32)));
         FourWords codes = FourWords(Halves{} + load<u32>(at)) & FourWords{0xff, 0xff00, 0xff0000, 0xff000000};
-        return Four(codes | FourWords(OFFSETS<C>));
+        return Four(codes | FourWords(offsets));
     } else {
         constexpr size_t W = sizeof(C);
         FourWords codes{load<C>(at), load<C>(at + W), load<C>(at + 2 * W), load<C>(at + 3 * W)};
-        return Four(codes | FourWords(OFFSETS<C>));
+        return Four(codes | FourWords(offsets));
     }
 }
 
+// How a column is decoded. Each value is `factor` times what the loop gives.
+//
+// A product spares the division by a power of ten, by moving it into the factor. A power of two stays with
+// the values, so the factor is near 1 and nothing overflows that would not anyway. Integers stay exact.
+struct Recipe {
+    enum Kind : u8 { shifted, stepped, divided, unusual, listed, floats };
+    Kind kind;
+    Column column;
+    double unit = 1, factor = 1;
+    double base, step;  // in that unit
+
+    Recipe(const Column& c, const u8* meta, bool for_product) : column(c), base(c.base), step(c.step) {
+        bool is_plain = c.form == Form::decimal && c.listed <= 1;
+        if (c.form >= Form::floats) kind = c.form == Form::floats ? floats : listed;
+        else if (is_plain && !c.power) kind = step == 1 ? shifted : stepped;
+        else kind = is_plain && has_fma() ? divided : unusual;
+        if (!for_product || !is_plain || kind == shifted ||
+            (c.listed && std::isfinite(load<double>(meta + c.list))))
+            return;
+        bool is_multiple = std::fmod(base, step) == 0;
+        double scale = (is_multiple ? step : 1) / TENS[c.power];
+        unit = std::bit_cast<double>(std::bit_cast<u64>(scale) & u64(0x7ff) << 52), factor = scale / unit;
+        kind = is_multiple ? shifted : stepped;
+        base = (is_multiple ? base / step : base) * unit;
+    }
+};
+
 // One column of some groups.
 struct Codes {
-    Column column;
-    const u8 *list, *first;
+    const Recipe& recipe;
+    const u8 *meta, *first;
     size_t pitch, groups;
-    bool fused;
 
-    // Calls f(i, the values of rows i to i + 3, those of the next four) for each group.
-    template <class F>
-    [[gnu::always_inline]] void each_group(F&& f) const {
-        auto run = [&](size_t width, auto values) {
-            const u8* at = first;
-            for (size_t i = 0, end = groups * GROUP_ROWS, step = pitch; i < end; i += GROUP_ROWS, at += step)
-                f(i, values(at), values(at + 4 * width));
+    // Calls f(i, the values of rows i to i + 3, those of the next four, 0 or 1 by turns) for each group.
+    // Unusual columns are first decoded into `room`.
+    template <bool FOR_PRODUCT, class F>
+    [[gnu::always_inline]] void each_group(double* room, F f) const {
+        const u8* start = first;
+        size_t stride = pitch, width = recipe.column.width;
+        // The loop has copies of all that it reads, or each store would make it read them again.
+        auto run = [&](size_t width, auto values) __attribute__((always_inline)) {
+            const u8* at = start;
+            F own = f;
+            size_t i = 0, end = groups * GROUP_ROWS, step = stride;
+            for (; i + GROUP_ROWS < end; i += 2 * GROUP_ROWS, at += 2 * step) {
+                own(i, values(at), values(at + 4 * width), 0);
+                own(i + GROUP_ROWS, values(at + step), values(at + step + 4 * width), 1);
+            }
+            if (i < end) own(i, values(at), values(at + 4 * width), 0);
         };
-        if (column.form == Form::decimal) {
-            if (column.width == 1) decimals<u8>(run);
-            else if (column.width == 2) decimals<u16>(run);
-            else decimals<u32>(run);
-        } else if (column.form == Form::listed) {
-            if (column.width == 1) look_up<u8>(run);
-            else if (column.width == 2) look_up<u16>(run);
-            else run(0, [v = four_of(listed(0))](const u8*) { return v; });
-        } else if (column.width == 8) run(8, [](const u8* at) { return four_at(at); });
-        else
-            run(4, [](const u8* at) {
-                return Four{load<float>(at), load<float>(at + 4), load<float>(at + 8), load<float>(at + 12)};
-            });
-    }
-
-    // `each_group` takes only the usual columns. The others are first made a plain one, in `room`.
-    bool is_usual() const {
-        return column.form >= Form::floats || (column.form == Form::decimal && column.listed <= 1 && fused);
-    }
-    [[gnu::always_inline]] Codes made_plain(double* room) const {
-        if (column.width == 1) unusual<u8>(room);
-        else if (column.width == 2) unusual<u16>(room);
-        else unusual<u32>(room);
-        Column plain{8, Form::floats, 0, 0, 0, 0, 0, 0, 0};
-        return {plain,  nullptr, reinterpret_cast<const u8*>(room), GROUP_ROWS * sizeof(double),
-                groups, fused};
+        if (recipe.kind <= (FOR_PRODUCT ? Recipe::stepped : Recipe::divided)) {
+            if (width == 1) return decimals<u8, FOR_PRODUCT>(run);
+            return width == 2 ? decimals<u16, FOR_PRODUCT>(run) : decimals<u32, FOR_PRODUCT>(run);
+        }
+        if (recipe.kind == Recipe::listed) {
+            if (!width) return run(0, [v = four_of(listed(0))](const u8*) { return v; });
+            return width == 1 ? look_up<u8>(run) : look_up<u16>(run);
+        }
+        if (recipe.kind != Recipe::floats) {
+            if (width == 1) unusual<u8>(room);
+            else if (width == 2) unusual<u16>(room);
+            else unusual<u32>(room);
+            if (!FOR_PRODUCT) return;  // `room` is then where they are wanted
+            start = reinterpret_cast<const u8*>(room), width = sizeof(double), stride = GROUP_ROWS * width;
+        }
+        if (width == 8) return run(8, [](const u8* at) { return four_at(at); });
+        run(4, [](const u8* at) {
+            return Four{load<float>(at), load<float>(at + 4), load<float>(at + 8), load<float>(at + 12)};
+        });
     }
 
 private:
     [[gnu::always_inline]] double listed(size_t code) const {
-        return load<double>(list + code * sizeof(double));
+        return load<double>(meta + recipe.column.list + code * sizeof(double));
     }
 
     template <class C, class Run>
     [[gnu::always_inline]] void look_up(Run& run) const {
         constexpr u64 ONES = sizeof(C) == 1 ? 0x01010101 : 0x0001000100010001, BITS = 8 * sizeof(C);
         using Word = std::conditional_t<sizeof(C) == 1, u32, u64>;
-        run(sizeof(C), [*this, mask = Word(C(list_room(column) - 1) * ONES)](const u8* at) {
+        Word mask = C(list_room(recipe.column) - 1) * ONES;
+        run(sizeof(C), [mask, list = meta + recipe.column.list](const u8* at) {
             Word codes = load<Word>(at) & mask;
-            return Four{listed(C(codes)), listed(C(codes >> BITS)), listed(C(codes >> 2 * BITS)),
-                        listed(C(codes >> 3 * BITS))};
+            auto value = [=](int i) { return load<double>(list + C(codes >> i * BITS) * sizeof(double)); };
+            return Four{value(0), value(1), value(2), value(3)};
         });
     }
 
@@ -109,37 +139,44 @@ private:
         return quotient;
     }
 
-    template <class C, class Run>
+    template <class C, bool FOR_PRODUCT, class Run>
     [[gnu::always_inline]] void decimals(Run& run) const {
-        auto with_list = [&](auto value) {
-            if (!column.listed)
-                return run(sizeof(C), [=](const u8* at) { return value(offset_codes<C>(at)); });
+        double base = recipe.base, step = recipe.step;
+        Four offsets = OFFSETS<C> * recipe.unit, shift = base - offsets;
+        auto with_list = [&](auto value) __attribute__((always_inline)) {
+            if (!recipe.column.listed)
+                return run(sizeof(C), [=](const u8* at) { return value(offset_codes<C>(at, offsets)); });
             run(sizeof(C), [=, only = four_of(listed(0))](const u8* at) {
-                Four codes = offset_codes<C>(at);
-                return codes == OFFSETS<C> ? only : value(codes);
+                Four codes = offset_codes<C>(at, offsets);
+                return codes == offsets ? only : value(codes);
             });
         };
-        double base = column.base, step = column.step;
-        Four shift = base - OFFSETS<C>;
-        if (step == 1 && !column.power) return with_list([=](Four codes) { return codes + shift; });
-        Inverse inverse = INVERSES[column.power];
-        if (step == 1) with_list([=](Four codes) { return divided(codes + shift, inverse); });
-        else with_list([=](Four codes) { return divided((codes - OFFSETS<C>)*step + base, inverse); });
+        if (recipe.kind == Recipe::shifted) return with_list([=](Four codes) { return codes + shift; });
+        if (recipe.kind == Recipe::stepped)
+            return with_list([=](Four codes) { return (codes - offsets) * step + base; });
+        if constexpr (!FOR_PRODUCT) {
+            Inverse inverse = INVERSES[recipe.column.power];
+            if (step == 1) with_list([=](Four codes) { return divided(codes + shift, inverse); });
+            else with_list([=](Four codes) { return divided((codes - offsets) * step + base, inverse); });
+        }
     }
 
     // The list's first entry is blended in, and the others are looked for.
     template <class C>
     [[gnu::always_inline]] void unusual(double* out) const {
         typedef float Floats __attribute__((vector_size(16)));
+        const Column column = recipe.column;
+        const bool fused = has_fma();
+        const Inverse inverse = INVERSES[column.power];
         Four commonest = four_of(column.listed ? listed(0) : 0), limit = OFFSETS<C> + double(column.listed);
         for (size_t g = 0; g < groups; ++g, out += GROUP_ROWS) {
             const u8* at = first + g * pitch;
             FourWords rare = {};
 #pragma GCC unroll 2
             for (size_t i = 0; i < GROUP_ROWS; i += 4) {
-                Four codes = offset_codes<C>(at + i * sizeof(C)),
+                Four codes = offset_codes<C>(at + i * sizeof(C), OFFSETS<C>),
                      v = (codes - OFFSETS<C>)*column.step + column.base;
-                if (column.power) v = fused ? divided(v, INVERSES[column.power]) : v / TENS[column.power];
+                if (column.power) v = fused ? divided(v, inverse) : v / TENS[column.power];
                 if (column.form == Form::single)
                     v = __builtin_convertvector(__builtin_convertvector(v, Floats), Four);
                 FourWords is_listed = codes < limit;
