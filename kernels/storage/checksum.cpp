@@ -1,11 +1,12 @@
 // CRC32C, of one buffer or of a batch of blocks.
 #include <array>
+#include <utility>
 
 #include "dispatch.hpp"
 #include "storage/refs.hpp"
 
 #if defined(__x86_64__)
-#include <nmmintrin.h>
+#include <immintrin.h>
 #define HARDWARE [[gnu::target("sse4.2")]]
 HARDWARE static inline u32 step8(u32 crc, u64 word) { return u32(_mm_crc32_u64(crc, word)); }
 HARDWARE static inline u32 step1(u32 crc, u8 byte) { return _mm_crc32_u8(crc, byte); }
@@ -81,11 +82,47 @@ HARDWARE u32 update_hardware(u32 crc, const u8* at, size_t size) {
 }
 #endif
 
+#if defined(__x86_64__)
+// x to this power, modulo the polynomial, as a state.
+constexpr u32 power_of_x(int exponent) {
+    u32 state = 1u << 31;
+    while (exponent--) state = (state >> 1) ^ (state & 1 ? 0x82F63B78u : 0);
+    return state;
+}
+
+// Carry-less multiplication runs on another unit. It folds four lanes' bytes while the instruction does
+// three.
+[[gnu::target("sse4.2,pclmul")]] u32 update_folding(u32 crc, const u8* at, size_t size) {
+    constexpr u32 LOW = power_of_x(512 + 31), HIGH = power_of_x(512 - 33);  // they move 16 bytes on by 64
+    const __m128i factors = _mm_set_epi64x(HIGH, LOW);
+    for (; size >= 7 * LANE; at += 7 * LANE, size -= 7 * LANE) {
+        __m128i sums[4] = {}, carried = _mm_cvtsi32_si128(int(crc));
+        u32 lanes[3] = {};
+        for (size_t i = 0; i < LANE; i += 16) {
+            for (size_t k = 0; k < 4; k++) {
+                __m128i next = _mm_loadu_si128(reinterpret_cast<const __m128i*>(at + 4 * i) + k) ^
+                               std::exchange(carried, __m128i{});
+                sums[k] = _mm_clmulepi64_si128(sums[k], factors, 0) ^
+                          _mm_clmulepi64_si128(sums[k], factors, 0x11) ^ next;
+            }
+            for (size_t word = 0; word < 16; word += 8)
+                for (size_t k = 0; k < 3; k++)
+                    lanes[k] = step8(lanes[k], load<u64>(at + (4 + k) * LANE + i + word));
+        }
+        crc = 0;
+        for (__m128i sum : sums) crc = step8(step8(crc, sum[0]), sum[1]);
+        for (u32 lane : lanes) crc = skip_lane(crc) ^ lane;
+    }
+    return update_hardware(crc, at, size);
+}
+#endif
+
 }  // namespace
 
 u32 crc32c(const u8* at, size_t size) {
 #if defined(__x86_64__)
-    if (active_isa != Isa::portable) return ~update_hardware(~0u, at, size);
+    if (active_isa != Isa::portable)
+        return ~(__builtin_cpu_supports("pclmul") ? update_folding : update_hardware)(~0u, at, size);
 #elif defined(HARDWARE)
     return ~update_hardware(~0u, at, size);
 #endif
