@@ -26,7 +26,7 @@ from arraystore.model.lossy import FORMATS as LOSSY
 from arraystore.model.schema import ORDERS
 from arraystore.read.catalog.attrs import Attrs
 from arraystore.read.catalog.options import make_schema
-from arraystore.storage.codecs import COMPRESSORS
+from arraystore.storage.codecs import NUMBERS
 from arraystore.tiles.dense import bitplanes
 from arraystore.tiles.goals import GOALS
 from arraystore.tiles.registry import DENSE, SPARSE
@@ -158,7 +158,7 @@ def python_entries():
         "split": STRATEGIES,
         "flush": POLICIES,
         "encoding": [*GOALS, *DENSE, bitplanes.NAME, *SPARSE, *LOSSY],
-        "codec": COMPRESSORS,
+        "codec": NUMBERS,
         "key of io_stats": arraystore.io_stats(),
     }
     yield from (f"{what}: {name}" for what, names in choices.items() for name in names)

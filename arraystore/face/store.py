@@ -193,7 +193,7 @@ def save(
     interleave
         For the "alto" encoding, the axis that gives each bit of a cell's key, lowest bit first.
     codec
-        General compression on disk: "auto" (the default), None, a name such as "zstd" or "shuffle+lz4", or a
+        Compression on disk: "auto" (the default), None, a name such as "entropy" or "shuffle+lz4", or a
         numcodecs codec.
     fill_value
         What unwritten cells hold. By default, that of a stored array that is copied, or else zero.
@@ -258,7 +258,7 @@ def create(
     interleave
         For the "alto" encoding, the axis that gives each bit of a cell's key, lowest bit first.
     codec
-        General compression on disk: "auto", None, a name such as "zstd" or "shuffle+lz4", or a numcodecs codec.
+        Compression on disk: "auto", None, a name such as "entropy" or "shuffle+lz4", or a numcodecs codec.
     fill_value
         What unwritten cells hold. By default, zero.
     attrs

@@ -7,23 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from arraystore.layouts.grid import z_positions
+from arraystore.layouts.sealing import Packed, Sealer
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells, count_zeros
 from arraystore.runtime import allowances, budget
 from arraystore.runtime.workers import ordered_map
-from arraystore.storage.codecs import Codec, choose_codec
-from arraystore.storage.segments import Sealed, seal
 from arraystore.storage.sink import Sink
 from arraystore.tiles.chooser import Chooser
 from arraystore.tiles.lossy import Placement
 from arraystore.tiles.registry import encode_sparse
 from arraystore.tiles.tile import Encoded
 
-_SMALL_BYTES = 4096  # an automatic codec would not save a disk block
 _ROWS_IN_A_TASK = 128
-_CODEC_USES = 16
-_FEW_PAGES = 32
 _SPARSE_CAPACITY = 1 << 17
 
 
@@ -34,9 +30,7 @@ def sparse_capacity(schema: Schema) -> int:
 
 class _Prepared(NamedTuple):
     region: Region
-    payload: bytes
-    pages: Sealed | None  # None if the only page follows the header
-    codec: Codec | None  # for the header's block
+    packed: Packed
     weights: tuple[int, int, int, int]
 
 
@@ -44,7 +38,7 @@ class TileWriter:
     def __init__(self, schema: Schema, sink: Sink) -> None:
         self._schema, self._sink = schema, sink
         self._chooser = Chooser(schema.encoding)
-        self._codecs: dict[tuple[int, int], tuple[Codec | None, int]] = {}  # and how often each was used
+        self._sealer = Sealer(schema.codec)
 
     def rewritten(self, box: Region, content: np.ndarray | Cells) -> np.ndarray | None:
         """Store what is left of a tile: the values of a box, or cells. None if no cell is left."""
@@ -142,31 +136,15 @@ class TileWriter:
         return self._prepare(region, tile, self._zeros(values))
 
     def _prepare(self, region: Region, tile: Encoded, zeros: int, lasting: bool = True) -> _Prepared:
-        header, pages = tile.header, len(tile.bounds) - 1
-        codec = None
-        if self._schema.codec != "auto" or (lasting and tile.nbytes > _SMALL_BYTES):
-            codec = self._codec(tile)
+        header, packed = tile.header, self._sealer.pack(tile, lasting=lasting)
         cells = (0, header.rows, zeros) if header.sparse else (header.rows * header.cols, 0, zeros)
-        payload = header.pack() + tile.shared
-        if pages == 1:
-            return _Prepared(region, payload + tile.data.tobytes(), None, codec, (*cells, tile.nbytes))
-        sealed = seal(tile.data, tile.bounds, codec)
-        return _Prepared(region, payload, sealed, None, (*cells, tile.nbytes + sealed.refs.nbytes))
-
-    def _codec(self, tile: Encoded) -> Codec | None:
-        """For a tile of few pages, choosing costs more than compressing, so a choice serves several."""
-        pages, kind = len(tile.bounds) - 1, (tile.header.encoding, tile.width)
-        codec, uses = self._codecs.get(kind, (None, 0))
-        few = tile.header.sparse or (pages <= _FEW_PAGES and codec is not None)
-        if not (few and uses % _CODEC_USES):
-            sampled = sorted({0, pages // 3, pages * 2 // 3})
-            sample = [tile.data[tile.bounds[i] : tile.bounds[i + 1]] for i in sampled]
-            codec = choose_codec(self._schema.codec, sample, tile.width)
-        self._codecs[kind] = codec, uses + 1
-        return codec
+        return _Prepared(
+            region, packed, (*cells, tile.nbytes + sum(some.refs.nbytes for some in packed.pages))
+        )
 
     def _store(self, tile: _Prepared) -> np.ndarray:
-        pages = None if tile.pages is None else self._sink.append(tile.pages)
-        ref = self._sink.put(tile.payload, pages, tile.codec)
+        payload, codec, pages = tile.packed
+        children = [self._sink.append(some) for some in pages]
+        ref = self._sink.put(payload, np.concatenate(children) if children else None, codec)
         row = np.array([*tile.region.lo, *tile.region.hi, 1, *tile.weights], np.int64)
         return np.concatenate([row, np.frombuffer(ref, np.int64)])

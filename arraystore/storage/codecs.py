@@ -1,17 +1,20 @@
-"""Block codecs: a compressor from numcodecs after optional delta and shuffle filters."""
+"""Block codecs: our own entropy codec, or a compressor from numcodecs after optional delta and shuffle filters."""
 
 import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.runtime.errors import CorruptionError, InvalidError, UnsupportedError
+from arraystore.storage import entropy
 from arraystore.storage.disk.files import Bytes
+from arraystore.storage.entropy import Part, Parts
 
 if TYPE_CHECKING:
     import numcodecs.abc
@@ -27,27 +30,35 @@ COMPRESSORS: dict[str, tuple[int, str, dict[str, object]]] = {
     "blosc": (3, "Blosc", {}),
     "gzip": (4, "GZip", {}),
 }
-_NAMES = {number: name for name, (number, _, _) in COMPRESSORS.items()}
+NUMBERS = {name: number for name, (number, _, _) in COMPRESSORS.items()} | {entropy.NAME: entropy.ID}
+_NAMES = {number: name for name, number in NUMBERS.items()}
 _SHUFFLE, _DELTA = 0x10, 0x20
 _DELTA_WIDTHS = (1, 2, 4, 8)
 
-_WORTHWHILE = 0.75  # "auto" compresses only to this share of the size, or less
-_TRIAL_BYTES = 16 << 10
+_TRIAL_BYTES = 128 << 10  # of each sample page
+FAIRLY_SMALL = 0.75  # of the size; numcodecs is called a page at a time, and must save more than our codec
+_ZSTD_TIME = 1.1  # it decodes several times more slowly than the others, so its bytes count for more
 
 
 @dataclass(frozen=True)
 class Codec:
-    """Delta, then shuffle, then the compressor. The filters work on items of `width` bytes."""
+    """Delta, then shuffle, then the compressor. The filters work on items of `width` bytes.
+
+    The entropy codec takes no filters, and cuts blocks into `parts`.
+    """
 
     compressor: str
     shuffle: bool = False
     delta: bool = False
     width: int = 1
     settings: tuple[tuple[str, object], ...] = ()
+    parts: Parts = ()
 
     def __post_init__(self) -> None:
-        if self.compressor not in COMPRESSORS:
-            raise InvalidError(f"unknown compressor {self.compressor!r}; use {', '.join(COMPRESSORS)}")
+        if self.compressor not in NUMBERS:
+            raise InvalidError(f"unknown compressor {self.compressor!r}; use {', '.join(NUMBERS)}")
+        if self.compressor == entropy.NAME and (self.shuffle or self.delta or self.settings):
+            raise InvalidError("the entropy codec chooses its own filters and settings; name it alone")
         widths = _DELTA_WIDTHS if self.delta else range(1, 256)
         if isinstance(self.width, bool) or self.width not in widths:
             raise InvalidError(
@@ -58,10 +69,24 @@ class Codec:
     def id(self) -> int:
         """The number in `Ref.codec`: all that decoding needs."""
         filters = _SHUFFLE * self.shuffle | _DELTA * self.delta
-        return COMPRESSORS[self.compressor][0] | filters | (self.width << 8 if filters else 0)
+        return NUMBERS[self.compressor] | filters | (self.width << 8 if filters else 0)
+
+    def encode_blocks(self, data: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The blocks `data[bounds[i]:bounds[i + 1]]`, and their new bounds. One that does not shrink is copied."""
+        if self.compressor == entropy.NAME:
+            return entropy.encode(data, bounds, self.parts)
+        stored = []
+        for start, stop in pairwise(bounds.tolist()):
+            block = data[start:stop]
+            packed = np.frombuffer(self.encode(block), np.uint8) if len(block) else block
+            stored.append(packed if len(packed) < len(block) else block)
+        return np.concatenate(stored), np.cumsum([0, *map(len, stored)], dtype=np.int64)
 
     def encode(self, block: Bytes) -> bytes:
+        """One block. The entropy codec gives it back as it is, unless it shrinks."""
         data = np.frombuffer(block, np.uint8)
+        if self.compressor == entropy.NAME:
+            return entropy.encode(data, np.array([0, len(data)], np.int64), self.parts)[0].tobytes()
         if self.delta:
             data = data.copy()
             kernels.delta_bytes(data, self.width, False)
@@ -114,7 +139,9 @@ def _compressor(name: str, settings: tuple[tuple[str, object], ...]) -> "numcode
 
 
 def _decompress(name: str, stored: np.ndarray, out: np.ndarray) -> None:
-    if name == "gzip":  # numcodecs would inflate without a limit
+    if name == entropy.NAME:
+        kernels.entropy_decode(stored, out)
+    elif name == "gzip":  # numcodecs would inflate without a limit
         inflater = zlib.decompressobj(wbits=31)
         data = inflater.decompress(stored.data, len(out) + 1)
         if len(data) != len(out) or not inflater.eof:
@@ -156,11 +183,11 @@ def parse_codec(option: object) -> Spec:
     filters = names[:-1]
     if (
         not names
-        or names[-1] not in COMPRESSORS
+        or names[-1] not in NUMBERS
         or filters not in ([], ["shuffle"], ["delta"], ["delta", "shuffle"])
     ):
         raise InvalidError(
-            f"unknown codec {'+'.join(names)!r}; use 'auto', 'none', or one of {', '.join(COMPRESSORS)}, "
+            f"unknown codec {'+'.join(names)!r}; use 'auto', 'none', 'entropy', or one of {', '.join(COMPRESSORS)}, "
             "optionally after 'shuffle+', 'delta+' or 'delta+shuffle+'"
         )
     widths = {_filter_width(name, settings) for name, settings in steps[:-1] if settings}
@@ -233,36 +260,44 @@ def describe_codec(spec: Spec) -> str:
     return "+".join([*(name for name in ("delta", "shuffle") if spec[name]), spec["compressor"]])
 
 
-def choose_codec(spec: Spec, sample: Sequence[Bytes], width: int) -> Codec | None:
-    """The codec for a tile, given a few of its pages and the width of their items."""
+def choose_codec(spec: Spec, sample: Sequence[Bytes], width: int, cuts: Sequence[Parts] = ()) -> Codec | None:
+    """The codec for a tile, given a few of its pages, the width of their items, and ways to cut them into fields.
+
+    "auto" falls back on the entropy codec, which passes over noise cheaply and judges each page for itself.
+    """
     if spec is None:
         return None
     width = width if 1 <= width <= 255 else 1
-    if isinstance(spec, dict):
+    if isinstance(spec, dict) and spec["compressor"] != entropy.NAME:
         return _explicit(spec, width)
+    own = [Codec(entropy.NAME, parts=parts) for parts in cuts or [(Part(entropy.item_fields(width)),)]]
+    pages = [page for page in sample if len(page)]
+    if not pages or (spec != "auto" and len(own) == 1):
+        return own[0]
+    shares = {codec: share_left(codec, pages) for codec in own}
+    best = min(shares, key=shares.__getitem__)
+    if spec != "auto":
+        return best
+
+    # The others win only by long repeats. LZ4 skips through noise almost for free, and finds most of them.
+    lz4, to_beat = Codec("lz4"), min(shares[best], FAIRLY_SMALL)
+    costs = {lz4: share_left(lz4, pages)}
+    others = [Codec("zstd")] if costs[lz4] < 0.9 else []
+    if shares[best] < FAIRLY_SMALL:
+        others += [Codec("zstd", width > 1, True, math.gcd(width, 8))]
+        others += [Codec("zstd", True, width=width)] if width > 1 else []
+    # One page turns most of them away.
+    middle = [pages[len(pages) // 2]]
+    bar = share_left(best, middle) if others else 0
+    for codec in others:
+        if costs[lz4] < 1.5 * to_beat or share_left(codec, middle) < bar:
+            costs[codec] = share_left(codec, pages) * _ZSTD_TIME
+    other = min(costs, key=costs.__getitem__)
+    return other if costs[other] < to_beat else best
+
+
+def share_left(codec: Codec, sample: Sequence[Bytes]) -> float:
+    """Of the bytes of these pages."""
     pages = [np.frombuffer(page, np.uint8)[:_TRIAL_BYTES] for page in sample]
-    pages = [page for page in pages if len(page)]
-    if not pages:
-        return None
-
-    # Noise is turned away for the price of one small zstd call; LZ4 skips through it almost for free,
-    # and finds the repeated values that a shuffle would hide.
-    shuffle = width > 1
-    lz4, zstd = Codec("lz4"), Codec("zstd", shuffle, width=width)
-    shares = {lz4: _share(lz4, pages)}
-    if shares[lz4] > 0.9 and _share(zstd, [pages[len(pages) // 2]]) > _WORTHWHILE + 0.03:
-        return None
-    others = [zstd, Codec("zstd", shuffle, True, math.gcd(width, 8))]
-    if shuffle:
-        others += [Codec("lz4", True, width=width), Codec("zstd")]
-    shares |= {codec: _share(codec, pages) for codec in others}
-    # LZ4 decodes several times faster, so it wins unless zstd is clearly smaller.
-    return min(
-        (codec for codec, share in shares.items() if share <= _WORTHWHILE),
-        key=lambda codec: shares[codec] * (1 if codec.compressor == "lz4" else 1.15),
-        default=None,
-    )
-
-
-def _share(codec: Codec, pages: list[np.ndarray]) -> float:
-    return sum(min(len(codec.encode(page)), len(page)) for page in pages) / sum(map(len, pages))
+    bounds = np.cumsum([0, *map(len, pages)], dtype=np.int64)
+    return len(codec.encode_blocks(np.concatenate(pages), bounds)[0]) / int(bounds[-1]) if bounds[-1] else 1

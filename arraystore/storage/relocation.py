@@ -9,7 +9,6 @@ import numpy as np
 
 from arraystore.runtime import allowances, budget
 from arraystore.runtime.workers import ordered_map
-from arraystore.storage.codecs import codec_of
 from arraystore.storage.disk.files import Files
 from arraystore.storage.refs import REF, Ref, Refs, as_refs
 from arraystore.storage.segments import (
@@ -17,6 +16,7 @@ from arraystore.storage.segments import (
     SegmentId,
     batches,
     by_segment,
+    codec_like,
     fetched_batches,
     read_packed,
     read_sealed,
@@ -153,11 +153,9 @@ class Copier:
             ends, tiles = np.cumsum(counts).tolist(), not roots and self._are_pages(children)
             # Each tile is written as its pages and then its header, as readers of a bucket expect.
             with closing(self._leaves(children, ends) if tiles else self._nodes(children, ends)) as moved:
-                for own, split, stop, codec in zip(
-                    moved, splits, stops, parents["codec"].tolist(), strict=True
-                ):
-                    payload = buffer[split:stop].tobytes()
-                    yield self.sink.put(payload, own, codec_of(codec) if codec else None, index=not tiles)
+                for i, (own, split, stop) in enumerate(zip(moved, splits, stops, strict=True)):
+                    payload, codec = buffer[split:stop].tobytes(), codec_like(self.source, parents[i : i + 1])
+                    yield self.sink.put(payload, own, codec, index=not tiles)
             self.advance(int(parents["length"].sum()))
 
     def _nodes(self, refs: Refs, ends: list[int]) -> Generator[Refs, None, None]:

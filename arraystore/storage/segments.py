@@ -11,6 +11,7 @@ import numpy as np
 from arraystore.runtime import allowances
 from arraystore.runtime.counters import count
 from arraystore.runtime.errors import CorruptionError, InvalidError
+from arraystore.storage import entropy
 from arraystore.storage.codecs import Codec, codec_of
 from arraystore.storage.disk.files import Files, MissingError
 from arraystore.storage.refs import MAX_BLOCK_BYTES, REF, Ref, Refs, segment_name
@@ -20,6 +21,7 @@ SegmentId = tuple[int, int]
 
 _SEGMENT_NAME = re.compile(r"(0|[1-9][0-9]*)-([0-9a-f]{16})")
 _MISSING = "the file is missing"
+_DECODED_AT_ONCE = 2 << 20  # bytes; they stay in the processor's cache, and the disk reads ahead meanwhile
 
 rolled_back: deque[tuple[int, int]] = deque(maxlen=1024)
 """The segments that this process last took back. An expression may still name them, and that is no damage."""
@@ -67,13 +69,8 @@ def seal(data: np.ndarray, bounds: np.ndarray, codec: Codec | None) -> Sealed:
     sizes = np.diff(bounds)
     if bounds[0] < 0 or bounds[-1] > len(data) or sizes.min() < 0:
         raise kernels.Malformed("a block lies outside its buffer")
-    parts = []
-    for start, size in zip(bounds.tolist(), sizes.tolist(), strict=False):
-        block = data[start : start + size]
-        packed = np.frombuffer(codec.encode(block), np.uint8) if size else block
-        parts.append(packed if len(packed) < size else block)
-    stored = np.concatenate(parts)
-    kernels.describe_blocks(stored, np.cumsum([0, *map(len, parts)], dtype=np.int64), refs)
+    stored, stored_bounds = codec.encode_blocks(data, bounds)
+    kernels.describe_blocks(stored, stored_bounds, refs)
     refs["size"] = sizes
     refs["codec"][refs["length"] < sizes] = codec.id
     return Sealed(stored, refs)
@@ -82,36 +79,42 @@ def seal(data: np.ndarray, bounds: np.ndarray, codec: Codec | None) -> Sealed:
 def read_blocks(files: Files, refs: Refs, buffer: np.ndarray, offsets: np.ndarray) -> None:
     """Put block i, verified and decoded, at `buffer[offsets[i]:offsets[i] + size]`."""
     refs, offsets = np.ascontiguousarray(refs), np.ascontiguousarray(offsets, np.int64)
-    together, plain, stored = kernels.survey_refs(refs)
-    if plain:
-        _read_stored(files, refs, buffer, offsets, together, stored)
+    together, plain, stored, grown = kernels.survey_refs(refs)
+    if grown >= 0:
+        raise _unusable(files, refs[grown:], "it is stored in more bytes than it has")
+    if not plain and stored > _DECODED_AT_ONCE and len(refs) > 1:
+        for part in fetched_batches(files, refs, _DECODED_AT_ONCE):
+            read_blocks(files, refs[part], buffer, offsets[part])
         return
-    packed = (refs["codec"] != 0) | (refs["length"] != refs["size"])
-    if not packed.all():
-        read_blocks(files, refs[~packed], buffer, offsets[~packed])
-        refs, offsets = refs[packed], offsets[packed]
-    if len(refs) != len(offsets) or offsets.min() < 0 or (offsets + refs["size"]).max() > len(buffer):
-        raise kernels.Malformed("a block lies outside its buffer")
-    # Batches keep the compressed copy small, and in the processor's cache.
-    for part in fetched_batches(files, refs, 1 << 20):
-        _decode(files, refs[part], buffer, offsets[part])
-
-
-def _decode(files: Files, refs: Refs, buffer: np.ndarray, offsets: np.ndarray) -> None:
-    stored = read_sealed(files, refs).data
-    start = 0
-    for (base, nonce, at, length, size, _, _, codec), to in zip(refs.tolist(), offsets.tolist(), strict=True):
+    # A compressed block is read into the start of its own place, and decoded from a copy.
+    _read_stored(files, refs, buffer, offsets, together, stored)
+    for i, reason in () if plain else kernels.decode_blocks(refs, buffer, offsets):
+        if reason:
+            raise _unusable(files, refs[i:], f"its entropy data cannot be decoded ({reason})")
+        _, _, _, length, size, _, _, codec = refs.item(i)
+        block = buffer[(start := offsets.item(i)) : start + size]
         try:
-            codec_of(codec).decode(stored[start : start + length], buffer[to : to + size])
+            codec_of(codec).decode(block[:length].tobytes(), block)
         except CorruptionError as error:
-            raise damaged(files, (base, nonce), f"the block at byte {at} is unusable: {error}") from None
-        start += length
+            raise _unusable(files, refs[i:], str(error)) from None
+
+
+def _unusable(files: Files, refs: Refs, reason: str) -> BlockError:
+    return damaged(files, segment_of(refs), f"the block at byte {refs['offset'][0]} is unusable: {reason}")
+
+
+def codec_like(files: Files, ref: Refs) -> Codec | None:
+    """The codec to write a changed copy of this sound block with."""
+    number = ref["codec"].item()
+    if number != entropy.ID:
+        return codec_of(number) if number else None
+    return Codec(entropy.NAME, parts=entropy.parts_of(read_sealed(files, ref).data, ref["size"].item()))
 
 
 def read_sealed(files: Files, refs: Refs) -> Sealed:
     """The blocks verified but still compressed, ready to be appended elsewhere."""
     refs = np.ascontiguousarray(refs)
-    together, _, stored = kernels.survey_refs(refs)
+    together, _, stored, _ = kernels.survey_refs(refs)
     offsets = _back_to_back(files, refs, "length")
     data = np.empty(stored, np.uint8)
     _read_stored(files, refs, data, offsets, together, stored)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from arraystore.model.lossy import Lossy
-from arraystore.storage.codecs import choose_codec
+from arraystore.storage.codecs import choose_codec, share_left
 from arraystore.tiles import lossy
 from arraystore.tiles.columns import Planner
 from arraystore.tiles.dense import bitplanes, frame, plain, scaled
@@ -117,10 +117,9 @@ class Chooser:
     def _disk_cost(self, tile: Encoded) -> float:
         if not self._goal.disk:
             return 0
-        middle = (len(tile.bounds) - 1) // 2
-        page = tile.data[tile.bounds[middle] : tile.bounds[middle + 1]]
-        codec = choose_codec("auto", [page], tile.width)
-        share = len(codec.encode(page)) / len(page) if codec else 1
+        sample = [tile.page(tile.pages // 2)]
+        codec = choose_codec("auto", sample, tile.width, tile.cuts())
+        share = share_left(codec, sample) if codec else 1
         # The codec is applied to pages, not to what they share.
         return self._goal.disk * (len(tile.shared) + share * len(tile.data)) / tile.header.rows
 

@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from arraystore.model.values import Cells
+from arraystore.storage.entropy import MOST_FIELDS, Part, Parts, item_fields
 
 PAGE_BYTES = 32 << 10
 MAX_TILE_BYTES = 512 << 20
+_FIELD_ROWS = 128  # in a page; with fewer, a code for each field costs more than it saves
 
 _HEADER = struct.Struct("<BBHIIIII")
 HEADER_BYTES = _HEADER.size
@@ -54,11 +56,30 @@ class Encoded:
     bounds: np.ndarray
     width: int  # of the pages' items, for a codec's filters
     fields: bytes = b""  # if a page is records of several fields, the width of each
-    lanes: int = 1  # how many items of each field a record has
+    lanes: int = 1  # how many items of each field a record has; 0 for as many as the page has rows
+    shared_parts: Parts = ()  # the fields at the start of `shared`
 
     @property
     def nbytes(self) -> int:
         return _HEADER.size + len(self.shared) + len(self.data)
+
+    def cuts(self) -> list[Parts]:
+        """The ways for a codec to cut a page into fields, the likeliest first."""
+        items = (Part(item_fields(self.width or 1)),)
+        rows = self.header.page_rows
+        if not 0 < len(self.fields) <= MOST_FIELDS:
+            return [items]
+        fields = (Part(self.fields, self.lanes) if self.lanes else Part(self.fields, rows, 1),)
+        if rows < _FIELD_ROWS:
+            return [items, fields] if self.lanes > 1 else [items]
+        return [fields] if self.lanes != 1 and rows >= 8 * _FIELD_ROWS else [fields, items]
+
+    @property
+    def pages(self) -> int:
+        return len(self.bounds) - 1
+
+    def page(self, index: int) -> np.ndarray:
+        return self.data[self.bounds[index] : self.bounds[index + 1]]
 
 
 ValueFunction = Callable[[np.ndarray], np.ndarray]
@@ -104,4 +125,5 @@ def fixed_width(
         page_rows, page_cols = 1, -(-cols // -(-row_bytes // PAGE_BYTES))
         starts = np.arange(rows)[:, None] * row_bytes + np.arange(0, cols, page_cols) * width
     header = Header(encoding, matrix.itemsize, 0, rows, cols, page_rows, page_cols, len(meta))
-    return Encoded(header, meta, data, np.append(starts, len(data)), width)
+    fields = item_fields(width) * cols if width and 1 < cols <= MOST_FIELDS else b""
+    return Encoded(header, meta, data, np.append(starts, len(data)), width, fields)

@@ -10,7 +10,7 @@ from arraystore.model.schema import OrderName
 from arraystore.tiles.names import EncodingName
 
 CodecName = Literal[
-    "auto", "none",
+    "auto", "none", "entropy",
     "lz4", "shuffle+lz4", "delta+lz4", "delta+shuffle+lz4",
     "zstd", "shuffle+zstd", "delta+zstd", "delta+shuffle+zstd",
     "blosc", "shuffle+blosc", "delta+blosc", "delta+shuffle+blosc",

@@ -132,16 +132,19 @@ void start_writeback([[maybe_unused]] int fd, [[maybe_unused]] i64 start, [[mayb
 #endif
 }
 
-// (all in one segment, all stored as they are, bytes stored): what picks the fast path of a read.
+// (all in one segment, all stored as they are, bytes stored, a block that is stored larger than it is or -1):
+// what picks the path of a read.
 nb::tuple survey_refs(Span<const Ref> refs) {
     bool together = true, plain = true;
     u64 stored = 0;
+    i64 grown = -1;
     for (const Ref& ref : refs) {
         together &= ref.base == refs[0].base && ref.nonce == refs[0].nonce;
         plain &= ref.codec == 0 && ref.length == ref.size;
         stored += ref.length;
+        if (ref.length > ref.size) grown = &ref - refs.data;
     }
-    return nb::make_tuple(together, plain, stored);
+    return nb::make_tuple(together, plain, stored, grown);
 }
 
 }  // namespace

@@ -133,7 +133,7 @@ def test_deleting_everything_frees_everything(path, layout):
     store = arraystore.Store(path, "a")
     with store.transaction():
         for name in "abc":
-            store.save(name, rng.random((300, 100)), layout=layout)
+            store.save(name, rng.random((300, 100)), layout=layout, codec=None)
     store["a"][[1, 200], [3, 4]] = 1
     with pytest.raises(ZeroDivisionError), store.transaction(buffer=1):
         store["b"][...] = rng.random((300, 100))

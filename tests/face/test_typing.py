@@ -70,7 +70,12 @@ def test_the_literals_name_the_choices_that_exist():
     assert set(get_args(FlushName)) == set(POLICIES)
     assert set(get_args(SplitName)) == set(STRATEGIES)
     filters = ("", "shuffle+", "delta+", "delta+shuffle+")
-    assert set(get_args(CodecName)) == {"auto", "none", *(f + name for f in filters for name in COMPRESSORS)}
+    assert set(get_args(CodecName)) == {
+        "auto",
+        "none",
+        "entropy",
+        *(f + name for f in filters for name in COMPRESSORS),
+    }
 
 
 @pytest.mark.parametrize("name", ["save", "create"])

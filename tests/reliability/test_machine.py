@@ -30,7 +30,7 @@ from tests.layouts import MATRIX_LAYOUTS, TREES
 from tests.model import assert_bits, pick, random_indices, random_key, random_slice, random_values
 
 DTYPES = ["bool", "uint8", "int16", "int64", "float16", "float32", "float64", "complex128", "M8[s]"]
-CODECS = ["auto", "auto", None, "zstd", "shuffle+lz4"]
+CODECS = ["auto", "auto", None, "entropy", "zstd", "shuffle+lz4"]
 ORDERS = ["row", "column", "z"]
 
 rngs = st.integers(0, 2**32).map(np.random.default_rng)

@@ -70,7 +70,7 @@ def test_options_of_the_wrong_type(option):
         parse_codec(option)
 
 
-@pytest.mark.parametrize("number", [0, 5, 0x41, 0x0011, 0x0401, 0x0321, 0xFFFF])
+@pytest.mark.parametrize("number", [0, 6, 0x0415, 0x41, 0x0011, 0x0401, 0x0321, 0xFFFF])
 def test_unknown_ids(number):
     with pytest.raises(CorruptionError):
         codec_of(number)
@@ -89,15 +89,13 @@ def pages(values):
     return np.array_split(values.view(np.uint8), 3)
 
 
-def test_auto_gives_up_on_noise_after_one_zstd_call(monkeypatch):
+def test_auto_does_not_try_zstd_on_noise(monkeypatch):
     tried, encode = [], Codec.encode
     monkeypatch.setattr(Codec, "encode", lambda c, data: tried.append(c.compressor) or encode(c, data))
     rng = np.random.default_rng(0)
     for noise in (rng.random(24_000, "f4"), rng.standard_normal(24_000, "f4"), rng.random(24_000)):
-        tried.clear()
-        assert choose_codec("auto", pages(noise), noise.itemsize) is None
-        assert tried.count("zstd") == 1
-    assert choose_codec("auto", [b""], 4) is None
+        assert choose_codec("auto", pages(noise), noise.itemsize).compressor == "entropy"
+    assert set(tried) == {"lz4"}
 
 
 def test_auto_finds_structure():

@@ -17,7 +17,7 @@ DATA = np.frombuffer(np.random.default_rng(0).bytes(100_000), np.uint8)
 
 
 def test_crc32c():
-    for length in [*range(40), *range(3064, 3082), 6143, 6144, 6145, 99_990]:
+    for length in [*range(40), *range(3064, 3082), 6143, 6144, 6145, 7167, 7168, 7169, 14_336, 99_990]:
         for start in (0, 3):
             data = DATA[start : start + length]
             assert kernels.crc32c(data) == google_crc32c.value(data.tobytes())
@@ -30,7 +30,7 @@ def test_native_references_match_the_dtype():
         (0, 0, a - 5, b - a, b - a, google_crc32c.value(DATA[a:b].tobytes()), 0, 0)
         for a, b in [(5, 5), (5, 100), (100, 9000)]
     ]
-    assert kernels.survey_refs(refs) == (True, True, 8995)
+    assert kernels.survey_refs(refs) == (True, True, 8995, -1)
     assert kernels.first_damaged(refs, DATA, bounds[:-1]) == -1
     assert kernels.first_damaged(refs, DATA, np.array([5, 5, 101])) == 2
     for field, expected in [("children", (1, 1)), ("base", (0, 1)), ("nonce", (0, 1)), ("codec", (1, 0))]:

@@ -245,7 +245,7 @@ def test_in_a_bucket(s3_path, tmp_path):
 
 def test_compaction_rewrites_only_the_segments_that_changed(path):
     rows = np.random.default_rng(0).random((2048, 100))
-    x = arraystore.save(path, rows, tile=(256, 100))
+    x = arraystore.save(path, rows, tile=(256, 100), codec=None)
     for _ in range(4):
         x.append(rows)
     assert 0 < x.compact().bytes_written < rows.nbytes / 50

@@ -11,7 +11,7 @@ from arraystore.layouts.registry import LAYOUTS
 from arraystore.model.lossy import FORMATS, Lossy
 from arraystore.model.schema import ORDERS
 from arraystore.runtime.errors import UnsupportedError
-from arraystore.storage.codecs import COMPRESSORS, SPEC_KEYS
+from arraystore.storage.codecs import NUMBERS, SPEC_KEYS
 from arraystore.storage.history.versions import Version
 from arraystore.tiles.names import OPTIONS
 
@@ -48,7 +48,7 @@ def _check_record(record: Mapping[str, Any]) -> None:
     _known("lossy format", [lossy.get("format")], FORMATS)
     if isinstance(codec, dict):
         _known("codec key", codec, SPEC_KEYS)
-        _known("compressor", [codec["compressor"]], COMPRESSORS)
+        _known("compressor", [codec["compressor"]], NUMBERS)
     else:
         _known("codec", [codec], ["auto"])
 

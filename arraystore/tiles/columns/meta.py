@@ -50,6 +50,14 @@ def pack(
     )
 
 
+def streams(groups: np.ndarray) -> bytes:
+    """The widths of the streams that start each page: planes of codes, and uncompressed values."""
+    forms = groups[["kind", "width"]].tolist()
+    return b"".join(
+        bytes([width]) if kind == RAW else b"\1" * width for kind, width in forms if CODED <= kind <= RAW
+    )
+
+
 def _groups(meta: bytes) -> np.ndarray:
     groups = items_at(meta, GROUP, int(items_at(meta, "<u4", 1, 0)[0]), _HEAD.size)
     if not len(groups) or (groups["kind"] > RUNS).any() or (groups["value_width"] > 2).any():

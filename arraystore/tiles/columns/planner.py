@@ -202,7 +202,7 @@ def _write(matrix: np.ndarray, found: Survey, forms: Forms) -> Encoded:
     )
     shared = meta.pack(groups, found.columns, dictionaries, matrix.dtype, bool(figures["finite"].all()))
     header = Header(meta.ID, matrix.itemsize, 0, rows, cols, page_rows, cols, len(shared))
-    return Encoded(header, shared, np.frombuffer(data, np.uint8), bounds, 1)
+    return Encoded(header, shared, np.frombuffer(data, np.uint8), bounds, 1, meta.streams(groups), 0)
 
 
 def encode(matrix: np.ndarray) -> Encoded | None:

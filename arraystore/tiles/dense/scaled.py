@@ -3,6 +3,7 @@
 import _arraystore_kernels as kernels
 import numpy as np
 
+from arraystore.storage.entropy import Part, Parts
 from arraystore.tiles.goals import GOALS, Goal
 from arraystore.tiles.numbers import as_bytes, number_code
 from arraystore.tiles.tile import Encoded, Header
@@ -16,8 +17,10 @@ _MAX_META_BYTES = 16 << 20
 _PAGE_BYTES = 64 << 10
 _STRIP_ROWS = 256  # kernels take a page in strips that divide this
 _LOOK_UP_NS = 0.4  # more than arithmetic takes
+_SHORT_LIST = 24
 _DISK = 4.0  # the least worth of a byte on disk, in bytes of the pool
 _HEAD_BYTES, _COLUMN_BYTES = 8, 32  # of a meta. A column's record starts with its width
+_COLUMN_FIELDS = bytes([1, 1, 2, 4, 4, 4, 8, 8])  # the fifth is the length of its list
 
 
 def encode(matrix: np.ndarray, goal: Goal = GOALS["auto"], most_bytes: float = np.inf) -> Encoded | None:
@@ -38,7 +41,24 @@ def encode(matrix: np.ndarray, goal: Goal = GOALS["auto"], most_bytes: float = n
     page_rows = _page_rows(rows, len(data))
     bounds = np.append(np.arange(0, rows, page_rows) * int(widths.sum()), len(data))
     header = Header(ID, item, 0, rows, cols, page_rows, cols, len(meta))
-    return Encoded(header, meta, data, bounds, 1, widths[widths > 0].tobytes(), GROUP_ROWS)
+    return Encoded(
+        header, meta, data, bounds, 1, widths[widths > 0].tobytes(), GROUP_ROWS, _meta_parts(meta, cols)
+    )
+
+
+def _meta_parts(meta: bytes, cols: int) -> Parts:
+    """The head, the records and the lists, for a codec. Short lists go together."""
+    lists: list[int] = []
+    for count in np.frombuffer(meta, "<u4")[(_HEAD_BYTES + 8) // 4 :: _COLUMN_BYTES // 4][:cols].tolist():
+        if lists and max(count, lists[-1]) < _SHORT_LIST:
+            count += lists.pop()
+        lists.append(count)
+    records = Part(_COLUMN_FIELDS, groups=cols)
+    return (
+        Part(b"\1", groups=_HEAD_BYTES),
+        records,
+        *(Part(b"\x08", groups=count) for count in lists if count),
+    )
 
 
 def _page_rows(rows: int, nbytes: int) -> int:

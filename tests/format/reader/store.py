@@ -9,6 +9,8 @@ import google_crc32c
 import numcodecs
 import numpy as np
 
+from . import entropy
+
 COMPRESSORS = {1: numcodecs.LZ4, 2: numcodecs.Zstd, 3: numcodecs.Blosc, 4: numcodecs.GZip}
 
 
@@ -28,6 +30,8 @@ def references(data):
 
 
 def undo_codec(data, codec):
+    if codec == 5:
+        return entropy.Block(data).decode()
     if codec & 15:
         data = bytes(COMPRESSORS[codec & 15]().decode(data))
     width = codec >> 8

@@ -19,7 +19,7 @@ _DTYPES = ["float32", "float64", "int32", "uint8", "int64"]
 class Recipe:
     shape: tuple[int, ...]
     dtype: str = "float32"
-    values: str = "small"  # or "real", "table" or "rare"
+    values: str = "small"  # or "real", "table", "ordered" or "rare"
     options: dict[str, Any] = field(default_factory=dict)
 
 
@@ -36,6 +36,9 @@ def _recipes() -> dict[str, Recipe]:
         add(name, (40, 12), _DTYPES[i % len(_DTYPES)], encoding=name, tile=(16, 8))
         add(f"{name}-paged", (2500, 40), _DTYPES[i % 2], "table", encoding=name)
     add("columns-forms", (9000, 20), "float64", "table", encoding="size")
+    for name, rows, values in ("table", 600, "table"), ("paged", 9000, "table"), ("floats", 900, "real"):
+        add(f"entropy-{name}", (rows, 20), "float64", values, encoding="auto", codec="entropy")
+    add("entropy-ordered", (3000, 6), "float64", "ordered", encoding="plain", codec="entropy")
     add("wide", (2, 30_000), encoding="plain")
     add("bitplanes", (300, 20), "float32", "real", encoding="bitplanes")
     add("bitplanes-double", (70, 9), "float64", "real", encoding="bitplanes", tile=(32, 9))
@@ -106,6 +109,15 @@ def _values(rng: np.random.Generator, recipe: Recipe) -> np.ndarray:
     shape = recipe.shape
     if recipe.values == "table":
         return _table(rng, *shape)
+    if recipe.values == "ordered":  # steps, a function of another column, a cycle, and runs
+        walk, kind, row = (
+            np.cumsum(rng.integers(0, 9, shape[0])) / 100,
+            rng.integers(0, 9, shape[0]),
+            np.arange(shape[0]),
+        )
+        return np.column_stack(
+            [walk, walk.astype("f4"), kind, np.sin(kind), np.sin(row % 7), row // 40 % 2 * walk]
+        )
     if recipe.values == "real":
         values = rng.standard_normal(shape).clip(-8, 8)
         if len(values) < 100 and not isinstance(recipe.options["encoding"], Lossy):
