@@ -82,6 +82,20 @@ def pool_settle(slots: _Records, ids: _I64, state: int) -> None: ...
 def pool_release(slots: _Records, ids: _I64) -> None: ...
 def prefer_huge_pages(arena: _WritableBytes) -> None: ...  # only on Linux
 
+# tiles/statistics.cpp
+def survey_zones(
+    values: _Bytes,
+    item: int,
+    cols: int,
+    by_column: bool,
+    zone_rows: int,
+    order: _I64,
+    least: _WritableBytes,
+    greatest: _WritableBytes,
+    nans: _U32,
+    scores: NDArray[np.float32],
+) -> None: ...
+
 # tiles/columns/encode.cpp
 def survey_columns(
     matrix: _Bytes, cols: int, number: int, columns: _U32, surveys: _Records, codes: _U16

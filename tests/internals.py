@@ -92,6 +92,7 @@ PLACES = {
     "parse_stored_dtype": "model.dtypes:parse_dtype",
     "pool": "storage.caches:pool",
     "predict": "engine.explanation:predict",
+    "Statistics": "tiles.statistics:Statistics",
     "removed_tags": "storage.history.tags:list_retired",
     "reserve": "runtime.budget:reserve",
     "segment_name": "storage.refs:segment_name",

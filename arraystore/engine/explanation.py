@@ -1,22 +1,30 @@
-"""What computing some expressions will read and hold, worked out without reading their values."""
+"""What computing some expressions will read and hold, worked out from indexes and statistics.
+
+The only values that it reads are those that pruning does: scattered updates, and a narrow mask's open rows.
+"""
 
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from arraystore.engine.fold import Lane
 from arraystore.engine.graph.aggregates import Aggregate
 from arraystore.engine.graph.indices import Kept, as_array, length
 from arraystore.engine.graph.nodes import Input, Node
 from arraystore.engine.plan import Plan, steps_of
+from arraystore.engine.pruning.masks import Judge, Share, shares_read
 from arraystore.engine.scan import Track, most_threads, reservation, tracks_of
 from arraystore.engine.sources.bands import Usage
 from arraystore.engine.sources.entries import StoredEntries
-from arraystore.engine.sources.evaluated import BlockCursor
+from arraystore.engine.sources.evaluated import BlockCursor, Evaluated
 from arraystore.engine.sources.of_nodes import inputs_of
+from arraystore.engine.sources.stored import Stored
 from arraystore.engine.wholes import held_bytes, whole
+from arraystore.layouts.tiles import statistics_refs, tile_tables
 from arraystore.read.pieces import Needs
 from arraystore.runtime.job import Job
 from arraystore.runtime.limits import format_bytes
@@ -31,6 +39,12 @@ class Prediction:
     bytes_read: int  # if no pass finds anything in the pool
     memory: int  # apart from the pool and the results
     text: str
+
+
+class _Read(NamedTuple):
+    source: Input
+    nbytes: int
+    skipped: float = 0  # the share of its rows that pruning saves
 
 
 class _Zeros(dict[Node, np.ndarray]):
@@ -51,12 +65,15 @@ def predict(nodes: Sequence[Node]) -> Prediction:
             continue
         passes += 1
         lines.append(f"pass {passes}: {' and '.join(dict.fromkeys(ways))}")
-        for each, nbytes in read:
+        for each, nbytes, skipped in read:
             total += nbytes
             origin, version = each.snapshot.origin, each.snapshot.pin.version.number
             lines.append(
                 f"  read {origin and origin.name!r} {describe(each)}, version {version}: {format_bytes(nbytes)}"
             )
+            if skipped:
+                rows = each.snapshot.shape[0]
+                lines.append(f"    skip {round(skipped * rows):,} of {rows:,} rows ({skipped:.1%})")
         lines += [f"  make {_label(node)} {describe(node)}" for node in group]
     memory, results = min(plan.kept_bytes + memory, job.memory), format_bytes(sum(map(held_bytes, asked)))
     lines += [
@@ -66,25 +83,54 @@ def predict(nodes: Sequence[Node]) -> Prediction:
     return Prediction(passes, total, memory, "\n".join(lines))
 
 
-def _over_entries(group: Sequence[Aggregate], job: Job) -> tuple[list[tuple[Input, int]], list[str], int]:
+def _over_entries(group: Sequence[Aggregate], job: Job) -> tuple[list[_Read], list[str], int]:
     inputs = inputs_of(group[0])
     feeds = [StoredEntries(each.snapshot) for each in inputs if each.sparse]
     task = sum(feed.cursor([Needs()], (), False).task_bytes for feed in feeds)
-    return [(each, _stored_bytes(each)) for each in inputs], ["over the entries"], job.threads * task
+    return [_Read(each, _stored_bytes(each)) for each in inputs], ["over the entries"], job.threads * task
 
 
-def _over_values(group: Sequence[Aggregate], job: Job) -> tuple[list[tuple[Input, int]], list[str], int]:
-    read = [(usage.source, _bytes_read(usage)) for usage in BlockCursor(group, {}, False).usages]
+def _over_values(group: Sequence[Aggregate], job: Job) -> tuple[list[_Read], list[str], int]:
     with ExitStack() as started:
         first = [
             next(started.enter_context(closing(steps)), None) for steps in steps_of(group, _Zeros(), job)
         ]
+        shares, judge = dict[Input, Share](), Judge({})
+        for node, lane in zip(group, first, strict=True):
+            for source, share in _shares(node, lane, judge).items():
+                shares[source] = max(share, shares.get(source, share))
+        read = [_pruned(usage, shares[usage.source]) for usage in BlockCursor(group, {}, False).usages]
         lanes = [lane for lane in first if lane]
         if not lanes:
-            return read, ["nothing to do"], 0
+            return read, ["from the statistics" if any(each.nbytes for each in read) else "nothing to do"], 0
         tracks = tracks_of(lanes, [None] * len(lanes))
         each, shared, _ = reservation(tracks, job)
         return read, list(map(_way, tracks)), shared + most_threads(tracks, job, each, shared) * each
+
+
+def _shares(node: Aggregate, lane: Lane | None, judge: Judge) -> dict[Input, Share]:
+    """What an aggregate reads of each array, going by its first lane."""
+    if lane is None:
+        return dict.fromkeys(shares_read(node.children, {}), Share(0))
+    if isinstance(x := lane.source, Evaluated):
+        return shares_read(node.children, judge.pruning(node))
+    runs = x.runs if isinstance(x, Stored) else None
+    share = Share() if runs is None else Share(runs.size / x.shape[0], len(runs))
+    return dict.fromkeys(shares_read(node.children, {}), share)
+
+
+def _pruned(usage: Usage, share: Share) -> _Read:
+    """Each run of rows takes part of a page at either end."""
+    x, whole = usage.source.snapshot, _bytes_read(usage)
+    if share.rows == 1 or not whole or not x.shape:
+        return _Read(usage.source, whole)
+    tables = tile_tables(x.layers(x.schema.domain.selection())) or []
+    statistics = sum(int(statistics_refs(table)["length"].sum()) for table in tables)
+    ends = share.runs * _PAGE_BYTES * _stored_bytes(usage.source) // max(x.encoded_bytes, 1)
+    passed = min(max(map(len, usage.rows)) / x.shape[0], 1)
+    return _Read(
+        usage.source, min(int(whole * share.rows) + ends + statistics, whole), (1 - share.rows) * passed
+    )
 
 
 def _way(track: Track) -> str:

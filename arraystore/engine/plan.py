@@ -73,14 +73,16 @@ def steps_of(group: Sequence[Aggregate], held: Held, job: Job) -> list[Steps[obj
     """The operators of a pass. Those with large results divide the memory for their states."""
     large = sum(math.prod(map(span, node.shape)) > _MANY_RESULTS for node in group)
     job = job._replace(memory=job.memory // max(large, 1))
-    own = {node: node.direct_steps(held, job, len(group) == 1) for node in group}
+    known = {node: steps for node in group if (steps := node.known_steps(job))}
+    others = [node for node in group if node not in known]
+    own = {node: node.direct_steps(held, job, len(others) == 1) for node in others}
     # A kernel gains little on pages that are barely compressed, if the pass decodes them anyway.
-    decoded = {x for node in group if not own[node] for x in Evaluated(node, held).snapshots}
+    decoded = {x for node in others if not own[node] for x in Evaluated(node, held).snapshots}
     plain = {x for x in decoded if 2 * x.encoded_bytes > x.schema.domain.size * x.dtype.itemsize}
-    for node in group if plain else ():
+    for node in others if plain else ():
         if node.has_blocks and plain.issuperset(Evaluated(node, held).snapshots):
             own[node] = None
-    return [own[node] or node.block_steps(held, job) for node in group]
+    return [known.get(node) or own[node] or node.block_steps(held, job) for node in group]
 
 
 def raw_bytes(group: Sequence[Aggregate]) -> int:

@@ -12,6 +12,7 @@ from arraystore.engine.graph.constants import check_unchanged
 from arraystore.engine.graph.indices import grid
 from arraystore.engine.graph.nodes import Node, graph
 from arraystore.engine.plan import Plan, shape_of, source_of
+from arraystore.engine.pruning.masks import Judge
 from arraystore.engine.scan import once, run
 from arraystore.engine.sources.evaluated import BlockCursor, Evaluated
 from arraystore.engine.sources.feeds import Feed
@@ -37,6 +38,7 @@ class Stream:
         values = Values(node)
         self._source = Evaluated(values, plan.run(job), counted=True)
         self._cursor = cursor = BlockCursor([values], self._source.held, True)
+        cursor.pruning = Judge(self._source.held).pruning(values)
         kept = plan.kept_bytes + cursor.shared_bytes
         self._parallel = max(min(job.threads, (job.memory // 3 - kept) // max(cursor.task_bytes, 1)), 1)
         nbytes = kept + self._parallel * cursor.task_bytes

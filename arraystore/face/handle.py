@@ -149,7 +149,7 @@ class Handle:
         )
 
     def verify(self, *, progress: Progress | None = None) -> "reports.VerifyResult":
-        """Read every block of every version and tag from disk, and check it.
+        """Read every block of every version and tag from disk, and check it, and each tile's statistics too.
 
         Raises
         ------

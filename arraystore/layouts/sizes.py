@@ -3,8 +3,8 @@
 from arraystore.model.schema import Schema
 from arraystore.tiles.dense import bitplanes
 
-_TILE_BYTES = 256  # a header, and a meta that does not grow with the cells
-_PAGE_SHARE = 1.02  # with the references to pages, and their boxes
+_TILE_BYTES = 512  # a header, a meta that does not grow with the cells, and the least room for statistics
+_PAGE_SHARE = 1.02  # with the references to pages, their boxes, and further statistics
 _UNIT_BYTES = 4  # for each listed cell, where a row of CSR ends
 _KEY_BYTES = 12  # the same for a step between keys, or a place in a table of values
 

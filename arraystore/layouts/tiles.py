@@ -1,7 +1,7 @@
 """Layers of stored tiles: from a table of tiles to their pages, and from pages to a result.
 
-A table of tiles is int64, with a row for each: the box's lows and highs, the weights below, and the
-40 bytes of the tile's reference.
+A table of tiles is int64, with a row for each: the box's lows and highs, the weights below, the 40 bytes
+of the reference of the tile's statistics, or zeros, and those of its own.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -26,12 +26,27 @@ from arraystore.storage.refs import REF, Refs
 from arraystore.tiles.numbers import as_bytes
 
 # Columns, counted from the end of a row.
-TILES, DENSE_CELLS, SPARSE_CELLS, FILL_CELLS, ENCODED_BYTES, POINTER = range(-10, -4)
-WEIGHTS = POINTER - TILES
+TILES, DENSE_CELLS, SPARSE_CELLS, FILL_CELLS, ENCODED_BYTES, STATISTICS = range(-15, -9)
+POINTER = -5
+WEIGHTS = STATISTICS - TILES
+NO_STATISTICS = bytes(REF.itemsize)
 
 
 def refs_of(table: np.ndarray) -> Refs:
     return np.frombuffer(table[:, POINTER:].tobytes(), REF)
+
+
+def statistics_refs(table: np.ndarray) -> Refs:
+    return refs_of(table[:, :POINTER])
+
+
+def has_statistics(table: np.ndarray) -> np.ndarray:
+    return np.asarray(table[:, STATISTICS:POINTER].any(axis=1))
+
+
+def children_of(table: np.ndarray) -> Refs:
+    """The blocks that a table refers to: one for each row, and then the statistics."""
+    return np.concatenate([refs_of(table), statistics_refs(table[has_statistics(table)])])
 
 
 def inside(table: np.ndarray, region: Region) -> np.ndarray:

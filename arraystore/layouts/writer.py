@@ -8,11 +8,14 @@ import numpy as np
 
 from arraystore.layouts.grid import z_positions
 from arraystore.layouts.sealing import Packed, Sealer
+from arraystore.layouts.statistics import deserve_statistics, sealed_statistics
+from arraystore.layouts.tiles import NO_STATISTICS
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells, count_zeros
 from arraystore.runtime import allowances, budget
 from arraystore.runtime.workers import ordered_map
+from arraystore.storage.segments import Sealed
 from arraystore.storage.sink import Sink
 from arraystore.tiles.chooser import Chooser
 from arraystore.tiles.lossy import Placement
@@ -32,6 +35,7 @@ class _Prepared(NamedTuple):
     region: Region
     packed: Packed
     weights: tuple[int, int, int, int]
+    statistics: Sealed | None = None
 
 
 class TileWriter:
@@ -43,7 +47,7 @@ class TileWriter:
     def rewritten(self, box: Region, content: np.ndarray | Cells) -> np.ndarray | None:
         """Store what is left of a tile: the values of a box, or cells. None if no cell is left."""
         if isinstance(content, np.ndarray):
-            return self._store(self._prepare_dense(box, content))
+            return self._store(self._prepare_dense(box, content, box.size))
         return self.sparse(content, lasting=True) if len(content) else None
 
     def sparse(self, cells: Cells, *, lasting: bool) -> np.ndarray:
@@ -92,7 +96,8 @@ class TileWriter:
 
         def prepare(task: tuple) -> tuple[list[np.ndarray], _Prepared | None]:
             rows, region, values = task
-            return rows, region and self._prepare_dense(region, fetch(region) if values is None else values)
+            values = fetch(region) if region and values is None else values
+            return rows, region and self._prepare_dense(region, values, largest)
 
         tile_bytes = largest * self._schema.dtype.itemsize
         # Each task holds its tile, the compressed pages, and their concatenation. Rounding takes two more.
@@ -118,8 +123,8 @@ class TileWriter:
     def _zeros(self, values: np.ndarray) -> int:
         return count_zeros(values.ravel()) if self._schema.sparse else 0
 
-    def _prepare_dense(self, region: Region, values: np.ndarray) -> _Prepared:
-        schema = self._schema
+    def _prepare_dense(self, region: Region, values: np.ndarray, largest: int) -> _Prepared:
+        schema, given = self._schema, values
         if schema.order == "z" and values.ndim > 1:
             vector = np.empty(values.size, values.dtype)
             vector[z_positions(values.shape)] = values
@@ -133,7 +138,12 @@ class TileWriter:
             tile = self._chooser.encode_rounded(matrix, schema.lossy, schema.fill, place)
         else:
             tile = self._chooser.encode(matrix)
-        return self._prepare(region, tile, self._zeros(values))
+        prepared = self._prepare(region, tile, self._zeros(values))
+        if not deserve_statistics(schema, largest):
+            return prepared
+        cells = {"row": values, "column": values.T, "z": given}[schema.order]
+        stored = len(prepared.packed.payload) + sum(len(some.data) for some in prepared.packed.pages)
+        return prepared._replace(statistics=sealed_statistics(schema, cells, tile.header, stored))
 
     def _prepare(self, region: Region, tile: Encoded, zeros: int, lasting: bool = True) -> _Prepared:
         header, packed = tile.header, self._sealer.pack(tile, lasting=lasting)
@@ -147,4 +157,5 @@ class TileWriter:
         children = [self._sink.append(some) for some in pages]
         ref = self._sink.put(payload, np.concatenate(children) if children else None, codec)
         row = np.array([*tile.region.lo, *tile.region.hi, 1, *tile.weights], np.int64)
-        return np.concatenate([row, np.frombuffer(ref, np.int64)])
+        own = self._sink.append(tile.statistics, index=True).tobytes() if tile.statistics else NO_STATISTICS
+        return np.concatenate([row, np.frombuffer(own + ref, np.int64)])

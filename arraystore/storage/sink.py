@@ -66,8 +66,8 @@ class Sink:
         self._uploading: deque[Writer] = deque()
         self._closed = self._unsynced_names = False
 
-    def append(self, sealed: Sealed) -> Refs:
-        return self._append(sealed, index=False)
+    def append(self, sealed: Sealed, *, index: bool = False) -> Refs:
+        return self._append(sealed, index=index)
 
     def put(
         self, payload: bytes, children: Refs | None = None, codec: Codec | None = None, *, index: bool = False

@@ -1,7 +1,8 @@
 """Reading everything that a store's versions and tags name, and listing all that is damaged."""
 
 import errno
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from arraystore.runtime.errors import CorruptionError, StorageError
@@ -55,9 +56,11 @@ class Findings:
 
 
 Roots = dict[int | str, list[Ref]]  # by version number or tag
+Audit = Callable[[Files, Iterable[Version]], dict[Ref, str]]
+"""Finds blocks that match their checksums and are wrong all the same, and says why."""
 
 
-def find_damage(repo: Repository, progress: Progress | None = None) -> Findings:
+def find_damage(repo: Repository, progress: Progress | None = None, audit: Audit | None = None) -> Findings:
     """Read each block of each version and tag once, from disk. `progress` is given bytes done and in all."""
     files = repo.files
     if files.remote:
@@ -70,11 +73,20 @@ def find_damage(repo: Repository, progress: Progress | None = None) -> Findings:
         roots, damage = _read_roots(files, oldest[0])
         damage += _lost_newest(repo, damage)
         blocks, stored, reasons = _read_blocks(files, roots, progress)
+        if audit:
+            reasons = audit(files, _versions(files, roots)) | reasons
         damage += [each for each in _attribute(files, roots, reasons) if not _was_vacuumed(files, each)]
     tags = sum(isinstance(name, str) for name in roots)
     harmed = {name for each in damage for name in (*each.versions, *each.tags)}
     whole = tuple(name for name in roots if name not in harmed)
     return Findings(len(roots) - tags, tags, blocks, stored, damage, whole)
+
+
+def _versions(files: Files, roots: Roots) -> Iterator[Version]:
+    """Read again, since there may be too many to keep."""
+    for name in roots:
+        with suppress(CorruptionError, StorageError, TombstoneError):  # it has gone meanwhile
+            yield read_version(files, tag_path(name) if isinstance(name, str) else version_path(name), name)
 
 
 def _lost_newest(repo: Repository, known: list[Damage]) -> list[Damage]:

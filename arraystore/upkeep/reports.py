@@ -14,6 +14,7 @@ from arraystore.storage import caches, remedies
 from arraystore.storage.history.repository import Repository
 from arraystore.storage.refs import Ref
 from arraystore.storage.verify import Damage, Findings, find_damage
+from arraystore.upkeep.audit import false_statistics
 
 _LISTED = 10  # files, and regions of an array, that an error spells out
 
@@ -62,7 +63,7 @@ def history(repo: Repository, name: str | None) -> list[VersionInfo]:
 
 
 def verify(repo: Repository, progress: Progress | None) -> VerifyResult:
-    found = find_damage(repo, progress)
+    found = find_damage(repo, progress, false_statistics)
     if not found.damage:
         return VerifyResult(found.versions, found.tags, found.blocks, found.bytes)
     by_file = defaultdict(list)

@@ -25,6 +25,7 @@ class Aggregate(Node):
     domain_wide: bool
     label: str
     has_blocks = True  # whether it has block steps, where it does not go through entries
+    is_monotone = False  # whether it is exact, and never falls as a value of its child rises
 
     def inputs(self, index: Index) -> list[tuple[Node, Index]]:
         """The children's blocks for a block of the domain."""
@@ -33,6 +34,10 @@ class Aggregate(Node):
     def term(self, blocks: list[np.ndarray]) -> np.ndarray:
         """What its fold is given for those blocks."""
         return blocks[0]
+
+    def known_steps(self, job: Job) -> Steps[object] | None:
+        """Steps that take its values from statistics, and read little or nothing."""
+        return None
 
     def direct_steps(self, held: Held, job: Job, alone: bool) -> Steps[object] | None:
         """Steps that give its values from a stored array's own parts, where that is faster than from blocks.

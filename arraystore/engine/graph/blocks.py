@@ -7,6 +7,7 @@ import numpy as np
 
 from arraystore.engine.graph.indices import Among, Index, as_array, identity, length, take
 from arraystore.engine.graph.nodes import Filter, Input, Node
+from arraystore.engine.pruning.runs import Needed
 from arraystore.model.selection import Outer, Picks
 from arraystore.read.snapshot import Snapshot
 from arraystore.storage.pool import Sweep
@@ -14,13 +15,15 @@ from arraystore.storage.pool import Sweep
 Demand = tuple[Node, Index]
 Read = Callable[[Input, Index, dict[Hashable, np.ndarray]], np.ndarray]
 """Gives a block of a stored array. It may keep values for the rest of the block in the dictionary."""
+Pruning = Mapping[Node, Needed]
+"""The masks and filters of a pass that need not be evaluated at every row."""
 
 
 class Block:
-    """The values of one block of a pass. Each node is evaluated once."""
+    """The values of one block of a pass. Each node is evaluated once, and only at the rows that `pruning` leaves."""
 
-    def __init__(self, read: Read, held: Mapping[Node, np.ndarray]) -> None:
-        self._read, self._held = read, held
+    def __init__(self, read: Read, held: Mapping[Node, np.ndarray], pruning: Pruning | None = None) -> None:
+        self._read, self._held, self._pruning = read, held, pruning or {}
         self._memo: dict[Hashable, np.ndarray] = {}
 
     def values(self, demands: list[Demand]) -> list[np.ndarray]:
@@ -31,16 +34,43 @@ class Block:
             key = node, identity(index)
             if key in memo:
                 continue
+            own = self._narrowed(node, index) if node in self._pruning else index
             if node.held:
                 memo[key] = take(self._held[node], index)
+            elif own is not index and not isinstance(node, Filter):
+                if len(own[0]) and needs is None:
+                    waiting += [(node, index, []), (node, own, None)]
+                else:
+                    memo[key] = self._settled(node, index, own)
             elif isinstance(node, Input):
                 memo[key] = self._read(node, index, memo)
             elif needs is None:
-                needs = node.needs(index)
+                needs = node.needs(own)
                 waiting += [(node, index, needs), *((*need, None) for need in needs)]
             else:
                 memo[key] = node.make(index, [memo[child, identity(i)] for child, i in needs])
         return [memo[node, identity(index)] for node, index in demands]
+
+    def _narrowed(self, node: Node, index: Index) -> Index:
+        """The part of a filter's or a mask's block that has to be evaluated. It is `index` itself if all has."""
+        needed = self._pruning[node]
+        if isinstance(node, Filter):
+            if not (isinstance(among := index[node.axis], Among) and isinstance(among.rows, range)):
+                return index
+            kept = Among(needed.narrowed(among.rows, picking=not node.kept.mask.filtered))
+            return (*index[: node.axis], kept, *index[node.axis + 1 :])
+        if not (isinstance(rows := index[0], range) and rows.step == 1 and rows):
+            return index
+        found = needed.narrowed(rows, picking=True)
+        return index if len(found) == len(rows) else (found, *index[1:])
+
+    def _settled(self, mask: Node, index: Index, evaluated: Index) -> np.ndarray:
+        rows, values = index[0], np.zeros(tuple(map(len, index)), bool)
+        for run in self._pruning[mask].true.within(rows):
+            values[run.start - rows.start : run.stop - rows.start] = True
+        if len(evaluated[0]):
+            values[as_array(evaluated[0]) - rows.start] = self._memo[mask, identity(evaluated)]
+        return values
 
 
 def trace(demands: Iterable[Demand], *, reach: bool = False) -> list[Demand]:

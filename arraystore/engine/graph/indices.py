@@ -49,7 +49,7 @@ class Kept:
 class Among:
     """Whichever of these rows the masks keep."""
 
-    rows: range
+    rows: range | np.ndarray
 
     def __len__(self) -> int:
         return len(self.rows)

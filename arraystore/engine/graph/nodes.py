@@ -86,6 +86,16 @@ def graph(roots: Iterable[Node], *, masks: bool = False) -> list[Node]:
     return found
 
 
+def streamed(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
+    """The nodes that a pass evaluates for these, down to any at which to `stop`. Held ones are of earlier passes."""
+    seen, waiting = dict[Node, None](), list(roots)
+    while waiting:
+        if (node := waiting.pop()) not in seen and not node.held:
+            seen[node] = None
+            waiting += () if stop and stop(node) else node.children
+    return list(seen)
+
+
 def digest(values: np.ndarray) -> Hashable:
     return values.shape, values.dtype, hashlib.blake2b(values.tobytes()).digest()
 
@@ -154,6 +164,10 @@ class Bound(NamedTuple):
         for place, block in zip(self.places, blocks, strict=True):
             arguments[place] = block
         return self.function(*arguments, **self.options)
+
+
+def cast_values(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return values.astype(dtype)
 
 
 class Apply(Node):

@@ -11,9 +11,10 @@ from functools import reduce
 import numpy as np
 
 from arraystore.engine.graph.aggregates import Aggregate, Held, Values
-from arraystore.engine.graph.blocks import Block, Demand, block_bytes, selected, trace
+from arraystore.engine.graph.blocks import Block, Demand, Pruning, block_bytes, selected, trace
 from arraystore.engine.graph.indices import Among, Index, Kept, grid, length, span
-from arraystore.engine.graph.nodes import Input, Node, graph
+from arraystore.engine.graph.nodes import Input, Node, graph, streamed
+from arraystore.engine.pruning.masks import Judge, kept_by, shares_read
 from arraystore.engine.sources.bands import Reader, Usage
 from arraystore.engine.sources.source import Cursor, RowCursor, Source, Sweeps
 from arraystore.layouts.batches import BATCH_BYTES
@@ -27,6 +28,7 @@ from arraystore.storage.pool import Sweep
 _BLOCK_BYTES = 512 << 10  # of the largest node, so that a block's values stay in a core's cache
 _WIDE_BLOCK_BYTES = 1 << 20
 _TASK_PARTIAL_BYTES = 4 << 20
+_BANDED_SHARE = 0.5  # of an array's rows. Where fewer are needed, bands would bring in the others
 _PAGE_ROWS = 32  # fewer rows of a tile may be less than a page
 
 
@@ -42,12 +44,13 @@ class Evaluated(Source):
         self.shape, self.dtype = tuple(map(length if counted else span, node.domain)), node.children[0].dtype
         self.tile = node.domain_tile or self.domain.shape
         self.holds_rows = not (node.along or node.domain_wide)
-        self._inputs = _inputs(node)
+        self._inputs = [each for each in streamed(node.children) if isinstance(each, Input)]
         self.snapshots = [each.snapshot for each in self._inputs]
         self.cluster = next((each.cluster for each in self.snapshots if each.cluster), None)
         self.together = None if counted else Evaluated
         # A fold takes more passes under a smaller budget. They must all have the blocks of its first.
         self._steps: tuple[int, ...] = ()
+        self._pruning: Pruning | None = None  # kept so that a cluster's workers need not work it out again
 
     def __getstate__(self) -> object:
         nodes = graph([self.node], masks=True)  # children first, or a chain would recurse
@@ -75,8 +78,11 @@ class Evaluated(Source):
         regions = [each.region for each in needs if each.region]
         if len(regions) == len(needs) and (cursor.wide or not others):  # only then are their axes the same
             cursor.wanted = reduce(Region.join, regions)
-        for each in sources if self.together else ():
-            each._steps = cursor.steps
+        judge = Judge(self.held)
+        for each in sources:
+            each._steps = cursor.steps if self.together else ()
+            each._pruning = judge.pruning(each.node) if each._pruning is None else each._pruning
+            cursor.pruning = {**cursor.pruning, **each._pruning}
         return cursor
 
     @np.errstate(all="ignore")
@@ -105,16 +111,6 @@ class Evaluated(Source):
         return Block(lambda node, index, _: selected(node.snapshot, index), self.held)
 
 
-def _inputs(root: Node) -> list[Input]:
-    """The stored arrays that a pass reads. Held results come from earlier passes."""
-    seen, waiting = dict[Node, None](), list(root.children)
-    while waiting:
-        if (node := waiting.pop()) not in seen and not node.held:
-            seen[node] = None
-            waiting += node.children
-    return [node for node in seen if isinstance(node, Input)]
-
-
 class BlockCursor(Cursor):
     """Aggregates that go through the same rows together, so that a node they share is evaluated once.
 
@@ -132,6 +128,7 @@ class BlockCursor(Cursor):
         steps: tuple[int, ...] = (),
     ) -> None:
         self.nodes, self._held, self._counted, self._needs = nodes, held, counted, needs or Needs()
+        self.pruning: Pruning = {}
         first = nodes[0]
         self.wide = first.domain_wide
         self._measure = length if counted else span
@@ -177,15 +174,24 @@ class BlockCursor(Cursor):
                 a[e.start - e.start % n : e.stop] for a, e, n in zip(box, ends, self.steps, strict=True)
             )
         item = first.children[0].dtype.itemsize
+        kept = [kept_by(node, self.pruning) for node in self.nodes]
+        may_skip, skipped = all(kept) and not (self._counted or self.wide), 0
         for number, block in enumerate(grid(box, self.steps)):
+            if may_skip and not any(all(r.meets(block[0].start, block[0].stop) for r in own) for own in kept):
+                skipped += self.total * len(block[0]) // len(self.box[0])
+                continue
             region = self._region(first, block)
-            yield Piece(region, region.size * item, (number, block))
+            yield Piece(region, region.size * item + skipped, (number, block))
+            skipped = 0
 
     def open(self, sweeps: Sweeps, parallel: int) -> None:
         rows = self.steps[0] if self.box and not self.wide else 0
         self._readers: dict[Node, Reader] = {}
+        roots = [child for node in self.nodes for child in node.children]
+        shares = shares_read(roots, self.pruning) if self.pruning else {}
         for usage in self.usages:
-            band = self._bands.get(usage.source, 0)
+            is_thin = usage.source in shares and shares[usage.source].rows < _BANDED_SHARE
+            band = 0 if is_thin else self._bands.get(usage.source, 0)
             capacity = band and len(usage.runs) * (-(-parallel * self.run * rows // band) + 1)
             self._readers[usage.source] = Reader(usage, rows, band, capacity, sweeps(usage.source.snapshot))
 
@@ -204,7 +210,7 @@ class BlockCursor(Cursor):
         def read(node: Input, index: Index, memo: dict[Hashable, np.ndarray]) -> np.ndarray:
             return self._readers[node].read(index, number, memo)
 
-        return Block(read, self._held)
+        return Block(read, self._held, self.pruning)
 
     def _ranges(self, node: Aggregate, block: Sequence[range]) -> list[range]:
         """A block of the pass as a box of the aggregate's domain."""

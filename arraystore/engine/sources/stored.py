@@ -1,11 +1,13 @@
 """A dense stored array as a source, as it is or through an element-wise function; and an array in memory."""
 
+import copy
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
 
 from arraystore.engine.graph.indices import identity, take
+from arraystore.engine.pruning.runs import Runs
 from arraystore.engine.sources.source import Cursor, RowCursor, Source, Sweeps
 from arraystore.layouts.batches import BATCH_BYTES
 from arraystore.layouts.planes import has_planes
@@ -44,6 +46,7 @@ LEAST_PIECE_BYTES = 1280 << 10  # raw. A smaller piece would cost more to hand t
 _LEAST_PIECES = 8
 _MOST_PATCHED = 0.75  # of the rows of a piece that kernels take
 _KEPT_PIECES, _KEPT_BYTES = 1024, 32 << 20
+_FETCHED_SHARE = 0.25  # of the rows. Reading ahead takes whole tiles, which is too much for fewer
 _AT_ONCE_BYTES = 512 << 10  # raw. The pool is locked during a kernel on such an array
 
 
@@ -57,11 +60,19 @@ class Stored(Source):
     The function may therefore see values that no cell holds, and must not raise for them.
     """
 
+    runs: Runs | None = None  # the only rows that its pieces need hold
+
     def __init__(self, snapshot: Snapshot, function: ValueFunction | None = None) -> None:
         self.snapshot, self.function, self.snapshots = snapshot, function, (snapshot,)
         self.shape, self.tile, self.cluster = snapshot.shape, snapshot.schema.tile, snapshot.cluster
         self.dtype = snapshot.dtype if function is None else self.fill.dtype
         self.stored = snapshot if function is None else None
+
+    def within(self, runs: Runs) -> "Stored":
+        """For a fold to which the other rows add nothing. Every cell of these rows is then in a part."""
+        other = copy.copy(self)
+        other.runs, other.stored = runs, None
+        return other
 
     @property
     def fill(self) -> np.ndarray:
@@ -73,7 +84,7 @@ class Stored(Source):
 
     @property
     def written(self) -> float:  # type: ignore[override]
-        return written_share(self.snapshot)
+        return written_share(self.snapshot) if self.runs is None else 1
 
     @property
     def holds_rows(self) -> bool:  # type: ignore[override]
@@ -121,7 +132,7 @@ class Stored(Source):
         return self.snapshot.sweep()
 
     def at_once(self, needs: Needs) -> Iterable[Part] | None:
-        if self.function is not None or self.cluster or needs.key is None:
+        if self.stored is None or self.cluster or needs.key is None:
             return None
         if (found := self.snapshot.derived.get(("at once", needs.key))) is None:
             found = self.snapshot.derive(("at once", needs.key), self._only_piece(needs), 200)
@@ -151,7 +162,8 @@ class Stored(Source):
     def _pages(self, region: Region, needs: Needs, sweep: Sweep | None) -> Pages | None:
         if (rows := self.snapshot.derived.get(region)) is None:
             rows = self._resolved(region, needs, sweep)
-            self.snapshot.derive(region, rows or False, rows.nbytes if rows else 200)
+            if self.runs is None:  # or each new filter would leave plans behind
+                self.snapshot.derive(region, rows or False, rows.nbytes if rows else 200)
         if not rows:
             return None
         decode = partial(self.decoded, region, needs, sweep)
@@ -183,7 +195,7 @@ class Stored(Source):
         """A small array keeps where the pages of each box lie, as finding them costs more than decoding them."""
         snapshot, key = self.snapshot, ("box", identity(tuple(axes)))
         is_small = snapshot.schema.domain.size * snapshot.dtype.itemsize <= _KEPT_BYTES
-        is_kept = is_small and self.encoded and np.ndarray not in map(type, axes)
+        is_kept = is_small and self.encoded and self.runs is None and np.ndarray not in map(type, axes)
         if is_kept and (rows := snapshot.derived.get(key)):
             out = np.empty(rows.selection.shape, snapshot.dtype)
             rows.visit(lambda batch: batch.gather(as_bytes(out), out.itemsize), sweep)
@@ -217,8 +229,16 @@ class _TileCursor(Cursor):
         key = "pieces", needs.key, needs.thin, needs.encoded, self._shared
         found = snapshot.derived.get(key) if needs.key else None
         pieces = self._planned(key if needs.key else None) if found is None else iter(found)
+        if (runs := self._source.runs) is not None:
+            pieces = self._trimmed(pieces, runs)
         wanted = needs.region
         return pieces if wanted is None else (piece for piece in pieces if piece.region.meet(wanted).size)
+
+    def _trimmed(self, pieces: Iterator[Piece], runs: Runs) -> Iterator[Piece]:
+        for piece in pieces:
+            for rows in runs.within(piece.region.ranges()[0]):
+                region = piece.region.along(0, rows.start, rows.stop)
+                yield Piece(region, region.size * self._item)
 
     def _planned(self, key: Hashable) -> Iterator[Piece]:
         snapshot, needs = self._source.snapshot, self._needs
@@ -242,6 +262,9 @@ class _TileCursor(Cursor):
         self._sweep = partial(sweeps, self._source.snapshot)
 
     def ahead(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        runs, rows = self._source.runs, self._source.domain.hi[0]
+        if runs is not None and runs.size < _FETCHED_SHARE * rows:
+            return pieces
         return read_ahead(self._source.snapshot, pieces, self._sweep())
 
     def parts(self, piece: Piece) -> Iterable[tuple[Region, Iterable[Part]]]:

@@ -26,9 +26,9 @@ from arraystore.layouts.protocol import Blank, CompactionPlan, Entries, FlushNam
 from arraystore.layouts.sizes import dense_bytes, index_bytes, listed_bytes
 from arraystore.layouts.tiles import (
     DENSE_CELLS,
-    POINTER,
     SPARSE_CELLS,
     TILES,
+    children_of,
     layers_of,
 )
 from arraystore.model.schema import Schema
@@ -132,7 +132,7 @@ class ATLayout(TiledLayout):
             elif square_of(region_of(square), square.level + 1).area(schema.shape) <= rules.dense_cells:
                 most += dense_bytes(schema, cells, 1)
             else:
-                kept.append(row[POINTER:].tobytes())
+                kept += [ref.tobytes() for ref in children_of(row[None])]
         # Once the queue of new tiles overflows, a tile may be stored, then merged, and then moved.
         return CompactionPlan(kept, 3 * most if most > allowances.QUADTREE_EDIT() // 8 else most)
 
@@ -150,9 +150,8 @@ class ATLayout(TiledLayout):
     def regions_to_overwrite(self, root: Ref, bad: Collection[Ref | None]) -> list[Region]:
         """The boxes of the damaged tiles and nodes. Each lies in a square that holds nothing else."""
         found: list[Region] = []
-        for region, ref in self.tiles(root, found.append):
-            if self._is_damaged(ref, bad):
-                found.append(region)
+        for region in self._damaged_tiles(root, bad, found.append):
+            found.append(region)
         return found
 
     def _patches(self, writes: Iterable[Write], advance: Advance) -> Generator[Patch, None, None]:

@@ -13,7 +13,14 @@ import numpy as np
 
 from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.protocol import Root, compose
-from arraystore.layouts.tiles import FILL_CELLS, POINTER, SPARSE_CELLS, refs_of
+from arraystore.layouts.tiles import (
+    FILL_CELLS,
+    POINTER,
+    SPARSE_CELLS,
+    STATISTICS,
+    children_of,
+    has_statistics,
+)
 from arraystore.layouts.writer import TileWriter
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Points, Region, Selection
@@ -39,7 +46,10 @@ class _CopiedIndex(Index):
         key = hashlib.sha256(table.tobytes()).digest()  # versions that shared a node share its new form
         if key not in self._written:
             table = table.copy()
-            table[:, POINTER:] = self._copier.copy(refs_of(table)).view(np.int64).reshape(len(table), -1)
+            copied = self._copier.copy(children_of(table)).view(np.int64).reshape(-1, -POINTER)
+            table[:, POINTER:], table[has_statistics(table), STATISTICS:POINTER] = np.split(
+                copied, [len(table)]
+            )
             self._written[key] = super().write(table)
         return self._written[key]
 

@@ -11,7 +11,18 @@ from typing import NamedTuple
 import numpy as np
 
 from arraystore.layouts.protocol import Layer, compose
-from arraystore.layouts.tiles import POINTER, TILES, WEIGHTS, layers_of, refs_of
+from arraystore.layouts.tiles import (
+    DENSE_CELLS,
+    NO_STATISTICS,
+    POINTER,
+    STATISTICS,
+    TILES,
+    WEIGHTS,
+    children_of,
+    has_statistics,
+    layers_of,
+    refs_of,
+)
 from arraystore.model.schema import Schema
 from arraystore.model.selection import MAX_LENGTH, Region, Selection
 from arraystore.model.values import Cells
@@ -29,7 +40,7 @@ _MAX_QUADTREE_DEPTH = 64  # a node's square is smaller than its parent's
 
 class _Node(NamedTuple):
     table: np.ndarray
-    entry: bytes  # the row that stands for it, up to the pointer
+    entry: bytes  # the row that stands for it, up to the references
     hi: list[int]
 
 
@@ -55,14 +66,17 @@ class Index:
 
     def write(self, table: np.ndarray) -> Ref:
         assert self._sink is not None
-        ref = self._sink.put(table[:, :POINTER].tobytes(), refs_of(table), index=True)
+        described = np.flatnonzero(has_statistics(table))
+        ref = self._sink.put(
+            table[:, :STATISTICS].tobytes() + described.tobytes(), children_of(table), index=True
+        )
         node = _node(table, self.schema.rank)
         caches.pool().remember((ref, self._kind), node, table.nbytes)  # the next commit starts from it
         return ref
 
     def load(self, entry: np.ndarray) -> np.ndarray:
         node = self.blocks.parsed(entry[POINTER:].tobytes(), self._parse, self._kind)
-        if node.entry != entry[:POINTER].tobytes() or len(node.table) < 2:
+        if node.entry != entry[:STATISTICS].tobytes() or len(node.table) < 2:
             raise self.refusal(entry, "a node does not fit its entry in the index")
         return node.table
 
@@ -70,7 +84,7 @@ class Index:
         return malformed(self.blocks.files, refs_of(entry[None]), reason)
 
     def save(self, node: np.ndarray) -> np.ndarray:
-        return np.frombuffer(self.write(node), np.int64)
+        return np.frombuffer(NO_STATISTICS + self.write(node), np.int64)
 
     def layers(self, fragments: np.ndarray, selection: Selection) -> list[Layer]:
         layers: list[Layer] = []
@@ -109,25 +123,41 @@ class Index:
         )
 
     def _parse(self, children: Refs, payload: memoryview) -> _Node:
-        rank = self.schema.rank
-        rows = np.frombuffer(payload, np.int64).reshape(len(children), 2 * rank + WEIGHTS)
+        rank, numbers = self.schema.rank, np.frombuffer(payload, np.int64)
+        width = 2 * rank + WEIGHTS
+        count, odd = divmod(len(numbers) - len(children), width - 1)  # a child of statistics adds one number
+        if odd or not 0 <= count <= len(children):
+            raise ValueError("an index does not fit its children")
+        rows, described = numbers[: count * width].reshape(count, width), numbers[count * width :]
         if not len(rows) or rows.min() < 0 or (rows[:, :rank] >= rows[:, rank : 2 * rank]).any():
             raise ValueError("an index holds an impossible box")
-        table = np.concatenate([rows, children.view(np.int64).reshape(len(rows), -1)], axis=1)
+        refs = children.view(np.int64).reshape(len(children), -1)
+        table = np.concatenate([rows, np.zeros_like(refs[:count]), refs[:count]], axis=1)
         _check_weights(table, rank)
+        if len(described):
+            _check_described(table, described, children[count:])
+            table[described, STATISTICS:POINTER] = refs[count:]
         return _node(table, rank)
 
 
 def _node(table: np.ndarray, rank: int) -> _Node:
     lo, hi = table[:, :rank].min(axis=0), table[:, rank:TILES].max(axis=0)
     return _Node(
-        table, lo.tobytes() + hi.tobytes() + table[:, TILES:POINTER].sum(axis=0).tobytes(), hi.tolist()
+        table, lo.tobytes() + hi.tobytes() + table[:, TILES:STATISTICS].sum(axis=0).tobytes(), hi.tolist()
     )
+
+
+def _check_described(table: np.ndarray, described: np.ndarray, statistics: Refs) -> None:
+    if described.min() < 0 or described.max() >= len(table) or (np.diff(described) <= 0).any():
+        raise ValueError("an index has statistics for entries that it lacks")
+    own = table[described]
+    if (own[:, TILES] > 1).any() or not own[:, DENSE_CELLS].all() or statistics["children"].any():
+        raise ValueError("an index has statistics for what is not a dense tile")
 
 
 def _check_weights(table: np.ndarray, rank: int) -> None:
     """Buffers are sized by these counts."""
-    tiles, dense, sparse, zeros, _ = weights = table[:, TILES:POINTER].T.astype(np.float64)
+    tiles, dense, sparse, zeros, _ = weights = table[:, TILES:STATISTICS].T.astype(np.float64)
     # Sides are clipped so that their product stays finite. It is then still more than any tile's cells.
     room = np.minimum(table[:, rank:TILES] - table[:, :rank], 2 * MAX_TILE_BYTES).prod(
         axis=1, dtype=np.float64

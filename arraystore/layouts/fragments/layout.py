@@ -139,8 +139,7 @@ class FragmentsLayout(TiledLayout):
         unindexed: list[Region] = []
         rows = [  # less than whole rows of a tile may be stored as a patch, over the damaged block
             grid.aligned(region).meet(domain).along(0, region.lo[0], region.hi[0])
-            for region, ref in self.tiles(root, unindexed.append)
-            if self._is_damaged(ref, bad)
+            for region in self._damaged_tiles(root, bad, unindexed.append)
         ]
         if self.schema.sparse:  # a write reads the tiles that it cuts across, and their boxes may overlap
             return _disjoint([*unindexed, *rows])

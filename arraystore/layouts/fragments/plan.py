@@ -10,7 +10,7 @@ from arraystore.layouts.fragments.merge import AMPLIFICATION, FEWEST_CELLS, wind
 from arraystore.layouts.grid import Grid
 from arraystore.layouts.protocol import CompactionPlan
 from arraystore.layouts.sizes import dense_bytes, index_bytes, listed_bytes
-from arraystore.layouts.tiles import DENSE_CELLS, FILL_CELLS, SPARSE_CELLS, refs_of
+from arraystore.layouts.tiles import DENSE_CELLS, FILL_CELLS, SPARSE_CELLS, children_of
 from arraystore.model.selection import Region
 
 
@@ -64,5 +64,5 @@ def plan_sparse(index: Index, fragments: np.ndarray) -> CompactionPlan:
 
 
 def _plan(index: Index, kept: np.ndarray, tile_bytes: int) -> CompactionPlan:
-    refs = [ref.tobytes() for ref in refs_of(kept)]
+    refs = [ref.tobytes() for ref in children_of(kept)]
     return CompactionPlan(refs, tile_bytes + index_bytes(index.schema, len(kept) + 1))

@@ -9,7 +9,7 @@ from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.grid import Grid
 from arraystore.layouts.listing import windows
 from arraystore.layouts.protocol import Layout
-from arraystore.layouts.tiles import ENCODED_BYTES, POINTER
+from arraystore.layouts.tiles import ENCODED_BYTES, POINTER, STATISTICS
 from arraystore.model.schema import ORDERS, Schema
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
@@ -56,6 +56,13 @@ class TiledLayout(Layout):
         # Each row of a band of tiles needs all of the band's pages, so the pool must be able to keep them.
         fits = band.size * schema.dtype.itemsize <= caches.pool().capacity // 2
         return Grid.of_cells(schema.rank, order) if fits and (single or grid.tile_order == order) else None
+
+    def _damaged_tiles(
+        self, root: Ref, bad: Collection[Ref | None], unindexed: Callable[[Region], None]
+    ) -> Iterator[Region]:
+        for row in self._index.rows(root, unindexed):
+            if row[STATISTICS:POINTER].tobytes() in bad or self._is_damaged(row[POINTER:].tobytes(), bad):
+                yield Region.of_row(row, self.schema.rank)
 
     def _is_damaged(self, tile: Ref, bad: Collection[Ref | None]) -> bool:
         """Whether a tile's block, or one of its pages, is among the `bad` ones."""

@@ -6,24 +6,28 @@ import numpy as np
 
 from arraystore.engine.fold import Each, Lane, Steps
 from arraystore.engine.graph.aggregates import Aggregate, Held, Values
-from arraystore.engine.graph.indices import Dim, Index, length, span
-from arraystore.engine.graph.nodes import Constant, Node, View
+from arraystore.engine.graph.indices import Dim, Index, length, span, take
+from arraystore.engine.graph.nodes import Constant, Input, Node, View
 from arraystore.engine.graph.sparse_nodes import whole_values
+from arraystore.engine.pruning.masks import Judge
+from arraystore.engine.pruning.runs import Runs
 from arraystore.engine.sources.evaluated import Evaluated
 from arraystore.engine.sources.of_nodes import direct, feed_of
 from arraystore.engine.sources.source import Source
-from arraystore.engine.sources.stored import InMemory
+from arraystore.engine.sources.stored import InMemory, Stored
 from arraystore.ops.dtypes import summing_dtype, widened
 from arraystore.ops.products import gram
 from arraystore.ops.products.chain import chained
 from arraystore.ops.products.contraction import THIN, multiplied
 from arraystore.ops.reductions.calls import reduced
 from arraystore.ops.reductions.fold import finished, of_block
-from arraystore.ops.reductions.reducers import Reducer
+from arraystore.ops.reductions.known_extremes import known_extremes
+from arraystore.ops.reductions.reducers import Extreme, Reducer
 from arraystore.ops.summation import Total
 from arraystore.read.parts import Dense
 from arraystore.runtime.job import Job
 
+_SETTLED = 0.5  # of a mask's rows. If statistics settle more, blocks beat a pass over every page
 _PRODUCT_ROWS = 1024  # enough to outweigh adding up a large partial product
 
 
@@ -47,6 +51,7 @@ class Reduction(Aggregate):
     def __init__(self, child: Node, reducer: Reducer, axes: tuple[int, ...]) -> None:
         self.children, self.domain, self.reduced = (child,), child.shape, axes
         self.reducer, self.label, self.dtype = reducer, reducer.name, reducer.dtype
+        self.is_monotone = isinstance(reducer, Extreme) and reducer.dtype == child.dtype
         if not reducer.has_identity and any(child.shape[axis] == 0 for axis in axes):
             finished(reducer, (), 0)
         self._place(child.lead, child.tile)
@@ -62,7 +67,27 @@ class Reduction(Aggregate):
         # A block of whole rows completes its own results, which beats merging those of tiles that lie side by side.
         is_merged = not self.held and child.tile[1:] != child.shape[1:]
         x = _own_source(child, held, alone, self.reducer.has_kernel(child.dtype) and not is_merged)
+        if x and child.dtype == bool and x.written > _SETTLED and Judge(held).decided_share(child) > _SETTLED:
+            return None
         return reduced(x, self.reducer, self.reduced, job) if x else None
+
+    def known_steps(self, job: Job) -> Steps[object] | None:
+        """For the extremes of a stored array, or of some of its columns, where its statistics have them."""
+        (child,) = self.children
+        is_columns = isinstance(child, View) and 0 in child.axes and child.picks[0] is None
+        table = child.children[0] if is_columns else child
+        if not (self.is_monotone and isinstance(table, Input) and child.lead in self.reduced) or table.sparse:
+            return None
+        x, axes = Stored(table.snapshot), (0,) if is_columns else self.reduced
+        if not known_extremes(x, self.reducer, axes):
+            return None
+        steps = reduced(x, self.reducer, axes, job)
+        return self._of_columns(child, steps) if is_columns else steps
+
+    def _of_columns(self, view: Node, steps: Steps[np.ndarray]) -> Steps[object]:
+        extremes = (yield from steps)[None]
+        index = tuple(range(1 if axis == view.lead else length(n)) for axis, n in enumerate(view.shape))
+        return self.make((), [view.make(index, [take(extremes, view.needs(index)[0][1])])])
 
     def block_steps(self, held: Held, job: Job) -> Steps[object]:
         return reduced(Evaluated(self, held), self.reducer, self.reduced, job)
@@ -81,8 +106,16 @@ class MaskedSum(Reduction):
             return None
         if is_at_hand(mask):
             return reduced(x, self.reducer, self.reduced, job, InMemory(whole_values(mask, held)))
+        x = _kept_part(x, Judge(held).kept_rows(self._table, mask))
         where = direct(mask) or Evaluated(Values(mask), held, counted=True)
         return reduced(x, self.reducer, self.reduced, job, where)
+
+
+def _kept_part(x: Stored, rows: Runs | None) -> Stored:
+    """The table without the rows that a mask cannot keep, if they are enough to be worth skipping."""
+    nbytes = x.domain.size * x.snapshot.dtype.itemsize
+    runs = None if rows is None or not nbytes else rows.worth_reading(nbytes // x.shape[0], nbytes)
+    return x if runs is None else x.within(runs)
 
 
 class Product(Aggregate):

@@ -10,7 +10,17 @@ from numpy.typing import DTypeLike
 
 from arraystore.engine.graph import constants
 from arraystore.engine.graph.indices import Dim, Kept, span
-from arraystore.engine.graph.nodes import WIDE_ROW_BYTES, Apply, Bound, Constant, Node, View, digest, shared
+from arraystore.engine.graph.nodes import (
+    WIDE_ROW_BYTES,
+    Apply,
+    Bound,
+    Constant,
+    Node,
+    View,
+    cast_values,
+    digest,
+    shared,
+)
 from arraystore.engine.graph.sparse_nodes import CompressedRows, SparseConstant
 from arraystore.engine.plan import counted, shape_of
 from arraystore.engine.sources.entries import cells_of
@@ -62,7 +72,7 @@ def apply(function: Callable[..., np.ndarray], operands: Sequence[Any], **option
             raise UnsupportedError(f"an expression cannot have dtype {dtype}; compute it first")
         shape = _broadcast([child.shape for child in children])
         if any(child.sparse for child in children):
-            if dtype == np.float16 and function is not _cast and "dtype" not in options:
+            if dtype == np.float16 and function is not cast_values and "dtype" not in options:
                 # NumPy's functions of bytes are float16, which SciPy lacks.
                 wider = [cast(o, np.float32) if isinstance(o, Node) and o.sparse else o for o in operands]
                 return apply(function, wider, **options)
@@ -133,11 +143,7 @@ def cast(node: Node, dtype: DTypeLike) -> Node:
     if node.dtype.kind == "c" and dtype.kind not in "cb":
         np.empty(0, node.dtype).astype(dtype)  # NumPy's warning, once and in the caller's thread
         node = apply(np.real, [node])
-    return node if dtype == node.dtype else apply(_cast, [node], dtype=dtype)
-
-
-def _cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return values.astype(dtype)
+    return node if dtype == node.dtype else apply(cast_values, [node], dtype=dtype)
 
 
 def view(node: Node, picks: Sequence[Indices | None], axes: Sequence[int | None]) -> Node:

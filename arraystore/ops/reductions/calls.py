@@ -10,8 +10,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from arraystore.engine.fold import Lane, Steps
 from arraystore.engine.scan import run
 from arraystore.engine.sources.source import Source
+from arraystore.engine.sources.stored import Stored
 from arraystore.ops.products.contraction import contracted
 from arraystore.ops.reductions.fold import PIECE_TERMS, Reduce, of_block
+from arraystore.ops.reductions.known_extremes import known_extremes
 from arraystore.ops.reductions.reducers import Reducer, Sum
 from arraystore.read.sparse.results import check_dense
 from arraystore.runtime.job import Job
@@ -29,7 +31,7 @@ def reduce(x: Source, key: object, make: Callable[[], Reducer], axis: Axes, keep
 
     is_plain = key is not None and (axis is None or type(axis) is int)
     reducer, axes, folds, kept = x.prepared((key, axis, job.memory), prepare) if is_plain else prepare()
-    result = run(_steps(x, reducer, axes, folds), job)
+    result = run(_known(x, reducer, axes, job) or _steps(x, reducer, axes, folds), job)
     return (result if keepdims and x.shape else result.reshape(kept))[()]
 
 
@@ -43,8 +45,18 @@ def reduced(
     x: Source, reducer: Reducer, axes: tuple[int, ...], job: Job, where: Source | None = None
 ) -> Steps[np.ndarray]:
     """The result lacks the reduced axes."""
-    result = yield from _steps(x, reducer, axes, _folds(x, reducer, axes, job, where))
+    known = None if where else _known(x, reducer, axes, job)
+    result = yield from known or _steps(x, reducer, axes, _folds(x, reducer, axes, job, where))
     return result.reshape([length for axis, length in enumerate(x.shape) if axis not in axes])
+
+
+def _known(x: Source, reducer: Reducer, axes: tuple[int, ...], job: Job) -> Steps[np.ndarray] | None:
+    """Steps that read only what the statistics leave open."""
+    if not (isinstance(x, Stored) and (known := known_extremes(x, reducer, axes))):
+        return None
+    return known.steps(
+        x, lambda own: _steps(own, reducer, axes, _folds(own, reducer, axes, job, None)), bool(job.progress)
+    )
 
 
 def _folds(

@@ -78,7 +78,11 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
         self.rows = 1 << 62 if x.sparse and reducer.positional else 0
         self.beside = [where] if where and where.snapshots else []
         # A complete fold finishes the fill value up front, for which a search among NaN would raise.
-        may_complete = isinstance(x, stored.Stored) and not (where or (self.thin and reducer.positional))
+        may_complete = (
+            isinstance(x, stored.Stored)
+            and x.runs is None
+            and not (where or (self.thin and reducer.positional))
+        )
         self.complete = may_complete and self._pieces_are_complete(x)
         self.divisible = not (self.complete and x.major in axes)
         self.key = "reduce", axes, self.encoded, self.weighted, self.thin, self.divisible, self.item

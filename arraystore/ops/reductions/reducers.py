@@ -138,7 +138,8 @@ class Extreme(Reducer):
 
     def __init__(self, name: str, dtype: np.dtype) -> None:
         self.name, self.dtype, self.dtypes, self.has_identity = name, dtype, (dtype,), name in ("any", "all")
-        self.better = np.maximum if name in ("max", "any") else np.minimum
+        self.is_greatest = name in ("max", "any")
+        self.better = np.maximum if self.is_greatest else np.minimum
 
     def of_values(self, values: np.ndarray, axes: tuple[int, ...], locate: Locate) -> State:
         return (self.better.reduce(values.astype(self.dtype, copy=False), axes, keepdims=True),)

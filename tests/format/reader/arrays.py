@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from .keys import in_order, key_count, tree_coords
+from .statistics import check_statistics
 from .tiles import Tile
 
 
@@ -19,10 +20,15 @@ def tile_at(folder, ref):
 def table_tiles(folder, ref, rank, depth=1):
     """(tile, lows, highs, depth) under a table, in its order."""
     children, payload = folder.block(ref)
-    entries = np.frombuffer(payload, "<i8").reshape(len(children), 2 * rank + 5)
-    for child, entry in zip(children, entries, strict=True):
+    numbers, width = np.frombuffer(payload, "<i8"), 2 * rank + 5
+    count = (len(numbers) - len(children)) // (width - 1)
+    entries = numbers[: count * width].reshape(count, width)
+    described = dict(zip(numbers[count * width :].tolist(), children[count:], strict=True))
+    for place, (child, entry) in enumerate(zip(children[:count], entries, strict=True)):
         if entry[2 * rank] == 1:
-            yield tile_at(folder, child), entry[:rank], entry[rank : 2 * rank], depth
+            tile = tile_at(folder, child)
+            tile.statistics = folder.block(described[place])[1] if place in described else None
+            yield tile, entry[:rank], entry[rank : 2 * rank], depth
         else:
             yield from table_tiles(folder, child, rank, depth + 1)
 
@@ -73,6 +79,10 @@ def read_cells(folder, version, name, bits=None):
         else:
             coords = box_coords(lows, highs, "row" if tree else record["order"])
             values = tile.matrix(bits).ravel()
+            if not tree and tile.statistics and bits is None:
+                box = np.empty(highs - lows, raw)
+                box[tuple(coords - lows[:, None])] = values
+                check_statistics(tile.statistics, box.view(dtype).reshape(len(box), -1))
         assert coords.shape[1] == len(values)
         assert ((lows <= coords.T) & (highs > coords.T)).all()
         all_coords.append(coords)

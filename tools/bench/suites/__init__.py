@@ -16,6 +16,7 @@ SUITES = (
     "trees",
     "algebra",
     "engine",
+    "pruning",
     "sparse",
     "spgemm",
     "tensors",

@@ -1,0 +1,82 @@
+"""The blocks that hold tiles' statistics: which tiles get one, how much it may hold, and reading them back.
+
+A block hangs from its tile's entry in the index, and is stored among the index nodes. So those of one write lie
+side by side, and a read that does not ask for them never meets them.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from arraystore.layouts.batches import BATCH_BYTES, cuts
+from arraystore.layouts.tiles import has_statistics, statistics_refs
+from arraystore.model.schema import Schema
+from arraystore.storage.blocks import Blocks
+from arraystore.storage.codecs import Codec
+from arraystore.storage.segments import Sealed, seal
+from arraystore.tiles.statistics import Statistics, Survey, is_ordered
+from arraystore.tiles.tile import Header
+
+_LEAST_BYTES = 256 << 10  # of values: less is as quickly read. Half a space tile counts too, down to:
+_LEAST_TILE_BYTES = 8 << 10
+_LEAST_ROWS = 16  # of a zone, for each row's worth of bytes that its figures take
+_UNPAGED_ZONES = 64  # of a tile whose pages do not follow its rows
+_SHARE = 256  # a block may take this fraction of its tile's stored bytes, and these besides:
+_FREE_BYTES = 160
+# A tile that compresses well may spend a fraction of its raw bytes, up to a larger one of its stored bytes.
+_RAW_SHARE, _LARGEST_SHARE = 4096, 100
+_HOPE = 3
+_FREE_ZONED = 2  # columns. They take no more than the references of the pages
+
+
+def deserve_statistics(schema: Schema, cells: int) -> bool:
+    """Whether the tiles of a write get statistics, given the cells of the largest."""
+    item = schema.dtype.itemsize
+    least = min(_LEAST_BYTES, max(math.prod(schema.tile) * item // 2, _LEAST_TILE_BYTES))
+    return cells * item >= least and is_ordered(schema.dtype) and not schema.sparse
+
+
+def sealed_statistics(schema: Schema, values: np.ndarray, header: Header, stored: int) -> Sealed:
+    """The block for a tile of these values, which has `stored` bytes on disk."""
+    rows, cols, item = len(values), values.size // len(values), values.itemsize
+    room = max(stored // _SHARE, min(values.nbytes // _RAW_SHARE, stored // _LARGEST_SHARE)) + _FREE_BYTES
+    # The columns' ends are two rows, which seldom compress far better than the others.
+    listed = cols > 1 and 2 * stored <= _HOPE * room * rows and (values.ndim == 2 or schema.order != "column")
+    if not listed and (values.ndim > 2 or rows < _LEAST_ROWS):
+        survey = Survey(values.ravel("K")[:, None], values.size)
+        return _sealed(survey.statistics(False, survey.telling(0))._replace(zone_rows=rows), None)
+    unit = header.page_rows if schema.order == "row" or values.ndim == 1 else -(-rows // _UNPAGED_ZONES)
+    least = rows if values.ndim > 2 else _LEAST_ROWS * (2 * item + 4) // item
+    survey = Survey(values.reshape(rows, cols), unit * -(-least // unit))
+    each = survey.zones * 2 * item
+    zoned = survey.telling(max(room // 2 // each, _FREE_ZONED))
+    is_loose = schema.codec is None or (2 * stored > values.nbytes and 2 * cols * item <= room)
+    codec = None if is_loose else Codec("zstd", shuffle=True, width=item)
+    block = _sealed(survey.statistics(listed, zoned), codec)
+    fits = not listed or len(block.data) <= room + min(len(zoned), _FREE_ZONED) * each
+    return block if fits else _sealed(survey.statistics(False, zoned), codec)
+
+
+def _sealed(statistics: Statistics, codec: Codec | None) -> Sealed:
+    data = np.frombuffer(statistics.pack(), np.uint8)
+    return seal(data, np.array([0, len(data)]), codec if len(data) > _FREE_BYTES else None)
+
+
+def statistics_of(blocks: Blocks, schema: Schema, table: np.ndarray) -> Iterator[Statistics | None]:
+    """Those of each tile of a table, or None for one that has none."""
+    present, rank = has_statistics(table), schema.rank
+    refs, own = statistics_refs(table[present]), table[present]
+    shapes = (own[:, rank : 2 * rank] - own[:, :rank]).tolist()
+
+    def read() -> Iterator[Statistics]:
+        for part in cuts(refs, BATCH_BYTES):
+            with blocks.hold(refs[part]) as held:
+                found = [
+                    Statistics.unpack(held.view(i).tobytes(), schema.dtype, shape[0], math.prod(shape[1:]))
+                    for i, shape in enumerate(shapes[part])
+                ]
+            yield from found
+
+    found = read()
+    return (next(found) if has else None for has in present.tolist())
