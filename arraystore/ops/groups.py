@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import _arraystore_kernels as kernels
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -15,11 +16,12 @@ from arraystore.ops import operands
 from arraystore.ops.dtypes import checked_dtype, summing_dtype, widened
 from arraystore.ops.operands import Operand
 from arraystore.ops.summation import Total
-from arraystore.read.parts import DECODED_BYTES, Dense, Sparse
+from arraystore.read.parts import DECODED_BYTES, Dense, Pages, Sparse
 from arraystore.read.sparse.results import check_dense
 from arraystore.runtime.errors import BudgetError, InvalidError, UnsupportedError
 from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
+from arraystore.tiles.numbers import value_code
 
 # Partial sums and labels. It fixes the order of additions, so it cannot follow the budget.
 _PIECE_NUMBERS = 1 << 17
@@ -119,6 +121,9 @@ class _GroupSums(Fold[_Piece, Total, np.ndarray]):
         self._room = min(_PIECE_NUMBERS, self._numbers(x.shape))
         self.thin, self.item = x.written < 1 and not x.fill.any(), wide.itemsize
         self.along = [(labels.values, 0, 0)] if isinstance(labels, InMemory) and x.stored else []
+        # The kernel adds in doubles, which hold a piece's sums of integers of up to 32 bits.
+        is_exact = wide == np.float64 or (wide.kind in "iu" and x.dtype.itemsize <= 4)
+        self.encoded, self._number = x.encoded and is_exact and len(shape) <= 2 and not x.major, value_code(x.dtype)
         self.key = "group_sums", shape[0], self.item
         self.scratch = 2 * self._room * self.item + min(DECODED_BYTES, 32 * x.domain.size)
         self.shared = 6 * math.prod(shape) * self.item * self._compensated
@@ -135,16 +140,30 @@ class _GroupSums(Fold[_Piece, Total, np.ndarray]):
     def start(self, region: Region, total: Total | None) -> _Piece:
         return _Piece(region)
 
-    def add(self, state: _Piece, part: Dense) -> None:
-        region = state.region
+    def _opened(self, state: _Piece) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's place among the piece's sums, and those sums."""
         if state.sums is None or state.places is None:
-            own = self._labels.dense_rows(slice(region.lo[0], region.hi[0]))
-            state.present, state.places = np.unique(own.astype(np.intp), return_inverse=True)
+            region, groups = state.region, self._shape[0]
+            own = np.require(self._labels.dense_rows(slice(region.lo[0], region.hi[0])), np.int64, ["C", "A"])
+            state.present, state.places = (
+                (np.arange(groups), own) if groups <= len(own) else np.unique(own, return_inverse=True)
+            )
             state.sums = np.zeros((len(state.present), *region.shape[1:]), self._wide)
-        rows, *others = part.key(region.lo)
-        target = state.sums[(slice(None), *others)]
+        return state.places, state.sums
+
+    def add_pages(self, state: _Piece, part: Pages) -> bool:
+        places, sums = self._opened(state)
+        found = sums if sums.dtype == np.float64 else np.zeros(sums.shape)
+        part.visit(lambda batch: kernels.group_sums(*batch[:5], self._number, places, found[0].size, found))
+        if found is not sums:
+            sums += found.astype(np.int64).astype(self._wide, copy=False)
+        return True
+
+    def add(self, state: _Piece, part: Dense) -> None:
+        (places, sums), (rows, *others) = self._opened(state), part.key(state.region.lo)
+        target = sums[(slice(None), *others)]
         values = part.values.astype(self._wide, copy=False).reshape(len(part.values), -1)
-        target += _matrix_sums(values, state.places[rows], len(target)).reshape(target.shape)
+        target += _matrix_sums(values, places[rows], len(target)).reshape(target.shape)
 
     def add_cells(self, state: _Piece, part: Sparse) -> None:
         cells = part.cells()

@@ -31,6 +31,30 @@ def frame(meta, page):
     return add(np.frombuffer(meta.take(8), NUMBERS[number], 1), page.numbers(width, page.cells))
 
 
+def scaled(meta, page):
+    whole = meta.take(meta.left)
+    records = Cursor(whole)
+    (number,) = records.fields("B")
+    records.zeros(3)
+    (group_bytes,) = records.fields("I")
+    groups = -(-page.rows // 8)
+    data = page.array("u1", groups * group_bytes).reshape(groups, group_bytes)
+    values = np.empty((page.rows, page.cols))
+    for column in values.T:
+        width, form, power, zero, offset, listed, start, base, step = records.fields("4B3I2d")
+        assert zero == 0
+        own = np.ascontiguousarray(data[:, offset : offset + 8 * width]).ravel()
+        if form == 2:
+            column[...] = own.view(f"<f{width}")[: page.rows]
+            continue
+        codes = own.view(f"<u{width}")[: page.rows] if width else np.zeros(page.rows, int)
+        if form < 2:
+            column[...] = ((base + step * codes) / float(10**power)).astype("f4" if form else "f8")
+        in_list = (codes < listed) | (form == 3)
+        column[in_list] = np.frombuffer(whole, "<f8", listed, start)[codes[in_list]]
+    return values.astype(NUMBERS[number])
+
+
 def value_table(meta, raw):
     (count,) = meta.fields("I")
     meta.zeros(4)

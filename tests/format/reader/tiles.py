@@ -13,6 +13,7 @@ DENSE = {
     6: dense.packed,
     7: dense.delta,
     13: dense.toc,
+    19: dense.scaled,
     14: floats.quantized,
     15: floats.minifloat,
     16: floats.mantissa,
