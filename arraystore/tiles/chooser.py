@@ -133,14 +133,23 @@ class Chooser:
 
 
 def _is_noise(matrix: np.ndarray) -> bool:
-    """Whether a few rows show floats that hardly ever repeat or are whole, which no encoding can shrink."""
+    """Whether a few rows show floats that hardly ever repeat or have few digits, which no encoding can shrink."""
     rows = max(_GLANCE_CELLS // matrix.shape[1], 8)
     if matrix.dtype not in (np.float32, np.float64) or len(matrix) < 4 * rows:
         return False
     cells = np.sort(matrix[:: len(matrix) // rows], axis=None)
     with np.errstate(invalid="ignore"):
         telling = np.count_nonzero(~(cells[1:] > cells[:-1]) | (cells[1:] == np.rint(cells[1:])))
-    return bool(telling * 200 < len(cells))
+    return bool(telling * 200 < len(cells)) and not (
+        cells.itemsize == 8 and _are_short(cells[:: len(cells) // 64 | 1])
+    )
+
+
+@np.errstate(all="ignore")
+def _are_short(cells: np.ndarray) -> bool:
+    """Whether many of these doubles have nine digits at most, or came from float32."""
+    tens = 10 ** np.clip(8 - np.floor(np.log10(np.abs(cells))), 0, 18)
+    return bool(((np.rint(cells * tens) / tens == cells) | (cells.astype(np.float32) == cells)).mean() > 0.2)
 
 
 def _variety(matrix: np.ndarray) -> int:

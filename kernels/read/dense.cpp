@@ -2,6 +2,7 @@
 #include "read/dense.hpp"
 
 #include "read/resident.hpp"
+#include "tiles/strips.hpp"
 
 namespace {
 
@@ -192,19 +193,21 @@ public:
     void outer(DenseReader& reader, const Page& page, const Box& box, const Task& task) {
         columns.fit(box);
         parts.clear();
-        i64 lo = page.cols, hi = 0;
+        i64 lo = page.cols, hi = 0, wanted = 0;
         bool direct = true;
         columns.each(page.col, page.col + page.cols, [&](Run run) {
             run.col -= page.col;
             lo = std::min(lo, run.col), hi = std::max(hi, run.last() + 1);
-            direct = direct && run.direct();
+            direct = direct && run.direct(), wanted += run.count;
             parts.push_back(run);
         });
         if (parts.empty()) return;
         // Many short runs cost more in calls than decoding the columns between them does.
         direct = direct && (parts.size() == 1 || i64(parts.size()) * 16 < hi - lo);
         const Axis& axis = s.axes[0];
+        bool apart = !direct && 2 * wanted <= hi - lo && dynamic_cast<ColumnReader*>(&reader);
         each_stretch(axis, task, page, box.lo[0], [&](size_t row, size_t rows, i64 p) {
+            if (apart) return each_alone(reader, page, row, rows, axis.out(p));
             if (!direct) return pick(reader, page, row, rows, lo, hi - lo, axis.out(p));
             for (const Run& run : parts) {
                 u8* to = out.at(axis.out(p) + run.out, (rows - 1) * axis.stride + run.count);
@@ -219,6 +222,15 @@ private:
     Columns columns;
     std::vector<Run> parts;
     std::vector<u8> decoded;
+
+    void each_alone(DenseReader& reader, const Page& page, size_t row, size_t rows, i64 offset) {
+        i64 stride = s.axes[0].stride;
+        for (const Run& run : parts)
+            for (i64 j = 0; j < run.count; ++j) {
+                u8* to = out.at(offset + run.out + j * run.out_step, (rows - 1) * stride + 1);
+                reader.decode(page, row, rows, run.col + j * run.step, 1, to, stride * out.item);
+            }
+    }
 
     void pick(DenseReader& reader, const Page& page, size_t row, size_t rows, size_t col, size_t cols,
               i64 offset) {

@@ -10,7 +10,10 @@ struct Window {
     size_t row, count;
 };
 
-class StripReader : public DenseReader {
+// It decodes one column for much less than a whole row costs.
+class ColumnReader : public DenseReader {};
+
+class StripReader : public ColumnReader {
 public:
     // Writes each column to a vector of `out`. Given `factors`, it may leave out a factor of each column,
     // which is the same for every window, and writes those there.

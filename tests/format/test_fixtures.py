@@ -258,7 +258,9 @@ def test_every_layout_order_and_dtype_has_a_fixture(census):
 
 def test_every_encoding_and_codec_has_a_fixture(census):
     tiles = [tile for _, tiles in census[0] for tile, *_ in tiles]
-    assert {tile.encoding for tile in tiles} == set(NAMES)
+    assert {tile.encoding for tile in tiles} == {
+        id for id, name in NAMES.items() if name != "scaled"
+    }  # format 1 lacks it
 
     def of(*names):
         return [tile for tile in tiles if NAMES[tile.encoding] in names]

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _PANEL = 256  # columns; up to this width, every thread can have a result of its own
 _PIECE_ROWS = 1 << 18  # so many products of 16-bit integers add up exactly in a double
 _LEAST_ROWS = 64  # fewer would leave BLAS waiting for the result's memory
+_ENOUGH_ROWS, _WIDE_BLOCK_BYTES = 1024, 4 << 20  # of a block, so that adding up its products costs little
 _TEMPORARIES = 5  # of a compensated addition
 _BANDS = 16  # of a wide matrix on a cluster: each sends back a whole result
 _WHAT = "the Gram matrix"
@@ -165,6 +166,24 @@ def _for_blas(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return values.astype(dtype, copy=False)
 
 
+def _as_singles(values: np.ndarray, dtype: np.dtype) -> list[np.ndarray]:
+    """Small whole numbers, such as pixels and counts, in runs of rows whose products float32 adds up exactly.
+
+    That is twice as fast. There are no runs for other values.
+    """
+    if (
+        dtype.itemsize < 8
+        or values.dtype.kind not in "iufb"
+        or (values[:1].astype(np.int16) != values[:1]).any()
+    ):
+        return []
+    whole = values.astype(np.int16)
+    rows = (1 << 24) // max(-int(whole.min()), int(whole.max()), 1) ** 2
+    if rows < _PANEL or (whole != values).any():
+        return []
+    return np.array_split(whole.astype(np.float32), -(-len(values) // rows))
+
+
 def _as(products: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return products.astype(dtype, copy=False) if dtype.kind in "iu" else products
 
@@ -175,9 +194,11 @@ def _wide(x: Source, dtype: np.dtype, job: Job) -> Steps[np.ndarray]:
     Only the upper triangle is summed, so the lower one has room for what rounding loses.
     """
     width = x.shape[1]
-    panels = [slice(start, min(start + _PANEL, width)) for start in range(0, width, _PANEL)]
+    side = -(-width // -(-width // _PANEL))
+    panels = [slice(start, min(start + side, width)) for start in range(0, width, side)]
     pairs = [(a, b) for index, a in enumerate(panels) for b in panels[index:]]
-    height, compensated = x.block_rows(dtype.itemsize, _LEAST_ROWS), dtype.kind in "fc"
+    height = min(x.block_rows(dtype.itemsize, _LEAST_ROWS, _WIDE_BLOCK_BYTES), _ENOUGH_ROWS)
+    compensated = dtype.kind in "fc"
     block_bytes = height * width * max(dtype.itemsize, x.dtype.itemsize)
 
     def errors(a: slice, b: slice) -> np.ndarray:
@@ -188,8 +209,10 @@ def _wide(x: Source, dtype: np.dtype, job: Job) -> Steps[np.ndarray]:
         return result[b, a] if shape[0] == shape[1] else result[b, a].T
 
     @np.errstate(all="ignore")
-    def add(values: np.ndarray, pair: tuple[slice, slice]) -> None:
-        products = _as(values[:, pair[0]].T @ values[:, pair[1]], dtype)
+    def add(runs: list[np.ndarray], pair: tuple[slice, slice]) -> None:
+        products = (runs[0][:, pair[0]].T @ runs[0][:, pair[1]]).astype(dtype, copy=False)
+        for values in runs[1:]:
+            products += _as(values[:, pair[0]].T @ values[:, pair[1]], dtype)
         if compensated:
             add_compensated(result[pair], errors(*pair), products)
         else:
@@ -201,8 +224,8 @@ def _wide(x: Source, dtype: np.dtype, job: Job) -> Steps[np.ndarray]:
     diagonal = np.zeros((width * compensated, _PANEL), dtype)
     fold = Each(
         _WHAT,
-        lambda part: _for_blas(part.values, dtype),
-        lambda values: run_all(partial(add, values), pairs, parallel),
+        lambda part: _as_singles(part.values, dtype) or [_for_blas(part.values, dtype)],
+        lambda runs: run_all(partial(add, runs), pairs, parallel),
         rows=height,
         span=height,
         scratch=block_bytes,

@@ -1,9 +1,10 @@
 // Reading column groups.
 #include "tiles/columns/meta.hpp"
+#include "tiles/strips.hpp"
 
 namespace {
 
-class ColumnsReader final : public DenseReader {
+class ColumnsReader final : public ColumnReader {
     Columns tile;
 
     static constexpr size_t CHUNK = 64;  // rows; their part of the result stays in the first-level cache

@@ -17,6 +17,7 @@ class Scaled final : public StripReader {
     Head head;
     const u8* columns;
     size_t checked_from = 0, checked_to = 0;  // a read of one cell checks one column
+    bool is_expected = false;
     std::unique_ptr<Doubles> room;
     struct Recipes {
         size_t col = 0;
@@ -41,17 +42,27 @@ class Scaled final : public StripReader {
         checked_from = from, checked_to = to;
     }
 
-    [[gnu::always_inline]] double value(const u8* group, size_t lane, size_t j) const {
-        Column c = column(j);
-        const u8* at = group + c.offset + lane * c.width;
-        if (c.form == Form::floats) return c.width == 8 ? load<double>(at) : load<float>(at);
-        u32 code = c.width == 1 ? *at : c.width == 2 ? load<u16>(at) : c.width ? load<u32>(at) : 0;
-        if (c.form == Form::listed) code &= list_room(c) - 1;
-        if (c.form == Form::listed || code < c.listed)
-            return load<double>(meta.data + c.list + code * sizeof(double));
-        double found = code * c.step + c.base;
-        if (c.power) found /= TENS[c.power];
-        return c.form == Form::single ? float(found) : found;
+    // Part of one row. Whether a code is listed cannot be foreseen, so nothing branches on that or on a
+    // width.
+    template <class T>
+    void decode_row(const u8* group, size_t lane, size_t col, size_t cols, u8* __restrict out) const {
+        static constexpr u64 MASKS[] = {0, 0xff, 0xffff, 0, 0xffffffff, 0, 0, 0, ~u64(0)};
+        const u8 *lists = meta.data, *record = columns + col * sizeof(Column);
+        for (size_t j = 0; j < cols; ++j, record += sizeof(Column)) {
+            Column c = load<Column>(record);
+            size_t at = lane * c.width;
+            u64 code =
+                load<u64>(c.width ? group + c.offset + at / 8 * 8 : lists) >> at % 8 * 8 & MASKS[c.width];
+            double value = (double(i64(code)) * c.step + c.base) / TENS[c.power];
+            if (c.form == Form::single) [[unlikely]]
+                value = float(value);
+            u64 is_listed = -u64(code < c.listed),
+                listed = load<u64>(lists + ((c.list + code * sizeof(double)) & is_listed));
+            value = std::bit_cast<double>((listed & is_listed) | (std::bit_cast<u64>(value) & ~is_listed));
+            if (c.form == Form::floats) [[unlikely]]
+                value = c.width == 8 ? std::bit_cast<double>(code) : std::bit_cast<float>(u32(code));
+            store(out + j * sizeof(T), converted<T>(value));
+        }
     }
 
     const Recipe* recipes(bool for_product, size_t col, size_t count) {
@@ -129,9 +140,7 @@ class Scaled final : public StripReader {
         auto group = [&](size_t i) { return page.bytes.data + i / GROUP_ROWS * head.group_bytes; };
         if (rows < GROUP_ROWS) {
             for (size_t i = 0; i < rows; ++i)
-                for (size_t j = 0; j < cols; ++j)
-                    store(out + i * pitch + j * sizeof(T),
-                          converted<T>(value(group(row + i), (row + i) % GROUP_ROWS, col + j)));
+                decode_row<T>(group(row + i), (row + i) % GROUP_ROWS, col, cols, out + i * pitch);
             return;
         }
         const Recipe* own = recipes(false, col, cols);
@@ -186,9 +195,12 @@ public:
     }
 
     void expect(const Page& page, size_t row) override {
-        const u8* group = page.bytes.data + row / GROUP_ROWS * head.group_bytes;
-        for (size_t at = 0; at < std::min<size_t>(head.group_bytes + 56, 2048); at += 64)
-            __builtin_prefetch(group + at);
+        auto fetch = [](const u8* from, size_t size) {
+            for (size_t at = 0; at < std::min<size_t>(size + 56, 2048); at += 64)
+                __builtin_prefetch(from + at);
+        };
+        if (!is_expected) fetch(columns, page.cols * sizeof(Column)), is_expected = true;
+        fetch(page.bytes.data + row / GROUP_ROWS * head.group_bytes, head.group_bytes);
     }
 
     void decode(const Page& page, size_t row, size_t rows, size_t col, size_t cols, u8* out,
