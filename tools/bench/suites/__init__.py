@@ -14,6 +14,7 @@ SUITES = (
     "splits",
     "policies",
     "trees",
+    "tables",
     "algebra",
     "engine",
     "pruning",
