@@ -10,7 +10,7 @@ def add_compensated(total: np.ndarray, error: np.ndarray, terms: np.ndarray) -> 
     rounded = total + terms
     taken = rounded - total
     lost = (total - (rounded - taken)) + (terms - taken)
-    error += lost if np.isfinite(lost).all() else np.where(np.isfinite(lost), lost, 0)
+    error += np.where(np.isfinite(lost), lost, 0)
     total[...] = rounded
 
 

@@ -70,7 +70,7 @@ def test_column_groups_are_not_decoded(save, monkeypatch, dtype):
 
 
 def test_many_lone_columns_are_left_to_blas(save, monkeypatch):
-    model = np.random.default_rng(0).integers(0, 200, (2000, 100)).astype("d")
+    model = np.random.default_rng(0).integers(0, 200, (2000, 130)).astype("d")
     x, gather, calls = save(model, encoding="columns"), kernels.gather, []
     monkeypatch.setattr(kernels, "gather", lambda *arguments: calls.append(gather(*arguments)))
     assert_gram(x, model)

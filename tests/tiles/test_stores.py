@@ -55,7 +55,7 @@ def test_stats_count_the_groups(path):
     rng = np.random.default_rng(1)
     kinds = rng.integers(0, 50, 8000) / 7
     model = np.column_stack([kinds, -kinds, kinds * 3, rng.random(8000), rng.integers(0, 9000, 8000)])
-    x = arraystore.save(path, model, tile=(4000, 5))
+    x = arraystore.save(path, model, tile=(4000, 5), encoding="columns")
     assert x.stats().encodings == {"columns": 2}
     assert x.stats().groups == {"ddc1": 2, "frame": 2, "uncompressed": 2}
     assert arraystore.save(path, model, name="plain", encoding="plain").stats().groups == {}

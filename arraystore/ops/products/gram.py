@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 _PANEL = 256  # columns; up to this width, every thread can have a result of its own
 _PIECE_ROWS = 1 << 18  # so many products of 16-bit integers add up exactly in a double
 _LEAST_ROWS = 64  # fewer would leave BLAS waiting for the result's memory
-_ENOUGH_ROWS, _WIDE_BLOCK_BYTES = 1024, 4 << 20  # of a block, so that adding up its products costs little
 _TEMPORARIES = 5  # of a compensated addition
 _BANDS = 16  # of a wide matrix on a cluster: each sends back a whole result
 _WHAT = "the Gram matrix"
@@ -191,14 +190,14 @@ def _as(products: np.ndarray, dtype: np.dtype) -> np.ndarray:
 def _wide(x: Source, dtype: np.dtype, job: Job) -> Steps[np.ndarray]:
     """There is one result, whose blocks the threads share out for each block of rows.
 
-    Only the upper triangle is summed, so the lower one has room for what rounding loses.
+    Only the upper triangle is summed, so the lower one has room for what single precision loses.
     """
     width = x.shape[1]
     side = -(-width // -(-width // _PANEL))
     panels = [slice(start, min(start + side, width)) for start in range(0, width, side)]
     pairs = [(a, b) for index, a in enumerate(panels) for b in panels[index:]]
-    height = min(x.block_rows(dtype.itemsize, _LEAST_ROWS, _WIDE_BLOCK_BYTES), _ENOUGH_ROWS)
-    compensated = dtype.kind in "fc"
+    height = min(2 * x.block_rows(dtype.itemsize, _LEAST_ROWS // 2), x.shape[0])
+    compensated = dtype in (np.float32, np.complex64)
     block_bytes = height * width * max(dtype.itemsize, x.dtype.itemsize)
 
     def errors(a: slice, b: slice) -> np.ndarray:

@@ -17,6 +17,7 @@ _SAMPLE_ROWS = 1024
 _NEIGHBOURS = 3  # groups that a column tries to join
 _STRETCH = 32  # columns between looks at whether the plan can still win
 _FEW_TUPLES, _LITTLE_GAIN = 16, 0.75
+_DECODING_NS = 1.5  # for a cell
 _MAX_META_BYTES = 16 << 20  # every read of a tile holds its whole meta
 # A plan is kept while a tile costs between these multiples of what its first tile did.
 _FALL, _DRIFT = 0.5, 1.2
@@ -149,6 +150,8 @@ class Planner:
         self, matrix: np.ndarray, found: Survey, forms: Forms, to_beat: float
     ) -> tuple[Encoded, float] | None:
         cost = float(forms.cost.sum())
+        if not found.figures["finite"].all():  # the kernels then decode the tile
+            cost += self._goal.cost(0.0, _DECODING_NS * matrix.shape[1], 0)
         if cost >= to_beat:
             return None
         tile = _write(matrix, found, forms)

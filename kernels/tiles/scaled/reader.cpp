@@ -42,26 +42,35 @@ class Scaled final : public StripReader {
         checked_from = from, checked_to = to;
     }
 
-    // Part of one row. Whether a code is listed cannot be foreseen, so nothing branches on that or on a
-    // width.
+    // Part of one row.
     template <class T>
     void decode_row(const u8* group, size_t lane, size_t col, size_t cols, u8* __restrict out) const {
-        static constexpr u64 MASKS[] = {0, 0xff, 0xffff, 0, 0xffffffff, 0, 0, 0, ~u64(0)};
         const u8 *lists = meta.data, *record = columns + col * sizeof(Column);
-        for (size_t j = 0; j < cols; ++j, record += sizeof(Column)) {
-            Column c = load<Column>(record);
-            size_t at = lane * c.width;
-            u64 code =
-                load<u64>(c.width ? group + c.offset + at / 8 * 8 : lists) >> at % 8 * 8 & MASKS[c.width];
-            double value = (double(i64(code)) * c.step + c.base) / TENS[c.power];
-            if (c.form == Form::single) [[unlikely]]
-                value = float(value);
-            u64 is_listed = -u64(code < c.listed),
-                listed = load<u64>(lists + ((c.list + code * sizeof(double)) & is_listed));
-            value = std::bit_cast<double>((listed & is_listed) | (std::bit_cast<u64>(value) & ~is_listed));
-            if (c.form == Form::floats) [[unlikely]]
-                value = c.width == 8 ? std::bit_cast<double>(code) : std::bit_cast<float>(u32(code));
-            store(out + j * sizeof(T), converted<T>(value));
+        for (const u8* end = out + cols * sizeof(T); out < end; out += sizeof(T), record += sizeof(Column)) {
+#define FIELD(name) load<decltype(Column::name)>(record + offsetof(Column, name))
+            const u8* at = group + FIELD(offset);
+            u8 width = FIELD(width);
+            u64 code = width == 1   ? at[lane]
+                       : width == 2 ? load<u16>(at + 2 * lane)
+                       : width == 4 ? load<u32>(at + 4 * lane)
+                       : width      ? load<u64>(at + 8 * lane)
+                                    : 0;
+            double value;
+            if (FIELD(form) == Form::floats)
+                value = width == 8 ? std::bit_cast<double>(code) : std::bit_cast<float>(u32(code));
+            else {
+                value = double(i64(code)) * FIELD(step) + FIELD(base);
+                if (FIELD(power)) value /= TENS[FIELD(power)];
+                if (FIELD(form) == Form::single) value = float(value);
+                if (FIELD(
+                        listed)) {  // whether this code is cannot be foreseen, so there is no branch on that
+                    u64 is = -u64(code < FIELD(listed)),
+                        listed = load<u64>(lists + FIELD(list) + (code * sizeof(double) & is));
+                    value = std::bit_cast<double>((listed & is) | (std::bit_cast<u64>(value) & ~is));
+                }
+            }
+#undef FIELD
+            store(out, converted<T>(value));
         }
     }
 

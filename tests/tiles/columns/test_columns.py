@@ -69,7 +69,7 @@ def test_kernels_run_without_decoding(isa, name):
 
 
 def test_a_gram_of_many_lone_columns_is_left_to_blas():
-    matrix = np.random.default_rng(2).integers(0, 200, (2000, 80)).astype("d")
+    matrix = np.random.default_rng(2).integers(0, 200, (2000, 130)).astype("d")
     tile = Tile(planned(matrix), "d", matrix.shape)
     assert tile.gram() is None
     assert np.array_equal(np.concatenate([np.arange(*pair) for pair in tile.left_over]), np.arange(2000))
@@ -116,7 +116,8 @@ def test_tiles_that_are_not_finite_are_decoded_and_follow_numpy(name, odd):
                 tile.multiply(np.full((1, len(model)), weight), left=left)[0], expected
             )
             assert tile.decoded == 1
-    assert tile.gram() is None
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(tile.gram(), np.einsum("ij,ik->jk", matrix, matrix))
     for axis in (0, 1):
         np.testing.assert_array_equal(tile.extremes(axis, greatest=True), matrix.max(axis))
         np.testing.assert_array_equal(tile.extremes(axis, greatest=False), matrix.min(axis))

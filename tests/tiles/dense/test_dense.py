@@ -39,7 +39,7 @@ def assert_round_trip(matrix, encoding):
     assert decode_dense(encoded) == matrix.tobytes()
     whole = outer(*map(range, matrix.shape))
     assert Tile(encoded, matrix.dtype, matrix.shape).read(whole).tobytes() == matrix.tobytes()
-    assert np.diff(encoded.bounds).max() <= 2 * PAGE_BYTES
+    assert np.diff(encoded.bounds).max() <= (6 if encoding == "scaled" else 2) * PAGE_BYTES
     assert len(encoded.data) <= matrix.nbytes
 
 

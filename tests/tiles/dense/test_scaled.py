@@ -109,9 +109,11 @@ def test_kernels_agree_with_numpy(path, isa, holes, patched):
     sums = [np.stack([each[labels == k].sum(0) for k in range(5)]) for each in (a, size)]
     assert_close(ops.group_sums(x, labels), *sums)
     for mask in (np.isfinite(a).all(1), labels == 1, np.arange(ROWS) > 2500):
-        assert_close(lazy[mask].sum(0).compute(), a[mask].sum(0), size.sum(0))
+        assert_close(lazy[mask].sum(0).compute(), a[mask].sum(0), size[mask].sum(0))
     mask = (a[:, 2] > 50) & (a[:, 7] < 0)
-    assert_close(lazy[(lazy[:, 2] > 50) & (lazy[:, 7] < 0)].sum(0).compute(), a[mask].sum(0), size.sum(0))
+    assert_close(
+        lazy[(lazy[:, 2] > 50) & (lazy[:, 7] < 0)].sum(0).compute(), a[mask].sum(0), size[mask].sum(0)
+    )
     for axis in (0, 1):
         np.testing.assert_array_equal(x.max(axis), a.max(axis))
         np.testing.assert_array_equal(x.min(axis), a.min(axis))
@@ -147,7 +149,7 @@ def test_extreme_vectors_neither_overflow_nor_vanish(path, scale):
     "make",
     [
         lambda values: values.round(2),
-        lambda values: (values * 1000).round(5),
+        lambda values: (values * 1000).round(4),
         lambda values: values.astype("f4").astype("f8"),
         lambda values: np.where(values > 1, np.nan, values.round(3)),
     ],

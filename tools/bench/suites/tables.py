@@ -109,21 +109,16 @@ def _measure(name: str, settings: Settings) -> dict[tuple[str, str], tuple[float
     return found
 
 
+def _cell(ours: float, theirs: float) -> str:
+    return f"{theirs / ours:.2f}x ({format_seconds(ours)})"
+
+
 def _table(title: str, names: list[str], settings: Settings) -> Table:
     found = {name: _measure(name, settings) for name in names}
     keys = [key for key in _TITLES if any(key in times for times in found.values())]
     ratios = [[times[key][1] / times[key][0] for times in found.values() if key in times] for key in keys]
     rows = [
-        [
-            name,
-            *(
-                f"{times[key][1] / times[key][0]:.2f}x ({format_seconds(times[key][0])})"
-                if key in times
-                else ""
-                for key in keys
-            ),
-        ]
-        for name, times in found.items()
+        [name, *(_cell(*times[key]) if key in times else "" for key in keys)] for name, times in found.items()
     ]
     rows.append(["**Typical**", *(f"**{statistics.geometric_mean(each):.2f}x**" for each in ratios)])
     rows.append(["**Worst**", *(f"**{min(each):.2f}x**" for each in ratios)])
