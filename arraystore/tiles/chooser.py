@@ -32,8 +32,6 @@ _CELL_NS = {
     "frame": (0.1, 0.15),
     "scaled": (0.12, 1.5),
     "dictionary": (0.7, 0.6),
-    "packed": (1.5, 1.2),
-    "delta": (2, 70),
 }
 _SEEK_NS = 6
 
@@ -69,7 +67,7 @@ class Chooser:
         to_beat = (self._cost("frame", best) + self._disk_cost(best)) * _CLEARLY
         winner = None
         tried = []
-        for name in ("scaled", "columns", "dictionary", "packed", "delta"):
+        for name in ("scaled", "columns", "dictionary"):
             rest = self._rests.setdefault((name, *look), _Rest())
             if rest.left > 0:
                 rest.left -= 1

@@ -123,9 +123,6 @@ def test_size_does_not_trade_the_disk_for_the_pool():
 
 def test_workloads_trade_size_for_speed():
     rng = np.random.default_rng(8)
-    times = 10**15 + rng.integers(0, 2**10, (40_000, 4)).cumsum(axis=0) * 2**10
-    assert NAMES[encode_dense(times, "size").header.encoding] == "delta"
-    assert NAMES[encode_dense(times, "auto").header.encoding] != "delta"
     rare = (rng.random((40_000, 8)) < 0.05) * rng.integers(1, 4, (40_000, 8)) + 0.5
     listed = {"offsets", "exceptions", "runs"}
     assert listed & set(describe(planned(rare, "size").shared))

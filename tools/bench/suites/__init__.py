@@ -15,6 +15,7 @@ SUITES = (
     "policies",
     "trees",
     "tables",
+    "prices",
     "algebra",
     "engine",
     "pruning",
