@@ -291,15 +291,15 @@ def multiply(
     count: int,
     result: _F64,
 ) -> int: ...
-def extremes(
+def reduce(
     tiles: _Held,
     bounds: _I64,
     pages: _Held,
     tasks: _Records,
     packed: _I64,
     number: int,
-    of_columns: bool,
-    greatest: bool,
+    kind: int,
+    strides: _I64,
     result: _F64,
 ) -> int: ...
 def gram(

@@ -65,7 +65,7 @@ def named_reduction(
     progress: Progress | None,
 ) -> Any:
     is_plain = dtype is None and progress is None and (axis is None or type(axis) is int)
-    key = (name, axis, bool(keepdims)) if is_plain else None
+    key = (name, axis, bool(keepdims), float(ddof)) if is_plain else None
     if plan := x.derived.get(key):
         return plan()
     source, kind = stored_source(x), (name, float(ddof)) if dtype is None else None
@@ -73,7 +73,7 @@ def named_reduction(
         source, kind, lambda: reducer_of(name, x.dtype, dtype, ddof), axis, keepdims, Job.begin(progress)
     )
     if key and plan is None:
-        fold = Reduce(source, reducer_of(name, x.dtype), checked_axes(axis, len(x.shape)))
+        fold = Reduce(source, reducer_of(name, x.dtype, None, ddof), checked_axes(axis, len(x.shape)))
         rows = _only_rows(source, fold)
         x.derive(key, _Plan(fold.prepared(rows, result.shape), result.dtype) if rows else False, 512)
     return result

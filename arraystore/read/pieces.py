@@ -40,6 +40,7 @@ class Needs:
     key: Hashable = None  # equal keys promise equal needs, so that the pieces are worked out once
     scratch = 0  # bytes of a piece's state, and of what adding a part to it needs
     encoded = False  # it has a kernel for `Pages`
+    boxes = False  # that kernel takes any box of any tiles, and not just the whole rows of one stack of them
     planes = False  # that kernel also takes bit planes
     thin = False  # thinly written regions may come as their cells, without the fill value between them
     item = 8  # decoded parts are small enough to convert to this many bytes a cell
@@ -55,14 +56,28 @@ class Needs:
         """Whether a piece of a dense array is small enough for the computation's scratch."""
         return True
 
+    def axis_to_halve(self, shape: tuple[int, ...]) -> int:
+        """Where to cut a piece that lies within one tile, and does not fit."""
+        return 0 if self.rows else _longest(shape)
+
+
+def _longest(shape: tuple[int, ...]) -> int:
+    return shape.index(max(shape))
+
 
 def regions(
-    snapshot: Snapshot, *, thin: bool, fits: Callable[[Region], bool], most: int = 0, rows: bool = False
+    snapshot: Snapshot,
+    *,
+    thin: bool,
+    fits: Callable[[Region], bool],
+    most: int = 0,
+    boxes: bool = False,
+    halved: Callable[[tuple[int, ...]], int] = _longest,
 ) -> Iterator[tuple[Region, Cells | None]]:
     """Disjoint regions that cover the array, in storage order. With `thin`, those with few cells come with them.
 
     Others are cut, within a tile if need be, until each `fits`, and between pages until each has at most `most`
-    raw bytes. With `rows`, no cut within a tile divides a row.
+    raw bytes. `halved` picks the axis of a cut within a tile. Only with `boxes` may tiles lie side by side in one.
     """
     schema, grid = snapshot.schema, snapshot.layout.grid
     major, item, usual = major_axis(snapshot), schema.dtype.itemsize, PIECE_BYTES * compression(snapshot)
@@ -84,12 +99,13 @@ def regions(
         span, nbytes, length = grid.span(region), region.size * item, region.shape[major]
         page = max(PAGE_BYTES * length // nbytes, 1)  # rows, if pages are plain
         if span.size > 1:
-            whole = nbytes <= min(usual, most or usual) and span.size == span.shape[major] and fits(region)
+            is_stack = span.size == span.shape[major]
+            whole = nbytes <= min(usual, most or usual) and (boxes or is_stack) and fits(region)
             halves = None if whole else grid.halves(region)
         elif most and nbytes > most and length >= 2 * page and schema.order != "z" and not has_planes(schema):
             halves = _halves(region, major, length // (2 * page) * page)
         elif not fits(region):
-            axis = 0 if rows else region.shape.index(max(region.shape))
+            axis = halved(region.shape)
             halves = _halves(region, axis, region.shape[axis] // 2) if region.shape[axis] > 1 else None
         else:
             halves = None

@@ -8,12 +8,18 @@ _CODES = {
     for code, name in enumerate(["u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8"], 1)
 }
 _CODES[np.dtype(bool)] = 1
+_HALVES = {"float16": 11, "bfloat16": 12}
 _BITS = {1: "u1", 2: "i2", 4: "i4", 8: "i8"}
 
 
 def number_code(dtype: np.dtype) -> int:
     """0 for a dtype that kernels can only copy."""
     return _CODES.get(dtype, 0)
+
+
+def value_code(dtype: np.dtype) -> int:
+    """`number_code`, and the half floats: dense products and reductions take them, but encoders see only bits."""
+    return _CODES.get(dtype) or _HALVES.get(dtype.type.__name__, 0)
 
 
 def number_dtype(code: int, item: int) -> np.dtype:

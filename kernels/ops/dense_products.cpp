@@ -1,4 +1,4 @@
-// Products, extremes and Gram matrices of the selected rows of dense tiles, in whatever encoding each has.
+// Products and Gram matrices of the selected rows of dense tiles, in whatever encoding each has.
 #include "ops/tile_rows.hpp"
 #include "tiles/strips.hpp"
 
@@ -31,26 +31,6 @@ size_t multiply(Held tiles, Span<const i64> bounds, Held pages, Span<const Task>
     return decoded;
 }
 
-// Merges the extreme of each column, or each row, into `result`. Returns how many tiles had to be decoded.
-size_t extremes(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> tasks,
-                Span<const i64> packed, int number, bool of_columns, bool greatest, Span<double> result) {
-    nb::gil_scoped_release unlocked;
-    size_t decoded = 0, any = ~size_t(0);
-    each_tiles_rows(tiles, bounds, pages, tasks, packed, Number(number), of_columns ? any : result.size,
-                    of_columns ? result.size : any,
-                    [&](const Tile& tile, DenseReader& reader, size_t col, std::span<const Rows> rows) {
-                        Extremes wanted{of_columns, greatest, Number(number), rows,
-                                        result.data + (of_columns ? col : 0)};
-                        if (reader.extremes(wanted)) return;
-                        ++decoded;
-                        each_decoded(tile, reader, rows, [&](DenseReader& plain, std::span<const Rows> part) {
-                            wanted.rows = part;
-                            plain.extremes(wanted);
-                        });
-                    });
-    return decoded;
-}
-
 // Adds the Gram matrix of the tiles that have a kernel for it to `result`, which is `cols` square.
 // Returns the places of the other rows, which are better decoded for BLAS, as pairs of start and stop.
 nb::bytes gram(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> tasks, Span<const i64> packed,
@@ -78,8 +58,6 @@ nb::bytes gram(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> 
 KERNELS(m) {
     m.def("multiply", multiply, "tiles"_a, "bounds"_a, "pages"_a, "tasks"_a, "packed"_a, "number"_a, "left"_a,
           "operand"_a, "operand_item"_a, "count"_a, "result"_a);
-    m.def("extremes", extremes, "tiles"_a, "bounds"_a, "pages"_a, "tasks"_a, "packed"_a, "number"_a,
-          "of_columns"_a, "greatest"_a, "result"_a);
     m.def("gram", gram, "tiles"_a, "bounds"_a, "pages"_a, "tasks"_a, "packed"_a, "number"_a, "cols"_a,
           "result"_a);
 }

@@ -3,9 +3,12 @@
 
 #include "binding.hpp"
 
-enum class Number : u8 { opaque, u8, u16, u32, u64, i8, i16, i32, i64, f32, f64 };
+// The last two are never stored in a tile's meta: encoders treat half floats as bits.
+enum class Number : u8 { opaque, u8, u16, u32, u64, i8, i16, i32, i64, f32, f64, f16, bf16 };
 
-// Calls f with a value of the C++ type that `number` stands for.
+inline bool is_half(Number number) { return number == Number::f16 || number == Number::bf16; }
+
+// Calls f with a value of the C++ type that `number` stands for, which must not be a half float.
 template <class F>
 decltype(auto) with_number(Number number, F&& f) {
     switch (number) {
@@ -24,7 +27,7 @@ decltype(auto) with_number(Number number, F&& f) {
 }
 
 inline size_t size_of(Number number) {
-    return with_number(number, [](auto value) { return sizeof(value); });
+    return is_half(number) ? 2 : with_number(number, [](auto value) { return sizeof(value); });
 }
 
 inline bool is_float(Number number) { return number == Number::f32 || number == Number::f64; }

@@ -5,7 +5,7 @@ import numpy as np
 
 from arraystore.model.selection import Outer, Picks
 from arraystore.storage.refs import REF
-from arraystore.tiles.numbers import as_bytes, number_code
+from arraystore.tiles.numbers import as_bytes, value_code
 
 
 def held(blocks, children=0):
@@ -71,16 +71,26 @@ class Tile:
     def _rows(self, rows):
         return self.batch(outer(range(self.shape[0]) if rows is None else rows, range(self.shape[1])))
 
-    def extremes(self, axis, *, greatest, rows=None):
+    def _reduced(self, kind, axis, rows, start):
         count = self.shape[1] if axis == 0 else self.shape[0] if rows is None else len(rows)
-        out = np.full(count, -np.inf if greatest else np.inf)
-        self.decoded = kernels.extremes(*self._rows(rows), number_code(self.dtype), axis == 0, greatest, out)
-        return out
+        out, strides = np.tile(start, (count, 1)), np.array([axis, 1 - axis])
+        self.decoded = kernels.reduce(*self._rows(rows), value_code(self.dtype), kind, strides, out)
+        return out.T
+
+    def extremes(self, axis, *, greatest, rows=None):
+        return self._reduced(1 + greatest, axis, rows, [-np.inf if greatest else np.inf])[0]
+
+    def sums(self, axis, rows=None):
+        return self._reduced(0, axis, rows, [0.0] * 2).sum(0)
+
+    def moments(self, axis, rows=None):
+        """Counts, means, and sums of squared distances from those."""
+        return self._reduced(3, axis, rows, [0.0] * 3)
 
     def gram(self, rows=None):
         """None if the kernel leaves the rows to be decoded."""
         out = np.zeros((self.shape[1], self.shape[1]))
-        others = kernels.gram(*self._rows(rows), number_code(self.dtype), len(out), out)
+        others = kernels.gram(*self._rows(rows), value_code(self.dtype), len(out), out)
         self.left_over = np.frombuffer(others, np.int64).reshape(-1, 2)
         return None if others else out
 
@@ -88,6 +98,6 @@ class Tile:
         out = np.zeros((len(vectors), self.shape[left] if left or rows is None else len(rows)))
         batch = self._rows(rows)
         self.decoded = kernels.multiply(
-            *batch, number_code(self.dtype), left, as_bytes(vectors), vectors.itemsize, len(out), out
+            *batch, value_code(self.dtype), left, as_bytes(vectors), vectors.itemsize, len(out), out
         )
         return out

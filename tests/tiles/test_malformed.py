@@ -85,6 +85,8 @@ def test_mutated_column_groups_raise_or_give_a_result(name):
         lambda: tile.multiply(np.ones((1, matrix.shape[0])), left=True),
         lambda: tile.multiply(np.ones((1, matrix.shape[1])), left=False),
         lambda: tile.extremes(int(rng.integers(2)), greatest=True),
+        lambda: tile.sums(int(rng.integers(2))),
+        lambda: tile.moments(int(rng.integers(2))),
         tile.gram,
     ]
     sound = [tile.payload[:24], encoded.shared, *(tile.pages or [encoded.data.tobytes()])]

@@ -35,10 +35,10 @@ from arraystore.read.pieces import (
     written_share,
 )
 from arraystore.read.read_ahead import read_ahead
-from arraystore.read.retiler import page_shape
+from arraystore.read.retiler import cut, page_shape
 from arraystore.read.snapshot import Snapshot
 from arraystore.storage.pool import Sweep
-from arraystore.tiles.numbers import as_bytes, number_code
+from arraystore.tiles.numbers import as_bytes, value_code
 from arraystore.tiles.tile import ValueFunction
 
 # These fix the order of additions, so they cannot follow the threads or the budget.
@@ -93,7 +93,7 @@ class Stored(Source):
     @property
     def encoded(self) -> bool:  # type: ignore[override]
         snapshot = self.snapshot
-        if not (number_code(self.dtype) and number_code(snapshot.dtype)) or len(self.shape) > 2:
+        if not (value_code(self.dtype) and value_code(snapshot.dtype)):
             return False
         return snapshot.schema.order != "z" or len(self.tile) == 1
 
@@ -150,9 +150,36 @@ class Stored(Source):
         if [piece[::2] for piece in cursor.pieces()] != [(self.domain, None)]:
             return False
         part = next(self.parts(self.domain, needs, None))
-        return part.rows.small() if isinstance(part, Pages) else True
+        if isinstance(part, Pages) and part.rows.selection.size == self.domain.size:
+            return part.rows.small()
+        return True
 
     def parts(self, region: Region, needs: Needs, sweep: Sweep | None) -> Iterator[Part]:
+        if not needs.boxes:
+            yield from self._stack(region, needs, sweep)
+        elif self.function is None and (rows := self._covering(region.ranges())):
+            yield Pages(rows, sweep, partial(self.decoded, region, needs, sweep))
+        else:
+            steps = [self.domain.hi[a] if a == self.major else side for a, side in enumerate(self.tile)]
+            for stack in cut(region, steps):
+                yield from self._stack(stack, needs, sweep)
+
+    def _covering(self, axes: Sequence[Indices]) -> StoredRows | None:
+        """The tiles of a box, if the newest layer there holds all of it."""
+        if self.runs is not None:  # or each new filter would leave plans behind
+            return None
+        key = "box", identity(tuple(axes))
+        if (found := self.snapshot.derived.get(key)) is None:
+            selection = Outer([range(axis[0], axis[-1] + 1) for axis in axes])
+            top = next(reversed(self.snapshot.layers(selection)), None)
+            is_covered = isinstance(top, DenseTiles) and top.covers()
+            found = self.snapshot.derive(
+                key, is_covered and StoredRows(top, selection, axes[self.major]), 4096
+            )
+        return found or None
+
+    def _stack(self, region: Region, needs: Needs, sweep: Sweep | None) -> Iterator[Part]:
+        """The parts of a region whose tiles follow one another along the major axis."""
         has_kernel = not has_planes(self.snapshot.schema) or (needs.planes and self.function is None)
         if needs.encoded and has_kernel and (pages := self._pages(region, needs, sweep)):
             yield pages
@@ -193,19 +220,13 @@ class Stored(Source):
 
     def _values(self, axes: list[Indices], sweep: Sweep | None) -> np.ndarray:
         """A small array keeps where the pages of each box lie, as finding them costs more than decoding them."""
-        snapshot, key = self.snapshot, ("box", identity(tuple(axes)))
+        snapshot = self.snapshot
         is_small = snapshot.schema.domain.size * snapshot.dtype.itemsize <= _KEPT_BYTES
-        is_kept = is_small and self.encoded and self.runs is None and np.ndarray not in map(type, axes)
-        if is_kept and (rows := snapshot.derived.get(key)):
+        if is_small and self.encoded and np.ndarray not in map(type, axes) and (rows := self._covering(axes)):
             out = np.empty(rows.selection.shape, snapshot.dtype)
             rows.visit(lambda batch: batch.gather(as_bytes(out), out.itemsize), sweep)
             return out
-        selection = Outer([a if isinstance(a, range) else Picks(a) for a in axes])
-        if is_kept and rows is None:
-            top = next(reversed(snapshot.layers(selection)), None)
-            found = isinstance(top, DenseTiles) and top.covers() and StoredRows(top, selection, axes[0])
-            snapshot.derive(key, found, 4096)
-        return snapshot.select(selection, sweep)
+        return snapshot.select(Outer([a if isinstance(a, range) else Picks(a) for a in axes]), sweep)
 
     def _mapped(self, values: np.ndarray) -> np.ndarray:
         return values if self.function is None else self.function(values)
@@ -247,8 +268,14 @@ class _TileCursor(Cursor):
         if self._shared and snapshot.encoded_bytes:
             most = min(most, SHARED_PIECE_BYTES * max(self.total // snapshot.encoded_bytes, 1))
         kept: list[Piece] | None = None if key is None else []
+        most *= needs.divisible
         for region, cells in regions(
-            snapshot, thin=needs.thin, fits=needs.fits, most=most * needs.divisible, rows=bool(needs.rows)
+            snapshot,
+            thin=needs.thin,
+            fits=needs.fits,
+            most=most,
+            boxes=needs.boxes,
+            halved=needs.axis_to_halve,
         ):
             piece = Piece(region, region.size * self._item, cells, cells.nbytes if cells else 0)
             if kept is not None:

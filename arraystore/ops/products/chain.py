@@ -23,7 +23,7 @@ from arraystore.runtime import budget
 from arraystore.runtime.errors import InvalidError
 from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
-from arraystore.tiles.numbers import as_bytes, number_code
+from arraystore.tiles.numbers import as_bytes, value_code
 from arraystore.tiles.tile import PAGE_BYTES
 
 _PIECE_NUMBERS = 1 << 17  # of `X @ v`; it fixes the order of additions, so it cannot follow the budget
@@ -115,7 +115,7 @@ class _Chain(Fold[_Piece, Total, np.ndarray]):
     def __init__(self, x: Source, count: int, dtype: np.dtype) -> None:
         self.dtype, self.wide = dtype, summing_dtype(dtype)
         self.shape, self.item = (count, x.shape[1]), dtype.itemsize
-        self.number, item = number_code(x.dtype), self.wide.itemsize
+        self.number, item = value_code(x.dtype), self.wide.itemsize
         has_kernel = x.encoded and dtype in (np.float32, np.float64) and count <= THIN
         self.encoded = has_kernel and x.shape[1] * x.dtype.itemsize <= _WHOLE_ROW_BYTES
         self._most = min(max(_PIECE_NUMBERS // count, x.shape[1]), x.shape[0])

@@ -19,7 +19,7 @@ from arraystore.ops.summation import Total, short_runs
 from arraystore.read.indexing.masks import unmasked
 from arraystore.read.parts import Dense, Pages, Sparse, StoredRows
 from arraystore.runtime.errors import InvalidError
-from arraystore.tiles.numbers import as_bytes, number_code
+from arraystore.tiles.numbers import as_bytes, value_code
 
 T = TypeVar("T")
 
@@ -83,8 +83,8 @@ class Contraction(Fold[Products, Total, np.ndarray]):
         self._first = (axis, *self._others(tuple(range(len(x.shape)))))
         self._back = tuple(map(self._first.index, range(len(x.shape))))
         exact = dtype == np.float64 or (dtype == np.float32 and np.can_cast(x.dtype, dtype))
-        self.encoded, self.item = x.encoded and exact and count <= THIN, dtype.itemsize
-        self._kernel = number_code(x.dtype), axis == x.major
+        self.encoded, self.item = x.encoded and len(x.shape) <= 2 and exact and count <= THIN, dtype.itemsize
+        self._kernel = value_code(x.dtype), axis == x.major
         self._may_skip = x.written < 1 and not x.fill.any()
 
         is_small = math.prod(self.shape) <= _PIECE_NUMBERS

@@ -21,7 +21,7 @@ from arraystore.read.sparse.results import check_dense
 from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
 from arraystore.runtime.workers import run_all
-from arraystore.tiles.numbers import number_code
+from arraystore.tiles.numbers import value_code
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -92,7 +92,7 @@ class _Gram(Fold[_Piece, Total, np.ndarray]):
 
     def __init__(self, x: Source, dtype: np.dtype) -> None:
         self._dtype, self._wide, self._width = dtype, summing_dtype(dtype), x.shape[1]
-        self._number, self.item = number_code(x.dtype), self._wide.itemsize
+        self._number, self.item = value_code(x.dtype), self._wide.itemsize
         self.encoded = has_kernel(x, dtype)
         self.key, nbytes = ("gram", dtype), self._width**2 * self.item
         if self._width > _PANEL:  # only on a cluster, to which each piece sends back a whole result

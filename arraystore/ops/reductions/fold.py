@@ -4,24 +4,27 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
-from typing import NamedTuple
+from functools import cache, partial
+from typing import NamedTuple, cast
 
+import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.engine.fold import Fold
 from arraystore.engine.sources import stored
 from arraystore.engine.sources.feeds import ROWS
 from arraystore.engine.sources.source import Source
+from arraystore.layouts.planes import has_planes
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
 from arraystore.ops.reductions.reducers import Count, Locate, Moments, Reducer, State, Sum
 from arraystore.read.parts import DECODED_BYTES, Dense, Indices, Pages, Sparse, StoredRows
 from arraystore.runtime.errors import InvalidError
-from arraystore.tiles.numbers import number_code
+from arraystore.tiles.numbers import as_bytes, value_code
 from indexes.keys import lexicographic, sort_order
 
 Key = tuple[slice | np.ndarray, ...]
+_Reading = Callable[[Pages | StoredRows], np.ndarray]
 
 # These fix the order of additions, so they cannot follow the budget.
 PIECE_RESULTS = 1 << 15
@@ -68,11 +71,17 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
         self.count = None if where or x.together else math.prod(self.lengths)
         self.cell_bytes = 8 + sum(dtype.itemsize for dtype in reducer.dtypes)
 
-        self.encoded = bool(axes) and x.encoded and reducer.has_kernel(x.dtype)
-        self.planes = self.weighted = self.encoded and isinstance(reducer, Sum)
-        # Kernels reduce one axis. A grand total goes by rows, which leaves the longer sums to NumPy's pairwise one.
-        self._kernel_axis = axes[0] if len(axes) == 1 else x.major ^ self.weighted
-        self.number, self.item = number_code(x.dtype), reducer.dtypes[0].itemsize
+        self.kernel = reducer.kernel(x.dtype) if axes and x.encoded else None
+        # Bit planes and filtered rows are summed by a product with weights, which takes only matrices.
+        in_planes = any(has_planes(each.schema) for each in x.snapshots)
+        self.boxes = bool(self.kernel) and not (where or in_planes)
+        is_product = isinstance(reducer, Sum) and len(x.shape) <= 2
+        self.planes = self.weighted = bool(self.kernel) and not self.boxes and is_product
+        self.encoded = self.boxes or self.weighted
+        # Integers must add up exactly in a double.
+        is_exact = self.boxes and isinstance(reducer, Sum) and reducer.exact
+        self._most_terms = 1 << 53 - 8 * x.dtype.itemsize if is_exact else math.inf
+        self.number, self.item = value_code(x.dtype), reducer.dtypes[0].itemsize
         is_in_order = len(axes) == 1 or x.holds_rows  # whether each result meets its cells in row-major order
         self.thin = x.written < 1 and not where and (is_in_order or not reducer.positional)
         self.rows = 1 << 62 if x.sparse and reducer.positional else 0
@@ -85,7 +94,16 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
         )
         self.complete = may_complete and self._pieces_are_complete(x)
         self.divisible = not (self.complete and x.major in axes)
-        self.key = "reduce", axes, self.encoded, self.weighted, self.thin, self.divisible, self.item
+        self.key = (
+            "reduce",
+            axes,
+            self.encoded,
+            self.weighted,
+            self.thin,
+            self.divisible,
+            self.item,
+            self._most_terms,
+        )
         if not (x.together or x.sparse):  # the cursors of blocks and of entries count these themselves
             states = _COPIES * min(math.prod(self.shape), PIECE_RESULTS) * self.cell_bytes
             self.scratch, self.shared = states + min(DECODED_BYTES, 8 * self.domain.size), states
@@ -95,12 +113,12 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
             self.shared += self.window.size * self.cell_bytes
 
     def _pieces_are_complete(self, x: Source) -> bool:
-        """Whether no piece need be cut along a reduced axis. Within a tile, it is the longest side that is halved."""
+        """Whether no piece need be cut along a reduced axis."""
         if any(self.domain.hi[axis] > x.tile[axis] for axis in self.axes):
             return False
         if x.major in self.axes and stored.is_worth_dividing(x) and self.window.size <= PIECE_RESULTS:
             return False
-        return max(self.lengths, default=1) ** max(len(x.tile) - len(self.axes), 1) <= PIECE_RESULTS
+        return self.fits(Region.whole([n if a in self.axes else 1 for a, n in enumerate(self.domain.hi)]))
 
     def in_windows(self, room: int) -> "list[Reduce]":
         """Folds for parts of the result, each with states of at most `room` bytes."""
@@ -117,10 +135,16 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
         return folds
 
     def fits(self, region: Region) -> bool:
-        shape = region.shape
-        return math.prod(self._kept(shape)) <= PIECE_RESULTS and not (
-            self.weighted and max(shape) > PIECE_TERMS
-        )
+        results = math.prod(self._kept(region.shape))
+        if results > PIECE_RESULTS or region.size // results > self._most_terms:
+            return False
+        return not (self.weighted and max(region.shape) > PIECE_TERMS)
+
+    def axis_to_halve(self, shape: tuple[int, ...]) -> int:
+        """The outermost that is kept, if there are too many results, so that the halves share few pages."""
+        if math.prod(kept := self._kept(shape)) <= PIECE_RESULTS:
+            return max(self.axes, key=shape.__getitem__)
+        return [axis for axis, length in enumerate(kept) if length > 1][-1 if self.major else 0]
 
     def begin(self) -> _Total:
         shape = self.window.shape
@@ -144,47 +168,50 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
             self._note(state, part.axes, count, self.reducer.of_values(values, self.axes, locate))
 
     def add_pages(self, state: _Piece, part: Pages) -> bool:
-        (region, taken), major, rows = (state.region, state.taken), self.major, part.rows.indices
-        shape, axis = region.shape, self._kernel_axis if taken is None else 0
-        weights = _ones()[: shape[axis]] if taken is None else taken.astype(np.float64)
-        found = self.reducer.of_pages(part, self.number, axis == major, weights, region.size // shape[axis])
-        if taken is not None and not np.isfinite(found).all():  # perhaps from a row left out: 0 * inf is NaN
-            return False
-        axes: list[Indices] = list(region.ranges())
-        axes[major] = rows
-        if axis != major and not isinstance(rows, range):
-            found = found[rows - region.lo[major]]
-        lengths = list(map(len, axes))
-        if taken is not None:
-            lengths[0] = int(np.count_nonzero(taken[Dense(axes, found).key(region.lo)[0]]))
-        count, kept = math.prod([lengths[a] for a in self.axes]), self._kept(lengths)
-        if count:
-            self._note(state, axes, count, self._of_kernel(found, kept))
+        box = part.rows.selection
+        found, lengths = self._reading(box.shape, state.taken)(part), list(box.shape)
+        if state.taken is not None:
+            if not np.isfinite(found).all():  # perhaps from a row left out: 0 * inf is NaN
+                return False
+            lengths[0] = int(np.count_nonzero(state.taken))
+        if count := math.prod([lengths[axis] for axis in self.axes]):
+            self._note(state, cast("Sequence[range]", box.axes), count, self.reducer.of_kernel(found))
         return True
 
-    def _of_kernel(self, found: np.ndarray, shape: Sequence[int]) -> State:
-        if len(self.axes) > 1:
-            found = found.sum() if self.weighted else self.reducer.of_values(found, (0,), np.asarray)[0]
-        return self.reducer.of_kernel(found.reshape(shape))
+    def _reading(self, shape: tuple[int, ...], taken: np.ndarray | None) -> _Reading:
+        """What runs the kernel on pages that lie in a box of this shape."""
+        kept, number = self._kept(shape), self.number
+        if self.weighted:
+            axis = self.axes[0] if taken is None else 0
+            weights = as_bytes(_ones()[: shape[axis]] if taken is None else taken.astype(np.float64))
+            return partial(_weighted_sums, (number, axis == self.major, weights, 8, 1), shape, axis, kept)
+        assert self.kernel
+        code, start, width = self.kernel
+        strides = [0 if a in self.axes else math.prod(kept[a + 1 :]) for a in range(len(kept))]
+        arguments = number, code, np.array(strides[::-1] if self.major else strides)
+        found_shape = (*kept, width) if width > 1 else kept
+
+        def read(pages: Pages | StoredRows) -> np.ndarray:
+            found = np.full(found_shape, start) if start else np.zeros(found_shape)
+            pages.visit(lambda batch: kernels.reduce(*batch[:5], *arguments, found))
+            return found
+
+        return read
 
     def prepared(self, rows: StoredRows, shape: tuple[int, ...]) -> Callable[[], np.ndarray]:
         """The whole reduction of an array that is just these rows, in the given shape."""
-        reducer, axis, count = self.reducer, self._kernel_axis, math.prod(self.lengths)
-        length = self.domain.hi[axis]
-        arguments = rows, self.number, axis == self.major, _ones()[:length], self.domain.size // length
-        if len(self.axes) == 1 and reducer.name != "mean":  # the kernel's answer is already the result
-            return lambda: reducer.of_pages(*arguments).reshape(shape)
-        whole = np.errstate(all="ignore")(lambda found: reducer.finish(self._of_kernel(found, shape), count))
-        return lambda: np.asarray(whole(reducer.of_pages(*arguments)))
+        reducer, read, count = self.reducer, self._reading(self.domain.hi, None), math.prod(self.lengths)
+        if reducer.name in ("min", "max"):  # nothing is left to do
+            return lambda: read(rows).reshape(shape)
+        if reducer.name == "sum" and reducer.dtype.kind == "f":
+            return lambda: np.add.reduce(read(rows), -1).reshape(shape)
+        whole = np.errstate(all="ignore")(lambda found: finished(reducer, reducer.of_kernel(found), count))
+        return lambda: whole(read(rows)).reshape(shape)
 
     def add_cells(self, state: _Piece, part: Sparse) -> None:
         state.partials += map(self._of_cells, part.batches() if self.sparse else [ROWS.sort(part.cells())])
 
-    def _note(self, state: _Piece, axes: Sequence[Indices], count: int, new: State) -> None:
-        if state.partials and self.major in self.axes:  # the parts of a piece then cover the same results
-            key, seen, old, _ = state.partials[0]
-            state.partials[0] = _Partial(key, seen + count, self.reducer.merge(old, seen, new, count))
-            return
+    def _note(self, state: _Piece, axes: Sequence[Indices], count: Count, new: State) -> None:
         own = [
             slice(0, 1)
             if a in self.axes
@@ -193,6 +220,9 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
             else axis
             for a, axis in enumerate(axes)
         ]
+        if state.partials and self.major in self.axes and state.partials[-1].key == tuple(own):
+            _, seen, old, _ = state.partials.pop()
+            count, new = seen + count, self.reducer.merge(old, seen, new, count)
         state.partials.append(_Partial(tuple(own), count, new))
 
     def _of_cells(self, cells: Cells) -> _Partial:
@@ -220,8 +250,8 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
         return state
 
     def merge(self, total: _Total, state: _Piece) -> None:
-        for partial in state.partials:
-            key, count, new, _ = partial if self.region is None else _within(partial, self.window)
+        for each in state.partials:
+            key, count, new, _ = each if self.region is None else _within(each, self.window)
             if total.counts is None:
                 total.result[key] = self._finished(new, count)
                 continue
@@ -274,6 +304,20 @@ def of_block(reducer: Reducer, values: np.ndarray, axes: tuple[int, ...]) -> np.
     return np.asarray(finished(reducer, state, count)).astype(reducer.dtype, copy=False)
 
 
+def _weighted_sums(
+    arguments: tuple[object, ...],
+    shape: tuple[int, ...],
+    axis: int,
+    kept: tuple[int, ...],
+    pages: Pages | StoredRows,
+) -> np.ndarray:
+    sums = np.zeros(math.prod(shape) // shape[axis])
+    pages.visit(lambda batch: batch.multiply(*arguments, sums))
+    found = np.zeros((*kept, 2))
+    found[..., 0] = sums.reshape(kept) if len(sums) == math.prod(kept) else sums.sum()
+    return found
+
+
 @cache
 def _ones() -> np.ndarray:
     return np.ones(PIECE_TERMS)
@@ -288,9 +332,9 @@ def _locator(indices: Sequence[Indices], lengths: Sequence[int]) -> Locate:
     return locate if indices else np.asarray
 
 
-def _within(partial: _Partial, window: Region) -> _Partial:
+def _within(whole: _Partial, window: Region) -> _Partial:
     """The share of a partial result that lies in a window, from whose corner its key then counts."""
-    key, count, state, scattered = partial
+    key, count, state, scattered = whole
     if scattered:
         coords = np.array(key)
         inside = window.selection().holds(coords)

@@ -5,21 +5,32 @@ A state is a few arrays with a cell for each cell of the result. How many values
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
-import _arraystore_kernels as kernels
 import numpy as np
 from numpy.typing import DTypeLike
 
 from arraystore.ops.dtypes import widened
 from arraystore.ops.summation import add_compensated
-from arraystore.read.parts import Pages, StoredRows
 from arraystore.runtime.errors import UnsupportedError
-from arraystore.tiles.numbers import as_bytes
 
 State = tuple[np.ndarray, ...]
 Count = int | np.ndarray
 Locate = Callable[[np.ndarray], np.ndarray]
 """From positions among the values given, counted over the reduced axes in C order, to those in the whole array."""
+
+
+class Kernel(NamedTuple):
+    """A reduction of kernels/ops/reductions.cpp: its code there, and the doubles that each result starts from."""
+
+    code: int
+    start: float = 0.0
+    width: int = 1
+
+
+_SUM = Kernel(0, width=2)  # with what rounding lost
+_LEAST, _GREATEST = Kernel(1, np.inf), Kernel(2, -np.inf)
+_MOMENTS = Kernel(3, width=3)  # a count, a mean and the squared distances
 
 
 class Reducer(ABC):
@@ -56,22 +67,16 @@ class Reducer(ABC):
     @abstractmethod
     def finish(self, state: State, count: int) -> np.ndarray: ...
 
-    def has_kernel(self, dtype: np.dtype) -> bool:
-        """Whether `of_pages` takes such values. Kernels compute in doubles, which hold all but 64-bit integers."""
-        return False
+    def kernel(self, dtype: np.dtype) -> Kernel | None:
+        """What reduces pages of such values. Kernels compute in doubles, which hold all but 64-bit integers."""
+        return None
 
-    def of_pages(
-        self, part: Pages | StoredRows, number: int, down: bool, weights: np.ndarray, length: int
-    ) -> np.ndarray:
-        """`length` doubles: one for each column if `down`, or else for each row. `weights` is 1 for a cell to take."""
-        raise NotImplementedError
+    def has_kernel(self, dtype: np.dtype) -> bool:
+        return self.kernel(dtype) is not None
 
     def of_kernel(self, found: np.ndarray) -> State:
-        """The state for what `of_pages` gave."""
-        return (
-            found.astype(self.dtypes[0], copy=False),
-            *[np.zeros(found.shape, d) for d in self.dtypes[1:]],
-        )
+        """The state for what the kernel found. If it keeps several doubles for each result, they are a last axis."""
+        raise NotImplementedError
 
 
 class Sum(Reducer):
@@ -120,17 +125,18 @@ class Sum(Reducer):
         total = state[0] if self.exact else state[0] + state[1]
         return total / (count if count < 1 << 63 else float(count)) if self.name == "mean" else total
 
-    def has_kernel(self, dtype: np.dtype) -> bool:
+    def kernel(self, dtype: np.dtype) -> Kernel | None:
         if self.dtype.kind in "iu":
-            return dtype.kind != "f" and dtype.itemsize < 8
-        return self.dtype == np.float64 or (self.dtype == np.float32 and np.can_cast(dtype, self.dtype))
+            return _SUM if dtype.kind in "biu" and dtype.itemsize < 8 else None
+        holds = self.dtype == np.float64 or (self.dtype == np.float32 and np.can_cast(dtype, self.dtype))
+        return _SUM if holds else None
 
-    def of_pages(
-        self, part: Pages | StoredRows, number: int, down: bool, weights: np.ndarray, length: int
-    ) -> np.ndarray:
-        sums, raw = np.zeros(length), as_bytes(weights)
-        part.visit(lambda batch: batch.multiply(number, down, raw, 8, 1, sums))
-        return sums.astype(np.int64) if self.exact else sums
+    def of_kernel(self, found: np.ndarray) -> State:
+        return (
+            (found[..., 0].astype(np.int64).astype(self.wide, copy=False),)
+            if self.exact
+            else (found[..., 0], found[..., 1])
+        )
 
 
 class Extreme(Reducer):
@@ -156,16 +162,12 @@ class Extreme(Reducer):
     def finish(self, state: State, count: int) -> np.ndarray:
         return state[0] if count else np.full(state[0].shape, self.name == "all")
 
-    def has_kernel(self, dtype: np.dtype) -> bool:
-        return dtype == self.dtype and (dtype.kind == "f" or dtype.itemsize < 8)
+    def kernel(self, dtype: np.dtype) -> Kernel | None:
+        holds = dtype == self.dtype and (dtype.kind == "f" or dtype.itemsize < 8)
+        return (_GREATEST if self.better is np.maximum else _LEAST) if holds else None
 
-    def of_pages(
-        self, part: Pages | StoredRows, number: int, down: bool, weights: np.ndarray, length: int
-    ) -> np.ndarray:
-        greatest = self.better is np.maximum
-        best = np.full(length, -np.inf if greatest else np.inf)
-        part.visit(lambda batch: kernels.extremes(*batch[:5], number, down, greatest, best))
-        return best
+    def of_kernel(self, found: np.ndarray) -> State:
+        return (found.astype(self.dtype, copy=False),)
 
 
 class Moments(Reducer):
@@ -199,6 +201,12 @@ class Moments(Reducer):
     def finish(self, state: State, count: int) -> np.ndarray:
         variance = state[1] / float(max(count - self.ddof, 0))
         return np.sqrt(variance) if self.name == "std" else variance
+
+    def kernel(self, dtype: np.dtype) -> Kernel | None:
+        return _MOMENTS
+
+    def of_kernel(self, found: np.ndarray) -> State:
+        return found[..., 1], found[..., 2]
 
 
 def reducer_of(name: str, values: np.dtype, asked: DTypeLike | None = None, ddof: float = 0) -> Reducer:

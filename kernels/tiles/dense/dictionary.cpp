@@ -56,6 +56,7 @@ public:
     }
 
     bool multiply(const Product& product) override {
+        if (is_half(product.number)) return false;
         std::vector<double> numbers = table(product.number);
         const double* value = numbers.data();
         product.each_vector([&](const auto* in, double* out) {

@@ -2,8 +2,8 @@
 #include <cmath>
 #include <limits>
 
-#include "tiles/extremes.hpp"
-#include "tiles/matvec.hpp"
+#include "dispatch.hpp"
+#include "tiles/cells/cells.hpp"
 
 namespace {
 
@@ -22,7 +22,7 @@ void with_code(size_t width, F&& f) {
 }
 
 // The meta is the number type of the arithmetic, the code width, six zero bytes, and the base in 8 bytes.
-class Frame final : public DenseReader {
+class Frame final : public CellReader {
     Number number;
     size_t width, item;
     const u8* base;
@@ -31,7 +31,8 @@ public:
     explicit Frame(const Tile& tile)
         : number(tile.meta.get<Number>(0)), width(tile.meta.get<u8>(1)), item(tile.item),
           base(tile.meta.part(8, 8).data) {
-        require(size_of(number) == item && width < item, "bad frame of reference");
+        require(!is_half(number) && size_of(number) == item && width < item && width != 3 && width <= 4,
+                "bad frame of reference");
     }
 
     void check(const Page& page) override {
@@ -71,22 +72,10 @@ public:
         else expand(u64());
     }
 
-    bool multiply(const Product& product) override {
-        if (!width || product.number != number) return false;
-        double start = with_number(number, [&]<class T>(T) { return double(load<T>(base)); });
-        with_code(width, [&]<class C>(C) {
-            multiply_cells<C>(product, start, [](const Rows& r) {
-                return r.page.bytes.data + r.row * r.page.cols * sizeof(C);
-            });
-        });
-        return true;
-    }
-
-    bool extremes(const Extremes& wanted) override {
-        if (!width || wanted.number != number) return false;
-        double start = with_number(number, [&]<class T>(T) { return double(load<T>(base)); });
-        with_code(width, [&]<class C>(C) { extremes_of_cells<C>(wanted, start); });
-        return true;
+    std::optional<Cells> cells(Number wanted, std::span<const Rows>) override {
+        if (!width || wanted != number) return {};
+        Number code = width == 1 ? Number::u8 : width == 2 ? Number::u16 : Number::u32;
+        return Cells{code, with_number(number, [&]<class T>(T) { return double(load<T>(base)); })};
     }
 };
 

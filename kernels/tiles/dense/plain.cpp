@@ -1,10 +1,9 @@
 // Plain pages: the values as they are, row by row.
-#include "tiles/extremes.hpp"
-#include "tiles/matvec.hpp"
+#include "tiles/cells/cells.hpp"
 
 namespace {
 
-class Plain final : public DenseReader {
+class Plain final : public CellReader {
     size_t item;
 
 public:
@@ -22,19 +21,7 @@ public:
         for (size_t i = 0; i < rows; ++i) std::memcpy(out + i * pitch, from + i * page_pitch, width);
     }
 
-    bool multiply(const Product& product) override {
-        with_number(product.number, [&]<class T>(T) {
-            multiply_cells<T>(product, 0, [](const Rows& r) {
-                return r.page.bytes.data + r.row * r.page.cols * sizeof(T);
-            });
-        });
-        return true;
-    }
-
-    bool extremes(const Extremes& wanted) override {
-        with_number(wanted.number, [&]<class T>(T) { extremes_of_cells<T>(wanted, 0); });
-        return true;
-    }
+    std::optional<Cells> cells(Number number, std::span<const Rows>) override { return Cells{number}; }
 };
 
 const bool added = Readers<DenseReader>::add<Plain>(PLAIN);

@@ -188,6 +188,7 @@ public:
     }
 
     bool multiply(const Product& product) override {
+        if (is_half(product.number)) return false;
         std::vector<double> value(count), sums;
         with_number(product.number, [&]<class T>(T) {
             for (size_t i = 0; i < count; ++i) value[i] = double(load<T>(values + i * sizeof(T)));

@@ -2,7 +2,7 @@
 #include <bit>
 #include <cmath>
 
-#include "tiles/matvec.hpp"
+#include "tiles/cells/loaders.hpp"
 
 namespace {
 
@@ -11,7 +11,7 @@ using i32 = std::int32_t;
 // The meta opens with a code's bits (u8), whether pages have marks (u8), six zero bytes, and the marked value
 // in 8 bytes. A page is its codes, a mark bit for each cell if there are marks, the exceptions' positions
 // (u16), and their values.
-class Coded : public DenseReader {
+class Coded : public CellReader {
 protected:
     size_t bits, item, tile_cols;
     bool marked;
@@ -25,6 +25,12 @@ protected:
     size_t code_bytes(const Page& page) const { return (page.rows * page.cols * bits + 7) / 8; }
     size_t fixed_bytes(const Page& page) const {
         return code_bytes(page) + (marked ? (page.rows * page.cols + 7) / 8 : 0);
+    }
+
+    // Whether every value of these rows follows from its code alone.
+    bool are_codes(std::span<const Rows> all) const {
+        return std::ranges::all_of(all,
+                                   [&](const Rows& r) { return r.page.bytes.size == code_bytes(r.page); });
     }
 
     template <class F>
@@ -67,6 +73,8 @@ public:
                 "a page of codes has the wrong size");
     }
 
+    std::optional<Cells> cells(Number, std::span<const Rows>) override { return {}; }
+
     void expect(const Page& page, size_t row) override {
         size_t size = page.cols * bits / 8;
         const u8* codes = page.bytes.data + row * page.cols * bits / 8;
@@ -99,42 +107,58 @@ template <class T>
 // zeros.
 template <class T>
 struct CodeMatrix {
-    using L = Lanes<T>;
+    static constexpr size_t LANES = 32 / sizeof(T);
     const u8* codes;
     size_t rows, cols;
     const T *lo, *step, *hi;
 
-    [[gnu::always_inline]] static typename L::Vector lanes(const T* at) { return L::template of<T>(at); }
-    [[gnu::always_inline]] typename L::Vector values(size_t i, size_t j) const {
-        return level(L::template of<u8>(codes + i * cols + j), lanes(lo + j), lanes(step + j), lanes(hi + j));
+    // Calls f(row, column, the values of four rows there) for each vector, and end(row) after the last of
+    // them.
+    template <class L, class F, class End>
+    [[gnu::always_inline]] void walk(L code, F&& f, End&& end) const {
+        using V = typename L::Vector;
+        for (size_t i = 0; i < rows; i += 4) {
+            const u8* line = codes + i * cols;
+            each_vector<L>(line, (cols + LANES - 1) / LANES * LANES, [&](size_t j, size_t, auto) {
+                V a = vector_at<V>(lo + j), b = vector_at<V>(step + j), c = vector_at<V>(hi + j), values[4];
+                for (size_t r = 0; r < 4; ++r) values[r] = level(code(line + r * cols, j), a, b, c);
+                f(i, j, values);
+            });
+            end(i);
+        }
     }
 
     void right(const T* v, double* out) const {
-        vectorized([=, m = *this] {
-            for (size_t i = 0; i < m.rows; i += 4) {
-                typename L::Vector sums[4] = {};
-                for (size_t j = 0; j < m.cols; j += L::size)
-#pragma GCC unroll 4
-                    for (size_t r = 0; r < 4; ++r) sums[r] += m.values(i + r, j) * lanes(v + j);
-#pragma GCC unroll 4
-                for (size_t r = 0; r < 4; ++r)
-                    if (i + r < m.rows) out[i + r] += L::sum(sums[r]);
-            }
+        with_loader<u8, T>({}, LANES, [=, m = *this]<class L>(L code) {
+            using V = typename L::Vector;
+            V sums[4] = {};
+            auto add = [&](size_t, size_t j, const V(&values)[4]) {
+                for (size_t r = 0; r < 4; ++r) sums[r] += values[r] * vector_at<V>(v + j);
+            };
+            m.walk(code, add, [&](size_t i) {
+                T found[4];
+                L::sums(sums, found);
+                for (size_t r = 0; r < 4; ++r) sums[r] = V{};
+                for (size_t r = 0; r < 4 && i + r < m.rows; ++r) out[i + r] += found[r];
+            });
         });
     }
 
     void left(const T* u, double* out, T* sums) const {
-        vectorized([=, m = *this] {
-            for (size_t i = 0; i < m.rows; i += 4) {
-                T weights[4];
+        std::fill_n(sums, cols + LANES, T(0));
+        with_loader<u8, T>({}, LANES, [=, m = *this]<class L>(L code) {
+            using V = typename L::Vector;
+            T weights[4];
+            auto weigh = [&](size_t i) {
                 for (size_t r = 0; r < 4; ++r) weights[r] = i + r < m.rows ? u[i + r] : 0;
-                for (size_t j = 0; j < m.cols; j += L::size) {
-                    auto sum = i ? lanes(sums + j) : typename L::Vector{};
-#pragma GCC unroll 4
-                    for (size_t r = 0; r < 4; ++r) sum += m.values(i + r, j) * weights[r];
-                    std::memcpy(sums + j, &sum, sizeof sum);
-                }
-            }
+            };
+            auto add = [&](size_t, size_t j, const V(&values)[4]) {
+                V sum = vector_at<V>(sums + j);
+                for (size_t r = 0; r < 4; ++r) sum += values[r] * weights[r];
+                set_vector(sums + j, sum);
+            };
+            weigh(0);
+            m.walk(code, add, [&](size_t i) { weigh(i + 4); });
             for (size_t j = 0; j < m.cols; ++j) out[j] += sums[j];
         });
     }
@@ -198,7 +222,7 @@ class Quantized final : public Coded {
 
     template <class T>
     bool multiply_as(const Product& product, Vectors<const T> in) const {
-        size_t cols = tile_cols, pitch = cols + Lanes<T>::size,
+        size_t cols = tile_cols, pitch = cols + CodeMatrix<T>::LANES,
                chunk = std::clamp<size_t>(16384 / cols & ~size_t(3), 4, 256);
         auto entry = [&](size_t part, size_t k) {
             return load<T>(table + (part * period + k % period) * sizeof(T));
@@ -212,12 +236,12 @@ class Quantized final : public Coded {
         }
         T* operands = padded.data() + 4 * pitch;
         for (size_t j = 0; j < in.count && !product.left; ++j) std::copy_n(in[j], cols, operands + j * pitch);
-        std::vector<u8> spare(chunk * cols + 2 + Lanes<T>::size);
+        std::vector<u8> spare(chunk * cols + 2 + CodeMatrix<T>::LANES);
         for (const Rows& rows : product.rows)
             for (size_t done = 0; done < rows.count; done += chunk) {
                 size_t n = std::min(chunk, rows.count - done), at = (rows.row + done) * cols;
                 const u8* codes = codes_of(rows.page, at, n * cols, spare.data());
-                if (bits == 8 && at + chunk * cols + Lanes<T>::size > rows.page.bytes.size)
+                if (bits == 8 && at + chunk * cols + CodeMatrix<T>::LANES > rows.page.bytes.size)
                     codes = static_cast<u8*>(std::memcpy(spare.data(), codes, n * cols));
                 CodeMatrix<T> matrix{codes, n, cols, &padded[0], &padded[pitch], &padded[2 * pitch]};
                 for (size_t j = 0; j < in.count; ++j) {
@@ -231,8 +255,8 @@ class Quantized final : public Coded {
     // With exceptions, a wider operand or many vectors, decoding a few rows at a time is as quick.
     bool multiply(const Product& product) override {
         for (const Rows& rows : product.rows)
-            if (rows.page.cols != tile_cols || rows.page.bytes.size != code_bytes(rows.page)) return false;
-        if (repeat > 1 || product.out.count > 2) return false;
+            if (rows.page.cols != tile_cols) return false;
+        if (!are_codes(product.rows) || repeat > 1 || product.out.count > 2) return false;
         if (item == 4)
             return product.number == Number::f32 && product.single.data &&
                    multiply_as(product, product.single);
@@ -282,6 +306,11 @@ class Minifloat final : public Coded {
         });
     }
 
+    std::optional<Cells> cells(Number number, std::span<const Rows> rows) override {
+        if (bits != 16 || !is_float(number) || !are_codes(rows)) return {};
+        return Cells{mantissa == 7 ? Number::bf16 : Number::f16};
+    }
+
 public:
     explicit Minifloat(const Tile& tile) : Coded(tile), mantissa(own.get<u64>(0)) {
         require(bits == 8 ? mantissa == 2 || mantissa == 3 : bits == 16 && (mantissa == 7 || mantissa == 10),
@@ -305,6 +334,11 @@ class Mantissa final : public Coded {
                 store(out + j * sizeof(T), Word(word << shift));
             }
         });
+    }
+
+    std::optional<Cells> cells(Number number, std::span<const Rows> rows) override {
+        if (bits != 16 || number != Number::f32 || !are_codes(rows)) return {};
+        return Cells{Number::bf16};
     }
 
 public:

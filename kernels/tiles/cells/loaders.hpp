@@ -1,0 +1,204 @@
+// Turning cells into floats or doubles in registers, and walking a block with them.
+#pragma once
+
+#include <bit>
+
+#include "dispatch.hpp"
+#include "tiles/cells/cells.hpp"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+struct Half {
+    u16 bits;
+    explicit operator float() const {
+        u32 size = u32(bits & 0x7FFF) << 13, sign = u32(bits >> 15) << 31;
+        // A subnormal is read as if it had the least exponent and a leading 1, which is then subtracted.
+        float value = size < 1 << 23 ? std::bit_cast<float>(size + (113 << 23)) - 0x1p-14f
+                                     : std::bit_cast<float>(size + ((size >= 31 << 23 ? 224 : 112) << 23));
+        return std::bit_cast<float>(std::bit_cast<u32>(value) | sign);
+    }
+};
+
+struct Brain {
+    u16 bits;
+    explicit operator float() const { return std::bit_cast<float>(u32(bits) << 16); }
+};
+
+// `with_number`, and the half floats too.
+template <class F>
+void with_cell(Number number, F&& f) {
+    if (number == Number::f16) f(Half());
+    else if (number == Number::bf16) f(Brain());
+    else with_number(number, f);
+}
+
+// A loader gives `size` cells of type T as a `Vector` of A. This one is for lines shorter than a register.
+template <class T, class A>
+struct OneCell {
+    static constexpr size_t size = 1, item = sizeof(T);
+    using Vector = A;
+    A base;
+
+    [[gnu::always_inline]] A operator()(const u8* line, size_t j) const {
+        T cell = load<T>(line + j * item);
+        if constexpr (std::is_class_v<T>) return float(cell);
+        else if constexpr (std::is_floating_point_v<T>) return cell;
+        else return A(cell) + base;
+    }
+    [[gnu::always_inline]] static A lane(A value, size_t) { return value; }
+    [[gnu::always_inline]] static A last(A value, size_t) { return value; }
+    [[gnu::always_inline]] static void sums(const A (&four)[4], A* out) { std::copy_n(four, 4, out); }
+};
+
+template <class T, class A>
+struct Portable {
+    static constexpr size_t size = 32 / sizeof(A), item = sizeof(T);
+    using Word = std::conditional_t<sizeof(A) == 4, std::int32_t, i64>;
+    typedef A Vector __attribute__((vector_size(32)));
+    typedef Word Words __attribute__((vector_size(32)));
+    A base;
+
+    [[gnu::always_inline]] Vector operator()(const u8* line, size_t j) const {
+        if constexpr (std::is_same_v<T, A>) return load<Vector>(line + j * item);
+        Vector values;
+        for (size_t l = 0; l < size; ++l) values[l] = OneCell<T, A>{base}(line, j + l);
+        return values;
+    }
+    [[gnu::always_inline]] static A lane(Vector values, size_t l) { return values[l]; }
+    // The last `count` lanes, and zeros.
+    [[gnu::always_inline]] static Vector last(Vector values, size_t count) {
+        static constexpr Word edge[16] = {0, 0, 0, 0, 0, 0, 0, 0, -1, -1, -1, -1, -1, -1, -1, -1};
+        return Vector(Words(values) & load<Words>(reinterpret_cast<const u8*>(edge + 8 - size + count)));
+    }
+    // The sum of the lanes of each vector.
+    [[gnu::always_inline]] static void sums(const Vector (&four)[4], A* out) {
+        auto pairs = [](Vector a, Vector b) {
+            if constexpr (size == 4)
+                return __builtin_shufflevector(a, b, 0, 4, 2, 6) + __builtin_shufflevector(a, b, 1, 5, 3, 7);
+            else
+                return __builtin_shufflevector(a, b, 0, 2, 8, 10, 4, 6, 12, 14) +
+                       __builtin_shufflevector(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
+        };
+        Vector a = pairs(four[0], four[1]), b = pairs(four[2], four[3]);
+        if constexpr (size == 4) {
+            Vector all =
+                __builtin_shufflevector(a, b, 0, 1, 6, 7) + __builtin_shufflevector(a, b, 2, 3, 4, 5);
+            std::memcpy(out, &all, sizeof all);
+        } else {
+            Vector c = pairs(a, b);
+            auto all = __builtin_shufflevector(c, c, 0, 1, 2, 3) + __builtin_shufflevector(c, c, 4, 5, 6, 7);
+            std::memcpy(out, &all, sizeof all);
+        }
+    }
+};
+
+#if defined(__x86_64__)
+// An integer is shuffled into the mantissa of a power of two, and one addition then removes that power and
+// adds the base. The shuffle stays within halves of the register, which is much faster on AMD's processors
+// than a widening load.
+template <class T, class A>
+struct Avx2 : Portable<T, A> {
+    using Base = Portable<T, A>;
+    using Base::size, Base::item, typename Base::Vector, typename Base::Words, typename Base::Word;
+
+    [[gnu::always_inline]] Vector operator()(const u8* line, size_t j) const {
+        if constexpr (std::is_same_v<T, A> || item == 8) return Base::operator()(line, j);
+        Vector values;
+        if constexpr (item < 8) convert(line + j * item, values);
+        if constexpr (std::is_integral_v<T> && item < sizeof(A)) {
+            constexpr A POWER = sizeof(A) == 4 ? 0x1p23 : 0x1p52;
+            constexpr Word SIGN = std::is_signed_v<T> ? Word(1) << (8 * item - 1) : 0;
+            return Vector(Words(values) ^ (std::bit_cast<Word>(POWER) | SIGN)) +
+                   (this->base - (POWER + SIGN));
+        }
+        return values;
+    }
+
+private:
+    [[gnu::target("avx2,f16c")]] static void convert(const u8* at, Vector& out) {
+        constexpr size_t BYTES = size * item;
+        if constexpr (std::is_same_v<T, float>) {
+            out = Vector(_mm256_cvtps_pd(load<__m128>(at)));
+        } else if constexpr (std::is_same_v<T, Half> && size == 8) {
+            out = Vector(_mm256_cvtph_ps(load<__m128i>(at)));
+        } else if constexpr (std::is_class_v<T> && size == 4) {
+            __m128i bits = _mm_cvtsi64_si128(load<i64>(at));
+            __m128 floats = std::is_same_v<T, Half> ? _mm_cvtph_ps(bits)
+                                                    : __m128(_mm_unpacklo_epi16(_mm_setzero_si128(), bits));
+            out = Vector(_mm256_cvtps_pd(floats));
+        } else {
+            static constexpr std::array<signed char, 32> places = [] {
+                std::array<signed char, 32> places;
+                for (size_t i = 0; i < 32; ++i) {
+                    size_t byte = i % sizeof(A) - (std::is_same_v<T, Brain> ? 2 : 0);
+                    places[i] = byte < item ? int(i / sizeof(A) * item + byte) : -1;
+                }
+                return places;
+            }();
+            __m256i bits;
+            if constexpr (BYTES == 4) bits = __m256i(_mm256_broadcast_ss(reinterpret_cast<const float*>(at)));
+            else if constexpr (BYTES == 8) bits = __m256i(_mm256_set1_pd(load<double>(at)));
+            else bits = __m256i(_mm256_broadcast_ps(reinterpret_cast<const __m128*>(at)));
+            out = Vector(_mm256_shuffle_epi8(bits, load<__m256i>(reinterpret_cast<const u8*>(&places))));
+        }
+    }
+};
+#endif
+
+// Calls `loop` with the best loader for lines of `cols` cells, compiled for its instruction set.
+template <class T, class A, class F>
+void with_loader(Cells cells, size_t cols, F loop) {
+    A base = A(cells.base);
+    if (cols < Portable<T, A>::size) return loop(OneCell<T, A>{base});
+#if defined(__x86_64__)
+    if (active_isa != Isa::portable) return run_avx2([=] { loop(Avx2<T, A>{{base}}); });
+#endif
+    loop(Portable<T, A>{base});
+}
+
+template <class V, class A>
+[[gnu::always_inline]] inline V vector_at(const A* at) {
+    return load<V>(reinterpret_cast<const u8*>(at));
+}
+
+template <class V, class A>
+[[gnu::always_inline]] inline void set_vector(A* at, V values) {
+    std::memcpy(at, &values, sizeof values);
+}
+
+constexpr size_t AHEAD = 4096, LONG = 2048;  // bytes: how far to prefetch, and the longest line that needs it
+
+// Calls f(column, slot, fresh) for each vector of four lines. If the columns are not a whole number of
+// vectors, the last ends with the line and overlaps the one before. Only its last `fresh` lanes are new, and
+// its `slot`, for results by column, is past the others'.
+template <class Loader, class F>
+[[gnu::always_inline]] inline void each_vector(const u8* first_line, size_t cols, F&& f) {
+    constexpr size_t SIZE = Loader::size, BYTES = 4 * SIZE * Loader::item;
+    // The processor's own prefetching does not follow four short lines at once. Those that come next mostly
+    // lie just after these.
+    uintptr_t ahead = reinterpret_cast<uintptr_t>(first_line) + AHEAD;
+    size_t j = 0, stride = cols * Loader::item <= LONG ? BYTES : 0;
+    for (; j + SIZE <= cols; j += SIZE, ahead += stride) {
+        for (size_t at = 0; at < BYTES; at += 64)
+            __builtin_prefetch(reinterpret_cast<const void*>(ahead + at));
+        f(j, j, std::integral_constant<size_t, SIZE>());
+    }
+    if constexpr (SIZE > 1)
+        if (j < cols) f(cols - SIZE, j, cols - j);
+}
+
+// Those of a vector's lanes that `each_vector` has not given before, and zeros.
+template <class Loader, class Fresh>
+[[gnu::always_inline]] inline auto unseen(typename Loader::Vector values, Fresh fresh) {
+    if constexpr (std::is_integral_v<Fresh>) return Loader::last(values, fresh);
+    else return values;
+}
+
+// Moves the results in the last slot to their own columns.
+template <class Loader, class A>
+[[gnu::always_inline]] inline void close_slots(A* found, size_t cols) {
+    size_t fresh = cols % Loader::size;
+    for (size_t j = cols - fresh; j < cols; ++j) found[j] = found[j + Loader::size - fresh];
+}
