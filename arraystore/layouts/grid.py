@@ -13,10 +13,15 @@ from arraystore.model.values import Cells
 from indexes.keys import Field, comparable, extended, interleave, round_robin, sort_order, widths
 
 TILE_BYTES = 4 << 20
+_FEWEST_PLANES = 16  # an array with fewer is likely to be grown a plane at a time
+_SMALL_IMAGE_BYTES, _COLOUR_IMAGE_BYTES, _CHANNELS = 64 << 10, 1 << 20, 4
 
 
 def default_tile(shape: Sequence[int], item: int, order: str, tile_bytes: int) -> tuple[int, ...]:
-    """Whole rows, unless they are very long. Column order mirrors that, and Z order takes cubes."""
+    """Near-cubes for a volume, or else whole rows unless they are very long.
+
+    Column order mirrors that, and Z order takes cubes.
+    """
     if order == "column":
         return default_tile(shape[::-1], item, "row", tile_bytes)[::-1]
     cells = tile_bytes // item
@@ -27,6 +32,10 @@ def default_tile(shape: Sequence[int], item: int, order: str, tile_bytes: int) -
         while math.prod(tile) * 2 <= cells:
             tile[min(range(len(tile)), key=lambda a: (tile[a] >= limits[a], tile[a]))] *= 2
         return tuple(tile)
+    if _is_volume(shape, item):
+        return _near_cube(
+            shape, max(cells // 4, 1)
+        )  # a slice reads all of a tile on most axes, so it is small
     if math.prod(tile) > cells // 2:
         room = cells // min(max(shape[0], 1), 16)
         for axis in reversed(range(1, len(tile))):
@@ -34,6 +43,28 @@ def default_tile(shape: Sequence[int], item: int, order: str, tile_bytes: int) -
             room //= tile[axis]
     # The first axis is not held to the array's length, which `append` changes.
     tile[0] = 1 << max(round(math.log2(cells / math.prod(tile))), 0)
+    return tuple(tile)
+
+
+def _is_volume(shape: Sequence[int], item: int) -> bool:
+    """Whether it is likely to be read along any axis, unlike a table, a batch of images or a series just begun."""
+    sides = [length for length in shape[1:] if length > _CHANNELS]
+    if len(sides) < 2 or shape[0] < _FEWEST_PLANES or 0 in shape:
+        return False
+    row_bytes = math.prod(shape[1:]) * item
+    if len(sides) == 2 and len(shape) == 4 and shape[2] > _CHANNELS:  # channels come first or last
+        return row_bytes > _COLOUR_IMAGE_BYTES
+    return row_bytes > _SMALL_IMAGE_BYTES or shape[0] < 4 * max(sides)
+
+
+def _near_cube(shape: Sequence[int], cells: int) -> tuple[int, ...]:
+    """About `cells` cells. Sides are powers of two, or whole axes. Only the first, which grows, may be longer."""
+    tile = [1] * len(shape)
+    while math.prod(tile) * 3 <= cells * 2:
+        axis = min((a for a, side in enumerate(tile) if side < shape[a]), key=tile.__getitem__, default=0)
+        tile[axis] *= 2
+        if axis and tile[axis] * 5 >= shape[axis] * 4:  # or else the rest of the axis would make slivers
+            tile[axis] = shape[axis]
     return tuple(tile)
 
 
