@@ -14,7 +14,7 @@ void add_rows(const Tile& tile, DenseReader& reader, Number number, std::span<co
               Vectors<double> out) {
     auto add = [&](DenseReader&, std::span<const Rows> plain) {
         for (const Rows& rows : plain)
-            with_number(number, [&]<class T>(T) {
+            with_cell(number, [&]<class T>(T) {
                 vectorized([=, cols = rows.page.cols] {
                     for (size_t i = 0; i < rows.count; ++i) {
                         i64 own = group(rows.at + i);

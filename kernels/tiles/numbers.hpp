@@ -1,6 +1,8 @@
 // The number types that loops compute on. The codes are those of arraystore/tiles/numbers.py.
 #pragma once
 
+#include <bit>
+
 #include "binding.hpp"
 
 // The last two are never stored in a tile's meta: encoders treat half floats as bits.
@@ -24,6 +26,30 @@ decltype(auto) with_number(Number number, F&& f) {
         case Number::f64: return f(double());
         default: fail("not a number type");
     }
+}
+
+struct Half {
+    u16 bits;
+    operator float() const {
+        u32 size = u32(bits & 0x7FFF) << 13, sign = u32(bits >> 15) << 31;
+        // A subnormal is read as if it had the least exponent and a leading 1, which is then subtracted.
+        float value = size < 1 << 23 ? std::bit_cast<float>(size + (113 << 23)) - 0x1p-14f
+                                     : std::bit_cast<float>(size + ((size >= 31 << 23 ? 224 : 112) << 23));
+        return std::bit_cast<float>(std::bit_cast<u32>(value) | sign);
+    }
+};
+
+struct Brain {
+    u16 bits;
+    operator float() const { return std::bit_cast<float>(u32(bits) << 16); }
+};
+
+// `with_number`, and the half floats too.
+template <class F>
+void with_cell(Number number, F&& f) {
+    if (number == Number::f16) f(Half());
+    else if (number == Number::bf16) f(Brain());
+    else with_number(number, f);
 }
 
 inline size_t size_of(Number number) {

@@ -127,7 +127,7 @@ class Cutter {
         size_t cols = strip.cols, pitch = cols * size_of(number);
         decoded.resize(height * pitch);
         reader.decode(page, first, count, 0, cols, decoded.data(), pitch);
-        with_number(number, [&]<class T>(T) {
+        with_cell(number, [&]<class T>(T) {
             vectorized([=, to = strip, from = decoded.data()] {
                 size_t j = 0;
                 if constexpr (std::is_same_v<T, double>)

@@ -29,10 +29,8 @@ template <bool GREATEST, class A, class V>
     if constexpr (std::is_arithmetic_v<V>) return values;
     else {
         typedef u64 Words __attribute__((vector_size(32)));
-        values =
-            better<GREATEST>(values, V(__builtin_shufflevector(Words(values), Words(values), 2, 3, 0, 1)));
-        values =
-            better<GREATEST>(values, V(__builtin_shufflevector(Words(values), Words(values), 1, 0, 3, 2)));
+        values = better<GREATEST>(values, V(shuffled<2, 3, 0, 1>(Words(values), Words(values))));
+        values = better<GREATEST>(values, V(shuffled<1, 0, 3, 2>(Words(values), Words(values))));
         for (size_t bits = 32; bits >= 8 * sizeof(A); bits /= 2)
             values = better<GREATEST>(values, V(Words(values) >> bits));
         return values[0];

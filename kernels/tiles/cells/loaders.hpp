@@ -10,28 +10,14 @@
 #include <immintrin.h>
 #endif
 
-struct Half {
-    u16 bits;
-    explicit operator float() const {
-        u32 size = u32(bits & 0x7FFF) << 13, sign = u32(bits >> 15) << 31;
-        // A subnormal is read as if it had the least exponent and a leading 1, which is then subtracted.
-        float value = size < 1 << 23 ? std::bit_cast<float>(size + (113 << 23)) - 0x1p-14f
-                                     : std::bit_cast<float>(size + ((size >= 31 << 23 ? 224 : 112) << 23));
-        return std::bit_cast<float>(std::bit_cast<u32>(value) | sign);
-    }
-};
-
-struct Brain {
-    u16 bits;
-    explicit operator float() const { return std::bit_cast<float>(u32(bits) << 16); }
-};
-
-// `with_number`, and the half floats too.
-template <class F>
-void with_cell(Number number, F&& f) {
-    if (number == Number::f16) f(Half());
-    else if (number == Number::bf16) f(Brain());
-    else with_number(number, f);
+// The lanes `I` of two vectors laid end to end.
+template <int... I, class V>
+[[gnu::always_inline]] inline V shuffled(V a, V b) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, I...);
+#else
+    return __builtin_shuffle(a, b, decltype(a < b){I...});
+#endif
 }
 
 // A loader gives `size` cells of type T as a `Vector` of A. This one is for lines shorter than a register.
@@ -75,21 +61,16 @@ struct Portable {
     // The sum of the lanes of each vector.
     [[gnu::always_inline]] static void sums(const Vector (&four)[4], A* out) {
         auto pairs = [](Vector a, Vector b) {
-            if constexpr (size == 4)
-                return __builtin_shufflevector(a, b, 0, 4, 2, 6) + __builtin_shufflevector(a, b, 1, 5, 3, 7);
-            else
-                return __builtin_shufflevector(a, b, 0, 2, 8, 10, 4, 6, 12, 14) +
-                       __builtin_shufflevector(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
+            if constexpr (size == 4) return shuffled<0, 4, 2, 6>(a, b) + shuffled<1, 5, 3, 7>(a, b);
+            else return shuffled<0, 2, 8, 10, 4, 6, 12, 14>(a, b) + shuffled<1, 3, 9, 11, 5, 7, 13, 15>(a, b);
         };
         Vector a = pairs(four[0], four[1]), b = pairs(four[2], four[3]);
         if constexpr (size == 4) {
-            Vector all =
-                __builtin_shufflevector(a, b, 0, 1, 6, 7) + __builtin_shufflevector(a, b, 2, 3, 4, 5);
+            Vector all = shuffled<0, 1, 6, 7>(a, b) + shuffled<2, 3, 4, 5>(a, b);
             std::memcpy(out, &all, sizeof all);
         } else {
-            Vector c = pairs(a, b);
-            auto all = __builtin_shufflevector(c, c, 0, 1, 2, 3) + __builtin_shufflevector(c, c, 4, 5, 6, 7);
-            std::memcpy(out, &all, sizeof all);
+            Vector c = pairs(a, b), all = c + shuffled<4, 5, 6, 7, 0, 1, 2, 3>(c, c);
+            std::memcpy(out, &all, 4 * sizeof(A));
         }
     }
 };
