@@ -78,7 +78,8 @@ def _steps(x: Source, reducer: Reducer, axes: tuple[int, ...], folds: list[Reduc
         return of_block(reducer, np.empty(x.shape, x.dtype), axes)
     if not folds:
         sums = yield from contracted(x, np.ones((1, x.shape[axes[-1]])), axes[-1], np.dtype(np.float64))
-        state = reducer.of_kernel(sums.sum(axes, keepdims=True))
+        assert isinstance(reducer, Sum)
+        state = reducer.of_sums(sums.sum(axes, keepdims=True))
         return reducer.finish(state, math.prod(x.shape[axis] for axis in axes)).astype(reducer.dtype)
     result = np.empty(folds[0].shape, reducer.dtype)
     for step, fold in enumerate(folds):
