@@ -21,7 +21,7 @@ from arraystore.read.sparse.results import check_dense
 from arraystore.runtime.errors import BudgetError, InvalidError, UnsupportedError
 from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
-from arraystore.tiles.numbers import number_code
+from arraystore.tiles.numbers import value_code
 
 # Partial sums and labels. It fixes the order of additions, so it cannot follow the budget.
 _PIECE_NUMBERS = 1 << 17
@@ -125,7 +125,7 @@ class _GroupSums(Fold[_Piece, Total, np.ndarray]):
         is_exact = wide == np.float64 or (wide.kind in "iu" and x.dtype.itemsize <= 4)
         self.encoded, self._number = (
             x.encoded and is_exact and len(shape) <= 2 and not x.major,
-            number_code(x.dtype),
+            value_code(x.dtype),
         )
         self.key = "group_sums", shape[0], self.item
         self.scratch = 2 * self._room * self.item + min(DECODED_BYTES, 32 * x.domain.size)

@@ -41,6 +41,7 @@ class Needs:
     scratch = 0  # bytes of a piece's state, and of what adding a part to it needs
     encoded = False  # it has a kernel for `Pages`
     boxes = False  # that kernel takes any box of any tiles, and not just the whole rows of one stack of them
+    quick = True  # that kernel takes so little time that a small array's pieces should be twice as large
     planes = False  # that kernel also takes bit planes
     thin = False  # thinly written regions may come as their cells, without the fill value between them
     item = 8  # decoded parts are small enough to convert to this many bytes a cell

@@ -263,7 +263,7 @@ class _TileCursor(Cursor):
 
     def _planned(self, key: Hashable) -> Iterator[Piece]:
         snapshot, needs = self._source.snapshot, self._needs
-        least = LEAST_PIECE_BYTES * compression(snapshot) * (2 if needs.encoded else 1)  # kernels are quick
+        least = LEAST_PIECE_BYTES * compression(snapshot) * (2 if needs.encoded and needs.quick else 1)
         most = max(self.total // _LEAST_PIECES, least)
         if self._shared and snapshot.encoded_bytes:
             most = min(most, SHARED_PIECE_BYTES * max(self.total // snapshot.encoded_bytes, 1))

@@ -77,7 +77,7 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
         self.boxes = bool(self.kernel) and not (where or in_planes)
         is_product = isinstance(reducer, Sum) and len(x.shape) <= 2
         self.planes = self.weighted = bool(self.kernel) and not self.boxes and is_product
-        self.encoded = self.boxes or self.weighted
+        self.encoded, self.quick = self.boxes or self.weighted, not isinstance(reducer, Moments)
         # Integers must add up exactly in a double.
         is_exact = self.boxes and isinstance(reducer, Sum) and reducer.exact
         self._most_terms = 1 << 53 - 8 * x.dtype.itemsize if is_exact else math.inf

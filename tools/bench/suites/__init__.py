@@ -18,6 +18,7 @@ SUITES = (
     "prices",
     "algebra",
     "engine",
+    "dense",
     "pruning",
     "sparse",
     "spgemm",
