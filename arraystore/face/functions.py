@@ -14,10 +14,11 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from arraystore.engine.graph.nodes import Constant, Node
 from arraystore.engine.plan import shape_of
-from arraystore.face.expression import Arithmetic, Axes, Expression, compute, elementwise, node_of, refuse_out
+from arraystore.face.expression import Arithmetic, Axes, Expression, elementwise, node_of, refuse_out
 from arraystore.ops.dtypes import widened
 from arraystore.ops.expressions import builders, equality
 from arraystore.ops.reductions import positions
+from arraystore.ops.reductions.reducers import NanExtreme
 from arraystore.read.indexing.masks import unmasked
 from arraystore.runtime import allowances
 from arraystore.runtime.errors import Error
@@ -176,17 +177,11 @@ def _squared_distance(values: np.ndarray, mean: np.ndarray) -> np.ndarray:
 
 
 def _nanextreme(
-    pick: np.ufunc,
-    worst: float,
-    x: Expression,
-    axis: Axes = None,
-    keepdims: bool = False,
-    initial: float = np.nan,
+    name: str, x: Expression, axis: Axes = None, keepdims: bool = False, initial: float = np.nan
 ) -> Any:
-    filled = elementwise(_nan_as, x, worst)
-    best, count = compute(pick.reduce(filled, axis=axis, keepdims=keepdims), _count(x, axis, keepdims))
-    found = np.where(count > 0, best, x.dtype.type(np.nan))
-    return (np.fmin if pick is np.minimum else np.fmax)(found, x.dtype.type(initial))
+    reducer = NanExtreme(name, x.dtype)
+    found = Expression(builders.reduce(node_of(x), reducer, axis, keepdims)).compute()
+    return reducer.better(found, x.dtype.type(initial))
 
 
 _SKIPPING: dict[str, Callable[..., Any]] = {
@@ -194,8 +189,8 @@ _SKIPPING: dict[str, Callable[..., Any]] = {
     "mean": _nanmean,
     "var": _nanvar,
     "std": partial(_nanvar, power=0.5),
-    "min": partial(_nanextreme, np.minimum, np.inf),
-    "max": partial(_nanextreme, np.maximum, -np.inf),
+    "min": partial(_nanextreme, "min"),
+    "max": partial(_nanextreme, "max"),
 }
 
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {

@@ -12,6 +12,7 @@ import numpy as np
 from arraystore.layouts.batches import BATCH_BYTES, cuts
 from arraystore.layouts.tiles import has_statistics, statistics_refs
 from arraystore.model.schema import Schema
+from arraystore.storage import entropy
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.codecs import Codec
 from arraystore.storage.segments import Sealed, seal
@@ -51,8 +52,8 @@ def sealed_statistics(schema: Schema, values: np.ndarray, header: Header, stored
     survey = Survey(values.reshape(rows, cols), unit * -(-least // unit))
     each = survey.zones * 2 * item
     zoned = survey.telling(max(room // 2 // each, _FREE_ZONED))
-    is_loose = schema.codec is None or (2 * stored > values.nbytes and 2 * cols * item <= room)
-    codec = None if is_loose else Codec("zstd", shuffle=True, width=item)
+    is_loose = schema.codec is None or (2 * stored > values.nbytes and 2 * cols * item <= room)  # noise
+    codec = None if is_loose else Codec(entropy.NAME, parts=(entropy.Part(bytes([item])),))
     block = _sealed(survey.statistics(listed, zoned), codec)
     fits = not listed or len(block.data) <= room + min(len(zoned), _FREE_ZONED) * each
     return block if fits else _sealed(survey.statistics(False, zoned), codec)

@@ -47,6 +47,7 @@ CONSUMERS = {
     "product": (lambda kept, path: (kept @ np.ones(16)).compute(), lambda a: a.sum(1)),
     "gram": (lambda kept, path: (kept.T @ kept).compute(), lambda a: a.T @ a),
     "operator": (lambda kept, path: ops.gram(kept), lambda a: a.T @ a),
+    "column": (lambda kept, path: (kept[:, 3] * 2).compute(), lambda a: a[:, 3] * 2),
     "save": (lambda kept, path: arraystore.save(path, kept)[...], lambda a: a),
     "loader": (lambda kept, path: np.concatenate(list(arraystore.Loader(kept, batch_size=99))), lambda a: a),
     "solver": (lambda kept, path: algorithms.pca(kept, 1).mean, lambda a: a.mean(0)),
@@ -58,6 +59,13 @@ def test_a_narrow_filter_reads_little(sorted_table, name, tmp_path):
     (x, key, values), (ours, numpys) = sorted_table, CONSUMERS[name]
     found, nbytes = cold(lambda: ours(x.lazy()[(key >= LOW) & (key < HIGH)], tmp_path / "kept.arr"))
     assert_allclose(found, numpys(values[LOW:HIGH]))
+    assert nbytes <= 0.04 * x.stats().stored_bytes
+
+
+def test_a_stored_array_takes_such_a_mask_too(sorted_table):
+    x, key, values = sorted_table
+    found, nbytes = cold(lambda: x[(key >= LOW) & (key < HIGH)])
+    assert_array_equal(found, values[LOW:HIGH])
     assert nbytes <= 0.04 * x.stats().stored_bytes
 
 
@@ -109,7 +117,7 @@ def test_extremes_read_almost_nothing(fast_path, capsys):
     values = np.random.default_rng(1).standard_normal((ROWS, 32), np.float32)
     x = arraystore.save(fast_path, values, tile=(4096, 32))
     assert x.stats().stored_bytes < 1.004 * values.nbytes
-    for use in np.max, lambda a: a.min(0), lambda a: a.max(0, keepdims=True):
+    for use in np.max, lambda a: a.min(0), lambda a: np.nanmax(a, 0), lambda a: a.max(0, keepdims=True):
         found, nbytes = cold(lambda use=use: use(x))
         assert_array_equal(found, use(values), strict=True)
         assert nbytes < 0.002 * values.nbytes
@@ -233,6 +241,8 @@ def test_answers_are_numpys_through_writes(fast_path, seed):
         for axis in None, 0:
             for ours, numpys in (x.max(axis), values.max(axis)), (x.min(axis), values.min(axis)):
                 assert np.array_equal(ours, numpys, equal_nan=True) and ours.dtype == dtype
+            if dtype.kind == "f":
+                assert_array_equal(np.nanmin(x, axis), np.fmin.reduce(values, axis))
         for mask in (each for each in _masks(rng, values) if rng.random() < share):
             wanted, lazy = mask(values), mask(x.lazy())
             assert_array_equal(lazy.compute(), wanted)

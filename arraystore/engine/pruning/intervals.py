@@ -53,7 +53,7 @@ def applied(function: Bound, operands: Sequence[Interval], dtype: np.dtype) -> I
     if not (is_real and is_ordered(dtype)) or (function.options and function.function is not cast_values):
         return None
     if dtype.kind == "b" and all(each.least.dtype.kind == "b" for each in operands):
-        return _span(list(_corners(function, operands)), np.False_)  # their ends are all their values
+        return _truth(*_ends(function, operands))  # their ends are all their values
     rule = _RULES.get(function.function)
     return rule(function, operands, dtype) if rule else None
 
@@ -63,8 +63,12 @@ def _corners(function: Bound, operands: Sequence[Interval]) -> Iterator[np.ndarr
     return (function(*corner) for corner in product(*ends))
 
 
-def _span(values: Sequence[np.ndarray], nan: np.ndarray | np.bool_) -> Interval:
-    return Interval(reduce(np.minimum, values), reduce(np.maximum, values), np.asarray(nan))
+def _span(values: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    return reduce(np.minimum, values), reduce(np.maximum, values)
+
+
+def _ends(function: Bound, operands: Sequence[Interval]) -> tuple[np.ndarray, np.ndarray]:
+    return _span(list(_corners(function, operands)))
 
 
 def _any_nan(operands: Sequence[Interval]) -> np.ndarray:
@@ -72,12 +76,12 @@ def _any_nan(operands: Sequence[Interval]) -> np.ndarray:
 
 
 def _truth(always: np.ndarray, ever: np.ndarray) -> Interval:
-    return Interval(always, ever, np.asarray(False))
+    return Interval(always, ever, np.zeros(ever.shape, bool))
 
 
 def _compared(function: Bound, operands: Sequence[Interval], dtype: np.dtype) -> Interval | None:
-    def found(ufunc: np.ufunc) -> Interval:
-        return _span(list(_corners(function._replace(function=ufunc), operands)), np.False_)
+    def found(ufunc: np.ufunc) -> tuple[np.ndarray, np.ndarray]:
+        return _ends(function._replace(function=ufunc), operands)
 
     name = function.function
     try:
@@ -85,9 +89,9 @@ def _compared(function: Bound, operands: Sequence[Interval], dtype: np.dtype) ->
     except (OverflowError, TypeError):
         return None
     if name in (np.equal, np.not_equal):
-        always, ever = found(np.equal).least, found(np.less_equal).greatest & found(np.greater_equal).greatest
+        always, ever = found(np.equal)[0], found(np.less_equal)[1] & found(np.greater_equal)[1]
     else:
-        always, ever, _ = _span(list(_corners(function, operands)), np.False_)
+        always, ever = _ends(function, operands)
     always, ever = always & ~(_any_nan(operands) | wraps), ever | wraps
     return _truth(~ever, ~always) if name is np.not_equal else _truth(always, ever)
 
@@ -95,7 +99,8 @@ def _compared(function: Bound, operands: Sequence[Interval], dtype: np.dtype) ->
 def _changes_unit_badly(function: Bound, operands: Sequence[Interval]) -> np.ndarray | np.bool_:
     """Times are compared in the finer unit, in which they may overflow."""
     ends = [end for each in operands for end in each[:2]]
-    times = [each for each in map(np.asarray, (*ends, *function.scalars)) if each.dtype.kind in "mM"]
+    given = [each for each in (*ends, *function.scalars) if isinstance(each, np.ndarray | np.generic)]
+    times = [each for each in given if each.dtype.kind in "mM"]
     if not times:
         return np.False_
     unit = np.result_type(*times)
@@ -130,7 +135,7 @@ def _monotone(function: Bound, operands: Sequence[Interval], dtype: np.dtype) ->
         floats = _corners(function, [each.map(lambda end: end.astype(np.float64)) for each in operands])
         half = 2.0 ** (8 * dtype.itemsize - 1)
         lost = [~(abs(a - b) < half) for a, b in zip(corners, floats, strict=True)]
-    return _unless(reduce(np.logical_or, lost), _span(corners, _any_nan(operands)))
+    return _unless(reduce(np.logical_or, lost), Interval(*_span(corners), _any_nan(operands)))
 
 
 def _unless(lost: np.ndarray, found: Interval) -> Interval:

@@ -87,7 +87,9 @@ def stored_profile(x: Snapshot, index: Index) -> Profile | None:
     if not (isinstance(rows, range) and rows.step == 1 and all(map(len, index)) and may_have_statistics(x)):
         return None
     band = x.schema.domain.along(0, rows.start, rows.stop)
-    if len(index) != 2 or len(index[1]) > _FEW_COLUMNS:
+    if len(index) == 2 and len(index[1]) == 1:
+        band = band.along(1, int(index[1][0]), int(index[1][0]) + 1)
+    if len(index) != 2 or not 1 < len(index[1]) <= _FEW_COLUMNS:
         found, shape = _remembered(x, band), (-1, *[1] * (len(index) - 1))
         return found and found._replace(interval=found.interval.map(lambda array: array.reshape(shape)))
     asked = [_remembered(x, band.along(1, j, j + 1)) for j in as_array(index[1]).tolist()]

@@ -51,7 +51,7 @@ class Reduction(Aggregate):
     def __init__(self, child: Node, reducer: Reducer, axes: tuple[int, ...]) -> None:
         self.children, self.domain, self.reduced = (child,), child.shape, axes
         self.reducer, self.label, self.dtype = reducer, reducer.name, reducer.dtype
-        self.is_monotone = isinstance(reducer, Extreme) and reducer.dtype == child.dtype
+        self.is_monotone = type(reducer) is Extreme and reducer.dtype == child.dtype
         if not reducer.has_identity and any(child.shape[axis] == 0 for axis in axes):
             finished(reducer, (), 0)
         self._place(child.lead, child.tile)
@@ -76,7 +76,12 @@ class Reduction(Aggregate):
         (child,) = self.children
         is_columns = isinstance(child, View) and 0 in child.axes and child.picks[0] is None
         table = child.children[0] if is_columns else child
-        if not (self.is_monotone and isinstance(table, Input) and child.lead in self.reduced) or table.sparse:
+        if (
+            not (
+                isinstance(self.reducer, Extreme) and isinstance(table, Input) and child.lead in self.reduced
+            )
+            or table.sparse
+        ):
             return None
         x, axes = Stored(table.snapshot), (0,) if is_columns else self.reduced
         if not known_extremes(x, self.reducer, axes):

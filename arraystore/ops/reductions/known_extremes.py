@@ -20,7 +20,7 @@ from arraystore.layouts.protocol import Layer
 from arraystore.layouts.statistics import statistics_of
 from arraystore.layouts.tiles import DENSE_CELLS, DenseTiles
 from arraystore.model.selection import Region
-from arraystore.ops.reductions.reducers import Extreme, Reducer
+from arraystore.ops.reductions.reducers import Extreme, NanExtreme, Reducer
 from arraystore.read.snapshot import Snapshot
 
 _MOST_RESULTS = 1 << 14
@@ -38,8 +38,9 @@ class KnownExtremes:
         self._reducer, self._axes, self._blocks, self._schema = reducer, axes, x.layout.blocks, x.schema
         self._is_greatest, self._row_bytes = reducer.is_greatest, math.prod(x.shape[1:]) * x.dtype.itemsize
         self._patches = [layer for layer in layers if not isinstance(layer, DenseTiles)]
-        worst = Interval.anything(x.dtype)[not self._is_greatest]
-        self.best = np.full([1 if a in axes else n for a, n in enumerate(x.shape)], worst[0])
+        self._skips_nan = isinstance(reducer, NanExtreme)
+        worst = _nan(x.dtype) if self._skips_nan else Interval.anything(x.dtype)[not self._is_greatest][0]
+        self.best = np.full([1 if a in axes else n for a, n in enumerate(x.shape)], worst)
         newer, scattered, tables, touched = NO_ROWS, 0, list[np.ndarray](), list[np.ndarray]()
         for layer in reversed(layers):
             if isinstance(layer, DenseTiles):
@@ -98,9 +99,8 @@ class KnownExtremes:
                 continue
             figures = own.whole if is_whole else own.columns
             bound = figures[self._is_greatest]
-            if own.whole.nans[0] and bound.dtype.kind not in "biu":
-                nan = np.array("NaT" if bound.dtype.kind in "mM" else np.nan, bound.dtype)
-                bound = np.where(figures.nans, nan, bound)
+            if own.whole.nans[0] and bound.dtype.kind not in "biu" and not self._skips_nan:
+                bound = np.where(figures.nans, _nan(bound.dtype), bound)
             bound = bound.reshape((1,) * rank if is_whole else (1, *box.shape[1:]))
             yield (
                 box,
@@ -111,7 +111,8 @@ class KnownExtremes:
             )
 
     def _beats(self, bound: np.ndarray, best: np.ndarray) -> np.ndarray:
-        return np.asarray((self._reducer.better(bound, best) != best) & (best == best))
+        found = self._reducer.better(bound, best)
+        return np.asarray((found != best) & ((found == found) | (best == best)))
 
     def _promising(self) -> Runs:
         """For each result, the touched tile with the best bound; and those that have none."""
@@ -159,6 +160,10 @@ def known_extremes(x: Source, reducer: Reducer, axes: tuple[int, ...]) -> KnownE
         kept = stored.derive(key, [found], 2048 + found.nbytes if found else 200)
     known: KnownExtremes | None = kept[0]
     return known
+
+
+def _nan(dtype: np.dtype) -> np.ndarray:
+    return np.array("NaT" if dtype.kind in "mM" else np.nan, dtype)
 
 
 def _runs_at(rows: np.ndarray) -> Runs:

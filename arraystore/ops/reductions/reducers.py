@@ -145,7 +145,7 @@ class Extreme(Reducer):
     def __init__(self, name: str, dtype: np.dtype) -> None:
         self.name, self.dtype, self.dtypes, self.has_identity = name, dtype, (dtype,), name in ("any", "all")
         self.is_greatest = name in ("max", "any")
-        self.better = np.maximum if self.is_greatest else np.minimum
+        self.better: np.ufunc = np.maximum if self.is_greatest else np.minimum
 
     def of_values(self, values: np.ndarray, axes: tuple[int, ...], locate: Locate) -> State:
         return (self.better.reduce(values.astype(self.dtype, copy=False), axes, keepdims=True),)
@@ -168,6 +168,17 @@ class Extreme(Reducer):
 
     def of_kernel(self, found: np.ndarray) -> State:
         return (found.astype(self.dtype, copy=False),)
+
+
+class NanExtreme(Extreme):
+    """`min` or `max` of floats, in which any number beats NaN."""
+
+    def __init__(self, name: str, dtype: np.dtype) -> None:
+        super().__init__(name, dtype)
+        self.better = np.fmax if self.is_greatest else np.fmin
+
+    def has_kernel(self, dtype: np.dtype) -> bool:
+        return False
 
 
 class Moments(Reducer):
