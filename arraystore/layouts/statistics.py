@@ -17,7 +17,7 @@ from arraystore.storage.blocks import Blocks
 from arraystore.storage.codecs import Codec
 from arraystore.storage.segments import Sealed, seal
 from arraystore.tiles.statistics import Statistics, Survey, is_ordered
-from arraystore.tiles.tile import Header
+from arraystore.tiles.tile import PAGE_BYTES, Header
 
 _LEAST_BYTES = 256 << 10  # of values: less is as quickly read. Half a space tile counts too, down to:
 _LEAST_TILE_BYTES = 8 << 10
@@ -48,7 +48,11 @@ def sealed_statistics(schema: Schema, values: np.ndarray, header: Header, stored
         survey = Survey(values.ravel("K")[:, None], values.size)
         return _sealed(survey.statistics(False, survey.telling(0))._replace(zone_rows=rows), None)
     unit = header.page_rows if schema.order == "row" or values.ndim == 1 else -(-rows // _UNPAGED_ZONES)
-    least = rows if values.ndim > 2 else _LEAST_ROWS * (2 * item + 4) // item
+    least = (
+        max(_LEAST_ROWS * (2 * item + 4) // item, PAGE_BYTES // 2 // (cols * item))
+        if values.ndim <= 2
+        else rows
+    )
     survey = Survey(values.reshape(rows, cols), unit * -(-least // unit))
     each = survey.zones * 2 * item
     zoned = survey.telling(max(room // 2 // each, _FREE_ZONED))

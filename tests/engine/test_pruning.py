@@ -33,7 +33,7 @@ def sorted_table(request, tmp_path_factory):
     if kind != "beside":
         values[:, 0] = np.arange(ROWS)
     store = arraystore.Store(tmp_path_factory.mktemp("pruning") / "x.arr", "a")
-    x = store.save("x", values, **({"order": "column", "tile": (512, 16)} if kind == "column" else {}))
+    x = store.save("x", values, **({"order": "column", "tile": (1024, 16)} if kind == "column" else {}))
     return x, store.save("t", np.arange(ROWS)).lazy() if kind == "beside" else x.lazy()[:, 0], values
 
 

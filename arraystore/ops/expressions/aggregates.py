@@ -73,6 +73,8 @@ class Reduction(Aggregate):
 
     def known_steps(self, job: Job) -> Steps[object] | None:
         """For the extremes of a stored array, or of some of its columns, where its statistics have them."""
+        if not isinstance(self.reducer, Extreme):
+            return None
         (child,) = self.children
         is_columns = isinstance(child, View) and 0 in child.axes and child.picks[0] is None
         table = child.children[0] if is_columns else child

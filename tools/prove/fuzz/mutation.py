@@ -14,7 +14,16 @@ import numpy as np
 from arraystore.storage.codecs import codec_of
 from arraystore.storage.refs import REF, segment_name
 
-PARTS = ("page", "tile header", "index node", "write record", "reference", "compressed block", "version file")
+PARTS = (
+    "page",
+    "tile header",
+    "index node",
+    "statistics",
+    "write record",
+    "reference",
+    "compressed block",
+    "version file",
+)
 
 _EDGES = [0, 1, 2, 3, 4, 7, 8, 16, 33, 255, 256, 2**15, 2**16, 2**24, 2**26, 2**30, 2**31, 2**32 - 1, 2**40]
 _EDGES += [2**62, 2**63 - 1, 2**63, 2**64 - 1]
@@ -131,16 +140,23 @@ class Editor:
             data = out.tobytes()
         block = Block(ref.copy(), [], data[count * REF.itemsize :], part, parent)
         if part == "index node":
-            numbers = np.frombuffer(block.payload, np.int64)[(1 + self._rank) * self._tree :].reshape(
-                count, -1
-            )
+            numbers = self.entries(block.payload, count)
             tiles = numbers[:, 1] == 0 if self._tree else numbers[:, 2 * self._rank] == 1
-            parts = ["tile header" if tile else part for tile in tiles]
+            parts = ["tile header" if tile else part for tile in tiles] + ["statistics"] * (
+                count - len(tiles)
+            )
         else:
             parts = ["page" if part == "tile header" else part] * count
         refs = np.frombuffer(data, REF, count)
         block.children = [self._load(refs[i : i + 1], parts[i], block) for i in range(count)]
         return block
+
+    def entries(self, payload: bytes, children: int) -> np.ndarray:
+        """Those of an index node, or none if they do not fit its children. Each block of statistics adds a number."""
+        skipped, width = 8 * (1 + self._rank) * self._tree, 2 * self._rank + (8 if self._tree else 5)
+        count, odd = divmod(len(payload) - skipped - 8 * children, 8 * (width - 1))
+        count *= not odd and 0 < count <= children
+        return np.frombuffer(payload[skipped:][: 8 * count * width], np.int64).reshape(count, width)
 
     def put(self, stored: bytes, children: int = 0) -> np.ndarray:
         record = (
@@ -166,10 +182,8 @@ class Editor:
     def add_up(self, node: Block) -> None:
         """Make the entries above a changed index node agree with it, or reading would stop at them."""
         rank, skipped = self._rank, 8 * (1 + self._rank) * self._tree
-        width = 2 * rank + (8 if self._tree else 5)
-        while (parent := node.parent) and len(node.payload) == skipped + 8 * width * len(node.children):
-            rows = np.frombuffer(node.payload[skipped:], np.int64).reshape(-1, width)
-            above = np.frombuffer(parent.payload[skipped:], np.int64).reshape(-1, width).copy()
+        while (parent := node.parent) and len(rows := self.entries(node.payload, len(node.children))):
+            above = self.entries(parent.payload, len(parent.children)).copy()
             entry, lows = rows.sum(axis=0), 8 * self._tree
             entry[lows : lows + rank] = rows[:, lows : lows + rank].min(axis=0)
             entry[lows + rank : lows + 2 * rank] = rows[:, lows + rank : lows + 2 * rank].max(axis=0)
@@ -177,7 +191,8 @@ class Editor:
             if self._tree:
                 entry[[0, 1, 3, 4]] = *above[position, :2], rows[0, 3], rows[-1, 4]
             above[position] = entry
-            parent.payload, node = parent.payload[:skipped] + above.tobytes(), parent
+            rest = parent.payload[skipped + above.nbytes :]
+            parent.payload, node = parent.payload[:skipped] + above.tobytes() + rest, parent
 
     def link(self) -> None:
         self.fields["roots"] = {name: block.ref.tobytes().hex() for name, block in self.roots.items()}
@@ -199,7 +214,7 @@ def mutate_store(rng: Random, path: Path) -> str:
     choices["reference"] = choices["version file"] = blocks
     choices["compressed block"] = [block for block in blocks if block.ref["codec"][0]]
     weights = [
-        weight * bool(choices[part]) for part, weight in zip(PARTS, (7, 5, 5, 1, 2, 1, 3), strict=True)
+        weight * bool(choices[part]) for part, weight in zip(PARTS, (7, 5, 5, 4, 1, 2, 1, 3), strict=True)
     ]
     [part] = rng.choices(PARTS, weights)
     if part == "version file":

@@ -19,7 +19,7 @@ _DTYPES = ["float32", "float64", "int32", "uint8", "int64"]
 class Recipe:
     shape: tuple[int, ...]
     dtype: str = "float32"
-    values: str = "small"  # or "real", "table", "ordered" or "rare"
+    values: str = "small"  # or "real", "rising", "table", "ordered" or "rare"
     options: dict[str, Any] = field(default_factory=dict)
 
 
@@ -39,6 +39,7 @@ def _recipes() -> dict[str, Recipe]:
     for name, rows, values in ("table", 600, "table"), ("paged", 9000, "table"), ("floats", 900, "real"):
         add(f"entropy-{name}", (rows, 20), "float64", values, encoding="auto", codec="entropy")
     add("entropy-ordered", (3000, 6), "float64", "ordered", encoding="plain", codec="entropy")
+    add("zones", (24_000, 4), "float64", "rising", tile=(10_000, 4))
     add("wide", (2, 30_000), encoding="plain")
     add("bitplanes", (300, 20), "float32", "real", encoding="bitplanes")
     add("bitplanes-double", (70, 9), "float64", "real", encoding="bitplanes", tile=(32, 9))
@@ -118,6 +119,10 @@ def _values(rng: np.random.Generator, recipe: Recipe) -> np.ndarray:
         return np.column_stack(
             [walk, walk.astype("f4"), kind, np.sin(kind), np.sin(row % 7), row // 40 % 2 * walk]
         )
+    if recipe.values == "rising":
+        values = rng.random(shape) + np.arange(shape[0])[:, None] * [1, 0, -1, 0]
+        values[::3000, 3] = np.nan
+        return values
     if recipe.values == "real":
         values = rng.standard_normal(shape).clip(-8, 8)
         if len(values) < 100 and not isinstance(recipe.options["encoding"], Lossy):

@@ -67,6 +67,7 @@ def _algebra(x: Array, rng: np.random.Generator) -> Iterator[Use]:
     several = [(), (), (3,), (20,)][rng.integers(4)]
     yield "x @ v", lambda: x @ np.ones((cols, *several), dtype)
     yield "u @ x", lambda: np.ones((*several, rows), dtype) @ x
+    yield "filter", lambda: arraystore.compute(kept := x.lazy()[x.lazy()[:, 0] > rows // 2], kept.sum(0))
     yield "mmchain", lambda: ops.mmchain(x, np.ones(cols, dtype))
     yield "sgd", lambda: algorithms.sgd(x, np.ones(rows), epochs=1, step=1e-9)
     if x.encoding == "bitplanes":
