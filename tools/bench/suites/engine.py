@@ -61,7 +61,7 @@ def _rewrites(settings: Settings) -> Iterator[list[str]]:
     table, rng = datasets.load("Covtype", settings.scale), np.random.default_rng(0)
     x = arraystore.save(settings.folder / "covtype.arr", table)
     lazy, v, w = x.lazy(), rng.random(table.shape[1]), rng.random(len(table))
-    mask, folds = w < 0.5, (lazy.sum(0), (lazy**2).sum(0), lazy.max(0))
+    mask, folds = w < 0.5, (lazy.sum(0), (lazy**2).sum(0), abs(lazy).max(0))
     races: list[tuple[str, _Call, str, _Call]] = [
         (
             "`X.T @ (w * (X @ v))`",
@@ -105,8 +105,8 @@ def _piggyback(settings: Settings) -> Iterator[list[str]]:
     table = np.random.default_rng(0).random((max(int(2_000_000 * settings.scale), 1000), 64))
     x = arraystore.save(settings.folder / "large.arr", table, encoding="plain", codec=None)
     arraystore.configure(memory=max(table.nbytes // 4, 16 << 20))
-    calls: list[_Call] = [lambda: x.sum(0), lambda: x.max(0), lambda: x @ np.ones(64), lambda: x.min(1)]
-    expected = [table.sum(0), table.max(0), table.sum(1), table.min(1)]
+    calls: list[_Call] = [lambda: x.sum(0), lambda: x.var(0), lambda: x @ np.ones(64), lambda: x.min(1)]
+    expected = [table.sum(0), table.var(0), table.sum(1), table.min(1)]
     for name, threads in [("One after another", 1), ("At once", len(calls))]:
         arraystore.clear_cache()
         evict(settings.folder)
