@@ -177,8 +177,8 @@ class NanExtreme(Extreme):
         super().__init__(name, dtype)
         self.better = np.fmax if self.is_greatest else np.fmin
 
-    def has_kernel(self, dtype: np.dtype) -> bool:
-        return False
+    def kernel(self, dtype: np.dtype) -> Kernel | None:
+        return None
 
 
 class Moments(Reducer):
