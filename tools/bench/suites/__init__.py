@@ -20,6 +20,7 @@ SUITES = (
     "engine",
     "dense",
     "pruning",
+    "sizes",
     "sparse",
     "spgemm",
     "tensors",
