@@ -23,21 +23,28 @@ struct Lanes {
 
 #if defined(__x86_64__)
 // Byte shuffles for each mask of 8 bits.
-struct Shuffles {
+struct alignas(16) Shuffles {
     u8 select[256][8] = {};  // the marked bytes first
-    u8 merge[256][8] = {};   // from 8 zeros followed by 8 ones
+    // For the two halves of 16 bits. Their sum has each byte's place among the ones, or the complement of its
+    // place among the zeros.
+    u8 first[256][16] = {}, second[256][16] = {};
     constexpr Shuffles() {
-        for (int mask = 0; mask < 256; mask++)
-            for (int i = 0, ones = 0; i < 8; i++) {
+        for (int mask = 0; mask < 256; mask++) {
+            int ones = 0;
+            for (int i = 0; i < 8; i++) {
                 bool marked = mask >> i & 1;
-                merge[mask][i] = marked ? 8 + ones : i - ones;
-                if (marked) select[mask][ones++] = i;
+                first[mask][i] = u8(marked ? ones : ~(i - ones));
+                second[mask][8 + i] = u8(marked ? ones : ~(8 + i - ones));
+                if (marked) select[mask][ones++] = u8(i);
             }
+            for (int i = 8; i < 16; i++) first[mask][i] = u8(ones);
+        }
     }
 };
 constexpr Shuffles SHUFFLES;
 
 inline __m128i load8(const u8* at) { return _mm_loadl_epi64(reinterpret_cast<const __m128i*>(at)); }
+inline __m128i load16(const u8* at) { return _mm_loadu_si128(reinterpret_cast<const __m128i*>(at)); }
 inline void store8(u8* at, __m128i bytes) { _mm_storel_epi64(reinterpret_cast<__m128i*>(at), bytes); }
 
 [[gnu::target("avx2")]] void translate_avx2(const u8* values, size_t count, const u8* table, u8 least,
@@ -46,7 +53,7 @@ inline void store8(u8* at, __m128i bytes) { _mm_storel_epi64(reinterpret_cast<__
     __m256i parts[16], firsts[16];
     size_t used = 0;
     for (int first = least & ~15; first <= most; first += 16) {
-        __m128i part = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table + first));
+        __m128i part = load16(table + first);
         if (_mm_testz_si128(part, part)) continue;
         parts[used] = _mm256_broadcastsi128_si256(part);
         firsts[used++] = _mm256_set1_epi8(char(first));
@@ -83,15 +90,30 @@ inline void store8(u8* at, __m128i bytes) { _mm_storel_epi64(reinterpret_cast<__
 }
 
 template <size_t STEP>
-[[gnu::target("avx2")]] void merge_avx2(const u8* zeros, const u8* ones, const u8* mask, size_t bytes,
+[[gnu::target("avx2")]] void merge_avx2(const u8* zeros, const u8* ones, const u8* mask, size_t count,
                                         u8* out) {
+    const __m128i usual = _mm_set1_epi8(char(*zeros));
 #pragma GCC unroll 4
-    for (size_t i = 0; i < bytes; i++) {
-        size_t bits = mask[i], taken = __builtin_popcountll(bits);
-        __m128 both =
-            _mm_loadh_pi(_mm_castsi128_ps(load8(zeros + STEP * 8 * i)), reinterpret_cast<const __m64*>(ones));
-        store8(out + 8 * i, _mm_shuffle_epi8(_mm_castps_si128(both), load8(SHUFFLES.merge[bits])));
+    for (size_t i = 0; 16 * i < count; i++) {
+        size_t bits = load<u16>(mask + 2 * i), taken = __builtin_popcountll(bits);
+        __m128i order = _mm_add_epi8(load16(SHUFFLES.first[bits & 255]), load16(SHUFFLES.second[bits >> 8]));
+        __m128i found = _mm_shuffle_epi8(load16(ones), order);
+        found = STEP ? found | _mm_shuffle_epi8(load16(zeros + 16 * i), ~order)
+                     : _mm_blendv_epi8(found, usual, order);
+        _mm_storeu_si128(reinterpret_cast<__m128i*>(out + 16 * i), found);
         ones += taken, zeros -= STEP * taken;
+    }
+}
+
+[[gnu::target("avx2")]] void pick_avx2(u8 zero, u8 one, const u8* mask, size_t count, u8* out) {
+    const __m256i spread = _mm256_setr_epi64x(0, 0x0101010101010101, 0x0202020202020202, 0x0303030303030303);
+    const __m256i bit = _mm256_set1_epi64x(i64(0x8040201008040201));
+#pragma GCC unroll 2
+    for (size_t i = 0; i < count; i += 32) {
+        __m256i bits = _mm256_shuffle_epi8(_mm256_set1_epi32(load<int>(mask + i / 8)), spread) & bit;
+        __m256i found = (_mm256_cmpeq_epi8(bits, bit) & _mm256_set1_epi8(char(zero ^ one))) ^
+                        _mm256_set1_epi8(char(zero));
+        _mm256_storeu_si256(reinterpret_cast<__m256i*>(out + i), found);
     }
 }
 #endif
@@ -182,13 +204,21 @@ void select(const u8* values, size_t count, const u8* mask, bool bit, u8* out) {
 void merge(const u8* zeros, size_t step, const u8* ones, const u8* mask, size_t count, u8* out) {
 #if defined(__x86_64__)
     if (active_isa != Isa::portable)
-        return (step ? merge_avx2<1> : merge_avx2<0>)(zeros, ones, mask, bytes_for(count), out);
+        return (step ? merge_avx2<1> : merge_avx2<0>)(zeros, ones, mask, count, out);
 #endif
     for (size_t i = 0; i < count; i++) {
         size_t bit = mask[i / 8] >> i % 8 & 1;
         out[i] = u8((*ones & -bit) | (*zeros & (bit - 1)));
         ones += bit, zeros += step & (bit - 1);
     }
+}
+
+void pick(u8 zero, u8 one, const u8* mask, size_t count, u8* out) {
+#if defined(__x86_64__)
+    if (active_isa != Isa::portable) return pick_avx2(zero, one, mask, count, out);
+#endif
+    unpack(mask, count, 0, 1, out);
+    for (size_t i = 0; i < count; i++) out[i] = out[i] ? one : zero;
 }
 
 }  // namespace entropy

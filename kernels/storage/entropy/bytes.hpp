@@ -19,8 +19,11 @@ size_t count_marked(const u8* mask, size_t count);
 
 // Copies out the values whose bit equals `bit`.
 void select(const u8* values, size_t count, const u8* mask, bool bit, u8* out);
-// Undoes that: takes the next of `ones` or of `zeros` for each bit. With `step` 0, `zeros` is 8 equal bytes.
+// Undoes that: takes the next of `ones` or of `zeros` for each bit. With `step` 0, `zeros` is one byte for
+// all.
 void merge(const u8* zeros, size_t step, const u8* ones, const u8* mask, size_t count, u8* out);
+// The same between two constants.
+void pick(u8 zero, u8 one, const u8* mask, size_t count, u8* out);
 
 // Calls `f` with the position of each 1 among the first `count` bits.
 template <class F>

@@ -146,10 +146,7 @@ private:
         T usual = item<T>();
         Misses<T> misses(*this, count, depth);
         if constexpr (sizeof(T) == 1)
-            if (misses.count > count / 32) {
-                u64 eight = usual * 0x0101010101010101u;
-                return merge(reinterpret_cast<u8*>(&eight), 0, misses.values, misses.mask, count, out);
-            }
+            if (misses.count > count / 32) return merge(&usual, 0, misses.values, misses.mask, count, out);
         std::fill_n(out, count, usual);
         each_marked(misses.mask, count, [out, next = misses.values](size_t i) mutable { out[i] = *next++; });
     }
@@ -226,12 +223,11 @@ private:
         std::array<const u8*, sizeof(T)> planes;
         for (size_t k = 0; k < sizeof(T); k++)
             planes[k] = column<u8>(count, room + k * (count + SLACK), depth);
-        vectorized([=] {
-            u8* to = reinterpret_cast<u8*>(out);
+        // Compilers interleave faster in 16-byte vectors than in wider ones, so this is not `vectorized`.
+        u8* to = reinterpret_cast<u8*>(out);
 #pragma GCC ivdep
-            for (size_t i = 0; i < count; i++)
-                for (size_t k = 0; k < sizeof(T); k++) to[i * sizeof(T) + k] = planes[k][i];
-        });
+        for (size_t i = 0; i < count; i++)
+            for (size_t k = 0; k < sizeof(T); k++) to[i * sizeof(T) + k] = planes[k][i];
     }
 
     void huffman(size_t count, u8 base, int low_bits, u8* out, int depth) {
@@ -253,6 +249,8 @@ private:
     // The `count` symbols whose ranks are in [first, stop), and whose codes share their first `known` bits.
     void branch(const Code& code, size_t first, size_t stop, int known, size_t count, u8* out) {
         if (stop - first == 1) return void(std::memset(out, code.symbols[first], count));
+        if (stop - first == 2)
+            return pick(code.symbols[first], code.symbols[first + 1], take(bytes_for(count)), count, out);
         if (code.flat(first, stop)) {
             int bits = code.lengths[first] - known;
             unpack(take(bytes_for(count * bits)), count, u8(first), bits, out);
@@ -262,9 +260,9 @@ private:
         size_t middle = code.middle(first, stop), ones = count_marked(mask, count), zeros = count - ones;
         Scratch<u8> both(count + SLACK);
         bool lone = middle - first == 1;
-        branch(code, first, middle, known + 1, lone ? 8 : zeros, both);
-        branch(code, middle, stop, known + 1, ones, both + zeros + 8);
-        merge(both, !lone, both + zeros + 8, mask, count, out);
+        branch(code, first, middle, known + 1, lone ? 1 : zeros, both);
+        branch(code, middle, stop, known + 1, ones, both + zeros + 1);
+        merge(both, !lone, both + zeros + 1, mask, count, out);
     }
 };
 

@@ -107,8 +107,12 @@ public:
         Scratch<u16> recent(search ? KEY_FIELDS * KEY_ROWS : 0);
         for (size_t field = 0; field < fields; field++)
             with_width(section.widths[field], [&]<class T>(T) {
-                Scratch<T> values(rows);
-                section.gather(data, field, values);
+                // Only the loops over bytes read past the end, so wider items can be read where they are.
+                bool in_place =
+                    fields == 1 && sizeof(T) > 1 && reinterpret_cast<uintptr_t>(data) % sizeof(T) == 0;
+                Scratch<T> gathered(in_place ? 0 : rows);
+                if (!in_place) section.gather(data, field, gathered);
+                const T* values = in_place ? reinterpret_cast<const T*>(data) : gathered;
                 auto follow_key = [&](size_t back) {
                     Scratch<u16> slots(rows);
                     if (back) section.slots(data, field - back, slots);
@@ -132,8 +136,7 @@ public:
                     size_t head = std::min(rows, KEY_ROWS);
                     if (rows >= GLANCE && contest.best > 2 * time)
                         back = find_key<T>(values, head, recent, field);
-                    std::transform(values.data, values + head, recent + field % KEY_FIELDS * KEY_ROWS,
-                                   slot_of);
+                    std::transform(values, values + head, recent + field % KEY_FIELDS * KEY_ROWS, slot_of);
                 }
                 if (back) contest.enter(time, [&] { follow_key(*back); });
                 habit = {Form(out.data()[start] >> 4), back.value_or(0), out.size - start, rows};
@@ -147,7 +150,9 @@ private:
         if (!count) return;
         if (!std::memcmp(values, values + 1, (count - 1) * sizeof(T)))
             return out.tag(Form::constant), out.item(values[0]);
-        if (count < 4 || depth + 3 > MOST_DEPTH || !tries) return unordered(values, count, depth);
+        bool orderless = habit == Form::planes || habit == Form::huffman || habit == Form::packed;
+        if (count < 4 || depth + 3 > MOST_DEPTH || !tries || orderless)
+            return unordered(values, count, depth);
         Glance<T> glance(values, count);
         Contest contest(out);
         auto enter = [&](Form form, bool likely, auto write) {

@@ -34,6 +34,9 @@ void copy_runs(const u8* from, size_t from_step, u8* to, size_t to_step, size_t 
 void* push_scratch(size_t bytes) {
     auto& [buffers, used] = stack;
     if (used == buffers.size()) buffers.emplace_back();
+#ifdef ARRAYSTORE_SANITIZE
+    buffers[used].clear();  // a buffer of the exact size shows any overrun
+#endif
     if (buffers[used].size() < bytes) buffers[used] = std::vector<u8>(bytes);
     return buffers[used++].data();
 }
