@@ -26,14 +26,9 @@ _GLANCE_CELLS = 4096  # enough to meet repeats among the 65,536 values of a full
 _LONGEST_REST = 63  # tiles
 _WIDE = 256  # columns; planning for more costs as much as writing dozens of tiles
 
-# Nanoseconds for each cell of a row, in a product and in a gather. Finding the row takes `_SEEK_NS` more.
-_CELL_NS = {
-    "plain": (0.1, 0.15),
-    "frame": (0.1, 0.15),
-    "scaled": (0.12, 1.5),
-    "dictionary": (0.7, 0.6),
-}
-_SEEK_NS = 6
+# Nanoseconds for each cell of a row, in a product and in a gather. The `prices` benchmark checks them.
+_CELL_NS = {"frame": (0.85, 0.7), "scaled": (0.85, 4), "dictionary": (1.5, 1.3)}
+_BYTE_NS = 0.16  # in a product on plain pages, which waits for memory
 
 
 @dataclass
@@ -64,7 +59,12 @@ class Chooser:
         if len(best.data) <= _SMALL_BYTES or (best.header.encoding == plain.ID and _is_noise(matrix)):
             return best
         look = best.width, matrix.shape[1], _variety(matrix)
-        to_beat = (self._cost("frame", best) + self._disk_cost(best)) * _CLEARLY
+        row_bytes, cols = best.nbytes / len(matrix), matrix.shape[1]
+        product, gather = _CELL_NS["frame"]
+        product = _BYTE_NS * matrix.itemsize if best.header.encoding == plain.ID else product
+        to_beat = self._goal.cost(
+            (row_bytes + self._disk_cost(best)) * _CLEARLY, product * cols, gather * cols
+        )
         winner = None
         tried = []
         for name in ("scaled", "columns", "dictionary"):
@@ -123,7 +123,7 @@ class Chooser:
 
     def _time_cost(self, name: str, cols: int) -> float:
         product, gather = _CELL_NS[name]
-        return self._goal.cost(0, product * cols, gather * cols + _SEEK_NS)
+        return self._goal.cost(0, product * cols, gather * cols)
 
     def _cost(self, name: str, tile: Encoded) -> float:
         """Of one row."""

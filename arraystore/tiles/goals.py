@@ -21,7 +21,7 @@ class Goal:
 
 
 GOALS = {
-    "auto": Goal(2.0, 0.1),
+    "auto": Goal(2.0, 0.05),
     "size": Goal(0.0, 0.0, disk=8.0),
     "products": Goal(8.0, 0.0),
     "rows": Goal(0.0, 2.0),

@@ -17,7 +17,7 @@ _SAMPLE_ROWS = 1024
 _NEIGHBOURS = 3  # groups that a column tries to join
 _STRETCH = 32  # columns between looks at whether the plan can still win
 _FEW_TUPLES, _LITTLE_GAIN = 16, 0.75
-_DECODING_NS = 1.5  # for a cell
+_DECODING_NS, _START_NS = 2.5, 150  # for a cell, and for a group in a page
 _MAX_META_BYTES = 16 << 20  # every read of a tile holds its whole meta
 # A plan is kept while a tile costs between these multiples of what its first tile did.
 _FALL, _DRIFT = 0.5, 1.2
@@ -149,7 +149,8 @@ class Planner:
     def _finish(
         self, matrix: np.ndarray, found: Survey, forms: Forms, to_beat: float
     ) -> tuple[Encoded, float] | None:
-        cost = float(forms.cost.sum())
+        starts = len(forms.cost) * forms.page_bytes.sum() / PAGE_BYTES  # of a group in a page, for each row
+        cost = float(forms.cost.sum() + self._goal.cost(0.0, _START_NS * starts, 0))
         if not found.figures["finite"].all():  # the kernels then decode the tile
             cost += self._goal.cost(0.0, _DECODING_NS * matrix.shape[1], 0)
         if cost >= to_beat:

@@ -77,26 +77,26 @@ def best_forms(figures: dict[str, np.ndarray], rows: int, item: int, goal: Goal)
     # For each form: its bytes in a page, and the nanoseconds that it takes in a product and in a gather.
     page, product, gather = np.empty((3, 7, len(count)))
     page[CONSTANT], product[CONSTANT], gather[CONSTANT] = 0, 0, 1
-    page[CODED], product[CODED], gather[CODED] = code, 0.8, 10 + 4 * code
-    page[FRAME], product[FRAME], gather[FRAME] = offset, 0.5, 6 + 4 * offset
-    page[RAW], product[RAW], gather[RAW] = item, 0.6, 10
+    page[CODED], product[CODED], gather[CODED] = code, 1 + 2 * code, 10 + 4 * code
+    page[FRAME], product[FRAME], gather[FRAME] = offset, 1.5, 6 + 4 * offset
+    page[RAW], product[RAW], gather[RAW] = item, 2, 10
     page[EXCEPTIONS], product[EXCEPTIONS], gather[EXCEPTIONS] = (
         (2 + code) * exceptions,
-        0.05 + 1.5 * exceptions,
+        0.2 + 5 * exceptions,
         60,
     )
     page[OFFSETS], product[OFFSETS] = (
         2 * exceptions + 2 * tuples / _PAGE_ROWS,
-        0.05 + exceptions + tuples / 200,
+        0.2 + 3.5 * exceptions + tuples / 60,
     )
     gather[OFFSETS] = 30 * tuples
-    page[RUNS], product[RUNS], gather[RUNS] = (2 + code) * runs, 0.15 + 8 * runs, 60
+    page[RUNS], product[RUNS], gather[RUNS] = (2 + code) * runs, 0.5 + 28 * runs, 60
 
     dictionary = [CONSTANT, CODED, EXCEPTIONS, OFFSETS, RUNS]
     cost = goal.cost(page + (GROUP.itemsize + 4 * count) / rows, product, gather + count / 2)
-    cost[dictionary] += goal.cost(entries * np.where(value_width, value_width, item), entries, 0) + np.where(
-        tuples, 0, np.inf
-    )
+    cost[dictionary] += goal.cost(
+        entries * np.where(value_width, value_width, item), 2 * entries, 0
+    ) + np.where(tuples, 0, np.inf)
     cost[CONSTANT, tuples != 1] = np.inf
     cost[FRAME, (count > 1) | (offset >= min(item, 4))] = np.inf
     cost[RAW, count > 1] = np.inf
