@@ -68,10 +68,12 @@ def touched(layer: Layer, axis: int, sweep: Sweep | None) -> np.ndarray:
     if not isinstance(layer, SparseTiles):
         found = [np.unique(cells.coords[axis]) for cells in listed(layer, sweep)]
     else:
-        found, arguments = [], (layer.selection.packed, axis, layer.schema.dtype.itemsize)
-        layer.visit(
-            lambda *batch: found.append(np.frombuffer(kernels.touched(*batch, *arguments), "i8")), sweep
-        )
+        found, packed, item = [], layer.selection.packed, layer.schema.dtype.itemsize
+
+        def add(tiles: tuple, pages: tuple, tasks: np.ndarray) -> None:
+            found.append(np.frombuffer(kernels.touched(tiles, pages, tasks, packed, axis, item), np.int64))
+
+        layer.visit(add, sweep)
     return np.concatenate([np.empty(0, np.int64), *found])
 
 

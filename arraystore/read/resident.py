@@ -26,6 +26,7 @@ _PROBES = 4096
 _LISTED_TILES = 1 << 14
 # The pool is locked during the copy, so a larger read would hold up other threads.
 _ROWS, _ROW_BYTES, _WINDOW_BYTES = 4096, 2 << 20, 512 << 10
+_LAYERED_STEPS = 16  # up to so many such reads in turn cost less than painting each layer on all cores
 # Listing every tile pays only for a handle that keeps reading. Windows wait longer if there are many tiles.
 _READS_BEFORE_LISTING, _TILES_PER_WINDOW = 4, 32
 
@@ -53,6 +54,7 @@ class Resident:
         self._index: RowIndex | None = None  # if it has no patches
         self._holds_rows = self._usable and not schema.sparse and (schema.order == "row" or schema.rank == 1)
         self._is_indexed = True  # unless the patches are too many
+        self._most_rows = self._step = min(_ROW_BYTES // max(self._row_bytes, 1), _ROWS)
         self._patch_pages = self._rows_asked = 0
 
     def cell(self, key: tuple[object, ...]) -> np.generic | None:
@@ -105,33 +107,52 @@ class Resident:
         if self._layers is None and self._holds_rows:
             self._count_read(_READS_BEFORE_LISTING)
         count = len(indices)
-        is_small = 0 < count <= _ROWS and count * self._row_bytes <= _ROW_BYTES
-        if not (self._holds_rows and self._layers and is_small):
+        if not (self._holds_rows and self._layers and 0 < count <= self._most_rows):
             return None
-        pool = caches.pool()
-        index = self._index or pool.recall(self._key) or self._indexed(count)
+        index = self._index or caches.pool().recall(self._key) or self._indexed(count)
+        step, out = self._step, np.empty((count, *self._row_shape), self._dtype)
+        if count <= step:
+            return self._gathered(index, indices, out)
+        for start in range(0, count, step):
+            if (
+                not index
+                or self._gathered(index, indices[start : start + step], out[start : start + step]) is None
+            ):
+                return None
+        return out
+
+    def _gathered(self, index: RowIndex | None, indices: np.ndarray, out: np.ndarray) -> np.ndarray | None:
         if index is None:
-            return self._layered(indices)
-        out, others = np.empty((count, *self._row_shape), self._dtype), list[int]()
+            return self._layered(indices, out)
+        pool, others = caches.pool(), list[int]()
         with pool.lock:
             pool.clock += 1
+            bands, filter, patches, pages = index
             found = kernels.resident_rows(
-                *pool.views, pool.clock, *index, np.ascontiguousarray(indices), out, others
+                *pool.views,
+                pool.clock,
+                bands,
+                filter,
+                patches,
+                pages,
+                np.ascontiguousarray(indices),
+                out,
+                others,
             )
             totals["hits"] += found and found - 1
         if found and others:
-            if (rest := self._layered(indices[others])) is None:
+            if (rest := self._layered(indices[others], np.empty_like(out[: len(others)]))) is None:
                 return None
             out[others] = rest
         return out if found else None
 
-    def _layered(self, indices: np.ndarray) -> np.ndarray | None:
+    def _layered(self, indices: np.ndarray, out: np.ndarray) -> np.ndarray | None:
         """Rows that the index cannot find: every layer is searched for them."""
         picks = Picks.of(indices)
         if picks.indices[0] < 0 or picks.indices[-1] >= self._shape[0]:
             return None
         selection = Outer([picks, *map(range, self._row_shape)])
-        return self._painted(selection.packed.tobytes(), np.empty(selection.shape, self._dtype))
+        return self._painted(selection.packed.tobytes(), out)
 
     def _painted(self, packed: bytes, out: np.ndarray) -> np.ndarray | None:
         assert self._layers is not None
@@ -187,6 +208,7 @@ class Resident:
         self._encoded_bytes = sum(int(table[:, ENCODED_BYTES].sum()) for table in tables)
         patches = sum(int(table[table[:, SPARSE_CELLS] > 0, ENCODED_BYTES].sum()) for table in tables)
         self._patch_pages = patches // PAGE_BYTES
+        self._most_rows = self._step * (_LAYERED_STEPS if patches else 1)
         self._holds_rows &= any(
             spanning(table[table[:, DENSE_CELLS] > 0], domain, 0).any() for table in tables
         )

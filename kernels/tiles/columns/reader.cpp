@@ -68,6 +68,47 @@ class ColumnsReader final : public ColumnReader {
         return finite;
     }
 
+    // Each stretch costs a pass over the groups, so the short gaps that patches leave are multiplied too. The
+    // values are finite, so a weight of zero leaves a row out exactly. False if there is no such gap.
+    bool multiply_across_gaps(const Product& product) const {
+        constexpr size_t LONGEST_GAP = 32;
+        auto follows = [](const Rows& before, const Rows& rows) {
+            return rows.page.row == before.page.row && rows.row - (before.row + before.count) <= LONGEST_GAP;
+        };
+        if (std::ranges::adjacent_find(product.rows, follows) == product.rows.end()) return false;
+        std::vector<Rows> joined;
+        std::vector<size_t> places;  // of each stretch among the joined rows
+        for (const Rows& rows : product.rows) {
+            if (joined.empty() || !follows(joined.back(), rows))
+                joined.push_back(
+                    {rows.page, rows.row, 0, joined.empty() ? 0 : joined.back().at + joined.back().count});
+            places.push_back(joined.back().at + rows.row - joined.back().row);
+            joined.back().count = rows.row + rows.count - joined.back().row;
+        }
+        size_t length = joined.back().at + joined.back().count, count = product.out.count, k = 0;
+        std::vector<double> along(count * length);
+        auto each_stretch = [&](auto f) {
+            product.each_vector([&](const auto* in, double* out) {
+                for (size_t i = 0; i < places.size(); ++i)
+                    f(in, out, product.rows[i].at, product.rows[i].count, &along[k * length + places[i]]);
+                ++k;
+            });
+        };
+        Product own = product;
+        own.rows = joined;
+        if (product.left) {
+            each_stretch(
+                [](auto in, double*, size_t at, size_t n, double* to) { std::copy_n(in + at, n, to); });
+            own.single = {}, own.twice = {along.data(), count, length};
+        } else own.out = {along.data(), count, length};
+        multiply_columns(tile, own);
+        if (!product.left)
+            each_stretch([](auto, double* out, size_t at, size_t n, const double* from) {
+                std::transform(from, from + n, out + at, out + at, std::plus());
+            });
+        return true;
+    }
+
 public:
     explicit ColumnsReader(const Tile& header) : tile(header) {}
 
@@ -96,7 +137,7 @@ public:
 
     bool multiply(const Product& product) override {
         if (!computable(product.number) || !finite_operand(product)) return false;
-        multiply_columns(tile, product);
+        if (!multiply_across_gaps(product)) multiply_columns(tile, product);
         return true;
     }
 
