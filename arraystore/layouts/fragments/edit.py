@@ -126,18 +126,18 @@ class Edit:
                 builder.add(self._writer.sparse(tile, lasting=lasting))
         self._push(builder.finish())
 
-    def merge_tiers(self) -> None:
-        """Merge the newest fragments if enough of them are of like size.
+    def merge_tiers(self, fewest: int = _TIER_FRAGMENTS) -> None:
+        """Merge from the oldest fragment that the newer ones outweigh twice over, if that makes at least `fewest`.
 
-        Each fragment that stops the count outweighs all newer ones together, so the number of fragments,
-        and the number of times that a cell is rewritten, grow with the logarithm of the data.
+        So the number of fragments, and the number of times that a cell is rewritten, grow with the logarithm of
+        the array's size, and not with time. The very oldest goes once it is outweighed, which bounds hidden cells.
         """
         weights = (self.fragments[:, DENSE_CELLS] + _SPARSE_WEIGHT * self.fragments[:, SPARSE_CELLS]).tolist()
-        first, total = len(weights) - 1, sum(weights[-1:])
-        while first > 0 and weights[first - 1] <= max(total, _LOWEST_TIER):
-            first -= 1
-            total += weights[first]
-        if len(weights) - first >= _TIER_FRAGMENTS:
+        first, newer = 0, sum(weights[1:])
+        while first + 1 < len(weights) and weights[first] > max(newer // 2 if first else newer, _LOWEST_TIER):
+            first += 1
+            newer -= weights[first]
+        if len(weights) - first >= fewest:
             with suppress(CorruptionError):  # damage elsewhere must not stop this write; verify reports it
                 self.merge(first, lambda done: None)
 

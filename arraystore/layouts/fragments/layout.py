@@ -41,6 +41,10 @@ from arraystore.storage.sink import Sink
 if TYPE_CHECKING:
     from arraystore.layouts.fragments.edit import Edit
 
+_WAITING_BOXES = (
+    64  # of one write, such as long scattered rows: merging them together rewrites each only once
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Fragments:
@@ -87,7 +91,11 @@ class FragmentsLayout(TiledLayout):
                 edit.add_box(write, advance)
             else:
                 edit.add_cells(write)
-            edit.merge_tiers()
+            if isinstance(write, Box) and not self.schema.sparse:
+                edit.merge_tiers(_WAITING_BOXES)
+            else:
+                edit.merge_tiers()
+        edit.merge_tiers()
         return edit.finish()
 
     def home(self, root: Root, coords: np.ndarray) -> np.ndarray:
