@@ -38,6 +38,7 @@ PLACES = {
     "gather_allowance": "runtime.allowances:GATHER",
     "gather_scanned_indices": "read.indexing.gathers:_SCANNED",
     "history_check_bytes": "write.sessions.retention:_CHECK_BYTES",
+    "least_segment_bytes": "storage.sink:_LEAST_SEGMENT_BYTES",
     "listed_write_cells": "write.transaction:_LISTED_CELLS",
     "loader_span_bytes": "loader.spans:_SPAN_BYTES",
     "plot_outlines": "cli.density:MOST_OUTLINES",

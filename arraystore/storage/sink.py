@@ -1,14 +1,15 @@
 """Where a write puts its new blocks.
 
 1. The sink pins BASE, which its segments carry in their names, so vacuum leaves them alone.
-2. At most two segments are open, and no earlier one is written again. Those are synced, but for the last few
-   in a bucket, which are being uploaded.
+2. At most two segments are open, and no earlier one is written again. Those are synced, but for the last few,
+   which are on their way to the disk or the bucket.
 3. A segment takes nothing more after a failed write, as its length is then unknown.
 4. Segments are deleted only while no version can name them.
 5. Only the process that made the sink touches its files.
 
 Compaction rewrites every segment that holds a dead block, and index nodes die at nearly every commit. So a large
 write keeps its index nodes in one segment and its tiles in others. A small write has one segment, and one sync.
+Segments grow with what the write has stored so far: each is a small share of a large array, and yet they are few.
 """
 
 import os
@@ -30,7 +31,9 @@ from arraystore.storage.segments import Sealed, SegmentId, rolled_back, seal
 
 SEGMENT_BYTES = 256 << 20
 _SMALL_WRITE = 1 << 20
+_LEAST_SEGMENT_BYTES, _SHARE = 1 << 20, 16
 _UPLOADS = 3  # under way while the next segment fills
+_UNSYNCED = 32  # likewise on a disk, where a sync in the midst of writing would wait for the newest bytes too
 
 _Lane = Literal["index", "tiles"]
 
@@ -63,7 +66,7 @@ class Sink:
         self._lock = threading.Lock()
         self._open: dict[_Lane, _OpenSegment] = {}
         self._tile_lane: _Lane = "index"
-        self._uploading: deque[Writer] = deque()
+        self._ended: deque[Writer] = deque()
         self._closed = self._unsynced_names = False
 
     def append(self, sealed: Sealed, *, index: bool = False) -> Refs:
@@ -113,7 +116,7 @@ class Sink:
             if self.files.remote:
                 for lane in list(self._open):
                     self._end_segment(lane)
-                self._await_uploads(0)
+            self._await_ended(0)
             for segment in self._open.values():
                 self._sync_bytes(segment)
             if self._unsynced_names:
@@ -130,8 +133,8 @@ class Sink:
                 self._closed = True
                 while self._open:
                     self._open.popitem()[1].writer.close()
-                while self._uploading:
-                    self._uploading.pop().close()
+                while self._ended:
+                    self._ended.pop().close()
                 rolled_back.extend(() if self.maybe_published else self.sizes)
                 while self.sizes and not self.maybe_published:
                     try:
@@ -153,11 +156,10 @@ class Sink:
                 self._expect(length)
             lane = "index" if index else self._tile_lane
             segment = self._open.get(lane)
-            limit = remote_segment_bytes() if self.files.remote else SEGMENT_BYTES
             if (
                 segment is None
                 or segment.spoiled
-                or (segment.size and segment.size + length > limit and not header)
+                or (segment.size and segment.size + length > self._segment_bytes() and not header)
             ):
                 segment = self._open[lane] = self._start_segment(lane)
             start = segment.size
@@ -170,6 +172,11 @@ class Sink:
         refs["offset"] += start
         count(bytes_written=length, blocks_written=len(refs))
         return refs
+
+    def _segment_bytes(self) -> int:
+        if self.files.remote:
+            return remote_segment_bytes()
+        return min(max(self.bytes_written // _SHARE, _LEAST_SEGMENT_BYTES), SEGMENT_BYTES)
 
     def _expect(self, nbytes: int) -> None:
         if self.bytes_written + nbytes > _SMALL_WRITE:
@@ -187,28 +194,30 @@ class Sink:
             self._guard.run(segment.writer.sync)
             segment.unsynced = False
 
-    def _await_uploads(self, under_way: int) -> None:
-        """Wait for all but the last few. One that fails stays, to be tried again."""
-        while len(self._uploading) > under_way:
-            self._uploading[0].sync()
-            self._uploading.popleft().close()
+    def _await_ended(self, under_way: int) -> None:
+        """Wait for all but the last few. An upload that fails stays, to be tried again."""
+        while len(self._ended) > under_way:
+            if self.files.remote:
+                self._ended[0].sync()
+            else:
+                self._guard.run(self._ended[0].sync)
+            self._ended.popleft().close()
 
     def _end_segment(self, lane: _Lane) -> None:
-        segment = self._open[lane]
-        if self.files.remote:
-            self._uploading.append(self._open.pop(lane).writer)
+        segment = self._open.pop(lane)
+        if segment.unsynced or self.files.remote:
+            self._ended.append(segment.writer)
             segment.writer.finish()
         else:
-            self._sync_bytes(segment)
-            self._open.pop(lane).writer.close()
+            segment.writer.close()
 
     def _start_segment(self, lane: _Lane) -> _OpenSegment:
         if lane in self._open:
             self._end_segment(lane)
         segment = self.base.version.number, new_nonce()
         name = segment_name(*segment)
+        self._await_ended((_UPLOADS if self.files.remote else _UNSYNCED) - len(self._open))
         if self.files.remote:
-            self._await_uploads(_UPLOADS - len(self._open))
             writer = self.files.create(name)  # it makes no file yet, so a refusal leaves nothing to remove
             self.sizes[segment] = 0
             return _OpenSegment(segment, writer)

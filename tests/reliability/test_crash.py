@@ -136,7 +136,9 @@ def test_blocks_far_into_a_segment(path, matrix_layout, offset, monkeypatch):
         return segment
 
     with monkeypatch.context() as patch:
-        internals.replace(patch, segment_bytes=2**33, start_segment=begin_with_a_hole)
+        internals.replace(
+            patch, segment_bytes=2**33, least_segment_bytes=2**33, start_segment=begin_with_a_hole
+        )
         x = arraystore.save(path, START, tile=(16, 32), layout=matrix_layout)
     (segment,) = (path / "segments").iterdir()
     assert segment.stat().st_size > offset + 100

@@ -250,7 +250,7 @@ def test_compaction_rewrites_only_the_segments_that_changed(path):
         x.append(rows)
     assert 0 < x.compact().bytes_written < rows.nbytes / 50
     x[5, 5] = 0
-    assert rows.nbytes < x.compact().bytes_written < 1.1 * rows.nbytes
+    assert rows.nbytes / 8 < x.compact().bytes_written < 1.1 * 2**20
 
 
 def test_a_copy_is_cut_into_segments_that_compact_apart(path, tmp_path, monkeypatch):
