@@ -21,6 +21,7 @@ SUITES = (
     "dense",
     "pruning",
     "sizes",
+    "updates",
     "sparse",
     "spgemm",
     "tensors",
