@@ -101,7 +101,7 @@ class Reduction(Aggregate):
 
 
 class MaskedSum(Reduction):
-    """A sum or mean over the rows of `table` that a boolean vector keeps, which the product kernel takes as weights."""
+    """A sum or mean over the rows of `table` that a boolean vector keeps, by a kernel that takes the mask."""
 
     def __init__(self, like: Reduction, table: Node, mask: Node) -> None:
         vars(self).update(vars(like))

@@ -92,6 +92,11 @@ class Contraction(Fold[Products, Total, np.ndarray]):
         self.summed = is_divided or x.shape[axis] > x.tile[axis] or not isinstance(x, stored.Stored)
         self.divisible, self.compensated = self.summed or axis != x.major, self.summed and is_small
         self._in_place = not self.summed and dtype == self.wide and count == 1 and len(x.shape) <= 2
+        # Where pieces are whole rows and cover the result, all the threads share the work of clearing it.
+        is_covered = isinstance(x, stored.Stored) and x.runs is None and x.written == 1 and x.holds_rows
+        self._zeroed_by_pieces = (
+            self._in_place and is_covered and axis == 1 and x.shape[1] < _PIECE_NUMBERS // 2
+        )
 
         room = max(_PIECE_NUMBERS, count * _LEAST_SIDES)  # it fixes the order of additions
         if self.encoded and len(x.shape) == 2:  # kernels take whole rows of a tile
@@ -111,10 +116,15 @@ class Contraction(Fold[Products, Total, np.ndarray]):
         return self._numbers(region.shape) <= self._room
 
     def begin(self) -> Total:
-        result = np.zeros(self.shape, self.wide if self.summed else self.dtype)
+        make = np.empty if self._zeroed_by_pieces else np.zeros
+        result = make(self.shape, self.wide if self.summed else self.dtype)
         return Total(result.transpose(self._first), compensated=self.compensated)
 
     def start(self, region: Region, total: Total | None) -> Products:
+        if total and self._zeroed_by_pieces:
+            sums = total.sums[:, region.lo[0] : region.hi[0]]
+            sums.fill(0)
+            return Products(region, sums, in_place=True)
         if total and self._in_place and region == self.domain:
             return Products(region, total.sums, in_place=True)
         # No other piece has these rows, unless the scratch has cut its tiles across.
@@ -170,6 +180,8 @@ class Contraction(Fold[Products, Total, np.ndarray]):
                 rows = np.arange(places.start, places.stop) if isinstance(places, slice) else places
                 key = np.unravel_index(rows, self.others) if self.others else ()
                 total.add(terms.T if key else terms[0], (slice(None), *key))
+        elif state.sums is not None and not state.in_place and self._zeroed_by_pieces:  # on a cluster
+            total.sums[self._key(state.region)] = state.sums
         elif state.sums is not None and not state.in_place:
             total.add(state.sums, () if state.region == self.domain else self._key(state.region))
 

@@ -15,6 +15,7 @@ from arraystore.engine.sources import stored
 from arraystore.engine.sources.feeds import ROWS
 from arraystore.engine.sources.source import Source
 from arraystore.layouts.planes import has_planes
+from arraystore.layouts.tiles import AnyBatch
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
 from arraystore.ops.reductions.reducers import Count, Locate, Moments, Reducer, State, Sum
@@ -77,6 +78,7 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
         self.boxes = bool(self.kernel) and not (where or in_planes)
         is_product = isinstance(reducer, Sum) and len(x.shape) <= 2
         self.planes = self.weighted = bool(self.kernel) and not self.boxes and is_product
+        self._masks = not (in_planes or x.major)  # whether a kernel takes the mask itself
         self.encoded, self.quick = self.boxes or self.weighted, not isinstance(reducer, Moments)
         # Integers must add up exactly in a double.
         is_exact = self.boxes and isinstance(reducer, Sum) and reducer.exact
@@ -171,7 +173,7 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
         box = part.rows.selection
         found, lengths = self._reading(box.shape, state.taken)(part), list(box.shape)
         if state.taken is not None:
-            if not np.isfinite(found).all():  # perhaps from a row left out: 0 * inf is NaN
+            if not (self._masks or np.isfinite(found).all()):  # perhaps from a row left out: 0 * inf is NaN
                 return False
             lengths[0] = int(np.count_nonzero(state.taken))
         if count := math.prod([lengths[axis] for axis in self.axes]):
@@ -183,8 +185,14 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
         kept, number = self._kept(shape), self.number
         if self.weighted:
             axis = self.axes[0] if taken is None else 0
-            weights = as_bytes(_ones()[: shape[axis]] if taken is None else taken.astype(np.float64))
-            return partial(_weighted_sums, (number, axis == self.major, weights, 8, 1), shape, axis, kept)
+
+            def add(batch: AnyBatch, sums: np.ndarray) -> None:
+                if taken is not None and self._masks:
+                    return kernels.masked_sums(*batch[:5], number, np.ascontiguousarray(taken), sums)
+                weights = _ones()[: shape[axis]] if taken is None else taken.astype(np.float64)
+                batch.multiply(number, axis == self.major, as_bytes(weights), 8, 1, sums)
+
+            return partial(_weighted_sums, add, shape, axis, kept)
         assert self.kernel
         code, start, width = self.kernel
         strides = [0 if a in self.axes else math.prod(kept[a + 1 :]) for a in range(len(kept))]
@@ -305,14 +313,14 @@ def of_block(reducer: Reducer, values: np.ndarray, axes: tuple[int, ...]) -> np.
 
 
 def _weighted_sums(
-    arguments: tuple[object, ...],
+    add: Callable[[AnyBatch, np.ndarray], None],
     shape: tuple[int, ...],
     axis: int,
     kept: tuple[int, ...],
     pages: Pages | StoredRows,
 ) -> np.ndarray:
     sums = np.zeros(math.prod(shape) // shape[axis])
-    pages.visit(lambda batch: batch.multiply(*arguments, sums))
+    pages.visit(lambda batch: add(batch, sums))
     found = np.zeros((*kept, 2))
     found[..., 0] = sums.reshape(kept) if len(sums) == math.prod(kept) else sums.sum()
     return found
