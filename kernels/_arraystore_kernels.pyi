@@ -252,6 +252,16 @@ def group_sums(
     cols: int,
     result: _F64,
 ) -> None: ...
+def take_columns(
+    tiles: _Held,
+    bounds: _I64,
+    pages: _Held,
+    tasks: _Records,
+    packed: _I64,
+    number: int,
+    columns: _I64,
+    out: _WritableBytes,
+) -> tuple[int, int] | None: ...
 def masked_sums(
     tiles: _Held,
     bounds: _I64,
@@ -261,7 +271,7 @@ def masked_sums(
     number: int,
     mask: _Bytes,
     result: _F64,
-) -> None: ...
+) -> int: ...
 def chain(
     tiles: _Held,
     bounds: _I64,

@@ -13,6 +13,7 @@ from arraystore.model.values import Cells
 from arraystore.storage.entropy import MOST_FIELDS, Part, Parts, item_fields
 
 PAGE_BYTES = 32 << 10
+WHOLE_ROW_BYTES = PAGE_BYTES * 3 // 2  # longer rows may be cut into several pages
 MAX_TILE_BYTES = 512 << 20
 _FIELD_ROWS = 128  # in a page; with fewer, a code for each field costs more than it saves
 
@@ -118,7 +119,7 @@ def fixed_width(
     """A tile whose `data` has `width` bytes for each cell of `matrix`, row by row."""
     rows, cols = matrix.shape
     row_bytes = cols * width
-    if row_bytes <= PAGE_BYTES * 3 // 2:
+    if row_bytes <= WHOLE_ROW_BYTES:
         page_rows, page_cols = min(max(PAGE_BYTES // row_bytes, 1), rows) if width else rows, cols
         starts = np.arange(0, rows, page_rows) * row_bytes
     else:

@@ -1,6 +1,7 @@
 """The sources of nodes that need no blocks: stored arrays, functions of one of them, and sparse nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,21 +36,48 @@ def direct(root: Node) -> Stored | None:
     inputs = [node for node in nodes if isinstance(node, Input)]
     if len(inputs) != 1 or (root is not inputs[0] and not (root.shape and root.dtype.kind in "biufc")):
         return None
-    return Stored(inputs[0].snapshot, None if root is inputs[0] else _Function(graph([root])))
+    return Stored(inputs[0].snapshot, None if root is inputs[0] else _Function(inputs, graph([root])[1:]))
 
 
 class _Function:
-    """`steps` begin with a stored array, and come after their operands."""
+    """An element-wise function of its `leaves`. The `steps` come after their operands."""
 
-    def __init__(self, steps: Sequence[Node]) -> None:
-        self._steps = steps
+    def __init__(self, leaves: Sequence[Node], steps: Sequence[Node]) -> None:
+        self._leaves, self._steps = leaves, steps
 
     @np.errstate(all="ignore")
-    def __call__(self, values: np.ndarray) -> np.ndarray:
-        known = {self._steps[0]: values}
-        for node in self._steps[1:]:
+    def __call__(self, *values: np.ndarray) -> np.ndarray:
+        known = dict(zip(self._leaves, values, strict=True))
+        for node in self._steps:
             known[node] = node.make((), [known[child] for child in node.children])
-        return known[self._steps[-1]]
+        return known[(self._steps or self._leaves)[-1]]
+
+
+class RowFunction(NamedTuple):
+    """A value for each row of a table, from some of its columns. It may see values that no row holds."""
+
+    columns: list[int]
+    function: Callable[..., np.ndarray]
+
+
+def row_function(root: Node, table: Node) -> RowFunction | None:
+    """A vector such as `(X[:, 2] > 0) & (X[:, 5] < 9)`, for a fold that has the rows of `X` in hand anyway."""
+    nodes, leaves = [node for node in graph([root]) if node is not table], dict[Node, int]()
+    if not isinstance(table, Input) or table.ndim != 2 or len(nodes) > _MOST_STEPS:
+        return None
+    for node in nodes:
+        if (
+            isinstance(node, View)
+            and node.children[0] is table
+            and node.axes == [0]
+            and node.picks[0] is None
+        ):
+            leaves[node] = 0 if node.picks[1] is None else int(node.picks[1][0])
+        elif not (isinstance(node, Apply) and node.total) or table in node.children:
+            return None
+    return RowFunction(
+        list(leaves.values()), _Function(list(leaves), [node for node in nodes if node not in leaves])
+    )
 
 
 def inputs_of(root: Node) -> list[Input]:

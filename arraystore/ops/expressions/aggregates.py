@@ -12,9 +12,10 @@ from arraystore.engine.graph.sparse_nodes import whole_values
 from arraystore.engine.pruning.masks import Judge
 from arraystore.engine.pruning.runs import Runs
 from arraystore.engine.sources.evaluated import Evaluated
-from arraystore.engine.sources.of_nodes import direct, feed_of
+from arraystore.engine.sources.of_nodes import direct, feed_of, row_function
 from arraystore.engine.sources.source import Source
 from arraystore.engine.sources.stored import InMemory, Stored
+from arraystore.layouts.planes import has_planes
 from arraystore.ops.dtypes import summing_dtype, widened
 from arraystore.ops.products import gram
 from arraystore.ops.products.chain import chained
@@ -109,12 +110,17 @@ class MaskedSum(Reduction):
 
     def direct_steps(self, held: Held, job: Job, alone: bool) -> Steps[object] | None:
         x, mask = direct(self._table), self._mask
-        if x is None or not x.keeps_pages or (mask.streams and not alone):
+        own = (
+            row_function(mask, self._table)
+            if x and x.holds_rows and not has_planes(x.snapshot.schema)
+            else None
+        )
+        if x is None or not x.keeps_pages or (mask.streams and not (alone or own)):
             return None
         if is_at_hand(mask):
             return reduced(x, self.reducer, self.reduced, job, InMemory(whole_values(mask, held)))
         x = _kept_part(x, Judge(held).kept_rows(self._table, mask))
-        where = direct(mask) or Evaluated(Values(mask), held, counted=True)
+        where = own or direct(mask) or Evaluated(Values(mask), held, counted=True)
         return reduced(x, self.reducer, self.reduced, job, where)
 
 

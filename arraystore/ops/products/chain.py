@@ -24,11 +24,10 @@ from arraystore.runtime.errors import InvalidError
 from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
 from arraystore.tiles.numbers import as_bytes, value_code
-from arraystore.tiles.tile import PAGE_BYTES
+from arraystore.tiles.tile import WHOLE_ROW_BYTES
 
 _PIECE_NUMBERS = 1 << 17  # of `X @ v`; it fixes the order of additions, so it cannot follow the budget
 RESULT_NUMBERS = 1 << 17  # up to this size, every thread can have a result of its own
-_WHOLE_ROW_BYTES = PAGE_BYTES * 3 // 2  # longer rows may be cut into several pages
 _MOSTLY_UNWRITTEN = 1 / 16
 _NO_WEIGHTS = np.empty(0)
 
@@ -117,7 +116,7 @@ class _Chain(Fold[_Piece, Total, np.ndarray]):
         self.shape, self.item = (count, x.shape[1]), dtype.itemsize
         self.number, item = value_code(x.dtype), self.wide.itemsize
         has_kernel = x.encoded and dtype in (np.float32, np.float64) and count <= THIN
-        self.encoded = has_kernel and x.shape[1] * x.dtype.itemsize <= _WHOLE_ROW_BYTES
+        self.encoded = has_kernel and x.shape[1] * x.dtype.itemsize <= WHOLE_ROW_BYTES
         self._most = min(max(_PIECE_NUMBERS // count, x.shape[1]), x.shape[0])
         block = x.block_rows(self.item, nbytes=DECODED_BYTES) if x.holds_rows else x.block_rows(item)
         self.rows, self.key = min(block, self._most), ("chain", count, dtype)

@@ -12,7 +12,7 @@ from arraystore.engine.scan import run
 from arraystore.engine.sources.source import Source
 from arraystore.engine.sources.stored import Stored
 from arraystore.ops.products.contraction import contracted
-from arraystore.ops.reductions.fold import PIECE_TERMS, Reduce, of_block
+from arraystore.ops.reductions.fold import PIECE_TERMS, Reduce, Where, of_block
 from arraystore.ops.reductions.known_extremes import known_extremes
 from arraystore.ops.reductions.reducers import Reducer, Sum
 from arraystore.read.sparse.results import check_dense
@@ -42,7 +42,7 @@ def checked_axes(axis: Axes, rank: int) -> tuple[int, ...]:
 
 
 def reduced(
-    x: Source, reducer: Reducer, axes: tuple[int, ...], job: Job, where: Source | None = None
+    x: Source, reducer: Reducer, axes: tuple[int, ...], job: Job, where: Where = None
 ) -> Steps[np.ndarray]:
     """The result lacks the reduced axes."""
     known = None if where else _known(x, reducer, axes, job)
@@ -59,9 +59,7 @@ def _known(x: Source, reducer: Reducer, axes: tuple[int, ...], job: Job) -> Step
     )
 
 
-def _folds(
-    x: Source, reducer: Reducer, axes: tuple[int, ...], job: Job, where: Source | None
-) -> list[Reduce]:
+def _folds(x: Source, reducer: Reducer, axes: tuple[int, ...], job: Job, where: Where) -> list[Reduce]:
     """One for each pass. There are none for an empty array, or where a product does the work."""
     if 0 in x.shape or _is_product(x, reducer, axes):
         return []

@@ -13,17 +13,19 @@ import numpy as np
 from arraystore.engine.fold import Fold
 from arraystore.engine.sources import stored
 from arraystore.engine.sources.feeds import ROWS
+from arraystore.engine.sources.of_nodes import RowFunction
 from arraystore.engine.sources.source import Source
 from arraystore.layouts.planes import has_planes
-from arraystore.layouts.tiles import AnyBatch
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
+from arraystore.ops.reductions.kept_rows import kept_sums
 from arraystore.ops.reductions.reducers import Count, Locate, Moments, Reducer, State, Sum
 from arraystore.read.parts import DECODED_BYTES, Dense, Indices, Pages, Sparse, StoredRows
 from arraystore.runtime.errors import InvalidError
 from arraystore.tiles.numbers import as_bytes, value_code
 from indexes.keys import lexicographic, sort_order
 
+Where = Source | RowFunction | None
 Key = tuple[slice | np.ndarray, ...]
 _Reading = Callable[[Pages | StoredRows], np.ndarray]
 
@@ -56,14 +58,12 @@ class _Total(NamedTuple):
 
 
 class Reduce(Fold[_Piece, _Total, np.ndarray]):
-    """The reduced axes stay, with length one. With `where`, a boolean vector, only those rows count.
+    """The reduced axes stay, with length one. With `where`, only the rows for which it is true count.
 
     States take more room than the result. So a fold may complete just the `window` of it that their room allows.
     """
 
-    def __init__(
-        self, x: Source, reducer: Reducer, axes: tuple[int, ...], where: Source | None = None
-    ) -> None:
+    def __init__(self, x: Source, reducer: Reducer, axes: tuple[int, ...], where: Where = None) -> None:
         self.reducer, self.axes, self.where, self.what = reducer, axes, where, f"the {reducer.name}"
         self.domain, self.fill, self.major, self.sparse = x.domain, x.fill, x.major, x.sparse
         self.shape, self.window = self._kept(self.domain.hi), Region.whole(self._kept(self.domain.hi))
@@ -73,7 +73,7 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
         self.cell_bytes = 8 + sum(dtype.itemsize for dtype in reducer.dtypes)
 
         self.kernel = reducer.kernel(x.dtype) if axes and x.encoded else None
-        # Bit planes and filtered rows are summed by a product with weights, which takes only matrices.
+        # Bit planes and filtered rows are summed by kernels that take only matrices.
         in_planes = any(has_planes(each.schema) for each in x.snapshots)
         self.boxes = bool(self.kernel) and not (where or in_planes)
         is_product = isinstance(reducer, Sum) and len(x.shape) <= 2
@@ -87,7 +87,7 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
         is_in_order = len(axes) == 1 or x.holds_rows  # whether each result meets its cells in row-major order
         self.thin = x.written < 1 and not where and (is_in_order or not reducer.positional)
         self.rows = 1 << 62 if x.sparse and reducer.positional else 0
-        self.beside = [where] if where and where.snapshots else []
+        self.beside = [where] if isinstance(where, Source) and where.snapshots else []
         # A complete fold finishes the fill value up front, for which a search among NaN would raise.
         may_complete = (
             isinstance(x, stored.Stored)
@@ -110,7 +110,8 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
             states = _COPIES * min(math.prod(self.shape), PIECE_RESULTS) * self.cell_bytes
             self.scratch, self.shared = states + min(DECODED_BYTES, 8 * self.domain.size), states
         if self.weighted:
-            self.scratch += 8 * min(max(self.domain.hi), PIECE_TERMS) * bool(where)
+            vectors = len(where.columns) + 1 if isinstance(where, RowFunction) else bool(where)
+            self.scratch += 8 * min(max(self.domain.hi), PIECE_TERMS) * vectors
         if not self.complete:
             self.shared += self.window.size * self.cell_bytes
 
@@ -158,12 +159,15 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
         return _Total(result, (), None)
 
     def start(self, region: Region, total: _Total | None) -> _Piece:
-        return _Piece(region, self.where.read([range(region.lo[0], region.hi[0])]) if self.where else None)
+        rows = range(region.lo[0], region.hi[0])
+        return _Piece(region, self.where.read([rows]) if isinstance(self.where, Source) else None)
 
     def add(self, state: _Piece, part: Dense) -> None:
         values = part.values
         if state.taken is not None:
             values = values[state.taken[part.key(state.region.lo)[0]]]
+        elif isinstance(self.where, RowFunction):
+            values = values[self.where.function(*values.T[self.where.columns])]
         if values.size:
             locate = _locator([part.axes[axis] for axis in self.axes], self.lengths)
             count = math.prod(values.shape[axis] for axis in self.axes)
@@ -171,12 +175,26 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
 
     def add_pages(self, state: _Piece, part: Pages) -> bool:
         box = part.rows.selection
+        if self.where and self._masks:
+            return self._add_kept(state, part)
         found, lengths = self._reading(box.shape, state.taken)(part), list(box.shape)
         if state.taken is not None:
-            if not (self._masks or np.isfinite(found).all()):  # perhaps from a row left out: 0 * inf is NaN
+            if not np.isfinite(found).all():  # perhaps from a row left out: 0 * inf is NaN
                 return False
             lengths[0] = int(np.count_nonzero(state.taken))
         if count := math.prod([lengths[axis] for axis in self.axes]):
+            self._note(state, cast("Sequence[range]", box.axes), count, self.reducer.of_kernel(found))
+        return True
+
+    def _add_kept(self, state: _Piece, part: Pages) -> bool:
+        box = part.rows.selection
+        mask = self.where if isinstance(self.where, RowFunction) else cast(np.ndarray, state.taken)
+        if (summed := kept_sums(part, self.fill.dtype, mask)) is None:
+            return False
+        sums, rows = summed
+        if rows:
+            count = rows * math.prod(box.shape[axis] for axis in self.axes[1:])
+            found = _as_found(sums, self._kept(box.shape))
             self._note(state, cast("Sequence[range]", box.axes), count, self.reducer.of_kernel(found))
         return True
 
@@ -185,14 +203,8 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
         kept, number = self._kept(shape), self.number
         if self.weighted:
             axis = self.axes[0] if taken is None else 0
-
-            def add(batch: AnyBatch, sums: np.ndarray) -> None:
-                if taken is not None and self._masks:
-                    return kernels.masked_sums(*batch[:5], number, np.ascontiguousarray(taken), sums)
-                weights = _ones()[: shape[axis]] if taken is None else taken.astype(np.float64)
-                batch.multiply(number, axis == self.major, as_bytes(weights), 8, 1, sums)
-
-            return partial(_weighted_sums, add, shape, axis, kept)
+            weights = as_bytes(_ones()[: shape[axis]] if taken is None else taken.astype(np.float64))
+            return partial(_weighted_sums, (number, axis == self.major, weights, 8, 1), shape, axis, kept)
         assert self.kernel
         code, start, width = self.kernel
         strides = [0 if a in self.axes else math.prod(kept[a + 1 :]) for a in range(len(kept))]
@@ -313,14 +325,18 @@ def of_block(reducer: Reducer, values: np.ndarray, axes: tuple[int, ...]) -> np.
 
 
 def _weighted_sums(
-    add: Callable[[AnyBatch, np.ndarray], None],
+    arguments: tuple[object, ...],
     shape: tuple[int, ...],
     axis: int,
     kept: tuple[int, ...],
     pages: Pages | StoredRows,
 ) -> np.ndarray:
     sums = np.zeros(math.prod(shape) // shape[axis])
-    pages.visit(lambda batch: add(batch, sums))
+    pages.visit(lambda batch: batch.multiply(*arguments, sums))
+    return _as_found(sums, kept)
+
+
+def _as_found(sums: np.ndarray, kept: tuple[int, ...]) -> np.ndarray:
     found = np.zeros((*kept, 2))
     found[..., 0] = sums.reshape(kept) if len(sums) == math.prod(kept) else sums.sum()
     return found
