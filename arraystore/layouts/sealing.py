@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from arraystore.storage import entropy
 from arraystore.storage.codecs import Codec, Spec, choose_codec, share_left
 from arraystore.storage.entropy import Part, Parts
@@ -19,11 +21,15 @@ _HEADER_SHARE = 128  # a header block under this fraction of its pages' bytes is
 
 
 class Packed(NamedTuple):
-    """A tile's blocks. Its own is compressed when the references of its pages are known."""
+    """A tile's blocks. If there is no `header`, the only block is the tile's own, with its page inside."""
 
-    payload: bytes
-    codec: Codec | None
-    pages: list[Sealed]  # empty if the only page is in the payload
+    blocks: list[Sealed]
+    header: bytes = b""
+    codec: Codec | None = None  # for the header's block, which waits for the references of the pages
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.header) + sum(len(some.data) for some in self.blocks)
 
 
 class _Choice(NamedTuple):
@@ -42,64 +48,68 @@ class Sealer:
 
     def pack(self, tile: Encoded, *, lasting: bool) -> Packed:
         """Tiles that will soon be merged are not `lasting`, and not worth an automatic codec's time."""
-        payload, alone = tile.header.pack() + tile.shared, tile.pages == 1
         auto = self._option == "auto"
         if self._option is None or (auto and (not lasting or tile.nbytes < _TINY_BYTES)):
-            codec, pages = None, [] if alone else [seal(tile.data, tile.bounds, None)]
+            codec, blocks = None, _seal(tile, None)
         elif auto and tile.nbytes <= _SMALL_BYTES:
-            codec = Codec(entropy.NAME, parts=tile.cuts()[0])
-            pages = [] if alone else _seal(tile, codec)
+            blocks = _seal(tile, codec := Codec(entropy.NAME, parts=tile.cuts()[0]))
         else:
-            codec, pages = self._compress(tile)
-        if alone:
-            if codec and codec.compressor == entropy.NAME:
-                codec = replace(codec, parts=(*_header_parts(tile), *codec.parts))
-            return Packed(payload + tile.data.tobytes(), codec, [])
-        header_bytes, stored = len(payload) + tile.pages * REF.itemsize, sum(len(some.data) for some in pages)
+            codec, blocks = self._compress(tile)
+        if tile.pages == 1:
+            return Packed(blocks)
+        packed = Packed(blocks, tile.header.pack() + tile.shared)
         ours = codec and (auto or codec.compressor == entropy.NAME)
-        if not ours or header_bytes < max(stored / _HEADER_SHARE, _TINY_BYTES):
-            return Packed(payload, None, pages)
+        header_bytes = len(packed.header) + tile.pages * REF.itemsize
+        if not ours or header_bytes < max(packed.nbytes / _HEADER_SHARE, _TINY_BYTES):
+            return packed
         parts = Part(entropy.REFERENCE_FIELDS, groups=tile.pages), *_header_parts(tile)
-        return Packed(payload, Codec(entropy.NAME, parts=parts), pages)
+        return packed._replace(codec=Codec(entropy.NAME, parts=parts))
 
-    def _compress(self, tile: Encoded) -> tuple[Codec, list[Sealed]]:
-        kind, cuts = (tile.header.encoding, tile.width), tile.cuts()
-        last, tried, pages = self._choices.get(kind), None, []
+    def _compress(self, tile: Encoded) -> tuple[Codec | None, list[Sealed]]:
+        kind, cuts, auto = (tile.header.encoding, tile.width), tile.cuts(), self._option == "auto"
+        last, tried, blocks = self._choices.get(kind), None, []
         if last and last.uses < _USES and last.cut < len(cuts) and tile.pages <= _FEW_PAGES:
             own = last.codec.compressor == entropy.NAME
             tried = replace(last.codec, parts=cuts[last.cut]) if own else last.codec
-            pages = _seal(tile, tried)
-            share = _share(tile, pages)
+            blocks = _seal(tile, tried)
+            share = _share(blocks)
             # Long repeats do not show in what the entropy codec leaves, so LZ4 looks for them on one page.
-            repeats = (
-                own
-                and self._option == "auto"
-                and share_left(Codec("lz4"), [tile.page(tile.pages // 2)]) < share
-            )
+            repeats = own and auto and share_left(Codec("lz4"), [tile.page(tile.pages // 2)]) < share
             if last.share / _DRIFT <= share <= last.share * _DRIFT and not repeats:
                 self._choices[kind] = last._replace(uses=last.uses + 1)
-                return tried, pages
+                return tried, blocks
         middles = sorted({tile.pages * sixths // 6 for sixths in (1, 3, 5)})  # of each third
-        codec = choose_codec(self._option, [tile.page(i) for i in middles], tile.width, cuts)
-        assert codec is not None
+        sample = [tile.page(i) for i in middles]
+        # The fields of a sparse page are not known, so there is more to decode and less to save.
+        codec = choose_codec(self._option, sample, tile.width, cuts, sparingly=bool(tile.header.sparse))
+        if codec is None:
+            self._choices.pop(kind, None)
+            return None, _seal(tile, None)
         if codec != tried:
-            pages = _seal(tile, codec)
-        cut = cuts.index(codec.parts) if codec.parts else 0
-        self._choices[kind] = _Choice(codec, cut, _share(tile, pages), 1)
-        return codec, pages
+            blocks = _seal(tile, codec)
+        self._choices[kind] = _Choice(codec, cuts.index(codec.parts) if codec.parts else 0, _share(blocks), 1)
+        return codec, blocks
 
 
-def _seal(tile: Encoded, codec: Codec) -> list[Sealed]:
-    """A page that is a single record has as many lanes as rows, and the last may have fewer rows."""
-    rows, page_rows = tile.header.rows, tile.header.page_rows
-    if tile.lanes or not codec.parts or codec.parts[0].groups != 1 or rows % page_rows == 0:
-        return [seal(tile.data, tile.bounds, codec)]
-    short = replace(codec, parts=(codec.parts[0]._replace(lanes=rows % page_rows),))
-    return [seal(tile.data, tile.bounds[:-1], codec), seal(tile.data, tile.bounds[-2:], short)]
+def _seal(tile: Encoded, codec: Codec | None) -> list[Sealed]:
+    if tile.pages == 1:
+        if codec and codec.parts:
+            codec = replace(codec, parts=(*_header_parts(tile), *codec.parts))
+        block = np.frombuffer(b"".join((tile.header.pack(), tile.shared, tile.data.data)), np.uint8)
+        return [seal(block, np.array([0, len(block)]), codec)]
+    # A page that is a single record has as many lanes as rows, and the last page may have fewer rows.
+    if not tile.lanes and codec and codec.parts and codec.parts[0].groups == 1:
+        rows = (tile.header.rows - 1) % tile.header.page_rows + 1
+        short = replace(codec, parts=(codec.parts[0]._replace(lanes=rows),))
+        if short != codec:
+            return [seal(tile.data, tile.bounds[:-1], codec), seal(tile.data, tile.bounds[-2:], short)]
+    return [seal(tile.data, tile.bounds, codec)]
 
 
-def _share(tile: Encoded, pages: list[Sealed]) -> float:
-    return sum(len(some.data) for some in pages) / max(len(tile.data), 1)
+def _share(blocks: list[Sealed]) -> float:
+    return sum(len(some.data) for some in blocks) / max(
+        sum(int(some.refs["size"].sum()) for some in blocks), 1
+    )
 
 
 def _header_parts(tile: Encoded) -> Parts:

@@ -15,6 +15,7 @@ from arraystore.model.selection import Region
 from arraystore.model.values import Cells, count_zeros
 from arraystore.runtime import allowances, budget
 from arraystore.runtime.workers import ordered_map
+from arraystore.storage.refs import REF
 from arraystore.storage.segments import Sealed
 from arraystore.storage.sink import Sink
 from arraystore.tiles.chooser import Chooser
@@ -138,24 +139,26 @@ class TileWriter:
             tile = self._chooser.encode_rounded(matrix, schema.lossy, schema.fill, place)
         else:
             tile = self._chooser.encode(matrix)
+        if values.ndim > 2:
+            tile = tile.with_channels(values.shape[-1])
         prepared = self._prepare(region, tile, self._zeros(values))
         if not deserve_statistics(schema, largest):
             return prepared
         cells = {"row": values, "column": values.T, "z": given}[schema.order]
-        stored = len(prepared.packed.payload) + sum(len(some.data) for some in prepared.packed.pages)
-        return prepared._replace(statistics=sealed_statistics(schema, cells, tile.header, stored))
+        return prepared._replace(
+            statistics=sealed_statistics(schema, cells, tile.header, prepared.packed.nbytes)
+        )
 
     def _prepare(self, region: Region, tile: Encoded, zeros: int, lasting: bool = True) -> _Prepared:
         header, packed = tile.header, self._sealer.pack(tile, lasting=lasting)
         cells = (0, header.rows, zeros) if header.sparse else (header.rows * header.cols, 0, zeros)
-        return _Prepared(
-            region, packed, (*cells, tile.nbytes + sum(some.refs.nbytes for some in packed.pages))
-        )
+        refs_bytes = tile.pages * REF.itemsize if packed.header else 0
+        return _Prepared(region, packed, (*cells, tile.nbytes + refs_bytes))
 
     def _store(self, tile: _Prepared) -> np.ndarray:
-        payload, codec, pages = tile.packed
-        children = [self._sink.append(some) for some in pages]
-        ref = self._sink.put(payload, np.concatenate(children) if children else None, codec)
+        blocks, header, codec = tile.packed
+        refs = [self._sink.append(some) for some in blocks]
+        ref = self._sink.put(header, np.concatenate(refs), codec) if header else refs[0].tobytes()
         row = np.array([*tile.region.lo, *tile.region.hi, 1, *tile.weights], np.int64)
         own = self._sink.append(tile.statistics, index=True).tobytes() if tile.statistics else NO_STATISTICS
         return np.concatenate([row, np.frombuffer(own + ref, np.int64)])

@@ -36,7 +36,7 @@ _SHUFFLE, _DELTA = 0x10, 0x20
 _DELTA_WIDTHS = (1, 2, 4, 8)
 
 _TRIAL_BYTES = 128 << 10  # of each sample page
-FAIRLY_SMALL = 0.75  # of the size; numcodecs is called a page at a time, and must save more than our codec
+_FAIRLY_SMALL = 0.75  # of the size; numcodecs is called a page at a time, and must save more than our codec
 _ZSTD_TIME = 1.1  # it decodes several times more slowly than the others, so its bytes count for more
 
 
@@ -260,10 +260,13 @@ def describe_codec(spec: Spec) -> str:
     return "+".join([*(name for name in ("delta", "shuffle") if spec[name]), spec["compressor"]])
 
 
-def choose_codec(spec: Spec, sample: Sequence[Bytes], width: int, cuts: Sequence[Parts] = ()) -> Codec | None:
+def choose_codec(
+    spec: Spec, sample: Sequence[Bytes], width: int, cuts: Sequence[Parts] = (), *, sparingly: bool = False
+) -> Codec | None:
     """The codec for a tile, given a few of its pages, the width of their items, and ways to cut them into fields.
 
     "auto" falls back on the entropy codec, which passes over noise cheaply and judges each page for itself.
+    `sparingly`, it uses no codec that leaves more than three quarters.
     """
     if spec is None:
         return None
@@ -280,10 +283,10 @@ def choose_codec(spec: Spec, sample: Sequence[Bytes], width: int, cuts: Sequence
         return best
 
     # The others win only by long repeats. LZ4 skips through noise almost for free, and finds most of them.
-    lz4, to_beat = Codec("lz4"), min(shares[best], FAIRLY_SMALL)
+    lz4, to_beat = Codec("lz4"), min(shares[best], _FAIRLY_SMALL)
     costs = {lz4: share_left(lz4, pages)}
     others = [Codec("zstd")] if costs[lz4] < 0.9 else []
-    if shares[best] < FAIRLY_SMALL:
+    if shares[best] < _FAIRLY_SMALL:
         others += [Codec("zstd", width > 1, True, math.gcd(width, 8))]
         others += [Codec("zstd", True, width=width)] if width > 1 else []
     # One page turns most of them away.
@@ -293,7 +296,9 @@ def choose_codec(spec: Spec, sample: Sequence[Bytes], width: int, cuts: Sequence
         if costs[lz4] < 1.5 * to_beat or share_left(codec, middle) < bar:
             costs[codec] = share_left(codec, pages) * _ZSTD_TIME
     other = min(costs, key=costs.__getitem__)
-    return other if costs[other] < to_beat else best
+    if costs[other] < to_beat:
+        return other
+    return None if sparingly and shares[best] > _FAIRLY_SMALL else best
 
 
 def share_left(codec: Codec, sample: Sequence[Bytes]) -> float:

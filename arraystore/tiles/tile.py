@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import _arraystore_kernels as kernels
@@ -15,6 +15,7 @@ from arraystore.storage.entropy import MOST_FIELDS, Part, Parts, item_fields
 PAGE_BYTES = 32 << 10
 WHOLE_ROW_BYTES = PAGE_BYTES * 3 // 2  # longer rows may be cut into several pages
 MAX_TILE_BYTES = 512 << 20
+_MOST_CHANNELS = 16
 _FIELD_ROWS = 128  # in a page; with fewer, a code for each field costs more than it saves
 
 _HEADER = struct.Struct("<BBHIIIII")
@@ -67,13 +68,19 @@ class Encoded:
     def cuts(self) -> list[Parts]:
         """The ways for a codec to cut a page into fields, the likeliest first."""
         items = (Part(item_fields(self.width or 1)),)
-        rows = self.header.page_rows
         if not 0 < len(self.fields) <= MOST_FIELDS:
             return [items]
+        rows = int(self.bounds[1]) // sum(self.fields) if self.lanes == 1 else self.header.page_rows
         fields = (Part(self.fields, self.lanes) if self.lanes else Part(self.fields, rows, 1),)
         if rows < _FIELD_ROWS:
             return [items, fields] if self.lanes > 1 else [items]
         return [fields] if self.lanes != 1 and rows >= 8 * _FIELD_ROWS else [fields, items]
+
+    def with_channels(self, count: int) -> "Encoded":
+        """Tell a codec that cells come in runs of `count` unlike ones, such as a pixel's colours."""
+        if self.lanes != 1 or not self.width or not 1 < count <= _MOST_CHANNELS:
+            return self
+        return replace(self, fields=item_fields(self.width) * count)
 
     @property
     def pages(self) -> int:

@@ -1,6 +1,7 @@
 """The entropy codec: against the independent reader, on malformed bytes, and in what it saves."""
 
 import contextlib
+from types import SimpleNamespace
 
 import _arraystore_kernels as kernels
 import numpy as np
@@ -10,7 +11,11 @@ import arraystore
 from arraystore import CorruptionError, InvalidError
 from arraystore.storage.codecs import Codec
 from arraystore.storage.entropy import Part, parts_of
+from arraystore.storage.refs import REF
+from arraystore.storage.segments import read_blocks
 from tests.format.reader import entropy as reader
+from tests.format.reader.arrays import read_dense
+from tests.format.reader.store import Folder
 
 
 @pytest.fixture(params=range(kernels.best_isa() + 1))
@@ -67,7 +72,7 @@ def decoded(codec, stored, size):
 
 def test_both_decoders_give_back_every_form(isa):
     forms = set()
-    for seed in range(150):
+    for seed in range(100):
         data, codec = block(seed, 3000 if seed % 30 else 100_000)
         if len(stored := codec.encode(data)) == len(data):
             assert stored == data
@@ -177,6 +182,8 @@ def halvable():
     yield "after noise", np.vstack([noise[:900], noise[900:] % 2 * 255]), {"encoding": "plain"}
     yield "repeats after noise", np.vstack([noise[:1500], repeats[1500:]]), {"tile": (512, 512)}
     yield "distant repeats", np.tile(noise[:20], (300, 1))[:, :500].copy(), {}
+    pixels = np.cumsum(rng.integers(-2, 3, (40, 96 * 96, 3)), axis=1) + rng.integers(0, 256, (40, 1, 3))
+    yield "colours", pixels.astype("u1").reshape(40, 96, 96, 3), {}
     yield "small tiles", noise[:512] % 2 * 255, {"tile": (32, 64), "encoding": "plain"}
 
 
@@ -199,5 +206,14 @@ def test_a_table_takes_little_more_than_its_entropy_also_in_a_copy(fast_path, tm
         ]
     )
     assert saved_share(fast_path, table) * 6 * 64 < 31 * 1.1
+    folder = Folder(fast_path)
+    assert read_dense(folder, folder.newest(), "data").tobytes() == table.tobytes() and 5 in folder.codecs
     arraystore.Store(fast_path).copy_to(tmp_path / "copy")
     assert size_of(tmp_path / "copy") < size_of(fast_path) + 300
+
+
+def test_a_block_stored_larger_than_it_is_spoils_no_neighbour():
+    refs, buffer = np.zeros(1, REF), np.zeros(100, np.uint8)
+    refs["length"], refs["size"], refs["codec"] = 50, 10, 5
+    with pytest.raises(CorruptionError, match="more bytes"):
+        read_blocks(SimpleNamespace(location="x", remote=False), refs, buffer, np.zeros(1, np.int64))

@@ -10,7 +10,7 @@ from arraystore.model.schema import Schema
 from arraystore.model.selection import Outer, Selection
 from arraystore.runtime import allowances
 from arraystore.storage.blocks import Blocks, Held, malformed
-from arraystore.storage.codecs import FAIRLY_SMALL, Codec, choose_codec, share_left
+from arraystore.storage.codecs import Codec, choose_codec
 from arraystore.storage.pool import Sweep
 from arraystore.storage.refs import REF, Ref
 from arraystore.storage.sink import Sink
@@ -68,10 +68,8 @@ class LeafWriter:
             return None
         codec, uses = self._codecs.get((encoding, width), (None, 0))
         if uses % _LEAVES_FOR_A_CODEC == 0:
-            codec = choose_codec(self._schema.codec, [payload], width)
             # Leaves are rewritten and looked up one at a time, so a small saving is not worth the time.
-            if self._schema.codec == "auto" and codec and share_left(codec, [payload]) > FAIRLY_SMALL:
-                codec = None
+            codec = choose_codec(self._schema.codec, [payload], width, sparingly=True)
         self._codecs[encoding, width] = codec, uses + 1
         return codec
 

@@ -42,8 +42,10 @@ struct Glance {
         size_t near = 0, far = 0, step = ((count - 1) << 16) / size;
         T matched[GLANCE + 1];
         for (size_t k = 0; k < size; k++) {
-            size_t i = 1 + (k * step >> 16),
-                   other = (u32(k + 1) * u32(k + 1) * 0x9E3779B1u >> 16) * count >> 16;
+            // Even steps could fall in time with the rows of an image.
+            u32 random = u32(k + 1) * u32(k + 1) * 0x9E3779B1u;
+            size_t i = 1 + ((k * step + ((random >> 8 & 255) * (step - 65536) >> 8)) >> 16),
+                   other = (random >> 16) * count >> 16;
             repeats += values[i] == values[i - 1], near += bits(values[i], values[i - 1]);
             matched[equals] = values[i];
             equals += values[i] == values[other], far += bits(values[i], values[other]);
