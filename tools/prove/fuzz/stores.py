@@ -106,23 +106,20 @@ def _table(rng: np.random.Generator, rows: int, cols: int) -> np.ndarray:
     return np.stack([kinds[col % len(kinds)]() for col in range(cols)], axis=1)
 
 
+def _ordered(rng: np.random.Generator, rows: int) -> np.ndarray:
+    """Columns that lead the entropy codec to steps, a function of another column, a cycle, and runs."""
+    walk, kind, row = np.cumsum(rng.integers(0, 9, rows)) / 100, rng.integers(0, 9, rows), np.arange(rows)
+    return np.column_stack(
+        [walk, walk.astype("f4"), kind, np.sin(kind), np.sin(row % 7), row // 40 % 2 * walk]
+    )
+
+
 def _values(rng: np.random.Generator, recipe: Recipe) -> np.ndarray:
     shape = recipe.shape
     if recipe.values == "table":
         return _table(rng, *shape)
-    if recipe.values == "ordered":  # steps, a function of another column, a cycle, and runs
-        walk, kind, row = (
-            np.cumsum(rng.integers(0, 9, shape[0])) / 100,
-            rng.integers(0, 9, shape[0]),
-            np.arange(shape[0]),
-        )
-        return np.column_stack(
-            [walk, walk.astype("f4"), kind, np.sin(kind), np.sin(row % 7), row // 40 % 2 * walk]
-        )
-    if recipe.values == "rising":
-        values = rng.random(shape) + np.arange(shape[0])[:, None] * [1, 0, -1, 0]
-        values[::3000, 3] = np.nan
-        return values
+    if recipe.values == "ordered":
+        return _ordered(rng, shape[0])
     if recipe.values == "real":
         values = rng.standard_normal(shape).clip(-8, 8)
         if len(values) < 100 and not isinstance(recipe.options["encoding"], Lossy):
