@@ -120,6 +120,10 @@ def _values(rng: np.random.Generator, recipe: Recipe) -> np.ndarray:
         return _table(rng, *shape)
     if recipe.values == "ordered":
         return _ordered(rng, shape[0])
+    if recipe.values == "rising":
+        values = rng.random(shape) + np.arange(shape[0])[:, None] * [1, 0, -1, 0]
+        values[::3000, 3] = np.nan
+        return values
     if recipe.values == "real":
         values = rng.standard_normal(shape).clip(-8, 8)
         if len(values) < 100 and not isinstance(recipe.options["encoding"], Lossy):
