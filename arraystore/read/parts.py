@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar, cast
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.layouts.tiles import DENSE_CELLS, AnyBatch, Batch, DenseTiles, refs_of, stacked
+from arraystore.layouts.tiles import DENSE_CELLS, ENCODED_BYTES, AnyBatch, Batch, DenseTiles, refs_of, stacked
 from arraystore.model.selection import Outer, Picks, Region
 from arraystore.model.values import Cells
 from arraystore.read import pieces
@@ -29,12 +29,13 @@ from arraystore.storage.refs import REF, Ref, Refs
 from arraystore.tiles.dense import frame, plain
 from arraystore.tiles.numbers import as_bytes
 from arraystore.tiles.registry import map_tile
-from arraystore.tiles.tile import ValueFunction
+from arraystore.tiles.tile import PAGE_BYTES, ValueFunction
 
 Indices = range | np.ndarray
 B = TypeVar("B", bound=AnyBatch)
 
 DECODED_BYTES = 1 << 20
+_LOCATED_BYTES = 100  # for each page
 _LEAST_TILE_BYTES = 256 << 10
 
 
@@ -52,6 +53,28 @@ class Dense(NamedTuple):
         ]
 
 
+class _Located(NamedTuple):
+    """A batch without its blocks. `refs` are `tiles` and then `pages`."""
+
+    refs: Refs
+    tiles: Refs
+    pages: Refs
+    boxes: np.ndarray
+    tasks: np.ndarray
+    selection: np.ndarray
+
+    @staticmethod
+    def of(batch: Batch) -> "_Located":
+        refs = np.frombuffer(batch.tiles[3].tobytes() + batch.pages[3].tobytes(), REF)
+        count = len(batch.tiles[3])
+        return _Located(refs, refs[:count], refs[count:], batch.boxes, batch.tasks, batch.selection)
+
+    def batch(self, arena: np.ndarray, spare: np.ndarray, starts: np.ndarray) -> Batch:
+        count = len(self.tiles)
+        tiles, pages = (arena, spare, starts[:count], self.tiles), (arena, spare, starts[count:], self.pages)
+        return Batch(tiles, self.boxes, pages, self.tasks, self.selection)
+
+
 class StoredRows:
     """Whole rows of tiles (columns, in column order) that nothing newer touches.
 
@@ -66,11 +89,12 @@ class StoredRows:
     ) -> None:
         self.tiles, self.selection, self.indices, self.runs = tiles, selection, indices, runs
         self.is_declined = False  # by the Gram kernel, which then need not be asked again
-        self._only: tuple[Refs, Refs, Refs, np.ndarray, np.ndarray, np.ndarray] | None = None
+        self._batches: list[_Located] = []  # so that the next visit need not look for the pages again
 
     @property
     def nbytes(self) -> int:
-        return 4096 + self.tiles.table.nbytes + (0 if self.runs is None else self.runs.nbytes)
+        located = int(self.tiles.table[:, ENCODED_BYTES].sum()) * _LOCATED_BYTES // PAGE_BYTES
+        return 4096 + located + self.tiles.table.nbytes + (0 if self.runs is None else self.runs.nbytes)
 
     def visit(self, work: Callable[[AnyBatch], object], sweep: Sweep | None = None) -> None:
         """Call `work` with a kernel's leading arguments, a batch of pages at a time, in a fixed order."""
@@ -91,25 +115,23 @@ class StoredRows:
         self.visit(lambda batch: work(mapped.batch(batch)), sweep)
 
     def _visit(self, work: Callable[[AnyBatch], object], sweep: Sweep | None) -> None:
-        if self._only is not None and sweep is None:
-            refs, tiles, pages, boxes, tasks, packed = self._only
-            with self.tiles.blocks.hold(refs) as held:
-                (arena, spare, starts, _), count = held.native, len(tiles)
-                heads, bodies = (arena, spare, starts[:count], tiles), (arena, spare, starts[count:], pages)
-                work(Batch(heads, boxes, bodies, tasks, packed))
+        if sweep is not None:
+            return self.tiles.visit(self.selection, work, sweep)
+        batches = self._batches
+        if len(batches) == 1 or (batches and not len(caches.pool().absent(batches[-1].refs))):
+            for each in batches:
+                with self.tiles.blocks.hold(each.refs) as held:
+                    work(each.batch(*held.native[:3]))
             return
-        seen = []
+        seen: list[_Located] = []
 
         def noted(batch: AnyBatch) -> None:
-            is_plain = isinstance(batch, Batch)
-            seen.append(
-                is_plain and (batch.tiles[3], batch.pages[3], batch.boxes, batch.tasks, batch.selection)
-            )
+            if isinstance(batch, Batch):  # of an array's batches, either all or none are bit planes
+                seen.append(_Located.of(batch))
             work(batch)
 
-        self.tiles.visit(self.selection, noted, sweep)
-        if len(seen) == 1 and (only := seen[0]):  # the next visit need not look for the pages again
-            self._only = np.concatenate(only[:2]), *only
+        self.tiles.visit(self.selection, noted, None)  # this also reads ahead
+        self._batches = seen
 
     def mapped(self, dtype: np.dtype, function: ValueFunction, sweep: Sweep | None) -> "Mapped | None":
         """Each tile's block with `function` applied to its dictionary. None if a tile keeps values in its pages."""
@@ -127,29 +149,24 @@ class SmallRows(StoredRows):
     """All of an array so small that pinning its pages would cost more than a kernel. It locks the pool instead."""
 
     is_small = True
-    _seen: tuple[object, np.ndarray, np.ndarray] | None = None  # an era of the pool, and where the blocks lay
+    _seen: tuple[object, np.ndarray] | None = None  # an era of the pool, and where the blocks lay
 
     def _visit(self, work: Callable[[AnyBatch], object], sweep: Sweep | None) -> None:
         pool = caches.pool()
         with pool.lock:
-            if (seen := self._seen) and self._only and seen[0] is pool.era:
-                refs, tiles, pages, boxes, tasks, packed = self._only
-                heads, bodies = (
-                    (pool.arena, NO_ARENA, seen[1], tiles),
-                    (pool.arena, NO_ARENA, seen[2], pages),
-                )
-                work(Batch(heads, boxes, bodies, tasks, packed))
-                totals["hits"] += len(refs)
+            if (seen := self._seen) and seen[0] is pool.era:
+                work(self._batches[0].batch(pool.arena, NO_ARENA, seen[1]))
+                totals["hits"] += len(self._batches[0].refs)
                 return
 
         def noted(batch: AnyBatch) -> None:
             work(batch)
             if (
-                self._only
+                len(self._batches) == 1
                 and batch.tiles[0] is pool.arena
                 and not (len(batch.tiles[1]) or len(batch.pages[1]))
             ):
-                self._seen = pool.era, batch.tiles[2], batch.pages[2]
+                self._seen = pool.era, np.concatenate([batch.tiles[2], batch.pages[2]])
 
         super()._visit(noted, sweep)
 

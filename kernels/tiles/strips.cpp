@@ -9,7 +9,7 @@ namespace {
 
 constexpr size_t BLOCK =
     32;  // rows that the loops take at once. A strip is padded with zeros to whole blocks
-constexpr size_t MOST_ROWS = 256, CACHED_CELLS = 3072;
+constexpr size_t MOST_ROWS = 256, CACHED_CELLS = 8192;
 constexpr size_t TALL_ROWS = 512, CACHED_BYTES = 12 << 10;
 
 // Row i of `count` belongs at place(i) of the vectors along the rows.
