@@ -87,7 +87,7 @@ def _races(
             yield (
                 ("filter", "duckdb"),
                 lambda: filtered(lazy).compute(),
-                lambda: database.sql(f"SELECT {sums} FROM t WHERE {where}").fetchone(),
+                lambda: database.sql(f"SELECT {sums} FROM t WHERE {where}").fetchall()[0],
             )
             if k >= 0:
                 query = f"SELECT {means} FROM t GROUP BY c{k} ORDER BY c{k}"

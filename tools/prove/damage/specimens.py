@@ -55,6 +55,7 @@ RECIPES = [
     Recipe(Fragments(), "dictionary", "gzip"),
     Recipe(Fragments(), "frame", "blosc", dtype="int64"),
     Recipe(Fragments(), "toc"),
+    Recipe(Fragments(), "scaled", "auto"),
     Recipe(Fragments(), "bitplanes", dtype="float32"),
     Recipe(Fragments(), "float16", "delta+shuffle+lz4", dtype="float32"),
     Recipe(Fragments(capacity=512), "csr", sparse=True),
