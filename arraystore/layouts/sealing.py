@@ -14,8 +14,7 @@ from arraystore.tiles.tile import HEADER_BYTES, Encoded
 
 _TINY_BYTES = 256  # too little for a codec to save anything
 _SMALL_BYTES = 4096  # too little to be worth trying several codecs
-_FEW_PAGES = 32  # for so few, choosing costs about as much as compressing, so a choice serves several tiles
-_USES = 16
+_USES = 16  # tiles that one choice serves, as choosing costs about as much as compressing ten pages
 _DRIFT = 1.2  # a tile that compresses so many times better or worse than the one judged is judged itself
 _HEADER_SHARE = 128  # a header block under this fraction of its pages' bytes is left as it is
 
@@ -68,7 +67,7 @@ class Sealer:
     def _compress(self, tile: Encoded) -> tuple[Codec | None, list[Sealed]]:
         kind, cuts, auto = (tile.header.encoding, tile.width), tile.cuts(), self._option == "auto"
         last, tried, blocks = self._choices.get(kind), None, []
-        if last and last.uses < _USES and last.cut < len(cuts) and tile.pages <= _FEW_PAGES:
+        if last and last.uses < _USES and last.cut < len(cuts):
             own = last.codec.compressor == entropy.NAME
             tried = replace(last.codec, parts=cuts[last.cut]) if own else last.codec
             blocks = _seal(tile, tried)
