@@ -27,7 +27,7 @@ _SHARE = 256  # a block may take this fraction of its tile's stored bytes, and t
 _FREE_BYTES = 160
 # A tile that compresses well may spend a fraction of its raw bytes, up to a larger one of its stored bytes.
 _RAW_SHARE, _LARGEST_SHARE = 4096, 100
-_HOPE = 3
+_HOPE = 3  # times the room: columns whose figures are expected to take more are not tried
 _FREE_ZONED = 2  # columns. They take no more than the references of the pages
 
 
@@ -47,13 +47,7 @@ def sealed_statistics(schema: Schema, values: np.ndarray, header: Header, stored
     if not listed and (values.ndim > 2 or rows < _LEAST_ROWS):
         survey = Survey(values.ravel("K")[:, None], values.size)
         return _sealed(survey.statistics(False, survey.telling(0))._replace(zone_rows=rows), None)
-    unit = header.page_rows if schema.order == "row" or values.ndim == 1 else -(-rows // _UNPAGED_ZONES)
-    least = (
-        max(_LEAST_ROWS * (2 * item + 4) // item, PAGE_BYTES // 2 // (cols * item))
-        if values.ndim <= 2
-        else rows
-    )
-    survey = Survey(values.reshape(rows, cols), unit * -(-least // unit))
+    survey = Survey(values.reshape(rows, cols), _zone_rows(schema, values, header))
     each = survey.zones * 2 * item
     zoned = survey.telling(max(room // 2 // each, _FREE_ZONED))
     is_loose = schema.codec is None or (2 * stored > values.nbytes and 2 * cols * item <= room)  # noise
@@ -61,6 +55,16 @@ def sealed_statistics(schema: Schema, values: np.ndarray, header: Header, stored
     block = _sealed(survey.statistics(listed, zoned), codec)
     fits = not listed or len(block.data) <= room + min(len(zoned), _FREE_ZONED) * each
     return block if fits else _sealed(survey.statistics(False, zoned), codec)
+
+
+def _zone_rows(schema: Schema, values: np.ndarray, header: Header) -> int:
+    """Whole pages, and enough rows that the figures of every column are small beside the values."""
+    rows, item = len(values), values.itemsize
+    if values.ndim > 2 or rows < _LEAST_ROWS:
+        return rows
+    unit = header.page_rows if schema.order == "row" or values.ndim == 1 else -(-rows // _UNPAGED_ZONES)
+    least = max(_LEAST_ROWS * (2 * item + 4) // item, PAGE_BYTES // 2 * rows // values.nbytes)
+    return unit * -(-min(least, -(-rows // 2)) // unit)  # it takes two zones to see that a column is sorted
 
 
 def _sealed(statistics: Statistics, codec: Codec | None) -> Sealed:

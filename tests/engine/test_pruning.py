@@ -292,6 +292,16 @@ def test_the_format_holds_them_for_any_shape(fast_path, options):
         assert_array_equal(read_dense(folder, folder.newest(), "data"), given)  # which checks them
 
 
+def test_a_sorted_column_is_found_among_very_many(fast_path):
+    values = np.random.default_rng(5).random((128, 8000), np.float32)
+    values[:, 4321] = np.arange(128)
+    x = arraystore.save(fast_path, values, tile=(16, 8000))
+    assert x.stats().stored_bytes < 1.004 * values.nbytes
+    found, nbytes = cold(x.lazy()[x.lazy()[:, 4321] == 70].compute)
+    assert_array_equal(found, values[70:71])
+    assert nbytes < 0.1 * values.nbytes
+
+
 def test_small_writes_have_none(fast_path):
     x = arraystore.save(fast_path, np.random.default_rng(3).random((1000, 20)))
     x.append(np.ones((1, 20)))

@@ -240,6 +240,18 @@ def test_an_idle_copy_opens_where_nothing_can_be_written(fast_folder, path, medi
     assert reader.exitcode == 0
 
 
+def test_statistics_come_in_one_request(s3_path, proxy):
+    values = np.random.default_rng(0).random((24 * 2048, 8)).cumsum(0)
+    arraystore.save(s3_path, values, tile=(2048, 8))
+    arraystore.clear_cache()
+    y = arraystore.open(proxy.to(s3_path))
+    proxy.reset()
+    np.testing.assert_array_equal(y.max(0), values[-1])
+    assert len(proxy.log) <= 3  # after the root and its one node
+    np.testing.assert_array_equal(y[y.lazy()[:, 0] < values[100, 0]], values[:100])
+    assert len(proxy.log) <= 5
+
+
 @pytest.mark.parametrize("codec", [None, "lz4"])
 def test_whole_tiles_come_with_their_headers(s3_path, proxy, codec):
     values = np.random.default_rng(0).integers(0, 99, (12 * 512, 64)).astype(float)

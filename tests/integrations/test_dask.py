@@ -509,3 +509,12 @@ def test_a_product_survives_a_lost_worker(fast_folder, fast_path, table, client,
     client.run(arm, workers=[min(client.nthreads())])
     assert_same(u @ x.on(client), u @ x)
     assert (fast_folder / "killed").exists()
+
+
+def test_workers_skip_what_statistics_rule_out(fast_path, client):
+    values = np.arange(600_000.0).reshape(-1, 6) ** 1.1
+    lazy = arraystore.save(fast_path, values, tile=(8192, 6), codec=None).on(client).lazy()
+    kept, before = lazy[lazy[:, 0] > values[-400, 0]], bytes_read(client).sum()
+    np.testing.assert_array_equal(kept.compute(), values[-399:])
+    np.testing.assert_allclose(kept.sum(0).compute(), values[-399:].sum(0))
+    assert 0 < bytes_read(client).sum() - before < 0.1 * values.nbytes
