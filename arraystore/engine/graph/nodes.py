@@ -291,7 +291,8 @@ class Filter(Node):
     def make(self, index: Index, blocks: list[np.ndarray]) -> np.ndarray:
         before: Index = (slice(None),) * self.axis
         if isinstance(index[self.axis], Among):
-            return blocks[0][(*before, blocks[1])]
+            values, mask = blocks  # `compress` is several times faster on short rows
+            return values.compress(mask, self.axis) if mask.ndim == 1 else values[(*before, mask)]
         rows, *across = self._cells(index[self.axis])
         return blocks[0][(*before, np.unique(rows, return_inverse=True)[1], *across)]
 

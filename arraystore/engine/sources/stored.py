@@ -45,7 +45,7 @@ from arraystore.tiles.tile import ValueFunction
 LEAST_PIECE_BYTES = 1280 << 10  # raw. A smaller piece would cost more to hand to a thread than to work on
 _LEAST_PIECES = 8
 _MOST_PATCHED = 0.75  # of the rows of a piece that kernels take
-_KEPT_PIECES, _KEPT_BYTES = 1024, 32 << 20
+_KEPT_PIECES, _KEPT_BYTES = 1024, 512 << 20
 _FETCHED_SHARE = 0.25  # of the rows. Reading ahead takes whole tiles, which is too much for fewer
 _AT_ONCE_BYTES = 512 << 10  # raw. The pool is locked during a kernel on such an array
 
@@ -219,7 +219,7 @@ class Stored(Source):
             yield Dense(axes, self._mapped(self._values(axes, sweep)))
 
     def _values(self, axes: list[Indices], sweep: Sweep | None) -> np.ndarray:
-        """A small array keeps where the pages of each box lie, as finding them costs more than decoding them."""
+        """Finding a box's pages costs as much as decoding them, so all but huge arrays keep where they lie."""
         snapshot = self.snapshot
         is_small = snapshot.schema.domain.size * snapshot.dtype.itemsize <= _KEPT_BYTES
         if is_small and self.encoded and np.ndarray not in map(type, axes) and (rows := self._covering(axes)):

@@ -18,6 +18,7 @@ from arraystore.engine.sources.source import Source
 from arraystore.layouts.planes import has_planes
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
+from arraystore.ops.reductions.blocks import state_of
 from arraystore.ops.reductions.kept_rows import kept_sums
 from arraystore.ops.reductions.reducers import Count, Locate, Moments, Reducer, State, Sum
 from arraystore.read.parts import DECODED_BYTES, Dense, Indices, Pages, Sparse, StoredRows
@@ -165,13 +166,13 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
     def add(self, state: _Piece, part: Dense) -> None:
         values = part.values
         if state.taken is not None:
-            values = values[state.taken[part.key(state.region.lo)[0]]]
+            values = values.compress(state.taken[part.key(state.region.lo)[0]], 0)
         elif isinstance(self.where, RowFunction):
-            values = values[self.where.function(*values.T[self.where.columns])]
+            values = values.compress(self.where.function(*values.T[self.where.columns]), 0)
         if values.size:
             locate = _locator([part.axes[axis] for axis in self.axes], self.lengths)
             count = math.prod(values.shape[axis] for axis in self.axes)
-            self._note(state, part.axes, count, self.reducer.of_values(values, self.axes, locate))
+            self._note(state, part.axes, count, state_of(self.reducer, values, self.axes, locate))
 
     def add_pages(self, state: _Piece, part: Pages) -> bool:
         box = part.rows.selection
@@ -319,7 +320,7 @@ def finished(reducer: Reducer, state: State, count: int) -> np.ndarray:
 def of_block(reducer: Reducer, values: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     """The reduction of values in memory."""
     shape = tuple(1 if axis in axes else length for axis, length in enumerate(values.shape))
-    state = reducer.of_values(values, axes, np.asarray) if values.size else reducer.empty(shape)
+    state = state_of(reducer, values, axes, np.asarray) if values.size else reducer.empty(shape)
     count = math.prod(values.shape[axis] for axis in axes)
     return np.asarray(finished(reducer, state, count)).astype(reducer.dtype, copy=False)
 

@@ -19,7 +19,7 @@ _DTYPES = ["float32", "float64", "int32", "uint8", "int64"]
 class Recipe:
     shape: tuple[int, ...]
     dtype: str = "float32"
-    values: str = "small"  # or "real", "rising", "table", "ordered" or "rare"
+    values: str = "small"  # or "real", "decimals", "rising", "table", "ordered" or "rare"
     options: dict[str, Any] = field(default_factory=dict)
 
 
@@ -40,6 +40,7 @@ def _recipes() -> dict[str, Recipe]:
         add(f"entropy-{name}", (rows, 20), "float64", values, encoding="auto", codec="entropy")
     add("entropy-ordered", (3000, 6), "float64", "ordered", encoding="plain", codec="entropy")
     add("zones", (24_000, 4), "float64", "rising", tile=(10_000, 4))
+    add("scaled-forms", (1500, 8), "float64", "decimals", encoding="scaled")
     add("wide", (2, 30_000), encoding="plain")
     add("bitplanes", (300, 20), "float32", "real", encoding="bitplanes")
     add("bitplanes-double", (70, 9), "float64", "real", encoding="bitplanes", tile=(32, 9))
@@ -124,6 +125,12 @@ def _values(rng: np.random.Generator, recipe: Recipe) -> np.ndarray:
         values = rng.random(shape) + np.arange(shape[0])[:, None] * [1, 0, -1, 0]
         values[::3000, 3] = np.nan
         return values
+    if recipe.values == "decimals":  # each form of scaled column, with exceptions
+        noise = rng.standard_normal(shape[0])
+        odd = np.where(noise > 2, rng.choice([np.nan, -0.0, np.pi], len(noise)), noise.round(3))
+        listed = [noise[rng.integers(0, count, len(noise))] for count in (1, 9, 300)]
+        singles = [each.astype(np.float32) for each in (noise, noise.round(3))]
+        return np.column_stack([noise, noise.round(1), odd, *listed, *singles])
     if recipe.values == "real":
         values = rng.standard_normal(shape).clip(-8, 8)
         if len(values) < 100 and not isinstance(recipe.options["encoding"], Lossy):

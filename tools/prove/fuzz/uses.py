@@ -68,6 +68,8 @@ def _algebra(x: Array, rng: np.random.Generator) -> Iterator[Use]:
     yield "x @ v", lambda: x @ np.ones((cols, *several), dtype)
     yield "u @ x", lambda: np.ones((*several, rows), dtype) @ x
     yield "filter", lambda: arraystore.compute(kept := x.lazy()[x.lazy()[:, 0] > rows // 2], kept.sum(0))
+    yield "filtered sum", lambda: x.lazy()[x.lazy()[:, cols // 2] > 0].sum(0).compute()
+    yield "groups", lambda: ops.group_sums(x, np.arange(rows) % 3)
     yield "mmchain", lambda: ops.mmchain(x, np.ones(cols, dtype))
     yield "sgd", lambda: algorithms.sgd(x, np.ones(rows), epochs=1, step=1e-9)
     if x.encoding == "bitplanes":
