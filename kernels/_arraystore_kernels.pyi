@@ -119,6 +119,9 @@ def index_values(bytes: _Bytes, item: int, limit: int, codes: _U16) -> bytes: ..
 def integer_range(bytes: _Bytes, number: int) -> tuple[int, int] | None: ...
 def narrow(bytes: _Bytes, number: int, base: _Bytes, width: int, out: _WritableBytes) -> None: ...
 
+# tiles/scaled/lists.cpp
+def list_scaled(given: _Bytes, cols: int, most: int) -> bytes | None: ...
+
 # tiles/scaled/encode.cpp
 def write_scaled(
     matrix: _Bytes, cols: int, number: int, disk: float, look_up: float, most_bytes: float

@@ -15,6 +15,7 @@ from arraystore.storage.entropy import MOST_FIELDS, Part, Parts, item_fields
 PAGE_BYTES = 32 << 10
 WHOLE_ROW_BYTES = PAGE_BYTES * 3 // 2  # longer rows may be cut into several pages
 MAX_TILE_BYTES = 512 << 20
+MAX_MAPPED = 1 << 17  # values; a mapped tile must fit the scratch that a decoded part would take
 _MOST_CHANNELS = 16
 _FIELD_ROWS = 128  # in a page; with fewer, a code for each field costs more than it saves
 

@@ -66,13 +66,25 @@ def test_dtypes_and_encodings(encoding, function):
         assert_mapped(encode_dense(matrix, encoding), matrix, function)
 
 
+@each_function
+@pytest.mark.parametrize("dtype", "hqfd")
+def test_scaled_decimals_lists_and_exceptions(function, dtype):
+    rng = np.random.default_rng(3)
+    cents = np.where(rng.random(4000) < 0.01, np.pi, rng.integers(-300, 300, 4000) / 100)
+    columns = [cents, cents.astype("f"), 99 * rng.random(5)[rng.integers(0, 5, 4000)], np.ones(4000)]
+    matrix = np.column_stack(columns).astype(dtype)
+    assert_mapped(encode_dense(matrix, "scaled"), matrix, function)
+
+
 def test_tiles_that_cannot_be_mapped_say_so():
     shift, rng = FUNCTIONS["shift"], np.random.default_rng(1)
     for name in IN_PAGES:
         assert mapped(Tile(encoded_table(name), "d"), shift) is None
     for encoding in ("plain", "packed", "delta"):
         assert mapped(Tile(encode_dense(table("frame1"), encoding), "d"), shift) is None
-    for encoding in ("columns", "dictionary", "frame"):
+    assert mapped(Tile(encode_dense(table("frame3"), "scaled"), "d"), shift) is None
+    assert mapped(Tile(encode_dense(table("frame1"), "scaled"), "d"), lambda v: v.astype("q") + 2**60) is None
+    for encoding in ("columns", "dictionary", "frame", "scaled"):
         tile = Tile(encode_dense(table("frame1"), encoding), "d")
         assert mapped(tile, lambda values: values * 1j) is None
     wide_frames = planned(rng.integers(0, 60_000, (500, 200)))  # twelve million values, as dictionaries

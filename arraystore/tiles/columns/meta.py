@@ -7,14 +7,12 @@ import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.tiles.numbers import number_code, number_dtype
-from arraystore.tiles.tile import Header, Mapped, ValueFunction, items_at
+from arraystore.tiles.tile import MAX_MAPPED, Header, Mapped, ValueFunction, items_at
 
 ID = 4
 
 CONSTANT, CODED, FRAME, RAW, EXCEPTIONS, OFFSETS, RUNS = range(7)
 _KINDS = ("constant", "ddc", "frame", "uncompressed", "exceptions", "offsets", "runs")
-
-_MAX_MAPPED = 1 << 17  # values; a mapped tile must fit the scratch that a decoded part would take
 
 _HEAD = struct.Struct("<IBBxx")
 # Mirrors Group in kernels/tiles/columns/meta.hpp.
@@ -81,7 +79,7 @@ def map_values(header: Header, meta: bytes, dtype: np.dtype, function: ValueFunc
     stored = number_dtype(_HEAD.unpack_from(meta)[1], dtype.itemsize)
     if (groups["kind"] == RAW).any() or (frames & (groups["tuples"] == 0)).any():
         return None
-    if groups["tuples"].astype(float) @ groups["count"] > min(header.rows * header.cols, _MAX_MAPPED):
+    if groups["tuples"].astype(float) @ groups["count"] > min(header.rows * header.cols, MAX_MAPPED):
         return None
     bases = groups["base"].astype(f"<u{stored.itemsize}").view(stored)
     parts = []

@@ -6,7 +6,7 @@ import numpy as np
 from arraystore.storage.entropy import Part, Parts
 from arraystore.tiles.goals import GOALS, Goal
 from arraystore.tiles.numbers import as_bytes, number_code
-from arraystore.tiles.tile import Encoded, Header
+from arraystore.tiles.tile import MAX_MAPPED, Encoded, Header, Mapped, ValueFunction
 
 ID = 19
 
@@ -14,13 +14,14 @@ GROUP_ROWS = 8
 
 _MAX_COLUMNS = 4096  # a page holds whole rows, and every read of a tile holds a record for each column
 _MAX_META_BYTES = 16 << 20
+_MAX_WHOLE = 1 << 51
 _PAGE_BYTES = 64 << 10
 _STRIP_ROWS = 256  # kernels take a page in strips that divide this
 _LOOK_UP_NS = 0.4  # more than arithmetic takes
 _SHORT_LIST = 24
 _DISK = 4.0  # the least worth of a byte on disk, in bytes of the pool
 _HEAD_BYTES, _COLUMN_BYTES = 8, 32  # of a meta. A column's record starts with its width
-_COLUMN_FIELDS = bytes([1, 1, 2, 4, 4, 4, 8, 8])  # the fifth is the length of its list
+_COLUMN_FIELDS = bytes([1, 1, 1, 1, 4, 4, 4, 8, 8])  # the sixth is the length of its list
 
 
 def encode(matrix: np.ndarray, goal: Goal = GOALS["auto"], most_bytes: float = np.inf) -> Encoded | None:
@@ -44,6 +45,21 @@ def encode(matrix: np.ndarray, goal: Goal = GOALS["auto"], most_bytes: float = n
     return Encoded(
         header, meta, data, bounds, 1, widths[widths > 0].tobytes(), GROUP_ROWS, _meta_parts(meta, cols)
     )
+
+
+def map_values(header: Header, meta: bytes, dtype: np.dtype, function: ValueFunction) -> Mapped | None:
+    """Every column becomes a list of the values that its codes could stand for, unless those are too many."""
+    listed = kernels.list_scaled(meta, header.cols, min(header.rows * header.cols // 4, MAX_MAPPED))
+    if listed is None:
+        return None
+    split = _HEAD_BYTES + _COLUMN_BYTES * header.cols
+    with np.errstate(all="ignore"):  # the last codes of a run may stand for more than the dtype holds
+        values = function(np.frombuffer(listed, np.float64, offset=split).astype(dtype, copy=False))
+        doubles = values.astype(np.float64, copy=False) if number_code(values.dtype) else None
+    if doubles is None or (values.dtype.kind in "iu" and np.abs(doubles).max() >= _MAX_WHOLE):
+        return None
+    mapped = b"".join([bytes([number_code(values.dtype)]), listed[1:split], doubles.tobytes()])
+    return header._replace(item=values.itemsize, meta_size=len(mapped)), mapped
 
 
 def _meta_parts(meta: bytes, cols: int) -> Parts:

@@ -197,6 +197,7 @@ std::optional<Plan> as_decimals(const Values& values) {
     column.base = least - column.listed * column.step;
     double last = (greatest - least) / column.step + column.listed;
     if (last >= 0x1p32 || column.base <= -MAX_WHOLE) return {};
+    column.bits = std::bit_width(u64(last));
     column.width = last < 0x1p8 ? 1 : last < 0x1p16 ? 2 : 4;
     plan.list.sort([](auto entry) { return std::pair(-i64(entry.count), rank_of(entry.value)); });
     return last ? plan : as_list(values, 1);

@@ -31,7 +31,8 @@ struct Head {
 struct Column {
     u8 width;
     Form form;
-    u8 power, unused;
+    u8 power;
+    u8 bits;     // of its greatest code, in the first two forms
     u32 offset;  // of its codes in a group
     u32 listed;
     u32 list;  // where its doubles start in the meta

@@ -194,8 +194,7 @@ public:
     explicit Scaled(const Tile& tile)
         : meta(tile.meta), head(meta.get<Head>(0)),
           columns(meta.part(sizeof(Head), tile.cols * sizeof(Column)).data) {
-        require(size_of(head.number) == tile.item && tile.item > 1 && tile.page_cols == tile.cols,
-                "bad scaled tile");
+        require(size_of(head.number) == tile.item && tile.page_cols == tile.cols, "bad scaled tile");
     }
 
     void check(const Page& page) override {
@@ -220,7 +219,8 @@ public:
         else if (size_t item = size_of(head.number); item == 8)
             decode_as<u64>(page, row, rows, col, cols, out, pitch);
         else if (item == 4) decode_as<u32>(page, row, rows, col, cols, out, pitch);
-        else decode_as<u16>(page, row, rows, col, cols, out, pitch);
+        else if (item == 2) decode_as<u16>(page, row, rows, col, cols, out, pitch);
+        else decode_as<u8>(page, row, rows, col, cols, out, pitch);
     }
 
     StripReader* strips(Number number) override { return number == head.number ? this : nullptr; }

@@ -41,14 +41,14 @@ def scaled(meta, page):
     data = page.array("u1", groups * group_bytes).reshape(groups, group_bytes)
     values = np.empty((page.rows, page.cols))
     for column in values.T:
-        width, form, power, zero, offset, listed, start, base, step = records.fields("4B3I2d")
-        assert zero == 0
+        width, form, power, bits, offset, listed, start, base, step = records.fields("4B3I2d")
         own = np.ascontiguousarray(data[:, offset : offset + 8 * width]).ravel()
         if form == 2:
             column[...] = own.view(f"<f{width}")[: page.rows]
             continue
         codes = own.view(f"<u{width}")[: page.rows] if width else np.zeros(page.rows, int)
         if form < 2:
+            assert int(codes.max()).bit_length() <= bits
             column[...] = ((base + step * codes) / float(10**power)).astype("f4" if form else "f8")
         in_list = (codes < listed) | (form == 3)
         column[in_list] = np.frombuffer(whole, "<f8", listed, start)[codes[in_list]]
