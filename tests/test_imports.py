@@ -120,3 +120,8 @@ def test_an_unknown_name_is_an_attribute_error():
 def test_no_module_hides_an_operator():
     folder = Path(arraystore.ops.__file__).parent
     assert not {path.stem for path in folder.iterdir()} & set(arraystore.ops.__all__)
+
+
+def test_saving_needs_no_dask(tmp_path):
+    code = "import sys; sys.modules['dask'] = None; import arraystore; arraystore.save(sys.argv[1], [1])"
+    subprocess.run([sys.executable, "-c", code, tmp_path / "x.arr"], check=True)

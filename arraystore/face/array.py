@@ -417,7 +417,6 @@ def new_array(
     options: Mapping[str, object],
     made_from: Lineage | None = None,
 ) -> "NewArray":
-    from arraystore.integrations import dask
     from arraystore.write.new_array import NewArray, store_id_at
 
     def store_id() -> str | None:
@@ -425,7 +424,12 @@ def new_array(
 
     made_from = made_from or _lineage(data)
     attrs = data.attrs if isinstance(data, Array) else None
-    data = dask.as_source(data) if neighbours.is_dask(data) else _frozen(data)
+    if neighbours.is_dask(data):
+        from arraystore.integrations import dask
+
+        data = dask.as_source(data)
+    else:
+        data = _frozen(data)
     return NewArray.of(name, data, attrs, progress, options, made_from, store_id)
 
 
