@@ -117,7 +117,7 @@ class _Piece:
 class _Search(Fold[_Piece, "list[_Leaders]", None]):
     """Fills `indices` and `keys`."""
 
-    what, planes = "the search", True
+    what = "the search"
 
     def __init__(
         self, x: Source, queries: np.ndarray, indices: np.ndarray, keys: np.ndarray, largest: bool
@@ -128,6 +128,7 @@ class _Search(Fold[_Piece, "list[_Leaders]", None]):
         self._results = indices, keys
         self._product = Contraction(x, len(queries), 1, dtype).using(vectors=queries)
         self.encoded, self.item, self.staged = self._product.encoded and x.holds_rows, dtype.itemsize, True
+        self.planes = self._product.planes
         self._most = min(max(SCORES // count, 1), x.shape[0])
         self.rows = 1 << min(x.block_rows(self.item, nbytes=DECODED_BYTES), self._most).bit_length() - 1
         self.span = 0 if self.encoded else self.rows

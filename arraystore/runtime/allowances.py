@@ -35,7 +35,7 @@ GATHER = Allowance(8, 64 * _MB)  # the indices that a gather sorts at a time, an
 DECODED_BANDS = Allowance(8)  # the rows that a pass of an expression keeps decoded, for each thread
 KEPT_PANEL = Allowance(64)  # a small sparse operand that is kept for the next product, beside the index nodes
 PATCHES = Allowance(20)  # the patched rows that are kept resolved for one kind of read, also beside those
-PLANS = Allowance(64, 2 * _MB)  # that a snapshot keeps for later scans
+PLANS = Allowance(64, 32 * _MB)  # that a snapshot keeps for later scans
 
 # Writing
 TILE = Allowance(12, 4 * _MB)  # a new array's default tile; writing holds a few at once

@@ -1,5 +1,6 @@
-"""Holding BLAS to one thread while our own threads run."""
+"""Holding BLAS to one thread while our own threads run, and adding a product to a matrix in place."""
 
+import ctypes
 import os
 import sys
 import threading
@@ -8,8 +9,12 @@ from contextlib import contextmanager
 from itertools import product
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
+import numpy as np
+
 if TYPE_CHECKING:
     from threadpoolctl import LibController
+
+_ROW_MAJOR, _AS_IT_IS, _TRANSPOSED = 101, 111, 112  # CBLAS's codes
 
 
 class _Library(NamedTuple):
@@ -24,6 +29,7 @@ class _Blas:
     holders: ClassVar[set[object]] = set()  # one for each `with` block under way
     libraries: ClassVar[list[_Library]] = []
     limited: ClassVar[list[tuple[_Library, int]]] = []  # each with the thread count to give back
+    products: ClassVar[dict[np.dtype, Callable[..., None]]] = {}  # CBLAS's gemm, where one was found
     modules = 0  # how many had been imported at the last look for libraries
 
 
@@ -45,6 +51,41 @@ def one_blas_thread() -> Iterator[None]:
                 _restore()
 
 
+def add_product(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> bool:
+    """`c += a @ b` with no temporary, which NumPy cannot ask of BLAS. Call it within `one_blas_thread`.
+
+    False, with nothing done, unless the dtypes and strides suit a BLAS that we know how to call.
+    """
+    gemm, (left, right, out) = _Blas.products.get(c.dtype), map(_operand, (a, b, c))
+    if not (gemm and left and right and out and out[0] == _AS_IT_IS and a.dtype == b.dtype == c.dtype):
+        return False
+    (m, n), k = c.shape, len(b)
+    assert a.shape == (m, k) and b.shape == (k, n) and c.flags.writeable
+    gemm(_ROW_MAJOR, left[0], right[0], m, n, k, 1, *left[1:], *right[1:], 1, *out[1:])
+    return True
+
+
+def _operand(matrix: np.ndarray) -> tuple[int, int, int] | None:
+    """Whether it is transposed, its address, and the items from one of its rows or columns to the next."""
+    item = matrix.itemsize
+    for code, (outer, inner), length in (
+        (_AS_IT_IS, matrix.strides, matrix.shape[1]),
+        (_TRANSPOSED, matrix.strides[::-1], matrix.shape[0]),
+    ):
+        if inner == item and outer % item == 0 and 0 < length * item <= outer and matrix.flags.aligned:
+            return code, matrix.ctypes.data, outer // item
+    return None
+
+
+def _find_products(library: ctypes.CDLL) -> None:
+    """Only OpenBLAS with 64-bit integers, as in NumPy's wheels, says by its names how wide its integers are."""
+    size, address = ctypes.c_int64, ctypes.c_void_p
+    for prefix, (letter, number) in product(("", "scipy_"), (("s", ctypes.c_float), ("d", ctypes.c_double))):
+        if hasattr(library, name := f"{prefix}cblas_{letter}gemm64_"):
+            types = *[ctypes.c_int] * 3, *[size] * 3, number, *[address, size] * 2, number, address, size
+            _Blas.products[np.dtype(number)] = ctypes.CFUNCTYPE(None, *types)((name, library))
+
+
 def _find_libraries() -> bool:
     """Look again if an import may have loaded a BLAS, as SciPy's does, and say so. A look takes milliseconds."""
     from threadpoolctl import ThreadpoolController
@@ -60,6 +101,7 @@ def _find_libraries() -> bool:
 def _library(found: "LibController") -> _Library:
     # threadpoolctl may ignore all but one thread's changes to OpenBLAS, and any thread may begin or end a scan.
     if found.internal_api == "openblas" and found.threading_layer == "pthreads":
+        _find_products(found.dynlib)
         for prefix, suffix in product(("", "scipy_"), ("", "64_", "_64")):
             names = [f"{prefix}openblas_{verb}_num_threads{suffix}" for verb in ("get", "set")]
             if hasattr(found.dynlib, names[0]):

@@ -1,8 +1,11 @@
 // Products and Gram matrices of the selected rows of dense tiles, in whatever encoding each has.
 #include "ops/tile_rows.hpp"
+#include "tiles/cells/cells.hpp"
 #include "tiles/strips.hpp"
 
 namespace {
+
+constexpr size_t FEW_VECTORS = 8;
 
 // Adds the product with `count` vectors to `result`. Returns how many tiles had to be decoded.
 size_t multiply(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> tasks,
@@ -21,7 +24,10 @@ size_t multiply(Held tiles, Span<const i64> bounds, Held pages, Span<const Task>
                         if (operand_item == 4)
                             product.single = {reinterpret_cast<const float*>(in), count, in_length};
                         else product.twice = {reinterpret_cast<const double*>(in), count, in_length};
-                        if (reader.multiply(product)) return;
+                        // Other encodings take a pass for each vector.
+                        bool suits = count <= FEW_VECTORS || dynamic_cast<CellReader*>(&reader) ||
+                                     reader.strips(product.number);
+                        if (suits && reader.multiply(product)) return;
                         ++decoded;
                         each_decoded(tile, reader, rows, [&](DenseReader& plain, std::span<const Rows> part) {
                             product.rows = part;

@@ -11,7 +11,7 @@ namespace {
 // The codes are those of arraystore/ops/reductions/reducers.py.
 enum class Kind { sum, least, greatest, moments };
 
-constexpr size_t DECODED_BYTES = 128 << 10, MOST_PATCHES = 4096, WIDEST_FOLD = 256;
+constexpr size_t DECODED_BYTES = 128 << 10, MOST_PATCHES = 4096, SHORT_LINE = 32, WIDEST_FOLD = 256;
 
 // A state for each cell of a result: one double, or the three of `Moments`. In the final result a sum has a
 // second, for what adding up the tiles has rounded away.
@@ -221,7 +221,7 @@ private:
         } else {
             // Short lines are laid side by side, so that they fill the registers.
             size_t fold = 1;
-            while (2 * fold * cols <= WIDEST_FOLD && 32 * fold <= lines) fold *= 2;
+            while (cols < SHORT_LINE && 2 * fold * cols <= WIDEST_FOLD && 32 * fold <= lines) fold *= 2;
             size_t rest = lines % fold;
             patches.push_back({first, lines / fold, fold * cols, 0, at});
             if (rest) patches.push_back({first + (lines - rest) * cols * item, rest, cols, 0, at});

@@ -172,10 +172,9 @@ class Stored(Source):
         if (found := self.snapshot.derived.get(key)) is None:
             selection = Outer([range(axis[0], axis[-1] + 1) for axis in axes])
             top = next(reversed(self.snapshot.layers(selection)), None)
-            is_covered = isinstance(top, DenseTiles) and top.covers()
-            found = self.snapshot.derive(
-                key, is_covered and StoredRows(top, selection, axes[self.major]), 4096
-            )
+            if isinstance(top, DenseTiles) and top.covers():
+                found = StoredRows(top, selection, axes[self.major])
+            self.snapshot.derive(key, found or False, found.nbytes if found else 200)
         return found or None
 
     def _stack(self, region: Region, needs: Needs, sweep: Sweep | None) -> Iterator[Part]:

@@ -21,7 +21,7 @@ from arraystore.ops.operands import Inputs
 from arraystore.ops.results import check_options, deliver
 from arraystore.read.retiler import cut
 from arraystore.runtime import budget
-from arraystore.runtime.blas import one_blas_thread
+from arraystore.runtime.blas import add_product, one_blas_thread
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
@@ -189,7 +189,7 @@ def _multiply(a: np.ndarray, b: np.ndarray, c: np.ndarray, first: bool) -> None:
     with np.errstate(invalid="ignore", over="ignore"):
         if first:
             np.matmul(a, b, out=c, casting="unsafe")
-        else:
+        elif not add_product(a, b, c):
             # NumPy would copy the short rows of c to a buffer and back. This lasts until errstate ends.
             np.setbufsize(16)
             c += (a @ b).astype(c.dtype, copy=False) if c.dtype.kind in "iu" else a @ b

@@ -23,7 +23,8 @@ from arraystore.tiles.numbers import as_bytes, value_code
 
 T = TypeVar("T")
 
-THIN = 8  # beyond this many vectors, decoding for BLAS is faster than a pass over the page for each
+THIN = 8  # vectors, up to which kernels beat decoding for BLAS on any pages
+_MOST_VECTORS, _VECTOR_BYTES = 128, 256 << 10  # so they do up to these, while the vectors stay in the cache
 _PIECE_NUMBERS = 1 << 17
 _LEAST_SIDES = 512  # smaller blocks would starve BLAS, however many vectors there are
 
@@ -58,12 +59,15 @@ def contracted(x: Source, vectors: np.ndarray, axis: int, dtype: np.dtype) -> St
 
 @dataclass(slots=True)
 class Products:
-    """A piece's share of the result, with the vectors' axis first. If `in_place`, it is a view of the result."""
+    """A piece's share of the result, with the vectors' axis first.
+
+    `own` is its part of the result, if no other piece adds to that. `sums` may be the same view.
+    """
 
     region: Region
     sums: np.ndarray | None = None
     weights: np.ndarray | None = None
-    in_place: bool = False
+    own: np.ndarray | None = None
     cells: Cells | None = None
 
 
@@ -73,7 +77,7 @@ class Contraction(Fold[Products, Total, np.ndarray]):
     The vectors and the result may each be larger than the budget, so they are handled a piece at a time.
     """
 
-    what, planes = "the product", True
+    what = "the product"
     vectors: np.ndarray
 
     def __init__(self, x: Source, count: int, axis: int, dtype: np.dtype) -> None:
@@ -83,7 +87,11 @@ class Contraction(Fold[Products, Total, np.ndarray]):
         self._first = (axis, *self._others(tuple(range(len(x.shape)))))
         self._back = tuple(map(self._first.index, range(len(x.shape))))
         exact = dtype == np.float64 or (dtype == np.float32 and np.can_cast(x.dtype, dtype))
-        self.encoded, self.item = x.encoded and len(x.shape) <= 2 and exact and count <= THIN, dtype.itemsize
+        self.encoded, self.item = x.encoded and len(x.shape) <= 2 and exact, dtype.itemsize
+        if self.encoded and count > THIN:
+            width = min(x.shape[1 - x.major], x.tile[1 - x.major]) if len(x.shape) == 2 else 1
+            self.encoded = count <= _MOST_VECTORS and count * width * self.item <= _VECTOR_BYTES
+        self.planes = count <= THIN
         self._kernel = value_code(x.dtype), axis == x.major
         self._may_skip = x.written < 1 and not x.fill.any()
 
@@ -91,12 +99,11 @@ class Contraction(Fold[Products, Total, np.ndarray]):
         is_divided = axis == x.major and is_small and stored.is_worth_dividing(x)
         self.summed = is_divided or x.shape[axis] > x.tile[axis] or not isinstance(x, stored.Stored)
         self.divisible, self.compensated = self.summed or axis != x.major, self.summed and is_small
-        self._in_place = not self.summed and dtype == self.wide and count == 1 and len(x.shape) <= 2
+        self._in_place = dtype == self.wide and count == 1 and len(x.shape) <= 2
         # Where pieces are whole rows and cover the result, all the threads share the work of clearing it.
         is_covered = isinstance(x, stored.Stored) and x.runs is None and x.written == 1 and x.holds_rows
-        self._zeroed_by_pieces = (
-            self._in_place and is_covered and axis == 1 and x.shape[1] < _PIECE_NUMBERS // 2
-        )
+        is_narrow = len(x.shape) == 2 and axis == 1 and x.shape[1] < _PIECE_NUMBERS // 2
+        self._zeroed_by_pieces = self._in_place and not self.summed and is_covered and is_narrow
 
         room = max(_PIECE_NUMBERS, count * _LEAST_SIDES)  # it fixes the order of additions
         if self.encoded and len(x.shape) == 2:  # kernels take whole rows of a tile
@@ -121,16 +128,13 @@ class Contraction(Fold[Products, Total, np.ndarray]):
         return Total(result.transpose(self._first), compensated=self.compensated)
 
     def start(self, region: Region, total: Total | None) -> Products:
-        if total and self._zeroed_by_pieces:
-            sums = total.sums[:, region.lo[0] : region.hi[0]]
-            sums.fill(0)
-            return Products(region, sums, in_place=True)
-        if total and self._in_place and region == self.domain:
-            return Products(region, total.sums, in_place=True)
         # No other piece has these rows, unless the scratch has cut its tiles across.
-        if total and self._in_place and region.shape[self.axis] == self.domain.hi[self.axis]:
-            return Products(region, total.sums[self._key(region)], in_place=True)
-        return Products(region)
+        if total is None or self.summed or region.shape[self.axis] < self.domain.hi[self.axis]:
+            return Products(region)
+        own = total.sums if region == self.domain else total.sums[self._key(region)]
+        if self._zeroed_by_pieces:
+            own.fill(0)
+        return Products(region, own if self._in_place else None, own=own)
 
     def _opened(self, state: Products) -> tuple[np.ndarray, np.ndarray]:
         if state.weights is None:
@@ -169,6 +173,10 @@ class Contraction(Fold[Products, Total, np.ndarray]):
         state.cells = part.cells()
 
     def end(self, state: Products) -> Products:
+        if state.own is not None and state.sums is not None:
+            if state.sums is not state.own:
+                state.own[...] = state.sums
+            state.sums = None
         state.weights = None
         return state
 
@@ -180,9 +188,9 @@ class Contraction(Fold[Products, Total, np.ndarray]):
                 rows = np.arange(places.start, places.stop) if isinstance(places, slice) else places
                 key = np.unravel_index(rows, self.others) if self.others else ()
                 total.add(terms.T if key else terms[0], (slice(None), *key))
-        elif state.sums is not None and not state.in_place and self._zeroed_by_pieces:  # on a cluster
+        elif state.sums is not None and self._zeroed_by_pieces:  # on a cluster
             total.sums[self._key(state.region)] = state.sums
-        elif state.sums is not None and not state.in_place:
+        elif state.sums is not None:
             total.add(state.sums, () if state.region == self.domain else self._key(state.region))
 
     def finish(self, total: Total) -> np.ndarray:

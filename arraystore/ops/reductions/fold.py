@@ -97,16 +97,8 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
         )
         self.complete = may_complete and self._pieces_are_complete(x)
         self.divisible = not (self.complete and x.major in axes)
-        self.key = (
-            "reduce",
-            axes,
-            self.encoded,
-            self.weighted,
-            self.thin,
-            self.divisible,
-            self.item,
-            self._most_terms,
-        )
+        form = self.encoded, self.weighted, self.quick, self._most_terms
+        self.key = "reduce", axes, form, self.thin, self.divisible, self.item
         if not (x.together or x.sparse):  # the cursors of blocks and of entries count these themselves
             states = _COPIES * min(math.prod(self.shape), PIECE_RESULTS) * self.cell_bytes
             self.scratch, self.shared = states + min(DECODED_BYTES, 8 * self.domain.size), states
@@ -276,9 +268,9 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
             if total.counts is None:
                 total.result[key] = self._finished(new, count)
                 continue
-            merged = self.reducer.merge(
-                tuple(array[key] for array in total.state), total.counts[key], new, count
-            )
+            merged, seen = new, total.counts[key]
+            if seen.any():
+                merged = self.reducer.merge(tuple(array[key] for array in total.state), seen, new, count)
             for array, values in zip(total.state, merged, strict=True):
                 array[key] = values
             total.counts[key] += count

@@ -157,7 +157,8 @@ class Extreme(Reducer):
         return (value.astype(self.dtype),)
 
     def merge(self, a: State, in_a: Count, b: State, in_b: Count) -> State:
-        return (np.where(in_a == 0, b[0], self.better(a[0], b[0])),)
+        best = self.better(a[0], b[0])
+        return (best if np.all(in_a) else np.where(in_a == 0, b[0], best),)
 
     def finish(self, state: State, count: int) -> np.ndarray:
         return state[0] if count else np.full(state[0].shape, self.name == "all")

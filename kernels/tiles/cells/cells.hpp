@@ -29,10 +29,19 @@ struct Patch {
 struct Block {
     static constexpr size_t MOST = 256;  // it bounds the rounding error of a sum down the lines
     size_t count, cols, col;
+    bool adjacent;  // whether lines that follow one another mostly do so in memory too
     const u8* lines[MOST];
     size_t at[MOST];
 
     size_t padded() const { return (count + 3) & ~size_t(3); }
+
+    // Makes each four lines come from the four quarters of the block. Memory then sees four long streams,
+    // which the processor prefetches better than one.
+    void interleave() {
+        Block old = *this;
+        for (size_t i = 0, quarter = count / 4; i < 4 * quarter; ++i)
+            lines[i] = old.lines[i % 4 * quarter + i / 4], at[i] = old.at[i % 4 * quarter + i / 4];
+    }
 };
 
 // Calls f with blocks that hold every row of the patches, which it may reorder.
@@ -46,6 +55,8 @@ void each_block(std::span<Patch> patches, size_t item, F&& f) {
     Block block;
     block.count = 0;
     auto flush = [&] {
+        block.adjacent = block.count * block.cols * item < 64 << 10;
+        if (!block.adjacent) block.interleave();
         std::fill(block.lines + block.count, block.lines + block.padded(), block.lines[0]);
         f(block);
         block.count = 0;

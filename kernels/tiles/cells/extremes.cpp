@@ -44,13 +44,13 @@ template <bool GREATEST, class A, class L>
     size_t count = block.count, cols = block.cols;
     const u8* first = block.lines[0];
     if (down)
-        each_vector<L>(first, cols,
+        each_vector<L>(first, cols, false,
                        [=](size_t j, size_t slot, auto) { set_vector(best + slot, values(first, j)); });
     for (size_t i = 0; i < count; i += 4) {
         const u8 *a = block.lines[i], *b = block.lines[i + 1], *c = block.lines[i + 2],
                  *d = block.lines[i + 3];
         if (down) {
-            each_vector<L>(a, cols, [=](size_t j, size_t slot, auto) {
+            each_vector<L>(a, cols, block.adjacent, [=](size_t j, size_t slot, auto) {
                 V p = better<GREATEST>(values(a, j), values(b, j)),
                   q = better<GREATEST>(values(c, j), values(d, j));
                 set_vector(best + slot, better<GREATEST>(vector_at<V>(best + slot), better<GREATEST>(p, q)));
@@ -58,7 +58,7 @@ template <bool GREATEST, class A, class L>
             continue;
         }
         V four[4] = {values(a, 0), values(b, 0), values(c, 0), values(d, 0)};
-        each_vector<L>(a, cols, [&](size_t j, size_t, auto) {
+        each_vector<L>(a, cols, block.adjacent, [&](size_t j, size_t, auto) {
             four[0] = better<GREATEST>(four[0], values(a, j)),
             four[1] = better<GREATEST>(four[1], values(b, j));
             four[2] = better<GREATEST>(four[2], values(c, j)),

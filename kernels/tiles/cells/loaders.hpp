@@ -75,7 +75,7 @@ struct Portable {
     }
 };
 
-#if defined(__x86_64__)
+#if defined(__x86_64__) && !defined(__clang__)
 // An integer is shuffled into the mantissa of a power of two, and one addition then removes that power and
 // adds the base. The shuffle stays within halves of the register, which is much faster on AMD's processors
 // than a widening load.
@@ -87,7 +87,7 @@ struct Avx2 : Portable<T, A> {
     [[gnu::always_inline]] Vector operator()(const u8* line, size_t j) const {
         if constexpr (std::is_same_v<T, A> || item == 8) return Base::operator()(line, j);
         Vector values;
-        if constexpr (item < 8) convert(line + j * item, values);
+        if constexpr (item < 8) values = convert(line + j * item);
         if constexpr (std::is_integral_v<T> && item < sizeof(A)) {
             constexpr A POWER = sizeof(A) == 4 ? 0x1p23 : 0x1p52;
             constexpr Word SIGN = std::is_signed_v<T> ? Word(1) << (8 * item - 1) : 0;
@@ -98,17 +98,18 @@ struct Avx2 : Portable<T, A> {
     }
 
 private:
-    [[gnu::target("avx2,f16c")]] static void convert(const u8* at, Vector& out) {
+    // GCC's builtins, unlike intrinsics, can be inlined through functions that are not marked for AVX2.
+    [[gnu::always_inline]] static Vector convert(const u8* at) {
         constexpr size_t BYTES = size * item;
         if constexpr (std::is_same_v<T, float>) {
-            out = Vector(_mm256_cvtps_pd(load<__m128>(at)));
+            return Vector(__builtin_ia32_cvtps2pd256(load<__v4sf>(at)));
         } else if constexpr (std::is_same_v<T, Half> && size == 8) {
-            out = Vector(_mm256_cvtph_ps(load<__m128i>(at)));
+            return Vector(__builtin_ia32_vcvtph2ps256(load<__v8hi>(at)));
         } else if constexpr (std::is_class_v<T> && size == 4) {
-            __m128i bits = _mm_cvtsi64_si128(load<i64>(at));
-            __m128 floats = std::is_same_v<T, Half> ? _mm_cvtph_ps(bits)
-                                                    : __m128(_mm_unpacklo_epi16(_mm_setzero_si128(), bits));
-            out = Vector(_mm256_cvtps_pd(floats));
+            auto bits = __v8hi(__v2di{load<i64>(at), 0});
+            if constexpr (std::is_same_v<T, Half>)
+                return __builtin_ia32_cvtps2pd256(__builtin_ia32_vcvtph2ps(bits));
+            else return __builtin_ia32_cvtps2pd256(__v4sf(__builtin_ia32_punpcklwd128(__v8hi{}, bits)));
         } else {
             static constexpr std::array<signed char, 32> places = [] {
                 std::array<signed char, 32> places;
@@ -118,14 +119,20 @@ private:
                 }
                 return places;
             }();
-            __m256i bits;
-            if constexpr (BYTES == 4) bits = __m256i(_mm256_broadcast_ss(reinterpret_cast<const float*>(at)));
-            else if constexpr (BYTES == 8) bits = __m256i(_mm256_set1_pd(load<double>(at)));
-            else bits = __m256i(_mm256_broadcast_ps(reinterpret_cast<const __m128*>(at)));
-            out = Vector(_mm256_shuffle_epi8(bits, load<__m256i>(reinterpret_cast<const u8*>(&places))));
+            __v32qi bits;
+            if constexpr (BYTES == 4)
+                bits = __v32qi(__builtin_ia32_vbroadcastss256(reinterpret_cast<const float*>(at)));
+            else if constexpr (BYTES == 8)
+                bits = __v32qi(__builtin_ia32_vbroadcastsd256(reinterpret_cast<const double*>(at)));
+            else bits = __v32qi(__builtin_ia32_vbroadcastf128_ps256(reinterpret_cast<const __v4sf*>(at)));
+            return Vector(
+                __builtin_ia32_pshufb256(bits, load<__v32qi>(reinterpret_cast<const u8*>(&places))));
         }
     }
 };
+#else
+template <class T, class A>
+struct Avx2 : Portable<T, A> {};
 #endif
 
 // Calls `loop` with the best loader for lines of `cols` cells, compiled for its instruction set.
@@ -149,18 +156,16 @@ template <class V, class A>
     std::memcpy(at, &values, sizeof values);
 }
 
-constexpr size_t AHEAD = 4096, LONG = 2048;  // bytes: how far to prefetch, and the longest line that needs it
-
 // Calls f(column, slot, fresh) for each vector of four lines. If the columns are not a whole number of
 // vectors, the last ends with the line and overlaps the one before. Only its last `fresh` lanes are new, and
 // its `slot`, for results by column, is past the others'.
+// If the lines are `adjacent`, what follows them is prefetched: the processor does not follow such short
+// streams.
 template <class Loader, class F>
-[[gnu::always_inline]] inline void each_vector(const u8* first_line, size_t cols, F&& f) {
-    constexpr size_t SIZE = Loader::size, BYTES = 4 * SIZE * Loader::item;
-    // The processor's own prefetching does not follow four short lines at once. Those that come next mostly
-    // lie just after these.
-    uintptr_t ahead = reinterpret_cast<uintptr_t>(first_line) + AHEAD;
-    size_t j = 0, stride = cols * Loader::item <= LONG ? BYTES : 0;
+[[gnu::always_inline]] inline void each_vector(const u8* first_line, size_t cols, bool adjacent, F&& f) {
+    constexpr size_t SIZE = Loader::size, BYTES = 4 * SIZE * Loader::item, AHEAD = 4096;
+    size_t j = 0, stride = adjacent ? BYTES : 0;
+    uintptr_t ahead = reinterpret_cast<uintptr_t>(first_line) + (adjacent ? AHEAD : 0);
     for (; j + SIZE <= cols; j += SIZE, ahead += stride) {
         for (size_t at = 0; at < BYTES; at += 64)
             __builtin_prefetch(reinterpret_cast<const void*>(ahead + at));

@@ -13,14 +13,14 @@ template <class L>
     for (size_t i = 0; i < count; i += 4) {
         const u8 *a = block.lines[i], *b = block.lines[i + 1], *c = block.lines[i + 2],
                  *d = block.lines[i + 3];
-        each_vector<L>(a, cols, [=](size_t j, size_t slot, auto) {
+        each_vector<L>(a, cols, block.adjacent, [=](size_t j, size_t slot, auto) {
             V origin = values(first, j), p = values(a, j) - origin, q = values(b, j) - origin,
               r = values(c, j) - origin, s = values(d, j) - origin;
             set_vector(means + slot, vector_at<V>(means + slot) + ((p + q) + (r + s)));
             set_vector(squares + slot, vector_at<V>(squares + slot) + (p * p + q * q + r * r + s * s));
         });
     }
-    each_vector<L>(first, cols, [=, share = 1.0 / count](size_t j, size_t slot, auto) {
+    each_vector<L>(first, cols, false, [=, share = 1.0 / count](size_t j, size_t slot, auto) {
         V sum = vector_at<V>(means + slot), shift = sum * share, all = vector_at<V>(squares + slot);
         set_vector(means + slot, values(first, j) + shift);
         // Squares that overflow stay infinite. Only an infinite value makes them NaN.
@@ -37,13 +37,13 @@ template <class L>
     for (size_t i = 0, count = block.count, cols = block.cols; i < count; i += 4) {
         const u8* lines[4] = {block.lines[i], block.lines[i + 1], block.lines[i + 2], block.lines[i + 3]};
         V sums[4] = {}, gaps[4] = {};
-        each_vector<L>(lines[0], cols, [&](size_t j, size_t, auto fresh) {
+        each_vector<L>(lines[0], cols, block.adjacent, [&](size_t j, size_t, auto fresh) {
             for (size_t r = 0; r < 4; ++r) sums[r] += unseen<L>(values(lines[r], j), fresh);
         });
         double mean[4];
         L::sums(sums, mean);
         for (size_t r = 0; r < 4; ++r) means[i + r] = mean[r] /= cols;
-        each_vector<L>(lines[0], cols, [&](size_t j, size_t, auto fresh) {
+        each_vector<L>(lines[0], cols, block.adjacent, [&](size_t j, size_t, auto fresh) {
             for (size_t r = 0; r < 4; ++r) {
                 V gap = unseen<L>(values(lines[r], j) - mean[r], fresh);
                 gaps[r] += gap * gap;

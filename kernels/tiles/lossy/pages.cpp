@@ -119,7 +119,7 @@ struct CodeMatrix {
         using V = typename L::Vector;
         for (size_t i = 0; i < rows; i += 4) {
             const u8* line = codes + i * cols;
-            each_vector<L>(line, (cols + LANES - 1) / LANES * LANES, [&](size_t j, size_t, auto) {
+            each_vector<L>(line, (cols + LANES - 1) / LANES * LANES, true, [&](size_t j, size_t, auto) {
                 V a = vector_at<V>(lo + j), b = vector_at<V>(step + j), c = vector_at<V>(hi + j), values[4];
                 for (size_t r = 0; r < 4; ++r) values[r] = level(code(line + r * cols, j), a, b, c);
                 f(i, j, values);
