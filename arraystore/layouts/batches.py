@@ -14,7 +14,7 @@ from arraystore.storage.pool import Sweep
 from arraystore.storage.refs import REF, Refs
 
 BATCH_BYTES = 1 << 20  # of pages in one kernel call; they stay in the processor's cache between read and use
-_SCAN_BYTES = 2 * BATCH_BYTES  # a scan has room for this, and each batch costs its threads turns at the GIL
+SCAN_BYTES = 2 * BATCH_BYTES  # a scan has room for this, and each batch costs its threads turns at the GIL
 _DIRECT_BYTES = 4 << 20  # at least a huge page, so that two threads rarely wait for the same fault
 _STRETCH_BYTES = 16 << 20
 _PASSED_TILES = 1 << 14
@@ -46,7 +46,7 @@ def each_batch(
     """
     absent = len(caches.pool().absent(refs.ravel())) if refs.size > 1 else 0  # one page is one batch anyway
     if out_bytes is None:
-        parts, parallel = cuts(refs, _SCAN_BYTES), 1
+        parts, parallel = cuts(refs, SCAN_BYTES), 1
     elif absent:
         limit = allowances.REMOTE_PAGES() if blocks.files.remote else allowances.PAGES()
         most = limit if refs.ndim == 1 else max(limit, int(refs["size"].sum(axis=1).max()))

@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar, cast
 import _arraystore_kernels as kernels
 import numpy as np
 
+from arraystore.layouts.batches import SCAN_BYTES
 from arraystore.layouts.tiles import DENSE_CELLS, ENCODED_BYTES, AnyBatch, Batch, DenseTiles, refs_of, stacked
 from arraystore.model.selection import Outer, Picks, Region
 from arraystore.model.values import Cells
@@ -22,6 +23,7 @@ from arraystore.read.pending import PendingLayer
 from arraystore.read.pieces import major_axis
 from arraystore.read.reader import CellReader
 from arraystore.read.sparse.shares import Share, Work
+from arraystore.runtime import allowances, budget
 from arraystore.runtime.counters import totals
 from arraystore.storage import caches
 from arraystore.storage.pool import Sweep
@@ -35,7 +37,7 @@ Indices = range | np.ndarray
 B = TypeVar("B", bound=AnyBatch)
 
 DECODED_BYTES = 1 << 20
-_LOCATED_BYTES = 100  # for each page
+_LOCATED_BYTES = 140  # for each page
 _LEAST_TILE_BYTES = 256 << 10
 
 
@@ -90,6 +92,7 @@ class StoredRows:
         self.tiles, self.selection, self.indices, self.runs = tiles, selection, indices, runs
         self.is_declined = False  # by the Gram kernel, which then need not be asked again
         self._batches: list[_Located] = []  # so that the next visit need not look for the pages again
+        self._refs = np.empty(0, REF)  # of all those batches
 
     @property
     def nbytes(self) -> int:
@@ -117,11 +120,17 @@ class StoredRows:
     def _visit(self, work: Callable[[AnyBatch], object], sweep: Sweep | None) -> None:
         if sweep is not None:
             return self.tiles.visit(self.selection, work, sweep)
-        batches = self._batches
-        if len(batches) == 1 or (batches and not len(caches.pool().absent(batches[-1].refs))):
-            for each in batches:
-                with self.tiles.blocks.hold(each.refs) as held:
-                    work(each.batch(*held.native[:3]))
+        batches, blocks = self._batches, self.tiles.blocks
+        if len(batches) == 1 or (batches and not len(caches.pool().absent(self._refs))):
+            # Pinning batch by batch would take a tenth as long as a product.
+            step, end = allowances.PAGES_IN_FLIGHT.count(SCAN_BYTES * budget.thread_limit()), 0
+            for some in (batches[i : i + step] for i in range(0, len(batches), step)):
+                start, end = end, end + sum([len(each.refs) for each in some])
+                with blocks.hold(self._refs[start:end]) as held:
+                    arena, spare, starts, _ = held.native
+                    for each in some:
+                        work(each.batch(arena, spare, starts[: len(each.refs)]))
+                        starts = starts[len(each.refs) :]
             return
         seen: list[_Located] = []
 
@@ -131,7 +140,7 @@ class StoredRows:
             work(batch)
 
         self.tiles.visit(self.selection, noted, None)  # this also reads ahead
-        self._batches = seen
+        self._refs, self._batches = np.frombuffer(b"".join([each.refs.tobytes() for each in seen]), REF), seen
 
     def mapped(self, dtype: np.dtype, function: ValueFunction, sweep: Sweep | None) -> "Mapped | None":
         """Each tile's block with `function` applied to its dictionary. None if a tile keeps values in its pages."""
