@@ -51,30 +51,30 @@ def one_blas_thread() -> Iterator[None]:
                 _restore()
 
 
-def add_product(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> bool:
-    """`c += a @ b` with no temporary, which NumPy cannot ask of BLAS. Call it within `one_blas_thread`.
-
-    False, with nothing done, unless the dtypes and strides suit a BLAS that we know how to call.
-    """
-    gemm, (left, right, out) = _Blas.products.get(c.dtype), map(_operand, (a, b, c))
-    if not (gemm and left and right and out and out[0] == _AS_IT_IS and a.dtype == b.dtype == c.dtype):
+def can_add_product(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> bool:
+    """Whether the dtypes and strides suit a BLAS that we know how to call. Ask within `one_blas_thread`."""
+    if not (a.dtype == b.dtype == c.dtype and c.dtype in _Blas.products and c.flags.writeable):
         return False
+    return _order(c) == _AS_IT_IS and bool(_order(a) and _order(b))
+
+
+def add_product(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> None:
+    """`c += a @ b` with no temporary, which NumPy cannot ask of BLAS."""
     (m, n), k = c.shape, len(b)
-    assert a.shape == (m, k) and b.shape == (k, n) and c.flags.writeable
-    gemm(_ROW_MAJOR, left[0], right[0], m, n, k, 1, *left[1:], *right[1:], 1, *out[1:])
-    return True
+    if (a.shape, b.shape) != ((m, k), (k, n)) or not can_add_product(a, b, c):
+        raise ValueError("these matrices do not suit BLAS")
+    left, right, out = ((each.ctypes.data, max(each.strides) // each.itemsize) for each in (a, b, c))
+    _Blas.products[c.dtype](_ROW_MAJOR, _order(a), _order(b), m, n, k, 1, *left, *right, 1, *out)
 
 
-def _operand(matrix: np.ndarray) -> tuple[int, int, int] | None:
-    """Whether it is transposed, its address, and the items from one of its rows or columns to the next."""
-    item = matrix.itemsize
-    for code, (outer, inner), length in (
-        (_AS_IT_IS, matrix.strides, matrix.shape[1]),
-        (_TRANSPOSED, matrix.strides[::-1], matrix.shape[0]),
-    ):
-        if inner == item and outer % item == 0 and 0 < length * item <= outer and matrix.flags.aligned:
-            return code, matrix.ctypes.data, outer // item
-    return None
+def _order(matrix: np.ndarray) -> int:
+    """0 unless its rows, or its columns, are contiguous and apart."""
+    (down, across), (rows, columns), item = matrix.strides, matrix.shape, matrix.itemsize
+    if not (matrix.size and matrix.flags.aligned) or down % item or across % item:
+        return 0
+    if across == item and down >= columns * item:
+        return _AS_IT_IS
+    return _TRANSPOSED if down == item and across >= rows * item else 0
 
 
 def _find_products(library: ctypes.CDLL) -> None:

@@ -1,3 +1,5 @@
+import shutil
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -30,11 +32,12 @@ def test_every_kind_of_operand(fast_path, layout, tiling):
     assert_same(ops.matmul(x, y, out=fast_path, name="c", layout=layout, **tiling)[...], a @ b)
 
 
+@pytest.mark.parametrize("keeps", [False, True])
 @pytest.mark.parametrize("swapped", [False, True])
 @pytest.mark.parametrize(("streamed", "buffers"), [((4, 30), 1), ((4, 30), 2), ((17, 7), 2)])
-def test_any_blocking_gives_the_product(fast_path, monkeypatch, swapped, streamed, buffers):
+def test_any_blocking_gives_the_product(fast_path, monkeypatch, swapped, streamed, buffers, keeps):
     monkeypatch.setattr(
-        Product, "blocking", lambda *_: Blocking(swapped, (40, 30), 17, streamed, buffers, 0, 0)
+        Product, "blocking", lambda *_: Blocking(swapped, (40, 30), 17, streamed, buffers, 0, 0, keeps)
     )
     a, b = whole((85, 38), "i1"), whole((67, 38), "i2", 1)
     x, y = patched(fast_path, a, name="a", tile=(9, 20)), patched(fast_path, b, name="b")
@@ -103,6 +106,17 @@ def test_reads_stay_within_the_prediction(fast_path):
         assert read <= 1.25 * product.blocking(c.tile, 4 * c[: c.tile[0]].nbytes).read_bytes
         # The wrong loop order would read an operand over a hundred times.
         assert read <= 30 * a.nbytes
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_streamed_operand_is_read_once_if_the_disk_can_hold_a_copy(fast_path, monkeypatch, has_room):
+    arraystore.configure(memory="1MiB")
+    a = np.random.default_rng(0).random((512, 512))
+    x, usage = arraystore.save(fast_path, a, codec=None, encoding="plain"), shutil.disk_usage(fast_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage._replace(free=has_room << 40))
+    c, read = bytes_read(lambda: ops.matmul(x, x, out=fast_path, name="c"))
+    np.testing.assert_allclose(c[...], a @ a)
+    assert (read < 8 * a.nbytes) == has_room
 
 
 def test_an_interrupted_product_leaves_nothing(fast_path):

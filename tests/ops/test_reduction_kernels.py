@@ -127,3 +127,30 @@ def test_variance_keeps_its_digits(path, axis):
 def test_default_tiles(path, shape, dtype, is_cubic):
     tile = arraystore.create(path, shape, dtype).tile
     assert max(tile) <= 4 * min(tile) if is_cubic else tile[1:] == shape[1:]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "wide"), [("u1", "f4"), ("i2", "f8"), ("f2", "f4"), ("f4", "f4"), ("f8", "f8")]
+)
+@pytest.mark.parametrize("encoding", ["auto", "plain", "dictionary"])
+def test_products_with_many_vectors(tmp_path, isa, monkeypatch, dtype, wide, encoding):
+    rng = np.random.default_rng(3)
+    monkeypatch.delattr(kernels, "gather")
+    for shape, count in [((301, 3), 2), ((530, 77), 7), ((130, 300), 32), ((6, 9), 13)]:
+        model = rng.integers(0, 50, shape).astype(dtype)
+        x = arraystore.save(tmp_path / f"{count}.arr", model, encoding=encoding)
+        right, left = (rng.integers(-9, 9, (count, length)).astype(wide) for length in shape[::-1])
+        assert np.array_equal(x @ right.T, model.astype("f8") @ right.T)
+        assert np.array_equal(left @ x, left @ model.astype("f8"))
+
+
+@pytest.mark.parametrize("encoding", ["float16", "bfloat16", "int8"])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_lossy_codes(path, isa, encoding, dtype):
+    rng = np.random.default_rng(4)
+    x = arraystore.save(path, rng.standard_normal((1201, 43), dtype), encoding=encoding)
+    model, v, u = x[...], rng.random(43, dtype), rng.random(1201, dtype)
+    for axis in (0, 1):
+        check(x, model, axis)
+    np.testing.assert_allclose(x @ v, model.astype("f8") @ v, 1e-5, 1e-5)
+    np.testing.assert_allclose(u @ x, u @ model.astype("f8"), 1e-5, 1e-4)

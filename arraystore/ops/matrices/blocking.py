@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
-# Costs, in bytes read: of each byte that is packed for BLAS or added to the result, and of each step.
-_PACK, _ADD, _STEP = 0.4, 0.5, 1 << 20
+# Costs: of each byte that is read from pages, read back from a temporary copy, packed for BLAS or added to the
+# result, and of each step.
+_READ, _KEPT, _PACK, _ADD, _STEP = 2.5, 0.5, 0.4, 0.2, 1 << 20
 _EXPOSED = 1.25  # what a read costs when no product hides it. In return, a single panel can be twice as thick
+_KEEPING = 4  # writing the temporary copy costs as much as reading it so many times
 _BLOCKS = 40
 _THICKNESSES = np.array([1, 4, 16, 32, 64, 96, 128, 192, 256, 384, *(1 << n for n in range(9, 19))], float)
 
@@ -24,10 +26,11 @@ class Storage:
     shape: tuple[int, int]
     page: tuple[int, int]
     nbytes: int  # of all its pages; 0 for a matrix in memory
+    may_be_kept: bool = False  # whether a temporary file can hold its panels after their first pass
 
     @property
     def T(self) -> "Storage":
-        return Storage(self.shape[::-1], self.page[::-1], self.nbytes)
+        return Storage(self.shape[::-1], self.page[::-1], self.nbytes, self.may_be_kept)
 
     def pass_bytes(self, down: Any, across: Any) -> Any:
         """The most that is read when the matrix is taken in a grid of so many panels."""
@@ -46,6 +49,7 @@ class Blocking:
     buffers: int  # for streamed panels. With two, one is read while the other is multiplied
     read_bytes: float  # predicted, with no help from the pool
     cost: float
+    keeps: bool = False  # whether the streamed panels go to a temporary file
 
     @property
     def panel_cells(self) -> int:
@@ -105,15 +109,18 @@ def _best(
 
     bands, stripes, stretches = _count(m, r), _count(n, c), _count(k, depth)
     downs, acrosses = stretches * _count(depth, down), stripes * _count(c, across)
-    read = stripes * a.pass_bytes(bands, stretches) + bands * b.pass_bytes(downs, acrosses)
+    streaming, copying = b.pass_bytes(downs, acrosses), _KEPT * item * float(k) * n
+    keeps = b.may_be_kept & ((bands - 1) * _READ * streaming > (bands + _KEEPING) * copying)
+    read = stripes * a.pass_bytes(bands, stretches) + np.where(keeps, 1, bands) * streaming
+    reading = _READ * read + keeps * (bands + _KEEPING) * copying
     moved = _PACK * k * (float(m) * acrosses + float(n) * bands) + _ADD * m * n * downs
-    cost = read * (_EXPOSED if buffers == 1 else 1) + item * moved + _STEP * bands * downs * acrosses
+    cost = reading * (_EXPOSED if buffers == 1 else 1) + item * moved + _STEP * bands * downs * acrosses
     excess = r * c * block_item + (r * depth + buffers * down * across) * item - room
     cost = np.where(excess > 0, 1e100 * excess, cost)
 
     best = np.unravel_index(cost.argmin(), cost.shape)
-    r, c, depth, down, across, read = (
-        np.broadcast_to(x, cost.shape)[best] for x in (r, c, depth, down, across, read)
+    r, c, depth, down, across, keeps, read = (
+        np.broadcast_to(x, cost.shape)[best] for x in (r, c, depth, down, across, keeps, read)
     )
     return Blocking(
         swapped,
@@ -123,6 +130,7 @@ def _best(
         buffers,
         float(read),
         float(cost[best]),
+        bool(keeps),
     )
 
 

@@ -1,6 +1,7 @@
 """`matmul`: the product of two matrices, of which both, and the result, may be larger than memory."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
 
@@ -11,8 +12,9 @@ from arraystore.engine.sources.feeds import Feed
 from arraystore.layouts.batches import BATCH_BYTES
 from arraystore.model.selection import Region
 from arraystore.ops.dtypes import matmul_dtype, widened
-from arraystore.ops.matrices.blocking import Blocking, choose
+from arraystore.ops.matrices.blocking import Blocking, Storage, choose
 from arraystore.ops.matrices.factors import Factor, Task
+from arraystore.ops.matrices.kept_panels import KeptPanels, may_be_kept
 from arraystore.ops.matrices.result import DenseResult, Fill, Pair
 from arraystore.ops.matrices.sparse.factors import SparseFactor, is_scipy
 from arraystore.ops.matrices.sparse.mixed import MixedProduct
@@ -21,7 +23,7 @@ from arraystore.ops.operands import Inputs
 from arraystore.ops.results import check_options, deliver
 from arraystore.read.retiler import cut
 from arraystore.runtime import budget
-from arraystore.runtime.blas import add_product, one_blas_thread
+from arraystore.runtime.blas import add_product, can_add_product, one_blas_thread
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
@@ -113,14 +115,19 @@ class Product(DenseResult):
         limit, each = self.job.memory, self._task_bytes()
         tasks = max(min(self.job.threads, limit // 4 // each), 1)
         return choose(
-            self.a.storage(),
-            self.b.storage(),
+            self._storage(self.a),
+            self._storage(self.b),
             (tile[0], tile[1]) if tile else None,
             item=self.multiplied.itemsize,
             block_item=self.summed.itemsize if tile else 0,
             room=limit * 3 // 4 - tasks * each,
             block_room=min(limit // 2, limit * 3 // 4 - writer_bytes),
         )
+
+    def _storage(self, factor: Factor) -> Storage:
+        item, result_bytes = self.multiplied.itemsize, self.domain.size * self.dtype.itemsize
+        keepable = self.folder is not None and may_be_kept(factor, item, self.folder, result_bytes)
+        return replace(factor.storage(), may_be_kept=keepable)
 
     def _task_bytes(self) -> int:
         """A task either multiplies, or decodes a piece from a batch of pages."""
@@ -130,9 +137,11 @@ class Product(DenseResult):
 
     def _plan(self, tile: Pair | None, writer_bytes: int) -> tuple[Pair, Fill]:
         plan = self.blocking(tile, writer_bytes)
-        return plan.block[::-1] if plan.swapped else plan.block, partial(self._fill, plan)
+        streamed = self.a.T if plan.swapped else self.b
+        kept = KeptPanels(streamed, self.folder) if plan.keeps and self.folder else None
+        return plan.block[::-1] if plan.swapped else plan.block, partial(self._fill, plan, kept)
 
-    def _fill(self, plan: Blocking, region: Region, block: np.ndarray) -> None:
+    def _fill(self, plan: Blocking, kept: KeptPanels | None, region: Region, block: np.ndarray) -> None:
         a, b = self.a, self.b
         if plan.swapped:
             a, b, region, block = b.T, a.T, Region(region.lo[::-1], region.hi[::-1]), block.T
@@ -154,13 +163,14 @@ class Product(DenseResult):
                 for part in cut(Region.whole(stretch.shape), plan.streamed):
                     rows, columns = part.slices((0, 0))
                     place = part.moved(stretch.lo)
-                    panel, reads = b.panel(place, buffers[turn], b_sweep)
+                    where = place, buffers[turn], b_sweep
+                    panel, reads, keeping = kept.panel(*where) if kept else (*b.panel(*where), [])
                     if plan.buffers > 1:  # the last panel is multiplied while this one is read
                         products, reads = reads + products, []
                     run(products)
                     self.advance(terms)
                     run(filling + reads)
-                    products = self._products(
+                    products = keeping + self._products(
                         held[:, rows], panel, block[:, columns], not place.lo[0], parallel
                     )
                     filling, turn, terms = [], (turn + 1) % plan.buffers, len(held) * part.size
@@ -173,7 +183,8 @@ class Product(DenseResult):
         """Tasks that add `a @ b` to disjoint parts of `c`, or set them if this is the `first` term."""
         if c.strides[0] < c.strides[1]:
             a, b, c = b.T, a.T, c.T
-        cells = min(self.task_cells, _TASK_TERMS // len(b), max(c.size // parallel, 1 << 12))
+        most = c.size if can_add_product(a, b, c) else self.task_cells  # that takes no temporary
+        cells = min(most, _TASK_TERMS // len(b), max(c.size // parallel, 1 << 12))
         height = min(len(c), max(cells // min(c.shape[1], math.isqrt(cells // 2) or 1), 1))
         steps = _even(len(c), height), _even(c.shape[1], max(cells // height, 1))
         keys = (part.slices((0, 0)) for part in cut(Region.whole(c.shape), steps))
@@ -189,7 +200,9 @@ def _multiply(a: np.ndarray, b: np.ndarray, c: np.ndarray, first: bool) -> None:
     with np.errstate(invalid="ignore", over="ignore"):
         if first:
             np.matmul(a, b, out=c, casting="unsafe")
-        elif not add_product(a, b, c):
+        elif can_add_product(a, b, c):
+            add_product(a, b, c)
+        else:
             # NumPy would copy the short rows of c to a buffer and back. This lasts until errstate ends.
             np.setbufsize(16)
             c += (a @ b).astype(c.dtype, copy=False) if c.dtype.kind in "iu" else a @ b

@@ -24,6 +24,7 @@ class DenseResult(ABC):
     """If `turned`, blocks and `domain` are those of the transposed product, `b.T @ a.T`."""
 
     summed: np.dtype  # of the blocks
+    folder: str | None = None  # of the store that is being written
 
     def __init__(self, a: Oriented, b: Oriented, dtype: np.dtype, job: Job, *, turned: bool = False) -> None:
         self.dtype, self.job, self._operands, self._turned = dtype, job, (a, b), turned
@@ -50,7 +51,7 @@ class DenseResult(ABC):
     def writes(self, schema: Schema, folder: str, advance: Advance) -> Iterator[Write]:
         if not self._has_terms:
             yield Box(schema.domain.lo, np.broadcast_to(np.zeros((), self.dtype), self.shape))
-        tile = [1, 1]
+        self.folder, tile = folder, [1, 1]
         tile[self._axes] = map(min, schema.tile, self.shape)
         # The writer's buffers take the place of the panels, once a block is whole.
         for region, block in self._blocks(self._turn(tuple(tile)), None, 4 * schema.tile_bytes):

@@ -35,3 +35,9 @@ class ScratchFile:
 
     def read(self, length: int, offset: int) -> bytes:
         return os.pread(self.fd, length, offset)
+
+    def read_into(self, out: memoryview, offset: int) -> None:
+        while out:
+            if not (count := os.preadv(self.fd, [out], offset)):
+                raise StorageError("a temporary file is shorter than what was written to it")
+            out, offset = out[count:], offset + count
