@@ -17,6 +17,7 @@ from arraystore.tiles.tile import PAGE_BYTES
 PIECE_BYTES = 16 << 20  # raw; up to four times that where pages are much smaller than their values
 SHARED_PIECE_BYTES = 1 << 20  # of pages, which must stay in the pool until every cursor has used them
 PIECE_ENTRIES = 1 << 17
+_STACKED = 4  # pieces' worth of tiles that may be cut along their length, and so read in turns
 _THIN_CELLS = 1 << 15
 _THIN = 16  # a region whose cells fill less than one in this many is listed rather than painted
 
@@ -100,9 +101,13 @@ def regions(
         span, nbytes, length = grid.span(region), region.size * item, region.shape[major]
         page = max(PAGE_BYTES * length // nbytes, 1)  # rows, if pages are plain
         if span.size > 1:
-            is_stack = span.size == span.shape[major]
-            whole = nbytes <= min(usual, most or usual) and (boxes or is_stack) and fits(region)
+            is_stack, limit = span.size == span.shape[major], min(usual, most or usual)
+            whole = nbytes <= limit and (boxes or is_stack) and fits(region)
             halves = None if whole else grid.halves(region)
+            # Where even one tile is too wide, a piece is a narrow part of several, not of one.
+            if boxes and is_stack and nbytes <= _STACKED * limit and not fits(region):
+                axis = halved(region.shape)
+                halves = halves if axis == major else _halves(region, axis, region.shape[axis] // 2)
         elif most and nbytes > most and length >= 2 * page and schema.order != "z" and not has_planes(schema):
             halves = _halves(region, major, length // (2 * page) * page)
         elif not fits(region):
