@@ -221,8 +221,12 @@ def _ranked(values: np.ndarray, largest: bool) -> np.ndarray:
 def _candidates(keys: np.ndarray, bar: np.ndarray | None, k: int) -> _Candidates:
     """The queries that a band may matter to, and its best rows and keys for them. An older `bar` only keeps more."""
     queries: slice | np.ndarray = slice(None)
-    rows = np.arange(keys.shape[1])
-    if bar is not None:
+    if bar is None:
+        rows = np.arange(keys.shape[1])
+    elif len(keys) == 1:  # the usual search, in a quarter of the calls
+        rows = (~(keys >= bar)).ravel().nonzero()[0]
+        return queries, *_smallest(rows[None], keys.take(rows, 1), k)
+    else:
         hopeful = ~(keys >= bar)
         queries, rows = np.flatnonzero(hopeful.any(axis=1)), np.flatnonzero(hopeful.any(axis=0))
         keys = keys[np.ix_(queries, rows)]
@@ -239,8 +243,8 @@ class _Leaders:
     def merge(self, queries: slice | np.ndarray, indices: np.ndarray, keys: np.ndarray) -> None:
         if not keys.size:
             return
-        indices = np.hstack([self._indices[queries, : self.count], indices])
-        keys = np.hstack([self._keys[queries, : self.count], keys])
+        indices = np.concatenate([self._indices[queries, : self.count], indices], 1)
+        keys = np.concatenate([self._keys[queries, : self.count], keys], 1)
         count = self.count = min(self._k, keys.shape[1])
         self._indices[queries, :count], self._keys[queries, :count] = _smallest(indices, keys, count)
         if count == self._k:
@@ -258,7 +262,7 @@ def _smallest(indices: np.ndarray, keys: np.ndarray, k: int) -> tuple[np.ndarray
         return indices, keys
     last = np.partition(keys, k - 1, axis=1)[:, k - 1 : k]
     kept = keys <= last
-    if not (np.count_nonzero(kept, axis=1) == k).all():
+    if np.count_nonzero(kept) != k * len(keys) or (last != last).any():  # without NaN, no row keeps fewer
         missing, last_missing = np.isnan(keys), np.isnan(last)
         better = np.where(last_missing, ~missing, keys < last)
         tied = np.where(last_missing, missing, keys == last)

@@ -37,7 +37,7 @@ Indices = range | np.ndarray
 B = TypeVar("B", bound=AnyBatch)
 
 DECODED_BYTES = 1 << 20
-_LOCATED_BYTES = 140  # for each page
+_LOCATED_BYTES = 100  # for each page
 _LEAST_TILE_BYTES = 256 << 10
 
 
@@ -71,6 +71,28 @@ class _Located(NamedTuple):
         count = len(batch.tiles[3])
         return _Located(refs, refs[:count], refs[count:], batch.boxes, batch.tasks, batch.selection)
 
+    @staticmethod
+    def joined(batches: "Sequence[_Located]") -> "_Located":
+        """Each batch keeps its own entries for its tiles. Kernels go entry by entry, so no bit of a result changes."""
+        if len(batches) == 1:
+            return batches[0]
+        tiles, boxes, tasks, count = [], [], [], 0
+        for each in batches:
+            first, last = each.tasks[[0, -1], 0].tolist()
+            tiles.append(each.tiles[first : last + 1].tobytes())
+            boxes.append(each.boxes[first : last + 1])
+            tasks.append(each.tasks + np.array([count - first, 0, 0, 0]))
+            count += last + 1 - first
+        refs = np.frombuffer(b"".join([*tiles, *(each.pages.tobytes() for each in batches)]), REF)
+        return _Located(
+            refs,
+            refs[:count],
+            refs[count:],
+            np.concatenate(boxes),
+            np.concatenate(tasks),
+            batches[0].selection,
+        )
+
     def batch(self, arena: np.ndarray, spare: np.ndarray, starts: np.ndarray) -> Batch:
         count = len(self.tiles)
         tiles, pages = (arena, spare, starts[:count], self.tiles), (arena, spare, starts[count:], self.pages)
@@ -92,7 +114,7 @@ class StoredRows:
         self.tiles, self.selection, self.indices, self.runs = tiles, selection, indices, runs
         self.is_declined = False  # by the Gram kernel, which then need not be asked again
         self._batches: list[_Located] = []  # so that the next visit need not look for the pages again
-        self._refs = np.empty(0, REF)  # of all those batches
+        self._is_short = False  # whether they are just one batch as it was read
 
     @property
     def nbytes(self) -> int:
@@ -120,17 +142,11 @@ class StoredRows:
     def _visit(self, work: Callable[[AnyBatch], object], sweep: Sweep | None) -> None:
         if sweep is not None:
             return self.tiles.visit(self.selection, work, sweep)
-        batches, blocks = self._batches, self.tiles.blocks
-        if len(batches) == 1 or (batches and not len(caches.pool().absent(self._refs))):
-            # Pinning batch by batch would take a tenth as long as a product.
-            step, end = allowances.PAGES_IN_FLIGHT.count(SCAN_BYTES * budget.thread_limit()), 0
-            for some in (batches[i : i + step] for i in range(0, len(batches), step)):
-                start, end = end, end + sum([len(each.refs) for each in some])
-                with blocks.hold(self._refs[start:end]) as held:
-                    arena, spare, starts, _ = held.native
-                    for each in some:
-                        work(each.batch(arena, spare, starts[: len(each.refs)]))
-                        starts = starts[len(each.refs) :]
+        batches, absent = self._batches, caches.pool().absent
+        if batches and (self._is_short or not any(len(absent(each.refs)) for each in batches)):
+            for each in batches:
+                with self.tiles.blocks.hold(each.refs) as held:
+                    work(each.batch(*held.native[:3]))
             return
         seen: list[_Located] = []
 
@@ -140,7 +156,10 @@ class StoredRows:
             work(batch)
 
         self.tiles.visit(self.selection, noted, None)  # this also reads ahead
-        self._refs, self._batches = np.frombuffer(b"".join([each.refs.tobytes() for each in seen]), REF), seen
+        # Pages that are all in the pool go to a kernel together: a call for each batch would take a tenth longer.
+        step = allowances.PAGES_IN_FLIGHT.count(SCAN_BYTES * budget.thread_limit())
+        self._batches = [_Located.joined(seen[i : i + step]) for i in range(0, len(seen), step)]
+        self._is_short = len(seen) == 1
 
     def mapped(self, dtype: np.dtype, function: ValueFunction, sweep: Sweep | None) -> "Mapped | None":
         """Each tile's block with `function` applied to its dictionary. None if a tile keeps values in its pages."""
@@ -171,7 +190,7 @@ class SmallRows(StoredRows):
         def noted(batch: AnyBatch) -> None:
             work(batch)
             if (
-                len(self._batches) == 1
+                self._is_short
                 and batch.tiles[0] is pool.arena
                 and not (len(batch.tiles[1]) or len(batch.pages[1]))
             ):
