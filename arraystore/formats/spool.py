@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from arraystore.engine.sources.feeds import even
-from arraystore.formats.binary.raw import RawArray, pread_into, raw_bytes
+from arraystore.formats.binary.raw import RawArray, raw_bytes
 from arraystore.model.values import Cells
 from arraystore.storage.disk.scratch import ScratchFile
 from arraystore.write.sparse.batches import Batches
@@ -22,9 +22,6 @@ class Spool(ScratchFile):
     def append(self, data: memoryview) -> None:
         self.write(data, self.end)
         self.end += len(data)
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        pread_into(self.fd, "a temporary file", offset, buffer)
 
     def park(self, values: np.ndarray) -> "Parked":
         """Write a matrix."""

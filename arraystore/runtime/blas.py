@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import product
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -82,7 +82,15 @@ def _find_products(library: ctypes.CDLL) -> None:
     size, address = ctypes.c_int64, ctypes.c_void_p
     for prefix, (letter, number) in product(("", "scipy_"), (("s", ctypes.c_float), ("d", ctypes.c_double))):
         if hasattr(library, name := f"{prefix}cblas_{letter}gemm64_"):
-            types = *[ctypes.c_int] * 3, *[size] * 3, number, *[address, size] * 2, number, address, size
+            types: tuple[Any, ...] = (
+                *[ctypes.c_int] * 3,
+                *[size] * 3,
+                number,
+                *[address, size] * 2,
+                number,
+                address,
+                size,
+            )
             _Blas.products[np.dtype(number)] = ctypes.CFUNCTYPE(None, *types)((name, library))
 
 

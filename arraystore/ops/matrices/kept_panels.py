@@ -46,7 +46,7 @@ class KeptPanels:
         return (
             values,
             [
-                partial(self._file.read_into, data[i : i + step], offset + i)
+                partial(self._file.read_into, offset + i, data[i : i + step])
                 for i in range(0, len(data), step)
             ],
             [],

@@ -36,8 +36,8 @@ class ScratchFile:
     def read(self, length: int, offset: int) -> bytes:
         return os.pread(self.fd, length, offset)
 
-    def read_into(self, out: memoryview, offset: int) -> None:
+    def read_into(self, offset: int, out: memoryview) -> None:
         while out:
-            if not (count := os.preadv(self.fd, [out], offset)):
+            if not (count := os.preadv(self.fd, [out[: 1 << 30]], offset)):  # macOS refuses 2 GiB
                 raise StorageError("a temporary file is shorter than what was written to it")
             out, offset = out[count:], offset + count
