@@ -17,7 +17,7 @@ from arraystore.storage.blocks import Blocks
 from arraystore.storage.codecs import Codec
 from arraystore.storage.segments import Sealed, seal
 from arraystore.tiles.statistics import Statistics, Survey, is_ordered
-from arraystore.tiles.tile import PAGE_BYTES, Header
+from arraystore.tiles.tile import PAGE_BYTES, Encoded, Header
 
 _LEAST_BYTES = 256 << 10  # of values: less is as quickly read. Half a space tile counts too, down to:
 _LEAST_TILE_BYTES = 8 << 10
@@ -38,23 +38,39 @@ def deserve_statistics(schema: Schema, cells: int) -> bool:
     return cells * item >= least and is_ordered(schema.dtype) and not schema.sparse
 
 
-def sealed_statistics(schema: Schema, values: np.ndarray, header: Header, stored: int) -> Sealed:
-    """The block for a tile of these values, which has `stored` bytes on disk."""
-    rows, cols, item = len(values), values.size // len(values), values.itemsize
-    room = max(stored // _SHARE, min(values.nbytes // _RAW_SHARE, stored // _LARGEST_SHARE)) + _FREE_BYTES
-    # The columns' ends are two rows, which seldom compress far better than the others.
-    listed = cols > 1 and 2 * stored <= _HOPE * room * rows and (values.ndim == 2 or schema.order != "column")
-    if not listed and (values.ndim > 2 or rows < _LEAST_ROWS):
-        survey = Survey(values.ravel("K")[:, None], values.size)
-        return _sealed(survey.statistics(False, survey.telling(0))._replace(zone_rows=rows), None)
-    survey = Survey(values.reshape(rows, cols), _zone_rows(schema, values, header))
-    each = survey.zones * 2 * item
-    zoned = survey.telling(max(room // 2 // each, _FREE_ZONED))
-    is_loose = schema.codec is None or (2 * stored > values.nbytes and 2 * cols * item <= room)  # noise
-    codec = None if is_loose else Codec(entropy.NAME, parts=(entropy.Part(bytes([item])),))
-    block = _sealed(survey.statistics(listed, zoned), codec)
-    fits = not listed or len(block.data) <= room + min(len(zoned), _FREE_ZONED) * each
-    return block if fits else _sealed(survey.statistics(False, zoned), codec)
+class Surveyed:
+    """The figures of a tile's values. Make it before compressing them, which then finds them in the cache."""
+
+    def __init__(self, schema: Schema, values: np.ndarray, tile: Encoded) -> None:
+        self._is_packed, self._item, self._raw = schema.codec is not None, values.itemsize, values.nbytes
+        self._rows, self._cols = len(values), values.size // len(values)
+        may_list = self._may_list(tile.nbytes) and (values.ndim == 2 or schema.order != "column")
+        self._is_matrix = may_list or (values.ndim <= 2 and self._rows >= _LEAST_ROWS)
+        if self._is_matrix:
+            self._survey = Survey(values.reshape(self._rows, -1), _zone_rows(schema, values, tile.header))
+        else:
+            self._survey = Survey(values.ravel("K")[:, None], values.size)
+
+    def sealed(self, stored: int) -> Sealed:
+        """The block for a tile that has `stored` bytes on disk."""
+        survey, item, room = self._survey, self._item, self._room(stored)
+        if not self._is_matrix:
+            return _sealed(survey.statistics(False, survey.telling(0))._replace(zone_rows=self._rows), None)
+        listed, each = self._may_list(stored), survey.zones * 2 * item
+        zoned = survey.telling(max(room // 2 // each, _FREE_ZONED))
+        is_noise = 2 * stored > self._raw and 2 * self._cols * item <= room
+        parts = (entropy.Part(bytes([item])),)
+        codec = Codec(entropy.NAME, parts=parts) if self._is_packed and not is_noise else None
+        block = _sealed(survey.statistics(listed, zoned), codec)
+        fits = not listed or len(block.data) <= room + min(len(zoned), _FREE_ZONED) * each
+        return block if fits else _sealed(survey.statistics(False, zoned), codec)
+
+    def _room(self, stored: int) -> int:
+        return max(stored // _SHARE, min(self._raw // _RAW_SHARE, stored // _LARGEST_SHARE)) + _FREE_BYTES
+
+    def _may_list(self, stored: int) -> bool:
+        """The columns' ends are two rows, which seldom compress far better than the others."""
+        return self._cols > 1 and 2 * stored <= _HOPE * self._room(stored) * self._rows
 
 
 def _zone_rows(schema: Schema, values: np.ndarray, header: Header) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 
 from arraystore.layouts.grid import z_positions
 from arraystore.layouts.sealing import Packed, Sealer
-from arraystore.layouts.statistics import deserve_statistics, sealed_statistics
+from arraystore.layouts.statistics import Surveyed, deserve_statistics
 from arraystore.layouts.tiles import NO_STATISTICS
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
@@ -141,13 +141,10 @@ class TileWriter:
             tile = self._chooser.encode(matrix)
         if values.ndim > 2:
             tile = tile.with_channels(values.shape[-1])
-        prepared = self._prepare(region, tile, self._zeros(values))
-        if not deserve_statistics(schema, largest):
-            return prepared
         cells = {"row": values, "column": values.T, "z": given}[schema.order]
-        return prepared._replace(
-            statistics=sealed_statistics(schema, cells, tile.header, prepared.packed.nbytes)
-        )
+        surveyed = Surveyed(schema, cells, tile) if deserve_statistics(schema, largest) else None
+        prepared = self._prepare(region, tile, self._zeros(values))
+        return prepared._replace(statistics=surveyed and surveyed.sealed(prepared.packed.nbytes))
 
     def _prepare(self, region: Region, tile: Encoded, zeros: int, lasting: bool = True) -> _Prepared:
         header, packed = tile.header, self._sealer.pack(tile, lasting=lasting)

@@ -7,6 +7,7 @@
 
 namespace {
 
+constexpr size_t AHEAD_BYTES = 8192;
 constexpr size_t LANE_BYTES = 256;  // narrow rows are taken several at a time, to fill the vectors
 
 // `fold` turns sign and magnitude into two's complement, and `flip` makes an unsigned number signed.
@@ -44,30 +45,45 @@ struct Figures {
     }
 };
 
-// Adds `ROWS` rows of `width` cells, `times` over. Unless `CAREFUL`, NaN counts as a number beyond the
-// others.
+// Calls add(a cell of the first row, its lane) for each lane of `ROWS` rows, `times` over. Rows that advance
+// side by side defeat the processor's own prefetching, and a burst of hints stalls it, so they are spread
+// out.
+template <class T, size_t ROWS, class F>
+[[gnu::always_inline]] inline void each_lane(const u8* cells, size_t times, size_t width, F add) {
+    constexpr size_t LINE = 64 / sizeof(T);
+    for (size_t i = 0; i < times; ++i, cells += ROWS * width * sizeof(T)) {
+        size_t start = 0;
+        for (; ROWS > 1 && start + LINE <= width; start += LINE) {
+            for (size_t r = 0; r < ROWS; ++r)
+                __builtin_prefetch(cells + AHEAD_BYTES + (start * ROWS + r * LINE) * sizeof(T));
+#pragma GCC unroll 1
+#pragma GCC ivdep
+            for (size_t j = 0; j < LINE; ++j) add(cells + (start + j) * sizeof(T), start + j);
+        }
+#pragma GCC ivdep
+        for (size_t j = start; j < width; ++j) add(cells + j * sizeof(T), j);
+    }
+}
+
+// Unless `CAREFUL`, NaN counts as a number beyond the others.
 template <class T, bool CAREFUL, size_t ROWS>
 void add_rows(const u8* cells, size_t times, size_t width, Order<T> order, Figures<T>& to) {
     T *least = to.least.data(), *greatest = to.greatest.data();
     u32* nans = to.nans.data();
     vectorized([=] {
-        for (size_t i = 0; i < times; ++i) {
-            const u8* first = cells + i * ROWS * width * sizeof(T);
-#pragma GCC ivdep
-            for (size_t j = 0; j < width; ++j) {
-                T lo = least[j], hi = greatest[j], count = 0;
-                for (size_t r = 0; r < ROWS; ++r) {
-                    T key = order.key(load<T>(first + (r * width + j) * sizeof(T)));
-                    T nan = CAREFUL ? -T((key < order.low) | (key > order.high)) : 0;
-                    lo = std::min<T>(lo, (key & ~nan) | (Figures<T>::TOP & nan));
-                    hi = std::max<T>(hi, (key & ~nan) | (Figures<T>::BOTTOM & nan));
-                    count -= nan;
-                }
-                least[j] = lo;
-                greatest[j] = hi;
-                if (CAREFUL) nans[j] += u32(count);
+        each_lane<T, ROWS>(cells, times, width, [=](const u8* cell, size_t j) {
+            T lo = least[j], hi = greatest[j], count = 0;
+            for (size_t r = 0; r < ROWS; ++r) {
+                T key = order.key(load<T>(cell + r * width * sizeof(T)));
+                T nan = CAREFUL ? -T((key < order.low) | (key > order.high)) : 0;
+                lo = std::min<T>(lo, (key & ~nan) | (Figures<T>::TOP & nan));
+                hi = std::max<T>(hi, (key & ~nan) | (Figures<T>::BOTTOM & nan));
+                count -= nan;
             }
-        }
+            least[j] = lo;
+            greatest[j] = hi;
+            if (CAREFUL) nans[j] += u32(count);
+        });
     });
 }
 
