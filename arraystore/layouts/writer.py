@@ -144,7 +144,7 @@ class TileWriter:
         cells = {"row": values, "column": values.T, "z": given}[schema.order]
         surveyed = Surveyed(schema, cells, tile) if deserve_statistics(schema, largest) else None
         prepared = self._prepare(region, tile, self._zeros(values))
-        return prepared._replace(statistics=surveyed and surveyed.sealed(prepared.packed.nbytes))
+        return prepared._replace(statistics=surveyed.sealed(prepared.packed.nbytes) if surveyed else None)
 
     def _prepare(self, region: Region, tile: Encoded, zeros: int, lasting: bool = True) -> _Prepared:
         header, packed = tile.header, self._sealer.pack(tile, lasting=lasting)

@@ -1,5 +1,6 @@
 """Filters and extremes that statistics settle: NumPy's answers, from a small share of the bytes."""
 
+import itertools
 import pickle
 import re
 
@@ -139,6 +140,16 @@ def test_extremes_read_almost_nothing(fast_path, capsys):
         assert found == values.max() and nbytes < 0.15 * values.nbytes
     x[77, 5] = values[77, 5] = 99
     assert_array_equal(x.max(0), values.max(0))
+
+
+@pytest.mark.parametrize("name", ["sum", "any", "all", "mean"])
+def test_counts_of_settled_rows(fast_path, name):
+    values = np.arange(400_000.0).reshape(-1, 4)
+    x = arraystore.save(fast_path, values, tile=(4096, 4), encoding="plain", codec=None)
+    for least, axis in itertools.product([-1, 1, 200_001, 399_998, 1e6], [None, 0, 1]):
+        found, nbytes = cold(getattr(x.lazy() > least, name)(axis).compute)
+        assert_array_equal(found, getattr(values > least, name)(axis), strict=True)
+        assert nbytes < 0.06 * values.nbytes
 
 
 def test_a_threshold_from_an_earlier_pass(sorted_table):

@@ -47,13 +47,14 @@ class Judge:
             if isinstance(node, Filter) and len(node.children) == 2:
                 if (rows := self.kept_rows(node.children[0], node.kept.mask)) is not None:
                     found[node] = Needed(rows, NO_ROWS, _is_divisible(node))
-            elif _is_mask(node) and (verdict := self._verdict(node)):
-                found[node] = Needed(verdict.open, verdict.true, _is_divisible(node))
+            elif needed := self.needed(node):
+                found[node] = needed
         return found
 
-    def decided_share(self, mask: Node) -> float:
-        verdict = self._verdict(mask) if _is_mask(mask) else None
-        return 1 - verdict.open.size / span(mask.shape[0]) if verdict else 0
+    def needed(self, node: Node) -> Needed | None:
+        """None unless it is a mask of which some rows are settled."""
+        verdict = self._verdict(node) if _is_mask(node) else None
+        return verdict and Needed(verdict.open, verdict.true, _is_divisible(node))
 
     def kept_rows(self, table: Node, mask: Node) -> Runs | None:
         """Rows outside which the mask keeps nothing of the table. None if it may keep any."""
@@ -192,13 +193,13 @@ def shares_read(roots: Iterable[Node], pruning: Pruning) -> dict[Input, Share]:
     return {node: share for node, share in shares.items() if isinstance(node, Input)}
 
 
-def kept_by(node: Aggregate, pruning: Pruning) -> list[Runs]:
-    """An aggregate over filtered rows has no terms outside any of these."""
+def kept_by(node: Aggregate, pruning: Pruning) -> Runs | None:
+    """Rows outside which an aggregate over filtered rows has no terms."""
     dim, found = node.domain[node.along] if node.domain else 0, []
     while isinstance(dim, Kept):
         found += [own.rows for each, own in pruning.items() if isinstance(each, Filter) and each.kept is dim]
         dim = dim.mask.shape[0]
-    return found
+    return min(found, key=lambda rows: rows.size, default=None)
 
 
 def _open(rows: range) -> _Verdict:

@@ -14,7 +14,8 @@ from arraystore.engine.graph.aggregates import Aggregate, Held, Values
 from arraystore.engine.graph.blocks import Block, Demand, Pruning, block_bytes, selected, trace
 from arraystore.engine.graph.indices import Among, Index, Kept, grid, length, span
 from arraystore.engine.graph.nodes import Input, Node, graph, streamed
-from arraystore.engine.pruning.masks import Judge, kept_by, shares_read
+from arraystore.engine.pruning.masks import Judge, Share, kept_by, shares_read
+from arraystore.engine.pruning.runs import Runs
 from arraystore.engine.sources.bands import Reader, Usage
 from arraystore.engine.sources.source import Cursor, RowCursor, Source, Sweeps
 from arraystore.layouts.batches import BATCH_BYTES
@@ -28,7 +29,7 @@ from arraystore.storage.pool import Sweep
 _BLOCK_BYTES = 512 << 10  # of the largest node, so that a block's values stay in a core's cache
 _WIDE_BLOCK_BYTES = 1 << 20
 _TASK_PARTIAL_BYTES = 4 << 20
-_BANDED_SHARE = 0.5  # of an array's rows. Where fewer are needed, bands would bring in the others
+_BANDS_IN_A_RUN = 8  # of needed rows. In shorter runs, bands would bring in too many that are skipped
 _PAGE_ROWS = 32  # fewer rows of a tile may be less than a page
 
 
@@ -174,15 +175,24 @@ class BlockCursor(Cursor):
                 a[e.start - e.start % n : e.stop] for a, e, n in zip(box, ends, self.steps, strict=True)
             )
         item = first.children[0].dtype.itemsize
-        kept = [kept_by(node, self.pruning) for node in self.nodes]
-        may_skip, skipped = all(kept) and not (self._counted or self.wide), 0
-        for number, block in enumerate(grid(box, self.steps)):
-            if may_skip and not any(all(r.meets(block[0].start, block[0].stop) for r in own) for own in kept):
-                skipped += self.total * len(block[0]) // len(self.box[0])
-                continue
-            region = self._region(first, block)
-            yield Piece(region, region.size * item + skipped, (number, block))
-            skipped = 0
+        number = 0
+        for skipped, part in self._kept_parts(box):
+            for block in grid(part, self.steps):
+                region = self._region(first, block)
+                yield Piece(region, region.size * item + skipped, (number, block))
+                number, skipped = number + 1, 0
+
+    def _kept_parts(self, box: tuple[range, ...]) -> Iterator[tuple[int, tuple[range, ...]]]:
+        """The runs of blocks in which some filter may keep a row, each with the weight that was skipped before it."""
+        kept = [own for node in self.nodes if (own := kept_by(node, self.pruning)) is not None]
+        if len(kept) < len(self.nodes) or self._counted or self.wide:
+            yield 0, box
+            return
+        (rows,), (step,), every = box, self.steps, Runs.union(kept)
+        end = rows.start
+        for run in Runs.of(every.starts // step * step, -(-every.stops // step) * step).within(rows):
+            yield self.total * (run.start - end) // len(self.box[0]), (run,)
+            end = run.stop
 
     def open(self, sweeps: Sweeps, parallel: int) -> None:
         rows = self.steps[0] if self.box and not self.wide else 0
@@ -190,8 +200,9 @@ class BlockCursor(Cursor):
         roots = [child for node in self.nodes for child in node.children]
         shares = shares_read(roots, self.pruning) if self.pruning else {}
         for usage in self.usages:
-            is_thin = usage.source in shares and shares[usage.source].rows < _BANDED_SHARE
-            band = 0 if is_thin else self._bands.get(usage.source, 0)
+            band, share = self._bands.get(usage.source, 0), shares.get(usage.source, Share())
+            if band and share.runs * band * _BANDS_IN_A_RUN > share.rows * usage.source.snapshot.shape[0]:
+                band = 0
             capacity = band and len(usage.runs) * (-(-parallel * self.run * rows // band) + 1)
             self._readers[usage.source] = Reader(usage, rows, band, capacity, sweeps(usage.source.snapshot))
 

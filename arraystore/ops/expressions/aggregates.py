@@ -1,5 +1,6 @@
 """The nodes of reductions and products, and the folds that work them out."""
 
+import math
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -10,7 +11,7 @@ from arraystore.engine.graph.indices import Dim, Index, length, span, take
 from arraystore.engine.graph.nodes import Constant, Input, Node, View
 from arraystore.engine.graph.sparse_nodes import whole_values
 from arraystore.engine.pruning.masks import Judge
-from arraystore.engine.pruning.runs import Runs
+from arraystore.engine.pruning.runs import Needed, Runs
 from arraystore.engine.sources.evaluated import Evaluated
 from arraystore.engine.sources.of_nodes import direct, feed_of, row_function
 from arraystore.engine.sources.source import Source
@@ -28,7 +29,8 @@ from arraystore.ops.summation import Total
 from arraystore.read.parts import Dense
 from arraystore.runtime.job import Job
 
-_SETTLED = 0.5  # of a mask's rows. If statistics settle more, blocks beat a pass over every page
+_SETTLED = 0.5  # of a mask's rows. If statistics settle more, a pass over every page loses
+_FEW_RUNS = 64  # of open rows, each of which is a piece
 _PRODUCT_ROWS = 1024  # enough to outweigh adding up a large partial product
 
 
@@ -68,9 +70,26 @@ class Reduction(Aggregate):
         # A block of whole rows completes its own results, which beats merging those of tiles that lie side by side.
         is_merged = not self.held and child.tile[1:] != child.shape[1:]
         x = _own_source(child, held, alone, self.reducer.has_kernel(child.dtype) and not is_merged)
-        if x and child.dtype == bool and x.written > _SETTLED and Judge(held).decided_share(child) > _SETTLED:
-            return None
+        if isinstance(x, Stored) and child.dtype == bool and x.written > _SETTLED:
+            needed = Judge(held).needed(child)
+            if needed and needed.rows.size < _SETTLED * x.shape[0]:
+                return self._counted(x, needed, job) if self._is_count(needed) else None
         return reduced(x, self.reducer, self.reduced, job) if x else None
+
+    def _is_count(self, needed: Needed) -> bool:
+        """Whether a mask's settled rows can be counted without being made."""
+        is_exact = self.label in ("sum", "any", "all") and self.dtype.kind in "biu"
+        return is_exact and 0 in self.reduced and len(needed.rows) <= _FEW_RUNS
+
+    def _counted(self, mask: Stored, needed: Needed, job: Job) -> Steps[object]:
+        true, false = needed.true.size, mask.shape[0] - needed.true.size - needed.rows.size
+        cells = true * math.prod(mask.shape[axis] for axis in self.reduced[1:])
+        settled = np.array(not false if self.label == "all" else cells).astype(self.dtype)
+        found = np.full(tuple(map(length, self.shape)), settled)
+        if needed.rows:
+            others = yield from reduced(mask.within(needed.rows), self.reducer, self.reduced, job)
+            found = found & others if self.label == "all" else found + others
+        return found
 
     def known_steps(self, job: Job) -> Steps[object] | None:
         """For the extremes of a stored array, or of some of its columns, where its statistics have them."""

@@ -122,9 +122,9 @@ def _values(rng: np.random.Generator, recipe: Recipe) -> np.ndarray:
     if recipe.values == "ordered":
         return _ordered(rng, shape[0])
     if recipe.values == "rising":
-        values = rng.random(shape) + np.arange(shape[0])[:, None] * [1, 0, -1, 0]
-        values[::3000, 3] = np.nan
-        return values
+        rising = rng.random(shape) + np.arange(shape[0])[:, None] * [1, 0, -1, 0]
+        rising[::3000, 3] = np.nan
+        return rising
     if recipe.values == "decimals":  # each form of scaled column, with exceptions
         noise = rng.standard_normal(shape[0])
         odd = np.where(noise > 2, rng.choice([np.nan, -0.0, np.pi], len(noise)), noise.round(3))
