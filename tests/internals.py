@@ -26,7 +26,7 @@ PLACES = {
     "ranked_queries": "ops.top_rows:QUERIES",
     "ranked_scores": "ops.top_rows:SCORES",
     "row_block_bytes": "engine.sources.source:_BLOCK_BYTES",
-    "whole_row_bytes": "ops.products.chain:_WHOLE_ROW_BYTES",
+    "whole_row_bytes": "ops.products.chain:WHOLE_ROW_BYTES",
     "wide_band_bytes": "engine.graph.nodes:_WIDE_BAND_BYTES",
     "wide_block_bytes": "engine.sources.evaluated:_WIDE_BLOCK_BYTES",
     "wide_row_bytes": "engine.graph.nodes:WIDE_ROW_BYTES",

@@ -149,8 +149,9 @@ class _Chain(Fold[_Piece, Total, np.ndarray]):
         def both(batch: AnyBatch) -> None:
             nonlocal is_whole
             if isinstance(batch, Batch):
-                arguments = vectors, count, weights, height, self.item == 4, sums
-                is_whole &= kernels.chain(*batch, self.number, *arguments)
+                is_whole &= kernels.chain(
+                    *batch[:5], self.number, vectors, count, weights, height, self.item == 4, sums
+                )
                 return
             inner = np.zeros((count, height))  # bit planes have kernels for the two products only
             batch.multiply(self.number, False, as_bytes(self.vectors), self.item, count, inner)

@@ -82,7 +82,9 @@ def _races(
     yield ("filter", "numpy"), lambda: filtered(lazy).compute(), lambda: filtered(table)
     if "duckdb" in settings.peers and {"filter", "groups"} & {*settings.works}:
         with _duckdb(table, folder / "t.duckdb") as database:
-            sums, means = (", ".join(f"{name}(c{c})" for c in range(len(v))) for name in ("sum", "avg"))
+            sums, means = (
+                ", ".join(f"{name}(c{c})" for c in range(table.shape[1])) for name in ("sum", "avg")
+            )
             where = f"c{i} >= {low!r}::DOUBLE AND NOT isnan(c{i}) AND c{j} <= {high!r}::DOUBLE"  # its NaN is greatest
             yield (
                 ("filter", "duckdb"),

@@ -115,6 +115,15 @@ def _ordered(rng: np.random.Generator, rows: int) -> np.ndarray:
     )
 
 
+def _decimals(rng: np.random.Generator, rows: int) -> np.ndarray:
+    """Columns that take each form of a scaled tile, one of them with exceptions."""
+    noise = rng.standard_normal(rows)
+    odd = np.where(noise > 2, rng.choice([np.nan, -0.0, np.pi], rows), noise.round(3))
+    listed = [noise[rng.integers(0, count, rows)] for count in (1, 9, 300)]
+    singles = [each.astype(np.float32) for each in (noise, noise.round(3))]
+    return np.column_stack([noise, noise.round(1), odd, *listed, *singles])
+
+
 def _values(rng: np.random.Generator, recipe: Recipe) -> np.ndarray:
     shape = recipe.shape
     if recipe.values == "table":
@@ -125,12 +134,8 @@ def _values(rng: np.random.Generator, recipe: Recipe) -> np.ndarray:
         rising = rng.random(shape) + np.arange(shape[0])[:, None] * [1, 0, -1, 0]
         rising[::3000, 3] = np.nan
         return rising
-    if recipe.values == "decimals":  # each form of scaled column, with exceptions
-        noise = rng.standard_normal(shape[0])
-        odd = np.where(noise > 2, rng.choice([np.nan, -0.0, np.pi], len(noise)), noise.round(3))
-        listed = [noise[rng.integers(0, count, len(noise))] for count in (1, 9, 300)]
-        singles = [each.astype(np.float32) for each in (noise, noise.round(3))]
-        return np.column_stack([noise, noise.round(1), odd, *listed, *singles])
+    if recipe.values == "decimals":
+        return _decimals(rng, shape[0])
     if recipe.values == "real":
         values = rng.standard_normal(shape).clip(-8, 8)
         if len(values) < 100 and not isinstance(recipe.options["encoding"], Lossy):
