@@ -68,6 +68,7 @@ class Products:
     sums: np.ndarray | None = None
     weights: np.ndarray | None = None
     own: np.ndarray | None = None
+    room: np.ndarray | None = None  # the contiguous matrix of which `sums` is otherwise a view
     cells: Cells | None = None
 
 
@@ -142,12 +143,21 @@ class Contraction(Fold[Products, Total, np.ndarray]):
             is_ready = weights.dtype == self.dtype and weights.flags.carray
             state.weights = weights if is_ready else np.require(weights, self.dtype, ["C", "A"])
         if state.sums is None:
-            state.sums = np.zeros((self.count, *self._others(state.region.shape)), self.wide)
+            length = math.prod(others := self._others(state.region.shape))
+            # Vectors that lie a power of two apart would evict each other from the cache as they are transposed.
+            state.room = np.zeros((self.count, length + 8 * (self.encoded and self.count > THIN)), self.wide)
+            state.sums = state.room[:, :length].reshape(self.count, *others)
         return state.weights, state.sums
 
     def add_pages(self, state: Products, part: Pages) -> bool:
         weights, sums = self._opened(state)
-        arguments = *self._kernel, as_bytes(weights), self.item, self.count, sums
+        arguments = (
+            *self._kernel,
+            as_bytes(weights),
+            self.item,
+            self.count,
+            sums if state.room is None else state.room,
+        )
         part.visit(lambda batch: batch.multiply(*arguments))
         return True
 
@@ -177,7 +187,7 @@ class Contraction(Fold[Products, Total, np.ndarray]):
             if state.sums is not state.own:
                 state.own[...] = state.sums
             state.sums = None
-        state.weights = None
+        state.weights = state.room = None
         return state
 
     def merge(self, total: Total, state: Products) -> None:
