@@ -75,7 +75,8 @@ struct Portable {
     }
 };
 
-#if defined(__x86_64__) && !defined(__clang__)
+// It compiles only where it is inlined into `run_avx2`, which an unoptimized build does not do.
+#if defined(__x86_64__) && !defined(__clang__) && !defined(__NO_INLINE__)
 // An integer is shuffled into the mantissa of a power of two, and one addition then removes that power and
 // adds the base. The shuffle stays within halves of the register, which is much faster on AMD's processors
 // than a widening load.
