@@ -183,7 +183,7 @@ bool chain(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> task
                         if (!(whole = whole && tile.page_cols == cols)) return;
                         if (StripReader* own = reader.strips(wanted.number)) strips::chain(*own, wanted);
                         else if (single) chain_in(in_singles, tile, reader, wanted);
-                        else chain_in(in_doubles, tile, reader, wanted);
+                        else if (!chain_of_cells(reader, wanted)) chain_in(in_doubles, tile, reader, wanted);
                     });
     return whole;
 }

@@ -37,6 +37,9 @@ struct Chain {
     Vectors<double> out;
 };
 
+// For pages of whole rows. False if it has no faster way than two products.
+bool chain_of_cells(DenseReader&, const Chain&);
+
 namespace strips {
 
 void chain(StripReader&, const Chain&);

@@ -56,6 +56,15 @@ def test_many_batches_and_pieces(save):
     assert_chains(x, model, (None, 2))
 
 
+@pytest.mark.parametrize(("width", "span"), [(64, 200), (77, 200), (785, 60_000)])
+def test_long_rows_of_narrow_integers(save, width, span):
+    model = np.random.default_rng(0).integers(-9, span, (301, width)).astype("d")
+    x, v, w = save(model, encoding="frame"), np.arange(width) % 5.0, np.arange(301) % 3.0
+    x[[4, 9]] = model[[4, 9]] = 1
+    assert np.array_equal(mmchain(x, v), model.T @ (model @ v))
+    assert np.array_equal(mmchain(x, v, w), model.T @ (w * (model @ v)))
+
+
 @pytest.mark.parametrize("trusting", [False, True])
 def test_rows_split_over_batches(save, monkeypatch, trusting):
     if trusting:  # as for a store whose writer cut rows sooner
