@@ -18,7 +18,7 @@ from arraystore.face.expression import Arithmetic, Axes, Expression, elementwise
 from arraystore.ops.dtypes import widened
 from arraystore.ops.expressions import builders, equality
 from arraystore.ops.reductions import positions
-from arraystore.ops.reductions.reducers import NanExtreme
+from arraystore.ops.reductions.reducers import NanExtreme, nan_of
 from arraystore.read.indexing.masks import unmasked
 from arraystore.runtime import allowances
 from arraystore.runtime.errors import Error
@@ -101,7 +101,7 @@ def _skipping_nan(kind: str, *names: str) -> Callable[..., Any]:
         x = x.lazy()
         if x.dtype.kind in "biu" and options.keys() <= {"axis", "dtype", "ddof", "keepdims"}:
             result = getattr(x, kind)(**options).compute()
-        elif x.dtype.kind in ("biumMc" if kind in ("min", "max") else "biumM") or not x.size:
+        elif x.dtype.kind in ("biuc" if kind in ("min", "max") else "biumM") or not x.size:
             return NotImplemented
         else:
             result = _SKIPPING[kind](_selected(x, options.pop("where", True)), **options)
@@ -114,7 +114,7 @@ def _skipping_nan(kind: str, *names: str) -> Callable[..., Any]:
 
 
 def _selected(x: Expression, where: Operand) -> Expression:
-    return x if where is True else elementwise(np.where, where, x, x.dtype.type(np.nan))
+    return x if where is True else elementwise(np.where, where, x, nan_of(x.dtype)[()])
 
 
 def _total(x: Expression, axis: Axes, keepdims: bool) -> Expression:
@@ -177,11 +177,11 @@ def _squared_distance(values: np.ndarray, mean: np.ndarray) -> np.ndarray:
 
 
 def _nanextreme(
-    name: str, x: Expression, axis: Axes = None, keepdims: bool = False, initial: float = np.nan
+    name: str, x: Expression, axis: Axes = None, keepdims: bool = False, initial: object = None
 ) -> Any:
     reducer = NanExtreme(name, x.dtype)
     found = Expression(builders.reduce(node_of(x), reducer, axis, keepdims)).compute()
-    return reducer.better(found, x.dtype.type(initial))
+    return found if initial is None else reducer.better(found, np.array(initial, x.dtype))
 
 
 _SKIPPING: dict[str, Callable[..., Any]] = {

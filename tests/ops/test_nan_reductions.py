@@ -58,3 +58,26 @@ def test_float32_keeps_its_digits_above_the_budget(fast_path, function):
     x = arraystore.save(fast_path, values, encoding="plain")
     arraystore.configure(memory="8MB")
     np.testing.assert_allclose(function(x, axis=0), function(values.astype(float), axis=0), rtol=1e-6)
+
+
+@pytest.mark.parametrize("rows", [1001, 100_001])  # without statistics, and with them
+@pytest.mark.parametrize(
+    ("dtype", "missing"),
+    [("f8", 0x7FF00000000007A2), ("f4", 0x7F800001), ("M8[s]", -(2**63)), ("m8[ns]", -(2**63))],
+)
+def test_extremes_skip_signalling_nan_and_nat(path, rows, dtype, missing):
+    rng, bits = np.random.default_rng(0), f"i{np.dtype(dtype).itemsize}"
+    whole = rng.integers(-(10**6), 10**6, (rows + 50, 3))
+    absent = rng.random(whole.shape) < 0.3
+    absent[:, 0], absent[rows:] = False, [True, False, True]
+    values, fill = whole.astype(dtype), np.array(missing, bits).view(dtype)[()]
+    values.view(bits)[absent] = missing
+    x = arraystore.save(path, values[:rows], fill_value=fill)
+    x.resize(values.shape)
+    x[np.arange(rows, rows + 50), 1] = values[rows:, 1]
+    for function, pick, worst in ((np.nanmin, np.min, 10**7), (np.nanmax, np.max, -(10**7))):
+        for axis in (None, 0, 1):
+            expected = pick(np.where(absent, worst, whole), axis).astype(dtype)
+            assert np.array_equal(function(x, axis), expected)
+        first, initial = np.array([True, False, False]), np.array(worst).astype(dtype)[()]
+        assert function(x, where=first, initial=initial) == pick(whole[:rows, 0]).astype(dtype)

@@ -20,7 +20,7 @@ from arraystore.layouts.protocol import Layer
 from arraystore.layouts.statistics import statistics_of
 from arraystore.layouts.tiles import DENSE_CELLS, DenseTiles
 from arraystore.model.selection import Region
-from arraystore.ops.reductions.reducers import Extreme, NanExtreme, Reducer
+from arraystore.ops.reductions.reducers import Extreme, NanExtreme, Reducer, nan_of
 from arraystore.read.snapshot import Snapshot
 
 _MOST_RESULTS = 1 << 14
@@ -39,7 +39,7 @@ class KnownExtremes:
         self._is_greatest, self._row_bytes = reducer.is_greatest, math.prod(x.shape[1:]) * x.dtype.itemsize
         self._patches = [layer for layer in layers if not isinstance(layer, DenseTiles)]
         self._skips_nan = isinstance(reducer, NanExtreme)
-        worst = _nan(x.dtype) if self._skips_nan else Interval.anything(x.dtype)[not self._is_greatest][0]
+        worst = nan_of(x.dtype) if self._skips_nan else Interval.anything(x.dtype)[not self._is_greatest][0]
         self.best = np.full([1 if a in axes else n for a, n in enumerate(x.shape)], worst)
         newer, scattered, tables, touched = NO_ROWS, 0, list[np.ndarray](), list[np.ndarray]()
         for layer in reversed(layers):
@@ -57,7 +57,8 @@ class KnownExtremes:
 
         partly, unwritten = _uncovered(tables, x.schema.domain)
         if unwritten.size > scattered:  # so in each column the fill value shows somewhere
-            self.best, unwritten = reducer.better(self.best, x.schema.filled(())), NO_ROWS
+            (fill,) = reducer.of_fill(x.schema.filled(()), 1, 0, ())
+            self.best, unwritten = reducer.better(self.best, fill), NO_ROWS
         unknown = []
         for box, key, bound in self._bounds(table[~is_touched]):
             if bound is None:
@@ -100,7 +101,7 @@ class KnownExtremes:
             figures = own.whole if is_whole else own.columns
             bound = figures[self._is_greatest]
             if own.whole.nans[0] and bound.dtype.kind not in "biu" and not self._skips_nan:
-                bound = np.where(figures.nans, _nan(bound.dtype), bound)
+                bound = np.where(figures.nans, nan_of(bound.dtype), bound)
             bound = bound.reshape((1,) * rank if is_whole else (1, *box.shape[1:]))
             yield (
                 box,
@@ -160,10 +161,6 @@ def known_extremes(x: Source, reducer: Reducer, axes: tuple[int, ...]) -> KnownE
         kept = stored.derive(key, [found], 2048 + found.nbytes if found else 200)
     known: KnownExtremes | None = kept[0]
     return known
-
-
-def _nan(dtype: np.dtype) -> np.ndarray:
-    return np.array("NaT" if dtype.kind in "mM" else np.nan, dtype)
 
 
 def _runs_at(rows: np.ndarray) -> Runs:

@@ -172,11 +172,20 @@ class Extreme(Reducer):
 
 
 class NanExtreme(Extreme):
-    """`min` or `max` of floats, in which any number beats NaN."""
+    """`min` or `max` of floats or times, in which any other value beats NaN and NaT."""
 
     def __init__(self, name: str, dtype: np.dtype) -> None:
         super().__init__(name, dtype)
         self.better = np.fmax if self.is_greatest else np.fmin
+
+    def of_values(self, values: np.ndarray, axes: tuple[int, ...], locate: Locate) -> State:
+        return super().of_values(_quiet(values), axes, locate)
+
+    def of_runs(self, values: np.ndarray, starts: np.ndarray, lengths: np.ndarray, locate: Locate) -> State:
+        return super().of_runs(_quiet(values), starts, lengths, locate)
+
+    def of_fill(self, value: np.ndarray, total: int, less: Count, seen: State) -> State:
+        return super().of_fill(_quiet(value), total, less, seen)
 
     def kernel(self, dtype: np.dtype) -> Kernel | None:
         return None
@@ -240,6 +249,16 @@ def reducer_of(name: str, values: np.dtype, asked: DTypeLike | None = None, ddof
         asked = widened(values)
     dtype = getattr(np, name)(cell, dtype=asked).dtype
     return Moments(name, dtype, values, ddof) if spread else Sum(name, dtype)
+
+
+def nan_of(dtype: np.dtype) -> np.ndarray:
+    return np.array("NaT" if dtype.kind in "mM" else np.nan, dtype)
+
+
+@np.errstate(all="ignore")
+def _quiet(values: np.ndarray) -> np.ndarray:
+    """C's `fmin` and `fmax` give NaN for a number and a signalling NaN, such as R's NA. A product makes it quiet."""
+    return np.asarray(values * 1) if values.dtype.kind == "f" else values
 
 
 def _doubled(dtype: np.dtype) -> np.dtype:
