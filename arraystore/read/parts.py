@@ -103,7 +103,7 @@ class StoredRows:
     """Whole rows of tiles (columns, in column order) that nothing newer touches.
 
     `indices` are theirs in the array. The places of `selection` count from the first row that was asked for.
-    Given `runs`, pairs of a start and a stop, the rows outside those are left out.
+    Given `runs`, pairs of a start and a stop among its positions, the rows outside those are left out.
     """
 
     is_small = False
@@ -113,13 +113,14 @@ class StoredRows:
     ) -> None:
         self.tiles, self.selection, self.indices, self.runs = tiles, selection, indices, runs
         self.is_declined = False  # by the Gram kernel, which then need not be asked again
+        self._packed: np.ndarray | None = None  # the Selection of kernels/model/selection.hpp, with the runs
         self._batches: list[_Located] = []  # so that the next visit need not look for the pages again
         self._is_short = False  # whether they are just one batch as it was read
 
     @property
     def nbytes(self) -> int:
         located = int(self.tiles.table[:, ENCODED_BYTES].sum()) * _LOCATED_BYTES // PAGE_BYTES
-        return 4096 + located + self.tiles.table.nbytes + (0 if self.runs is None else self.runs.nbytes)
+        return 4096 + located + self.tiles.table.nbytes + (0 if self.runs is None else 2 * self.runs.nbytes)
 
     def visit(self, work: Callable[[AnyBatch], object], sweep: Sweep | None = None) -> None:
         """Call `work` with a kernel's leading arguments, a batch of pages at a time, in a fixed order."""
@@ -129,9 +130,11 @@ class StoredRows:
         """A batch of all the selected rows, without those that are left out."""
         if self.runs is None:
             return batch
-        starts, refs, tasks = kernels.cut_tasks(batch.pages, batch.tasks, batch.selection, self.runs)
-        pages = *batch.pages[:2], np.frombuffer(starts, np.int64), np.frombuffer(refs, REF)
-        return cast(B, batch._replace(pages=pages, tasks=np.frombuffer(tasks, np.int64).reshape(-1, 4)))
+        if self._packed is None:
+            packed = np.concatenate([batch.selection, self.runs.ravel()])
+            packed[1] = self.runs.size
+            self._packed = packed
+        return cast(B, batch._replace(selection=self._packed))
 
     def small(self) -> "StoredRows":
         return SmallRows(self.tiles, self.selection, self.indices, self.runs)
@@ -359,12 +362,11 @@ def resolve(
         else:
             found = touched(layer, major, sweep)
             owned.append(np.column_stack([found, found + 1, np.full(len(found), NO_TILE)]))
-    stretches = Stretches.newest(int(rows[0]), int(rows[-1]) + 1, owned)
-    is_whole = len(stretches.owners) == 1
+    edges, owners = Stretches.newest(int(rows[0]), int(rows[-1]) + 1, owned)
+    stretches = Stretches(edges - rows[0] if isinstance(rows, range) else rows.searchsorted(edges), owners)
     stored = [
-        StoredRows(tiles, selection, rows, None if is_whole else runs)
+        StoredRows(tiles, selection, rows, runs if len(owners) > 1 else None)
         for number, tiles in enumerate(suppliers)
         if len(runs := stretches.of(number))
     ]
-    others = stretches.of(NO_TILE)
-    return stored, expanded(others - rows[0] if isinstance(rows, range) else rows.searchsorted(others))
+    return stored, expanded(stretches.of(NO_TILE))

@@ -18,6 +18,8 @@ struct Axis {
     i64 start, step, count, stride;
     const i64* index;   // null for a range
     const i64* places;  // where each position goes in the result; null if it stays
+    // If not null, walks of dense pages take only these ascending runs of positions: patches hide the rest.
+    Span<const Positions> runs = {};
 
     i64 at(i64 position) const { return index ? index[position] : start + position * step; }
     i64 out(i64 position) const { return (places ? places[position] : position) * stride; }
@@ -50,10 +52,11 @@ struct Selection {
     std::array<Axis, MAX_RANK> axes;
 
     // `packed` is rank, points, six numbers for each axis, and then the lists those refer to.
+    // The first axis's runs, if it has any, come last, and twice their number is added to `points`.
     explicit Selection(Span<const i64> packed) {
         require(packed.size >= 2, "bad selection");
         rank = packed[0];
-        points = packed[1];
+        points = packed[1] & 1;
         require(rank >= 1 && rank <= MAX_RANK && packed.size >= 2 + 6 * rank, "bad selection");
         for (size_t a = 0; a < rank; ++a) {
             const i64* spec = packed.data + 2 + 6 * a;
@@ -64,6 +67,10 @@ struct Selection {
             axes[a] = {spec[0], spec[1], spec[2], spec[3], list(spec[4]), list(spec[5])};
             require(spec[0] >= 0 && spec[1] >= 1 && spec[2] >= 0, "bad selection");
             require(!points || (axes[a].index && spec[2] == axes[0].count), "bad selection");
+        }
+        if (size_t numbers = packed[1] - points) {
+            require(!points && numbers <= packed.size, "bad selection");
+            axes[0].runs = {reinterpret_cast<const Positions*>(packed.end() - numbers), numbers / 2};
         }
     }
 

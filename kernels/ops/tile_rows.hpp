@@ -13,6 +13,7 @@ void each_tiles_rows(const Held& tiles, Span<const i64> bounds, const Held& page
     Axis axis = s.axes[0];
     axis.stride = 1;
     std::vector<Rows> rows;
+    rows.reserve(tasks.size + axis.runs.size + (axis.places ? axis.count : 0));
     each_tile(tiles, {bounds, s.rank}, tasks,
               [&](const Tile& tile, DenseReader& reader, const Box& box, size_t begin, size_t end) {
                   require(tile.item == size_of(number), "a tile holds another dtype");
@@ -27,7 +28,7 @@ void each_tiles_rows(const Held& tiles, Span<const i64> bounds, const Held& page
                           rows.push_back({page, row, n, size_t(axis.out(p))});
                       });
                   }
-                  f(tile, reader, col, std::span<const Rows>(rows));
+                  if (!rows.empty()) f(tile, reader, col, std::span<const Rows>(rows));
               });
 }
 

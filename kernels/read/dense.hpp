@@ -8,15 +8,21 @@
 template <class F>
 void each_stretch(const Axis& axis, const Task& task, const Page& page, i64 tile_start, F&& f) {
     require(task.begin >= 0 && task.end <= axis.count, "bad task");
-    for (i64 p = task.begin, n; p < task.end; p += n) {
-        n = axis.consecutive() ? task.end - p : 1;
-        while (p + n < task.end && axis.at(p + n) == axis.at(p) + n &&
-               axis.out(p + n) == axis.out(p) + n * axis.stride)
-            ++n;
-        i64 row = axis.at(p) - tile_start - page.row;
-        require(fits(row, n, page.rows), "a row falls outside its page");
-        f(size_t(row), size_t(n), p);
-    }
+    Positions all{task.begin, task.end};
+    Span<const Positions> runs = axis.runs.data ? axis.runs : Span<const Positions>{&all, 1};
+    auto run =
+        std::partition_point(runs.begin(), runs.end(), [&](Positions r) { return r.end <= task.begin; });
+    for (; run != runs.end() && run->begin < task.end; ++run)
+        for (i64 p = std::max(run->begin, task.begin), end = std::min(run->end, task.end), n; p < end;
+             p += n) {
+            n = axis.consecutive() ? end - p : 1;
+            while (p + n < end && axis.at(p + n) == axis.at(p) + n &&
+                   axis.out(p + n) == axis.out(p) + n * axis.stride)
+                ++n;
+            i64 row = axis.at(p) - tile_start - page.row;
+            require(fits(row, n, page.rows), "a row falls outside its page");
+            f(size_t(row), size_t(n), p);
+        }
 }
 
 // Calls f(tile, reader, box, first task, last task + 1) for each tile that the tasks name.

@@ -1,4 +1,4 @@
-// Where newer writes lie over stored rows, and cutting a batch of pages around them.
+// Where newer writes lie over stored rows.
 #include "read/resident.hpp"
 #include "read/sparse.hpp"
 
@@ -80,38 +80,9 @@ nb::object list_patches(Held tiles, Held pages, Span<const Task> tasks, Span<con
     return is_verbatim ? nb::object(as_bytes(found)) : nb::none();
 }
 
-// Cuts a batch's tasks down to the rows in `runs`, which are ascending pairs of a start and a stop.
-// Returns (starts, references, tasks), in which a page comes once for each stretch of its rows that is left.
-nb::tuple cut_tasks(Held pages, Span<const Task> tasks, Span<const i64> packed, Span<const Positions> runs) {
-    Selection s(packed);
-    const Axis& axis = s.axes[0];
-    size_t each = tasks.size ? pages.size() / tasks.size : 0;  // a band of bit planes has several
-    require(pages.starts.size == pages.size(), "lengths differ");
-    std::vector<i64> starts;
-    std::vector<Ref> refs;
-    std::vector<Task> cut;
-    for (size_t i = 0; i < tasks.size; ++i) {
-        const Task& task = tasks[i];
-        require(task.begin >= 0 && task.begin < task.end && task.end <= axis.count, "bad task");
-        i64 first = axis.at(task.begin), last = axis.at(task.end - 1);
-        auto run =
-            std::partition_point(runs.begin(), runs.end(), [=](Positions r) { return r.end <= first; });
-        for (; run != runs.end() && run->begin <= last; ++run) {
-            i64 begin = std::max(axis.lower(run->begin), task.begin),
-                end = std::min(axis.lower(run->end), task.end);
-            if (begin >= end) continue;
-            cut.push_back({task.tile, task.number, begin, end});
-            for (size_t k = i * each; k < (i + 1) * each; ++k)
-                starts.push_back(pages.starts[k]), refs.push_back(pages.refs[k]);
-        }
-    }
-    return nb::make_tuple(as_bytes(starts), as_bytes(refs), as_bytes(cut));
-}
-
 }  // namespace
 
 KERNELS(m) {
     m.def("touched", touched, "tiles"_a, "pages"_a, "tasks"_a, "packed"_a, "axis"_a, "item"_a);
     m.def("list_patches", list_patches, "tiles"_a, "pages"_a, "tasks"_a, "shape"_a, "item"_a);
-    m.def("cut_tasks", cut_tasks, "pages"_a, "tasks"_a, "packed"_a, "runs"_a);
 }

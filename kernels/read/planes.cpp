@@ -168,14 +168,13 @@ size_t multiply(Held tiles, Span<const i64> bounds, Held pages, Span<const Task>
                   size_t col = s.rank == 2 ? box.lo[1] - s.axes[1].start : 0;
                   require(fits(col, band.shape.cols, left ? out_length : in_length),
                           "a tile is wider than the vector");
+                  stretches.clear();
                   each_stretch(axis, task, band.shape, box.lo[0], [&](size_t row, size_t n, i64 p) {
                       require(fits(axis.out(p), n, left ? in_length : out_length),
                               "a tile is taller than the vector");
                       stretches.push_back({band.shape, row, n, size_t(axis.out(p))});
                   });
-                  // Patches cut a band into several tasks, which are multiplied together.
-                  const Task* next = &task + 1;
-                  if (next != tasks.end() && next->tile == task.tile && next->number == task.number) return;
+                  if (stretches.empty()) return;
                   Vectors<double> out{result.data + (left ? col : 0), count, out_length};
                   const u8* in = operand.data + (left ? 0 : col) * operand_item;
                   decoded += operand_item == 4
@@ -183,7 +182,6 @@ size_t multiply(Held tiles, Span<const i64> bounds, Held pages, Span<const Task>
                                               {reinterpret_cast<const float*>(in), count, in_length}, out)
                                  : twice.add(scales, band, stretches,
                                              {reinterpret_cast<const double*>(in), count, in_length}, out);
-                  stretches.clear();
               });
     return decoded;
 }

@@ -78,6 +78,12 @@ size_t tall(std::span<const Rows> rows) {
 class Windows {
     std::span<const Rows> rows;
     size_t cols, height, done = 0;  // of the first of `rows`
+    bool lists_places;
+    struct Stretch {
+        u32 start, count;  // in the window
+        size_t at;
+    } stretches[TALL_ROWS];
+    size_t stretch_count = 0;
 
 public:
     Window window;
@@ -85,7 +91,16 @@ public:
     bool has_gaps;
     size_t places[TALL_ROWS];
 
-    Windows(std::span<const Rows> rows, size_t height) : rows(rows), cols(width_of(rows)), height(height) {}
+    // Without `lists_places`, a window with gaps tells of its rows only through `each_stretch`.
+    Windows(std::span<const Rows> rows, size_t height, bool lists_places = true)
+        : rows(rows), cols(width_of(rows)), height(height), lists_places(lists_places) {}
+
+    // Calls f(first row in the window, count, its place) for each stretch of selected rows.
+    template <class F>
+    [[gnu::always_inline]] void each_stretch(F&& f) const {
+        for (size_t k = 0; k < stretch_count; ++k)
+            f(size_t(stretches[k].start), size_t(stretches[k].count), stretches[k].at);
+    }
 
     size_t place(size_t i) const { return i >= window.count ? NONE : has_gaps ? places[i] : at + i; }
     size_t padded() const { return (window.count + 7) / 8 * 8; }
@@ -96,20 +111,22 @@ public:
         const Page& page = rows[0].page;
         require(page.cols == cols, "a page cuts its rows");
         size_t first = (rows[0].row + done) / 8 * 8, end = first, limit = first + height;
-        at = rows[0].at + done, has_gaps = false;
+        at = rows[0].at + done, has_gaps = false, stretch_count = 0;
         do {
             size_t from = rows[0].row + done, to = std::min(rows[0].row + rows[0].count, limit);
-            if (from != first) {
-                if (!has_gaps) std::iota(places, places + (end - first), at);
-                has_gaps = true;
-                std::fill(places + (end - first), places + (from - first), NONE);
-                std::iota(places + (from - first), places + (to - first), rows[0].at + done);
-            }
+            has_gaps |= from != first;
+            stretches[stretch_count++] = {u32(from - first), u32(to - from), rows[0].at + done};
             end = to, done = to - rows[0].row;
             if (done == rows[0].count) rows = rows.subspan(1), done = 0;
         } while (!done && !rows.empty() && rows[0].page.row == page.row && rows[0].row >= end &&
                  rows[0].row < limit);
         window = {&page, first, end - first};
+        if (has_gaps && lists_places) {
+            std::fill_n(places, window.count, NONE);
+            each_stretch([&](size_t start, size_t count, size_t at) {
+                std::iota(places + start, places + start + count, at);
+            });
+        }
         return true;
     }
 };
@@ -193,19 +210,24 @@ void add_partials(const double* partial, size_t cols, double* out, const double*
 template <class Weight>
 void weigh(const Windows& windows, double* u, i64* __restrict kept, Weight weight) {
     vectorized([=, &windows] {
-        size_t i = 0, at = windows.at, count = windows.window.count;
-        if (!windows.has_gaps)
-            for (; i < count; ++i) u[i] = weight(at + i), kept[i] = -1;
-        for (size_t padded = windows.padded(); i < padded; ++i) {
-            size_t place = windows.place(i);
-            u[i] = place == NONE ? 0 : weight(place), kept[i] = -i64(place != NONE);
-        }
+        size_t end = 0, padded = windows.padded();
+        std::fill_n(kept, padded, -1);
+        auto leave_out = [&](size_t start) {
+            if (start > end) u[end] = 0, kept[end] = 0;  // most gaps are one row
+            if (start > end + 1) std::fill(u + end, u + start, 0), std::fill(kept + end, kept + start, 0);
+        };
+        windows.each_stretch([&](size_t start, size_t count, size_t at) {
+            leave_out(start);
+            for (size_t i = 0; i < count; ++i) u[start + i] = weight(at + i);
+            end = start + count;
+        });
+        leave_out(padded);
     });
 }
 
 template <class A>
 void multiply_by_one(StripReader& reader, const Product& product, const A* in, double* out) {
-    Windows windows(product.rows, tall(product.rows));
+    Windows windows(product.rows, tall(product.rows), false);
     size_t cols = width_of(product.rows);
     Doubles own(4 * cols), along(TALL_ROWS);
     i64 kept[TALL_ROWS];
@@ -222,8 +244,11 @@ void multiply_by_one(StripReader& reader, const Product& product, const A* in, d
         else {
             std::fill_n(along.data, windows.padded(), 0);
             reader.right(window, own.data, along.data);
-            for (size_t i = 0; i < window.count; ++i)
-                if (size_t place = windows.place(i); place != NONE) out[place] += along[i];
+            vectorized([&windows, out, along = along.data] {
+                windows.each_stretch([=](size_t start, size_t count, size_t at) {
+                    for (size_t i = 0; i < count; ++i) out[at + i] += along[start + i];
+                });
+            });
         }
     }
     if (product.left) add_partials(own.data, cols, out);

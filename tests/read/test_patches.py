@@ -63,7 +63,7 @@ def check(x, model, rng):
         ((6000, 30), "f8", {"order": "column", "tile": (6000, 16)}),
         ((600, 30), "f4", {"order": "z", "tile": (256, 16)}),
         ((6000, 30), "f4", {"encoding": "bitplanes"}),
-        ((20_000,), "f8", {"tile": (3000,)}),
+        ((5000,), "f8", {"tile": (1500,)}),
         ((2000, 6, 5), "u1", {"tile": (300, 6, 5)}),
         ((6000, 30), "f8", {"sparse": True, "layout": arraystore.Fragments(capacity=5000)}),
         ((6000, 30), "f4", {"sparse": True, "order": "column"}),
