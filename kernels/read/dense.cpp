@@ -162,7 +162,7 @@ nb::bytes verbatim(Held tiles, Span<const i64> bounds, Span<const Ref> refs, Spa
     for (size_t i = 0; i < tasks.size; ++i) {
         const Task& task = tasks[i];
         Tile tile = held_tile(tiles, task.tile);
-        if (tile.encoding != PLAIN || !tile.ref.children || refs[i].codec) continue;
+        if (tile.encoding != PLAIN || !tile.ref.children) continue;
         Page page(tile, task.number, {});
         columns.fit(boxes[task.tile]);
         if (columns.runs.size() != 1 || !columns.runs[0].direct() || columns.runs[0].count != tile.cols)

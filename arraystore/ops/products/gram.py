@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _PANEL = 256  # columns; up to this width, every thread can have a result of its own
 _PIECE_ROWS = 1 << 18  # so many products of 16-bit integers add up exactly in a double
 _LEAST_ROWS = 64  # fewer would leave BLAS waiting for the result's memory
+_ENOUGH_ROWS = 1024  # of a wide block, for adding up its products to cost little
 _TEMPORARIES = 5  # of a compensated addition
 _BANDS = 16  # of a wide matrix on a cluster: each sends back a whole result
 _WHAT = "the Gram matrix"
@@ -196,7 +197,7 @@ def _wide(x: Source, dtype: np.dtype, job: Job) -> Steps[np.ndarray]:
     side = -(-width // -(-width // _PANEL))
     panels = [slice(start, min(start + side, width)) for start in range(0, width, side)]
     pairs = [(a, b) for index, a in enumerate(panels) for b in panels[index:]]
-    height = min(2 * x.block_rows(dtype.itemsize, _LEAST_ROWS // 2), x.shape[0])
+    height = min(2 * x.block_rows(dtype.itemsize, _LEAST_ROWS // 2), _ENOUGH_ROWS, x.shape[0])
     compensated = dtype in (np.float32, np.complex64)
     block_bytes = height * width * max(dtype.itemsize, x.dtype.itemsize)
 
