@@ -271,9 +271,10 @@ def masked_sums(
     tasks: _Records,
     packed: _I64,
     number: int,
-    mask: _Bytes,
+    comparisons: _Records,
+    mask: _WritableBytes,
     result: _F64,
-) -> int: ...
+) -> int | None: ...
 def chain(
     tiles: _Held,
     bounds: _I64,

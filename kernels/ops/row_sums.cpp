@@ -1,42 +1,10 @@
-// Sums of the selected rows of dense tiles: under a mask, by label, and weighted by a product with those
-// rows.
+// Sums of the selected rows of dense tiles: by label, and weighted by a product with those rows.
 #include <utility>
 
-#include "ops/tile_rows.hpp"
-#include "tiles/doubles.hpp"
+#include "ops/add_rows.hpp"
 #include "tiles/strips.hpp"
 
 namespace {
-
-// Adds each row to the row of `out` that `group`(its place) names, or to none if that is negative.
-template <class Group>
-void add_rows(const Tile& tile, DenseReader& reader, Number number, std::span<const Rows> all, Group group,
-              Vectors<double> out) {
-    auto add = [&](DenseReader&, std::span<const Rows> plain) {
-        for (const Rows& rows : plain)
-            with_cell(number, [&]<class T>(T) {
-                vectorized([=, cols = rows.page.cols] {
-                    for (size_t i = 0; i < rows.count; ++i) {
-                        i64 own = group(rows.at + i);
-                        if (own < 0) continue;
-                        require(size_t(own) < out.count, "a label is too large");
-                        const u8* from = rows.page.bytes.data + (rows.row + i) * cols * sizeof(T);
-                        double* to = out[own] + rows.page.col;
-                        size_t j = 0;
-                        for (; j + 4 <= cols; j += 4) {
-                            T four[4];
-                            std::memcpy(four, from + j * sizeof(T), sizeof four);
-                            put_four(to + j, four_at(to + j) + Four{double(four[0]), double(four[1]),
-                                                                    double(four[2]), double(four[3])});
-                        }
-                        for (; j < cols; ++j) to[j] += load<T>(from + j * sizeof(T));
-                    }
-                });
-            });
-    };
-    if (tile.encoding == PLAIN) add(reader, all);
-    else each_decoded(tile, reader, all, add);
-}
 
 // Adds each row to the row of `result` that its label names. `result` has `cols` columns.
 void group_sums(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> tasks,
@@ -50,63 +18,6 @@ void group_sums(Held tiles, Span<const i64> bounds, Held pages, Span<const Task>
                         add_rows(tile, reader, Number(number), rows, group,
                                  {result.data + col, result.size / cols, cols});
                     });
-}
-
-// Decodes some columns, each into a row of `out`. Returns the least place of the rows, and the greatest plus
-// one, or None if a page does not hold whole rows.
-nb::object take_columns(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> tasks,
-                        Span<const i64> packed, int number, Span<const i64> columns, Span<u8> out) {
-    require(columns.size, "no columns");
-    size_t item = size_of(Number(number)), height = out.size / item / columns.size, lo = height, hi = 0;
-    bool whole = true;
-    {
-        nb::gil_scoped_release unlocked;
-        each_tiles_rows(tiles, bounds, pages, tasks, packed, Number(number), height, ~size_t(0),
-                        [&](const Tile& tile, DenseReader& reader, size_t, std::span<const Rows> rows) {
-                            if (!(whole = whole && tile.page_cols == tile.cols)) return;
-                            for (size_t k = 0; k < columns.size; ++k)
-                                for (const Rows& some : rows) {
-                                    require(u64(columns[k]) < tile.cols, "no such column");
-                                    reader.decode(some.page, some.row, some.count, columns[k], 1,
-                                                  out.data + (k * height + some.at) * item, item);
-                                    lo = std::min(lo, some.at), hi = std::max(hi, some.at + some.count);
-                                }
-                        });
-    }
-    return whole ? nb::object(nb::make_tuple(lo, hi)) : nb::none();
-}
-
-// Adds the rows that `mask` keeps to `result`, and returns their number. The others do not count, even if
-// they hold NaN.
-size_t masked_sums(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> tasks,
-                   Span<const i64> packed, int number, Span<const u8> mask, Span<double> result) {
-    nb::gil_scoped_release unlocked;
-    std::vector<double> weights, sums;
-    size_t kept = 0;
-    each_tiles_rows(
-        tiles, bounds, pages, tasks, packed, Number(number), mask.size, result.size,
-        [&](const Tile& tile, DenseReader& reader, size_t col, std::span<const Rows> rows) {
-            double* out = result.data + col;
-            for (const Rows& some : rows)
-                if (!col && !some.page.col)
-                    kept += some.count - std::count(mask.data + some.at, mask.data + some.at + some.count, 0);
-            if (StripReader* own = reader.strips(Number(number)))
-                return strips::masked_sums(*own, rows, mask.data, out);
-            if (tile.encoding != PLAIN) {  // a product spares the decoding, but 0 * inf is NaN
-                weights.resize(mask.size), sums.assign(tile.cols, 0);
-                for (const Rows& some : rows)
-                    for (size_t i = some.at; i < some.at + some.count; ++i) weights[i] = mask[i] != 0;
-                Product product{true, Number(number), rows, {}, {weights.data(), 1, 0}, {sums.data(), 1, 0}};
-                if (reader.multiply(product) &&
-                    std::ranges::all_of(sums, [](double sum) { return std::isfinite(sum); })) {
-                    for (size_t j = 0; j < tile.cols; ++j) out[j] += sums[j];
-                    return;
-                }
-            }
-            add_rows(tile, reader, Number(number), rows, [mask](size_t at) { return mask[at] ? 0 : -1; },
-                     {out, 1, 0});
-        });
-    return kept;
 }
 
 // The chain as two products in A, on rows that are few enough to be still in the cache for the second.
@@ -193,10 +104,6 @@ bool chain(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> task
 KERNELS(m) {
     m.def("group_sums", group_sums, "tiles"_a, "bounds"_a, "pages"_a, "tasks"_a, "packed"_a, "number"_a,
           "labels"_a, "cols"_a, "result"_a);
-    m.def("take_columns", take_columns, "tiles"_a, "bounds"_a, "pages"_a, "tasks"_a, "packed"_a, "number"_a,
-          "columns"_a, "out"_a);
-    m.def("masked_sums", masked_sums, "tiles"_a, "bounds"_a, "pages"_a, "tasks"_a, "packed"_a, "number"_a,
-          "mask"_a, "result"_a);
     m.def("chain", chain, "tiles"_a, "bounds"_a, "pages"_a, "tasks"_a, "packed"_a, "number"_a, "vectors"_a,
           "count"_a, "weights"_a, "height"_a, "single"_a, "result"_a);
 }

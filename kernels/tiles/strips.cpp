@@ -10,7 +10,7 @@ namespace {
 constexpr size_t BLOCK =
     32;  // rows that the loops take at once. A strip is padded with zeros to whole blocks
 constexpr size_t MOST_ROWS = 256, CACHED_CELLS = 8192;
-constexpr size_t TALL_ROWS = 512, CACHED_BYTES = 12 << 10;
+constexpr size_t TALL_ROWS = Window::MOST_ROWS, CACHED_BYTES = 12 << 10;
 
 // Row i of `count` belongs at place(i) of the vectors along the rows.
 struct Strip {
@@ -366,22 +366,21 @@ void strips::chain(StripReader& reader, const Chain& chain) {
 }
 
 void strips::masked_sums(StripReader& reader, std::span<const Rows> rows, const u8* mask, double* out) {
-    Windows windows(rows, tall(rows));
-    Doubles partial(4 * width_of(rows)), ones(TALL_ROWS);
-    i64 kept[TALL_ROWS];
-    std::fill_n(ones.data, TALL_ROWS, 1);
+    Windows windows(rows, tall(rows), false);
+    Doubles partial(4 * width_of(rows));
+    std::int8_t kept[TALL_ROWS];
     while (windows.next()) {
-        i64 any = 0;
+        std::uint16_t count = 0;
         vectorized([&, mask] {
-            size_t i = 0, count = windows.window.count;
-            i64 found = 0;
-            if (const u8* own = mask + windows.at; !windows.has_gaps)
-                for (; i < count; ++i) found |= kept[i] = -i64(own[i] != 0);
-            for (size_t padded = windows.padded(); i < padded; ++i)
-                found |= kept[i] = -i64(windows.place(i) != NONE && mask[windows.place(i)]);
-            any = found;
+            std::uint16_t found = 0;
+            if (!windows.is_whole()) std::fill_n(kept, windows.padded(), 0);
+            windows.each_stretch([&](size_t start, size_t length, size_t at) {
+                std::int8_t* __restrict to = kept + start;
+                for (size_t i = 0; i < length; ++i) found -= to[i] = -(mask[at + i] != 0);
+            });
+            count = found;
         });
-        if (any) reader.left(windows.window, ones.data, kept, partial.data);
+        if (count) reader.sums(windows.window, kept, count, partial.data);
     }
     add_partials(partial.data, width_of(rows), out);
 }

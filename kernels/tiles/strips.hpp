@@ -6,6 +6,7 @@
 
 // Some rows of a page. `row` is a multiple of 8, and the loops round `count` up to one.
 struct Window {
+    static constexpr size_t MOST_ROWS = 512;
     const Page* page;
     size_t row, count;
 };
@@ -23,6 +24,8 @@ public:
     // Adds u @ window to four partial sums for each column. With `kept`, rows where it is 0 do not count,
     // and it is -1 for the others.
     virtual void left(Window, const double* u, const i64* kept, double* partial) = 0;
+    // Likewise for the sums of `count` kept rows. `kept` is -1 for those, and 0 for the others.
+    virtual void sums(Window, const std::int8_t* kept, size_t count, double* partial) = 0;
 
     bool multiply(const Product&) final;
     bool extremes(const Extremes&) final;

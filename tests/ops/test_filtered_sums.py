@@ -50,3 +50,36 @@ def test_other_dtypes(path, dtype):
     lazy = arraystore.save(path, a).lazy()
     expected = a[a[:, 1] > a[:, 3]].astype("f8").sum(0)
     assert np.array_equal(lazy[lazy[:, 1] > lazy[:, 3]].sum(0).compute(), expected)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4", "f2", "i8", "u8", "u1"])
+def test_comparisons_promote_as_numpy_does(path, dtype):
+    rng = np.random.default_rng(2)
+    a = (rng.integers(0, 30, (3001, 4)) / (10 if "f" in dtype else 1)).astype(dtype)
+    a[:, 0] = 1
+    if "f" in dtype:
+        a[rng.integers(len(a), size=50), 1] = rng.choice([np.nan, np.inf, -np.inf], 50)
+    lazy = arraystore.save(path, a).lazy()
+    limits = [0.1, np.float32(0.1), np.float64(0.3), 2, True, -1, 300, 2**63, 1e300, np.inf, np.nan]
+    for relation in (np.less, np.less_equal, np.equal, np.not_equal, np.greater_equal, np.greater):
+        for limit in limits:
+            for mask in (
+                lambda t: relation(t[:, 1], limit),
+                lambda t: relation(limit, t[:, 1]) & (t[:, 2] > 1),
+            ):  # noqa: B023
+                with np.errstate(over="ignore"):
+                    expected = mask(a).sum()
+                assert lazy[mask(lazy)].sum(0, "f8").compute()[0] == expected, (relation, limit)
+
+
+@pytest.mark.parametrize("span", [200, 60_000, 1 << 31])
+@pytest.mark.parametrize("base", [0, -(1 << 30), -(1 << 47)])
+def test_codes_of_each_width_add_up_exactly(path, span, base):
+    rng = np.random.default_rng(3)
+    a = rng.integers(0, span, (2003, 5)) * [1.0, 7, 1, 1, 1] + [0, 0, base, 0, 0]
+    a[:, 3], a[:, 4] = np.where(a[:, 0] < span // 9, np.nan, a[:, 3]), np.where(a[:, 0] % 5, a[:, 4], 0.5)
+    lazy = arraystore.save(path, a, encoding="scaled").lazy()
+    for mask in (lambda t: t[:, 0] >= span // 9, lambda t: t[:, 0] < span // 50):
+        np.testing.assert_allclose(
+            lazy[mask(lazy)].sum(0).compute(), a[mask(a)].sum(0), 1e-14 if base < -1e10 else 0
+        )

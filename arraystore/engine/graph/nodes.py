@@ -97,7 +97,7 @@ def streamed(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) 
 
 
 def digest(values: np.ndarray) -> Hashable:
-    return values.shape, values.dtype, hashlib.blake2b(values.tobytes()).digest()
+    return values.shape, values.dtype, hashlib.sha256(values.tobytes()).digest()
 
 
 def fingerprint(root: Node) -> str:

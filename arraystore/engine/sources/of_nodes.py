@@ -1,8 +1,5 @@
 """The sources of nodes that need no blocks: stored arrays, functions of one of them, and sparse nodes."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
-
 import numpy as np
 
 from arraystore.engine.graph.aggregates import Held
@@ -11,13 +8,12 @@ from arraystore.engine.graph.nodes import Apply, Input, Node, View, graph
 from arraystore.engine.graph.sparse_nodes import CompressedRows, SparseApply, SparseConstant, whole_values
 from arraystore.engine.sources.entries import Listed, StoredEntries
 from arraystore.engine.sources.feeds import Feed
+from arraystore.engine.sources.row_functions import MOST_STEPS, Function
 from arraystore.engine.sources.stored import Stored
 from arraystore.engine.sources.union import Combined
 from arraystore.engine.sources.views import Viewed
 from arraystore.model.values import Cells
 from arraystore.read.snapshot import Snapshot
-
-_MOST_STEPS = 32  # each keeps a decoded part, for which the scan has not reserved
 
 
 def stored_source(snapshot: Snapshot) -> Stored | StoredEntries:
@@ -28,7 +24,7 @@ def direct(root: Node) -> Stored | None:
     """The source of a dense node that is a stored array, or an element-wise function of one and of scalars."""
     nodes = [root]
     for node in nodes:
-        if node.sparse or len(nodes) > _MOST_STEPS:
+        if node.sparse or len(nodes) > MOST_STEPS:
             return None
         if not (isinstance(node, Input) or (isinstance(node, Apply) and node.total)):
             return None
@@ -36,48 +32,7 @@ def direct(root: Node) -> Stored | None:
     inputs = [node for node in nodes if isinstance(node, Input)]
     if len(inputs) != 1 or (root is not inputs[0] and not (root.shape and root.dtype.kind in "biufc")):
         return None
-    return Stored(inputs[0].snapshot, None if root is inputs[0] else _Function(inputs, graph([root])[1:]))
-
-
-class _Function:
-    """An element-wise function of its `leaves`. The `steps` come after their operands."""
-
-    def __init__(self, leaves: Sequence[Node], steps: Sequence[Node]) -> None:
-        self._leaves, self._steps = leaves, steps
-
-    @np.errstate(all="ignore")
-    def __call__(self, *values: np.ndarray) -> np.ndarray:
-        known = dict(zip(self._leaves, values, strict=True))
-        for node in self._steps:
-            known[node] = node.make((), [known[child] for child in node.children])
-        return known[(self._steps or self._leaves)[-1]]
-
-
-class RowFunction(NamedTuple):
-    """A value for each row of a table, from some of its columns. It may see values that no row holds."""
-
-    columns: list[int]
-    function: Callable[..., np.ndarray]
-
-
-def row_function(root: Node, table: Node) -> RowFunction | None:
-    """A vector such as `(X[:, 2] > 0) & (X[:, 5] < 9)`, for a fold that has the rows of `X` in hand anyway."""
-    nodes, leaves = [node for node in graph([root]) if node is not table], dict[Node, int]()
-    if not isinstance(table, Input) or table.ndim != 2 or len(nodes) > _MOST_STEPS:
-        return None
-    for node in nodes:
-        if (
-            isinstance(node, View)
-            and node.children[0] is table
-            and node.axes == [0]
-            and node.picks[0] is None
-        ):
-            leaves[node] = 0 if node.picks[1] is None else int(node.picks[1][0])
-        elif not (isinstance(node, Apply) and node.total) or table in node.children:
-            return None
-    return RowFunction(
-        list(leaves.values()), _Function(list(leaves), [node for node in nodes if node not in leaves])
-    )
+    return Stored(inputs[0].snapshot, None if root is inputs[0] else Function(inputs, graph([root])[1:]))
 
 
 def inputs_of(root: Node) -> list[Input]:

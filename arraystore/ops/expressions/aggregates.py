@@ -13,7 +13,8 @@ from arraystore.engine.graph.sparse_nodes import whole_values
 from arraystore.engine.pruning.masks import Judge
 from arraystore.engine.pruning.runs import Needed, Runs
 from arraystore.engine.sources.evaluated import Evaluated
-from arraystore.engine.sources.of_nodes import direct, feed_of, row_function
+from arraystore.engine.sources.of_nodes import direct, feed_of
+from arraystore.engine.sources.row_functions import row_function
 from arraystore.engine.sources.source import Source
 from arraystore.engine.sources.stored import InMemory, Stored
 from arraystore.layouts.planes import has_planes

@@ -13,7 +13,7 @@ import numpy as np
 from arraystore.engine.fold import Fold
 from arraystore.engine.sources import stored
 from arraystore.engine.sources.feeds import ROWS
-from arraystore.engine.sources.of_nodes import RowFunction
+from arraystore.engine.sources.row_functions import RowFunction
 from arraystore.engine.sources.source import Source
 from arraystore.layouts.planes import has_planes
 from arraystore.model.selection import Region

@@ -5,7 +5,7 @@ import math
 import _arraystore_kernels as kernels
 import numpy as np
 
-from arraystore.engine.sources.of_nodes import RowFunction
+from arraystore.engine.sources.row_functions import COMPARISON, RowFunction
 from arraystore.layouts.tiles import AnyBatch
 from arraystore.read.parts import Pages
 from arraystore.tiles.numbers import as_bytes, value_code
@@ -18,11 +18,12 @@ def kept_sums(part: Pages, dtype: np.dtype, mask: np.ndarray | RowFunction) -> t
     """
     (height, *others), number = part.rows.selection.shape, value_code(dtype)
     sums, count, is_whole = np.zeros(math.prod(others)), 0, True
-    taken = np.ascontiguousarray(mask) if isinstance(mask, np.ndarray) else np.empty(height, bool)
+    taken = np.array(mask) if isinstance(mask, np.ndarray) else np.empty(height, bool)
+    comparisons = np.empty(0, COMPARISON) if isinstance(mask, np.ndarray) else mask.comparisons
 
     def add(batch: AnyBatch) -> None:
         nonlocal count, is_whole
-        if isinstance(mask, RowFunction):
+        if isinstance(mask, RowFunction) and not len(comparisons):
             columns = np.empty((len(mask.columns), height), dtype)
             span = kernels.take_columns(
                 *batch[:5], number, np.array(mask.columns, np.int64), as_bytes(columns)
@@ -31,7 +32,8 @@ def kept_sums(part: Pages, dtype: np.dtype, mask: np.ndarray | RowFunction) -> t
                 is_whole = False
                 return
             taken[slice(*span)] = mask.function(*columns[:, slice(*span)])
-        count += kernels.masked_sums(*batch[:5], number, taken, sums)
+        kept = kernels.masked_sums(*batch[:5], number, comparisons, taken, sums)
+        count, is_whole = count + (kept or 0), is_whole and kept is not None
 
     part.visit(add)
     return (sums, count) if is_whole else None

@@ -128,8 +128,10 @@ class Scaled final : public StripReader {
     }
 
     template <bool MASKED>
-    void add_left(Window window, const double* u, const i64* kept, double* partial) {
+    void add_left(Window window, const double* u, const i64* kept, double* partial,
+                  bool skips_summed = false) {
         each_column(window, [=, room = scratch()](size_t j, const Codes& codes) {
+            if (skips_summed && codes.recipe.sums_codes()) return;
             Four sums[2][2] = {};
             codes.each_group<true>(room, [=, &sums](size_t i, Four a, Four b, int turn) {
                 if (MASKED) {
@@ -159,6 +161,12 @@ class Scaled final : public StripReader {
             n = std::min(rows - done, height - skipped);
             const u8 *first = group(row + done),
                      *ahead = 2 * cols > page.cols ? group(row + done + n) : nullptr;
+            if (std::is_same_v<T, double> && pitch == sizeof(T) && !skipped && n >= GROUP_ROWS) {
+                n -= n % GROUP_ROWS;  // one column of doubles needs no turning
+                auto* to = reinterpret_cast<double*>(out + done * pitch);
+                decode_columns(first, n / GROUP_ROWS, own, {to, 1, n}, ahead);
+                continue;
+            }
             for (size_t from = 0; from < cols; from += COLUMNS) {
                 size_t width = std::min(cols - from, COLUMNS);
                 decode_columns(first, groups_of(skipped + n), own + from, {scratch(), width, PITCH}, ahead);
@@ -246,6 +254,29 @@ public:
     void left(Window window, const double* u, const i64* kept, double* partial) override {
         if (kept) add_left<true>(window, u, kept, partial);
         else add_left<false>(window, u, kept, partial);
+    }
+
+    void sums(Window window, const std::int8_t* kept, size_t count, double* partial) override {
+        static const std::vector<double> ones(Window::MOST_ROWS, 1);
+        alignas(32) std::int16_t twos[Window::MOST_ROWS];
+        alignas(32) std::int32_t fours[Window::MOST_ROWS];
+        alignas(32) i64 eights[Window::MOST_ROWS];
+        size_t cols = window.page->cols, widths = 0;  // of the masks that are needed
+        for (const Recipe& own : std::span(recipes(true, 0, cols), cols))
+            widths |= own.sums_codes() ? own.column.width : 8;
+        vectorized([&, kept, widths, padded = groups_of(window.count) * GROUP_ROWS] {
+            if (widths & 2) std::copy_n(kept, padded, twos);
+            if (widths & 4) std::copy_n(kept, padded, fours);
+            if (widths & 8) std::copy_n(kept, padded, eights);
+        });
+        each_column(window, [&, kept, count, partial](size_t j, const Codes& codes) {
+            if (!codes.recipe.sums_codes()) return;
+            size_t width = codes.recipe.column.width;
+            partial[4 * j] += codes.recipe.factor * (width == 1   ? codes.sum<u8>(kept, count)
+                                                     : width == 2 ? codes.sum<u16>(twos, count)
+                                                                  : codes.sum<u32>(fours, count));
+        });
+        if (widths & 8) add_left<true>(window, ones.data(), eights, partial, true);
     }
 };
 

@@ -3,6 +3,7 @@
 
 #include "tiles/doubles.hpp"
 #include "tiles/scaled/meta.hpp"
+#include "tiles/strips.hpp"
 
 namespace scaled {
 
@@ -70,6 +71,14 @@ struct Recipe {
         kind = is_multiple ? shifted : stepped;
         base = (is_multiple ? base / step : base) * unit;
     }
+
+    double code_unit() const { return kind == stepped ? unit * step : unit; }
+
+    // Whether a window's sum follows exactly from that of its codes.
+    bool sums_codes() const {
+        double most = std::abs(base) + std::abs(code_unit()) * double(u64(1) << 8 * (column.width & 7));
+        return kind <= stepped && most * Window::MOST_ROWS < 0x1p53 * unit;
+    }
 };
 
 // One column of some groups.
@@ -114,6 +123,41 @@ struct Codes {
         run(4, [](const u8* at) {
             return Four{load<float>(at), load<float>(at + 4), load<float>(at + 8), load<float>(at + 12)};
         });
+    }
+
+    // The sum of `count` kept rows, from that of their codes. `kept` has a code's bits set for each of them.
+    // A word of codes is added at a time, its even and odd ones each in lanes of twice their width.
+    template <class C>
+    [[gnu::always_inline]] double sum(const void* kept, size_t count) const {
+        constexpr u64 BITS = 8 * sizeof(C), ONES = ~u64(0) / C(-1), TOPS = ONES << (BITS - 1),
+                      EVEN = sizeof(C) == 1   ? 0x00ff00ff00ff00ff
+                             : sizeof(C) == 2 ? 0x0000ffff0000ffff
+                                              : 0xffffffff;
+        static_assert(Window::MOST_ROWS / GROUP_ROWS * 2 <= 256);
+        auto of_pairs = [](u64 lanes) {
+            if constexpr (sizeof(C) == 1) lanes = (lanes & 0xffff0000ffff) + (lanes >> 16 & 0xffff0000ffff);
+            return double(sizeof(C) == 4 ? lanes : (lanes & 0xffffffff) + (lanes >> 32));
+        };
+        typedef u64 Two __attribute__((vector_size(16)));
+        using Word = std::conditional_t<sizeof(C) == 1, u64, Two>;
+        auto add_up = [&](auto term) __attribute__((always_inline)) {
+            const u8 *at = first, *mask = static_cast<const u8*>(kept), *end = mask + groups * BITS;
+            Word lanes = {};
+#pragma GCC unroll 2
+            for (size_t step = pitch; mask < end; at += step, mask += BITS)
+#pragma GCC unroll 2
+                for (size_t k = 0; k < BITS; k += sizeof(Word))
+                    lanes += term(load<Word>(at + k) & load<Word>(mask + k));
+            if constexpr (sizeof(C) == 1) return lanes;
+            else return lanes[0] + lanes[1];
+        };
+        auto paired = [](auto word) { return (word & EVEN) + (word >> BITS & EVEN); };
+        auto not_zero = [](Word word) { return ((((word & ~TOPS) + ~TOPS) | word) & TOPS) >> (BITS - 1); };
+        double codes = of_pairs(add_up(paired));
+        double coded =
+            recipe.column.listed ? of_pairs(paired(add_up(not_zero))) : count;  // 0 is the listed one
+        double total = codes * recipe.code_unit() + coded * recipe.base;
+        return coded < count ? total + (count - coded) * listed(0) : total;
     }
 
 private:
