@@ -63,13 +63,12 @@ def test_comparisons_promote_as_numpy_does(path, dtype):
     limits = [0.1, np.float32(0.1), np.float64(0.3), 2, True, -1, 300, 2**63, 1e300, np.inf, np.nan]
     for relation in (np.less, np.less_equal, np.equal, np.not_equal, np.greater_equal, np.greater):
         for limit in limits:
-            for mask in (
-                lambda t: relation(t[:, 1], limit),
-                lambda t: relation(limit, t[:, 1]) & (t[:, 2] > 1),
-            ):  # noqa: B023
-                with np.errstate(over="ignore"):
-                    expected = mask(a).sum()
-                assert lazy[mask(lazy)].sum(0, "f8").compute()[0] == expected, (relation, limit)
+            with np.errstate(over="ignore"):
+                masks = [
+                    (relation(t[:, 1], limit), relation(limit, t[:, 1]) & (t[:, 2] > 1)) for t in (lazy, a)
+                ]
+            for mask, expected in zip(*masks, strict=True):
+                assert lazy[mask].sum(0, "f8").compute()[0] == expected.sum(), (relation, limit)
 
 
 @pytest.mark.parametrize("span", [200, 60_000, 1 << 31])

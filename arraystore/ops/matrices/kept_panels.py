@@ -11,10 +11,10 @@ import numpy as np
 
 from arraystore.model.selection import Region
 from arraystore.ops.matrices.factors import Factor, Task
+from arraystore.read.retiler import cut
 from arraystore.runtime import budget
 from arraystore.storage.disk.local import scratch_folder
 from arraystore.storage.disk.scratch import ScratchFile
-from arraystore.storage.pool import Sweep
 from arraystore.tiles.numbers import as_bytes
 
 
@@ -27,27 +27,34 @@ def may_be_kept(factor: Factor, item: int, store: str, spare: int) -> bool:
 
 
 class KeptPanels:
-    def __init__(self, factor: Factor, store: str) -> None:
-        self._factor, self._file = factor, ScratchFile(scratch_folder(store))
+    """The copy is in pieces of at most `steps`, each of which one thread reads and multiplies within its cache."""
+
+    def __init__(self, store: str, dtype: np.dtype, steps: tuple[int, int]) -> None:
+        self._file, self._dtype, self._steps = ScratchFile(scratch_folder(store)), dtype, steps
         self._offsets: dict[Region, int] = {}
+        self._pieces: dict[Region, list[Region]] = {}
         self._size = 0
 
-    def panel(
-        self, region: Region, buffer: np.ndarray, sweep: Sweep | None
-    ) -> tuple[np.ndarray, list[Task], list[Task]]:
-        """As `Factor.panel`, with the tasks to run once it is filled. They must end before it is asked for again."""
-        values, reads = self._factor.panel(region, buffer, sweep)
-        data, offset = as_bytes(buffer[: region.size]).data, self._offsets.get(region)
-        if offset is None:
-            offset = self._offsets[region] = self._size
-            self._size += len(data)
-            return values, reads, [partial(self._file.write, data, offset)]
-        step = -(-len(data) // budget.thread_limit())
-        return (
-            values,
-            [
-                partial(self._file.read_into, offset + i, data[i : i + step])
-                for i in range(0, len(data), step)
-            ],
-            [],
-        )
+    def keep(self, stretch: Region, place: Region, panel: np.ndarray) -> list[Task]:
+        """Tasks that copy the panel at one place of a stretch. They must end before its pieces are read."""
+        pieces = [piece.moved(place.lo) for piece in cut(Region.whole(place.shape), self._steps)]
+        self._pieces.setdefault(stretch, []).extend(pieces)
+        for piece in pieces:
+            self._offsets[piece] = self._size
+            self._size += piece.size * self._dtype.itemsize
+        return [partial(self._write, piece, panel[piece.slices(place.lo)]) for piece in pieces]
+
+    def _write(self, piece: Region, values: np.ndarray) -> None:
+        self._file.write(as_bytes(np.ascontiguousarray(values)).data, self._offsets[piece])
+
+    def rounds(self, stretch: Region, depth: int) -> list[list[list[Region]]]:
+        """A kept stretch as stripes of pieces, about `depth` rows at a time. A round's stripes share no column."""
+        rounds: dict[int, dict[int, list[Region]]] = {}
+        for piece in self._pieces.get(stretch, ()):
+            rounds.setdefault(piece.lo[0] // depth, {}).setdefault(piece.lo[1], []).append(piece)
+        return [list(rounds[number].values()) for number in sorted(rounds)]
+
+    def read(self, piece: Region) -> np.ndarray:
+        values = np.empty(piece.shape, self._dtype)
+        self._file.read_into(self._offsets[piece], as_bytes(values).data)
+        return values

@@ -34,6 +34,7 @@ from arraystore.write.save_options import SaveOptions
 
 _TASK_BYTES = 2 << 20  # of the result in one call of BLAS, so that it is added while still in the cache
 _TASK_TERMS = 1 << 28  # multiplications in one call: some milliseconds, after which Ctrl-C is seen
+_PIECE_DEPTH = 256  # rows of a kept piece, as deep as BLAS goes at once
 _SMALL_RESULT = 1 << 17  # cells. Long sums have small results, and these are kept in double precision
 
 
@@ -132,13 +133,14 @@ class Product(DenseResult):
     def _task_bytes(self) -> int:
         """A task either multiplies, or decodes a piece from a batch of pages."""
         piece = max(self.a.piece_bytes(), self.b.piece_bytes())
-        copies = 2 if self.multiplied.kind != self.summed.kind else 1
+        copies = 3 if self.multiplied.kind != self.summed.kind else 2
         return max(piece + min(piece, BATCH_BYTES), copies * self.task_cells * self.multiplied.itemsize)
 
     def _plan(self, tile: Pair | None, writer_bytes: int) -> tuple[Pair, Fill]:
         plan = self.blocking(tile, writer_bytes)
-        streamed = self.a.T if plan.swapped else self.b
-        kept = KeptPanels(streamed, self.folder) if plan.keeps and self.folder else None
+        width = max(min(self.task_cells // _PIECE_DEPTH, plan.block[1] // (2 * self.job.threads)), 1)
+        steps = _PIECE_DEPTH, max(width, _PIECE_DEPTH // 2)
+        kept = KeptPanels(self.folder, self.multiplied, steps) if plan.keeps and self.folder else None
         return plan.block[::-1] if plan.swapped else plan.block, partial(self._fill, plan, kept)
 
     def _fill(self, plan: Blocking, kept: KeptPanels | None, region: Region, block: np.ndarray) -> None:
@@ -160,11 +162,18 @@ class Product(DenseResult):
             for start in range(0, k, plan.depth):
                 stretch = Region((start, left), (min(start + plan.depth, k), right))
                 held, filling = a.panel(Region((top, start), (bottom, stretch.hi[0])), held_buffer, a_sweep)
+                depth = max(8 * _TASK_TERMS * _PIECE_DEPTH // (len(held) * self.task_cells), 1)
+                if kept and (rounds := kept.rounds(stretch, depth)):
+                    run(filling)
+                    for stripes in rounds:
+                        run_all(partial(self._add_stripe, kept, stretch, held, block), stripes, parallel)
+                        self.advance(len(held) * sum(piece.size for stripe in stripes for piece in stripe))
+                    continue
                 for part in cut(Region.whole(stretch.shape), plan.streamed):
                     rows, columns = part.slices((0, 0))
                     place = part.moved(stretch.lo)
-                    where = place, buffers[turn], b_sweep
-                    panel, reads, keeping = kept.panel(*where) if kept else (*b.panel(*where), [])
+                    panel, reads = b.panel(place, buffers[turn], b_sweep)
+                    keeping = kept.keep(stretch, place, panel) if kept else []
                     if plan.buffers > 1:  # the last panel is multiplied while this one is read
                         products, reads = reads + products, []
                     run(products)
@@ -176,6 +185,16 @@ class Product(DenseResult):
                     filling, turn, terms = [], (turn + 1) % plan.buffers, len(held) * part.size
             run(products)
             self.advance(terms)
+
+    def _add_stripe(
+        self, kept: KeptPanels, stretch: Region, held: np.ndarray, block: np.ndarray, pieces: list[Region]
+    ) -> None:
+        for piece in pieces:
+            rows, columns = piece.slices(stretch.lo)
+            for task in self._products(
+                held[:, rows], kept.read(piece), block[:, columns], not piece.lo[0], 1
+            ):
+                task()
 
     def _products(
         self, a: np.ndarray, b: np.ndarray, c: np.ndarray, first: bool, parallel: int
