@@ -5,6 +5,7 @@ import fcntl
 import os
 import stat
 import sys
+import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -23,6 +24,7 @@ from arraystore.storage.s3.address import S3, is_s3
 Location = str | bytes | os.PathLike[str] | S3 | Files
 
 _WRITEBACK_BYTES = 4 << 20
+_EARLY_SYNC_BYTES = 1 << 20
 _FILE_BITS = 0o666
 _NOT_SUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 
@@ -126,6 +128,8 @@ class _LocalWriter(_Descriptor):
     def __init__(self, path: str, allowed: Permissions) -> None:
         self._path = path
         self._size = self._written_back = 0
+        self._synced, self._syncing = -1, threading.Lock()
+        self._failure: OSError | None = None
         with _Doing("create", path):
             self._own(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, allowed.first_mode & _FILE_BITS))
         allowed.finish(self._fd, _FILE_BITS)
@@ -145,10 +149,25 @@ class _LocalWriter(_Descriptor):
 
     def finish(self) -> None:
         kernels.start_writeback(self._fd, self._written_back, self._size - self._written_back)
+        if self._size >= _EARLY_SYNC_BYTES:  # the disk then empties its own cache while later files are made
+            with suppress(RuntimeError):  # the system allows no more threads
+                threading.Thread(target=self._try_sync, args=(self._fd, self._closer), daemon=True).start()
 
     def sync(self) -> None:
         with _Doing("sync", self._path):
-            _sync(self._fd)
+            self._try_sync(self._fd, self._closer)
+            if self._failure:
+                raise self._failure
+
+    def _try_sync(self, fd: int, held_open: Closer) -> None:
+        """The system reports a failure to one sync only, so syncs take turns, and a failure is kept."""
+        with self._syncing:
+            if not self._failure and self._synced < (size := self._size):
+                try:
+                    _sync(fd)
+                    self._synced = size
+                except OSError as error:
+                    self._failure = OSError(*error.args)  # without the traceback, which would hold the file
 
 
 class _LocalHandle(_Descriptor):

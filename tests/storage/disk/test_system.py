@@ -65,3 +65,35 @@ def test_no_read_asks_for_the_2_gib_that_macos_refuses(monkeypatch):
     monkeypatch.setattr(os, "preadv", lambda fd, buffers, offset: asked.append(len(buffers[0])) or asked[-1])
     raw.pread_into(0, "file", 0, np.empty(1 << 31, np.uint8).data)  # never touched, so it takes no memory
     assert sum(asked) == 1 << 31 > max(asked)
+
+
+def test_every_byte_of_a_large_write_is_synced_before_its_version_is_linked(path, monkeypatch):
+    x, synced, link, seen = arraystore.create(path, (0, 1000), "f8"), {}, os.link, []
+
+    def sync(fd):
+        status = os.fstat(fd)
+        synced[status.st_ino] = status.st_size
+
+    def checked_link(*names):
+        files = [each.stat() for each in (path / "segments").iterdir()]
+        seen.extend(synced.get(each.st_ino) == each.st_size for each in files if each.st_size > 1 << 20)
+        link(*names)
+
+    monkeypatch.setattr("arraystore.storage.disk.local._sync", sync)
+    monkeypatch.setattr(os, "link", checked_link)
+    x.append(np.random.default_rng(0).random((3000, 1000)))
+    assert len(seen) > 3
+    assert all(seen)
+
+
+def test_a_sync_that_fails_in_the_background_fails_the_commit(path, monkeypatch):
+    x, failures = arraystore.create(path, (0, 1000), "f8"), [OSError(errno.EIO, "lost")]
+
+    def sync(fd):
+        if os.fstat(fd).st_size > 1 << 20 and failures:  # as Linux does, it says so once
+            raise failures.pop()
+
+    monkeypatch.setattr("arraystore.storage.disk.local._sync", sync)
+    with pytest.raises(StorageError, match="sync"):
+        x.append(np.random.default_rng(0).random((3000, 1000)))
+    assert arraystore.open(path).shape == (0, 1000)
