@@ -33,9 +33,7 @@ SEGMENT_BYTES = 256 << 20
 _SMALL_WRITE = 1 << 20
 _LEAST_SEGMENT_BYTES, _SHARE = 1 << 20, 16
 _UPLOADS = 3  # under way while the next segment fills
-_UNSYNCED = (
-    64  # on a disk. One sync in the midst of writing waits for the newest bytes too, so then all are synced
-)
+_UNSYNCED = 32  # likewise on a disk
 
 _Lane = Literal["index", "tiles"]
 
@@ -218,13 +216,11 @@ class Sink:
             self._end_segment(lane)
         segment = self.base.version.number, new_nonce()
         name = segment_name(*segment)
+        self._await_ended((_UPLOADS if self.files.remote else _UNSYNCED) - len(self._open))
         if self.files.remote:
-            self._await_ended(_UPLOADS - len(self._open))
             writer = self.files.create(name)  # it makes no file yet, so a refusal leaves nothing to remove
             self.sizes[segment] = 0
             return _OpenSegment(segment, writer)
-        if len(self._ended) + len(self._open) >= _UNSYNCED:
-            self._await_ended(0)
         self.sizes[segment], self._unsynced_names = 0, True
         try:
             return _OpenSegment(segment, self.files.create(name))

@@ -10,13 +10,12 @@ import numpy as np
 
 import arraystore
 from arraystore import ops
-from tools.bench import datasets
 from tools.bench.measure import preload
 from tools.bench.report import Report, Table, format_seconds, verdict
 from tools.bench.suites import Settings
 
 PEERS = ("zarr",)
-WORKS = ("floats", "topk", "images", "volume", "slices", "matmul")
+WORKS = ("floats", "topk", "volume", "slices", "matmul")
 
 _Call = Callable[[], Any]
 _NUMPY = "NumPy in RAM"
@@ -76,13 +75,6 @@ def _topk(settings: Settings) -> Iterator[list[str]]:
     yield _row("Floats: top 10 on float16", ours, "Our float32", theirs, 1.3)
 
 
-def _images(settings: Settings) -> Iterator[list[str]]:
-    datasets.require(["MNIST"])
-    table = datasets.load("MNIST", settings.scale, 128 << 20)
-    x, v = arraystore.save(settings.folder / "mnist.arr", table), np.random.default_rng(0).random(784)
-    yield _row("MNIST: `x.T @ (x @ v)`", lambda: x.T @ (x @ v), _NUMPY, lambda: table.T @ (table @ v), 2)
-
-
 def _scan(settings: Settings) -> np.ndarray:
     """Smooth shapes under noise, in 12 bits, as a scanner gives."""
     shape = [max(int(side * settings.scale ** (1 / 3)), 80) for side in (320, 448, 448)]
@@ -125,7 +117,7 @@ def _matmul(settings: Settings) -> Iterator[list[str]]:
 
 
 def run(settings: Settings) -> Report:
-    works = dict(zip(WORKS, (_floats, _topk, _images, _volume, _slices, _matmul), strict=True))
+    works = dict(zip(WORKS, (_floats, _topk, _volume, _slices, _matmul), strict=True))
     chosen = [work for work in settings.works if settings.peers or work != "slices"]
     rows = [row for work in chosen for row in works[work](settings)]
     table = Table(
