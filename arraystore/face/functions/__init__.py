@@ -1,0 +1,15 @@
+"""The NumPy functions that take stored arrays and expressions without loading them.
+
+An entry of `FUNCTIONS` takes the arguments of NumPy's function. If it returns NotImplemented, NumPy's own code runs.
+"""
+
+from arraystore.face.functions import comparisons, elementwise, products, reductions, shapes
+from arraystore.face.functions.table import Table
+
+FUNCTIONS: Table = {
+    **comparisons.FUNCTIONS,
+    **elementwise.FUNCTIONS,
+    **products.FUNCTIONS,
+    **reductions.FUNCTIONS,
+    **shapes.FUNCTIONS,
+}

@@ -1,0 +1,42 @@
+"""Comparisons of whole arrays."""
+
+import numpy as np
+
+from arraystore.engine.graph.nodes import Constant, Node
+from arraystore.engine.plan import shape_of
+from arraystore.face.expression import Arithmetic, node_of
+from arraystore.face.functions.table import Operand, Table
+from arraystore.ops.expressions import equality
+from arraystore.read.indexing.masks import unmasked
+from arraystore.runtime.errors import Error
+
+
+def _array_equal(a1: Operand, a2: Operand, equal_nan: bool = False) -> bool:
+    a, b = _compared(a1), _compared(a2)
+    return a is not None and b is not None and shape_of(a) == shape_of(b) and equality.equal(a, b, equal_nan)
+
+
+def _array_equiv(a1: Operand, a2: Operand) -> bool:
+    a, b = _compared(a1), _compared(a2)
+    if a is None or b is None:
+        return False
+    fit = all(m == n or 1 in (m, n) for m, n in zip(shape_of(a)[::-1], shape_of(b)[::-1], strict=False))
+    return fit and equality.equal(a, b, False)
+
+
+def _compared(value: object) -> Node | None:
+    """None if it is no array, such as a ragged list. The answer comes at once, so values in memory need no copy."""
+    if isinstance(value, Arithmetic) or hasattr(value, "tocoo"):
+        return node_of(value)
+    try:
+        return Constant(unmasked(value))
+    except Error:
+        raise
+    except ValueError:
+        return None
+
+
+FUNCTIONS: Table = {
+    np.array_equal: _array_equal,
+    np.array_equiv: _array_equiv,
+}
