@@ -19,6 +19,7 @@ SUITES = (
     "algebra",
     "engine",
     "dense",
+    "functions",
     "pruning",
     "sizes",
     "updates",

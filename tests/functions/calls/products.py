@@ -1,0 +1,3 @@
+CALLS = """
+np.dot(x, v)
+"""

@@ -1,0 +1,3 @@
+CALLS = """
+np.full_like(x, 2).shape
+"""

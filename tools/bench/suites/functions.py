@@ -1,0 +1,80 @@
+"""NumPy's functions on an array eight times the budget, beside Dask on zarr."""
+
+import statistics
+from typing import Any
+
+import numpy as np
+
+import arraystore
+from tools.bench.measure import log, median_of, preload, timed
+from tools.bench.report import Report, Table, format_seconds
+from tools.bench.suites import Settings
+
+# Both sides run the same text, unless a second is given for Dask. A full-size result is summed.
+# `x` has 64 columns, `v` is 64 weights, and `k` is a label from 0 to 99 for each row. The last two are in memory.
+_CALLS: dict[str, list[str | tuple[str, str]]] = {
+    "reductions": [
+        "np.nanmean(x, 0)",
+    ],
+    "running": [],
+    "shapes": [],
+    "order": [],
+    "products": [],
+}
+PEERS = ("dask",)
+WORKS = tuple(_CALLS)
+
+_BYTES, _BUDGET, _COLUMNS = 1 << 30, 128 << 20, 64
+_CHUNK_ROWS = 32768  # 16 MiB, so that two threads and their temporaries fit the same budget
+
+
+def _value(call: str, names: dict[str, Any]) -> Any:
+    found = eval(call, {"np": np, **names})
+    found = found[0] if isinstance(found, tuple) else found
+    return found.compute() if hasattr(found, "compute") else found
+
+
+def _seconds(call: str, names: dict[str, Any]) -> tuple[float, Any]:
+    results = []
+
+    def run() -> float:
+        seconds, found = timed(_value, call, names)
+        results[:] = [found]
+        return seconds
+
+    return median_of(run, 3, 1.0), results[0]
+
+
+def run(settings: Settings) -> Report:
+    rng, rows = np.random.default_rng(0), max(int(_BYTES * settings.scale) // (8 * _COLUMNS * 64), 2) * 64
+    table = rng.normal(size=(rows, _COLUMNS)).round(2)
+    shared = {"v": rng.random(_COLUMNS), "k": rng.integers(100, size=rows)}
+    ours, theirs = {"x": arraystore.save(settings.folder / "x.arr", table), **shared}, dict(shared)
+    if settings.peers:
+        import dask.array
+        import zarr
+
+        import tools.bench.peers.zarr  # noqa: F401  it turns the zarrs pipeline on
+
+        stored = zarr.create_array(settings.folder / "x.zarr", data=table, chunks=(_CHUNK_ROWS, _COLUMNS))
+        theirs |= {"x": dask.array.from_zarr(stored), "da": dask.array}
+    del table
+    preload(settings.folder)
+    arraystore.configure(memory=_BUDGET)
+    lines, ratios = [], []
+    for call in (call for work in settings.works for call in _CALLS[work]):
+        own, other = (call, call) if isinstance(call, str) else call
+        log(f"functions: {own}")
+        seconds, found = _seconds(own, ours)
+        lines.append([f"`{own}`", format_seconds(seconds), "", ""])
+        if settings.peers:
+            beside, expected = _seconds(other, theirs)
+            np.testing.assert_allclose(found, expected, 1e-7, 1e-7 * np.abs(expected).max(), err_msg=own)
+            ratios.append(beside / seconds)
+            lines[-1][2:] = format_seconds(beside), f"{ratios[-1]:.2f}x"
+    if ratios:
+        lines.append(["**Typical**", "", "", f"**{statistics.geometric_mean(ratios):.2f}x**"])
+        lines.append(["**Worst**", "", "", f"**{min(ratios):.2f}x**"])
+    summary = f"{rows:,} x {_COLUMNS} float64 with two decimals, and a budget of 128 MiB."
+    header = ["Call", "arraystore", "Dask on zarr", "Faster by"]
+    return Report(summary, [Table("Beside Dask", header, lines)], ["dask", "zarr"] if settings.peers else [])
