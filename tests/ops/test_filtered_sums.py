@@ -82,3 +82,21 @@ def test_codes_of_each_width_add_up_exactly(path, span, base):
         np.testing.assert_allclose(
             lazy[mask(lazy)].sum(0).compute(), a[mask(a)].sum(0), 1e-14 if base < -1e10 else 0
         )
+
+
+@pytest.mark.parametrize("width", [32_768, 32_769, 140_000])
+def test_rows_too_wide_for_one_piece(path, width):
+    a = np.random.default_rng(4).integers(0, 50, (7, width), "u1")
+    lazy = arraystore.save(path, a, tile=a.shape).lazy()
+    for mask in (lambda t: t[:, 0] > 20, lambda t: t[:, -1] >= t[:, 1]):
+        for axis in (0, None):
+            np.testing.assert_array_equal(lazy[mask(lazy)].sum(axis).compute(), a[mask(a)].sum(axis))
+
+
+@pytest.mark.parametrize("shape", [(110_001, 23), (125, 20_001)])
+def test_an_integer_total_is_exact_beyond_what_a_double_holds(path, shape):
+    x = arraystore.create(path, shape, "u4", tile=shape)
+    x[...] = 2**32 - 1
+    lazy, first = x.lazy(), np.arange(shape[0]) > 1
+    assert int(lazy[lazy[:, -1] > 0].sum().compute()) == (2**32 - 1) * x.size
+    assert int(lazy[first].sum().compute()) == (2**32 - 1) * (x.size - 2 * shape[1])

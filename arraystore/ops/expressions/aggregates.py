@@ -23,7 +23,7 @@ from arraystore.ops.products import gram
 from arraystore.ops.products.chain import chained
 from arraystore.ops.products.contraction import THIN, multiplied
 from arraystore.ops.reductions.calls import reduced
-from arraystore.ops.reductions.fold import finished, of_block
+from arraystore.ops.reductions.fold import finished, keeps_rows_whole, of_block
 from arraystore.ops.reductions.known_extremes import known_extremes
 from arraystore.ops.reductions.reducers import Extreme, Reducer
 from arraystore.ops.summation import Total
@@ -132,7 +132,7 @@ class MaskedSum(Reduction):
         x, mask = direct(self._table), self._mask
         own = (
             row_function(mask, self._table)
-            if x and x.holds_rows and not has_planes(x.snapshot.schema)
+            if x and x.holds_rows and keeps_rows_whole(x.shape) and not has_planes(x.snapshot.schema)
             else None
         )
         if x is None or not x.keeps_pages or (mask.streams and not (alone or own)):

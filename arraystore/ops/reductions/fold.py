@@ -82,7 +82,7 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
         self._masks = not (in_planes or x.major)  # whether a kernel takes the mask itself
         self.encoded, self.quick = self.boxes or self.weighted, not isinstance(reducer, Moments)
         # Integers must add up exactly in a double.
-        is_exact = self.boxes and isinstance(reducer, Sum) and reducer.exact
+        is_exact = self.encoded and isinstance(reducer, Sum) and reducer.exact
         self._most_terms = 1 << 53 - 8 * x.dtype.itemsize if is_exact else math.inf
         self.number, self.item = value_code(x.dtype), reducer.dtypes[0].itemsize
         is_in_order = len(axes) == 1 or x.holds_rows  # whether each result meets its cells in row-major order
@@ -104,7 +104,7 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
             self.scratch, self.shared = states + min(DECODED_BYTES, 8 * self.domain.size), states
         if self.weighted:
             vectors = len(where.columns) + 1 if isinstance(where, RowFunction) else bool(where)
-            self.scratch += 8 * min(max(self.domain.hi), PIECE_TERMS) * vectors
+            self.scratch += 8 * min(self.domain.hi[0], PIECE_TERMS) * vectors
         if not self.complete:
             self.shared += self.window.size * self.cell_bytes
 
@@ -138,6 +138,8 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
 
     def axis_to_halve(self, shape: tuple[int, ...]) -> int:
         """The outermost that is kept, if there are too many results, so that the halves share few pages."""
+        if self.weighted and keeps_rows_whole(shape):
+            return 0
         if math.prod(kept := self._kept(shape)) <= PIECE_RESULTS:
             return max(self.axes, key=shape.__getitem__)
         return [axis for axis, length in enumerate(kept) if length > 1][-1 if self.major else 0]
@@ -296,6 +298,11 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
 
     def _kept(self, shape: Sequence[int]) -> tuple[int, ...]:
         return tuple([1 if axis in self.axes else length for axis, length in enumerate(shape)])
+
+
+def keeps_rows_whole(shape: Sequence[int]) -> bool:
+    """Whether a filtered sum cuts a table only between its rows, as it must for a `RowFunction`."""
+    return math.prod(shape[1:]) <= PIECE_RESULTS
 
 
 def finished(reducer: Reducer, state: State, count: int) -> np.ndarray:
