@@ -140,7 +140,7 @@ def test_xarray_compares_across_orders_of_axes_and_objects(fast_path):
     turned = xr.DataArray(values.T, dims=("column", "row"))
     assert x.broadcast_equals(turned) and turned.broadcast_equals(x) and not turned.broadcast_equals(x + 1)
     assert x.equals(turned.T.astype(object)) and not x.equals(turned.T.astype(str))
-    assert type(np.transpose(stored)) is type(np.moveaxis(stored, 0, 1)) is np.ndarray
+    assert type(np.transpose(stored)) is type(np.moveaxis(stored, 0, 1)) is arraystore.Expression
 
 
 def test_a_refusal_inside_numpys_comparison_is_not_swallowed(fast_path):

@@ -175,7 +175,7 @@ def test_mistakes_raise(path):
         (IndexError, "out of bounds", lambda: a[[61]]),
         (IndexError, "boolean index", lambda: a[a[0] > 0]),
         (TypeError, "truth value", lambda: bool(a > 0)),
-        (TypeError, "one mask", lambda: a[[0], [1]]),
+        (IndexError, "broadcast together", lambda: a[[0, 1], [1, 2, 3]]),
         (TypeError, "out=", lambda: np.add(a, 1, out=A)),
         (TypeError, "cannot be lazy", lambda: np.add.accumulate(a)),
         (TypeError, "numbers", lambda: a + "1"),

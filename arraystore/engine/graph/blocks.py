@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import numpy as np
 
-from arraystore.engine.graph.indices import Among, Index, as_array, identity, length, take
+from arraystore.engine.graph.indices import Among, Index, as_array, identity, take
 from arraystore.engine.graph.nodes import Filter, Input, Node
 from arraystore.engine.pruning.runs import Needed
 from arraystore.model.selection import Outer, Picks
@@ -48,8 +48,13 @@ class Block:
                 needs = node.needs(own)
                 waiting += [(node, index, needs), *((*need, None) for need in needs)]
             else:
-                memo[key] = node.make(index, [memo[child, identity(i)] for child, i in needs])
+                memo[key] = node.evaluate(
+                    index, [memo[child, identity(i)] for child, i in needs], self._apart
+                )
         return [memo[node, identity(index)] for node, index in demands]
+
+    def _apart(self, node: Node, index: Index) -> np.ndarray:
+        return Block(self._read, self._held, self._pruning).values([(node, index)])[0]
 
     def _narrowed(self, node: Node, index: Index) -> Index:
         """The part of a filter's or a mask's block that has to be evaluated. It is `index` itself if all has."""
@@ -74,18 +79,13 @@ class Block:
 
 
 def trace(demands: Iterable[Demand], *, reach: bool = False) -> list[Demand]:
-    """Every block that these need, each once. Behind a counted mask: as many rows, or with `reach` all of them."""
+    """Every block that these need, each once, as `Node.sketch` gives them."""
     found: dict[Hashable, Demand] = {}
     waiting = list(demands)
     while waiting:
         node, index = demand = waiting.pop()
-        if found.setdefault((node, identity(index)), demand) is not demand or node.held:
-            continue
-        if isinstance(node, Filter) and not isinstance(index[node.axis], Among):
-            rows = range(length(node.kept.mask.shape[0]))
-            waiting.append(node.over(index, rows if reach else rows[: len(index[node.axis])]))
-        else:
-            waiting += node.needs(index)
+        if found.setdefault((node, identity(index)), demand) is demand and not node.held:
+            waiting += node.sketch(index, reach)
     return list(found.values())
 
 
@@ -98,7 +98,10 @@ def selected(snapshot: Snapshot, index: Index, sweep: Sweep | None = None) -> np
         return np.asarray(snapshot[()])
     if not all(map(len, index)):
         return np.empty(tuple(map(len, index)), snapshot.dtype)
-    axes = [i if isinstance(i, range) and i.step > 0 else Picks.of(as_array(i)) for i in index]
+    if back := [axis for axis, i in enumerate(index) if isinstance(i, range) and i.step < 0]:
+        forth = tuple(i[::-1] if axis in back else i for axis, i in enumerate(index))
+        return np.flip(selected(snapshot, forth, sweep), back)
+    axes = [i if isinstance(i, range) else Picks.of(i) for i in index]
     whole = all(
         isinstance(i, range) and i == range(n) for i, n in zip(axes[1:], snapshot.shape[1:], strict=True)
     )

@@ -1,11 +1,15 @@
 """What a block asks of each axis, including an axis whose length waits on a mask."""
 
+import math
+from bisect import bisect_right
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 _RUN = 1 << 16  # mask cells for each running count
 
@@ -120,3 +124,48 @@ def grid(box: Sequence[range], steps: Sequence[int]) -> Iterator[tuple[range, ..
             for axis, step in zip(box[1:], steps[1:], strict=True)
         ]
         yield from product([box[0][start : start + steps[0]]], *others)
+
+
+def replaced(axes: Sequence[T], start: int, stop: int, others: Iterable[T]) -> tuple[T, ...]:
+    return (*axes[:start], *others, *axes[stop:])
+
+
+def bounds(picks: range | np.ndarray) -> tuple[int, int]:
+    """The least of some indices, and one more than the greatest."""
+    ends = np.array([picks[0], picks[-1]]) if isinstance(picks, range) else picks
+    return int(ends.min()), int(ends.max()) + 1
+
+
+def flattened(index: Sequence[range | np.ndarray], dims: Sequence[int]) -> np.ndarray:
+    """The row-major numbers of a block's cells, in an array of shape `dims`."""
+    numbers = as_array(index[0])
+    for picks, n in zip(index[1:], dims[1:], strict=True):
+        numbers = (numbers[:, None] * n + as_array(picks)).ravel()
+    return numbers
+
+
+def around(index: Sequence[range | np.ndarray], dims: Sequence[int], others: Sequence[int]) -> list[range]:
+    """The rows that hold a block's cells, once their array of shape `dims` is reshaped to `others`."""
+    lows, highs = zip(*map(bounds, index), strict=True)
+    first, last = (int(np.ravel_multi_index(cell, dims)) for cell in (lows, [i - 1 for i in highs]))
+    row = math.prod(others[1:])
+    return [range(first // row, last // row + 1), *map(range, others[1:])]
+
+
+def shared_out(
+    picks: range | np.ndarray, starts: Sequence[int]
+) -> Iterator[tuple[int, range | np.ndarray, slice | np.ndarray]]:
+    """For each stretch between `starts` that has picks: its number, those from its start, and their places."""
+    if isinstance(picks, range):
+        at, step = 0, picks.step
+        while at < len(picks):
+            i = bisect_right(starts, picks[at]) - 1
+            ahead = range(picks[at] - starts[i], starts[i + 1] - starts[i] if step > 0 else -1, step)
+            own = ahead[: len(picks) - at]
+            yield i, own, slice(at, at := at + len(own))
+    elif len(picks):
+        owners = np.searchsorted(starts, picks, "right") - 1
+        order = owners.argsort(kind="stable")
+        for places in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
+            i = int(owners[places[0]])
+            yield i, picks[places] - starts[i], places

@@ -19,6 +19,8 @@ from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.weak import WeakValues
 
 T = TypeVar("T")
+Fetch = Callable[["Node", Index], np.ndarray]
+"""Evaluates a block by itself, and keeps none of what that took."""
 
 WIDE_ROW_BYTES = 1 << 20
 _WIDE_BAND_BYTES = 16 << 20
@@ -40,6 +42,7 @@ class Node:
     lead: int | None = None
     tile: tuple[int, ...] = ()  # of the stored array that sets `lead`, along this node's axes
     streams = False  # whether a block of it reads a store
+    row_bytes = 0  # of the longest row that it or a node behind it has
     wide = False  # whether whole rows are too much for a block
     held = False
     sparse = False  # whether it gives entries, and never a block
@@ -62,10 +65,22 @@ class Node:
     def make(self, index: Index, blocks: list[np.ndarray]) -> np.ndarray:
         raise NotImplementedError
 
+    def evaluate(self, index: Index, blocks: list[np.ndarray], fetch: Fetch) -> np.ndarray:
+        """`make`, for a node that also takes blocks which `needs` cannot list, or which are too many to hold."""
+        return self.make(index, blocks)
+
+    def sketch(self, index: Index, reach: bool) -> list[tuple["Node", Index]]:
+        """`needs`, for planning: blocks as large as any such block takes or, with `reach`, that cover all it takes.
+
+        The index may be a whole axis, so no list of its cells is made.
+        """
+        return self.needs(index)
+
     def _follow(self, lead: int | None, tile: Sequence[int]) -> None:
         self.streams = any(child.streams for child in self.children)
         self.lead, self.tile = lead, tuple(tile)
         row = math.prod(span(dim) for axis, dim in enumerate(self.shape) if axis != (lead or 0))
+        self.row_bytes = max([row * self.dtype.itemsize, *(child.row_bytes for child in self.children)])
         self.wide = row * self.dtype.itemsize > WIDE_ROW_BYTES or any(child.wide for child in self.children)
 
 
@@ -123,7 +138,7 @@ class Input(Node):
         shape = self.shape = snapshot.shape
         self.dtype, self.lead, self.sparse = snapshot.dtype, 0 if shape else None, snapshot.schema.sparse
         self.tile = tuple(max(min(pair), 1) for pair in zip(snapshot.schema.tile, shape, strict=False))
-        row = math.prod(shape[1:]) * self.dtype.itemsize
+        row = self.row_bytes = math.prod(shape[1:]) * self.dtype.itemsize
         cut_across = self.tile[1:] != shape[1:]
         self.wide = row > WIDE_ROW_BYTES or (cut_across and row * self.tile[0] > _WIDE_BAND_BYTES)
 
@@ -279,6 +294,12 @@ class Filter(Node):
             return [self.over(index, np.unique(self._cells(rows)[0]))]
         rows = rows if isinstance(mask.shape[0], Kept) else rows.rows
         return [self.over(index, rows), (mask, (rows, *whole(mask.shape[1:])))]
+
+    def sketch(self, index: Index, reach: bool) -> list[tuple[Node, Index]]:
+        if isinstance(index[self.axis], Among):
+            return self.needs(index)
+        rows = range(length(self.kept.mask.shape[0]))
+        return [self.over(index, rows if reach else rows[: len(index[self.axis])])]
 
     def signature(self) -> Hashable:
         return self.axis

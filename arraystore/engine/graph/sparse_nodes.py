@@ -34,6 +34,16 @@ class CompressedRows(Node):
         return self.shape
 
 
+class Entries(Node):
+    """The cells of a dense node that are not zero."""
+
+    sparse = True
+
+    def __init__(self, child: Node) -> None:
+        self.children, self.shape, self.dtype = (child,), child.shape, child.dtype
+        self._follow(child.lead, child.tile)
+
+
 class SparseApply(Apply):
     """A function that is zero wherever its sparse operands all are. If `unchecked`, held operands may break that."""
 

@@ -9,17 +9,19 @@ Invariants:
 
 import math
 import threading
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from arraystore.engine.graph.blocks import selected
-from arraystore.engine.graph.indices import Index, as_array, identity, take
+from arraystore.engine.graph.blocks import Demand, selected
+from arraystore.engine.graph.indices import Index, as_array, bounds, identity, take
 from arraystore.engine.graph.nodes import Input
 from arraystore.storage.pool import Sweep
 
 _LEAST_BAND_BYTES = 1 << 20
+_MOST_LISTED = 1 << 18  # columns. For more, all that lie between them count as used
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,8 @@ class Usage:
 
     @staticmethod
     def of(source: Input, indices: list[Index]) -> "Usage":
-        rows = {identity(index[:1]): index[0] for index in indices if index}
-        columns = tuple(_union([index[axis] for index in indices]) for axis in range(1, source.ndim))
+        rows = {identity((own,)): own for own in (_forwards(index[0]) for index in indices if index)}
+        columns = tuple(_union([_forwards(i[axis]) for i in indices]) for axis in range(1, source.ndim))
         return Usage(source, list(rows.values()), columns)
 
     @property
@@ -57,7 +59,22 @@ class Usage:
         return min(rows, max(map(len, self.runs)))
 
 
+def usages_of(demands: Iterable[Demand]) -> list[Usage]:
+    used: dict[Input, list[Index]] = defaultdict(list)
+    for node, index in demands:
+        if isinstance(node, Input):
+            used[node].append(index)
+    return [Usage.of(source, indices) for source, indices in used.items()]
+
+
+def _forwards(picks: range | np.ndarray) -> range | np.ndarray:
+    return picks[::-1] if isinstance(picks, range) and picks.step < 0 else picks
+
+
 def _union(picks: list[range | np.ndarray]) -> range | np.ndarray:
+    if sum(map(len, picks)) > _MOST_LISTED:
+        lows, highs = zip(*(bounds(p) for p in picks if len(p)), strict=True)
+        return range(min(lows), max(highs))
     runs = [p for p in picks if isinstance(p, range) and p.step == 1]
     if len(runs) == len(picks):
         hull = range(min(run.start for run in runs), max(run.stop for run in runs))
@@ -87,6 +104,8 @@ class Reader:
     def read(self, index: Index, number: int, memo: dict[Hashable, np.ndarray]) -> np.ndarray:
         if not index or len(index[0]) > self._block or not all(map(len, index)):
             return self._select(index)
+        if isinstance(index[0], range) and index[0].step < 0:
+            return self.read((index[0][::-1], *index[1:]), number, memo)[::-1]
         rows, key = index[0], (self, identity(index[:1]))
         if key not in memo:
             banded = self._band and isinstance(rows, range) and rows.step == 1

@@ -1,4 +1,4 @@
-"""The feeds that expressions start from: a stored sparse array, and entries in memory."""
+"""The feeds that expressions start from: a stored sparse array, entries in memory, and those of a dense source."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from arraystore.engine.graph.indices import compose
 from arraystore.engine.sources.feeds import ROWS, Feed, Task
 from arraystore.engine.sources.source import Cursor, Source, Sweeps
 from arraystore.layouts.batches import BATCH_BYTES
@@ -13,6 +14,7 @@ from arraystore.layouts.tiles import SparseTiles
 from arraystore.model.selection import Outer, Picks, Region
 from arraystore.model.values import Cells
 from arraystore.read import pieces
+from arraystore.read.indexing.selection import split
 from arraystore.read.parts import Indices, Part, Sparse
 from arraystore.read.pieces import Needs, Piece
 from arraystore.read.snapshot import Snapshot
@@ -179,6 +181,28 @@ class Listed(Feed):
             return Cells(self._coords.take(places, axis=1), self._values.take(places))
         rows = self._starts.searchsorted(places.astype(self._starts.dtype), "right") - 1
         return Cells(np.array([rows, self._coords[places]], np.int64), self._values[places])
+
+
+class Nonzeros(Feed):
+    """The cells of a dense source that are not zero."""
+
+    order = ROWS
+
+    def __init__(self, source: Source) -> None:
+        self._like(source.shape, source.dtype, [])
+        self._source, self.snapshots, self.weight = source, source.snapshots, source.domain.size
+
+    def tasks(self, region: Region, ordered: bool) -> Iterator[Task]:
+        for key in split(region.shape, pieces.PIECE_ENTRIES // 4) if region.size else ():
+            box = region.part(key)
+            yield Task(box.size, partial(self._read, box))
+
+    def cells_in(self, selection: Outer) -> Cells:
+        cells = Cells.of_entries((0,) * len(self.shape), self._source.select(selection))
+        return Cells(np.array(list(map(compose, selection.indices(), cells.coords))), cells.values)
+
+    def _read(self, box: Region, _: object) -> Cells:
+        return Cells.of_entries(box.lo, self._source.select(box.selection()))
 
 
 def cells_of(matrix: "sparray") -> Cells:

@@ -4,7 +4,6 @@ Blocks fix the order of additions, so they follow only shapes, dtypes and tiles:
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import reduce
 
@@ -16,7 +15,7 @@ from arraystore.engine.graph.indices import Among, Index, Kept, grid, length, sp
 from arraystore.engine.graph.nodes import Input, Node, graph, streamed
 from arraystore.engine.pruning.masks import Judge, Share, kept_by, shares_read
 from arraystore.engine.pruning.runs import Runs
-from arraystore.engine.sources.bands import Reader, Usage
+from arraystore.engine.sources.bands import Reader, usages_of
 from arraystore.engine.sources.source import Cursor, RowCursor, Source, Sweeps
 from arraystore.layouts.batches import BATCH_BYTES
 from arraystore.model.selection import Outer, Region
@@ -140,21 +139,19 @@ class BlockCursor(Cursor):
         self.blocks = math.prod(-(-len(axis) // n) for axis, n in zip(self.box, self.steps, strict=True))
         self.total = self._region(first, self.box).size * first.children[0].dtype.itemsize
 
-        used: dict[Input, list[Index]] = defaultdict(list)
-        for node, index in trace(self._demands(self.box), reach=True):
-            if isinstance(node, Input):
-                used[node].append(index)
-        self.usages = [Usage.of(source, indices) for source, indices in used.items()]
-        banded = [usage for usage in self.usages if usage.runs and self.box and not self.wide]
+        block = self._first_block(self.steps)
+        demands = trace(self._demands(block))
+        self.usages = usages_of(trace(self._demands(self.box), reach=True))
+        self._rows = self._rows_in_a_block(demands) if self.box and not self.wide else {}
+        banded = [usage for usage in self.usages if usage.runs and usage.source in self._rows]
         room = allowances.DECODED_BANDS() // max(sum(len(usage.runs) for usage in banded), 1)
         self._bands = {usage.source: usage.band_rows(room) for usage in banded}
 
-        block = self._first_block(self.steps)
-        sizes = [block_bytes(demand) for demand in trace(self._demands(block))]
+        sizes = list(map(block_bytes, demands))
         partials = sum(self._partial_bytes(node, block) for node in nodes) + self._needs.scratch
         if banded:
             most = min(_TASK_PARTIAL_BYTES, room) // max(partials, 1)
-            self.run = max(min(min(self._bands.values()) // self.steps[0], most), 1)
+            self.run = max(min(most, *(band // self._rows[x] for x, band in self._bands.items())), 1)
         decoding = min(BATCH_BYTES, sum(u.source.snapshot.encoded_bytes for u in self.usages), room)
         self.result_bytes = self.run * partials - self._needs.scratch  # the scan reserves one itself
         # A reduction's wider copies, or a block that straddles two bands, take about two more blocks.
@@ -163,7 +160,7 @@ class BlockCursor(Cursor):
         self.shared_bytes = self.result_bytes + 4 * adding
         for usage in banded:
             band = self._bands[usage.source] * usage.row_bytes * len(usage.runs)
-            rows = min(self.run * self.steps[0], len(self.box[0]))
+            rows = min(self.run * self._rows[usage.source], max(map(len, usage.runs)))
             self.task_bytes += band * -(-rows // self._bands[usage.source])
             self.shared_bytes += band
 
@@ -195,16 +192,17 @@ class BlockCursor(Cursor):
             end = run.stop
 
     def open(self, sweeps: Sweeps, parallel: int) -> None:
-        rows = self.steps[0] if self.box and not self.wide else 0
         self._readers: dict[Node, Reader] = {}
         roots = [child for node in self.nodes for child in node.children]
         shares = shares_read(roots, self.pruning) if self.pruning else {}
         for usage in self.usages:
             band, share = self._bands.get(usage.source, 0), shares.get(usage.source, Share())
+            rows = self._rows.get(usage.source, 0)
             if band and share.runs * band * _BANDS_IN_A_RUN > share.rows * usage.source.snapshot.shape[0]:
                 band = 0
             capacity = band and len(usage.runs) * (-(-parallel * self.run * rows // band) + 1)
-            self._readers[usage.source] = Reader(usage, rows, band, capacity, sweeps(usage.source.snapshot))
+            most = rows and rows + 2  # a block of a reshape may begin and end within a row
+            self._readers[usage.source] = Reader(usage, most, band, capacity, sweeps(usage.source.snapshot))
 
     def parts(self, piece: Piece) -> Iterable[tuple[Region, Iterable[Part]]]:
         assert isinstance(piece.content, tuple)
@@ -222,6 +220,15 @@ class BlockCursor(Cursor):
             return self._readers[node].read(index, number, memo)
 
         return Block(read, self._held, self.pruning)
+
+    def _rows_in_a_block(self, demands: list[Demand]) -> dict[Input, int]:
+        """Of each array whose rows a block takes with most of the columns that the pass uses. Others get no bands."""
+        across = {usage.source: usage.row_bytes for usage in self.usages}
+        return {
+            own.source: rows
+            for own in usages_of(demands)
+            if (rows := max(map(len, own.rows), default=0)) and 2 * own.row_bytes > across.get(own.source, 0)
+        }
 
     def _ranges(self, node: Aggregate, block: Sequence[range]) -> list[range]:
         """A block of the pass as a box of the aggregate's domain."""

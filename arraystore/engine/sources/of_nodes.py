@@ -2,16 +2,25 @@
 
 import numpy as np
 
-from arraystore.engine.graph.aggregates import Held
+from arraystore.engine.graph.aggregates import Held, Values
+from arraystore.engine.graph.gathers import Positions
 from arraystore.engine.graph.indices import length
-from arraystore.engine.graph.nodes import Apply, Input, Node, View, graph
-from arraystore.engine.graph.sparse_nodes import CompressedRows, SparseApply, SparseConstant, whole_values
-from arraystore.engine.sources.entries import Listed, StoredEntries
+from arraystore.engine.graph.nodes import Apply, Input, Node, View, graph, streamed
+from arraystore.engine.graph.shapes import Concatenate, Reshape
+from arraystore.engine.graph.sparse_nodes import (
+    CompressedRows,
+    Entries,
+    SparseApply,
+    SparseConstant,
+    whole_values,
+)
+from arraystore.engine.sources.entries import Listed, Nonzeros, StoredEntries
+from arraystore.engine.sources.evaluated import Evaluated
 from arraystore.engine.sources.feeds import Feed
 from arraystore.engine.sources.row_functions import MOST_STEPS, Function
 from arraystore.engine.sources.stored import Stored
 from arraystore.engine.sources.union import Combined
-from arraystore.engine.sources.views import Viewed
+from arraystore.engine.sources.views import Joined, Reshaped, Viewed
 from arraystore.model.values import Cells
 from arraystore.read.snapshot import Snapshot
 
@@ -37,11 +46,7 @@ def direct(root: Node) -> Stored | None:
 
 def inputs_of(root: Node) -> list[Input]:
     """The stored arrays that a pass over a sparse node, or an aggregate of one, reads."""
-    nodes = [root]
-    for node in nodes:
-        if node is root or node.sparse:
-            nodes += [child for child in dict.fromkeys(node.children) if child not in nodes]
-    return [node for node in nodes if isinstance(node, Input)]
+    return [node for node in streamed(root.children[::-1] or [root]) if isinstance(node, Input)]
 
 
 def feed_of(node: Node, held: Held) -> Feed:
@@ -55,6 +60,12 @@ def feed_of(node: Node, held: Held) -> Feed:
         return Listed(shape, columns, values, starts)
     if isinstance(node, View):
         return Viewed(feed_of(node.children[0], held), node.picks, node.axes)
+    if isinstance(node, Reshape):
+        return Reshaped(feed_of(node.children[0], held), node.axis, node.child_dims, node.dims)
+    if isinstance(node, Concatenate):
+        return Joined([feed_of(child, held) for child in node.children], node.axis, node.starts)
+    if isinstance(node, Entries):
+        return Nonzeros(Evaluated(Values(node.children[0]), held, counted=True))
     return _applied(node, held)
 
 
@@ -64,7 +75,7 @@ def values_at(node: Node, coords: np.ndarray, held: Held) -> np.ndarray:
     key = tuple(np.zeros(1, np.int64) if dim == 1 else axis for dim, axis in own)
     if isinstance(node, Input):
         return node.snapshot.take(np.array(np.broadcast_arrays(*key)))
-    return whole_values(node, held)[key]
+    return key[0] if isinstance(node, Positions) else whole_values(node, held)[key]
 
 
 def _applied(root: Node, held: Held) -> Feed:

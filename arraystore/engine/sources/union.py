@@ -34,7 +34,7 @@ class Combined(Feed):
             streams = [
                 stack.enter_context(closing(feed.in_order(self.order, region))) for feed in self._feeds
             ]
-            for parts in _in_step(self._feeds, streams, self.order):
+            for parts in in_step(self._feeds, streams, self.order):
                 nbytes = sum(part.nbytes for part in parts)
                 yield Task(sum(map(len, parts)), partial(self._of_several, parts, region, ordered), nbytes)
 
@@ -51,9 +51,7 @@ class Combined(Feed):
         return self.order.sort(cells) if ordered and self.order and self.order is not ROWS else cells
 
 
-def _in_step(
-    feeds: Sequence[Feed], streams: Sequence[Iterator[Cells]], order: Order
-) -> Iterator[list[Cells]]:
+def in_step(feeds: Sequence[Feed], streams: Sequence[Iterator[Cells]], order: Order) -> Iterator[list[Cells]]:
     """A part of each stream, all cut at the same cell."""
     heads = [Cells.none(len(feed.shape), feed.dtype) for feed in feeds]
     most = max(pieces.PIECE_ENTRIES // (2 * len(feeds)), 1)  # a union makes several copies

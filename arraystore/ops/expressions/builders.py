@@ -169,7 +169,7 @@ def reduce(node: Node, reducer: Reducer, axis: Axes = None, keepdims: bool = Fal
     every = range(node.ndim)
     axes = tuple(sorted(every if axis is None else normalize_axis_tuple(axis, node.ndim)))
     if reducer.positional and any(isinstance(node.shape[a], Kept) for a in axes):
-        node = _counted(node)
+        node = numbered(node)
     result = shared(
         (Reduction, node, reducer.signature(), axes), lambda: rewritten(Reduction(node, reducer, axes))
     )
@@ -197,12 +197,12 @@ def matmul(left: Node, right: Node, dtype: DTypeLike | None = None) -> Node:
     # Unless both run along the shared axis, every block of one needs the whole of the other.
     elif left.lead is not None and (left.lead, right.lead) != (left.ndim - 1, 0):
         if left.lead == left.ndim - 1 and right.lead == 1:
-            left = whole(_counted(left))
+            left = whole(numbered(left))
         elif right.lead is not None:
-            right = whole(_counted(right))
+            right = whole(numbered(right))
     return shared((Product, left, right, own), lambda: rewritten(Product(left, right, inner, own)))
 
 
-def _counted(node: Node) -> Node:
+def numbered(node: Node) -> Node:
     """The same values, with rows that a lazy mask keeps numbered from zero."""
     return view(node, list(map(range, shape_of(node))), range(node.ndim)) if node.filtered else node

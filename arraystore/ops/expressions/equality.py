@@ -13,6 +13,7 @@ from arraystore.engine.graph.blocks import Block
 from arraystore.engine.graph.constants import check_unchanged, unrepeated
 from arraystore.engine.graph.indices import as_key, grid
 from arraystore.engine.graph.nodes import Apply, Constant, Input, Node, View, graph
+from arraystore.engine.graph.shapes import Broadcast
 from arraystore.engine.plan import compute, shape_of, source_of
 from arraystore.engine.sources.feeds import Feed
 from arraystore.engine.sources.of_nodes import values_at
@@ -115,7 +116,7 @@ def _thin_sources(root: Node) -> list[Input] | None:
     if any(node.shape != root.shape or written_share(node.snapshot) == 1 for node in written):
         return None
     # Behind a view, written cells are not where the result's are.
-    cellwise = (Apply, Input) if written else (Apply, Input, View)
+    cellwise = (Apply, Broadcast, Input) if written else (Apply, Broadcast, Input, View)
     if 0 in shape_of(root) or not all(isinstance(n, cellwise) or _uniform(n) for n in nodes):
         return None
     fills = {node: np.full((1,) * node.ndim, node.snapshot.schema.fill_value, node.dtype) for node in sources}

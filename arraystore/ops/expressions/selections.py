@@ -1,6 +1,7 @@
-"""`expression[key]`: NumPy's rules for keys with at most one index array or mask."""
+"""`expression[key]`: NumPy's rules for keys."""
 
 import operator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from arraystore.engine import plan
 from arraystore.engine.graph.indices import Kept
 from arraystore.engine.graph.nodes import Filter, Node, shared
 from arraystore.engine.plan import counted
-from arraystore.ops.expressions import builders, zeros
+from arraystore.ops.expressions import builders, shapes, zeros
 from arraystore.read.indexing.keys import (
     checked_indices,
     integer_range,
@@ -24,41 +25,58 @@ from arraystore.runtime.errors import UnsupportedError
 def select(node: Node, key: tuple[Any, ...]) -> Node:
     """Lazy items of the key are given as their nodes."""
     items = [_item(item) for item in key]
-    if any(isinstance(item, Node) and (node.sparse or item.sparse) for item in items):
+    if any(_is_mask(item) and (node.sparse or item.sparse) for item in items):
         if len(items) == 1 and items[0].sparse and items[0].ndim == node.ndim:
             return builders.constant(zeros.masked(node, _matching(items[0], node)))
-        items = [_worked_out(item) if isinstance(item, Node) else item for item in items]
+        items = [_worked_out(item) if _is_mask(item) else item for item in items]
+    spare = spare_axes(node.ndim, sum(map(_axes_taken, items)), items)
     arrays = [item for item in items if isinstance(item, Node | np.ndarray)]
-    if len(arrays) > 1 or any(array.ndim != 1 for array in arrays if isinstance(array, np.ndarray)):
-        raise UnsupportedError(
-            "an expression takes one mask or 1-D index array at a time; for rows and columns, write X[rows][:, cols]"
-        )
-    used = sum(_axes_taken(item) for item in items)
-    spare = spare_axes(node.ndim, used, items)
+    is_plain = len(arrays) == 1 and (arrays[0].ndim == 1 or _is_mask(arrays[0]))
 
     picks: list[Any] = [None] * node.ndim
     axes: list[int | None] = []
-    axis = place = 0
+    places: list[int] = []  # of the axes that arrays index, once the other items have been applied
+    axis = 0
     for item in items:
-        if item is None:
-            axes.append(None)
-            continue
         count = spare if item is Ellipsis else _axes_taken(item)
-        if isinstance(item, Node | np.ndarray):
-            place = len(axes)
-        if item is not Ellipsis and not isinstance(item, Node):
+        is_array = isinstance(item, Node | np.ndarray)
+        if is_array:
+            places += range(len(axes), len(axes) + max(count, 1))
+        if isinstance(item, int | slice) or (is_plain and isinstance(item, np.ndarray)):
             picks[axis] = _picks(item, axis, node)
-        if not isinstance(item, int):
+        if item is None or (is_array and not count):  # a lone boolean keeps or drops a new axis
+            axes.append(None)
+        elif not isinstance(item, int):
             axes += range(axis, axis + count)
         axis += count
     result = builders.view(node, picks, [*axes, *range(axis, node.ndim)])
-    if arrays and isinstance(arrays[0], Node):
-        result = _filtered(result, place, arrays[0])
-    # Where integers stand apart from the index array, NumPy puts its axis first.
+    if not arrays:
+        return result
+    others = result.ndim - len(places)
+    if not is_plain:
+        result = _gathered(shapes.moveaxis(result, places, places[0]), places[0], arrays)
+    elif isinstance(arrays[0], Node):
+        result = _filtered(result, places[0], arrays[0])
+    # Where index arrays and integers stand apart, NumPy puts the arrays' axes first.
     advanced = [i for i, item in enumerate(items) if isinstance(item, int | Node | np.ndarray)]
-    if arrays and advanced[-1] - advanced[0] >= len(advanced):
-        return builders.transpose(result, [place, *(a for a in range(result.ndim) if a != place)])
+    if advanced[-1] - advanced[0] >= len(advanced):
+        return shapes.moveaxis(result, range(places[0], places[0] + result.ndim - others), 0)
     return result
+
+
+def _gathered(node: Node, axis: int, arrays: list[Node | np.ndarray]) -> Node:
+    """Beside other arrays, a mask stands for the indices of its true cells."""
+    indices: list[Node] = []
+    for array in arrays:
+        item = array if isinstance(array, Node) else builders.constant(array)
+        if item.dtype != bool:
+            indices.append(item)
+            continue
+        mask = item if item.ndim else shapes.expand_dims(item, [0])
+        dims = plan.shape_of(_matching(mask, node, axis + len(indices)))
+        kept = shared((Kept, mask), partial(Kept, mask))
+        indices += map(builders.constant, np.unravel_index(kept.places(range(counted(kept))), dims))
+    return shapes.gather(node, axis, indices)
 
 
 def _worked_out(mask: Node) -> np.ndarray:
@@ -69,8 +87,10 @@ def _worked_out(mask: Node) -> np.ndarray:
     return plan.compute([zeros.densified(mask) if mask.sparse else mask])[0]
 
 
-def _matching(mask: Node, node: Node) -> Node:
-    for axis, (own, given) in enumerate(zip(plan.shape_of(node), plan.shape_of(mask), strict=True)):
+def _matching(mask: Node, node: Node, first: int = 0) -> Node:
+    for axis, (own, given) in enumerate(
+        zip(plan.shape_of(node)[first:], plan.shape_of(mask), strict=False), first
+    ):
         if own != given:
             raise mask_mismatch(axis, own, given)
     return mask
@@ -82,7 +102,7 @@ def _item(item: Any) -> Any:
     if item is None or item is Ellipsis or isinstance(item, slice):
         return item
     if isinstance(item, Node):
-        if item.dtype == bool and item.ndim:
+        if item.ndim > (item.dtype != bool) and item.dtype.kind in "biu":
             return item
         item = plan.compute([zeros.densified(item) if item.sparse else item])[0]
     array = unmasked(item)
@@ -96,7 +116,13 @@ def _item(item: Any) -> Any:
 
 
 def _axes_taken(item: Any) -> int:
-    return item.ndim if isinstance(item, Node) else int(item is not None and item is not Ellipsis)
+    if isinstance(item, Node | np.ndarray) and item.dtype == bool:
+        return item.ndim
+    return int(item is not None and item is not Ellipsis)
+
+
+def _is_mask(item: object) -> bool:
+    return isinstance(item, Node) and item.dtype == bool
 
 
 def _picks(item: int | slice | np.ndarray, axis: int, node: Node) -> range | np.ndarray | None:

@@ -1,0 +1,28 @@
+CALLS = """
+np.concatenate([x, i, A])
+np.concatenate([x, y]).mean(0)
+np.concatenate([x, y, x], 1)[::-2, [20, 3, 8, 3]]
+np.concatenate([x, t, v], axis=None)
+np.concatenate([f, b], -1, dtype="f8")
+np.stack([x, y, A], 1)
+np.stack([x, y]).var(0)
+np.vstack([x, v, y])[[100, 60, 2]]
+np.hstack([x, y]) @ np.arange(14.0)
+np.hstack([x, y]) * np.hstack([y, x])
+np.hstack([u, 3, v])
+np.dstack([x, y])
+np.column_stack([u, x, k])
+np.append(x, [1, 2])
+np.append(x, y, 0)
+np.roll(x, 11)
+np.roll(t, (-13, 1, 2), (0, 2, 2))
+np.tile(x, (2, 1, 3))
+np.tile(u, 3)
+np.tile(x, (0, 2))
+np.pad(x, 2)
+np.pad(i, ((1, 0), (2, 3)), constant_values=((4, 5), (6, 7.5)))
+np.pad(t, (1, 2), "edge")
+np.pad(x, ((3, 0), (17, 9)), "reflect")
+np.pad(x, ((0, 3), (9, 17)), "symmetric")
+np.pad(x, (8, 16), "wrap")
+"""
