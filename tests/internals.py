@@ -18,6 +18,7 @@ PLACES = {
     "block_bytes": "engine.sources.evaluated:_BLOCK_BYTES",
     "cluster_task_bytes": "engine.cluster:_TASK_BYTES",
     "csr_block_numbers": "ops.csr_blocks:BLOCK_NUMBERS",
+    "gather_box_bytes": "engine.graph.gathers:_BOX_BYTES",
     "group_piece_numbers": "ops.groups:_PIECE_NUMBERS",
     "mapped_block_bytes": "ops.row_maps:BLOCK_BYTES",
     "patches_allowance": "runtime.allowances:PATCHES",

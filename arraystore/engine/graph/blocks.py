@@ -98,7 +98,7 @@ def selected(snapshot: Snapshot, index: Index, sweep: Sweep | None = None) -> np
         return np.asarray(snapshot[()])
     if not all(map(len, index)):
         return np.empty(tuple(map(len, index)), snapshot.dtype)
-    if back := [axis for axis, i in enumerate(index) if isinstance(i, range) and i.step < 0]:
+    if back := tuple(axis for axis, i in enumerate(index) if isinstance(i, range) and i.step < 0):
         forth = tuple(i[::-1] if axis in back else i for axis, i in enumerate(index))
         return np.flip(selected(snapshot, forth, sweep), back)
     axes = [i if isinstance(i, range) else Picks.of(i) for i in index]

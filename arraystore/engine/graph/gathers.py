@@ -108,7 +108,7 @@ def at_points(
         values = fetch(node, (*before, *picks, *after)).reshape(shape).take(flat, axis)
         if order is None:
             return values
-        out[(*[slice(None)] * axis, order[start : start + count])] = values
+        out.swapaxes(0, axis)[order[start : start + count]] = values.swapaxes(0, axis)
         start, count = start + count, min(count * (2 if 4 * cells <= most else 1), total - 1)
     return out
 

@@ -82,7 +82,7 @@ def _tile(A: Operand, reps: ArrayLike) -> Expression:
     return Expression(node)
 
 
-def _pad(array: Operand, pad_width: Any, mode: str = "constant", **options: Any) -> Expression:
+def _pad(array: Operand, pad_width: Any, mode: Any = "constant", **options: Any) -> Expression:
     node = node_of(array)
     shape = shape_of(node)
     np.pad(np.zeros((1,) * node.ndim or 1), 0, mode, **options)
@@ -104,7 +104,7 @@ def _pad(array: Operand, pad_width: Any, mode: str = "constant", **options: Any)
             if mode != "constant" and not shape[axis]:
                 raise InvalidError(f"axis {axis} is empty, so only mode='constant' can pad it")
             ends = np.pad(np.empty(0, node.dtype), 1, constant_values=values[axis])
-            node = shapes.pad(node, axis, pair, mode, ends)
+            node = shapes.pad(node, axis, pair, mode, list(ends))
     return Expression(node)
 
 

@@ -139,9 +139,9 @@ def _diag(v: Operand, k: int = 0) -> Expression:
     if node.ndim != 1:
         raise InvalidError(f"diag takes a vector or a matrix, not {node.ndim} axes")
     # In row-major order, the cells of a diagonal have as many zeros between them as a row has cells.
-    side, zero = counted(node.shape[0]) + abs(k), np.zeros(2, node.dtype)
-    spaced = shapes.ravel(shapes.pad(shapes.expand_dims(node, [1]), 1, (0, side), "constant", zero))
-    cells = shapes.pad(spaced, 0, (max(k, -k * side), side * side), "constant", zero)
+    side = counted(node.shape[0]) + abs(k)
+    spaced = shapes.ravel(shapes.pad(shapes.expand_dims(node, [1]), 1, (0, side), "constant"))
+    cells = shapes.pad(spaced, 0, (max(k, -k * side), side * side), "constant")
     return Expression(shapes.reshape(shapes.picked(cells, 0, range(side * side)), (side, side)))
 
 

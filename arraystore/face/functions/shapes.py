@@ -144,7 +144,8 @@ def _filled_like(value: int, a: Operand, *args: Any, **options: Any) -> Expressi
     return _full_like(a, value, *args, **options)
 
 
-_OPERANDS = {  # NumPy's name for the operand of each function that only rearranges axes
+# NumPy's name for the operand of each function that only rearranges axes.
+_OPERANDS: dict[Any, str] = {
     **dict.fromkeys([np.transpose, np.moveaxis, np.rollaxis, np.swapaxes, np.expand_dims], "a"),
     **dict.fromkeys([np.flip, np.fliplr, np.flipud, np.rot90], "m"),
     **dict.fromkeys([np.matrix_transpose, np.linalg.matrix_transpose], "x"),

@@ -162,14 +162,14 @@ def repeat(node: Node, axis: int, count: int, *, whole_axis: bool = False) -> No
     return node if count == 1 else merged(broadcast_to(expand_dims(node, [new]), shape), axis, axis + 2)
 
 
-def pad(node: Node, axis: int, widths: Sequence[int], mode: str, values: Sequence[np.ndarray] = ()) -> Node:
-    """`np.pad` along one axis. `values` are the two of mode "constant", in the node's dtype."""
+def pad(node: Node, axis: int, widths: Sequence[int], mode: str, values: Sequence[ArrayLike] = (0, 0)) -> Node:
+    """`np.pad` along one axis. `values` are the two of mode "constant"."""
     shape, sides = shape_of(node), []
     n = shape[axis]
     for side, width in enumerate(widths):
         dims = replaced(shape, axis, axis + 1, [width])
         if mode == "constant":
-            sides.append(full(dims, values[side], sparse=node.sparse))
+            sides.append(full(dims, np.asarray(values[side]).astype(node.dtype), sparse=node.sparse))
         elif mode == "edge" or n == 1:
             sides.append(broadcast_to(picked(node, axis, range(n)[-side:][:1]), dims))
         else:
