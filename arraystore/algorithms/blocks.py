@@ -10,6 +10,7 @@ import numpy as np
 
 from arraystore.engine.fold import Each, Lane
 from arraystore.engine.scan import once, run
+from arraystore.engine.sources.filled import Filled
 from arraystore.engine.sources.source import Source
 from arraystore.engine.sources.stored import InMemory
 from arraystore.ops import csr_blocks
@@ -181,6 +182,17 @@ class Rows:
         run(once(lane), self.job)
         with np.errstate(all="ignore"):
             reach(self.x.shape[0], np.arange(0))
+
+
+def less_fill(x: Source) -> tuple[Source, np.ndarray]:
+    """A matrix, and a row to add to each of its rows, which together are `x`.
+
+    The matrix is sparse if `x` is entries over a fill for each column, such as `(S - m) / s`. Otherwise it is `x`.
+    """
+    if isinstance(x, Filled) and x.line is not None and len(x.line) == 1:
+        gaps, _, right = x.split(_DOUBLE)
+        return gaps, right[0]
+    return x, np.zeros(x.shape[1])
 
 
 def targets(y: Source | None, rows: slice | np.ndarray, count: int) -> np.ndarray:

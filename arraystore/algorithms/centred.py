@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arraystore.algorithms.blocks import Block, Rows, Sums, column_moments, targets
+from arraystore.algorithms.blocks import Block, Rows, Sums, column_moments, less_fill, targets
 from arraystore.engine.scan import run
 from arraystore.engine.sources.feeds import Feed
 from arraystore.engine.sources.source import Source
@@ -32,21 +32,24 @@ class Targets(NamedTuple):
 
 @dataclass(frozen=True)
 class Centred(Rows):
-    """`x - mean`, called C below. Products run on the encoded form unless that would cost too many digits.
+    """`x + origin - mean`, called C below. Products run on the encoded form unless that would cost too many digits.
 
     Blocks are shifted by the means of the columns that store every cell: only those can have a mean that dwarfs
     their deviation. The `rest` of the means is subtracted from products, never from a sparse matrix's zeros.
+    If the matrix is entries over a fill, `x` is the sparse matrix that is left once that `origin` is taken from it.
     """
 
-    mean: np.ndarray
+    origin: np.ndarray
+    mean: np.ndarray  # of `x + origin`
+    totals: np.ndarray  # of C's columns: 0, unless no means were subtracted
     squares: np.ndarray  # the diagonal of C.T @ C: exactly 0 for a constant column
 
     @property
     def rest(self) -> np.ndarray:
-        return self.mean - self.shift
+        return self.mean - self.origin - self.shift
 
     def rows(self, indices: np.ndarray) -> np.ndarray:
-        return self.x.dense_rows(indices).astype(np.float64) - self.mean
+        return self.x.dense_rows(indices).astype(np.float64) + self.origin - self.mean
 
     def _after_product(self) -> bool:
         deviation = np.sqrt(self.squares / self.x.shape[0])
@@ -54,7 +57,8 @@ class Centred(Rows):
 
     def chain(self, vectors: np.ndarray) -> np.ndarray:
         """`C.T @ (C @ vectors)`, in one scan."""
-        if vectors.size > _CHAIN_NUMBERS or not self._after_product():
+        is_evaluated = self.x.sparse and not self.x.stored  # mmchain would take two scans
+        if is_evaluated or vectors.size > _CHAIN_NUMBERS or not self._after_product():
             return self.gradient(vectors)[0]
         varies = self.squares[:, None] > 0
         vectors = vectors * varies
@@ -86,14 +90,15 @@ class Centred(Rows):
 
     def gram(self) -> np.ndarray:
         """`C.T @ C`, in one scan."""
-        x, means, shift = self.x, self.mean, self.shift
+        x, means, shift = self.x, self.mean - self.origin, self.shift
         if not x.sparse and not self._after_product():
             return self.sums(lambda b: Sums(b.values.T @ b.values), "the Gram matrix", len(means), width=0)[0]
         if isinstance(x, Feed) and shift.any():
             x, means = Combined([x], lambda at, own: Cells(at, own[0] - shift[at[1]]), _DOUBLE), self.rest
         gram = run(squared(x, _DOUBLE, self.job), self.job)
-        for row, mean in zip(gram, means, strict=True):
-            row -= x.shape[0] * mean * means
+        sums = x.shape[0] * means + self.totals
+        for row, mean, total in zip(gram, means, self.totals, strict=True):
+            row -= mean * sums + total * means
         gram[self.squares == 0] = gram[:, self.squares == 0] = 0
         return gram
 
@@ -102,10 +107,11 @@ def centre(
     x: Source, job: Job, solver: str, y: Source | None = None, *, subtract: bool = True
 ) -> tuple[Centred, np.ndarray, np.ndarray]:
     """In one scan: C, the means of `y`, and `C.T @ (y - means)`. Without `subtract`, all means count as 0."""
+    x, origin = less_fill(x)
     # Sums are taken about the first row, which lies within the data, so that large offsets do not cancel.
     first, first_y = (targets(each, slice(0, 1), 1)[0] for each in (x, y))
     if not subtract:
-        first, first_y = np.zeros_like(first), np.zeros_like(first_y)
+        first, first_y = 0 - origin, np.zeros_like(first_y)
     rows, count = x.shape[0], len(first_y)
 
     def work(block: Block) -> Sums:
@@ -133,8 +139,10 @@ def centre(
                 f"{solver} needs finite values, but column {bad[0]} of {name} holds NaN, infinity or a value too "
                 "large to square; drop or fill those rows first"
             )
+    totals = np.zeros_like(sums)
     if not subtract:
-        sums, sums_y = np.zeros_like(sums), np.zeros(count)
+        totals, sums, sums_y = sums, totals, np.zeros(count)
     mean = first + sums / rows
-    centred = Centred(x, job, np.where(zeros, 0, mean), mean, np.maximum(squares - sums * (sums / rows), 0))
+    squares = np.maximum(squares - sums * (sums / rows), 0)
+    centred = Centred(x, job, np.where(zeros, 0, mean), origin, mean + origin, totals, squares)
     return centred, first_y + sums_y / rows, cross - np.outer(sums, sums_y / rows)

@@ -100,6 +100,7 @@ def _over_values(group: Sequence[Aggregate], job: Job) -> tuple[list[_Read], lis
             for source, share in _shares(node, lane, judge).items():
                 shares[source] = max(share, shares.get(source, share))
         read = [_pruned(usage, shares[usage.source]) for usage in BlockCursor(group, {}, False).usages]
+        read += [_Read(each, _stored_bytes(each)) for each in shares if each.sparse]
         lanes = [lane for lane in first if lane]
         if not lanes:
             return read, ["from the statistics" if any(each.nbytes for each in read) else "nothing to do"], 0

@@ -14,6 +14,7 @@ from arraystore.engine.graph.indices import Dim, Kept, length, span
 from arraystore.engine.graph.nodes import Input, Node, fingerprint, graph
 from arraystore.engine.scan import run_together
 from arraystore.engine.sources.evaluated import BlockCursor, Evaluated
+from arraystore.engine.sources.filled import Filled
 from arraystore.engine.sources.of_nodes import direct, feed_of, inputs_of, stored_source
 from arraystore.engine.sources.source import Recipe, Source
 from arraystore.engine.wholes import Bits, Collected, held_bytes, whole
@@ -63,7 +64,7 @@ class Plan:
 def _company(node: Aggregate) -> Hashable:
     """Equal for aggregates of one depth that can share a pass."""
     if node.of_entries:  # each sparse expression needs memory of its own, to sort and merge
-        first = next(child for child in node.children if child.sparse)
+        first = next((child for child in node.children if child.sparse), None)
         return first if isinstance(first, Input) else node
     rows = span(node.domain[node.along]) if node.domain else None
     return any(child.streams for child in node.children), rows, node.domain_wide and (node.domain, node.along)
@@ -140,9 +141,8 @@ def source_of(node: Node, job: Job) -> Source:
 def _assembled(nodes: Sequence[Node], held: Held, nbytes: int) -> Source:
     """The last of `nodes` is the root. They come after their operands, so that pickling does not recurse."""
     root = nodes[-1]
-    source = (
-        feed_of(root, held) if root.sparse else direct(root) or Evaluated(Values(root), held, counted=True)
-    )
+    own = feed_of(root, held) if root.sparse else direct(root) or Filled.of(root, held)
+    source = own or Evaluated(Values(root), held, counted=True)
     source.snapshots = [node.snapshot for node in nodes if isinstance(node, Input)]
     source.recipe = Recipe(
         (_assembled, (nodes, held, nbytes)),

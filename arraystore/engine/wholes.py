@@ -14,6 +14,7 @@ from arraystore.engine.sources.source import Source
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
 from arraystore.read.parts import Dense, Sparse
+from arraystore.read.sparse.results import check_dense
 from arraystore.read.sparse.shares import count_entries
 from arraystore.runtime.job import Job
 
@@ -78,6 +79,8 @@ class Whole(Values):
 
     def block_steps(self, held: Held, job: Job) -> Steps[object]:
         source = Evaluated(self, held)
+        if self.children[0].densifies and not self.filtered:
+            check_dense(source.shape, self.dtype, "the result", "select a part first, or save it")
         if not self.filtered:
             return (yield from self._placed(source, np.empty(source.shape, self.dtype)))
         parts = [np.empty([0 if isinstance(n, Kept) else n for n in self.shape], self.dtype)]

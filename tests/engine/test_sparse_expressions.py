@@ -98,20 +98,21 @@ def test_nan_and_infinity_follow_scipy(fast_path):
     assert (y / np.zeros((3, 1))).compute().nnz == 3
 
 
-def test_what_would_be_dense_is_refused(fast_path):
-    x = store(fast_path, thin((30, 11))).lazy()
+@np.errstate(all="ignore")
+def test_what_changes_zeros_is_dense(fast_path):
+    x = store(fast_path, values := thin((30, 11))).lazy()
     for form in [
-        lambda: x + 1,
-        lambda: np.exp(x),
-        lambda: x < 5,
-        lambda: x / x,
-        lambda: 1 / x,
-        lambda: x + V,
-        lambda: x - x.mean(0),
-        lambda: (x > x.mean(0)).compute(),
+        lambda x: x + 1,
+        lambda x: x < 5,
+        lambda x: x / x,
+        lambda x: x + values,
+        lambda x: x[0] * W,
+        lambda x: x[None] + V,
+        lambda x: (x + 1)[x.T.T + 1 > 2],
     ]:
-        with pytest.raises(arraystore.UnsupportedError, match="would make the array dense"):
-            form()
+        np.testing.assert_allclose(form(x).compute(), form(values))
+    with pytest.raises(arraystore.UnsupportedError, match="would make the array dense"):
+        (x > x.mean(0)).compute()
     with pytest.raises(arraystore.UnsupportedError, match="sparse"):
         np.asarray(x)
 

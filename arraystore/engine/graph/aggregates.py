@@ -26,6 +26,7 @@ class Aggregate(Node):
     label: str
     has_blocks = True  # whether it has block steps, where it does not go through entries
     is_monotone = False  # whether it is exact, and never falls as a value of its child rises
+    over_fill = False  # whether it takes a dense child as entries over a fill
 
     def inputs(self, index: Index) -> list[tuple[Node, Index]]:
         """The children's blocks for a block of the domain."""
@@ -53,7 +54,7 @@ class Aggregate(Node):
     @property
     def of_entries(self) -> bool:
         """Whether its pass goes through entries. It then has direct steps."""
-        return any(child.sparse for child in self.children)
+        return self.over_fill or any(child.sparse for child in self.children)
 
     @property
     def least_rows(self) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 
 from arraystore.engine.graph.indices import Among, Index, as_array, identity, take
 from arraystore.engine.graph.nodes import Filter, Input, Node
+from arraystore.engine.graph.sparse_nodes import Densified
 from arraystore.engine.pruning.runs import Needed
 from arraystore.model.selection import Outer, Picks
 from arraystore.read.snapshot import Snapshot
@@ -44,6 +45,8 @@ class Block:
                     memo[key] = self._settled(node, index, own)
             elif isinstance(node, Input):
                 memo[key] = self._read(node, index, memo)
+            elif isinstance(node, Densified):
+                memo[key] = node.window(node.children[0], index, self._held)
             elif needs is None:
                 needs = node.needs(own)
                 waiting += [(node, index, needs), *((*need, None) for need in needs)]

@@ -6,6 +6,7 @@ import numpy as np
 
 from arraystore.engine.graph.indices import compose
 from arraystore.engine.graph.nodes import Apply, Filter, Input, Node, View, graph
+from arraystore.engine.graph.sparse_nodes import Densified
 from arraystore.read.lineage import Axis, Descent, Lineage
 from arraystore.read.snapshot import Snapshot
 
@@ -20,7 +21,7 @@ def _descent(root: Node, snapshot: Snapshot) -> Descent:
     for node in graph([root], masks=True):
         if isinstance(node, Input) and node.snapshot is snapshot:
             found[node] = Descent.permuting(snapshot.shape, range(node.ndim))
-        elif isinstance(node, Apply):
+        elif isinstance(node, Apply | Densified):
             if operands := [(child, found[child]) for child in node.children if child in found]:
                 found[node] = Descent([_common_axis(node, operands, axis) for axis in range(-node.ndim, 0)])
         elif isinstance(node, View | Filter) and (child := found.get(node.children[0])):

@@ -46,6 +46,7 @@ class Node:
     wide = False  # whether whole rows are too much for a block
     held = False
     sparse = False  # whether it gives entries, and never a block
+    densifies = False  # whether a block of it takes a sparse node's zeros as cells
 
     @property
     def ndim(self) -> int:
@@ -78,6 +79,7 @@ class Node:
 
     def _follow(self, lead: int | None, tile: Sequence[int]) -> None:
         self.streams = any(child.streams for child in self.children)
+        self.densifies = any(child.densifies for child in self.children)
         self.lead, self.tile = lead, tuple(tile)
         row = math.prod(span(dim) for axis, dim in enumerate(self.shape) if axis != (lead or 0))
         self.row_bytes = max([row * self.dtype.itemsize, *(child.row_bytes for child in self.children)])

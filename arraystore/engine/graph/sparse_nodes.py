@@ -5,9 +5,13 @@ from typing import NoReturn
 
 import numpy as np
 
-from arraystore.engine.graph.nodes import Apply, Constant, Node, digest
+from arraystore.engine.graph.indices import Index, length
+from arraystore.engine.graph.nodes import Apply, Constant, Input, Node, View, digest, streamed
 from arraystore.model.values import Cells
+from arraystore.read.sparse.shares import most_entries
 from arraystore.runtime.errors import UnsupportedError
+
+_MOST_ZEROS, _ZEROS_FOR_AN_ENTRY = 1 << 32, 1000  # that a pass may visit
 
 
 class SparseConstant(Node):
@@ -61,10 +65,41 @@ class SparseApply(Apply):
 
     def refuse(self) -> NoReturn:
         raise UnsupportedError(
-            f"{self.function.name} is not zero where the sparse operand is, so it would make the array dense. Use a "
-            "form that keeps zeros, such as np.log1p(X) for np.log(X + 1) or X * (X >= 5) to drop small entries; "
-            "algorithms.pca centres by itself; or take dense rows with x[a:b].toarray()"
+            f"{self.function.name} was taken to be sparse, but the values of its lazy operand would make the array "
+            "dense; compute that operand first"
         )
+
+
+class Densified(Node):
+    """A sparse node as a dense one. Its blocks are not made from others: `window` reads them from the entries."""
+
+    def __init__(
+        self, child: Node, window: Callable[[Node, Index, Mapping[Node, np.ndarray]], np.ndarray]
+    ) -> None:
+        self.children, self.shape, self.dtype, self.window = (child,), child.shape, child.dtype, window
+        self._follow(_lead(child) if self.shape else None, [max(length(n), 1) for n in self.shape])
+        self.densifies = True
+
+    def check_pass(self, cells: int) -> None:
+        """A sparse array may have any shape, so a pass over all its cells might never end."""
+        stored = (each.snapshot for each in streamed([self]) if isinstance(each, Input) and each.sparse)
+        if cells > _MOST_ZEROS and cells > _ZEROS_FOR_AN_ENTRY * sum(map(most_entries, stored)):
+            raise UnsupportedError(
+                f"this would make the array dense, and visit its {cells:,} cells one by one. Select a part first, or "
+                "use a form that keeps zeros, such as np.log1p(X) for np.log(X + 1), or X * (X >= 5)"
+            )
+
+
+def _lead(node: Node) -> int:
+    """The axis that a sparse node's rows follow."""
+    views, rank = list[list[int | None]](), node.ndim
+    while child := next((each for each in node.children if each.sparse), None):
+        views += [node.axes] if isinstance(node, View) else []
+        node = child
+    lead = 0
+    for axes in reversed(views):
+        lead = axes.index(lead) if lead in axes else 0
+    return lead if lead < rank else 0
 
 
 def whole_values(node: Node, held: Mapping[Node, np.ndarray]) -> np.ndarray:

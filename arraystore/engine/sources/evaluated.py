@@ -13,6 +13,7 @@ from arraystore.engine.graph.aggregates import Aggregate, Held, Values
 from arraystore.engine.graph.blocks import Block, Demand, Pruning, block_bytes, selected, trace
 from arraystore.engine.graph.indices import Among, Index, Kept, grid, length, span
 from arraystore.engine.graph.nodes import Input, Node, graph, streamed
+from arraystore.engine.graph.sparse_nodes import Densified
 from arraystore.engine.pruning.masks import Judge, Share, kept_by, shares_read
 from arraystore.engine.pruning.runs import Runs
 from arraystore.engine.sources.bands import Reader, usages_of
@@ -141,7 +142,8 @@ class BlockCursor(Cursor):
 
         block = self._first_block(self.steps)
         demands = trace(self._demands(block))
-        self.usages = usages_of(trace(self._demands(self.box), reach=True))
+        self._reached = trace(self._demands(self.box), reach=True)
+        self.usages = usages_of(self._reached)
         self._rows = self._rows_in_a_block(demands) if self.box and not self.wide else {}
         banded = [usage for usage in self.usages if usage.runs and usage.source in self._rows]
         room = allowances.DECODED_BANDS() // max(sum(len(usage.runs) for usage in banded), 1)
@@ -192,6 +194,9 @@ class BlockCursor(Cursor):
             end = run.stop
 
     def open(self, sweeps: Sweeps, parallel: int) -> None:
+        for node, index in self._reached:
+            if isinstance(node, Densified):
+                node.check_pass(math.prod(map(len, index)))
         self._readers: dict[Node, Reader] = {}
         roots = [child for node in self.nodes for child in node.children]
         shares = shares_read(roots, self.pruning) if self.pruning else {}

@@ -154,8 +154,12 @@ class Feed(Source):
     def select(
         self, selection: Outer, sweep: Sweep | None = None, out: np.ndarray | None = None
     ) -> np.ndarray:
-        out = np.empty(selection.shape, self.dtype) if out is None else out
-        cells = self._taken(selection.indices())
+        return self.window(selection.indices(), out)
+
+    def window(self, axes: Sequence[range | np.ndarray], out: np.ndarray | None = None) -> np.ndarray:
+        """The values at the outer product of any indices, zeros included."""
+        out = np.empty(tuple(map(len, axes)), self.dtype) if out is None else out
+        cells = self._taken(axes)
         out[...] = 0
         out[tuple(cells.coords)] = cells.values
         return out

@@ -16,9 +16,7 @@ class Finder:
         self._picks, self._table = picks, None
         self.is_all = isinstance(picks, range) and picks == range(length)
         if isinstance(picks, range):
-            self.ascending = picks.step > 0
             return
-        self.ascending = bool((picks[1:] > picks[:-1]).all())
         self._places = picks.argsort(kind="stable")
         self._sorted = picks[self._places]
         if length <= _TABLE_SLACK * len(picks) + (1 << 16) and (self._sorted[1:] > self._sorted[:-1]).all():
@@ -40,6 +38,10 @@ class Finder:
         counts = self._sorted.searchsorted(indices, "right") - firsts
         which = np.arange(len(indices)).repeat(counts)
         return which, self._places[np.arange(len(which)) + (firsts + counts - counts.cumsum())[which]]
+
+
+def is_ascending(picks: range | np.ndarray) -> bool:
+    return picks.step > 0 if isinstance(picks, range) else bool((picks[1:] > picks[:-1]).all())
 
 
 def moved(cells: Cells, finders: Mapping[int, Finder], axes: Sequence[int | None]) -> Cells:

@@ -4,7 +4,7 @@ import numpy as np
 
 from arraystore.engine.graph.aggregates import Held, Values
 from arraystore.engine.graph.gathers import Positions
-from arraystore.engine.graph.indices import length
+from arraystore.engine.graph.indices import Index, length
 from arraystore.engine.graph.nodes import Apply, Input, Node, View, graph, streamed
 from arraystore.engine.graph.shapes import Concatenate, Reshape
 from arraystore.engine.graph.sparse_nodes import (
@@ -67,6 +67,11 @@ def feed_of(node: Node, held: Held) -> Feed:
     if isinstance(node, Entries):
         return Nonzeros(Evaluated(Values(node.children[0]), held, counted=True))
     return _applied(node, held)
+
+
+def window(node: Node, index: Index, held: Held) -> np.ndarray:
+    """A block of a sparse node, with its zeros."""
+    return feed_of(node, held).window(index)
 
 
 def values_at(node: Node, coords: np.ndarray, held: Held) -> np.ndarray:

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
 from arraystore.engine.graph.indices import around, bounds, compose, flattened, replaced, shared_out
 from arraystore.engine.sources.feeds import ROWS, Feed, Task, ascending
-from arraystore.engine.sources.finder import Finder, moved
+from arraystore.engine.sources.finder import Finder, is_ascending, moved
 from arraystore.engine.sources.union import in_step
 from arraystore.model.selection import Outer, Region
 from arraystore.model.values import Cells
@@ -32,11 +32,16 @@ class Viewed(Feed):
         self._chosen = [
             range(length) if p is None else p for p, length in zip(picks, feed.shape, strict=True)
         ]
-        self._finders = {axis: Finder(p, feed.shape[axis]) for axis, p in enumerate(picks) if p is not None}
+        self._picked = [axis for axis, p in enumerate(picks) if p is not None]
         self._like(tuple(1 if axis is None else len(self._chosen[axis]) for axis in axes), feed.dtype, [feed])
         kept = [axis for axis in axes if axis is not None]
-        in_order = kept == sorted(kept) and all(finder.ascending for finder in self._finders.values())
+        in_order = kept == sorted(kept) and all(map(is_ascending, self._chosen))
         self.order = ROWS if feed.order is ROWS and in_order else None
+
+    @cached_property
+    def _finders(self) -> dict[int, Finder]:
+        """They cost as much as all the picks, so only a pass makes them."""
+        return {axis: Finder(self._chosen[axis], self._feed.shape[axis]) for axis in self._picked}
 
     def tasks(self, region: Region, ordered: bool) -> Iterator[Task]:
         wanted = self._behind(region.ranges())
@@ -45,8 +50,9 @@ class Viewed(Feed):
             yield from (task.then(self._moved) for task in self._feed.tasks(Region(lows, highs), ordered))
 
     def cells_in(self, selection: Outer) -> Cells:
-        cells = self._moved(self._feed.cells_in(ascending(self._behind(selection.indices()))))
-        return cells.where(selection.holds(cells.coords))  # an index may be picked at other places too
+        own = selection.indices()
+        cells = moved(self._feed._taken(self._behind(own)), {}, self._axes)
+        return Cells(np.array(list(map(compose, own, cells.coords))), cells.values)
 
     def _behind(self, own: Sequence[Indices]) -> list[Indices]:
         wanted = list(self._chosen)

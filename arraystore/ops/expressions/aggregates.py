@@ -7,12 +7,14 @@ import numpy as np
 
 from arraystore.engine.fold import Each, Lane, Steps
 from arraystore.engine.graph.aggregates import Aggregate, Held, Values
+from arraystore.engine.graph.formula import Formula
 from arraystore.engine.graph.indices import Dim, Index, length, span, take
 from arraystore.engine.graph.nodes import Constant, Input, Node, View
 from arraystore.engine.graph.sparse_nodes import whole_values
 from arraystore.engine.pruning.masks import Judge
 from arraystore.engine.pruning.runs import Needed, Runs
 from arraystore.engine.sources.evaluated import Evaluated
+from arraystore.engine.sources.filled import Filled
 from arraystore.engine.sources.of_nodes import direct, feed_of
 from arraystore.engine.sources.row_functions import row_function
 from arraystore.engine.sources.source import Source
@@ -22,6 +24,7 @@ from arraystore.ops.dtypes import summing_dtype, widened
 from arraystore.ops.products import gram
 from arraystore.ops.products.chain import chained
 from arraystore.ops.products.contraction import THIN, multiplied
+from arraystore.ops.reductions import filled
 from arraystore.ops.reductions.calls import reduced
 from arraystore.ops.reductions.fold import finished, keeps_rows_whole, of_block
 from arraystore.ops.reductions.known_extremes import known_extremes
@@ -39,6 +42,8 @@ def _own_source(node: Node, held: Held, alone: bool, has_kernel: bool) -> Source
     """The node's own parts, unless other folds decode its blocks anyway and nothing is faster than those."""
     if node.sparse:
         return feed_of(node, held)
+    if node.densifies:
+        return Filled.of(node, held)
     x = direct(node)
     return x if x and (alone or x.written < 1 or (has_kernel and x.keeps_pages)) else None
 
@@ -58,6 +63,8 @@ class Reduction(Aggregate):
         self.is_monotone = type(reducer) is Extreme and reducer.dtype == child.dtype
         if not reducer.has_identity and any(child.shape[axis] == 0 for axis in axes):
             finished(reducer, (), 0)
+        if (formula := Formula.of(child)) and (fill := formula.sketch()) is not None:
+            self.over_fill = filled.can_reduce(fill, child.dtype, reducer, axes)
         self._place(child.lead, child.tile)
 
     def signature(self) -> Hashable:
@@ -68,6 +75,9 @@ class Reduction(Aggregate):
 
     def direct_steps(self, held: Held, job: Job, alone: bool) -> Steps[object] | None:
         (child,) = self.children
+        if child.densifies:
+            over = Filled.of(child, held) if self.over_fill else None
+            return filled.reduced(over, self.reducer, self.reduced, job) if over else None
         # A block of whole rows completes its own results, which beats merging those of tiles that lie side by side.
         is_merged = not self.held and child.tile[1:] != child.shape[1:]
         x = _own_source(child, held, alone, self.reducer.has_kernel(child.dtype) and not is_merged)
@@ -158,6 +168,7 @@ class Product(Aggregate):
 
     def __init__(self, left: Node, right: Node, inner: Dim, dtype: np.dtype) -> None:
         self.children, self.dtype, self._working = (left, right), dtype, widened(dtype)
+        self.over_fill = any(is_at_hand(a) and Formula.of(b) for a, b in ((left, right), (right, left)))
         axis = left.ndim - 1
         self.domain, self.reduced = (*left.shape[:-1], inner, *right.shape[1:]), (axis,)
         lead = left.lead if left.lead is not None or right.lead is None else right.lead + axis
@@ -220,6 +231,7 @@ class Gram(Aggregate):
 
     def __init__(self, table: Node, dtype: np.dtype) -> None:
         self.children, self.domain, self.dtype = (table,), table.shape, dtype
+        self.over_fill = bool(Formula.of(table))
         self._place(0, table.tile, hold=True)
         self.shape = self.shape * 2
         self.has_blocks = not table.wide

@@ -82,7 +82,9 @@ def apply(function: Callable[..., np.ndarray], operands: Sequence[Any], **option
                 node = apply(function, [dense.get(operand, operand) for operand in operands], **options)
                 _comparisons[id(node)] = node
                 return node
-            return zeros.applied(bound, children, shape, dtype)
+            if sparse := zeros.applied(bound, children, shape, dtype):
+                return sparse
+            children, shape = list(map(zeros.with_zeros, children)), tuple(map(counted, shape))
         guide = _guide(children, shape)
         if guide is not None and guide.lead is not None:
             children = [_once(child, guide.lead - guide.ndim, guide) for child in children]
@@ -192,8 +194,15 @@ def matmul(left: Node, right: Node, dtype: DTypeLike | None = None) -> Node:
     if inner is not right.shape[0] and (inner := counted(inner)) != counted(right.shape[0]):
         raise InvalidError(f"shapes {shape_of(left)} and {shape_of(right)} do not line up for @")
     own = matmul_dtype(left.dtype, right.dtype, dtype)
-    if left.sparse or right.sparse:
+    thin = [each for each in (left, right) if zeros.has_entries(each)]
+    if sum(each.ndim for each in thin) == 4:
+        if left.sparse and right.sparse:
+            raise UnsupportedError("@ of two sparse matrices cannot be lazy; use ops.matmul, or ops.gram")
+        left, right, thin = zeros.with_zeros(left), zeros.with_zeros(right), []
+    if thin:
         left, right = zeros.factors(left, right, own)
+    elif untransposed(right) is left and zeros.has_entries(left):
+        pass  # a Gram matrix
     # Unless both run along the shared axis, every block of one needs the whole of the other.
     elif left.lead is not None and (left.lead, right.lead) != (left.ndim - 1, 0):
         if left.lead == left.ndim - 1 and right.lead == 1:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from arraystore.engine.graph.formula import Formula
 from arraystore.engine.graph.indices import span
 from arraystore.engine.graph.nodes import Apply, Constant, Filter, Input, Node, View
 from arraystore.engine.sources.of_nodes import direct
@@ -30,8 +31,10 @@ def _gram(node: Node) -> Node | None:
     if not isinstance(node, Product):
         return None
     turned, table = node.children
+    if untransposed(turned) is not table and untransposed(table) is not turned:
+        return None
     has_rows = table.streams and (direct(table) or (table.lead == 0 and not table.wide))
-    return Gram(table, node.dtype) if untransposed(turned) is table and has_rows else None
+    return Gram(table, node.dtype) if has_rows or Formula.of(table) else None
 
 
 def _chain(node: Node) -> Node | None:

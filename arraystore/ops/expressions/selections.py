@@ -29,6 +29,8 @@ def select(node: Node, key: tuple[Any, ...]) -> Node:
         if len(items) == 1 and items[0].sparse and items[0].ndim == node.ndim:
             return builders.constant(zeros.masked(node, _matching(items[0], node)))
         items = [_worked_out(item) if _is_mask(item) else item for item in items]
+    elif zeros.has_entries(node):
+        items = [_worked_out(item) if _is_mask(item) and item.ndim == 1 else item for item in items]
     spare = spare_axes(node.ndim, sum(map(_axes_taken, items)), items)
     arrays = [item for item in items if isinstance(item, Node | np.ndarray)]
     is_plain = len(arrays) == 1 and (arrays[0].ndim == 1 or _is_mask(arrays[0]))

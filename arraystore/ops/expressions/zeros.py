@@ -1,4 +1,4 @@
-"""Expressions with sparse operands, and the rule that their zeros stay zero."""
+"""Expressions with sparse operands. One is sparse if their zeros stay zero, and otherwise dense."""
 
 import math
 from collections.abc import Sequence
@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from arraystore.engine.graph.constants import check_unchanged
+from arraystore.engine.graph.formula import Formula
 from arraystore.engine.graph.indices import Dim
 from arraystore.engine.graph.nodes import Bound, Constant, Input, Node, View, graph, shared
-from arraystore.engine.graph.sparse_nodes import SparseApply
+from arraystore.engine.graph.sparse_nodes import Densified, SparseApply, whole_values
 from arraystore.engine.plan import Plan, counted, shape_of
 from arraystore.engine.sources.feeds import ROWS
-from arraystore.engine.sources.of_nodes import feed_of, values_at
+from arraystore.engine.sources.of_nodes import feed_of, values_at, window
 from arraystore.engine.sources.union import Combined
 from arraystore.engine.wholes import Whole, whole
 from arraystore.model.values import Cells
@@ -20,15 +21,14 @@ from arraystore.runtime.errors import UnsupportedError
 from arraystore.runtime.job import Job
 
 
-def applied(bound: Bound, children: Sequence[Node], dims: tuple[Dim, ...], dtype: np.dtype) -> Node:
+def applied(bound: Bound, children: Sequence[Node], dims: tuple[Dim, ...], dtype: np.dtype) -> Node | None:
+    """None if the result is dense."""
     shape = tuple(map(counted, dims))
+    full = [child for child in children if child.shape == shape]
+    if any(child.densifies for child in full) or not any(child.sparse for child in full):
+        return None
     if dtype.kind not in "biufc" or dtype == np.float16:
         raise UnsupportedError(f"SciPy has no sparse arrays of {dtype}; use integers, float32 or float64")
-    if not any(child.sparse and child.shape == shape for child in children):
-        raise UnsupportedError(
-            f"{bound.name} would repeat a sparse operand to fill shape {shape}; "
-            "compute that operand and pass its .toarray()"
-        )
     children = [child if child.sparse and child.shape == shape else _operand(child) for child in children]
     node = SparseApply(bound, children, shape, dtype, None, False)
     is_scaled = bound.places[0] == 0 and not any(child.sparse for child in children[1:])
@@ -37,17 +37,21 @@ def applied(bound: Bound, children: Sequence[Node], dims: tuple[Dim, ...], dtype
     dense = [child for child in children if not child.sparse]
     sizes = [math.prod(shape_of(child)) for child in dense]
     if dense and math.prod(np.broadcast_shapes(*map(shape_of, dense))) > max(sizes):
-        node.refuse()  # finding out would take a pass over every cell
+        return None  # finding out would take a pass over every cell
     if all(isinstance(child, Constant) for child in dense):
-        node.check({})
-        return node
-    # The operands' values come later. What fails for either sign is refused now.
+        return node if node.keeps_zeros(lambda child: whole_values(child, {})) else None
+    # The operands' values come later. What fails for either sign is taken to be dense.
     if not any(node.keeps_zeros(lambda c, s=s: np.full(1, s).astype(c.dtype)) for s in (1, -1)):  # type: ignore[misc]
-        node.refuse()
+        return None
     children = [whole(c) if isinstance(c, Input) and not c.sparse else c for c in children]
     node = SparseApply(bound, children, shape, dtype, None, False)
     node.unchecked = True
     return node
+
+
+def with_zeros(node: Node) -> Node:
+    """The same values as a dense node, of any size."""
+    return shared((Densified, node), lambda: Densified(node, window)) if node.sparse else node
 
 
 def _operand(node: Node) -> Node:
@@ -69,15 +73,18 @@ def densified(node: Node, remedy: str = "give it the shape of the other operand"
     return shared((Whole, node), lambda: Whole(node))
 
 
+def has_entries(node: Node) -> bool:
+    """Whether it is sparse, or entries over a fill."""
+    return node.sparse or Formula.of(node) is not None
+
+
 def factors(left: Node, right: Node, dtype: np.dtype) -> tuple[Node, Node]:
-    """The operands of a product, as one that is sparse and one that is at hand."""
-    if left.sparse and right.sparse:
-        if right.ndim == 2 and left.ndim == 2:
-            raise UnsupportedError("@ of two sparse matrices cannot be lazy; use ops.matmul, or ops.gram")
+    """The operands of a product, as one that has entries and one that is at hand."""
+    if has_entries(left) and has_entries(right):
         left, right = (left, densified(right)) if right.ndim == 1 else (densified(left), right)
     shape = shape_of(left)[:-1] + shape_of(right)[1:]
     check_dense(shape, dtype, "the product", "use ops.matmul with out=")
-    return (_held(left), right) if right.sparse else (left, _held(right))
+    return (_held(left), right) if has_entries(right) else (left, _held(right))
 
 
 def masked(node: Node, mask: Node) -> np.ndarray:

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from arraystore.engine.fold import Fold, Lane, Steps
 from arraystore.engine.scan import run, staged
+from arraystore.engine.sources.filled import Filled
 from arraystore.engine.sources.source import Source
 from arraystore.layouts.tiles import AnyBatch, Batch
 from arraystore.model.selection import Region
@@ -94,6 +95,8 @@ def chained(x: Source, v: np.ndarray, w: np.ndarray | Source | None, dtype: np.d
 
 def is_one_pass(x: Source, numbers: int) -> bool:
     """Products skip unwritten zeros. Where those are most cells, that gains more than a second pass costs."""
+    if isinstance(x, Filled):
+        return False
     return numbers <= RESULT_NUMBERS and (x.written >= _MOSTLY_UNWRITTEN or bool(x.fill.any()))
 
 

@@ -9,15 +9,18 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from arraystore.engine.fold import Fold, Lane, Steps
+from arraystore.engine.graph.constants import unrepeated
 from arraystore.engine.sources import stored
+from arraystore.engine.sources.filled import Filled
 from arraystore.engine.sources.source import Source
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
-from arraystore.ops.dtypes import matmul_dtype, summing_dtype
+from arraystore.ops.dtypes import matmul_dtype, summing_dtype, widened
 from arraystore.ops.products import entries
 from arraystore.ops.summation import Total, short_runs
 from arraystore.read.indexing.masks import unmasked
 from arraystore.read.parts import Dense, Pages, Sparse, StoredRows
+from arraystore.runtime.blas import one_blas_thread
 from arraystore.runtime.errors import InvalidError
 from arraystore.tiles.numbers import as_bytes, value_code
 
@@ -49,12 +52,24 @@ def contracted(x: Source, vectors: np.ndarray, axis: int, dtype: np.dtype) -> St
         return (yield from contracted(x, vectors, axis, np.dtype(np.float32))).astype(bool)
     if x.sparse:
         return (yield from entries.contracted(x, vectors.T, axis, dtype))
+    if isinstance(x, Filled) and len(vectors) and _is_finite(vectors, dtype):
+        return (yield from _over_fill(x, vectors, axis, dtype))
     count = len(vectors)
     fold = x.prepared(("contraction", count, axis, dtype), lambda: Contraction(x, count, axis, dtype))
     if 0 in fold.shape:
         return np.zeros(fold.shape, dtype)
     result: np.ndarray = yield Lane(x, fold.of(vectors))
     return result
+
+
+def _over_fill(x: Filled, vectors: np.ndarray, axis: int, dtype: np.dtype) -> Steps[np.ndarray]:
+    wide = summing_dtype(widened(dtype))
+    gaps, left, right = x.split(wide)
+    vectors = vectors.astype(wide, copy=False)
+    result = yield from entries.contracted(gaps, vectors.T, axis, wide)
+    with one_blas_thread():
+        result += unrepeated(left) @ (right @ vectors.T) if axis else (vectors @ left) @ unrepeated(right)
+    return result.astype(dtype, copy=False)
 
 
 @dataclass(slots=True)

@@ -8,16 +8,19 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from arraystore.engine.fold import Each, Fold, Lane, Steps
-from arraystore.engine.scan import run
+from arraystore.engine.scan import run, staged
+from arraystore.engine.sources.filled import Filled
 from arraystore.engine.sources.source import Source
 from arraystore.model.selection import Region
 from arraystore.ops import operands
 from arraystore.ops.csr_blocks import BLOCK_NUMBERS, Block, each_block
 from arraystore.ops.dtypes import matmul_dtype, product_dtype, summing_dtype, widened
 from arraystore.ops.operands import Operand
+from arraystore.ops.products import entries
 from arraystore.ops.summation import Total, add_compensated, short_runs
 from arraystore.read.parts import DECODED_BYTES, Dense, Pages, StoredRows
 from arraystore.read.sparse.results import check_dense
+from arraystore.runtime.blas import one_blas_thread
 from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
 from arraystore.runtime.workers import run_all
@@ -68,6 +71,11 @@ def squared(x: Source, dtype: np.dtype, job: Job) -> Steps[np.ndarray]:
         return np.zeros((width, width), dtype)
     if x.sparse:
         result = yield from _of_entries(x, summing_dtype(working), job)
+    elif (
+        isinstance(x, Filled)
+        and (found := (yield from _over_fill(x, summing_dtype(working), job))) is not None
+    ):
+        result = found
     elif width <= _PANEL or x.cluster or job.cluster:
         result = yield Lane(x, x.prepared(("gram", working), lambda: _Gram(x, working)))
     else:
@@ -259,6 +267,20 @@ def _of_entries(x: Source, dtype: np.dtype, job: Job) -> Steps[np.ndarray]:
         run_all(partial(add_panel, *found), range(0, len(found[0]), panel), parallel)
 
     yield each_block(x, work, add, what=_WHAT, dtype=dtype, shared=parallel * each)
+    return result
+
+
+def _over_fill(x: Filled, dtype: np.dtype, job: Job) -> Steps[np.ndarray | None]:
+    """None if there is an infinity, whose products with the gaps and the fill would cancel to NaN."""
+    gaps, left, right = x.split(dtype)
+    result = yield from staged(_of_entries(gaps, dtype, job), 0, 2)
+    if np.isinf(result.diagonal()).any():
+        return None
+    cross = yield from staged(entries.contracted(gaps, left, 0, dtype), 1, 2)
+    with one_blas_thread():
+        first, second = np.vstack([cross, right]).T, np.vstack([right, cross + (left.T @ left) @ right])
+        for start in range(0, len(result), _LEAST_ROWS):
+            result[start : start + _LEAST_ROWS] += first[start : start + _LEAST_ROWS] @ second
     return result
 
 

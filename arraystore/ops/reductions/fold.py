@@ -282,9 +282,11 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
             result, counts, *state = (
                 array.reshape(-1) for array in (total.result, total.counts, *total.state)
             )
+            fills = self.fill[max(self.window.lo) :][: len(result)]  # if a matrix has one for each result
             for start in range(0, len(result), PIECE_RESULTS):
                 run = slice(start, start + PIECE_RESULTS)
-                result[run] = self._finished(tuple(array[run] for array in state), counts[run])
+                own = self.using(fill=fills[run]) if len(self.fill) > 1 else self
+                result[run] = own._finished(tuple(array[run] for array in state), counts[run])
         return total.result
 
     def _finished(self, state: State, counts: Count) -> np.ndarray:
