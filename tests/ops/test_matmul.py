@@ -3,6 +3,7 @@ import shutil
 import ml_dtypes
 import numpy as np
 import pytest
+from scipy import sparse
 
 import arraystore
 from arraystore import ops
@@ -143,3 +144,19 @@ def test_bad_arguments(fast_path):
     ]:
         with pytest.raises(arraystore.Error, match=message):
             call()
+
+
+@pytest.mark.parametrize(("kind", "height"), [(np.asarray, 299), (sparse.csr_array, 400)])
+def test_a_tile_whose_sums_would_fill_the_budget(fast_path, kind, height):
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(0, 2, (400, 40), "u1"), rng.integers(0, 2, (40, 3001), "u1")
+    x, y, steps = arraystore.save(fast_path / "a", kind(a)), arraystore.save(fast_path / "b", b), []
+
+    def progress(done, total):
+        steps.append(done)
+        assert len(steps) < 1000
+
+    arraystore.configure(memory="8MB")
+    product = ops.matmul(x, y, out=fast_path / "c", dtype="u1", tile=(height, 3001), progress=progress)
+    assert np.array_equal(product[...], a.astype("f4") @ b)
+    product.verify()

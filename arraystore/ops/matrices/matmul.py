@@ -115,13 +115,14 @@ class Product(DenseResult):
     def blocking(self, tile: Pair | None, writer_bytes: int = 0) -> Blocking:
         limit, each = self.job.memory, self._task_bytes()
         tasks = max(min(self.job.threads, limit // 4 // each), 1)
+        room = max(limit * 3 // 4 - tasks * each, limit // 8)
         return choose(
             self._storage(self.a),
             self._storage(self.b),
-            (tile[0], tile[1]) if tile else None,
+            self._unit(tile, room * 7 // 8) if tile else None,
             item=self.multiplied.itemsize,
             block_item=self.summed.itemsize if tile else 0,
-            room=limit * 3 // 4 - tasks * each,
+            room=room,
             block_room=min(limit // 2, limit * 3 // 4 - writer_bytes),
         )
 

@@ -37,7 +37,7 @@ class DenseResult(ABC):
     def _plan(self, tile: Pair | None, writer_bytes: int) -> tuple[Pair, Fill]:
         """The shape of a block, and what puts a region's sums in one.
 
-        Blocks are whole tiles, and hold anything at first. Without `tile`, they are views of a result of zeros.
+        Blocks are made of `_unit`s, and hold anything at first. Without `tile`, they are views of a result of zeros.
         """
 
     def whole(self) -> np.ndarray:
@@ -57,6 +57,13 @@ class DenseResult(ABC):
         for region, block in self._blocks(self._turn(tuple(tile)), None, 4 * schema.tile_bytes):
             shape, values = self._turn(region.shape)[self._axes], block.T if self._turned else block
             yield Box(self._turn(region.lo)[self._axes], as_source(values.reshape(shape), shape, self.dtype))
+
+    def _unit(self, tile: Pair, room: int) -> tuple[int, int]:
+        """What blocks are made of: a tile, or a part of one if its sums, which may be wider, need more room."""
+        rows, columns = tile
+        while rows * columns > max(room // self.summed.itemsize, 1):
+            rows, columns = (-(-rows // 2), columns) if rows > 1 else (1, -(-columns // 2))
+        return rows, columns
 
     def _turn(self, pair: Pair) -> Pair:
         return pair[::-1] if self._turned else pair

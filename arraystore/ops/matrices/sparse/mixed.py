@@ -49,6 +49,7 @@ class MixedProduct(DenseResult):
 
         if tile is None:
             return self.domain.shape, fill
+        tile = self._unit(tile, self.job.memory // 2)
         # Whole rows where they fit, since every further stripe is a pass over the sparse operand.
         (m, n), room = self.domain.shape, self.job.memory // 4 // self.summed.itemsize
         width = min(max(room // tile[0] // tile[1], 1) * tile[1], n)
