@@ -1,5 +1,7 @@
 """Sums and means under a mask made of the table's own columns, on every kind of page."""
 
+from functools import reduce
+
 import numpy as np
 import pytest
 
@@ -100,3 +102,11 @@ def test_an_integer_total_is_exact_beyond_what_a_double_holds(path, shape):
     lazy, first = x.lazy(), np.arange(shape[0]) > 1
     assert int(lazy[lazy[:, -1] > 0].sum().compute()) == (2**32 - 1) * x.size
     assert int(lazy[first].sum().compute()) == (2**32 - 1) * (x.size - 2 * shape[1])
+
+
+def test_many_comparisons_need_no_more_memory_than_one(path):
+    a = np.random.default_rng(5).integers(0, 50, (140_000, 10), "u1")
+    lazy = arraystore.save(path, a).lazy()
+    arraystore.configure(memory="8MB")
+    mask, expected = (reduce(np.logical_and, [t[:, j] > 2 for j in range(10)]) for t in (lazy, a))
+    np.testing.assert_array_equal(lazy[mask].sum(0).compute(), a[expected].sum(0))

@@ -162,7 +162,9 @@ def repeat(node: Node, axis: int, count: int, *, whole_axis: bool = False) -> No
     return node if count == 1 else merged(broadcast_to(expand_dims(node, [new]), shape), axis, axis + 2)
 
 
-def pad(node: Node, axis: int, widths: Sequence[int], mode: str, values: Sequence[ArrayLike] = (0, 0)) -> Node:
+def pad(
+    node: Node, axis: int, widths: Sequence[int], mode: str, values: Sequence[ArrayLike] = (0, 0)
+) -> Node:
     """`np.pad` along one axis. `values` are the two of mode "constant"."""
     shape, sides = shape_of(node), []
     n = shape[axis]

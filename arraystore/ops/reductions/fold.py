@@ -103,7 +103,8 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
             states = _COPIES * min(math.prod(self.shape), PIECE_RESULTS) * self.cell_bytes
             self.scratch, self.shared = states + min(DECODED_BYTES, 8 * self.domain.size), states
         if self.weighted:
-            vectors = len(where.columns) + 1 if isinstance(where, RowFunction) else bool(where)
+            decoded = where.columns if isinstance(where, RowFunction) and not len(where.comparisons) else []
+            vectors = len(decoded) + bool(where)
             self.scratch += 8 * min(self.domain.hi[0], PIECE_TERMS) * vectors
         if not self.complete:
             self.shared += self.window.size * self.cell_bytes
