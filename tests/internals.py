@@ -27,6 +27,7 @@ PLACES = {
     "ranked_queries": "ops.top_rows:QUERIES",
     "ranked_scores": "ops.top_rows:SCORES",
     "row_block_bytes": "engine.sources.source:_BLOCK_BYTES",
+    "running_segment_bytes": "ops.expressions.running:_SEGMENT_BYTES",
     "whole_row_bytes": "ops.products.chain:WHOLE_ROW_BYTES",
     "wide_band_bytes": "engine.graph.nodes:_WIDE_BAND_BYTES",
     "wide_block_bytes": "engine.sources.evaluated:_WIDE_BLOCK_BYTES",

@@ -1,8 +1,9 @@
 """`Array`: a stored array, with NumPy's manners."""
 
-import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from functools import cache
+from importlib import import_module
 from threading import Thread
 from typing import TYPE_CHECKING, Any, cast
 
@@ -13,6 +14,7 @@ from arraystore.face import neighbours
 from arraystore.face.expression import Arithmetic, Expression, check_loadable, expression_of
 from arraystore.face.handle import Handle
 from arraystore.face.immediate import Immediate
+from arraystore.face.methods import Methods
 from arraystore.layouts.registry import LayoutName
 from arraystore.model.conventions import column_names
 from arraystore.model.lossy import ErrorBound
@@ -81,16 +83,6 @@ class Array(Handle, Immediate):
     def ndim(self) -> int:
         """The number of axes."""
         return len(self._schema.shape)
-
-    @property
-    def size(self) -> int:
-        """The number of cells, written or not."""
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        """The size that NumPy would need. `stats` gives the size on disk."""
-        return self.size * self.dtype.itemsize
 
     @property
     def tile(self) -> tuple[int, ...]:
@@ -270,6 +262,10 @@ class Array(Handle, Immediate):
             key = _frozen(key) if masked else np.asarray(key)
         assign(self._session, self._name, key, _frozen(value), plan, lineage, author, masked=masked)
 
+    def _overwrite(self, values: object) -> None:
+        author = neighbours.author_of_write(neighbours.first_outsider(sys._getframe()))
+        self._assign(..., values, assignment.writes, Lineage(_lineage(values).inputs), author)
+
     def __delitem__(self, key: Key) -> None:
         raise UnsupportedError(
             "cells cannot be deleted; assign the fill value, resize, or save the rows to keep with overwrite=True"
@@ -370,6 +366,14 @@ class Array(Handle, Immediate):
         mode = "r+" if self._session.writable else "r"
         return f"<arraystore.Array {self._name!r} {state}, mode {mode!r}, at {self.path!r}>"
 
+    def __str__(self) -> str:
+        from arraystore.face import notebook
+
+        try:
+            return f"{self!r}\n{notebook.corners(expression_of(self._session.snapshot(self._name)))}".rstrip()
+        except Error:  # closed or deleted, as the `repr` says
+            return repr(self)
+
     @property
     def _schema(self) -> Schema:
         return self._session.entry(self._name).schema
@@ -400,13 +404,8 @@ def _save_like(path: Location, data: object, options: dict[str, Any], made_from:
     return created(path, new_array(path, name, data, progress, options, made_from))
 
 
-def _functions() -> Mapping[Callable[..., Any], Callable[..., Any]]:
-    from arraystore.face.functions import FUNCTIONS
-
-    return FUNCTIONS
-
-
-Arithmetic._save_like, Arithmetic._functions = staticmethod(_save_like), _functions
+Arithmetic._save_like = staticmethod(_save_like)
+Methods._functions = staticmethod(cache(lambda: import_module("arraystore.face.functions")))
 
 
 def new_array(

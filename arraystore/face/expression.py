@@ -1,7 +1,6 @@
 """`Expression`: arithmetic on stored arrays that waits to be computed."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
@@ -9,6 +8,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from arraystore.face import refusals
+from arraystore.face.methods import Axes, Methods
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime import allowances
 from arraystore.runtime.errors import BudgetError, InvalidError, UnsupportedError
@@ -23,25 +23,17 @@ if TYPE_CHECKING:
     from arraystore.ops.reductions.reducers import Reducer
     from arraystore.write.sparse.batches import Batches
 
-Axes = int | tuple[int, ...] | None
 MakeReducer = Callable[[np.dtype], "Reducer"]
 _SCALARS = bool | int | float | complex | np.number | np.bool_ | np.datetime64
-_REDUCING = {np.add: "sum", np.minimum: "min", np.maximum: "max", np.logical_or: "any", np.logical_and: "all"}
 
 
-class Arithmetic(NDArrayOperatorsMixin):
+class Arithmetic(Methods, NDArrayOperatorsMixin):
     """The operators, ufuncs and NumPy functions that give an expression, for arrays and expressions alike."""
 
     __hash__ = None  # type: ignore[assignment]
 
     # `arraystore.save`, for the operators, which lie below the face. The module of `Array` sets it.
     _save_like: ClassVar[Callable[..., Any]]
-
-    # Likewise, the table of NumPy's functions.
-    _functions: ClassVar[Callable[[], Mapping[Callable[..., Any], Callable[..., Any]]]]
-
-    def lazy(self) -> "Expression":
-        raise NotImplementedError
 
     @property
     def _turned(self) -> "Expression | None":
@@ -55,45 +47,28 @@ class Arithmetic(NDArrayOperatorsMixin):
         """Any reduction: at once for an array, and lazily for an expression."""
         raise NotImplementedError
 
-    def astype(self, dtype: DTypeLike) -> "Expression":
-        """The values cast as NumPy would, lazily."""
-        from arraystore.ops.expressions import builders
+    def _settled(self, result: "Expression", progress: Progress | None = None) -> Any:
+        """What a reduction or product of this gives: the result's values for an array, or else the result itself."""
+        return result.compute(progress=progress)
 
-        return Expression(builders.cast(node_of(self), dtype))
+    def _overwrite(self, values: object) -> None:
+        refuse_out(self)
 
-    def clip(self, min: object = None, max: object = None, out: None = None) -> "Expression":
-        """The values limited to an interval, lazily."""
-        from arraystore.ops.expressions import builders
+    def fill(self, value: object) -> None:
+        """Set every cell of a stored array, in one commit."""
+        self._overwrite(value)
 
-        refuse_out(out)
-        bounds = [None if bound is None else _operand(bound) for bound in (min, max)]
-        return Expression(builders.apply(np.clip, [node_of(self), *bounds]))
-
-    def argmax(
-        self, axis: int | None = None, out: np.ndarray | None = None, *, keepdims: bool = False
-    ) -> Any:
-        """`np.argmax`, computed at once."""
-        return Arithmetic._functions()[np.argmax](self, axis, out, keepdims=keepdims)
-
-    def argmin(
-        self, axis: int | None = None, out: np.ndarray | None = None, *, keepdims: bool = False
-    ) -> Any:
-        """`np.argmin`, computed at once."""
-        return Arithmetic._functions()[np.argmin](self, axis, out, keepdims=keepdims)
+    def sort(self, axis: int = -1, kind: Any = None, *, stable: bool | None = None) -> None:
+        """Sort a stored array in place, in one commit. `np.sort` gives an expression instead."""
+        self._overwrite(np.sort(self, axis, kind, stable=stable))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any) -> Any:
         from arraystore.ops.expressions import builders
 
-        refuse_out(options.pop("out", None))
-        if method == "reduce" and ufunc in _REDUCING and options.keys() <= {"axis", "dtype", "keepdims"}:
-            given = {name: value for name, value in options.items() if name != "dtype" or value is not None}
-            if ufunc in (np.logical_or, np.logical_and) and given.get("dtype") is bool:
-                del given["dtype"]  # np.any and np.all pass it
-            return getattr(self.lazy(), _REDUCING[ufunc])(**{"axis": 0} | given)
-        if method != "__call__" or options.keys() - {"dtype"} or (ufunc.signature and ufunc is not np.matmul):
-            raise UnsupportedError(
-                f"{ufunc.__name__}.{method}({', '.join(options)}) cannot be lazy; use it on x[a:b] or x[...]"
-            )
+        if method != "__call__" or options.keys() - {"dtype"}:
+            return Methods._functions().ufuncs.apply(ufunc, method, inputs, options)
+        if ufunc.signature and ufunc is not np.matmul:
+            raise UnsupportedError(f"np.{ufunc.__name__} is not supported; use it on x[a:b] or x[...]")
         if ufunc is np.matmul:
             return Expression(builders.matmul(node_of(inputs[0]), node_of(inputs[1]), **options))
         if ufunc.nout == 1:
@@ -102,10 +77,7 @@ class Arithmetic(NDArrayOperatorsMixin):
         return tuple(elementwise(_output, *inputs, ufunc=ufunc, place=place, **options) for place in places)
 
     def __array_function__(self, function: Any, types: object, args: tuple, kwargs: dict[str, Any]) -> Any:
-        own = Arithmetic._functions().get(function)
-        if own is not None and (result := own(*args, **kwargs)) is not NotImplemented:
-            return result
-        return function._implementation(*args, **kwargs)  # which calls our methods, or asks to load
+        return Methods._functions().dispatch(function, args, kwargs)
 
     def __contains__(self, value: Any) -> bool:
         own = self.lazy()
@@ -146,93 +118,13 @@ class Expression(Arithmetic):
         return self._node.sparse
 
     @property
-    def size(self) -> int:
-        """The number of cells."""
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        """The size of the values as a NumPy array."""
-        return self.size * self.dtype.itemsize
-
-    @property
     def T(self) -> Any:
         """The axes reversed, lazily."""
         return self.transpose()
 
-    @property
-    def real(self) -> "Expression":
-        """The real part, lazily."""
-        from arraystore.ops.expressions import builders
-
-        return Expression(builders.apply(np.real, [self._node]))
-
-    @property
-    def imag(self) -> "Expression":
-        """The imaginary part, lazily."""
-        from arraystore.ops.expressions import builders
-
-        return Expression(builders.apply(np.imag, [self._node]))
-
     def lazy(self) -> "Expression":
         """The same expression, so that code can take arrays and expressions alike."""
         return Expression(self._node)
-
-    def transpose(self, *axes: Any) -> "Expression":
-        """The axes in the given order, or else reversed, lazily."""
-        from arraystore.ops.expressions import builders
-
-        return Expression(builders.transpose(self._node, axes[0] if len(axes) == 1 else axes or None))
-
-    def sum(
-        self, axis: Axes = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
-    ) -> "Expression":
-        """`np.sum` of the expression, lazily."""
-        return self._reduce("sum", axis, dtype, out, keepdims)
-
-    def mean(
-        self, axis: Axes = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
-    ) -> "Expression":
-        """`np.mean` of the expression, lazily."""
-        return self._reduce("mean", axis, dtype, out, keepdims)
-
-    def var(
-        self,
-        axis: Axes = None,
-        dtype: DTypeLike | None = None,
-        out: None = None,
-        ddof: float = 0,
-        keepdims: bool = False,
-    ) -> "Expression":
-        """`np.var` of the expression, lazily."""
-        return self._reduce("var", axis, dtype, out, keepdims, ddof)
-
-    def std(
-        self,
-        axis: Axes = None,
-        dtype: DTypeLike | None = None,
-        out: None = None,
-        ddof: float = 0,
-        keepdims: bool = False,
-    ) -> "Expression":
-        """`np.std` of the expression, lazily."""
-        return self._reduce("std", axis, dtype, out, keepdims, ddof)
-
-    def min(self, axis: Axes = None, out: None = None, keepdims: bool = False) -> "Expression":
-        """`np.min` of the expression, lazily."""
-        return self._reduce("min", axis, None, out, keepdims)
-
-    def max(self, axis: Axes = None, out: None = None, keepdims: bool = False) -> "Expression":
-        """`np.max` of the expression, lazily."""
-        return self._reduce("max", axis, None, out, keepdims)
-
-    def any(self, axis: Axes = None, out: None = None, keepdims: bool = False) -> "Expression":
-        """`np.any` of the expression, lazily."""
-        return self._reduce("any", axis, None, out, keepdims)
-
-    def all(self, axis: Axes = None, out: None = None, keepdims: bool = False) -> "Expression":
-        """`np.all` of the expression, lazily."""
-        return self._reduce("all", axis, None, out, keepdims)
 
     def compute(self, *, progress: Progress | None = None) -> Any:
         """The values, in memory, whatever their size. See `arraystore.compute`."""
@@ -312,6 +204,11 @@ class Expression(Arithmetic):
 
         return f"<arraystore.Expression {explanation.describe(self._node)}>"
 
+    def __str__(self) -> str:
+        from arraystore.face import notebook
+
+        return f"{self!r}\n{notebook.corners(self)}".rstrip() if self.ndim else str(self.compute())
+
     @property
     def _turned(self) -> "Expression | None":
         from arraystore.ops.expressions.aggregates import untransposed
@@ -332,11 +229,24 @@ class Expression(Arithmetic):
         return source
 
     def _reduce(
-        self, name: str, axis: Axes, dtype: DTypeLike | None, out: None, keepdims: bool, ddof: float = 0
+        self,
+        name: str,
+        axis: Axes,
+        dtype: DTypeLike | None,
+        keepdims: bool,
+        progress: Progress | None,
+        ddof: float,
     ) -> "Expression":
         from arraystore.ops.reductions.reducers import reducer_of
 
-        return self._reduced(lambda values: reducer_of(name, values, dtype, ddof), axis, out, keepdims)
+        return self._settled(
+            self._reduced(lambda own: reducer_of(name, own, dtype, ddof), axis, None, keepdims), progress
+        )
+
+    def _settled(self, result: "Expression", progress: Progress | None = None) -> "Expression":
+        if progress:
+            raise UnsupportedError("a reduction of an expression is lazy; give progress= to compute")
+        return result
 
     def _reduced(self, make: MakeReducer, axis: Axes, out: None, keepdims: bool) -> "Expression":
         from arraystore.ops.expressions import builders
@@ -403,7 +313,7 @@ def check_loadable(nbytes: int, remedy: str) -> None:
 def refuse_out(out: object) -> None:
     if out is not None:
         raise UnsupportedError(
-            "out= and operators such as += do not work with stored arrays or expressions; write x[...] = x + 1"
+            "an expression cannot be changed in place or given to a function's out=; write X = X + 1, or x[...] = X"
         )
 
 

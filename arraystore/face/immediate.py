@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from arraystore import ops
-from arraystore.face.expression import Arithmetic, Axes, Expression, MakeReducer, refuse_out
+from arraystore.face.expression import Arithmetic, Expression, MakeReducer, refuse_out
+from arraystore.face.methods import Axes
 from arraystore.read.indexing.masks import unmasked
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.errors import InvalidError
@@ -14,8 +15,6 @@ from arraystore.runtime.progress import Progress
 
 
 class Immediate(Arithmetic):
-    """Reductions take NumPy's arguments and `progress`, which is called with the raw bytes done and their total."""
-
     def _view(self) -> Snapshot:
         raise NotImplementedError
 
@@ -23,72 +22,6 @@ class Immediate(Arithmetic):
     def T(self) -> "Transposed":
         """The transpose, as an expression. Products such as `x.T @ u` are computed at once."""
         return Transposed(self)
-
-    def transpose(self, *axes: Any) -> Expression:
-        """The axes in the given order, or else reversed, lazily."""
-        return self.lazy().transpose(*axes)
-
-    def sum(
-        self,
-        axis: Axes = None,
-        dtype: DTypeLike | None = None,
-        out: None = None,
-        keepdims: bool = False,
-        *,
-        progress: Progress | None = None,
-    ) -> Any:
-        """`np.sum` of the array, computed at once."""
-        return self._reduce("sum", axis, dtype, out, keepdims, progress)
-
-    def mean(
-        self,
-        axis: Axes = None,
-        dtype: DTypeLike | None = None,
-        out: None = None,
-        keepdims: bool = False,
-        *,
-        progress: Progress | None = None,
-    ) -> Any:
-        """`np.mean` of the array, computed at once."""
-        return self._reduce("mean", axis, dtype, out, keepdims, progress)
-
-    def var(
-        self,
-        axis: Axes = None,
-        dtype: DTypeLike | None = None,
-        out: None = None,
-        ddof: float = 0,
-        keepdims: bool = False,
-        *,
-        progress: Progress | None = None,
-    ) -> Any:
-        """`np.var` of the array, computed at once."""
-        return self._reduce("var", axis, dtype, out, keepdims, progress, ddof)
-
-    def std(
-        self,
-        axis: Axes = None,
-        dtype: DTypeLike | None = None,
-        out: None = None,
-        ddof: float = 0,
-        keepdims: bool = False,
-        *,
-        progress: Progress | None = None,
-    ) -> Any:
-        """`np.std` of the array, computed at once."""
-        return self._reduce("std", axis, dtype, out, keepdims, progress, ddof)
-
-    def min(
-        self, axis: Axes = None, out: None = None, keepdims: bool = False, *, progress: Progress | None = None
-    ) -> Any:
-        """`np.min` of the array, computed at once."""
-        return self._reduce("min", axis, None, out, keepdims, progress)
-
-    def max(
-        self, axis: Axes = None, out: None = None, keepdims: bool = False, *, progress: Progress | None = None
-    ) -> Any:
-        """`np.max` of the array, computed at once."""
-        return self._reduce("max", axis, None, out, keepdims, progress)
 
     def matvec(self, v: ArrayLike) -> np.ndarray:
         """`x @ v`. With its three companions, this lets `scipy.sparse.linalg` take the array as an operator."""
@@ -121,22 +54,19 @@ class Immediate(Arithmetic):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if ufunc is np.matmul and method == "__call__" and options.keys() <= {"dtype"}:
             return _product(*inputs, **options)
-        result = super().__array_ufunc__(ufunc, method, *inputs, **options)
-        return result.compute() if method == "reduce" else result
+        return super().__array_ufunc__(ufunc, method, *inputs, **options)
 
     def _reduce(
         self,
         name: str,
         axis: Axes,
         dtype: DTypeLike | None,
-        out: None,
         keepdims: bool,
         progress: Progress | None,
-        ddof: float = 0,
+        ddof: float,
     ) -> Any:
         import arraystore.ops.eager as eager
 
-        refuse_out(out)
         return eager.named_reduction(self._view(), name, dtype, ddof, axis, keepdims, progress)
 
     def _reduced(self, make: MakeReducer, axis: Axes, out: None, keepdims: bool) -> Any:

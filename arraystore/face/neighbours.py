@@ -52,6 +52,13 @@ def author_of_write(caller: FrameType | None) -> threading.Thread | None:
     return found[0] if len(found) == 1 else None
 
 
+def first_outsider(frame: FrameType | None) -> FrameType | None:
+    """The caller of an in-place operator, which reaches an array through NumPy."""
+    while frame and _module_of(frame).startswith(("arraystore.", "numpy.")):
+        frame = frame.f_back
+    return frame
+
+
 def _is_in(top: FrameType | None, function: str) -> bool:
     """Whether a stack has a call of this function of Dask's local scheduler."""
     frames = (frame for frame, _ in traceback.walk_stack(top))

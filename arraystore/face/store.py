@@ -113,6 +113,8 @@ class Store(Handle):
         return Array(self._session, name, shared=True)
 
     def __setitem__(self, name: str, data: object) -> None:
+        if isinstance(data, Array) and (data._session, data.name) == (self._session, name):
+            return  # the last step of `store[name] *= 2`
         raise UnsupportedError(
             f"an array cannot be assigned; call save({name!r}, data), with overwrite=True to replace one"
         )

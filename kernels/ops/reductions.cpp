@@ -5,26 +5,29 @@
 #include "dispatch.hpp"
 #include "read/dense.hpp"
 #include "tiles/cells/cells.hpp"
+#include "tiles/strips.hpp"
 
 namespace {
 
 // The codes are those of arraystore/ops/reductions/reducers.py.
-enum class Kind { sum, least, greatest, moments };
+// The last two leave out NaN. Like `moments`, they count what they take.
+enum class Kind { sum, least, greatest, moments, known_sum, known_moments };
 
 constexpr size_t DECODED_BYTES = 128 << 10, MOST_PATCHES = 4096, SHORT_LINE = 32, WIDEST_FOLD = 256;
 
 // A state for each cell of a result: one double, or the three of `Moments`. In the final result a sum has a
-// second, for what adding up the tiles has rounded away.
+// second, for what adding up the tiles has rounded away. A known sum has a count before those two.
 struct Totals {
     Kind kind;
     double* data;
 
-    size_t width() const { return kind == Kind::moments ? 3 : 1; }
+    bool counts() const { return kind >= Kind::moments; }
+    size_t width() const { return counts() ? 3 : 1; }
     double identity() const {
         return kind == Kind::least ? HUGE_VAL : kind == Kind::greatest ? -HUGE_VAL : 0;
     }
 
-    // Merges values[i] into state place(i), for each i below `count`. It is not for moments.
+    // Merges values[i] into state place(i), for each i below `count`. It is not for those that count.
     template <class Place>
     void take(const double* values, size_t count, Place place) const {
         vectorized([=, kind = kind, data = data] {
@@ -39,15 +42,16 @@ struct Totals {
     }
 
     // Knuth's two-sum.
-    void take_compensated(size_t at, double term) const {
-        double *own = data + 2 * at, sum = own[0] + term, taken = sum - own[0];
+    static void take_compensated(double* own, double term) {
+        double sum = own[0] + term, taken = sum - own[0];
         double lost = (own[0] - (sum - taken)) + (term - taken);
         own[0] = sum, own[1] += std::isfinite(lost) ? lost : 0;
     }
 
     void take_moments(size_t at, double count, double mean, double squares) const {
         double* own = data + 3 * at;
-        if (!own[0]) own[0] = count, own[1] = mean, own[2] = squares;
+        if (kind == Kind::known_sum) own[0] += count, take_compensated(own + 1, mean), own[2] += squares;
+        else if (!own[0]) own[0] = count, own[1] = mean, own[2] = squares;
         else if (count) Moments{{}, {}, {}, data}.take(at, count, mean, squares);
     }
 };
@@ -124,11 +128,12 @@ private:
         auto [length, stride] = kept[level];
         if (level + 1 < kept.size()) {
             for (size_t i = 0; i < length; ++i) hand_over(level + 1, at + i * stride, from);
-        } else if (own.kind == Kind::moments) {
+        } else if (own.counts()) {
             for (size_t i = 0; i < length; ++i, from += 3)
                 result.take_moments(at + i * stride, from[0], from[1], from[2]);
         } else if (own.kind == Kind::sum) {
-            for (size_t i = 0; i < length; ++i) result.take_compensated(at + i * stride, *from++);
+            for (size_t i = 0; i < length; ++i)
+                Totals::take_compensated(result.data + 2 * (at + i * stride), *from++);
         } else {
             if (stride == 1) result.take(from, length, [=](size_t i) { return at + i; });
             else result.take(from, length, [at, stride = stride](size_t i) { return at + i * stride; });
@@ -153,6 +158,14 @@ private:
         if (is_half(number) || !std::ranges::all_of(others, suits) || tile.cols > 1 << 16) return false;
         open(axes, strides, [=](size_t a) { return down == !a; });
         if (own.kind == Kind::moments) return reader.moments({down, number, rows, own.data});
+        if (own.counts()) {
+            StripReader* strips = down ? reader.strips(number) : nullptr;
+            auto take = [this](size_t j, double count, double first, double second) {
+                own.take_moments(j, count, first, second);
+            };
+            return strips &&
+                   (strips::known(*strips, number, rows, own.kind == Kind::known_moments, take), true);
+        }
         if (own.kind != Kind::sum)
             return reader.extremes({down, own.kind == Kind::greatest, number, rows, own.data});
         auto weights = ones(doubles, down ? axes[0].length : tile.cols);
@@ -233,29 +246,34 @@ private:
         each_block(patches, item, [&](Block& block) {
             bool down = !sides.back().reduced;
             size_t room = std::max(block.cols * down, Block::MOST) + SLACK;
-            found.resize(std::max(found.size(), 2 * room));
-            double *values = found.data(), *squares = values + room;
-            if (own.kind == Kind::sum) block_sums(block, down, values);
-            else if (own.kind == Kind::moments) block_moments(cells, block, down, values, squares);
-            else block_extremes(cells, block, down, own.kind == Kind::greatest, values);
-            if (down) take_columns(block, values, squares);
-            else if (own.kind != Kind::moments)
-                own.take(values, block.count, [&](size_t i) { return block.at[i]; });
-            else
-                for (size_t i = 0; i < block.count; ++i)
-                    own.take_moments(block.at[i], block.cols, values[i], squares[i]);
+            found.resize(std::max(found.size(), 3 * room));
+            Known each{found.data(), found.data() + room, found.data() + 2 * room};
+            if (own.counts()) return take_counted(block, down, each);
+            if (own.kind == Kind::sum) block_sums(block, down, each.sums);
+            else block_extremes(cells, block, down, own.kind == Kind::greatest, each.sums);
+            if (down) take_columns(block, each.sums);
+            else own.take(each.sums, block.count, [&](size_t i) { return block.at[i]; });
         });
         patches.clear();
     }
 
-    void take_columns(const Block& block, double* values, const double* squares) {
-        size_t period = std::min(block.cols, sides.back().length);
-        if (own.kind == Kind::moments) {
-            for (size_t j = 0; j < block.cols;)
-                for (size_t k = 0; k < period; ++k, ++j)
-                    own.take_moments(block.col + k, block.count, values[j], squares[j]);
-            return;
+    void take_counted(Block& block, bool down, Known each) {
+        size_t count = down ? block.cols : block.count, period = std::min(block.cols, sides.back().length);
+        bool with_squares = own.kind != Kind::known_sum;
+        if (own.kind != Kind::moments && (is_float(cells.number) || is_half(cells.number))) {
+            block_known(cells, block, down, with_squares, each);
+        } else {
+            std::fill_n(each.counts, count, down ? block.count : block.cols);
+            if (with_squares) block_moments(cells, block, down, each.sums, each.squares);
+            else block_sums(block, down, each.sums), std::fill_n(each.squares, count, 0);
         }
+        for (size_t i = 0, k = 0; i < count; ++i, k = k + 1 == period ? 0 : k + 1)
+            own.take_moments(down ? block.col + k : block.at[i], each.counts[i], each.sums[i],
+                             each.squares[i]);
+    }
+
+    void take_columns(const Block& block, double* values) {
+        size_t period = std::min(block.cols, sides.back().length);
         auto same = [](size_t j) { return j; };
         for (size_t half = block.cols / 2; half >= period; half /= 2)
             Totals{own.kind, values}.take(values + half, half, same);
@@ -288,7 +306,8 @@ size_t reduce(Held tiles, Span<const i64> bounds, Held pages, Span<const Task> t
               int number, int kind, Span<const i64> strides, Span<double> result) {
     nb::gil_scoped_release unlocked;
     Selection s(packed);
-    require(!s.points && strides.size == s.rank && kind >= 0 && kind <= int(Kind::moments), "bad reduction");
+    require(!s.points && strides.size == s.rank && kind >= 0 && kind <= int(Kind::known_moments),
+            "bad reduction");
     Axis first = s.axes[0];
     first.stride = 1;
     Totals totals{Kind(kind), result.data};

@@ -416,6 +416,28 @@ bool StripReader::moments(const Moments& wanted) {
     return true;
 }
 
+void strips::known(StripReader& reader, Number number, std::span<const Rows> rows, bool with_squares,
+                   const std::function<void(size_t, double, double, double)>& take) {
+    Cutter cutter(reader, number, rows, MOST_ROWS / 2);
+    while (cutter.next())
+        vectorized([=, &take, strip = cutter.strip] {
+            for (size_t j = 0; j < strip.cols; ++j) {
+                auto add = [&](auto term) { return column_sum(strip[j], strip.count, term); };
+                double sum = add([](Four v) { return v; }), count = strip.count;
+                bool has_nan = sum != sum;
+                if (has_nan) {
+                    sum = add([](Four v) { return v == v ? v : Four{}; });
+                    count = add([](Four v) { return v == v ? four_of(1) : Four{}; });
+                }
+                double mean = sum / std::max(count, 1.0);
+                auto squared = [=](Four v) { return (v - mean) * (v - mean); };
+                if (!with_squares) take(j, count, sum, 0);
+                else if (!has_nan) take(j, count, mean, add(squared));
+                else take(j, count, mean, add([=](Four v) { return v == v ? squared(v) : Four{}; }));
+            }
+        });
+}
+
 void strips::gram(DenseReader& reader, Number number, std::span<const Rows> rows, Vectors<double> out) {
     // Blocks of 3 by 4 sums fill the registers. Those that reach above the diagonal are worked out.
     Cutter cutter(reader, number, rows, MOST_ROWS);

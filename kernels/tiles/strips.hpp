@@ -2,6 +2,8 @@
 // An encoding that can decode into one gets every operator here, so there is one loop for each operator.
 #pragma once
 
+#include <functional>
+
 #include "tiles/tile.hpp"
 
 // Some rows of a page. `row` is a multiple of 8, and the loops round `count` up to one.
@@ -48,6 +50,10 @@ namespace strips {
 void chain(StripReader&, const Chain&);
 // Adds the rows whose byte in `mask` is not zero to `out`. The others do not count, even if they hold NaN.
 void masked_sums(StripReader&, std::span<const Rows>, const u8* mask, double* out);
+// Calls take(column, count, sum, 0) for the cells of each strip that are not NaN. `with_squares`, the last
+// two are their mean and the squared distances from it.
+void known(StripReader&, Number, std::span<const Rows>, bool with_squares,
+           const std::function<void(size_t, double, double, double)>& take);
 // Also for encodings without strips, whose pages must hold whole rows: turning those costs little beside
 // this.
 void gram(DenseReader&, Number, std::span<const Rows>, Vectors<double> out);

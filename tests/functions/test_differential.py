@@ -93,7 +93,7 @@ def _refuse(self, *arguments, **options):
 
 
 def _compare(got, expected):
-    if isinstance(expected, tuple | list) and any(np.ndim(each) for each in expected):
+    if isinstance(expected, tuple | list):
         for own, other in zip(got, expected, strict=True):
             _compare(own, other)
         return
@@ -112,6 +112,7 @@ def test_a_call_follows_numpy(call, forms, operands, monkeypatch):
     with warnings.catch_warnings(action="ignore"):
         expected = eval(call, {"np": np, **VALUES})
     internals.replace(monkeypatch, block_bytes=1024, band_bytes=1, piece_bytes=2048, piece_entries=100)
+    internals.replace(monkeypatch, running_segment_bytes=1)
     arraystore.configure(memory="8MB")
     for form in forms:
         own = operands(form)

@@ -44,6 +44,7 @@ class Node:
     streams = False  # whether a block of it reads a store
     row_bytes = 0  # of the longest row that it or a node behind it has
     wide = False  # whether whole rows are too much for a block
+    overlaps = False  # whether neighbouring blocks need some of the same rows, so that larger ones cost less
     held = False
     sparse = False  # whether it gives entries, and never a block
     densifies = False  # whether a block of it takes a sparse node's zeros as cells

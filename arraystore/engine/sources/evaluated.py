@@ -30,6 +30,9 @@ _BLOCK_BYTES = 512 << 10  # of the largest node, so that a block's values stay i
 _WIDE_BLOCK_BYTES = 1 << 20
 _TASK_PARTIAL_BYTES = 4 << 20
 _BANDS_IN_A_RUN = 8  # of needed rows. In shorter runs, bands would bring in too many that are skipped
+_OVERLAPPING = (
+    1.6  # a block mostly overlaps the next if twice its rows take less than so many times its bytes
+)
 _PAGE_ROWS = 32  # fewer rows of a tile may be less than a page
 
 
@@ -136,7 +139,7 @@ class BlockCursor(Cursor):
         self._domains = {node: [range(self._measure(dim)) for dim in node.domain] for node in nodes}
         axes = first.domain if self.wide else first.domain[first.along : first.along + 1]
         self.box = tuple(range(self._measure(dim)) for dim in axes)
-        self.steps = steps or self._fitted(self._box_steps() if self.wide else self._row_steps())
+        self.steps = steps or self._fitted(self._grown(self._box_steps() if self.wide else self._row_steps()))
         self.blocks = math.prod(-(-len(axis) // n) for axis, n in zip(self.box, self.steps, strict=True))
         self.total = self._region(first, self.box).size * first.children[0].dtype.itemsize
 
@@ -268,6 +271,24 @@ class BlockCursor(Cursor):
             self._region(self.nodes[0], self._first_block(steps))
         ):
             steps[steps.index(max(steps))] = -(-max(steps) // 2)
+        return tuple(steps)
+
+    def _grown(self, given: tuple[int, ...]) -> tuple[int, ...]:
+        """Blocks that overlap are doubled while they are small, or mostly overlap."""
+        steps = list(given)
+        if not any(each.overlaps for node in self.nodes for each in streamed(node.children)):
+            return given
+
+        def sizes() -> list[int]:
+            demands = trace(self._demands(self._first_block(steps)))
+            return [block_bytes(demand) for demand in demands if demand[0].streams] or [0]
+
+        for axis, side in enumerate(self.box):
+            while steps[axis] < len(side) and not 0 < self._needs.rows < 2 * steps[axis]:
+                before, steps[axis] = sum(sizes()), 2 * steps[axis]
+                if max(after := sizes()) > _BLOCK_BYTES and sum(after) > _OVERLAPPING * before:
+                    steps[axis] //= 2
+                    break
         return tuple(steps)
 
     def _row_steps(self) -> tuple[int, ...]:

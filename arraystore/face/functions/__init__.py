@@ -1,17 +1,45 @@
 """The NumPy functions that take stored arrays and expressions without loading them.
 
-An entry of `FUNCTIONS` takes the arguments of NumPy's function. If it returns NotImplemented, NumPy's own code runs.
+An entry of `FUNCTIONS` takes the arguments of NumPy's function. If it returns NotImplemented, the call is one
+that the table lacks.
 """
 
-from arraystore.face.functions import comparisons, elementwise, joins, picks, products, reductions, shapes
-from arraystore.face.functions.table import Table
+from collections.abc import Callable
+from typing import Any
+
+from arraystore.face.functions import (
+    comparisons,
+    elementwise,
+    facts,
+    joins,
+    norms,
+    picks,
+    products,
+    reductions,
+    running,
+    shapes,
+    ufuncs,
+)
+from arraystore.face.functions.table import Table, unsupported
 
 FUNCTIONS: Table = {
     **comparisons.FUNCTIONS,
     **elementwise.FUNCTIONS,
+    **facts.FUNCTIONS,
     **joins.FUNCTIONS,
+    **norms.FUNCTIONS,
     **picks.FUNCTIONS,
     **products.FUNCTIONS,
     **reductions.FUNCTIONS,
+    **running.FUNCTIONS,
     **shapes.FUNCTIONS,
 }
+
+__all__ = ["FUNCTIONS", "dispatch", "reductions", "ufuncs"]
+
+
+def dispatch(function: Callable[..., Any], arguments: tuple, options: dict[str, Any]) -> Any:
+    own = FUNCTIONS.get(function)
+    if own is not None and (result := own(*arguments, **options)) is not NotImplemented:
+        return result
+    return unsupported(function, arguments, options, is_listed=own is not None)

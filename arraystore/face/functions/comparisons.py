@@ -1,10 +1,13 @@
 """Comparisons of whole arrays."""
 
+from functools import partial
+from typing import Any
+
 import numpy as np
 
 from arraystore.engine.graph.nodes import Constant, Node
 from arraystore.engine.plan import shape_of
-from arraystore.face.expression import Arithmetic, node_of
+from arraystore.face.expression import Arithmetic, elementwise, node_of
 from arraystore.face.functions.table import Operand, Table
 from arraystore.ops.expressions import equality
 from arraystore.read.indexing.masks import unmasked
@@ -24,6 +27,23 @@ def _array_equiv(a1: Operand, a2: Operand) -> bool:
     return fit and equality.equal(a, b, False)
 
 
+def _allclose(a: Operand, b: Operand, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    if np.ndim(rtol) or np.ndim(atol) or atol < 0:
+        return bool(elementwise(np.isclose, a, b, rtol, atol, equal_nan).all())
+    # A Python number takes the other's precision.
+    first, second = (
+        _compared(np.array(own, np.result_type(other.dtype, own)) if type(own) is float else own)
+        for own, other in ((a, b), (b, a))
+    )
+    if first is None or second is None:
+        return NotImplemented
+    return equality.agree(first, second, partial(_are_apart, rtol=rtol, atol=atol, equal_nan=equal_nan))
+
+
+def _are_apart(a: np.ndarray, b: np.ndarray, **options: Any) -> np.ndarray:
+    return np.asarray(~np.isclose(a, b, **options))
+
+
 def _compared(value: object) -> Node | None:
     """None if it is no array, such as a ragged list. The answer comes at once, so values in memory need no copy."""
     if isinstance(value, Arithmetic) or hasattr(value, "tocoo"):
@@ -37,6 +57,7 @@ def _compared(value: object) -> Node | None:
 
 
 FUNCTIONS: Table = {
+    np.allclose: _allclose,
     np.array_equal: _array_equal,
     np.array_equiv: _array_equiv,
 }

@@ -1,5 +1,6 @@
 """Reductions."""
 
+import inspect
 import math
 from collections.abc import Callable
 from functools import partial
@@ -9,123 +10,227 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from arraystore.face.expression import Arithmetic, Axes, Expression, elementwise, node_of
-from arraystore.face.functions.table import Operand, Table
-from arraystore.ops.dtypes import widened
-from arraystore.ops.expressions import builders
+from arraystore.engine.graph.nodes import streamed
+from arraystore.engine.graph.overlaps import Windows
+from arraystore.face.expression import Arithmetic, Expression, elementwise, node_of
+from arraystore.face.functions.table import Operand, Table, into, lazy, settled
+from arraystore.face.methods import Axes
 from arraystore.ops.reductions import positions
-from arraystore.ops.reductions.reducers import NanExtreme, nan_of
+from arraystore.ops.reductions.products import Prod
+from arraystore.ops.reductions.reducers import Extreme, Moments, NanExtreme, Reducer, Sum, reducer_of
+from arraystore.ops.reductions.skipping import Skipping, nan_as
+from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.runtime.progress import Progress
+
+_IDENTITIES = {"sum": 0, "prod": 1, "any": 0, "all": 1}
+_JOINS = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "nanmin": np.fmin,
+    "nanmax": np.fmax,
+}
+_KEYWORDS = {"initial": _JOINS.keys() | {"nansum", "nanprod"}, "mean": {"var", "std", "nanvar", "nanstd"}}
 
 
-def _skipping_nan(kind: str, *names: str) -> Callable[..., Any]:
-    """A NaN reduction, computed at once. `names` are its positional arguments after the array."""
-
-    def function(*args: Any, **named: Any) -> Any:
-        options = dict(zip(("a", *names), args, strict=False)) | named
-        x, out = options.pop("a"), options.pop("out", None)
-        if not isinstance(x, Arithmetic):
-            return NotImplemented
-        x = x.lazy()
-        if x.dtype.kind in "biu" and options.keys() <= {"axis", "dtype", "ddof", "keepdims"}:
-            result = getattr(x, kind)(**options).compute()
-        elif x.dtype.kind in ("biuc" if kind in ("min", "max") else "biumM") or not x.size:
-            return NotImplemented
-        else:
-            result = _SKIPPING[kind](_selected(x, options.pop("where", True)), **options)
-        if out is None:
-            return result
-        out[...] = result
-        return out
-
-    return function
+def _reducer(name: str, dtype: DTypeLike | None, ddof: float, values: np.dtype) -> Reducer:
+    if name == "prod":
+        return Prod(np.prod(np.zeros(1, values), dtype=dtype).dtype)
+    inner = reducer_of(name.removeprefix("nan"), values, dtype, ddof)
+    if name == inner.name or values.kind in "biu":
+        return inner
+    if isinstance(inner, Extreme):
+        return NanExtreme(inner.name, values)
+    assert isinstance(inner, Sum | Moments)
+    return inner if values.kind == "m" else Skipping(inner)
 
 
-def _selected(x: Expression, where: Operand) -> Expression:
-    return x if where is True else elementwise(np.where, where, x, nan_of(x.dtype)[()])
+def reduction(
+    name: str,
+    a: Operand,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+    keepdims: bool = False,
+    progress: Progress | None = None,
+    ddof: float = 0,
+    **more: Any,
+) -> Any:
+    """Any of them, with all of NumPy's keywords. Those that skip NaN are computed at once even for an expression."""
+    for keyword in more.keys() - {"where"}:
+        if name not in _KEYWORDS.get(keyword, ()):
+            raise UnsupportedError(f"{name}() got an unexpected keyword argument {keyword!r}")
+    where = more.get("where", True)
+    if where is not True and (where := lazy(where)).dtype != bool:
+        raise UnsupportedError(f"where= takes booleans, not {where.dtype}")
+    x = lazy(a)
+    if where is not True and np.broadcast_shapes(where.shape, x.shape) != x.shape:
+        raise InvalidError(f"where= of shape {where.shape} does not fit an array of shape {x.shape}")
+    if name.removeprefix("nan") in ("mean", "var", "std") and (
+        where is not True or more.get("mean") is not None
+    ):
+        found = _moments(name, x, axis, dtype, keepdims, ddof, where, more.get("mean"))
+    else:
+        found = _joined(name, x, axis, dtype, keepdims, ddof, where, more.get("initial"))
+    is_due = not isinstance(a, Arithmetic) or (name.startswith("nan") and not _takes_windows(x))
+    return into(out, found.compute(progress=progress) if is_due else a._settled(found, progress))  # type: ignore[union-attr]
 
 
-def _total(x: Expression, axis: Axes, keepdims: bool) -> Expression:
-    """In double precision, whatever the values."""
-    wide = np.result_type(widened(x.dtype), np.float64)
-    return elementwise(_nan_as, x, 0).sum(axis, wide, keepdims=keepdims)
+def _takes_windows(x: Expression) -> bool:
+    """A reduction of windows is about as large as their array, so it always waits."""
+    return any(isinstance(node, Windows) for node in streamed([node_of(x)]))
+
+
+def _joined(
+    name: str,
+    x: Expression,
+    axis: Axes,
+    dtype: DTypeLike | None,
+    keepdims: bool,
+    ddof: float,
+    where: Any,
+    initial: Any,
+) -> Expression:
+    """What `where` leaves out becomes a value that changes nothing, and `initial` joins at the end."""
+    if name == "nanprod":
+        name, x = "prod", elementwise(nan_as, x, 1)
+    make, base = partial(_reducer, name, dtype, ddof), name.removeprefix("nan")
+    if initial is not None:
+        initial = np.array(initial, make(x.dtype).dtype)[()]
+    neutral = _IDENTITIES.get(base, initial)
+    if where is not True:
+        if neutral is None:
+            raise InvalidError(
+                f"reduction operation {name!r} does not have an identity, so where= needs initial="
+            )
+        x = elementwise(np.where, where, x, np.array(neutral).astype(x.dtype))
+    if initial is not None and not _length(x, axis):
+        return lazy(np.full(np.empty(x.shape, bool).any(axis, keepdims=keepdims).shape, initial))
+    found = x._reduced(make, axis, None, keepdims)
+    return found if initial is None else elementwise(_JOINS.get(name) or _JOINS[base], found, initial)
+
+
+def _moments(
+    name: str,
+    x: Expression,
+    axis: Axes,
+    dtype: DTypeLike | None,
+    keepdims: bool,
+    ddof: float,
+    where: Any,
+    mean: Any,
+) -> Expression:
+    """Means and spreads of some of the cells, or about a given mean, as sums in double precision."""
+    result = _reducer(name, dtype, ddof, x.dtype).dtype
+    wide = x.dtype if x.dtype.kind == "m" else np.dtype(complex if x.dtype.kind == "c" else float)
+    if name.startswith("nan"):
+        where = elementwise(_is_known, x, where)
+    count = _length(x, axis) if where is True else np.broadcast_to(where, x.shape).sum(axis, keepdims=True)
+    if mean is None:
+        mean = elementwise(np.where, where, x, np.zeros((), x.dtype)).sum(axis, wide, keepdims=True) / count
+    if not name.endswith("mean"):
+        squares = elementwise(_squared_distance, x, mean, where).sum(axis, keepdims=True)
+        mean = elementwise(_spread, squares, count - ddof, name=name)
+    return (mean if keepdims else np.squeeze(mean, axis)).astype(result)
+
+
+def _is_known(values: np.ndarray, where: np.ndarray) -> np.ndarray:
+    return np.asarray((values == values) & where)
+
+
+def _squared_distance(values: np.ndarray, mean: np.ndarray, where: np.ndarray) -> np.ndarray:
+    gaps = np.subtract(values, mean, dtype=np.result_type(values, mean, float))
+    return np.where(where, (gaps * gaps.conj()).real, 0)
+
+
+def _spread(squares: np.ndarray, freedom: np.ndarray, name: str) -> np.ndarray:
+    variance = np.where((freedom <= 0) & name.startswith("nan"), np.nan, squares / np.maximum(freedom, 0))
+    return np.sqrt(variance) if name.endswith("std") else variance
 
 
 def _length(x: Expression, axis: Axes) -> int:
     return x.size if axis is None else math.prod(x.shape[a] for a in normalize_axis_tuple(axis, x.ndim))
 
 
-def _count(x: Expression, axis: Axes, keepdims: bool) -> Expression:
-    return _length(x, axis) - elementwise(np.isnan, x).sum(axis, keepdims=keepdims)
+def _entry(function: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(function)
+
+    def entry(*arguments: Any, **options: Any) -> Any:
+        given = signature.bind(*arguments, **options).arguments
+        given = {name: value for name, value in given.items() if value is not np._NoValue}  # type: ignore[attr-defined]
+        if "correction" in given:
+            if given.get("ddof"):
+                raise InvalidError("ddof and correction can't be provided simultaneously")
+            given["ddof"] = given.pop("correction")
+        a, name = given.pop("a"), {"amin": "min", "amax": "max"}.get(function.__name__, function.__name__)
+        is_method = isinstance(a, Arithmetic) and not name.startswith("nan")
+        return getattr(a, name)(**given) if is_method else reduction(name, a, **given)
+
+    return entry
 
 
-def _nan_as(values: np.ndarray, fill: float) -> np.ndarray:
-    return np.where(np.isnan(values), values.dtype.type(fill), values)
+def _ptp(a: Operand, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Any:
+    x = lazy(a)
+    return into(out, settled(x.max(axis, keepdims=keepdims) - x.min(axis, keepdims=keepdims), a))
 
 
-def _nansum(
-    x: Expression,
+def _count_nonzero(a: Operand, axis: Axes = None, *, keepdims: bool = False) -> Any:
+    return settled(lazy(a).astype(bool).sum(axis, np.intp, keepdims=keepdims), a)
+
+
+def _average(
+    a: Operand,
     axis: Axes = None,
-    dtype: DTypeLike | None = None,
-    keepdims: bool = False,
-    initial: float = 0,
-) -> Any:
-    return (_total(x, axis, keepdims) + initial).astype(dtype or widened(x.dtype)).compute()
-
-
-def _nanmean(x: Expression, axis: Axes = None, dtype: DTypeLike | None = None, keepdims: bool = False) -> Any:
-    mean = _total(x, axis, keepdims) / _count(x, axis, keepdims)
-    return mean.astype(dtype or widened(x.dtype)).compute()
-
-
-def _nanvar(
-    x: Expression,
-    axis: Axes = None,
-    dtype: DTypeLike | None = None,
-    ddof: float = 0,
-    keepdims: bool = False,
-    mean: Operand | None = None,
-    correction: float | None = None,
+    weights: Operand | None = None,
+    returned: bool = False,
     *,
-    power: float = 1,
+    keepdims: bool = False,
 ) -> Any:
-    count = _count(x, axis, True)
-    mean = _total(x, axis, True) / count if mean is None else mean
-    # Zeros are counted apart, so that a sparse array stays sparse.
-    zeros = _length(x, axis) - (x != 0).sum(axis, keepdims=True)
-    squares = elementwise(_squared_distance, x, mean).sum(axis, keepdims=True) + zeros * np.abs(mean) ** 2
-    freedom = count - (ddof if correction is None else correction)
-    variance = elementwise(np.where, freedom > 0, squares / freedom, np.nan)
-    result = (variance**power).astype(dtype or np.finfo(widened(x.dtype)).dtype).compute()
-    return result if keepdims else result.squeeze(axis)[()]
+    x = lazy(a)
+    if weights is None:
+        mean = x.mean(axis, keepdims=keepdims)
+        total = mean.dtype.type(_length(x, axis))
+    else:
+        w, axes = lazy(weights), range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
+        if w.shape != x.shape:
+            if axis is None or w.shape != tuple(x.shape[a] for a in axes):
+                error = UnsupportedError if axis is None else InvalidError
+                raise error(
+                    f"weights of shape {w.shape} do not fit axis={axis} of an array of shape {x.shape}"
+                )
+            w = w.transpose(np.argsort(axes).tolist())[
+                tuple(slice(None) if a in axes else None for a in range(x.ndim))
+            ]
+        dtype = np.result_type(x.dtype, w.dtype, *[float] * (x.dtype.kind in "biu"))
+        total = w.sum(axis, dtype, keepdims=keepdims).compute()
+        if np.any(total == 0):
+            raise ZeroDivisionError("Weights sum to zero, can't be normalized")
+        mean = np.multiply(x, w, dtype=dtype).sum(axis, dtype, keepdims=keepdims) / total
+    found = settled(mean, a)
+    return (found, np.broadcast_to(total, found.shape).copy()[()]) if returned else found
 
 
-def _squared_distance(values: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    return np.where((values == 0) | np.isnan(values), 0, np.abs(values - mean) ** 2)
-
-
-def _nanextreme(
-    name: str, x: Expression, axis: Axes = None, keepdims: bool = False, initial: object = None
+def _trace(
+    a: Operand,
+    offset: int = 0,
+    axis1: int = 0,
+    axis2: int = 1,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
 ) -> Any:
-    reducer = NanExtreme(name, x.dtype)
-    found = Expression(builders.reduce(node_of(x), reducer, axis, keepdims)).compute()
-    return found if initial is None else reducer.better(found, np.array(initial, x.dtype))
+    return into(out, settled(np.diagonal(lazy(a), offset, axis1, axis2).sum(-1, dtype), a))
 
 
-_SKIPPING: dict[str, Callable[..., Any]] = {
-    "sum": _nansum,
-    "mean": _nanmean,
-    "var": _nanvar,
-    "std": partial(_nanvar, power=0.5),
-    "min": partial(_nanextreme, "min"),
-    "max": partial(_nanextreme, "max"),
-}
+_NAMES = "sum", "prod", "mean", "var", "std", "min", "max"
 
 FUNCTIONS: Table = {
+    **{f: _entry(f) for name in _NAMES for f in (getattr(np, name), getattr(np, f"nan{name}"))},
+    **{function: _entry(function) for function in (np.amin, np.amax, np.any, np.all)},
     **positions.FUNCTIONS,
-    np.nansum: _skipping_nan("sum", "axis", "dtype", "out", "keepdims", "initial", "where"),
-    np.nanmean: _skipping_nan("mean", "axis", "dtype", "out", "keepdims"),
-    np.nanvar: _skipping_nan("var", "axis", "dtype", "out", "ddof", "keepdims"),
-    np.nanstd: _skipping_nan("std", "axis", "dtype", "out", "ddof", "keepdims"),
-    np.nanmin: _skipping_nan("min", "axis", "out", "keepdims", "initial", "where"),
-    np.nanmax: _skipping_nan("max", "axis", "out", "keepdims", "initial", "where"),
+    np.average: _average,
+    np.count_nonzero: _count_nonzero,
+    np.linalg.trace: lambda x, /, *, offset=0, dtype=None: _trace(x, offset, -2, -1, dtype),
+    np.ptp: _ptp,
+    np.trace: _trace,
 }

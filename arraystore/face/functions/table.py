@@ -1,11 +1,74 @@
-"""What the entries of the table have in common."""
+"""What the entries of the table have in common, and what becomes of other calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
-from arraystore.face.expression import Arithmetic
+from arraystore.engine.graph.nodes import Node
+from arraystore.face.expression import Arithmetic, Expression, node_of, refuse_out
+from arraystore.ops.expressions import builders, zeros
+from arraystore.runtime import allowances
+from arraystore.runtime.errors import BudgetError, InvalidError
+from arraystore.runtime.limits import format_bytes
 
 Operand = Arithmetic | ArrayLike
 Table = dict[Callable[..., Any], Callable[..., Any]]
+
+
+def lazy(value: object) -> Expression:
+    """Any operand as an expression."""
+    return Expression(node_of(value))
+
+
+def dense_node(x: Expression) -> Node:
+    """A node that gives blocks, and whose lengths are known."""
+    node = node_of(x)
+    return zeros.densified(node, "select a part first") if node.sparse else builders.numbered(node)
+
+
+def settled(result: Expression, *operands: object) -> Any:
+    """A reduction's or a product's result, which is computed at once unless an operand is an expression."""
+    return result if any(isinstance(each, Expression) for each in operands) else result.compute()
+
+
+def into(out: Any, result: Any) -> Any:
+    """The result or, given `out`, that with the result's values."""
+    if out is None:
+        return result
+    if np.shape(out) != np.shape(result):
+        raise InvalidError(f"out= has shape {np.shape(out)}, but the result has {np.shape(result)}")
+    if isinstance(out, Arithmetic):
+        out._overwrite(result)
+    elif isinstance(out, np.ndarray):
+        out[...] = result.toarray() if isinstance(result, Arithmetic) else result
+    else:
+        refuse_out(out)
+    return out
+
+
+def numpys_own(*functions: Any) -> Table:
+    """For functions whose code in NumPy only calls an array's methods."""
+    return {function: function._implementation for function in functions}
+
+
+def unsupported(function: Any, arguments: tuple, options: dict[str, Any], *, is_listed: bool) -> Any:
+    """NumPy's own code loads its operands, so it runs only if they fit the budget together."""
+    nbytes = sum(each.nbytes for each in _stored([arguments, list(options.values())]))
+    if nbytes > allowances.INDIVISIBLE():
+        name = f"{function.__module__.replace('numpy', 'np', 1)}.{function.__name__}"
+        raise BudgetError(
+            f"{name}{' with these arguments' * is_listed} is not supported beyond the memory budget: it would load "
+            f"{format_bytes(nbytes)}, more than the memory budget of {format_bytes(allowances.INDIVISIBLE())}; "
+            "call it on a slice, or on x[...] or an expression's .compute() to load it anyway"
+        )
+    return function._implementation(*arguments, **options)
+
+
+def _stored(values: list | tuple) -> Iterator[Arithmetic]:
+    for value in values:
+        if isinstance(value, Arithmetic):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _stored(value)

@@ -34,23 +34,29 @@ Lookup = Callable[[np.ndarray], np.ndarray]
 
 def equal(a: Node, b: Node, equal_nan: bool) -> bool:
     """Whether every pair of cells is equal. The shapes must broadcast."""
+    is_same = a is b and (equal_nan or a.dtype.kind in "biu")
+    return is_same or agree(a, b, _differ_but_for_nan if equal_nan else _differ)
+
+
+def agree(a: Node, b: Node, differ: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> bool:
+    """Whether no pair of cells differs. Two zeros must not."""
     shape = np.broadcast_shapes(shape_of(a), shape_of(b))
-    if 0 in shape or (a is b and (equal_nan or a.dtype.kind in "biu")):
+    if 0 in shape:
         return True
     a, b = (zeros.densified(x) if x.sparse and x.shape != shape else x for x in (a, b))
-    differ = _differ_but_for_nan if equal_nan else _differ
     if a.sparse == b.sparse:
         return not anywhere(builders.apply(differ, [a, b]))
-    sparse, dense = (a, b) if a.sparse else (b, a)
-    # Where the entries match, the rest match if the dense array has no further cell that is not zero.
+    sparse, dense, zero = (a, b, a.dtype.type(0)) if a.sparse else (b, a, b.dtype.type(0))
+    differ = differ if a.sparse else partial(_swapped, differ)
+    # Where the entries match, the rest match if the dense array has no further cell that differs from zero.
     look_up, entries = _lookup(dense), 0
     feed = source_of(sparse, Job.begin())
     assert isinstance(feed, Feed)
     for cells in feed.batches(feed.domain):
-        if differ(cells.values, look_up(cells.coords)).any():
+        if differ(cells.values, others := look_up(cells.coords)).any():
             return False
-        entries += int(np.count_nonzero(cells.values))
-    count = builders.reduce(builders.apply(_differ, [dense, 0]), reducer_of("sum", np.dtype(bool)))
+        entries += int(np.count_nonzero(differ(np.zeros_like(cells.values), others)))
+    count = builders.reduce(builders.apply(differ, [zero, dense]), reducer_of("sum", np.dtype(bool)))
     return int(compute([count])[0]) * math.prod(shape) == entries * math.prod(shape_of(dense))
 
 
@@ -71,6 +77,10 @@ def anywhere(node: Node) -> bool:
     found = any(values.any() for values in _candidates(node, stream))
     check_unchanged(graph([node]))
     return found
+
+
+def _swapped(function: Callable[..., np.ndarray], a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return function(b, a)
 
 
 def _differ(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ from arraystore.ops.expressions.aggregates import (
     is_at_hand,
     untransposed,
 )
+from arraystore.ops.expressions.rolling import rolled
 from arraystore.ops.products.chain import is_one_pass
 from arraystore.ops.reductions.reducers import Sum
 
@@ -92,7 +93,7 @@ def _masked_sum(node: Node) -> Node | None:
     return MaskedSum(node, table, Constant(mask))
 
 
-REWRITES: tuple[Callable[[Node], Node | None], ...] = (_gram, _chain, _masked_sum)
+REWRITES: tuple[Callable[[Node], Node | None], ...] = (_gram, _chain, _masked_sum, rolled)
 
 
 def rewritten(node: Node) -> Node:

@@ -80,7 +80,7 @@ class Reduce(Fold[_Piece, _Total, np.ndarray]):
         is_product = isinstance(reducer, Sum) and len(x.shape) <= 2
         self.planes = self.weighted = bool(self.kernel) and not self.boxes and is_product
         self._masks = not (in_planes or x.major)  # whether a kernel takes the mask itself
-        self.encoded, self.quick = self.boxes or self.weighted, not isinstance(reducer, Moments)
+        self.encoded, self.quick = self.boxes or self.weighted, not reducer.name.endswith(("var", "std"))
         # Integers must add up exactly in a double.
         is_exact = self.encoded and isinstance(reducer, Sum) and reducer.exact
         self._most_terms = 1 << 53 - 8 * x.dtype.itemsize if is_exact else math.inf

@@ -67,6 +67,10 @@ class Reducer(ABC):
     @abstractmethod
     def finish(self, state: State, count: int) -> np.ndarray: ...
 
+    def of_prefixes(self, values: np.ndarray, axis: int) -> State:
+        """A state for the first value along an axis, for the first two, and so on. Windows use it where it exists."""
+        raise NotImplementedError
+
     def kernel(self, dtype: np.dtype) -> Kernel | None:
         """What reduces pages of such values. Kernels compute in doubles, which hold all but 64-bit integers."""
         return None
@@ -114,6 +118,9 @@ class Sum(Reducer):
             sums.imag = value.imag * (float(total) - less)
         return self.of_sums(sums)
 
+    def of_prefixes(self, values: np.ndarray, axis: int) -> State:
+        return self.of_sums(np.add.accumulate(self._cast(values), axis, self.wide.type))
+
     def merge(self, a: State, in_a: Count, b: State, in_b: Count) -> State:
         if self.exact:
             return (a[0] + b[0],)
@@ -156,6 +163,9 @@ class Extreme(Reducer):
     def of_fill(self, value: np.ndarray, total: int, less: Count, seen: State) -> State:
         return (value.astype(self.dtype),)
 
+    def of_prefixes(self, values: np.ndarray, axis: int) -> State:
+        return (self.better.accumulate(values.astype(self.dtype, copy=False), axis),)
+
     def merge(self, a: State, in_a: Count, b: State, in_b: Count) -> State:
         best = self.better(a[0], b[0])
         return (best if np.all(in_a) else np.where(in_a == 0, b[0], best),)
@@ -187,6 +197,9 @@ class NanExtreme(Extreme):
     def of_fill(self, value: np.ndarray, total: int, less: Count, seen: State) -> State:
         return super().of_fill(_quiet(value), total, less, seen)
 
+    def of_prefixes(self, values: np.ndarray, axis: int) -> State:
+        return super().of_prefixes(_quiet(values), axis)
+
     def kernel(self, dtype: np.dtype) -> Kernel | None:
         return None
 
@@ -204,20 +217,34 @@ class Moments(Reducer):
     def of_values(self, values: np.ndarray, axes: tuple[int, ...], locate: Locate) -> State:
         values = values.astype(self.wide, copy=False)
         mean = values.mean(axes, keepdims=True)
-        return mean, _squared(values - mean).sum(axes, keepdims=True)
+        return mean, squared(values - mean).sum(axes, keepdims=True)
 
     def of_runs(self, values: np.ndarray, starts: np.ndarray, lengths: np.ndarray, locate: Locate) -> State:
         values = values.astype(self.wide, copy=False)
         mean = np.add.reduceat(values, starts) / lengths
-        return mean, np.add.reduceat(_squared(values - mean.repeat(lengths)), starts)
+        return mean, np.add.reduceat(squared(values - mean.repeat(lengths)), starts)
 
     def of_fill(self, value: np.ndarray, total: int, less: Count, seen: State) -> State:
         mean = value.astype(self.wide)
-        return mean, _squared(mean - mean)  # NaN for an infinity
+        return mean, squared(mean - mean)  # NaN for an infinity
+
+    def of_prefixes(self, values: np.ndarray, axis: int) -> State:
+        values = values.astype(self.wide, copy=False)
+        first, counts = values.take([0], axis), np.arange(1.0, values.shape[axis] + 1)
+        return self.from_gaps(
+            first, values - first, counts.reshape(-1, *[1] * (values.ndim - axis - 1)), axis
+        )
+
+    @staticmethod
+    def from_gaps(first: np.ndarray, gaps: np.ndarray, counts: np.ndarray, axis: int) -> State:
+        """As `first` is among the values, the subtraction here cancels at most a factor of their number."""
+        sums = np.add.accumulate(gaps, axis)
+        squares = np.add.accumulate(squared(gaps), axis)
+        return first + sums / counts, np.maximum(squares - squared(sums) / counts, 0)
 
     def merge(self, a: State, in_a: Count, b: State, in_b: Count) -> State:
         share, gap = in_b / (in_a + in_b), b[0] - a[0]
-        return a[0] + gap * share, a[1] + b[1] + _squared(gap * np.sqrt(in_a * share))
+        return a[0] + gap * share, a[1] + b[1] + squared(gap * np.sqrt(in_a * share))
 
     def finish(self, state: State, count: int) -> np.ndarray:
         variance = state[1] / float(max(count - self.ddof, 0))
@@ -265,6 +292,6 @@ def _doubled(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.complex128 if dtype.kind == "c" else np.float64)
 
 
-def _squared(gaps: np.ndarray) -> np.ndarray:
+def squared(gaps: np.ndarray) -> np.ndarray:
     """Squared magnitudes. It may overwrite `gaps`."""
     return gaps.real**2 + gaps.imag**2 if gaps.dtype.kind == "c" else np.square(gaps, out=gaps)

@@ -90,6 +90,13 @@ void block_extremes(Cells cells, const Block& block, bool of_columns, bool great
 // The mean of each column, or each line, and the sum of squared distances from it.
 void block_moments(Cells cells, const Block& block, bool of_columns, double* means, double* squares);
 
+// Of the cells that are not NaN in each column, or each line: their count and their sum or, `with_squares`,
+// their mean and the squared distances from it. The cells must be floats.
+struct Known {
+    double *counts, *sums, *squares;
+};
+void block_known(Cells cells, const Block& block, bool of_columns, bool with_squares, Known found);
+
 // Points a block's padding at zeros, for `combine_lines`.
 inline void pad_with_zeros(Block& block, size_t item, std::vector<u8>& zeros) {
     if (block.count == block.padded()) return;

@@ -1,0 +1,100 @@
+"""Running and windowed work."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.typing import DTypeLike
+
+from arraystore.engine.graph.nodes import shared
+from arraystore.engine.graph.overlaps import Windows
+from arraystore.face.expression import Expression, elementwise
+from arraystore.face.functions.table import Operand, Table, dense_node, into, lazy
+from arraystore.ops.expressions.running import Running
+from arraystore.ops.reductions.skipping import nan_as
+from arraystore.runtime.errors import InvalidError
+
+
+def accumulate(
+    ufunc: np.ufunc, a: Operand, axis: int | None = None, dtype: DTypeLike | None = None, out: Any = None
+) -> Any:
+    x = lazy(a)
+    x = x.ravel() if axis is None or not x.ndim else x
+    axis, node = normalize_axis_index(axis or 0, x.ndim), dense_node(x)
+    own = ufunc.accumulate(np.zeros(1, x.dtype), dtype=dtype).dtype
+    return into(
+        out, Expression(shared((Running, node, ufunc, axis, own), lambda: Running(node, ufunc, axis, own)))
+    )
+
+
+def _skipping(ufunc: np.ufunc, a: Operand, *arguments: Any, **options: Any) -> Any:
+    return accumulate(ufunc, elementwise(nan_as, lazy(a), ufunc.identity), *arguments, **options)
+
+
+def _cumulative(
+    ufunc: np.ufunc,
+    x: Operand,
+    /,
+    *,
+    axis: int | None = None,
+    dtype: DTypeLike | None = None,
+    out: Any = None,
+    include_initial: bool = False,
+) -> Any:
+    if axis is None and np.ndim(x) > 1:
+        raise InvalidError("an array of more than one axis needs axis=")
+    found = accumulate(ufunc, x, axis, dtype)
+    return into(
+        out, _beside(found, axis or 0, found.dtype.type(ufunc.identity), None) if include_initial else found
+    )
+
+
+def _beside(x: Expression, axis: int, before: Operand | None, after: Operand | None) -> Expression:
+    edge = [1 if a == axis % x.ndim else n for a, n in enumerate(x.shape)]
+    parts = [
+        np.broadcast_to(each, edge) if not np.ndim(each) else each
+        for each in (before, x, after)
+        if each is not None
+    ]
+    return np.concatenate(parts, axis) if len(parts) > 1 else x  # type: ignore[return-value]
+
+
+def _diff(
+    a: Operand, n: int = 1, axis: int = -1, prepend: Operand | None = None, append: Operand | None = None
+) -> Expression:
+    x = lazy(a)
+    np.diff(np.zeros((1,) * x.ndim, x.dtype), n, axis)  # NumPy judges them
+    if n:
+        x, others = _beside(x, axis, prepend, append), [slice(None)] * (axis % x.ndim)
+    for _ in range(n):
+        x = (np.not_equal if x.dtype == bool else np.subtract)(
+            x[(*others, slice(1, None))], x[(*others, slice(-1))]
+        )
+    return x
+
+
+def _windows(
+    x: Operand, window_shape: Any, axis: Any = None, *, subok: bool = False, writeable: bool = False
+) -> Any:
+    if writeable:
+        raise InvalidError("the windows of a stored array or an expression cannot be writeable")
+    own = lazy(x)
+    np.lib.stride_tricks.sliding_window_view(np.broadcast_to(False, own.shape), window_shape, axis)
+    axes = range(own.ndim) if axis is None else normalize_axis_tuple(axis, own.ndim, allow_duplicate=True)
+    node = dense_node(own)
+    for along, width in zip(axes, np.atleast_1d(window_shape).tolist(), strict=True):
+        node = shared((Windows, node, along, width), partial(Windows, node, along, width))
+    return Expression(node)
+
+
+FUNCTIONS: Table = {
+    np.cumprod: partial(accumulate, np.multiply),
+    np.cumsum: partial(accumulate, np.add),
+    np.cumulative_prod: partial(_cumulative, np.multiply),
+    np.cumulative_sum: partial(_cumulative, np.add),
+    np.diff: _diff,
+    np.lib.stride_tricks.sliding_window_view: _windows,
+    np.nancumprod: partial(_skipping, np.multiply),
+    np.nancumsum: partial(_skipping, np.add),
+}
