@@ -87,6 +87,7 @@ PLACES = {
     "default_memory": "runtime.limits:default_memory",
     "dense_encodings": "tiles.registry:DENSE",
     "disk_failure": "storage.disk.files:failure",
+    "elementwise": "face.expression:elementwise",
     "encoding_goals": "tiles.goals:GOALS",
     "files_at": "storage.disk.local:files_at",
     "formats": "formats.registry:FORMATS",

@@ -23,7 +23,7 @@ def listing() -> str:
                 for name, value in sorted(vars(module).items())
                 if id(value) in own
             ]
-            rows.append(f"| {family.__doc__.splitlines()[0].rstrip('.')} | {', '.join(names)} |")
+            rows.append(f"| {str(family.__doc__).splitlines()[0].rstrip('.')} | {', '.join(names)} |")
     return "\n".join([*rows[:2], *sorted(rows[2:])])
 
 

@@ -2,9 +2,8 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from functools import cache
-from importlib import import_module
 from threading import Thread
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -367,10 +366,11 @@ class Array(Handle, Immediate):
         return f"<arraystore.Array {self._name!r} {state}, mode {mode!r}, at {self.path!r}>"
 
     def __str__(self) -> str:
-        from arraystore.face import notebook
+        from arraystore.engine.graph.nodes import Input
+        from arraystore.face.corners import corners
 
         try:
-            return f"{self!r}\n{notebook.corners(expression_of(self._session.snapshot(self._name)))}".rstrip()
+            return f"{self!r}\n{corners(Input(self._session.snapshot(self._name)))}".rstrip()
         except Error:  # closed or deleted, as the `repr` says
             return repr(self)
 
@@ -404,8 +404,14 @@ def _save_like(path: Location, data: object, options: dict[str, Any], made_from:
     return created(path, new_array(path, name, data, progress, options, made_from))
 
 
+def _functions() -> ModuleType:
+    from arraystore.face import functions
+
+    return functions
+
+
 Arithmetic._save_like = staticmethod(_save_like)
-Methods._functions = staticmethod(cache(lambda: import_module("arraystore.face.functions")))
+Methods._functions = staticmethod(_functions)
 
 
 def new_array(

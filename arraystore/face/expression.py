@@ -1,7 +1,7 @@
 """`Expression`: arithmetic on stored arrays that waits to be computed."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, cast
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -27,7 +27,7 @@ MakeReducer = Callable[[np.dtype], "Reducer"]
 _SCALARS = bool | int | float | complex | np.number | np.bool_ | np.datetime64
 
 
-class Arithmetic(Methods, NDArrayOperatorsMixin):
+class Arithmetic(Methods["Expression"], NDArrayOperatorsMixin):
     """The operators, ufuncs and NumPy functions that give an expression, for arrays and expressions alike."""
 
     __hash__ = None  # type: ignore[assignment]
@@ -60,7 +60,7 @@ class Arithmetic(Methods, NDArrayOperatorsMixin):
 
     def sort(self, axis: int = -1, kind: Any = None, *, stable: bool | None = None) -> None:
         """Sort a stored array in place, in one commit. `np.sort` gives an expression instead."""
-        self._overwrite(np.sort(self, axis, kind, stable=stable))
+        self._overwrite(np.sort(cast(Any, self), axis, kind, stable=stable))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any) -> Any:
         from arraystore.ops.expressions import builders
@@ -205,9 +205,9 @@ class Expression(Arithmetic):
         return f"<arraystore.Expression {explanation.describe(self._node)}>"
 
     def __str__(self) -> str:
-        from arraystore.face import notebook
+        from arraystore.face.corners import corners
 
-        return f"{self!r}\n{notebook.corners(self)}".rstrip() if self.ndim else str(self.compute())
+        return f"{self!r}\n{corners(self._node)}".rstrip() if self.ndim else str(self.compute())
 
     @property
     def _turned(self) -> "Expression | None":

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,23 +11,9 @@ from numpy.typing import DTypeLike
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.runtime.progress import Progress
 
-if TYPE_CHECKING:
-    from arraystore.face.expression import Expression
-
+E = TypeVar("E")  # `Expression`, which is built on this
 Axes = int | tuple[int, ...] | None
 Out = np.ndarray | None
-
-
-class Masked(TypedDict, total=False):
-    where: object
-
-
-class Started(Masked, total=False):
-    initial: object
-
-
-class Centred(Masked, total=False):
-    mean: object
 
 
 def _like_function(name: str, when: str = "lazily") -> Callable[..., Any]:
@@ -38,7 +24,7 @@ def _like_function(name: str, when: str = "lazily") -> Callable[..., Any]:
     return method
 
 
-class Methods:
+class Methods(Generic[E]):
     """A reduction of a stored array is computed at once, and calls `progress` with the raw bytes done and their total.
 
     One of an expression is another expression.
@@ -55,7 +41,7 @@ class Methods:
         @property
         def dtype(self) -> np.dtype: ...
 
-    def lazy(self) -> "Expression":
+    def lazy(self) -> E:
         raise NotImplementedError
 
     def _reduce(
@@ -77,13 +63,15 @@ class Methods:
         out: Out,
         keepdims: bool,
         progress: Progress | None,
-        more: Any,
+        where: object,
+        initial: object = None,
+        mean: object = None,
         ddof: float = 0,
     ) -> Any:
-        if out is None and not more and name != "prod":
+        if out is None and where is True and initial is mean is None and name != "prod":
             return self._reduce(name, axis, dtype, keepdims, progress, ddof)
         return Methods._functions().reductions.reduction(
-            name, self, axis, dtype, out, keepdims, progress, ddof, **more
+            name, self, axis, dtype, out, keepdims, progress, ddof, where, initial, mean
         )
 
     @property
@@ -102,19 +90,19 @@ class Methods:
         return self.size * self.dtype.itemsize
 
     @property
-    def real(self) -> "Expression":
+    def real(self) -> E:
         """The real part, lazily."""
-        return _lazily(np.real, self)
+        return _call(np.real, self)
 
     @property
-    def imag(self) -> "Expression":
+    def imag(self) -> E:
         """The imaginary part, lazily."""
-        return _lazily(np.imag, self)
+        return _call(np.imag, self)
 
     @property
-    def mT(self) -> "Expression":
+    def mT(self) -> E:
         """The last two axes swapped, lazily."""
-        return _lazily(np.matrix_transpose, self)
+        return _call(np.matrix_transpose, self)
 
     def sum(
         self,
@@ -124,10 +112,11 @@ class Methods:
         keepdims: bool = False,
         *,
         progress: Progress | None = None,
-        **more: Unpack[Started],
+        initial: object = None,
+        where: object = True,
     ) -> Any:
         """`np.sum`: at once for a stored array, and lazily for an expression."""
-        return self._reduction("sum", axis, dtype, out, keepdims, progress, more)
+        return self._reduction("sum", axis, dtype, out, keepdims, progress, where, initial)
 
     def prod(
         self,
@@ -137,10 +126,11 @@ class Methods:
         keepdims: bool = False,
         *,
         progress: Progress | None = None,
-        **more: Unpack[Started],
+        initial: object = None,
+        where: object = True,
     ) -> Any:
         """`np.prod`: at once for a stored array, and lazily for an expression."""
-        return self._reduction("prod", axis, dtype, out, keepdims, progress, more)
+        return self._reduction("prod", axis, dtype, out, keepdims, progress, where, initial)
 
     def mean(
         self,
@@ -150,10 +140,10 @@ class Methods:
         keepdims: bool = False,
         *,
         progress: Progress | None = None,
-        **more: Unpack[Masked],
+        where: object = True,
     ) -> Any:
         """`np.mean`: at once for a stored array, and lazily for an expression."""
-        return self._reduction("mean", axis, dtype, out, keepdims, progress, more)
+        return self._reduction("mean", axis, dtype, out, keepdims, progress, where)
 
     def var(
         self,
@@ -164,10 +154,11 @@ class Methods:
         keepdims: bool = False,
         *,
         progress: Progress | None = None,
-        **more: Unpack[Centred],
+        where: object = True,
+        mean: object = None,
     ) -> Any:
         """`np.var`: at once for a stored array, and lazily for an expression."""
-        return self._reduction("var", axis, dtype, out, keepdims, progress, more, ddof)
+        return self._reduction("var", axis, dtype, out, keepdims, progress, where, None, mean, ddof)
 
     def std(
         self,
@@ -178,10 +169,11 @@ class Methods:
         keepdims: bool = False,
         *,
         progress: Progress | None = None,
-        **more: Unpack[Centred],
+        where: object = True,
+        mean: object = None,
     ) -> Any:
         """`np.std`: at once for a stored array, and lazily for an expression."""
-        return self._reduction("std", axis, dtype, out, keepdims, progress, more, ddof)
+        return self._reduction("std", axis, dtype, out, keepdims, progress, where, None, mean, ddof)
 
     def min(
         self,
@@ -190,10 +182,11 @@ class Methods:
         keepdims: bool = False,
         *,
         progress: Progress | None = None,
-        **more: Unpack[Started],
+        initial: object = None,
+        where: object = True,
     ) -> Any:
         """`np.min`: at once for a stored array, and lazily for an expression."""
-        return self._reduction("min", axis, None, out, keepdims, progress, more)
+        return self._reduction("min", axis, None, out, keepdims, progress, where, initial)
 
     def max(
         self,
@@ -202,10 +195,11 @@ class Methods:
         keepdims: bool = False,
         *,
         progress: Progress | None = None,
-        **more: Unpack[Started],
+        initial: object = None,
+        where: object = True,
     ) -> Any:
         """`np.max`: at once for a stored array, and lazily for an expression."""
-        return self._reduction("max", axis, None, out, keepdims, progress, more)
+        return self._reduction("max", axis, None, out, keepdims, progress, where, initial)
 
     def any(
         self,
@@ -214,10 +208,10 @@ class Methods:
         keepdims: bool = False,
         *,
         progress: Progress | None = None,
-        **more: Unpack[Masked],
+        where: object = True,
     ) -> Any:
         """`np.any`: at once for a stored array, and lazily for an expression."""
-        return self._reduction("any", axis, None, out, keepdims, progress, more)
+        return self._reduction("any", axis, None, out, keepdims, progress, where)
 
     def all(
         self,
@@ -226,18 +220,18 @@ class Methods:
         keepdims: bool = False,
         *,
         progress: Progress | None = None,
-        **more: Unpack[Masked],
+        where: object = True,
     ) -> Any:
         """`np.all`: at once for a stored array, and lazily for an expression."""
-        return self._reduction("all", axis, None, out, keepdims, progress, more)
+        return self._reduction("all", axis, None, out, keepdims, progress, where)
 
     def argmax(self, axis: int | None = None, out: Out = None, *, keepdims: bool = False) -> Any:
         """`np.argmax`, computed at once."""
-        return np.argmax(self, axis, out, keepdims=keepdims)  # type: ignore[call-overload]
+        return _call(np.argmax, self, axis, out, keepdims=keepdims)
 
     def argmin(self, axis: int | None = None, out: Out = None, *, keepdims: bool = False) -> Any:
         """`np.argmin`, computed at once."""
-        return np.argmin(self, axis, out, keepdims=keepdims)  # type: ignore[call-overload]
+        return _call(np.argmin, self, axis, out, keepdims=keepdims)
 
     argsort, cumprod, cumsum, diagonal = map(_like_function, ("argsort", "cumprod", "cumsum", "diagonal"))
     ravel, repeat, round, squeeze = map(_like_function, ("ravel", "repeat", "round", "squeeze"))
@@ -252,35 +246,35 @@ class Methods:
         *,
         casting: Literal["no", "equiv", "safe", "same_kind", "unsafe"] = "unsafe",
         copy: bool = True,
-    ) -> "Expression":
+    ) -> E:
         """The values cast as NumPy would, lazily. An expression never changes, so it is as good as any `copy`."""
         if casting != "unsafe":
             np.empty(0, self.dtype).astype(dtype, casting=casting)
-        return _lazily(np.astype, self, dtype)
+        return _call(np.astype, self, dtype)
 
-    def clip(self, min: object = None, max: object = None, out: None = None) -> "Expression":
+    def clip(self, min: object = None, max: object = None, out: None = None) -> E:
         """The values limited to an interval, lazily."""
-        return _lazily(np.clip, self, min, max, out)
+        return _call(np.clip, self, min, max, out)
 
-    def compress(self, condition: object, axis: int | None = None) -> "Expression":
+    def compress(self, condition: object, axis: int | None = None) -> E:
         """`np.compress`, lazily."""
-        return _lazily(np.compress, condition, self, axis)
+        return _call(np.compress, condition, self, axis)
 
-    def copy(self) -> "Expression":
+    def copy(self) -> E:
         """The values as they are now, which later writes do not change."""
         return self.lazy()
 
-    def reshape(self, *shape: Any, **options: Any) -> "Expression":
+    def reshape(self, *shape: Any, **options: Any) -> E:
         """`np.reshape`, lazily."""
-        return _lazily(np.reshape, self, shape[0] if len(shape) == 1 else shape, **options)
+        return _call(np.reshape, self, shape[0] if len(shape) == 1 else shape, **options)
 
-    def transpose(self, *axes: Any) -> "Expression":
+    def transpose(self, *axes: Any) -> E:
         """The axes in the given order, or else reversed, lazily."""
-        return _lazily(np.transpose, self, axes[0] if len(axes) == 1 else axes or None)
+        return _call(np.transpose, self, axes[0] if len(axes) == 1 else axes or None)
 
     def toarray(self) -> np.ndarray:
         """The values as a NumPy array, even if they are sparse, and whatever their size."""
-        found = self.lazy().compute()
+        found = self._own().compute()
         return np.asarray(found.toarray() if hasattr(found, "toarray") else found)
 
     def tolist(self) -> Any:
@@ -289,14 +283,14 @@ class Methods:
 
     def item(self, *index: Any) -> Any:
         """One value as a Python scalar, computed at once. Without an index, there must be only one."""
-        key = index[0] if len(index) == 1 else index
+        key: Any = index[0] if len(index) == 1 else index
         if not index and self.size != 1:
             raise InvalidError("can only convert an array of size 1 to a Python scalar")
         if not index or not isinstance(key, tuple):
             key = np.unravel_index(range(self.size)[key or 0], self.shape) if self.shape else ()
         if len(key) != len(self.shape):
             raise InvalidError("incorrect number of indices for array")
-        return self.lazy()[key].compute().item()
+        return self._own()[key].compute().item()
 
     def __float__(self) -> float:
         return float(self._scalar())
@@ -308,14 +302,17 @@ class Methods:
         return complex(self._scalar())
 
     def __format__(self, spec: str) -> str:
-        return format(self._scalar(), spec) if spec or not self.lazy().ndim else str(self)
+        return format(self._scalar(), spec) if spec or not self._own().ndim else str(self)
+
+    def _own(self) -> Any:
+        return self.lazy()
 
     def _scalar(self) -> Any:
-        if (own := self.lazy()).ndim:
+        if (own := self._own()).ndim:
             raise UnsupportedError("only 0-dimensional arrays can be converted to Python scalars")
         return own.compute()
 
 
-def _lazily(function: Callable[..., Any], *arguments: Any, **options: Any) -> "Expression":
-    found: Expression = function(*arguments, **options)
-    return found
+def _call(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """NumPy's type hints know nothing of what its functions give for other arrays."""
+    return function(*arguments, **options)

@@ -1,22 +1,18 @@
-"""Arrays and stores as HTML for notebooks, and arrays as `print` shows them. All stored text is cut and escaped."""
+"""Arrays and stores as HTML for notebooks. All stored text is cut and escaped."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from itertools import islice
 
-import numpy as np
-
-from arraystore.engine.plan import Plan
-from arraystore.face.expression import Expression, expression_of, node_of
+from arraystore.engine.graph.nodes import Input
+from arraystore.face.corners import corners
 from arraystore.model.schema import Schema
-from arraystore.runtime.errors import Error
 from arraystore.runtime.limits import format_bytes
 from arraystore.storage.codecs import describe_codec
 from arraystore.write.sessions.session import Session
 
 _ROWS = 20
-_EDGE, _MOST_AXES = 3, 8
 _CHARACTERS = 200
 _FIELDS = ("shape", "dtype", "size", "layout")
 
@@ -40,28 +36,13 @@ def to_html(session: Session, name: str | None) -> str:
             "fill value": str(schema.fill_value),
         }
         title, attrs = f"arraystore.Array {name}", entry.attrs
-        values = corners(expression_of(session.snapshot(name)))
+        values = corners(Input(session.snapshot(name)))
         table = _table([], settings.items(), len(settings)) + f"<pre>{escape(values)}</pre>"
     # The classes keep MathJax from typesetting what lies between two dollar signs.
     return (
         '<div class="arraystore tex2jax_ignore mathjax_ignore">'
         f"<p><b>{_text(title)}</b> {_text(place)}</p>{table}{_attributes(attrs)}</div>"
     )
-
-
-def corners(x: Expression) -> str:
-    """The first and last values along each axis, as NumPy prints them. Nothing if that would take a pass."""
-    if (node := node_of(x)).filtered or Plan([node]).passes or x.ndim > _MOST_AXES:
-        return ""
-    edge = _EDGE if x.ndim <= 3 else 1
-    is_cut = x.size > np.get_printoptions()["threshold"]
-    for axis, length in enumerate(x.shape):
-        if is_cut and length > 2 * edge:  # NumPy puts dots in place of the one in the middle
-            x = x[(*[slice(None)] * axis, [*range(edge), 0, *range(length - edge, length)])]
-    try:
-        return np.array2string(x.toarray(), threshold=0 if is_cut else x.size, edgeitems=edge)
-    except Error as error:  # the rest is still worth showing
-        return f"The values cannot be read: {error}"
 
 
 def _summary(schema: Schema) -> list[str]:

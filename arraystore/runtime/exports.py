@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
@@ -10,6 +11,7 @@ from importlib import import_module
 _OUTER_ROOMS = tuple(
     f"arraystore.{room}" for room in ("cli", "formats", "integrations", "torch", "loader", "storage.s3")
 )
+_FIRST_USED = "face.functions", "ops.eager", "write.statements"  # between them, they import most of the core
 
 
 def exports(
@@ -50,6 +52,9 @@ def optional_import(
 
 def _finish_imports() -> None:
     """Wait for modules that other threads are importing. A forked child would get them half made, and locked."""
+    if sum(not thread.name.startswith("arraystore") for thread in threading.enumerate()) > 1:
+        for name in _FIRST_USED:  # or a thread could begin one of them after the wait
+            import_module(f"arraystore.{name}")
     waited: set[str] = set()
     while names := {name for name in [*sys.modules] if name.startswith("arraystore.")} - waited:
         waited |= names

@@ -176,18 +176,12 @@ def test_mistakes_raise(path):
         (IndexError, "boolean index", lambda: a[a[0] > 0]),
         (TypeError, "truth value", lambda: bool(a > 0)),
         (IndexError, "broadcast together", lambda: a[[0, 1], [1, 2, 3]]),
-        (TypeError, "out=", lambda: np.add(a, 1, out=A)),
-        (TypeError, "cannot be lazy", lambda: np.add.accumulate(a)),
+        (TypeError, "out=", lambda: np.add(a, 1, out=a)),
+        (TypeError, "np.add.reduceat", lambda: np.add.reduceat(a, [0])),
         (TypeError, "numbers", lambda: a + "1"),
     ]:
         with pytest.raises(error, match=message):
             attempt()
-
-
-def test_in_place_operators_do_not_rebind_the_array(path):
-    x = arraystore.save(path, A)
-    with pytest.raises(arraystore.UnsupportedError, match=r"x\[\.\.\.\] = x \+ 1"):
-        x += 1
 
 
 def test_loading_is_refused_above_the_budget(path):

@@ -107,7 +107,7 @@ def test_a_stored_mask_or_index(x):
 def test_no_accidental_load(path):
     arraystore.configure(memory="1MiB")
     x = arraystore.create(path, (1000, 1000))
-    for load in (np.asarray, np.array, np.median, lambda a: np.concatenate([a, a])):
+    for load in (np.asarray, np.array, np.fft.fft):
         with pytest.raises(arraystore.BudgetError, match=r"x\[\.\.\.\]"):
             load(x)
     assert x[...].shape == (1000, 1000)

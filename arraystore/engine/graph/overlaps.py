@@ -36,7 +36,7 @@ class Overlap(Node):
         if not all(map(len, index)):
             return []
         if isinstance(rows, range) and abs(rows.step) <= 2 * self.reach:
-            groups = [rows]
+            groups: list[range] | list[np.ndarray] = [rows]
         else:
             rows = np.unique(rows)
             groups = np.split(rows, np.flatnonzero(np.diff(rows) > self.reach) + 1)

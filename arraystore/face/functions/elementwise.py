@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -46,9 +46,9 @@ def _nan_to_num(x: Arithmetic, copy: bool = True, *arguments: Any, **options: An
 
 
 def _astype(
-    x: Arithmetic, dtype: DTypeLike, /, *, copy: bool = True, device: str | None = None
+    x: Arithmetic, dtype: DTypeLike, /, *, copy: bool = True, device: Literal["cpu"] | None = None
 ) -> Expression:
-    np.astype(np.empty(0), float, device=device)  # type: ignore[arg-type]  # NumPy judges it
+    np.empty(0, device=device)  # NumPy judges it
     return Expression(builders.cast(node_of(x), dtype))
 
 

@@ -29,7 +29,8 @@ def _norm(x: Operand, ord: Any = None, axis: Axes = None, keepdims: bool = False
     if ord in (2, -2, "nuc"):
         if own.ndim > 2:
             return NotImplemented
-        found = lazy({2: np.max, -2: np.min, "nuc": np.sum}[ord](_singular_values(own)))
+        values = _singular_values(own)
+        found = lazy(values.sum() if ord == "nuc" else values.max(initial=0) if ord > 0 else values.min())
         return settled(found[None, None] if keepdims else found, x)
     summed, other = axes if abs(ord) == 1 else axes[::-1]
     sums = abs(_inexact(own)).sum(summed, keepdims=True)
@@ -69,16 +70,19 @@ def _singular_values(x: Expression) -> np.ndarray:
     wide = np.result_type(widened(x.dtype), float)
     triangle, rows = np.zeros((0, width), wide), source.block_rows(wide.itemsize, width)
 
+    def factor(values: np.ndarray) -> np.ndarray:
+        return np.asarray(np.linalg.qr(values.astype(wide, copy=False), "r"))
+
     def join(more: np.ndarray) -> None:
         nonlocal triangle
-        triangle = np.linalg.qr(np.concatenate([triangle, more]), "r")
+        triangle = factor(np.concatenate([triangle, more]))
 
-    needs = {
+    needs: dict[str, Any] = {
         "rows": rows,
         "scratch": 3 * rows * width * wide.itemsize,
         "shared": 5 * width**2 * wide.itemsize,
     }
-    fold = Each("a QR factorization", lambda part: np.linalg.qr(part.values.astype(wide), "r"), join, **needs)
+    fold = Each("a QR factorization", lambda part: factor(part.values), join, **needs)
     if x.size:
         run(once(Lane(source, fold)), Job.begin())
     return np.linalg.svdvals(triangle).astype(x.real.dtype)

@@ -31,7 +31,6 @@ _JOINS = {
     "nanmin": np.fmin,
     "nanmax": np.fmax,
 }
-_KEYWORDS = {"initial": _JOINS.keys() | {"nansum", "nanprod"}, "mean": {"var", "std", "nanvar", "nanstd"}}
 
 
 def _reducer(name: str, dtype: DTypeLike | None, ddof: float, values: np.dtype) -> Reducer:
@@ -55,24 +54,20 @@ def reduction(
     keepdims: bool = False,
     progress: Progress | None = None,
     ddof: float = 0,
-    **more: Any,
+    where: Any = True,
+    initial: Any = None,
+    mean: Any = None,
 ) -> Any:
     """Any of them, with all of NumPy's keywords. Those that skip NaN are computed at once even for an expression."""
-    for keyword in more.keys() - {"where"}:
-        if name not in _KEYWORDS.get(keyword, ()):
-            raise UnsupportedError(f"{name}() got an unexpected keyword argument {keyword!r}")
-    where = more.get("where", True)
     if where is not True and (where := lazy(where)).dtype != bool:
         raise UnsupportedError(f"where= takes booleans, not {where.dtype}")
     x = lazy(a)
     if where is not True and np.broadcast_shapes(where.shape, x.shape) != x.shape:
         raise InvalidError(f"where= of shape {where.shape} does not fit an array of shape {x.shape}")
-    if name.removeprefix("nan") in ("mean", "var", "std") and (
-        where is not True or more.get("mean") is not None
-    ):
-        found = _moments(name, x, axis, dtype, keepdims, ddof, where, more.get("mean"))
+    if name.removeprefix("nan") in ("mean", "var", "std") and (where is not True or mean is not None):
+        found = _moments(name, x, axis, dtype, keepdims, ddof, where, mean)
     else:
-        found = _joined(name, x, axis, dtype, keepdims, ddof, where, more.get("initial"))
+        found = _joined(name, x, axis, dtype, keepdims, ddof, where, initial)
     is_due = not isinstance(a, Arithmetic) or (name.startswith("nan") and not _takes_windows(x))
     return into(out, found.compute(progress=progress) if is_due else a._settled(found, progress))  # type: ignore[union-attr]
 
@@ -158,7 +153,7 @@ def _entry(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def entry(*arguments: Any, **options: Any) -> Any:
         given = signature.bind(*arguments, **options).arguments
-        given = {name: value for name, value in given.items() if value is not np._NoValue}  # type: ignore[attr-defined]
+        given = {name: value for name, value in given.items() if value is not np._NoValue}
         if "correction" in given:
             if given.get("ddof"):
                 raise InvalidError("ddof and correction can't be provided simultaneously")

@@ -42,7 +42,7 @@ def _cumulative(
     out: Any = None,
     include_initial: bool = False,
 ) -> Any:
-    if axis is None and np.ndim(x) > 1:
+    if axis is None and lazy(x).ndim > 1:
         raise InvalidError("an array of more than one axis needs axis=")
     found = accumulate(ufunc, x, axis, dtype)
     return into(
@@ -50,14 +50,14 @@ def _cumulative(
     )
 
 
-def _beside(x: Expression, axis: int, before: Operand | None, after: Operand | None) -> Expression:
+def _beside(x: Expression, axis: int, before: Any, after: Any) -> Expression:
     edge = [1 if a == axis % x.ndim else n for a, n in enumerate(x.shape)]
-    parts = [
+    parts: list[Any] = [
         np.broadcast_to(each, edge) if not np.ndim(each) else each
         for each in (before, x, after)
         if each is not None
     ]
-    return np.concatenate(parts, axis) if len(parts) > 1 else x  # type: ignore[return-value]
+    return lazy(np.concatenate(parts, axis)) if len(parts) > 1 else x
 
 
 def _diff(
@@ -68,9 +68,8 @@ def _diff(
     if n:
         x, others = _beside(x, axis, prepend, append), [slice(None)] * (axis % x.ndim)
     for _ in range(n):
-        x = (np.not_equal if x.dtype == bool else np.subtract)(
-            x[(*others, slice(1, None))], x[(*others, slice(-1))]
-        )
+        later, earlier = x[(*others, slice(1, None))], x[(*others, slice(-1))]
+        x = later != earlier if x.dtype == bool else later - earlier
     return x
 
 

@@ -35,7 +35,7 @@ def _value(call: str, names: dict[str, Any]) -> Any:
 
 
 def _seconds(call: str, names: dict[str, Any]) -> tuple[float, Any]:
-    results = []
+    results: list[Any] = []
 
     def run() -> float:
         seconds, found = timed(_value, call, names)
