@@ -94,11 +94,36 @@ def sort_order(fields: Sequence[Field], *, last_only: bool = False) -> np.ndarra
         key >>= np.uint64(index_bits)
         differs = key[1:] != key[:-1]
     else:
-        order = np.argsort(key)
+        order = stable_order(key)
+        if not last_only:
+            return order
         differs = np.diff(key[order]) != 0
-        if not differs.all():
-            order = np.argsort(key, kind="stable")
     return order[np.append(differs, True)] if last_only and not differs.all() else order
+
+
+def stable_order(keys: np.ndarray) -> np.ndarray:
+    """A stable `argsort` of integers or byte strings along the last axis, several times faster than NumPy's.
+
+    It sorts words that hold a key's high bits and its position. That leaves few out of order for a merge sort.
+    """
+    if keys.dtype.kind == "S" or not keys.size:
+        return keys.argsort(kind="stable")
+    count, least = keys.shape[-1], keys.min()
+    index_bits = (count - 1).bit_length()
+    dropped = max((int(keys.max()) - int(least)).bit_length() + index_bits - 64, 0)
+    words = np.subtract(keys, least, dtype=np.uint64, casting="unsafe")
+    words >>= np.uint64(dropped)
+    words <<= np.uint64(index_bits)
+    words |= np.arange(count, dtype=np.uint64)
+    words.sort()
+    words &= np.uint64((1 << index_bits) - 1)
+    order = words.view(np.int64)
+    if dropped:
+        starts = np.arange(0, keys.size, count).reshape(*keys.shape[:-1], 1)
+        nearly = keys.take(order + starts if keys.size > count else order)
+        if (nearly[..., 1:] < nearly[..., :-1]).any():
+            order = order.take(nearly.argsort(kind="stable") + starts)
+    return order
 
 
 def lexicographic(coords: np.ndarray) -> list[Field]:

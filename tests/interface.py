@@ -19,6 +19,7 @@ from click.testing import CliRunner
 import arraystore
 from arraystore.cli import main
 from arraystore.face.array import OuterIndex
+from arraystore.face.groups import Groups
 from arraystore.formats.registry import FORMATS
 from arraystore.layouts.registry import LAYOUTS
 from arraystore.layouts.trees.keyspace import BUILT_IN
@@ -59,6 +60,7 @@ MADE = {
 }
 REACHED = {
     "Array.attrs": Attrs,
+    "Array.groupby()": Groups,
     "Array.oindex": OuterIndex,
     "StoreStats.advice": Advice,
     "StoreStats.advice.compact": CompactAdvice,

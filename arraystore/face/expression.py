@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, cast
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from arraystore.face import refusals
 from arraystore.face.methods import Axes, Methods
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from arraystore.engine.graph.nodes import Node
     from arraystore.engine.sources.source import Source
     from arraystore.engine.stream import Stream
+    from arraystore.face.groups import Groups
     from arraystore.ops.reductions.reducers import Reducer
     from arraystore.write.sparse.batches import Batches
 
@@ -61,6 +62,13 @@ class Arithmetic(Methods["Expression"], NDArrayOperatorsMixin):
     def sort(self, axis: int = -1, kind: Any = None, *, stable: bool | None = None) -> None:
         """Sort a stored array in place, in one commit. `np.sort` gives an expression instead."""
         self._overwrite(np.sort(cast(Any, self), axis, kind, stable=stable))
+
+    def groupby(self, labels: "Arithmetic | ArrayLike") -> "Groups":
+        """The rows in groups, by a label for each: a vector in memory, a stored one or an expression."""
+        from arraystore.face.groups import Groups
+
+        own = node_of(labels) if isinstance(labels, Arithmetic) else labels
+        return Groups(node_of(self), own, lambda node: self._settled(Expression(node)))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any) -> Any:
         from arraystore.ops.expressions import builders

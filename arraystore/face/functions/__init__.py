@@ -9,30 +9,36 @@ from typing import Any
 
 from arraystore.face.functions import (
     comparisons,
+    counts,
     elementwise,
     facts,
     joins,
     norms,
     picks,
     products,
+    quantiles,
     reductions,
     running,
     shapes,
+    sorting,
     ufuncs,
 )
 from arraystore.face.functions.table import Table, unsupported
 
 FUNCTIONS: Table = {
     **comparisons.FUNCTIONS,
+    **counts.FUNCTIONS,
     **elementwise.FUNCTIONS,
     **facts.FUNCTIONS,
     **joins.FUNCTIONS,
     **norms.FUNCTIONS,
     **picks.FUNCTIONS,
     **products.FUNCTIONS,
+    **quantiles.FUNCTIONS,
     **reductions.FUNCTIONS,
     **running.FUNCTIONS,
     **shapes.FUNCTIONS,
+    **sorting.FUNCTIONS,
 }
 
 __all__ = ["FUNCTIONS", "dispatch", "reductions", "ufuncs"]

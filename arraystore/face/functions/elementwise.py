@@ -14,7 +14,9 @@ from arraystore.ops.expressions import builders
 _ABSENT: Any = object()
 
 
-def _where(*operands: Operand) -> Any:
+def _where(*operands: Any) -> Any:
+    if len(operands) == 1:
+        return np.nonzero(operands[0])
     return elementwise(np.where, *operands) if len(operands) == 3 else NotImplemented
 
 

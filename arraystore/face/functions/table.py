@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from arraystore.engine.graph.nodes import Node
-from arraystore.face.expression import Arithmetic, Expression, node_of, refuse_out
+from arraystore.face.expression import Arithmetic, Expression, check_loadable, node_of, refuse_out
 from arraystore.ops.expressions import builders, zeros
+from arraystore.read.indexing.masks import unmasked
 from arraystore.runtime import allowances
 from arraystore.runtime.errors import BudgetError, InvalidError
 from arraystore.runtime.limits import format_bytes
@@ -72,3 +73,11 @@ def _stored(values: list | tuple) -> Iterator[Arithmetic]:
             yield value
         elif isinstance(value, list | tuple):
             yield from _stored(value)
+
+
+def in_memory(value: Operand) -> np.ndarray:
+    """A small argument, such as the edges of bins, which may be stored."""
+    if not isinstance(value, Arithmetic):
+        return unmasked(value)
+    check_loadable((own := value.lazy()).nbytes, "call .compute()")
+    return np.asarray(own.compute().toarray() if own.sparse else own.compute())

@@ -18,7 +18,20 @@ _CALLS: dict[str, list[str | tuple[str, str]]] = {
     ],
     "running": [],
     "shapes": [],
-    "order": [],
+    "order": [
+        "np.median(x, 0)",
+        "np.median(x, 1)",
+        "np.nanquantile(x, [0.25, 0.75], 1)",
+        ("np.histogram(x, 100, (-5, 5))", "da.histogram(x, 100, (-5, 5))"),
+        "np.bincount((abs(x) * 100).astype(int).ravel())",
+        "np.digitize(x, np.sort(v)).sum()",
+        "np.isin(x, v.round(2)).sum()",
+        "np.unique(x)",
+        "np.flatnonzero(x > 3)",
+        ("np.sort(x, 1).sum(0)", "x.map_blocks(np.sort, 1).sum(0)"),
+        ("np.sort(x, 0)[::1000]", "x.rechunk((-1, 1)).map_blocks(np.sort, 0)[::1000]"),
+        ("x.groupby(k).mean()", "da.stack([x[k == each].mean(0) for each in range(100)])"),
+    ],
     "products": [],
 }
 PEERS = ("dask",)
