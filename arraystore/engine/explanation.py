@@ -15,7 +15,7 @@ from arraystore.engine.fold import Lane
 from arraystore.engine.graph.aggregates import Aggregate
 from arraystore.engine.graph.indices import Kept, as_array, length
 from arraystore.engine.graph.nodes import Input, Node
-from arraystore.engine.plan import Plan, steps_of
+from arraystore.engine.plan import Plan, asked_for, steps_of
 from arraystore.engine.pruning.masks import Judge, Share, shares_read
 from arraystore.engine.scan import Track, most_threads, reservation, tracks_of
 from arraystore.engine.sources.bands import Usage
@@ -23,7 +23,7 @@ from arraystore.engine.sources.entries import StoredEntries
 from arraystore.engine.sources.evaluated import BlockCursor, Evaluated
 from arraystore.engine.sources.of_nodes import inputs_of
 from arraystore.engine.sources.stored import Stored
-from arraystore.engine.wholes import held_bytes, whole
+from arraystore.engine.wholes import held_bytes
 from arraystore.layouts.tiles import statistics_refs, tile_tables
 from arraystore.read.pieces import Needs
 from arraystore.runtime.job import Job
@@ -55,7 +55,7 @@ class _Zeros(dict[Node, np.ndarray]):
 
 
 def predict(nodes: Sequence[Node]) -> Prediction:
-    asked, job = [whole(node) for node in nodes], Job.begin()
+    asked, job = asked_for(nodes), Job.begin()
     plan = Plan(asked, asked)
     lines, passes, total, memory = list[str](), 0, 0, 0
     for group in plan.passes:

@@ -12,6 +12,7 @@ from arraystore.engine.graph.aggregates import Aggregate, Held, Values
 from arraystore.engine.graph.constants import check_unchanged
 from arraystore.engine.graph.indices import Dim, Kept, length, span
 from arraystore.engine.graph.nodes import Input, Node, fingerprint, graph
+from arraystore.engine.graph.shapes import Reshape
 from arraystore.engine.scan import run_together
 from arraystore.engine.sources.evaluated import BlockCursor, Evaluated
 from arraystore.engine.sources.filled import Filled
@@ -110,10 +111,27 @@ def _share(advance: Advance, weight: int) -> Progress:
 
 def compute(nodes: Sequence[Node], job: Job | None = None) -> tuple[Any, ...]:
     """The nodes' values: NumPy arrays or scalars, or SciPy arrays."""
-    asked = [whole(node) for node in nodes]
+    asked = asked_for(nodes)
     held = Plan(asked, asked).run(job or Job.begin())
     results = [held[node].copy() if node in asked[:place] else held[node] for place, node in enumerate(asked)]
-    return tuple(result if node.sparse else result[()] for node, result in zip(nodes, results, strict=True))
+    return tuple(
+        result
+        if node.sparse
+        else result.reshape(shape_of(node))[()]
+        if isinstance(node, Reshape)
+        else result[()]
+        for node, result in zip(nodes, results, strict=True)
+    )
+
+
+def asked_for(nodes: Sequence[Node]) -> list[Aggregate]:
+    """What gives each node's values. A dense one is reshaped afterwards, so that no result is held twice."""
+    found = []
+    for node in nodes:
+        while isinstance(node, Reshape) and not node.sparse:
+            (node,) = node.children
+        found.append(whole(node))
+    return found
 
 
 def counted(dim: Dim, job: Job | None = None) -> int:

@@ -58,10 +58,10 @@ class Gather(Node):
 
     def sketch(self, index: Index, reach: bool) -> list[tuple[Node, Index]]:
         child = self.children[0]
-        first, *others = picked = whole(child.shape[self.axis : self._child_end])
-        if not reach:
-            count = math.prod(map(len, index[self.axis : self._end]))
-            picked = (first[:count], *(each[:1] for each in others))
+        picked = whole(child.shape[self.axis : self._child_end])
+        if not reach:  # as many cells, in row-major order
+            count, sides = math.prod(map(len, index[self.axis : self._end])), list(map(len, picked))
+            picked = tuple(own[: -(-count // math.prod(sides[a + 1 :]))] for a, own in enumerate(picked))
         return [*self.needs(index), (child, replaced(index, self.axis, self._end, picked))]
 
     def evaluate(self, index: Index, blocks: list[np.ndarray], fetch: Fetch) -> np.ndarray:
@@ -75,8 +75,16 @@ class Gather(Node):
         flat = [each.ravel() for each in points]
         return at_points(fetch, child, index[: self.axis], flat, index[self._end :]).reshape(shape)
 
+    def scratch_bytes(self, index: Index) -> int:
+        return points_bytes(index[self.axis : self._end], len(self.children) - 1)
+
     def signature(self) -> Hashable:
         return self.axis
+
+
+def points_bytes(own: Index, rank: int) -> int:
+    """For `at_points`: the coordinates of each point, sorted and numbered, and one box."""
+    return 8 * (3 * rank + 1) * math.prod(map(len, own)) + _BOX_BYTES
 
 
 def at_points(

@@ -71,6 +71,10 @@ class Node:
         """`make`, for a node that also takes blocks which `needs` cannot list, or which are too many to hold."""
         return self.make(index, blocks)
 
+    def scratch_bytes(self, index: Index) -> int:
+        """That `evaluate` takes beside the blocks."""
+        return 0
+
     def sketch(self, index: Index, reach: bool) -> list[tuple["Node", Index]]:
         """`needs`, for planning: blocks as large as any such block takes or, with `reach`, that cover all it takes.
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from arraystore.engine.graph.gathers import at_points
+from arraystore.engine.graph.gathers import at_points, points_bytes
 from arraystore.engine.graph.indices import Index, around, flattened, length, replaced, shared_out
 from arraystore.engine.graph.nodes import Fetch, Node
 
@@ -58,6 +58,10 @@ class Reshape(Node):
         parts = [block.reshape(flat)[(*lead, run.cells)] for block, run in zip(blocks, runs, strict=True)]
         return (parts[0] if len(parts) == 1 else np.concatenate(parts, self.axis)).reshape(shape)
 
+    def scratch_bytes(self, index: Index) -> int:
+        own = index[self.axis : self._end]
+        return points_bytes(own, len(self.child_dims)) if self._runs(index) is None else 0
+
     def signature(self) -> Hashable:
         return self.axis, self.dims, self.child_dims
 
@@ -74,18 +78,16 @@ class Reshape(Node):
         last = own[-1]
         if isinstance(last, range) and (last.step == 1 or len(last) == 1):
             own[-1], inner = last[:1], inner * len(last)
-        if math.prod(map(len, own)) <= _MOST_RUNS:
-            starts = flattened([*own, *[range(1)] * (len(self.dims) - len(own))], self.dims).tolist()
-            return [run for at in starts for run in _covering(range(at, at + inner), self.child_dims)]
-        return None
+        if math.prod(map(len, own)) > _MOST_RUNS:
+            return None
+        starts = [0]
+        for picks, n in zip([*own, *[range(1)] * len(self.dims)], self.dims, strict=False):
+            starts = [at * n + int(i) for at in starts for i in picks]
+        return [run for at in starts for run in _covering(range(at, at + inner), self.child_dims)]
 
     def _regrouped(self, tile: Sequence[int]) -> list[int]:
-        """The box of our axes that holds as many consecutive cells as the child's tile."""
-        cells = 1
-        for side, n in zip(tile[::-1], self.child_dims[::-1], strict=True):
-            cells *= min(side, n)
-            if side < n:
-                break
+        """The box of our axes that holds as many cells as a band of the child's tiles."""
+        cells = tile[0] * math.prod(self.child_dims[1:])
         return [min(max(cells // math.prod(self.dims[a + 1 :]), 1), n) for a, n in enumerate(self.dims)]
 
 

@@ -150,6 +150,8 @@ class BlockCursor(Cursor):
         self._rows = self._rows_in_a_block(demands) if self.box and not self.wide else {}
         banded = [usage for usage in self.usages if usage.runs and usage.source in self._rows]
         room = allowances.DECODED_BANDS() // max(sum(len(usage.runs) for usage in banded), 1)
+        # Under many slices of one array, bands would be shorter than blocks.
+        banded = [u for u in banded if len(u.runs) == 1 or room >= self._rows[u.source] * u.row_bytes]
         self._bands = {usage.source: usage.band_rows(room) for usage in banded}
 
         sizes = list(map(block_bytes, demands))
@@ -161,6 +163,7 @@ class BlockCursor(Cursor):
         self.result_bytes = self.run * partials - self._needs.scratch  # the scan reserves one itself
         # A reduction's wider copies, or a block that straddles two bands, take about two more blocks.
         self.task_bytes = sum(sizes) + 2 * max(sizes, default=0) + self.result_bytes + decoding
+        self.task_bytes += max((node.scratch_bytes(index) for node, index in demands), default=0)
         adding = sum(self._partial_bytes(node, block) for node in nodes if not isinstance(node, Values))
         self.shared_bytes = self.result_bytes + 4 * adding
         for usage in banded:

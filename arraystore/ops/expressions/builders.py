@@ -15,22 +15,25 @@ from arraystore.engine.graph.nodes import (
     Apply,
     Bound,
     Constant,
+    Input,
     Node,
     View,
     cast_values,
     digest,
     shared,
 )
+from arraystore.engine.graph.shapes import Concatenate, Reshape
 from arraystore.engine.graph.sparse_nodes import CompressedRows, SparseConstant
 from arraystore.engine.plan import counted, shape_of
 from arraystore.engine.sources.entries import cells_of
+from arraystore.engine.sources.of_nodes import direct
 from arraystore.engine.wholes import whole
 from arraystore.ops.dtypes import matmul_dtype
 from arraystore.ops.expressions import zeros
 from arraystore.ops.expressions.aggregates import Product, Reduction, untransposed
 from arraystore.ops.expressions.rewrites import rewritten
 from arraystore.ops.reductions.calls import Axes
-from arraystore.ops.reductions.reducers import Reducer, reducer_of
+from arraystore.ops.reductions.reducers import Extreme, Reducer, Sum, reducer_of
 from arraystore.read.indexing.masks import unmasked
 from arraystore.read.parts import Indices
 from arraystore.read.sparse.results import check_dense
@@ -38,6 +41,10 @@ from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.runtime.weak import WeakValues
 
 _SMALL_BYTES = 1 << 20  # an operand of this size is copied without asking the budget
+_FEW_RESULTS, _FEW_NODES = (
+    1 << 17,
+    32,
+)  # of a reduction that moves beneath a view or a join, and is held there
 
 _comparisons: WeakValues[int, Node] = WeakValues()  # by their ids
 
@@ -173,7 +180,8 @@ def reduce(node: Node, reducer: Reducer, axis: Axes = None, keepdims: bool = Fal
     if reducer.positional and any(isinstance(node.shape[a], Kept) for a in axes):
         node = numbered(node)
     result = shared(
-        (Reduction, node, reducer.signature(), axes), lambda: rewritten(Reduction(node, reducer, axes))
+        (Reduction, node, reducer.signature(), axes),
+        lambda: _beneath(node, reducer, axes) or rewritten(Reduction(node, reducer, axes)),
     )
     if node.sparse:
         check_dense(
@@ -183,6 +191,75 @@ def reduce(node: Node, reducer: Reducer, axis: Axes = None, keepdims: bool = Fal
         return result
     kept = iter(every)
     return view(result, [None] * result.ndim, [None if a in axes else next(kept) for a in every])
+
+
+def _beneath(node: Node, reducer: Reducer, axes: tuple[int, ...]) -> Node | None:
+    """A reduction of a rearrangement, from reductions of what it rearranges. Those read pages in their own order."""
+    if not axes or node.filtered or 0 in node.shape or not node.streams:
+        return None
+    if isinstance(node, Reshape):
+        return _beneath_reshape(node, reducer, axes)
+    kept = [axis for axis in range(node.ndim) if axis not in axes]
+    results = math.prod(span(node.shape[axis]) for axis in kept)
+    if reducer.positional or results > _FEW_RESULTS or not _rearranges_stored(node):
+        return None
+    if isinstance(node, Concatenate):
+        return _beneath_join(node, reducer, axes)
+    if not isinstance(node, View):
+        return None
+    (child,), own = node.children, [node.axes[axis] for axis in kept]
+    left = [axis for axis in range(child.ndim) if axis in own]
+    found = reduce(child, reducer, tuple(axis for axis in range(child.ndim) if axis not in own))
+    return view(found, [node.picks[a] for a in left], [None if a is None else left.index(a) for a in own])
+
+
+def _rearranges_stored(node: Node) -> bool:
+    """Whether it has each cell of a few stored arrays once, and is not deeply nested."""
+    nodes = [node]
+    for each in nodes:
+        if isinstance(each, View):
+            every = [range(span(n)) for n in each.children[0].shape]
+            pairs = zip(each.picks, every, strict=True)
+            if not all(p is None or (isinstance(p, range) and p in (n, n[::-1])) for p, n in pairs):
+                return False
+        if len(nodes) > _FEW_NODES:
+            return False
+        if isinstance(each, View | Reshape | Concatenate):
+            nodes += each.children
+        elif each.streams and not (isinstance(each, Input) or direct(each)):
+            return False
+    return True
+
+
+def _beneath_reshape(node: Reshape, reducer: Reducer, axes: tuple[int, ...]) -> Node | None:
+    """If the regrouped axes are all reduced, or all kept."""
+    first, new, old = node.axis, len(node.dims), len(node.child_dims)
+    before, after = [a for a in axes if a < first], [a + old - new for a in axes if a >= first + new]
+    if (inside := len(axes) - len(before) - len(after)) == new:
+        return reduce(node.children[0], reducer, (*before, *range(first, first + old), *after))
+    if inside:
+        return None
+    first -= len(before)
+    return Reshape(reduce(node.children[0], reducer, (*before, *after)), first, first + old, node.dims)
+
+
+def _beneath_join(node: Concatenate, reducer: Reducer, axes: tuple[int, ...]) -> Node | None:
+    if node.axis not in axes:
+        parts = [reduce(child, reducer, axes) for child in node.children]
+        return Concatenate(parts, node.axis - sum(axis < node.axis for axis in axes))
+    if type(reducer) is Extreme and reducer.name in ("min", "max"):
+        own: Reducer = reducer
+        merge = reducer.better
+    elif type(reducer) is Sum and reducer.dtype.kind in "iufc" and np.can_cast(node.dtype, reducer.dtype):
+        own, merge = Sum("sum", reducer.wide), np.add
+    else:
+        return None
+    total, *others = (reduce(child, own, axes) for child in node.children)
+    for other in others:
+        total = apply(merge, [total, other])
+    if reducer.name == "mean":
+        total = apply(np.divide, [total, float(math.prod(span(node.shape[axis]) for axis in axes))])
+    return cast(total, reducer.dtype)
 
 
 def matmul(left: Node, right: Node, dtype: DTypeLike | None = None) -> Node:

@@ -91,27 +91,29 @@ def reshape(node: Node, shape: Sequence[int]) -> Node:
     if not (old := [n for n in own if n != 1]):
         return view(node, [range(1)] * node.ndim, [None] * len(dims))
     node = squeeze(numbered(node), [a for a, n in enumerate(own) if n == 1])
-    for axis, count, group in _groups(old, [n for n in dims if n != 1]):
-        if math.prod(group) > MAX_LENGTH:
-            raise UnsupportedError(f"reshape cannot number the cells of axes of lengths {group} in 62 bits")
-        node = _regrouped(node, axis, axis + count, group)
+    groups = list(_groups(old, [n for n in dims if n != 1]))
+    # Merges come last, so that a reduction of other axes can move beneath them.
+    for i in sorted(range(len(groups)), key=lambda i: len(groups[i][1]) == 1):
+        axis, (before, after) = sum(len(now) for now, _ in groups[:i]), groups[i]
+        if before != after:
+            node, groups[i] = _regrouped(node, axis, axis + len(before), after), (after, after)
     return expand_dims(node, [a for a, n in enumerate(dims) if n == 1])
 
 
 def _regrouped(node: Node, axis: int, end: int, dims: tuple[int, ...]) -> Node:
+    if math.prod(dims) > MAX_LENGTH:
+        raise UnsupportedError(f"reshape cannot number the cells of axes of lengths {dims} in 62 bits")
     return shared((Reshape, node, axis, end, dims), lambda: Reshape(node, axis, end, dims))
 
 
-def _groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[int, int, tuple[int, ...]]]:
-    """The shortest runs of axes that change: where each begins in `new`, its old axes' count, and its new lengths."""
-    i = j = 0
-    while i < len(old):
+def _groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """Both shapes, cut into the shortest runs of axes that have as many cells in one as in the other."""
+    while old:
         a = b = 1
-        while (excess := math.prod(old[i : i + a]) - math.prod(new[j : j + b])) != 0:
+        while excess := math.prod(old[:a]) - math.prod(new[:b]):
             a, b = a + (excess < 0), b + (excess > 0)
-        if a + b > 2:
-            yield j, a, tuple(new[j : j + b])
-        i, j = i + a, j + b
+        yield tuple(old[:a]), tuple(new[:b])
+        old, new = old[a:], new[b:]
 
 
 def merged(node: Node, axis: int, end: int) -> Node:
