@@ -4,8 +4,10 @@ from functools import partial
 
 import numpy as np
 
-from arraystore.engine.graph.indices import compose
+from arraystore.engine.graph.gathers import Gather
+from arraystore.engine.graph.indices import compose, replaced
 from arraystore.engine.graph.nodes import Apply, Filter, Input, Node, View, graph
+from arraystore.engine.graph.shapes import Concatenate, Reshape
 from arraystore.engine.graph.sparse_nodes import Densified
 from arraystore.read.lineage import Axis, Descent, Lineage
 from arraystore.read.snapshot import Snapshot
@@ -27,6 +29,23 @@ def _descent(root: Node, snapshot: Snapshot) -> Descent:
         elif isinstance(node, View | Filter) and (child := found.get(node.children[0])):
             axes = _viewed(node, child) if isinstance(node, View) else _filtered(node, child)
             found[node] = Descent(axes, child.same_values)
+        elif isinstance(node, Reshape) and (child := found.get(node.children[0])):
+            end = node.axis + len(node.child_dims)
+            found[node] = Descent(
+                replaced(child.axes, node.axis, end, [None] * len(node.dims)), child.same_values
+            )
+        elif isinstance(node, Concatenate) and (
+            parts := [(c, found[c]) for c in node.children if c in found]
+        ):
+            axes = [_common_axis(node, parts, axis) for axis in range(-node.ndim, 0)]
+            axes[node.axis] = _picked(parts[0][1].axes[node.axis], None)
+            found[node] = Descent(
+                axes, len(parts) == len(node.children) and all(d.same_values for _, d in parts)
+            )
+        elif isinstance(node, Gather) and (child := found.get(node.children[0])):
+            end, count = node.axis + len(node.children) - 1, node.children[1].ndim
+            own = [_picked(child.axes[node.axis], None)] if end - node.axis == count == 1 else [None] * count
+            found[node] = Descent(replaced(child.axes, node.axis, end, own), child.same_values)
     return found.get(root, Descent())
 
 

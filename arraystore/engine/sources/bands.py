@@ -115,6 +115,8 @@ class Reader:
         return take(memo[key], (range(len(rows)), *map(_within, self._usage.columns, index[1:])))
 
     def _select(self, index: Index) -> np.ndarray:
+        if self._sweep:  # the next block may begin in a page of this one, and finds it in the pool's ring
+            self._sweep.shared = True
         return selected(self._snapshot, index, self._sweep)
 
     def _from_bands(self, rows: range, number: int) -> np.ndarray:
@@ -143,7 +145,7 @@ class Reader:
             band.used = max(band.used, number)
         with band.lock:
             if band.values is None:
-                band.values = self._select((rows, *self._usage.columns))
+                band.values = selected(self._snapshot, (rows, *self._usage.columns), self._sweep)
             return band.values
 
 
