@@ -87,6 +87,16 @@ class Arithmetic(Methods["Expression"], NDArrayOperatorsMixin):
     def __array_function__(self, function: Any, types: object, args: tuple, kwargs: dict[str, Any]) -> Any:
         return Methods._functions().dispatch(function, args, kwargs)
 
+    def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
+        """The values, loaded, for `from_dlpack` in NumPy, PyTorch or JAX."""
+        if copy is False:
+            raise BufferError("stored values cannot be handed over without a copy")
+        check_loadable(self.nbytes, "call .toarray()")
+        return self.toarray().__dlpack__(copy=copy, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
     def __contains__(self, value: Any) -> bool:
         own = self.lazy()
         if own.sparse and np.ndim(value) == 0 and value == 0:
@@ -152,6 +162,15 @@ class Expression(Arithmetic):
         items = key if isinstance(key, tuple) else (key,)
         lazy = tuple(node_of(item) if isinstance(item, Arithmetic) else item for item in items)
         return Expression(selections.select(self._node, lazy))
+
+    def _rebind(self, other: object) -> Any:
+        """An expression never changes, so `X += 1` means `X = X + 1`, as it does for a number."""
+        return NotImplemented
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = __imatmul__ = (
+        _rebind
+    )
+    __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = _rebind
 
     def __len__(self) -> int:
         from arraystore.engine import plan
@@ -321,7 +340,7 @@ def check_loadable(nbytes: int, remedy: str) -> None:
 def refuse_out(out: object) -> None:
     if out is not None:
         raise UnsupportedError(
-            "an expression cannot be changed in place or given to a function's out=; write X = X + 1, or x[...] = X"
+            "an expression cannot be changed, and out= takes only a NumPy array or a stored one; write x[...] = X"
         )
 
 

@@ -49,13 +49,20 @@ def test_a_write_in_place_that_numpy_refuses_changes_nothing(fast_path):
         (TypeError, lambda: operator.imul(x, 0.5)),
         (TypeError, lambda: operator.itruediv(x, 2)),
         (ValueError, lambda: operator.iadd(x, np.ones((2, 50, 6), int))),
-        (TypeError, lambda: operator.iadd(x.T, 1)),
+        (TypeError, lambda: np.add(x.T, 1, out=x.T)),
         (TypeError, lambda: x.lazy().fill(0)),
         (PermissionError, lambda: operator.iadd(arraystore.open(fast_path), 1)),
     ]:
         with pytest.raises(error):
             attempt()
     assert arraystore.open(fast_path).version == 1
+
+
+def test_an_operator_in_place_only_rebinds_an_expression(fast_path):
+    x = arraystore.save(fast_path, A)
+    before = after = x.lazy()
+    after *= 2
+    assert np.array_equal(after, 2 * A) and np.array_equal(before, A) and x.version == 1
 
 
 def test_an_operator_in_place_conflicts_with_another_writer(fast_path):

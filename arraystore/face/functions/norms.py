@@ -123,7 +123,7 @@ def _cov(
     if freedom <= 0:
         warnings.warn("Degrees of freedom <= 0 for slice", RuntimeWarning, stacklevel=1)
     products = centred.T @ (centred.conj() if x.dtype.kind == "c" else centred)
-    return settled((products / max(freedom, 0.0)).astype(dtype).squeeze(), m, y)
+    return (products / max(freedom, 0.0)).astype(dtype).squeeze().compute()
 
 
 def _weights(given: ArrayLike | None, rows: int, name: str) -> np.ndarray | None:
@@ -139,17 +139,14 @@ def _weights(given: ArrayLike | None, rows: int, name: str) -> np.ndarray | None
 def _corrcoef(
     x: Operand, y: Operand | None = None, rowvar: bool = True, *, dtype: DTypeLike | None = None
 ) -> Any:
-    covariances = _cov(lazy(x), y, rowvar, dtype=dtype)
-    variances = covariances.diagonal().real if covariances.ndim else covariances.real
-    deviations = variances[:, None] if covariances.ndim else variances
-    return settled(elementwise(_correlation, covariances, deviations, variances), x, y)
-
-
-def _correlation(covariances: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    found = np.asarray(covariances / np.sqrt(first) / np.sqrt(second))
+    found = np.asarray(_cov(x, y, rowvar, dtype=dtype))
+    deviations = np.sqrt(np.atleast_2d(found).diagonal().real)
+    with np.errstate(all="ignore"):
+        found /= deviations[:, None] if found.ndim else deviations[0]
+        found /= deviations if found.ndim else deviations[0]
     for part in (found.real, found.imag) if found.dtype.kind == "c" else (found,):
         np.clip(part, -1, 1, out=part)
-    return found
+    return found[()]
 
 
 FUNCTIONS: Table = {

@@ -15,6 +15,7 @@ from arraystore.engine.graph.overlaps import Windows
 from arraystore.face.expression import Arithmetic, Expression, elementwise, node_of
 from arraystore.face.functions.table import Operand, Table, into, lazy, settled
 from arraystore.face.methods import Axes
+from arraystore.ops.expressions import zeros
 from arraystore.ops.reductions import positions
 from arraystore.ops.reductions.products import Prod
 from arraystore.ops.reductions.reducers import Extreme, Moments, NanExtreme, Reducer, Sum, reducer_of
@@ -99,6 +100,7 @@ def _joined(
             raise InvalidError(
                 f"reduction operation {name!r} does not have an identity, so where= needs initial="
             )
+        x = _with_zeros(x) if neutral else x
         x = elementwise(np.where, where, x, np.array(neutral).astype(x.dtype))
     if initial is not None and not _length(x, axis):
         return lazy(np.full(np.empty(x.shape, bool).any(axis, keepdims=keepdims).shape, initial))
@@ -120,14 +122,18 @@ def _moments(
     result = _reducer(name, dtype, ddof, x.dtype).dtype
     wide = x.dtype if x.dtype.kind == "m" else np.dtype(complex if x.dtype.kind == "c" else float)
     if name.startswith("nan"):
-        where = elementwise(_is_known, x, where)
+        where = elementwise(_is_known, _with_zeros(x), where)
     count = _length(x, axis) if where is True else np.broadcast_to(where, x.shape).sum(axis, keepdims=True)
     if mean is None:
         mean = elementwise(np.where, where, x, np.zeros((), x.dtype)).sum(axis, wide, keepdims=True) / count
     if not name.endswith("mean"):
-        squares = elementwise(_squared_distance, x, mean, where).sum(axis, keepdims=True)
+        squares = elementwise(_squared_distance, _with_zeros(x), mean, where).sum(axis, keepdims=True)
         mean = elementwise(_spread, squares, count - ddof, name=name)
     return (mean if keepdims else np.squeeze(mean, axis)).astype(result)
+
+
+def _with_zeros(x: Expression) -> Expression:
+    return Expression(zeros.with_zeros(node_of(x)))
 
 
 def _is_known(values: np.ndarray, where: np.ndarray) -> np.ndarray:
@@ -165,9 +171,9 @@ def _entry(function: Callable[..., Any]) -> Callable[..., Any]:
     return entry
 
 
-def _ptp(a: Operand, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Any:
+def _ptp(a: Arithmetic, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Any:
     x = lazy(a)
-    return into(out, settled(x.max(axis, keepdims=keepdims) - x.min(axis, keepdims=keepdims), a))
+    return into(out, a._settled(x.max(axis, keepdims=keepdims) - x.min(axis, keepdims=keepdims)))
 
 
 def _count_nonzero(a: Operand, axis: Axes = None, *, keepdims: bool = False) -> Any:

@@ -25,13 +25,13 @@ def lazy(value: object) -> Expression:
 
 def dense_node(x: Expression) -> Node:
     """A node that gives blocks, and whose lengths are known."""
-    node = node_of(x)
-    return zeros.densified(node, "select a part first") if node.sparse else builders.numbered(node)
+    return builders.numbered(zeros.with_zeros(node_of(x)))
 
 
 def settled(result: Expression, *operands: object) -> Any:
-    """A reduction's or a product's result, which is computed at once unless an operand is an expression."""
-    return result if any(isinstance(each, Expression) for each in operands) else result.compute()
+    """A result's values, unless it follows the rows of an operand that is an expression, and so may be as large."""
+    waits = node_of(result).streams and any(isinstance(each, Expression) for each in operands)
+    return result if waits else result.compute()
 
 
 def into(out: Any, result: Any) -> Any:
@@ -64,6 +64,14 @@ def unsupported(function: Any, arguments: tuple, options: dict[str, Any], *, is_
             f"{format_bytes(nbytes)}, more than the memory budget of {format_bytes(allowances.INDIVISIBLE())}; "
             "call it on a slice, or on x[...] or an expression's .compute() to load it anyway"
         )
+    if hasattr(
+        Arithmetic, function.__name__
+    ):  # NumPy's code would call the method, and that the function again
+        arguments = tuple(each.toarray() if isinstance(each, Arithmetic) else each for each in arguments)
+        options = {
+            key: each.toarray() if isinstance(each, Arithmetic) and key != "out" else each
+            for key, each in options.items()
+        }
     return function._implementation(*arguments, **options)
 
 

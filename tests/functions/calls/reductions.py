@@ -6,11 +6,11 @@ np.nansum(n, 0), np.nanmean(n, 1), np.nanvar(n), np.nanstd(n, 0, ddof=1), np.nan
 np.nansum(n), np.nanmean(n, 0), np.nanvar(n, 1, ddof=6), np.nanstd(f, 1, keepdims=True), np.nanmean(i, 0)
 np.nansum(n * 1j, 1), np.nanvar(n * (1 + 2j), 0), np.nanmax(i, 1)
 np.prod(x, 1), np.prod(i, 1), np.prod(b), np.nanprod(n, 1), np.prod(t, (0, 2)), np.prod(x * 1j, 1)
-np.prod(x + 3, 0) / 1e28, np.prod(i | 1), np.nanprod(n / 9 + 1), (f / 9 + 1).prod(0, initial=2)  # dense
+np.prod(x + 3, 0) / 1e28, np.prod(i | 1), np.nanprod(n / 9 + 1), (f / 9 + 1).prod(0, initial=2)
 np.sum(x, 0, where=b), np.sum(x, where=True, initial=3), np.nansum(n, 1, where=b, initial=1), np.any(x, 1, where=b)
-np.max(x, 0, where=b, initial=-1), np.nanmin(n, where=v > 0, initial=9), np.min((+x)[:0], 0, initial=4)  # dense
-np.prod(x, 1, where=b), np.all(x, 0, where=b), np.mean(x, 0, where=b), np.nanmean(n, 0, where=b)  # dense
-np.var(x, 0, where=b), np.nanstd(n, 0, where=b, ddof=1), np.std(x, 1, mean=A[:, :1]), np.var(i, where=v > 0)  # dense
+np.max(x, 0, where=b, initial=-1), np.nanmin(n, where=v > 0, initial=9), np.min((+x)[:0], 0, initial=4)
+np.prod(x, 1, where=b), np.all(x, 0, where=b), np.mean(x, 0, where=b), np.nanmean(n, 0, where=b)
+np.var(x, 0, where=b), np.nanstd(n, 0, where=b, ddof=1), np.std(x, 1, mean=A[:, :1]), np.var(i, where=v > 0)
 np.nanmean(n * np.nan, 0), np.nanstd(n * np.nan)  # dense
 np.sum(x, 0, out=np.empty(7)), np.nanmean(n, 1, out=np.empty(60, "f4")), np.add(x, y, out=np.empty((60, 7)))
 np.add.reduce(x), np.multiply.reduce(x, 1), np.maximum.reduce(x, None), np.fmin.reduce(n), np.logical_or.reduce(i)

@@ -15,8 +15,22 @@ from tools.bench.suites import Settings
 _CALLS: dict[str, list[str | tuple[str, str]]] = {
     "reductions": [
         "np.nanmean(x, 0)",
+        "np.nanstd(x, 0)",
+        "np.prod(1 + x / 1000, 0)",
+        "np.ptp(x, 0)",
+        "np.count_nonzero(x, 0)",
+        "np.average(x, 0, k)",
+        "np.linalg.norm(x, axis=0)",
+        "np.cov(x, rowvar=False)",
+        "np.allclose(x, x + 1e-10)",
     ],
-    "running": [],
+    "running": [
+        "np.cumsum(x, 0).sum(0)",
+        "np.cumsum(x, 1).sum(0)",
+        "abs(np.diff(x, axis=0)).sum(0)",
+        "np.lib.stride_tricks.sliding_window_view(x, 30, 0).mean(-1).sum(0)",
+        "np.lib.stride_tricks.sliding_window_view(x, 30, 0).max(-1).sum(0)",
+    ],
     "shapes": [],
     "order": [
         "np.median(x, 0)",

@@ -17,13 +17,14 @@ from tools.bench.report import Report, Table, format_seconds
 from tools.bench.suites import Settings
 
 PEERS = ("numpy", "duckdb")
-WORKS = ("chain", "two-pass", "gram", "filter", "groups")
+WORKS = ("chain", "two-pass", "gram", "filter", "groups", "nanstd")
 
 _TITLES = {
     ("chain", "numpy"): "`mmchain`",
     ("two-pass", "numpy"): "`x.T @ (x @ v)`",
     ("gram", "numpy"): "Gram",
     ("filter", "numpy"): "Filtered sums",
+    ("nanstd", "numpy"): "`np.nanstd(x, 0)`",
     ("filter", "duckdb"): "Filtered sums, DuckDB",
     ("groups", "duckdb"): "Group means, DuckDB",
 }
@@ -80,6 +81,7 @@ def _races(
     yield ("two-pass", "numpy"), lambda: x.T @ (x @ v), lambda: table.T @ (table @ v)
     yield ("gram", "numpy"), lambda: ops.gram(x), lambda: table.T @ table
     yield ("filter", "numpy"), lambda: filtered(lazy).compute(), lambda: filtered(table)
+    yield ("nanstd", "numpy"), lambda: np.nanstd(x, 0), lambda: np.nanstd(table, 0)
     if "duckdb" in settings.peers and {"filter", "groups"} & {*settings.works}:
         with _duckdb(table, folder / "t.duckdb") as database:
             sums, means = (
