@@ -287,7 +287,7 @@ class Methods(Generic[E]):
         if not index and self.size != 1:
             raise InvalidError("can only convert an array of size 1 to a Python scalar")
         if not index or not isinstance(key, tuple):
-            key = np.unravel_index(range(self.size)[key or 0], self.shape) if self.shape else ()
+            key = np.unravel_index(range(self.size)[key or 0], self.shape)
         if len(key) != len(self.shape):
             raise InvalidError("incorrect number of indices for array")
         return self._own()[key].compute().item()

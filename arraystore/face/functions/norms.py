@@ -60,7 +60,7 @@ def _power(values: np.ndarray, power: float) -> np.ndarray:
 
 
 def _inexact(x: Expression) -> Expression:
-    return x.astype(float) if x.dtype.kind in "biu" else x
+    return x.astype(float) if x.dtype.kind in "biumM" else x
 
 
 def _singular_values(x: Expression) -> np.ndarray:

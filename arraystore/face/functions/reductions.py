@@ -17,6 +17,7 @@ from arraystore.face.functions.table import Operand, Table, into, lazy, settled
 from arraystore.face.methods import Axes
 from arraystore.ops.expressions import zeros
 from arraystore.ops.reductions import positions
+from arraystore.ops.reductions.calls import checked_axes
 from arraystore.ops.reductions.products import Prod
 from arraystore.ops.reductions.reducers import Extreme, Moments, NanExtreme, Reducer, Sum, reducer_of
 from arraystore.ops.reductions.skipping import Skipping, nan_as
@@ -120,7 +121,7 @@ def _moments(
 ) -> Expression:
     """Means and spreads of some of the cells, or about a given mean, as sums in double precision."""
     result = _reducer(name, dtype, ddof, x.dtype).dtype
-    wide = x.dtype if x.dtype.kind == "m" else np.dtype(complex if x.dtype.kind == "c" else float)
+    wide = None if x.dtype.kind == "m" else np.dtype(complex if x.dtype.kind == "c" else float)
     if name.startswith("nan"):
         where = elementwise(_is_known, _with_zeros(x), where)
     count = _length(x, axis) if where is True else np.broadcast_to(where, x.shape).sum(axis, keepdims=True)
@@ -129,7 +130,7 @@ def _moments(
     if not name.endswith("mean"):
         squares = elementwise(_squared_distance, _with_zeros(x), mean, where).sum(axis, keepdims=True)
         mean = elementwise(_spread, squares, count - ddof, name=name)
-    return (mean if keepdims else np.squeeze(mean, axis)).astype(result)
+    return (mean if keepdims else np.squeeze(mean, checked_axes(axis, x.ndim))).astype(result)
 
 
 def _with_zeros(x: Expression) -> Expression:
@@ -151,7 +152,7 @@ def _spread(squares: np.ndarray, freedom: np.ndarray, name: str) -> np.ndarray:
 
 
 def _length(x: Expression, axis: Axes) -> int:
-    return x.size if axis is None else math.prod(x.shape[a] for a in normalize_axis_tuple(axis, x.ndim))
+    return math.prod(x.shape[a] for a in checked_axes(axis, x.ndim))
 
 
 def _entry(function: Callable[..., Any]) -> Callable[..., Any]:

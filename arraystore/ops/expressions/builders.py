@@ -32,7 +32,7 @@ from arraystore.ops.dtypes import matmul_dtype
 from arraystore.ops.expressions import zeros
 from arraystore.ops.expressions.aggregates import Product, Reduction, untransposed
 from arraystore.ops.expressions.rewrites import rewritten
-from arraystore.ops.reductions.calls import Axes
+from arraystore.ops.reductions.calls import Axes, checked_axes
 from arraystore.ops.reductions.reducers import Extreme, Reducer, Sum, reducer_of
 from arraystore.read.indexing.masks import unmasked
 from arraystore.read.parts import Indices
@@ -176,7 +176,7 @@ def transpose(node: Node, axes: Sequence[int] | None = None) -> Node:
 
 def reduce(node: Node, reducer: Reducer, axis: Axes = None, keepdims: bool = False) -> Node:
     every = range(node.ndim)
-    axes = tuple(sorted(every if axis is None else normalize_axis_tuple(axis, node.ndim)))
+    axes = checked_axes(axis, node.ndim)
     if reducer.positional and any(isinstance(node.shape[a], Kept) for a in axes):
         node = numbered(node)
     result = shared(

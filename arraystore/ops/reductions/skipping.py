@@ -76,7 +76,9 @@ class Skipping(Reducer):
 
 def nan_as(values: np.ndarray, fill: int) -> np.ndarray:
     return (
-        values if values.dtype.kind in "bium" else np.where(values != values, values.dtype.type(fill), values)
+        values
+        if values.dtype.kind in "biumM"
+        else np.where(values != values, values.dtype.type(fill), values)
     )
 
 

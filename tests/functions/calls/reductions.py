@@ -14,6 +14,7 @@ np.var(x, 0, where=b), np.nanstd(n, 0, where=b, ddof=1), np.std(x, 1, mean=A[:, 
 np.nanmean(n * np.nan, 0), np.nanstd(n * np.nan)  # dense
 np.sum(x, 0, out=np.empty(7)), np.nanmean(n, 1, out=np.empty(60, "f4")), np.add(x, y, out=np.empty((60, 7)))
 np.add.reduce(x), np.multiply.reduce(x, 1), np.maximum.reduce(x, None), np.fmin.reduce(n), np.logical_or.reduce(i)
+np.prod((x * 1).sum(), -1), np.mean(k.astype("m8[s]"), where=u > 0), np.linalg.norm(k.astype("m8[s]"))
 np.count_nonzero(x), np.count_nonzero(n, 0), np.count_nonzero(t, (1, 2), keepdims=True)
 np.average(x), np.average(x, 0, k), np.average(i, 1, v * v, True), np.average(f, None, abs(A), keepdims=True)
 np.average(t, (2, 0), np.arange(40).reshape(4, 10)), np.average(x, 1, returned=True)
