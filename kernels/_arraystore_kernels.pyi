@@ -270,6 +270,7 @@ def group_sums(
     cols: int,
     result: _F64,
 ) -> None: ...
+def accumulate(values: _WritableBytes, number: int, rows: int, cols: int, operation: int) -> None: ...
 def take_columns(
     tiles: _Held,
     bounds: _I64,

@@ -1,7 +1,13 @@
-"""Adding up partial results without losing their low digits."""
+"""Adding up partial results without losing their low digits, and running sums."""
 
+import math
+
+import _arraystore_kernels as kernels
 import numpy as np
 
+from arraystore.tiles.numbers import as_bytes, value_code
+
+_RUNNING = np.add, np.multiply, np.minimum, np.maximum, np.fmin, np.fmax
 _SINGLE_TERMS = 4096  # longer sums in single precision lose digits
 
 
@@ -45,3 +51,18 @@ def short_runs(length: int, dtype: np.dtype) -> list[slice]:
     """Runs of terms that BLAS may add up in `dtype`."""
     step = _SINGLE_TERMS if dtype in (np.float32, np.complex64) else max(length, 1)
     return [slice(start, start + step) for start in range(0, length, step)]
+
+
+def accumulated(
+    ufunc: np.ufunc, values: np.ndarray, axis: int, dtype: np.dtype, start: np.ndarray | None = None
+) -> np.ndarray:
+    """`ufunc.accumulate`, which may go on from the running values `start`."""
+    values = values.astype(dtype, "C")
+    if start is not None:
+        first = values[(*[slice(None)] * axis, slice(1))]
+        ufunc(start, first, out=first)
+    across = math.prod(values.shape[axis + 1 :])
+    if ufunc not in _RUNNING or dtype not in (np.float32, np.float64) or across < 2 or not values.size:
+        return ufunc.accumulate(values, axis, dtype.type, values)
+    kernels.accumulate(as_bytes(values), value_code(dtype), values.shape[axis], across, _RUNNING.index(ufunc))
+    return values

@@ -37,7 +37,7 @@ class Rolling(Overlap):
         padded.reshape(-1, *values.shape[1:])[before : before + len(values)] = values
         ends = tuple(each[:, ::-1] for each in self._reducer.of_prefixes(padded[:-1, ::-1], 1))
         counts = np.arange(1.0, step + 1).reshape(-1, *[1] * (values.ndim - 1))
-        state = self._reducer.merge(ends, counts[::-1], self._reducer.of_prefixes(padded[1:], 1), counts)
+        state = self._reducer.join(ends, counts[::-1], self._reducer.of_prefixes(padded[1:], 1), counts)
         found = self._reducer.finish(state, self.reach).astype(self.dtype, copy=False)
         return np.moveaxis(found.reshape(-1, *values.shape[1:])[before : before + len(rows)], 0, self.axis)
 

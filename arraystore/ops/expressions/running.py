@@ -15,20 +15,11 @@ from arraystore.engine.graph.indices import Index, length, replaced
 from arraystore.engine.graph.nodes import Node
 from arraystore.engine.graph.overlaps import Overlap
 from arraystore.engine.sources.evaluated import Evaluated
+from arraystore.ops.summation import accumulated
 from arraystore.read.parts import Dense
 from arraystore.runtime.job import Job
 
 _SEGMENT_BYTES = 128 << 10  # at least, unless that is the whole axis
-
-
-def _continued(
-    ufunc: np.ufunc, start: np.ndarray | None, values: np.ndarray, axis: int, dtype: np.dtype
-) -> np.ndarray:
-    values = values.astype(dtype)
-    if start is not None:
-        first = values[(*[slice(None)] * axis, slice(1))]
-        ufunc(start, first, out=first)
-    return ufunc.accumulate(values, axis, dtype.type, values)
 
 
 class Starts(Aggregate):
@@ -54,8 +45,8 @@ class Starts(Aggregate):
         def add(part: Dense) -> None:
             rows, key = part.axes[axis], list(part.key([0] * len(shape)))
             key[axis] = slice(None)
-            found = _continued(
-                self._ufunc, latest[tuple(key)] if rows[0] else None, part.values, axis, self.dtype
+            found = accumulated(
+                self._ufunc, part.values, axis, self.dtype, latest[tuple(key)] if rows[0] else None
             )
             latest[tuple(key)] = found.take([-1], axis)
             key[axis] = slice(rows[0] // segment, (rows[-1] + 1) // segment)
@@ -97,5 +88,5 @@ class Running(Overlap):
         ]
 
     def over(self, index: Index, blocks: list[np.ndarray]) -> np.ndarray:
-        found = _continued(self._ufunc, blocks[1] if blocks[1:] else None, blocks[0], self.axis, self.dtype)
+        found = accumulated(self._ufunc, blocks[0], self.axis, self.dtype, blocks[1] if blocks[1:] else None)
         return found[(*[slice(None)] * self.axis, slice(index[self.axis].start % self.reach, None))]

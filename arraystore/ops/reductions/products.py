@@ -5,6 +5,7 @@ import numpy as np
 from arraystore.ops.dtypes import summing_dtype
 from arraystore.ops.reductions.reducers import Count, Locate, Reducer, State
 
+_TINY = 1e-280  # a smaller product may have lost digits on the way
 _FACTORS = 512  # so many mantissas cannot leave the range of a double
 
 
@@ -21,7 +22,10 @@ class Prod(Reducer):
         return values.astype(self.dtype, copy=False).astype(self._wide, copy=False)
 
     def of_values(self, values: np.ndarray, axes: tuple[int, ...], locate: Locate) -> State:
-        values, powers = _split(self._cast(values))
+        values = self._cast(values)
+        plain = values.prod(axes, self._wide, keepdims=True)
+        is_safe = self._wide.kind not in "fc" or ((abs(plain) > _TINY) & (abs(plain) < np.inf)).all()
+        values, powers = _split(plain if is_safe else values)
         total = powers.sum(axes, np.int64, keepdims=True)
         for axis in axes:
             while (length := values.shape[axis]) > 1:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from arraystore.ops.dtypes import widened
-from arraystore.ops.summation import add_compensated
+from arraystore.ops.summation import accumulated, add_compensated
 from arraystore.runtime.errors import UnsupportedError
 
 State = tuple[np.ndarray, ...]
@@ -71,6 +71,10 @@ class Reducer(ABC):
         """A state for the first value along an axis, for the first two, and so on. Windows use it where it exists."""
         raise NotImplementedError
 
+    def join(self, a: State, in_a: Count, b: State, in_b: Count) -> State:
+        """`merge`, where nothing more will be added."""
+        return self.merge(a, in_a, b, in_b)
+
     def kernel(self, dtype: np.dtype) -> Kernel | None:
         """What reduces pages of such values. Kernels compute in doubles, which hold all but 64-bit integers."""
         return None
@@ -119,7 +123,8 @@ class Sum(Reducer):
         return self.of_sums(sums)
 
     def of_prefixes(self, values: np.ndarray, axis: int) -> State:
-        return self.of_sums(np.add.accumulate(self._cast(values), axis, self.wide.type))
+        sums = accumulated(np.add, values.astype(self.dtype, copy=False), axis, self.wide)
+        return (sums, np.zeros((1,) * sums.ndim, self.wide))[: len(self.dtypes)]
 
     def merge(self, a: State, in_a: Count, b: State, in_b: Count) -> State:
         if self.exact:
@@ -127,6 +132,9 @@ class Sum(Reducer):
         total, error = a[0].copy(), a[1] + b[1]
         add_compensated(total, error, b[0])
         return total, error
+
+    def join(self, a: State, in_a: Count, b: State, in_b: Count) -> State:
+        return tuple(map(np.add, a, b))
 
     def finish(self, state: State, count: int) -> np.ndarray:
         total = state[0] if self.exact else state[0] + state[1]
@@ -164,7 +172,7 @@ class Extreme(Reducer):
         return (value.astype(self.dtype),)
 
     def of_prefixes(self, values: np.ndarray, axis: int) -> State:
-        return (self.better.accumulate(values.astype(self.dtype, copy=False), axis),)
+        return (accumulated(self.better, values, axis, self.dtype),)
 
     def merge(self, a: State, in_a: Count, b: State, in_b: Count) -> State:
         best = self.better(a[0], b[0])
@@ -238,8 +246,8 @@ class Moments(Reducer):
     @staticmethod
     def from_gaps(first: np.ndarray, gaps: np.ndarray, counts: np.ndarray, axis: int) -> State:
         """As `first` is among the values, the subtraction here cancels at most a factor of their number."""
-        sums = np.add.accumulate(gaps, axis)
-        squares = np.add.accumulate(squared(gaps), axis)
+        sums = accumulated(np.add, gaps, axis, gaps.dtype)
+        squares = accumulated(np.add, squared(gaps), axis, gaps.real.dtype)
         return first + sums / counts, np.maximum(squares - squared(sums) / counts, 0)
 
     def merge(self, a: State, in_a: Count, b: State, in_b: Count) -> State:

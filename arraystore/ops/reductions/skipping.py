@@ -5,6 +5,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from arraystore.ops.reductions.reducers import Count, Kernel, Locate, Moments, Reducer, State, Sum, squared
+from arraystore.ops.summation import accumulated
 
 _KNOWN_SUM, _KNOWN_MOMENTS = Kernel(4, width=3), Kernel(5, width=3)
 
@@ -45,7 +46,7 @@ class Skipping(Reducer):
 
     def of_prefixes(self, values: np.ndarray, axis: int) -> State:
         known, filled = _known(values)
-        count = np.add.accumulate(known, axis, np.float64)
+        count = accumulated(np.add, known, axis, self.dtypes[0])
         if isinstance(self.inner, Sum):
             return count, *self.inner.of_prefixes(filled, axis)
         first = np.take_along_axis(filled, known.argmax(axis, keepdims=True), axis).astype(self.inner.wide)
@@ -59,6 +60,9 @@ class Skipping(Reducer):
             sides = zip(merged, a[1:], b[1:], strict=True)
             merged = tuple(np.where(b[0] == 0, p, np.where(a[0] == 0, q, both)) for both, p, q in sides)
         return a[0] + b[0], *merged
+
+    def join(self, a: State, in_a: Count, b: State, in_b: Count) -> State:
+        return (self.inner.join if isinstance(self.inner, Sum) else self.merge)(a, in_a, b, in_b)
 
     def finish(self, state: State, count: int) -> np.ndarray:
         if isinstance(self.inner, Sum):
