@@ -15,6 +15,7 @@ import arraystore
 PLACES = {
     # Thresholds
     "band_bytes": "engine.sources.bands:_LEAST_BAND_BYTES",
+    "held_factor_bytes": "ops.expressions.contractions:_HELD_BYTES",
     "block_bytes": "engine.sources.evaluated:_BLOCK_BYTES",
     "cluster_task_bytes": "engine.cluster:_TASK_BYTES",
     "csr_block_numbers": "ops.csr_blocks:BLOCK_NUMBERS",

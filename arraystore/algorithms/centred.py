@@ -11,7 +11,7 @@ from arraystore.engine.sources.feeds import Feed
 from arraystore.engine.sources.source import Source
 from arraystore.engine.sources.union import Combined
 from arraystore.model.values import Cells
-from arraystore.ops.products.chain import chained
+from arraystore.ops.products.chain import chain_now
 from arraystore.ops.products.gram import squared
 from arraystore.runtime.errors import InvalidError
 from arraystore.runtime.job import Job
@@ -57,12 +57,14 @@ class Centred(Rows):
 
     def chain(self, vectors: np.ndarray) -> np.ndarray:
         """`C.T @ (C @ vectors)`, in one scan."""
-        is_evaluated = self.x.sparse and not self.x.stored  # mmchain would take two scans
+        is_evaluated = self.x.sparse and not (
+            self.x.stored or self.x.shortcuts
+        )  # mmchain would take two scans
         if is_evaluated or vectors.size > _CHAIN_NUMBERS or not self._after_product():
             return self.gradient(vectors)[0]
         varies = self.squares[:, None] > 0
         vectors = vectors * varies
-        product = run(chained(self.x, vectors, None, _DOUBLE), self.job)
+        product = chain_now(self.x, vectors, None, _DOUBLE, self.job)
         return np.where(varies, product - np.outer(self.mean, self.x.shape[0] * (self.mean @ vectors)), 0)
 
     def gradient(self, vectors: np.ndarray, wanted: Targets | None = None) -> tuple[np.ndarray, np.ndarray]:

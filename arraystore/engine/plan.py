@@ -28,16 +28,21 @@ _HOLDING = "holding the results that later passes of the expression use"
 
 
 class Plan:
-    """`passes` are in a working order. The `asked` results are the caller's, so the budget does not count them."""
+    """`passes` are in a working order. The `asked` results are the caller's, so the budget does not count them.
 
-    def __init__(self, roots: Sequence[Node], asked: Sequence[Aggregate] = ()) -> None:
-        self._nodes = graph(roots)
+    The `known` results are those of an earlier plan, and take no pass.
+    """
+
+    def __init__(
+        self, roots: Sequence[Node], asked: Sequence[Aggregate] = (), known: Held | None = None
+    ) -> None:
+        self._nodes, self._known = graph(roots), known or {}
         depth: dict[Node, int] = {}
         for node in self._nodes:
             depth[node] = node.held + max((depth[child] for child in node.children), default=0)
         groups: dict[Hashable, list[Aggregate]] = defaultdict(list)
         for node in sorted(depth, key=depth.__getitem__):
-            if isinstance(node, Aggregate) and node.held:
+            if isinstance(node, Aggregate) and node.held and node not in self._known:
                 groups[depth[node], _company(node)].append(node)
         self.passes = list(groups.values())
         self.kept_bytes = sum(
@@ -48,7 +53,7 @@ class Plan:
         """The values of every held node."""
         weights = [raw_bytes(group) if job.progress else 0 for group in self.passes]
         advance = job.counter(sum(weights))
-        held: dict[Node, Any] = {}
+        held: dict[Node, Any] = dict(self._known)
         with budget.reserve(self.kept_bytes, self.kept_bytes, _HOLDING), np.errstate(all="ignore"):
             for group, weight in zip(self.passes, weights, strict=True):
                 report = _share(advance, weight)
@@ -166,6 +171,7 @@ def _assembled(nodes: Sequence[Node], held: Held, nbytes: int) -> Source:
         (_assembled, (nodes, held, nbytes)),
         lambda: check_unchanged(nodes),
         lambda: fingerprint(root),
+        held,
         budget.reserve(nbytes, nbytes, _HOLDING),
     )
     return source

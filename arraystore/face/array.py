@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from arraystore.face import neighbours
+from arraystore.face import neighbours, refusals
 from arraystore.face.expression import Arithmetic, Expression, check_loadable, expression_of
 from arraystore.face.handle import Handle
 from arraystore.face.immediate import Immediate
@@ -345,6 +345,8 @@ class Array(Handle, Immediate):
         self._session.close()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        if refusals.is_scipy_product():
+            return refusals.DECLINED
         if copy is False:
             raise ValueError("a stored array cannot be viewed without a copy")
         check_loadable(self.nbytes, "write x[...]")

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import ArrayLike, DTypeLike
 
+from arraystore import ops
 from arraystore.face import refusals
 from arraystore.face.methods import Axes, Methods
 from arraystore.read.snapshot import Snapshot
@@ -71,14 +72,13 @@ class Arithmetic(Methods["Expression"], NDArrayOperatorsMixin):
         return Groups(node_of(self), own, lambda node: self._settled(Expression(node)))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any) -> Any:
-        from arraystore.ops.expressions import builders
-
-        if method != "__call__" or options.keys() - {"dtype"}:
-            return Methods._functions().ufuncs.apply(ufunc, method, inputs, options)
-        if ufunc.signature and ufunc is not np.matmul:
+        is_plain = method == "__call__" and options.keys() <= {"dtype"}
+        if ufunc.signature and "out" not in options and (is_plain or ufunc is not np.matmul):
+            if own := Methods._functions().FUNCTIONS.get(ufunc):
+                return own(*inputs, **options)
             raise UnsupportedError(f"np.{ufunc.__name__} is not supported; use it on x[a:b] or x[...]")
-        if ufunc is np.matmul:
-            return Expression(builders.matmul(node_of(inputs[0]), node_of(inputs[1]), **options))
+        if not is_plain:
+            return Methods._functions().ufuncs.apply(ufunc, method, inputs, options)
         if ufunc.nout == 1:
             return elementwise(ufunc, *inputs, **options)
         places = range(ufunc.nout)
@@ -182,6 +182,8 @@ class Expression(Arithmetic):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         from arraystore.engine.wholes import held_bytes, whole
 
+        if refusals.is_scipy_product():
+            return refusals.DECLINED
         if copy is False:
             raise ValueError("an expression cannot be viewed without a copy")
         if self.sparse:
@@ -215,6 +217,11 @@ class Expression(Arithmetic):
         # The first item raises, not this call, which np.iterable and pandas would take to mean a scalar.
         return iter(refuse, None) if self.ndim else refuse()
 
+    def __rmatmul__(self, other: Any) -> Any:
+        if hasattr(other, "tocoo") and self.sparse:  # only a product that is computed now can be sparse
+            return ops.matmul(other, self)
+        return self.__array_ufunc__(np.matmul, "__call__", other, self)
+
     def __copy__(self) -> "Expression":
         return self.lazy()
 
@@ -245,6 +252,7 @@ class Expression(Arithmetic):
 
     def _source(self, client: object = None) -> "Source":
         from arraystore.engine.plan import source_of
+        from arraystore.ops.expressions.joins import Join
 
         job = Job.begin()
         if client is not None:
@@ -253,6 +261,7 @@ class Expression(Arithmetic):
             job = job._replace(cluster=DaskCluster(client))
         source = source_of(self._node, job)
         source.cluster = job.cluster or source.cluster
+        source.shortcuts = Join.of(self._node, source)
         return source
 
     def _reduce(

@@ -44,7 +44,7 @@ class Immediate(Arithmetic):
     def __matmul__(self, other: object) -> Any:
         import arraystore.ops.eager as eager
 
-        if type(other) is np.ndarray:
+        if type(other) is np.ndarray and other.ndim <= 2:
             return eager.product(self._view(), other, False, None)
         return _product(self, other)
 
@@ -103,22 +103,24 @@ def _product(a: Any, b: Any, dtype: DTypeLike | None = None) -> Any:
     """`a @ b`, where at least one is a stored array or its transpose. It is lazy only if the other is."""
     import arraystore.ops.eager as eager
 
-    if Expression in (type(a), type(b)):
-        return Expression.__array_ufunc__(
-            a if type(a) is Expression else b, np.matmul, "__call__", a, b, dtype=dtype
-        )
+    # A stored array of any rank has kernels for a vector or matrix in memory.
+    is_stacked = any(np.ndim(each) > 2 and not isinstance(each, Immediate) for each in (a, b))
+    if is_stacked or Expression in (type(a), type(b)):
+        return Arithmetic._functions().products.matmul(a, b, dtype)
     if isinstance(a, Arithmetic) and isinstance(b, Arithmetic):
         left, right = a.lazy(), b.lazy()
         are_stored = isinstance(a, Immediate) and isinstance(b, Immediate)
         if left.ndim == right.ndim == 2 and (left.sparse or right.sparse or are_stored):
             return ops.matmul(a, b, dtype=dtype)
-        return _product(left, right, dtype).compute()
+        return Arithmetic._functions().products.matmul(a, b, dtype)
     is_left = isinstance(b, Arithmetic)
     x, other = (b, a) if is_left else (a, b)
     if hasattr(other, "tocoo"):
-        return ops.matmul(a, b, dtype=dtype)
+        return (
+            ops.matmul(a, b, dtype=dtype)
+            if x.ndim <= 2
+            else Arithmetic._functions().products.matmul(a, b, dtype)
+        )
     if isinstance(x, Immediate):
         return eager.product(x._view(), other, is_left, dtype)
-    if x.ndim > 2:
-        raise InvalidError(f"@ takes the transpose of a matrix or a vector, not of shape {x.shape[::-1]}")
     return eager.product(x._stored, unmasked(other).T, not is_left, dtype).T

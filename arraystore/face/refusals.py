@@ -3,13 +3,31 @@
 import inspect
 from typing import NoReturn
 
+import numpy as np
+
 from arraystore.runtime.errors import Error
+
+DECLINED = np.array(None)  # which SciPy takes for no array at all
 
 _ANSWER_FALSE = ("array_equal", "array_equiv")  # if converting an argument raises any Exception
 
 
 class ComparisonRefused(BaseException):
     """NumPy would have answered False. It catches every `Exception`, so this is not one."""
+
+
+def is_scipy_product() -> bool:
+    """Whether `__array__` is called for `matrix @ x`. If that is declined, SciPy leaves the product to `x`.
+
+    `matrix * x` takes the same path for SciPy's matrix classes, but `x` would take it for an element-wise product.
+    """
+    frame = inspect.currentframe()
+    frame = frame and frame.f_back and frame.f_back.f_back
+    while frame and frame.f_globals.get("__name__", "").startswith("scipy.sparse._"):
+        if frame.f_code.co_name == "__matmul__":
+            return True
+        frame = frame.f_back
+    return False
 
 
 def refuse_loading(error: Error) -> NoReturn:

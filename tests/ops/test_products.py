@@ -118,7 +118,7 @@ def test_dtype_can_be_chosen(save):
 
 def test_bad_operands_are_refused(save):
     x = save(whole((4, 3)))
-    for operand in (np.ones(4), np.ones((2, 3, 3)), 2.0):
+    for operand in (np.ones(4), np.ones((2, 4, 3)), 2.0):
         with pytest.raises(arraystore.InvalidError, match="shapes"):
             x @ operand
     with pytest.raises(arraystore.UnsupportedError):

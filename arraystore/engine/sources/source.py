@@ -3,8 +3,8 @@
 import math
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, SupportsIndex, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, SupportsIndex, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from arraystore.read.read_ahead import read_ahead
 from arraystore.read.retiler import Read, staged
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.cluster import Cluster
+from arraystore.runtime.job import Job
 from arraystore.storage.pool import Sweep
 
 T = TypeVar("T")
@@ -57,7 +58,16 @@ class Recipe(NamedTuple):
     reduced: tuple[object, ...]  # makes the source again, in another process
     check: Callable[[], None]
     identity: Callable[[], str]
-    reservation: object  # for the results of earlier passes
+    held: Mapping[Any, np.ndarray]  # the results of earlier passes, by their nodes
+    reservation: object  # for those
+
+
+class Shortcuts(Protocol):
+    """Products of a matrix that cost less than a pass over its rows."""
+
+    def gram(self, dtype: np.dtype, job: Job) -> np.ndarray: ...
+
+    def chain(self, v: np.ndarray, w: np.ndarray | None, dtype: np.dtype, job: Job) -> np.ndarray: ...
 
 
 class Source(ABC):
@@ -79,6 +89,7 @@ class Source(ABC):
     cluster: Cluster | None = None
     together: Hashable = None  # sources that agree on this share a cursor
     recipe: Recipe | None = None
+    shortcuts: Shortcuts | None = None  # for a join
 
     @property
     def domain(self) -> Region:

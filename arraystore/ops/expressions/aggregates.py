@@ -30,12 +30,16 @@ from arraystore.ops.reductions.fold import finished, keeps_rows_whole, of_block
 from arraystore.ops.reductions.known_extremes import known_extremes
 from arraystore.ops.reductions.reducers import Extreme, Reducer
 from arraystore.ops.summation import Total
+from arraystore.read.indexing.keys import checked_indices
 from arraystore.read.parts import Dense
 from arraystore.runtime.job import Job
 
 _SETTLED = 0.5  # of a mask's rows. If statistics settle more, a pass over every page loses
 _FEW_RUNS = 64  # of open rows, each of which is a piece
 _PRODUCT_ROWS = 1024  # enough to outweigh adding up a large partial product
+_PARTIAL_NUMBERS = 1 << 17  # in a result that each block may add to as a whole
+_STREAMED_TERMS = 1 << 15  # of a sum that a box of a wide product takes whole
+_BOX_SIDES, _LEAST_SIDE = (256, 256, 512), 64  # rows, columns and terms
 
 
 def _own_source(node: Node, held: Held, alone: bool, has_kernel: bool) -> Source | None:
@@ -161,35 +165,122 @@ def _kept_part(x: Stored, rows: Runs | None) -> Stored:
     return x if runs is None else x.within(runs)
 
 
-class Product(Aggregate):
-    """`left @ right`, for vectors and matrices. The domain is the left's axes, and then the right's columns."""
+class Contracted(Aggregate):
+    """The product of two nodes, summed over the axes of the domain from `kept` on. `places` are each one's axes there.
+
+    A pass follows the rows of the `guide`. If `boxed`, it cuts every axis, since the other is too large for a block.
+    """
 
     label = "product"
+
+    def __init__(
+        self,
+        children: Sequence[Node],
+        places: Sequence[tuple[int, ...]],
+        domain: tuple[int, ...],
+        kept: int,
+        dtype: np.dtype,
+        guide: int,
+        boxed: bool,
+    ) -> None:
+        self.children, self._places, self.domain = children, places, domain
+        self.dtype, self._working, self.reduced = dtype, widened(dtype), tuple(range(kept, len(domain)))
+        sides = dict(zip(places[guide], children[guide].tile, strict=False))
+        tile = [sides.get(axis, max(n, 1)) for axis, n in enumerate(domain)]
+        lead = None if (own := children[guide].lead) is None else places[guide][own]
+        is_summed = lead is None or lead >= kept
+        boxed |= any(child.wide for child in children) or (
+            is_summed and math.prod(domain[:kept]) > _PARTIAL_NUMBERS
+        )
+        tile = (boxed and self._square_box()) or tile
+        self._place(lead, tile, hold=boxed)
+        self.domain_wide = boxed
+        if boxed and not is_summed and math.prod(domain[kept:]) <= _STREAMED_TERMS:
+            self._follow(lead, tile[:kept])
+            self.held, self.wide = False, True
+
+    @property
+    def least_rows(self) -> int:
+        return _least_rows(self.shape) if self.along in self.reduced and self.ndim >= 2 else 1
+
+    def _groups(self) -> tuple[list[int], list[int], list[int]]:
+        """The axes of the result that both operands have, that only the first has, and that only the second has."""
+        kept = [axis for axis in range(len(self.domain)) if axis not in self.reduced]
+        stack = [axis for axis in kept if all(axis in own for own in self._places)]
+        rows, columns = ([axis for axis in kept if axis in own and axis not in stack] for own in self._places)
+        return stack, rows, columns
+
+    def _square_box(self) -> list[int] | None:
+        """Large matrices are read the fewest times in boxes of one pair, with long sides."""
+        box = [1] * len(self.domain)
+        for axes, room in zip((*self._groups()[1:], self.reduced), _BOX_SIDES, strict=True):
+            if math.prod(length(self.domain[axis]) for axis in axes) < _LEAST_SIDE:
+                return None
+            for axis in reversed(axes):
+                box[axis] = min(length(self.domain[axis]), room)
+                room //= box[axis]
+        return box
+
+    def signature(self) -> Hashable:
+        return self.reduced, tuple(self._places)
+
+    def inputs(self, index: Index) -> list[tuple[Node, Index]]:
+        pairs = zip(self.children, self._places, strict=True)
+        return [(child, tuple(index[axis] for axis in own)) for child, own in pairs]
+
+    def term(self, blocks: list[np.ndarray]) -> np.ndarray:
+        (a, b), (first, second) = (block.astype(self._working, copy=False) for block in blocks), self._places
+        stack, rows, columns = self._groups()
+        if stack and not (rows or columns):  # BLAS would be called for each cell
+            return np.einsum(a, first, b, second, stack)
+        lengths = dict(zip(first + second, a.shape + b.shape, strict=True))
+
+        def grouped(values: np.ndarray, own: Sequence[int], *groups: Sequence[int]) -> np.ndarray:
+            values = values.transpose([own.index(axis) for group in groups for axis in group])
+            return values.reshape([math.prod(lengths[axis] for axis in group) for group in groups])
+
+        product = grouped(a, first, stack, rows, self.reduced) @ grouped(
+            b, second, stack, self.reduced, columns
+        )
+        order = stack + rows + columns
+        return product.reshape([lengths[axis] for axis in order]).transpose(np.argsort(order))
+
+    def make(self, index: Index, blocks: list[np.ndarray]) -> np.ndarray:
+        return self.term(blocks).astype(self.dtype, copy=False)
+
+    def direct_steps(self, held: Held, job: Job, alone: bool) -> Steps[object] | None:
+        """Boxes that also cut the summed axes are read fewer times."""
+        return self.block_steps(held, job) if self.domain_wide and alone and not self.held else None
+
+    def block_steps(self, held: Held, job: Job) -> Steps[object]:
+        sums = np.zeros(tuple(map(length, self.shape)), summing_dtype(self._working))
+        total = Total(sums, compensated=sums.size <= _PARTIAL_NUMBERS)
+
+        def add(part: Dense) -> None:
+            key = part.key([0] * len(part.axes))
+            total.add(part.values, tuple(own for axis, own in enumerate(key) if axis not in self.reduced))
+
+        yield Lane(Evaluated(self, held), Each("a block of the product", lambda part: part, add))
+        return total.result().astype(self.dtype, copy=False)
+
+
+class Product(Contracted):
+    """`left @ right`, for vectors and matrices. The domain is the left's axes, and then the right's columns."""
 
     def __init__(self, left: Node, right: Node, inner: Dim, dtype: np.dtype) -> None:
         self.children, self.dtype, self._working = (left, right), dtype, widened(dtype)
         self.over_fill = any(is_at_hand(a) and Formula.of(b) for a, b in ((left, right), (right, left)))
         axis = left.ndim - 1
         self.domain, self.reduced = (*left.shape[:-1], inner, *right.shape[1:]), (axis,)
+        self._places = tuple(range(left.ndim)), tuple(range(axis, len(self.domain)))
         lead = left.lead if left.lead is not None or right.lead is None else right.lead + axis
         most = 1 << 62
         tile = (*(left.tile or (most,) * left.ndim), *(right.tile or (most,) * right.ndim)[1:])
         self._place(lead, tile if left.tile or not right.tile else (*(most,) * axis, *right.tile))
 
-    @property
-    def least_rows(self) -> int:
-        return _least_rows(self.shape) if self.along in self.reduced and self.ndim == 2 else 1
-
-    def inputs(self, index: Index) -> list[tuple[Node, Index]]:
-        axis = self.reduced[0]
-        return [(self.children[0], index[: axis + 1]), (self.children[1], index[axis:])]
-
     def term(self, blocks: list[np.ndarray]) -> np.ndarray:
         left, right = (block.astype(self._working, copy=False) for block in blocks)
         return np.asarray(left @ right)
-
-    def make(self, index: Index, blocks: list[np.ndarray]) -> np.ndarray:
-        return self.term(blocks).astype(self.dtype, copy=False)
 
     def direct_steps(self, held: Held, job: Job, alone: bool) -> Steps[object] | None:
         left = is_at_hand(self.children[0])  # the side of the operand in memory
@@ -204,16 +295,6 @@ class Product(Aggregate):
         if turned is None:
             return multiplied(x, values, left=left, dtype=self.dtype)
         return _turned(multiplied(x, values.T, left=not left, dtype=self.dtype))
-
-    def block_steps(self, held: Held, job: Job) -> Steps[object]:
-        total = Total(np.zeros(tuple(map(length, self.shape)), summing_dtype(self._working)))
-
-        def add(part: Dense) -> None:
-            key = part.key([0] * len(part.axes))
-            total.add(part.values, tuple(own for axis, own in enumerate(key) if axis not in self.reduced))
-
-        yield Lane(Evaluated(self, held), Each("a block of the product", lambda part: part, add))
-        return total.result().astype(self.dtype, copy=False)
 
 
 def _turned(steps: Steps[np.ndarray]) -> Steps[np.ndarray]:
@@ -269,3 +350,38 @@ class Chain(Aggregate):
         assert x is not None
         w = [whole_values(each, held) if is_at_hand(each) else direct(each) for each in weights]
         return chained(x, whole_values(vectors, held), w[0] if w else None, self.dtype)
+
+
+class KeySums(Aggregate):
+    """For each key from 0 up to `count`, the sum of the rows of a vector or matrix that have it."""
+
+    label, reduced = "sums by key", (0,)
+
+    def __init__(self, values: Node, keys: Node, count: int, dtype: np.dtype) -> None:
+        self.children, self.domain, self.dtype = (values, keys), values.shape, dtype
+        self._place(0, values.tile, hold=True)
+        self.shape, self.domain_wide = (count, *self.shape), False
+
+    def signature(self) -> Hashable:
+        return self.shape
+
+    def inputs(self, index: Index) -> list[tuple[Node, Index]]:
+        return [(self.children[0], index), (self.children[1], index[:1])]
+
+    def term(self, blocks: list[np.ndarray]) -> np.ndarray:
+        """A row of the keys, and then one for each column."""
+        values, keys = blocks
+        term = np.empty((1 + values.size // len(keys), len(keys)), summing_dtype(self.dtype))
+        term[0], term[1:] = checked_indices(keys, 0, length(self.shape[0])), values.T
+        return term
+
+    def block_steps(self, held: Held, job: Job) -> Steps[object]:
+        sums = np.zeros(tuple(map(length, self.shape))[::-1], summing_dtype(self.dtype))
+
+        def add(term: np.ndarray) -> None:
+            keys = term[0].real.astype(np.intp)
+            for own, values in zip(np.atleast_2d(sums), term[1:], strict=True):
+                np.add.at(own, keys, values)
+
+        yield Lane(Evaluated(self, held), Each("a block of the sums", lambda part: part.values, add))
+        return sums.T

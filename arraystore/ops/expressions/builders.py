@@ -31,6 +31,7 @@ from arraystore.engine.wholes import whole
 from arraystore.ops.dtypes import matmul_dtype
 from arraystore.ops.expressions import zeros
 from arraystore.ops.expressions.aggregates import Product, Reduction, untransposed
+from arraystore.ops.expressions.factorized import Builders
 from arraystore.ops.expressions.rewrites import rewritten
 from arraystore.ops.reductions.calls import Axes, checked_axes
 from arraystore.ops.reductions.reducers import Extreme, Reducer, Sum, reducer_of
@@ -181,7 +182,7 @@ def reduce(node: Node, reducer: Reducer, axis: Axes = None, keepdims: bool = Fal
         node = numbered(node)
     result = shared(
         (Reduction, node, reducer.signature(), axes),
-        lambda: _beneath(node, reducer, axes) or rewritten(Reduction(node, reducer, axes)),
+        lambda: _beneath(node, reducer, axes) or rewritten(Reduction(node, reducer, axes), BUILDERS),
     )
     if node.sparse:
         check_dense(
@@ -263,32 +264,28 @@ def _beneath_join(node: Concatenate, reducer: Reducer, axes: tuple[int, ...]) ->
 
 
 def matmul(left: Node, right: Node, dtype: DTypeLike | None = None) -> Node:
-    if not {left.ndim, right.ndim} <= {1, 2}:
-        raise InvalidError(
-            f"@ in an expression takes vectors and matrices, not {left.ndim} and {right.ndim} axes"
-        )
+    """Of vectors and matrices. `contractions.matmul` takes any ranks."""
     inner = left.shape[-1]
     if inner is not right.shape[0] and (inner := counted(inner)) != counted(right.shape[0]):
         raise InvalidError(f"shapes {shape_of(left)} and {shape_of(right)} do not line up for @")
     own = matmul_dtype(left.dtype, right.dtype, dtype)
     thin = [each for each in (left, right) if zeros.has_entries(each)]
-    if sum(each.ndim for each in thin) == 4:
-        if left.sparse and right.sparse:
-            raise UnsupportedError("@ of two sparse matrices cannot be lazy; use ops.matmul, or ops.gram")
-        left, right, thin = zeros.with_zeros(left), zeros.with_zeros(right), []
+    is_gram = len(thin) == 2 and (untransposed(left) is right or untransposed(right) is left)
     if thin:
-        left, right = zeros.factors(left, right, own)
-    elif untransposed(right) is left and zeros.has_entries(left):
-        pass  # a Gram matrix
+        check_dense(shape_of(left)[:-1] + shape_of(right)[1:], own, "the product", "use ops.matmul with out=")
+        left, right = (left, right) if is_gram else zeros.factors(left, right)
     # Unless both run along the shared axis, every block of one needs the whole of the other.
     elif left.lead is not None and (left.lead, right.lead) != (left.ndim - 1, 0):
         if left.lead == left.ndim - 1 and right.lead == 1:
             left = whole(numbered(left))
         elif right.lead is not None:
             right = whole(numbered(right))
-    return shared((Product, left, right, own), lambda: rewritten(Product(left, right, inner, own)))
+    return shared((Product, left, right, own), lambda: rewritten(Product(left, right, inner, own), BUILDERS))
 
 
 def numbered(node: Node) -> Node:
     """The same values, with rows that a lazy mask keeps numbered from zero."""
     return view(node, list(map(range, shape_of(node))), range(node.ndim)) if node.filtered else node
+
+
+BUILDERS = Builders(matmul, apply, view)

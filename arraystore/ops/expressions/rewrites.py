@@ -20,6 +20,7 @@ from arraystore.ops.expressions.aggregates import (
     is_at_hand,
     untransposed,
 )
+from arraystore.ops.expressions.factorized import Builders, through_keys, through_parts
 from arraystore.ops.expressions.rolling import rolled
 from arraystore.ops.products.chain import is_one_pass
 from arraystore.ops.reductions.reducers import Sum
@@ -27,7 +28,7 @@ from arraystore.ops.reductions.reducers import Sum
 _FEW_ROWS = 32  # with fewer than one row in this many, gathering them beats a pass over every page
 
 
-def _gram(node: Node) -> Node | None:
+def _gram(node: Node, build: Builders) -> Node | None:
     """`X.T @ X`."""
     if not isinstance(node, Product):
         return None
@@ -35,10 +36,10 @@ def _gram(node: Node) -> Node | None:
     if untransposed(turned) is not table and untransposed(table) is not turned:
         return None
     has_rows = table.streams and (direct(table) or (table.lead == 0 and not table.wide))
-    return Gram(table, node.dtype) if has_rows or Formula.of(table) else None
+    return Gram(table, node.dtype) if has_rows or table.sparse or Formula.of(table) else None
 
 
-def _chain(node: Node) -> Node | None:
+def _chain(node: Node, build: Builders) -> Node | None:
     """`X.T @ (X @ v)` and `X.T @ (w * (X @ v))`, and for a vector also `(w * (X @ v)) @ X`."""
     if not isinstance(node, Product) or node.dtype != widened(node.dtype):
         return None
@@ -67,7 +68,7 @@ def _chain(node: Node) -> Node | None:
     return Chain(table, vectors, factors, node.dtype)
 
 
-def _masked_sum(node: Node) -> Node | None:
+def _masked_sum(node: Node, build: Builders) -> Node | None:
     """`X[mask].sum(0)`, and likewise for means and grand totals."""
     if not (isinstance(node, Reduction) and isinstance(node.reducer, Sum) and 0 in node.reduced):
         return None
@@ -93,8 +94,15 @@ def _masked_sum(node: Node) -> Node | None:
     return MaskedSum(node, table, Constant(mask))
 
 
-REWRITES: tuple[Callable[[Node], Node | None], ...] = (_gram, _chain, _masked_sum, rolled)
+REWRITES: tuple[Callable[[Node, Builders], Node | None], ...] = (
+    through_parts,
+    through_keys,
+    _gram,
+    _chain,
+    _masked_sum,
+    lambda node, _: rolled(node),
+)
 
 
-def rewritten(node: Node) -> Node:
-    return next((found for rule in REWRITES if (found := rule(node))), node)
+def rewritten(node: Node, build: Builders) -> Node:
+    return next((found for rule in REWRITES if (found := rule(node, build))), node)

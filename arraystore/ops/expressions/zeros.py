@@ -78,12 +78,13 @@ def has_entries(node: Node) -> bool:
     return node.sparse or Formula.of(node) is not None
 
 
-def factors(left: Node, right: Node, dtype: np.dtype) -> tuple[Node, Node]:
+def factors(left: Node, right: Node) -> tuple[Node, Node]:
     """The operands of a product, as one that has entries and one that is at hand."""
     if has_entries(left) and has_entries(right):
-        left, right = (left, densified(right)) if right.ndim == 1 else (densified(left), right)
-    shape = shape_of(left)[:-1] + shape_of(right)[1:]
-    check_dense(shape, dtype, "the product", "use ops.matmul with out=")
+        remedy = "use ops.matmul"
+        if math.prod(shape_of(right)) <= math.prod(shape_of(left)):
+            return left, densified(right, remedy)
+        return densified(left, remedy), right
     return (_held(left), right) if has_entries(right) else (left, _held(right))
 
 

@@ -67,7 +67,11 @@ def mmchain(
         if w.shape not in allowed:
             raise InvalidError(f"mmchain needs w of shape {' or '.join(map(str, allowed))}, not {w.shape}")
         dtype = product_dtype(dtype, w.dtype)
-    return run(chained(source, v, w, dtype), Job.begin(progress))
+    return chain_now(source, v, w, dtype, Job.begin(progress))
+
+
+def chain_now(x: Source, v: np.ndarray, w: np.ndarray | None, dtype: np.dtype, job: Job) -> np.ndarray:
+    return x.shortcuts.chain(v, w, dtype, job) if x.shortcuts else run(chained(x, v, w, dtype), job)
 
 
 def chained(x: Source, v: np.ndarray, w: np.ndarray | Source | None, dtype: np.dtype) -> Steps[np.ndarray]:

@@ -69,7 +69,9 @@ def squared(x: Source, dtype: np.dtype, job: Job) -> Steps[np.ndarray]:
     width, working = x.shape[1], widened(dtype)
     if 0 in x.shape:
         return np.zeros((width, width), dtype)
-    if x.sparse:
+    if x.shortcuts:
+        result = x.shortcuts.gram(working, job)
+    elif x.sparse:
         result = yield from _of_entries(x, summing_dtype(working), job)
     elif (
         isinstance(x, Filled)

@@ -46,7 +46,16 @@ _CALLS: dict[str, list[str | tuple[str, str]]] = {
         ("np.sort(x, 0)[::1000]", "x.rechunk((-1, 1)).map_blocks(np.sort, 0)[::1000]"),
         ("x.groupby(k).mean()", "da.stack([x[k == each].mean(0) for each in range(100)])"),
     ],
-    "products": [],
+    "products": [
+        "np.einsum('ij,ij->i', x, x).sum()",
+        "np.einsum('ij,ij->j', x, x)",
+        "np.einsum('ij,ik->jk', x, x)",
+        "np.tensordot(x.reshape(-1, 8, 8), v.reshape(8, 8))",
+        "(x.reshape(-1, 64, 64) @ x.reshape(-1, 64, 64)).sum(0)",
+        "(x.reshape(-1, 8, 8) @ v.reshape(8, 8)).sum(0)",
+        ("np.vecdot(x, v)", "x @ v"),
+        "np.vdot(x, x)",
+    ],
 }
 PEERS = ("dask",)
 WORKS = tuple(_CALLS)
