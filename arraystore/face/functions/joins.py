@@ -26,11 +26,15 @@ def _joined(nodes: Sequence[Node], axis: int, **options: Any) -> Expression:
 
 
 def _concatenate(
-    arrays: Iterable[Operand], /, axis: int | None = 0, out: None = None, **options: Any
+    arrays: Sequence[Any], /, axis: int | None = 0, out: None = None, **options: Any
 ) -> Expression:
     refuse_out(out)
-    nodes = list(map(node_of, arrays))
-    return _joined(list(map(shapes.ravel, nodes)) if axis is None else nodes, axis or 0, **options)
+    if axis is not None:
+        return _joined(list(map(node_of, arrays)), axis, **options)
+    nodes = [shapes.ravel(node_of(each)) for each in arrays]
+    # Python's scalars are weak here.
+    samples = [a if np.isscalar(a) else np.empty(0, node.dtype) for a, node in zip(arrays, nodes, strict=True)]
+    return Expression(shapes.concatenate(nodes, 0, np.concatenate(samples, None, **options).dtype))
 
 
 def _stack(arrays: Iterable[Operand], axis: int = 0, out: None = None, **options: Any) -> Expression:
@@ -54,7 +58,7 @@ def _as_columns(values: np.ndarray) -> np.ndarray:
 
 
 def _append(arr: Operand, values: Operand, axis: int | None = None) -> Expression:
-    return _concatenate([arr, values], axis)
+    return _concatenate([Expression(node_of(each)) for each in (arr, values)], axis)
 
 
 def _roll(a: Operand, shift: ArrayLike, axis: Axes = None) -> Expression:

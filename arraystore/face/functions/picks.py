@@ -86,7 +86,7 @@ def _compress(condition: Operand, a: Operand, axis: int | None = None, out: None
 
 
 def _delete(arr: Operand, obj: Any, axis: int | None = None) -> Expression:
-    node, axis, n = _along(arr, axis)
+    node, axis, n = _along(arr, axis if axis is None else normalize_axis_index(axis, node_of(arr).ndim))
     if isinstance(obj, slice):
         gone = slice_range(obj, n)
         gone = gone[:: 1 if gone.step > 0 else -1]
