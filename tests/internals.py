@@ -20,6 +20,7 @@ PLACES = {
     "cluster_task_bytes": "engine.cluster:_TASK_BYTES",
     "csr_block_numbers": "ops.csr_blocks:BLOCK_NUMBERS",
     "gather_box_bytes": "engine.graph.gathers:_BOX_BYTES",
+    "gather_few_indices": "ops.expressions.shapes:_FEW_INDICES",
     "group_piece_numbers": "ops.groups:_PIECE_NUMBERS",
     "mapped_block_bytes": "ops.row_maps:BLOCK_BYTES",
     "patches_allowance": "runtime.allowances:PATCHES",

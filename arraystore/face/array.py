@@ -196,6 +196,11 @@ class Array(Handle, Immediate):
         session, name = self._session, self._name
         if type(key) is Expression and key.dtype == bool and key.ndim:
             return self.lazy()[key].compute()
+        if (
+            "xarray" in sys.modules
+            and (part := neighbours.lazy_part(self, key, sys._getframe().f_back)) is not None
+        ):
+            return part
         if session.transactions and (txn := session.current()):
             reads, draft = txn.own_reads.get(name), txn.drafts.get(name)
             if reads is None or txn.is_shared or (draft and draft.entry.schema.shape != reads.shape):

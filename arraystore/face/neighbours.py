@@ -6,6 +6,7 @@ import traceback
 from types import FrameType
 from typing import Any, cast
 
+from arraystore.runtime import allowances
 from arraystore.runtime.errors import InvalidError, ReadOnlyError
 
 
@@ -50,6 +51,14 @@ def author_of_write(caller: FrameType | None) -> threading.Thread | None:
         raise InvalidError("the Dask computation that this write belongs to has failed; nothing was written")
     found = [thread for thread in threading.enumerate() if thread.ident in waiting]
     return found[0] if len(found) == 1 else None
+
+
+def lazy_part(array: Any, key: object, caller: FrameType | None) -> object:
+    """A large part that xarray selects, as an expression, or else None. It rolls, shifts and broadcasts by indexing."""
+    if not _module_of(caller).startswith("xarray.") or array.nbytes <= allowances.UNSPLIT():
+        return None
+    part = array.lazy()[key]
+    return part if part.nbytes > allowances.UNSPLIT() and not part.sparse else None
 
 
 def first_outsider(frame: FrameType | None) -> FrameType | None:

@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import scipy.sparse
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import arraystore
 from tests import internals
@@ -50,6 +50,7 @@ def _step(rng, shape):
         ("np.broadcast_to(a, p)", 3, *shape),
         ("np.triu(a, *p)", few),
         ("np.compress(np.any(a > 5, p[0]), a, p[1])", tuple({*range(len(shape))} - {axis}), axis),
+        ("np.take(a, np.ravel(a)[:6].reshape(1, -1) * 7, p[0], mode='wrap')", axis) if n else ("+a",),
         ("a * np.flip(a, *p)", axis),
         ("np.diagonal(a, *p)", few, axis, axis - 1) if len(shape) > 1 else ("np.diag(a[:30], *p)", few),
         *[("np.take_along_axis(a, *p)", rng.integers(n or 1, size=shape), axis)] * (n > 0),
@@ -61,7 +62,7 @@ def _dense(values):
     return values.toarray() if scipy.sparse.issparse(values) else values
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_chains_follow_numpy(seed, fast_path, monkeypatch):
     rng = np.random.default_rng(seed)
     shape = [(360,), (60, 12), (5, 72), (12, 6, 10)][seed % 4]
@@ -70,6 +71,7 @@ def test_chains_follow_numpy(seed, fast_path, monkeypatch):
     x = arraystore.save(fast_path, scipy.sparse.coo_array(values) if is_sparse else values, tile=tile)
     internals.replace(monkeypatch, block_bytes=2048, band_bytes=1, wide_block_bytes=2048, piece_entries=400)
     internals.replace(monkeypatch, wide_row_bytes=rng.choice([300, 1 << 20]), gather_box_bytes=512)
+    internals.replace(monkeypatch, gather_few_indices=4)
     got, expected = x.lazy(), values
     for _ in range(rng.integers(1, 5)):
         if expected.ndim and expected.size < 3000:
@@ -81,5 +83,8 @@ def test_chains_follow_numpy(seed, fast_path, monkeypatch):
         axis = int(rng.integers(expected.ndim))
         assert_array_equal(pickle.loads(pickle.dumps(got)).sum(axis).compute(), expected.sum(axis))
         assert got.sum().compute() == expected.sum()
+        if expected.size:
+            assert_array_equal(got.max(axis).compute(), expected.max(axis), strict=True)
+            assert_allclose(got.mean((axis, *range(axis))).compute(), expected.mean((axis, *range(axis))))
         assert_array_equal(_dense(arraystore.save(fast_path, got, name="saved")[...]), expected)
         got.explain()

@@ -33,7 +33,9 @@ def _concatenate(
         return _joined(list(map(node_of, arrays)), axis, **options)
     nodes = [shapes.ravel(node_of(each)) for each in arrays]
     # Python's scalars are weak here.
-    samples = [a if np.isscalar(a) else np.empty(0, node.dtype) for a, node in zip(arrays, nodes, strict=True)]
+    samples = [
+        a if np.isscalar(a) else np.empty(0, node.dtype) for a, node in zip(arrays, nodes, strict=True)
+    ]
     return Expression(shapes.concatenate(nodes, 0, np.concatenate(samples, None, **options).dtype))
 
 
