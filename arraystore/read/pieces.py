@@ -3,7 +3,7 @@
 The cuts depend only on the version, never on threads, budget or cache, which makes results repeatable.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from arraystore.layouts.planes import has_planes
@@ -52,6 +52,9 @@ class Needs:
     entries = PIECE_ENTRIES  # the most in a piece of a sparse array, unless one tile has more
     ordered = False  # entries come in the source's own order
     region: Region | None = None  # pieces that do not meet it may be left out
+    unplaced: Sequence[
+        int
+    ] = ()  # axes along which it does not ask where a cell lies, if a lazy mask filters them
     divisible = True  # a tile may be cut between its rows, so that a small array uses every core
 
     def fits(self, region: Region) -> bool:

@@ -155,9 +155,8 @@ class Staged:
 
             def write(found: tuple[Region, np.ndarray]) -> None:
                 block, values = found
-                for piece in cut(block, self._tile):
-                    data = as_bytes(np.ascontiguousarray(values[piece.slices(block.lo)])).data
-                    self._file.write(data, self._place(piece.lo)[1])
+                for offset, _, there, _ in self._pieces(block):
+                    self._file.write(as_bytes(np.ascontiguousarray(values[there])).data, offset)
 
             # This thread decodes the next block while others write the last.
             for _ in ordered_map(
@@ -168,25 +167,46 @@ class Staged:
     def __call__(self, wanted: Region) -> np.ndarray:
         """Safe across threads."""
         out = np.empty(wanted.shape, self._dtype)
-        for part in cut(wanted, self._tile):
-            for shared in cut(part, self._block):
-                piece, offset = self._place(shared.lo)
-                data = self._file.read(piece.size * out.itemsize, offset)
-                values = np.frombuffer(data, self._dtype).reshape(piece.shape)
-                out[shared.slices(wanted.lo)] = values[shared.slices(piece.lo)]
+        for offset, shape, there, within in self._pieces(wanted):
+            data = self._file.read(math.prod(shape) * out.itemsize, offset)
+            out[there] = np.ndarray(shape, self._dtype, data)[within]
         return out
 
-    def _place(self, cell: Shape) -> tuple[Region, int]:
-        """The cells that share both a tile and a block with this one, and where in the file they begin."""
-        tile = Region.of_grid(cell, self._tile).meet(self._region)
-        piece = Region.of_grid(cell, self._block).meet(tile)
-        return piece, (_cells_before(tile, self._region) + _cells_before(piece, tile)) * self._dtype.itemsize
+    def _pieces(self, wanted: Region) -> Iterator[tuple[int, Shape, tuple[slice, ...], tuple[slice, ...]]]:
+        """A piece is the cells that share both a tile and a block. For each that meets `wanted`: where it begins in
+        the file, its shape, and where the two meet, in `wanted` and in the piece.
+        """
+        outer, region = self._region.shape, self._region
+        axes = zip(wanted.lo, wanted.hi, region.lo, region.hi, self._tile, self._block, strict=True)
+        for runs in itertools.product(*itertools.starmap(_runs, axes)):
+            tile_at, tile, piece_at, piece, there, within = zip(*runs, strict=True)
+            cells = _cells_before(tile_at, tile, outer) + _cells_before(piece_at, piece, tile)
+            yield cells * self._dtype.itemsize, piece, there, within
 
 
-def _cells_before(part: Region, whole: Region) -> int:
-    """The cells of the parts that `cut` yields before this one."""
-    inner, outer = part.shape, whole.shape
-    return sum(
-        (part.lo[axis] - whole.lo[axis]) * math.prod(inner[:axis]) * math.prod(outer[axis + 1 :])
-        for axis in range(len(inner))
-    )
+def _runs(
+    start: int, stop: int, lo: int, hi: int, tile: int, block: int
+) -> Iterator[tuple[int, int, int, int, slice, slice]]:
+    """`Staged._pieces` along one axis: each tile's place and length, the piece's within it, and the two slices."""
+    at = start
+    while at < stop:
+        first, last = max(at - at % tile, lo), min(at - at % tile + tile, hi)
+        a, b = max(at - at % block, first), min(at - at % block + block, last)
+        end = min(b, stop)
+        yield (
+            first - lo,
+            last - first,
+            a - first,
+            b - a,
+            slice(at - start, end - start),
+            slice(at - a, end - a),
+        )
+        at = end
+
+
+def _cells_before(corner: Shape, inner: Shape, outer: Shape) -> int:
+    """The cells of the parts that `cut` yields before the one of shape `inner` at `corner`."""
+    cells, across = 0, 1
+    for at, side, whole in zip(corner, inner, outer, strict=True):
+        cells, across = cells * whole + at * across, across * side
+    return cells

@@ -97,14 +97,16 @@ CALLS = {
     "np.nanmedian(x, 0)": (400, 50, 60),
     "np.median(x, 1)": (40_000, 30),
     "np.median(x)": (40_000, 30),
+    "np.quantile(x[x > 0], [0.01, 0.5])": (40_000, 30),
+    "np.median(x[np.arange(40_000) + 0 * x[:, 0] > 5000], 0)": (40_000, 30),
     "np.quantile(x, [0.1, 0.9], 1)": (3, 400_000),
     "np.sort(x, 0)[::50]": (400, 50, 60),
     "np.sort(x, None)[::999]": (40_000, 30),
     "np.argsort(x, stable=True)[:, -99:]": (3, 400_000),
     "np.unique_counts(np.round(x, 3))": (40_000, 30),
     "np.histogram(x, 50_000, weights=x > 0.5)[1]": (40_000, 30),
-    "np.isin(x[:, :15] * 2, x).sum(0)": (40_000, 30),
-    "np.searchsorted(np.sort(x), x[:300_000], 'right')[::999]": (1_200_000,),
+    "np.isin(x[:5000] * 2, x[:, :4]).sum(0)": (40_000, 30),
+    "np.searchsorted(np.sort(x), x[:100_000], 'right')[::999]": (1_200_000,),
 }
 
 

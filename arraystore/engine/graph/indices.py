@@ -39,14 +39,22 @@ class Kept:
     def places(self, index: "range | np.ndarray") -> np.ndarray:
         """Where the kept cells with these numbers lie in the flattened mask."""
         assert self._learnt is not None
-        bits, before = self._learnt
+        before = self._learnt[1]
+        if isinstance(index, range) and index.step == 1 and index:  # the usual block, which needs no search
+            first, last = before.searchsorted([index[0], index[-1]], "right") - 1
+            every = [self._of_run(run) for run in range(first, last + 1) if before[run] < before[run + 1]]
+            return np.concatenate(every)[index.start - before[first] :][: len(index)]
         wanted = as_array(index)
         runs, places = before.searchsorted(wanted, "right") - 1, np.empty(len(wanted), np.int64)
         for run in np.unique(runs).tolist():
-            kept = np.flatnonzero(np.unpackbits(bits[run * _RUN // 8 :][: _RUN // 8]).view(bool))
             mine = runs == run
-            places[mine] = kept[wanted[mine] - before[run]] + run * _RUN
+            places[mine] = self._of_run(run)[wanted[mine] - before[run]]
         return places
+
+    def _of_run(self, run: int) -> np.ndarray:
+        assert self._learnt is not None
+        bits = self._learnt[0][run * _RUN // 8 :][: _RUN // 8]
+        return np.flatnonzero(np.unpackbits(bits).view(bool)) + run * _RUN
 
 
 @dataclass(frozen=True)

@@ -298,7 +298,7 @@ class Filter(Node):
     def needs(self, index: Index) -> list[tuple[Node, Index]]:
         rows, mask = index[self.axis], self.kept.mask
         if not isinstance(rows, Among):
-            return [self.over(index, np.unique(self._cells(rows)[0]))]
+            return [self.over(index, self._cells(rows)[0])]
         rows = rows if isinstance(mask.shape[0], Kept) else rows.rows
         return [self.over(index, rows), (mask, (rows, *whole(mask.shape[1:])))]
 
@@ -321,8 +321,20 @@ class Filter(Node):
         if isinstance(index[self.axis], Among):
             values, mask = blocks  # `compress` is several times faster on short rows
             return values.compress(mask, self.axis) if mask.ndim == 1 else values[(*before, mask)]
-        rows, *across = self._cells(index[self.axis])
-        return blocks[0][(*before, np.unique(rows, return_inverse=True)[1], *across)]
+        values, cells = blocks[0], self._cells(index[self.axis])[1]
+        first, after = values.shape[: self.axis], values.shape[self.axis + self.kept.mask.ndim :]
+        count = math.prod(values.shape[self.axis : self.axis + self.kept.mask.ndim])
+        return take(values.reshape(*first, count, *after), (*map(range, first), cells))
 
-    def _cells(self, index: range | np.ndarray) -> tuple[np.ndarray, ...]:
-        return np.unravel_index(self.kept.places(index), tuple(map(length, self.kept.mask.shape)))
+    def _cells(self, index: range | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The ascending rows of the mask that hold some kept cells, and those cells' flat places in these rows."""
+        places, width = self.kept.places(index), max(math.prod(map(length, self.kept.mask.shape[1:])), 1)
+        rows = places // width
+        if isinstance(index, range) and index.step > 0:
+            starts = np.flatnonzero(np.append(len(rows) > 0, rows[1:] != rows[:-1]))
+            distinct = rows[starts]
+            skipped = (distinct - np.arange(len(starts))).repeat(np.diff(starts, append=len(rows)))
+        else:
+            distinct, numbers = np.unique(rows, return_inverse=True)
+            skipped = rows - numbers
+        return distinct, places - skipped * width

@@ -78,7 +78,10 @@ class Evaluated(Source):
             return RowCursor(self, needs[0], True)
         sources = [self, *(other for other in others if isinstance(other, Evaluated))]
         own = needs[0] if self.counted or needs[0].rows else None
-        cursor = BlockCursor([each.node for each in sources], self.held, self.counted, own, self._steps)
+        counted = self.counted and not any(
+            isinstance(dim, Kept) and axis in needs[0].unplaced for axis, dim in enumerate(self.node.domain)
+        )
+        cursor = BlockCursor([each.node for each in sources], self.held, counted, own, self._steps)
         regions = [each.region for each in needs if each.region]
         if len(regions) == len(needs) and (cursor.wide or not others):  # only then are their axes the same
             cursor.wanted = reduce(Region.join, regions)

@@ -28,7 +28,9 @@ def _weights(x: Expression, weights: Operand | None) -> Expression | None:
     return own
 
 
-def _tally(x: Expression, binning: counting.Binning, bins: int, weights: Expression | None) -> np.ndarray:
+def _tally(
+    x: Expression, binning: counting.Binning, bins: int | None, weights: Expression | None
+) -> np.ndarray:
     if weights is None:
         return counting.tally(x._source(), binning, bins, None, Job.begin())
     if not x.ndim:
@@ -45,9 +47,10 @@ def _ends(x: Expression) -> np.ndarray:
 def _bincount(x: Operand, /, weights: Operand | None = None, minlength: int = 0) -> np.ndarray:
     values = lazy(x)
     own = _weights(values, weights)
-    np.bincount(np.zeros((1,) * values.ndim, values.dtype), None if own is None else np.zeros(1, own.dtype))
-    bins = len(np.bincount(_ends(values), minlength=minlength))
-    return _tally(values, counting.as_bins, bins, None if own is None else own.astype(float))
+    cell = np.zeros((1,) * values.ndim, values.dtype)
+    np.bincount(cell, None if own is None else np.zeros(1, own.dtype), minlength)
+    found = _tally(values, counting.as_bins, None, None if own is None else own.astype(float))
+    return np.pad(found, (0, minlength - len(found))) if minlength > len(found) else found
 
 
 def _histogram_bin_edges(

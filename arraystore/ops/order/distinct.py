@@ -9,7 +9,7 @@ import numpy as np
 
 from arraystore.engine.sources.source import Source
 from arraystore.ops.order import passes
-from arraystore.ops.order.keys import has_nan, joined_keys, keys_of, ranks_among, values_of
+from arraystore.ops.order.keys import for_kernel, has_nan, joined_keys, key_dtype, keys_of, values_of
 from arraystore.read.external_sort import Sorter, keys_in, records_of
 from arraystore.read.parts import Dense, Sparse
 from arraystore.runtime import allowances, budget
@@ -79,12 +79,12 @@ class Distinct:
         return Found(values.reshape(-1, *self._item), counts, firsts)
 
     def inverse(self, found: Found, job: Job) -> np.ndarray:
-        """Each item's place among those found, which have their `firsts`. It is not for sparse cells."""
+        """Each item's place among those found, which have their `firsts`. It is for rows, and dense complex cells."""
         out = np.empty(self.x.domain.size // math.prod(self._item), np.intp)
         keys = self._keys(found.values, found.firsts)
 
         def place(own: tuple[np.ndarray, np.ndarray]) -> None:
-            out[own[0]] = ranks_among(keys, own[1]) - 1
+            out[own[0]] = keys.searchsorted(own[1])
 
         self._pass(job, self._placed_keys, place, keys.itemsize)
         return out
@@ -92,6 +92,8 @@ class Distinct:
     def _pass(self, job: Job, work: Any, combine: Any, record: int) -> None:
         x, width = self.x, math.prod(self._item)
         needs = passes.small_pieces(x, each := 16 + 2 * record // width, job.memory // 8)
+        if not (self.firsts or self.nan_apart):
+            needs["unplaced"] = range(len(x.shape))
         if self.rows:
             x = passes.Boxes(x, (x.block_rows(each, nbytes=needs["scratch"]), *self._item))
         passes.each_part(x, job, _WHAT, work, combine, **needs)
@@ -127,13 +129,19 @@ class Distinct:
         """`places` gives the flat places of some of the values."""
         which = np.arange(len(values)) if self.firsts or self.nan_apart else None
         fields: dict[str, np.ndarray] = {}
-        keys, counts = self._keys(values, places(which) if self.nan_apart else np.zeros(1, int)), None
-        if self._is_number:
-            table = np.empty((min(len(keys) + 1, _HASHED), 3), np.int64)
-            if (rows := kernels.tally_keys(keys, table)) >= 0:
-                keys, counts, which = table[:rows, 0].astype(keys.dtype), table[:rows, 1], table[:rows, 2]
+        table, counts = np.empty((min(len(values) + 1, _HASHED), 3), np.int64), None
+        if self._is_number and (rows := kernels.tally_keys(*for_kernel(values), table)) >= 0:
+            keys, counts, which = (
+                table[:rows, 0].astype(key_dtype(values.dtype)),
+                table[:rows, 1],
+                table[:rows, 2],
+            )
         else:
-            fields["value"] = np.ascontiguousarray(values).reshape(len(values), -1).view(np.uint8)
+            keys = self._keys(values, places(which) if self.nan_apart else np.zeros(1, int))
+        if not self._is_number:
+            fields["value"] = (
+                np.ascontiguousarray(values).reshape(len(values), math.prod(self._item)).view(np.uint8)
+            )
         if self.counts:
             fields["count"] = np.ones(len(keys), np.intp) if counts is None else counts
         if self.firsts:

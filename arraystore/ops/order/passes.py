@@ -25,7 +25,6 @@ from arraystore.runtime.job import Job
 from arraystore.storage.pool import Sweep
 
 _LEAST_PIECE_CELLS, _PIECE_CELLS = 1 << 10, 1 << 18
-_CACHED_CELLS = 1 << 15
 
 
 def each_part(
@@ -80,16 +79,16 @@ def lane_box(x: Source, axes: Sequence[int], job: Job) -> tuple[int, ...]:
     return tuple(map(min, box, shape))
 
 
-def lane_groups(lanes: np.ndarray) -> Iterator[slice]:
-    """The rows of a matrix, few enough at a time to stay in the processor's cache."""
-    step = max(_CACHED_CELLS // lanes.shape[1], 1)
+def lane_groups(lanes: np.ndarray, cells: int) -> Iterator[slice]:
+    """The rows of a matrix, in groups of about so many cells."""
+    step = max(cells // lanes.shape[1], 1)
     return (slice(start, start + step) for start in range(0, len(lanes), step))
 
 
 def as_lanes(values: np.ndarray, axes: Sequence[int]) -> np.ndarray:
     """A matrix with a row for each lane. It is a view where it can be."""
-    length = math.prod(values.shape[axis] for axis in axes)
-    return np.moveaxis(values, axes, range(-len(axes), 0)).reshape(-1, length)
+    kept = [axis for axis in range(values.ndim) if axis not in axes]
+    return values.transpose(*kept, *axes).reshape(math.prod(values.shape[axis] for axis in kept), -1)
 
 
 class Boxes(Source):

@@ -12,7 +12,7 @@ import numpy as np
 from arraystore.engine.sources.source import Source
 from arraystore.model.values import Cells
 from arraystore.ops.order import passes
-from arraystore.ops.order.keys import has_nan, key_dtype, keys_of, values_of
+from arraystore.ops.order.keys import has_nan, key_dtype, keys_of, sorted_keys, values_of
 from arraystore.ops.order.sieve import Sieve, room_for
 from arraystore.ops.reductions.reducers import nan_of
 from arraystore.read.external_sort import Sorter, records_of
@@ -29,6 +29,7 @@ Pick = Callable[[np.ndarray], np.ndarray]
 _WHAT = "finding quantiles"
 _SIEVED_RANKS = 2048  # over all lanes. With more, copying the array to a file is faster than sieving it
 _SIEVED_ROOM = 1024
+_SORTED_CELLS = 1 << 17
 
 # Hyndman and Fan's constants for the methods that interpolate between plotting positions.
 _POSITIONS = {
@@ -135,7 +136,7 @@ def _of_box(
 ) -> tuple[tuple[slice | np.ndarray, ...], np.ndarray]:
     lanes = passes.as_lanes(part.values, axes)
     found = np.empty((len(lanes), len(rule.q)), rule.dtype)
-    for some in passes.lane_groups(lanes):
+    for some in passes.lane_groups(lanes, _SORTED_CELLS):
         found[some] = _of_lanes(lanes[some], rule)
     key = part.key([0] * len(part.axes))
     return tuple(own for axis, own in enumerate(key) if axis not in axes), found
@@ -143,16 +144,15 @@ def _of_box(
 
 def _of_lanes(lanes: np.ndarray, rule: Quantiles) -> np.ndarray:
     dtype, length = lanes.dtype, lanes.shape[1]
-    is_native = dtype.kind in "iufc" and dtype.itemsize >= 4  # NumPy sorts the others slowly
-    ranked = np.array(lanes if is_native else keys_of(lanes), order="C")
-    ranked.sort()
+    is_real = dtype.kind != "c"
+    ranked = sorted_keys(lanes) if is_real else np.sort(lanes)
 
     def missing(some: np.ndarray) -> np.ndarray:
-        return np.isnan(some) if is_native else some == np.iinfo(some.dtype).max
+        return some == np.iinfo(some.dtype).max if is_real else np.isnan(some)
 
     def pick(ranks: np.ndarray) -> np.ndarray:
         found = ranked[:, ranks[0]] if len(ranks) == 1 else np.take_along_axis(ranked, ranks, 1)
-        return found + 0 if is_native else values_of(found, dtype)  # -0.0 becomes 0.0, as it does in keys
+        return values_of(found, dtype) if is_real else found
 
     numbers = np.array([length])
     if has_nan(dtype) and missing(ranked[:, -1]).any():

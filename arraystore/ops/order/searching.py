@@ -13,8 +13,8 @@ from arraystore.engine.sources.source import Source
 from arraystore.model.values import Cells
 from arraystore.ops.expressions import builders
 from arraystore.ops.order import passes
-from arraystore.ops.order.counting import tally
-from arraystore.ops.order.keys import has_nan, keys_of, ranks_among
+from arraystore.ops.order.counting import as_bins, tally
+from arraystore.ops.order.keys import keys_of, ranks_among, successors
 from arraystore.ops.order.spool import Spool, Spooled, Spooling
 from arraystore.read.parts import Dense, Sparse
 from arraystore.read.retiler import grown
@@ -24,43 +24,45 @@ from indexes.keys import stable_order
 Question = Literal["left", "right", "isin", "place"]
 """A side of `searchsorted`; whether a value is there, which NaN never is; or where one lies that is there."""
 
-_FEW_MEMBERS = 4  # which are faster to compare one by one
-_CELLS_FOR_A_QUERY, _MOST_CELLS = (
-    1 << 12,
-    1 << 16,
-)  # that a search of a stored vector reads without halving them
+# A search of a stored vector reads so many cells without halving them.
+_CELLS_FOR_A_QUERY, _MOST_CELLS = 1 << 12, 1 << 16
 
 
 class Lookup:
     """An element-wise function that asks about values in a sorted vector. Both are compared as `dtype`."""
 
     def __init__(self, vector: np.ndarray, dtype: np.dtype, question: Question) -> None:
-        self._dtype, self._question = dtype, question
-        self._keys = keys_of(np.array(vector, dtype))
+        self._dtype, self._question, self._length = dtype, question, len(vector)
+        own = np.array(vector[vector == vector] if question == "isin" else vector, dtype)
+        keys = keys_of(own)[question == "place" :]
+        if dtype.kind != "c" and question == "left":
+            keys = successors(keys)
+        elif (
+            dtype.kind != "c" and question == "isin"
+        ):  # a member then has an odd number of edges up to its own
+            keys = np.unique(keys)
+            keys = np.sort(np.append(keys, successors(keys)))
+        self._edges = keys
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        edges, question, shape = self._keys, self._question, np.shape(values)
-        values = np.ravel(values).astype(self._dtype, copy=False)
-        keys = keys_of(values)
-        if question == "isin":
-            if len(edges) <= _FEW_MEMBERS:
-                found = (edges[:, None] == keys).any(0)
-            else:
-                found = edges.take(ranks_among(edges[1:], keys)) == keys
-            return (found & (values == values) if has_nan(self._dtype) else found).reshape(shape)
-        if question == "left":
-            return ranks_among(edges, keys, strict=True).reshape(shape)
-        return ranks_among(edges[1:] if question == "place" else edges, keys).reshape(shape)
+        edges, question, own = self._edges, self._question, np.ravel(values).astype(self._dtype, copy=False)
+        if self._dtype.kind != "c":
+            found = ranks_among(edges, own)
+            found = (found.astype(np.uint8) & 1).view(bool) if question == "isin" else found
+        else:
+            found = edges.searchsorted(keys := keys_of(own), "left" if question == "left" else "right")
+            found = found > edges.searchsorted(keys) if question == "isin" else found
+        return found.reshape(np.shape(values))
 
     def __len__(self) -> int:
-        return len(self._keys)
+        return self._length
 
     def of(self, node: Node) -> Node:
         return builders.apply(looked_up, [node], lookup=self)
 
     def __repr__(self) -> str:
         """It goes into an expression's fingerprint."""
-        return f"{self._question} {self._dtype} {digest(self._keys)}"
+        return f"{self._question} {self._dtype} {digest(self._edges)}"
 
 
 def looked_up(values: np.ndarray, lookup: Lookup) -> np.ndarray:
@@ -124,8 +126,8 @@ def occurring(values: np.ndarray, x: Source, dtype: np.dtype, job: Job) -> np.nd
     return counts[place(values)] > 0
 
 
-def _place_or_last(isin: Lookup, place: Lookup, values: np.ndarray) -> np.ndarray:
-    return np.where(isin(values), place(values), len(isin))
+def _place_or_last(isin: Lookup, place: Lookup, values: np.ndarray, counts: bool) -> np.ndarray:
+    return as_bins(np.where(isin(values), place(values), len(isin)), counts)
 
 
 def _flat_nonzero(shape: tuple[int, ...], part: Dense | Sparse) -> np.ndarray:

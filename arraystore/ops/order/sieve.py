@@ -16,7 +16,7 @@ import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.engine.sources.source import Source
-from arraystore.ops.order.keys import has_nan, key_dtype, keys_of, values_of
+from arraystore.ops.order.keys import for_kernel, has_nan, key_dtype, values_of
 from arraystore.ops.order.passes import as_lanes, each_part, flat_places, small_pieces
 from arraystore.read.parts import Dense, Sparse
 from arraystore.runtime import allowances, budget
@@ -55,12 +55,12 @@ class _Sift:
             lanes = flat_places([part.axes[a] for a in kept], [self.shape[a] for a in kept])
             matrix, corner = as_lanes(part.values, self.axes), [int(axis[0]) for axis in part.axes]
         along_rows = not matrix.flags.f_contiguous or len(lanes) == 1
-        keys, seed = (
-            keys_of(matrix if along_rows else matrix.T),
-            hash((self.seed, *corner)) >> 16 & 0xFFFFFFFF,
-        )
+        keys, floats = for_kernel(matrix if along_rows else matrix.T)
+        seed = hash((self.seed, *corner)) >> 16 & 0xFFFFFFFF
         counts, taken = np.zeros((len(lanes), self.rates.shape[1]), np.int64), np.empty(len(lanes), np.int64)
-        sample = kernels.sift(keys, along_rows, self.edges[lanes], self.rates[lanes], seed, counts, taken)
+        sample = kernels.sift(
+            keys, floats, along_rows, self.edges[lanes], self.rates[lanes], seed, counts, taken
+        )
         return lanes, counts, taken, np.frombuffer(sample, keys.dtype)
 
 
@@ -98,12 +98,14 @@ class Sieve:
         self._edges = np.full((len(plans), width), self._limits.max, self._samples.dtype)
         rates = np.zeros((len(plans), width + 1), np.int64)
         for lane, (edges, shares) in enumerate(plans):
-            self._edges[lane, : len(edges)], rates[lane, : len(shares)] = edges, np.ceil(shares * 2.0**32)
+            self._edges[lane, : len(edges)], rates[lane, : len(shares)] = edges, np.ceil(shares * 2.0**30)
         self._counts, self._sizes = np.zeros_like(rates), np.zeros(len(plans), np.int64)
         self._passes += 1
         work = _Sift(self._x.domain.shape, self._axes, self._edges, rates, self._passes)
         needs = small_pieces(self._x, 24, self._job.memory // 8)
-        each_part(self._x, self._job, _WHAT, work, self._add, shared=8 * rates.nbytes, **needs)
+        each_part(
+            self._x, self._job, _WHAT, work, self._add, shared=8 * rates.nbytes, unplaced=self._axes, **needs
+        )
 
     def _add(self, sifted: _Sifted) -> None:
         lanes, counts, taken, keys = sifted

@@ -14,7 +14,7 @@ from arraystore.engine.plan import shape_of
 from arraystore.engine.sources.source import Source
 from arraystore.ops.expressions import builders, zeros
 from arraystore.ops.order import passes
-from arraystore.ops.order.keys import key_dtype, keys_of, values_of
+from arraystore.ops.order.keys import NETWORK, key_dtype, keys_of, sorted_keys, values_of
 from arraystore.ops.order.spool import Spool, Spooled, Spooling
 from arraystore.read.external_sort import Sorter, records_of
 from arraystore.read.parts import DECODED_BYTES, Dense
@@ -26,6 +26,7 @@ Wanted = Literal["values", "stable values", "places"]
 """A stable sort of values differs in keeping the order of 0.0 and -0.0, and the bits of each NaN."""
 
 _WHAT = "sorting"
+_CACHED_CELLS = 1 << 16
 
 
 def sorted_along(node: Node, axis: int, wanted: Wanted) -> Node:
@@ -62,7 +63,11 @@ class Sorted(Node):
         return [(self.children[0], (*index[:axis], range(length(self.shape[axis])), *index[axis + 1 :]))]
 
     def make(self, index: Index, blocks: list[np.ndarray]) -> np.ndarray:
-        found = _of_block(blocks[0], self._axis, self._wanted)
+        (values,), is_native = blocks, self.dtype.kind in "iuf" and self.dtype.itemsize >= 4
+        if self._wanted == "values" and is_native and values.shape[self._axis] > NETWORK:
+            found = np.sort(values, self._axis)  # no budget changes this way, so it needs no keys
+        else:
+            found = _of_block(values, self._axis, self._wanted)
         return take(found, (*map(range, found.shape[: self._axis]), index[self._axis]))
 
 
@@ -71,9 +76,9 @@ def _of_block(values: np.ndarray, axis: int, wanted: Wanted) -> np.ndarray:
         return np.empty(values.shape, _dtype(values.dtype, wanted))
     lanes = passes.as_lanes(values, [axis])
     out = np.empty_like(lanes, _dtype(values.dtype, wanted))
-    for some in passes.lane_groups(lanes):
+    for some in passes.lane_groups(lanes, _CACHED_CELLS):
         if wanted == "values":
-            out[some] = values_of(np.sort(keys_of(lanes[some], signed_zero=True)), values.dtype)
+            out[some] = values_of(sorted_keys(lanes[some], signed_zero=True), values.dtype)
         else:
             order = stable_order(keys_of(lanes[some]))
             out[some] = order if wanted == "places" else np.take_along_axis(lanes[some], order, 1)
