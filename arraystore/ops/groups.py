@@ -181,7 +181,8 @@ class ByGroup(Fold[_Piece, list[Total], list[np.ndarray]]):
             value_code(x.dtype),
         )
         self.key = "group_sums", shape[0], self.item, self.encoded, self.thin
-        self.scratch = (1 + len(rules)) * self._room * self.item + min(DECODED_BYTES, 32 * x.domain.size)
+        numbers = self._room + len(rules) * min(self._room, math.prod(shape))
+        self.scratch = numbers * self.item + min(DECODED_BYTES, 32 * x.domain.size)
         self.shared = (5 + len(rules)) * math.prod(shape) * self.item * self._compensated
 
     def _numbers(self, shape: tuple[int, ...]) -> int:

@@ -139,6 +139,28 @@ def test_a_sparse_array_counts_its_zeros(fast_path):
     assert np.isin(x, [7]).sum().compute() == 2
 
 
+def test_first_places_follow_the_rows_and_not_the_storage(fast_path):
+    values = np.random.default_rng(0).integers(60, size=(5, 6, 200))
+    x = arraystore.save(fast_path, scipy.sparse.coo_array(values), order="column")
+    assert_array_equal(np.unique(x, True)[1], np.unique(values, True)[1])
+
+
+def test_xarray_takes_quantiles_above_the_budget(fast_path):
+    xr = pytest.importorskip("xarray")
+    values = np.random.default_rng(0).normal(size=(500, 40, 30)).round(1)
+    values[::7, 3] = np.nan
+    pair = [xr.DataArray(each, dims=list("tyx")) for each in (arraystore.save(fast_path, values), values)]
+    arraystore.configure(memory="4MB")
+    for call in (
+        lambda a: a.median("t"),
+        lambda a: a.median(skipna=False),
+        lambda a: a.quantile([0.1, 0.9], ["t", "x"]),
+        lambda a: a.quantile(0.5),
+        lambda a: a.isin([0.1, 0.2]).sum("t"),
+    ):
+        assert_array_equal(*(call(each).values for each in pair))
+
+
 def test_a_sorted_array_is_made_once_and_can_be_saved_or_pickled(fast_folder):
     values = np.random.default_rng(0).normal(size=(30_000, 4))
     x = arraystore.save(fast_folder / "x.arr", values)

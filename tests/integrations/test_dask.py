@@ -518,3 +518,16 @@ def test_workers_skip_what_statistics_rule_out(fast_path, client):
     np.testing.assert_array_equal(kept.compute(), values[-399:])
     np.testing.assert_allclose(kept.sum(0).compute(), values[-399:].sum(0))
     assert 0 < bytes_read(client).sum() - before < 0.1 * values.nbytes
+
+
+def test_quantiles_counts_sorts_and_groups_run_on_the_workers(x, table, distributed):
+    there, labels = x.on(distributed), np.arange(ROWS) % 5
+    for call in (
+        lambda a: np.quantile(a, [0.1, 0.9]),
+        lambda a: np.quantile(a, 0.9, 1),
+        lambda a: np.histogram(a, 9),
+        lambda a: tuple(np.unique_counts(np.round(a))),
+        lambda a: np.asarray(np.sort(a, 0)[::100] - np.digitize(a, [-1, 1])[::100]),
+    ):
+        assert_same(call(there), call(table))
+    assert_same(there.groupby(labels).var(), x.groupby(labels).var())

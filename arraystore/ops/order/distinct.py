@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import _arraystore_kernels as kernels
 import numpy as np
 
+from arraystore.engine.sources.feeds import ROWS
 from arraystore.engine.sources.source import Source
 from arraystore.ops.order import passes
 from arraystore.ops.order.keys import for_kernel, has_nan, joined_keys, key_dtype, keys_of, values_of
@@ -110,7 +111,8 @@ class Distinct:
         return places, self._keys(part.values.reshape(-1, *self._item), places)
 
     def _of_part(self, part: Dense | Sparse) -> tuple[np.ndarray, int]:
-        part = Sparse(part.cells()) if isinstance(part, Sparse) else part
+        if isinstance(part, Sparse):  # in row-major order, the first of a key in the part has its least place
+            part = Sparse(ROWS.sort(part.cells()) if self.firsts else part.cells())
         values = passes.values_in(part).reshape(-1, *self._item)
         return self._records(values, lambda which: self._places(part, which)), len(values)
 
