@@ -113,6 +113,13 @@ def test_a_huge_matrix_costs_its_entries(fast_path, capsys):
         arraystore.save(fast_path, z, name="dense")
 
 
+def test_two_tall_factors_are_not_held(fast_path):
+    values = thin((4000, 300), 0.02)
+    z, weights = store(fast_path, values) - 1, np.arange(4000.0)[:, None] % 3
+    arraystore.configure(memory="9MB")
+    assert_allclose((z.T @ (weights * z)).compute(), (values - 1).T @ (weights * (values - 1)))
+
+
 def test_bits_do_not_follow_threads_or_budget(fast_path, monkeypatch):
     internals.replace(monkeypatch, piece_entries=500)
     x, found = store(fast_path, thin((500, 40)) / 7).lazy(), []

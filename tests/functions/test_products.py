@@ -131,6 +131,7 @@ JOINS = {
     "beside": lambda s, r, k: np.hstack([s, r[k]]),
     "two tables": lambda s, r, k: np.hstack([r[k][:, :3], s, r[:19].astype("int16")[18 - k]]),
     "some rows": lambda s, r, k: np.hstack([s, r[k]])[np.arange(300) % 5 > 0],
+    "scaled": lambda s, r, k: -np.hstack([s, r[k]]) / np.arange(1, 11) + 1,
     "stacked": lambda s, r, k: np.vstack([r[k][:, :4], s]),
     "no keys": lambda s, r, k: np.hstack([s, s * s]),
 }

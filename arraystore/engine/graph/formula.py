@@ -40,6 +40,7 @@ class Formula:
         self.matrices: dict[int, Leaf] = {}
         self.vectors: dict[int, Leaf] = {}
         self._steps: dict[int, tuple[Bound, list[int]]] = {}
+        self._floats: set[int] = set()  # the steps that give float32 or float64
         self._numbers: dict[Hashable, int] = {}
         self._shape, self._is_known = root.shape, True
         self._root = self._number(Leaf(root, whole(root.shape), False))
@@ -67,6 +68,7 @@ class Formula:
         elif isinstance(node, Apply) and node.total:
             operands = [self._number(Leaf(*need, turned)) for need in node.needs(index)]
             self._steps[number] = node.function, operands
+            self._floats |= {number} if node.dtype in (np.float32, np.float64) else set()
         elif isinstance(node, View) and node.axes in ([0, 1], [1, 0]) and len(node.picks) == 2:
             behind = Leaf(*node.needs(index)[0], turned != (node.axes == [1, 0]))
             number = self._numbers[key] = self._number(behind)
@@ -100,6 +102,24 @@ class Formula:
             else:
                 return None
         return known[self._root]
+
+    def slope(self, vectors: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray] | None:
+        """If it is its fill plus one sparse matrix times a column and a row, in floats throughout: those two."""
+        lines, one = dict(zip(self.vectors, vectors, strict=True)), np.ones((1, 1))
+        slopes = {number: [(one, one)] for number in self.matrices}
+        for number, (bound, operands) in self._steps.items():
+            places = [place for place, each in zip(bound.places, operands, strict=True) if each in slopes]
+            if len(places) != 1 or (bound.function is np.divide and places[0]) or number not in self._floats:
+                return None
+            terms = slopes[operands[bound.places.index(places[0])]]
+            if bound.function in (np.add, np.subtract):  # the other operand is part of the fill
+                is_negated = bound.function is np.subtract and places[0]
+                slopes[number] = [(a, -b) for a, b in terms] if is_negated else terms
+            elif scaled := _linear(bound, [lines.get(each, terms) for each in operands]):
+                slopes[number] = scaled
+            else:
+                return None
+        return slopes[self._root][0] if len(self.matrices) == 1 else None
 
     def sketch(self) -> Fill | None:
         """The form of the fill, with no values needed: each axis along which it varies has length two."""

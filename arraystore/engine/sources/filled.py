@@ -12,8 +12,8 @@ import numpy as np
 from arraystore.engine.graph.aggregates import Held, Values
 from arraystore.engine.graph.constants import unrepeated
 from arraystore.engine.graph.formula import Formula, Leaf, terms_of
-from arraystore.engine.graph.indices import as_array, take, whole
-from arraystore.engine.graph.nodes import Constant, Node
+from arraystore.engine.graph.indices import as_array, length, take, whole
+from arraystore.engine.graph.nodes import Constant, Input, Node
 from arraystore.engine.graph.sparse_nodes import whole_values
 from arraystore.engine.sources.evaluated import Evaluated
 from arraystore.engine.sources.feeds import ROWS, Feed, Task
@@ -28,6 +28,7 @@ from arraystore.read.parts import Indices
 # These decide the order of additions, so they cannot follow the budget.
 _SAMPLES, _SAMPLED_CELLS = 32, 1 << 18
 _DWARFING = 16  # a fill this many times a line's values would cost their products a digit
+_PICKED = 8  # a kernel on a whole array beats picking one of its rows or columns in this many
 
 
 class Split(NamedTuple):
@@ -36,6 +37,15 @@ class Split(NamedTuple):
     gaps: Feed
     left: np.ndarray
     right: np.ndarray
+
+
+class Scaled(NamedTuple):
+    """`x` at `picks`, transposed if `turned`, and then times a number or a vector along each axis."""
+
+    x: Feed
+    picks: Sequence[Indices]
+    turned: bool
+    scales: Sequence[np.ndarray]
 
 
 class Filled(Evaluated):
@@ -67,6 +77,23 @@ class Filled(Evaluated):
         return Split(
             self._feed(self._whole_lines(), dtype, (unrepeated(left), unrepeated(right))), left, right
         )
+
+    @np.errstate(all="ignore")
+    def scaled(self) -> Scaled | None:
+        """The gaps of `split`, if they are just scaled rows and columns of a stored array, which has kernels."""
+        (node, picks, turned), *_ = self._formula.matrices.values()
+        slope = self._formula.slope(self._vectors) if isinstance(node, Input) else None
+        if (
+            slope is None
+            or any(map(len, self.exceptions))
+            or not all(np.isfinite(each).all() for each in slope)
+        ):
+            return None
+        if any(len(own) * _PICKED < length(n) for own, n in zip(picks, node.shape, strict=True)):
+            return None
+        x = feed_of(node, self.held)
+        x.cluster = self.cluster
+        return Scaled(x, picks, turned, [each.reshape(-1) for each in slope])
 
     def factors(self, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
         """Two matrices whose product is the fill, and zero in the `exceptions`."""
@@ -107,9 +134,9 @@ class Filled(Evaluated):
     def _sides(self, dtype: np.dtype) -> list[np.ndarray]:
         """For each axis, a matrix with a row for each index and a column for each term of the fill."""
         sides = []
-        for vectors, length in zip(zip(*terms_of(self._fill, dtype), strict=True), self.shape, strict=True):
+        for vectors, count in zip(zip(*terms_of(self._fill, dtype), strict=True), self.shape, strict=True):
             side = np.stack(np.broadcast_arrays(*(each.reshape(-1) for each in vectors)), axis=1)
-            sides.append(np.broadcast_to(side.astype(dtype, copy=False), (length, len(vectors))))
+            sides.append(np.broadcast_to(side.astype(dtype, copy=False), (count, len(vectors))))
         return sides
 
     def _whole_lines(self) -> list[Feed]:

@@ -60,7 +60,7 @@ def is_join(node: Node, build: Builders) -> bool:
 
 
 def _opened(node: Node, build: Builders, depth: int = 0) -> _Keyed | Concatenate | None:
-    """A matrix as gathered rows or as parts, with selections of rows and functions of one operand moved inside."""
+    """A matrix as gathered rows or as parts, with selections and functions moved inside."""
     if node.ndim != 2 or node.filtered or depth > _MOST_DEPTH:
         return None
     if isinstance(node, Concatenate):
@@ -72,15 +72,34 @@ def _opened(node: Node, build: Builders, depth: int = 0) -> _Keyed | Concatenate
             if not (node.axis or others) and keys.ndim == 1 and _repays(table, node)
             else None
         )
-    if isinstance(node, Apply) and node.total and len(node.children) == 1:
-        if not isinstance(inner := _opened(node.children[0], build, depth + 1), _Keyed):
-            return None
-        function, scalars, (place,), options = node.function
-        operands = [*scalars[:place], inner.table, *scalars[place + 1 :]]
-        return inner._replace(table=build.apply(function, operands, **options))
+    if isinstance(node, Apply) and node.total:
+        tall = {child for child in node.children if child.ndim == 2 and child.shape[0] != 1}
+        if len(tall) == 1 and (matrix := tall.pop()).shape == node.shape:
+            return _mapped(node, matrix, _opened(matrix, build, depth + 1), build)
     if isinstance(node, View) and node.axes == [0, 1] and len(node.picks) == 2:
         return _selected(node, _opened(node.children[0], build, depth + 1), build)
     return None
+
+
+def _mapped(
+    node: Apply, matrix: Node, inner: _Keyed | Concatenate | None, build: Builders
+) -> _Keyed | Concatenate | None:
+    """A function of one matrix, whose other operands are the same for every row."""
+    function, scalars, places, options = node.function
+
+    def of(part: Node, columns: range | None = None) -> Node:
+        operands = list(scalars)
+        for place, child in zip(places, node.children, strict=True):
+            picks = [None if n == 1 else columns for n in child.shape]
+            operands[place] = part if child is matrix else build.view(child, picks, range(child.ndim))
+        return build.apply(function, operands, **options)
+
+    if isinstance(inner, _Keyed):
+        return inner._replace(table=of(inner.table))
+    if inner is None or inner.sparse:
+        return None
+    spans = [range(*ends) if inner.axis else None for ends in pairwise(inner.starts)]
+    return Concatenate(list(map(of, inner.children, spans)), inner.axis)
 
 
 def _selected(node: View, inner: _Keyed | Concatenate | None, build: Builders) -> _Keyed | Concatenate | None:

@@ -20,6 +20,8 @@ from arraystore.read.sparse.results import check_dense
 from arraystore.runtime.errors import UnsupportedError
 from arraystore.runtime.job import Job
 
+_HELD_CELLS = 1 << 20  # of the smaller of two factors with entries. It fixes the order of additions
+
 
 def applied(bound: Bound, children: Sequence[Node], dims: tuple[Dim, ...], dtype: np.dtype) -> Node | None:
     """None if the result is dense."""
@@ -81,7 +83,10 @@ def has_entries(node: Node) -> bool:
 def factors(left: Node, right: Node) -> tuple[Node, Node]:
     """The operands of a product, as one that has entries and one that is at hand."""
     if has_entries(left) and has_entries(right):
-        remedy = "use ops.matmul"
+        remedy, both = "use ops.matmul", (with_zeros(left), with_zeros(right))
+        is_tall = min(math.prod(shape_of(each)) for each in both) > _HELD_CELLS
+        if is_tall and (left.ndim, right.ndim, both[0].lead, both[1].lead) == (2, 2, 1, 0):
+            return both  # one pass goes through the rows of both, and holds neither
         if math.prod(shape_of(right)) <= math.prod(shape_of(left)):
             return left, densified(right, remedy)
         return densified(left, remedy), right

@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from arraystore.engine.fold import Fold, Lane, Steps
 from arraystore.engine.graph.constants import unrepeated
+from arraystore.engine.graph.indices import as_array, as_key
 from arraystore.engine.sources import stored
-from arraystore.engine.sources.filled import Filled
+from arraystore.engine.sources.filled import Filled, Scaled
 from arraystore.engine.sources.source import Source
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
@@ -66,10 +67,27 @@ def _over_fill(x: Filled, vectors: np.ndarray, axis: int, dtype: np.dtype) -> St
     wide = summing_dtype(widened(dtype))
     gaps, left, right = x.split(wide)
     vectors = vectors.astype(wide, copy=False)
-    result = yield from entries.contracted(gaps, vectors.T, axis, wide)
+    if wide == np.float64 and (scaled := x.scaled()):
+        result = yield from _of_scaled(scaled, vectors, axis)
+        x.check()
+    else:
+        result = yield from entries.contracted(gaps, vectors.T, axis, wide)
     with one_blas_thread():
         result += unrepeated(left) @ (right @ vectors.T) if axis else (vectors @ left) @ unrepeated(right)
     return result.astype(dtype, copy=False)
+
+
+def _of_scaled(scaled: Scaled, vectors: np.ndarray, axis: int) -> Steps[np.ndarray]:
+    """The scales and picks go to the vectors and the result, so the stored pages are multiplied as they are."""
+    (x, picks, _, scales), own = scaled, axis ^ scaled.turned
+    weights = (vectors * scales[axis]).T
+    if not (isinstance(picks[own], range) and picks[own] == range(x.shape[own])):
+        weights = np.column_stack(
+            [np.bincount(as_array(picks[own]), each, x.shape[own]) for each in weights.T]
+        )
+    sums = yield from entries.contracted(x, weights, own, vectors.dtype)
+    result = (sums if own else sums.T)[as_key(picks[1 - own])] * scales[1 - axis][:, None]
+    return result if axis else result.T
 
 
 @dataclass(slots=True)
