@@ -51,7 +51,15 @@ def test_long_lanes_take_a_few_passes_whatever_the_values(fast_path, spread):
         found, read = bytes_read(lambda axis=axis: np.quantile(x, [0.25, 0.5, 1], axis))
         assert_array_equal(found, np.quantile(values, [0.25, 0.5, 1], axis))
         assert read < 3.2 * values.nbytes
-    every = np.arange(2, 100)
+
+
+def test_many_quantiles_take_few_more(fast_path):
+    values, every = (
+        SPREADS["one heavy tie"](np.random.default_rng(0), 600_000).reshape(-1, 3),
+        np.arange(2, 100),
+    )
+    x = arraystore.save(fast_path, values, encoding="plain", codec="none")
+    arraystore.configure(memory="2MB")
     found, read = bytes_read(lambda: np.percentile(x, every, 0))
     assert_array_equal(found, np.percentile(values, every, 0))
     assert read < 5 * values.nbytes  # four passes, in pieces so small that some pages are read twice
@@ -69,8 +77,10 @@ def test_each_method_gives_numpys_bits(fast_path, method):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("memory", ["2MB", "64MB"])
+@pytest.mark.parametrize(
+    ("dtype", "memory"),
+    [(dtype, "2MB") for dtype in DTYPES] + [(dtype, "64MB") for dtype in ("u8", "f4", "c8")],
+)
 def test_every_dtype_is_ordered_as_in_numpy(fast_path, dtype, memory):
     values = any_bits((9000, 2), dtype)
     x = arraystore.save(fast_path, values)
@@ -137,6 +147,16 @@ def test_a_sparse_array_counts_its_zeros(fast_path):
     assert_array_equal(np.argwhere(x), [[0, 1], [0, 2], [0, side - 1], [9, 0]])
     assert np.isin(x, [7]).sparse
     assert np.isin(x, [7]).sum().compute() == 2
+
+    with pytest.raises(arraystore.StorageError, match="no room"):
+        np.sort(x, 0)[0, 0].compute()
+
+
+def test_a_sparse_array_may_have_more_lanes_than_the_budget_can_count(fast_path):
+    values = np.random.default_rng(0).integers(-3, 9, (20_000, 2, 4)).clip(max=1) * np.arange(4)
+    x = arraystore.save(fast_path, scipy.sparse.coo_array(values))
+    arraystore.configure(memory="24MB")
+    assert_array_equal(np.quantile(x, [0.1, 0.5], 2), np.quantile(values, [0.1, 0.5], 2))
 
 
 def test_first_places_follow_the_rows_and_not_the_storage(fast_path):

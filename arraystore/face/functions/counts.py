@@ -90,10 +90,8 @@ def _bin_width(x: Expression, rule: str) -> Any:
     if rule == "doane":
         if n <= 2 or not spread:
             return 0
-        skew, usual = (
-            (((x - x.mean()) / x.std()) ** 3).mean().compute(),
-            np.sqrt(6 * (n - 2) / (n + 1) / (n + 3)),
-        )
+        skew = (((x - x.mean()) / x.std()) ** 3).mean().compute()
+        usual = np.sqrt(6 * (n - 2) / (n + 1) / (n + 3))
         return spread / (1 + np.log2(n) + np.log2(1 + abs(skew) / usual))
     width = 2 * np.subtract(*np.percentile(x, [75, 25])) * n ** (-1 / 3)
     return width if rule == "fd" else min(max(width, widths["sqrt"] / 2), widths["sturges"])
@@ -145,9 +143,9 @@ def _unique(
         if x.sparse and return_index and not found.values.all():
             found.firsts[found.values == 0] = np.argmin(x != 0)
         inverse = _inverse(x, found.values, apart) if return_inverse else None
-        values, counts, firsts = (
-            _each_nan(x, found, inverse) if apart and np.isnan(found.values[-1]) else found
-        )
+        if apart and np.isnan(found.values[-1]):
+            found = _each_nan(x, found, inverse)
+        values, counts, firsts = found
     results = tuple(
         own for own, asked in zip((values, firsts, inverse, counts), wanted, strict=True) if asked
     )

@@ -1,6 +1,7 @@
 """The distinct values, or rows, of a source. Each part lists its own, and the external sort combines them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -73,11 +74,8 @@ class Distinct:
                     self._extend(columns, some)
                 last = block[-1:].copy() if len(block) > 1 else head[-1:]
             self._extend(columns, last)
-        values, (counts, firsts) = (
-            np.frombuffer(columns[0], x.dtype),
-            (np.frombuffer(own, np.intp) for own in columns[1:]),
-        )
-        return Found(values.reshape(-1, *self._item), counts, firsts)
+        values = np.frombuffer(columns[0], x.dtype).reshape(-1, *self._item)
+        return Found(values, *(np.frombuffer(own, np.intp) for own in columns[1:]))
 
     def inverse(self, found: Found, job: Job) -> np.ndarray:
         """Each item's place among those found, which have their `firsts`. It is for rows, and dense complex cells."""
@@ -90,7 +88,9 @@ class Distinct:
         self._pass(job, self._placed_keys, place, keys.itemsize)
         return out
 
-    def _pass(self, job: Job, work: Any, combine: Any, record: int) -> None:
+    def _pass(
+        self, job: Job, work: Callable[[Any], object], combine: Callable[[Any], None], record: int
+    ) -> None:
         x, width = self.x, math.prod(self._item)
         needs = passes.small_pieces(x, each := 16 + 2 * record // width, job.memory // 8)
         if not (self.firsts or self.nan_apart):
@@ -133,17 +133,13 @@ class Distinct:
         fields: dict[str, np.ndarray] = {}
         table, counts = np.empty((min(len(values) + 1, _HASHED), 3), np.int64), None
         if self._is_number and (rows := kernels.tally_keys(*for_kernel(values), table)) >= 0:
-            keys, counts, which = (
-                table[:rows, 0].astype(key_dtype(values.dtype)),
-                table[:rows, 1],
-                table[:rows, 2],
-            )
+            keys, counts, which = table[:rows].T
+            keys = keys.astype(key_dtype(values.dtype))
         else:
             keys = self._keys(values, places(which) if self.nan_apart else np.zeros(1, int))
         if not self._is_number:
-            fields["value"] = (
-                np.ascontiguousarray(values).reshape(len(values), math.prod(self._item)).view(np.uint8)
-            )
+            items = np.ascontiguousarray(values).reshape(len(values), math.prod(self._item))
+            fields["value"] = items.view(np.uint8)
         if self.counts:
             fields["count"] = np.ones(len(keys), np.intp) if counts is None else counts
         if self.firsts:
@@ -153,11 +149,10 @@ class Distinct:
     def _extend(self, columns: list[bytearray], records: np.ndarray) -> None:
         """A bytearray grows in place, so the result is never held twice."""
         values = values_of(keys_in(records).copy(), self.x.dtype) if self._is_number else records["value"]
-        counts, firsts = (
-            records[name] if name in (records.dtype.names or ()) else values[:0] for name in _COMBINED
-        )
-        for column, own in zip(columns, (values, counts, firsts), strict=True):
-            column += own.tobytes()
+        columns[0] += values.tobytes()
+        for place, name in enumerate(_COMBINED, 1):
+            if name in (records.dtype.names or ()):
+                columns[place] += records[name].tobytes()
 
 
 def _combined(records: np.ndarray) -> np.ndarray:

@@ -28,10 +28,8 @@ class Grouped(OfSources):
         dtype = np.dtype(np.intp) if name == "count" else reducer_of(name, table.dtype).dtype
         super().__init__([table, codes], (len(sizes), *map(length, table.shape[1:])), dtype)
         self.label, self._name, self._ddof = f"{name} by group", name, ddof
-        self._sizes, self._skipna = (
-            sizes.reshape(-1, *[1] * (table.ndim - 1)),
-            skipna and has_nan(table.dtype),
-        )
+        self._sizes = sizes.reshape(-1, *[1] * (table.ndim - 1))
+        self._skipna = skipna and has_nan(table.dtype)
 
     def signature(self) -> Hashable:
         return self._name, self._skipna, self._ddof
@@ -44,11 +42,8 @@ class Grouped(OfSources):
         is_extreme, is_spread = name in ("min", "max"), name in ("var", "std")
         if 0 in shape:
             return np.zeros(shape, self.dtype)
-        rules = (
-            []
-            if name == "count"
-            else [Rule(name if is_extreme else "nansum" if self._skipna else "sum", self._wide)]
-        )
+        first = name if is_extreme else "nansum" if self._skipna else "sum"
+        rules = [] if name == "count" else [Rule(first, self._wide)]
         if has_nan(x.dtype) and (not self._skipna if is_extreme else self._skipna and name != "sum"):
             rules.append(_MISSING)
         if x.sparse and (is_extreme or is_spread):

@@ -9,7 +9,10 @@ from functools import partial
 import _arraystore_kernels as kernels
 import numpy as np
 
+from arraystore.engine.sources.feeds import Feed
 from arraystore.engine.sources.source import Source
+from arraystore.engine.sources.views import Viewed
+from arraystore.model.selection import Region
 from arraystore.model.values import Cells
 from arraystore.ops.order import passes
 from arraystore.ops.order.keys import has_nan, key_dtype, keys_of, sorted_keys, values_of
@@ -17,6 +20,7 @@ from arraystore.ops.order.sieve import Sieve, room_for
 from arraystore.ops.reductions.reducers import nan_of
 from arraystore.read.external_sort import Sorter, records_of
 from arraystore.read.parts import Dense, Sparse
+from arraystore.read.retiler import cut, grown
 from arraystore.read.sparse.results import check_dense
 from arraystore.runtime import allowances, budget
 from arraystore.runtime.errors import UnsupportedError
@@ -109,7 +113,7 @@ def quantiles(x: Source, axes: Sequence[int], rule: Quantiles, job: Job) -> np.n
             (len(rule.q), *kept), rule.dtype, "the quantiles", "reduce more axes, or select a part first"
         )
     if x.sparse and is_real:
-        return _of_entries(x, axes, rule, job).T.reshape(-1, *kept)
+        return _of_sparse(x, axes, rule, job, np.empty((len(rule.q), *kept), rule.dtype))
     cuts_pages = 8 * length * math.prod(n for a, n in enumerate(x.page) if a not in axes) > job.memory // 10
     is_few = 2 * len(rule.q) * lanes <= _SIEVED_RANKS and room_for(lanes, x.dtype) >= _SIEVED_ROOM
     if is_real and (not is_short or (cuts_pages and is_few)):
@@ -179,6 +183,21 @@ def _entries(shape: tuple[int, ...], axes: Sequence[int], wanted: np.ndarray, pa
     lanes = _lanes_of(cells, shape, axes)
     kept = wanted[lanes] & (cells.values != 0)
     return records_of(keys_of(cells.values[kept]), lane=lanes[kept])
+
+
+def _of_sparse(x: Source, axes: Sequence[int], rule: Quantiles, job: Job, out: np.ndarray) -> np.ndarray:
+    """Takes as many lanes at a time as the budget can keep counts and ranks for."""
+    assert isinstance(x, Feed)
+    every = range(len(x.shape))
+    kept = Region.whole(out.shape[1:])
+    for box in cut(kept, grown([1] * len(kept.shape), kept.shape, 64 + 96 * len(rule.q), job.memory // 4)):
+        picks = iter(box.ranges())
+        some = (
+            x if box == kept else Viewed(x, [None if axis in axes else next(picks) for axis in every], every)
+        )
+        out[:, *box.slices(kept.lo)] = _of_entries(some, axes, rule, job).T.reshape(len(out), *box.shape)
+    x.check()
+    return out
 
 
 def _of_entries(x: Source, axes: Sequence[int], rule: Quantiles, job: Job) -> np.ndarray:

@@ -93,10 +93,8 @@ def searched(vector: Source, values: np.ndarray, dtype: np.dtype, question: Ques
 
 def searched_lazily(vector: Node, node: Node, dtype: np.dtype, question: Question) -> Node:
     """The same for values that are stored too. As many as fit the budget are searched at a time."""
-    children, own = (
-        [builders.numbered(node), builders.numbered(vector)],
-        np.dtype(bool if question == "isin" else np.intp),
-    )
+    children = [builders.numbered(node), builders.numbered(vector)]
+    own = np.dtype(bool if question == "isin" else np.intp)
     return shared(
         (searched, *children, dtype, question),
         lambda: Spooled(Spooling("search", children, _spooled, (dtype, question, own)), own),

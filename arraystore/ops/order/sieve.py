@@ -117,11 +117,8 @@ class Sieve:
 
     def _settle(self, lane: int, ranks: np.ndarray, found: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Moves the ranks that the last pass settles to `found`, and plans the next for the others."""
-        edges, counts, sample = (
-            self._edges[lane],
-            self._counts[lane],
-            self._samples[lane, : self._sizes[lane]],
-        )
+        edges, counts = self._edges[lane], self._counts[lane]
+        sample = self._samples[lane, : self._sizes[lane]]
         sample.sort()
         wanted, ends = np.flatnonzero(ranks >= 0), counts.cumsum()
         own = ends.searchsorted(ranks[wanted], "right")

@@ -1,6 +1,8 @@
 """`Spool`: an array in a temporary file, and the nodes through which an expression makes and reads one."""
 
 import math
+import shutil
+import tempfile
 from collections.abc import Callable, Hashable, Sequence
 from itertools import product
 
@@ -17,8 +19,9 @@ from arraystore.engine.sources.source import Source
 from arraystore.engine.sources.stored import InMemory
 from arraystore.read.parts import Indices
 from arraystore.runtime import allowances
-from arraystore.runtime.errors import UnsupportedError
+from arraystore.runtime.errors import StorageError, UnsupportedError
 from arraystore.runtime.job import Job
+from arraystore.runtime.limits import format_bytes
 from arraystore.storage.disk.scratch import ScratchFile
 from arraystore.tiles.numbers import as_bytes
 
@@ -30,6 +33,12 @@ class Spool:
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype, box: tuple[int, ...]) -> None:
         self.shape, self.dtype, self._box, self._file = shape, dtype, box, ScratchFile()
+        nbytes, folder = math.prod(shape) * dtype.itemsize, tempfile.gettempdir()
+        if nbytes > shutil.disk_usage(folder).free:  # a sparse array may have any shape
+            raise StorageError(
+                f"{folder} has no room for a temporary file of {format_bytes(nbytes)}; "
+                "point TMPDIR at a disk with room, or select a part first"
+            )
         counts = [-(-n // side) for n, side in zip(shape, box, strict=True)]
         self._strides = [math.prod(counts[axis + 1 :]) * math.prod(box) for axis in range(len(shape))]
 
