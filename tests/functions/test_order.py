@@ -106,9 +106,7 @@ def test_every_dtype_is_ordered_as_in_numpy(fast_path, dtype, memory):
 CALLS = {
     "np.nanmedian(x, 0)": (400, 50, 60),
     "np.median(x, 1)": (40_000, 30),
-    "np.median(x)": (40_000, 30),
     "np.quantile(x[x > 0], [0.01, 0.5])": (40_000, 30),
-    "np.median(x[np.arange(40_000) + 0 * x[:, 0] > 5000], 0)": (40_000, 30),
     "np.quantile(x, [0.1, 0.9], 1)": (3, 400_000),
     "np.sort(x, 0)[::50]": (400, 50, 60),
     "np.sort(x, None)[::999]": (40_000, 30),

@@ -6,6 +6,7 @@ np.percentile(t, [5, 95], 1, method="hazen", keepdims=True), np.percentile(i, 80
 np.nanquantile(n, [0.1, 0.9], 0, method="midpoint"), np.nanpercentile(n, 15, 1), np.nanpercentile(n, [99])
 np.histogram(x), np.histogram(f, 7, (-1, 1)), np.histogram(n, [-9, -1, 0, 0.1, 2]), np.histogram(i, [-2, 0, 1, 8])
 np.histogram((x * 1)[x > 0]), np.unique_counts(abs(i)[i < 0]), np.median((x * 1)[y > 0]), np.median(abs(x)[u > 1], 1)
+np.median(abs(x)[u > 0], 0), np.quantile((x * 1)[k > 2], [0.1, 0.8], 0)
 np.histogram(x, 5, weights=y), np.histogram(A, 4, density=True, weights=i * i), np.histogram(i, 3, weights=A)
 np.histogram_bin_edges(x, "auto"), np.histogram_bin_edges(i, "fd"), np.histogram_bin_edges(f, "scott")
 np.histogram_bin_edges(x, "doane"), np.histogram_bin_edges(u, "rice", (-1, 1)), np.histogram_bin_edges(x, "sqrt")
