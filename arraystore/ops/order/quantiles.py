@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,7 +15,7 @@ from arraystore.model.selection import Region
 from arraystore.model.values import Cells
 from arraystore.ops.order import passes
 from arraystore.ops.order.keys import has_nan, key_dtype, keys_of, sorted_keys, values_of
-from arraystore.ops.order.sieve import Sieve, room_for
+from arraystore.ops.order.sieve import room_for, sieved
 from arraystore.ops.reductions.reducers import nan_of
 from arraystore.read.external_sort import Sorter, records_of
 from arraystore.read.parts import Dense, Sparse
@@ -117,7 +116,7 @@ def quantiles(x: Source, axes: Sequence[int], rule: Quantiles, job: Job) -> np.n
     cuts_pages = 8 * length * math.prod(n for a, n in enumerate(x.page) if a not in axes) > job.memory // 10
     is_few = 2 * len(rule.q) * lanes <= _SIEVED_RANKS and room_for(lanes, x.dtype) >= _SIEVED_ROOM
     if is_real and (not is_short or (cuts_pages and is_few)):
-        with closing(Sieve(x, axes, job)) as sieve:
+        with sieved(x, axes, job) as sieve:
             return rule.of(sieve.numbers, length, sieve.at).T.reshape(-1, *kept)
     if not is_short:
         raise UnsupportedError(
@@ -220,7 +219,7 @@ def _of_entries(x: Source, axes: Sequence[int], rule: Quantiles, job: Job) -> np
         if len(own) > 1:
             found = _ranked_entries(x, axes, own, job)
         else:
-            with closing(Sieve(x, axes, job)) as sieve:
+            with sieved(x, axes, job) as sieve:
                 found = sieve.at(own)
         return np.where(own < 0, x.fill, found)
 

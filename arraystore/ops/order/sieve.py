@@ -9,7 +9,8 @@ a class, whatever the distribution. Ties cost nothing, as the keys at a bracket'
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import _arraystore_kernels as kernels
@@ -64,16 +65,23 @@ class _Sift:
         return lanes, counts, taken, np.frombuffer(sample, keys.dtype)
 
 
+@contextmanager
+def sieved(x: Source, axes: Sequence[int], job: Job) -> Iterator["Sieve"]:
+    """A sieve, and the memory for its samples."""
+    lanes = math.prod(n for axis, n in enumerate(x.domain.shape) if axis not in axes)
+    room = min(room_for(lanes, x.dtype), max(x.entries // lanes, 1))
+    nbytes = lanes * room * key_dtype(x.dtype).itemsize
+    with budget.reserve(nbytes, nbytes, _WHAT):
+        yield Sieve(x, axes, job, lanes, room)
+
+
 class Sieve:
     """Making one takes the first pass. Of a sparse source it has one lane, of the entries that are not zero."""
 
-    def __init__(self, x: Source, axes: Sequence[int], job: Job) -> None:
+    def __init__(self, x: Source, axes: Sequence[int], job: Job, lanes: int, room: int) -> None:
         self._x, self._axes, self._job, self._passes = x, axes, job, 0
-        lanes = math.prod(n for axis, n in enumerate(x.domain.shape) if axis not in axes)
-        length, own = max(x.entries // lanes, 1), key_dtype(x.dtype)
-        self._room, self._limits = min(room_for(lanes, x.dtype), length), np.iinfo(own)
-        nbytes = lanes * self._room * own.itemsize
-        self._reservation = budget.reserve(nbytes, nbytes, _WHAT)
+        length, own = x.entries // lanes, key_dtype(x.dtype)
+        self._room, self._limits = room, np.iinfo(own)
         self._samples = np.empty((lanes, self._room), own)
         rate = 1 if length <= self._room else _FILLED * self._room / length
         self._sift([(np.array([self._limits.max], own), np.array([rate, 0]))] * lanes)
@@ -88,9 +96,6 @@ class Sieve:
             if (ranks < 0).all():
                 return values_of(found, self._x.dtype)
             self._sift(plans)
-
-    def close(self) -> None:
-        self._reservation.release()
 
     def _sift(self, plans: list[tuple[np.ndarray, np.ndarray]]) -> None:
         """A plan is a lane's edges, the last of which is the greatest key, and the share to sample of each class."""

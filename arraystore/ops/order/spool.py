@@ -26,6 +26,7 @@ from arraystore.storage.disk.scratch import ScratchFile
 from arraystore.tiles.numbers import as_bytes
 
 _SKIPPED_CELLS = 1 << 12  # that are cheaper to read than to skip
+_READ_CELLS = 1 << 18  # at a time, beside those that are wanted
 
 
 class Spool:
@@ -59,7 +60,8 @@ class Spool:
             return out
         ends = [as_array(own) for own in axes]
         hull = [range(own.min(), own.max() + 1) for own in ends]
-        if math.prod(map(len, hull)) <= 4 * out.size + _SKIPPED_CELLS:
+        boxes = math.prod(-(-len(own) // side) for own, side in zip(hull, self._box, strict=True))
+        if math.prod(map(len, hull)) <= 4 * out.size + min(boxes * _SKIPPED_CELLS, _READ_CELLS):
             return take(self.read(hull), tuple(own - h.start for own, h in zip(ends, hull, strict=True)))
         axis = max(range(len(axes)), key=lambda a: len(hull[a]) / len(axes[a]))
         is_low = ends[axis] < hull[axis][len(hull[axis]) // 2]
@@ -87,7 +89,7 @@ class Spool:
             for i in range(rows):
                 self._fill(out[i], first + i * row, wanted[1:], sides[1:])
             return
-        step = max(64 * _SKIPPED_CELLS // row, 1)
+        step = max(_READ_CELLS // row, 1)
         for i in range(0, rows, step):
             data = self._file.read(min(step, rows - i) * row * out.itemsize, (first + i * row) * out.itemsize)
             out[i : i + step] = np.ndarray((min(step, rows - i), *sides[1:]), self.dtype, data)[
