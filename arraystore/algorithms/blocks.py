@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 
 _BLOCK_NUMBERS = 1 << 16  # small enough to stay in the processor's cache from one step to the next
+_KERNEL_NUMBERS = 1 << 18  # a kernel takes all its steps on a few rows at a time
 _LEAST_ROWS = 64  # fewer would starve BLAS
 _DOUBLE = np.dtype(np.float64)
 
@@ -57,6 +58,10 @@ class Rows:
     x: Source
     job: Job
     shift: np.ndarray
+
+    def for_kernel(self) -> "Rows":
+        """Dense blocks as they are, for a kernel that subtracts `shift` itself and only reads them."""
+        return Rows(self.x, self.job, np.zeros(0))
 
     def sums(
         self,
@@ -114,24 +119,29 @@ class Rows:
     ) -> None:
         (height, columns), shift, count = self.x.shape, self.shift, math.prod(y.shape[1:]) if y else 0
         across = columns + width
-        step = min(max(_BLOCK_NUMBERS // across, min(_LEAST_ROWS, result // across), 1), height)
+        numbers = _BLOCK_NUMBERS if len(shift) else _KERNEL_NUMBERS
+        step = min(max(numbers // across, min(_LEAST_ROWS, result // across), 1), height)
         rows = self.x.block_rows(8 * (1 + count // columns), step)
-        is_fresh = self.x.stored is not None  # an expression's parts may be views of its operands
+        # An expression's parts may be views of its operands.
+        copy = True if len(shift) and self.x.stored is None else None
 
         def blocks(part: Dense) -> Iterator[Block]:
             first = int(part.axes[0][0])
             wanted = targets(y, slice(first, first + len(part.values)), len(part.values))
             for start in range(0, len(part.values), step):
                 some = slice(start, start + step)
-                values = np.array(part.values[some], np.float64, order="C", copy=not is_fresh or None)
-                values -= shift
+                values = np.array(part.values[some], np.float64, order="C", copy=copy)
+                if len(shift):
+                    values -= shift
+                elif not values.flags.aligned:
+                    values = values.copy()
                 yield Block(
                     slice(first + start, first + start + len(values)), slice(None), values, wanted[some]
                 )
 
         fold = Each(what, lambda part: reduce(merge, map(work, blocks(part))), combine, merge, rows=rows)
         fold.key, fold.shared = ("whole rows", rows), 8 * result
-        fold.scratch = 8 * (step * (2 * across + width) + rows * count + 3 * result)
+        fold.scratch = 8 * (step * (2 * across + width if len(shift) else across) + rows * count + 3 * result)
         fold.along = [(y.values, 0, 0)] if isinstance(y, InMemory) else []
         run(once(Lane(self.x, fold)), self.job)
 

@@ -1,8 +1,10 @@
 """A matrix less its column means, without ever storing that."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
+import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.algorithms.blocks import Block, Rows, Sums, column_moments, less_fill, targets
@@ -13,12 +15,14 @@ from arraystore.engine.sources.union import Combined
 from arraystore.model.values import Cells
 from arraystore.ops.products.chain import chain_now
 from arraystore.ops.products.gram import squared
+from arraystore.ops.tensors.accumulators import aligned
 from arraystore.runtime.errors import InvalidError
 from arraystore.runtime.job import Job
 
 # Subtracting the means after a product loses (mean / deviation) ** 2 in precision: four digits at this ratio.
 _MOST_OFFSET = 100
 _CHAIN_NUMBERS = 1 << 17  # with more, mmchain holds all of `x @ vectors`, which need not fit the budget
+_SAMPLE_ROWS = 65
 _DOUBLE = np.dtype(np.float64)
 
 
@@ -43,6 +47,8 @@ class Centred(Rows):
     mean: np.ndarray  # of `x + origin`
     totals: np.ndarray  # of C's columns: 0, unless no means were subtracted
     squares: np.ndarray  # the diagonal of C.T @ C: exactly 0 for a constant column
+    products: np.ndarray | None  # all of C.T @ C, if the first scan took it
+    taken_about: np.ndarray  # the first scan's sums were taken this far from the means
 
     @property
     def rest(self) -> np.ndarray:
@@ -51,21 +57,30 @@ class Centred(Rows):
     def rows(self, indices: np.ndarray) -> np.ndarray:
         return self.x.dense_rows(indices).astype(np.float64) + self.origin - self.mean
 
+    @cached_property
     def _after_product(self) -> bool:
         deviation = np.sqrt(self.squares / self.x.shape[0])
         return bool((np.abs(self.mean) <= _MOST_OFFSET * deviation)[self.squares > 0].all())
 
     def chain(self, vectors: np.ndarray) -> np.ndarray:
         """`C.T @ (C @ vectors)`, in one scan."""
-        is_evaluated = self.x.sparse and not (
-            self.x.stored or self.x.shortcuts
-        )  # mmchain would take two scans
-        if is_evaluated or vectors.size > _CHAIN_NUMBERS or not self._after_product():
+        # mmchain would take two scans of such an expression. A short matrix's `x @ vectors` is no larger than they are.
+        is_evaluated = self.x.sparse and not (self.x.stored or self.x.shortcuts)
+        is_short = self.x.sparse and self.x.shape[0] <= self.x.shape[1]
+        if is_evaluated or (vectors.size > _CHAIN_NUMBERS and not is_short) or not self._after_product:
             return self.gradient(vectors)[0]
-        varies = self.squares[:, None] > 0
-        vectors = vectors * varies
-        product = chain_now(self.x, vectors, None, _DOUBLE, self.job)
-        return np.where(varies, product - np.outer(self.mean, self.x.shape[0] * (self.mean @ vectors)), 0)
+        own = aligned(np.empty, *vectors.shape)
+        own[...] = vectors
+        own[self._constant] = 0
+        product = chain_now(self.x, own, None, _DOUBLE, self.job)
+        product -= np.outer(self.x.shape[0] * (self.mean @ own), self.mean).T
+        product[self._constant] = 0
+        return product
+
+    @cached_property
+    def _constant(self) -> np.ndarray:
+        """The constant columns, but for those of zeros, which add nothing to a product."""
+        return np.flatnonzero((self.squares == 0) & (self.mean != 0))
 
     def gradient(self, vectors: np.ndarray, wanted: Targets | None = None) -> tuple[np.ndarray, np.ndarray]:
         """For `errors = C @ vectors - wanted`: `C.T @ errors` and their sums of squares, in one scan.
@@ -93,7 +108,7 @@ class Centred(Rows):
     def gram(self) -> np.ndarray:
         """`C.T @ C`, in one scan."""
         x, means, shift = self.x, self.mean - self.origin, self.shift
-        if not x.sparse and not self._after_product():
+        if not x.sparse and not self._after_product:
             return self.sums(lambda b: Sums(b.values.T @ b.values), "the Gram matrix", len(means), width=0)[0]
         if isinstance(x, Feed) and shift.any():
             x, means = Combined([x], lambda at, own: Cells(at, own[0] - shift[at[1]]), _DOUBLE), self.rest
@@ -106,12 +121,23 @@ class Centred(Rows):
 
 
 def centre(
-    x: Source, job: Job, solver: str, y: Source | None = None, *, subtract: bool = True
+    x: Source,
+    job: Job,
+    solver: str,
+    y: Source | None = None,
+    *,
+    subtract: bool = True,
+    products: bool = False,
 ) -> tuple[Centred, np.ndarray, np.ndarray]:
-    """In one scan: C, the means of `y`, and `C.T @ (y - means)`. Without `subtract`, all means count as 0."""
+    """In one scan: C, the means of `y`, and `C.T @ (y - means)`. Without `subtract`, all means count as 0.
+
+    With `products`, the scan of a dense matrix also takes `C.T @ C`.
+    """
     x, origin = less_fill(x)
-    # Sums are taken about the first row, which lies within the data, so that large offsets do not cancel.
-    first, first_y = (targets(each, slice(0, 1), 1)[0] for each in (x, y))
+    # Sums are taken about values that the columns hold, so that large offsets do not cancel.
+    products = products and not x.sparse
+    some = min(_SAMPLE_ROWS if products else 1, x.shape[0])
+    first, first_y = (np.sort(targets(each, slice(0, some), some), axis=0)[some // 2] for each in (x, y))
     if not subtract:
         first, first_y = 0 - origin, np.zeros_like(first_y)
     rows, count = x.shape[0], len(first_y)
@@ -119,6 +145,10 @@ def centre(
     def work(block: Block) -> Sums:
         """For each column: its moments and products with `y`. If sparse, also those of ones in its entries."""
         values, wanted = block.values, block.targets - first_y
+        if products:
+            found = np.empty((len(first), len(first) + count + 1))
+            kernels.column_products(values, first, np.ascontiguousarray(wanted), found)
+            return Sums(found, column_moments(wanted))
         if isinstance(values, np.ndarray):
             return Sums(np.concatenate([column_moments(values), wanted.T @ values]).T, column_moments(wanted))
         gaps, cross = values.data, values.T @ wanted
@@ -128,7 +158,15 @@ def centre(
         return Sums(found, column_moments(wanted), block.columns)
 
     vectors = 3 + 2 * count if x.sparse else 2 + count
-    found, (sums_y, squares_y) = Rows(x, job, first).sums(work, solver, vectors, y=y)
+    scan, square = Rows(x, job, first), None
+    if products:
+        found, (sums_y, squares_y) = scan.for_kernel().sums(
+            work, solver, len(first) + count + 1, width=count, y=y
+        )
+        square, cross, sums = np.split(found, [len(first), -1], axis=1)
+        found = np.column_stack([sums, square.diagonal(), cross])
+    else:
+        found, (sums_y, squares_y) = scan.sums(work, solver, vectors, y=y)
     sums, squares, cross, zeros = found[:, 0], found[:, 1], found[:, 2 : 2 + count], np.zeros(len(first))
     if x.sparse:  # each cell that is not stored is `-first`
         zeros = rows - found[:, 2 + count]
@@ -146,5 +184,8 @@ def centre(
         totals, sums, sums_y = sums, totals, np.zeros(count)
     mean = first + sums / rows
     squares = np.maximum(squares - sums * (sums / rows), 0)
-    centred = Centred(x, job, np.where(zeros, 0, mean), origin, mean + origin, totals, squares)
+    gram = None if square is None else square - np.outer(sums, sums / rows)
+    centred = Centred(
+        x, job, np.where(zeros, 0, mean), origin, mean + origin, totals, squares, gram, sums / rows
+    )
     return centred, first_y + sums_y / rows, cross - np.outer(sums, sums_y / rows)

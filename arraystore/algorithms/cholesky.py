@@ -41,12 +41,15 @@ class _Panels:
 
 
 class Factors:
-    """Of `C.T @ C + penalty * I`, scaled to a unit diagonal, for each penalty. It takes a scan for each panel.
+    """Of `C.T @ C + penalty * I`, scaled to a unit diagonal, for each penalty. It takes a scan for each panel,
+    unless `gram` is given.
 
     A factor's blocks on the diagonal are stored inverted.
     """
 
-    def __init__(self, centred: Centred, penalties: np.ndarray, held: ExitStack) -> None:
+    def __init__(
+        self, centred: Centred, penalties: np.ndarray, held: ExitStack, gram: np.ndarray | None
+    ) -> None:
         size = len(centred.mean)
         self._penalties = np.unique(penalties)
         width = min(max(_PANEL_NUMBERS // size, _LEAST_WIDTH, size // _MOST_PANELS), size)
@@ -56,7 +59,9 @@ class Factors:
         self._panels = _Panels(len(self._penalties) + 1, size, width, held)
         for panel, span in enumerate(self._panels.spans):
             picking = np.eye(size, span.stop - span.start, -span.start)
-            self._panels.write(0, panel, centred.gradient(picking)[0][span.start :])
+            columns = centred.gradient(picking)[0] if gram is None else gram[:, span]
+            self._panels.write(0, panel, columns[span.start :])
+            del columns
         self._scales = [unit_scales(centred.squares + penalty) for penalty in self._penalties]
         for index in range(len(self._penalties)):
             shift = _LEAST_SHIFT

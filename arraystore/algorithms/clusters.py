@@ -4,12 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+import _arraystore_kernels as kernels
 import numpy as np
 from numpy.typing import ArrayLike
 
 from arraystore.algorithms import arguments
 from arraystore.algorithms.blocks import Block, Sums
 from arraystore.algorithms.centred import Centred, centre
+from arraystore.engine.sources.source import Source
 from arraystore.ops.operands import Operand
 from arraystore.read.indexing.masks import unmasked
 from arraystore.runtime.arguments import check_flag
@@ -46,7 +48,7 @@ class KMeansResult:
 
 
 def kmeans(
-    x: Operand,
+    x: Operand | Source,
     k: int,
     *,
     init: Literal["k-means++"] | ArrayLike = "k-means++",
@@ -109,6 +111,14 @@ def kmeans(
     return limit.checked(result, "kmeans", "raise the tolerance")
 
 
+def assign(x: Source, centers: np.ndarray) -> tuple[np.ndarray, float]:
+    """Each row's nearest center, and the sum of their squared distances."""
+    job, labels = Job.begin().quiet(), np.empty(x.shape[0], np.int32)
+    with arguments.hold(_CENTER_COPIES * centers.size, "kmeans", job), one_blas_thread():
+        data = centre(x, job, "kmeans")[0]
+        return labels, _Assignment(data, centers - data.mean).label(labels)[1]
+
+
 def _given_centers(init: ArrayLike, k: int, columns: int) -> np.ndarray | None:
     if isinstance(init, str):
         if init != "k-means++":
@@ -163,42 +173,45 @@ class _Assignment:
 
     def __init__(self, data: Centred, centers: np.ndarray) -> None:
         self._data, self._k = data, len(centers)
-        centers = centers + data.rest  # as the blocks see them
+        centers = np.add(centers, data.rest, order="C")  # as the blocks see them
         self._half_norms = _squares(centers) / 2
-        # SciPy multiplies by contiguous rows, while a dense block looks up whole centers.
-        self._by_column = np.ascontiguousarray(centers.T) if data.x.sparse else centers.T
+        self._centers = (
+            np.ascontiguousarray(centers.T) if data.x.sparse else centers
+        )  # SciPy wants them by column
+        self._rows = data if data.x.sparse else data.for_kernel()
+        self._width = self._k * data.x.sparse  # the scores of a row
 
     def _scores(self, block: Block) -> np.ndarray:
-        scores = block.values @ self._by_column[block.columns]
+        scores = block.values @ self._centers[block.columns]
         scores -= self._half_norms
         return scores
 
     def _nearest(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
         """Each row's label, and its squared distance."""
-        values, scores = block.values, self._scores(block)
-        labels = scores.argmax(axis=1)
-        if not isinstance(values, np.ndarray):
-            return labels, np.maximum(_squares(values) - 2 * scores.max(axis=1), 0)
-        values -= self._by_column.T[labels]
-        return labels, _squares(values)
+        if isinstance(values := block.values, np.ndarray):
+            labels, distances = np.empty(len(values), np.int64), np.empty(len(values))
+            kernels.find_nearest(values, self._data.shift, self._centers, self._half_norms, labels, distances)
+            return labels, distances
+        scores = self._scores(block)
+        return scores.argmax(axis=1), np.maximum(_squares(values) - 2 * scores.max(axis=1), 0)
 
     def sums(self) -> tuple[np.ndarray, np.ndarray]:
         """Each cluster's sum of rows, and their number."""
-        k = self._k
+        k, data = self._k, self._data
 
         def work(block: Block) -> Sums:
-            values, labels = block.values, self._scores(block).argmax(axis=1)
+            values = block.values
             if isinstance(values, np.ndarray):
-                members = np.zeros((k, len(values)))
-                members[labels, np.arange(len(values))] = 1
-                own = (members @ values).T
-            else:
-                places = values.indices.astype(np.int64) * k + labels.repeat(np.diff(values.indptr))
-                own = np.bincount(places, values.data, values.shape[1] * k).reshape(-1, k)
+                own, counts = np.zeros((k, values.shape[1])), np.zeros(k)
+                kernels.add_to_nearest(values, data.shift, self._centers, self._half_norms, own, counts)
+                return Sums(own.T, counts)
+            labels = self._scores(block).argmax(axis=1)
+            places = values.indices.astype(np.int64) * k + labels.repeat(np.diff(values.indptr))
+            own = np.bincount(places, values.data, values.shape[1] * k).reshape(-1, k)
             return Sums(own, block.copies * np.bincount(labels, minlength=k), block.columns)
 
-        sums, counts = self._data.sums(work, "kmeans", k)
-        return sums.T - np.outer(counts, self._data.rest), counts
+        sums, counts = self._rows.sums(work, "kmeans", k, width=self._width)
+        return sums.T - np.outer(counts, data.rest), counts
 
     def refill(self, sums: np.ndarray, counts: np.ndarray, least: float) -> bool:
         """Move the farthest rows into the empty clusters, in `sums` and `counts`. Says whether any moved."""
@@ -214,7 +227,7 @@ class _Assignment:
             found["row"], (found["label"], found["distance"]) = np.r_[block.rows], self._nearest(block)
             return farthest(found.repeat(min(block.copies, k)))
 
-        best = self._data.fold(work, farthest, np.empty(0, _FARTHEST), "kmeans", 12 * k, k + 6)
+        best = self._rows.fold(work, farthest, np.empty(0, _FARTHEST), "kmeans", 12 * k, self._width + 12)
         for row, label, distance in best.tolist():
             if empty and distance > least and counts[label] > 1:
                 cluster, refilled = empty.pop(0), True
@@ -243,7 +256,7 @@ class _Assignment:
             return first[0] + second[0], first[1]
 
         nothing: _Labelled = np.zeros(k + 1), []
-        totals, found = self._data.fold(work, merge, nothing, "kmeans", 2 * k + 1, k + 2)
+        totals, found = self._rows.fold(work, merge, nothing, "kmeans", 2 * k + 1, self._width + 2)
         for rows, labels in found:
             assert out is not None
             out[rows] = labels

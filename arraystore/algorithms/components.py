@@ -5,8 +5,10 @@ from typing import Literal
 
 import numpy as np
 
-from arraystore.algorithms import arguments
+from arraystore.algorithms import arguments, lanczos
 from arraystore.algorithms.centred import Centred, centre
+from arraystore.algorithms.lanczos import Eigen
+from arraystore.engine.sources.source import Source
 from arraystore.ops.operands import Operand
 from arraystore.runtime import budget
 from arraystore.runtime.blas import one_blas_thread
@@ -18,12 +20,12 @@ from arraystore.runtime.progress import Progress
 _ITERATIONS = 1000
 _GRAM_COLUMNS = 1024  # fixed, because a choice that followed the budget would change the result with it
 _GRAM_COPIES = 5  # the matrix, LAPACK's copy and workspace, and the eigenvectors
-_BASIS_COPIES = 8
-_EXTRA_VECTORS = 10
-_ROUNDING = 1e-11  # of the largest variance: no residual can be told from rounding below this
-_MOMENTUM_FROM = 1e-10  # of the largest variance: below this, the subspace's least is rounding
-
-_Found = tuple[np.ndarray, np.ndarray, int, bool]
+_VECTORS = 8  # of the columns' length, to centre them
+_EXTRA_VECTORS = 6  # in the widest block, beyond the components
+# Narrow blocks take the fewest products, and wide ones the fewest scans. Only a small stored sparse matrix has
+# scans so cheap that the products decide.
+_NARROW, _WIDE, _CHEAP_ENTRIES = 4, 16, 1 << 23
+_PRODUCTS = 16  # for each component: blocks are widened until the iterations allow so many
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class PCAResult:
 
 
 def pca(
-    x: Operand,
+    x: Operand | Source,
     components: int,
     *,
     method: Literal["auto", "gram", "randomized"] = "auto",
@@ -57,8 +59,8 @@ def pca(
     x
         A stored matrix or an expression, dense or sparse.
     method
-        "gram" is exact and takes one iteration, but holds a square matrix of the columns. "randomized" is
-        subspace iteration, whose memory follows columns times components. "auto" is "gram" up to 1,024 columns.
+        "gram" is exact and takes one iteration, but holds a square matrix of the columns. "randomized" is block Lanczos
+        from a random start, whose memory follows columns times components. "auto" is "gram" up to 1,024 columns.
     seed, tolerance
         For "randomized", which stops when each component's residual is within `tolerance` of its variance.
     max_iterations
@@ -81,7 +83,6 @@ def pca(
     tolerance = arguments.number(tolerance, "tolerance")
     job = Job.begin(progress).quiet()
     limit = arguments.Limit.of(max_iterations, _ITERATIONS)
-    width = min(2 * count + _EXTRA_VECTORS, columns)
     if method == "gram" and (needed := _GRAM_COPIES * 8 * columns**2) > job.memory:
         raise BudgetError(
             f"pca through the Gram matrix of {columns} columns needs {format_bytes(needed)} but the memory budget "
@@ -89,16 +90,12 @@ def pca(
             "arraystore.configure(memory=...)"
         )
 
-    with (
-        arguments.hold(_BASIS_COPIES * columns * (1 if method == "gram" else width), "pca", job),
-        one_blas_thread(),
-    ):
+    with arguments.hold(_VECTORS * columns, "pca", job), one_blas_thread():
         centred = centre(source, job, "pca")[0]
         if method == "gram":
             found = _by_gram(centred, count, progress)
         else:
-            start = np.random.default_rng(seed).standard_normal((columns, width))
-            found = _by_iteration(centred, start, count, tolerance, limit.iterations, progress)
+            found = _by_lanczos(centred, count, seed, tolerance, limit.iterations, progress)
     values, vectors, iterations, converged = found
     values = np.maximum(values, 0)
     vectors *= np.sign(vectors[np.arange(count), np.abs(vectors).argmax(axis=1)])[:, None]
@@ -107,40 +104,54 @@ def pca(
     return limit.checked(result, "pca", "raise the tolerance, or pass method='gram'")
 
 
-def _by_gram(centred: Centred, count: int, progress: Progress | None) -> _Found:
+def _by_gram(centred: Centred, count: int, progress: Progress | None) -> Eigen:
     gram = centred.gram()
     with budget.scratch(_GRAM_COPIES * gram.nbytes, "pca", tasks=1):
         values, vectors = np.linalg.eigh(gram)
     if progress is not None:
         progress(1, 1)
-    return values[::-1][:count], vectors.T[::-1][:count].copy(), 1, True
+    return Eigen(values[::-1][:count], vectors.T[::-1][:count].copy(), 1, True)
 
 
-def _by_iteration(
-    centred: Centred,
-    image: np.ndarray,
-    count: int,
-    tolerance: float,
-    max_iterations: int,
-    progress: Progress | None,
-) -> _Found:
-    """Subspace iteration with momentum, which takes about the square root of the steps where variances lie close."""
-    basis = np.zeros_like(image)
-    for iteration in range(1, max_iterations + 1):
-        earlier, (basis, triangle) = basis, np.linalg.qr(image)
-        image = centred.chain(basis)
-        values, rotation = np.linalg.eigh(basis.T @ image)
-        # The least variance in the subspace is below all that are wanted, so momentum damps only the others.
-        pull = values[0] ** 2 / 4 if values[0] > _MOMENTUM_FROM * values[-1] else 0
-        values, rotation = values[::-1][:count], rotation[:, ::-1].copy()
-        vectors, image = basis @ rotation[:, :count], image @ rotation
-        residuals = np.linalg.norm(image[:, :count] - vectors * values, axis=0)
-        converged = bool((residuals <= np.maximum(tolerance * values, _ROUNDING * values[0])).all())
+def _by_lanczos(
+    centred: Centred, count: int, seed: int, tolerance: float, limit: int, progress: Progress | None
+) -> Eigen:
+    x, trace, rng, done = centred.x, centred.squares.sum() or 1, np.random.default_rng(seed), 0
+    # Constant columns are left out, unless there are more components than other columns.
+    is_used = centred.squares > 0
+    is_used[np.flatnonzero(~is_used)[: max(count - is_used.sum(), 0)]] = True
+    used = np.flatnonzero(is_used)
+
+    def spread(vectors: np.ndarray, order: Literal["C", "F"]) -> np.ndarray:
+        whole = np.zeros((len(vectors), x.shape[1]), order=order)
+        for row, vector in zip(whole, vectors, strict=True):
+            row[used] = vector
+        return whole
+
+    def times(vectors: np.ndarray) -> np.ndarray:
+        nonlocal done
+        image, done = centred.chain(spread(vectors, "F").T), done + 1
         if progress is not None:
-            progress(iteration, max_iterations)
-        if converged:
-            break
-        if pull:
-            image -= earlier @ (pull * np.linalg.pinv(triangle) @ rotation)
-        basis = basis @ rotation
-    return values, vectors.T.copy(), iteration, converged
+            progress(done, limit)
+        return image.take(used, axis=0).T.copy() / trace
+
+    is_cheap = bool(x.sparse and x.stored and x.entries <= _CHEAP_ENTRIES and not x.cluster)
+    block = _NARROW if is_cheap else _WIDE
+    while True:
+        block = min(max(block, -(-_PRODUCTS * count // (limit - done))), count + _EXTRA_VECTORS)
+        with arguments.hold(lanczos.vectors_held(count, block) * x.shape[1], "pca", centred.job):
+            values, vectors, _, converged = lanczos.leading(
+                times,
+                len(used),
+                count,
+                block,
+                rng=rng,
+                tolerance=tolerance,
+                most_steps=limit - done,
+                eager=not is_cheap,
+            )
+        is_unsure = converged and lanczos.may_lack_copies(values, block, tolerance)
+        if not is_unsure or done == limit:
+            return Eigen(values * trace, spread(vectors, "C"), done, converged and not is_unsure)
+        block *= 4
+        del vectors

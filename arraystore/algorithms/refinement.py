@@ -4,6 +4,9 @@ A small residual of the normal equations proves little: nearly dependent columns
 round starts from the errors of the rows themselves, and a fit has converged only when a whole round changes nothing.
 Steps are preconditioned by the diagonal. Once that has proved slow they take a Cholesky factor instead or, if there
 are too many columns for one, keep their residuals orthogonal.
+
+A narrow matrix has its Gram matrix at hand, whose eigenvalues bound the error of solving with it directly. Only fits
+for which that bound is too large take steps, and they have the factor from the start.
 """
 
 from collections.abc import Generator
@@ -13,6 +16,8 @@ import numpy as np
 
 from arraystore.algorithms import cholesky, residuals
 from arraystore.algorithms.centred import Centred, Targets
+
+NARROW_COLUMNS = 256  # fixed, because a choice that followed the budget would change the result with it
 
 _ROUNDING = 4 * np.finfo(np.float64).eps
 # How far one round reduces its residual. Below this, products on the encoded form may be noise.
@@ -48,9 +53,19 @@ class Refinement:
         self._start = _dots(cross, self._by_diagonal(cross, every))
         self.converged, self.residual = self._start == 0, np.where(self._start == 0, 0.0, 1.0)
         patience = int(np.clip((columns if self._factorable else rows) // 4, *_PATIENCE))
+        gram = self._centred.products
+        if gram is None and columns <= NARROW_COLUMNS and not self.converged.all():
+            gram = self._centred.gram()
+        if gram is not None:
+            yield from self._directly(gram, cross)
         live = every[~self.converged]
         remainder, misfit = cross[:, live], np.zeros(len(live))
         with ExitStack() as held:
+            if gram is not None and len(live):
+                self._factors, patience = (
+                    cholesky.Factors(self._centred, self._penalties[live], held, gram),
+                    -1,
+                )
             while len(live):
                 for _ in self._round(live, remainder, misfit):
                     yield
@@ -62,10 +77,43 @@ class Refinement:
                     live, remainder, misfit = self._unfinished(live, remainder, misfit)
                     yield
 
+    def _directly(self, gram: np.ndarray, cross: np.ndarray) -> Generator[None, None, None]:
+        """Finish the fits that one solution brings within the tolerance, or that and one correction from the rows."""
+        errors, live = np.zeros(len(self._penalties)), np.flatnonzero(~self.converged)
+        self.solution[:, live], errors[live] = self._solved(gram, cross[:, live], live)
+        remainder = cross - gram @ self.solution - self._penalties * self.solution
+        self._note(live, remainder[:, live])
+        self.converged |= errors <= self._tolerance
+        if len(live := np.flatnonzero(~self.converged & np.isfinite(errors))):
+            self.solution[:, live] += self._solved(gram, self._measure(live)[0], live)[0]
+            self.converged[live] = True
+            yield
+
+    def _solved(
+        self, gram: np.ndarray, vectors: np.ndarray, live: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The solutions and their relative errors. They are 0 and infinite where a correction would not suffice."""
+        centred, penalties = self._centred, self._penalties[live]
+        result, errors = np.zeros_like(vectors), np.full(len(live), np.inf)
+        offsets = centred.rest if centred.products is None else centred.taken_about
+        for penalty in np.unique(penalties):
+            scales = cholesky.unit_scales(np.where(centred.squares > 0, centred.squares + penalty, 0))[
+                :, None
+            ]
+            scaled, own = gram * scales * scales.T, penalties == penalty
+            np.fill_diagonal(scaled, 1)
+            values, axes = np.linalg.eigh(scaled)
+            # The products were rounded before the offsets were taken from them.
+            rounding = _ROUNDING * (values[-1] + centred.x.shape[0] * np.square(offsets * scales.T).sum())
+            if rounding < min(self._tolerance, _DEEPEST) ** 0.5 * values[0]:
+                result[:, own] = scales * (axes / values @ (axes.T @ (scales * vectors[:, own])))
+                errors[own] = rounding / values[0]
+        return result, errors
+
     def _strengthen(self, held: ExitStack) -> None:
         rows, columns = self._centred.x.shape
         if self._factorable:
-            self._factors = cholesky.Factors(self._centred, self._penalties[~self.converged], held)
+            self._factors = cholesky.Factors(self._centred, self._penalties[~self.converged], held, None)
         elif rows * self._diagonal.size <= residuals.MOST_NUMBERS:
             most = min(residuals.MOST_NUMBERS // self._diagonal.size, columns, _RESIDUALS_A_ROW * rows)
             self._residuals = residuals.Residuals(cholesky.unit_scales(self._diagonal), most, held)

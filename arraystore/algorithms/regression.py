@@ -1,4 +1,4 @@
-"""Least squares and ridge regression, by conjugate gradients on the normal equations."""
+"""Least squares and ridge regression, from the normal equations: directly, or by conjugate gradients."""
 
 import math
 from contextlib import closing
@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 
 from arraystore.algorithms import arguments
 from arraystore.algorithms.centred import Targets, centre
-from arraystore.algorithms.refinement import Refinement
+from arraystore.algorithms.refinement import NARROW_COLUMNS, Refinement
+from arraystore.engine.sources.source import Source
 from arraystore.ops.operands import Operand
 from arraystore.runtime.arguments import check_flag
 from arraystore.runtime.blas import one_blas_thread
@@ -20,6 +21,7 @@ from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
 
 _VECTORS = 14  # of the solution's size, temporaries included
+_GRAM_COPIES = 4
 _ITERATIONS = 5000
 
 
@@ -35,7 +37,7 @@ class LinregResult:
 
 
 def linreg_cg(
-    x: Operand,
+    x: Operand | Source,
     y: Operand | ArrayLike,
     penalty: ArrayLike = 0.0,
     *,
@@ -46,6 +48,8 @@ def linreg_cg(
     progress: Progress | None = None,
 ) -> LinregResult:
     """Minimize `|x @ w + b - y|^2 + penalty * |w|^2`, with one scan to start and one for each iteration.
+
+    A dense matrix of up to 256 columns needs no iteration, unless its columns are nearly dependent.
 
     Parameters
     ----------
@@ -76,8 +80,10 @@ def linreg_cg(
     limit = arguments.Limit.of(max_iterations, _ITERATIONS)
     targets = math.prod(own.shape[1:])
 
-    with arguments.hold(_VECTORS * columns * penalties.size * targets, "linreg_cg", job), one_blas_thread():
-        centred, mean_y, cross = centre(source, job, "linreg_cg", own, subtract=intercept)
+    is_narrow = columns <= NARROW_COLUMNS
+    held = columns * (_VECTORS * penalties.size * targets + _GRAM_COPIES * columns * is_narrow)
+    with arguments.hold(held, "linreg_cg", job), one_blas_thread():
+        centred, mean_y, cross = centre(source, job, "linreg_cg", own, subtract=intercept, products=is_narrow)
         wanted = Targets(own, mean_y, np.tile(np.arange(targets), penalties.size))
         solver = Refinement(centred, wanted, penalties.repeat(targets), tolerance)
         iterations = 0

@@ -17,11 +17,11 @@ constexpr u8 QUANTIZED = 14;
 constexpr size_t TURN = 64;  // steps claimed from the clock at a time
 constexpr size_t AHEAD = 8;  // rows between a prefetch and its use
 
-enum Loss { SQUARED, LOGISTIC, HINGE };
+enum Loss { SQUARED, LOGISTIC, HINGE, SOFTMAX };
 
 // Mirrors Pace in arraystore/algorithms/descent/steps.py. Step t of the epoch has size first - t * slope.
 struct Pace {
-    double loss, intercept, penalty, first, slope;
+    double loss, outputs, intercept, penalty, first, slope;
 };
 
 // Builtins, because libc++ has std::atomic_ref only from release 19.
@@ -42,7 +42,8 @@ struct Outcome {
 
 struct Descent {
     Pace pace;
-    Span<double> model;  // the weights, zeros up to a whole number of lanes, and the intercept
+    Span<double> model;  // for each output: the weights, zeros up to `padded`, and the intercept
+    size_t outputs, padded;
     i64* clock;
     Span<const u32> order;
     Span<const double> labels;
@@ -50,61 +51,96 @@ struct Descent {
     Descent(Span<const double> settings, Span<double> model, Span<i64> clock, Span<const u32> order,
             Span<const double> labels)
         : model(model), clock(clock.data), order(order), labels(labels) {
-        require(
-            settings.size * sizeof(double) == sizeof(Pace) && clock.size == 1 && model.size % L::size == 1,
-            "bad descent");
+        require(settings.size * sizeof(double) == sizeof(Pace) && clock.size == 1, "bad descent");
         require(std::ranges::all_of(order, [&](u32 row) { return row < labels.size; }), "no such row");
         pace = load<Pace>(reinterpret_cast<const u8*>(settings.data));
+        require(pace.outputs >= 1 && pace.outputs <= double(model.size), "bad descent");
+        outputs = size_t(pace.outputs), padded = model.size / outputs - 1;
+        require(model.size % outputs == 0 && padded % L::size == 0, "bad descent");
     }
 
-    // `rows.open(i)` makes row i the current one and returns its squared norm.
     template <class Source>
     Outcome run(Source rows) const {
+        return pace.loss == double(SOFTMAX) ? run_softmax(rows) : run_single(rows);
+    }
+
+    template <class Source>
+    Outcome run_softmax(Source rows) const {
+        std::vector<double> odds(outputs);
+        return steps(rows, outputs, [&](double y, double norm, double size, double scale, double&) {
+            auto weights = [&](size_t c) { return model.data + c * (padded + 1); };
+            double top = -INFINITY, own = 0, total = 0;
+            for (size_t c = 0; c < outputs; ++c) {
+                odds[c] = scale * rows.dot(weights(c)) + peek(weights(c)[padded]);
+                top = std::max(top, odds[c]), own = double(c) == y ? odds[c] : own;
+            }
+            for (double& each : odds) total += each = std::exp(each - top);
+            for (size_t c = 0; c < outputs; ++c) {
+                double move = ((double(c) == y) - odds[c] / total) * (size / (1 + size * norm / 2));
+                rows.add(move / scale, weights(c));
+                if (pace.intercept != 0) nudge(weights(c)[padded], move * pace.intercept);
+            }
+            return top - own + std::log(total);
+        });
+    }
+
+    template <class Source>
+    Outcome run_single(Source rows) const {
+        const Loss loss = Loss(pace.loss);
+        const double gain = pace.intercept;
+        double *weights = model.data, &intercept = model[padded];
+        return steps(rows, 1, [&](double y, double norm, double size, double scale, double& odds) {
+            double inverse = 1 / scale, z = scale * rows.dot(weights) + peek(intercept), move, lost;
+            if (loss == SQUARED) {
+                lost = (y - z) * (y - z) / 2;
+                move = (y - z) * (size / (1 + size * norm));
+            } else {
+                y = std::copysign(1.0, y - 0.5);  // signs are random, so a branch would be mispredicted
+                double margin = y * z;
+                if (loss == LOGISTIC) {
+                    double e = std::exp(-std::abs(margin)), wrong = 0.5 - std::copysign(0.5, margin);
+                    lost = -wrong * margin;
+                    odds *= 1 + e;
+                    move = y * size / (1 + size * norm / 4) * (wrong + (1 - wrong) * e) / (1 + e);
+                } else {
+                    lost = std::max(1 - margin, 0.0);
+                    move = lost > 0 ? y * std::min(size, lost / norm) : 0;
+                }
+            }
+            if (move != 0) {
+                rows.add(move * inverse, weights);
+                if (gain != 0) nudge(intercept, move * gain);
+            }
+            return lost;
+        });
+    }
+
+    // `rows.open(i)` makes row i the current one and returns its squared norm. `step` moves the model and
+    // returns the row's loss. It damps each move by that norm, so that an outlier cannot overshoot.
+    template <class Source>
+    Outcome steps(Source& rows, size_t count, auto step) const {
         Outcome outcome;
         const Pace p = pace;
-        const Loss loss = Loss(p.loss);
-        double& intercept = model[model.size - 1];
         const double easing = std::exp(p.penalty * p.slope);
         for (size_t begin = 0; begin < order.size; begin += TURN) {
             size_t end = std::min(begin + TURN, order.size);
             double t = double(__atomic_fetch_add(clock, i64(end - begin), __ATOMIC_RELAXED));
             double size = p.first - t * p.slope, decay = std::exp(-p.penalty * size);
             double scale = std::exp(-p.penalty * t * (p.first - p.slope * (t - 1) / 2));
+            double sizes = 0;
             double odds = 1;  // one logarithm serves a turn's logistic losses
             for (size_t i = begin; i < end; ++i) {
                 if (i + 2 * AHEAD < order.size) rows.expect_place(order[i + 2 * AHEAD]);
                 if (i + AHEAD < order.size)
                     rows.expect(order[i + AHEAD]), __builtin_prefetch(&labels[order[i + AHEAD]]);
-                double norm = rows.open(order[i]) + p.intercept, y = labels[order[i]], inverse = 1 / scale;
+                double norm = rows.open(order[i]) + p.intercept;
                 if (!std::isfinite(norm)) [[unlikely]]
                     return {outcome.loss, order[i]};
-                double z = scale * rows.dot(model.data) + peek(intercept), move;
-                // Each move is damped by the row's norm, so that an outlier cannot overshoot.
-                if (loss == SQUARED) {
-                    outcome.loss += (y - z) * (y - z) / 2;
-                    move = (y - z) * (size / (1 + size * norm));
-                } else {
-                    y = std::copysign(1.0, y - 0.5);  // signs are random, so a branch would be mispredicted
-                    double margin = y * z;
-                    if (loss == LOGISTIC) {
-                        double e = std::exp(-std::abs(margin)), wrong = 0.5 - std::copysign(0.5, margin);
-                        outcome.loss -= wrong * margin;
-                        odds *= 1 + e;
-                        move = y * size / (1 + size * norm / 4) * (wrong + (1 - wrong) * e) / (1 + e);
-                    } else {
-                        double lack = std::max(1 - margin, 0.0);
-                        outcome.loss += lack;
-                        move = lack > 0 ? y * std::min(size, lack / norm) : 0;
-                    }
-                }
-                if (move != 0) {
-                    rows.add(move * inverse, model.data);
-                    if (p.intercept != 0) nudge(intercept, move * p.intercept);
-                }
-                rows.after_step(size, model.data);
-                scale *= decay, decay *= easing, size -= p.slope;
+                outcome.loss += step(labels[order[i]], norm, size, scale, odds);
+                for (size_t c = 0; c < count; ++c) rows.after_step(size, model.data + c * (padded + 1));
+                sizes += size, scale *= decay, decay *= easing, size -= p.slope;
             }
-            rows.after_turn(model.data);
+            for (size_t c = 0; c < count; ++c) rows.after_turn(sizes, model.data + c * (padded + 1));
             outcome.loss += std::log(odds);
         }
         return outcome;
@@ -173,7 +209,7 @@ struct DenseRows {
                   L::of<double>(model + j) + times * L::of<double>(row + j));
     }
     void after_step(double, double*) const {}
-    void after_turn(double*) const {}
+    void after_turn(double, double*) const {}
 };
 
 struct SparseRows {
@@ -201,7 +237,7 @@ struct SparseRows {
         for (i64 at = begin; at < end; ++at) nudge(model[columns[at]], times * values[at]);
     }
     void after_step(double, double*) const {}
-    void after_turn(double*) const {}
+    void after_turn(double, double*) const {}
 };
 
 // Mirrors Columns in arraystore/algorithms/descent/columns.py. Steps see (x[j] - unit * shifts[j]) *
@@ -242,7 +278,6 @@ struct Columns {
 template <class T>
 struct StandardDenseRows : DenseRows<T> {
     Columns columns;
-    double sizes = 0;
 
     double open(size_t i) const {
         DenseRows<T>::open(i);
@@ -256,12 +291,11 @@ struct StandardDenseRows : DenseRows<T> {
         }
         return L::sum(squares);
     }
-    void after_step(double size, double*) { sizes += size; }
-    void after_turn(double* model) {
+    void after_turn(double sizes, double* model) const {
         for (size_t j = 0; j < this->padded; j += L::size)
             store(reinterpret_cast<u8*>(model + j),
                   L::of<double>(model + j) / (1 + sizes * L::of<double>(columns.rates.data + j)));
-        columns.pull(std::exchange(sizes, 0), model);
+        columns.pull(sizes, model);
     }
 };
 
@@ -273,7 +307,6 @@ struct StandardSparseRows {
     i64* places;  // room for the shifted columns, which are already there, and the longest row
     double* cells;
     SparseRows row{nullptr, places, cells};
-    double sizes = 0;
 
     [[gnu::always_inline]] void expect_place(size_t i) const { stored.expect_place(i); }
     [[gnu::always_inline]] void expect(size_t i) const { stored.expect(i); }
@@ -295,12 +328,11 @@ struct StandardSparseRows {
     double dot(double* model) const { return row.dot(model); }
     void add(double times, double* model) const { row.add(times, model); }
     void after_step(double size, double* model) {
-        sizes += size;
         for (i64 k = 0; k < row.end; ++k)
             if (double rate = size * columns.rates[places[k]])
                 nudge(model[places[k]], -peek(model[places[k]]) * rate / (1 + rate));
     }
-    void after_turn(double* model) { columns.pull(std::exchange(sizes, 0), model); }
+    void after_turn(double sizes, double* model) const { columns.pull(sizes, model); }
 };
 
 // `Batch` of arraystore/layouts/tiles.py.
@@ -370,12 +402,12 @@ nb::tuple descend_dense(nb::list held, Span<u8> decoded, int number, size_t cols
     for (nb::handle b : held)
         batches.push_back({nb::cast<Held>(b[0]), nb::cast<Span<const i64>>(b[1]), nb::cast<Held>(b[2]),
                            nb::cast<Span<const Task>>(b[3]), nb::cast<Span<const i64>>(b[4])});
-    Columns columns(standard, model.size - 1);
+    Descent descent(settings, model, clock, order, labels);
+    Columns columns(standard, descent.padded);
     Outcome outcome;
     {
         nb::gil_scoped_release unlocked;
-        Descent descent(settings, model, clock, order, labels);
-        size_t item = size_of(Number(number)), padded = model.size - 1;
+        size_t item = size_of(Number(number)), padded = descent.padded;
         require(cols && cols <= padded && decoded.size / item / cols == labels.size, "lengths differ");
         std::vector<Place> places(labels.size);
         for (size_t i = 0; i < places.size(); ++i) places[i] = {decoded.data + i * cols * item, nullptr};
@@ -403,15 +435,15 @@ nb::tuple descend_dense(nb::list held, Span<u8> decoded, int number, size_t cols
 nb::tuple descend_sparse(Span<const i64> pointers, Span<const i64> columns, Span<const double> values,
                          nb::tuple standard, Span<const double> settings, Span<double> model, Span<i64> clock,
                          Span<const u32> order, Span<const double> labels) {
-    Columns seen(standard, model.size - 1);
+    Descent descent(settings, model, clock, order, labels);
+    Columns seen(standard, descent.padded);
     Outcome outcome;
     {
         nb::gil_scoped_release unlocked;
-        Descent descent(settings, model, clock, order, labels);
         require(pointers.size == labels.size + 1 && columns.size == values.size && pointers[0] == 0 &&
                     u64(pointers[labels.size]) == values.size && std::ranges::is_sorted(pointers),
                 "bad row pointers");
-        require(std::ranges::all_of(columns, [&](i64 column) { return u64(column) < model.size - 1; }),
+        require(std::ranges::all_of(columns, [&](i64 column) { return u64(column) < descent.padded; }),
                 "no such column");
         SparseRows rows{pointers.data, columns.data, values.data};
         if (seen.scales.size) {

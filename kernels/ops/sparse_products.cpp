@@ -201,7 +201,17 @@ template <size_t BYTES, size_t COUNT, class A>
     constexpr size_t LANES = BYTES / sizeof(A);
     for (; j + COUNT * LANES <= k; j += COUNT * LANES) {
         Vector sums[COUNT] = {};
-        for (size_t i = 0; i < n; ++i) {
+        size_t i = 0;
+        if constexpr (COUNT == 1) {  // one sum would wait for each addition
+            auto term = [&](size_t e) {
+                return load<Vector>(reinterpret_cast<const u8*>(in + at[e] * k + j)) * values[e];
+            };
+            Vector b{}, c{}, d{};
+            for (; i + 4 <= n; i += 4)
+                sums[0] += term(i), b += term(i + 1), c += term(i + 2), d += term(i + 3);
+            sums[0] = (sums[0] + b) + (c + d);
+        }
+        for (; i < n; ++i) {
             const u8* row = reinterpret_cast<const u8*>(in + at[i] * k + j);
 #pragma GCC unroll 4
             for (size_t c = 0; c < COUNT; ++c) sums[c] += load<Vector>(row + c * BYTES) * values[i];
@@ -224,6 +234,7 @@ template <size_t BYTES, size_t COUNT, class A>
         std::copy_n(in + j, COUNT * LANES, lanes);
         Vector weights[COUNT];
         std::memcpy(weights, lanes, sizeof(lanes));
+#pragma GCC unroll 2
         for (size_t i = 0; i < n; ++i) {
             u8* row = reinterpret_cast<u8*>(out + at[i] * k + j);
             double value = values[i];

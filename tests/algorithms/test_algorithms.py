@@ -111,7 +111,8 @@ def test_solvers_keep_to_the_budget_and_scan_once_an_iteration(path):
     stored, y = x.stats().stored_bytes, np.arange(len(x)) % 7
     arraystore.configure(memory="8MB")
     runs = [
-        (4, lambda: linreg_cg(x, y, [0, 1, 2], max_iterations=3)),
+        (1, lambda: linreg_cg(x, y, [0, 1, 2])),
+        (4, lambda: linreg_cg(x, y, [0, 1, 2], tolerance=0, max_iterations=3)),
         (5, lambda: kmeans(x, 3, init=x[:3], max_iterations=3, labels=False)),
         (4, lambda: pca(x, 2, method="randomized", max_iterations=3)),
     ]
@@ -123,7 +124,7 @@ def test_solvers_keep_to_the_budget_and_scan_once_an_iteration(path):
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-        assert result.iterations == 3 and not result.converged
+        assert (result.iterations, result.converged) == ((3, False) if scans > 1 else (0, True))
         assert peak < 8e6
         assert arraystore.io_stats()["bytes_read"] - before < (scans + 0.2) * stored
 

@@ -94,6 +94,56 @@ def test_too_many_columns_to_factor(fast_path):
     assert max(map(error, fit.coefficients, [values] * 2, [y] * 2, [1e-12, 1e-9])) < 1e-5
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(("least", "iterations"), [(-1, 0), (-4, 1)])
+def test_a_narrow_table_far_from_zero_is_solved_directly(fast_path, least, iterations, sparse):
+    values = (rotated(3001, np.logspace(0, least, 13)) + np.logspace(6, 0, 13)) * np.logspace(-6, 6, 13)
+    centred = values - values[0]
+    centred -= centred.mean(axis=0)
+    scales = centred.std(axis=0)
+    y = targets(centred / scales, 1) + 1e6
+    fit = linreg_cg(arraystore.save(fast_path, values, sparse=sparse), y)
+    assert fit.converged and fit.iterations == iterations
+    assert error(fit.coefficients * scales, centred / scales, y) < 1e-9
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(
+    ("singular_values", "count"),
+    [
+        ([*[9] * 20, *[1] * 60], 24),
+        ([3, 2, 1], 8),
+        (np.logspace(0, -9, 90), 30),
+        (np.arange(1, 30), 29),
+        ([0], 3),
+    ],
+    ids=["repeated", "low rank", "steep", "all", "zeros"],
+)
+def test_lanczos_finds_every_component(fast_path, singular_values, count, sparse):
+    half = rotated(100, singular_values, 29 if count == 29 else 300)
+    values = np.vstack([half, -half])
+    found = pca(arraystore.save(fast_path, values, sparse=sparse), count, method="randomized")
+    covariance, axes = np.cov(values.T), found.components
+    exact = np.linalg.eigvalsh(covariance)[::-1][:count]
+    np.testing.assert_allclose(found.explained_variance, exact, rtol=1e-9, atol=1e-13 * exact[0])
+    np.testing.assert_allclose(axes @ axes.T, np.eye(count), atol=1e-12)
+    np.testing.assert_allclose(axes @ covariance, exact[:, None] * axes, atol=1e-6 * exact[0])
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+@pytest.mark.parametrize(("columns", "k"), [(1, 2), (7, 9), (261, 4)])
+def test_kmeans_tells_apart_centers_that_single_precision_cannot(fast_path, columns, k, scale):
+    rng = np.random.default_rng(0)
+    values = rng.normal(size=(203, columns)) * scale
+    values[::2, 0] += 1e4 * scale
+    found = kmeans(arraystore.save(fast_path, values), k, init=values[:k], max_iterations=1)
+    first, last = (np.square(values[:, None] - each).sum(axis=2) for each in (values[:k], found.centers))
+    means = [values[first.argmin(axis=1) == label].mean(axis=0) for label in range(k)]
+    np.testing.assert_allclose(found.centers, means, atol=1e-9 * scale)
+    np.testing.assert_array_equal(found.labels, last.argmin(axis=1))
+    np.testing.assert_allclose(found.inertia, last.min(axis=1).sum())
+
+
 def test_pca_converges_on_variances_that_lie_close(fast_path):
     values = rotated(400, np.linspace(1, 0.9, 200))
     found = pca(arraystore.save(fast_path, values), 2, method="randomized")
@@ -116,7 +166,7 @@ def test_pca_converges_on_variances_that_lie_close(fast_path):
 def test_only_the_default_limit_raises(fast_path, monkeypatch, solve):
     for module in (regression, clusters, components, decomposition):
         monkeypatch.setattr(module, "_ITERATIONS", 3)
-    x = arraystore.save(fast_path, np.random.default_rng(0).normal(size=(500, 40)))
+    x = arraystore.save(fast_path, np.random.default_rng(0).normal(size=(500, 300)))
     with pytest.raises(arraystore.ConvergenceError, match="did not converge in 3 iterations") as caught:
         solve(x)
     failure, returned = pickle.loads(pickle.dumps(caught.value)), solve(x, max_iterations=3)

@@ -35,16 +35,16 @@ class Columns(NamedTuple):
     pivot_mean: float = 1.0
     tie: np.ndarray = _NONE  # for each of `shifted`: the pivot's penalty is `(tie @ v[shifted]) ** 2 / 2`
 
-    def model(self, values: np.ndarray) -> tuple[np.ndarray, float]:
-        """The coefficients and the intercept, from the weights and the intercept that the steps fit."""
+    def model(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each output's coefficients and intercept, from the weights and the intercept that the steps fit."""
         if not len(self.scales):
-            return values[:-1], float(values[-1])
-        coefficients = values[:-1] * self.scales
-        offset = float(np.einsum("i,i->", coefficients, self.shifts))
+            return values[:, :-1], values[:, -1].copy()
+        coefficients = values[:, :-1] * self.scales
+        offsets = np.einsum("ki,i->k", coefficients, self.shifts)
         if self.pivot < 0:
-            return coefficients, float(values[-1]) - offset
-        coefficients[self.pivot] -= offset / self.pivot_mean
-        return coefficients, 0.0
+            return coefficients, values[:, -1] - offsets
+        coefficients[:, self.pivot] -= offsets / self.pivot_mean
+        return coefficients, np.zeros(len(values))
 
 
 @dataclass(frozen=True)

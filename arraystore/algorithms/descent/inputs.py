@@ -10,9 +10,10 @@ from arraystore.algorithms import arguments
 from arraystore.engine.sources.source import Source
 from arraystore.runtime.errors import InvalidError
 
-LOSSES = ("squared", "logistic", "hinge")
+LOSSES = ("squared", "logistic", "hinge", "softmax")
 
 _LABELS_AT_ONCE = 1 << 16
+_MOST_CLASSES = 1 << 20
 _RISING = (2, 4, 8, 16)
 
 
@@ -37,6 +38,20 @@ def starting_loss(y: Source, loss: str) -> tuple[float, float]:
     if len(negatives) > 1:
         raise InvalidError(f"y holds both 0 and -1, but {loss} loss takes two classes; pass y == label")
     return {"squared": squares / rows / 2, "logistic": math.log(2), "hinge": 1.0}[loss], total / rows
+
+
+def count_classes(y: Source) -> int:
+    """One more than the largest label. This pass also checks the labels."""
+    largest = 1
+    for start in range(0, y.shape[0], _LABELS_AT_ONCE):
+        values = y.dense_rows(slice(start, start + _LABELS_AT_ONCE)).astype(np.float64)
+        if not (good := (values >= 0) & (values < _MOST_CLASSES) & (values == np.floor(values))).all():
+            row = int(good.argmin())
+            raise InvalidError(
+                f"for softmax loss y must number the classes from 0, but y[{start + row}] is {values[row]:g}"
+            )
+        largest = max(largest, int(values.max()))
+    return largest + 1
 
 
 def schedule(precision: object, epochs: int | None, rows: int) -> list[int | None]:

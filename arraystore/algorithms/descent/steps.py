@@ -26,6 +26,7 @@ class Pace(NamedTuple):
     """Mirrors Pace in kernels/algorithms/sgd.cpp. Step t of an epoch has size `first - t * slope`."""
 
     loss: int
+    outputs: int  # one, or for softmax one for each class
     intercept: float  # the size of its steps over the weights'; 0 if there is none
     penalty: float
     first: float
@@ -40,21 +41,21 @@ class Pace(NamedTuple):
 class Model:
     """Within an epoch the weights lack the penalty's decay, which follows from `clock`, the steps so far."""
 
-    values: np.ndarray  # the weights, zeros up to a whole number of lanes, and the intercept
+    values: np.ndarray  # a row for each output: the weights, zeros up to whole lanes, and the intercept
     clock: np.ndarray
     columns: Columns
 
     @staticmethod
-    def zeros(count: int, columns: Columns) -> "Model":
+    def zeros(outputs: int, count: int, columns: Columns) -> "Model":
         # Cache lines of its own: aligned vectors are faster, and replicas do not disturb one another.
-        length = padded(count) + 1
+        length = outputs * (padded(count) + 1)
         room = np.zeros(length + 32)
         start = -room.ctypes.data % 64 // 8
-        return Model(room[start : start + length], room[-9:-8].view(np.int64), columns)
+        return Model(room[start : start + length].reshape(outputs, -1), room[-9:-8].view(np.int64), columns)
 
     def settle(self, pace: Pace) -> None:
         """End an epoch."""
-        self.values[:-1] *= pace.decay(int(self.clock[0]))
+        self.values[:, :-1] *= pace.decay(int(self.clock[0]))
         self.clock[0] = 0
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -29,7 +29,12 @@ from arraystore.runtime.progress import Progress
 from arraystore.runtime.workers import run_all
 from arraystore.storage.pool import Sweep
 
-_BOLDNESS = {"squared": 2.0, "logistic": 12.0, "hinge": 4.0}  # of the default step; found by trial
+_BOLDNESS = {
+    "squared": 2.0,
+    "logistic": 12.0,
+    "hinge": 4.0,
+    "softmax": 8.0,
+}  # of the default step; found by trial
 _MOST_BOLDNESS = 4
 _MOST_DECAY = 300  # an epoch's weights are kept exp(step * penalty * rows) too large, and must not overflow
 _LEAST_NORM = 1e-300  # of a row, squared: a step for smaller rows would overflow
@@ -46,10 +51,13 @@ class DivergedError(ConvergenceError, InvalidError):
 
 @dataclass(frozen=True)
 class SGDResult:
-    """`x @ coefficients + intercept` predicts `y`, or is positive for the class 1."""
+    """`x @ coefficients + intercept` predicts `y`, or is positive for the class 1.
+
+    For softmax both have a last axis of classes, and the prediction is greatest for the likeliest.
+    """
 
     coefficients: np.ndarray
-    intercept: float
+    intercept: Any  # a float, except for softmax
     # Each epoch's mean loss, of every row just before its step, plus the penalty at the end.
     losses: np.ndarray
     seconds: np.ndarray  # each epoch's duration
@@ -60,7 +68,7 @@ class SGDResult:
 def sgd(
     x: Operand,
     y: Operand | ArrayLike,
-    loss: Literal["squared", "logistic", "hinge"] = "squared",
+    loss: Literal["squared", "logistic", "hinge", "softmax"] = "squared",
     *,
     penalty: float = 0.0,
     intercept: bool = True,
@@ -83,9 +91,9 @@ def sgd(
         A stored matrix or an expression, dense or sparse.
     y
         A vector: stored, in memory or an expression.
-        For "logistic" and "hinge" it holds 0 and 1, -1 and 1, or booleans.
+        For "logistic" and "hinge" it holds 0 and 1, -1 and 1, or booleans. For "softmax" it numbers the classes from 0.
     loss
-        "squared" (half the squared error), "logistic" or "hinge".
+        "squared" (half the squared error), "logistic", "hinge" or "softmax" (multinomial logistic).
     penalty
         As `alpha` in scikit-learn's SGD. `b` is not penalized.
     epochs
@@ -122,11 +130,24 @@ def sgd(
     if penalty * each * _LEAST_STEP > _MOST_DECAY:
         raise InvalidError(f"a penalty of {penalty:.3g} leaves no step that can be taken; use a smaller one")
     step = None if step is None else arguments.number(step, "step", zero=False)
-    start_loss, mean_y = inputs.starting_loss(labels, loss)
+    outputs = inputs.count_classes(labels) if loss == "softmax" else 1
+    start_loss, mean_y = (math.log(outputs), 0.0) if outputs > 1 else inputs.starting_loss(labels, loss)
 
     runs = order.cut_runs(source)
     problem = _Problem(
-        views, labels, loss, penalty, bool(intercept), mean_y, precisions, runs, seed, workers, replicas, job
+        views,
+        labels,
+        loss,
+        outputs,
+        penalty,
+        bool(intercept),
+        mean_y,
+        precisions,
+        runs,
+        seed,
+        workers,
+        replicas,
+        job,
     )
     # Squared loss is ruled by its outliers. The others ignore them, unless they lie on the wrong side.
     # Bit planes spread an outlier over its tile, as noise that a robust scale would magnify.
@@ -137,14 +158,14 @@ def sgd(
         step is None
         and epochs is None
         and precision is None
-        and math.isfinite(result.losses[-1] + result.intercept)
+        and math.isfinite(result.losses[-1] + result.intercept.sum())
     ):
         return problem.finished(result)
     if loss != "squared" and step is None and result.losses[-1] > _MISLED * start_loss:
         second = problem.train(step, progress, robust=False)
         result = second if _MISLED * second.losses[-1] < start_loss else result
     last = result.losses[-1]
-    if not math.isfinite(last + result.intercept) or last > _DIVERGED * start_loss:
+    if not math.isfinite(last + result.intercept.sum()) or last > _DIVERGED * start_loss:
         raise DivergedError(
             f"sgd diverged: the loss went from {start_loss:.3g} to {last:.3g} by epoch {len(result.losses)}; "
             f"clip outliers, or pass a step below {result.step:.3g}",
@@ -166,6 +187,7 @@ class _Problem:
     views: dict[int | None, Source]  # by precision
     y: Source
     loss: str
+    outputs: int
     penalty: float
     intercept: bool
     mean_y: float
@@ -186,13 +208,15 @@ class _Problem:
         scratch += 0 if x.sparse else 8 * count
         with (
             arguments.hold(
-                (self.replicas + 1) * count + 4 * len(seen.scales) + 8 * len(runs.bounds), "sgd", self.job
+                (self.replicas + 1) * count * self.outputs + 4 * len(seen.scales) + 8 * len(runs.bounds),
+                "sgd",
+                self.job,
             ),
             budget.scratch(scratch, "sgd", tasks=lanes) as parallel,
         ):
-            models = [Model.zeros(count, seen) for _ in range(self.replicas)]
+            models = [Model.zeros(self.outputs, count, seen) for _ in range(self.replicas)]
             for model in models:
-                model.values[-1] = self.mean_y if self.intercept and len(seen.scales) else 0
+                model.values[:, -1] = self.mean_y if self.intercept and len(seen.scales) else 0
             losses, seconds, fall = [], [], pace.first / epochs
             for epoch, bits in enumerate(self.precisions):
                 began, view = time.perf_counter(), self.views[bits]
@@ -203,33 +227,43 @@ class _Problem:
                 with np.errstate(over="ignore", invalid="ignore"):
                     total = _epoch(view, self.y, windows, models, own, parallel, sweep)
                     weights, offset = seen.model(models[0].values)
-                    size = float(np.einsum("i,i->", weights, weights)) if self.penalty else 0
+                    size = float(np.einsum("ki,ki->", weights, weights)) if self.penalty else 0
                 losses.append(total / rows + self.penalty / 2 * size)
                 seconds.append(time.perf_counter() - began)
-                if not math.isfinite(losses[-1] + offset):
+                if not math.isfinite(losses[-1] + offset.sum()):
                     break
                 if progress is not None:
                     progress(epoch + 1, epochs)
         x.check()
         self.y.check()
         done = tuple(self.precisions[: len(losses)])
-        return SGDResult(weights[:count].copy(), offset, np.array(losses), np.array(seconds), done, step)
+        return SGDResult(
+            *self._shaped(weights[:, :count].T, offset), np.array(losses), np.array(seconds), done, step
+        )
+
+    def _shaped(self, weights: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, Any]:
+        """As a result has them: only softmax has an axis of outputs."""
+        return (weights.copy(), offsets) if self.outputs > 1 else (weights[:, 0].copy(), offsets[0])
 
     def finished(self, result: SGDResult) -> SGDResult:
         """The result with a model near the optimum."""
         x = self.views[None]
         count, reducer = x.shape[1], partial(reducer_of, "var", self.y.dtype, np.float64, 0)
         variance = reduce(self.y, None, reducer, None, False, self.job)
-        nbytes = 8 * max(_MOMENT_COPIES * count, newton.numbers_held(count))
+        nbytes = 8 * max(_MOMENT_COPIES * count, newton.numbers_held(count, self.outputs))
         with budget.reserve(nbytes, nbytes, "sgd"), one_blas_thread(), np.errstate(all="ignore"):
-            found = moments(x, self._sample(), self.job, robust=True, whole=count > newton.HESSIAN_COLUMNS)
+            found = moments(
+                x, self._sample(), self.job, robust=True, whole=not newton.is_narrow(count, self.outputs)
+            )
             centre = found.mean * self.intercept
             spreads = found.variance + (found.mean - centre) ** 2
             del found
             objective = newton.Objective(
                 x, self.y, self.loss, self.penalty, self.intercept, self.job, centre, spreads
             )
-            weights, offset, converged = objective.minimized(result.coefficients, result.intercept, variance)
+            start = result.coefficients.reshape(count, -1), np.atleast_1d(result.intercept)
+            weights, offsets, converged = objective.minimized(*start, objective.slack(self.outputs, variance))
+        weights, offset = self._shaped(weights, offsets)
         result = replace(result, coefficients=weights, intercept=offset)
         if not converged:
             raise ConvergenceError(
@@ -264,14 +298,14 @@ class _Problem:
                     seen, own_norm = standardized(found, padded(count), penalty, self.intercept)
                     step = step or boldness / norm
                     first = step * norm / (own_norm + self.intercept or 1)
-                    return seen, Pace(code, self.intercept, 0, first, 0), step
+                    return seen, Pace(code, self.outputs, self.intercept, 0, first, 0), step
         most_step = _MOST_DECAY / (penalty * each) if penalty else math.inf
         if step is not None and step > most_step:
             raise InvalidError(f"with this penalty and so many rows, step must be at most {most_step:.3g}")
         step = step or min(boldness / norm, most_step)
         # A penalty shortens the weights' steps, not the intercept's.
         gain = self.intercept * max(boldness / norm / most_step, 1)
-        return Columns(), Pace(code, gain, penalty, step, 0), step
+        return Columns(), Pace(code, self.outputs, gain, penalty, step, 0), step
 
 
 def _epoch(

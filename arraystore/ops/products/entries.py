@@ -15,6 +15,7 @@ from arraystore.engine.sources.source import Source
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
 from arraystore.ops.dtypes import summing_dtype
+from arraystore.ops.tensors.accumulators import aligned
 from arraystore.read.parts import Sparse
 from arraystore.read.snapshot import Snapshot
 from arraystore.read.sparse.rows import csr_rows
@@ -213,7 +214,7 @@ def _chain(
     def work(part: Sparse) -> np.ndarray:
         region = part.share.region
         start, stop = region.lo[0], min(region.hi[0], length)
-        inner, partial = np.zeros((stop - start, count)), np.zeros(vectors.shape)
+        inner, partial = np.zeros((stop - start, count)), aligned(np.zeros, *vectors.shape)
         right = number, 1, count, vectors, 0, inner, start, *_EVERY_ROW
         part.multiply(*right)
         whole = start + (start in split), stop - (stop - 1 in split)
