@@ -354,6 +354,8 @@ class Array(Handle, Immediate):
             return refusals.DECLINED
         if copy is False:
             raise ValueError("a stored array cannot be viewed without a copy")
+        if self.sparse and self.ndim > 1:
+            refusals.refuse_sparse_to_sklearn("x[...]")
         check_loadable(self.nbytes, "write x[...]")
         return np.asarray(answers.read(self._view(), ...), dtype)
 

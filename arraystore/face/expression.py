@@ -187,6 +187,7 @@ class Expression(Arithmetic):
         if copy is False:
             raise ValueError("an expression cannot be viewed without a copy")
         if self.sparse:
+            refusals.refuse_sparse_to_sklearn("its .compute()")
             refusals.refuse_loading(
                 UnsupportedError(
                     "this needs a dense array, but the expression is sparse; call .compute() for a SciPy array"

@@ -5,7 +5,8 @@ from typing import NoReturn
 
 import numpy as np
 
-from arraystore.runtime.errors import Error
+from arraystore.runtime.callers import callers
+from arraystore.runtime.errors import Error, UnsupportedError
 
 DECLINED = np.array(None)  # which SciPy takes for no array at all
 
@@ -28,6 +29,15 @@ def is_scipy_product() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def refuse_sparse_to_sklearn(loading: str) -> None:
+    """scikit-learn knows only SciPy's arrays as sparse, and would load every zero of ours."""
+    if any(callers("sklearn.utils.validation")):
+        raise UnsupportedError(
+            f"scikit-learn would make this sparse array dense; pass {loading}, which is a SciPy array, or use the "
+            "estimators of arraystore.sklearn"
+        )
 
 
 def refuse_loading(error: Error) -> NoReturn:
