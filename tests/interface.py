@@ -41,7 +41,7 @@ HEADING = """\
 # The public interface of arraystore. An entry changes or goes only with an upgrade step in CHANGELOG.md.
 # `python -m tests.interface` adds the new ones.
 """
-MODULES = ["arraystore", "arraystore.ops", "arraystore.algorithms"]
+MODULES = ["arraystore", "arraystore.ops", "arraystore.algorithms", "arraystore.sklearn"]
 if HAS_TORCH := find_spec("torch") is not None:
     MODULES.append("arraystore.torch")
 
@@ -57,6 +57,7 @@ MADE = {
     "ATMatrix",
     "Dataset",
     "IterableDataset",
+    *("Ridge", "LogisticRegression", "PCA", "KMeans", "StandardScaler"),
 }
 REACHED = {
     "Array.attrs": Attrs,

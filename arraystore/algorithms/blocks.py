@@ -60,7 +60,7 @@ class Rows:
     shift: np.ndarray
 
     def for_kernel(self) -> "Rows":
-        """Dense blocks as they are, for a kernel that subtracts `shift` itself and only reads them."""
+        """Blocks as they are, for a kernel that subtracts `shift` itself and only reads them."""
         return Rows(self.x, self.job, np.zeros(0))
 
     def sums(

@@ -23,6 +23,7 @@ from arraystore.runtime.job import Job
 _MOST_OFFSET = 100
 _CHAIN_NUMBERS = 1 << 17  # with more, mmchain holds all of `x @ vectors`, which need not fit the budget
 _SAMPLE_ROWS = 65
+_THIN = 8  # with more cells than this for each entry, a sparse product is faster than a dense one
 _DOUBLE = np.dtype(np.float64)
 
 
@@ -120,6 +121,26 @@ class Centred(Rows):
         return gram
 
 
+def _products(block: Block, shift: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Each shifted column's products with all of them, with `wanted` and with ones. If sparse, then its entries."""
+    values, width, counted = block.values, len(shift), []
+    if not isinstance(values, np.ndarray):
+        from scipy.sparse import csr_array
+
+        indices, ones = np.arange(width)[block.columns][values.indices], np.ones((len(wanted), 1))
+        values = csr_array((values.data, indices, values.indptr), (len(wanted), width))
+        counted = [np.bincount(indices, minlength=width)]
+        if _THIN * (values.nnz / len(wanted) + np.count_nonzero(shift)) < width:
+            values = values - csr_array(ones) @ csr_array(shift[None])
+            return np.column_stack(
+                [(values.T @ values).toarray(), values.T @ wanted, values.T @ ones, *counted]
+            )
+        values = values.toarray()
+    found = np.empty((width, width + wanted.shape[1] + 1))
+    kernels.column_products(values, shift, np.ascontiguousarray(wanted), found)
+    return np.column_stack([found, *counted]) if counted else found
+
+
 def centre(
     x: Source,
     job: Job,
@@ -131,13 +152,15 @@ def centre(
 ) -> tuple[Centred, np.ndarray, np.ndarray]:
     """In one scan: C, the means of `y`, and `C.T @ (y - means)`. Without `subtract`, all means count as 0.
 
-    With `products`, the scan of a dense matrix also takes `C.T @ C`.
+    With `products`, the scan also takes `C.T @ C`, unless that would fill a sparse matrix's zeros.
     """
     x, origin = less_fill(x)
     # Sums are taken about values that the columns hold, so that large offsets do not cancel.
-    products = products and not x.sparse
+    products = products and (subtract or not origin.any())
     some = min(_SAMPLE_ROWS if products else 1, x.shape[0])
-    first, first_y = (np.sort(targets(each, slice(0, some), some), axis=0)[some // 2] for each in (x, y))
+    first, first_y = (
+        np.sort(targets(each, slice(0, some), some), axis=0)[some // 2].copy() for each in (x, y)
+    )
     if not subtract:
         first, first_y = 0 - origin, np.zeros_like(first_y)
     rows, count = x.shape[0], len(first_y)
@@ -146,9 +169,7 @@ def centre(
         """For each column: its moments and products with `y`. If sparse, also those of ones in its entries."""
         values, wanted = block.values, block.targets - first_y
         if products:
-            found = np.empty((len(first), len(first) + count + 1))
-            kernels.column_products(values, first, np.ascontiguousarray(wanted), found)
-            return Sums(found, column_moments(wanted))
+            return Sums(_products(block, first, wanted), column_moments(wanted))
         if isinstance(values, np.ndarray):
             return Sums(np.concatenate([column_moments(values), wanted.T @ values]).T, column_moments(wanted))
         gaps, cross = values.data, values.T @ wanted
@@ -160,16 +181,18 @@ def centre(
     vectors = 3 + 2 * count if x.sparse else 2 + count
     scan, square = Rows(x, job, first), None
     if products:
+        width = count + x.sparse * len(first)
         found, (sums_y, squares_y) = scan.for_kernel().sums(
-            work, solver, len(first) + count + 1, width=count, y=y
+            work, solver, len(first) + count + 1 + x.sparse, width=width, y=y
         )
-        square, cross, sums = np.split(found, [len(first), -1], axis=1)
-        found = np.column_stack([sums, square.diagonal(), cross])
+        square, cross, sums, entries = np.split(found, len(first) + np.array([0, count, count + 1]), axis=1)
+        found = np.column_stack([sums, square.diagonal(), cross, entries])
     else:
         found, (sums_y, squares_y) = scan.sums(work, solver, vectors, y=y)
     sums, squares, cross, zeros = found[:, 0], found[:, 1], found[:, 2 : 2 + count], np.zeros(len(first))
-    if x.sparse:  # each cell that is not stored is `-first`
+    if x.sparse:
         zeros = rows - found[:, 2 + count]
+    if x.sparse and not products:  # each cell that is not stored is `-first`
         with np.errstate(invalid="ignore", over="ignore"):
             cross -= first[:, None] * np.where(zeros[:, None] > 0, sums_y - found[:, 3 + count :], 0)
             sums, squares = sums - zeros * first, squares + zeros * first**2

@@ -207,8 +207,8 @@ class _Assignment:
                 return Sums(own.T, counts)
             labels = self._scores(block).argmax(axis=1)
             places = values.indices.astype(np.int64) * k + labels.repeat(np.diff(values.indptr))
-            own = np.bincount(places, values.data, values.shape[1] * k).reshape(-1, k)
-            return Sums(own, block.copies * np.bincount(labels, minlength=k), block.columns)
+            totals = np.bincount(places, values.data, values.shape[1] * k).reshape(-1, k)
+            return Sums(totals, block.copies * np.bincount(labels, minlength=k), block.columns)
 
         sums, counts = self._rows.sums(work, "kmeans", k, width=self._width)
         return sums.T - np.outer(counts, data.rest), counts

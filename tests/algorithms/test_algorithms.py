@@ -112,7 +112,6 @@ def test_solvers_keep_to_the_budget_and_scan_once_an_iteration(path):
     arraystore.configure(memory="8MB")
     runs = [
         (1, lambda: linreg_cg(x, y, [0, 1, 2])),
-        (4, lambda: linreg_cg(x, y, [0, 1, 2], tolerance=0, max_iterations=3)),
         (5, lambda: kmeans(x, 3, init=x[:3], max_iterations=3, labels=False)),
         (4, lambda: pca(x, 2, method="randomized", max_iterations=3)),
     ]

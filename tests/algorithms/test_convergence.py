@@ -107,6 +107,15 @@ def test_a_narrow_table_far_from_zero_is_solved_directly(fast_path, least, itera
     assert error(fit.coefficients * scales, centred / scales, y) < 1e-9
 
 
+@pytest.mark.parametrize("intercept", [True, False])
+def test_a_narrow_sparse_table_with_a_full_column(fast_path, intercept):
+    values = scipy.sparse.random_array((4000, 90), density=0.02, rng=0).toarray()
+    values[:3000, 5] = 40 + np.arange(3000) % 3
+    y = targets(values, 1)
+    fit = linreg_cg(arraystore.save(fast_path, values, sparse=True), y, 2.0, intercept=intercept)
+    assert fit.iterations == 0 and error(fit.coefficients, values, y, 2.0, intercept) < 1e-10
+
+
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize(
     ("singular_values", "count"),

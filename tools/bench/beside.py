@@ -99,7 +99,11 @@ def _operators(x: Any, a: Any, kind: str) -> Iterator[Work]:
     yield f"{kind}: map_blocks", lambda: ops.map_blocks(lambda b: b @ v, x), lambda: a @ v
     yield f"{kind}: pca", lambda: algorithms.pca(x, 2).mean, lambda: a.mean(0)
     yield f"{kind}: kmeans", lambda: algorithms.kmeans(x, 8, max_iterations=2).counts.sum(), lambda: rows
-    yield f"{kind}: linreg_cg", lambda: algorithms.linreg_cg(x, u, max_iterations=3).iterations, lambda: 3
+    yield (
+        f"{kind}: linreg_cg",
+        lambda: algorithms.linreg_cg(x, u, max_iterations=3).iterations <= 3,
+        lambda: True,
+    )
     yield f"{kind}: sgd", lambda: len(algorithms.sgd(x, mask, "logistic", epochs=1).losses), lambda: 1
     epoch = arraystore.Loader(x, batch_size=256)
     yield f"{kind}: an epoch", lambda: sum(batch.shape[0] for batch in epoch), lambda: rows

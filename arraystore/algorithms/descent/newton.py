@@ -72,7 +72,7 @@ def logistic(
         loss, middle = "softmax" if outputs > 1 else "logistic", data.mean - data.origin
         objective = Objective(data.x, y, loss, penalty, intercept, job, middle, data.squares / rows)
         with np.errstate(all="ignore"):
-            start, slack = (np.zeros((columns, outputs)), np.zeros(outputs)), (tolerance, tolerance**2)
+            start, slack = (np.zeros((columns, outputs)), np.zeros(outputs)), (tolerance, _ROUNDING)
             weights, offsets, converged = objective.minimized(*start, slack, most_scans)
     return weights, (offsets - data.origin @ weights) * intercept, converged, objective.scans
 
@@ -101,7 +101,7 @@ class Objective:
         weights: np.ndarray,
         offsets: np.ndarray,
         slack: tuple[float, float],
-        most_scans: int = MOST_SCANS,
+        most_scans: int,
     ) -> tuple[np.ndarray, np.ndarray, bool]:
         """The coefficients, the intercepts, and whether they are near the optimum. A good model stays as it is."""
         narrow, weights, offsets = is_narrow(*weights.shape), _balanced(weights), _balanced(offsets)
@@ -123,7 +123,7 @@ class Objective:
                 return weights, offsets, True
             if not (length := self._length(model, step, value)):
                 # Only rounding keeps a step from lowering a squared loss, or any loss by its last digits.
-                is_rounding = self.loss == "squared" or gain <= _ROUNDING * value
+                is_rounding = self.loss == "squared" or gain <= _ROUNDING * (1 + value)
                 return weights, offsets, bool(is_rounding and np.isfinite(step).all())
             model += length * step
             weights, offsets = model[:-1].copy(), model[-1] - self.centre @ model[:-1]

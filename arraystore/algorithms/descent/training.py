@@ -33,7 +33,7 @@ _BOLDNESS = {
     "squared": 2.0,
     "logistic": 12.0,
     "hinge": 4.0,
-    "softmax": 8.0,
+    "softmax": 12.0,
 }  # of the default step; found by trial
 _MOST_BOLDNESS = 4
 _MOST_DECAY = 300  # an epoch's weights are kept exp(step * penalty * rows) too large, and must not overflow
@@ -262,7 +262,8 @@ class _Problem:
                 x, self.y, self.loss, self.penalty, self.intercept, self.job, centre, spreads
             )
             start = result.coefficients.reshape(count, -1), np.atleast_1d(result.intercept)
-            weights, offsets, converged = objective.minimized(*start, objective.slack(self.outputs, variance))
+            slack = objective.slack(self.outputs, variance)
+            weights, offsets, converged = objective.minimized(*start, slack, newton.MOST_SCANS)
         weights, offset = self._shaped(weights, offsets)
         result = replace(result, coefficients=weights, intercept=offset)
         if not converged:

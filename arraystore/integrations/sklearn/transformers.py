@@ -37,7 +37,7 @@ class _Transformer(TransformerMixin, Estimator):
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
-    def _mapped(self, table: Table, function: Callable[["Expression | np.ndarray"], Table]) -> Table:
+    def _mapped(self, table: Table, function: Callable[[Table], Table]) -> Table:
         """A SciPy array goes through an expression, which centres it without making it dense."""
         found = function(expression(table) if issparse(table) else table)
         found = found if found.dtype == float_dtype(table) else found.astype(float_dtype(table))
@@ -81,16 +81,21 @@ class StandardScaler(OneToOneFeatureMixin, _Transformer):
 
     def transform(self, X: Given) -> Table:
         """`(X - mean_) / scale_`."""
-        return self._mapped(self._columns(X), lambda x: self._apply(np.divide, self._apply(np.subtract, x)))
+
+        def standardized(x: Table) -> Table:
+            x = x - self.mean_ if self.with_mean else x
+            return x / self.scale_ if self.with_std else x
+
+        return self._mapped(self._columns(X), standardized)
 
     def inverse_transform(self, X: Given) -> Table:
         """`X * scale_ + mean_`."""
-        return self._mapped(self._columns(X), lambda x: self._apply(np.add, self._apply(np.multiply, x)))
 
-    def _apply(self, function: np.ufunc, table: Table) -> Table:
-        if function in (np.add, np.subtract):
-            return function(table, self.mean_) if self.with_mean else table
-        return function(table, self.scale_) if self.with_std else table
+        def restored(x: Table) -> Table:
+            x = x * self.scale_ if self.with_std else x
+            return x + self.mean_ if self.with_mean else x
+
+        return self._mapped(self._columns(X), restored)
 
     def _columns(self, X: Given, *, fitting: bool = False) -> Table:
         table = self._table(X, fitting=fitting, ensure_all_finite="allow-nan")
@@ -173,11 +178,6 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, ClusterMixin, _Transformer):
         self.n_clusters, self.init, self.n_init = n_clusters, init, n_init
         self.max_iter, self.tol, self.random_state = max_iter, tol, random_state
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
-
     def fit(self, X: Given, y: object = None) -> Self:
         """Find the centers, and each row's label."""
         x, first = source(self._table(X, fitting=True)), seed_of(self.random_state)
@@ -213,7 +213,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, ClusterMixin, _Transformer):
         middle = self.cluster_centers_.mean(axis=0)  # distances keep their digits about it
         centers = self.cluster_centers_ - middle
 
-        def distances(x: "Expression | np.ndarray") -> Table:
+        def distances(x: Table) -> Table:
             rows = x - middle
             squares = (rows * rows).sum(1, keepdims=True) - rows @ (2 * centers.T) + np.square(centers).sum(1)
             return np.sqrt(np.maximum(squares, 0))

@@ -30,6 +30,7 @@ SUITES = (
     "planes",
     "toc",
     "sgd",
+    "solvers",
     "s3",
     "cluster",
     "importing",
