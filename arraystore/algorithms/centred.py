@@ -15,7 +15,7 @@ from arraystore.engine.sources.union import Combined
 from arraystore.model.values import Cells
 from arraystore.ops.products.chain import chain_now
 from arraystore.ops.products.gram import squared
-from arraystore.ops.tensors.accumulators import aligned
+from arraystore.ops.summation import aligned
 from arraystore.runtime.errors import InvalidError
 from arraystore.runtime.job import Job
 

@@ -13,7 +13,7 @@ from arraystore.engine.scan import run
 from arraystore.engine.sources.source import Source
 from arraystore.ops import operands
 from arraystore.ops.operands import Operand
-from arraystore.ops.tensors.accumulators import aligned
+from arraystore.ops.summation import aligned
 from arraystore.ops.tensors.arguments import in_memory
 from arraystore.ops.tensors.khatri_rao import unfolded_product
 from arraystore.ops.tensors.norms import squared_norm

@@ -1,14 +1,31 @@
 """Adding up partial results without losing their low digits, and running sums."""
 
 import math
+from collections.abc import Callable
 
 import _arraystore_kernels as kernels
 import numpy as np
+from numpy.typing import DTypeLike
 
 from arraystore.tiles.numbers import as_bytes, value_code
 
 _RUNNING = np.add, np.multiply, np.minimum, np.maximum, np.fmin, np.fmax
 _SINGLE_TERMS = 4096  # longer sums in single precision lose digits
+_LINE, _HUGE_PAGE = 64, 2 << 20
+
+
+def aligned(
+    allocate: Callable[..., np.ndarray], rows: int, columns: int, dtype: DTypeLike = np.float64
+) -> np.ndarray:
+    """A matrix that starts on a cache line. Otherwise most of its rows would straddle one line more.
+
+    NumPy asks for huge pages under a large one, so that takes whole ones: its ends would fault in a thousand small.
+    """
+    item = np.dtype(dtype).itemsize
+    unit = _HUGE_PAGE if rows * columns * item >= 2 * _HUGE_PAGE else _LINE
+    room = allocate((-(-rows * columns * item // unit) + 1) * unit // item, dtype)
+    start = -room.ctypes.data % unit // item
+    return room[start : start + rows * columns].reshape(rows, columns)
 
 
 def add_compensated(total: np.ndarray, error: np.ndarray, terms: np.ndarray) -> None:

@@ -15,7 +15,7 @@ from arraystore.engine.sources.source import Source
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
 from arraystore.ops.dtypes import summing_dtype
-from arraystore.ops.tensors.accumulators import aligned
+from arraystore.ops.summation import aligned
 from arraystore.read.parts import Sparse
 from arraystore.read.snapshot import Snapshot
 from arraystore.read.sparse.rows import csr_rows

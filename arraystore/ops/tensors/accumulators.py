@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import _arraystore_kernels as kernels
 import numpy as np
-from numpy.typing import DTypeLike
 
 from arraystore.engine.fold import Each, Lane
 from arraystore.engine.scan import once, run
 from arraystore.engine.sources.source import Source
+from arraystore.ops.summation import aligned
 from arraystore.ops.tensors.fibres import summed
 from arraystore.ops.tensors.sizes import Sizes, survey
 from arraystore.read.parts import Sparse
@@ -30,7 +30,6 @@ _PRIVATE_PARTS = 4  # it fixes the order of additions, so it cannot follow the t
 _PRIVATE_NUMBERS = 1 << 15
 _REUSE = 4
 _RUN = 1 << 12  # entries that NumPy multiplies at a time
-_LINE, _HUGE_PAGE = 64, 2 << 20
 _TABLE_BYTES = 24  # for each row of an accumulator that lists its rows
 _NO_TABLE, _NO_ROWS = np.empty(0, np.uint32), np.empty(0, np.int64)
 
@@ -48,20 +47,6 @@ class _Product(NamedTuple):
     factors: tuple[np.ndarray | None, ...]
     single: bool  # whether the factors are float32
     total: int  # their columns
-
-
-def aligned(
-    allocate: Callable[..., np.ndarray], rows: int, columns: int, dtype: DTypeLike = np.float64
-) -> np.ndarray:
-    """A matrix that starts on a cache line. Otherwise most of its rows would straddle one line more.
-
-    NumPy asks for huge pages under a large one, so that takes whole ones: its ends would fault in a thousand small.
-    """
-    item = np.dtype(dtype).itemsize
-    unit = _HUGE_PAGE if rows * columns * item >= 2 * _HUGE_PAGE else _LINE
-    room = allocate((-(-rows * columns * item // unit) + 1) * unit // item, dtype)
-    start = -room.ctypes.data % unit // item
-    return room[start : start + rows * columns].reshape(rows, columns)
 
 
 def add_mttkrp(
