@@ -10,7 +10,8 @@ from arraystore.engine.fold import Lane
 from arraystore.engine.graph.aggregates import Values
 from arraystore.engine.graph.constants import check_unchanged
 from arraystore.engine.graph.indices import grid
-from arraystore.engine.graph.nodes import Node, graph
+from arraystore.engine.graph.nodes import Node, graph, streamed
+from arraystore.engine.graph.shapes import Reshape
 from arraystore.engine.plan import Plan, shape_of, source_of
 from arraystore.engine.pruning.masks import Judge
 from arraystore.engine.scan import once, run
@@ -18,8 +19,9 @@ from arraystore.engine.sources.evaluated import BlockCursor, Evaluated
 from arraystore.engine.sources.feeds import Feed
 from arraystore.engine.wholes import Place
 from arraystore.model.values import Write
+from arraystore.read.retiler import Read, staged
 from arraystore.read.snapshot import Snapshot
-from arraystore.runtime import budget
+from arraystore.runtime import allowances, budget
 from arraystore.runtime.blas import one_blas_thread
 from arraystore.runtime.job import Job
 from arraystore.runtime.workers import run_all
@@ -49,6 +51,17 @@ class Stream:
         if self.shape and not cursor.wide:
             self.steps[values.along] = cursor.steps[0]
         self._numbers, self._unread = count(), math.prod(self.shape)
+
+    def retiled(self, read: Read, dtype: np.dtype, tile: tuple[int, ...], folder: str) -> Read:
+        """`read`, through a temporary file if tiles cut across the blocks, and the pool cannot hold what they share."""
+        if not self.shape or (
+            self._cursor.wide and not any(isinstance(n, Reshape) for n in streamed([self._node]))
+        ):
+            return read  # any box costs only its own pages
+        stored = self._source.encoded_bytes
+        if stored * (1 if self.along else tile[0] / self.shape[0]) <= allowances.UNSPLIT():
+            return read
+        return staged(read, self._source.domain, dtype, tuple(self.steps), stored, tile, folder)
 
     def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
         box = [range(n)[part] for n, part in zip(self.shape, key, strict=True)]

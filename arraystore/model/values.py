@@ -42,6 +42,9 @@ class OnDemand:
     read: Callable[[Region], np.ndarray]
     region: Region
     sequential: bool = False
+    retiled: Callable[..., Callable[[Region], np.ndarray]] | None = (
+        None  # gives a `read` that suits some tiles
+    )
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -70,6 +70,9 @@ def writes(data: BoxValues, schema: Schema, folder: str, advance: Advance) -> It
         return data.writes(schema, folder, advance)
     if isinstance(data, Chunked):
         return _from_chunks(data, schema, folder, advance)
+    if isinstance(data, OnDemand) and data.retiled:
+        read = data.retiled(data.read, schema.dtype, schema.tile, folder)
+        data = OnDemand(read, data.region, sequential=not isinstance(read, Staged))
     if not isinstance(data, Snapshot):
         return iter([Box(schema.domain.lo, data)])
     if (data.dtype, data.schema.fill) == (schema.dtype, schema.fill):

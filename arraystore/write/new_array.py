@@ -82,7 +82,10 @@ class NewArray:
             source = cast = exact_source(data, schema.extent, schema.dtype)
             if getattr(data, "sequential", False):
                 source = OnDemand(
-                    lambda part: cast[part.slices(schema.domain.lo)], schema.domain, sequential=True
+                    lambda part: cast[part.slices(schema.domain.lo)],
+                    schema.domain,
+                    sequential=True,
+                    retiled=getattr(data, "retiled", None),
                 )
         return NewArray(
             check_name(name),

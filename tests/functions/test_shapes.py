@@ -36,6 +36,7 @@ def large(tmp_path_factory):
         "np.concatenate([x, w.reshape(-1, 25)]).mean(0)",
         "np.concatenate(np.array_split(x, 200)).std(0)",
         "np.flip(x).sum()",
+        "np.compress(np.arange(25) % 2, x, 1).sum(0)",
         "np.flip(w).argmax(1)",
         "np.roll(x, 1001, 0)[:, :3].var(0)",
         "np.pad(x, 3, 'reflect').sum(0)",
@@ -60,6 +61,30 @@ def test_a_pass_reads_each_page_about_once_within_the_budget(call, large):
     assert arraystore.io_stats()["bytes_read"] - before < 1.15 * arrays * 24e6
     assert peak - got.nbytes < 10e6
     assert_allclose(got, eval(call, {"np": np, **values}))
+
+
+def test_a_save_into_tiles_that_cut_across_the_rows_reads_each_page_about_once(large, fast_path):
+    stored, values = large
+    arraystore.configure(memory="12MB")
+    arraystore.clear_cache()
+    before = arraystore.io_stats()["bytes_read"]
+    cube = stored["x"].reshape(100, 150, 200)
+    saved = arraystore.save(fast_path, cube, tile=(100, 30, 40), encoding="plain", codec=None)
+    assert arraystore.io_stats()["bytes_read"] - before < 1.15 * 24e6
+    assert_array_equal(saved[...], values["x"].reshape(cube.shape))
+
+
+def test_a_mask_over_very_long_rows_is_taken_in_parts(large):
+    stored, values = large
+    row = stored["x"].reshape(1, -1)
+    arraystore.configure(memory="12MB")
+    tracemalloc.start()
+    try:
+        total = row[row > 0.99].sum().compute()
+        assert tracemalloc.get_traced_memory()[1] < 10e6
+    finally:
+        tracemalloc.stop()
+    assert_allclose(total, values["x"][values["x"] > 0.99].sum())
 
 
 def test_a_thousand_arrays_are_joined_also_one_by_one(fast_path):

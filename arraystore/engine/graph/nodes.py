@@ -302,6 +302,9 @@ class Filter(Node):
         rows = rows if isinstance(mask.shape[0], Kept) else rows.rows
         return [self.over(index, rows), (mask, (rows, *whole(mask.shape[1:])))]
 
+    def scratch_bytes(self, index: Index) -> int:
+        return 0 if isinstance(index[self.axis], Among) else 64 * len(index[self.axis])  # to place each cell
+
     def sketch(self, index: Index, reach: bool) -> list[tuple[Node, Index]]:
         if isinstance(index[self.axis], Among):
             return self.needs(index)

@@ -146,6 +146,8 @@ def _filtered(node: Node, axis: int, mask: Node) -> Node:
     for offset, (own, given) in enumerate(zip(node.shape[axis:], mask.shape, strict=False)):
         if (offset or own is not given) and counted(own) != counted(given):
             raise mask_mismatch(axis + offset, counted(own), counted(given))
+    if mask.ndim > 1 and mask.wide and not (node.filtered or mask.filtered):  # a filter takes whole rows
+        node, mask = shapes.merged(node, axis, axis + mask.ndim), shapes.ravel(mask)
     kept = shared((Kept, mask), lambda: Kept(mask))
     # A mask joins the pass only if it picks among the very rows that the pass goes through.
     same = node.shape[axis] is mask.shape[0] or node.shape[axis] == mask.shape[0]
