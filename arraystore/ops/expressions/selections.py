@@ -146,7 +146,8 @@ def _filtered(node: Node, axis: int, mask: Node) -> Node:
     for offset, (own, given) in enumerate(zip(node.shape[axis:], mask.shape, strict=False)):
         if (offset or own is not given) and counted(own) != counted(given):
             raise mask_mismatch(axis + offset, counted(own), counted(given))
-    if mask.ndim > 1 and mask.wide and not (node.filtered or mask.filtered):  # a filter takes whole rows
+    if mask.ndim > 1 and (mask.wide or mask.lead) and not (node.filtered or mask.filtered):
+        # A filter takes whole rows of its mask, and these may be of any length.
         node, mask = shapes.merged(node, axis, axis + mask.ndim), shapes.ravel(mask)
     kept = shared((Kept, mask), lambda: Kept(mask))
     # A mask joins the pass only if it picks among the very rows that the pass goes through.
