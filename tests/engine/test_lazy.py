@@ -1,5 +1,7 @@
 """Expressions against NumPy."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -237,3 +239,20 @@ def test_scipy_takes_an_array(path, data):
         cg(arraystore.save(path, square, name="square"), V, rtol=1e-12)[0], np.linalg.solve(square, V)
     )
     assert_allclose(x.rmatmat(A), data.conj().T @ A)
+
+
+@pytest.mark.parametrize(
+    ("step", "rounds"), [(lambda a: a * 0.5 + 1, 60), (lambda a: np.roll(a, 1, 0) + a, 8)]
+)
+def test_a_long_expression_stays_within_the_budget(fast_path, step, rounds):
+    expected = RNG.random((4000, 64))
+    found = arraystore.save(fast_path, expected).lazy()
+    for _ in range(rounds):
+        found, expected = step(found), step(expected)
+    arraystore.configure(memory="16MB")
+    tracemalloc.start()
+    try:
+        assert_allclose(found.sum(0).compute(), expected.sum(0))
+        assert tracemalloc.get_traced_memory()[1] < 16e6
+    finally:
+        tracemalloc.stop()

@@ -1,12 +1,13 @@
 """Evaluating one block of an expression."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 
 import numpy as np
 
 from arraystore.engine.graph.indices import Among, Index, as_array, identity, take
-from arraystore.engine.graph.nodes import Filter, Input, Node
+from arraystore.engine.graph.nodes import Apply, Filter, Input, Node, streamed
 from arraystore.engine.graph.sparse_nodes import Densified
 from arraystore.engine.pruning.runs import Needed
 from arraystore.model.selection import Outer, Picks
@@ -23,8 +24,14 @@ Pruning = Mapping[Node, Needed]
 class Block:
     """The values of one block of a pass. Each node is evaluated once, and only at the rows that `pruning` leaves."""
 
-    def __init__(self, read: Read, held: Mapping[Node, np.ndarray], pruning: Pruning | None = None) -> None:
-        self._read, self._held, self._pruning = read, held, pruning or {}
+    def __init__(
+        self,
+        read: Read,
+        held: Mapping[Node, np.ndarray],
+        pruning: Pruning | None = None,
+        passing: Set[Node] = frozenset(),
+    ) -> None:
+        self._read, self._held, self._pruning, self._passing = read, held, pruning or {}, passing
         self._memo: dict[Hashable, np.ndarray] = {}
 
     def values(self, demands: list[Demand]) -> list[np.ndarray]:
@@ -54,10 +61,13 @@ class Block:
                 memo[key] = node.evaluate(
                     index, [memo[child, identity(i)] for child, i in needs], self._apart
                 )
+                for child, i in needs:
+                    if child in self._passing:
+                        memo.pop((child, identity(i)), None)
         return [memo[node, identity(index)] for node, index in demands]
 
     def _apart(self, node: Node, index: Index) -> np.ndarray:
-        return Block(self._read, self._held, self._pruning).values([(node, index)])[0]
+        return Block(self._read, self._held, self._pruning, self._passing).values([(node, index)])[0]
 
     def _narrowed(self, node: Node, index: Index) -> Index:
         """The part of a filter's or a mask's block that has to be evaluated. It is `index` itself if all has."""
@@ -79,6 +89,20 @@ class Block:
         if len(evaluated[0]):
             values[as_array(evaluated[0]) - rows.start] = self._memo[mask, identity(evaluated)]
         return values
+
+
+def passing_nodes(aggregates: Sequence[Node]) -> set[Node]:
+    """The middle links of chains of element-wise functions, whose values a block drops as soon as they are used."""
+    nodes = streamed(child for each in aggregates for child in each.children)
+    users = Counter(child for node in {*nodes, *aggregates} for child in set(node.children))
+    links = [{child for child in node.children if child.streams} for node in nodes if isinstance(node, Apply)]
+    return {
+        child
+        for own in links
+        if len(own) == 1
+        for child in own
+        if isinstance(child, Apply) and users[child] == 1
+    }
 
 
 def trace(demands: Iterable[Demand], *, reach: bool = False) -> list[Demand]:

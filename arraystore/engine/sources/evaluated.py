@@ -10,7 +10,7 @@ from functools import reduce
 import numpy as np
 
 from arraystore.engine.graph.aggregates import Aggregate, Held, Values
-from arraystore.engine.graph.blocks import Block, Demand, Pruning, block_bytes, selected, trace
+from arraystore.engine.graph.blocks import Block, Demand, Pruning, block_bytes, passing_nodes, selected, trace
 from arraystore.engine.graph.indices import Among, Index, Kept, grid, length, span
 from arraystore.engine.graph.nodes import Input, Node, graph, streamed
 from arraystore.engine.graph.sparse_nodes import Densified
@@ -33,6 +33,7 @@ _BANDS_IN_A_RUN = 8  # of needed rows. In shorter runs, bands would bring in too
 _OVERLAPPING = (
     1.6  # a block mostly overlaps the next if twice its rows take less than so many times its bytes
 )
+_FULL_NODES = 10  # an expression whose blocks hold more nodes' values has smaller blocks
 _PAGE_ROWS = 32  # fewer rows of a tile may be less than a page
 
 
@@ -142,6 +143,7 @@ class BlockCursor(Cursor):
         self._domains = {node: [range(self._measure(dim)) for dim in node.domain] for node in nodes}
         axes = first.domain if self.wide else first.domain[first.along : first.along + 1]
         self.box = tuple(range(self._measure(dim)) for dim in axes)
+        self._passing = passing_nodes(nodes)
         self.steps = steps or self._fitted(self._grown(self._box_steps() if self.wide else self._row_steps()))
         self.blocks = math.prod(-(-len(axis) // n) for axis, n in zip(self.box, self.steps, strict=True))
         self.total = self._region(first, self.box).size * first.children[0].dtype.itemsize
@@ -157,7 +159,7 @@ class BlockCursor(Cursor):
         banded = [u for u in banded if len(u.runs) == 1 or room >= self._rows[u.source] * u.row_bytes]
         self._bands = {usage.source: usage.band_rows(room) for usage in banded}
 
-        sizes = list(map(block_bytes, demands))
+        sizes = self._kept([(demand[0], block_bytes(demand)) for demand in demands])
         partials = sum(self._partial_bytes(node, block) for node in nodes) + self._needs.scratch
         if banded:
             most = min(_TASK_PARTIAL_BYTES, room) // max(partials, 1)
@@ -233,7 +235,7 @@ class BlockCursor(Cursor):
         def read(node: Input, index: Index, memo: dict[Hashable, np.ndarray]) -> np.ndarray:
             return self._readers[node].read(index, number, memo)
 
-        return Block(read, self._held, self.pruning)
+        return Block(read, self._held, self.pruning, self._passing)
 
     def _rows_in_a_block(self, demands: list[Demand]) -> dict[Input, int]:
         """Of each array whose rows a block takes with most of the columns that the pass uses. Others get no bands."""
@@ -279,6 +281,11 @@ class BlockCursor(Cursor):
             steps[steps.index(max(steps))] = -(-max(steps) // 2)
         return tuple(steps)
 
+    def _kept(self, sizes: Sequence[tuple[Node, int]]) -> list[int]:
+        """Of the nodes' bytes, those that a block holds at once."""
+        passing = sorted(size for node, size in sizes if node in self._passing)
+        return [*passing[-2:], *(size for node, size in sizes if node not in self._passing)]
+
     def _grown(self, given: tuple[int, ...]) -> tuple[int, ...]:
         """Blocks that overlap are doubled while they are small, or mostly overlap."""
         steps = list(given)
@@ -287,12 +294,12 @@ class BlockCursor(Cursor):
 
         def sizes() -> list[int]:
             demands = trace(self._demands(self._first_block(steps)))
-            return [block_bytes(demand) for demand in demands if demand[0].streams] or [0]
+            return self._kept([(demand[0], block_bytes(demand)) for demand in demands if demand[0].streams])
 
         for axis, side in enumerate(self.box):
             while steps[axis] < len(side) and not 0 < self._needs.rows < 2 * steps[axis]:
                 before, steps[axis] = sum(sizes()), 2 * steps[axis]
-                if max(after := sizes()) > _BLOCK_BYTES and sum(after) > _OVERLAPPING * before:
+                if _weight(after := sizes()) > _BLOCK_BYTES and sum(after) > _OVERLAPPING * before:
                     steps[axis] //= 2
                     break
         return tuple(steps)
@@ -304,15 +311,14 @@ class BlockCursor(Cursor):
             return (1,)
         # What does not vary along the rows, such as the vector of a product, is there even for no rows.
         fixed = {(node, tuple(map(len, index))) for node, index in trace(self._demands([range(0)]))}
-        row = max(
-            (
-                math.prod(map(len, index)) * max(node.dtype.itemsize, 4)
+        sizes = self._kept(
+            [
+                (node, math.prod(map(len, index)) * max(node.dtype.itemsize, 4))
                 for node, index in trace(self._demands([self.box[0][:1]]))
                 if (node, tuple(map(len, index))) not in fixed
-            ),
-            default=1,
+            ]
         )
-        rows = max(_BLOCK_BYTES // max(row, 1), *(node.least_rows for node in self.nodes))
+        rows = max(_BLOCK_BYTES // max(_weight(sizes), 1), *(node.least_rows for node in self.nodes))
         rows = 1 << (rows.bit_length() - 1)
         return (min(self._needs.rows, 4 * rows) or rows,)
 
@@ -326,7 +332,8 @@ class BlockCursor(Cursor):
         def size() -> int:
             block = self._first_block(steps)
             partials = (self._partial_bytes(node, block) for node in self.nodes)
-            return max(*map(block_bytes, trace(self._demands(block))), *partials)
+            sizes = [(demand[0], block_bytes(demand)) for demand in trace(self._demands(block))]
+            return _weight([*self._kept(sizes), *partials])
 
         while size() > _WIDE_BLOCK_BYTES and max(steps, default=1) > 1:
             cut = along if steps[along] > _PAGE_ROWS and not multiplies else steps.index(max(steps))
@@ -335,3 +342,8 @@ class BlockCursor(Cursor):
             while steps[axis] < sides[axis] and 2 * size() <= _BLOCK_BYTES:
                 steps[axis] *= 2
         return tuple(steps)
+
+
+def _weight(sizes: Sequence[int]) -> int:
+    """What sets the size of a block, from the bytes of its nodes."""
+    return max([*sizes, sum(sizes) // _FULL_NODES])

@@ -18,6 +18,7 @@ from arraystore.engine.plan import counted, shape_of
 from arraystore.face.expression import Arithmetic, Axes, Expression, node_of
 from arraystore.face.functions.table import Operand, Table
 from arraystore.ops.expressions import builders, shapes
+from arraystore.runtime import allowances
 from arraystore.runtime.errors import InvalidError
 
 Order = Literal["C", "F", "A", "K"] | None
@@ -99,10 +100,12 @@ def _meshgrid(
     return grids if sparse else _broadcast_arrays(*grids)
 
 
-def _unstack(x: Operand, /, *, axis: int = 0) -> tuple[Expression, ...]:
+def _unstack(x: Operand, /, *, axis: int = 0) -> tuple[Any, ...]:
     if not (node := node_of(x)).ndim:
         raise InvalidError("unstack takes an array of at least one axis")
     rows = Expression(shapes.moveaxis(node, [normalize_axis_index(axis, node.ndim)], 0))
+    if not (isinstance(x, Expression) or node.sparse) and rows.nbytes <= allowances.INDIVISIBLE():
+        return tuple(rows.compute())  # as iterating gives them. Each row's expression would be a pass
     return tuple(rows[i] for i in range(len(rows)))
 
 
