@@ -10,6 +10,7 @@ from arraystore.engine.sources.source import Source
 from arraystore.ops import operands
 from arraystore.ops.dtypes import product_dtype, summing_dtype
 from arraystore.ops.operands import Operand
+from arraystore.ops.summation import aligned
 from arraystore.ops.tensors import accumulators, dense
 from arraystore.ops.tensors.arguments import checked_mode, in_memory
 from arraystore.runtime.errors import InvalidError, UnsupportedError
@@ -52,7 +53,7 @@ def unfolded_product(x: Source, factors: Sequence[np.ndarray | None], mode: int,
     matrices = [None if axis == mode else factor for axis, factor in enumerate(factors)]
     used = [matrix for matrix in matrices if matrix is not None]
     dtype = reduce(product_dtype, [matrix.dtype for matrix in used], x.dtype)
-    result = accumulators.aligned(np.zeros, x.shape[mode], used[0].shape[1], summing_dtype(dtype))
+    result = aligned(np.zeros, x.shape[mode], used[0].shape[1], summing_dtype(dtype))
     with np.errstate(invalid="ignore", over="ignore"):
         if result.size:
             (accumulators if x.sparse else dense).add_mttkrp(x, matrices, mode, result, job)
