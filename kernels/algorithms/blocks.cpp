@@ -164,8 +164,9 @@ struct Scorer {
                     multiply<M>(rounded + c * cols + start, cols, 1, turned, RUN, terms, scores + c * RUN,
                                 RUN);
             };
-            score(std::integral_constant<size_t, 5>());
-            score(std::integral_constant<size_t, 3>());
+            score(std::integral_constant<size_t, 6>());
+            score(std::integral_constant<size_t, 4>());
+            score(std::integral_constant<size_t, 2>());
             score(std::integral_constant<size_t, 1>());
         }
         // A score's terms add up to at most norm / 2 + reach, and each is rounded at most this many times.

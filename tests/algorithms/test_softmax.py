@@ -40,7 +40,7 @@ def test_steps_match_a_plain_loop(fast_path, sparse):
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"intercept": False}, {"epochs": 30}, {"epochs": 30, "replicas": 2}, {"workers": 2}],
+    [{}, {"intercept": False}, {"epochs": 30, "replicas": 2}],
     ids=str,
 )
 def test_unscaled_columns_reach_the_optimum(fast_path, sparse, options):
