@@ -10,6 +10,7 @@ import numpy as np
 
 from arraystore.engine.fold import Each, Lane
 from arraystore.engine.scan import once, run
+from arraystore.engine.sources.evaluated import Evaluated
 from arraystore.engine.sources.filled import Filled
 from arraystore.engine.sources.source import Source
 from arraystore.engine.sources.stored import InMemory
@@ -142,6 +143,8 @@ class Rows:
         fold = Each(what, lambda part: reduce(merge, map(work, blocks(part))), combine, merge, rows=rows)
         fold.key, fold.shared = ("whole rows", rows), 8 * result
         fold.scratch = 8 * (step * (2 * across + width if len(shift) else across) + rows * count + 3 * result)
+        if isinstance(self.x, Evaluated) and self.x.holds_rows and result <= _BLOCK_NUMBERS // 4:
+            fold.rows = 0  # its own blocks allow for steps that are far wider than its result
         fold.along = [(y.values, 0, 0)] if isinstance(y, InMemory) else []
         run(once(Lane(self.x, fold)), self.job)
 

@@ -108,7 +108,7 @@ def test_the_scaler_skips_nan_and_the_others_refuse_it(given):
 
 
 def test_a_pipeline_runs_above_the_budget(fast_path):
-    values, y = table(20_000, 60)
+    values, y = table(25_000, 60)
     x, labels = (
         arraystore.save(fast_path, values, name="x"),
         arraystore.save(fast_path, 5 * (y > 0), name="y"),
@@ -117,12 +117,12 @@ def test_a_pipeline_runs_above_the_budget(fast_path):
         preprocessing.StandardScaler(), decomposition.PCA(5), linear_model.LogisticRegression(tol=1e-8)
     )
     expected = theirs.fit(values, 5 * (y > 0)).predict_proba(values)
-    arraystore.configure(memory="8MB")
+    arraystore.configure(memory="10MB")
     tracemalloc.start()
     try:
         ours = make_pipeline(StandardScaler(), PCA(5), LogisticRegression()).fit(x, labels)
         found, score = ours.predict_proba(x), ours.score(x, labels)
-        assert tracemalloc.get_traced_memory()[1] < 8e6
+        assert tracemalloc.get_traced_memory()[1] < 10e6
     finally:
         tracemalloc.stop()
     assert_allclose(found, expected, atol=1e-4)
