@@ -105,14 +105,15 @@ def test_what_changes_zeros_is_dense(fast_path):
         lambda x: x + 1,
         lambda x: x < 5,
         lambda x: x / x,
+        lambda x: x > x.mean(0),
+        lambda x: np.maximum(x, x.max(1, keepdims=True)).sum(0),
         lambda x: x + values,
         lambda x: x[0] * W,
         lambda x: x[None] + V,
         lambda x: (x + 1)[x.T.T + 1 > 2],
     ]:
         np.testing.assert_allclose(form(x).compute(), form(values))
-    with pytest.raises(arraystore.UnsupportedError, match="would make the array dense"):
-        (x > x.mean(0)).compute()
+    assert (x > abs(x).mean(0)).sparse
     with pytest.raises(arraystore.UnsupportedError, match="sparse"):
         np.asarray(x)
 

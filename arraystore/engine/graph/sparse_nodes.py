@@ -1,7 +1,6 @@
 """Nodes that give entries, and are never asked for a block. Their dense operands are held, or are stored arrays."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import NoReturn
 
 import numpy as np
 
@@ -49,25 +48,15 @@ class Entries(Node):
 
 
 class SparseApply(Apply):
-    """A function that is zero wherever its sparse operands all are. If `unchecked`, held operands may break that."""
+    """A function that is zero wherever its sparse operands all are."""
 
-    sparse, unchecked = True, False
+    sparse = True
 
     def keeps_zeros(self, values: Callable[[Node], np.ndarray]) -> bool:
         """Given the values of its dense operands."""
         given = [np.zeros(1, child.dtype) if child.sparse else values(child) for child in self.children]
         with np.errstate(all="ignore"):
             return not np.asarray(self.function(*given)).astype(bool).any()
-
-    def check(self, held: Mapping[Node, np.ndarray]) -> None:
-        if not self.keeps_zeros(lambda child: whole_values(child, held)):
-            self.refuse()
-
-    def refuse(self) -> NoReturn:
-        raise UnsupportedError(
-            f"{self.function.name} was taken to be sparse, but the values of its lazy operand would make the array "
-            "dense; compute that operand first"
-        )
 
 
 class Densified(Node):

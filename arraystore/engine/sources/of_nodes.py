@@ -96,9 +96,6 @@ def _applied(root: Node, held: Held) -> Feed:
     steps = [node for node in ranked if isinstance(node, SparseApply)]
     leaves = [node for node in ranked if node.sparse and not isinstance(node, SparseApply)]
     last_use = {child: step for step in steps for child in step.children}
-    for step in steps:
-        if step.unchecked:
-            step.check(held)
 
     def combine(coords: np.ndarray, columns: list[np.ndarray]) -> Cells:
         if not coords.size:

@@ -42,13 +42,14 @@ def applied(bound: Bound, children: Sequence[Node], dims: tuple[Dim, ...], dtype
         return None  # finding out would take a pass over every cell
     if all(isinstance(child, Constant) for child in dense):
         return node if node.keeps_zeros(lambda child: whole_values(child, {})) else None
-    # The operands' values come later. What fails for either sign is taken to be dense.
+    # What fails for either sign, such as `X - X.mean(0)`, is taken to be dense without a pass.
     if not any(node.keeps_zeros(lambda c, s=s: np.full(1, s).astype(c.dtype)) for s in (1, -1)):  # type: ignore[misc]
         return None
+    # The values are not kept, so that the expression still names the arrays that it depends on.
     children = [whole(c) if isinstance(c, Input) and not c.sparse else c for c in children]
+    held = Plan([child for child in children if not child.sparse]).run(Job.begin())
     node = SparseApply(bound, children, shape, dtype, None, False)
-    node.unchecked = True
-    return node
+    return node if node.keeps_zeros(lambda child: whole_values(child, held)) else None
 
 
 def with_zeros(node: Node) -> Node:
