@@ -301,6 +301,9 @@ class Methods(Generic[E]):
     def __complex__(self) -> complex:
         return complex(self._scalar())
 
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self._scalar(), ndigits)
+
     def __format__(self, spec: str) -> str:
         return format(self._scalar(), spec) if spec or not self._own().ndim else str(self)
 

@@ -109,3 +109,19 @@ def test_a_function_outside_the_table_loads_only_within_the_budget(fast_path):
         np.kron(x, x)
     with pytest.raises(arraystore.BudgetError, match=r"np\.linalg\.solve is not supported"):
         np.linalg.solve(x, b=x + 1)
+
+
+def test_joins_and_picks_write_to_out(fast_path):
+    x = arraystore.save(fast_path, values := np.arange(12.0).reshape(4, 3))
+    for own in (x, values):
+        np.take(own, [3, 0, 2, 1], 0, out=own)
+        np.concatenate([(+own)[2:], (+own)[:2]], out=own)
+        np.stack([(+own)[:, column] for column in (1, 2, 0)], 1, out=own)
+        own *= range(3)
+    assert np.array_equal(x[...], values)
+    assert np.array_equal(np.compress([0, 1], x, 0, out=np.empty((1, 3))), values[1:2])
+    assert round((x / 7).sum(), 2) == round((values / 7).sum(), 2)
+    with pytest.raises(TypeError, match="Cannot cast"):
+        np.concatenate([x, x], out=np.empty((8, 3), int))
+    with pytest.raises(arraystore.UnsupportedError, match=r"np\.fill_diagonal"):
+        np.fill_diagonal(x, 0)

@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 
 from arraystore.engine.graph.nodes import Node
 from arraystore.engine.plan import shape_of
-from arraystore.face.expression import Axes, Expression, node_of, refuse_out
+from arraystore.face.expression import Axes, Expression, node_of
 from arraystore.face.functions.shapes import rearranged
-from arraystore.face.functions.table import Operand, Table
+from arraystore.face.functions.table import Operand, Table, into
 from arraystore.ops.expressions import shapes
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 
@@ -25,27 +25,33 @@ def _joined(nodes: Sequence[Node], axis: int, **options: Any) -> Expression:
     return Expression(shapes.concatenate(nodes, normalize_axis_index(axis, nodes[0].ndim), dtype))
 
 
-def _concatenate(
-    arrays: Sequence[Any], /, axis: int | None = 0, out: None = None, **options: Any
-) -> Expression:
-    refuse_out(out)
+def _cast_into(out: Any, result: Expression, options: dict[str, Any]) -> Any:
+    if out is None:
+        return result
+    return into(out, result.astype(out.dtype, casting=options.get("casting", "same_kind")))
+
+
+def _concatenate(arrays: Sequence[Any], /, axis: int | None = 0, out: Any = None, **options: Any) -> Any:
     if axis is not None:
-        return _joined(list(map(node_of, arrays)), axis, **options)
+        return _cast_into(out, _joined(list(map(node_of, arrays)), axis, **options), options)
     nodes = [shapes.ravel(node_of(each)) for each in arrays]
     # Python's scalars are weak here.
     samples = [
         a if np.isscalar(a) else np.empty(0, node.dtype) for a, node in zip(arrays, nodes, strict=True)
     ]
-    return Expression(shapes.concatenate(nodes, 0, np.concatenate(samples, None, **options).dtype))
+    return _cast_into(
+        out, Expression(shapes.concatenate(nodes, 0, np.concatenate(samples, None, **options).dtype)), options
+    )
 
 
-def _stack(arrays: Iterable[Operand], axis: int = 0, out: None = None, **options: Any) -> Expression:
-    refuse_out(out)
+def _stack(arrays: Iterable[Operand], axis: int = 0, out: Any = None, **options: Any) -> Any:
     nodes = list(map(node_of, arrays))
     if len(found := set(map(shape_of, nodes))) > 1:
         raise InvalidError(f"stack takes arrays of one shape, not of {sorted(found)}")
     axis = normalize_axis_index(axis, nodes[0].ndim + 1)
-    return _joined([shapes.expand_dims(node, [axis]) for node in nodes], axis, **options)
+    return _concatenate(
+        [Expression(shapes.expand_dims(node, [axis])) for node in nodes], axis, out, **options
+    )
 
 
 def _stacked(

@@ -11,8 +11,8 @@ from arraystore.engine.graph.gathers import Positions
 from arraystore.engine.graph.indices import as_array
 from arraystore.engine.graph.nodes import Node
 from arraystore.engine.plan import compute, counted, shape_of
-from arraystore.face.expression import Arithmetic, Expression, node_of, refuse_out
-from arraystore.face.functions.table import Operand, Table
+from arraystore.face.expression import Arithmetic, Expression, node_of
+from arraystore.face.functions.table import Operand, Table, into
 from arraystore.ops.expressions import builders, shapes, zeros
 from arraystore.read.indexing.keys import checked_indices, slice_range
 from arraystore.runtime.errors import InvalidError, UnsupportedError
@@ -39,10 +39,9 @@ def _take(
     a: Operand,
     indices: Operand,
     axis: int | None = None,
-    out: None = None,
+    out: Any = None,
     mode: Literal["raise", "wrap", "clip"] = "raise",
-) -> Expression:
-    refuse_out(out)
+) -> Any:
     node, axis, n = _along(a, axis)
     picks = node_of(
         indices if isinstance(indices, Arithmetic | np.ndarray) else np.asarray(indices, np.int64)
@@ -56,7 +55,7 @@ def _take(
             if mode == "wrap"
             else builders.apply(np.clip, [picks, 0, n - 1])
         )
-    return Expression(shapes.gather(node, axis, [picks]))
+    return into(out, Expression(shapes.gather(node, axis, [picks])))
 
 
 def _take_along_axis(arr: Operand, indices: Operand, axis: int | None = -1) -> Expression:
@@ -68,8 +67,7 @@ def _take_along_axis(arr: Operand, indices: Operand, axis: int | None = -1) -> E
     return Expression(shapes.gather(node, 0, every))
 
 
-def _compress(condition: Operand, a: Operand, axis: int | None = None, out: None = None) -> Expression:
-    refuse_out(out)
+def _compress(condition: Operand, a: Operand, axis: int | None = None, out: Any = None) -> Any:
     node, mask = node_of(a), builders.cast(node_of(condition), bool)
     if mask.ndim != 1:
         raise InvalidError("compress takes a 1-D condition")
@@ -80,9 +78,8 @@ def _compress(condition: Operand, a: Operand, axis: int | None = None, out: None
         if n < counted(mask.shape[0]) and Expression(mask)[n:].any():
             raise IndexError(f"the condition is true beyond the length {n} of axis {axis}")
         node, mask = shapes.picked(node, axis, range(n)), shapes.picked(mask, 0, range(n))
-    return Expression(node)[
-        (*[slice(None)] * axis, Expression(mask) if mask.streams else _at_hand(Expression(mask)))
-    ]
+    kept = Expression(mask) if mask.streams else _at_hand(Expression(mask))
+    return into(out, Expression(node)[(*[slice(None)] * axis, kept)])
 
 
 def _delete(arr: Operand, obj: Any, axis: int | None = None) -> Expression:

@@ -1,6 +1,7 @@
 """Running and windowed work."""
 
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -65,12 +66,15 @@ def _diff(
 ) -> Expression:
     x = lazy(a)
     np.diff(np.zeros((1,) * x.ndim, x.dtype), n, axis)  # NumPy judges them
-    if n:
-        x, others = _beside(x, axis, prepend, append), [slice(None)] * (axis % x.ndim)
-    for _ in range(n):
-        later, earlier = x[(*others, slice(1, None))], x[(*others, slice(-1))]
-        x = later != earlier if x.dtype == bool else later - earlier
-    return x
+    if not n:
+        return x
+    x, others = _beside(x, axis, prepend, append), [slice(None)] * (axis % x.ndim)
+    # Every term is a slice of `x` itself. Slices of differences would read a sparse array 2**n times.
+    n = min(n, max(x.shape[axis], 1))
+    terms = [x[(*others, slice(start, start - n or None))] for start in range(n + 1)]
+    while len(terms) > 1:
+        terms = [b != a if a.dtype == bool else b - a for a, b in pairwise(terms)]
+    return terms[0]
 
 
 def _windows(

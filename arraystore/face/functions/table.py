@@ -11,7 +11,7 @@ from arraystore.face.expression import Arithmetic, Expression, check_loadable, n
 from arraystore.ops.expressions import builders, zeros
 from arraystore.read.indexing.masks import unmasked
 from arraystore.runtime import allowances
-from arraystore.runtime.errors import BudgetError, InvalidError
+from arraystore.runtime.errors import BudgetError, InvalidError, UnsupportedError
 from arraystore.runtime.limits import format_bytes
 
 Operand = Arithmetic | ArrayLike
@@ -54,8 +54,15 @@ def numpys_own(*functions: Any) -> Table:
     return {function: function._implementation for function in functions}
 
 
+_IN_PLACE = (np.copyto, np.fill_diagonal, np.place, np.put, np.putmask)
+
+
 def unsupported(function: Any, arguments: tuple, options: dict[str, Any], *, is_listed: bool) -> Any:
     """NumPy's own code loads its operands, so it runs only if they fit the budget together."""
+    if function in _IN_PLACE and arguments and isinstance(arguments[0], Arithmetic):
+        raise UnsupportedError(
+            f"np.{function.__name__} cannot write to a stored array; write x[key] = values"
+        )
     nbytes = sum(each.nbytes for each in _stored([arguments, list(options.values())]))
     if nbytes > allowances.INDIVISIBLE():
         name = f"{function.__module__.replace('numpy', 'np', 1)}.{function.__name__}"

@@ -45,12 +45,7 @@ def _into(
     if not isinstance(out, Arithmetic | np.ndarray):
         refuse_out(out)
     if not ufunc.signature:  # NumPy judges the cast
-        empty = [
-            each
-            if np.isscalar(each)
-            else np.empty(0, np.asarray(each).dtype if isinstance(each, list | tuple) else each.dtype)
-            for each in inputs
-        ]
+        empty = [each if np.isscalar(each) else np.empty(0, lazy(each).dtype) for each in inputs]
         ufunc(*empty, out=np.empty(0, out.dtype), **typed, **casting)
     result = ufunc(*(each.lazy() if isinstance(each, Arithmetic) else each for each in inputs), **typed)
     result = lazy(result).astype(out.dtype, casting=casting.get("casting", "same_kind"))

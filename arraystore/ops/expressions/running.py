@@ -66,7 +66,7 @@ class Running(Overlap):
     def __init__(self, child: Node, ufunc: np.ufunc, axis: int, dtype: np.dtype) -> None:
         shape, self._ufunc = tuple(map(length, child.shape)), ufunc
         segment = count = max(shape[axis], 1)
-        if child.lead == axis or child.wide:
+        if (child.lead or 0) == axis or child.wide:
             # Segments of about the square root of the length take as much memory as their starts.
             rows = max(math.isqrt(count), _SEGMENT_BYTES * count // max(math.prod(shape) * dtype.itemsize, 1))
             segment = min(1 << rows.bit_length() - 1, count)
