@@ -104,7 +104,7 @@ def test_a_number_prints_as_one(fast_path):
 def test_a_function_outside_the_table_loads_only_within_the_budget(fast_path):
     x = arraystore.create(fast_path, (800, 800))
     arraystore.configure(memory="8MB")
-    assert not np.fft.fft(x).any()
+    assert not np.fft.fft(x).any() and not np.pad(x, 1, "mean").any()
     with pytest.raises(arraystore.BudgetError, match=r"np\.kron is not supported"):
         np.kron(x, x)
     with pytest.raises(arraystore.BudgetError, match=r"np\.linalg\.solve is not supported"):

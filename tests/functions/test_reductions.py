@@ -1,6 +1,7 @@
 """Reductions and running work, on data long enough for the kernels and for many blocks."""
 
 import math
+import tracemalloc
 from fractions import Fraction
 
 import numpy as np
@@ -72,3 +73,19 @@ def test_wide_windows_take_few_values(fast_path, width):
     assert sum(taken) < 2.5 * len(a)
     np.testing.assert_allclose(np.nanstd(windows, -1, ddof=1).compute(), rolling.std()[width - 1 :], 1e-5)
     assert np.array_equal(windows.max(-1).compute(), rolling.max()[width - 1 :] + 1e6)
+
+
+@pytest.mark.parametrize(("shape", "width"), [((200, 90, 90), 30), ((40_000, 40), 10_000)])
+def test_windows_stay_within_the_budget(fast_path, shape, width):
+    a = np.random.default_rng(0).random(shape)
+    x = arraystore.save(fast_path, a)
+    arraystore.configure(memory="16MB")
+    tracemalloc.start()
+    try:
+        total = sliding_window_view(x, width, 0).sum(-1).sum().compute()
+        assert tracemalloc.get_traced_memory()[1] < 14e6
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_allclose(
+        total, np.convolve(a.reshape(len(a), -1).sum(1), np.ones(width), "valid").sum()
+    )

@@ -146,7 +146,6 @@ def test_mistakes_raise(fast_path):
         (np.exceptions.AxisError, "out of bounds", lambda: np.flip(x, 2)),
         (IndexError, "out of bounds", lambda: np.take(x, [6], 0)),
         (IndexError, "out of bounds", lambda: np.take(x, many, 0).sum().compute()),
-        (arraystore.UnsupportedError, "np.pad.*'median'", lambda: np.pad(x, 1, "median")),
     ]:
         with pytest.raises(error, match=message):
             attempt()

@@ -7,7 +7,7 @@ import numpy as np
 from arraystore.engine.graph.indices import Index, bounds, length, replaced, take
 from arraystore.engine.graph.nodes import Node
 
-_WIDE_BYTES = 4 << 20  # of the rows that even one row of the result needs
+_WIDE_BYTES = 1 << 20  # of the rows that even one row of the result needs
 
 
 class Overlap(Node):

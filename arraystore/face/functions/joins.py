@@ -94,15 +94,12 @@ def _tile(A: Operand, reps: ArrayLike) -> Expression:
     return Expression(node)
 
 
-def _pad(array: Operand, pad_width: Any, mode: Any = "constant", **options: Any) -> Expression:
+def _pad(array: Operand, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
     node = node_of(array)
     shape = shape_of(node)
     np.pad(np.zeros((1,) * node.ndim or 1), 0, mode, **options)
     if mode not in _PAD_MODES or options.get("reflect_type") == "odd":
-        raise UnsupportedError(
-            f"np.pad of a stored array takes mode={', '.join(_PAD_MODES)}, with even reflection; "
-            f"not mode={mode!r} with {options}"
-        )
+        return NotImplemented
     if isinstance(pad_width, dict):
         given = {normalize_axis_index(axis, node.ndim): own for axis, own in pad_width.items()}
         pad_width = [np.broadcast_to(given.get(axis, 0), 2) for axis in range(node.ndim)]

@@ -14,6 +14,8 @@ from arraystore.engine.graph.overlaps import Overlap, Windows
 from arraystore.ops.expressions.aggregates import Reduction
 from arraystore.ops.reductions.reducers import Extreme, Reducer, Sum
 
+_CELLS, _COPIES = 1 << 15, 12  # that are reduced at once, and how many arrays of that size it takes
+
 
 class Rolling(Overlap):
     def __init__(self, child: Node, axis: int, width: int, reducer: Reducer) -> None:
@@ -29,17 +31,30 @@ class Rolling(Overlap):
         run = range(index[self.axis].start, index[self.axis].stop + self.reach - 1)
         return [(self.children[0], replaced(index, self.axis, self.axis + 1, [run]))]
 
+    def scratch_bytes(self, index: Index) -> int:
+        return _COPIES * 8 * max(_CELLS, len(index[self.axis]) + 3 * self.reach)
+
     def over(self, index: Index, blocks: list[np.ndarray]) -> np.ndarray:
-        values, rows, step = np.moveaxis(blocks[0], self.axis, 0), index[self.axis], self.reach - 1
+        values, rows = np.moveaxis(blocks[0], self.axis, 0), index[self.axis]
+        lanes = values.reshape(len(values), -1)
+        found, step = (
+            np.empty((len(rows), lanes.shape[1]), self.dtype),
+            max(_CELLS // (len(lanes) + 2 * self.reach), 1),
+        )
+        for start in range(0, lanes.shape[1], step):
+            found[:, start : start + step] = self._of_columns(lanes[:, start : start + step], rows)
+        return np.moveaxis(found.reshape(-1, *values.shape[1:]), 0, self.axis)
+
+    def _of_columns(self, values: np.ndarray, rows: range) -> np.ndarray:
         # Segments count from the start of the axis, so no bit follows the block. No window takes in the padding.
+        step, width = self.reach - 1, values.shape[1]
         before = rows.start % step
-        padded = np.zeros((-(-(before + len(values)) // step), step, *values.shape[1:]), values.dtype)
-        padded.reshape(-1, *values.shape[1:])[before : before + len(values)] = values
+        padded = np.zeros((-(-(before + len(values)) // step), step, width), values.dtype)
+        padded.reshape(-1, width)[before : before + len(values)] = values
         ends = tuple(each[:, ::-1] for each in self._reducer.of_prefixes(padded[:-1, ::-1], 1))
-        counts = np.arange(1.0, step + 1).reshape(-1, *[1] * (values.ndim - 1))
+        counts = np.arange(1.0, step + 1)[:, None]
         state = self._reducer.join(ends, counts[::-1], self._reducer.of_prefixes(padded[1:], 1), counts)
-        found = self._reducer.finish(state, self.reach).astype(self.dtype, copy=False)
-        return np.moveaxis(found.reshape(-1, *values.shape[1:])[before : before + len(rows)], 0, self.axis)
+        return self._reducer.finish(state, self.reach).reshape(-1, width)[before : before + len(rows)]
 
 
 def rolled(node: Node) -> Node | None:

@@ -40,7 +40,7 @@ HABITS = {
     "NA": CLEAN.replace(",,", ",NA,"),
     "spare delimiter": CLEAN.replace("\n", ",\n"),
     "quotes": '"' + CLEAN.rstrip().replace(",", '","').replace("\n", '"\n"') + '"\n',
-    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "bzip2": bz2.compress(CLEAN.encode()),
 }
 
@@ -94,7 +94,7 @@ def test_files_as_people_save_them(load, habit):
         ("a,b\n1,2\n,\n", {"empty_rows": "keep"}, [[1, 2], [NAN, NAN]], ["a", "b"]),
         ("a\n1\n\n2\n", {"empty_rows": "keep"}, [[1], [NAN], [2]], ["a"]),
         ("é\tb\r\n1\t2\r\n".encode("utf-16"), {"text_encoding": "utf-16"}, [[1, 2]], ["é", "b"]),
-        (gzip.compress(b"\xe9,b\n1,2\n"), {"text_encoding": "latin-1"}, [[1, 2]], ["é", "b"]),
+        (gzip.compress(b"\xe9,b\n1,2\n", mtime=0), {"text_encoding": "latin-1"}, [[1, 2]], ["é", "b"]),
     ],
 )
 def test_dtypes_and_options(load, text, options, values, names):
@@ -126,7 +126,7 @@ def test_dtypes_and_options(load, text, options, values, names):
         (f"a\n.5\n{BIG}\n", {}, "line 3.*rounded.*dtype="),
         ("a,b\n1,2\n3,300\n", {"dtype": "int8"}, "line 3.*'b'.*int8"),
         ("a,b\n1,2\n3,\n", {"dtype": "int8"}, "line 3.*'b'.*missing"),
-        (gzip.compress(CLEAN.encode())[:-12], {}, "cannot read"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], {}, "cannot read"),
         (CLEAN, {"columns": ["z"]}, "no column 'z'.*'a', 'b', 'c'"),
         (CLEAN, {"header": "yes"}, "header must be"),
         (CLEAN, {"delimiter": "ab"}, "delimiter must be"),
