@@ -27,7 +27,8 @@ PIP_OPTIONS_fuzz := --config-settings=cmake.define.ARRAYSTORE_SANITIZE=ON --conf
 SANITIZED = LD_PRELOAD="$(shell $(CXX) -print-file-name=libasan.so) $(shell $(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1
 KERNEL_TESTS := tests/kernels tests/tiles tests/storage/test_kernels.py \
-	$(addprefix tests/ops/test_,products.py gram.py chain.py sparse_matmul.py)
+	$(addprefix tests/ops/test_,products.py gram.py chain.py sparse_matmul.py filtered_sums.py) \
+	$(addprefix tests/functions/test_,reductions.py differential.py)
 
 .PHONY: demo quick test lint fuzz bench clean
 .PRECIOUS: .venv-%/installed

@@ -268,7 +268,7 @@ class _Assembly:
         if isinstance(rows, range):
             self.skipped = np.zeros(len(rows), bool)
             self.skipped[known[slice(*known.searchsorted([rows.start, rows.stop]))] - rows.start] = True
-        else:
+        elif len(known):  # only a malformed patch has no rows
             self.skipped = known.take(known.searchsorted(rows), mode="clip") == rows
         return patched.tiles if self.skipped.any() else []
 
