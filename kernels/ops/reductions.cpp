@@ -13,7 +13,7 @@ namespace {
 // The last two leave out NaN. Like `moments`, they count what they take.
 enum class Kind { sum, least, greatest, moments, known_sum, known_moments };
 
-constexpr size_t DECODED_BYTES = 128 << 10, MOST_PATCHES = 4096, SHORT_LINE = 32, WIDEST_FOLD = 256;
+constexpr size_t DECODED_BYTES = 128 << 10, MOST_SLABS = 4096, SHORT_LINE = 32, WIDEST_FOLD = 256;
 
 // A state for each cell of a result: one double, or the three of `Moments`. In the final result a sum has a
 // second, for what adding up the tiles has rounded away. A known sum has a count before those two.
@@ -86,7 +86,7 @@ public:
             cells = stored.value_or(Cells{number}), item = size_of(cells.number);
             if ((decoded = !stored)) decode(tile, reader, rows);
             else
-                for (const Rows& part : rows) cut(Patch::of(part, item), tile.cols);
+                for (const Rows& part : rows) cut(Slab::of(part, item), tile.cols);
             flush();
         }
         const double* from = totals.data();
@@ -101,7 +101,7 @@ private:
     size_t item;
     std::vector<Kept> kept;
     std::vector<Side> sides;
-    std::vector<Patch> patches;
+    std::vector<Slab> slabs;
     std::vector<double> totals, found, doubles;
     std::vector<float> floats, narrow;
     std::vector<u8> zeros, buffer;
@@ -203,8 +203,8 @@ private:
             }
     }
 
-    // Lists the selected cells of some of a tile's rows as patches of the last two sides.
-    void cut(const Patch& rows, size_t tile_cols) {
+    // Lists the selected cells of some of a tile's rows as slabs of the last two sides.
+    void cut(const Slab& rows, size_t tile_cols) {
         const Side &inner = sides.back(), &outer = sides.end()[-2];
         size_t begin = rows.at * tile_cols + rows.col, end = begin + rows.rows * rows.cols;
         for (size_t cell = begin, n; cell < end; cell += n) {
@@ -230,20 +230,20 @@ private:
 
     void note(const u8* first, size_t lines, size_t cols, size_t at) {
         if (sides.back().reduced) {
-            patches.push_back({first, lines, cols, at, 0});
+            slabs.push_back({first, lines, cols, at, 0});
         } else {
             // Short lines are laid side by side, so that they fill the registers.
             size_t fold = 1;
             while (cols < SHORT_LINE && 2 * fold * cols <= WIDEST_FOLD && 32 * fold <= lines) fold *= 2;
             size_t rest = lines % fold;
-            patches.push_back({first, lines / fold, fold * cols, 0, at});
-            if (rest) patches.push_back({first + (lines - rest) * cols * item, rest, cols, 0, at});
+            slabs.push_back({first, lines / fold, fold * cols, 0, at});
+            if (rest) slabs.push_back({first + (lines - rest) * cols * item, rest, cols, 0, at});
         }
-        if (patches.size() >= MOST_PATCHES) flush();
+        if (slabs.size() >= MOST_SLABS) flush();
     }
 
     void flush() {
-        each_block(patches, item, [&](Block& block) {
+        each_block(slabs, item, [&](Block& block) {
             bool down = !sides.back().reduced;
             size_t room = std::max(block.cols * down, Block::MOST) + SLACK;
             found.resize(std::max(found.size(), 3 * room));
@@ -254,7 +254,7 @@ private:
             if (down) take_columns(block, each.sums);
             else own.take(each.sums, block.count, [&](size_t i) { return block.at[i]; });
         });
-        patches.clear();
+        slabs.clear();
     }
 
     void take_counted(Block& block, bool down, Known each) {

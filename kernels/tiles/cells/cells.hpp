@@ -14,11 +14,11 @@ struct Cells {
 };
 
 // A contiguous matrix of cells. Its first row and column are entries `at` and `col` of vectors along them.
-struct Patch {
+struct Slab {
     const u8* cells;
     size_t rows, cols, at, col;
 
-    static Patch of(const Rows& rows, size_t item) {
+    static Slab of(const Rows& rows, size_t item) {
         const Page& page = rows.page;
         return {page.bytes.data + rows.row * page.cols * item, rows.count, page.cols, rows.at, page.col};
     }
@@ -44,14 +44,14 @@ struct Block {
     }
 };
 
-// Calls f with blocks that hold every row of the patches, which it may reorder.
+// Calls f with blocks that hold every row of the slabs, which it may reorder.
 template <class F>
-void each_block(std::span<Patch> patches, size_t item, F&& f) {
-    auto before = [](const Patch& a, const Patch& b) {
+void each_block(std::span<Slab> slabs, size_t item, F&& f) {
+    auto before = [](const Slab& a, const Slab& b) {
         return a.col != b.col ? a.col < b.col : a.cols < b.cols;
     };
-    if (!std::is_sorted(patches.begin(), patches.end(), before))
-        std::stable_sort(patches.begin(), patches.end(), before);
+    if (!std::is_sorted(slabs.begin(), slabs.end(), before))
+        std::stable_sort(slabs.begin(), slabs.end(), before);
     Block block;
     block.count = 0;
     auto flush = [&] {
@@ -61,13 +61,13 @@ void each_block(std::span<Patch> patches, size_t item, F&& f) {
         f(block);
         block.count = 0;
     };
-    for (const Patch& patch : patches) {
-        if (block.count && (patch.col != block.col || patch.cols != block.cols)) flush();
-        block.col = patch.col, block.cols = patch.cols;
-        for (size_t done = 0, pitch = patch.cols * item; done < patch.rows;) {
-            size_t first = block.count, n = std::min(patch.rows - done, Block::MOST - first);
-            const u8* line = patch.cells + done * pitch;
-            for (size_t i = 0, at = patch.at + done; i < n; ++i, line += pitch)
+    for (const Slab& slab : slabs) {
+        if (block.count && (slab.col != block.col || slab.cols != block.cols)) flush();
+        block.col = slab.col, block.cols = slab.cols;
+        for (size_t done = 0, pitch = slab.cols * item; done < slab.rows;) {
+            size_t first = block.count, n = std::min(slab.rows - done, Block::MOST - first);
+            const u8* line = slab.cells + done * pitch;
+            for (size_t i = 0, at = slab.at + done; i < n; ++i, line += pitch)
                 block.lines[first + i] = line, block.at[first + i] = at + i;
             done += n;
             if ((block.count += n) == Block::MOST) flush();

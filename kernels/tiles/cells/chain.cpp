@@ -20,7 +20,7 @@ void chain_of(Cells cells, const Chain& chain, size_t cols) {
             for (const Rows& some : rows)
                 for (size_t i = 0; i < some.count; i += 2) {
                     bool is_pair = i + 1 < some.count;
-                    const u8 *a = Patch::of(some, sizeof(T)).cells + i * cols * sizeof(T),
+                    const u8 *a = Slab::of(some, sizeof(T)).cells + i * cols * sizeof(T),
                              *b = a + is_pair * cols * sizeof(T);
                     Four dots[4] = {};
                     size_t j = 0;

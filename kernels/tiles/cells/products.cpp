@@ -120,9 +120,9 @@ void combine_panels(Cells cells, const Block& block, Vectors<const A> weights, V
 template <class A>
 void multiply_as(const Product& product, Cells cells, Vectors<const A> in) {
     size_t item = size_of(cells.number), count = in.count, cols = 0;
-    std::vector<Patch> patches;
+    std::vector<Slab> slabs;
     for (const Rows& rows : product.rows) {
-        patches.push_back(Patch::of(rows, item));
+        slabs.push_back(Slab::of(rows, item));
         cols = std::max(cols, rows.page.cols);
     }
     size_t pitch = product.left ? cols + SLACK : 0,
@@ -130,7 +130,7 @@ void multiply_as(const Product& product, Cells cells, Vectors<const A> in) {
     auto scratch = std::make_unique_for_overwrite<A[]>(count * (height + pitch));
     Vectors<A> by_line{scratch.get(), count, height}, by_column{by_line[count], count, pitch};
     std::vector<u8> zeros;
-    each_block(patches, item, [&](Block& block) {
+    each_block(slabs, item, [&](Block& block) {
         if (!product.left) {
             multiply_lines<A>(cells, block, {in.data + block.col, count, in.pitch}, by_line);
             for (size_t v = 0; v < count; ++v)
