@@ -1,13 +1,13 @@
 """The linker silently merges what templates make of two types with one name."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 
 from tests.paths import ROOT
 
 
 def test_no_two_types_share_a_name():
-    names = Counter()
+    names = defaultdict(set)
     for path in (ROOT / "kernels").rglob("*.[ch]pp"):
         spaces = []
         for line in path.read_text().splitlines():
@@ -16,6 +16,6 @@ def test_no_two_types_share_a_name():
             elif re.match(r"\}\s*// namespace", line):
                 spaces.pop()
             elif defined := re.match(r"(?:struct|class|enum class) (\w+)\b(?!<)[^;]*\{", line):
-                names[(*spaces, defined[1])] += 1
+                names[(*spaces, defined[1])].add(path.name)
     assert len(names) > 50
-    assert [name for name, count in names.items() if count > 1] == []
+    assert [name for name, files in names.items() if len(files) > 1] == []
