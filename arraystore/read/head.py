@@ -3,10 +3,18 @@
 import weakref
 
 from arraystore.layouts.registry import bind_layout
-from arraystore.read.catalog.entries import Catalog, Entry
-from arraystore.read.catalog.soundness import check_changes, checked_catalog
+from arraystore.read.catalog.catalog import Catalog
+from arraystore.read.catalog.commits import with_changes
+from arraystore.read.catalog.entries import Entry
+from arraystore.read.catalog.soundness import check_changes
 from arraystore.read.snapshot import LostSnapshot, Origin, Refreshed, Snapshot
-from arraystore.runtime.errors import Error, NotFoundError, StoreNotFoundError, VersionExpiredError
+from arraystore.runtime.errors import (
+    CorruptionError,
+    Error,
+    NotFoundError,
+    StoreNotFoundError,
+    VersionExpiredError,
+)
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.disk.local import Location
 from arraystore.storage.history.access import open_repository
@@ -21,7 +29,7 @@ Address = tuple[Location, int | str, str]
 class Head:
     def __init__(self, repo: Repository, pin: Pinned, catalog: Catalog | None = None) -> None:
         self.repo, self.pin, self.version = repo, pin, pin.version
-        self.catalog = catalog or checked_catalog(pin.version, repo.location)
+        self.catalog = catalog or Catalog.of(pin.version, repo.files)
         self.blocks = Blocks(repo.files)
         self.snapshots: dict[str, Snapshot] = {}
         self._handle: weakref.ref[Refreshed] | None = None
@@ -41,13 +49,18 @@ class Head:
     def commit(self, number: int) -> Version:
         """Version `number`, or this one if that is no older, checked so that a writer can rely on its changes."""
         version = self.version if number >= self.version.number else self.repo.pin(number).version
-        check_changes(version, self.repo.location)
+        version = with_changes(version, self.repo.files)
+        check_changes(version, self.repo.files)
         return version
 
     def entry(self, name: str) -> Entry:
-        if name not in self.catalog.arrays:
-            raise no_such_array(self.repo.location, name, list(self.catalog.arrays))
-        return self.catalog.arrays[name]
+        try:
+            return self.catalog.arrays[name]
+        except KeyError:
+            raise no_such_array(self.repo.location, name, list(self.catalog.arrays)) from None
+        except CorruptionError:
+            self.pin.check()  # if the store was replaced, report that instead of damage
+            raise
 
     def snapshot(self, name: str) -> Snapshot:
         snapshot = self.snapshots.get(name)

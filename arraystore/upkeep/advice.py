@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from arraystore.read.catalog.catalog import catalog_roots
 from arraystore.read.head import Head
 from arraystore.storage.cleanup.vacuum import has_locks, vacuum
 from arraystore.storage.history.repository import Repository
@@ -84,7 +85,7 @@ def _advise_compact(head: Head) -> CompactAdvice | None:
 def _trapped(head: Head, sizes: dict[SegmentId, int]) -> int:
     """What moving the live blocks away from dead ones frees. A tag keeps a segment whole."""
     files = head.repo.files
-    census = Census(files, head.catalog.roots().values())
+    census = Census(files, catalog_roots(head.version).values())
     if not (spoiled := census.spoiled(sizes)):
         return 0
     with keeping_tags(files):

@@ -9,7 +9,7 @@ from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.statistics import statistics_of
 from arraystore.layouts.tiles import POINTER, STATISTICS, TILES, has_statistics
 from arraystore.model.selection import Region
-from arraystore.read.catalog.soundness import checked_catalog
+from arraystore.read.catalog.catalog import Catalog
 from arraystore.runtime import allowances, budget
 from arraystore.runtime.errors import CorruptionError, StorageError, UnsupportedError
 from arraystore.storage.blocks import Blocks
@@ -24,11 +24,17 @@ _UNREADABLE = CorruptionError, StorageError, UnsupportedError  # the pass over t
 def false_statistics(files: Files, versions: Iterable[Version]) -> dict[Ref, str]:
     """The blocks of statistics that are not those of their tiles. What versions share is checked once."""
     blocks, seen, found = Blocks(files), set[bytes](), {}
+    last = None
     sweep = Sweep(horizon=0)  # it displaces nothing
     for version in versions:
         entries = []
         with suppress(*_UNREADABLE):
-            entries = list(checked_catalog(version, files.location).arrays.values())
+            arrays = Catalog.of(version, files).arrays
+            try:
+                names = arrays.differing(last) if last else list(arrays)
+            except _UNREADABLE:
+                names = arrays.readable(lambda _: None)
+            entries, last = [arrays[name] for name in names if name in arrays], arrays
         for entry in entries:
             if (
                 entry.root

@@ -24,8 +24,9 @@ from arraystore.layouts.fragments import Fragments
 from arraystore.layouts.fragments.hidden import ReadableCopy
 from arraystore.layouts.protocol import Root
 from arraystore.model.schema import Schema
-from arraystore.read.catalog.entries import Catalog
-from arraystore.read.catalog.soundness import checked_catalog
+from arraystore.read.catalog.catalog import Catalog, catalog_roots
+from arraystore.read.catalog.commits import with_changes, write_changes
+from arraystore.read.catalog.documents import Body
 from arraystore.read.head import Head
 from arraystore.runtime.errors import CorruptionError, ExistsError, InvalidError, StorageError
 from arraystore.runtime.limits import format_bytes
@@ -80,12 +81,13 @@ def copy_store(head: Head, location: Location, tags: bool, progress: Progress | 
     source, target = head.repo.files, files_at(location)
     _check_target(source, target)
     with keeping_tags(source):
-        newest = _Copied(head.version, head.catalog)
+        newest = _Copied(with_changes(head.version, source), head.catalog)
         tagged = dict(_tagged(head)) if tags else {}
         # The newest version goes first, so that its blocks lie together.
         catalogs = [each.catalog for each in (newest, *tagged.values())]
         try:
-            census = Census(source, [root for each in catalogs for root in each.roots().values()])
+            versions = (each.version for each in (newest, *tagged.values()))
+            census = Census(source, [root for each in versions for root in catalog_roots(each).values()])
             if isinstance(source, LocalFiles) and isinstance(target, LocalFiles):
                 target.limit_to(source, _paths_read(head, tagged, census))
             total = census.live.total()
@@ -99,7 +101,6 @@ def copy_store(head: Head, location: Location, tags: bool, progress: Progress | 
                 with copier(source, census, sink, sink.sizes, advance) as blocks:
                     moved = _copy_arrays(head, catalogs, sink, blocks)
                 advance(total)
-                sink.sync()
                 _publish(newest, tagged, moved, sink, guard)
         except CorruptionError:
             head.pin.check()  # if the store was replaced, report that instead of damage
@@ -157,7 +158,7 @@ def _tagged(head: Head) -> Iterator[tuple[str, _Copied]]:
     """A later tag stays behind, as the copy will give its number to another commit."""
     for name, version in head.repo.tagged().items():
         if version.number <= head.version.number:
-            yield name, _Copied(version, checked_catalog(version, head.repo.location))
+            yield name, _Copied(with_changes(version, head.repo.files), Catalog.of(version, head.repo.files))
 
 
 @contextmanager
@@ -209,33 +210,37 @@ def _publish(
 ) -> None:
     target, store_id, number = sink.files, new_id(), newest.version.number
 
-    def rehomed(source: _Copied, bytes_written: int) -> Version:
+    def rehomed(source: _Copied) -> Version:
         """Without the record of what the commit wrote, which names removed things and serves no later writer."""
         old, catalog = source
         arrays = {
             name: replace(entry, root=entry.root and moved[name, entry.root])
             for name, entry in catalog.arrays.items()
         }
-        catalog = replace(catalog, arrays=arrays)
-        changes: dict[str, object] = {name: {} for name in old.body.get("changes", ()) if name in arrays}
+        body, roots = catalog.changed(arrays).write(sink, whole=True)
+        changes: dict[str, Body] = {name: {} for name in old.body.get("changes", ()) if name in arrays}
+        wrote, parts = write_changes(changes, (), {}, sink, apart=True)
+        wrote["bytes_written"] = old.body.get("bytes_written", 0)
         return replace(
             old,
             id=new_id(),
             store_id=store_id,
             parent=None,
-            roots=catalog.roots(),
-            body=catalog.body(changes, (), bytes_written),
+            roots=roots | parts,
+            body=body | wrote,
             floor=number,
-            written=sink.bytes_written,
             format=FORMAT,
         )
 
+    tags, first = {name: rehomed(old) for name, old in tagged.items()}, rehomed(newest)
+    first = replace(first, operation="copy", body=first.body | {"bytes_written": sink.bytes_written})
+    sink.sync()
     if has_versions(target):  # a store was created just as we claimed the place
         raise _taken(target)
     sink.maybe_published = True
-    for name, old in tagged.items():
-        publish_tag(target, name, rehomed(old, old.version.body.get("bytes_written", 0)), 0, guard)
-    if not publish_first(target, replace(rehomed(newest, sink.bytes_written), operation="copy"), guard):
+    for name, version in tags.items():
+        publish_tag(target, name, replace(version, written=sink.bytes_written), 0, guard)
+    if not publish_first(target, replace(first, written=sink.bytes_written), guard):
         raise _taken(target)
     if not target.remote:
         acknowledge(target, number)

@@ -3,13 +3,16 @@
 1. A layout's compaction leaves no hidden cell in its tiles.
 2. Live blocks then move out of every segment that holds a dead byte, whichever array they belong to:
    nothing says whose the dead bytes were. So the next vacuum can delete those segments.
-3. The new version's segments hold no dead byte, so a second run writes nothing.
+3. If there is anything to do, all of the catalog is written anew, so its old blocks count as dead.
+4. The new version's segments hold no dead byte, so a second run writes nothing.
 """
 
 import errno
 from dataclasses import dataclass, replace
 
 from arraystore.layouts.protocol import Layout, Root
+from arraystore.read.catalog.catalog import catalog_roots
+from arraystore.read.catalog.commits import LONG_LIST, with_changes
 from arraystore.read.head import Head
 from arraystore.runtime.errors import StorageError
 from arraystore.runtime.limits import format_bytes
@@ -76,8 +79,13 @@ def _compact(txn: Transaction, names: list[str], progress: Progress | None) -> N
             layout = base.snapshot(name).layout
             _check_space_to_merge(repo, layout, root)
             roots[name] = layout.compact(root, sink, advance)
+    sizes = segment_sizes(repo.files) | sink.sizes
+    is_merged = all(root == arrays[name].root for name, root in roots.items())
+    if is_merged and not Census(repo.files, catalog_roots(base.version).values()).spoiled(sizes):
+        return advance(total)
+    txn.repacks = True
     census = Census(repo.files, filter(None, roots.values()))
-    if spoiled := census.spoiled(segment_sizes(repo.files) | sink.sizes):
+    if spoiled := census.spoiled(sizes):
         _check_space(repo, sum(census.live[segment] for segment in spoiled))
         sink.divide()
         with copier(repo.files, census, sink, census.live.keys() - spoiled, advance) as blocks:
@@ -95,14 +103,19 @@ def _keeps_remains(head: Head) -> bool:
     Its record of what it wrote may name what it removed, or lie in a segment beside dead values. And what a
     killed writer left is freed only once the version at which it began has expired.
     """
-    version, catalog, files = head.version, head.catalog, head.repo.files
+    catalog, files = head.catalog, head.repo.files
+    version = with_changes(head.version, files)
     changes = version.body.get("changes", {})
-    if version.roots != catalog.roots() or changes.keys() - catalog.arrays.keys():
+    records = version.roots.keys() - catalog_roots(version).keys()
+    if version.operation == "compact":  # which gives its list a segment of its own
+        records.discard(LONG_LIST)
+    if records or not all(name in catalog.arrays for name in changes):
         return True
     written = [(change.get("attrs", ()), catalog.arrays[name].attrs) for name, change in changes.items()]
     if any(
-        set(keys) - attrs.keys()
+        key not in attrs
         for keys, attrs in [*written, (version.body.get("changed_attrs", ()), catalog.attrs)]
+        for key in keys
     ):
         return True
     bases = [base for base, _ in list_segments(files)]

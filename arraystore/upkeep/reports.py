@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 from itertools import islice
 
 from arraystore.model.selection import Region
+from arraystore.read.catalog.catalog import Catalog
+from arraystore.read.catalog.commits import with_changes
 from arraystore.read.head import Head
 from arraystore.runtime.errors import CorruptionError, Error
 from arraystore.runtime.progress import Progress
@@ -53,12 +55,12 @@ def history(repo: Repository, name: str | None) -> list[VersionInfo]:
             version.number,
             datetime.fromtimestamp(version.time, UTC),
             version.operation,
-            tuple(version.body.get("changes", ())),
+            tuple(with_changes(version, repo.files).body.get("changes", ())),
             version.body.get("bytes_written", 0),
             tuple(sorted(tags[version.number])),
         )
         for _, version in sorted(versions.items())
-        if name is None or name in version.body.get("arrays", ())
+        if name is None or name in Catalog.of(version, repo.files).arrays
     ]
 
 

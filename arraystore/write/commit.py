@@ -1,6 +1,6 @@
 """Committing a transaction, and rebasing it when others got there first."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -8,12 +8,15 @@ import numpy as np
 
 from arraystore.model.selection import Region
 from arraystore.model.values import Box, Cells, Write
-from arraystore.read.catalog.attrs import check_attrs_size
+from arraystore.read.catalog.attributes import Attributes
+from arraystore.read.catalog.commits import write_changes
+from arraystore.read.catalog.documents import Body, Roots
 from arraystore.read.catalog.soundness import check_growth
 from arraystore.read.head import Head
 from arraystore.read.snapshot import Snapshot, Window
 from arraystore.runtime.errors import ConflictError, CorruptionError, VersionExpiredError
 from arraystore.storage.history.versions import Version, VersionFileError
+from arraystore.storage.segments import BlockError
 from arraystore.write.conflicts.changes import Change
 from arraystore.write.draft import Draft
 from arraystore.write.transaction import Transaction
@@ -33,7 +36,7 @@ def commit(txn: Transaction, *, has_turn: bool = False) -> Head:
             draft.flush()
         if _is_idle(txn, name, draft):
             del txn.drafts[name]
-    if not (txn.drafts or txn.attr_keys or txn.sets_keep):
+    if not (txn.drafts or txn.attr_keys or txn.sets_keep or txn.repacks):
         return txn.base
     repo = txn.base.repo
     if txn.sink.bytes_written > _SYNC_EARLY_BYTES:
@@ -50,23 +53,35 @@ def commit(txn: Transaction, *, has_turn: bool = False) -> Head:
             txn.check_premises()
             for draft in filter(None, txn.drafts.values()):
                 draft.name_content()
-            catalog = txn.catalog
-            roots, changes = catalog.roots(), dict[str, object]()
-            for name, draft in txn.drafts.items():
-                changes[name], part = (draft.change if draft else Change(replaced=True)).record(txn.sink)
-                roots |= {f"wrote/{name}": part} if part else {}
+            changes = {
+                name: draft.change if draft else Change(replaced=True) for name, draft in txn.drafts.items()
+            }
+            body, roots = _write_version(txn, changes)
             keep = txn.keep if txn.sets_keep else txn.base.version.keep
             pin = repo.commit(
                 txn.base.pin,
                 txn.sink,
                 roots=roots,
-                body=catalog.body(changes, txn.attr_keys, txn.sink.bytes_written),
+                body=body,
                 operation=txn.operation,
                 keep=keep,
                 sources=[source.pin for source in txn.sources],
             )
             if pin is not None:
-                return Head(repo, pin, catalog)
+                txn.premises.recent.add(pin.version, txn.premises.author, changes)
+                return Head(repo, pin)
+
+
+def _write_version(txn: Transaction, changes: dict[str, Change]) -> tuple[Body, Roots]:
+    entries = {name: draft.entry if draft else None for name, draft in txn.drafts.items()}
+    body, roots = txn.base.catalog.changed(entries, txn.attrs).write(txn.sink, whole=txn.repacks)
+    records, parts = {}, {}
+    for name, change in changes.items():
+        records[name], part = change.record(txn.sink)
+        if part:
+            parts[f"wrote/{name}"] = part
+    wrote, parts = write_changes(records, txn.attr_keys, parts, txn.sink, apart=txn.repacks)
+    return body | wrote, roots | parts
 
 
 def _is_idle(txn: Transaction, name: str, draft: Draft | None) -> bool:
@@ -101,7 +116,7 @@ def _versions_between(base: Head, winner: Head) -> Iterator[Version]:
     while before.id != winner.version.id:
         try:
             version = winner.commit(before.number + 1)
-        except VersionFileError:
+        except (VersionFileError, BlockError):
             version = None
         if version is None or version.parent != before.id:
             raise ConflictError(
@@ -193,12 +208,9 @@ def _repeat(change: Change, source: Snapshot, head: Head) -> Iterator[Write]:
             yield Cells(found, source.take(found))
 
 
-def _with_keys(theirs: Mapping[str, object], ours: Mapping[str, object], keys: set[str]) -> dict[str, object]:
-    kept = {key: value for key, value in theirs.items() if key not in keys}
-    merged = kept | {key: value for key, value in ours.items() if key in keys}
-    if keys:
-        check_attrs_size(merged)  # each side was within the limit, but readers refuse a version past it
-    return merged
+def _with_keys(theirs: Attributes, ours: Attributes, keys: set[str]) -> Attributes:
+    updates = {key: ours[key] for key in ours if key in keys} if keys else {}
+    return theirs.changed(updates, keys - updates.keys())
 
 
 def _check_keys(txn: Transaction, owner: str, shared: set[str]) -> None:

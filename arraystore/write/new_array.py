@@ -11,7 +11,9 @@ from numpy.typing import DTypeLike
 from arraystore.model.conventions import COLUMNS
 from arraystore.model.dtypes import check_dtype, exact_cast
 from arraystore.model.values import Box, BoxValues, OnDemand
+from arraystore.read.catalog.attributes import Attributes
 from arraystore.read.catalog.attrs import Attrs
+from arraystore.read.catalog.catalog import Catalog
 from arraystore.read.catalog.entries import Entry
 from arraystore.read.catalog.options import check_keep, check_name, check_shape, make_schema
 from arraystore.read.head import list_names
@@ -89,7 +91,7 @@ class NewArray:
                 )
         return NewArray(
             check_name(name),
-            Entry(schema, None, plain),
+            Entry(schema, None, Attributes(plain)),
             source,
             overwrite,
             check_keep(keep),
@@ -163,7 +165,7 @@ class NewArray:
 
     def create(self, session: Session, *, is_new_handle: bool = False) -> None:
         def statement(txn: Transaction) -> None:
-            if self.name in txn.names() and not self.overwrite:
+            if self.name in txn.catalog.arrays and not self.overwrite:
                 raise ExistsError(
                     f"{session.repo.location} already has an array {self.name!r}; "
                     "give another name, or overwrite=True to replace it in a new version"
@@ -174,10 +176,9 @@ class NewArray:
                 rewrites.rest_on_whole(self.lineage, txn, self.name)
             if self.keep:
                 _check_sole_array(txn, self.name, self.keep)
-            entry = replace(self.entry, attrs=self._attrs(txn))
-            with txn.savepoint([]):
+            entry = replace(self.entry, attrs=self._attrs(txn).sharing(txn.catalog.owner(self.name)[1]))
+            with txn.savepoint():
                 txn.put(self.name, entry)
-                txn.change_attrs(self.name, {}, [])
                 if self.keep:
                     txn.set_keep(self.keep)
                 if isinstance(self.source, Computed):  # it plans for the whole budget
@@ -196,14 +197,15 @@ class NewArray:
         with rewrites.refreshed_on_conflict(self.lineage, session, self.name):
             session.run("create" if self.source is None else "save", statement)
 
-    def _attrs(self, txn: Transaction) -> Mapping[str, object]:
+    def _attrs(self, txn: Transaction) -> Attributes:
         if self.heir_of is None:
             return self.entry.attrs
         old, descent = self.heir_of
-        if old.origin.handle is None and old.origin.entry:  # a chosen version comes back with its own
-            return inherited_attrs(old.origin.entry.attrs, old.shape, descent)
-        txn.reads(self.name).note_attr(None)
-        return inherited_attrs(txn.entry(self.name).attrs, old.shape, descent)
+        entry = old.origin.entry  # a chosen version comes back with its own
+        if old.origin.handle or not entry:
+            txn.reads(self.name).note_attr(None)
+            entry = txn.entry(self.name)
+        return Attributes({}).changed(inherited_attrs(entry.attrs, old.shape, descent))
 
 
 def _from_frame(frame: Any, options: dict[str, Any]) -> np.ndarray:
@@ -221,7 +223,8 @@ def _check_sole_array(txn: Transaction, name: str, keep: int) -> None:
     txn.read_set().all_names = True
     others = set(txn.begun.arrays) - {name}
     if not others:  # a deleted array can still be restored
-        others = {each for old in txn.base.repo.history() for each in old.body.get("arrays", ())} - {name}
+        repo = txn.base.repo
+        others = {each for old in repo.history() for each in Catalog.of(old, repo.files).arrays} - {name}
     if others:
         raise InvalidError(
             f"keep={keep} would also erase the history of {list_names(sorted(others))} in {txn.base.repo.location}; "

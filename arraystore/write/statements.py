@@ -11,6 +11,7 @@ import numpy as np
 from arraystore.model.conventions import COLUMNS, column_names
 from arraystore.model.dtypes import exact_cast
 from arraystore.model.values import Box, BoxValues
+from arraystore.read.catalog.catalog import catalog_roots
 from arraystore.read.catalog.entries import Entry
 from arraystore.read.catalog.options import check_keep, check_shape
 from arraystore.read.head import Head
@@ -193,7 +194,9 @@ def restore(session: Session, name: str | None, version: int | str) -> Version |
         if name is not None:
             txn.put(name, source.entry(name))
         else:
-            for each in dict.fromkeys([*txn.names(), *source.catalog.arrays]):
+            if txn.statement:
+                txn.salvage()
+            for each in dict.fromkeys([*txn.catalog.arrays, *source.catalog.arrays]):
                 txn.put(each, source.catalog.arrays.get(each))
             removed = [key for key in txn.attrs if key not in source.catalog.attrs]
             txn.change_attrs(None, source.catalog.attrs, removed)
@@ -204,7 +207,9 @@ def restore(session: Session, name: str | None, version: int | str) -> Version |
             writer = (
                 Session(Head(repo, repo.newest()), writable=True, fixed=False) if session.fixed else session
             )
-            return writer.run("restore", statement, lambda head: head.version if changes else None)
+            return writer.run(
+                "restore", statement, lambda head: head.commit(head.version.number) if changes else None
+            )
         except VersionFileError:
             if name is not None or session.current():
                 raise
@@ -215,9 +220,10 @@ def restore(session: Session, name: str | None, version: int | str) -> Version |
 
 
 def _recover(source: Head) -> Version | None:
-    catalog = source.catalog
-    body = catalog.body({name: {"replaced": True} for name in catalog.arrays}, catalog.attrs, 0)
-    pinned = recover(source.repo, source.pin, catalog.roots(), body)
+    version, catalog = source.version, source.catalog
+    changes = {name: {"replaced": True} for name in catalog.arrays}
+    body = version.body | {"changes": changes, "changed_attrs": sorted(catalog.attrs), "bytes_written": 0}
+    pinned = recover(source.repo, source.pin, catalog_roots(version), body)
     return pinned.version if pinned else None
 
 

@@ -5,6 +5,7 @@ Invariants:
 2. Nothing is visible to others before the commit, however much has been spilled to segments.
 3. Each method is all or nothing, so a transaction can go on after one of its statements has failed.
 4. The buffers together hold no more than a third of the reservation; sorting them takes the rest.
+5. A statement takes no time in proportion to the arrays in the store, or to the drafts.
 """
 
 import math
@@ -15,15 +16,16 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
-from typing import TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from arraystore.layouts.protocol import FlushName
 from arraystore.model.selection import Region
 from arraystore.model.values import Box, Cells, Write
-from arraystore.read.catalog.attrs import check_attrs_size
-from arraystore.read.catalog.entries import Catalog, Entry
+from arraystore.read.catalog.attributes import Attributes
+from arraystore.read.catalog.catalog import Catalog, Listing
+from arraystore.read.catalog.entries import Entry
 from arraystore.read.head import Head, no_such_array
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime import allowances, budget
@@ -64,6 +66,37 @@ class Published:
         return self.snapshot_of(name)
 
 
+@dataclass(frozen=True, eq=False)
+class _Drafted(Mapping[str, Entry]):
+    """A version's entries under a transaction's drafts, as they are at each moment."""
+
+    committed: Mapping[str, Entry]
+    drafts: Mapping[str, Draft | None]
+
+    def __getitem__(self, name: str) -> Entry:
+        if name not in self.drafts:
+            return self.committed[name]
+        if draft := self.drafts[name]:
+            return draft.entry
+        raise KeyError(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (
+            name for name in dict.fromkeys([*self.committed, *self.drafts]) if self.drafts.get(name, True)
+        )
+
+    def __len__(self) -> int:
+        gained = ((draft is not None) - (name in self.committed) for name, draft in self.drafts.items())
+        return len(self.committed) + sum(gained)
+
+
+class _Mark(NamedTuple):
+    """What a savepoint goes back to. A draft joins `drafts` when it is first changed, and is False if it is new."""
+
+    drafts: dict[str, Draft | Literal[False] | None]
+    others: tuple[Attributes, set[str], int | None, bool, bool]
+
+
 class Transaction:
     """One thread's transaction. `SharedTransaction` overrides what differs when other threads join.
 
@@ -91,11 +124,14 @@ class Transaction:
         self.own_reads = self.read_set().newest  # the owner's
         self.sink = base.repo.sink(base.pin)
         self.drafts: dict[str, Draft | None] = {}  # None: deleted
-        self.attrs: Mapping[str, object] = base.catalog.attrs
+        self.attrs = base.catalog.attrs
         self.attr_keys: set[str] = set()
         self.keep, self.sets_keep = base.version.keep, False
         self.moved: dict[str, int] = {}  # how far others' appends have pushed each array's new rows
-        self.savepoints = 0
+        self.repacks = False  # whether the commit writes all of the catalog anew
+        self._marks: list[_Mark] = []
+        self._buffered: dict[str, int] = {}  # at least the bytes in each draft's buffer
+        self._buffered_sum = 0
         self.ended = threading.Event()
         self.refusals = 0  # of other threads' statements
         self._watcher: dict[str | None, Footprint] | None = None
@@ -189,53 +225,73 @@ class Transaction:
         finally:
             self._watcher = None
 
-    def names(self) -> list[str]:
-        names = dict.fromkeys([*self.base.catalog.arrays, *self.drafts])
-        return [name for name in names if self.drafts.get(name, True)]
-
     def entry(self, name: str) -> Entry:
-        return self.draft(name).entry if name in self.drafts else self.base.entry(name)
+        return self._drafted(name).entry if name in self.drafts else self.base.entry(name)
 
     def snapshot(self, name: str) -> Snapshot:
-        return self.draft(name).snapshot() if name in self.drafts else self.base.snapshot(name)
+        return self._drafted(name).snapshot() if name in self.drafts else self.base.snapshot(name)
 
     @property
-    def catalog(self) -> Catalog:
-        return Catalog({name: self.entry(name) for name in self.names()}, self.attrs)
+    def catalog(self) -> Listing:
+        return Listing(_Drafted(self.base.catalog.arrays, self.drafts), self.attrs)
+
+    def salvage(self) -> None:
+        """Go on without what damage to the catalog has lost, before replacing all that the store holds."""
+        base = self.base
+        self.base = Head(base.repo, base.pin, base.catalog.salvaged())
+        self.begun, self.attrs = self.base.catalog, self.base.catalog.attrs
 
     def draft(self, name: str) -> Draft:
+        """An array's draft, for a caller that may change it."""
+        if self._marks:
+            self._keep_for_undo(name)
         if name not in self.drafts:
             self.drafts[name] = Draft(name, self.base.entry(name), self.base, self.sink, policy=self._policy)
-        draft = self.drafts[name]
-        if draft is None:
-            raise no_such_array(self.base.repo.location, name, self.names())
+        return self.drafts[name] or self._drafted(name)
+
+    def _drafted(self, name: str) -> Draft:
+        if (draft := self.drafts[name]) is None:
+            raise no_such_array(self.base.repo.location, name, list(self.catalog.arrays))
         return draft
 
     @contextmanager
-    def savepoint(self, names: Iterable[str] | None = None) -> Iterator[None]:
-        """Undo what the block did, to the named arrays or to any, if it raises."""
-        undo = self.mark(names)
-        self.savepoints += 1
+    def savepoint(self, *held: str) -> Iterator[None]:
+        """Undo what the block did if it raises. `held` names the drafts that the caller already has in hand."""
+        self.mark()
         try:
+            for name in held:
+                self._keep_for_undo(name)
             yield
         except BaseException:
-            undo()
+            self.undo()
             raise
-        finally:
-            self.savepoints -= 1
+        self.unmark()
 
-    def mark(self, names: Iterable[str] | None = None) -> Callable[[], None]:
-        """Return a function that undoes later writes. Reads stay recorded, since the caller may have used them."""
-        drafts = dict(self.drafts)
-        for name in drafts.keys() if names is None else drafts.keys() & set(names):
-            drafts[name] = draft.copy() if (draft := drafts[name]) else None
+    def mark(self) -> None:
+        """Begin a savepoint, which `undo` or `unmark` ends."""
         others = self.attrs, set(self.attr_keys), self.keep, self.sets_keep, self.append_only
+        self._marks.append(_Mark({}, others))
 
-        def undo() -> None:
-            self.drafts = drafts
-            self.attrs, self.attr_keys, self.keep, self.sets_keep, self.append_only = others
+    def unmark(self) -> None:
+        drafts = self._marks.pop().drafts
+        for name, draft in drafts.items() if self._marks else ():
+            self._marks[-1].drafts.setdefault(name, draft)
 
-        return undo
+    def undo(self) -> None:
+        """Reads stay recorded, since the caller may have used them."""
+        drafts, others = self._marks.pop()
+        self.attrs, self.attr_keys, self.keep, self.sets_keep, self.append_only = others
+        for name, draft in drafts.items():
+            if draft is False:
+                self.drafts.pop(name, None)
+            else:
+                self.drafts[name] = draft
+            self._count_buffer(name, draft.buffer.nbytes if draft else 0)
+
+    def _keep_for_undo(self, name: str) -> None:
+        if name not in (kept := self._marks[-1].drafts):
+            draft = self.drafts.get(name, False)
+            kept[name] = draft.copy() if isinstance(draft, Draft) else name in self.drafts and None
 
     def set_keep(self, keep: int | None) -> None:
         self.keep, self.sets_keep = keep, True
@@ -244,6 +300,8 @@ class Transaction:
         """Create, replace or, given None, delete an array."""
         self.append_only = False
         self._watch(name, Footprint(None, set()))
+        if self._marks:
+            self._keep_for_undo(name)
         change = Change(replaced=True)
         self.drafts[name] = Draft(name, entry, self.base, self.sink, change, self._policy) if entry else None
 
@@ -257,7 +315,7 @@ class Transaction:
         if claim is None:
             self._write(draft, writes)
         else:
-            with self.savepoint([name]):
+            with self.savepoint(name):
                 self._write(draft, writes)
                 draft.change.add_box(claim, self.sink)
                 draft.claimed = True
@@ -272,24 +330,19 @@ class Transaction:
             cell = draft.rounder.cells(np.array(key, np.int64)[:, None], cell)
         singles = draft.buffer.singles
         if not len(singles) % self._singles_step and key not in singles:
-            self.make_room(self._singles_step * SINGLE_BYTES)
+            self._make_room(draft, self._singles_step * SINGLE_BYTES)
             singles = draft.buffer.singles
         singles[key] = cell[0]
         self.append_only = False
         # After `x[i, j] += 1` the write itself conflicts with any change to the cell, so the read needs no record.
-        if (
-            (reads := self.own_reads.get(name))
-            and reads.cells
-            and reads.cells[-1] == key
-            and not self.savepoints
-        ):
+        if (reads := self.own_reads.get(name)) and reads.cells and reads.cells[-1] == key and not self._marks:
             reads.cells.pop()
             reads.saw_cells = True
 
     def append(self, name: str, rows: Box, *, length_required: bool) -> None:
         draft = self.draft(name)
         before = draft.entry.schema.shape
-        with self.savepoint([name]):
+        with self.savepoint(name):
             draft.reshape((rows.hi[0], *before[1:]))
             self._write(draft, [rows] if 0 not in rows.values.shape else [])
         added = rows.region
@@ -308,8 +361,7 @@ class Transaction:
     def change_attrs(self, name: str | None, updates: Mapping[str, object], removed: list[str]) -> None:
         """Change an array's attributes or, given no name, the store's."""
         before = self.attrs if name is None else self.entry(name).attrs
-        attrs = {key: value for key, value in {**before, **updates}.items() if key not in removed}
-        check_attrs_size(attrs)
+        attrs = before.changed(updates, removed)
         self.append_only = False
         self._watch(name, Footprint(list, {*updates, *removed}))
         if name is None:
@@ -326,9 +378,23 @@ class Transaction:
                 "a child process cannot continue its parent's transaction; open the array again"
             )
 
-    def make_room(self, wanted: int) -> None:
+    def _count_buffer(self, name: str, nbytes: int) -> None:
+        self._buffered_sum += nbytes - self._buffered.get(name, 0)
+        self._buffered[name] = nbytes
+
+    def _make_room(self, growing: Draft, wanted: int) -> None:
+        """See that `wanted` more bytes fit in a draft's buffer."""
+        self._count_buffer(growing.name, growing.buffer.nbytes + wanted)
+        if self._buffered_sum > self.buffer_limit:
+            drafts = list(filter(None, map(self.drafts.get, self._buffered)))
+            self._spill(drafts, wanted)
+            self._buffered = {draft.name: size for draft in drafts if (size := draft.buffer.nbytes)}
+            self._buffered_sum = sum(self._buffered.values())
+            self._count_buffer(growing.name, growing.buffer.nbytes + wanted)
+
+    def _spill(self, drafts: list[Draft], wanted: int) -> None:
         """Spill buffers, largest first, until `wanted` more bytes fit."""
-        drafts, limit = list(filter(None, self.drafts.values())), self.buffer_limit
+        limit = self.buffer_limit
 
         def held() -> int:
             return sum(draft.buffer.nbytes for draft in drafts)
@@ -342,9 +408,12 @@ class Transaction:
         if self._spill_scratch is None:
             self._spill_scratch = budget.reserve(allowances.SPILL())
         target = min(limit - wanted, held() - limit // _FREED)
+        excess = held() - target
         for draft in sorted(drafts, key=lambda draft: -draft.buffer.nbytes):
-            if (excess := held() - target) > 0:
+            if excess > 0:
+                before = draft.buffer.nbytes
                 draft.spill(excess)
+                excess -= before - draft.buffer.nbytes
 
     def _watch(self, name: str | None, footprint: Footprint) -> None:
         if self._watcher is not None:
@@ -367,7 +436,7 @@ class Transaction:
             size = write.nbytes
         while draft.buffer.crowded:
             draft.spill(draft.buffer.nbytes // 2)
-        self.make_room(size)
+        self._make_room(draft, size)
         draft.buffer.add(write)
 
 

@@ -1,6 +1,5 @@
 """User attributes: a mapping of JSON values, in which every change is one write to the store."""
 
-import json
 import math
 import numbers
 import reprlib
@@ -9,10 +8,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from arraystore.read.catalog.documents import as_json
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 
 MAX_DEPTH = 32
-MAX_BYTES = 1 << 20  # attributes are copied into every version file
+MAX_BYTES = 1 << 20
 _MAX_INTEGER_BITS = 2048  # Python can be set to refuse the text of an integer much longer
 _TOO_LARGE = "attributes are limited to 1 MiB of JSON; store large values as an array of their own"
 
@@ -80,9 +80,9 @@ class Attrs(MutableMapping[str, Any]):
         return f"Attrs({brief.repr(self.asdict())})"
 
 
-def check_attrs_size(mapping: Mapping[str, object]) -> None:
-    """Refuse attributes that take more than 1 MiB as compact UTF-8 JSON."""
-    size = len(json.dumps(dict(mapping), separators=(",", ":"), ensure_ascii=False, allow_nan=False).encode())
+def check_attrs_size(mapping: Mapping[str, object], more: int = 0) -> None:
+    """Refuse attributes that, with `more` bytes, take over 1 MiB as compact UTF-8 JSON."""
+    size = len(as_json(dict(mapping))) + more
     if size > MAX_BYTES:
         raise InvalidError(f"these attributes take {size:,} bytes, but {_TOO_LARGE}")
 

@@ -15,11 +15,11 @@ from arraystore.storage.codecs import NUMBERS, SPEC_KEYS
 from arraystore.storage.history.versions import Version
 from arraystore.tiles.names import OPTIONS
 
-_BODY = {"arrays", "attrs", "changes", "changed_attrs", "bytes_written"}
+_BODY = {"arrays", "catalog", "attrs", "changes", "changed_attrs", "bytes_written"}
 _CHANGE = {"replaced", "resized", "attrs", "boxes"}
 _RECORD = {
     *("shape", "dtype", "fill", "tile", "order", "layout"),
-    *("encoding", "codec", "sparse", "bits", "lossy", "attrs", "content", "probe"),
+    *("encoding", "codec", "sparse", "bits", "lossy", "probe"),
 }
 _LOSSY = {field.name for field in fields(Lossy)}
 _SETTINGS = {name: {"name", *(field.name for field in fields(kind))} for name, kind in LAYOUTS.items()}
@@ -29,15 +29,21 @@ def check_understood(version: Version) -> None:
     """Raise `UnsupportedError` for a key, root or name that this release lacks. Values are checked elsewhere."""
     arrays, changes = version.body.get("arrays", {}), version.body.get("changes", {})
     _known("key", version.body, _BODY)
-    roots = {f"array/{name}" for name in arrays} | {f"wrote/{name}" for name in changes}
+    _known("catalog key", version.body.get("catalog", ()), ("height", "count", "next"))
+    roots = {f"{kind}/{name}" for kind in ("array", "attrs") for name in arrays}
+    roots |= {"attrs/", "wrote/", *(f"wrote/{name}" for name in changes)}
+    if "catalog" in version.body:
+        roots = {name for name in version.roots if name.startswith(("catalog/", "wrote/"))} | {"attrs/"}
     _known("root", version.roots, roots)
     for change in changes.values():
         _known("kind of change", change.keys(), _CHANGE)
-    for record in arrays.values():
-        _check_record(record)
 
 
-def _check_record(record: Mapping[str, Any]) -> None:
+def check_roots(kinds: Iterable[str]) -> None:
+    _known("root", kinds, ("array", "attrs"))
+
+
+def check_record(record: Mapping[str, Any]) -> None:
     layout, codec, lossy = record["layout"], record["codec"], record.get("lossy", {})
     _known("array key", record.keys(), _RECORD)
     _known("order", [record["order"]], ORDERS)

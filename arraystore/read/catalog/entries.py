@@ -1,23 +1,26 @@
-"""What a version says about a store's arrays, and its form in the version file."""
+"""What a version says about one array, and its form as a record."""
 
 import json
+import marshal
 import re
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import lru_cache
 
 from arraystore.layouts.protocol import Root
 from arraystore.layouts.registry import layout_record, layout_settings
 from arraystore.model import lossy as settings
 from arraystore.model.dtypes import parse_dtype
 from arraystore.model.schema import ORDERS, Schema
-from arraystore.read.catalog.compatibility import check_understood
-from arraystore.read.catalog.options import check_shape, check_tile
+from arraystore.read.catalog.attributes import NO_ATTRIBUTES, Attributes
+from arraystore.read.catalog.compatibility import check_record, check_roots
+from arraystore.read.catalog.documents import Body
+from arraystore.read.catalog.options import check_name, check_shape, check_tile
 from arraystore.read.catalog.sparse_options import check_interleave
-from arraystore.runtime.errors import CorruptionError, UnsupportedError
+from arraystore.read.catalog.tree import Record
 from arraystore.storage.codecs import stored_codec
-from arraystore.storage.history.versions import Version
-from arraystore.storage.refs import Ref
+from arraystore.storage.disk.files import Files
+from arraystore.storage.sink import Sink
+from arraystore.tiles.dense import bitplanes
 from arraystore.tiles.names import check_encoding
 
 _CONTENT = re.compile("[0-9a-f]{32}")
@@ -32,48 +35,18 @@ class Entry:
 
     schema: Schema
     root: Root = None
-    attrs: Mapping[str, object] = field(default_factory=dict)
+    attrs: Attributes = field(default_factory=lambda: NO_ATTRIBUTES)
     content: str | None = None
 
 
-@dataclass(frozen=True)
-class Catalog:
-    arrays: Mapping[str, Entry]
-    attrs: Mapping[str, object]
-
-    @staticmethod
-    def of(version: Version, location: str) -> "Catalog":
-        try:
-            check_understood(version)
-            arrays = {
-                name: _entry(record, version.roots.get(f"array/{name}"))
-                for name, record in version.body.get("arrays", {}).items()
-            }
-            return Catalog(arrays, dict(version.body.get("attrs", {})))
-        except UnsupportedError as error:
-            raise UnsupportedError(f"cannot read version {version.number} of {location}: {error}") from None
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise CorruptionError(f"{location}/versions/{version.number} is malformed: {error!r}") from None
-
-    def owner(self, name: str | None) -> tuple[Entry | None, Mapping[str, object]]:
-        """An array's entry and attributes or, given no name, None and the store's. A missing array has neither."""
-        if name is None:
-            return None, self.attrs
-        entry = self.arrays.get(name)
-        return entry, entry.attrs if entry else {}
-
-    def body(self, changes: Mapping[str, object], attr_keys: Iterable[str], nbytes: int) -> dict[str, object]:
-        """For a commit that made `changes` to arrays, set or removed the store's `attr_keys`, and wrote `nbytes`."""
-        arrays = {name: _record(entry) for name, entry in self.arrays.items()}
-        wrote = {"changes": changes, "changed_attrs": sorted(attr_keys), "bytes_written": nbytes}
-        return {"arrays": arrays, "attrs": self.attrs, **wrote}
-
-    def roots(self) -> dict[str, Ref]:
-        return {f"array/{name}": entry.root for name, entry in self.arrays.items() if entry.root}
-
-
-def _entry(record: Mapping[str, Any], root: Root) -> Entry:
-    schema = _schema(record)
+def entry_of(name: str, stored: Record, files: Files) -> Entry:
+    record, root = stored.fields, stored.roots.get("array")
+    check_roots(stored.roots)
+    check_name(name)
+    common = dict(record)
+    for key in "attrs", "content", "position":
+        common.pop(key, None)
+    schema = _checked_schema(marshal.dumps(common, 2))
     if "content" in record:
         content = record["content"]
     else:  # format 1 stores none, but blocks never change, so a root under one schema names its values
@@ -83,10 +56,11 @@ def _entry(record: Mapping[str, Any], root: Root) -> Entry:
         content = hashlib.sha256(described + (root or b"")).hexdigest()[:32]
     if not _CONTENT.fullmatch(content):
         raise ValueError("bad content id")
-    return Entry(schema, root, dict(record["attrs"]), content)
+    return Entry(schema, root, Attributes.of(record, files, stored.roots.get("attrs")), content)
 
 
-def _record(entry: Entry) -> dict[str, object]:
+def record_of(entry: Entry, sink: Sink, *, whole: bool) -> Record:
+    """`sink` and `whole` are for its attributes."""
     schema = entry.schema
     record: dict[str, object] = {
         "shape": list(schema.shape),
@@ -99,17 +73,30 @@ def _record(entry: Entry) -> dict[str, object]:
         "layout": schema.layout,
         "sparse": schema.sparse,
         "bits": list(schema.bits),
-        "attrs": entry.attrs,
         "content": entry.content,
     }
     if schema.lossy:
         record["lossy"] = settings.record(schema.lossy)
     if schema.probe:
         record["probe"] = list(map(list, schema.probe))
-    return record
+    roots = {"array": entry.root, "attrs": entry.attrs.write(record, sink, whole=whole)}
+    return Record(record, {kind: ref for kind, ref in roots.items() if ref})
 
 
-def _schema(record: Mapping[str, Any]) -> Schema:
+@lru_cache(maxsize=512)
+def _checked_schema(key: bytes) -> Schema:
+    """Many arrays and versions have the same schema. Marshalling is the quickest way to a key for its JSON."""
+    check_record(record := marshal.loads(key))
+    schema = _schema(record)
+    layout = schema.layout["name"]  # some options are each valid, but no writer combines them
+    if schema.bits and not (schema.sparse and layout == "fragments"):
+        raise ValueError("only a sparse array of fragments has key bits")
+    if schema.encoding == bitplanes.NAME:
+        bitplanes.check(schema.dtype, layout, schema.order, schema.tile, sparse=schema.sparse)
+    return schema
+
+
+def _schema(record: Body) -> Schema:
     shape, dtype, fill = (
         check_shape(record["shape"]),
         parse_dtype(record["dtype"]),

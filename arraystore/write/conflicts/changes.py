@@ -7,6 +7,7 @@ import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.model.selection import MAX_LENGTH, Points, Region
+from arraystore.read.catalog.documents import Body
 from arraystore.storage.blocks import malformed
 from arraystore.storage.codecs import Codec
 from arraystore.storage.disk.files import Files
@@ -99,7 +100,7 @@ class Change:
             _meet(ours, theirs, rank) for ours in batches(self) for theirs in batches(other)
         )
 
-    def record(self, sink: Sink) -> tuple[dict[str, object], Ref | None]:
+    def record(self, sink: Sink) -> tuple[Body, Ref | None]:
         """The form in which a version keeps it: JSON, and a block."""
         if len(self.boxes) > _LISTED:
             self._store_boxes(sink)

@@ -7,7 +7,6 @@
 3. Where the versions in between cannot be examined, everything counts as changed.
 """
 
-import json
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -15,6 +14,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from arraystore.model.selection import MAX_LENGTH, Region
+from arraystore.read.catalog.attributes import Attributes
+from arraystore.read.catalog.catalog import Arrays
 from arraystore.read.catalog.entries import Entry
 from arraystore.read.head import Head
 from arraystore.read.indexing.keys import first_axis_item, select, select_outer
@@ -42,8 +43,7 @@ class RecentCommits:
         self._commits: dict[tuple[str, int], tuple[threading.Thread, dict[str, Change]]] = {}
         self._runs: list[tuple[tuple[str, threading.Thread], range]] = []
 
-    def add(self, version: Version, author: threading.Thread) -> None:
-        changes = {name: Change.of(version, name) for name in version.body["changes"]}
+    def add(self, version: Version, author: threading.Thread, changes: dict[str, Change]) -> None:
         self._commits[version.store_id, version.number] = author, changes
         if len(self._commits) > 2 * _RECENT:
             keys, runs = sorted(self._commits.copy()), list(self._runs)
@@ -85,21 +85,22 @@ class Premises:
     inputs: set[str] = field(default_factory=set)  # arrays that must not change at all
     values: list[tuple[str, Reads]] = field(default_factory=list)  # arrays assigned to parts of themselves
 
-    def check(self, begun: Mapping[str, Entry], head: Head, written: Mapping[str | None, Footprint]) -> None:
+    def check(self, begun: Arrays, head: Head, written: Mapping[str | None, Footprint]) -> None:
         """Raise unless the writes can go on top of `head`. `begun` has the arrays that were there at the start."""
         arrays, own = head.catalog.arrays, list(self.own.values())
         for name in self.inputs:
             if content_of(begun.get(name)) != content_of(arrays.get(name)):
                 raise stale(f"array {name!r}")
         for each in own:
-            sought = begun.keys() | arrays.keys() if each.all_names else each.names
+            sought = begun.differing(arrays) if each.all_names else each.names
             if changed := [name for name in sought if (name in begun) != (name in arrays)]:
                 raise stale(f"whether the store has an array {min(changed)!r}")
             for owner, reads in list(each.newest.items()):
                 _check_all(owner, reads, *head.catalog.owner(owner), self._since(head, owner))
         for owner, footprint in written.items():
+            if not (records := versions(self.earlier.newest.get(owner))):
+                continue
             again = [each.newest[owner] for each in own if owner in each.newest]
-            records = versions(self.earlier.newest.get(owner))
             check_written(
                 owner, records, footprint, *head.catalog.owner(owner), self._since(head, owner), again
             )
@@ -141,9 +142,7 @@ def _while_readable(change: Change, head: Head, rank: int) -> Iterator[np.ndarra
         yield _everything(rank)
 
 
-def _check_all(
-    name: str | None, reads: Reads, now: Entry | None, attrs: Mapping[str, object], since: Since
-) -> None:
+def _check_all(name: str | None, reads: Reads, now: Entry | None, attrs: Attributes, since: Since) -> None:
     keys = reads.attrs.keys() | attrs.keys() if reads.all_attrs else reads.attr_keys
     _check_attrs(name, reads, attrs, keys)
     if content_of(reads.entry) == content_of(now):
@@ -162,7 +161,7 @@ def check_written(
     records: list[Reads],
     ours: Footprint,
     now: Entry | None,
-    attrs: Mapping[str, object],
+    attrs: Attributes,
     since: Since,
     again: Iterable[Reads] = (),
 ) -> None:
@@ -244,11 +243,13 @@ def _dependence(key: object, shape: tuple[int, ...]) -> str | None:
     return "length" if item.dtype == bool else "end" if (item < 0).any() else None
 
 
-def _check_attrs(name: str | None, reads: Reads, now: Mapping[str, object], keys: Iterable[str]) -> None:
+def _check_attrs(name: str | None, reads: Reads, now: Attributes, keys: Iterable[str]) -> None:
     for key in sorted(keys) if reads.attrs is not now else ():
-        # As text, since 1 == 1.0 == True.
-        before, after = (json.dumps(each[key]) if key in each else None for each in (reads.attrs, now))
-        if before != after:
+        try:
+            is_changed = reads.attrs.fingerprint(key) != now.fingerprint(key)
+        except CorruptionError:  # vacuum has removed the attributes of an expired version
+            is_changed = True
+        if is_changed:
             raise stale(f"attribute {key!r} of " + ("the store" if name is None else f"array {name!r}"))
 
 

@@ -7,13 +7,13 @@
 
 import operator
 import threading
-from collections.abc import Mapping
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from arraystore.model.selection import MAX_LENGTH, Region
+from arraystore.read.catalog.attributes import NO_ATTRIBUTES, Attributes
 from arraystore.read.catalog.entries import Entry
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Reads:
         *("in_transaction", "is_vague"),
     )
 
-    def __init__(self, number: int, entry: Entry | None, attrs: Mapping[str, object]) -> None:
+    def __init__(self, number: int, entry: Entry | None, attrs: Attributes) -> None:
         self.number, self.entry, self.attrs = number, entry, attrs
         self.shape = entry.schema.shape if entry else ()
         self.cells: list[tuple] = []
@@ -64,7 +64,7 @@ class Reads:
 
     @staticmethod
     def of_whole(number: int, entry: Entry | None) -> "Reads":
-        reads = Reads(number, entry, {})
+        reads = Reads(number, entry, NO_ATTRIBUTES)
         reads.whole = True
         return reads
 
@@ -80,6 +80,7 @@ class Reads:
 
     def note_attr(self, key: str | None) -> None:
         """None stands for the list of keys, or for all the values."""
+        self.attrs.load()  # while its version is pinned
         if key is None or len(self.attr_keys) >= MOST_KEYS:
             self.all_attrs = True
         else:
@@ -195,12 +196,14 @@ class ReadSet:
         self.names: set[str] = set()  # that it has looked for
         self.all_names = False
 
-    def of(self, name: str | None, number: int, entry: Entry | None, attrs: Mapping[str, object]) -> Reads:
+    def of(self, name: str | None, number: int, entry: Entry | None, attrs: Attributes) -> Reads:
         """The record for reads of this entry and these attributes, which are those of version `number`."""
         last = self.newest.get(name)
         if last and last.entry is entry and last.attrs is attrs:
             return last
-        if last and content_of(last.entry) == content_of(entry) and last.attrs == attrs:
+        if last and content_of(last.entry) == content_of(entry) and last.attrs.is_same(attrs):
+            if last.all_attrs or last.attr_keys:
+                attrs.load()
             last.number, last.entry, last.attrs, last.missed = number, entry, attrs, None
             return last
         return self.add(name, Reads(number, entry, attrs))

@@ -17,7 +17,7 @@ from arraystore.write.transaction import Transaction
 def rest_on_whole(lineage: Lineage, txn: Transaction, name: str) -> None:
     """Make an overwrite that is computed from the array conflict with any change to it since it was read."""
     for each in _current(lineage, txn, name):
-        if name not in txn.names() or not _is_same(each, txn.snapshot(name), txn):
+        if name not in txn.catalog.arrays or not _is_same(each, txn.snapshot(name), txn):
             raise stale(f"array {name!r}")
         txn.premises.inputs.add(name)
 

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from arraystore.read.catalog.catalog import catalog_roots
 from arraystore.read.head import Head
 from arraystore.runtime.errors import Error, HistoryWarning
 from arraystore.runtime.limits import format_bytes
@@ -11,6 +12,7 @@ from arraystore.storage.cleanup.vacuum import has_locks, vacuum
 from arraystore.storage.walk import live_bytes
 
 _CHECK_BYTES = 16 << 20
+_ARRAY_BYTES = 32 << 10  # writing so many takes about as long as looking at one array
 _OUTGROWN = 4
 
 _warned: set[str] = set()
@@ -30,15 +32,16 @@ def _is_check_due(head: Head) -> bool:
     """Measuring takes a walk of the store, so it is done once for each store's worth of bytes written."""
     after = head.version.written
     before = after - head.version.body["bytes_written"]
-    if before // _CHECK_BYTES == after // _CHECK_BYTES or before == 0:
+    least = max(_CHECK_BYTES, _ARRAY_BYTES << len(head.catalog.arrays).bit_length())
+    if before // least == after // least or before == 0:
         return False
     encoded = sum(head.snapshot(name).encoded_bytes for name in head.catalog.arrays)
-    step = max(_CHECK_BYTES, 1 << (encoded // 4).bit_length())
+    step = max(least, 1 << (encoded // 4).bit_length())
     return before // step != after // step
 
 
 def _check_history(head: Head) -> None:
-    live = sum(live_bytes(head.repo.files, head.catalog.roots().values()).values())
+    live = sum(live_bytes(head.repo.files, catalog_roots(head.version).values()).values())
     disk = head.repo.disk_bytes()
     if disk > _OUTGROWN * live + _CHECK_BYTES:
         _warned.add(head.version.store_id)

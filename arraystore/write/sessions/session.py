@@ -16,7 +16,8 @@ from functools import partial
 from typing import TYPE_CHECKING, SupportsIndex, TypeVar
 
 from arraystore.layouts.protocol import FlushName
-from arraystore.read.catalog.entries import Catalog, Entry
+from arraystore.read.catalog.catalog import Listing
+from arraystore.read.catalog.entries import Entry
 from arraystore.read.head import Address, Head
 from arraystore.read.lost import Lost
 from arraystore.read.snapshot import Snapshot
@@ -146,7 +147,7 @@ class Session:
     def entry(self, name: str) -> Entry:
         return self.state().entry(name)
 
-    def catalog(self) -> Catalog:
+    def catalog(self) -> Listing:
         return self.state().catalog
 
     def reading(self, name: str | None) -> "tuple[Head | Transaction | Published, tuple[Reads, ...]]":
@@ -315,7 +316,6 @@ class Session:
         written = [name for name, draft in txn.drafts.items() if not (draft and draft.compacted)]
         self._remember(txn, [*written, *[None] * bool(txn.attr_keys)])
         if head is not txn.base:
-            txn.premises.recent.add(head.version, txn.premises.author)
             txn.settle(self._move(head))
             after_commit(head)
 

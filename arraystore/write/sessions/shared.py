@@ -16,7 +16,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from arraystore.read.catalog.entries import Catalog
+from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.errors import ConflictError, InvalidError
 from arraystore.storage.history.pins import PATIENCE
 from arraystore.write.conflicts.premises import Footprint, Tables, check_written
@@ -46,6 +46,8 @@ class SharedTransaction(Transaction):
         self._boxes = 0  # in `_written`, and a few for each statement
         self._forgotten = 0  # the last statement that is no longer there
         self._unpublished: list[Written] = []
+        self._snapshots: dict[str, Snapshot] = {}  # of the drafts, as last published
+        self._pending: set[str] = set()  # those that hold buffered writes, which may since have been spilled
 
     def visible(self) -> Transaction | Published | None:
         return self if self._holder is threading.current_thread() else self._published
@@ -91,14 +93,16 @@ class SharedTransaction(Transaction):
         """The owner's savepoint takes in all threads' writes. Another thread's keeps the others out."""
         if threading.current_thread() is self.owner:
             with self.turn():
-                undo = self.mark()
+                self.mark()
             try:
                 yield
             except BaseException:
                 with self.turn():
                     self._unpublished.append((None, dict.fromkeys(self.drafts, Footprint(None, set()))))
-                    undo()
+                    self.undo()
                 raise
+            with self.turn():
+                self.unmark()
             return
         with self.turn(), self.savepoint():
             outer, self._deadline = self._deadline, time.monotonic() + PATIENCE
@@ -137,25 +141,32 @@ class SharedTransaction(Transaction):
         return tables
 
     def _publish(self, last: Published) -> None:
-        number, arrays = last.number + 1, dict(self.catalog.arrays)
+        number, arrays = last.number + 1, self.catalog.arrays
         self._written.extend((number, written) for written in self._unpublished)
         self._boxes += sum(map(_weight, self._unpublished))
         while self._boxes > _REMEMBERED:
             self._forgotten, written = self._written.popleft()
             self._boxes -= _weight(written)
-        changed = {name for _, written in self._unpublished for name in written}
+        changed = dict.fromkeys(
+            name for _, each in self._unpublished for name in each if name is not None
+        ).keys()
         self._unpublished = []
-        for name, entry in arrays.items():
-            known = name in last.catalog.arrays and name not in changed
-            arrays[name] = (
-                last.catalog.arrays[name] if known else replace(entry, content=f"statement {number}")
-            )
-        drafts = {name: draft.snapshot() for name, draft in self.drafts.items() if draft}
+        entries = {
+            name: replace(arrays[name], content=f"statement {number}") if name in arrays else None
+            for name in changed
+        }
+        fresh = {
+            name: draft.snapshot() for name in changed | self._pending if (draft := self.drafts.get(name))
+        }
+        self._snapshots = drafts = self._snapshots | fresh
+        for name in changed - fresh.keys():
+            drafts.pop(name, None)
+        self._pending = {name for name, snapshot in fresh.items() if snapshot.pending}
         base = self.base
         self._published = Published(
             number,
             last.location,
-            Catalog(arrays, self.attrs),
+            last.catalog.changed(entries, self.attrs),
             lambda name: drafts.get(name) or base.snapshot(name),
         )
 

@@ -1,0 +1,189 @@
+"""What a version says about a store: its arrays, in the order in which they were made, and its attributes.
+
+A catalog is a stored tree under an overlay of entries in memory. The few arrays of a small store lie in the
+version file, and are all overlay. Nothing but listing the arrays takes time in proportion to their number.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from arraystore.read.catalog.attributes import NO_ATTRIBUTES, Attributes
+from arraystore.read.catalog.compatibility import check_understood
+from arraystore.read.catalog.documents import Body, Roots, place_of, well_formed
+from arraystore.read.catalog.entries import Entry, entry_of, record_of
+from arraystore.read.catalog.tree import LEAF_RECORDS, Node, OnDamage, Record, Tree, document_of, records_in
+from arraystore.runtime.errors import CorruptionError
+from arraystore.storage.disk.files import Files
+from arraystore.storage.history.versions import Version
+from arraystore.storage.refs import Ref
+from arraystore.storage.sink import Sink
+
+_BRANCH, _ATTRS = "catalog/", "attrs/"  # the roots of the top node's children, and of the store's attributes
+
+
+class _Placed(NamedTuple):
+    position: int  # arrays are listed in ascending order of it
+    entry: Entry
+
+
+class Arrays(Mapping[str, Entry]):
+    """Entries by name, each read when it is first asked for. It is then always the same object."""
+
+    __slots__ = ("_count", "_found", "_names", "_next", "_overlay", "_tree")
+
+    def __init__(self, tree: Tree, count: int = 0, next_position: int = 0) -> None:
+        self._tree, self._count, self._next = tree, count, next_position
+        self._overlay: dict[str, _Placed | None] = {}
+        self._found: dict[str, _Placed] = {}  # in the tree
+        self._names: list[str] | None = None
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, name: str) -> Entry:
+        if placed := self._placed(name):
+            return placed.entry
+        raise KeyError(name)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self._placed(name) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        if self._names is None:
+            if len(names := self.readable()) != self._count:
+                raise CorruptionError(f"the catalog of {self._tree.files.location} miscounts its arrays")
+            self._names = names
+        return iter(self._names)
+
+    def readable(self, on_damage: OnDamage | None = None) -> list[str]:
+        """The names in order, without those under the damaged nodes of which `on_damage` is told."""
+        positions = {name: placed.position for name, placed in self._overlay.items() if placed}
+        for leaf, ref in self._tree.leaves(on_damage):
+            with well_formed(place_of(self._tree.files, ref)):
+                own = (name for name in leaf.names if name not in self._overlay)
+                positions |= {name: _position(leaf.records[name]) for name in own}
+        return sorted(positions, key=positions.__getitem__)
+
+    def changed(self, changes: Mapping[str, Entry | None]) -> "Arrays":
+        other = Arrays(self._tree, self._count, self._next)
+        other._found, other._overlay = self._found, self._overlay.copy()
+        for name, entry in changes.items():
+            old = self._placed(name)
+            other._overlay[name] = _Placed(old.position if old else other._next, entry) if entry else None
+            other._count += (entry is not None) - (old is not None)
+            other._next += old is None
+        return other
+
+    def differing(self, other: "Arrays") -> list[str]:
+        """The names that only one has, or whose entries differ, sorted. Shared subtrees are not read."""
+        names = set() if self._tree is other._tree else self._tree.differing(other._tree)
+        names |= {name for a, b in ((self, other), (other, self)) for name in a._overlay}
+        return sorted(
+            name for name in names if (a := self.get(name)) is not (b := other.get(name)) and a != b
+        )
+
+    def write(self, sink: Sink, *, whole: bool) -> tuple[Body, Roots]:
+        if self._count <= LEAF_RECORDS:
+            return document_of({name: record_of(entry, sink, whole=whole) for name, entry in self.items()})
+        changes: Mapping[str, _Placed | None] = self._overlay
+        if whole:
+            changes = {name: self._placed(name) for name in self}
+        records: dict[str, Record | None] = dict.fromkeys(changes)
+        for name, placed in changes.items():
+            if placed:
+                records[name] = record = record_of(placed.entry, sink, whole=whole)
+                record.fields["position"] = placed.position
+        height, children = (Tree(sink.files) if whole else self._tree).write(records, sink)
+        body = {"catalog": {"height": height, "count": self._count, "next": self._next}}
+        return body, {_BRANCH + name: ref for name, ref in children.items()}
+
+    def _placed(self, name: str) -> _Placed | None:
+        if name in self._overlay:
+            return self._overlay[name]
+        placed = self._found.get(name)
+        if placed is None and isinstance(name, str) and (found := self._tree.find(name)):
+            placed = self._found.setdefault(name, _parse(name, *found, self._tree.files))
+        return placed
+
+
+def _parse(name: str, record: Record, leaf: Ref, files: Files) -> _Placed:
+    with well_formed(place_of(files, leaf)):
+        return _Placed(_position(record), entry_of(name, record, files))
+
+
+def _position(record: Record) -> int:
+    if type(position := record.fields["position"]) is not int:
+        raise ValueError("bad position")
+    return position
+
+
+@dataclass(frozen=True, eq=False)
+class Listing:
+    """Arrays and attributes, of a version or as a transaction has them."""
+
+    arrays: Mapping[str, Entry]
+    attrs: Attributes
+
+    def owner(self, name: str | None) -> tuple[Entry | None, Attributes]:
+        """An array's entry and attributes or, given no name, None and the store's. A missing array has neither."""
+        if name is None:
+            return None, self.attrs
+        entry = self.arrays.get(name)
+        return entry, entry.attrs if entry else NO_ATTRIBUTES
+
+
+@dataclass(frozen=True, eq=False)
+class Catalog(Listing):
+    """Immutable. Its version must stay pinned while it is used, since it reads blocks as it needs them."""
+
+    arrays: Arrays
+
+    @staticmethod
+    def of(version: Version, files: Files) -> "Catalog":
+        body, roots = version.body, version.roots
+        with well_formed(f"{files.location}/versions/{version.number}"):
+            check_understood(version)
+            if "catalog" in body:
+                top, count, position = (body["catalog"][key] for key in ("height", "count", "next"))
+                if not (top and type(count) is type(position) is int and 0 < count <= position < 1 << 62):
+                    raise ValueError("bad catalog")
+                children = {key[len(_BRANCH) :]: ref for key, ref in roots.items() if key.startswith(_BRANCH)}
+                arrays = Arrays(Tree(files, Node.of({"height": top}, children)), count, position)
+            else:
+                records = records_in(body, roots)
+                entries = {name: entry_of(name, record, files) for name, record in records.items()}
+                arrays = Arrays(Tree(files)).changed(entries)
+            return Catalog(arrays, Attributes.of({"attrs": {}} | body, files, roots.get(_ATTRS)))
+
+    def changed(self, changes: Mapping[str, Entry | None], attrs: Attributes | None = None) -> "Catalog":
+        """With these entries added, replaced or, for None, removed. Nothing is written."""
+        return Catalog(self.arrays.changed(changes), self.attrs if attrs is None else attrs)
+
+    def write(self, sink: Sink, *, whole: bool = False) -> tuple[Body, Roots]:
+        """Write the blocks that have changed, and return the catalog's part of a version's body and roots.
+
+        With `whole`, all its nodes and attributes are written anew, so the sink may be another store's.
+        """
+        body, roots = self.arrays.write(sink, whole=whole)
+        if ref := self.attrs.write(body, sink, whole=whole):
+            roots[_ATTRS] = ref
+        return body, roots
+
+    def salvaged(self) -> "Catalog":
+        """Without the arrays and attributes that damage to the catalog has lost."""
+        lost: list[object] = []
+        arrays, attrs = self.arrays, self.attrs
+        names = arrays.readable(lost.append)
+        if lost:
+            arrays = Arrays(Tree(arrays._tree.files)).changed({name: arrays[name] for name in names})
+        try:
+            attrs.load()
+        except CorruptionError:
+            attrs = NO_ATTRIBUTES
+        return Catalog(arrays, attrs)
+
+
+def catalog_roots(version: Version) -> Roots:
+    """The roots of a version's arrays and attributes, without those of the record of what its commit wrote."""
+    return {name: ref for name, ref in version.roots.items() if not name.startswith("wrote/")}
