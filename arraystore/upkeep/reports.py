@@ -73,34 +73,41 @@ def verify(repo: Repository, progress: Progress | None) -> VerifyResult:
         by_file[damage.file].append(damage)
     lines = [f"{repo.location} is damaged in {len(by_file)} file{'s' * (len(by_file) > 1)}:"]
     lines += [_describe(file, damage) for file, damage in islice(by_file.items(), _LISTED)]
-    regions = _regions(repo, found, lines)
-    lines.append(_remedy(repo, found, regions is not None, bool(regions)))
+    regions, is_whole = _regions(repo, found, lines)
+    lines.append(_remedy(repo, found, regions is not None, is_whole, bool(regions)))
     raise _damage_error(lines, regions or {})
 
 
 def _regions(
     repo: Repository, found: Findings, lines: list[str]
-) -> dict[str, list[tuple[slice, ...]]] | None:
-    """The keys to overwrite in the newest version, also added to `lines`. None if it cannot be opened."""
+) -> tuple[dict[str, list[tuple[slice, ...]]] | None, bool]:
+    """The keys to overwrite in the newest version, or None if it cannot be opened; and whether it is whole.
+
+    What is damaged is also added to `lines`.
+    """
     try:
         head = Head(repo, repo.newest())
     except Error:
-        return None
+        return None, False
     regions: dict[str, list[tuple[slice, ...]]] = {}
+    caches.clear_cache()  # or a copy from before the damage would hide it
+    lost = []
     with suppress(Error):
-        for name, damaged in _damaged_regions(head, {damage.ref for damage in found.damage}).items():
+        names, lost = head.catalog.losses()
+        lines += lost[:_LISTED]
+        for name, damaged in _damaged_regions(head, names, {damage.ref for damage in found.damage}).items():
             more = f" and {len(damaged) - _LISTED} more" if len(damaged) > _LISTED else ""
             lines.append(f"array {name!r} is damaged in {', '.join(map(str, damaged[:_LISTED]))}{more}")
             rank = len(head.entry(name).schema.shape)
             regions[name] = [tuple(map(slice, region.lo, region.hi))[:rank] for region in damaged]
         if regions:
             lines.append("Overwrite those regions, in order; vacuum then removes the damaged history.")
-        else:
+        elif not lost:
             lines.append("The newest version's arrays are whole.")
-    return regions
+    return regions, not (regions or lost)
 
 
-def _remedy(repo: Repository, found: Findings, opens: bool, regions: bool) -> str:
+def _remedy(repo: Repository, found: Findings, opens: bool, is_whole: bool, regions: bool) -> str:
     """The steps after which `verify` passes, giving up as little as they can."""
     files = repo.files
     versions = {number for damage in found.damage for number in damage.versions}
@@ -109,7 +116,7 @@ def _remedy(repo: Repository, found: Findings, opens: bool, regions: bool) -> st
     aims, steps = [], []
     if not opens or (versions and not keep):
         source: int | str | None
-        if opens and not regions:  # only the record of what it wrote is damaged, and a restore drops that
+        if is_whole:  # only the record of what it wrote is damaged, and a restore drops that
             source = repo.newest().version.number
             aims.append("commit them again")
         else:
@@ -153,8 +160,7 @@ def _describe(file: str, damage: list[Damage]) -> str:
     return f"  {file}: {damage[0].reason}{more}" + (f"; needed by {', '.join(users)}" if users else "")
 
 
-def _damaged_regions(head: Head, bad: set[Ref | None]) -> dict[str, list[Region]]:
-    caches.clear_cache()  # or a copy from before the damage would hide it
-    snapshots = {name: head.snapshot(name) for name in head.catalog.arrays}
+def _damaged_regions(head: Head, names: list[str], bad: set[Ref | None]) -> dict[str, list[Region]]:
+    snapshots = {name: head.snapshot(name) for name in names}
     found = {name: x.layout.regions_to_overwrite(x.root, bad) for name, x in snapshots.items() if x.root}
     return {name: regions for name, regions in found.items() if regions}

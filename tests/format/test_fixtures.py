@@ -208,7 +208,8 @@ def test_the_next_commit_is_format_2_and_rewrites_nothing(stores, saved, fast_pa
         store.verify()
     after = files_in(fast_path)
     assert all(after[file] == data for file, data in before.items() if file in after)
-    assert {file for file in after if file.parent.name == "segments"} <= before.keys()
+    new = [data for file, data in after.items() if file.parent.name == "segments" and file not in before]
+    assert all(b'{"height":' in data or b'{"attrs":' in data for data in new) and len(new) < 2  # the catalog
     *older, last = (version["format"] for version in folder.versions().values() if version)
     assert (set(older), last) == ({1}, 2)
     assert (folder.tags()["old"]["format"], folder.tags()["new"]["format"]) == (1, 2)

@@ -12,7 +12,16 @@ from arraystore.read.catalog.attributes import NO_ATTRIBUTES, Attributes
 from arraystore.read.catalog.compatibility import check_understood
 from arraystore.read.catalog.documents import Body, Roots, place_of, well_formed
 from arraystore.read.catalog.entries import Entry, entry_of, record_of
-from arraystore.read.catalog.tree import LEAF_RECORDS, Node, OnDamage, Record, Tree, document_of, records_in
+from arraystore.read.catalog.tree import (
+    LEAF_RECORDS,
+    Link,
+    Node,
+    OnDamage,
+    Record,
+    Tree,
+    document_of,
+    records_in,
+)
 from arraystore.runtime.errors import CorruptionError
 from arraystore.storage.disk.files import Files
 from arraystore.storage.history.versions import Version
@@ -169,6 +178,22 @@ class Catalog(Listing):
         if ref := self.attrs.write(body, sink, whole=whole):
             roots[_ATTRS] = ref
         return body, roots
+
+    def losses(self) -> tuple[list[str], list[str]]:
+        """The arrays whose records can be read, and a line for each thing that damage to the catalog has lost."""
+        links: list[Link] = []
+        names = self.arrays.readable(links.append)
+        lines = [
+            f"the catalog has lost the arrays named from {link.first!r} "
+            + (f"to before {link.end!r}" if link.end else "on")
+            for link in links
+        ]
+        for name in None, *names:
+            try:
+                dict(self.owner(name)[1])
+            except CorruptionError:
+                lines.append(f"the attributes of {f'array {name!r}' if name else 'the store'} are damaged")
+        return names, lines
 
     def salvaged(self) -> "Catalog":
         """Without the arrays and attributes that damage to the catalog has lost."""

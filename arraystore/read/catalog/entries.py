@@ -17,6 +17,7 @@ from arraystore.read.catalog.documents import Body
 from arraystore.read.catalog.options import check_name, check_shape, check_tile
 from arraystore.read.catalog.sparse_options import check_interleave
 from arraystore.read.catalog.tree import Record
+from arraystore.runtime.errors import UnsupportedError
 from arraystore.storage.codecs import stored_codec
 from arraystore.storage.disk.files import Files
 from arraystore.storage.sink import Sink
@@ -92,7 +93,10 @@ def _checked_schema(key: bytes) -> Schema:
     if schema.bits and not (schema.sparse and layout == "fragments"):
         raise ValueError("only a sparse array of fragments has key bits")
     if schema.encoding == bitplanes.NAME:
-        bitplanes.check(schema.dtype, layout, schema.order, schema.tile, sparse=schema.sparse)
+        try:
+            bitplanes.check(schema.dtype, layout, schema.order, schema.tile, sparse=schema.sparse)
+        except UnsupportedError as error:  # no later release would allow it either
+            raise ValueError(str(error)) from None
     return schema
 
 

@@ -12,7 +12,7 @@ from arraystore.storage.cleanup.vacuum import has_locks, vacuum
 from arraystore.storage.walk import live_bytes
 
 _CHECK_BYTES = 16 << 20
-_ARRAY_BYTES = 32 << 10  # writing so many takes about as long as looking at one array
+_ARRAYS_PER_CHECK = 512  # looking at so many takes about as long as writing those bytes
 _OUTGROWN = 4
 
 _warned: set[str] = set()
@@ -32,7 +32,7 @@ def _is_check_due(head: Head) -> bool:
     """Measuring takes a walk of the store, so it is done once for each store's worth of bytes written."""
     after = head.version.written
     before = after - head.version.body["bytes_written"]
-    least = max(_CHECK_BYTES, _ARRAY_BYTES << len(head.catalog.arrays).bit_length())
+    least = _CHECK_BYTES << (len(head.catalog.arrays) // _ARRAYS_PER_CHECK).bit_length()
     if before // least == after // least or before == 0:
         return False
     encoded = sum(head.snapshot(name).encoded_bytes for name in head.catalog.arrays)

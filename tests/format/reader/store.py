@@ -71,19 +71,56 @@ class Folder:
     def versions(self):
         """Each version by number, oldest first; None where only the number is left."""
         files = {int(name): f for name, f in self.files("versions").items() if name.isdigit()}
-        return {number: parse_version(files[number].read_bytes()) for number in sorted(files)}
+        return {number: self.version(files[number]) for number in sorted(files)}
 
     def newest(self):
         versions = self.versions()
         return versions[max(versions)]
 
     def tags(self, folder="tags"):
-        found = [parse_version(file.read_bytes()) for file in self.files(folder).values()]
+        found = [self.version(file) for file in self.files(folder).values()]
         return {version["tag"]: version for version in found}
 
+    def version(self, file):
+        """With its whole catalog and its attributes in `body`, and the arrays' roots in `roots`."""
+        if not (version := parse_version(file.read_bytes())):
+            return None
+        body = version["body"]
+        version["roots"] = roots = {
+            name: references(bytes.fromhex(text))[0] for name, text in version["roots"].items()
+        }
+        if "catalog" in body:
+            records = {}
+            for name in [name for name in roots if name.startswith("catalog/")]:
+                for leaf, own in self.leaves(name[8:], roots[name], body["catalog"]["height"] - 1):
+                    records |= leaf
+                    roots |= own
+            assert len(records) == body["catalog"]["count"]
+            assert all(record["position"] < body["catalog"]["next"] for record in records.values())
+            body["arrays"] = dict(sorted(records.items(), key=lambda item: item[1]["position"]))
+        for name, holder in [("", body), *body.get("arrays", {}).items()]:
+            if table := roots.get(f"attrs/{name}"):
+                fields, large = self.document(table)
+                holder["attrs"] = fields["attrs"] | {
+                    k: json.loads(self.block(v)[1]) for k, v in large.items()
+                }
+        return version
+
+    def leaves(self, first, ref, height):
+        fields, roots = self.document(ref)
+        assert (fields["height"], min(roots if height else fields["arrays"])) == (height, first)
+        if not height:
+            yield fields["arrays"], roots
+        for name, child in roots.items() if height else ():
+            yield from self.leaves(name, child, height - 1)
+
+    def document(self, ref):
+        children, payload = self.block(ref)
+        fields = json.loads(payload.decode("utf-8"), parse_constant=refuse_constant)
+        return fields, dict(zip(fields["roots"], children, strict=True))
+
     def root(self, version, name):
-        text = version["roots"].get(name)
-        return references(bytes.fromhex(text))[0] if text else None
+        return version["roots"].get(name)
 
     def block(self, ref):
         """A block's child references and its payload."""
