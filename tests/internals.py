@@ -45,7 +45,7 @@ PLACES = {
     "least_segment_bytes": "storage.sink:_LEAST_SEGMENT_BYTES",
     "listed_write_cells": "write.transaction:_LISTED_CELLS",
     "loader_span_bytes": "loader.spans:_SPAN_BYTES",
-    "plot_outlines": "cli.density:MOST_OUTLINES",
+    "plot_outlines": "cli.bins:MOST_OUTLINES",
     "recent_commits": "write.conflicts.premises:_RECENT",
     "s3_first_pause": "storage.s3.bucket:FIRST_PAUSE",
     "s3_retries": "storage.s3.bucket:RETRIES",

@@ -11,6 +11,7 @@ import click
 import arraystore
 from arraystore.cli.completion import complete_arrays, complete_tags
 from arraystore.cli.output import print_json, print_text
+from arraystore.cli.text import printable
 from arraystore.face.array import Array
 from arraystore.face.store import Store
 from arraystore.read.head import list_names
@@ -92,6 +93,13 @@ def command(*lines: str, **settings: Any) -> Callable[[Callable[..., object]], C
     return click.command(lines[0].split()[0], Command, epilog=examples(*lines), **settings)
 
 
+def _not_an_option(context: click.Context, argument: click.Parameter, value: str) -> str:
+    if value.startswith("--"):
+        raise click.NoSuchOption(printable(value))
+    return value
+
+
+slice_argument = click.argument("key", metavar="[SLICE]", default="", callback=_not_an_option)
 store_argument = click.argument("path", metavar="STORE", type=click.Path(readable=False))
 version_option = click.option(
     "--version",

@@ -5,16 +5,23 @@ import math
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from datetime import datetime
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from arraystore.runtime.limits import format_bytes
 
+_ITEMS, _ATTRIBUTES, _CHARACTERS, _DEPTH = 10, 40, 200, 2  # of attributes, that a table spells out
+
 
 def printable(text: str) -> str:
     """Spell out control and invisible characters, so that stored text cannot drive the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def shortened(text: str, most: int) -> str:
+    return printable(text if len(text) <= most else text[:most] + "...")
 
 
 def field_values(record: Any) -> dict[str, Any]:
@@ -55,7 +62,7 @@ def _format(name: str, value: object) -> str:
     if value is None or (isinstance(value, Mapping | list | tuple) and not value):
         return "-"
     if name == "attrs":
-        return json.dumps(to_json(value), ensure_ascii=False)
+        return _brief(value, _ATTRIBUTES, _DEPTH)
     if name == "fill_value":
         return str(value)
     if isinstance(value, Mapping):
@@ -75,6 +82,21 @@ def _format(name: str, value: object) -> str:
             return f"{value:.1%}"
         return f"{value:,.2f}x" if "ratio" in words else f"{value:.4g}"
     return str(value)
+
+
+def _brief(value: object, most: int, depth: int) -> str:
+    """Like JSON, with a count in place of the rest of anything long or deep."""
+    if isinstance(value, str) and len(value) > _CHARACTERS:
+        return f"{_brief(value[:_CHARACTERS], 0, 0)}... {len(value):,} characters"
+    if not isinstance(value, Mapping | list | tuple):
+        return json.dumps(to_json(value), ensure_ascii=False)
+    most = most if depth >= 0 else 0
+    items = [_brief(item, _ITEMS, depth - 1) for item in islice(value, most)]
+    if isinstance(value, Mapping):  # those were the keys
+        pairs = zip(items, value.values(), strict=False)
+        items = [f"{key}: {_brief(item, _ITEMS, depth - 1)}" for key, item in pairs]
+    text = ", ".join(items + [f"... {len(value):,} in all"] * (len(value) > most))
+    return f"{{{text}}}" if isinstance(value, Mapping) else f"[{text}]"
 
 
 def _unit(field: str, key: object) -> str:

@@ -78,15 +78,17 @@ def regions(
     most: int = 0,
     boxes: bool = False,
     halved: Callable[[tuple[int, ...]], int] = _longest,
+    box: Region | None = None,
 ) -> Iterator[tuple[Region, Cells | None]]:
-    """Disjoint regions that cover the array, in storage order. With `thin`, those with few cells come with them.
+    """Disjoint regions that cover the array, or `box`, in storage order.
 
-    Others are cut, within a tile if need be, until each `fits`, and between pages until each has at most `most`
-    raw bytes. `halved` picks the axis of a cut within a tile. Only with `boxes` may tiles lie side by side in one.
+    With `thin`, those with few cells come with them. Others are cut, within a tile if need be, until each `fits`,
+    and between pages until each has at most `most` raw bytes.
+    `halved` picks the axis of a cut within a tile. Only with `boxes` may tiles lie side by side in one.
     """
     schema, grid = snapshot.schema, snapshot.layout.grid
     major, item, usual = major_axis(snapshot), schema.dtype.itemsize, PIECE_BYTES * compression(snapshot)
-    waiting = [(schema.domain, thin)] if schema.domain.size else []
+    waiting = [(box or schema.domain, thin)] if schema.domain.size else []
     while waiting:
         region, may_be_thin = waiting.pop()
         if may_be_thin:

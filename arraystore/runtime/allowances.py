@@ -39,6 +39,7 @@ PLANS = Allowance(64, 32 * _MB)  # that a snapshot keeps for later scans
 
 # Writing
 TILE = Allowance(12, 4 * _MB)  # a new array's default tile; writing holds a few at once
+MERGED_TILE = Allowance(8)  # a merge writes a larger tile, made under another budget, as several bands
 SPARSE_TILE = Allowance(24)  # the entries of one sparse tile
 WRITE_BUFFER = Allowance(6, 192 * _MB)  # a transaction's updates
 SPILL = Allowance(6, 4 * _MB)  # the pages that a layout decodes and merges when that buffer is emptied

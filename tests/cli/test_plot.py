@@ -28,6 +28,36 @@ def test_the_picture_tells_dense_tiles_from_sparse_ones(path, tmp_path):
 
 
 @pytest.mark.slow
+def test_outlines_that_would_hide_the_map_wait_to_be_asked_for(path, tmp_path):
+    data = scipy.sparse.random_array((3000, 300), density=0.05, format="csr", rng=0)
+    arraystore.save(path, data, layout=arraystore.Fragments(capacity=64))
+    for option, least, most in (("--overwrite", 0, 0.001), ("--tiles", 0.2, 1)):
+        succeed("plot", path, "-o", target := tmp_path / f"{option}.png", option)
+        pixels = imread(target)
+        assert least <= (pixels[..., 2] - pixels[..., 0] > 0.3).mean() < most
+
+
+@pytest.mark.slow
+def test_a_plane_of_three_axes_shows_its_values(path, tmp_path):
+    data = np.zeros((9, 20, 20, 3), "f4")
+    data[-2, :5] = 7
+    arraystore.save(path, data)
+    result = as_json("plot", path, "-2", "-o", tmp_path / "x.png")
+    assert (result["shown"], result["axes"], result["entries"]) == ("values", [1, 2], 300)
+    pixels = (imread(tmp_path / "x.png")[:, 500, :3] * 255).round()
+    high, low = (np.flatnonzero((pixels == end).all(axis=1)) for end in ((253, 231, 36), (68, 1, 84)))
+    assert high.max() < low.min() and len(low) / len(high) == pytest.approx(3, abs=0.1)
+
+
+def test_info_cuts_long_attributes_short(path):
+    attrs = {"columns": [f"gene{i}" for i in range(5000)], "notes": "n" * 9999, "unit": ["m", {"a": 1}]}
+    arraystore.create(path, (2, 5000), attrs=attrs)
+    text = succeed("info", path)
+    assert len(text) < 1000 and '"gene9", ... 5,000 in all]' in text and '"unit": ["m", {"a": 1}]' in text
+    assert as_json("info", path)["arrays"][0]["attrs"] == attrs
+
+
+@pytest.mark.slow
 def test_a_huge_matrix_with_too_many_tiles(path, tmp_path, monkeypatch):
     x = arraystore.create(path, (1 << 62, 10**9), "f4")
     x[5, 7] = x[-1, -1] = 1
@@ -42,7 +72,9 @@ def test_refusals_leave_every_file_as_it_was(path, tmp_path, monkeypatch):
     arraystore.create(path, (4, 4), "f4", name="empty")
     arraystore.create(path, (4, 4, 4), "f4", name="cube")
     assert "--name" in fail("plot", path, "-o", target)
-    assert "(4, 4, 4)" in fail("plot", path, "-o", target, "--name", "cube")
+    cube = "plot", path, "-o", target, "--name", "cube"
+    assert "(0, 4, 4)" in fail(*cube, "2:2") and "no step" in fail(*cube, "::2")
+    assert "from 0 to 2" in fail(*cube, "--axes", "1,3")
     command = "plot", path, "--name", "empty", "-o"
     assert ".png" in fail(*command, tmp_path / "x.pdf")
     assert "no folder" in fail(*command, tmp_path / "missing" / "x.png")

@@ -63,3 +63,16 @@ def test_compact_costs_the_part_that_changed(fast_path, sparse):
     assert read < stored / 100 and not written
     x.append(data[:100])
     assert max(moved(x.compact)) < stored / 8
+
+
+@pytest.mark.parametrize("order", ["row", "column"])
+def test_compact_takes_default_tiles_under_a_budget_that_cannot_hold_one(fast_path, order):
+    model = np.random.default_rng(0).random((9000, 64))
+    x = arraystore.save(fast_path, model, order=order)
+    arraystore.configure(memory="8MB")
+    for row in (5, 8500, 4000):
+        x[row, 3] = model[row, 3] = 1
+        advice, done = arraystore.Store(fast_path).stats().advice.compact, x.compact()
+        assert done.fragments_after == 1 and done.bytes_written <= advice.bytes_to_write
+    np.testing.assert_array_equal(x[...], model)
+    np.testing.assert_allclose(x @ model[0], model @ model[0])

@@ -49,7 +49,10 @@ def ls(path: str, version: int | str | None) -> object:
 @name_option("Show only this array.")
 @version_option
 def info(path: str, name: str | None, version: int | str | None) -> object:
-    """Show a store's arrays, their settings and attributes."""
+    """Show a store's arrays, their settings and attributes.
+
+    Long attributes, such as thousands of column names, are cut short. --json has them whole.
+    """
     with Store(path, version=version) as store:
         arrays = [_describe(store[each]) for each in (store if name is None else [name])]
         about = {"path": store.path, "version": store.version, "tags": store.tags}

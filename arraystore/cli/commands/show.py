@@ -11,12 +11,13 @@ from arraystore.cli.options import (
     chosen_array,
     command,
     name_option,
+    slice_argument,
     store_argument,
     version_option,
 )
 from arraystore.cli.output import print_table
 from arraystore.cli.slices import parse_slice
-from arraystore.cli.text import format_field, printable
+from arraystore.cli.text import format_field, printable, shortened
 from arraystore.face.store import Store
 
 T = TypeVar("T")
@@ -81,7 +82,7 @@ def _number(value: np.generic | np.ndarray) -> str:
 
 
 def _label(name: str) -> str:
-    return printable(name if len(name) <= _LABEL_CHARACTERS else name[:_LABEL_CHARACTERS] + _GAP)
+    return shortened(name, _LABEL_CHARACTERS)
 
 
 @command(
@@ -93,7 +94,7 @@ def _label(name: str) -> str:
     context_settings={"ignore_unknown_options": True},  # so that a slice may start with a minus sign
 )
 @store_argument
-@click.argument("key", metavar="[SLICE]", default="")
+@slice_argument
 @name_option("The array, if the store has several.")
 @version_option
 @click.option(
@@ -110,8 +111,6 @@ def show(
     SLICE is what goes between NumPy's brackets: integers, ranges, ... and one list. Column names go in double
     quotes. Of a large slice, only the ends are read and shown; of a large sparse one, the first entries.
     """
-    if key.startswith("--"):
-        raise click.NoSuchOption(printable(key))
     with Store(path, version=version) as store:
         x = chosen_array(store, name)
         return excerpt(x, parse_slice(key, x.shape, column_names(x)), max_rows, max_columns)

@@ -2,7 +2,7 @@
 
 Invariants:
 1. A fragment is an R-tree of data tiles that share no cell.
-2. A dense data tile lies within one space tile, and a fragment has at most one there.
+2. A dense data tile lies within one space tile. A fragment has one there, or the bands of one.
 3. Sparse data tiles are runs of at most `capacity` cells in global order. A sparse array has no others,
    and stores a zero only to hide an older entry.
 4. Every stored cell is inside the array's shape.

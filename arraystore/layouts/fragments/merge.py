@@ -1,11 +1,11 @@
 """Merging the newest fragments into one, within the budget.
 
-The merge walks the space tiles in tile order, a window of them at a time. Each ends up as one dense tile
-or as scattered cells. A dense tile takes the values in its gaps from the older fragments, never from the
-fill value, so it may cover anything without hiding data.
+The merge walks the space tiles in tile order, a window of them at a time. Each ends up as one dense tile,
+as several bands if the budget cannot hold one, or as scattered cells. A dense tile takes the values in its
+gaps from the older fragments, never from the fill value, so it may cover anything without hiding data.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import reduce
 
@@ -54,6 +54,7 @@ class Merge:
             horizon=0
         )  # what a merge reads is about to be superseded, so it displaces nothing
         self._limit = window_cells(self._schema)
+        self._largest = allowances.MERGED_TILE.count(self._schema.dtype.itemsize)
         self.whole: set[Region] = set()
 
     def run(self, advance: Advance) -> np.ndarray | None:
@@ -64,9 +65,8 @@ class Merge:
             advance(int(row[DENSE_CELLS]) * schema.dtype.itemsize)
 
         with budget.scratch(0, "merging fragments", shared=allowances.WORKSPACE()):
-            largest = min(
-                schema.tile_bytes // schema.dtype.itemsize, Region.around(self._run, schema.rank).size * 2
-            )
+            reach = Region.around(self._run, schema.rank).size * 2
+            largest = min(schema.tile_bytes // schema.dtype.itemsize, reach, self._largest)
             self._writer.many_dense(self._jobs(), self._compose, add, largest=largest)
             self._write_cells(1)
         return self._builder.finish()
@@ -96,14 +96,17 @@ class Merge:
             elif halves:
                 windows += halves[::-1]
             else:
-                yield self._to_write(window.meet(Region.around(tables, rank)), gaps=True)
+                yield from self._to_write(window.meet(Region.around(tables, rank)), gaps=True)
 
     def _window_jobs(self, dense: list[np.ndarray], batches: list[Cells]) -> Iterator[Region | np.ndarray]:
         grid, schema = self._grid, self._schema
         rows: dict[Region, list[np.ndarray]] = defaultdict(list)
+        layers = Counter[Region]()
         for table in dense:
-            for row in table:
-                rows[grid.space_tile(row[: schema.rank].tolist())].append(row)
+            tiles = [grid.space_tile(corner) for corner in table[:, : schema.rank].tolist()]
+            layers.update(set(tiles))
+            for tile, row in zip(tiles, table, strict=True):
+                rows[tile].append(row)
         cells = grid.sort(Cells.join(batches)) if batches else None
         batches.clear()
         groups = self._cell_groups(cells, rows) if cells else {}
@@ -114,8 +117,8 @@ class Merge:
         )
         for corner in grid.sort(Cells(corners.T.copy(), corners[:, 0])).coords.T.tolist():
             tile = grid.space_tile(corner)
-            if tile not in groups and len(rows[tile]) == 1:
-                yield rows[tile][0]
+            if tile not in groups and layers[tile] == 1:
+                yield from rows[tile]
                 continue
             boxes = [Region.of_row(row, schema.rank) for row in rows.get(tile, ())]
             written = sum(box.size for box in boxes)
@@ -127,7 +130,7 @@ class Merge:
             bounds = reduce(Region.join, parts)
             if bounds.size <= AMPLIFICATION * written:
                 stay[span] = False
-                yield self._to_write(bounds, gaps=written < bounds.size)
+                yield from self._to_write(bounds, gaps=written < bounds.size)
             else:
                 loose += [Cells.of_box(box.lo, self._compose(box)) for box in boxes]
                 if cells and boxes:  # cells under the boxes were read with them
@@ -166,13 +169,19 @@ class Merge:
         marked = Cells(np.column_stack([cells.coords, point]), np.arange(len(cells) + 1))
         return int(self._grid.sort(marked).values.argmax())
 
-    def _to_write(self, bounds: Region, *, gaps: bool) -> Region:
+    def _to_write(self, bounds: Region, *, gaps: bool) -> Iterator[Region]:
         """A box with gaps that takes most of its space tile takes it all, so that older tiles there can go."""
         tile = self._grid.space_tile(bounds.lo).meet(self._schema.domain)
         if bounds == tile or (gaps and 2 * bounds.size >= tile.size):
             self.whole.add(tile)
-            return tile
-        return bounds
+            bounds = tile
+        order = "column" if self._schema.order == "column" else "row"
+        bands, waiting = Grid.of_cells(self._schema.rank, order), [bounds]
+        while waiting:
+            if (part := waiting.pop()).size > self._largest:
+                waiting += bands.cell_halves(part)[::-1]
+            else:
+                yield part
 
     def _keep_cells(self, loose: list[Cells], cells: Cells | None, stay: np.ndarray) -> None:
         if cells and stay.any():
