@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from arraystore.storage.cleanup.garbage import VacuumResult
     from arraystore.upkeep.backup import CopyResult
     from arraystore.upkeep.compaction import CompactResult
+    from arraystore.upkeep.diff import ArrayDiff, StoreDiff
     from arraystore.upkeep.reports import VerifyResult, VersionInfo
     from arraystore.upkeep.stats import ArrayStats, StoreStats
 else:
@@ -48,6 +49,8 @@ else:
             "algorithms": "arraystore.algorithms",
             "CopyResult": "arraystore.upkeep.backup",
             "CompactResult": "arraystore.upkeep.compaction",
+            "ArrayDiff": "arraystore.upkeep.diff",
+            "StoreDiff": "arraystore.upkeep.diff",
             "ArrayStats": "arraystore.upkeep.stats",
             "StoreStats": "arraystore.upkeep.stats",
             "VerifyResult": "arraystore.upkeep.reports",
@@ -67,6 +70,7 @@ __all__ = [
     "S3",
     "ATMatrix",
     "Array",
+    "ArrayDiff",
     "ArrayStats",
     "BTree",
     "BudgetError",
@@ -90,6 +94,7 @@ __all__ = [
     "ReadOnlyError",
     "StorageError",
     "Store",
+    "StoreDiff",
     "StoreNotFoundError",
     "StoreStats",
     "UnsupportedError",

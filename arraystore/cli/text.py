@@ -12,7 +12,12 @@ import numpy as np
 
 from arraystore.runtime.limits import format_bytes
 
-_ITEMS, _ATTRIBUTES, _CHARACTERS, _DEPTH = 10, 40, 200, 2  # of attributes, that a table spells out
+_ITEMS, _ATTRIBUTES, _CHARACTERS, _DEPTH = (
+    10,
+    40,
+    200,
+    2,
+)  # of attributes and regions, that a table spells out
 
 
 def printable(text: str) -> str:
@@ -37,6 +42,8 @@ def to_json(value: object) -> object:
         value = field_values(value)
     if isinstance(value, Mapping):
         return {str(key): to_json(item) for key, item in value.items()}
+    if isinstance(value, slice):
+        return [value.start, value.stop]
     if isinstance(value, np.ndarray):
         value = list(value) if value.ndim else value[()]
     if isinstance(value, list | tuple):
@@ -57,12 +64,15 @@ def format_field(name: str, value: object) -> str:
 
 def _format(name: str, value: object) -> str:
     words = name.split("_")
-    if name in ("shape", "tile") and isinstance(value, tuple):
+    if words[-1] in ("shape", "tile") and isinstance(value, tuple):
         return " x ".join(f"{length:,}" for length in value) or "()"
     if value is None or (isinstance(value, Mapping | list | tuple) and not value):
         return "-"
     if name == "attrs":
         return _brief(value, _ATTRIBUTES, _DEPTH)
+    if name == "regions" and isinstance(value, list):
+        keys = (f"[{', '.join(f'{each.start}:{each.stop}' for each in key)}]" for key in value[:_ITEMS])
+        return ", ".join(keys) + f", ... {len(value):,} in all" * (len(value) > _ITEMS)
     if name == "fill_value":
         return str(value)
     if isinstance(value, Mapping):
@@ -73,7 +83,7 @@ def _format(name: str, value: object) -> str:
         return "yes" if value else "no"
     if isinstance(value, datetime):
         return value.astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
-    if isinstance(value, int | np.integer):
+    if isinstance(value, int | np.integer) and not isinstance(value, np.timedelta64):
         if "bytes" in words:
             return format_bytes(int(value))
         return str(value) if "version" in words else f"{value:,}"

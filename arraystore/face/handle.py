@@ -6,16 +6,20 @@ from typing import TYPE_CHECKING, Self
 
 from arraystore.layouts.protocol import FlushName
 from arraystore.read.catalog.attrs import Attrs
+from arraystore.read.head import Head
 from arraystore.runtime.arguments import check_flag, check_progress
-from arraystore.runtime.errors import Error
+from arraystore.runtime.errors import Error, InvalidError, UnsupportedError
+from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
 from arraystore.storage.disk.local import Location
 from arraystore.write.sessions import access
-from arraystore.write.sessions.session import Session
+from arraystore.write.sessions.session import Session, check_version
 
 if TYPE_CHECKING:
     from arraystore.storage.cleanup.garbage import VacuumResult
-    from arraystore.upkeep import backup, compaction, reports
+    from arraystore.upkeep import backup, compaction, diff, reports
+
+_LONGEST_MESSAGE = 4096
 
 
 class Handle:
@@ -57,7 +61,12 @@ class Handle:
         statements.set_keep(self._session, versions)
 
     def transaction(
-        self, *, flush: FlushName | None = None, buffer: int | str | None = None, shared: bool = False
+        self,
+        *,
+        flush: FlushName | None = None,
+        buffer: int | str | None = None,
+        shared: bool = False,
+        message: str | None = None,
     ) -> AbstractContextManager[None]:
         """Make the writes of a `with` block, on this thread, all or nothing. Its reads see its writes.
 
@@ -72,6 +81,8 @@ class Handle:
         shared
             Let other threads' reads and writes through this handle join the transaction, as those of a thread
             pool or `dask.array.store` should. Without it, their writes wait two seconds for it to end, and raise.
+        message
+            Up to 4,096 characters, which `history` shows with the version.
 
         Raises
         ------
@@ -79,7 +90,7 @@ class Handle:
             If a commit since the start changed cells, shapes or attributes that the transaction read or wrote.
             One that only reads never conflicts, nor one that only appends and does not use the returned index.
         """
-        return self._session.transaction(buffer, flush, check_flag(shared, "shared"))
+        return self._session.transaction(buffer, flush, check_flag(shared, "shared"), _checked(message))
 
     def refresh(self) -> None:
         """Move to the newest version. A handle opened at a given version stays there."""
@@ -90,6 +101,25 @@ class Handle:
         from arraystore.upkeep import reports
 
         return reports.history(self._session.head.repo, self._name)
+
+    def diff(
+        self, old: int | str, new: int | str | None = None, *, progress: Progress | None = None
+    ) -> "diff.StoreDiff":
+        """The attributes, arrays and cells that differ between two versions. An array compares only itself.
+
+        It works within the budget, and reads only where the versions do not share their blocks.
+
+        Parameters
+        ----------
+        old, new
+            Version numbers or tags. By default `new` is this handle's version, without uncommitted writes.
+        """
+        from arraystore.upkeep import diff
+
+        head, job = self._session.head, Job.begin(progress)
+        before = Head(head.repo, head.repo.pin(check_version(old)))
+        after = head if new is None else Head(head.repo, head.repo.pin(check_version(new)))
+        return diff.diff(before, after, self._name, job)
 
     def tag(self, name: str) -> None:
         """Name this version of the whole store, and keep it from `vacuum`. A tag never moves."""
@@ -200,3 +230,13 @@ class Handle:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _checked(message: object) -> str | None:
+    if message is not None and not isinstance(message, str):
+        raise UnsupportedError(f"message must be text, not {type(message).__name__}")
+    if message and len(message) > _LONGEST_MESSAGE:
+        raise InvalidError(
+            f"the message has {len(message):,} characters, and the limit is {_LONGEST_MESSAGE:,}; put more in attrs"
+        )
+    return message or None

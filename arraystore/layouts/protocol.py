@@ -71,6 +71,17 @@ class Layer(Protocol):
         """A lower bound on its cells in the selected region, from indexes alone."""
 
 
+class Branch(NamedTuple):
+    """A tile, or a node of an index, around the cells in `box`. Branches with one `key` hold the same values."""
+
+    box: Region
+    key: bytes
+    layer: int  # a higher one hides a lower, and those of one layer share no cell
+    below: "Callable[[], list[Branch]] | None" = None  # reads a node
+    cells: int = 0  # how many `listed` gives in all, if it is a tile of scattered cells
+    listed: Callable[[Selection], Layer] | None = None
+
+
 class Layout(Protocol):
     """One array's layout, at one shape."""
 
@@ -116,6 +127,9 @@ class Layout(Protocol):
         self, root: Ref, damaged: Callable[[Region], None] | None = None
     ) -> Iterator[tuple[Region, Ref]]:
         """Every stored tile, with a box around its cells. `damaged` is told of unreadable parts of the index."""
+
+    def branches(self, root: Ref) -> list[Branch]:
+        """The top of the index, for a comparison that descends only where two versions differ."""
 
     def regions_to_overwrite(self, root: Ref, bad: Collection[Ref | None]) -> list[Region]:
         """Boxes that, written in this order, replace every damaged block without reading one."""

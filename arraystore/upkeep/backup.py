@@ -227,7 +227,7 @@ def _publish(
             store_id=store_id,
             parent=None,
             roots=roots | parts,
-            body=body | wrote,
+            body=body | wrote | {key: old.body[key] for key in old.body.keys() & {"message"}},
             floor=number,
             format=FORMAT,
         )

@@ -31,6 +31,7 @@ class VersionInfo:
     arrays: tuple[str, ...]  # those that it changed
     bytes_written: int
     tags: tuple[str, ...]
+    message: str | None
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ def history(repo: Repository, name: str | None) -> list[VersionInfo]:
             tuple(with_changes(version, repo.files).body.get("changes", ())),
             version.body.get("bytes_written", 0),
             tuple(sorted(tags[version.number])),
+            version.body.get("message"),
         )
         for _, version in sorted(versions.items())
         if name is None or name in Catalog.of(version, repo.files).arrays

@@ -62,7 +62,7 @@ def commit(txn: Transaction, *, has_turn: bool = False) -> Head:
                 txn.base.pin,
                 txn.sink,
                 roots=roots,
-                body=body,
+                body=body | {"message": txn.message} if txn.message else body,
                 operation=txn.operation,
                 keep=keep,
                 sources=[source.pin for source in txn.sources],

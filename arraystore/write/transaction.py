@@ -128,6 +128,7 @@ class Transaction:
         self.attr_keys: set[str] = set()
         self.keep, self.sets_keep = base.version.keep, False
         self.moved: dict[str, int] = {}  # how far others' appends have pushed each array's new rows
+        self.message: str | None = None
         self.repacks = False  # whether the commit writes all of the catalog anew
         self._marks: list[_Mark] = []
         self._buffered: dict[str, int] = {}  # at least the bytes in each draft's buffer

@@ -1,15 +1,18 @@
-"""The commands that describe a store: `ls`, `info`, `stats` and `history`."""
+"""The commands that describe a store: `ls`, `info`, `stats`, `history` and `diff`."""
 
 from dataclasses import replace
 
 import click
 
 from arraystore.cli.advice import advice_lines
-from arraystore.cli.options import command, name_option, store_argument, version_option
-from arraystore.cli.output import facts, print_text
+from arraystore.cli.completion import complete_tags
+from arraystore.cli.options import command, name_option, parse_version, store_argument, version_option
+from arraystore.cli.output import facts, print_text, progress_bar
 from arraystore.cli.text import field_values
 from arraystore.face.array import Array
 from arraystore.face.store import Store
+from arraystore.runtime.job import Job
+from arraystore.upkeep.diff import StoreDiff, diff
 from arraystore.upkeep.stats import ArrayStats, StoreStats
 
 
@@ -83,4 +86,29 @@ def history(path: str, last: int | None) -> object:
         return store.history()[-last if last else 0 :]
 
 
-COMMANDS = [ls, info, stats, history]
+def _print_diff(result: StoreDiff) -> None:
+    if not result:
+        return click.echo(f"No difference between versions {result.old_version} and {result.new_version}.")
+    print_text(result)
+
+
+@command("diff data.arr raw", "diff data.arr 1 2 --name X --json", text=_print_diff)
+@store_argument
+@click.argument("old", type=parse_version, shell_complete=complete_tags)
+@click.argument("new", type=parse_version, shell_complete=complete_tags, required=False)
+@name_option("Compare only this array.")
+def diff_(path: str, old: int | str, new: int | str | None, name: str | None) -> object:
+    """Show what differs between two versions.
+
+    OLD and NEW are numbers or tags, and NEW is the newest by default. It lists attributes, arrays and regions,
+    with the cells changed and the largest difference. Data that the versions share is not compared.
+    """
+    with (
+        Store(path, version=old) as before,
+        Store(path, version=new) as after,
+        progress_bar("Comparing") as progress,
+    ):
+        return diff(before._session.head, after._session.head, name, Job.begin(progress))
+
+
+COMMANDS = [ls, info, stats, history, diff_]

@@ -8,8 +8,8 @@ import numpy as np
 from arraystore.layouts.fragments.index import Index
 from arraystore.layouts.grid import Grid
 from arraystore.layouts.listing import windows
-from arraystore.layouts.protocol import Layout
-from arraystore.layouts.tiles import ENCODED_BYTES, POINTER, STATISTICS
+from arraystore.layouts.protocol import Branch, Layout
+from arraystore.layouts.tiles import ENCODED_BYTES, POINTER, SPARSE_CELLS, STATISTICS, TILES, SparseTiles
 from arraystore.model.schema import ORDERS, Schema
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
@@ -30,6 +30,20 @@ class TiledLayout(Layout):
     ) -> Iterator[tuple[Region, Ref]]:
         rows = self._index.rows(root, damaged)
         return ((Region.of_row(row, self.schema.rank), row[POINTER:].tobytes()) for row in rows)
+
+    def branches(self, root: Ref) -> list[Branch]:
+        return [self._branch(row, layer) for layer, row in enumerate(self._index.read(root))]
+
+    def _branch(self, row: np.ndarray, layer: int) -> Branch:
+        branch = Branch(
+            Region.of_row(row, self.schema.rank), row[:TILES].tobytes() + row[POINTER:].tobytes(), layer
+        )
+        if row[TILES] > 1:
+            return branch._replace(
+                below=lambda: [self._branch(each, layer) for each in self._index.load(row)]
+            )
+        listed = partial(SparseTiles, self.blocks, self.schema, row[None])
+        return branch._replace(cells=int(row[SPARSE_CELLS]), listed=listed) if row[SPARSE_CELLS] else branch
 
     def ordered_cells(self, root: Ref, order: str | None, limit: int) -> Iterator[Cells] | None:
         if (grid := self._grid_for(order)) is None:

@@ -3,10 +3,11 @@
 import operator
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
-from arraystore.layouts.protocol import CompactionPlan, FlushName, Layer, Root
+from arraystore.layouts.protocol import Branch, CompactionPlan, FlushName, Layer, Root
 from arraystore.layouts.sizes import dense_bytes
 from arraystore.layouts.trees.edit import Edit
 from arraystore.layouts.trees.layer import TreeLayer
@@ -129,6 +130,21 @@ class TreeLayout(Tree):
     ) -> Iterator[tuple[Region, Ref]]:
         for region, ref, _ in self._walk(root, (lambda region, keys: damaged(region)) if damaged else None):
             yield region, ref
+
+    def branches(self, root: Ref) -> list[Branch]:
+        node = self.nodes.node(root)
+        return self._branches(node.table, str(node.stamp.shape).encode())
+
+    def _branches(self, table: np.ndarray, space: bytes) -> list[Branch]:
+        """A leaf's keys mean other cells in another key space."""
+
+        def below(row: np.ndarray) -> list[Branch]:
+            return self._branches(self.nodes.load_inner(row), space)
+
+        return [
+            Branch(box_of(row), space + row[FIRST:].tobytes(), 0, partial(below, row) if row[LEVEL] else None)
+            for row in table
+        ]
 
     def regions_to_overwrite(self, root: Ref, bad: Collection[Ref | None]) -> list[Region]:
         """Boxes that replace every damaged block without reading one.

@@ -131,6 +131,7 @@ class Repository(Chain):
             parent = self.newest()
             before, sink = parent.version, self.sink(parent)
             body = before.body | {key: value for key, value in _NO_CHANGES.items() if key in before.body}
+            body.pop("message", None)
             roots = {name: ref for name, ref in before.roots.items() if not name.startswith("wrote/")}
             try:
                 if self.commit(

@@ -49,7 +49,14 @@ _FIELDS: dict[str, type | UnionType] = {
     "written": int,
 }
 # Reports read these from any version, without the checks that opening one makes.
-_BODY_FIELDS = {"arrays": dict, "attrs": dict, "changes": dict, "changed_attrs": list, "bytes_written": int}
+_BODY_FIELDS = {
+    "arrays": dict,
+    "attrs": dict,
+    "changes": dict,
+    "changed_attrs": list,
+    "bytes_written": int,
+    "message": str,
+}
 _LAST_TIME = 253_402_300_799  # the end of the year 9999, and of `datetime`
 _SPARE_BYTES = 1024  # a tag or a vacuum adds a few to a version, and must not be refused
 

@@ -196,7 +196,11 @@ class Session:
 
     @contextmanager
     def transaction(
-        self, buffer: int | str | None = None, flush: FlushName | None = None, shared: bool = False
+        self,
+        buffer: int | str | None = None,
+        flush: FlushName | None = None,
+        shared: bool = False,
+        message: str | None = None,
     ) -> Iterator[None]:
         """A transaction inside another is a savepoint: an error undoes only its own writes."""
         from arraystore.write.buffers.policies import check_policy
@@ -211,10 +215,11 @@ class Session:
             if (
                 buffer is not None
                 or flush is not None
+                or message is not None
                 or (shared and not (outer.is_shared and outer.owner is thread))
             ):
                 raise InvalidError(
-                    "a nested transaction takes buffer=, flush= and shared= from the outer one; set them there"
+                    "a nested transaction takes buffer=, flush=, shared= and message= from the outer one"
                 )
             with outer.nested():
                 yield
@@ -222,6 +227,7 @@ class Session:
         size = None if buffer is None else max(parse_bytes(buffer), 1)
         policy, kind = check_policy(flush), SharedTransaction if shared else Transaction
         txn = kind(self.refresh(), "transaction", self._premises(thread), buffer=size, policy=policy)
+        txn.message = message
         with self._ending(txn):
             self.transactions[thread] = txn
             try:

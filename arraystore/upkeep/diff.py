@@ -1,0 +1,222 @@
+"""`diff`: the arrays, attributes and cells that differ between two versions."""
+
+from dataclasses import dataclass
+from typing import Literal, cast
+
+import numpy as np
+
+from arraystore.model.schema import Schema
+from arraystore.model.selection import Region
+from arraystore.read.catalog.attributes import Attributes
+from arraystore.read.head import Head, no_such_array
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime.job import Job
+from arraystore.upkeep.unshared import Pair, unshared_values
+
+Kind = Literal["added", "removed", "changed"]
+Distance = int | float | np.timedelta64
+
+_MOST_REGIONS = 1000
+_SETTINGS = {
+    **{name: name for name in ("sparse", "layout", "tile", "order", "encoding", "codec")},
+    **{"fill": "fill_value", "lossy": "encoding", "bits": "interleave"},
+}
+
+
+@dataclass(frozen=True)
+class ArrayDiff:
+    """Cells are compared by value, where both shapes have them. NaN equals NaN, and -0.0 equals 0.0."""
+
+    name: str
+    change: Kind
+    old_shape: tuple[int, ...] | None
+    new_shape: tuple[int, ...] | None
+    old_dtype: str | None
+    new_dtype: str | None
+    settings: tuple[str, ...]  # the keywords of `save` that differ, such as "layout"
+    attrs: dict[str, Kind]
+    cells_changed: int
+    cells_added: int
+    cells_removed: int
+    largest_difference: Distance | None  # absolute, among the changed cells that are NaN on neither side
+    regions: list[tuple[slice, ...]]  # disjoint keys to the new array, which hold every changed or added cell
+
+
+@dataclass(frozen=True)
+class StoreDiff:
+    """Only what differs is listed, so it is false if nothing does."""
+
+    old_version: int
+    new_version: int
+    attrs: dict[str, Kind]
+    arrays: list[ArrayDiff]
+
+    def __bool__(self) -> bool:
+        return bool(self.attrs or self.arrays)
+
+
+def diff(old: Head, new: Head, name: str | None, job: Job) -> StoreDiff:
+    before, after = old.catalog.arrays, new.catalog.arrays
+    if name is not None and name not in before and name not in after:
+        raise no_such_array(new.repo.location, name, list(after))
+    names = before.differing(after) if name is None else [name]
+    found = [_array_diff(each, old, new, job.step(i, len(names))) for i, each in enumerate(names)]
+    attrs = _changed_keys(old.catalog.attrs, new.catalog.attrs) if name is None else {}
+    return StoreDiff(old.version.number, new.version.number, attrs, list(filter(None, found)))
+
+
+def _array_diff(name: str, old: Head, new: Head, job: Job) -> ArrayDiff | None:
+    (one, old_attrs), (other, new_attrs) = old.catalog.owner(name), new.catalog.owner(name)
+    before, after = one and one.schema, other and other.schema
+    attrs, tally, common, settings = _changed_keys(old_attrs, new_attrs), _Tally(), None, dict[str, None]()
+    if before and after:
+        settings = {said: None for key, said in _SETTINGS.items() if _setting_differs(before, after, key)}
+        if len(before.shape) == len(after.shape):
+            common = before.domain.meet(after.domain)
+            tally.compare(old.snapshot(name), new.snapshot(name), common, job)
+        if not (
+            attrs or settings or tally.cells or (before.shape, before.dtype) != (after.shape, after.dtype)
+        ):
+            return None
+    compared = common.size if common else 0
+    regions = tally.regions() + (_outside(after.domain, common) if after else [])
+    return ArrayDiff(
+        name=name,
+        change="changed" if before and after else "added" if after else "removed",
+        old_shape=before and before.shape,
+        new_shape=after and after.shape,
+        old_dtype=before and str(before.dtype),
+        new_dtype=after and str(after.dtype),
+        settings=tuple(settings),
+        attrs=attrs,
+        cells_changed=tally.cells,
+        cells_added=after.domain.size - compared if after else 0,
+        cells_removed=before.domain.size - compared if before else 0,
+        largest_difference=tally.largest,
+        regions=[tuple(map(slice, *region))[: len(after.shape)] for region in regions] if after else [],
+    )
+
+
+def _setting_differs(before: Schema, after: Schema, key: str) -> bool:
+    if key == "fill" and before.dtype != after.dtype:
+        return bool(_unequal(before.filled((1,)), after.filled((1,)))[0])
+    return bool(getattr(before, key) != getattr(after, key))
+
+
+def _changed_keys(old: Attributes, new: Attributes) -> dict[str, Kind]:
+    return {
+        key: "added" if key not in old else "removed" if key not in new else "changed"
+        for key in (() if old.is_same(new) else sorted({*old, *new}))
+        if old.fingerprint(key) != new.fingerprint(key)
+    }
+
+
+def _outside(domain: Region, inner: Region | None) -> list[Region]:
+    """The rest of `domain`, as disjoint boxes. Both start at the origin."""
+    found = [domain] if inner is None else []
+    for axis, end in enumerate(inner.hi if inner else ()):
+        found.append(domain.along(axis, end, domain.hi[axis]))
+        domain = domain.along(axis, 0, end)
+    return [region for region in found if region.size]
+
+
+class _Tally:
+    """The changed cells of one array: how many, by how much, and a box around each run of rows that has any."""
+
+    def __init__(self) -> None:
+        self.cells = 0
+        self.largest: Distance | None = None
+        self._boxes: np.ndarray | None = None
+
+    def compare(self, old: Snapshot, new: Snapshot, common: Region, job: Job) -> None:
+        if old.content is None or old.content != new.content:
+            unshared_values(old, new, common, self._add, job)
+
+    def regions(self) -> list[Region]:
+        return [] if self._boxes is None else [Region.of_row(row, len(row) // 2) for row in self._boxes]
+
+    def _add(self, pair: Pair) -> None:
+        changed = _unequal(pair.old, pair.new)
+        if not changed.any():
+            return
+        self.cells += int(np.count_nonzero(changed)) * pair.repeats
+        found = _largest(pair.old[changed], pair.new[changed])
+        if found is not None and (self.largest is None or found > self.largest):
+            self.largest = found
+        if not isinstance(pair.where, Region):
+            boxes = np.concatenate([cells := pair.where[:, changed], cells + 1]).T
+        elif changed.shape == pair.where.shape:
+            boxes = _row_boxes(changed) + np.array(pair.where.lo * 2)
+        else:
+            boxes = np.array([pair.where.lo + pair.where.hi])
+        self._boxes = _joined(boxes if self._boxes is None else np.concatenate([self._boxes, boxes]))
+
+
+def _row_boxes(changed: np.ndarray) -> np.ndarray:
+    """For each row with a true cell, the box around those."""
+    others = range(1, changed.ndim)
+    rows = np.flatnonzero(changed.any(axis=tuple(others)))
+    lines = [changed[rows].any(axis=tuple(a for a in others if a != axis)) for axis in others]
+    starts = [line.argmax(axis=1) for line in lines]
+    stops = [line.shape[1] - line[:, ::-1].argmax(axis=1) for line in lines]
+    return np.column_stack([rows, *starts, rows + 1, *stops])
+
+
+def _joined(boxes: np.ndarray) -> np.ndarray:
+    """Join the boxes whose rows touch, and then those with the fewest rows between them until few enough are left."""
+    rank, boxes = boxes.shape[1] // 2, boxes[boxes[:, 0].argsort(kind="stable")]
+    gaps = boxes[1:, 0] - np.maximum.accumulate(boxes[:-1, rank])
+    cuts = np.flatnonzero(gaps > 0)
+    starts = np.append(0, np.sort(cuts[gaps[cuts].argsort(kind="stable")[1 - _MOST_REGIONS :]]) + 1)
+    return np.hstack(
+        [np.minimum.reduceat(boxes[:, :rank], starts), np.maximum.reduceat(boxes[:, rank:], starts)]
+    )
+
+
+def _in_one_dtype(old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """None if they cannot be compared, as times and numbers cannot. Long doubles hold 64-bit integers exactly."""
+    kinds = {old.dtype.kind, new.dtype.kind}
+    if old.dtype == new.dtype:
+        return old, new
+    if not kinds & {"m", "M"}:
+        dtype = np.dtype(np.clongdouble if "c" in kinds else np.longdouble)
+    elif len(kinds) == 1 and (np.can_cast(old.dtype, new.dtype) or np.can_cast(new.dtype, old.dtype)):
+        dtype = np.promote_types(old.dtype, new.dtype)
+    else:
+        return None
+    return _widened(old).astype(dtype), _widened(new).astype(dtype)
+
+
+def _widened(values: np.ndarray) -> np.ndarray:
+    """Short floats, including those of ml_dtypes, as doubles."""
+    if values.dtype.kind in "biumM":
+        return values
+    return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64, copy=False)
+
+
+def _unequal(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        if (both := _in_one_dtype(old, new)) is None:
+            return np.ones(old.shape, bool)
+        old, new = both
+        return np.asarray((old != new) & ((old == old) | (new == new)))
+
+
+def _largest(old: np.ndarray, new: np.ndarray) -> Distance | None:
+    with np.errstate(all="ignore"):
+        if (both := _in_one_dtype(old, new)) is None:
+            return None
+        old, new = both
+        known = (old == old) & (new == new)
+        if not known.any():
+            return None
+        old, new = old[known], new[known]
+        if old.dtype.kind in "biu":  # unsigned differences cannot overflow
+            return int(
+                (np.maximum(old, new).astype(np.uint64) - np.minimum(old, new).astype(np.uint64)).max()
+            )
+        if old.dtype.kind in "mM":
+            return cast(np.timedelta64, np.abs(new - old).max())
+        if old.dtype.char not in "gG":
+            old, new = _widened(old), _widened(new)
+        return float(np.fmax.reduce(np.abs(new - old)))
