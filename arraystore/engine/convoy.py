@@ -38,7 +38,7 @@ class _Pass:
         self.sweep.shared = True
 
 
-_running: dict[weakref.ref[_Pass], None] = {}
+_running: dict[weakref.ref["Convoy"], None] = {}
 os.register_at_fork(after_in_child=_running.clear)
 
 
@@ -50,11 +50,11 @@ class Convoy:
         self._began, self._waited = time.monotonic(), 0.0
 
     def __enter__(self) -> Self:
+        _running[weakref.ref(self, _running.pop)] = None
         return self
 
     def __exit__(self, *_: object) -> None:
-        for own in self._passes.values():
-            _running.pop(weakref.ref(own), None)
+        _running.pop(weakref.ref(self), None)
 
     def sweep(self, snapshot: Snapshot) -> Sweep | None:
         """Ask again for each piece, as another scan may have joined."""
@@ -64,7 +64,6 @@ class Convoy:
             sweep = snapshot.sweep()
             new = _Pass(root, snapshot.encoded_bytes, sweep, sweep is not None, threading.get_ident())
             own = self._passes.setdefault(root, new)
-            _running[weakref.ref(own, _running.pop)] = None
             # What the others have read so far is what the pool keeps, so this one can catch up.
             near = [each for each in _others(own) if each.share * each.nbytes <= caches.pool().capacity]
             for each in [own, *near] if near or (self._shared and own.streams) else []:
@@ -94,5 +93,5 @@ class Convoy:
 
 
 def _others(own: _Pass) -> list[_Pass]:
-    found = (ref() for ref in list(_running))
-    return [each for each in found if each and each.root == own.root and each.thread != own.thread]
+    found = (convoy._passes.get(own.root) for ref in list(_running) if (convoy := ref()))
+    return [each for each in found if each and each.thread != own.thread]

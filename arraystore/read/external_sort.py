@@ -75,19 +75,25 @@ class Sorter:
     def _sorted(self, parts: list[np.ndarray]) -> np.ndarray:
         """Empties `parts`, so that their memory is free for the sort."""
         record = parts[0].dtype
-        # NumPy copies plain bytes far faster than fields, and checks each view of a record in Python.
-        records = np.frombuffer(bytearray().join([part.data for part in parts]), f"V{record.itemsize}")
-        parts.clear()
         if record.names:
+            # NumPy copies plain bytes far faster than fields, and checks each view of a record in Python.
+            records = np.frombuffer(bytearray().join([part.data for part in parts]), f"V{record.itemsize}")
+            parts.clear()
             block = np.frombuffer(records.take(stable_order(np.frombuffer(records, record)["key"])), record)
         else:
-            block = records.view(record)
-            shares = [block]
-            while len(shares) < self._threads and len(shares[0]) > 2 * _LEAST_SHARE:
-                run_all(lambda share: share.partition(len(share) // 2), shares, self._threads)
-                shares = [half for share in shares for half in np.split(share, [len(share) // 2])]
-            run_all(np.ndarray.sort, shares, self._threads)
+            block = np.concatenate(parts)
+            parts.clear()
+            sort_in_place(block, self._threads)
         return self._shrink(block) if self._shrink else block
+
+
+def sort_in_place(keys: np.ndarray, threads: int) -> np.ndarray:
+    shares = [keys]
+    while len(shares) < threads and len(shares[0]) > 2 * _LEAST_SHARE:
+        run_all(lambda share: share.partition(len(share) // 2), shares, threads)
+        shares = [half for share in shares for half in np.split(share, [len(share) // 2])]
+    run_all(np.ndarray.sort, shares, threads)
+    return keys
 
 
 def records_of(key: np.ndarray, **fields: np.ndarray) -> np.ndarray:

@@ -109,6 +109,7 @@ CALLS = {
     "np.quantile(x[x > 0], [0.01, 0.5])": (40_000, 30),
     "np.quantile(x, [0.1, 0.9], 1)": (3, 400_000),
     "np.sort(x, 0)[::50]": (400, 50, 60),
+    "np.sort(x, 0)[::-70]": (100_000, 4, 3),
     "np.sort(x, None)[::999]": (40_000, 30),
     "np.argsort(x, stable=True)[:, -99:]": (3, 400_000),
     "np.unique_counts(np.round(x, 3))": (40_000, 30),

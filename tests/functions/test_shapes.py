@@ -1,5 +1,6 @@
 """What the shape functions read, hold, keep and refuse."""
 
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -40,6 +41,9 @@ def large(tmp_path_factory):
         "np.flip(w).argmax(1)",
         "np.roll(x, 1001, 0)[:, :3].var(0)",
         "np.pad(x, 3, 'reflect').sum(0)",
+        "np.pad(x, 2, 'edge').sum(0)",
+        "np.tile(x, (1, 2)).var(0)",
+        "np.cumsum(np.ones_like(x.reshape(30, 400, -1)), 1).sum() + x.sum()",
         "np.repeat(w, 2, 1).sum(1)",
         "np.delete(w, np.arange(100) ** 2).var()",
         "np.take_along_axis(x, (x * 25).astype(int), 1).sum()",
@@ -61,6 +65,45 @@ def test_a_pass_reads_each_page_about_once_within_the_budget(call, large):
     assert arraystore.io_stats()["bytes_read"] - before < 1.15 * arrays * 24e6
     assert peak - got.nbytes < 10e6
     assert_allclose(got, eval(call, {"np": np, **values}))
+
+
+@pytest.mark.parametrize("call", ["x[rows].max(1)", "x[rows, 3:9:2].sum(1)", "x.T[rows % 25, rows]"])
+def test_rows_in_random_order_take_a_few_passes(call, large):
+    (stored, values), rows = large, np.random.default_rng(0).permutation(120_000)
+    arraystore.configure(memory="12MB")
+    before = arraystore.io_stats()["bytes_read"]
+    got = eval(call, {"x": stored["x"].lazy(), "rows": rows}).compute()
+    assert arraystore.io_stats()["bytes_read"] - before < 7 * 24e6
+    assert_allclose(got, eval(call, {"x": values["x"], "rows": rows}))
+
+
+def test_scattered_cells_of_a_sparse_tensor_are_read_in_parts(fast_path):
+    rng = np.random.default_rng(0)
+    a = scipy.sparse.random_array((300, 200, 100), density=0.05, rng=rng)
+    x, key = arraystore.save(fast_path, a), tuple(rng.integers(n, size=3000) for n in a.shape)
+    tracemalloc.start()
+    try:
+        got = np.cumsum(x.lazy()[key]).compute()
+        assert tracemalloc.get_traced_memory()[1] < 8e6
+    finally:
+        tracemalloc.stop()
+    assert_allclose(got, a.toarray()[key].cumsum())
+
+
+@pytest.mark.parametrize(
+    "step", ["x + np.roll(x, 1)", "x / 2 - np.roll(x, 3, 1)", "np.pad(x, 1, 'edge')[2:, :-2]"]
+)
+def test_a_loop_over_a_sparse_array_takes_time_in_proportion(fast_path, step):
+    a = scipy.sparse.random_array((40, 30), density=0.02, rng=0)
+    x, a = arraystore.save(fast_path, a).lazy(), a.toarray()
+    for _ in range(20):
+        x, a = (eval(step, {"np": np, "x": each}) for each in (x, a))
+    assert_allclose(x.compute().toarray(), a)
+    assert_allclose((x + 1)[::7].compute(), a[::7] + 1)
+    assert_allclose(
+        next(iter(pickle.loads(pickle.dumps(arraystore.Loader(x, batch_size=40, shuffle=False))))).toarray(),
+        a,
+    )
 
 
 def test_a_save_into_tiles_that_cut_across_the_rows_reads_each_page_about_once(large, fast_path):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 
 import numpy as np
 
-from arraystore.engine.graph.indices import Among, Index, as_array, identity, take
+from arraystore.engine.graph.indices import Among, Index, Pointwise, as_array, identity, take
 from arraystore.engine.graph.nodes import Apply, Filter, Input, Node, streamed
 from arraystore.engine.graph.sparse_nodes import Densified
 from arraystore.engine.pruning.runs import Needed
@@ -123,6 +123,8 @@ def block_bytes(demand: Demand) -> int:
 def selected(snapshot: Snapshot, index: Index, sweep: Sweep | None = None) -> np.ndarray:
     if not index:
         return np.asarray(snapshot[()])
+    if isinstance(index, Pointwise):
+        return snapshot.take(np.array(index))
     if not all(map(len, index)):
         return np.empty(tuple(map(len, index)), snapshot.dtype)
     if back := tuple(axis for axis, i in enumerate(index) if isinstance(i, range) and i.step < 0):

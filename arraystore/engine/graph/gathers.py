@@ -6,8 +6,8 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from arraystore.engine.graph.blocks import block_bytes, trace
-from arraystore.engine.graph.indices import Index, as_array, length, replaced, whole
-from arraystore.engine.graph.nodes import Fetch, Node, digest
+from arraystore.engine.graph.indices import Index, Pointwise, as_array, length, replaced, whole
+from arraystore.engine.graph.nodes import Fetch, Input, Node, View, digest
 from arraystore.read.indexing.keys import checked_indices
 
 _BOX_BYTES = 1 << 20  # that is evaluated at a time to pick points from
@@ -106,6 +106,8 @@ def at_points(
         picks, places = zip(*(_distinct(each[start : start + count]) for each in points), strict=True)
         if (cells := math.prod(map(len, picks))) > most:
             if count == total:
+                if not (before or after) and (stored := _stored_points(node, points)):
+                    return fetch(*stored)
                 order = points[0].argsort(kind="stable")
                 points = [each[order] for each in points]
             count = max(min(int(count * math.sqrt(most / cells)), count // 2), 1)
@@ -119,6 +121,16 @@ def at_points(
         out.swapaxes(0, axis)[order[start : start + count]] = values.swapaxes(0, axis)
         start, count = start + count, min(count * (2 if 4 * cells <= most else 1), total - 1)
     return out
+
+
+def _stored_points(node: Node, points: Sequence[np.ndarray]) -> tuple[Input, Pointwise] | None:
+    """The same cells of a stored array, if the node only selects from one."""
+    while isinstance(node, View):
+        ((node, behind),) = node.needs(tuple(points))
+        points = np.broadcast_arrays(*map(as_array, behind))
+    return (
+        (node, Pointwise(points)) if isinstance(node, Input) and len(points) and len(points[0]) > 1 else None
+    )
 
 
 def _distinct(indices: np.ndarray) -> tuple[range | np.ndarray, np.ndarray]:

@@ -67,6 +67,10 @@ class Among:
         return len(self.rows)
 
 
+class Pointwise(tuple[np.ndarray, ...]):
+    """An index of a stored array that takes its axes' indices together, cell by cell, and so gives a vector."""
+
+
 Dim = int | Kept
 Index = tuple[Any, ...]  # for each axis: a range, an array of indices, or `Among`
 

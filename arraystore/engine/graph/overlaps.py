@@ -18,7 +18,7 @@ class Overlap(Node):
     def __init__(self, child: Node, axis: int, reach: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.children, self.axis, self.reach, self.shape, self.dtype = (child,), axis, reach, shape, dtype
         self._follow(child.lead, (*child.tile, *shape[child.ndim :]) if child.tile else ())
-        self.wide |= child.lead == axis and reach * child.row_bytes > _WIDE_BYTES
+        self.wide |= (child.lead or 0) == axis and reach * child.row_bytes > _WIDE_BYTES
 
     def inputs(self, index: Index) -> list[tuple[Node, Index]]:
         """What a block needs, where it has a plain range of the axis."""

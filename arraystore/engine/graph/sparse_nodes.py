@@ -47,6 +47,15 @@ class Entries(Node):
         self._follow(child.lead, child.tile)
 
 
+class KeptEntries(Node):
+    """A sparse node that an earlier pass has worked out. The child's one cell is the feed of its entries."""
+
+    sparse = True
+
+    def __init__(self, child: Node, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.children, self.shape, self.dtype, self.streams = (child,), shape, dtype, True
+
+
 class SparseApply(Apply):
     """A function that is zero wherever its sparse operands all are."""
 

@@ -4,7 +4,7 @@ Invariants:
 1. A band is some rows of a stored array, cut at its own tiles, with every column that the pass uses. Blocks are
    cut from bands, so arrays with different tilings need no common boundary.
 2. One thread decodes a band, and the others that want it wait. That thread waits for nothing.
-3. Bands change what is read, never a value, so unlike blocks they may follow the budget.
+3. Bands change what is read, never a value, so unlike blocks they may follow the budget. So may a spool.
 """
 
 import math
@@ -16,11 +16,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from arraystore.engine.graph.blocks import Demand, selected
-from arraystore.engine.graph.indices import Index, as_array, bounds, identity, take
+from arraystore.engine.graph.indices import Index, Pointwise, as_array, bounds, identity, take
 from arraystore.engine.graph.nodes import Input
+from arraystore.engine.spool import Spool, has_room
+from arraystore.read.retiler import cut, grown, page_shape
+from arraystore.runtime import allowances
 from arraystore.storage.pool import Sweep
 
 _LEAST_BAND_BYTES = 1 << 20
+_COPY_COST = 4  # bytes of pages that could be read for each byte that is copied to a temporary file
 _MOST_LISTED = 1 << 18  # columns. For more, all that lie between them count as used
 
 
@@ -100,9 +104,16 @@ class Reader:
         self._sweep = sweep
         self._bands: dict[int, _Band] = {}
         self._lock = threading.Lock()
+        self._gathered = 0.0  # in passes over the array
+        self._spool: Spool | None = None
 
     def read(self, index: Index, number: int, memo: dict[Hashable, np.ndarray]) -> np.ndarray:
-        if not index or len(index[0]) > self._block or not all(map(len, index)):
+        if (
+            not index
+            or isinstance(index, Pointwise)
+            or len(index[0]) > self._block
+            or not all(map(len, index))
+        ):
             return self._select(index)
         if isinstance(index[0], range) and index[0].step < 0:
             return self.read((index[0][::-1], *index[1:]), number, memo)[::-1]
@@ -117,7 +128,34 @@ class Reader:
     def _select(self, index: Index) -> np.ndarray:
         if self._sweep:  # the next block may begin in a page of this one, and finds it in the pool's ring
             self._sweep.shared = True
+        if index and isinstance(index[0], np.ndarray) and (spool := self._spooled(index)):
+            return spool.take(index) if isinstance(index, Pointwise) else spool.read(index)
         return selected(self._snapshot, index, self._sweep)
+
+    def _spooled(self, index: Index) -> Spool | None:
+        """A raw copy of an array that the pool cannot hold, once scattered rows have cost more than making one."""
+        x = self._snapshot
+        if self._spool or x.encoded_bytes <= 2 * allowances.UNSPLIT() or not all(map(len, index)):
+            return self._spool
+        page = page_shape(x)
+        cells = math.prod(
+            min(side * len(np.unique(as_array(own) // side)), n)
+            for own, side, n in zip(index, page, x.shape, strict=True)
+        )
+        with self._lock:
+            self._gathered += cells / x.schema.domain.size
+            nbytes = x.schema.domain.size * x.dtype.itemsize
+            if (
+                not self._spool
+                and self._gathered * x.encoded_bytes > _COPY_COST * nbytes
+                and has_room(2 * nbytes)
+            ):
+                box = tuple(map(min, grown(page, x.shape, x.dtype.itemsize, _LEAST_BAND_BYTES), x.shape))
+                spool = Spool(x.shape, x.dtype, box)
+                for region in cut(x.schema.domain, box):
+                    spool.write(region.lo, x.select(region.selection(), self._sweep))
+                self._spool = spool
+        return self._spool
 
     def _from_bands(self, rows: range, number: int) -> np.ndarray:
         parts, at = [], rows.start

@@ -12,7 +12,7 @@ import numpy as np
 from arraystore.engine.graph.aggregates import Aggregate, Held, Values
 from arraystore.engine.graph.blocks import Block, Demand, Pruning, block_bytes, passing_nodes, selected, trace
 from arraystore.engine.graph.indices import Among, Index, Kept, grid, length, span
-from arraystore.engine.graph.nodes import Input, Node, graph, streamed
+from arraystore.engine.graph.nodes import Constant, Input, Node, graph, streamed
 from arraystore.engine.graph.sparse_nodes import Densified
 from arraystore.engine.pruning.masks import Judge, Share, kept_by, shares_read
 from arraystore.engine.pruning.runs import Runs
@@ -27,7 +27,7 @@ from arraystore.runtime import allowances
 from arraystore.storage.pool import Sweep
 
 _BLOCK_BYTES = 512 << 10  # of the largest node, so that a block's values stay in a core's cache
-_WIDE_BLOCK_BYTES = 1 << 20
+_WIDE_BLOCK_BYTES, _LONG_BLOCK_BYTES = 1 << 20, 2 << 20
 _TASK_PARTIAL_BYTES = 4 << 20
 _BANDS_IN_A_RUN = 8  # of needed rows. In shorter runs, bands would bring in too many that are skipped
 _OVERLAPPING = (
@@ -294,7 +294,8 @@ class BlockCursor(Cursor):
 
         def sizes() -> list[int]:
             demands = trace(self._demands(self._first_block(steps)))
-            return self._kept([(demand[0], block_bytes(demand)) for demand in demands if demand[0].streams])
+            made = [each for each in demands if not (each[0].held or isinstance(each[0], Constant))]
+            return self._kept([(demand[0], block_bytes(demand)) for demand in made])
 
         for axis, side in enumerate(self.box):
             while steps[axis] < len(side) and not 0 < self._needs.rows < 2 * steps[axis]:
@@ -319,8 +320,9 @@ class BlockCursor(Cursor):
             ]
         )
         rows = max(_BLOCK_BYTES // max(_weight(sizes), 1), *(node.least_rows for node in self.nodes))
-        rows = 1 << (rows.bit_length() - 1)
-        return (min(self._needs.rows, 4 * rows) or rows,)
+        # A fold that asks for longer blocks gets them, as far as all the nodes together stay small.
+        most = max(rows, _LONG_BLOCK_BYTES // max(sum(sizes), 1)) if self._needs.rows else rows
+        return (min(1 << (most.bit_length() - 1), self._needs.rows or most),)
 
     def _box_steps(self) -> tuple[int, ...]:
         """A tile, halved until it fits or, if it is small, doubled along the last axes."""

@@ -1,5 +1,7 @@
 """The sources of nodes that need no blocks: stored arrays, functions of one of them, and sparse nodes."""
 
+from collections import Counter
+
 import numpy as np
 
 from arraystore.engine.graph.aggregates import Held, Values
@@ -10,6 +12,7 @@ from arraystore.engine.graph.shapes import Concatenate, Reshape
 from arraystore.engine.graph.sparse_nodes import (
     CompressedRows,
     Entries,
+    KeptEntries,
     SparseApply,
     SparseConstant,
     whole_values,
@@ -23,6 +26,8 @@ from arraystore.engine.sources.union import Combined
 from arraystore.engine.sources.views import Joined, Reshaped, Viewed
 from arraystore.model.values import Cells
 from arraystore.read.snapshot import Snapshot
+
+_MOST_REPEATS = 2
 
 
 def stored_source(snapshot: Snapshot) -> Stored | StoredEntries:
@@ -58,6 +63,8 @@ def feed_of(node: Node, held: Held) -> Feed:
     if isinstance(node, CompressedRows):
         starts, columns, values = (whole_values(child, held) for child in node.children)
         return Listed(shape, columns, values, starts)
+    if isinstance(node, KeptEntries):  # the caller may change what it gets, and the kept feed is shared
+        return Viewed(held[node.children[0]].item(), [None] * node.ndim, range(node.ndim))
     if isinstance(node, View):
         return Viewed(feed_of(node.children[0], held), node.picks, node.axes)
     if isinstance(node, Reshape):
@@ -67,6 +74,24 @@ def feed_of(node: Node, held: Held) -> Feed:
     if isinstance(node, Entries):
         return Nonzeros(Evaluated(Values(node.children[0]), held, counted=True))
     return _applied(node, held)
+
+
+def is_tangled(root: Node) -> bool:
+    """Whether the node's feed would make the same merges again and again, as after some rounds of a loop."""
+    feeds: dict[Node, set[Node]] = {}
+    for node in (nodes := graph([root])):
+        own = feeds[node] = set()
+        for child in (each for each in node.children if each.sparse):
+            own |= (
+                feeds[child] if isinstance(node, SparseApply) and isinstance(child, SparseApply) else {child}
+            )
+    uses = Counter([root])
+    for node in filter(uses.get, reversed(nodes)):
+        uses.update(dict.fromkeys(feeds[node], uses[node]))
+    repeats = sum(count - 1 for node, count in uses.items() if len(feeds[node]) > 1)
+    if isinstance(root, Concatenate):
+        return repeats > 4 * _MOST_REPEATS
+    return repeats > _MOST_REPEATS or sum(isinstance(each, KeptEntries) for each in feeds[root]) > 2
 
 
 def window(node: Node, index: Index, held: Held) -> np.ndarray:

@@ -15,6 +15,7 @@ from arraystore.model.selection import Outer, Region
 from arraystore.model.values import Cells
 from arraystore.read.parts import Indices
 
+_FEW_CELLS = 1 << 16  # that may be read for a selection of a reshape, however few of them it keeps
 _MOST_LISTED = 1 << 20  # cells of a selection of a reshape. For more, the box around them is read
 _MOST_MERGED = (
     8  # feeds side by side that are read at once, each with its own memory. More are sorted instead
@@ -79,7 +80,16 @@ class Reshaped(Feed):
             yield from (task.then(self._moved) for task in self._feed.tasks(box, ordered))
 
     def cells_in(self, selection: Outer) -> Cells:
-        cells = self._moved(self._feed.cells_in(ascending(self._behind(selection.indices()))))
+        index, axis = selection.indices(), self._axis
+        behind = ascending(self._behind(index))
+        # The outer product of scattered cells' coordinates may take in the whole array.
+        if min(math.prod(behind.shape), self.weight) > max(4 * math.prod(selection.shape), _FEW_CELLS):
+            axis = next(a for a in range(axis, axis + len(self._new)) if len(index[a]) > 1)
+            halves = index[axis][: len(index[axis]) // 2], index[axis][len(index[axis]) // 2 :]
+            return Cells.join(
+                [self.cells_in(ascending(replaced(index, axis, axis + 1, [own]))) for own in halves]
+            )
+        cells = self._moved(self._feed.cells_in(behind))
         return cells.where(selection.holds(cells.coords))
 
     def _behind(self, index: Sequence[Indices]) -> Sequence[Indices]:

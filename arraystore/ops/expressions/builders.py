@@ -91,7 +91,7 @@ def apply(function: Callable[..., np.ndarray], operands: Sequence[Any], **option
                 _comparisons[id(node)] = node
                 return node
             if sparse := zeros.applied(bound, children, shape, dtype):
-                return sparse
+                return zeros.untangled(sparse)
             children, shape = list(map(zeros.with_zeros, children)), tuple(map(counted, shape))
         guide = _guide(children, shape)
         if guide is not None and guide.lead is not None:
@@ -209,19 +209,24 @@ def _beneath(node: Node, reducer: Reducer, axes: tuple[int, ...]) -> Node | None
     if not isinstance(node, View):
         return None
     (child,), own = node.children, [node.axes[axis] for axis in kept]
+    if not all(axis in own or _is_each_once(p, child.shape[axis]) for axis, p in enumerate(node.picks)):
+        return None
     left = [axis for axis in range(child.ndim) if axis in own]
     found = reduce(child, reducer, tuple(axis for axis in range(child.ndim) if axis not in own))
     return view(found, [node.picks[a] for a in left], [None if a is None else left.index(a) for a in own])
 
 
+def _is_each_once(picks: Indices | None, dim: Dim) -> bool:
+    return picks is None or (isinstance(picks, range) and len(picks) == span(dim))
+
+
 def _rearranges_stored(node: Node) -> bool:
-    """Whether it has each cell of a few stored arrays once, and is not deeply nested."""
+    """Whether it has as many cells as the few stored arrays behind it, and is not deeply nested."""
     nodes = [node]
     for each in nodes:
         if isinstance(each, View):
-            every = [range(span(n)) for n in each.children[0].shape]
-            pairs = zip(each.picks, every, strict=True)
-            if not all(p is None or (isinstance(p, range) and p in (n, n[::-1])) for p, n in pairs):
+            pairs = zip(each.picks, each.children[0].shape, strict=True)
+            if any(p is not None and len(p) < span(n) for p, n in pairs):
                 return False
         if len(nodes) > _FEW_NODES:
             return False

@@ -23,6 +23,7 @@ from arraystore.ops.expressions.builders import apply, cast, constant, numbered,
 from arraystore.read.indexing.keys import checked_indices
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 
+_SHORT_ROW_BYTES = 1 << 16
 _FEW_INDICES = 1 << 16  # lazy ones, which are worked out at once so that a bad one raises at once
 
 
@@ -141,7 +142,7 @@ def concatenate(nodes: Sequence[Node], axis: int, dtype: np.dtype | None = None)
         parts += part.children if isinstance(part, Concatenate) and part.axis == axis else [part]
     if len(parts) == 1:
         return parts[0]
-    return shared((Concatenate, axis, *parts), lambda: Concatenate(parts, axis))
+    return shared((Concatenate, axis, *parts), lambda: zeros.untangled(Concatenate(parts, axis)))
 
 
 def entries(node: Node) -> Node:
@@ -157,9 +158,17 @@ def _has_sparse_form(dtype: np.dtype) -> bool:
     return dtype.kind in "biufc" and dtype != np.float16
 
 
+def _is_short(node: Node, axis: int, length: int) -> bool:
+    """Whether every block has the whole axis, at that length. Listing its indices then costs the least."""
+    row = node.row_bytes * length // max(counted(node.shape[axis]), 1)
+    return node.lead not in (axis, None) and not (node.sparse or node.wide) and 0 < row <= _SHORT_ROW_BYTES
+
+
 def repeat(node: Node, axis: int, count: int, *, whole_axis: bool = False) -> Node:
     """Each index of an axis `count` times in a row, or else the whole axis so many times."""
-    new = axis + (not whole_axis)
+    new, n = axis + (not whole_axis), counted(node.shape[axis])
+    if count > 1 and _is_short(node, axis, n * count):
+        return picked(node, axis, (np.tile if whole_axis else np.repeat)(np.arange(n), count))
     shape = replaced(shape_of(node), new, new, [count])
     return node if count == 1 else merged(broadcast_to(expand_dims(node, [new]), shape), axis, axis + 2)
 
@@ -170,6 +179,8 @@ def pad(
     """`np.pad` along one axis. `values` are the two of mode "constant"."""
     shape, sides = shape_of(node), []
     n = shape[axis]
+    if mode != "constant" and _is_short(node, axis, n + sum(widths)):
+        return picked(node, axis, np.pad(np.arange(n), tuple(widths), mode))  # type: ignore[call-overload]
     for side, width in enumerate(widths):
         dims = replaced(shape, axis, axis + 1, [width])
         if mode == "constant":

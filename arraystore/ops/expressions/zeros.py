@@ -5,17 +5,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from arraystore.engine.fold import Steps
 from arraystore.engine.graph.constants import check_unchanged
 from arraystore.engine.graph.formula import Formula
 from arraystore.engine.graph.indices import Dim
 from arraystore.engine.graph.nodes import Bound, Constant, Input, Node, View, graph, shared
-from arraystore.engine.graph.sparse_nodes import Densified, SparseApply, whole_values
+from arraystore.engine.graph.sparse_nodes import Densified, KeptEntries, SparseApply, whole_values
 from arraystore.engine.plan import Plan, counted, shape_of
-from arraystore.engine.sources.feeds import ROWS
-from arraystore.engine.sources.of_nodes import feed_of, values_at, window
+from arraystore.engine.sources.entries import Spilled
+from arraystore.engine.sources.feeds import ROWS, Feed
+from arraystore.engine.sources.of_nodes import feed_of, is_tangled, values_at, window
 from arraystore.engine.sources.union import Combined
 from arraystore.engine.wholes import Whole, whole
 from arraystore.model.values import Cells
+from arraystore.ops.order.spool import Spooling
 from arraystore.read.sparse.results import check_dense
 from arraystore.runtime.errors import UnsupportedError
 from arraystore.runtime.job import Job
@@ -55,6 +58,22 @@ def applied(bound: Bound, children: Sequence[Node], dims: tuple[Dim, ...], dtype
 def with_zeros(node: Node) -> Node:
     """The same values as a dense node, of any size."""
     return shared((Densified, node), lambda: Densified(node, window)) if node.sparse else node
+
+
+def untangled(node: Node) -> Node:
+    """The same values. A sparse node that would read its operands over and over is kept in a temporary file."""
+    moved = [child for child in node.children if child.sparse and not isinstance(child, SparseApply | Input)]
+    if not (moved and len(node.children) > 1 and is_tangled(node)):
+        return node
+    return shared(
+        (KeptEntries, node),
+        lambda: KeptEntries(Spooling("keep", [node], _spilled, ()), shape_of(node), node.dtype),
+    )
+
+
+def _spilled(feed: Feed, job: Job) -> Steps[Spilled]:
+    yield from ()  # it takes its own pass, which may be a sort
+    return Spilled(feed)
 
 
 def _operand(node: Node) -> Node:

@@ -92,13 +92,13 @@ def as_lanes(values: np.ndarray, axes: Sequence[int]) -> np.ndarray:
 
 
 class Boxes(Source):
-    """Any source as dense parts of one shape. Those that differ only along the axis `last` follow one another.
+    """Any source as dense parts of one shape.
 
     If they cut across its pages, it is first copied to a temporary file.
     """
 
-    def __init__(self, source: Source, box: tuple[int, ...], last: int = -1) -> None:
-        self.source, self.tile, self.last = source, box, last
+    def __init__(self, source: Source, box: tuple[int, ...]) -> None:
+        self.source, self.tile = source, box
         self.shape, self.dtype = source.shape, source.dtype
         self.snapshots, self.cluster = source.snapshots, source.cluster
 
@@ -121,10 +121,7 @@ class _BoxCursor(Cursor):
 
     def pieces(self) -> Iterator[Piece]:
         boxes = self._boxes
-        lines = list(boxes.tile)
-        lines[boxes.last] = max(boxes.domain.hi[boxes.last], 1)
-        for line in cut(boxes.domain, lines):
-            yield from (Piece(box, box.size * boxes.dtype.itemsize) for box in cut(line, boxes.tile))
+        return (Piece(box, box.size * boxes.dtype.itemsize) for box in cut(boxes.domain, boxes.tile))
 
     def open(self, sweeps: Sweeps, parallel: int) -> None:
         source = self._boxes.source

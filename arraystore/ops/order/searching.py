@@ -10,12 +10,13 @@ from arraystore.engine.fold import Each, Lane, Steps
 from arraystore.engine.graph.nodes import Node, digest, shared
 from arraystore.engine.sources.feeds import ROWS
 from arraystore.engine.sources.source import Source
+from arraystore.engine.spool import Spool
 from arraystore.model.values import Cells
 from arraystore.ops.expressions import builders
 from arraystore.ops.order import passes
 from arraystore.ops.order.counting import as_bins, tally
 from arraystore.ops.order.keys import keys_of, ranks_among, successors
-from arraystore.ops.order.spool import Spool, Spooled, Spooling
+from arraystore.ops.order.spool import Spooled, Spooling
 from arraystore.read.parts import Dense, Sparse
 from arraystore.read.retiler import grown
 from arraystore.runtime.job import Job

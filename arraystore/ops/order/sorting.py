@@ -1,32 +1,36 @@
 """`sort` and `argsort`. Lanes that lie within a block are sorted there, and others into a temporary file."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
+from itertools import product
 from typing import Literal
 
 import numpy as np
 
 from arraystore.engine.fold import Each, Lane, Steps
-from arraystore.engine.graph.indices import Index, length, take
+from arraystore.engine.graph.indices import Index, as_array, length, replaced, take
 from arraystore.engine.graph.nodes import Node, shared
 from arraystore.engine.plan import shape_of
 from arraystore.engine.sources.source import Source
+from arraystore.engine.spool import Spool
 from arraystore.ops.expressions import builders, zeros
 from arraystore.ops.order import passes
 from arraystore.ops.order.keys import NETWORK, key_dtype, keys_of, sorted_keys, values_of
-from arraystore.ops.order.spool import Spool, Spooled, Spooling
-from arraystore.read.external_sort import Sorter, records_of
-from arraystore.read.parts import DECODED_BYTES, Dense
+from arraystore.ops.order.spool import Spooled, Spooling
+from arraystore.read.external_sort import Sorter, records_of, sort_in_place
+from arraystore.read.parts import DECODED_BYTES, Dense, Indices
+from arraystore.read.retiler import grown
 from arraystore.runtime import allowances, budget
 from arraystore.runtime.job import Job
+from arraystore.runtime.workers import run_all
 from indexes.keys import stable_order
 
 Wanted = Literal["values", "stable values", "places"]
 """A stable sort of values differs in keeping the order of 0.0 and -0.0, and the bits of each NaN."""
 
 _WHAT = "sorting"
-_CACHED_CELLS = 1 << 16
+_CACHED_CELLS, _TURNED_CELLS = 1 << 16, 1 << 12
 
 
 def sorted_along(node: Node, axis: int, wanted: Wanted) -> Node:
@@ -89,12 +93,12 @@ def _of_box(axis: int, wanted: Wanted, part: Dense) -> tuple[list[int], np.ndarr
     return [own[0] for own in part.axes], np.ascontiguousarray(_of_block(part.values, axis, wanted))
 
 
-def _records(axis: int, wanted: Wanted, part: Dense) -> tuple[list[int], np.ndarray]:
-    values, corner = part.values.ravel(), [own[0] for own in part.axes]
-    if wanted == "values":
-        return corner, keys_of(values, signed_zero=True)
-    carried = np.arange(corner[axis], corner[axis] + len(values)) if wanted == "places" else values
-    return corner, records_of(keys_of(values), carried=carried.view(f"V{carried.itemsize}"))
+def _by_lane(axis: int, part: Dense) -> tuple[Sequence[Indices], np.ndarray]:
+    lanes = passes.as_lanes(part.values, [axis])
+    out = np.empty(lanes.shape, lanes.dtype)
+    for some in passes.lane_groups(lanes.T, _TURNED_CELLS):
+        out[:, some] = lanes[:, some]
+    return part.axes, out
 
 
 def _spooled(x: Source, job: Job, axis: int, wanted: Wanted) -> Steps[Spool]:
@@ -105,26 +109,61 @@ def _spooled(x: Source, job: Job, axis: int, wanted: Wanted) -> Steps[Spool]:
         fold = Each(_WHAT, partial(_of_box, axis, wanted), lambda found: spool.write(*found), scratch=scratch)
         yield Lane(passes.Boxes(x, box), fold)
         return spool
-    spool = Spool(x.shape, dtype, tuple(count if a == axis else 1 for a in range(len(x.shape))))
-    # Keys alone are held, joined and turned back into values. Records also need their order and a sorted copy.
-    each = 2 * key_dtype(x.dtype).itemsize if wanted == "values" else 56 + 8 * (x.dtype.kind == "c") * 12
-    with budget.reserve(min(allowances.SORT(), each * count)) as room:
-        sorter = Sorter(max(room.nbytes // each, 1 << 12), job.threads)
-        step = min(DECODED_BYTES, job.memory // 8) // each * 2
+    lane = replaced([1] * len(x.shape), axis, axis + 1, [count])
+    unsorted = Spool(x.shape, x.dtype, lane)
+    spool = unsorted if dtype == x.dtype else Spool(x.shape, dtype, lane)
 
-        def add(found: tuple[list[int], np.ndarray]) -> None:
-            corner, records = found
-            sorter.add(records)
-            done = 0
-            for block in sorter.drain() if corner[axis] + len(records) == count else ():
-                for start in range(0, len(block), step):
-                    some = block[start : start + step]
-                    own = values_of(some, dtype) if wanted == "values" else some["carried"].copy().view(dtype)
-                    spool.write(corner, own, done + start)
-                done += len(block)
+    def write(found: tuple[Sequence[Indices], np.ndarray]) -> None:
+        axes, lanes = found
+        for corner, values in zip(product(*replaced(axes, axis, axis + 1, [[0]])), lanes, strict=True):
+            unsorted.write(corner, values, axes[axis][0])
 
-        box = tuple(step if a == axis else 1 for a in range(len(x.shape)))
-        yield Lane(
-            passes.Boxes(x, box, axis), Each(_WHAT, partial(_records, axis, wanted), add, scratch=each * step)
-        )
+    nbytes = allowances.BATCH() // 2
+    page = x.page if 8 * math.prod(map(min, x.page, x.shape)) <= nbytes else [1] * len(lane)
+    box = tuple(map(min, grown(page, x.shape, 8, nbytes), x.shape))
+    yield Lane(passes.Boxes(x, box), Each(_WHAT, partial(_by_lane, axis), write, scratch=16 * math.prod(box)))
+    _sort_lanes(unsorted, spool, axis, wanted, job)
     return spool
+
+
+def _sort_lanes(unsorted: Spool, spool: Spool, axis: int, wanted: Wanted, job: Job) -> None:
+    """The two may be one spool. Each thread takes a lane if there is room for that, or else all share one."""
+    dtype, count = spool.dtype, spool.shape[axis]
+    others, keys = replaced(spool.shape, axis, axis + 1, [1]), key_dtype(dtype)
+    # Keys alone are sorted in place. Records also need their order and a sorted copy.
+    each = keys.itemsize if wanted == "values" else 56 + 96 * (unsorted.dtype.kind == "c")
+    step = max(min(DECODED_BYTES, job.memory // (16 * job.threads)) // each, 1 << 10)
+
+    def records(corner: tuple[int, ...], start: int) -> np.ndarray:
+        rows = range(start, min(start + step, count))
+        values = unsorted.read(replaced([range(i, i + 1) for i in corner], axis, axis + 1, [rows])).ravel()
+        if wanted == "values":
+            return keys_of(values, signed_zero=True)
+        carried = as_array(rows) if wanted == "places" else values
+        return records_of(keys_of(values), carried=carried.view(f"V{carried.itemsize}"))
+
+    def in_order(corner: tuple[int, ...], limit: int, threads: int) -> Iterable[np.ndarray]:
+        if wanted == "values" and count <= limit:
+            lane = np.empty(count, keys)
+            for start in range(0, count, step):
+                lane[start : start + step] = records(corner, start)
+            return [sort_in_place(lane, threads)]
+        sorter = Sorter(limit if count <= limit else limit // 2, threads)
+        for start in range(0, count, step):
+            sorter.add(records(corner, start))
+        return sorter.drain()
+
+    def sort(limit: int, threads: int, corner: tuple[int, ...]) -> None:
+        done = 0
+        for block in in_order(corner, limit, threads):
+            for start in range(0, len(block), step):
+                some = block[start : start + step]
+                own = values_of(some, dtype) if wanted == "values" else some["carried"].copy().view(dtype)
+                spool.write(corner, own, done + start)
+            done += len(block)
+
+    most = min(job.threads, math.prod(others))
+    with budget.reserve(min(allowances.SORT() * 3 // 2, most * each * count)) as room:
+        parallel = max(room.nbytes // (each * count), 1)
+        work = partial(sort, max(room.nbytes // (parallel * each), 1 << 13), job.threads // parallel)
+        run_all(work, list(np.ndindex(others)), parallel)
