@@ -13,9 +13,7 @@ PYTHON ?= python3
 # Only the modules that are used get compiled, and only once, though many tests start a process.
 unexport PYTHONDONTWRITEBYTECODE
 
-# The installs are editable, so only the extension and the dependencies can go stale.
-# Folders are listed too, so that removing a file counts as a change.
-BUILD_INPUTS := pyproject.toml $(shell find kernels)
+INSTALL = $(@D)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check
 
 REQUIREMENT_demo := .
 REQUIREMENT_test := .[test,lint]
@@ -31,15 +29,15 @@ KERNEL_TESTS := tests/kernels tests/tiles tests/storage/test_kernels.py \
 	$(addprefix tests/functions/test_,reductions.py differential.py)
 
 .PHONY: demo quick test lint fuzz bench clean
-.PRECIOUS: .venv-%/installed
+.PRECIOUS: .venv-%/installed .venv-%/built
 
-demo: .venv-demo/installed
+demo: .venv-demo/built
 	.venv-demo/bin/python -m tools.demo $(if $(DATA),"$(DATA)")
 
-quick: .venv-test/installed
+quick: .venv-test/built
 	.venv-test/bin/python -m pytest --numprocesses auto --quick --durations=10 --durations-min=2 $(ARGS)
 
-test: .venv-test/installed
+test: .venv-test/built
 	.venv-test/bin/python -m pytest --numprocesses auto $(ARGS)
 
 lint: .venv-test/installed
@@ -49,17 +47,28 @@ lint: .venv-test/installed
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
 
-fuzz: .venv-fuzz/installed
+fuzz: .venv-fuzz/built
 	$(SANITIZED) .venv-fuzz/bin/python -m pytest --capture=sys --numprocesses auto $(KERNEL_TESTS)
 	$(SANITIZED) .venv-fuzz/bin/python -m tools.prove.fuzz $(ARGS)
 
-bench: .venv-bench/installed
+bench: .venv-bench/built
 	.venv-bench/bin/python -m tools.bench $(ARGS)
 
 clean:
 	rm -rf .venv-demo .venv-test .venv-fuzz .venv-bench build dist
 
-.venv-%/installed: $(BUILD_INPUTS)
+# The installs are editable, so only the dependencies and the kernels can go stale. This step compiles nothing.
+.venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check $(PIP_OPTIONS_$*) --editable "$(REQUIREMENT_$*)"
+	$(INSTALL) --config-settings=wheel.cmake=false --editable "$(REQUIREMENT_$*)"
+	touch $@
+
+# Folders are listed too, so that removing a file counts as a change.
+# PREBUILT names a folder that holds the module, built from these same sources.
+.venv-%/built: .venv-%/installed $(shell find kernels)
+ifdef PREBUILT
+	cp "$(PREBUILT)"/_arraystore_kernels.* $(@D)/lib/python3*/site-packages/
+else
+	$(INSTALL) $(PIP_OPTIONS_$*) --no-deps --editable .
+endif
 	touch $@

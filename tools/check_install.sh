@@ -2,8 +2,9 @@
 # Checks that the last commit installs and runs outside the checkout.
 # An sdist is built from a clone, and a wheel from that sdist, so one build finds a file that any of them lacks.
 # With --all, pip also installs the sdist and the git URL itself, which takes two more builds.
+# With --keep, the wheel's compiled module is copied to FOLDER.
 #
-# Usage: tools/check_install.sh PYTHON [--all]
+# Usage: tools/check_install.sh PYTHON [--all | --keep FOLDER]
 set -euo pipefail
 
 python=${1:?give a Python}
@@ -11,9 +12,6 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-# What can go wrong here is a missing file or dependency, so the builds skip optimization, which
-# is most of their time. `make test` runs the optimized build.
-export SKBUILD_CMAKE_BUILD_TYPE=None
 export PIP_DISABLE_PIP_VERSION_CHECK=1
 unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 
@@ -36,7 +34,13 @@ check() (
 )
 
 check "a wheel" "$work"/dist/*.whl
-if [[ ${2-} == --all ]]; then
+if [[ ${2-} == --keep ]]; then
+    python -m zipfile --extract "$work"/dist/*.whl "$work/wheel"
+    mkdir -p "${3:?give a folder}"
+    cp "$work"/wheel/_arraystore_kernels.* "$3"
+elif [[ ${2-} == --all ]]; then
+    # What can go wrong here is a missing file or dependency, so these builds skip optimization.
+    export SKBUILD_CMAKE_BUILD_TYPE=None
     check "an sdist" "$work"/dist/*.tar.gz
     check "a git URL" "git+$(python -c 'import pathlib, sys; print(pathlib.Path(sys.argv[1]).as_uri())' "$root")"
 fi
