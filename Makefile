@@ -3,7 +3,7 @@
 #   make demo [DATA=file.npz]     the whole job, checked against NumPy
 #   make quick [ARGS=tests/read]  one case of each test that is not marked slow
 #   make test [ARGS="-k vacuum"]  the tests
-#   make test ARGS=--thorough     the slowest tests on every layout
+#   make test ARGS=--thorough     every case of every test, at its full length
 #   make lint                     style, types and the import rules
 #   make fuzz [ARGS="--seed 7"]   malformed stores and the kernel tests, under sanitizers (Linux, GCC)
 #   make bench [ARGS="limits"]    the benchmarks
@@ -13,6 +13,7 @@ PYTHON ?= python3
 # Only the modules that are used get compiled, and only once, though many tests start a process.
 unexport PYTHONDONTWRITEBYTECODE
 
+WORKERS := --numprocesses auto --dist worksteal
 INSTALL = $(@D)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check
 
 REQUIREMENT_demo := .
@@ -35,10 +36,10 @@ demo: .venv-demo/built
 	.venv-demo/bin/python -m tools.demo $(if $(DATA),"$(DATA)")
 
 quick: .venv-test/built
-	.venv-test/bin/python -m pytest --numprocesses auto --quick --durations=10 --durations-min=2 $(ARGS)
+	.venv-test/bin/python -m pytest $(WORKERS) --quick --durations=10 --durations-min=2 $(ARGS)
 
 test: .venv-test/built
-	.venv-test/bin/python -m pytest --numprocesses auto $(ARGS)
+	.venv-test/bin/python -m pytest $(WORKERS) $(ARGS)
 
 lint: .venv-test/installed
 	.venv-test/bin/ruff check .

@@ -1,46 +1,50 @@
+import gc
 import os
 import shutil
 import tempfile
-import zlib
 from pathlib import Path
+
+# Idle threads of BLAS and OpenMP spin, on cores that the other workers need. The libraries read these as they load.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
 
 import arraystore
-from tests import internals
+from tests import cases, internals
 from tests.layouts import LAYOUTS, MATRIX_LAYOUTS
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="run the heavy tests on every layout")
+    parser.addoption(
+        "--thorough", action="store_true", help="run every case of every test, at its full length"
+    )
     parser.addoption("--quick", action="store_true", help="run one case of each test that is not marked slow")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "heavy(*layouts): runs on those layouts only with --thorough")
+    config.addinivalue_line(
+        "markers", "sampled(n=1): without --thorough, runs each choice of any n parameters"
+    )
     config.addinivalue_line("markers", "slow: does not run with --quick")
 
 
-def _is_heavy(item):
-    if not (marker := item.get_closest_marker("heavy")):
-        return False
-    return any(item.callspec.params.get(name) in marker.args for name in ("layout", "matrix_layout"))
-
-
-def _one_case_of_each(items):
-    """The test's name picks the case, so each run takes the same ones, and between them they vary the layout."""
-    cases = {}
-    for item in items:
-        cases.setdefault((item.path, item.originalname), []).append(item)
-    return [each[zlib.crc32(name.encode()) % len(each)] for (_, name), each in cases.items()]
-
-
 def pytest_collection_modifyitems(config, items):
-    kept = [item for item in items if config.getoption("thorough") or not _is_heavy(item)]
-    if config.getoption("quick"):
-        kept = _one_case_of_each(item for item in kept if not item.get_closest_marker("slow"))
-    config.hook.pytest_deselected(items=list(set(items).difference(kept)))
-    items[:] = kept
+    kept = cases.chosen(items, config.getoption("thorough"), config.getoption("quick"))
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+
+
+def pytest_collection_finish():
+    """Spare each later run of the cycle collector a walk through every imported library."""
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def thorough(request):
+    """For a test that repeats something, to do so more often under `--thorough`."""
+    return request.config.getoption("thorough")
 
 
 @pytest.fixture(params=LAYOUTS)
@@ -68,10 +72,10 @@ def path(tmp_path):
 
 
 @pytest.fixture
-def fast_folder(tmp_path):
+def fast_folder():
     """A folder in memory where there is one, so that loops of small commits do not wait for the disk."""
     folder = tempfile.mkdtemp(
-        prefix="arraystore-", dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else tmp_path
+        prefix="arraystore-", dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     )
     yield Path(folder)
     shutil.rmtree(folder)
