@@ -201,6 +201,10 @@ class Array(Handle, Immediate):
             and (part := neighbours.lazy_part(self, key, sys._getframe().f_back)) is not None
         ):
             return part
+        if (
+            key is ... or (type(key) is slice and key.start is key.stop is key.step is None and self.ndim)
+        ) and (values := access.everything(session, name)) is not None:
+            return values
         if session.transactions and (txn := session.current()):
             reads, draft = txn.own_reads.get(name), txn.drafts.get(name)
             if reads is None or txn.is_shared or (draft and draft.entry.schema.shape != reads.shape):
@@ -357,7 +361,8 @@ class Array(Handle, Immediate):
         if self.sparse and self.ndim > 1:
             refusals.refuse_sparse_to_sklearn("x[...]")
         check_loadable(self.nbytes, "write x[...]")
-        return np.asarray(answers.read(self._view(), ...), dtype)
+        values = access.everything(self._session, self._name)
+        return np.asarray(answers.read(self._view(), ...) if values is None else values, dtype)
 
     def __bool__(self) -> bool:
         if self.size != 1:
@@ -436,6 +441,8 @@ def new_array(
     def store_id() -> str | None:
         return target.head.version.store_id if isinstance(target, Session) else store_id_at(target)
 
+    if type(data) is np.ndarray and made_from is None:
+        return NewArray.of(name, data, None, progress, options, Lineage(), store_id)
     made_from = made_from or _lineage(data)
     attrs = data.attrs if isinstance(data, Array) else None
     if neighbours.is_dask(data):

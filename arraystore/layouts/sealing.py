@@ -51,7 +51,7 @@ class Sealer:
         if self._option is None or (auto and (not lasting or tile.nbytes < _TINY_BYTES)):
             codec, blocks = None, _seal(tile, None)
         elif auto and tile.nbytes <= _SMALL_BYTES:
-            blocks = _seal(tile, codec := Codec(entropy.NAME, parts=tile.cuts()[0]))
+            codec, blocks = _first_codec(tile), unsurveyed(tile)
         else:
             codec, blocks = self._compress(tile)
         if tile.pages == 1:
@@ -88,6 +88,15 @@ class Sealer:
             blocks = _seal(tile, codec)
         self._choices[kind] = _Choice(codec, cuts.index(codec.parts) if codec.parts else 0, _share(blocks), 1)
         return codec, blocks
+
+
+def unsurveyed(tile: Encoded) -> list[Sealed]:
+    """A tile's blocks under the likeliest codec, with no other tried."""
+    return _seal(tile, _first_codec(tile))
+
+
+def _first_codec(tile: Encoded) -> Codec:
+    return Codec(entropy.NAME, parts=tile.cuts()[0])
 
 
 def _seal(tile: Encoded, codec: Codec | None) -> list[Sealed]:

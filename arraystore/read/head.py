@@ -2,11 +2,17 @@
 
 import weakref
 
+import numpy as np
+
+from arraystore.layouts.fragments.small import MANY_ARRAYS, read_small
+from arraystore.layouts.protocol import Layout
 from arraystore.layouts.registry import bind_layout
+from arraystore.model.schema import Schema
 from arraystore.read.catalog.catalog import Catalog
 from arraystore.read.catalog.commits import with_changes
 from arraystore.read.catalog.entries import Entry
 from arraystore.read.catalog.soundness import check_changes
+from arraystore.read.reader import Learned
 from arraystore.read.snapshot import LostSnapshot, Origin, Refreshed, Snapshot
 from arraystore.runtime.errors import (
     CorruptionError,
@@ -25,13 +31,22 @@ from arraystore.storage.history.versions import Version
 Address = tuple[Location, int | str, str]
 """A store's `Files.address`, a version's number or tag, and its commit id."""
 
+_LAYOUTS = 256
+
 
 class Head:
-    def __init__(self, repo: Repository, pin: Pinned, catalog: Catalog | None = None) -> None:
+    """One that comes `after` another takes over what reads have learned of the arrays that have not changed."""
+
+    def __init__(
+        self, repo: Repository, pin: Pinned, catalog: Catalog | None = None, after: "Head | None" = None
+    ) -> None:
         self.repo, self.pin, self.version = repo, pin, pin.version
         self.catalog = catalog or Catalog.of(pin.version, repo.files)
         self.blocks = Blocks(repo.files)
         self.snapshots: dict[str, Snapshot] = {}
+        self.learned: dict[str, tuple[Entry, Layout, Learned]] = after.learned if after else {}
+        self._layouts: dict[int, tuple[Schema, Layout]] = {}
+        self._read_once: set[str] = set()
         self._handle: weakref.ref[Refreshed] | None = None
 
     def follow(self, session: Refreshed) -> None:
@@ -44,7 +59,7 @@ class Head:
 
     def newest(self) -> "Head":
         pin = self.repo.newest(self.pin)
-        return self if pin is self.pin else Head(self.repo, pin)
+        return self if pin is self.pin else Head(self.repo, pin, after=self)
 
     def commit(self, number: int) -> Version:
         """Version `number`, or this one if that is no older, checked so that a writer can rely on its changes."""
@@ -67,12 +82,42 @@ class Head:
         if snapshot is None:
             entry = self.entry(name)
             reopen = _reopen_snapshot, (self.address(), name)
-            layout = bind_layout(entry.schema, self.blocks)
+            known = self.learned.get(name)
+            if not (known and known[0].has_cells_of(entry)):
+                known = self.learned[name] = entry, self.layout(entry.schema), Learned()
+            _, layout, learned = known
             snapshot = Snapshot(
-                layout, entry.root, self.pin, self.origin(name), (), reopen, self.blocks, entry.content
+                layout,
+                entry.root,
+                self.pin,
+                self.origin(name),
+                (),
+                reopen,
+                self.blocks,
+                entry.content,
+                learned,
             )
             self.snapshots[name] = snapshot
         return snapshot
+
+    def layout(self, schema: Schema) -> Layout:
+        """Arrays in a row often have the very same schema."""
+        if (known := self._layouts.get(id(schema))) is None:
+            if len(self._layouts) >= _LAYOUTS:
+                self._layouts.clear()
+            known = self._layouts[id(schema)] = schema, bind_layout(schema, self.blocks)
+        return known[1]
+
+    def first_read(self, name: str) -> np.ndarray | None:
+        """All of a small array among many, if it has not been read before. Loading them all needs no snapshots."""
+        if name in self._read_once or name in self.learned or len(self.catalog.arrays) <= MANY_ARRAYS:
+            return None
+        self._read_once.add(name)
+        entry = self.entry(name)
+        try:
+            return read_small(self.repo.files, entry.schema, entry.root) if entry.root else None
+        except CorruptionError:  # the general path tells damage from a replaced store
+            return None
 
     def address(self) -> Address:
         """What a pickle needs to find this very version again."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,6 +29,18 @@ _READS_BEFORE_LISTING, _LISTED_TILES = 4, 4096
 _STACKED_READ = 4 << 20  # a larger read gains more from painting each layer on all cores
 
 
+@dataclass
+class Learned:
+    """What reads have worked out about some cells. It pins no version, so it serves all that have those cells."""
+
+    derived: dict[Hashable, Any] = field(default_factory=dict)
+    nbytes: int = 0  # of `derived`
+    admitted: dict[Hashable, dict[Hashable, int]] = field(
+        default_factory=dict
+    )  # bytes by key; None has the sum
+    resident: Any = None
+
+
 class CellReader:
     """An array's stored tiles, under the `pending` writes that a transaction has buffered.
 
@@ -35,16 +48,22 @@ class CellReader:
     """
 
     def __init__(
-        self, layout: Layout, root: Root, pin: Pinned, pending: Sequence[Write], blocks: Blocks | None
+        self,
+        layout: Layout,
+        root: Root,
+        pin: Pinned,
+        pending: Sequence[Write],
+        blocks: Blocks | None,
+        learned: Learned | None = None,
     ) -> None:
         self.layout, self.root, self.pin, self.pending = layout, root, pin, pending
         self.schema = schema = layout.schema
         self.shape, self.dtype = schema.shape, schema.dtype
         self.precision = precision_of(schema)
-        self.derived: dict[Hashable, Any] = {}
+        self.learned = learned or Learned()
+        self.derived = self.learned.derived
         self._blocks = blocks
-        self._derived_bytes = self._layered_reads = 0
-        self._admitted: dict[Hashable, dict[Hashable, int]] = {}  # bytes by key, and their sum under None
+        self._layered_reads = 0
         self._encoded_bytes: int | None = None
         self._run: tuple[int, int, Sweep | None] = (-1, 0, None)  # the last slice's end, bytes so far, pass
 
@@ -108,16 +127,16 @@ class CellReader:
 
     def derive(self, key: Hashable, value: T, nbytes: int) -> T:
         """Keep a plan in `derived` if there is room, since iterative methods scan the same way many times."""
-        if self._derived_bytes + nbytes <= allowances.PLANS():
-            self._derived_bytes += nbytes
+        if self.learned.nbytes + nbytes <= allowances.PLANS():
+            self.learned.nbytes += nbytes
             self.derived[key] = value
         return value
 
     def detached(self) -> "CellReader":
-        """A reader of the same cells that this one's plans can hold without making a cycle."""
-        other = CellReader(self.layout, self.root, self.pin, self.pending, self._blocks)
-        other._admitted = self._admitted
-        return other
+        """A reader of the same cells that this one's plans can hold without making a cycle or pinning a version."""
+        pin = Pinned(self.pin.version, self.pin.tag, None)
+        learned = Learned(admitted=self.learned.admitted)
+        return CellReader(self.layout, self.root, pin, self.pending, self._blocks, learned)
 
     def cache_key(self, *what: Hashable) -> Hashable:
         """A key in the pool's cache, for something worked out from the cells. Any reader of them makes the same."""
@@ -130,7 +149,7 @@ class CellReader:
 
         Each `kind` of scan keeps only its first pieces', since more would push those out before the next scan.
         """
-        admitted = self._admitted.setdefault(kind, {None: 0})
+        admitted = self.learned.admitted.setdefault(kind, {None: 0})
         if key not in admitted and not self.pending and admitted[None] + nbytes <= allowances.PATCHES():
             admitted[key] = nbytes
             admitted[None] += nbytes

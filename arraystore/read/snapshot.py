@@ -18,7 +18,7 @@ from arraystore.read.catalog.entries import Entry
 from arraystore.read.indexing import answers
 from arraystore.read.indexing.gathers import FEW_INDICES
 from arraystore.read.lost import Lost
-from arraystore.read.reader import CellReader
+from arraystore.read.reader import CellReader, Learned
 from arraystore.read.resident import INTEGERS, Resident
 from arraystore.runtime.cluster import Cluster
 from arraystore.runtime.errors import CorruptionError, InvalidError
@@ -64,12 +64,16 @@ class Snapshot(CellReader):
         reopen: Reopen | None = None,
         blocks: Blocks | None = None,
         content: str | None = None,
+        learned: Learned | None = None,
     ) -> None:
-        super().__init__(layout, root, pin, pending, blocks)
+        super().__init__(layout, root, pin, pending, blocks, learned)
         self.origin, self.reopen, self.content = origin, reopen, content
         self.scalar = self.dtype.type
         self.cluster: Cluster | None = None
-        self.resident = Resident(self, usable=not (pending or self.schema.bits or has_planes(self.schema)))
+        if self.learned.resident is None:
+            usable = not (pending or self.schema.bits or has_planes(self.schema))
+            self.learned.resident = Resident(self, usable=usable)
+        self.resident: Resident = self.learned.resident
         self._coarse: dict[int, Snapshot] = {}
 
     def __reduce__(self) -> tuple:

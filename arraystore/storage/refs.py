@@ -4,6 +4,8 @@ A block, once its codec is undone, is its child references followed by its paylo
 appear nowhere else, so a store can be walked without knowing what any block means.
 """
 
+import struct
+
 import numpy as np
 
 REF = np.dtype(
@@ -18,6 +20,7 @@ REF = np.dtype(
         ("codec", "<u2"),  # 0 for none
     ]
 )
+FIELDS = struct.Struct("<QQQIIIHH")  # the same, for one reference
 MAX_BLOCK_BYTES = 1 << 26
 MAX_CHILDREN = 0xFFFF
 MAX_VERSION_BYTES = 1 << 26  # of a version or tag file, the largest kind that is read whole
@@ -34,7 +37,7 @@ def as_refs(*refs: Ref) -> Refs:
 
 
 def child_count(ref: Ref) -> int:
-    return int(np.frombuffer(ref, REF)["children"][0])
+    return int(FIELDS.unpack(ref)[6])
 
 
 def segment_name(base: int, nonce: int) -> str:

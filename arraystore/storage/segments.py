@@ -14,7 +14,7 @@ from arraystore.runtime.errors import CorruptionError, InvalidError
 from arraystore.storage import entropy
 from arraystore.storage.codecs import Codec, codec_of
 from arraystore.storage.disk.files import Files, MissingError
-from arraystore.storage.refs import MAX_BLOCK_BYTES, REF, Ref, Refs, segment_name
+from arraystore.storage.refs import FIELDS, MAX_BLOCK_BYTES, REF, Ref, Refs, segment_name
 
 SegmentId = tuple[int, int]
 """A segment's base and nonce."""
@@ -132,13 +132,22 @@ def read_packed(files: Files, refs: Refs) -> tuple[np.ndarray, np.ndarray]:
 
 
 def read_block(files: Files, ref: Ref) -> bytes:
+    return read_array(files, ref).tobytes()
+
+
+def read_array(files: Files, ref: Ref) -> np.ndarray:
+    """One block, in a buffer of its own."""
     refs = np.frombuffer(ref, REF)
-    size = refs["size"].item()
+    base, nonce, _, length, size, _, _, codec = FIELDS.unpack(ref)
     if size > MAX_BLOCK_BYTES:
         raise _too_large(files, refs)
     buffer = np.empty(size, np.uint8)
-    read_blocks(files, refs, buffer, _AT_START)
-    return buffer.tobytes()
+    if codec or length != size:
+        read_blocks(files, refs, buffer, _AT_START)
+    else:
+        _read_segment(files, (base, nonce), refs, buffer, _AT_START)
+        count(bytes_read=size, blocks_read=1)
+    return buffer
 
 
 def advise(files: Files, refs: Refs) -> None:

@@ -15,9 +15,11 @@ Segments grow with what the write has stored so far: each is a small share of a 
 import os
 import threading
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.runtime import allowances
@@ -26,7 +28,7 @@ from arraystore.runtime.errors import InvalidError, StorageError
 from arraystore.storage.codecs import Codec
 from arraystore.storage.disk.files import Files, MissingError, SyncGuard, Writer, new_nonce
 from arraystore.storage.history.pins import Pinned
-from arraystore.storage.refs import MAX_CHILDREN, Ref, Refs, segment_name
+from arraystore.storage.refs import FIELDS, MAX_BLOCK_BYTES, MAX_CHILDREN, Ref, Refs, segment_name
 from arraystore.storage.segments import Sealed, SegmentId, rolled_back, seal
 
 SEGMENT_BYTES = 256 << 20
@@ -36,6 +38,9 @@ _UPLOADS = 3  # under way while the next segment fills
 _UNSYNCED = 32  # likewise on a disk
 
 _Lane = Literal["index", "tiles"]
+_Data = (
+    bytes | np.ndarray | Callable[[SegmentId, int], bytes]
+)  # or what makes them, once their place is known
 
 
 def remote_segment_bytes() -> int:
@@ -80,11 +85,29 @@ class Sink:
             if len(children) > MAX_CHILDREN:
                 raise InvalidError(f"a block has {len(children):,} children; the limit is {MAX_CHILDREN:,}")
             payload = b"".join((children.tobytes(), payload))
+        header = children is not None and not index
+        if codec is None and len(payload) <= MAX_BLOCK_BYTES:  # NumPy would cost more than a small write
+            segment, start = self._write(payload, len(payload), 1, index=index, header=header)
+            size, listed = len(payload), 0 if children is None else len(children)
+            return FIELDS.pack(*segment, start, size, size, kernels.crc32c(payload), listed, 0)
         data = np.frombuffer(payload, np.uint8)
         sealed = seal(data, np.array([0, len(data)], np.int64), codec)
         if children is not None:
             sealed.refs["children"] = len(children)
-        return self._append(sealed, index=index, header=children is not None and not index).tobytes()
+        return self._append(sealed, index=index, header=header).tobytes()
+
+    def put_under(self, child: bytes, payload: bytes) -> Ref:
+        """Write a block as it is, and its parent beside it, with one system call. Returns the parent."""
+        size, own, checksum = len(child), FIELDS.size + len(payload), kernels.crc32c(child)
+        parent = b""
+
+        def both(segment: SegmentId, start: int) -> bytes:
+            nonlocal parent
+            parent = FIELDS.pack(*segment, start, size, size, checksum, 0, 0) + payload
+            return child + parent
+
+        segment, start = self._write(both, size + own, 2, index=False, header=False)
+        return FIELDS.pack(*segment, start + size, own, own, kernels.crc32c(parent), 1, 0)
 
     def expect(self, nbytes: int) -> None:
         """Hint that about so many bytes of tiles are coming, so that a large write's first tiles lie with the rest."""
@@ -145,11 +168,20 @@ class Sink:
         self.base.release()
 
     def _append(self, sealed: Sealed, *, index: bool, header: bool = False) -> Refs:
+        self._check()
+        refs = sealed.refs.copy()
+        if len(refs):
+            (refs["base"], refs["nonce"]), start = self._write(
+                sealed.data, len(sealed.data), len(refs), index=index, header=header
+            )
+            refs["offset"] += start
+        return refs
+
+    def _write(
+        self, data: _Data, length: int, blocks: int, *, index: bool, header: bool
+    ) -> tuple[SegmentId, int]:
         """A tile's `header` stays with its pages, or moving one segment's blocks would spoil the next."""
         self._check()  # before the lock, which a fork may have copied while it was held
-        refs, length = sealed.refs.copy(), len(sealed.data)
-        if not len(refs):
-            return refs
         with self._lock:
             self._check()
             if not (index or header):
@@ -164,14 +196,12 @@ class Sink:
                 segment = self._open[lane] = self._start_segment(lane)
             start = segment.size
             segment.spoiled = segment.unsynced = True
-            segment.writer.write(sealed.data)
+            segment.writer.write(data(segment.id, start) if callable(data) else data)
             self.sizes[segment.id] = segment.size = start + length
             segment.spoiled = False
             self.bytes_written += length
-        refs["base"], refs["nonce"] = segment.id
-        refs["offset"] += start
-        count(bytes_written=length, blocks_written=len(refs))
-        return refs
+        count(bytes_written=length, blocks_written=blocks)
+        return segment.id, start
 
     def _segment_bytes(self) -> int:
         if self.files.remote:

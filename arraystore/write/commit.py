@@ -69,7 +69,10 @@ def commit(txn: Transaction, *, has_turn: bool = False) -> Head:
             )
             if pin is not None:
                 txn.premises.recent.add(pin.version, txn.premises.author, changes)
-                return Head(repo, pin)
+                for name, draft in txn.drafts.items():
+                    if not draft or draft.change.wrote or draft.change.replaced:
+                        txn.base.learned.pop(name, None)
+                return Head(repo, pin, after=txn.base)
 
 
 def _write_version(txn: Transaction, changes: dict[str, Change]) -> tuple[Body, Roots]:
@@ -152,7 +155,7 @@ def _rebase_array(
         return _append_again(txn, name, draft, result, grew)
     if theirs.replaced or theirs.resized:
         raise _conflict(txn, f"{'replaced or restored' if theirs.replaced else 'resized'} {what}")
-    check_growth(before.schema, now.schema, winner.version, winner.repo.location)
+    check_growth(before.schema, now.schema, winner.version, winner.repo.files)
     if draft.compacted:  # their writes go on top of our blocks, which hold what theirs started from
         result.entry = replace(now, root=draft.entry.root)
         result.store(_repeat(theirs, winner.snapshot(name), winner), record=False)

@@ -53,7 +53,7 @@ class Draft:
         self.compacted = False
         self.claimed = False  # `change` has a box of which only some cells were written
         self._base, self._sink = base, sink
-        self.layout = bind_layout(entry.schema, base.blocks)
+        self.layout = base.layout(entry.schema)
         self.policy = policy or self.layout.flush
         self.buffer = UpdateBuffer(entry.schema.dtype, timed=self.policy == "lru")
         self._snapshot: Snapshot | None = None

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from arraystore.layouts.fragments.small import MANY_ARRAYS, is_small, write_small
 from arraystore.model.conventions import COLUMNS
 from arraystore.model.dtypes import check_dtype, exact_cast
 from arraystore.model.values import Box, BoxValues, OnDemand
@@ -15,10 +16,10 @@ from arraystore.read.catalog.attributes import Attributes
 from arraystore.read.catalog.attrs import Attrs
 from arraystore.read.catalog.catalog import Catalog
 from arraystore.read.catalog.entries import Entry
-from arraystore.read.catalog.options import check_keep, check_name, check_shape, make_schema
+from arraystore.read.catalog.options import check_keep, check_name, check_shape, default_schema, make_schema
 from arraystore.read.head import list_names
 from arraystore.read.indexing import assigned
-from arraystore.read.indexing.assigned import EAGER_CELLS, exact_source
+from arraystore.read.indexing.assigned import EAGER_CELLS, Broadcast, exact_source
 from arraystore.read.indexing.masks import filled
 from arraystore.read.lineage import Descent, Lineage
 from arraystore.read.retiler import Chunked
@@ -28,6 +29,7 @@ from arraystore.runtime.errors import ExistsError, InvalidError, StoreNotFoundEr
 from arraystore.runtime.progress import Progress, counting
 from arraystore.storage.disk.local import Location, files_at
 from arraystore.storage.history.access import open_repository
+from arraystore.storage.history.versions import new_id
 from arraystore.storage.history.withdrawal import withdrawn_on_failure
 from arraystore.write import copies, frames
 from arraystore.write.conflicts import rewrites
@@ -37,9 +39,10 @@ from arraystore.write.lossy import is_rounded, rounded, with_range
 from arraystore.write.sessions.session import Session
 from arraystore.write.sparse.batches import Batches, as_batches, from_stream
 from arraystore.write.transaction import Transaction
+from arraystore.write.unchanged import holds_already
 
 
-@dataclass(frozen=True)
+@dataclass
 class NewArray:
     """A checked request to create an array. Nothing has touched the disk yet."""
 
@@ -53,6 +56,9 @@ class NewArray:
     heir_of: tuple[Snapshot, Descent] | None = None  # the replaced input whose attributes it takes
     content: str | None = None  # the replaced array's content id, if the values are exactly the same
     is_rounded: bool = False  # the source already has this lossy encoding
+    comparable: BoxValues | None = (
+        None  # the values, if they can be read once more to compare with the old ones
+    )
 
     @staticmethod
     def empty(
@@ -68,16 +74,28 @@ class NewArray:
         keep: int | None = None,
         **options: Any,
     ) -> "NewArray":
-        schema = make_schema(shape, dtype, **options)
+        if isinstance(data, np.ndarray) and dtype is data.dtype and options == {"sparse": None}:
+            schema = default_schema(data.shape, data.dtype)
+        else:
+            schema = make_schema(shape, dtype, **options)
         check_flag(overwrite, "overwrite")
         if not isinstance(attrs, Mapping | None):
             raise UnsupportedError(f"attrs must be a dict, not {type(attrs).__name__}")
         plain: dict[str, object] = {}
-        Attrs(lambda: plain, lambda updates, _: plain.update(updates)).update(attrs or {})
+        if attrs:
+            Attrs(lambda: plain, lambda updates, _: plain.update(updates)).update(attrs)
         schema = with_range(schema, data, rereadable=not isinstance(data, Batches | Computed))
         source: BoxValues | None = None
         if isinstance(data, Batches):
             source = data.cast(schema.dtype, exact_cast)
+        elif (
+            type(data) is np.ndarray
+            and data.dtype == schema.dtype
+            and data.flags.aligned
+            and data.ndim
+            and data.size
+        ):
+            source = data
         elif isinstance(data, Snapshot | Chunked | Computed) and schema.domain.size > EAGER_CELLS:
             source = data  # a small one is checked at once instead
         elif data is not None and schema.domain.size:
@@ -111,20 +129,9 @@ class NewArray:
     ) -> "NewArray":
         """`attrs` are the data's own. `store_id` names the target store; it is called only for an overwrite."""
         options: dict[str, Any] = dict(given)
-        stored = data if isinstance(data, Snapshot) else None
-        if "shape" in options:
-            data = from_stream(data, check_shape(options.pop("shape")), options.get("dtype"))
-        elif frames.is_frame(data):
-            data = _from_frame(data, options)
-        elif options.get("sparse") or not stored or stored.schema.sparse:
-            data = as_batches(data, any_stored=True) or data
-        if isinstance(data, Batches) and options.get("sparse") is None:
-            options["sparse"] = True
-        if isinstance(data, Iterator):
-            raise UnsupportedError("an iterator is saved as (coordinates, values) batches, which need shape=")
-        data = frames.values_of(data) if frames.is_series(data) else filled(data)
-        if not assigned.is_sliceable(data):
-            data = np.asarray(filled(assigned.lossless_array(data, check_dtype(options.get("dtype")))))
+        stored, in_memory = data if isinstance(data, Snapshot) else None, hasattr(data, "tocoo")
+        if type(data) is not np.ndarray or "shape" in options:
+            data = _as_sliceable(data, options)
         if isinstance(data, Snapshot) and "dtype" not in options and not options.get("sparse"):
             options.setdefault("fill_value", data.schema.fill_value)
         shape, dtype = data.shape, options.pop("dtype", data.dtype)
@@ -133,7 +140,10 @@ class NewArray:
         own = lineage.of_array(store_id() or "", name) if named else []
         if not own:
             options = options if attrs is None else {"attrs": attrs} | options
-            return replace(NewArray.empty(name, shape, dtype, data, progress, **options), lineage=lineage)
+            new = NewArray.empty(name, shape, dtype, data, progress, **options)
+            new.lineage = lineage
+            new.comparable = new.source if in_memory or isinstance(data, np.ndarray) else stored
+            return new
         old, descent = own[0], lineage.descent(own[0]) if len(own) == 1 else Descent()
         others = {key: options.pop(key) for key in ("attrs", "overwrite", "keep") if key in options}
         settings = inherited_settings(old.schema, descent, check_shape(shape), check_dtype(dtype), options)
@@ -148,6 +158,7 @@ class NewArray:
             lineage=lineage,
             heir_of=None if "attrs" in others else (old, descent),
             is_rounded=is_rounded,
+            comparable=stored,
             content=old.content if is_copy and is_exact else None,
         )
 
@@ -165,7 +176,7 @@ class NewArray:
 
     def create(self, session: Session, *, is_new_handle: bool = False) -> None:
         def statement(txn: Transaction) -> None:
-            if self.name in txn.catalog.arrays and not self.overwrite:
+            if (old := txn.find(self.name)) and not self.overwrite:
                 raise ExistsError(
                     f"{session.repo.location} already has an array {self.name!r}; "
                     "give another name, or overwrite=True to replace it in a new version"
@@ -176,26 +187,45 @@ class NewArray:
                 rewrites.rest_on_whole(self.lineage, txn, self.name)
             if self.keep:
                 _check_sole_array(txn, self.name, self.keep)
-            entry = replace(self.entry, attrs=self._attrs(txn).sharing(txn.catalog.owner(self.name)[1]))
+            schema, source = self.entry.schema, self.source
+            attrs, advance = self._attrs(txn), counting(self.progress, schema.nbytes)
+            entry = Entry(schema, None, attrs.sharing(old.attrs) if old else attrs)
+            if old and self._is_stored_in(txn):
+                entry, source = replace(old, attrs=entry.attrs), None
+            elif (
+                len(txn.drafts) >= MANY_ARRAYS
+                and isinstance(source, np.ndarray | Broadcast)
+                and is_small(schema)
+            ):
+                root = write_small(source[tuple([slice(0, n) for n in schema.extent])], schema, txn.sink)
+                entry, source = Entry(schema, root, entry.attrs, self.content or new_id()), None
+            if entry.root:
+                advance(schema.nbytes)
+            if source is None and not self.keep:
+                return txn.put(self.name, entry)
             with txn.savepoint():
                 txn.put(self.name, entry)
                 if self.keep:
                     txn.set_keep(self.keep)
-                if isinstance(self.source, Computed):  # it plans for the whole budget
+                if isinstance(source, Computed):  # it plans for the whole budget
                     txn.lend_buffer()
-                if self.source is not None:
-                    schema = self.entry.schema
-                    advance = counting(self.progress, schema.nbytes)
-                    if isinstance(self.source, Delegated) and self.source.suits(schema):
-                        tiles = self.source.write(schema, txn.base.address(), txn.sink, advance)
+                if source is not None:
+                    if isinstance(source, Delegated) and source.suits(schema):
+                        tiles = source.write(schema, txn.base.address(), txn.sink, advance)
                         return txn.draft(self.name).store([Box(schema.domain.lo, tiles)])
-                    writes = copies.writes(self.source, schema, session.repo.location, advance)
+                    writes = copies.writes(source, schema, session.repo.location, advance)
                     draft = txn.draft(self.name)
                     draft.store(rounded(writes, schema, None if self.is_rounded else draft.rounder), advance)
                     draft.entry = replace(draft.entry, content=self.content)
 
         with rewrites.refreshed_on_conflict(self.lineage, session, self.name):
             session.run("create" if self.source is None else "save", statement)
+
+    def _is_stored_in(self, txn: Transaction) -> bool:
+        """Whether the committed array of this name already has these values and settings."""
+        if self.comparable is None or self.name in txn.drafts:
+            return False
+        return holds_already(txn.base.snapshot(self.name), self.entry.schema, self.comparable)
 
     def _attrs(self, txn: Transaction) -> Attributes:
         if self.heir_of is None:
@@ -206,6 +236,24 @@ class NewArray:
             txn.reads(self.name).note_attr(None)
             entry = txn.entry(self.name)
         return Attributes({}).changed(inherited_attrs(entry.attrs, old.shape, descent))
+
+
+def _as_sliceable(data: Any, options: dict[str, Any]) -> Any:
+    """The data as entries, or as something with a shape. What it implies joins the `options`."""
+    if "shape" in options:
+        data = from_stream(data, check_shape(options.pop("shape")), options.get("dtype"))
+    elif frames.is_frame(data):
+        data = _from_frame(data, options)
+    elif options.get("sparse") or not isinstance(data, Snapshot) or data.schema.sparse:
+        data = as_batches(data, any_stored=True) or data
+    if isinstance(data, Batches) and options.get("sparse") is None:
+        options["sparse"] = True
+    if isinstance(data, Iterator):
+        raise UnsupportedError("an iterator is saved as (coordinates, values) batches, which need shape=")
+    data = frames.values_of(data) if frames.is_series(data) else filled(data)
+    if assigned.is_sliceable(data):
+        return data
+    return np.asarray(filled(assigned.lossless_array(data, check_dtype(options.get("dtype")))))
 
 
 def _from_frame(frame: Any, options: dict[str, Any]) -> np.ndarray:

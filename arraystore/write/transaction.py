@@ -229,6 +229,11 @@ class Transaction:
     def entry(self, name: str) -> Entry:
         return self._drafted(name).entry if name in self.drafts else self.base.entry(name)
 
+    def find(self, name: str) -> Entry | None:
+        if name in self.drafts:
+            return draft.entry if (draft := self.drafts[name]) else None
+        return self.base.catalog.arrays.get(name)
+
     def snapshot(self, name: str) -> Snapshot:
         return self._drafted(name).snapshot() if name in self.drafts else self.base.snapshot(name)
 
@@ -239,7 +244,7 @@ class Transaction:
     def salvage(self) -> None:
         """Go on without what damage to the catalog has lost, before replacing all that the store holds."""
         base = self.base
-        self.base = Head(base.repo, base.pin, base.catalog.salvaged())
+        self.base = Head(base.repo, base.pin, base.catalog.salvaged(), base)
         self.begun, self.attrs = self.base.catalog, self.base.catalog.attrs
 
     def draft(self, name: str) -> Draft:

@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import arraystore
 from arraystore import ConflictError, CorruptionError, Store
@@ -181,3 +182,86 @@ def test_a_damaged_attribute_spares_the_rest_and_is_mended_by_setting_it(fast_pa
     x.attrs["words"] = LARGE
     x.vacuum(keep=1)
     assert x.attrs["words"] == LARGE
+
+
+def test_small_arrays_saved_together_are_ordinary_arrays(fast_path):
+    rng, model = np.random.default_rng(2), {}
+    for dtype in "f2", "f4", ">f8", "c16", "u1", "i8", "?", "M8[s]":
+        for shape in (), (1,), (0, 3), (700,), (2, 3, 5), (64, 128), (1, 8000):
+            model[f"noise {dtype} {shape}"] = np.array(rng.random(shape) * 9999).astype("i2").astype(dtype)
+            model[f"steps {dtype} {shape}"] = np.indices(shape[::-1]).sum(0).astype(dtype).T
+    with (store := Store(fast_path, "a")).transaction():
+        for name, values in model.items():
+            store.save(name, values)
+    assert store["steps i8 (64, 128)"].stats().stored_bytes < 8000
+    folder, fresh = reader.Folder(fast_path), Store(fast_path)
+    version = folder.newest()
+    for name, values in model.items():
+        for found in fresh[name][...], fresh[name][...], np.asarray(store[name]):
+            np.testing.assert_array_equal(found, values.astype(found.dtype), strict=True)
+            assert found.flags.writeable and found.flags.aligned and found.dtype.name == values.dtype.name
+        if values.size < 1000:
+            np.testing.assert_array_equal(reader.read_dense(folder, version, name), values)
+    for name in "noise >f8 (64, 128)", "steps >f8 (1, 8000)":
+        x, values = store[name], model[name]
+        np.testing.assert_allclose(x @ np.ones(x.shape[1]), values.sum(1))
+        x[0, 5] = values[0, 5] = -1
+        x.append(values[0])
+        np.testing.assert_array_equal(Store(fast_path)[name][:], np.vstack([values, values[0]]))
+
+
+def test_a_first_read_of_a_small_array_counts_as_a_read(fast_path):
+    filled(fast_path, 12).close()
+    ours, theirs = Store(fast_path, "r+"), Store(fast_path, "r+")
+    values = ours["a11"][...]
+    theirs["a11"][0] = -1
+    with pytest.raises(ConflictError):
+        ours["a11"][...] = values + 1
+
+
+@pytest.mark.parametrize("form", ["dense", "rounded", "csr", "coo", "stored"])
+def test_saving_the_same_values_again_writes_no_pages(fast_path, layout, form):
+    values = np.random.default_rng(3).random((90, 40)).round(1)
+    convert = {"csr": scipy.sparse.csr_array, "coo": scipy.sparse.coo_array}.get(form, np.asarray)
+    options = {"layout": layout, "tile": (32, 40), "encoding": "float16" if form == "rounded" else "auto"}
+    store = Store(fast_path, "a")
+    x = store.save("x", convert(values), **options)
+    again = x if form == "stored" else convert(values)
+    assert not cost(
+        "bytes_written", lambda: store.save("x", again, overwrite=True, attrs={"n": 2}, **options)
+    )
+    assert (x.attrs, store.version) == ({"n": 2}, 2)
+    for last in 0.5, 0, -0.0 if form == "dense" else 0.25:
+        values[-1, -1] = last
+        found = store.save("x", convert(values), overwrite=True, **options)[-1, -1]
+        assert found.tobytes() == values[-1, -1].tobytes()
+
+
+def test_saving_the_same_values_again_mends_damage(fast_path):
+    values = np.random.default_rng(4).random(100)
+    x = arraystore.save(fast_path, values, codec=None)
+    x[...]
+    file = next((fast_path / "segments").iterdir())
+    data = file.read_bytes().replace(values[7].tobytes(), bytes(8))
+    file.unlink()
+    file.write_bytes(data)
+    x.close()
+    arraystore.save(fast_path, values, codec=None, overwrite=True).vacuum(keep=1)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_commit_to_one_array_keeps_the_plans_of_others_but_not_their_version(fast_path, sparse):
+    store, values, vector = Store(fast_path, "a"), np.random.default_rng(5).random((300, 20)), np.ones(20)
+    x, y = store.save("x", values, sparse=sparse), store.save("y", np.arange(4.0))
+    x[3, 3] = values[3, 3] = 7
+    for _ in range(3):
+        x @ vector, x.sum(0)
+    warm = cost("hits", lambda: x @ vector)
+    y[0] = 1
+    Store(fast_path, "r+")["y"][1] = 2
+    store.refresh()
+    assert cost("hits", lambda: x @ vector) == warm
+    assert store.vacuum(keep=1).held_version is None
+    np.testing.assert_allclose(x @ vector, values @ vector)
+    x[4, 4] = values[4, 4] = 9
+    np.testing.assert_allclose(x @ vector, values @ vector)

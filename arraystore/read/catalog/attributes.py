@@ -13,11 +13,10 @@ from arraystore.read.catalog.attrs import check_attrs_size, check_stored_attrs
 from arraystore.read.catalog.documents import (
     Body,
     Roots,
+    WellFormed,
     as_json,
-    place_of,
     put_document,
     read_document,
-    well_formed,
 )
 from arraystore.runtime.errors import CorruptionError
 from arraystore.storage.disk.files import Files
@@ -73,7 +72,7 @@ class Attributes(Mapping[str, object]):
         if type(value := self.load()[key]) is not _Large:
             return value
         assert self._files
-        with well_formed(place_of(self._files, value.ref)):
+        with WellFormed(self._files, value.ref):
             found = json.loads(self._text(value))
             check_stored_attrs({key: found})
         return found

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from arraystore.read.catalog.attributes import NO_ATTRIBUTES, Attributes
 from arraystore.read.catalog.compatibility import check_understood
-from arraystore.read.catalog.documents import Body, Roots, place_of, well_formed
+from arraystore.read.catalog.documents import Body, Roots, WellFormed
 from arraystore.read.catalog.entries import Entry, entry_of, record_of
 from arraystore.read.catalog.tree import (
     LEAF_RECORDS,
@@ -69,7 +69,7 @@ class Arrays(Mapping[str, Entry]):
         """The names in order, without those under the damaged nodes of which `on_damage` is told."""
         positions = {name: placed.position for name, placed in self._overlay.items() if placed}
         for leaf, ref in self._tree.leaves(on_damage):
-            with well_formed(place_of(self._tree.files, ref)):
+            with WellFormed(self._tree.files, ref):
                 own = (name for name in leaf.names if name not in self._overlay)
                 positions |= {name: _position(leaf.records[name]) for name in own}
         return sorted(positions, key=positions.__getitem__)
@@ -117,7 +117,7 @@ class Arrays(Mapping[str, Entry]):
 
 
 def _parse(name: str, record: Record, leaf: Ref, files: Files) -> _Placed:
-    with well_formed(place_of(files, leaf)):
+    with WellFormed(files, leaf):
         return _Placed(_position(record), entry_of(name, record, files))
 
 
@@ -151,7 +151,7 @@ class Catalog(Listing):
     @staticmethod
     def of(version: Version, files: Files) -> "Catalog":
         body, roots = version.body, version.roots
-        with well_formed(f"{files.location}/versions/{version.number}"):
+        with WellFormed(files, version.number):
             check_understood(version)
             if "catalog" in body:
                 top, count, position = (body["catalog"][key] for key in ("height", "count", "next"))

@@ -4,8 +4,7 @@ The catalog's nodes, tables of attributes and long lists of changes are such doc
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from arraystore.runtime.errors import CorruptionError, UnsupportedError
@@ -21,6 +20,7 @@ Body = dict[str, Any]
 Roots = dict[str, Ref]
 
 _GROWTH = 5  # parsed JSON takes about so many times the bytes of its text
+_MALFORMED = LookupError, TypeError, ValueError, AttributeError, RecursionError
 _ENCODER = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, allow_nan=False, check_circular=False)
 
 
@@ -38,7 +38,7 @@ def read_document(files: Files, ref: Ref, parse: Callable[[Body, Roots], T]) -> 
     found = pool.recall((ref, parse))
     if found is None:
         block, size = read_block(files, ref), REF.itemsize
-        with well_formed(place_of(files, ref)):
+        with WellFormed(files, ref):
             split = child_count(ref) * size
             body = json.loads(block[split:])
             children = (block[start : start + size] for start in range(0, split, size))
@@ -47,18 +47,25 @@ def read_document(files: Files, ref: Ref, parse: Callable[[Body, Roots], T]) -> 
     return found
 
 
-def place_of(files: Files, ref: Ref) -> str:
-    return f"a block in {files.location}/{segment_name(*segment_of(as_refs(ref)))}"
+class WellFormed:
+    """Reports what goes wrong in taking apart JSON that has passed its checksum, in a block or a numbered version."""
 
+    __slots__ = ("_files", "_source")
 
-@contextmanager
-def well_formed(place: str) -> Iterator[None]:
-    """Report what goes wrong in taking apart JSON that has passed its checksum."""
-    try:
-        yield
-    except UnsupportedError as error:
-        raise UnsupportedError(f"cannot read {place}: {error}") from None
-    except CorruptionError:
-        raise
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-        raise CorruptionError(f"{place} is malformed: {error!r}") from None
+    def __init__(self, files: Files, source: Ref | int) -> None:
+        self._files, self._source = files, source
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, _MALFORMED):
+            source = self._source
+            file = (
+                f"versions/{source}"
+                if isinstance(source, int)
+                else segment_name(*segment_of(as_refs(source)))
+            )
+            if isinstance(error, UnsupportedError):
+                raise UnsupportedError(f"cannot read {self._files.location}/{file}: {error}") from None
+            raise CorruptionError(f"{self._files.location}/{file} is malformed: {error!r}") from None

@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+import numpy as np
+
 from arraystore.layouts.protocol import Root
 from arraystore.layouts.registry import layout_record, layout_settings
 from arraystore.model import lossy as settings
@@ -39,6 +41,10 @@ class Entry:
     attrs: Attributes = field(default_factory=lambda: NO_ATTRIBUTES)
     content: str | None = None
 
+    def has_cells_of(self, other: "Entry") -> bool:
+        """Whether both have the same values, stored in the same blocks."""
+        return (self.content, self.root, self.schema) == (other.content, other.root, other.schema)
+
 
 def entry_of(name: str, stored: Record, files: Files) -> Entry:
     record, root = stored.fields, stored.roots.get("array")
@@ -65,7 +71,7 @@ def record_of(entry: Entry, sink: Sink, *, whole: bool) -> Record:
     schema = entry.schema
     record: dict[str, object] = {
         "shape": list(schema.shape),
-        "dtype": schema.dtype.name,
+        "dtype": _name_of(schema.dtype),
         "fill": schema.fill.hex(),
         "tile": list(schema.tile),
         "order": schema.order,
@@ -98,6 +104,11 @@ def _checked_schema(key: bytes) -> Schema:
         except UnsupportedError as error:  # no later release would allow it either
             raise ValueError(str(error)) from None
     return schema
+
+
+@lru_cache(maxsize=64)
+def _name_of(dtype: np.dtype) -> str:
+    return dtype.name  # NumPy takes microseconds to work it out
 
 
 def _schema(record: Body) -> Schema:

@@ -4,8 +4,10 @@ import math
 import operator
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, SupportsIndex
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from arraystore.layouts.grid import default_tile
@@ -28,6 +30,16 @@ from arraystore.tiles.tile import MAX_TILE_BYTES
 
 DEFAULT_NAME = "data"
 MAX_NAME_LENGTH = 255
+
+
+def default_schema(shape: tuple[int, ...], dtype: np.dtype) -> Schema:
+    """`make_schema` with no options, kept for the next array."""
+    return _default_schema(shape, dtype, allowances.TILE())
+
+
+@lru_cache(maxsize=256)
+def _default_schema(shape: tuple[int, ...], dtype: np.dtype, _tile_bytes: int) -> Schema:
+    return make_schema(shape, dtype)
 
 
 def make_schema(

@@ -1,18 +1,16 @@
 """Refusing a version that matches its checksum but breaks the limits that every writer keeps."""
 
-from contextlib import AbstractContextManager
-
 from arraystore.model.schema import Schema
 from arraystore.model.selection import MAX_LENGTH
 from arraystore.read.catalog.catalog import Catalog
-from arraystore.read.catalog.documents import well_formed
+from arraystore.read.catalog.documents import WellFormed
 from arraystore.storage.disk.files import Files
 from arraystore.storage.history.versions import Version
 
 
-def check_growth(before: Schema, after: Schema, version: Version, location: str) -> None:
+def check_growth(before: Schema, after: Schema, version: Version, files: Files) -> None:
     """Of an array that, by the commits' own account, has been neither resized nor replaced."""
-    with _malformed(version, location):
+    with WellFormed(files, version.number):
         if (
             before.shape[1:] != after.shape[1:]
             or before.shape[:1] > after.shape[:1]
@@ -23,7 +21,7 @@ def check_growth(before: Schema, after: Schema, version: Version, location: str)
 
 def check_changes(version: Version, files: Files) -> None:
     """Before a writer relies on what the commit says that it wrote."""
-    with _malformed(version, files.location):
+    with WellFormed(files, version.number):
         arrays = Catalog.of(version, files).arrays
         _check_keys(version.body.get("changed_attrs", []))
         for name, change in version.body.get("changes", {}).items():
@@ -39,7 +37,3 @@ def check_changes(version: Version, files: Files) -> None:
 def _check_keys(keys: object) -> None:
     if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
         raise ValueError("the attribute keys written are not a list of strings")
-
-
-def _malformed(version: Version, location: str) -> AbstractContextManager[None]:
-    return well_formed(f"{location}/versions/{version.number}")

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from arraystore.read.catalog.documents import Body, Roots, place_of, put_document, read_document
+from arraystore.read.catalog.documents import Body, Roots, WellFormed, put_document, read_document
 from arraystore.runtime.errors import CorruptionError
 from arraystore.storage.disk.files import Files
 from arraystore.storage.refs import Ref
@@ -87,14 +87,18 @@ OnDamage = Callable[[Link], None]
 class Tree:
     def __init__(self, files: Files, top: Node | None = None) -> None:
         self.files, self.top = files, top or Node(1, [], {}, {})
+        self._last: tuple[Node, Ref] | None = None  # the leaf last found: names in turn are often neighbours
 
     def find(self, name: str) -> tuple[Record, Ref] | None:
         """An array's record, and the leaf that holds it."""
+        if (last := self._last) and name in last[0].records:
+            return last[0].records[name], last[1]
         node, end = self.top, None
         while index := bisect_right(node.names, name):
             link = node.link(index - 1, end)
             node, end = self.node(link), link.end
             if not node.height:
+                self._last = node, link.ref
                 return (node.records[name], link.ref) if name in node.records else None
         return None
 
@@ -103,7 +107,8 @@ class Tree:
         if (node.height, node.names[0]) != (link.height, link.first) or (
             link.end and node.names[-1] >= link.end
         ):
-            raise CorruptionError(f"{place_of(self.files, link.ref)} does not fit its place in the catalog")
+            with WellFormed(self.files, link.ref):
+                raise ValueError("a node does not fit its place in the catalog")
         return node
 
     def leaves(self, on_damage: OnDamage | None = None) -> Iterator[tuple[Node, Ref]]:

@@ -4,6 +4,8 @@ import operator
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from arraystore.read.catalog.attrs import Attrs
 from arraystore.read.head import Head
 from arraystore.read.resident import INTEGERS
@@ -24,6 +26,15 @@ def whole(session: Session, name: str) -> Snapshot:
     for reads in records:
         reads.whole, reads.is_vague = True, False
     return state.snapshot(name)
+
+
+def everything(session: Session, name: str) -> np.ndarray | None:
+    """`array[...]`, if there is a quicker way than through its snapshot."""
+    values = None if session.transactions else session.head.first_read(name)
+    if session.writable and values is not None:
+        for reads in session.reading(name)[1]:
+            reads.note(..., False)
+    return values
 
 
 def outer(session: Session, name: str, key: object) -> Any:
