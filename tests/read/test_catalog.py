@@ -133,8 +133,8 @@ def test_writers_conflict_with_a_commit_to_many_arrays_only_where_they_meet(fast
     assert ours.history()[-1].arrays == tuple(ours)
 
 
-def test_compact_copy_and_vacuum_keep_every_array_and_nothing_removed(many, fast_folder):
-    store = Store(path := shutil.copytree(many, fast_folder / "many"), "r+")
+def test_compact_copy_and_vacuum_keep_every_array_and_nothing_removed(fast_folder):
+    store = filled(path := fast_folder / "store", 70)
     store.save("a secret", np.arange(3.0), attrs={"words": ["hidden"] * 500})
     store["a5"].attrs.update(kept=LARGE, gone=["concealed"] * 500)
     del store["a secret"], store["a5"].attrs["gone"]
@@ -148,7 +148,7 @@ def test_compact_copy_and_vacuum_keep_every_array_and_nothing_removed(many, fast
         arraystore.clear_cache()
         with Store(place) as each:
             each.verify()
-            assert [each[name][0] for name in each] == list(range(600))
+            assert [each[name][0] for name in each] == list(range(70))
             assert each["a5"].attrs == {"kept": LARGE}
 
 

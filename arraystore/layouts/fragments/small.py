@@ -22,6 +22,7 @@ from arraystore.tiles.tile import HEADER_BYTES, Encoded, Header
 
 MANY_ARRAYS = 8  # fewer are worth a survey when written, and a place in the pool when read
 _MOST_BYTES = 64 << 10
+_TINY_BYTES = 256  # too little for a codec to save anything
 _GLANCE = 64  # cells
 
 
@@ -46,7 +47,7 @@ def write_small(values: np.ndarray, schema: Schema, sink: Sink) -> Ref:
     """Returns the root."""
     form, page = _form_of(schema), values.tobytes()
     assert form
-    if schema.codec is None or _is_noise(page, form.header.item):
+    if schema.codec is None or len(page) < _TINY_BYTES or _is_noise(page, schema.dtype):
         return sink.put_under(form.packed + page, form.entry)
     tile = Encoded(
         form.header, b"", np.frombuffer(page, np.uint8), np.array([0, len(page)]), form.header.item
@@ -83,7 +84,7 @@ def _form(extent: tuple[int, ...], item: int) -> _Form | None:
     return _Form(header, header.pack(), entry.tobytes(), nbytes)
 
 
-def _is_noise(page: bytes, item: int) -> bool:
-    """Whether the lowest bytes of some cells hardly repeat, as in weights. A codec then saves little."""
-    lowest = page[:: item * (len(page) // item // _GLANCE or 1)][:_GLANCE]
-    return len(page) < 4 * _GLANCE or 4 * len(set(lowest)) > 3 * len(lowest)
+def _is_noise(page: bytes, dtype: np.dtype) -> bool:
+    """Whether these are floats whose lowest bytes hardly repeat, as weights are. A codec then saves little."""
+    lowest = page[:: dtype.itemsize * (len(page) // dtype.itemsize // _GLANCE or 1)][:_GLANCE]
+    return dtype.kind not in "biumM" and 4 * len(set(lowest)) > 3 * len(lowest)
