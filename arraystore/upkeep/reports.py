@@ -93,7 +93,7 @@ def _regions(
         return None, False
     regions: dict[str, list[tuple[slice, ...]]] = {}
     caches.clear_cache()  # or a copy from before the damage would hide it
-    lost = []
+    lost: list[str] = []
     with suppress(Error):
         names, lost = head.catalog.losses()
         lines += lost[:_LISTED]

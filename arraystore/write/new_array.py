@@ -75,7 +75,7 @@ class NewArray:
         **options: Any,
     ) -> "NewArray":
         if isinstance(data, np.ndarray) and dtype is data.dtype and options == {"sparse": None}:
-            schema = default_schema(data.shape, data.dtype)
+            schema = default_schema(data.shape, np.dtype(data.dtype))
         else:
             schema = make_schema(shape, dtype, **options)
         check_flag(overwrite, "overwrite")

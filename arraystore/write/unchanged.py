@@ -4,6 +4,7 @@ It is all of the array or nothing: a few shared pages would keep whole segments 
 """
 
 from contextlib import closing
+from itertools import chain
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from arraystore.storage.walk import BATCH_BYTES, walk
 from arraystore.tiles.numbers import as_bytes
 from arraystore.write.lossy import rounded, rounder_of
 from arraystore.write.sparse.batches import Batches, entries_of
+
+_GLANCE = 256  # cells that are compared first: one page turns most new values away
 
 
 def holds_already(old: Snapshot, schema: Schema, source: BoxValues | Snapshot) -> bool:
@@ -50,11 +53,11 @@ def _has_values(old: Snapshot, source: BoxValues | Snapshot) -> bool:
         return _has_entries(old, entries_of(box.values, schema))
     if schema.tile_bytes > allowances.UNSPLIT():
         return False
-    sweep = old.sweep()
+    sweep, glance = old.sweep(), next(cut(domain, (*[1] * (schema.rank - 1), _GLANCE)))
     with budget.scratch(3 * schema.tile_bytes, "comparing a tile", tasks=1):
         return all(
             _are_same(old.select(part.selection(), sweep), box.values[part.slices(domain.lo)])
-            for part in cut(domain, schema.tile)
+            for part in chain([glance], cut(domain, schema.tile))
         )
 
 
@@ -73,4 +76,4 @@ def _has_entries(old: Snapshot, entries: Batches) -> bool:
 
 def _are_same(stored: np.ndarray, given: np.ndarray) -> bool:
     """Bit for bit."""
-    return np.array_equal(*(as_bytes(np.ascontiguousarray(each)) for each in (stored, given)))
+    return np.array_equal(as_bytes(np.ascontiguousarray(stored)), as_bytes(np.ascontiguousarray(given)))

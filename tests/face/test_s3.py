@@ -101,6 +101,7 @@ def test_a_reader_past_its_grace_is_told_so(s3_path):
     arraystore.save(s3_path, values(50))
     reader, pickled = reopened(s3_path), pickle.dumps(arraystore.open(s3_path))
     arraystore.save(s3_path, np.ones(50), overwrite=True).vacuum(keep=1, older_than=NOW)
+    arraystore.clear_cache()  # of the page that the overwrite compared
     for late in (lambda: reader[:], lambda: pickle.loads(pickled)[:]):
         with pytest.raises(arraystore.VersionExpiredError):
             late()

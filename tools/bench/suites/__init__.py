@@ -21,6 +21,7 @@ SUITES = (
     "dense",
     "functions",
     "pruning",
+    "catalog",
     "sizes",
     "updates",
     "sparse",
