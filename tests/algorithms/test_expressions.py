@@ -86,6 +86,7 @@ def assert_alike(found, expected):
         assert_allclose(dense(found), dense(expected), rtol=1e-7, atol=1e-9)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
 @pytest.mark.parametrize("form", FORMS)
 def test_an_expression_gives_what_its_saved_values_give(fast_path, monkeypatch, form, sparse):
@@ -112,8 +113,11 @@ def test_an_expression_gives_what_its_saved_values_give(fast_path, monkeypatch, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("form", "sparse"), [("turned", False), ("lazy mask", False), ("numpy mask", True)])
-def test_an_expression_larger_than_the_budget(fast_path, form, sparse):
+@pytest.mark.parametrize(
+    ("turn", "form", "sparse"), [(0, "turned", False), (1, "lazy mask", False), (2, "numpy mask", True)]
+)
+def test_an_expression_larger_than_the_budget(fast_path, turn, form, sparse, thorough):
+    """Each form takes a third of the calls, or with --thorough all."""
     shape = (40_000, 80, 0.5) if sparse else (20_000, 240)
     x, y, values, _ = operands(fast_path, form, table(*shape), sparse)
     out, kept = {"out": fast_path, "name": "out", "overwrite": True}, values.shape[0]
@@ -122,7 +126,7 @@ def test_an_expression_larger_than_the_budget(fast_path, form, sparse):
         "sgd": lambda x, y, out: sgd(x, y, epochs=1),
     }
     arraystore.configure(memory="24MB")
-    for name, call in calls.items():
+    for name, call in calls.items() if thorough else list(calls.items())[turn::3]:
         tracemalloc.start()
         try:
             call(x, y, out)

@@ -93,6 +93,7 @@ def test_rows_that_a_mask_drops_may_hold_anything(store, order):
     assert_array_equal(x[np.isfinite(x).all(1)].sum().compute(), np.delete(model, [0, 3, 4], 0).sum())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("order", ["row", "column"])
 @pytest.mark.parametrize("dtype", "dfi?")
 def test_a_repeated_small_call_gives_the_first_calls_answer(store, order, dtype):

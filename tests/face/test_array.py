@@ -23,6 +23,7 @@ def x(fast_path, layout):
     return arraystore.save(fast_path, DATA, layout=layout)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("order", ["row", "column", "z"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_dtype(fast_path, layout, dtype, order):
@@ -51,6 +52,7 @@ def test_other_dtypes_are_refused(path, dtype):
     assert not path.exists()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("order", ["row", "column", "z"])
 @pytest.mark.parametrize("shape", [(3, 2, 4, 3, 2), (2,) * 10, (2, *(1,) * 29, 3, 2)], ids=len)
 def test_high_ranks(fast_path, layout, order, shape):

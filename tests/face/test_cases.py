@@ -105,6 +105,7 @@ INPUTS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("order", ["row", "column", "z"])
 @pytest.mark.parametrize("kind", INPUTS)
 def test_inputs(fast_path, layout, kind, order):
@@ -131,6 +132,7 @@ def test_a_buffered_write_keeps_its_own_copy(path, layout):
     check(x, np.array([[1, 2, 3], [1, 0, 0], [0, 2, 0], [0, 0, 3]]))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(4))
 def test_a_long_transaction_reads_its_own_writes(fast_path, layout, seed):
     rng = np.random.default_rng(seed)
@@ -148,6 +150,7 @@ def test_a_long_transaction_reads_its_own_writes(fast_path, layout, seed):
     check(x, model)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.filterwarnings("ignore:a B.-tree lists")
 @pytest.mark.parametrize("encoding", ["auto", "plain", "frame"])
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
@@ -185,6 +188,7 @@ def test_shrinking_forgets(path, layout, at_once):
     check(x, model)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("order", ["row", "column", "z"])
 @pytest.mark.parametrize(
     ("shape", "cell"),

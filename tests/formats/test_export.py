@@ -71,6 +71,7 @@ def test_shapes(fast_path, target, shape):
         assert_round_trip(x, target, data)
 
 
+@pytest.mark.sampled
 def test_every_layout_with_updates(fast_path, target, layout):
     data = MATRIX.copy()
     x = arraystore.save(fast_path, data, layout=layout, order="column", tile=(64, 16))

@@ -254,6 +254,7 @@ print(peak_bytes() - before)
 """
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 @pytest.mark.parametrize("order", "CF")

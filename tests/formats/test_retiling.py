@@ -8,6 +8,7 @@ from tests import internals
 from tests.layouts import LAYOUTS
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 @pytest.mark.parametrize("orders", [("row", "column"), ("column", "row"), ("row", "z")], ids="-".join)
 def test_retiling_under_a_small_budget_reads_each_page_a_few_times(path, layout, orders):

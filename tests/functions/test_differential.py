@@ -20,7 +20,7 @@ FAMILIES = {
     for module in pkgutil.iter_modules(calls.__path__)
 }
 FORMS = ["tiles", "patched", "tree", "wide", "expression", "filtered", "sparse"]
-ALWAYS, OTHERS = {"tiles", "sparse"}, 2  # without --thorough, each call gets these forms and so many others
+ALWAYS, OTHERS = {"tiles", "sparse"}, 1  # without --thorough, each call gets these forms and so many others
 
 
 def _values():

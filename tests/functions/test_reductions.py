@@ -13,6 +13,7 @@ import arraystore
 from tests import internals
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", ["f8", "f4", "f2"])
 @pytest.mark.parametrize("shape", [(9001, 3), (2003, 37), (41, 30, 21)])
 @pytest.mark.parametrize("encoding", ["plain", "scaled", "dictionary"])

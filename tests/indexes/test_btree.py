@@ -45,6 +45,7 @@ def random_step(tree, root, rng, base, span):
     return root, dict(zip(keys.tolist(), values.tolist(), strict=False))
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 @pytest.mark.parametrize("base", [0, 2**63 - 400])
 @pytest.mark.parametrize("shape", SHAPES, ids=str)

@@ -50,6 +50,7 @@ def test_scikit_learns_checks(kind):
     assert not {each["check_name"]: each["exception"] for each in results if each["status"] == "failed"}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("intercept", [True, False])
 def test_linear_models_match(given, intercept):
     values, y = table()

@@ -42,6 +42,7 @@ def _snake(monkeypatch):
     arraystore.register_linearization("snake", Snake)
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 @pytest.mark.parametrize("density", [1, 0.02])
 @pytest.mark.parametrize("order", ORDERS)

@@ -33,6 +33,7 @@ def test_every_kind_of_operand(fast_path, layout, tiling):
     assert_same(ops.matmul(x, y, out=fast_path, name="c", layout=layout, **tiling)[...], a @ b)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("keeps", [False, True])
 @pytest.mark.parametrize("swapped", [False, True])
 @pytest.mark.parametrize(("streamed", "buffers"), [((4, 30), 1), ((4, 30), 2), ((17, 7), 2)])

@@ -30,6 +30,7 @@ def with_ties(shape, zeros):
     return np.where(RNG.random(shape) < 0.01, np.nan, values) if min(shape, default=0) > 4 else values
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("order", ["row", "column", "z"])
 @pytest.mark.parametrize(
     ("shape", "tile"), [((), None), ((90,), (20,)), ((40, 13), (16, 5)), ((5, 9, 7), (2, 4, 4))], ids=str
@@ -43,6 +44,7 @@ def test_dense_arrays_and_expressions(fast_path, order, shape, tile):
     check(x.T.lazy(), model.T)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("zeros", [0, 0.2, 0.95])
 @pytest.mark.parametrize(
     ("shape", "order"), [((300,), "row"), ((40, 13), "row"), ((40, 13), "column"), ((5, 9, 7), "row")]
@@ -73,6 +75,7 @@ def test_methods_and_out(fast_path):
     assert np.argmax(x, 0, out) is out and out.tolist() == [1, 0]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("order", ["row", "column", "z"])
 @pytest.mark.parametrize("tile", [(16, 16), (16, 64)])
 @pytest.mark.parametrize("fill", [2.0, np.nan])

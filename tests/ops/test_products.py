@@ -51,6 +51,7 @@ def assert_products(x, model, widths=(None, 3, 11)):
                 assert_same(v.T @ x.T, v.T @ model.T)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("order", ["row", "column", "z"])
 @pytest.mark.parametrize(
     ("shape", "tile"),
@@ -142,6 +143,7 @@ def test_nan_and_infinity_follow_numpy(save):
     assert_products(save(model, tile=(16, 8)), model)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("fill", [0.0, -0.0, 2.0, np.nan, np.inf])
 def test_unwritten_cells_count_as_the_fill_value(fast_path, layout, fill):
     x = arraystore.create(fast_path, (90, 40), "d", fill_value=fill, tile=(32, 20), layout=layout)
@@ -155,6 +157,7 @@ def test_unwritten_cells_count_as_the_fill_value(fast_path, layout, fill):
         assert_same(x @ v, model @ v)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("order", ["row", "column", "z"])
 @pytest.mark.parametrize("tile", [None, (32, 16)], ids=str)
 def test_hidden_values_never_reach_the_result(save, order, tile):
@@ -170,6 +173,7 @@ def test_hidden_values_never_reach_the_result(save, order, tile):
     assert_products(x, model)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("order", ["row", "column"])
 @pytest.mark.parametrize("seed", range(3))
 def test_random_writes_and_resizes_in_and_after_transactions(save, order, seed):
@@ -213,6 +217,7 @@ def test_many_vectors_and_a_tall_tile_fit_a_small_budget(save):
     assert_same(u @ x, u @ model)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("order", ["row", "column"])
 def test_results_repeat_to_the_bit_across_threads_and_budgets(save, order):
     rng = np.random.default_rng(0)

@@ -129,6 +129,7 @@ def test_default_tiles(path, shape, dtype, is_cubic):
     assert max(tile) <= 4 * min(tile) if is_cubic else tile[1:] == shape[1:]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("dtype", "wide"), [("u1", "f4"), ("i2", "f8"), ("f2", "f4"), ("f4", "f4"), ("f8", "f8")]
 )

@@ -37,6 +37,7 @@ def patched(path, shape, **options):
     return x, model
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("stored", ["row", "column", "z"])
 @pytest.mark.parametrize(
     ("shape", "tile"),
@@ -162,6 +163,7 @@ def test_the_version_is_fixed_at_the_call_and_has_own_writes(path, layout):
         next(undone)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("order", ["row", "column", "z"])
 def test_a_huge_nearly_empty_array_costs_its_cells(path, layout, order):
     side = 1 << (62 if layout == "fragments" else 30)
@@ -174,6 +176,7 @@ def test_a_huge_nearly_empty_array_costs_its_cells(path, layout, order):
     np.testing.assert_array_equal(listed(x.cells(order), 2, "i4")[0], cells[in_order(cells, order)])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("density", [1, 0.02])
 def test_storage_order_reads_each_page_once_and_needs_no_file(path, layout, density, monkeypatch):
     rng = np.random.default_rng(0)

@@ -41,10 +41,10 @@ def contents(disk):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("turn", range(len(KINDS)), ids=[str(kind) for kind in KINDS])
-def test_a_sample_of_the_sweep(tmp_path, turn, request):
+def test_a_sample_of_the_sweep(tmp_path, turn, thorough):
     """Each kind of array takes a quarter of the scenarios, or with --thorough all."""
     every = list(scenarios(KINDS[turn], tmp_path).values())
-    for scenario in every if request.config.getoption("thorough") else every[turn % 4 :: 4]:
+    for scenario in every if thorough else every[turn % 4 :: 4]:
         sweep = Sweep(scenario, tmp_path, seed=turn, limit=3)
         assert sweep.crashes() and sweep.double_crashes() and sweep.errors()
 

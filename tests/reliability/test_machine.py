@@ -295,11 +295,12 @@ class Machine(RuleBasedStateMachine):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", MATRIX_LAYOUTS)
-def test_against_numpy(fast_folder, layout):
+def test_against_numpy(fast_folder, layout, thorough):
+    examples = (12 if layout == "atmatrix" else 30) // (1 if thorough else 2)
     run_state_machine_as_test(
         lambda: Machine(fast_folder, layout),
         settings=settings(
-            max_examples=int(os.environ.get("ARRAYSTORE_TEST_EXAMPLES", 12 if layout == "atmatrix" else 30)),
+            max_examples=int(os.environ.get("ARRAYSTORE_TEST_EXAMPLES", examples)),
             stateful_step_count=40,
             derandomize=True,
             deadline=None,

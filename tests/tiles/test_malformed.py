@@ -47,6 +47,7 @@ def mutated(rng, data):
     return data[:at] + word[:width] + data[at + width :]
 
 
+@pytest.mark.sampled(2)
 def test_mutations_raise_or_give_a_result(tile, shape, isa):
     rng = np.random.default_rng(1)
     refused = 0

@@ -33,6 +33,7 @@ def write_quarter(x, i):
         x[QUARTERS[i]] = 1000 * i + turn + 1
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 @WAYS
 @pytest.mark.heavy("btree")
@@ -54,6 +55,7 @@ def append_rows(x, i):
     return [x.append([i, n]) for n in range(50)]
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 @WAYS
 @pytest.mark.heavy("btree")
