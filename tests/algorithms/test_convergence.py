@@ -107,6 +107,7 @@ def test_a_narrow_table_far_from_zero_is_solved_directly(fast_path, least, itera
     assert error(fit.coefficients * scales, centred / scales, y) < 1e-9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("intercept", [True, False])
 def test_a_narrow_sparse_table_with_a_full_column(fast_path, intercept):
     values = scipy.sparse.random_array((4000, 90), density=0.02, rng=0).toarray()
@@ -116,6 +117,7 @@ def test_a_narrow_sparse_table_with_a_full_column(fast_path, intercept):
     assert fit.iterations == 0 and error(fit.coefficients, values, y, 2.0, intercept) < 1e-10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize(
     ("singular_values", "count"),
@@ -153,6 +155,7 @@ def test_kmeans_tells_apart_centers_that_single_precision_cannot(fast_path, colu
     np.testing.assert_allclose(found.inertia, last.min(axis=1).sum())
 
 
+@pytest.mark.slow
 def test_pca_converges_on_variances_that_lie_close(fast_path):
     values = rotated(400, np.linspace(1, 0.9, 200))
     found = pca(arraystore.save(fast_path, values), 2, method="randomized")

@@ -37,6 +37,7 @@ def test_each_step_is_the_least_squares_solution(fast_path, layout, save):
     assert (found.iterations, found.converged, found.fit) == (6, False, found.fits[-1])
 
 
+@pytest.mark.slow
 def test_it_agrees_with_pyttb(fast_path):
     import pyttb  # slow to import
 

@@ -86,6 +86,7 @@ def assert_alike(found, expected):
         assert_allclose(dense(found), dense(expected), rtol=1e-7, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.sampled
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
 @pytest.mark.parametrize("form", FORMS)

@@ -252,6 +252,7 @@ def test_a_default_run_reaches_least_squares_beside_an_outlying_row(fast_path, p
     assert np.append(fit.coefficients, fit.intercept) == pytest.approx(best, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_default_run_fits_many_columns_beside_an_outlying_row_and_an_offset(fast_folder):
     x, y = problem(1000, 260, "squared", "float64")
     assert sgd(arraystore.save(fast_folder / "a", x), 1e9 + x[:, 0]).coefficients[0] == pytest.approx(
@@ -301,6 +302,7 @@ def test_the_order_does_not_depend_on_how_well_rows_compress(fast_folder):
     assert order.cut_runs(small._source()).strata >= order.cut_runs(plain._source()).strata
 
 
+@pytest.mark.slow
 def test_sparse_columns_may_far_outnumber_the_entries(fast_path):
     rng = np.random.default_rng(0)
     words = rng.choice(2_000_000, 200, replace=False)
@@ -314,6 +316,7 @@ def test_sparse_columns_may_far_outnumber_the_entries(fast_path):
     assert set(fit.coefficients.nonzero()[0]) == set(words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replicas", [1, 3])
 def test_bits_do_not_depend_on_threads_budget_or_cache(fast_folder, replicas):
     x, y = problem(32_000, 100)  # larger than the small budget

@@ -92,6 +92,7 @@ def test_above_the_budget_a_difference_ends_the_search(fast_folder):
     assert not same and read < values.nbytes / 2
 
 
+@pytest.mark.slow
 def test_only_what_is_written_of_a_huge_array_is_visited(fast_folder):
     a, b, ones = (arraystore.create(fast_folder / name, HUGE, fill_value=name == "1") for name in "ab1")
     unknown = arraystore.create(fast_folder / "n", HUGE, fill_value=np.nan)
@@ -109,6 +110,7 @@ def test_only_what_is_written_of_a_huge_array_is_visited(fast_folder):
     assert 2 in a and 3 not in a
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [float, "int16", bool])
 def test_xarray_compares_as_it_does_in_memory(fast_folder, dtype):
     base = table(dtype)

@@ -72,6 +72,7 @@ def test_a_large_mean_cancels_no_digits(fast_path):
         assert_allclose(pca(z, 3).explained_variance, np.linalg.eigvalsh(np.cov(dense.T))[:2:-1])
 
 
+@pytest.mark.slow
 def test_solvers_and_writes_take_it(fast_path):
     values = thin((200, 8), 0.3) + np.eye(200, 8)
     x, y = store(fast_path, values).lazy(), np.arange(200.0) % 7

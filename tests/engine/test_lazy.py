@@ -124,6 +124,7 @@ def random_step(rng, pool):
     return np.tanh(x * 0.5), np.tanh(model * 0.5)
 
 
+@pytest.mark.slow
 def test_random_expressions(fast_path, small_blocks):
     a, b, c, t = (x.lazy() for x in stored(fast_path))
     for seed in range(25):

@@ -43,6 +43,7 @@ def test_three_aggregates_read_and_decode_each_array_once(large, monkeypatch):
     assert nbytes == pytest.approx(x.stats().stored_bytes + y.stats().stored_bytes, rel=0.01)
 
 
+@pytest.mark.slow
 def test_predictions_match_measurements(large, capsys):
     x, y = (each.lazy() for each in large[:2])
     arraystore.configure(memory="16MiB", threads=2)
@@ -64,6 +65,7 @@ def test_predictions_match_measurements(large, capsys):
     assert "in 2 passes" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_results_do_not_depend_on_threads_or_budget(large):
     x, y = (each.lazy() for each in large[:2])
     results = set()
@@ -89,6 +91,7 @@ def test_progress_covers_all_passes_and_can_interrupt(large):
     assert arraystore.runtime.budget.state.reserved == 0
 
 
+@pytest.mark.slow
 def test_a_large_save_stays_within_the_budget(large, path):
     x, y, a, b = large
     arraystore.configure(memory="16MiB")

@@ -71,6 +71,7 @@ def test_a_stalled_scan_does_not_hold_up_another(x):
     assert waited < 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", ["16MB", "40MB"])
 def test_the_folds_of_one_pass_share_their_reads(stored, memory):
     x = arraystore.open(stored.path)

@@ -238,6 +238,7 @@ DTYPES = ["f8", "f4", "f2", ml_dtypes.bfloat16, "i8", "u8", "i2", "u1", "?", "M8
 FORMS = [{}, {"order": "column"}, {"order": "z"}, {"across": 2}, {"layout": ATMatrix()}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(len(DTYPES)))
 @np.errstate(all="ignore")
 def test_answers_are_numpys_through_writes(fast_path, seed):
@@ -288,6 +289,7 @@ def test_a_view_at_a_precision_does_not_use_them(fast_path):
     assert coarse.max() == coarse[...].max() < x.max() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"order": "column"}, {"order": "z"}, {"tile": (700, 3, 4)}])
 def test_the_format_holds_them_for_any_shape(fast_path, options):
     values = np.random.default_rng(2).random((6000, 5, 4)) + np.arange(6000)[:, None, None]

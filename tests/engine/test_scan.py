@@ -146,6 +146,7 @@ for operator in (
 """
 
 
+@pytest.mark.slow
 def test_a_real_interrupt_stops_a_scan_that_would_take_hours(path):
     # A fill value other than zero cannot be skipped.
     with arraystore.create(path, (10**11, 20), "d", fill_value=1) as x:

@@ -75,6 +75,7 @@ def test_expressions_pickle(case):
     assert_allclose(pickle.loads(pickle.dumps(x.var(0))).compute(), a.var(0))
 
 
+@pytest.mark.slow
 def test_a_long_chain_reaches_another_process_at_its_version(fast_path):
     x = arraystore.save(fast_path, A)
     total = x.lazy()

@@ -132,6 +132,7 @@ def test_a_buffered_write_keeps_its_own_copy(path, layout):
     check(x, np.array([[1, 2, 3], [1, 0, 0], [0, 2, 0], [0, 0, 3]]))
 
 
+@pytest.mark.slow
 @pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(4))
 def test_a_long_transaction_reads_its_own_writes(fast_path, layout, seed):

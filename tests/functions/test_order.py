@@ -42,6 +42,7 @@ def any_bits(shape, dtype):
     return values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spread", SPREADS)
 def test_long_lanes_take_a_few_passes_whatever_the_values(fast_path, spread):
     values = SPREADS[spread](np.random.default_rng(0), 600_000).reshape(-1, 3)
@@ -119,6 +120,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", CALLS)
 def test_an_array_above_the_budget_stays_within_it(fast_path, call):
     values = np.random.default_rng(0).normal(size=CALLS[call]).round(5)

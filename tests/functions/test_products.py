@@ -19,6 +19,7 @@ def _values(found):
     return found.toarray() if sparse.issparse(found) else found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("held_bytes", [0, 1 << 20])
 def test_random_subscripts_follow_numpy(fast_path, monkeypatch, held_bytes):
     internals.replace(monkeypatch, held_factor_bytes=held_bytes, block_bytes=256, wide_block_bytes=512)
@@ -91,6 +92,7 @@ def test_operands_above_the_budget(fast_path, text):
     assert_array_equal(np.einsum(text, a, b), wanted)
 
 
+@pytest.mark.slow
 def test_sparse_operands_cost_their_entries(fast_path):
     x = arraystore.save(fast_path, matrix := huge())
     assert_array_equal(np.vecdot(x, x), (matrix * matrix).sum(1))
@@ -137,6 +139,7 @@ JOINS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["dense", "stored keys", "sparse S", "sparse R"])
 def test_products_of_joins(fast_path, monkeypatch, form):
     internals.replace(monkeypatch, few_indices=0)

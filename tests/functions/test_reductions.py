@@ -32,6 +32,7 @@ def test_kernels_skip_nan(fast_path, dtype, shape, encoding):
                 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sparse", [False, True])
 def test_a_product_survives_pieces_that_overflow(fast_path, monkeypatch, sparse):
     internals.replace(monkeypatch, piece_bytes=4096, piece_entries=500)

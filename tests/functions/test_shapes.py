@@ -130,6 +130,7 @@ def test_a_mask_over_very_long_rows_is_taken_in_parts(large):
     assert_allclose(total, values["x"][values["x"] > 0.99].sum())
 
 
+@pytest.mark.slow
 def test_a_thousand_arrays_are_joined_also_one_by_one(fast_path):
     x = arraystore.save(fast_path, A)
     parts, values = [x + i for i in range(1000)], np.stack([A + i for i in range(1000)])

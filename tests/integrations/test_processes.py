@@ -23,6 +23,7 @@ def in_its_share_of_the_budget(*parts):
     return parts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_workers_start_while_the_parent_prefetches(arrays, model, method):
     count = 1 if method == "spawn" else 2  # each spawned worker takes seconds to import PyTorch
@@ -72,6 +73,7 @@ def test_two_ranks(arrays, model, tmp_path):
         assert (len(flat(first + second)), set(flat(first + second))) == (204, set(range(203)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_evaluate_expressions(arrays, model, method):
     dense, scattered, train = arrays[0].lazy(), arrays[1].lazy(), np.arange(203) % 4 > 0

@@ -108,6 +108,7 @@ def test_the_scaler_skips_nan_and_the_others_refuse_it(given):
             call(x)
 
 
+@pytest.mark.slow
 def test_a_pipeline_runs_above_the_budget(fast_path):
     values, y = table(25_000, 60)
     x, labels = (
@@ -130,6 +131,7 @@ def test_a_pipeline_runs_above_the_budget(fast_path):
     assert_allclose(score, theirs.score(values, 5 * (y > 0)), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_scaled_sparse_matrix_stays_implicit(fast_path):
     """It has too many cells for any pass over them to be allowed."""
     rng, rows, columns = np.random.default_rng(0), 300_000, 20_000

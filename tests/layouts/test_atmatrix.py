@@ -57,6 +57,7 @@ def check_partition(x, model, block, threshold, capacity):
     assert_array_equal(values(x), model)
 
 
+@pytest.mark.slow
 @pytest.mark.sampled
 @pytest.mark.parametrize(
     "block, threshold, capacity", [(16, 0.25, 200), (16, 1, 50), (64, 0, 1), (32, 0.02, 65536)]

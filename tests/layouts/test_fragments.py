@@ -116,6 +116,7 @@ def test_random_writes_keep_the_invariants(fast_path, monkeypatch, seed):
     assert_bits(x[...], model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tile_order", ["row", "column", "z"])
 def test_a_merge_that_turns_boxes_into_cells_keeps_them_in_order(fast_path, monkeypatch, tile_order):
     monkeypatch.setattr(allowances, "WORKSPACE", allowances.Allowance(4, 1 << 15))

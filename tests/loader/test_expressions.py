@@ -127,6 +127,7 @@ def test_a_few_rows_of_a_large_sparse_array_are_not_charged_for_the_rest(fast_pa
     assert np.array_equal(batch.toarray(), 2 * stored[:10].toarray())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shuffle"), [("rows", False), ("rows", "block"), ("rows", True), ("columns", False)]
 )

@@ -71,6 +71,7 @@ def test_block_shuffle_reads_each_page_once(large, options, share):
     assert 0.99 < share_read(large, loader) / share < 1.1
 
 
+@pytest.mark.slow
 def test_the_pool_supplies_pages_that_blocks_share(tmp_path):
     """Each page meets three blocks."""
     values = np.random.default_rng(0).integers(1 << 30, size=(100_000, 100))

@@ -45,6 +45,7 @@ def test_a_resumed_run_equals_an_unbroken_one(x, mode):
         assert got == expected
 
 
+@pytest.mark.slow
 def test_a_new_process_takes_the_drawn_seed(x):
     loader = Loader(x, batch_size=10, shuffle="block", echo=2)
     batches = iter(loader)

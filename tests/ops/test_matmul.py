@@ -110,6 +110,7 @@ def test_reads_stay_within_the_prediction(fast_path):
         assert read <= 30 * a.nbytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_room", [True, False])
 def test_a_streamed_operand_is_read_once_if_the_disk_can_hold_a_copy(fast_path, monkeypatch, has_room):
     arraystore.configure(memory="1MiB")
@@ -147,6 +148,7 @@ def test_bad_arguments(fast_path):
             call()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "height"), [(np.asarray, 299), (sparse.csr_array, 400)])
 def test_a_tile_whose_sums_would_fill_the_budget(fast_path, kind, height):
     rng = np.random.default_rng(0)

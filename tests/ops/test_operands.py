@@ -32,6 +32,7 @@ def test_a_changed_operand_does_not_change_the_result(x, tmp_path):
     assert_nothing_reserved()
 
 
+@pytest.mark.slow
 def test_changed_indices_masks_and_sparse_operands_do_not_either(fast_path):
     values = np.arange(2_400_000).reshape(-1, 2)
     x = arraystore.save(fast_path, values).lazy()
@@ -80,6 +81,7 @@ def test_an_operand_too_large_to_copy_is_checked(fast_folder, sparse):
     assert x.version == version and not (fast_folder / "y").exists()
 
 
+@pytest.mark.slow
 def test_a_large_csr_operand_is_checked_and_not_converted(fast_path):
     matrix = scipy.sparse.csr_array(np.ones((LENGTH, 4)))
     x = arraystore.save(fast_path, np.full((1, 4), 2.0))

@@ -30,6 +30,7 @@ def with_ties(shape, zeros):
     return np.where(RNG.random(shape) < 0.01, np.nan, values) if min(shape, default=0) > 4 else values
 
 
+@pytest.mark.slow
 @pytest.mark.sampled
 @pytest.mark.parametrize("order", ["row", "column", "z"])
 @pytest.mark.parametrize(
@@ -44,6 +45,7 @@ def test_dense_arrays_and_expressions(fast_path, order, shape, tile):
     check(x.T.lazy(), model.T)
 
 
+@pytest.mark.slow
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize("zeros", [0, 0.2, 0.95])
 @pytest.mark.parametrize(

@@ -173,6 +173,7 @@ def test_hidden_values_never_reach_the_result(save, order, tile):
     assert_products(x, model)
 
 
+@pytest.mark.slow
 @pytest.mark.sampled
 @pytest.mark.parametrize("order", ["row", "column"])
 @pytest.mark.parametrize("seed", range(3))

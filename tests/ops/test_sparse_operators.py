@@ -104,6 +104,7 @@ def test_loader_gives_sparse_batches(fast_path, layout):
     assert sorted(seen) == list(range(50))
 
 
+@pytest.mark.slow
 def test_a_huge_matrix_costs_its_entries_in_a_small_budget(fast_path):
     matrix = huge()
     x = arraystore.save(fast_path, matrix)

@@ -152,6 +152,7 @@ def test_keys_beyond_64_bits(fast_path):
     assert result.data.tolist() == [3, 210]
 
 
+@pytest.mark.slow
 def test_mttkrp_repeats_whatever_the_threads_and_budget(large):
     t, coords, values = large
     factors = [np.random.default_rng(1).random((length, 9)) for length in t.shape]

@@ -78,6 +78,7 @@ def test_the_pool_makes_room_and_each_page_is_read_about_once(fast_path, small_b
     assert stats["pool_bytes"] <= BUDGET // 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_sparse", [False, True])
 def test_every_form_of_key_matches_numpy_in_parts(fast_path, is_sparse, monkeypatch):
     allowance = internals.find("Allowance")

@@ -52,6 +52,7 @@ def check(x, model, rng):
             np.testing.assert_array_equal(gram.toarray() if hasattr(gram, "toarray") else gram, wide.T @ wide)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "dtype", "options"),
     [

@@ -131,6 +131,7 @@ def test_several_damaged_blocks_can_be_written_over(tmp_path, path, matrix_layou
         mend(copy, model)
 
 
+@pytest.mark.slow
 def test_lost_segments_can_be_written_over(tmp_path, path, matrix_layout):
     model = patched(path, matrix_layout)
     files = sorted({file for file, *_ in blocks(path)})

@@ -70,6 +70,7 @@ def decoded(codec, stored, size):
     return out[1:-1].tobytes()
 
 
+@pytest.mark.slow
 def test_both_decoders_give_back_every_form(isa):
     forms = set()
     for seed in range(100):
@@ -113,6 +114,7 @@ def test_the_longest_huffman_codes(isa):
     assert decoded(Codec("entropy"), stored, len(data)) == data.tobytes()
 
 
+@pytest.mark.slow
 def test_malformed_bytes_raise_or_stay_inside_the_block(isa):
     rng = np.random.default_rng(0)
     for seed in range(100):

@@ -166,6 +166,7 @@ def test_a_failure_at_any_step_leaves_a_whole_store_or_nothing(fast_path, fast_f
     assert step > 8 and assert_whole_or_nothing(target)
 
 
+@pytest.mark.slow
 def test_writers_compaction_and_vacuum_in_the_middle_of_a_copy(fast_path, target):
     with arraystore.save(fast_path, DATA, tile=(100, 20)) as x:
         x.tag("old")

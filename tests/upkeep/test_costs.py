@@ -15,6 +15,7 @@ def moved(call):
     return [arraystore.io_stats()[name] - before[name] for name in ("bytes_read", "bytes_written")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["rows", "hot rows", "boxes", "shrinking boxes", "appends", "sparse rows"])
 def test_merges_cost_a_bounded_multiple_of_what_is_written(fast_path, kind):
     """The commits write the whole array more than once, so every size of merge takes place."""
@@ -42,6 +43,7 @@ def test_merges_cost_a_bounded_multiple_of_what_is_written(fast_path, kind):
     np.testing.assert_array_equal(x[...].toarray() if x.sparse else x[...], model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sparse", [False, True])
 def test_compact_costs_the_part_that_changed(fast_path, sparse):
     rng = np.random.default_rng(0)

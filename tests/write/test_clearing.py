@@ -29,6 +29,7 @@ def contents(x):
     return {tuple(c): v for cs, vs in x.cells() for c, v in zip(cs.tolist(), vs.tolist(), strict=True)}
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("order", ["row", "z"])
 @pytest.mark.parametrize("box", BOXES)
 def test_only_the_box_is_cleared(fast_path, layout, box, order):

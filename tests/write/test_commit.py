@@ -101,6 +101,8 @@ def writes(v):
 KINDS = list(writes(0))
 
 
+@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.heavy("btree")
 def test_a_statement_that_loses_a_race_acts_as_if_it_came_second(disk, kind):
@@ -136,6 +138,7 @@ def conflicts(kind, other):
     return kind == other or {kind, other} <= cells
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS[:-1])
 @pytest.mark.heavy("btree")
@@ -165,6 +168,7 @@ def spellings(rows, cols):
     }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("mine", ["buffered", "unbuffered", "singles", "mask"])
 @pytest.mark.parametrize("rival", ["buffered", "unbuffered"])
 @pytest.mark.parametrize("count", [5, 400])

@@ -28,6 +28,7 @@ def write_at_random(rng, *targets):
             target[key] = value
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.slow
 @pytest.mark.parametrize("buffer", ["60KB", "300KB"])
 @pytest.mark.parametrize("policy", choices("flush"))
@@ -64,6 +65,7 @@ def test_many_overlapping_boxes_keep_their_order(fast_path, layout):
     np.testing.assert_array_equal(x[...], model)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("policy", choices("flush"))
 def test_spilled_and_kept_updates_both_rebase_and_conflict(fast_path, layout, policy):
     rng = np.random.default_rng(3)

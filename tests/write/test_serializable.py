@@ -83,6 +83,7 @@ class Client:
         self.began = self.store.version
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.heavy("btree")

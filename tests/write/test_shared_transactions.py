@@ -133,6 +133,7 @@ def test_threads_may_each_have_a_transaction_and_compact(x):
     assert x[:2].tolist() == [1, 2]
 
 
+@pytest.mark.slow
 def test_joined_threads_lose_no_update_among_themselves(x):
     def count(own):
         for _ in range(40):

@@ -79,6 +79,7 @@ def count(x, _):
             pass
 
 
+@pytest.mark.slow
 @WAYS
 def test_increments_in_transactions_are_never_lost(fast_path, layout, how):
     x = arraystore.create(fast_path, 3, int, layout=layout)

@@ -104,6 +104,7 @@ def test_another_programs_tiledb(fast_folder, duplicates, twice):
     assert found["a"][1] == {"tiledb_origin": [-5, 1]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("capacity", "fragments"), [(300_000, 1), (50_000, 6)])
 def test_tiledb_tiles_beyond_the_budget_are_refused(fast_folder, small_batches, capacity, fragments):
     domain = tiledb.Domain(tiledb.Dim("i", (0, 10**6), 10**6, dtype="i8"))

@@ -172,6 +172,7 @@ def test_tns_options(put):
     assert listed(values_of(put("a.tns", "2 1\n5 5\n1 2\n"))) == ((5,), [(0, 2), (1, 1), (4, 5)])
 
 
+@pytest.mark.slow
 def test_tns_export(fast_folder):
     pyttb = pytest.importorskip("pyttb")
     tensor = scattered((9, 8, 7000), 5000, "f4")
