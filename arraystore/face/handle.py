@@ -192,7 +192,7 @@ class Handle:
         return reports.verify(self._session.head.repo, progress)
 
     def copy_to(
-        self, target: Location, *, tags: bool = True, progress: Progress | None = None
+        self, target: Location, *, tags: bool = True, update: bool = False, progress: Progress | None = None
     ) -> "backup.CopyResult":
         """Back up this handle's version of the whole store as a new store, while others write and vacuum.
 
@@ -204,6 +204,9 @@ class Handle:
             A folder or an `s3://` prefix that is empty or does not exist. It becomes a whole store or no store.
         tags
             Take along the tags of this and earlier versions, and their data.
+        update
+            If `target` is an earlier copy of this store, or an unfinished one, send only the blocks that it lacks
+            and add this version to it. Any other store is refused, as is a copy that has been written to.
         progress
             Called with the stored bytes done and their total.
         """
@@ -211,7 +214,9 @@ class Handle:
 
         self._session.outside_transaction("copy_to")
         check_progress(progress)
-        return backup.copy_store(self._session.head, target, check_flag(tags, "tags"), progress)
+        return backup.copy_store(
+            self._session.head, target, check_flag(tags, "tags"), check_flag(update, "update"), progress
+        )
 
     def _repr_html_(self) -> str | None:
         from arraystore.face import notebook

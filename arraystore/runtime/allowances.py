@@ -47,6 +47,7 @@ COPIED_CELLS = Allowance(32, 8 * _MB)  # the scattered cells that a copy writes 
 QUADTREE_EDIT = Allowance(4, 96 * _MB)  # the tiles that an edit to an AT Matrix holds
 UPLOADS = Allowance(8, 256 * _MB)  # the segments that wait to be sent to a bucket
 SHARED_BLOCKS = Allowance(8)  # a copy's record of where it put the blocks that have two parents
+RECEIPTS = Allowance(3)  # an update's record of the blocks that a backup has
 
 # Steps of any long work
 SMALL_BATCH = Allowance(64, 8 * _MB)  # values that are converted several times over on their way

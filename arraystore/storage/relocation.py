@@ -4,12 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
 from arraystore.runtime import allowances, budget
 from arraystore.runtime.workers import ordered_map
 from arraystore.storage.disk.files import Files
+from arraystore.storage.receipts import ReceiptSink
 from arraystore.storage.refs import REF, Ref, Refs, as_refs
 from arraystore.storage.segments import (
     Sealed,
@@ -105,6 +107,10 @@ class Copier:
         """The new reference of an index."""
         return self.copy(as_refs(root), roots=True).tobytes()
 
+    def was_copied(self, ref: Ref) -> bool:
+        """Whether an earlier copy has left this very block in the sink's store."""
+        return isinstance(self.sink, ReceiptSink) and not self.sink.earlier(as_refs(ref))[1][0]
+
     def copy(self, refs: Refs, *, roots: bool = False) -> Refs:
         """The new references of these blocks."""
         wanted = self._moving(refs)
@@ -130,6 +136,21 @@ class Copier:
 
     def _leaves(self, refs: Refs, ends: list[int]) -> Generator[Refs, None, None]:
         """The new references of each run up to one of `ends`. A run is appended only when it is asked for."""
+        if not isinstance(self.sink, ReceiptSink):
+            yield from self._appended(refs, ends)
+            return
+        copies, lacking = self.sink.earlier(refs)
+        self.advance(int(refs["length"][~lacking].sum()))
+        stops = sorted({*lacking.cumsum()[np.array(ends) - 1].tolist()} - {0})
+        with closing(self._appended(refs[lacking], stops)) as runs:
+            for start, stop in pairwise([0, *ends]):
+                if len(new := start + np.flatnonzero(lacking[start:stop])):
+                    copies[new] = next(runs)
+                    self.sink.note(refs[new], copies[new])
+                yield copies[start:stop]
+            yield from runs  # nothing, but it reports the last batch
+
+    def _appended(self, refs: Refs, ends: list[int]) -> Generator[Refs, None, None]:
         parts = (refs[part] for part in fetched_batches(self.source, refs, self.batch_bytes))
         done, run, stops = 0, [], ends[::-1]
         with closing(ordered_map(lambda some: read_sealed(self.source, some), parts, self.parallel)) as read:
@@ -155,7 +176,9 @@ class Copier:
             with closing(self._leaves(children, ends) if tiles else self._nodes(children, ends)) as moved:
                 for i, (own, split, stop) in enumerate(zip(moved, splits, stops, strict=True)):
                     payload, codec = buffer[split:stop].tobytes(), codec_like(self.source, parents[i : i + 1])
-                    yield self.sink.put(payload, own, codec, index=not tiles)
+                    yield (ref := self.sink.put(payload, own, codec, index=not tiles))
+                    if isinstance(self.sink, ReceiptSink) and not self.was_copied(parents[i].tobytes()):
+                        self.sink.note(parents[i : i + 1], as_refs(ref))
             self.advance(int(parents["length"].sum()))
 
     def _nodes(self, refs: Refs, ends: list[int]) -> Generator[Refs, None, None]:

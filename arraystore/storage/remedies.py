@@ -16,6 +16,10 @@ from arraystore.storage.history.versions import (
     readable_versions,
 )
 
+_COPIED = (
+    "If the files were copied while in use, data may be missing too: verify names the last whole version."
+)
+
 
 @dataclass(frozen=True)
 class Step:
@@ -69,12 +73,13 @@ def last_readable(files: Files) -> int | str | None:
     return newest_tag(files, list_tags(files))
 
 
-def newest_tag(files: Files, names: Iterable[str]) -> str | None:
-    numbers = {}
+def newest_tag(files: Files, names: Iterable[str], after: int = -1) -> str | None:
+    """The tag of the latest version, if that is later than `after`."""
+    numbers: dict[str | None, int] = {None: after}
     for name in names:
         with suppress(CorruptionError, MissingError):
             numbers[name] = read_version(files, tag_path(name), name).number
-    return max(numbers, key=numbers.__getitem__, default=None)
+    return max(numbers, key=numbers.__getitem__)
 
 
 @contextmanager
@@ -105,4 +110,4 @@ def _remedy(files: Files, file: str, newest: bool) -> str:
     if source is None:
         return "No other version or tag can be read, so it has to be put back from a backup."
     purpose = f"To go back to {describe_source(source)}, the last that can be read, and delete nothing"
-    return recipe(purpose, [restore_step(files, source)])
+    return f"{_COPIED}\n{recipe(purpose, [restore_step(files, source)])}"

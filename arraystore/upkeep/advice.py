@@ -8,9 +8,10 @@ from arraystore.read.head import Head
 from arraystore.storage.cleanup.vacuum import has_locks, vacuum
 from arraystore.storage.history.repository import Repository
 from arraystore.storage.history.tags import keeping_tags
+from arraystore.storage.history.versions import encode_version
 from arraystore.storage.relocation import Census
 from arraystore.storage.segments import SegmentId, segment_sizes
-from arraystore.storage.walk import live_bytes
+from arraystore.storage.walk import Walker, live_bytes
 
 _LOOSE_FILL = 0.75  # a tree that is fuller is not worth rewriting
 _WORTH_FREEING = 0.1  # of the store's size on disk
@@ -79,7 +80,18 @@ def _advise_compact(head: Head) -> CompactAdvice | None:
     # Every block that a layout may replace counts as dead, so the blocks beside it count as moved.
     kept = Census(head.repo.files, [ref for plan in plans for ref in plan.kept])
     to_write = sum(plan.most_bytes for plan in plans) + sum(kept.live[each] for each in kept.spoiled(sizes))
+    to_write += _catalog_bytes(head)
     return CompactAdvice(sum(fragments), len(fragments), before, after, to_write, to_free)
+
+
+def _catalog_bytes(head: Head) -> int:
+    """Compaction writes all records and attributes anew, and a list of the arrays that is smaller than they are."""
+    files, arrays = head.repo.files, [entry.root for entry in head.catalog.arrays.values() if entry.root]
+    walker = Walker(files)
+    for _ in walker.walk(arrays):
+        pass
+    stored = sum(int(refs["size"].sum()) for refs in walker.walk(catalog_roots(head.version).values()))
+    return 2 * (stored + len(encode_version(head.version)))
 
 
 def _trapped(head: Head, sizes: dict[SegmentId, int]) -> int:

@@ -1,22 +1,22 @@
-"""`copy_to`: one version of a store in use, and its tags, as a new store.
+"""`copy_to`: one version of a store in use, and its tags, as a new store or as the next version of an earlier copy.
 
 1. The version and the tags are pinned until the copy ends. Where pins keep nothing, as in a bucket,
    a vacuum that overtakes the copy makes it fail.
-2. The target is claimed by a link, so two copies never share it, and nothing there is ever replaced.
-3. Every block is checked against its checksum as it is read.
-4. The version file is published last, after all that it and the tags name is durable.
-   Until then the target is not a store, and a failure removes what was written.
-5. No file of the copy ever holds a value that neither the version nor a tag can read.
+2. Every block is checked against its checksum as it is read.
+3. The version is published after all that it and the tags name is durable. Until then a new target is not a
+   store, and an earlier copy is as it was.
+4. A copied version names its source under `copy_of`, which a commit by anyone else drops. Only a target whose
+   newest version has it takes an update.
+5. No value is sent that neither the version nor a tag can read.
 6. On a disk, nobody can read a file of the copy who cannot read the source.
 """
 
 import errno
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections import ChainMap, defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -28,37 +28,30 @@ from arraystore.read.catalog.catalog import Catalog, catalog_roots
 from arraystore.read.catalog.commits import with_changes, write_changes
 from arraystore.read.catalog.documents import Body
 from arraystore.read.head import Head
-from arraystore.runtime.errors import CorruptionError, ExistsError, InvalidError, StorageError
+from arraystore.runtime.errors import ConflictError, CorruptionError, ExistsError, StorageError
 from arraystore.runtime.limits import format_bytes
 from arraystore.runtime.progress import Progress, counting
-from arraystore.storage.disk.files import (
-    Files,
-    SyncGuard,
-    TakenError,
-    UncertainError,
-    write_synced,
-)
+from arraystore.storage.disk.files import Files
 from arraystore.storage.disk.local import LocalFiles, Location, files_at
-from arraystore.storage.history.creation import UNFINISHED_COPY, has_versions, publish_first
-from arraystore.storage.history.origin import ORIGIN, claim_origin, claimed_by_creator
+from arraystore.storage.history.creation import has_versions, publish_first
 from arraystore.storage.history.pins import Pinned
-from arraystore.storage.history.tags import keeping_tags, list_tags, publish_tag, tag_path
-from arraystore.storage.history.versions import (
-    FORMAT,
-    PROBE,
-    Version,
-    acknowledge,
-    new_id,
-    version_path,
-)
+from arraystore.storage.history.repository import Repository
+from arraystore.storage.history.tags import keeping_tags, publish_tag, tag_path
+from arraystore.storage.history.versions import FORMAT, VACUUM, Version, acknowledge, new_id, version_path
+from arraystore.storage.receipts import ReceiptSink
 from arraystore.storage.refs import Ref, segment_name
 from arraystore.storage.relocation import Census, Copier, copier
 from arraystore.storage.sink import Sink
+from arraystore.storage.walk import live_bytes
+from arraystore.upkeep.claim import check_outside, claimed, forget_claim, taken
+from arraystore.write.sessions import retention
+
+_COPY = "copy"
 
 
 @dataclass(frozen=True)
 class CopyResult:
-    """The new store: its one version, and the tags that came along."""
+    """The copy's newest version, the tags that came along, and the bytes of blocks that this call sent."""
 
     path: str
     version: int
@@ -66,47 +59,222 @@ class CopyResult:
     bytes_written: int
 
 
-class _Copied(NamedTuple):
-    """A version or tag to copy."""
-
-    version: Version
-    catalog: Catalog
-
+_Wanted = dict[str | None, Version]
+"""By its tag, each version to copy. The newest goes first, under None, so that its blocks lie together."""
 
 _Roots = dict[tuple[str, Ref], Root]
 """By an array's name and its root in the source, its root in the copy."""
 
 
-def copy_store(head: Head, location: Location, tags: bool, progress: Progress | None) -> CopyResult:
+def copy_store(
+    head: Head, location: Location, tags: bool, update: bool, progress: Progress | None
+) -> CopyResult:
     source, target = head.repo.files, files_at(location)
-    _check_target(source, target)
+    check_outside(source, target)
     with keeping_tags(source):
-        newest = _Copied(with_changes(head.version, source), head.catalog)
-        tagged = dict(_tagged(head)) if tags else {}
-        # The newest version goes first, so that its blocks lie together.
-        catalogs = [each.catalog for each in (newest, *tagged.values())]
+        tagged = None
+        if tags:  # a later tag stays behind, as the copy will give its number to another commit
+            tagged = {
+                name: tag for name, tag in head.repo.tagged().items() if tag.number <= head.version.number
+            }
+        copy = _Copy(head, Repository(target), tagged, progress)
         try:
-            versions = (each.version for each in (newest, *tagged.values()))
-            census = Census(source, [root for each in versions for root in catalog_roots(each).values()])
-            if isinstance(source, LocalFiles) and isinstance(target, LocalFiles):
-                target.limit_to(source, _paths_read(head, tagged, census))
-            total = census.live.total()
-            advance = counting(progress, total)
-            # Base 0 lets a vacuum of the copy delete these segments as soon as nothing needs them.
-            guard = SyncGuard(target.location)
-            sink = Sink(target, Pinned(replace(head.version, number=0), None, None), guard)
-            with _claimed(target, sink, guard):
-                _check_space(target, total)
-                sink.expect(total)
-                with copier(source, census, sink, sink.sizes, advance) as blocks:
-                    moved = _copy_arrays(head, catalogs, sink, blocks)
-                advance(total)
-                _publish(newest, tagged, moved, sink, guard)
+            number, sent = copy.update() if update and has_versions(target) else copy.create(update)
         except CorruptionError:
             head.pin.check()  # if the store was replaced, report that instead of damage
             raise
-    numbers = {name: each.version.number for name, each in tagged.items()}
-    return CopyResult(target.location, head.version.number, numbers, sink.bytes_written)
+    return CopyResult(
+        target.location, number, {name: tag.number for name, tag in (tagged or {}).items()}, sent
+    )
+
+
+def is_copy(version: Version) -> bool:
+    """Whether it is as `copy_to` left it. A vacuum may have repeated it since."""
+    return "copy_of" in version.body and version.operation in (_COPY, VACUUM)
+
+
+class _Copy:
+    """Of `head` and its `tagged` versions into `repo`. With None for those, the target's tags are left alone."""
+
+    def __init__(
+        self, head: Head, repo: Repository, tagged: dict[str, Version] | None, progress: Progress | None
+    ) -> None:
+        self._head, self._repo, self._tagged, self._progress = head, repo, tagged, progress
+
+    def create(self, resumable: bool) -> tuple[int, int]:
+        """The version that it made, and the bytes that it sent."""
+        head, repo, target = self._head, self._repo, self._repo.files
+        wanted = {None: head.version, **(self._tagged or {})}
+        census = self._survey(wanted)
+        with claimed(target, head.version, repo.guard, resumable=resumable) as sink:
+            first, tags = self._send(wanted, census, sink, None)
+            assert first
+            if has_versions(target):  # a store was created just as we claimed the place
+                raise taken(target)
+            sink.maybe_published = True
+            for name in repo.tags():  # of the copy that this one took over
+                repo.untag(name)
+            for name, tag in tags.items():
+                publish_tag(target, name, tag, 0, repo.guard)
+            if not publish_first(target, first, repo.guard):
+                raise taken(target)
+            if not target.remote:
+                acknowledge(target, head.version.number)
+        return head.version.number, sink.bytes_written
+
+    def update(self) -> tuple[int, int]:
+        head, repo, target = self._head, self._repo, self._repo.files
+        base = Head(repo, repo.newest())
+        wanted: _Wanted = {} if self._is_current(base.version) else {None: head.version}
+        with keeping_tags(target):
+            held = repo.tagged()
+            lacking, stale = self._compare_tags(held)
+            wanted |= lacking
+            census, pins = self._survey(wanted), [repo.pin(name) for name in held]
+            kept = [base.version, *held.values()] if wanted else []
+            live, start = (
+                live_bytes(target, [r for each in kept for r in each.roots.values()]),
+                base.version.number,
+            )
+            # A vacuum spares what these need, and what a write that began at this version left.
+            sink = ReceiptSink(target, base.pin, repo.guard, lambda each: each in live or each[0] >= start)
+            try:
+                newest, tags = self._send(wanted, census, sink, base.catalog)
+                now = self._commit(newest, base, sink, pins) if newest else base
+            finally:
+                sink.abort()
+
+            def check_kept() -> None:
+                repo.check_floor(base.pin, repo.newest().version)
+
+            for name in stale:
+                repo.untag(name)
+            for name, tag in tags.items():
+                publish_tag(target, name, tag, start, repo.guard, check_kept)
+            if target.exists("tags"):  # a killed update may have left its last tag unsynced
+                repo.guard.run(target.sync_folder, "tags")
+        forget_claim(target)
+        if newest:
+            base.pin.release()
+            with suppress(StorageError):
+                sink.tidy()
+            retention.after_commit(now)
+        return now.version.number, sink.bytes_written
+
+    def _is_current(self, newest: Version) -> bool:
+        """Whether the target already has our version. Raises unless it is an untouched copy of no later one."""
+        ours, theirs, where = self._head.version, newest.body.get("copy_of", {}), self._repo.location
+        if not is_copy(newest):
+            reason = "is not a copy, or has been written to or compacted since it was one"
+        elif theirs.get("store") != ours.store_id:
+            reason = f"is a copy of another store than {self._head.repo.location}"
+        elif theirs.get("id") == ours.id:
+            return True
+        elif not isinstance(number := theirs.get("version"), int) or number >= ours.number:
+            reason = f"is a copy of version {number!r:.30}, which version {ours.number} does not follow"
+        else:
+            return False
+        raise ExistsError(f"{where} {reason}, so it was not updated; copy to another path")
+
+    def _compare_tags(self, held: dict[str, Version]) -> tuple[dict[str, Version], list[str]]:
+        """Our tags that the target lacks, and the names of the copied ones that we have removed or made anew."""
+        lacking, stale = dict(self._tagged or {}), []
+        for name, tag in held.items() if self._tagged is not None else ():
+            origin = tag.body.get("copy_of", {})
+            if name in lacking and origin.get("id") == lacking[name].id:
+                del lacking[name]
+            elif origin.get("tag") == name:
+                stale.append(name)
+            elif name in lacking:
+                raise ExistsError(
+                    f"{self._repo.location} has a tag {name!r} of its own, so it was not updated; "
+                    "remove that tag, or copy without tags"
+                )
+        return lacking, stale
+
+    def _survey(self, wanted: _Wanted) -> Census:
+        source, target = self._head.repo.files, self._repo.files
+        census = Census(source, [root for each in wanted.values() for root in catalog_roots(each).values()])
+        if isinstance(source, LocalFiles) and isinstance(target, LocalFiles):
+            target.limit_to(source, _paths_read(self._head, list(filter(None, wanted)), census))
+        return census
+
+    def _send(
+        self, wanted: _Wanted, census: Census, sink: ReceiptSink, after: Catalog | None
+    ) -> tuple[Version | None, dict[str, Version]]:
+        """Make their blocks durable in the target. Returns the version and the tags that name them there."""
+        source, total = self._head.repo.files, census.live.total()
+        advance = counting(self._progress, total)
+        _check_space(sink.files, total - sum(sink.reusable.values()))
+        sink.expect(total)
+        catalogs = {tag: Catalog.of(version, source) for tag, version in wanted.items()}
+        with copier(source, census, sink, ChainMap(sink.sizes, sink.reusable), advance) as blocks:
+            moved = _copy_arrays(self._head, list(catalogs.values()), sink, blocks)
+        made = {}
+        for tag, catalog in catalogs.items():
+            arrays = {
+                name: replace(entry, root=entry.root and moved[name, entry.root])
+                for name, entry in catalog.arrays.items()
+            }
+            made[tag] = self._rehomed(wanted[tag], tag, catalog.changed(arrays), sink, None if tag else after)
+        advance(total)
+        sink.checkpoint()
+        made = {tag: replace(version, written=sink.bytes_written) for tag, version in made.items()}
+        if newest := made.get(None):
+            newest = replace(
+                newest, operation=_COPY, body=newest.body | {"bytes_written": sink.bytes_written}
+            )
+        return newest, {tag: version for tag, version in made.items() if tag}
+
+    def _rehomed(
+        self, old: Version, tag: str | None, catalog: Catalog, sink: Sink, after: Catalog | None
+    ) -> Version:
+        """Without the record of what the commit wrote, which names removed things and serves no later writer."""
+        body, roots = catalog.write(sink, whole=True)
+        changes: dict[str, Body]
+        if after:
+            changes = {name: {"replaced": True} for name in after.arrays.differing(catalog.arrays)}
+            keys = {
+                key
+                for key in (*after.attrs, *catalog.attrs)
+                if after.attrs.fingerprint(key) != catalog.attrs.fingerprint(key)
+            }
+        else:
+            listed = with_changes(old, self._head.repo.files).body.get("changes", ())
+            changes, keys = {name: {} for name in listed if name in catalog.arrays}, set()
+        wrote, parts = write_changes(changes, keys, {}, sink, apart=True)
+        body |= wrote | {key: old.body[key] for key in ("message", "bytes_written") if key in old.body}
+        body["copy_of"] = {"store": old.store_id, "version": old.number, "id": old.id, "tag": tag}
+        return replace(
+            old,
+            id=new_id(),
+            store_id=sink.base.version.store_id,
+            parent=None,
+            roots=roots | parts,
+            body=body,
+            floor=self._head.version.number,
+            format=FORMAT,
+        )
+
+    def _commit(self, version: Version, base: Head, sink: Sink, pins: list[Pinned]) -> Head:
+        """Only a vacuum may have committed since `base`, as the version's list of changes starts from there."""
+        repo = self._repo
+        with repo.turn():
+            while not self._is_current((parent := base.newest()).version):
+                if parent.version.body["copy_of"] != base.version.body["copy_of"]:
+                    raise ConflictError(f"another update of {repo.location} was faster; run this one again")
+                pin = repo.commit(
+                    parent.pin,
+                    sink,
+                    roots=version.roots,
+                    body=version.body,
+                    operation=_COPY,
+                    keep=version.keep,
+                    sources=pins,
+                )
+                if pin:
+                    return Head(repo, pin)
+        return parent
 
 
 def _paths_read(head: Head, tags: Iterable[str], census: Census) -> list[str]:
@@ -131,20 +299,6 @@ def _copy_arrays(head: Head, catalogs: list[Catalog], sink: Sink, blocks: Copier
     return moved
 
 
-def _check_target(source: Files, target: Files) -> None:
-    same_server = getattr(source, "endpoint", None) == getattr(target, "endpoint", None)
-    if same_server and target.location.startswith(os.path.join(source.location, "")):
-        raise InvalidError(f"{target.location} is inside the store to be copied; choose another path")
-    if set(target.names("")) - {PROBE}:
-        raise _taken(target)
-
-
-def _taken(target: Files) -> ExistsError:
-    if target.exists(UNFINISHED_COPY) and not has_versions(target):
-        return ExistsError(f"{target.location} holds an unfinished copy; wait for it, or delete it")
-    return ExistsError(f"{target.location} exists, and a copy never overwrites; choose another path")
-
-
 def _check_space(target: Files, needed: int) -> None:
     free = target.free_bytes()
     if free is not None and needed > free:
@@ -152,95 +306,3 @@ def _check_space(target: Files, needed: int) -> None:
             errno.ENOSPC,
             f"the copy takes {format_bytes(needed)} but only {format_bytes(free)} is free at {target.location}",
         )
-
-
-def _tagged(head: Head) -> Iterator[tuple[str, _Copied]]:
-    """A later tag stays behind, as the copy will give its number to another commit."""
-    for name, version in head.repo.tagged().items():
-        if version.number <= head.version.number:
-            yield name, _Copied(with_changes(version, head.repo.files), Catalog.of(version, head.repo.files))
-
-
-@contextmanager
-def _claimed(target: Files, sink: Sink, guard: SyncGuard) -> Iterator[None]:
-    existed, temporary = target.exists(""), f".copy-{new_id()}"
-    try:
-        target.make_folder("")
-        # A bucket tells claims apart by their bytes.
-        write_synced(target, temporary, temporary.encode(), guard)
-        target.link(temporary, UNFINISHED_COPY)
-    except TakenError:
-        raise _taken(target) from None
-    finally:
-        with suppress(StorageError):
-            target.remove(temporary)
-    try:
-        guard.run(target.sync_folder, "")
-        if has_versions(target):  # a faster copy has come and gone
-            raise _taken(target)
-        if not claim_origin(target, b"copy"):
-            raise ExistsError(f"a store is being created at {target.location}; choose another path")
-        target.make_folder("segments")
-        yield
-    except BaseException as error:
-        if not (isinstance(error, UncertainError) and sink.maybe_published):  # or the version may yet arrive
-            with suppress(StorageError):
-                _withdraw(target, sink, existed or target.remote)
-        raise
-    finally:
-        sink.abort()
-    with suppress(StorageError):  # beside a version it means nothing
-        target.remove(UNFINISHED_COPY)
-
-
-def _withdraw(target: Files, sink: Sink, keep_root: bool) -> None:
-    """Remove a failed copy. If a store is there after all, ours or a racing creator's, that stays whole."""
-    if has_versions(target) or claimed_by_creator(target):
-        return target.remove(UNFINISHED_COPY)
-    sink.maybe_published = False
-    sink.abort()
-    for path in (*map(tag_path, list_tags(target)), "tags", "segments", ORIGIN, UNFINISHED_COPY):
-        target.remove(path)
-    if not keep_root:
-        target.remove("")
-
-
-def _publish(
-    newest: _Copied, tagged: dict[str, _Copied], moved: _Roots, sink: Sink, guard: SyncGuard
-) -> None:
-    target, store_id, number = sink.files, new_id(), newest.version.number
-
-    def rehomed(source: _Copied) -> Version:
-        """Without the record of what the commit wrote, which names removed things and serves no later writer."""
-        old, catalog = source
-        arrays = {
-            name: replace(entry, root=entry.root and moved[name, entry.root])
-            for name, entry in catalog.arrays.items()
-        }
-        body, roots = catalog.changed(arrays).write(sink, whole=True)
-        changes: dict[str, Body] = {name: {} for name in old.body.get("changes", ()) if name in arrays}
-        wrote, parts = write_changes(changes, (), {}, sink, apart=True)
-        wrote["bytes_written"] = old.body.get("bytes_written", 0)
-        return replace(
-            old,
-            id=new_id(),
-            store_id=store_id,
-            parent=None,
-            roots=roots | parts,
-            body=body | wrote | {key: old.body[key] for key in old.body.keys() & {"message"}},
-            floor=number,
-            format=FORMAT,
-        )
-
-    tags, first = {name: rehomed(old) for name, old in tagged.items()}, rehomed(newest)
-    first = replace(first, operation="copy", body=first.body | {"bytes_written": sink.bytes_written})
-    sink.sync()
-    if has_versions(target):  # a store was created just as we claimed the place
-        raise _taken(target)
-    sink.maybe_published = True
-    for name, version in tags.items():
-        publish_tag(target, name, replace(version, written=sink.bytes_written), 0, guard)
-    if not publish_first(target, replace(first, written=sink.bytes_written), guard):
-        raise _taken(target)
-    if not target.remote:
-        acknowledge(target, number)

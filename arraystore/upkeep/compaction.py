@@ -19,9 +19,12 @@ from arraystore.runtime.limits import format_bytes
 from arraystore.runtime.progress import Progress, counting
 from arraystore.storage.history.repository import Repository
 from arraystore.storage.history.versions import temporary_base
+from arraystore.storage.receipts import RECEIPTS, remove_receipts
 from arraystore.storage.refs import Ref
 from arraystore.storage.relocation import Census, copier
 from arraystore.storage.segments import list_segments, segment_sizes
+from arraystore.upkeep.backup import is_copy
+from arraystore.upkeep.claim import forget_claim
 from arraystore.write.sessions import retention
 from arraystore.write.sessions.session import Session
 from arraystore.write.transaction import Transaction
@@ -59,6 +62,10 @@ def compact(session: Session, name: str | None, progress: Progress | None) -> Co
         return CompactResult(head.version.number, written, before, fragments(head))
 
     done = session.run("compact", statement, result)
+    # A copy that has been written to takes no more updates, and its receipts tell of values that it once had.
+    if session.repo.files.names(RECEIPTS) and not is_copy(session.head.version):
+        remove_receipts(session.repo.files)
+        forget_claim(session.repo.files)
     if done.version != started or not _keeps_remains(session.head):
         return done
     session.repo.commit_blank("compact")

@@ -123,7 +123,8 @@ def _remedy(repo: Repository, found: Findings, opens: bool, is_whole: bool, regi
             aims.append("commit them again")
         else:
             tags = [name for name in found.whole if isinstance(name, str)]
-            source = numbers[-1] if numbers and numbers[-1] else remedies.newest_tag(files, tags)
+            last_whole = max(numbers, default=0) or None
+            source = remedies.newest_tag(files, tags, last_whole or -1) or last_whole
             if source is None and (opens or not numbers):
                 return "No earlier version with data, and no tag, is whole. A backup has the damaged files."
             source = source or 0

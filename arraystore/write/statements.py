@@ -223,7 +223,7 @@ def _recover(source: Head) -> Version | None:
     version, catalog = source.version, source.catalog
     changes = {name: {"replaced": True} for name in catalog.arrays}
     body = version.body | {"changes": changes, "changed_attrs": sorted(catalog.attrs), "bytes_written": 0}
-    body.pop("message", None)
+    body = {key: value for key, value in body.items() if key not in ("message", "copy_of")}
     pinned = recover(source.repo, source.pin, catalog_roots(version), body)
     return pinned.version if pinned else None
 

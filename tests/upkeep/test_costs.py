@@ -78,3 +78,10 @@ def test_compact_takes_default_tiles_under_a_budget_that_cannot_hold_one(fast_pa
         assert done.fragments_after == 1 and done.bytes_written <= advice.bytes_to_write
     np.testing.assert_array_equal(x[...], model)
     np.testing.assert_allclose(x @ model[0], model @ model[0])
+
+
+def test_the_advice_allows_for_the_catalog_that_compact_rewrites(fast_path):
+    x = arraystore.save(fast_path, np.eye(20), attrs={"genes": [f"gene{i}" for i in range(9000)]})
+    x[3, 4] = 5
+    advice = arraystore.Store(fast_path).stats().advice.compact
+    assert 90_000 < x.compact().bytes_written <= advice.bytes_to_write

@@ -68,7 +68,7 @@ def recover(user: User, scenario: Scenario, found: Acknowledged, machine: Simula
     _which(path, user.store, [Model((again,), 1, each) for each in tags])
     if machine:
         machine.heal()
-    _check_all_can_be_freed(user.store, path)
+    _check_all_can_be_freed(user.store, path, scenario)
     user.close()
 
 
@@ -97,12 +97,14 @@ def _which(path: Path, store: Store, models: list[Model]) -> int:
     return fitting[0]
 
 
-def _check_all_can_be_freed(store: Store, path: Path) -> None:
+def _check_all_can_be_freed(store: Store, path: Path, scenario: Scenario) -> None:
     for name in store.tags:
         store.untag(name)
     with store.transaction():
         for name in store:
             del store[name]
+    if scenario.backup:
+        store.compact()  # which removes the receipts
     store.vacuum(keep=1, older_than=timedelta(0))
     files = files_at(path)
     left = [

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ import scipy.sparse
 
 import arraystore
 from arraystore import Store
+from arraystore.storage.disk.local import LocalFiles
+from arraystore.upkeep.backup import copy_store
 
 # Small nodes, so that a small matrix has several tiles and levels.
 LAYOUTS = {
@@ -114,6 +116,7 @@ class Scenario:
     locks: bool = True
     local: bool = True  # or else a network mount
     staged: bool = False  # a new store appears whole, never empty
+    backup: bool = False  # the store is a copy, with its source's version numbers
     vacuumed: bool = False  # by someone else, so no old version need be there
 
     @cached_property
@@ -211,6 +214,35 @@ def _save_in_waste(kind: Kind) -> Call:
     return Call(run, _adding({"x": values}))
 
 
+def _backups(kind: Kind, folder: Path) -> list[Call]:
+    """Copies of a store as it is at two times, between which it was written to, tagged, compacted and vacuumed."""
+    source, first = folder / f"source of {kind}.arr", Contents({"x": kind.values(1)})
+    second = Contents({"x": first.arrays["x"].copy(), "y": kind.values(2)})
+    second.arrays["x"][2:6, :8] = 1
+
+    if not source.exists():
+        with Store(source, "a") as store:
+            store.save("x", kind.given(first.arrays["x"]), **kind.options())
+            store.tag("first")
+            store["x"][2:6, :8] = 1
+            store.save("y", kind.given(second.arrays["y"]), **kind.options())
+            store.compact()
+            store.vacuum(keep=1)
+
+    def copy(version: str | None, user: User) -> None:
+        user.close()
+        with Store(LocalFiles(source), version=version) as store:  # on the real disk, even under a simulator
+            copy_store(store._session.head, user.path, True, True, None)
+
+    def tagged(model: Model) -> Model:
+        return Model((first,), 1, {"first": first})
+
+    return [
+        Call(partial(copy, "first"), tagged),
+        Call(partial(copy, None), lambda model: model.committing(second)),
+    ]
+
+
 def _delete(name: str) -> Call:
     return _edit(lambda arrays, _: arrays.__delitem__(name))
 
@@ -263,7 +295,7 @@ def scenarios(kind: Kind, folder: Path) -> dict[str, Scenario]:
     scattered = [_write(np.s_[2:6, :8], 1), _write(([3, 6], [2, 9]), 2)]
     littered = [*saved, _tag("gone"), _save(kind, "x", 2), _tag("old")]
     littered += [_write(np.s_[:8], 1), _write(np.s_[:8], 2)]
-    imported = _import(kind, folder)
+    imported, backups = _import(kind, folder), _backups(kind, folder)
     return {
         "commit": Scenario([*saved, _save(kind, "y", 2)], [_edit(_several)]),
         "append and shrink": Scenario(saved, [_append(kind), _SHRINK]),
@@ -280,5 +312,7 @@ def scenarios(kind: Kind, folder: Path) -> dict[str, Scenario]:
         "save to a new path": Scenario([], saved),
         "interrupted save": Scenario([], [_interrupted_save(kind)]),
         "vacuum on a network mount": Scenario(littered, [_untag("gone"), VACUUM], local=False),
+        "backup to a new path": Scenario([], backups[:1], staged=True, backup=True),
+        "update of a backup": Scenario(backups[:1], backups[1:], backup=True),
         "erasure": Scenario([*saved, _save(kind, "y", 2), _delete("y")], [_COMPACT, VACUUM]),
     }

@@ -73,20 +73,26 @@ def restore(path: str, version: int | str, name: str | None) -> object:
         return {"path": old.path, "restored_version": old.version, "version": number, "arrays": changed}
 
 
-@command("copy data.arr backup.arr", "copy data.arr raw.arr --version raw --no-tags")
+@command(
+    "copy data.arr backup.arr",
+    "copy data.arr backup.arr --update",
+    "copy data.arr raw.arr --version raw --no-tags",
+)
 @store_argument
 @click.argument("target", type=click.Path(readable=False))
 @version_option
 @click.option("--tags/--no-tags", default=True, help="Take the tags and their data along, as by default.")
-def copy(path: str, target: str, version: int | str | None, tags: bool) -> object:
+@click.option("--update", is_flag=True, help="Send only what an earlier or unfinished copy at TARGET lacks.")
+def copy(path: str, target: str, version: int | str | None, tags: bool, update: bool) -> object:
     """Back up a store, even one in use.
 
     The copy holds one version and the tags up to it, without other history. Checksums are verified on the way.
     TARGET, a new folder or s3://BUCKET/PREFIX, becomes a whole store or no store, and is never overwritten.
+    With --update, an earlier copy gains this version, and its tags follow the source's.
     """
     check_store_name(target)
     with Store(path, version=version) as store, progress_bar("Copying") as progress:
-        return store.copy_to(target, tags=tags, progress=progress)
+        return store.copy_to(target, tags=tags, update=update, progress=progress)
 
 
 COMMANDS = [tag, restore, copy]

@@ -86,6 +86,8 @@ class ReadableCopy:
         """`row` itself if all its cells are readable. Otherwise the row of a new tile, or None if none is."""
         index, key = self._indexes[root], row.tobytes()
         if key not in self._checked:
+            if self._copier.was_copied(row[POINTER:].tobytes()):  # so rewriting it would hide nothing
+                return row
             box = Region.of_row(row, index.schema.rank)
             if not (row[FILL_CELLS] or index.layers(newer, box.selection())):
                 return row

@@ -15,7 +15,7 @@ from arraystore.storage.codecs import NUMBERS, SPEC_KEYS
 from arraystore.storage.history.versions import Version
 from arraystore.tiles.names import OPTIONS
 
-_BODY = {"arrays", "catalog", "attrs", "changes", "changed_attrs", "bytes_written", "message"}
+_BODY = {"arrays", "catalog", "attrs", "changes", "changed_attrs", "bytes_written", "message", "copy_of"}
 _CHANGE = {"replaced", "resized", "attrs", "boxes"}
 _RECORD = {
     *("shape", "dtype", "fill", "tile", "order", "layout"),

@@ -35,7 +35,7 @@ def no_versions(files: Files) -> Exception:
     """The error for a location without version files."""
     if files.exists(UNFINISHED_COPY):
         return StoreNotFoundError(
-            f"there is no store at {files.location}, only an unfinished copy; wait for it, or delete it and copy again"
+            f"there is no store at {files.location}, only an unfinished copy; wait for it, or finish it with --update"
         )
     if list_segments(files) or list_versions(files)[1]:
         return damaged_file(f"{files.location}/versions", "the version files are gone")

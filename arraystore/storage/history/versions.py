@@ -56,6 +56,7 @@ _BODY_FIELDS = {
     "changed_attrs": list,
     "bytes_written": int,
     "message": str,
+    "copy_of": dict,
 }
 _LAST_TIME = 253_402_300_799  # the end of the year 9999, and of `datetime`
 _SPARE_BYTES = 1024  # a tag or a vacuum adds a few to a version, and must not be refused
