@@ -63,7 +63,7 @@ def compact(session: Session, name: str | None, progress: Progress | None) -> Co
 
     done = session.run("compact", statement, result)
     # A copy that has been written to takes no more updates, and its receipts tell of values that it once had.
-    if session.repo.files.names(RECEIPTS) and not is_copy(session.head.version):
+    if RECEIPTS in session.repo.files.names("") and not is_copy(session.head.version):
         remove_receipts(session.repo.files)
         forget_claim(session.repo.files)
     if done.version != started or not _keeps_remains(session.head):

@@ -228,18 +228,17 @@ def _backups(kind: Kind, folder: Path) -> list[Call]:
             store.save("y", kind.given(second.arrays["y"]), **kind.options())
             store.compact()
             store.vacuum(keep=1)
+            store.tag("second")
 
-    def copy(version: str | None, user: User) -> None:
+    def copy(version: str | None, tags: bool, user: User) -> None:
         user.close()
         with Store(LocalFiles(source), version=version) as store:  # on the real disk, even under a simulator
-            copy_store(store._session.head, user.path, True, True, None)
-
-    def tagged(model: Model) -> Model:
-        return Model((first,), 1, {"first": first})
+            copy_store(store._session.head, user.path, tags, True, None)
 
     return [
-        Call(partial(copy, "first"), tagged),
-        Call(partial(copy, None), lambda model: model.committing(second)),
+        Call(partial(copy, "first", True), lambda model: Model((first,), 1, {"first": first})),
+        Call(partial(copy, None, False), lambda model: model.committing(second)),
+        Call(partial(copy, None, True), _tag("second").model),
     ]
 
 

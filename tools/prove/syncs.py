@@ -68,7 +68,7 @@ def _name_sync(path: str) -> str:
         each for each in callers if each[0].startswith("arraystore.") and each[1] not in _WRAPPERS
     )
     store, _, inside = re.sub(r"(\.importing-\w+)/new", r"\1", path).partition("/")
-    inside = re.sub(r"/.*", "/*", re.sub(r"\.create-\w+", "staging", inside))
+    inside = re.sub(r"/.*", "/*", re.sub(r"\.(create|copy)-\w+", "staging", inside))
     what = inside or ("the root" if store else "the root's parent")
     made = ("tools.prove.simulator", "make_folder") in callers
     return f"{module.rpartition('.')[2]}.{function}: {'the name of ' if made else ''}{what}"
