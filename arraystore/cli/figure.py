@@ -84,7 +84,7 @@ def _density(bins: Bins) -> tuple[np.ndarray, Colormap, Normalize, str]:
 def _values(schema: Schema, bins: Bins) -> tuple[np.ndarray, str, Normalize, str]:
     """The scale leaves out the highest and lowest hundredth of the bins, so that an outlier does not flatten it."""
     means = np.ma.masked_invalid(bins.means(None if schema.sparse else schema.fill_value))
-    means = means.clip(-1e300, 1e300)  # matplotlib subtracts the ends
+    means = np.ma.clip(means, -1e300, 1e300)  # matplotlib subtracts the ends
     finite = means.compressed() if means.count() else np.zeros(1)
     low, high = np.quantile(finite, [0.01, 0.99])
     norm = Normalize(low, high) if low < high else Normalize(finite.min(), finite.max())

@@ -104,7 +104,7 @@ class _Copy:
     def create(self, resumable: bool) -> tuple[int, int]:
         """The version that it made, and the bytes that it sent."""
         head, repo, target = self._head, self._repo, self._repo.files
-        wanted = {None: head.version, **(self._tagged or {})}
+        wanted: _Wanted = dict([(None, head.version), *(self._tagged or {}).items()])
         census = self._survey(wanted)
         with claimed(target, head.version, repo.guard, resumable=resumable) as sink:
             first, tags = self._send(wanted, census, sink, None)
@@ -129,7 +129,7 @@ class _Copy:
         with keeping_tags(target):
             held = repo.tagged()
             lacking, stale = self._compare_tags(held)
-            wanted |= lacking
+            wanted.update(lacking.items())
             census, pins = self._survey(wanted), [repo.pin(name) for name in held]
             kept = [base.version, *held.values()] if wanted else []
             live, start = (

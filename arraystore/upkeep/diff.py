@@ -67,7 +67,7 @@ def diff(old: Head, new: Head, name: str | None, job: Job) -> StoreDiff:
 
 def _array_diff(name: str, old: Head, new: Head, job: Job) -> ArrayDiff | None:
     (one, old_attrs), (other, new_attrs) = old.catalog.owner(name), new.catalog.owner(name)
-    before, after = one and one.schema, other and other.schema
+    before, after = one.schema if one else None, other.schema if other else None
     attrs, tally, common, settings = _changed_keys(old_attrs, new_attrs), _Tally(), None, dict[str, None]()
     if before and after:
         settings = {said: None for key, said in _SETTINGS.items() if _setting_differs(before, after, key)}
@@ -83,10 +83,10 @@ def _array_diff(name: str, old: Head, new: Head, job: Job) -> ArrayDiff | None:
     return ArrayDiff(
         name=name,
         change="changed" if before and after else "added" if after else "removed",
-        old_shape=before and before.shape,
-        new_shape=after and after.shape,
-        old_dtype=before and str(before.dtype),
-        new_dtype=after and str(after.dtype),
+        old_shape=before.shape if before else None,
+        new_shape=after.shape if after else None,
+        old_dtype=str(before.dtype) if before else None,
+        new_dtype=str(after.dtype) if after else None,
         settings=tuple(settings),
         attrs=attrs,
         cells_changed=tally.cells,
@@ -156,7 +156,7 @@ def _row_boxes(changed: np.ndarray) -> np.ndarray:
     """For each row with a true cell, the box around those."""
     others = range(1, changed.ndim)
     rows = np.flatnonzero(changed.any(axis=tuple(others)))
-    lines = [changed[rows].any(axis=tuple(a for a in others if a != axis)) for axis in others]
+    lines = [np.asarray(changed[rows].any(axis=tuple(a for a in others if a != axis))) for axis in others]
     starts = [line.argmax(axis=1) for line in lines]
     stops = [line.shape[1] - line[:, ::-1].argmax(axis=1) for line in lines]
     return np.column_stack([rows, *starts, rows + 1, *stops])

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from arraystore.layouts.protocol import Branch, Layer, at_most, gather_cells
-from arraystore.model.selection import Points, Region
+from arraystore.model.selection import Points, Region, Selection
 from arraystore.model.values import Box, Cells, numbered
 from arraystore.read.pending import PendingLayer
 from arraystore.read.snapshot import Snapshot
@@ -140,11 +140,11 @@ class _Walk:
             if not dense and (batches := gather_cells(layers, region, few, self._sides[1][1])) is not None:
                 pairs = self._at(batches)
                 rest = region.size - sum(len(pair.old) for pair in pairs)
-                fills = (side.schema.filled((1,) * self._rank) for side, _ in self._sides)
-                return [*pairs, Pair(region, *fills, repeats=rest)]
+                old, new = (side.schema.filled((1,) * self._rank) for side, _ in self._sides)
+                return [*pairs, Pair(region, old, new, rest)]
         if region.size > self._most_painted:
             return None
-        return [Pair(region, *(side.select(selection, sweep) for side, sweep in self._sides))]
+        return [self._pair(region, selection)]
 
     def _listed(self, layers: list[Layer]) -> Iterator[Cells]:
         return (batch for layer in layers for batch in layer.cells(self._sides[1][1]))
@@ -153,4 +153,8 @@ class _Walk:
         if not batches:
             return []
         points = Points(numbered(np.concatenate([batch.coords for batch in batches], axis=1))[0])
-        return [Pair(points.coords, *(side.select(points, sweep) for side, sweep in self._sides))]
+        return [self._pair(points.coords, points)]
+
+    def _pair(self, where: Region | np.ndarray, selection: Selection) -> Pair:
+        old, new = (side.select(selection, sweep) for side, sweep in self._sides)
+        return Pair(where, old, new)

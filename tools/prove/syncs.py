@@ -11,13 +11,16 @@ from tools.prove.scenarios import KINDS, Scenario, scenarios
 from tools.prove.sweeps import Failure, Sweep
 
 UNNOTICED = {
+    "backup.update: tags": "the sweep does not repeat an update that it finds complete",
+    "claim.claimed: the name of segments": "the root is synced again before the store is used",
+    "claim.claimed: the root": "making segments/ repeats it",
+    "receipts._write: the name of receipts": "receipts are hints",
     "creation.create_store: the name of segments": "the root is synced again before the store is used",
     "creation.publish_first: the name of staging": "the root is synced again after the rename",
-    "creation.publish_first: the root": "the creator's first pin repeats it",
     "importer._publish: the name of the root's parent": "that folder exists already in the scenario",
     "tags.retire_tag: the name of retired": "a removed tag is needed only by processes that have it open",
 }
-"""The syncs that the scenarios can do without, and why. All but one come with making a folder."""
+"""The syncs that the scenarios can do without, and why."""
 
 _WRAPPERS = ("run", "write_synced")
 

@@ -160,6 +160,8 @@ class Chain:
         if not self.files.exists(ok_path(number)):
             try:
                 self.guard.run(self.files.sync_folder, "versions" if number else "")
+                if number and version.parent is None:  # a copy's first version comes with its folder
+                    self.guard.run(self.files.sync_folder, "")
                 if number == 1:  # an import moves a new store into place, and may not have synced its name
                     self.guard.run(self.files.make_folder, "")
             except BaseException:
