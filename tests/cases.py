@@ -27,7 +27,10 @@ def _layout(case):
 
 
 def _is_heavy(item):
-    return (marker := item.get_closest_marker("heavy")) and _layout(item) in marker.args
+    if not (marker := item.get_closest_marker("heavy")):
+        return False
+    given = item.callspec.params
+    return _layout(item) in marker.args or any(given[name] in each for name, each in marker.kwargs.items())
 
 
 def _choices(case):

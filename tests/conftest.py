@@ -23,7 +23,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "heavy(*layouts): runs on those layouts only with --thorough")
+    config.addinivalue_line("markers", "heavy(*layouts, **values): those cases run only with --thorough")
     config.addinivalue_line(
         "markers", "sampled(n=1): without --thorough, runs each choice of any n parameters"
     )

@@ -187,7 +187,6 @@ def least(x, y, loss, penalty, intercept):
     return scipy.optimize.minimize(value, np.zeros(len(whiten)), tol=1e-4).fun
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize(("penalty", "intercept"), [(0, True), (1e-2, True), (1e-3, False)])
 def test_columns_of_unlike_scale_and_offset(fast_folder, loss, penalty, intercept):
@@ -227,7 +226,6 @@ def test_an_outlier_does_not_set_a_columns_scale(fast_path, side):
     assert score(x, y, "logistic", fit) == pytest.approx(clean, rel=5e-3)
 
 
-@pytest.mark.sampled(2)
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
 @pytest.mark.parametrize("columns", [6, 260])

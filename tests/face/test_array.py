@@ -237,6 +237,7 @@ def test_bad_options_leave_no_array(path, options):
     assert not path.exists() or not list(arraystore.Store(path))
 
 
+@pytest.mark.heavy("btree")
 @pytest.mark.slow
 def test_saving_streams_within_the_budget(path, tmp_path, layout):
     arraystore.configure(memory="2MiB")

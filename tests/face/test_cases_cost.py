@@ -88,7 +88,7 @@ def test_many_tiny_commits(fast_path, layout, few_descriptors):
 
 
 @pytest.mark.slow
-@pytest.mark.heavy("btree")
+@pytest.mark.heavy("btree", "labtree")
 def test_compaction_holds_the_budget(path, layout):
     rng = np.random.default_rng(0)
     arraystore.configure(memory="4MiB")
@@ -110,6 +110,7 @@ def test_compaction_holds_the_budget(path, layout):
     assert x.version == result.version
 
 
+@pytest.mark.heavy("btree")
 @pytest.mark.slow
 def test_a_commit_costs_what_it_changes(path, layout):
     if layout in TREES:

@@ -151,6 +151,7 @@ def test_a_keep_policy_bounds_history(fast_path, layout, keep):
     assert len(x.history()) == keep
 
 
+@pytest.mark.heavy("btree")
 @pytest.mark.slow
 def test_history_warns_once(path, layout):
     data = np.random.default_rng(0).random(500_000)

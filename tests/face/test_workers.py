@@ -216,6 +216,7 @@ USES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("use", USES)
 def test_old_versions_are_let_go_without_the_cycle_collector(x, use):
     gc.disable()

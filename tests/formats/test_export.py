@@ -81,6 +81,7 @@ def test_every_layout_with_updates(fast_path, target, layout):
     assert calls == sorted(calls) and calls[-1] == (data.nbytes, data.nbytes)
 
 
+@pytest.mark.sampled
 @pytest.mark.slow
 @pytest.mark.parametrize("suffix", SUFFIXES[2:])
 @pytest.mark.parametrize(

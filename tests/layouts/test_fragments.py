@@ -69,6 +69,7 @@ def random_write(rng, shape, tile):
     return box if kind == "box" else random_key(rng, shape)
 
 
+@pytest.mark.heavy(seed=range(6, 12))
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_random_writes_keep_the_invariants(fast_path, monkeypatch, seed):

@@ -214,6 +214,7 @@ print(peak() - start)
 """
 
 
+@pytest.mark.heavy("btree")
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_sorting_stays_within_the_budget(path, layout):

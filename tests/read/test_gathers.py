@@ -32,7 +32,8 @@ def nbytes(result):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_sparse", [False, True])
-def test_scratch_stays_within_the_budget(fast_path, small_budget, is_sparse):
+def test_scratch_stays_within_the_budget(fast_path, small_budget, is_sparse, thorough):
+    """Each kind of array takes half of the keys, or with --thorough all."""
     rng = np.random.default_rng(0)
     data = (rng.random((ROWS, 2)) < 0.2).astype(np.int8)
     x = arraystore.save(fast_path, data, sparse=is_sparse, codec=None)
@@ -55,7 +56,7 @@ def test_scratch_stays_within_the_budget(fast_path, small_budget, is_sparse):
         "columns of a wide array": (wide, np.s_[:, rows], data.T[:, rows]),
     }
     x[:1]
-    for name, (indexed, key, expected) in cases.items():
+    for name, (indexed, key, expected) in cases.items() if thorough else list(cases.items())[is_sparse::2]:
         tracemalloc.start()
         try:
             result = indexed[key]

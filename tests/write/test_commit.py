@@ -112,6 +112,7 @@ def test_a_statement_that_loses_a_race_acts_as_if_it_came_second(disk, kind):
         assert contents(copy) == in_turn(disk, rival, mine), other
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.heavy("btree")
 def test_a_statement_can_lose_again_and_again(disk, kind):

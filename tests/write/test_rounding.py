@@ -29,6 +29,7 @@ def bits_per_cell(x):
     return 8 * x.stats().encoded_bytes / x.size
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("encoding", BITS, ids=str)
 def test_updates_and_compaction_keep_the_values_and_the_size(fast_path, matrix_layout, encoding):
     layout = matrix_layout if isinstance(matrix_layout, str) else "atmatrix"

@@ -100,6 +100,7 @@ def test_a_transaction_is_its_threads_alone(fast_path, layout):
         assert arraystore.open(fast_path)[...].tolist() == [0, 2, 0]
 
 
+@pytest.mark.heavy("btree")
 @pytest.mark.slow
 def test_readers_see_whole_versions_beside_writes_compaction_and_vacuum(fast_path, layout):
     x = arraystore.save(fast_path, np.zeros((64, 64), int), tile=(16, 64), layout=layout, keep=1)
@@ -167,6 +168,7 @@ class Writer:
         self.only_appends = False
 
 
+@pytest.mark.heavy(seed=[1])
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "matrix_layout, seed",
