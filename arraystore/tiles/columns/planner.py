@@ -40,7 +40,6 @@ class Planner:
         self._goal = goal
         self._plan: _Plan | None = None
         self._uses = 0
-        self.plans_made = 0
 
     def encode(self, matrix: np.ndarray, to_beat: float = np.inf) -> tuple[Encoded, float] | None:
         """The tile and the cost of one of its rows, or None if that would not be below `to_beat`."""
@@ -67,7 +66,6 @@ class Planner:
         return self._finish(matrix, found, forms, to_beat)
 
     def _make_plan(self, matrix: np.ndarray, to_beat: float) -> _Plan | None:
-        self.plans_made += 1
         rows = len(matrix)
         sample = matrix[sampled_rows(rows)] if rows > _SAMPLE_ROWS else matrix
 

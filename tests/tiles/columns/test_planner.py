@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import partial
+from unittest.mock import Mock
 
 import _arraystore_kernels as kernels
 import numpy as np
@@ -61,13 +62,14 @@ def test_a_good_group_outlives_a_sample_that_saw_only_constants():
 
 def test_a_plan_is_reused_until_the_data_drifts():
     rng, shared = np.random.default_rng(4), Planner(GOALS["auto"])
+    shared._make_plan = planning = Mock(wraps=shared._make_plan)
     for plans, pattern in enumerate(["aabb", "abab", "abcd"], 1):
         for _ in range(3):
             matrix = copies(rng, pattern)
             encoded, _ = shared.encode(matrix)
             assert_lossless(matrix, encoded)
             assert describe(encoded.shared) == {"ddc1": len(set(pattern))}
-        assert shared.plans_made == plans
+        assert planning.call_count == plans
 
 
 def test_a_plan_for_a_few_rows_is_not_kept_for_many():
