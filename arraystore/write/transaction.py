@@ -133,6 +133,7 @@ class Transaction:
         self._marks: list[_Mark] = []
         self._buffered: dict[str, int] = {}  # at least the bytes in each draft's buffer
         self._buffered_sum = 0
+        self._has_spilled = False
         self.ended = threading.Event()
         self.refusals = 0  # of other threads' statements
         self._watcher: dict[str | None, Footprint] | None = None
@@ -411,6 +412,7 @@ class Transaction:
             draft.buffer.close_singles()
         if held() + wanted <= limit - limit // 16:
             return
+        self._has_spilled = True
         if self._spill_scratch is None:
             self._spill_scratch = budget.reserve(allowances.SPILL())
         target = min(limit - wanted, held() - limit // _FREED)

@@ -29,7 +29,8 @@ def as_json(value: object) -> bytes:
 
 
 def put_document(sink: Sink, body: Mapping[str, object], roots: Roots) -> Ref:
-    return sink.put(as_json({**body, "roots": list(roots)}), as_refs(*roots.values()), index=True)
+    text = json.dumps({**body, "roots": list(roots)}, separators=(",", ":"), check_circular=False)
+    return sink.put(text.encode(), as_refs(*roots.values()), index=True)
 
 
 def read_document(files: Files, ref: Ref, parse: Callable[[Body, Roots], T]) -> T:

@@ -47,7 +47,6 @@ class SharedTransaction(Transaction):
         self._forgotten = 0  # the last statement that is no longer there
         self._unpublished: list[Written] = []
         self._snapshots: dict[str, Snapshot] = {}  # of the drafts, as last published
-        self._pending: set[str] = set()  # those that hold buffered writes, which may since have been spilled
 
     def visible(self) -> Transaction | Published | None:
         return self if self._holder is threading.current_thread() else self._published
@@ -155,13 +154,12 @@ class SharedTransaction(Transaction):
             name: replace(arrays[name], content=f"statement {number}") if name in arrays else None
             for name in changed
         }
-        fresh = {
-            name: draft.snapshot() for name in changed | self._pending if (draft := self.drafts.get(name))
-        }
+        stale = self.drafts.keys() if self._has_spilled else changed  # a snapshot keeps its buffer in memory
+        fresh = {name: draft.snapshot() for name in stale if (draft := self.drafts.get(name))}
         self._snapshots = drafts = self._snapshots | fresh
         for name in changed - fresh.keys():
             drafts.pop(name, None)
-        self._pending = {name for name, snapshot in fresh.items() if snapshot.pending}
+        self._has_spilled = False
         base = self.base
         self._published = Published(
             number,
