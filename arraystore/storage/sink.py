@@ -28,7 +28,7 @@ from arraystore.runtime.errors import InvalidError, StorageError
 from arraystore.storage.codecs import Codec
 from arraystore.storage.disk.files import Files, MissingError, SyncGuard, Writer, new_nonce
 from arraystore.storage.history.pins import Pinned
-from arraystore.storage.refs import FIELDS, MAX_BLOCK_BYTES, MAX_CHILDREN, Ref, Refs, segment_name
+from arraystore.storage.refs import FIELDS, MAX_CHILDREN, Ref, Refs, segment_name
 from arraystore.storage.segments import Sealed, SegmentId, rolled_back, seal
 
 SEGMENT_BYTES = 256 << 20
@@ -85,16 +85,11 @@ class Sink:
             if len(children) > MAX_CHILDREN:
                 raise InvalidError(f"a block has {len(children):,} children; the limit is {MAX_CHILDREN:,}")
             payload = b"".join((children.tobytes(), payload))
-        header = children is not None and not index
-        if codec is None and len(payload) <= MAX_BLOCK_BYTES:  # NumPy would cost more than a small write
-            segment, start = self._write(payload, len(payload), 1, index=index, header=header)
-            size, listed = len(payload), 0 if children is None else len(children)
-            return FIELDS.pack(*segment, start, size, size, kernels.crc32c(payload), listed, 0)
         data = np.frombuffer(payload, np.uint8)
         sealed = seal(data, np.array([0, len(data)], np.int64), codec)
         if children is not None:
             sealed.refs["children"] = len(children)
-        return self._append(sealed, index=index, header=header).tobytes()
+        return self._append(sealed, index=index, header=children is not None and not index).tobytes()
 
     def put_under(self, child: bytes, payload: bytes) -> Ref:
         """Write a block as it is, and its parent beside it, with one system call. Returns the parent."""
@@ -106,7 +101,7 @@ class Sink:
             parent = FIELDS.pack(*segment, start, size, size, checksum, 0, 0) + payload
             return child + parent
 
-        segment, start = self._write(both, size + own, 2, index=False, header=False)
+        segment, start = self._place(both, size + own, 2, index=False, header=False)
         return FIELDS.pack(*segment, start + size, own, own, kernels.crc32c(parent), 1, 0)
 
     def expect(self, nbytes: int) -> None:
@@ -171,13 +166,13 @@ class Sink:
         self._check()
         refs = sealed.refs.copy()
         if len(refs):
-            (refs["base"], refs["nonce"]), start = self._write(
+            (refs["base"], refs["nonce"]), start = self._place(
                 sealed.data, len(sealed.data), len(refs), index=index, header=header
             )
             refs["offset"] += start
         return refs
 
-    def _write(
+    def _place(
         self, data: _Data, length: int, blocks: int, *, index: bool, header: bool
     ) -> tuple[SegmentId, int]:
         """A tile's `header` stays with its pages, or moving one segment's blocks would spoil the next."""
