@@ -64,7 +64,7 @@ PLACES = {
     "elementwise_function": "engine.sources.row_functions:Function.__call__",
     "exchange_paths": "formats.exporter:_exchange",
     "general_read": "read.indexing.answers:read",
-    "has_locks": "storage.cleanup.vacuum:has_locks",
+    "is_local_disk": "storage.disk.mounts:is_local",
     "hidden_entries": "read.sparse.shares:_hidden",
     "is_local_folder": "formats.work_folder:is_local",
     "loader_clock": "loader.passes:perf_counter",

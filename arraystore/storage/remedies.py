@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from arraystore.runtime.errors import CorruptionError, StorageError, UnsupportedError
 from arraystore.storage.disk.files import Files, MissingError
+from arraystore.storage.history.links import links
+from arraystore.storage.history.log import read_log
 from arraystore.storage.history.tags import list_tags, tag_path
 from arraystore.storage.history.versions import (
     VACUUM,
@@ -62,14 +64,14 @@ def describe_source(source: int | str) -> str:
 
 def commits_after(files: Files, number: int) -> int:
     """A `keep` under which vacuum removes this version, with locks or without. Zero if there is none."""
-    later = [each for each in list_versions(files)[0] if each > number]
-    return sum(version.operation != VACUUM for version in readable_versions(files, later))
+    logs = (link.log for link in links(files, number) if link.log and link.file > number)
+    return sum(len(log.records) + (log.start.operation != VACUUM and not log.start.skips) for log in logs)
 
 
 def last_readable(files: Files) -> int | str | None:
     """The newest version whose file is sound or, failing that, the newest such tag."""
     for version in readable_versions(files, reversed(list_versions(files)[0])):
-        return version.number
+        return version.number + len(read_log(files, version).records)
     return newest_tag(files, list_tags(files))
 
 
@@ -103,7 +105,7 @@ def _remedy(files: Files, file: str, newest: bool) -> str:
         keep = max(len(list_versions(files)[0]), 1)
         purpose = "It is a removed tag. To delete it once no handle has it open"
         return recipe(purpose, [vacuum_step(files, keep)])
-    if name and not newest and (keep := commits_after(files, int(name))):
+    if name and not newest and (keep := commits_after(files, int(name.removesuffix(".log")))):
         purpose = "Put it back from a backup. Or, to remove it and all earlier versions once no handle has them open"
         return recipe(purpose, [vacuum_step(files, keep)])
     source = last_readable(files)

@@ -1,6 +1,6 @@
 """Where a write puts its new blocks.
 
-1. The sink pins BASE, which its segments carry in their names, so vacuum leaves them alone.
+1. The sink pins the version file BASE, which its segments carry in their names, so vacuum leaves them alone.
 2. At most two segments are open, and no earlier one is written again. Those are synced, but for the last few,
    which are on their way to the disk or the bucket.
 3. A segment takes nothing more after a failed write, as its length is then unknown.
@@ -239,7 +239,7 @@ class Sink:
     def _start_segment(self, lane: _Lane) -> _OpenSegment:
         if lane in self._open:
             self._end_segment(lane)
-        segment = self.base.version.number, new_nonce()
+        segment = self.base.version.file, new_nonce()
         name = segment_name(*segment)
         self._await_ended((_UPLOADS if self.files.remote else _UNSYNCED) - len(self._open))
         if self.files.remote:

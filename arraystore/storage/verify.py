@@ -4,12 +4,15 @@ import errno
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from itertools import takewhile
 
 from arraystore.runtime.errors import CorruptionError, StorageError
 from arraystore.runtime.progress import Progress
 from arraystore.storage import caches
 from arraystore.storage.disk.files import Files, MissingError
 from arraystore.storage.history.creation import no_versions
+from arraystore.storage.history.links import links
+from arraystore.storage.history.log import log_path
 from arraystore.storage.history.pins import hold_oldest
 from arraystore.storage.history.repository import Repository
 from arraystore.storage.history.tags import keeping_tags, list_tags, tag_path
@@ -23,7 +26,6 @@ from arraystore.storage.history.versions import (
     misplaced_tombstone,
     read_version,
     readable_versions,
-    tombstone_id,
     version_path,
 )
 from arraystore.storage.refs import Ref, Refs, as_refs, segment_name
@@ -70,7 +72,7 @@ def find_damage(repo: Repository, progress: Progress | None = None, audit: Audit
         with advising(files, newest=True):
             raise no_versions(files)
     with closing(oldest[1]), keeping_tags(files):
-        roots, damage = _read_roots(files, oldest[0])
+        roots, damage = _read_roots(repo)
         damage += _lost_newest(repo, damage)
         blocks, stored, reasons = _read_blocks(files, roots, progress)
         if audit:
@@ -83,10 +85,11 @@ def find_damage(repo: Repository, progress: Progress | None = None, audit: Audit
 
 
 def _versions(files: Files, roots: Roots) -> Iterator[Version]:
-    """Read again, since there may be too many to keep."""
+    """Read again, since there may be too many to keep. Those in a log have the blocks of its file."""
+    yield from (link.log.start for link in links(files) if link.log)
     for name in roots:
-        with suppress(CorruptionError, StorageError, TombstoneError):  # it has gone meanwhile
-            yield read_version(files, tag_path(name) if isinstance(name, str) else version_path(name), name)
+        with suppress(CorruptionError, StorageError):  # it has gone meanwhile
+            yield from [read_version(files, tag_path(name), name)] if isinstance(name, str) else ()
 
 
 def _lost_newest(repo: Repository, known: list[Damage]) -> list[Damage]:
@@ -96,68 +99,60 @@ def _lost_newest(repo: Repository, known: list[Damage]) -> list[Damage]:
     except VersionFileError as error:
         file = error.file.removeprefix(f"{repo.location}/")
         if all(each.file != file for each in known):
-            return [Damage(file, error.reason, None, (int(file.rpartition("/")[2]),))]
+            return [Damage(file, error.reason, None, (int(file.rpartition("/")[2].removesuffix(".log")),))]
     except StorageError as error:
         _reason(error)  # an unreadable file is listed already
     return []
 
 
 def _was_vacuumed(files: Files, damage: Damage) -> bool:
-    """Without locks, the versions that need a block can expire while they are checked."""
+    """Without locks, or beside an expiry that was under way, the versions that need a block can go meanwhile."""
     if damage.tags or not damage.versions:
         return False
-    return tombstone_id(files, max(damage.versions)) is not None
+    first, last = min(damage.versions), max(damage.versions)
+    since = takewhile(lambda link: link.file <= last, links(files, first))
+    return not any(link.damage or (link.log and link.log.following > first) for link in since)
 
 
-def _read_roots(files: Files, oldest: int) -> tuple[Roots, list[Damage]]:
-    roots: Roots = {}
-    damage = []
-    tombstones = []
+def _read_roots(repo: Repository) -> tuple[Roots, list[Damage]]:
+    files, roots, damage, tombstones = repo.files, Roots(), list[Damage](), list[int]()
+    before: Version | None = None
 
-    def read(path: str, name: int | str) -> Version | None:
-        try:
-            version = read_version(files, path, name)
-        except TombstoneError:
-            tombstones.append(int(name))
-            return None
-        except (CorruptionError, StorageError) as error:
-            if isinstance(name, int) and isinstance(error, VersionFileError) and is_abandoned(files, name):
-                return None
-            if not (isinstance(name, str) and isinstance(error, MissingError)):  # else it was untagged
-                report(path, name, _reason(error))
-            return None
-        roots[name] = list(version.roots.values())
-        return version
-
-    def report(path: str, name: int | str, reason: str) -> None:
-        users = ((), (name,)) if isinstance(name, str) else ((name,), ())
+    def report(path: str, names: Iterable[int] | str, reason: str) -> None:
+        users = ((), (names,)) if isinstance(names, str) else (tuple(names), ())
         damage.append(Damage(path, reason, None, *users))
 
-    listed, acknowledged = list_versions(files)
-    # An `.ok` goes before its version, so one that outlasts it shows a loss.
-    numbers = sorted({*(number for number in listed if number >= oldest), *acknowledged})
-    # The first of each gap is tried too. A listing can miss a version that is being committed.
-    numbers = sorted({*numbers, *(number + 1 for number in numbers[:-1])})
-    before = store_id = None
-    for number in numbers:
-        version = read(version_path(number), number)
-        if (
-            version
-            and before
-            and before.number == number - 1
-            and version.parent not in (before.id, UNKNOWN_ID)
-        ):
-            report(version_path(number), number, f"it does not follow from version {before.number}")
-        before = version
-        store_id = version.store_id if version else store_id
+    for link in links(files):
+        file, log, error = link.file, link.log, link.error
+        if isinstance(error, TombstoneError):
+            tombstones += [] if error.skipped else [file]
+        elif error and not (isinstance(error, VersionFileError) and is_abandoned(files, file)):
+            first = log.following if log else file
+            numbers = range(first, max(first, file + (log.header.durable if log and log.header else 0)) + 1)
+            report(log_path(file) if log else version_path(file), numbers, _reason(error))
+        if log and before and log.start.parent not in (before.id, UNKNOWN_ID):
+            report(version_path(file), [file], f"it does not follow from version {before.number}")
+        try:
+            shared = list(log.start.roots.values()) if log else []
+            roots |= {version.number: shared for version in link.versions(files)}
+            before = log.at(len(log.records))[0] if log and not error else None
+        except VersionFileError as malformed:
+            report(log_path(file), range(file + 1, log.following if log else 0), malformed.reason)
+            before = None
     # FLOOR is committed before its tombstones are made, so it is read after them.
-    latest = next(readable_versions(files, reversed(list_versions(files)[0])), None) if tombstones else None
+    latest = next(readable_versions(files, reversed(list_versions(files)[0])), None)
     for number in tombstones:
         if latest and latest.floor <= number < latest.number and not is_abandoned(files, number):
-            report(version_path(number), number, misplaced_tombstone(files, number).reason)
+            report(version_path(number), [number], misplaced_tombstone(files, number).reason)
     for name in list_tags(files):
-        version = read(tag_path(name), name)
-        if version and store_id and version.store_id != store_id:
+        try:
+            version = read_version(files, tag_path(name), name)
+        except (CorruptionError, StorageError) as unreadable:
+            if not isinstance(unreadable, MissingError):  # else it was untagged
+                report(tag_path(name), name, _reason(unreadable))
+            continue
+        roots[name] = list(version.roots.values())
+        if latest and version.store_id != latest.store_id:
             report(tag_path(name), name, "it belongs to another store")
     return roots, damage
 

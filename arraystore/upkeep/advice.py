@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from arraystore.read.catalog.catalog import catalog_roots
 from arraystore.read.head import Head
-from arraystore.storage.cleanup.vacuum import has_locks, vacuum
+from arraystore.storage.cleanup.vacuum import vacuum
 from arraystore.storage.history.repository import Repository
 from arraystore.storage.history.tags import keeping_tags
 from arraystore.storage.history.versions import encode_version
@@ -120,7 +120,7 @@ def _advise_vacuum(head: Head) -> VacuumAdvice | None:
         planned.bytes_freed,
         planned.held_version,
         planned.bytes_waiting,
-        not has_locks(repo.files, head.pin),
+        not repo.trusts_locks(),
     )
 
 

@@ -27,7 +27,7 @@ def place(request, fast_folder):
     if request.param == "bucket":
         return request.getfixturevalue("s3_url")
     if request.param == "no locks":
-        internals.replace(request.getfixturevalue("monkeypatch"), has_locks=lambda *_: False)
+        internals.replace(request.getfixturevalue("monkeypatch"), is_local_disk=lambda *_: False)
     return str(fast_folder / "it's a store.arr")
 
 

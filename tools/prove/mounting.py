@@ -74,5 +74,8 @@ class _Within:
 
 class _Handle:
     def __init__(self, handle: Handle, prefix: str) -> None:
-        self.read, self.lock, self.unlock, self.close = handle.read, handle.lock, handle.unlock, handle.close
+        self._handle = handle
         self.is_at = lambda path: handle.is_at(prefix + path)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._handle, name)

@@ -15,6 +15,7 @@ import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import _arraystore_kernels as kernels
@@ -42,6 +43,7 @@ class Simulator:
         self.log: list[tuple[str, str]] = []  # (step, path)
         self.looks = 0
         self.watch: Callable[[], None] | None = None  # called before each step
+        self.on_call: Callable[[], None] | None = None  # called before each step and look, as another process
         self.skips_sync: Callable[[str], object] | None = None  # given a path, whether its sync does nothing
         self._handles: weakref.WeakSet[_Handle] = weakref.WeakSet()
         self._mutex = threading.RLock()
@@ -100,6 +102,10 @@ class Simulator:
         self._step("make_folder", path)
         self._add(path, Folder())
 
+    def is_locked(self, path: str) -> bool:
+        node = self._find(path)
+        return any(each._node is node and each._exclusive is not None for each in list(self._handles))
+
     def used_bytes(self) -> int:
         return self.disk.used_bytes()
 
@@ -144,7 +150,7 @@ class Simulator:
     def advise(self, path: str, refs: Refs) -> None:
         self._call("advise", path)
 
-    def open(self, path: str) -> "_Handle":
+    def open(self, path: str, write: bool = False) -> "_Handle":
         self._look("open", path)
         return _Handle(self, path, self._node(path))
 
@@ -204,6 +210,8 @@ class Simulator:
     def _call(self, call: str, path: str) -> None:
         if self._dead:
             raise PowerLoss
+        if self.on_call:
+            self.on_call()
         for hook in self._hooks:
             if hook[0] == call and re.fullmatch(hook[1], path):
                 self._hooks.remove(hook)
@@ -305,10 +313,32 @@ class _Handle:
     def __init__(self, machine: Simulator, path: str, node: Any) -> None:
         self._machine, self._path, self._node = machine, path, node
         self._exclusive: bool | None = None  # None while no lock is held
+        self._marks: set[int] = set()
+        self.size, self.links = len(getattr(node, "data", b"")), 1
 
-    def read(self) -> bytes:
+    def read(self, start: int = 0, count: int | None = None) -> bytes:
         self._machine._look("read", self._path)
-        return bytes(self._node.data)
+        return bytes(self._node.data[start : self.size][:count])
+
+    def write(self, start: int, data: bytes) -> None:
+        write = partial(self._machine._write, self._path, self._node, start)
+        self._machine._step("write", self._path, lambda: write(data[: len(data) // 2]))
+        write(data)
+
+    def sync(self) -> None:
+        _Writer(self._machine, self._path, self._node).sync()
+
+    def mark(self, place: int) -> None:
+        self._marks.add(place)
+
+    def marks(self) -> set[int] | None:
+        machine = self._machine
+        with machine._mutex:
+            others = [
+                each for each in list(machine._handles) if each is not self and each._node is self._node
+            ]
+        found = {mark for each in others if each._exclusive is not None for mark in each._marks}
+        return found if machine.locks and machine.local else None
 
     def lock(self, *, exclusive: bool) -> bool:
         machine = self._machine

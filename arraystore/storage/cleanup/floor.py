@@ -12,23 +12,24 @@
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
-from functools import cache, partial
 
 from arraystore.runtime.errors import ConflictError, CorruptionError, StorageError
 from arraystore.runtime.progress import Progress
 from arraystore.storage.cleanup.garbage import (
+    Marks,
     VacuumResult,
     delete_files,
-    needed_segments,
     tagged,
     temporaries,
 )
 from arraystore.storage.cleanup.late_tags import dangling_tags, record_overtaken
 from arraystore.storage.disk.files import Files, MissingError, size_or_zero, write_synced
 from arraystore.storage.history.creation import remove_abandoned_creates
+from arraystore.storage.history.links import Link
+from arraystore.storage.history.log import end_path, log_path
 from arraystore.storage.history.pins import Pinned, is_pinned, unpinned
 from arraystore.storage.history.repository import Repository
 from arraystore.storage.history.tags import list_retired, retired_at, tag_path
@@ -36,12 +37,10 @@ from arraystore.storage.history.versions import (
     VACUUM,
     TombstoneError,
     Version,
-    VersionFileError,
     encode_tombstone,
     list_versions,
     next_readable,
     ok_path,
-    read_committed,
     read_version,
     temporary_base,
     temporary_path,
@@ -53,12 +52,10 @@ from arraystore.storage.segments import segment_sizes
 GRACE = timedelta(hours=1)
 """How long a version stays after it stops being the newest, unless `older_than` says otherwise."""
 
-Read = Callable[[int], Version]
-
 
 def is_due(repo: Repository, newest: Version) -> bool:
     """For a `keep` policy. Each vacuum reads every version within the grace period, so it runs once in each."""
-    if newest.floor >= newest.number or is_pinned(repo.files, version_path(newest.floor)):
+    if newest.floor >= newest.file or is_pinned(repo.files, version_path(newest.floor)):
         return False
     with suppress(TombstoneError):
         return next_readable(repo.files, newest.floor + 1).time <= time.time() - 2 * GRACE.total_seconds()
@@ -88,31 +85,35 @@ def _vacuum(
     progress: Progress | None,
 ) -> VacuumResult:
     files = repo.files
-    read = cache(partial(read_committed, files))
     present, acknowledged = list_versions(files)
-    first = floor = max([newest.version.floor, *present[:1]])
-    wanted_floor = _oldest_kept(read, floor, newest.version.number, keep)
-    while floor < wanted_floor and _time_of(files, read, floor + 1) <= cutoff:
-        floor += 1
+    marks, last = Marks(repo), newest.version.file
+    chain = [link for link in marks.links(max([newest.version.floor, *present[:1]])) if link.file <= last]
+    wanted_floor = _oldest_kept(chain, keep)
+    floor = _oldest_spared(chain, wanted_floor, cutoff)
     if not report_held:
         wanted_floor = floor
-    floor = next((number for number in range(first, floor) if is_pinned(files, version_path(number))), floor)
+    going = [link.file for link in chain if link.file < floor]
+    floor = next((file for file in going if is_pinned(files, version_path(file))), floor)
     retired = _long_retired(files, cutoff)
 
     if not dry_run and (floor > newest.version.floor or retired):
         repo.commit_blank(VACUUM, floor)
-    oldest = min([floor, *present[:1], *acknowledged[:1]])
-    expired, held = _expire(repo, range(oldest, floor), dry_run)
-    unwanted = *retired, *temporaries(files, held), *dangling_tags(files)
+    below = sorted(file for file in {*present, *acknowledged, *going} if file < floor)
+    expired, held = _expire(repo, below, floor, dry_run)
+    unwanted = *retired, *temporaries(files, lambda base: base < held), *dangling_tags(files)
     litter = {path: size_or_zero(files, path) for path in unwanted}
     if not dry_run:
         record_overtaken(files, litter)
         # Before marking, so that a tag made from one of them cannot be missed.
         delete_files(repo, litter, None)
 
-    wanted, needed = needed_segments(repo, read, _tagged(files, litter), floor, wanted_floor)
-    dead = {}
-    waiting = sum(size_or_zero(files, version_path(number)) for number in range(held, wanted_floor))
+    marks.take(wanted_floor, _tagged(files, litter))
+    wanted = marks.named
+    spared = marks.take_older(wanted_floor, (), floor)
+    needed, dead = marks.needed, {}
+    if marks.met_tombstone:
+        raise ConflictError(f"another vacuum of {files.location} overtook this one; run it again")
+    waiting = sum(size_or_zero(files, version_path(file)) for file in {*spared, *below} if file >= held)
     for segment, size in sorted(segment_sizes(files).items()):
         if segment[0] < floor == held and segment not in needed:
             dead[segment_name(*segment)] = size
@@ -131,22 +132,25 @@ def _vacuum(
     )
 
 
-def _time_of(files: Files, read: Read, number: int) -> float:
-    try:
-        return read(number).time
-    except VersionFileError:
-        return next_readable(files, number).time
-
-
-def _oldest_kept(read: Read, floor: int, newest: int, keep: int) -> int:
-    """Vacuum's own versions do not count, or each run would push out one more."""
-    for number in range(newest, floor, -1):
-        try:
-            keep -= read(number).operation != VACUUM
-        except VersionFileError:  # marking reports it, if it stays
+def _oldest_kept(chain: list[Link], keep: int) -> int:
+    """Vacuum's own versions do not count, or each run would push out one more. A log stays or goes whole."""
+    for link in reversed(chain):
+        if link.log:
+            keep -= len(link.log.records) + (link.log.start.operation != VACUUM and not link.log.start.skips)
+        elif link.damage:  # marking reports it, if it stays
             keep -= 1
-        if not keep:
-            return number
+        if keep <= 0:
+            return link.file
+    return chain[0].file
+
+
+def _oldest_spared(chain: list[Link], wanted: int, cutoff: float) -> int:
+    """The first file whose successor, or the first after that which can be read, came after `cutoff`."""
+    floor = chain[0].file
+    for link in chain[1:]:
+        if floor >= wanted or (link.log and link.log.start.time > cutoff):
+            break
+        floor = min(link.file, wanted) if link.log else floor
     return floor
 
 
@@ -164,24 +168,28 @@ def _long_retired(files: Files, cutoff: float) -> list[str]:
     return [path for path in found if not is_pinned(files, path)]
 
 
-def _expire(repo: Repository, numbers: range, dry_run: bool) -> tuple[list[int], int]:
+def _expire(repo: Repository, numbers: list[int], floor: int, dry_run: bool) -> tuple[list[int], int]:
     """The sizes of the files that became tombstones, and the first version that stays."""
     files, sizes = repo.files, list[int]()
     for number in numbers:
         path = version_path(number)
         try:
-            size, tombstone = files.size(path), encode_tombstone(read_version(files, path, number))
+            size, version = files.size(path), read_version(files, path, number)
+            tombstone, logs = encode_tombstone(version), version.logs
         except TombstoneError:
             continue
         except (CorruptionError, MissingError):  # removing damaged history is one of vacuum's uses
-            size, tombstone = size_or_zero(files, path), encode_tombstone(None)
+            size, tombstone, logs = size_or_zero(files, path), encode_tombstone(None), True
         with unpinned(files, path) as alone:
             if not alone:  # it was pinned just now, or another host raised FLOOR past it
                 return sizes, number
             if not dry_run:
-                _bury(repo, number, tombstone, numbers.stop)
+                _bury(repo, number, tombstone, floor)
+                for part in (log_path(number), end_path(number)) if logs else ():
+                    repo.guard.run(files.sync_folder, "versions")  # or the file could come back without it
+                    files.remove(part)
         sizes += [size] if size else []
-    return sizes, numbers.stop
+    return sizes, floor
 
 
 def _bury(repo: Repository, number: int, tombstone: bytes, floor: int) -> None:

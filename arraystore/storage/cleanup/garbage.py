@@ -1,20 +1,27 @@
 """What vacuum does the same way with locks and without: marking, deleting and reporting."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
+from itertools import takewhile
+
+import numpy as np
 
 from arraystore.runtime.progress import Progress
-from arraystore.storage.disk.files import Files, MissingError
+from arraystore.storage.disk.files import Files, MissingError, size_or_zero
+from arraystore.storage.history.links import Link, links, read_link
 from arraystore.storage.history.repository import Repository
 from arraystore.storage.history.tags import list_retired, list_tags, tag_path
 from arraystore.storage.history.versions import (
+    TOMBSTONE_BYTES,
+    TombstoneError,
     Version,
     VersionFileError,
     is_abandoned,
-    list_versions,
     read_version,
     temporary_base,
+    version_path,
 )
 from arraystore.storage.segments import SegmentId, list_segments
 from arraystore.storage.walk import Walker
@@ -24,8 +31,8 @@ from arraystore.storage.walk import Walker
 class VacuumResult:
     """What `vacuum` removed, or with `dry_run` would remove.
 
-    `held_version` is the version at which it had to stop because a handle or a write still uses it, and
-    `bytes_waiting` is what it could free once that is closed or refreshed. On S3 or a network mount
+    `held_version` is the oldest version that it had to leave because a handle or a write still uses it, and
+    `bytes_waiting` is what it could free once those are closed or refreshed. On S3 or a network mount
     it may be the oldest version that the grace period spares. No segment is deleted while a damaged version
     that `restore` went back from is kept; that shows in `bytes_waiting` too.
     """
@@ -43,44 +50,89 @@ def mark(walker: Walker, versions: Iterable[Version]) -> None:
         pass
 
 
-def needed_segments(
-    repo: Repository, read: Callable[[int], Version], tags: Iterable[Version], floor: int, wanted_floor: int
-) -> tuple[set[SegmentId], set[SegmentId]]:
-    """The segments that the tags and the versions from `wanted_floor` need; and those from `floor`.
+class Marks:
+    """The segments that some versions and tags need."""
 
-    `tags` must be lazy: they are listed after the versions have been marked.
-    """
-    files, walker, abandoned = repo.files, Walker(repo.files), False
+    def __init__(self, repo: Repository) -> None:
+        self._repo, self._walker, self._abandoned = repo, Walker(repo.files), False
+        self.files: set[int] = set()  # the version files seen
+        self.last = 0  # the newest of them when marking began
+        self.steps = 0  # the files and blocks read
+        self.met_tombstone = False  # of a vacuum without locks
+        self._known: dict[int, Link] = {}
 
-    def chain(start: int, stop: int) -> Iterator[Version]:
-        nonlocal abandoned
-        for number in range(start, stop):
-            try:
-                yield read(number)
-            except VersionFileError:
-                if not is_abandoned(files, number):
-                    raise
-                abandoned = True  # a recovery went past it, and it may name any segment
+    @property
+    def named(self) -> set[SegmentId]:
+        return self._walker.segments
 
-    def end() -> int:
-        listed, acknowledged = list_versions(files)  # sees past a gap, which probing does not
-        return max([repo.newest().version.number, *listed[-1:], *acknowledged[-1:]]) + 1
+    @property
+    def needed(self) -> set[SegmentId]:
+        return set(list_segments(self._repo.files)) if self._abandoned else self._walker.segments
 
-    first_end = end()
-    mark(walker, chain(wanted_floor, first_end))
-    mark(walker, tags)
-    mark(walker, chain(first_end, end()))
-    wanted = walker.segments
-    mark(walker, chain(floor, wanted_floor))
-    return wanted, set(list_segments(files)) if abandoned else walker.segments
+    def links(self, first: int) -> Iterator[Link]:
+        files = self._repo.files  # in a bucket a request is dear, and no log grows
+        return (
+            link for link in links(files, first, self._known if files.remote else None) if link.file >= first
+        )
+
+    def take(self, first: int, tags: Iterable[Version]) -> None:
+        """The files from `first`, the tags, and any newer files. `tags` must be lazy, as it is listed in between."""
+        self._mark(self._versions(self.links(first)))
+        self.last = max(self.files, default=first)
+        self._mark(tags)
+        self._mark(self._versions(self.links(self.last)))
+
+    def take_older(self, stop: int, gone: Container[int], first: int = 0) -> set[int]:
+        """The files that lie before `stop` and are not `gone`. Returns their numbers."""
+        known, older = set(self.files), takewhile(lambda link: link.file < stop, self.links(first))
+        self._mark(self._versions(link for link in older if link.file not in gone))
+        return self.files - known
+
+    def _mark(self, versions: Iterable[Version]) -> None:
+        for refs in self._walker.walk({ref for version in versions for ref in version.roots.values()}):
+            self.steps += int(np.count_nonzero(refs["children"]))
+
+    def _versions(self, chain: Iterable[Link]) -> Iterator[Version]:
+        files = self._repo.files
+        for link in chain:
+            self.steps += 1
+            if isinstance(link.error, TombstoneError):
+                self._repo.check_expired(link.file, link.error)
+                self.met_tombstone |= not link.error.skipped
+                continue
+            if link.error and not (
+                isinstance(link.error, VersionFileError) and is_abandoned(files, link.file)
+            ):
+                raise copy(link.error)
+            self.files.add(link.file)
+            if link.log:
+                yield link.log.start  # a log names no block
+            else:
+                self._abandoned = True  # a recovery went past it, and it may name any segment
 
 
-def temporaries(files: Files, floor: int) -> Iterator[str]:
-    """The unpublished version and tag files of writers that began below `floor`."""
+def temporaries(files: Files, has_expired: Callable[[int], bool]) -> Iterator[str]:
+    """The unpublished version and tag files of writers that began at a file that has expired."""
     for folder in ("tags",) if files.remote else ("versions", "tags"):
         for name in files.names(folder):
-            if (base := temporary_base(name)) is not None and base < floor:
+            if (base := temporary_base(name)) is not None and has_expired(base):
                 yield f"{folder}/{name}"
+
+
+def strays(files: Files, oldest: int) -> Iterator[str]:
+    """What a killed vacuum left of the version files that it removed."""
+    for name in files.names("versions"):
+        file, _, kind = name.partition(".")
+        is_ours = kind in ("ok", "log", "end") and file.isascii() and file.isdigit()
+        if is_ours and (int(file) < oldest if kind == "ok" else _is_gone(files, int(file))):
+            yield f"versions/{name}"
+
+
+def _is_gone(files: Files, file: int) -> bool:
+    if size_or_zero(files, version_path(file)) > TOMBSTONE_BYTES:
+        return False
+    link = read_link(files, file)
+    return link is None or isinstance(link.error, TombstoneError)
 
 
 def tagged(files: Files, ignored: dict[str, int]) -> Iterator[Version]:

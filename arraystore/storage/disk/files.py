@@ -66,10 +66,30 @@ class Writer(Protocol):
 class Handle(Protocol):
     """A file or folder open for reading and locking, whatever happens to its name. Dropping it closes it."""
 
-    def read(self) -> bytes: ...
+    @property
+    def size(self) -> int:
+        """When it was opened."""
+
+    @property
+    def links(self) -> int:
+        """How many names it had then."""
+
+    def read(self, start: int = 0, count: int | None = None) -> bytes: ...
+
+    def write(self, start: int, data: bytes) -> None:
+        """After an error, any part of `data` may have been written."""
+
+    def sync(self) -> None:
+        """Make the file's bytes durable, whoever wrote them."""
 
     def lock(self, *, exclusive: bool) -> bool:
         """Try to lock without waiting, as `flock` does. Raises `NoLocksError` where locks do not work."""
+
+    def mark(self, place: int) -> None:
+        """Show a number to others, until the file is closed. Where the system cannot, nothing happens."""
+
+    def marks(self) -> set[int] | None:
+        """The numbers that others show on this file. None where the system cannot tell."""
 
     def unlock(self) -> None:
         """Release the lock for forked children too, which closing does not."""
@@ -119,7 +139,7 @@ class Files(Protocol):
     def advise(self, path: str, refs: Refs) -> None:
         """Hint that these blocks will be read soon. Never fails."""
 
-    def open(self, path: str) -> Handle: ...
+    def open(self, path: str, write: bool = False) -> Handle: ...
 
     def create(self, path: str) -> Writer:
         """Start a file that must not exist yet."""
@@ -163,7 +183,7 @@ class SyncGuard:
         self._location = location
         self._failure: str | None = None
 
-    def run(self, sync: Callable[..., None], *arguments: str) -> None:
+    def run(self, sync: Callable[..., None], *arguments: object) -> None:
         try:
             sync(*arguments)
         except StorageError as error:

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import stat
+import struct
 import sys
 import threading
 from collections.abc import Iterable
@@ -26,6 +27,8 @@ Location = str | bytes | os.PathLike[str] | S3 | Files
 _WRITEBACK_BYTES = 4 << 20
 _EARLY_SYNC_BYTES = 1 << 20
 _FILE_BITS = 0o666
+_RANGE = struct.Struct("hhqqi4x")  # Linux's `struct flock`. A mark is a shared lock on one byte
+_MARKS = 1 << 12
 _NOT_SUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL)
 
 
@@ -80,6 +83,14 @@ def _sync(fd: int) -> None:
             if error.errno not in (*_NOT_SUPPORTED, errno.ENOTTY):
                 raise
     os.fsync(fd)
+
+
+def _sync_bytes(fd: int) -> None:
+    """Leaves out the file's times, which would cost a write to the journal."""
+    if sys.platform == "linux":
+        os.fdatasync(fd)
+    else:
+        _sync(fd)
 
 
 def _sync_folder(path: str, *, changed: bool) -> None:
@@ -171,23 +182,69 @@ class _LocalWriter(_Descriptor):
 
 
 class _LocalHandle(_Descriptor):
-    def __init__(self, root: str, path: str) -> None:
+    """It is on the path of every small commit, so it spells out what `_Doing` does."""
+
+    def __init__(self, root: str, path: str, write: bool) -> None:
         self._root = root
         self._path = root + path
-        with _Doing("open", self._path):
-            self._own(os.open(self._path, os.O_RDONLY | os.O_NONBLOCK))  # a FIFO must not hang us
-            self._status = os.fstat(self._fd)
+        try:  # a FIFO must not hang us, and a link must not lead a write out of the store
+            self._own(os.open(self._path, os.O_NONBLOCK | (os.O_RDWR | os.O_NOFOLLOW if write else 0)))
+            self._status = status = os.fstat(self._fd)
+        except OSError as error:
+            raise failure(error.errno or errno.EIO, "open", self._path) from None
+        self.size, self.links = status.st_size, status.st_nlink
 
-    def read(self) -> bytes:
+    def read(self, start: int = 0, count: int | None = None) -> bytes:
         """Of a file that is too large to be a version, only enough to tell that."""
-        data, size = b"", min(self._status.st_size, MAX_VERSION_BYTES + 1)
-        with _Doing("read", self._path):
-            while len(data) < size:
-                more = os.pread(self._fd, size - len(data), len(data))
-                if not more:
-                    break
+        data, size = b"", min(self.size - start, count or MAX_VERSION_BYTES + 1)
+        try:
+            while len(data) < size and (more := os.pread(self._fd, size - len(data), start + len(data))):
                 data += more
+        except OSError as error:
+            raise failure(error.errno or errno.EIO, "read", self._path) from None
         return data
+
+    def write(self, start: int, data: bytes) -> None:
+        try:
+            while (written := os.pwrite(self._fd, data, start)) < len(data):
+                start, data = start + written, data[written:]
+        except OSError as error:
+            raise failure(error.errno or errno.EIO, "write", self._path) from None
+
+    def sync(self) -> None:
+        try:
+            _sync_bytes(self._fd)
+        except OSError as error:
+            # On read-only media there is nothing to sync.
+            is_reader = fcntl.fcntl(self._fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+            if not (is_reader and error.errno in (*_NOT_SUPPORTED, errno.EROFS)):
+                raise failure(error.errno or errno.EIO, "sync", self._path) from None
+
+    def mark(self, place: int) -> None:
+        if sys.platform == "linux":
+            try:  # noqa: SIM105
+                fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, _RANGE.pack(fcntl.F_RDLCK, 0, place, 1, 0))
+            except OSError:
+                pass
+
+    def marks(self) -> set[int] | None:
+        if sys.platform != "linux":
+            return None
+        found, spans = set[int](), [(0, _MARKS)]
+        while spans:  # the system names one lock in a span, so the rest of the span is searched again
+            start, stop = spans.pop()
+            try:
+                asked = _RANGE.pack(fcntl.F_WRLCK, 0, start, stop - start, 0)
+                kind, _, first, length, _ = _RANGE.unpack(fcntl.fcntl(self._fd, fcntl.F_OFD_GETLK, asked))
+            except OSError:
+                return None
+            if kind != fcntl.F_UNLCK:
+                if not length:  # NFS turns a pin into a lock on every byte
+                    return None
+                first, end = max(first, start), min(first + length, stop)
+                found.update(range(first, end))
+                spans += [span for span in ((start, first), (end, stop)) if span[0] < span[1]]
+        return found
 
     def lock(self, *, exclusive: bool) -> bool:
         try:
@@ -298,8 +355,8 @@ class LocalFiles:
     def advise(self, path: str, refs: Refs) -> None:
         kernels.advise_ranges(self._root_bytes + path.encode(), refs)
 
-    def open(self, path: str) -> _LocalHandle:
-        return _LocalHandle(self._root, path)
+    def open(self, path: str, write: bool = False) -> _LocalHandle:
+        return _LocalHandle(self._root, path, write)
 
     def create(self, path: str) -> _LocalWriter:
         writer = _LocalWriter(self._root + path, self._permissions())

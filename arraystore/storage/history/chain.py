@@ -1,11 +1,13 @@
 """Finding and pinning a store's versions. docs/reliability.md gives the rules and why they are safe.
 
 1. A version that has no `.ok` is made durable before anyone uses it.
-2. Versions expire oldest first, so while N is pinned no later version can go.
+2. While a file is pinned, the number that follows it and its log stays taken, though later versions may expire.
 3. A version that is missing where vacuum cannot have removed it is damage, never an expiry.
 """
 
+from collections.abc import Iterator
 from contextlib import suppress
+from copy import copy
 
 from arraystore.runtime.errors import (
     CorruptionError,
@@ -15,21 +17,28 @@ from arraystore.runtime.errors import (
 )
 from arraystore.storage.disk.files import Files, MissingError, SyncGuard
 from arraystore.storage.history.creation import has_versions, no_versions
+from arraystore.storage.history.links import is_lost, links
+from arraystore.storage.history.log import Log, Place, ends_at, make_durable, read_log
 from arraystore.storage.history.pins import PATIENCE, Pinned, attempts, busy, hold
 from arraystore.storage.history.tags import list_tags, pin_tag, tag_path
 from arraystore.storage.history.versions import (
+    MOST_LOGGED,
     TombstoneError,
     Version,
     VersionFileError,
+    head_number,
     is_abandoned,
     list_versions,
     lost_version,
     misplaced_tombstone,
     ok_path,
     probe_forward,
+    read_committed,
     read_head,
     read_held,
     read_version,
+    readable_versions,
+    removed_version,
     version_path,
 )
 from arraystore.storage.remedies import advising
@@ -42,6 +51,7 @@ class Chain:
         self.files = files
         self.location = files.location
         self.guard = SyncGuard(files.location)
+        self._last_read: Log | None = None
 
     def newest(self, known: Pinned | None = None) -> Pinned:
         """Pin the newest version; `known` itself is returned if it still is the newest."""
@@ -51,38 +61,45 @@ class Chain:
             with advising(self.files, newest=True):  # only now, as this is on the path of every commit
                 raise
 
-    def pin(self, version: int | str) -> Pinned:
-        """Pin the version with this number or tag."""
+    def pin(self, version: int | str, commit: str | None = None) -> Pinned:
+        """Pin the version with this number or tag. Given its `commit` id, also if only a log's cut has expired it."""
         with advising(self.files):
             try:
-                return pin_tag(self.files, version) if isinstance(version, str) else self._pin_number(version)
+                if isinstance(version, str):
+                    return pin_tag(self.files, version)
+                return self._pin_number(version, despite_cut=commit is not None)
             except VersionExpiredError as error:
                 if isinstance(error, TombstoneError):
-                    self._check_expired(int(version))
+                    self.check_expired(int(version), error)
                 self._check_untagged(int(version))
                 raise
 
+    def read(self, number: int) -> Version:
+        """What a version says, for as long as its file is there. Reading them in order costs little."""
+        log = self._last_read
+        if log is None or not log.start.number <= number <= log.start.number + len(log.records):
+            with advising(self.files):
+                log = self._find(number)[1]
+            self._last_read = log if log.is_durable else None
+        return log.at(number - log.start.number)[0]
+
     def history(self) -> list[Version]:
         """The versions that vacuum has not removed nor a recovery abandoned, oldest first."""
-        newest = self.newest()
-        found = [newest.version]
-        listed, acknowledged = list_versions(self.files)
-        oldest = max(newest.version.floor, min([newest.version.number, *listed[:1], *acknowledged[:1]]))
-        with advising(self.files):
-            for number in reversed(range(oldest, newest.version.number)):
-                try:
-                    found.append(read_version(self.files, version_path(number), number))
-                except VersionFileError:
-                    if not is_abandoned(self.files, number):
-                        raise
-                except MissingError:
-                    self._check_removed(number)
+        files, newest, found = self.files, self.newest(), list[Version]()
+        first, last = newest.version.floor, newest.version.number
+        with advising(files):
+            for link in links(files, first):
+                if link.file > last:
                     break
-                except TombstoneError:
-                    if not is_abandoned(self.files, number):
-                        self._check_expired(number)
-                        break
-        return found[::-1]
+                if link.file >= first and link.error and not is_abandoned(files, link.file):
+                    if not isinstance(link.error, TombstoneError):
+                        raise copy(link.error)
+                    self.check_expired(link.file, link.error)
+                    found = found if link.error.skipped else []
+                found += [
+                    each for each in link.versions(files) if first <= each.number < last and not each.skips
+                ]
+        return [*found, newest.version]
 
     def tags(self) -> dict[str, int]:
         return {name: version.number for name, version in self.tagged().items()}
@@ -96,60 +113,120 @@ class Chain:
         return found
 
     def _newest(self, known: Pinned | None) -> Pinned:
-        files = self.files
-        number = None
+        files, number, pinned = self.files, None, None
         if known is not None and known.held and known.tag is None:
-            number = known.version.number
-            last = self._is_last(number)
-            if not known.in_chain():
-                number = None
-            elif last:
-                return known
+            last = self._is_last(known)
+            if known.in_chain():
+                if last:
+                    return known
+                pinned = known
         for _ in attempts(PATIENCE):
             acknowledged: list[int] = []
-            if number is None:
-                number = read_head(files)
-            if number is None:
-                numbers, acknowledged = list_versions(files)
-                if not numbers:
-                    if has_versions(files):
-                        continue
-                    raise no_versions(files)
-                number = numbers[-1]
-            number = probe_forward(files, number)
+            if pinned is None:
+                if number is None and (number := read_head(files)) is None:
+                    numbers, acknowledged = list_versions(files)
+                    if not numbers:
+                        if has_versions(files):
+                            continue
+                        raise no_versions(files)
+                    number = numbers[-1]
+                number = probe_forward(files, number)
             try:
-                pinned = self._pin(number)
-            except TombstoneError:
-                if not files.exists(version_path(number + 1)):  # vacuum never expires the newest
-                    if files.exists(ok_path(number)) and not files.exists(ok_path(number + 1)):
-                        raise misplaced_tombstone(files, number) from None
-                    raise lost_version(files, number + 1) from None
-                pinned = None
-            if pinned:
-                # A version newer than this one was not expired, so if it has an `.ok` it must exist.
-                for later in (number + 1, *acknowledged[-1:]):
-                    if later > number and self._is_lost(later):
-                        pinned.release()  # the error keeps this frame, and would hold up the vacuum that it asks for
-                        raise lost_version(files, later)
-                return pinned
-            number = None
+                pinned = pinned or self._pin(number or 0)
+                pinned = pinned and self._last_of_log(pinned)
+            except (TombstoneError, VersionFileError) as error:
+                failed, pinned = pinned.version.file if pinned else number or 0, None
+                number = self._after_unreadable(failed, error)
+                continue
+            if pinned is None:
+                number = None
+                continue
+            if files.exists(version_path(following := pinned.version.following)):
+                number, pinned = max(following, read_head(files) or 0), None
+                continue
+            for later in (following, *acknowledged[-1:]):
+                if later >= following and is_lost(files, later):
+                    del pinned  # the error keeps this frame, and would hold up the vacuum that it asks for
+                    raise lost_version(files, later)
+            return pinned
         raise busy(files, "versions")
 
-    def _pin_number(self, version: int) -> Pinned:
-        for _ in attempts(1):  # a dry run of vacuum locks a version for a moment, and leaves it
-            if pinned := self._pin(version):
-                return pinned
-            if not self.files.exists(version_path(version)):
-                break
-        newest = self.newest().version.number
-        if not 0 <= version <= newest:
-            raise NotFoundError(f"{self.location} has no version {version}; the newest is {newest}")
-        if pinned := self._pin(version):  # it was committed just now
+    def _after_unreadable(self, file: int, error: Exception) -> int:
+        """The last file, if it is not this tombstone or damaged one. Vacuum never expires the newest."""
+        files = self.files
+        last = max(list_versions(files)[0][-1:] + list_versions(files)[0][-1:], default=file)  # one can race
+        if last > file:
+            return last
+        if not isinstance(error, TombstoneError):
+            raise copy(error) from None
+        if files.exists(ok_path(file)) and not files.exists(ok_path(file + 1)):
+            raise misplaced_tombstone(files, file) from None
+        raise lost_version(files, file + 1) from None
+
+    def _last_of_log(self, pinned: Pinned) -> Pinned:
+        """The last version of the log that this one is in, or that its file has."""
+        files, version = self.files, pinned.version
+        log = read_log(files, version, pinned.place)
+        if version.depth and not (log.header and log.header.durable >= version.depth):
+            log = read_log(
+                files, read_committed(files, version.file)
+            )  # its own record may have been withdrawn
+        if log.damage:
+            raise copy(log.damage)
+        return self._pin_in(pinned, log, len(log.records))
+
+    def _pin_in(self, pinned: Pinned, log: Log, count: int) -> Pinned:
+        version, place = log.at(count)
+        if version.id == pinned.version.id:
             return pinned
-        self._check_removed(version)
-        raise VersionExpiredError(
-            f"version {version} of {self.location} was removed by vacuum; tag a version to keep it"
-        )
+        if not (log.is_durable or self.files.remote):
+            self.guard.run(make_durable, self.files, version.file)
+        return pinned.moved(self.files, version, place)
+
+    def _pin_number(self, number: int, despite_cut: bool) -> Pinned:
+        pinned, log = self._find(number)
+        depth = number - log.start.number
+        if depth < log.cut and not despite_cut and depth not in pinned.others():
+            pinned.release()
+            raise removed_version(self.files, number)
+        return self._pin_in(pinned, log, depth)
+
+    def _find(self, number: int) -> tuple[Pinned, Log]:
+        """A pin on the file that holds a version, and that file's log."""
+        files = self.files
+        for _ in range(2):  # it may be committed while we look
+            for file in self._files_for(number):
+                if pinned := self._pin_patiently(file):
+                    log = read_log(files, pinned.version)
+                    if number <= file + len(log.records):
+                        return pinned, log
+                    pinned.release()
+            newest = self.newest().version.number
+            if not 0 <= number <= newest:
+                raise NotFoundError(f"{self.location} has no version {number}; the newest is {newest}")
+        raise removed_version(files, number)
+
+    def _files_for(self, number: int) -> Iterator[int]:
+        """Where a version may be, likeliest first. Raises if the place where it should be is damaged."""
+        files, last = self.files, None
+        yield number
+        head = None if files.remote else head_number(files)
+        if head is not None and 0 < number - head <= MOST_LOGGED and any(readable_versions(files, [head])):
+            yield head
+        for link in links(files, number):
+            if link.file > number:
+                break
+            last = link
+        if last and last.log:
+            yield last.file
+        if last and last.damage:
+            raise copy(last.damage)
+
+    def _pin_patiently(self, file: int) -> Pinned | None:
+        for _ in attempts(1):  # a dry run of vacuum locks a version for a moment, and leaves it
+            if (pinned := self._pin(file)) or not self.files.exists(version_path(file)):
+                return pinned
+        return None
 
     def _pin(self, number: int) -> Pinned | None:
         path = version_path(number)
@@ -169,16 +246,9 @@ class Chain:
                 raise
         return Pinned(version, None, handle)
 
-    def _check_removed(self, number: int) -> None:
-        """Raise unless vacuum can have removed this missing version: after its `.ok` and all earlier ones."""
-        files = self.files
-        earlier = any(n < number and files.exists(version_path(n)) for n in list_versions(files)[0][:1])
-        if earlier or (not files.remote and files.exists(ok_path(number))):
-            raise lost_version(files, number) from None
-
-    def _check_expired(self, number: int) -> None:
-        """Raise unless this version, a tombstone, is below FLOOR, which vacuum commits first."""
-        if number >= self.newest().version.floor:
+    def check_expired(self, number: int, tombstone: TombstoneError) -> None:
+        """Raise unless this version is below FLOOR, which a vacuum without locks commits first."""
+        if not tombstone.skipped and number >= self.newest().version.floor:
             raise misplaced_tombstone(self.files, number) from None
 
     def _check_untagged(self, number: int) -> None:
@@ -190,9 +260,13 @@ class Chain:
                     f"ask for version {names[0]!r} instead"
                 ) from None
 
-    def _is_last(self, number: int) -> bool:
-        # The `.ok` is checked too, so that a lost version's number is never given out again.
-        return not (self.files.exists(version_path(number + 1)) or self.files.exists(ok_path(number + 1)))
+    def _is_last(self, pinned: Pinned) -> bool:
+        version = pinned.version
+        if version.logs and not ends_at(self.files, version, pinned.place or Place.first(version)):
+            return False
+        return not self._is_followed(version)
 
-    def _is_lost(self, number: int) -> bool:
-        return self.files.exists(ok_path(number)) and not self.files.exists(version_path(number))
+    def _is_followed(self, version: Version) -> bool:
+        # The `.ok` is checked too, so that a lost version's number is never given out again.
+        following = version.following
+        return self.files.exists(version_path(following)) or self.files.exists(ok_path(following))

@@ -3,27 +3,36 @@
 1. A pin counts only if the name still meant the file after the lock was taken.
 2. A pin is released by closing, never by unlocking: forked children share it.
 3. Any other lock is unlocked explicitly, so that a forked child cannot keep it.
+4. A pin keeps its file and that file's log. Its mark says which of their versions is in use, or that all `LATER`
+   files are wanted too. Where the system has no marks, every pin keeps the later files.
 """
 
 import errno
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING
 
 from arraystore.runtime.errors import InvalidError, StorageError, VersionExpiredError
 from arraystore.storage.disk.files import Files, Handle, MissingError, NoLocksError
 from arraystore.storage.history.versions import Version, list_versions, version_path
 
 PATIENCE = 60.0  # seconds to wait for a lock that others hold only briefly
+LATER = 2048  # a mark beyond any log's records
+
+if TYPE_CHECKING:
+    from arraystore.storage.history.log import Place
 
 
 class Pinned:
     """A version that vacuum leaves alone until this object is dropped or released."""
 
-    __slots__ = ("__weakref__", "_handle", "tag", "version")
+    __slots__ = ("__weakref__", "_handle", "place", "tag", "version")
 
-    def __init__(self, version: Version, tag: str | None, handle: Handle | None) -> None:
-        self.version = version
+    def __init__(
+        self, version: Version, tag: str | None, handle: Handle | None, place: "Place | None" = None
+    ) -> None:
+        self.version, self.place = version, place  # of the next record, if the version is in a log
         self.tag = tag
         self._handle = handle
 
@@ -32,7 +41,25 @@ class Pinned:
 
     def share(self) -> "Pinned":
         """A pin on the same version that is released separately."""
-        return Pinned(self.version, self.tag, self._handle)
+        return Pinned(self.version, self.tag, self._handle, self.place)
+
+    def moved(
+        self, files: Files, version: Version, place: "Place | None", mark: int | None = None
+    ) -> "Pinned":
+        """A pin with a mark of its own, on a version of the same file and log."""
+        try:
+            handle = files.open(version_path(version.file))
+            handle.lock(exclusive=False)  # this pin keeps vacuum from holding the lock
+            handle.mark(version.depth if mark is None else mark)
+            if self.in_chain():  # so the file that was opened is ours
+                return Pinned(version, None, handle, place)
+        except StorageError:  # only the mark is lost
+            pass
+        return Pinned(version, None, self._handle, place)
+
+    def others(self) -> set[int]:
+        """The marks of the other pins on its file."""
+        return (self._handle and self._handle.marks()) or set()
 
     @property
     def held(self) -> bool:
@@ -41,7 +68,7 @@ class Pinned:
     def in_chain(self) -> bool:
         """Whether this holds the file that now has its number, rather than a tag or a deleted store's."""
         handle = self._handle
-        return handle is not None and self.tag is None and handle.is_at(version_path(self.version.number))
+        return handle is not None and self.tag is None and handle.is_at(version_path(self.version.file))
 
     def check(self) -> None:
         """Raise if this version's store has been deleted or replaced, or vacuumed without locks."""
@@ -68,7 +95,7 @@ def attempts(seconds: float) -> Iterator[None]:
         yield
 
 
-def hold(files: Files, path: str) -> Handle | None:
+def hold(files: Files, path: str, mark: int = 0) -> Handle | None:
     """Pin a file. None if it is missing, or vacuum is removing it."""
     try:
         handle = files.open(path)
@@ -78,16 +105,30 @@ def hold(files: Files, path: str) -> Handle | None:
         locked = handle.lock(exclusive=False)
     except NoLocksError:
         return handle  # vacuum goes by FLOOR and a grace period here, not by pins
-    return handle if locked and handle.is_at(path) else None
+    if not locked:
+        return None
+    handle.mark(mark)
+    return handle if handle.is_at(path) else None
+
+
+def held_in(files: Files, file: int) -> set[int]:
+    """The marks of the pins on a version file."""
+    try:
+        marks = files.open(version_path(file)).marks()
+    except MissingError:
+        return set()
+    if marks is None:
+        return {LATER} if is_pinned(files, version_path(file)) else set()
+    return marks
 
 
 def hold_oldest(files: Files) -> tuple[int, Handle] | None:
-    """Pin the oldest version, and so all of them, without reading it. None if there are none."""
+    """Pin the oldest version file and all later ones, without reading it. None if there are none."""
     for _ in attempts(PATIENCE):
         numbers = list_versions(files)[0] or list_versions(files)[0]  # one listing can race and miss all
         if not numbers:
             return None
-        if handle := hold(files, version_path(numbers[0])):
+        if handle := hold(files, version_path(numbers[0]), LATER):
             return numbers[0], handle
     raise busy(files, "versions")
 
@@ -132,3 +173,14 @@ def unpinned(files: Files, path: str) -> AbstractContextManager[bool]:
 def is_pinned(files: Files, path: str) -> bool:
     with unpinned(files, path) as alone:
         return not alone
+
+
+def locks_work(files: Files) -> bool:
+    """Whether the store is on a local disk, on which a shared lock keeps out an exclusive one."""
+    if not files.is_local("versions"):
+        return False
+    try:
+        with locked(files, "", exclusive=False) as shared, locked(files, "", exclusive=True) as both:
+            return not (shared and both)
+    except NoLocksError:
+        return False

@@ -1,15 +1,15 @@
 """A chain of versions in an object store, in few requests.
 
 1. A version is published by one conditional put, and is durable once it can be seen. There is no `.ok`.
-2. A version's name is never freed: expiry leaves a tombstone. So the names in use are consecutive.
+2. A version's name is never freed: expiry leaves a tombstone.
 3. HEAD is written after the version that it names, so that version must exist.
 4. A pin keeps nothing from vacuum. FLOOR, which every commit checks, keeps writers safe.
+5. No log is written. One that came with a store from a disk is read.
 """
 
 import random
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from arraystore.runtime.errors import CorruptionError, ExistsError, NotFoundError, StorageError
 from arraystore.storage.disk.files import MissingError, ObjectFiles, UncertainError
@@ -22,6 +22,7 @@ from arraystore.storage.history.versions import (
     PROBE,
     TombstoneError,
     Version,
+    VersionFileError,
     decode_version,
     encode_version,
     head_bytes,
@@ -66,12 +67,9 @@ class RemoteRepository(Repository):
     def _newest(self, known: Pinned | None) -> Pinned:
         files = self.files
         if known is not None and known.held and known.tag is None:
-            number = known.version.number
-            if files.exists(version_path(number + 1)):
-                with suppress(MissingError, TombstoneError):
-                    return self._read(probe_forward(files, number + 1))
-            elif known.in_chain():
-                return known
+            with suppress(MissingError, TombstoneError):
+                if (last := self._last_after(known)) is not known or known.in_chain():
+                    return last
         for _ in attempts(PATIENCE):
             hint = head_number(files)
             if hint is not None:
@@ -86,25 +84,35 @@ class RemoteRepository(Repository):
                 return self._last_from(numbers[-1])
         raise busy(files, "versions")
 
-    def pin(self, version: int | str) -> Pinned:
+    def pin(self, version: int | str, commit: str | None = None) -> Pinned:
         try:
-            return super().pin(version)
+            return super().pin(version, commit)
         except NotFoundError:
             self.newest()  # there may be no store at all
             raise
-
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        yield
 
     def _last_from(self, number: int) -> Pinned:
         """Two requests at once if `number` is the newest, and a third if it is one behind."""
         following = runtime.start(self._pin, number + 1)
         pinned = self._read(number)
-        if (later := following.result()) is None:
+        if (later := following.result()) is None and not (pinned.version.logs or pinned.version.skips):
             return pinned
-        last = probe_forward(self.files, number + 1)
-        return later if last == number + 1 else self._read(last)
+        return self._last_after(later or pinned)
+
+    def _last_after(self, pinned: Pinned) -> Pinned:
+        while True:
+            file = pinned.version.file
+            try:
+                pinned = self._last_of_log(pinned)
+            except VersionFileError as error:
+                pinned = self._read(self._after_unreadable(file, error))
+                continue
+            if not self.files.exists(version_path(following := pinned.version.following)):
+                return pinned
+            last = probe_forward(self.files, following)
+            pinned = self._read(last)
+            if not (pinned.version.logs or pinned.version.skips):
+                return pinned
 
     def _read(self, number: int) -> Pinned:
         path = version_path(number)

@@ -1,6 +1,7 @@
 """Adding to a store's chain of versions. docs/reliability.md gives the rules and why they are safe.
 
-1. Version N + 1 is published by one link, which fails if the name is taken, while N is pinned.
+1. Version N + 1 is published by one link, which fails if the name is taken, while N is pinned. Or it is a record
+   of a log. Where locks can be trusted, either takes the writers' turn.
 2. Everything a version names is durable before the link, and the link before the commit returns.
 3. After a failed sync this object takes no more writes.
 4. No commit builds on anything below FLOOR, which only a vacuum without locks raises.
@@ -8,7 +9,7 @@
 
 import time
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, closing, suppress
+from contextlib import closing, suppress
 
 from arraystore.runtime.errors import (
     ConflictError,
@@ -21,8 +22,10 @@ from arraystore.runtime.errors import (
 from arraystore.storage.disk.files import MissingError, TakenError
 from arraystore.storage.history.chain import Chain
 from arraystore.storage.history.creation import create_store, has_versions, no_versions
-from arraystore.storage.history.pins import PATIENCE, Pinned, busy, hold, locked
+from arraystore.storage.history.log import Appender, Place, end_path
+from arraystore.storage.history.pins import LATER, Pinned, busy, hold, locks_work
 from arraystore.storage.history.tags import list_tags, publish_tag, retire_tag, tag_path
+from arraystore.storage.history.turns import Turn
 from arraystore.storage.history.versions import (
     TombstoneError,
     Version,
@@ -39,11 +42,12 @@ from arraystore.storage.refs import Ref
 from arraystore.storage.remedies import advising
 from arraystore.storage.sink import Sink
 
-_NO_CHANGES: dict[str, object] = {"changes": {}, "changed_attrs": [], "bytes_written": 0}
-
 
 class Repository(Chain):
     """Also creates the store, and commits and tags its versions."""
+
+    _trusted: bool | None = None
+    tidy_at: int | None = None  # a file that a `keep` policy has found to be the oldest
 
     def check_exists(self) -> None:
         if not has_versions(self.files):
@@ -70,6 +74,8 @@ class Repository(Chain):
         self.guard.check()
         if base.tag is not None or not base.held:
             base.check_base()
+        if not self.files.remote:  # the commit will examine every version since
+            base = base.moved(self.files, base.version, base.place, LATER)
         return Sink(self.files, base, self.guard)
 
     def commit(
@@ -83,6 +89,8 @@ class Repository(Chain):
         keep: int | None,
         sources: Iterable[Pinned] = (),
         floor: int = 0,
+        log: tuple[bytes, ...] = (),
+        skips: int = 0,
     ) -> Pinned | None:
         """Publish the version after `parent` and close the sink. None if another writer took the number.
 
@@ -101,11 +109,11 @@ class Repository(Chain):
             parent.check_base()
         except VersionExpiredError:
             with suppress(MissingError):
-                if tombstone_id(self.files, before.number) == before.id:
+                if (found := tombstone_id(self.files, before.file)) and (before.depth or found == before.id):
                     raise self._overtaken(f"version {before.number}") from None
             raise
         version = Version(
-            number=before.number + 1,
+            number=before.following,
             id=new_id(),
             store_id=before.store_id,
             parent=before.id,
@@ -117,25 +125,58 @@ class Repository(Chain):
             floor=max(before.floor, floor),
             written=before.written + sink.bytes_written,
             features=before.features,
+            log=log,
+            logs=self.trusts_locks() and not skips,
+            skips=skips,
         )
-        pinned = self._publish(version, sink)
+        with self.turn():
+            pinned = self._publish(version, sink) if self._ends_its_log(parent) else None
         if pinned is not None:
             self.guard.run(self.files.sync_folder, "versions")
             self._acknowledge(version.number)
             sink.abort()  # only closes it, now that it is published
         return pinned
 
-    def commit_blank(self, operation: str, floor: int = 0) -> None:
-        """Repeat the newest version, recording no change, with FLOOR at `floor` or above."""
+    def appender(self, known: Pinned) -> tuple[Pinned, Appender | None]:
+        """The newest version, and what logs commits after it, if they can be logged. The caller has the turn."""
+        self.guard.check()
+        files, version = self.files, known.version
+        if version.depth and known.place and self._trusted:  # the usual case, in the fewest calls
+            appender = Appender.after(files, version, known.place, checked=False)
+            if appender and not self._is_followed(version) and known.in_chain():
+                return known, appender
+        newest = self.newest(known)
+        place = newest.place or Place.first(newest.version)
+        return newest, Appender.after(
+            files, newest.version, place, checked=True
+        ) if self.trusts_locks() else None
+
+    def trusts_locks(self) -> bool:
+        """Whether every user's locks show here. On a network mount, they may work on each host and not between them."""
+        if self._trusted is None:
+            self._trusted = locks_work(self.files)
+        return self._trusted
+
+    def commit_blank(self, operation: str, floor: int = 0, skip_to: int = 0) -> None:
+        """Repeat the newest version, recording no change, with FLOOR at `floor` or above.
+
+        With `skip_to`, the commit after this one gets that number, if it is still to come.
+        """
         while True:
             parent = self.newest()
             before, sink = parent.version, self.sink(parent)
-            body = before.body | {key: value for key, value in _NO_CHANGES.items() if key in before.body}
-            body.pop("message", None)
-            roots = {name: ref for name, ref in before.roots.items() if not name.startswith("wrote/")}
+            roots, body = before.unchanged()
             try:
                 if self.commit(
-                    parent, sink, roots=roots, body=body, operation=operation, keep=before.keep, floor=floor
+                    parent,
+                    sink,
+                    roots=roots,
+                    body=body,
+                    operation=operation,
+                    keep=before.keep,
+                    floor=floor,
+                    log=before.log,
+                    skips=max(skip_to - before.following - 1, 0),
                 ):
                     return
             finally:
@@ -152,9 +193,9 @@ class Repository(Chain):
                 return
         raise self._overtaken(f"the removed tag {source.tag!r}")
 
-    def turn(self) -> AbstractContextManager[object]:
-        """Take turns with other writers, so that a slow one is not starved. Nothing depends on it."""
-        return locked(self.files, "versions", exclusive=True, patience=PATIENCE, excused=(StorageError,))
+    def turn(self) -> Turn:
+        """Where locks cannot be trusted nothing depends on it, and it only keeps a slow writer from starving."""
+        return Turn(self.files, needed=self.trusts_locks())
 
     def tag(self, name: str, pinned: Pinned) -> None:
         self.guard.check()
@@ -167,7 +208,7 @@ class Repository(Chain):
         def check_source() -> None:
             self.check_floor(source, self.newest(base).version)
 
-        publish_tag(self.files, name, source.version, base.version.number, self.guard, check_source)
+        publish_tag(self.files, name, source.version, base.version.file, self.guard, check_source)
 
     def untag(self, name: str) -> None:
         self.guard.check()
@@ -176,6 +217,15 @@ class Repository(Chain):
     def disk_bytes(self) -> int:
         folders = ("segments", "versions", "tags", "retired")
         return sum(sum(self.files.sizes(folder).values()) for folder in folders)
+
+    def _ends_its_log(self, parent: Pinned) -> bool:
+        """Whether no record follows a version, and none can while this thread has the turn."""
+        version = parent.version
+        if not version.logs:
+            return True
+        if not (self.trusts_locks() or self.files.remote):
+            self.files.note(end_path(version.file), b"")
+        return self.newest(parent) is parent
 
     def _acknowledge(self, number: int) -> None:
         acknowledge(self.files, number)
@@ -199,7 +249,7 @@ class Repository(Chain):
 
     def _publish(self, version: Version, sink: Sink) -> Pinned | None:
         files, path = self.files, version_path(version.number)
-        temporary = temporary_path("versions", version.number - 1)
+        temporary = temporary_path("versions", sink.base.version.file)
         try:
             with closing(files.create(temporary)) as writer:
                 writer.write(encode_version(version))

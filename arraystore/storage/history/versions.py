@@ -3,6 +3,7 @@
 import json
 import re
 import struct
+from binascii import a2b_base64, b2a_base64
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,11 +28,12 @@ HEAD = "versions/HEAD"
 PROBE = ".probe"
 VACUUM = "vacuum"  # the operation of a commit that only raises FLOOR
 UNKNOWN_ID = 32 * "0"  # of a version too damaged to give its own
+MOST_LOGGED = 512  # small commits that a version may rest on
 PLACEHOLDER = b"LOST\n"  # keeps the number of a missing version taken
 
 _MAGIC = b"ARRSTORE"
-_TOMBSTONE = re.compile(rb"EXPIRED ([0-9a-f]{32})\n")
-_TOMBSTONE_BYTES = 41
+_TOMBSTONE = re.compile(rb"(EXPIRED|SKIPPED) ([0-9a-f]{32})\n")
+TOMBSTONE_BYTES = 41
 _U32 = struct.Struct("<I")
 _VERSION_NAME = re.compile(r"(0|[1-9][0-9]{0,18})(\.ok)?")
 _TEMPORARY_NAME = re.compile(r"\.tmp-([0-9]+)-[0-9a-f]{16}")
@@ -58,14 +60,21 @@ _BODY_FIELDS = {
     "message": str,
     "copy_of": dict,
 }
+_NO_CHANGES: dict[str, object] = {"changes": {}, "changed_attrs": [], "bytes_written": 0}
+_OWN_KEYS = {*_NO_CHANGES, "message"}  # of a body: they describe one commit, and no later one inherits them
+_OPTIONAL: dict[str, Any] = {"logs": False, "skips": 0, "log": ()}  # written only if they have another value
 _LAST_TIME = 253_402_300_799  # the end of the year 9999, and of `datetime`
 _SPARE_BYTES = 1024  # a tag or a vacuum adds a few to a version, and must not be refused
 
 
 class TombstoneError(VersionExpiredError):
-    """A vacuum without locks has replaced the version's file. `id` is that of its commit."""
+    """Vacuum has replaced the version's file. `id` is that of its commit.
+
+    With locks it leaves one only after a version that stays, and that one is `skipped`.
+    """
 
     id: str
+    skipped: bool
 
 
 class VersionFileError(CorruptionError):
@@ -84,7 +93,7 @@ def damaged_file(file: str, reason: str) -> VersionFileError:
 
 @dataclass(frozen=True)
 class Version:
-    """One commit. `body` belongs to the rooms above; every block they need hangs from `roots`."""
+    """One commit. `body` and `log` belong to the rooms above; every block they need hangs from `roots`."""
 
     number: int
     id: str
@@ -99,6 +108,38 @@ class Version:
     written: int  # bytes that this commit and all before it put in segments
     format: int = FORMAT  # a tag is written in its version's format, so older releases go on reading it
     features: tuple[str, ...] = ()  # what a reader must understand beyond the format
+    log: tuple[bytes, ...] = ()  # the small commits, oldest first, that are not in `roots` and `body` yet
+    logs: bool = False  # whether its file may have a log
+    skips: int = 0  # numbers after it that no version gets
+    depth: int = 0  # which record of its file's log it is, from 1; or 0 if the file is its own
+
+    @property
+    def file(self) -> int:
+        """The number of the version file that holds it, or whose log does."""
+        return self.number - self.depth
+
+    @property
+    def following(self) -> int:
+        return self.number + 1 + self.skips
+
+    def unchanged(self) -> tuple[dict[str, Ref], dict[str, Any]]:
+        """The roots and the body of a commit that only repeats this one."""
+        roots = {name: ref for name, ref in self.roots.items() if not name.startswith("wrote/")}
+        body = {key: value for key, value in self.body.items() if key not in _OWN_KEYS}
+        return roots, body | _NO_CHANGES if body else body
+
+    def logging(
+        self, records: tuple[bytes, ...], commit: str, parent: str | None, time: float, note: dict[str, Any]
+    ) -> "Version":
+        """The version after some more records of the log. `note` is the last one's; by default `parent` is this."""
+        roots, body = self.unchanged()
+        body |= note
+        count, operation = len(records), body.pop("operation")
+        return Version(
+            *(self.number + count, commit, self.store_id, parent or self.id, time, operation, roots, body),
+            *(self.keep, self.floor, self.written, self.format, self.features),
+            *(self.log + records, True, 0, self.depth + count),
+        )
 
 
 def new_id() -> str:
@@ -128,6 +169,9 @@ def encode_version(version: Version, tag: str | None = None) -> bytes:
     fields |= {"roots": {name: ref.hex() for name, ref in version.roots.items()}, "tag": tag}
     if version.format > 1:
         fields["features"] = version.features
+    fields |= {name: value for name, usual in _OPTIONAL.items() if (value := getattr(version, name)) != usual}
+    if version.log:
+        fields["log"] = [b2a_base64(record, newline=False).decode() for record in version.log]
     covered = _U32.pack(version.format) + json.dumps(fields, separators=(",", ":")).encode()
     if len(covered) > MAX_VERSION_BYTES - _SPARE_BYTES and tag is None and version.operation != VACUUM:
         raise InvalidError(
@@ -137,29 +181,49 @@ def encode_version(version: Version, tag: str | None = None) -> bytes:
     return _MAGIC + _U32.pack(kernels.crc32c(covered)) + covered
 
 
-def encode_tombstone(version: Version | None) -> bytes:
+def encode_tombstone(version: Version | None, *, skipped: bool = False) -> bytes:
     """None stands for a version too damaged to give its id."""
-    return f"EXPIRED {version.id if version else UNKNOWN_ID}\n".encode()
+    return f"{'SKIPPED' if skipped else 'EXPIRED'} {version.id if version else UNKNOWN_ID}\n".encode()
 
 
-def _expired(file: str, commit: bytes) -> TombstoneError:
+def _expired(file: str, kind: bytes, commit: bytes) -> TombstoneError:
     store, _, number = file.rpartition("/versions/")
     error = TombstoneError(f"version {number} of {store} was removed by vacuum; tag a version to keep it")
-    error.id = commit.decode()
+    error.id, error.skipped = commit.decode(), kind == b"SKIPPED"
     return error
 
 
-def _check_values(fields: dict[str, Any]) -> None:
+def check_note(note: dict[str, Any], time: float) -> None:
+    """Raise `ValueError` unless a log's record says of its commit only what such a commit can change."""
+    if not isinstance(note["operation"], str) or note.keys() - {"operation", *_OWN_KEYS}:
+        raise ValueError("bad keys")
+    _check_body(note, time)
+
+
+def _check_body(body: dict[str, Any], time: float) -> None:
     for name, kind in _BODY_FIELDS.items():
-        if not isinstance(fields["body"].get(name, kind()), kind):
+        if not isinstance(body.get(name, kind()), kind):
             raise ValueError(f"bad {name}")
+    if not 0 <= time <= _LAST_TIME:
+        raise ValueError("bad time")
+
+
+def _take_optional(fields: dict[str, Any]) -> dict[str, Any]:
+    logs, skips, log = (fields.pop(name, usual) for name, usual in _OPTIONAL.items())
+    if not isinstance(logs, bool) or type(skips) is not int or not 0 <= skips < 1 << 62 or (logs and skips):
+        raise ValueError("bad logs or skips")
+    if not isinstance(log, list | tuple) or len(log) > MOST_LOGGED:
+        raise ValueError("bad log")
+    return {"logs": logs, "skips": skips, "log": tuple(a2b_base64(text, strict_mode=True) for text in log)}
+
+
+def _check_values(fields: dict[str, Any]) -> None:
+    _check_body(fields["body"], fields["time"])
     counts = fields["number"], fields["floor"], fields["written"], fields["body"].get("bytes_written", 0)
     if not all(0 <= count < 1 << 63 for count in counts) or (
         fields["keep"] is not None and fields["keep"] < 1
     ):
         raise ValueError("a count is out of range")
-    if not 0 <= fields["time"] <= _LAST_TIME:
-        raise ValueError("bad time")
 
 
 def _take_features(fields: dict[str, Any], stored_format: int, file: str) -> tuple[str, ...]:
@@ -182,7 +246,7 @@ def decode_version(data: bytes, file: str, expected: int | str | None) -> Versio
     None stands for a tag of any name.
     """
     if isinstance(expected, int) and (tombstone := _TOMBSTONE.fullmatch(data)):
-        raise _expired(file, tombstone[1])
+        raise _expired(file, *tombstone.groups())
     if data == PLACEHOLDER:
         raise damaged_file(file, "it was lost, and this file only keeps its number taken")
     if len(data) > MAX_VERSION_BYTES:
@@ -201,6 +265,7 @@ def decode_version(data: bytes, file: str, expected: int | str | None) -> Versio
             if not isinstance(fields[name], kind):
                 raise ValueError(f"bad {name}")
         _check_values(fields)
+        optional = _take_optional(fields) if stored_format > 1 else {}
         fields["roots"] = {name: bytes.fromhex(text) for name, text in fields["roots"].items()}
         if any(len(ref) != REF.itemsize for ref in fields["roots"].values()):
             raise ValueError("bad roots")
@@ -215,7 +280,9 @@ def decode_version(data: bytes, file: str, expected: int | str | None) -> Versio
         )
     if found != expected and not (expected is None and isinstance(found, str)):
         raise damaged_file(file, f"it holds {'tag' if isinstance(found, str) else 'version'} {found!r}")
-    return Version(**{name: fields[name] for name in _FIELDS}, format=stored_format, features=features)
+    return Version(
+        **{name: fields[name] for name in _FIELDS}, format=stored_format, features=features, **optional
+    )
 
 
 def read_version(files: Files, path: str, expected: int | str | None) -> Version:
@@ -269,14 +336,14 @@ def read_committed(files: Files, number: int) -> Version:
         raise lost_version(files, number) from None
 
 
-def list_versions(files: Files) -> tuple[list[int], list[int]]:
+def list_versions(files: Files, names: Iterable[str] | None = None) -> tuple[list[int], list[int]]:
     """The numbers that have a version file, and those that have an `.ok`; both sorted.
 
     Tombstones are left out in a bucket, whose listing gives their size away. Elsewhere they show when read.
     """
     if files.remote:
-        names = [name for name, size in files.sizes("versions").items() if size != _TOMBSTONE_BYTES]
-    else:
+        names = [name for name, size in files.sizes("versions").items() if size != TOMBSTONE_BYTES]
+    elif names is None:
         names = files.names("versions")
     matches = [match for match in map(_VERSION_NAME.fullmatch, names) if match]
     return (
@@ -322,6 +389,12 @@ def probe_forward(files: Files, number: int) -> int:
         if files.exists(version_path(number + step)):
             number += step
     return number
+
+
+def removed_version(files: Files, number: int) -> VersionExpiredError:
+    return VersionExpiredError(
+        f"version {number} of {files.location} was removed by vacuum; tag a version to keep it"
+    )
 
 
 def lost_version(files: Files, number: int) -> VersionFileError:

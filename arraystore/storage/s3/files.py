@@ -34,9 +34,22 @@ class _Object:
 
     def __init__(self, files: "S3Files", path: str, data: bytes) -> None:
         self._files, self._path, self._data = files, path, data
+        self.size, self.links = len(data), 1
 
-    def read(self) -> bytes:
-        return self._data
+    def read(self, start: int = 0, count: int | None = None) -> bytes:
+        return self._data[start:][:count]
+
+    def write(self, start: int, data: bytes) -> None:
+        raise StorageError(errno.EPERM, f"cannot change {self._files.location}/{self._path} in place")
+
+    def sync(self) -> None:
+        pass
+
+    def mark(self, place: int) -> None:
+        pass
+
+    def marks(self) -> None:
+        return None
 
     def lock(self, *, exclusive: bool) -> bool:
         raise NoLocksError(errno.ENOLCK, f"cannot lock {self._files.location}/{self._path}: S3 has no locks")
@@ -111,7 +124,7 @@ class S3Files:
         if not self._upload(path):
             ranges.fetch_ahead(self._bucket, path, refs)
 
-    def open(self, path: str) -> _Object:
+    def open(self, path: str, write: bool = False) -> _Object:
         return _Object(self, path, self.read(path) if path else b"")
 
     def opened(self, path: str, data: bytes) -> _Object:

@@ -7,8 +7,7 @@ from arraystore.read.head import Head
 from arraystore.runtime.errors import Error, HistoryWarning
 from arraystore.runtime.limits import format_bytes
 from arraystore.runtime.warning import warn
-from arraystore.storage.cleanup.floor import is_due
-from arraystore.storage.cleanup.vacuum import has_locks, vacuum
+from arraystore.storage.cleanup.vacuum import apply_policy
 from arraystore.storage.walk import live_bytes
 
 _CHECK_BYTES = 16 << 20
@@ -22,9 +21,8 @@ def after_commit(head: Head) -> None:
     # The commit is durable and must be acknowledged. What fails here fails again in vacuum or verify.
     with suppress(Error):
         if head.version.keep is not None:
-            if has_locks(head.repo.files, head.pin) or is_due(head.repo, head.version):
-                vacuum(head.repo)
-        elif head.version.store_id not in _warned and _is_check_due(head):
+            apply_policy(head.repo, head.version, head.version.keep)
+        elif not head.version.depth and head.version.store_id not in _warned and _is_check_due(head):
             _check_history(head)
 
 

@@ -241,5 +241,5 @@ def test_tombstones_go_once_there_are_locks():
     sweep(repo)
     disk.locks = True
     assert_sound(repo)
-    assert vacuum(repo, keep=100).versions_removed == 3
+    assert vacuum(repo, keep=100).bytes_freed == 3 * 41
     assert (numbers(repo), current(repo)) == ([3, 4], b"value 3")

@@ -24,7 +24,7 @@ def test_a_dry_run_predicts_the_result(tmp_path, pinned):
     assert dataclasses.replace(dry, dry_run=False) == real
     assert real.bytes_freed == before - repo.disk_bytes()
     assert real.held_version == (reader and reader.version.number)
-    assert (real.versions_removed, real.segments_removed) == {None: (5, 3), 0: (0, 0), 3: (3, 1)}[pinned]
+    assert (real.versions_removed, real.segments_removed) == {None: (5, 3), 0: (4, 3), 3: (4, 1)}[pinned]
     assert len(calls) == real.segments_removed and all(done == total for done, total in calls[-1:])
     assert_sound(repo)
 

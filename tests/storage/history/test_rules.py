@@ -206,7 +206,7 @@ def test_7_a_removed_tag_lasts_as_long_as_its_reader(disk):
     assert (bases(repo), disk.names("retired")) == ([1], [])
 
 
-def test_8_expiry_goes_oldest_first_and_stops_at_a_pin(disk):
+def test_8_expiry_goes_oldest_first_and_around_a_pin(disk):
     repo = filled(disk, 4)
     reader = repo.pin(2)
     assert steps(disk, lambda: vacuum(repo, keep=1))[:6] == [
@@ -215,9 +215,9 @@ def test_8_expiry_goes_oldest_first_and_stops_at_a_pin(disk):
         for step in (f"remove versions/{n}.ok", "sync_folder versions", f"remove versions/{n}")
     ]
     held = vacuum(repo, keep=1)
-    assert (held.held_version, held.bytes_freed, numbers(repo)) == (2, 0, [2, 3, 4])
+    assert (held.held_version, held.bytes_freed, numbers(repo)) == (2, 0, [2, 4])
     reader.release()
-    assert vacuum(repo, keep=1).bytes_freed == held.bytes_waiting > 0
+    assert vacuum(repo, keep=1).bytes_freed == held.bytes_waiting + len(b"SKIPPED \n") + 32
 
 
 def test_9_a_write_that_begins_during_the_sweep_is_spared(disk):
