@@ -240,13 +240,15 @@ class Array(Handle, Immediate):
         return value
 
     def __setitem__(self, key: Key, value: object) -> None:
-        if (
-            type(value) in _SCALARS
-            and (txn := self._session.current())
-            and (cell := access.single_cell(txn, self._name, key))
-        ):
+        txn = self._session.current() if type(value) in _SCALARS else None
+        if txn and (cell := access.single_cell(txn, self._name, key)):
             return txn.assign_cell(self._name, cell, value)
         author = neighbours.author_of_write(sys._getframe().f_back)
+        if type(value) in _SCALARS and not (txn or author):
+            from arraystore.write import shortcuts
+
+            if shortcuts.assign_cell(self._session, self._name, key, value):
+                return
         if type(key) is Expression and key.dtype == bool and key.ndim and type(value) in _SCALARS:
             from arraystore.engine import stream
 

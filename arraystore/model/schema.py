@@ -71,6 +71,11 @@ class Schema:
     def fill_value(self) -> np.generic:
         return np.frombuffer(self.fill, self.dtype)[0]
 
+    def with_length(self, length: int) -> "Schema":
+        other = object.__new__(Schema)  # `replace` takes ten times as long, which a small append would notice
+        other.__dict__.update(self.__dict__, shape=(length, *self.shape[1:]))
+        return other
+
     def filled(self, shape: tuple[int, ...]) -> np.ndarray:
         if not any(self.fill):
             return np.zeros(shape, self.dtype)

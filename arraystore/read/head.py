@@ -58,12 +58,20 @@ class Head:
         return Origin(self.version.store_id, name, self.catalog.arrays.get(name), self._handle)
 
     def newest(self) -> "Head":
-        pin = self.repo.newest(self.pin)
-        return self if pin is self.pin else Head(self.repo, pin, after=self)
+        return self.on(self.repo.newest(self.pin))
+
+    def on(self, pin: Pinned) -> "Head":
+        """The head of a later version. In the same log, only the new records are read."""
+        if pin is self.pin:
+            return self
+        ours, theirs, count = self.version, pin.version, len(self.version.log)
+        if (theirs.store_id, theirs.file) != (ours.store_id, ours.file) or theirs.log[:count] != ours.log:
+            return Head(self.repo, pin, after=self)
+        return Head(self.repo, pin, self.catalog.replaying(theirs.log[count:]), after=self)
 
     def commit(self, number: int) -> Version:
         """Version `number`, or this one if that is no older, checked so that a writer can rely on its changes."""
-        version = self.version if number >= self.version.number else self.repo.pin(number).version
+        version = self.version if number >= self.version.number else self.repo.read(number)
         version = with_changes(version, self.repo.files)
         check_changes(version, self.repo.files)
         return version
@@ -127,7 +135,7 @@ class Head:
     def at(location: Location, version: int | str, commit: str) -> "Head":
         try:
             repo = open_repository(location)
-            pin = repo.pin(version)
+            pin = repo.pin(version, commit)
         except (StoreNotFoundError, NotFoundError) as error:
             raise VersionExpiredError(f"the pickled version of {location!s} is gone: {error}") from None
         if pin.version.id != commit:

@@ -74,6 +74,7 @@ class Snapshot(CellReader):
             usable = not (pending or self.schema.bits or has_planes(self.schema))
             self.learned.resident = Resident(self, usable=usable)
         self.resident: Resident = self.learned.resident
+        self.rests_on: Entry | None = None  # other than the origin's, if its replayed blocks are among these
         self._coarse: dict[int, Snapshot] = {}
 
     def __reduce__(self) -> tuple:

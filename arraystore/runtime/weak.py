@@ -22,6 +22,10 @@ class WeakValues(MutableMapping[K, V]):
             raise KeyError(key)
         return value
 
+    def get(self, key: K, default: None = None) -> V | None:  # type: ignore[override]
+        ref = self._refs.get(key)
+        return ref and ref()
+
     def __setitem__(self, key: K, value: V) -> None:
         self._refs[key] = weakref.ref(value, partial(self._refs.pop, key))
 

@@ -11,7 +11,7 @@ import numpy as np
 from arraystore.runtime import allowances
 from arraystore.runtime.counters import count
 from arraystore.runtime.errors import CorruptionError, InvalidError
-from arraystore.storage import entropy
+from arraystore.storage import entropy, replayed
 from arraystore.storage.codecs import Codec, codec_of
 from arraystore.storage.disk.files import Files, MissingError
 from arraystore.storage.refs import FIELDS, MAX_BLOCK_BYTES, REF, Ref, Refs, segment_name
@@ -153,7 +153,8 @@ def read_array(files: Files, ref: Ref) -> np.ndarray:
 def advise(files: Files, refs: Refs) -> None:
     """Ask the system to start reading these blocks."""
     for segment, chosen in by_segment(refs):
-        files.advise(segment_name(*segment), np.ascontiguousarray(refs[chosen]))
+        if segment[0] != replayed.IN_MEMORY:
+            files.advise(segment_name(*segment), np.ascontiguousarray(refs[chosen]))
 
 
 def request_bytes() -> int:
@@ -217,6 +218,8 @@ def _read_stored(
 def _read_segment(
     files: Files, segment: SegmentId, refs: Refs, buffer: np.ndarray, offsets: np.ndarray
 ) -> None:
+    if segment[0] == replayed.IN_MEMORY and replayed.read_ranges(segment[1], refs, buffer, offsets):
+        return
     try:
         bad = files.read_ranges(segment_name(*segment), refs, buffer, offsets)
     except MissingError:

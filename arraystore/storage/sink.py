@@ -28,8 +28,17 @@ from arraystore.runtime.errors import InvalidError, StorageError
 from arraystore.storage.codecs import Codec
 from arraystore.storage.disk.files import Files, MissingError, SyncGuard, Writer, new_nonce
 from arraystore.storage.history.pins import Pinned
-from arraystore.storage.refs import FIELDS, MAX_CHILDREN, Ref, Refs, segment_name
-from arraystore.storage.segments import Sealed, SegmentId, rolled_back, seal
+from arraystore.storage.refs import FIELDS, MAX_CHILDREN, REF, Ref, Refs, as_refs, segment_name
+from arraystore.storage.replayed import IN_MEMORY, MemorySegment, in_memory
+from arraystore.storage.segments import (
+    Sealed,
+    SegmentId,
+    codec_like,
+    read_block,
+    read_sealed,
+    rolled_back,
+    seal,
+)
 
 SEGMENT_BYTES = 256 << 20
 _SMALL_WRITE = 1 << 20
@@ -37,6 +46,7 @@ _LEAST_SEGMENT_BYTES, _SHARE = 1 << 20, 16
 _UPLOADS = 3  # under way while the next segment fills
 _UNSYNCED = 32  # likewise on a disk
 
+_IN_MEMORY = IN_MEMORY.to_bytes(8, "little")
 _Lane = Literal["index", "tiles"]
 _Data = (
     bytes | np.ndarray | Callable[[SegmentId, int], bytes]
@@ -73,6 +83,7 @@ class Sink:
         self._tile_lane: _Lane = "index"
         self._ended: deque[Writer] = deque()
         self._closed = self._unsynced_names = False
+        self._copies: dict[Ref, Ref] = {}
 
     def append(self, sealed: Sealed, *, index: bool = False) -> Refs:
         return self._append(sealed, index=index)
@@ -84,7 +95,7 @@ class Sink:
         if children is not None:
             if len(children) > MAX_CHILDREN:
                 raise InvalidError(f"a block has {len(children):,} children; the limit is {MAX_CHILDREN:,}")
-            payload = b"".join((children.tobytes(), payload))
+            payload = b"".join((self.stored(children).tobytes(), payload))
         data = np.frombuffer(payload, np.uint8)
         sealed = seal(data, np.array([0, len(data)], np.int64), codec)
         if children is not None:
@@ -103,6 +114,28 @@ class Sink:
 
         segment, start = self._place(both, size + own, 2, index=False, header=False)
         return FIELDS.pack(*segment, start + size, own, own, kernels.crc32c(parent), 1, 0)
+
+    def stored(self, refs: Refs) -> Refs:
+        """The same blocks, with a copy in place of each that is only in memory."""
+        if len(places := in_memory(refs)):
+            refs = refs.copy()
+            for place in places.tolist():
+                refs[place] = as_refs(self._copy(refs[place : place + 1]))[0]
+        return refs
+
+    def stored_root(self, root: Ref) -> Ref:
+        return self._copy(as_refs(root)) if root.startswith(_IN_MEMORY) else root
+
+    def _copy(self, ref: Refs) -> Ref:
+        if (copy := self._copies.get(key := ref.tobytes())) is None:
+            if split := int(ref["children"][0]) * REF.itemsize:
+                block = read_block(self.files, key)
+                children = np.frombuffer(block[:split], REF)
+                copy = self.put(block[split:], children, codec_like(self.files, ref), index=True)
+            else:
+                copy = self.append(read_sealed(self.files, ref), index=True).tobytes()
+            self._copies[key] = copy
+        return copy
 
     def expect(self, nbytes: int) -> None:
         """Hint that about so many bytes of tiles are coming, so that a large write's first tiles lie with the rest."""
@@ -253,3 +286,23 @@ class Sink:
             self.base.check_base()
             self.files.make_folder("segments")  # some ways of copying a store drop empty folders
             return _OpenSegment(segment, self.files.create(name))
+
+
+class MemorySink(Sink):
+    """For one thread's replay of a log. Its blocks can be read for as long as it lives."""
+
+    def __init__(self, files: Files) -> None:
+        self.files, self._segment = files, MemorySegment()
+
+    def stored(self, refs: Refs) -> Refs:
+        return refs
+
+    def expect(self, nbytes: int) -> None:
+        pass
+
+    def _append(self, sealed: Sealed, *, index: bool, header: bool = False) -> Refs:
+        refs, segment = sealed.refs.copy(), self._segment
+        refs["base"], refs["nonce"] = IN_MEMORY, segment.nonce
+        refs["offset"] += len(segment.data)
+        segment.data += sealed.data.data
+        return refs

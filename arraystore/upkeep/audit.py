@@ -29,7 +29,7 @@ def false_statistics(files: Files, versions: Iterable[Version]) -> dict[Ref, str
     for version in versions:
         entries = []
         with suppress(*_UNREADABLE):
-            arrays = Catalog.of(version, files).arrays
+            arrays = Catalog.stored(version, files).arrays
             try:
                 names = arrays.differing(last) if last else list(arrays)
             except _UNREADABLE:

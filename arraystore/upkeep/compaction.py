@@ -88,7 +88,11 @@ def _compact(txn: Transaction, names: list[str], progress: Progress | None) -> N
             roots[name] = layout.compact(root, sink, advance)
     sizes = segment_sizes(repo.files) | sink.sizes
     is_merged = all(root == arrays[name].root for name, root in roots.items())
-    if is_merged and not Census(repo.files, catalog_roots(base.version).values()).spoiled(sizes):
+    if (
+        is_merged
+        and not base.version.log
+        and not Census(repo.files, catalog_roots(base.version).values()).spoiled(sizes)
+    ):
         return advance(total)
     txn.repacks = True
     census = Census(repo.files, filter(None, roots.values()))

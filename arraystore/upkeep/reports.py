@@ -62,7 +62,7 @@ def history(repo: Repository, name: str | None) -> list[VersionInfo]:
             version.body.get("message"),
         )
         for _, version in sorted(versions.items())
-        if name is None or name in Catalog.of(version, repo.files).arrays
+        if name is None or name in Catalog.stored(version, repo.files).arrays
     ]
 
 

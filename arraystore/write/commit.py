@@ -1,7 +1,6 @@
 """Committing a transaction, and rebasing it when others got there first."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +16,7 @@ from arraystore.read.snapshot import Snapshot, Window
 from arraystore.runtime.errors import ConflictError, CorruptionError, VersionExpiredError
 from arraystore.storage.history.versions import Version, VersionFileError
 from arraystore.storage.segments import BlockError
+from arraystore.write import small
 from arraystore.write.conflicts.changes import Change
 from arraystore.write.draft import Draft
 from arraystore.write.transaction import Transaction
@@ -28,9 +28,11 @@ class RerunError(Exception):
     """A single statement met a change that it cannot be rebased over. It is to be run again."""
 
 
-def commit(txn: Transaction, *, has_turn: bool = False) -> Head:
+def commit(txn: Transaction) -> Head:
     """Publish the transaction, and return the version that it leaves its handle on."""
     txn.check_process()
+    if head := _logged(txn):
+        return head
     for name, draft in list(txn.drafts.items()):
         if draft:
             draft.flush()
@@ -41,7 +43,7 @@ def commit(txn: Transaction, *, has_turn: bool = False) -> Head:
     repo = txn.base.repo
     if txn.sink.bytes_written > _SYNC_EARLY_BYTES:
         txn.sink.sync()  # the long wait, before other writers are made to wait too
-    with nullcontext() if has_turn else repo.turn():
+    with repo.turn():
         while True:
             if (newest := txn.base.newest()) is not txn.base:
                 try:
@@ -75,8 +77,23 @@ def commit(txn: Transaction, *, has_turn: bool = False) -> Head:
                 return Head(repo, pin, after=txn.base)
 
 
+def _logged(txn: Transaction) -> Head | None:
+    moved: dict[str, int] = {}
+    note = {"operation": txn.operation} | ({"message": txn.message} if txn.message else {})
+    if (plan := small.plan_of(txn, moved)) and (head := small.commit(txn.base, plan, note)):
+        txn.moved.update(moved)
+        txn.sink.maybe_published = True
+        txn.premises.recent.add(head.version, txn.premises.author, head.version.log[-1])
+        return head
+    return None
+
+
 def _write_version(txn: Transaction, changes: dict[str, Change]) -> tuple[Body, Roots]:
     entries = {name: draft.entry if draft else None for name, draft in txn.drafts.items()}
+    for name in () if txn.repacks else txn.base.catalog.logged - entries.keys():
+        folded = Draft(name, txn.base.entry(name), txn.base, txn.sink)
+        folded.store((), record=False)  # which merges what the log has added, if that is due
+        entries[name] = folded.entry
     body, roots = txn.base.catalog.changed(entries, txn.attrs).write(txn.sink, whole=txn.repacks)
     records, parts = {}, {}
     for name, change in changes.items():
@@ -114,16 +131,16 @@ def _rebase(txn: Transaction, winner: Head) -> None:
 
 
 def _versions_between(base: Head, winner: Head) -> Iterator[Version]:
-    """The commits after `base`, up to `winner`. A damaged or missing one is a conflict: its changes are unknown."""
+    """The commits after `base`, up to `winner`. One that cannot be read is a conflict: its changes are unknown."""
     before = base.version
     while before.id != winner.version.id:
         try:
-            version = winner.commit(before.number + 1)
-        except (VersionFileError, BlockError):
+            version = winner.commit(before.following)
+        except (VersionFileError, BlockError, VersionExpiredError):
             version = None
         if version is None or version.parent != before.id:
             raise ConflictError(
-                f"a version of {base.repo.location} was damaged after this write began; "
+                f"a version of {base.repo.location} was damaged or removed after this write began; "
                 "nothing was committed, so run it again"
             )
         yield version

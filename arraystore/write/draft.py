@@ -20,6 +20,7 @@ from arraystore.model.values import Box, Cells, Write
 from arraystore.read.catalog.entries import Entry
 from arraystore.read.head import Head
 from arraystore.read.snapshot import Snapshot
+from arraystore.runtime.errors import CorruptionError
 from arraystore.runtime.progress import Advance
 from arraystore.storage.history.versions import new_id
 from arraystore.storage.sink import Sink
@@ -28,6 +29,8 @@ from arraystore.write.buffers.buffer import UpdateBuffer
 from arraystore.write.buffers.spill import Spill
 from arraystore.write.conflicts.changes import Change
 from arraystore.write.lossy import rounder_of
+
+SMALL_BYTES = 32 << 10  # of the writes of a commit that may go to the log
 
 
 def _unobserved(done: int) -> None:
@@ -63,6 +66,12 @@ class Draft:
         other.change, other.buffer = self.change.copy(), self.buffer.copy()
         return other
 
+    @property
+    def is_only_buffered(self) -> bool:
+        """Whether it differs from its version by no more than its buffer, appended rows and attributes."""
+        change = self.change
+        return not (change.replaced or change.resized or change.wrote or self.compacted)
+
     def snapshot(self) -> Snapshot:
         return self._view(self.buffer.writes())
 
@@ -93,11 +102,11 @@ class Draft:
 
     def reshape(self, shape: tuple[int, ...]) -> None:
         layout = bind_layout(replace(self.entry.schema, shape=shape), self._base.blocks)  # it may refuse
-        root = self.entry.root
         if any(new < old for new, old in zip(shape, self.entry.schema.shape, strict=True)):
             self.flush()
             root = self.entry.root and self.layout.truncate(self.entry.root, shape, self._sink)
-        self.entry, self.layout = replace(self.entry, schema=layout.schema, root=root, content=None), layout
+            self.entry = replace(self.entry, root=root)
+        self.entry, self.layout = self.entry.changed(schema=layout.schema, content=None), layout
 
     def name_content(self) -> None:
         """Give changed values a new content id, just before they are committed."""
@@ -115,8 +124,17 @@ class Draft:
                     change.add_box(write.region, self._sink)
                 yield from with_blanks(write, self.entry.schema)
 
-        root = self.layout.apply(self.entry.root, recorded(), self._sink, advance)
-        return replace(self.entry, root=root, content=None if record else self.entry.content), change
+        try:
+            root, rest = self.entry.root, recorded()
+        except (
+            CorruptionError
+        ):  # logged writes lie over a damaged index, and only a write of everything can go on
+            first = next(rest := recorded(), None)
+            if not (isinstance(first, Box) and first.region == self.entry.schema.domain):
+                raise
+            root, rest = None, chain([first], rest)
+        root = self.layout.apply(root, rest, self._sink, advance)
+        return self.entry.changed(root=root, content=None if record else self.entry.content), change
 
     def _view(self, pending: tuple[Write, ...]) -> Snapshot:
         last = self._snapshot
@@ -127,4 +145,5 @@ class Draft:
         ):
             origin = self._base.origin(self.name)
             last = self._snapshot = Snapshot(self.layout, self.entry.root, self._base.pin, origin, pending)
+            last.rests_on = self.entry
         return last

@@ -272,7 +272,7 @@ def _check_sole_array(txn: Transaction, name: str, keep: int) -> None:
     others = set(txn.begun.arrays) - {name}
     if not others:  # a deleted array can still be restored
         repo = txn.base.repo
-        others = {each for old in repo.history() for each in Catalog.of(old, repo.files).arrays} - {name}
+        others = {each for old in repo.history() for each in Catalog.stored(old, repo.files).arrays} - {name}
     if others:
         raise InvalidError(
             f"keep={keep} would also erase the history of {list_names(sorted(others))} in {txn.base.repo.location}; "

@@ -25,7 +25,7 @@ from arraystore.runtime.errors import ConflictError, InvalidError
 from arraystore.storage.history.pins import PATIENCE, attempts, busy
 from arraystore.storage.history.recovery import recover
 from arraystore.storage.history.versions import Version, VersionFileError
-from arraystore.write import assignment, frames
+from arraystore.write import assignment, frames, shortcuts
 from arraystore.write.conflicts import rewrites
 from arraystore.write.conflicts.reads import ReadSet
 from arraystore.write.save_options import Lengths
@@ -106,6 +106,8 @@ def _names_of_rows(entry: Entry, key: object) -> list[object]:
 
 
 def append(session: Session, name: str, rows: Any, at: int | None) -> int:
+    if (start := shortcuts.append(session, name, rows, at)) is not None:
+        return start
     rows = as_batches(rows) or _as_values(rows, session.entry(name), ...)
     shape = tuple(rows.shape) if assigned.is_sliceable(rows) else np.shape(rows)
     count = 0

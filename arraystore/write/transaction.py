@@ -13,7 +13,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from typing import Literal, NamedTuple, TypeVar
@@ -35,7 +35,7 @@ from arraystore.write.conflicts import boxes
 from arraystore.write.conflicts.changes import Change
 from arraystore.write.conflicts.premises import Footprint, Premises
 from arraystore.write.conflicts.reads import Reads, ReadSet
-from arraystore.write.draft import Draft
+from arraystore.write.draft import SMALL_BYTES, Draft
 from arraystore.write.lossy import rounded
 
 T = TypeVar("T")
@@ -376,7 +376,7 @@ class Transaction:
             self.attr_keys.update(updates, removed)
         else:
             draft = self.draft(name)
-            draft.entry = replace(draft.entry, attrs=attrs)
+            draft.entry = draft.entry.changed(attrs=attrs)
             draft.change.attrs.update(updates, removed)
 
     def check_process(self) -> None:
@@ -436,7 +436,10 @@ class Transaction:
         write, item = first[0], draft.entry.schema.dtype.itemsize
         size = math.prod(write.values.shape) * item if isinstance(write, Box) else write.nbytes
         sparse = draft.entry.schema.sparse
-        solid = isinstance(write, Box) and (self.statement or (sparse and size > _LISTED_CELLS * item))
+        most = 0 if sparse else SMALL_BYTES  # that a statement buffers, in case its commit is logged
+        solid = isinstance(write, Box) and size > (
+            most if self.statement else _LISTED_CELLS * item if sparse else size
+        )
         if len(first) > 1 or size > self.buffer_limit // 2 or solid:
             return draft.store(chain(first, writes))
         if sparse and isinstance(write, Box):  # its reads list cells, so its buffer holds no boxes

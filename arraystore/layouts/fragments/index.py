@@ -67,11 +67,10 @@ class Index:
     def write(self, table: np.ndarray) -> Ref:
         assert self._sink is not None
         described = np.flatnonzero(has_statistics(table))
-        ref = self._sink.put(
-            table[:, :STATISTICS].tobytes() + described.tobytes(), children_of(table), index=True
-        )
-        node = _node(table, self.schema.rank)
-        caches.pool().remember((ref, self._kind), node, table.nbytes)  # the next commit starts from it
+        stored = self._sink.stored(children := children_of(table))
+        ref = self._sink.put(table[:, :STATISTICS].tobytes() + described.tobytes(), stored, index=True)
+        if stored is children:  # the next commit starts from it
+            caches.pool().remember((ref, self._kind), _node(table, self.schema.rank), table.nbytes)
         return ref
 
     def load(self, entry: np.ndarray) -> np.ndarray:

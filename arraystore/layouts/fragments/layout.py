@@ -28,6 +28,8 @@ from arraystore.layouts.protocol import (
 from arraystore.layouts.tiles import (
     FILL_CELLS,
     SPARSE_CELLS,
+    children_of,
+    inside,
 )
 from arraystore.model.schema import ORDERS, OrderName, Schema
 from arraystore.model.selection import Region, Selection
@@ -36,7 +38,9 @@ from arraystore.runtime.errors import InvalidError
 from arraystore.runtime.progress import Advance
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.refs import Ref
+from arraystore.storage.segments import read_packed
 from arraystore.storage.sink import Sink
+from arraystore.storage.walk import walk
 
 if TYPE_CHECKING:
     from arraystore.layouts.fragments.edit import Edit
@@ -97,6 +101,28 @@ class FragmentsLayout(TiledLayout):
                 edit.merge_tiers()
         edit.merge_tiers()
         return edit.finish()
+
+    def lay_over(self, root: Root, writes: Iterable[Write], sink: Sink) -> Root:
+        """As `apply`, but it merges nothing, so it costs what is written."""
+        edit = self._edit(root, sink)
+        for write in writes:
+            if isinstance(write, Box):
+                edit.add_box(write, lambda done: None)
+            else:
+                edit.add_cells(write)
+        return edit.finish()
+
+    def can_lay_over(self, root: Root, box: Region) -> bool:
+        """Whether a box is as well kept as loose cells. Raises if it would hide damage, which `apply` removes."""
+        from arraystore.layouts.fragments.merge import FEWEST_CELLS
+
+        if box.size >= FEWEST_CELLS:
+            return False
+        table = self._index.tree.search(self._index.read(root), box.selection().overlapping)
+        hidden = [ref.tobytes() for ref in children_of(table[inside(table, box)])]
+        for refs in walk(self.blocks.files, hidden) if hidden else ():
+            read_packed(self.blocks.files, refs)
+        return True
 
     def home(self, root: Root, coords: np.ndarray) -> np.ndarray:
         """Each cell's space tile. Past 2**64 tiles the numbers wrap, and some tiles are flushed together."""

@@ -4,14 +4,16 @@ A catalog is a stored tree under an overlay of entries in memory. The few arrays
 version file, and are all overlay. Nothing but listing the arrays takes time in proportion to their number.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from arraystore.read.catalog.attributes import NO_ATTRIBUTES, Attributes
+from arraystore.read.catalog.attrs import check_stored_attrs
 from arraystore.read.catalog.compatibility import check_understood
 from arraystore.read.catalog.documents import Body, Roots, WellFormed
 from arraystore.read.catalog.entries import Entry, entry_of, record_of
+from arraystore.read.catalog.logged import Edit, Gathered, Replay, decode
 from arraystore.read.catalog.tree import (
     LEAF_RECORDS,
     Link,
@@ -147,9 +149,15 @@ class Catalog(Listing):
     """Immutable. Its version must stay pinned while it is used, since it reads blocks as it needs them."""
 
     arrays: Arrays
+    logged: frozenset[str] = frozenset()  # the arrays with writes that are only in the log
 
     @staticmethod
     def of(version: Version, files: Files) -> "Catalog":
+        return Catalog.stored(version, files).replaying(version.log)
+
+    @staticmethod
+    def stored(version: Version, files: Files) -> "Catalog":
+        """Without its logged commits, which change no array's name, dtype or number of axes."""
         body, roots = version.body, version.roots
         with WellFormed(files, version.number):
             check_understood(version)
@@ -168,6 +176,37 @@ class Catalog(Listing):
     def changed(self, changes: Mapping[str, Entry | None], attrs: Attributes | None = None) -> "Catalog":
         """With these entries added, replaced or, for None, removed. Nothing is written."""
         return Catalog(self.arrays.changed(changes), self.attrs if attrs is None else attrs)
+
+    def replaying(self, records: Sequence[bytes]) -> "Catalog":
+        if not records:
+            return self
+        with well_formed(f"a log of {self.arrays._tree.files.location}"):
+            commits = [decode(record) for record in records]
+            for edit in (edit for _, edits in commits for edit in edits if edit.attrs):
+                check_stored_attrs(edit.attrs)
+            return self.edited(commits)
+
+    def edited(self, commits: Iterable[tuple[str, Iterable[Edit]]]) -> "Catalog":
+        """After logged commits, each of which is a content id and its edits."""
+        gathered: dict[str | None, Gathered] = {}
+        for content, edits in commits:
+            for edit in edits:
+                (gathered.get(edit.name) or gathered.setdefault(edit.name, Gathered())).add(content, edit)
+        entries, attrs, logged = {}, self.attrs, self.logged
+        for name, own in gathered.items():
+            if name is None:
+                attrs = attrs.changed({}, own.removed).changed(own.attrs)
+                continue
+            entry = self.arrays[name]
+            if own.attrs or own.removed:
+                entry = entry.changed(attrs=entry.attrs.changed({}, own.removed).changed(own.attrs))
+            if own.content:
+                replay = entry.replay or Replay(self.arrays._tree.files, entry.schema, entry.root)
+                replay = replay.after(own)
+                entry = entry.changed(schema=replay.schema, content=own.content, replay=replay)
+                logged = logged if name in logged else logged | {name}
+            entries[name] = entry
+        return Catalog(self.arrays.changed(entries), attrs, logged)
 
     def write(self, sink: Sink, *, whole: bool = False) -> tuple[Body, Roots]:
         """Write the blocks that have changed, and return the catalog's part of a version's body and roots.

@@ -5,6 +5,7 @@ import marshal
 import re
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from arraystore.model.schema import ORDERS, Schema
 from arraystore.read.catalog.attributes import NO_ATTRIBUTES, Attributes
 from arraystore.read.catalog.compatibility import check_record, check_roots
 from arraystore.read.catalog.documents import Body
+from arraystore.read.catalog.logged import Replay
 from arraystore.read.catalog.options import check_name, check_shape, check_tile
 from arraystore.read.catalog.sparse_options import check_interleave
 from arraystore.read.catalog.tree import Record
@@ -34,12 +36,29 @@ class Entry:
     """One array in one version.
 
     Entries with one `content` id hold the same values in the same shape. It is None for uncommitted values.
+    One with logged writes has a `replay`, which makes `root` when that is first asked for, and keeps its blocks.
     """
 
     schema: Schema
-    root: Root = None
+    root: Root = field(default_factory=lambda: None)
     attrs: Attributes = field(default_factory=lambda: NO_ATTRIBUTES)
     content: str | None = None
+    replay: Replay | None = field(default=None, compare=False)
+
+    def changed(self, **fields: object) -> "Entry":
+        """As `replace`, but it does not ask for `root`. A new `replay` takes its place."""
+        other = object.__new__(Entry)
+        other.__dict__.update(self.__dict__, **fields)
+        if "replay" in fields:
+            other.__dict__.pop("root", None)
+        return other
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Root:
+            if name != "root":
+                raise AttributeError(name)
+            return self.replay.root()
 
     def has_cells_of(self, other: "Entry") -> bool:
         """Whether both have the same values, stored in the same blocks."""
@@ -86,7 +105,8 @@ def record_of(entry: Entry, sink: Sink, *, whole: bool) -> Record:
         record["lossy"] = settings.record(schema.lossy)
     if schema.probe:
         record["probe"] = list(map(list, schema.probe))
-    roots = {"array": entry.root, "attrs": entry.attrs.write(record, sink, whole=whole)}
+    root = entry.root and sink.stored_root(entry.root)
+    roots = {"array": root, "attrs": entry.attrs.write(record, sink, whole=whole)}
     return Record(record, {kind: ref for kind, ref in roots.items() if ref})
 
 

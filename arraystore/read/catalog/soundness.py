@@ -22,7 +22,7 @@ def check_growth(before: Schema, after: Schema, version: Version, files: Files) 
 def check_changes(version: Version, files: Files) -> None:
     """Before a writer relies on what the commit says that it wrote."""
     with WellFormed(files, version.number):
-        arrays = Catalog.of(version, files).arrays
+        arrays = Catalog.stored(version, files).arrays
         _check_keys(version.body.get("changed_attrs", []))
         for name, change in version.body.get("changes", {}).items():
             _check_keys(change.get("attrs", []))

@@ -39,7 +39,7 @@ _HEADER = struct.Struct("<III")  # the checksum of the rest, the durable records
 _RECORD = struct.Struct("<III16sd")  # checksum, bytes of the note and of the data, commit id, time
 _U32 = struct.Struct("<I")
 _PAGE = 4096  # a log grows by zeroed pages, since a sync that leaves a file's size alone is a third faster
-_encode_note = json.JSONEncoder(separators=(",", ":")).encode
+encode_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def log_path(file: int) -> str:
@@ -232,7 +232,7 @@ def _open_to_write(files: Files, file: int) -> Handle | None:
 class Appender:
     """Adds records after the newest version, with one sync for all. Its maker has the writers' turn."""
 
-    __slots__ = ("_files", "_first", "_header", "_log", "_records", "is_written", "place", "version")
+    __slots__ = ("_files", "_first", "_header", "_log", "_records", "place", "version")
 
     def __init__(
         self, files: Files, version: Version, place: Place, log: Handle | None, header: Header
@@ -240,7 +240,6 @@ class Appender:
         self._files, self._log, self._header, self._first = files, log, header, place.offset
         self.version, self.place = version, place
         self._records: list[bytes] = []
-        self.is_written = False  # from then on, a failure may leave the records committed
 
     @staticmethod
     def after(files: Files, version: Version, place: Place, *, checked: bool) -> "Appender | None":
@@ -260,7 +259,7 @@ class Appender:
 
     def add(self, note: dict[str, Any], data: bytes) -> bool:
         """Make `version` the next one, if its record fits. `note` has its operation, and its own keys of a body."""
-        before, text, commit, now = self.version, _encode_note(note).encode(), new_id(), time.time()
+        before, text, commit, now = self.version, encode_json(note).encode(), new_id(), time.time()
         rest = _RECORD.pack(0, len(text), len(data), bytes.fromhex(commit), now)[4:] + text + data
         end = self.place.offset + 4 + len(rest)
         if len(before.log) >= MOST_LOGGED or end > LOG_BYTES:
@@ -278,16 +277,16 @@ class Appender:
             log = files.open(log_path(version.file), write=True)
         if (end := self.place.offset) > log.size:  # first, so that a full disk cuts no record short
             log.write(log.size, bytes(-(-end // _PAGE) * _PAGE - log.size))
-        self.is_written = True
-        log.write(self._first, b"".join(self._records))
         try:
+            log.write(self._first, b"".join(self._records))
             guard.run(log.sync)
             if not self._header.durable:
                 guard.run(files.sync_folder, "versions")
         except StorageError:
             with suppress(StorageError):  # the system may have dropped the bytes, so nobody may build on them
-                files.note(end_path(version.file), b"")
                 log.write(self._first, bytes(_RECORD.size))
+            with suppress(StorageError):
+                files.note(end_path(version.file), b"")
             raise
         if files.exists(end_path(version.file)):
             raise UncertainError(

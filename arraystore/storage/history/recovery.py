@@ -59,7 +59,14 @@ def recover(
         try:
             keep = parent.version.keep
             return repo.commit(
-                parent, sink, roots=roots, body=body, operation="restore", keep=keep, sources=[source]
+                parent,
+                sink,
+                roots=roots,
+                body=body,
+                operation="restore",
+                keep=keep,
+                sources=[source],
+                log=source.version.log,
             )
         finally:
             sink.abort()

@@ -7,7 +7,8 @@ import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.model.selection import MAX_LENGTH, Points, Region
-from arraystore.read.catalog.documents import Body
+from arraystore.read.catalog.documents import Body, well_formed
+from arraystore.read.catalog.logged import boxes_of, decode
 from arraystore.storage.blocks import malformed
 from arraystore.storage.codecs import Codec
 from arraystore.storage.disk.files import Files
@@ -116,11 +117,22 @@ class Change:
 
     @staticmethod
     def of(version: Version, name: str) -> "Change":
+        if version.depth:
+            return Change.logged(version.log[-1], name)
         record = version.body.get("changes", {}).get(name, {})
         boxes = [Region(tuple(b[: len(b) // 2]), tuple(b[len(b) // 2 :])) for b in record.get("boxes", ())]
         part = version.roots.get(f"wrote/{name}")
         flags = record.get("replaced", False), record.get("resized", False)
         return Change(*flags, set(record.get("attrs", ())), boxes, [part] if part else [])
+
+    @staticmethod
+    def logged(record: bytes, name: str) -> "Change":
+        change = Change()
+        with well_formed("a record of the log"):
+            for edit in (edit for edit in decode(record)[1] if edit.name == name):
+                change.attrs.update(edit.attrs, edit.removed)
+                change.boxes += [box for write in edit.writes for box in boxes_of(write)]
+        return change
 
     def _store_boxes(self, sink: Sink) -> None:
         self._store(_BOXES, table_of(self.boxes).T, sink)

@@ -40,10 +40,11 @@ class RecentCommits:
     """
 
     def __init__(self) -> None:
-        self._commits: dict[tuple[str, int], tuple[threading.Thread, dict[str, Change]]] = {}
+        self._commits: dict[tuple[str, int], tuple[threading.Thread, dict[str, Change] | bytes]] = {}
         self._runs: list[tuple[tuple[str, threading.Thread], range]] = []
 
-    def add(self, version: Version, author: threading.Thread, changes: dict[str, Change]) -> None:
+    def add(self, version: Version, author: threading.Thread, changes: dict[str, Change] | bytes) -> None:
+        """`changes` may be a record of the log."""
         self._commits[version.store_id, version.number] = author, changes
         if len(self._commits) > 2 * _RECENT:
             keys, runs = sorted(self._commits.copy()), list(self._runs)
@@ -58,7 +59,10 @@ class RecentCommits:
         """What version `number` did to an array, unless `author` committed it."""
         store_id = head.version.store_id
         if known := self._commits.get((store_id, number)):
-            return Change() if known[0] is author else known[1].get(name, Change())
+            by, changes = known
+            if by is author:
+                return Change()
+            return Change.logged(changes, name) if isinstance(changes, bytes) else changes.get(name, Change())
         if any(number in run and by == (store_id, author) for by, run in self._runs):
             return Change()
         return Change.of(head.commit(number), name)

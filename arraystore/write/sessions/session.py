@@ -273,19 +273,31 @@ class Session:
                 try:
                     with self._ending(txn):
                         result = statement(txn)
-                        self._commit(txn, has_turn)
+                        self._commit(txn)
                         return then(txn.base) if then else result
                 except RerunError:
                     has_turn = True  # hold the writers' lock on the rerun, so that it cannot lose again
 
-    def _premises(self, author: threading.Thread) -> "Premises":
-        from arraystore.write.conflicts.premises import Premises, RecentCommits
+    def settle(self, head: Head) -> None:
+        """Move to a commit that this thread has logged without a transaction."""
+        self._recent_commits().add(head.version, threading.current_thread(), head.version.log[-1])
+        for name in head.version.body["changes"]:
+            self.remembered.newest.pop(name, None)
+        self._move(head)
 
+    def _recent_commits(self) -> "RecentCommits":
         if self._recent is None:
+            from arraystore.write.conflicts.premises import RecentCommits
+
             self._recent = RecentCommits()
+        return self._recent
+
+    def _premises(self, author: threading.Thread) -> "Premises":
+        from arraystore.write.conflicts.premises import Premises
+
         earlier = ReadSet()
         earlier.newest = self.remembered.newest
-        return Premises(self._recent, earlier, author)
+        return Premises(self._recent_commits(), earlier, author)
 
     @contextmanager
     def _sharing(self, txn: "SharedTransaction") -> Iterator[None]:
@@ -314,11 +326,11 @@ class Session:
             txn.ended.set()
             txn.close()
 
-    def _commit(self, txn: "Transaction", has_turn: bool = False) -> None:
+    def _commit(self, txn: "Transaction") -> None:
         from arraystore.write.commit import commit
         from arraystore.write.sessions.retention import after_commit
 
-        head = commit(txn, has_turn=has_turn)
+        head = commit(txn)
         written = [name for name, draft in txn.drafts.items() if not (draft and draft.compacted)]
         self._remember(txn, [*written, *[None] * bool(txn.attr_keys)])
         if head is not txn.base:

@@ -1,0 +1,217 @@
+"""Small commits: turning a transaction into a record of the log, and sharing a sync among threads.
+
+1. A proposal is made into a record against the newest version, under the writers' turn, by whichever thread leads.
+2. One that cannot be, for any reason, is declined. It then takes the ordinary way, which reports what is wrong.
+"""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from copy import copy
+from functools import partial
+from typing import Any
+
+from arraystore.layouts.fragments.layout import FragmentsLayout
+from arraystore.model.values import Box, Cells, Write
+from arraystore.read.catalog import logged
+from arraystore.read.catalog.attributes import Attributes
+from arraystore.read.catalog.catalog import Catalog
+from arraystore.read.catalog.logged import Edit
+from arraystore.read.head import Head
+from arraystore.runtime.errors import CorruptionError, StorageError
+from arraystore.runtime.weak import WeakValues
+from arraystore.storage.history.log import Appender, Place
+from arraystore.storage.history.pins import Pinned
+from arraystore.storage.history.turns import has_turn
+from arraystore.storage.history.versions import Version
+from arraystore.write.conflicts import boxes
+from arraystore.write.conflicts.premises import Footprint
+from arraystore.write.draft import SMALL_BYTES, Draft
+from arraystore.write.transaction import Transaction
+
+Plan = Callable[[Head], list[Edit] | None]
+"""Gives a commit's edits, if it can be logged after this version."""
+
+
+class _Proposal:
+    __slots__ = ("base", "error", "is_durable", "is_taken", "made", "note", "plan")
+
+    def __init__(self, base: Head, plan: Plan, note: dict[str, Any]) -> None:
+        self.base, self.plan, self.note = base, plan, note
+        self.is_taken = self.is_durable = False
+        self.made: tuple[Pinned, Version, Place, Catalog] | None = (
+            None  # once its record may have been written
+        )
+        self.error: StorageError | None = None
+
+
+class _Unwritten(Head):
+    """A version whose record waits for the same write. It may never be, so no check of reads may remember it."""
+
+    def commit(self, number: int) -> Version:
+        raise LookupError(number)
+
+
+class _Queue:
+    """The proposals for one store in this process. Those that arrive during a sync share the next."""
+
+    def __init__(self) -> None:
+        self.leading, self.waiting = threading.RLock(), deque[_Proposal]()
+
+
+_queues: WeakValues[str, _Queue] = WeakValues()  # one lives while a commit is under way
+os.register_at_fork(after_in_child=_queues.clear)
+
+
+def commit(base: Head, plan: Plan, note: dict[str, Any]) -> Head | None:
+    """The new version, or None if the commit was declined. `note` has its operation and any message."""
+    repo, own = base.repo, _Proposal(base, plan, note)
+    if not repo.trusts_locks():
+        return None
+    if has_turn(repo.files):  # the leader may be waiting for it
+        _lead(base, deque([own]))
+    else:
+        if (queue := _queues.get(repo.location)) is None:  # threads that race here merely share no sync
+            queue = _queues[repo.location] = _Queue()
+        try:
+            queue.waiting.append(own)
+            with queue.leading:
+                if not own.is_taken:
+                    with repo.turn():
+                        _lead(base, queue.waiting)
+        finally:
+            if not own.is_taken and own in queue.waiting:
+                queue.waiting.remove(own)
+    if own.error:
+        raise copy(own.error)
+    if own.made is None:
+        return None
+    pin, version, place, catalog = own.made
+    if not own.is_durable:  # Ctrl-C stopped the leader, before or after its write
+        newest = repo.newest(pin)
+        if newest.version.number < version.number or repo.read(version.number).id != version.id:
+            return None
+    return Head(repo, pin.moved(repo.files, version, place), catalog)
+
+
+def _lead(base: Head, waiting: deque[_Proposal]) -> None:
+    repo = base.repo
+    pin, appender = repo.appender(base.pin)
+    head, taken = base.on(pin), []
+    for _ in range(len(waiting)):
+        try:
+            proposal = waiting.popleft()
+        except IndexError:  # its thread was interrupted
+            break
+        proposal.is_taken = True
+        if appender and (catalog := _record(proposal, head, appender)):
+            proposal.made = pin, appender.version, appender.place, catalog
+            taken.append(proposal)
+            if waiting:
+                head = _Unwritten(repo, Pinned(appender.version, None, None), catalog)
+    if appender and taken:
+        try:
+            appender.commit(repo.guard)
+        except StorageError as error:
+            for proposal in taken:
+                proposal.error = copy(error)
+            return
+        for proposal in taken:
+            proposal.is_durable = True
+
+
+def _record(proposal: _Proposal, head: Head, appender: Appender) -> Catalog | None:
+    try:
+        if proposal.base.version.store_id != head.version.store_id or not (edits := proposal.plan(head)):
+            return None
+        content = os.urandom(16)
+        record = logged.encode(content, edits)
+        catalog = head.catalog.edited([(content.hex(), edits)])
+    except Exception:  # it may be another thread's
+        return None
+    note = proposal.note | {"changes": {edit.name: {} for edit in edits if edit.name is not None}}
+    if (last := edits[-1]).name is None:
+        note["changed_attrs"] = sorted([*last.attrs, *last.removed])
+    return catalog if len(record) <= SMALL_BYTES + 1024 and appender.add(note, record) else None
+
+
+def plan_of(txn: Transaction, moved: dict[str, int]) -> Plan | None:
+    """None unless all that it did is small and still in memory. `moved` gets how far its new rows move up."""
+    if txn.sink.sizes or txn.sources or txn.sets_keep or txn.repacks or len(txn.drafts) > 64:
+        return None
+    drafts = [draft for draft in txn.drafts.values() if draft and draft.is_only_buffered]
+    if len(drafts) < len(txn.drafts):
+        return None
+    for draft in drafts:
+        draft.buffer.close_singles()
+    if sum(draft.buffer.nbytes for draft in drafts) > SMALL_BYTES:
+        return None
+    writes = {draft.name: list(draft.buffer.writes()) for draft in drafts}
+    if not all(_can_log(draft, writes[draft.name]) for draft in drafts):
+        return None
+    return partial(_edits, txn, drafts, writes, moved)
+
+
+def _can_log(draft: Draft, writes: list[Write]) -> bool:
+    schema, layout = draft.entry.schema, draft.layout
+    if not (logged.takes_writes(schema) and isinstance(layout, FragmentsLayout)):
+        return not (writes or draft.appended)
+    length = schema.extent[0] - draft.appended
+    stored = draft.entry.replay.stored if draft.entry.replay else draft.entry.root
+    try:
+        return all(
+            layout.can_lay_over(stored, write.region)
+            for write in writes
+            if isinstance(write, Box) and write.lo[0] < length
+        )
+    except CorruptionError:  # the write may be meant to replace the damage
+        return False
+
+
+def _edits(
+    txn: Transaction, drafts: list[Draft], writes: dict[str, list[Write]], moved: dict[str, int], head: Head
+) -> list[Edit] | None:
+    base, edits = txn.base, list[Edit]()
+    written: dict[str | None, Footprint] = {None: Footprint(list, txn.attr_keys)}
+    for draft in drafts:
+        name, own, keys = draft.name, writes[draft.name], draft.change.attrs
+        before, now = base.entry(name), head.entry(name)
+        if now is not before:
+            is_blind = txn.append_only or txn.statement
+            if now.content != before.content and not is_blind:
+                return None
+            if keys and not (txn.statement or now.attrs.is_same(before.attrs)):
+                return None
+            shift = now.schema.extent[0] - before.schema.extent[0]
+            if shift < 0 or (shift and draft.appended and (draft.length_required or not txn.append_only)):
+                return None
+            if now.schema != (before.schema.with_length(now.schema.shape[0]) if shift else before.schema):
+                return None
+            if shift and draft.appended:
+                own, moved[name] = [_shifted(write, shift) for write in own], shift
+        if not txn.append_only:
+            written[name] = Footprint(partial(map, boxes.of_write, own), keys)
+        if own or keys or draft.appended:
+            edits.append(
+                Edit(name, draft.appended, [*map(logged.packed, own)], *_attrs(draft.entry.attrs, keys))
+            )
+    if txn.attr_keys:
+        if not (txn.statement or head.catalog.attrs.is_same(base.catalog.attrs)):
+            return None
+        edits.append(Edit(None, 0, (), *_attrs(txn.attrs, txn.attr_keys)))
+    txn.premises.check(txn.begun.arrays, head, written)
+    return edits
+
+
+def _attrs(attrs: Attributes, keys: set[str]) -> tuple[dict[str, object], list[str]]:
+    updates = {key: attrs[key] for key in attrs if key in keys} if keys else {}
+    return updates, sorted(keys - updates.keys())
+
+
+def _shifted(write: Write, rows: int) -> Write:
+    if isinstance(write, Box):
+        return Box((write.lo[0] + rows, *write.lo[1:]), write.values)
+    coords = write.coords.copy()
+    coords[0] += rows
+    return Cells(coords, write.values)
