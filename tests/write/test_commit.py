@@ -15,11 +15,16 @@ START = np.arange(60 * 40).reshape(60, 40)
 SCATTERED = np.random.default_rng(0).permutation(30 * 40)[:900]
 
 
-@pytest.fixture
-def disk(layout, monkeypatch):
-    """Array "x" in several fragments, and "y". Writers do not take turns, so any of them can lose a race."""
-    internals.replace(monkeypatch, writers_turn=lambda self: nullcontext())
-    disk = Simulator()
+@pytest.fixture(params=["link", "turn"])
+def disk(request, layout, monkeypatch):
+    """Array "x" in several fragments, and "y".
+
+    On a mount where writers take no turns, any of them can lose its link. On a local disk, small commits are
+    logged, and one can only be overtaken before its turn.
+    """
+    if request.param == "link":
+        internals.replace(monkeypatch, writers_turn=lambda self: nullcontext())
+    disk = Simulator(local=request.param == "turn")
     with Store(disk, "a") as store:
         store.save("y", np.arange(60), layout=layout)
         x = store.save("x", START - 1, tile=(16, 16), layout=layout)
@@ -30,14 +35,17 @@ def disk(layout, monkeypatch):
 
 
 def race(disk, mine, *rivals):
-    """Make `mine` lose the link once to each rival."""
+    """Make `mine` lose once to each rival."""
 
     def lose_to(rival, *later):
         rival(Store(disk, "r+"))
         if later:
             disk.before("link", r"versions/\d+", lambda: lose_to(*later))
 
-    disk.before("link", r"versions/\d+", lambda: lose_to(*rivals))
+    if disk.local:
+        disk.before("lock", "versions", lambda: [rival(Store(disk, "r+")) for rival in rivals])
+    else:
+        disk.before("link", r"versions/\d+", lambda: lose_to(*rivals))
     result = mine(Store(disk, "r+"))
     assert not disk.hooks_left
     return result

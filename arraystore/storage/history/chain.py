@@ -62,12 +62,15 @@ class Chain:
                 raise
 
     def pin(self, version: int | str, commit: str | None = None) -> Pinned:
-        """Pin the version with this number or tag. Given its `commit` id, also if only a log's cut has expired it."""
+        """Pin the version with this number or tag.
+
+        One that a log's cut has passed stays while a pin marks it. Without marks, its `commit` id stands for that.
+        """
         with advising(self.files):
             try:
                 if isinstance(version, str):
                     return pin_tag(self.files, version)
-                return self._pin_number(version, despite_cut=commit is not None)
+                return self._pin_number(version, is_wanted=commit is not None)
             except VersionExpiredError as error:
                 if isinstance(error, TombstoneError):
                     self.check_expired(int(version), error)
@@ -183,10 +186,10 @@ class Chain:
             self.guard.run(make_durable, self.files, version.file)
         return pinned.moved(self.files, version, place)
 
-    def _pin_number(self, number: int, despite_cut: bool) -> Pinned:
+    def _pin_number(self, number: int, is_wanted: bool) -> Pinned:
         pinned, log = self._find(number)
         depth = number - log.start.number
-        if depth < log.cut and not despite_cut and depth not in pinned.others():
+        if depth < log.cut and not (is_wanted if (held := pinned.others()) is None else depth in held):
             pinned.release()
             raise removed_version(self.files, number)
         return self._pin_in(pinned, log, depth)

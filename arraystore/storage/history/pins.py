@@ -57,9 +57,9 @@ class Pinned:
             pass
         return Pinned(version, None, self._handle, place)
 
-    def others(self) -> set[int]:
-        """The marks of the other pins on its file."""
-        return (self._handle and self._handle.marks()) or set()
+    def others(self) -> set[int] | None:
+        """The marks of the other pins on its file, if the system can tell."""
+        return self._handle.marks() if self._handle else None
 
     @property
     def held(self) -> bool:
