@@ -70,7 +70,7 @@ def commit(base: Head, plan: Plan, note: dict[str, Any]) -> Head | None:
     if not repo.trusts_locks():
         return None
     if has_turn(repo.files):  # the leader may be waiting for it
-        _lead(base, deque([own]))
+        _lead(own, deque())
     else:
         if (queue := _queues.get(repo.location)) is None:  # threads that race here merely share no sync
             queue = _queues[repo.location] = _Queue()
@@ -78,8 +78,9 @@ def commit(base: Head, plan: Plan, note: dict[str, Any]) -> Head | None:
             queue.waiting.append(own)
             with queue.leading:
                 if not own.is_taken:
+                    queue.waiting.remove(own)
                     with repo.turn():
-                        _lead(base, queue.waiting)
+                        _lead(own, queue.waiting)
         finally:
             if not own.is_taken and own in queue.waiting:
                 queue.waiting.remove(own)
@@ -95,10 +96,11 @@ def commit(base: Head, plan: Plan, note: dict[str, Any]) -> Head | None:
     return Head(repo, pin.moved(repo.files, version, place), catalog)
 
 
-def _lead(base: Head, waiting: deque[_Proposal]) -> None:
-    repo = base.repo
-    pin, appender = repo.appender(base.pin)
-    head, taken = base.on(pin), []
+def _lead(own: _Proposal, waiting: deque[_Proposal]) -> None:
+    repo = own.base.repo
+    pin, appender = repo.appender(own.base.pin)
+    head, taken = own.base.on(pin), []
+    waiting.appendleft(own)
     for _ in range(len(waiting)):
         try:
             proposal = waiting.popleft()

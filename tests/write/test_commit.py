@@ -9,22 +9,29 @@ from numpy.testing import assert_array_equal
 import arraystore
 from arraystore import ConflictError, Store
 from tests import internals
+from tests.layouts import LAYOUTS
 from tools.prove.simulator import Simulator
 
 START = np.arange(60 * 40).reshape(60, 40)
 SCATTERED = np.random.default_rng(0).permutation(30 * 40)[:900]
 
 
-@pytest.fixture(params=["link", "turn"])
-def disk(request, layout, monkeypatch):
+@pytest.fixture(params=[*LAYOUTS, "logged"])
+def layout(request):
+    return request.param
+
+
+@pytest.fixture
+def disk(layout, monkeypatch):
     """Array "x" in several fragments, and "y".
 
     On a mount where writers take no turns, any of them can lose its link. On a local disk, small commits are
     logged, and one can only be overtaken before its turn.
     """
-    if request.param == "link":
+    if not (is_local := layout == "logged"):
         internals.replace(monkeypatch, writers_turn=lambda self: nullcontext())
-    disk = Simulator(local=request.param == "turn")
+    disk = Simulator(local=is_local)
+    layout = "fragments" if is_local else layout
     with Store(disk, "a") as store:
         store.save("y", np.arange(60), layout=layout)
         x = store.save("x", START - 1, tile=(16, 16), layout=layout)
