@@ -299,5 +299,5 @@ def test_the_reader_is_independent():
                 imported |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module)
-    standard = {"itertools", "json", "math", "pathlib", "struct", "typing"}
+    standard = {"base64", "copy", "itertools", "json", "math", "pathlib", "struct", "typing"}
     assert imported - standard == {"google_crc32c", "ml_dtypes", "numcodecs", "numpy"}

@@ -63,7 +63,12 @@ def test_real_kills(fast_folder, name, kind):
 def test_the_sweep_fails_without_a_sync(tmp_path):
     found = find_syncs(tmp_path)
     assert UNNOTICED.keys() < found.keys()
-    for sync in ("sink.sync: segments", "tags.publish_tag: tags", "vacuum._expire: versions"):
+    for sync in (
+        "sink.sync: segments",
+        "tags.publish_tag: tags",
+        "expiry._expire: versions",
+        "log.commit: versions/*",
+    ):
         assert notice(sync, found[sync], tmp_path)
 
 
@@ -82,7 +87,7 @@ def test_a_commit_outlives_an_import_that_died_before_its_last_sync(tmp_path):
 
 def test_writes_are_refused_after_a_failed_sync(start):
     store, before = Store(start, "r+"), contents(start)
-    start.before("sync", "segments/.*", lambda: start.fail_at(0, errno.EIO))
+    start.before("sync", r"segments/.*|.*\.log", lambda: start.fail_at(0, errno.EIO))
     with pytest.raises(StorageError, match="cannot sync"):
         store["x"][0] = 7
     with pytest.raises(StorageError, match="open it again"):

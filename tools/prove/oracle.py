@@ -40,7 +40,7 @@ def inspect(path: Path, scenario: Scenario, known: Acknowledged) -> Acknowledged
         assert len(store) or not scenario.staged, "the new store is empty"
         if files_at(path).names("retired"):  # only a vacuum reads the removed tags
             store.vacuum(keep=1, dry_run=True)
-        return Acknowledged(known.calls + _which(path, store, models), store.version)
+        return Acknowledged(known.calls + _which(path, store, models, scenario.gaps), store.version)
 
 
 def recover(user: User, scenario: Scenario, found: Acknowledged, machine: Simulator | None = None) -> None:
@@ -72,7 +72,7 @@ def recover(user: User, scenario: Scenario, found: Acknowledged, machine: Simula
     user.close()
 
 
-def _which(path: Path, store: Store, models: list[Model]) -> int:
+def _which(path: Path, store: Store, models: list[Model], gaps: bool = False) -> int:
     """The position of the first model that the store matches, in every version and tag."""
 
     def read_at(version: int | str) -> Contents:
@@ -89,6 +89,10 @@ def _which(path: Path, store: Store, models: list[Model]) -> int:
     listed = [info.version for info in store.history()]
     numbers = [version.number for version in open_repository(path).history()]
     assert set(listed) == {*numbers, *store.tags.values()}, "the history is not the versions and the tags"
+    if gaps:  # each commit changes something, so a version's number is its place in the model
+        commits = models[fitting[0]].commits
+        assert all(read_at(number) == commits[number] for number in numbers), "an old version has changed"
+        return fitting[0]
     assert numbers == list(range(numbers[0], numbers[-1] + 1)), f"the versions {numbers} have a gap"
     # Compaction, and vacuum without locks, add versions that repeat the one before.
     history = tuple(contents for contents, _ in groupby([*map(read_at, numbers[:-1]), head]))

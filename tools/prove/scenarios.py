@@ -117,6 +117,7 @@ class Scenario:
     local: bool = True  # or else a network mount
     staged: bool = False  # a new store appears whole, never empty
     backup: bool = False  # the store is a copy, with its source's version numbers
+    gaps: bool = False  # a held version may outlast later ones
     vacuumed: bool = False  # by someone else, so no old version need be there
 
     @cached_property
@@ -187,6 +188,28 @@ def _append(kind: Kind) -> Call:
         lambda user: user.store["x"].append(kind.given(rows)),
         lambda model: _adding({"x": np.vstack([model.head.arrays["x"], rows])})(model),
     )
+
+
+def _append_row(kind: Kind) -> Call:
+    row = kind.values(9, (1, SHAPE[1]))
+    return Call(
+        lambda user: user.store["x"].append(row),
+        lambda model: _adding({"x": np.vstack([model.head.arrays["x"], row])})(model),
+    )
+
+
+def _cell(key: tuple[int, int], value: float) -> Call:
+    return Call(lambda user: user.store["x"].__setitem__(key, value), _write(key, value).model)
+
+
+def _beside_a_reader(call: Call, version: int) -> Call:
+    def run(user: User) -> None:
+        with suppress(arraystore.VersionExpiredError), Store(user.path, version=version):
+            call.run(user)
+            return
+        call.run(user)
+
+    return Call(run, call.model)
 
 
 def _import(kind: Kind, folder: Path) -> Call:
@@ -269,6 +292,11 @@ def _several(arrays: Any, attrs: Any) -> None:
     attrs["done"] = True
 
 
+def _few(arrays: Any, attrs: Any) -> None:
+    arrays["x"][[0, 15], [2, 9]] = -1
+    attrs["done"] = True
+
+
 def _scattered(arrays: Any, attrs: Any) -> None:
     """Five times the least buffer, which is 4 KiB, in writes that are small enough to be buffered."""
     rng = np.random.default_rng(8)
@@ -295,6 +323,8 @@ def scenarios(kind: Kind, folder: Path) -> dict[str, Scenario]:
     littered = [*saved, _tag("gone"), _save(kind, "x", 2), _tag("old")]
     littered += [_write(np.s_[:8], 1), _write(np.s_[:8], 2)]
     imported, backups = _import(kind, folder), _backups(kind, folder)
+    logs = [*saved, _cell((1, 2), 5), _cell((1, 2), 6), _save(kind, "y", 2), _cell((3, 4), 5)]
+    logs += [_save(kind, "z", 3), _save(kind, "y", 4), _cell((3, 4), 6), _cell((3, 4), 7)]
     return {
         "commit": Scenario([*saved, _save(kind, "y", 2)], [_edit(_several)]),
         "append and shrink": Scenario(saved, [_append(kind), _SHRINK]),
@@ -313,5 +343,9 @@ def scenarios(kind: Kind, folder: Path) -> dict[str, Scenario]:
         "vacuum on a network mount": Scenario(littered, [_untag("gone"), VACUUM], local=False),
         "backup to a new path": Scenario([], backups[:1], staged=True, backup=True),
         "update of a backup": Scenario(backups[:1], backups[1:], backup=True),
+        "small commits": Scenario(saved, [_cell((1, 2), 5), _append_row(kind), _edit(_few), _tag("new")]),
+        "folding a log": Scenario([*saved, _cell((1, 2), 5)], [_save(kind, "y", 2), _cell((3, 4), 6)]),
+        "vacuum of logs": Scenario(logs, [VACUUM, _cell((5, 6), 7)]),
+        "vacuum around a reader": Scenario(logs, [_beside_a_reader(VACUUM, 2)], gaps=True),
         "erasure": Scenario([*saved, _save(kind, "y", 2), _delete("y")], [_COMPACT, VACUUM]),
     }

@@ -91,6 +91,14 @@ def read_cells(folder, version, name, bits=None):
         stamp = np.frombuffer(folder.block(folder.root(version, f"array/{name}"))[1], "<i8")
         keyed = stamp[1 : 1 + len(shape)].tolist()
         all_coords[1:] = [tree_coords(keys[0], record, keyed) for keys in all_coords[1:]]
+    for place, data in record.get("logged", ()):
+        if len(place) % 2:
+            coords = np.frombuffer(data, "<i8", place[1] * place[2]).reshape(place[1:])
+            data = data[coords.nbytes :]
+        else:
+            coords = box_coords(*np.reshape(place, (2, -1)), "row")
+        all_coords.append(coords)
+        all_values.append(np.frombuffer(data, raw))
     coords, values = np.hstack(all_coords)[:, ::-1], np.concatenate(all_values)[::-1]
     coords, newest = np.unique(coords, axis=1, return_index=True)
     values = values[newest]

@@ -9,7 +9,7 @@ import google_crc32c
 import numcodecs
 import numpy as np
 
-from . import entropy
+from . import entropy, log
 
 COMPRESSORS = {1: numcodecs.LZ4, 2: numcodecs.Zstd, 3: numcodecs.Blosc, 4: numcodecs.GZip}
 
@@ -50,7 +50,7 @@ def refuse_constant(name):
 
 def parse_version(data):
     """The JSON object of a version file or a tag, and its `format`. None for a tombstone or a lost version."""
-    if data == b"LOST\n" or (len(data) == 41 and data.startswith(b"EXPIRED ")):
+    if data == b"LOST\n" or (len(data) == 41 and data.startswith((b"EXPIRED ", b"SKIPPED "))):
         return None
     magic, checksum, number = struct.unpack_from("<8sII", data)
     assert (magic, checksum) == (b"ARRSTORE", google_crc32c.value(data[12:])) and number in (1, 2)
@@ -71,7 +71,12 @@ class Folder:
     def versions(self):
         """Each version by number, oldest first; None where only the number is left."""
         files = {int(name): f for name, f in self.files("versions").items() if name.isdigit()}
-        return {number: self.version(files[number]) for number in sorted(files)}
+        found = {}
+        for number in sorted(files):
+            found[number] = version = self.version(files[number])
+            if version and version.get("logs") and (own := files[number].with_suffix(".log")).exists():
+                found |= log.logged_versions(version, own.read_bytes())
+        return found
 
     def newest(self):
         versions = self.versions()
@@ -104,7 +109,7 @@ class Folder:
                 holder["attrs"] = fields["attrs"] | {
                     k: json.loads(self.block(v)[1]) for k, v in large.items()
                 }
-        return version
+        return log.with_carried(version)
 
     def leaves(self, first, ref, height):
         fields, roots = self.document(ref)

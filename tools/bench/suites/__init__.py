@@ -24,6 +24,7 @@ SUITES = (
     "catalog",
     "sizes",
     "updates",
+    "commits",
     "sparse",
     "spgemm",
     "tensors",

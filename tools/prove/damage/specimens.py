@@ -2,7 +2,7 @@
 
 import errno
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,17 @@ from arraystore.storage.refs import Ref, as_refs, segment_name
 from arraystore.storage.walk import walk
 from arraystore.write.save_options import CodecName, EncodingOption
 
-FILE_KINDS = ("newest version", "older version", "HEAD", ".ok", "tag", "removed tag", "tombstone")
-BLOCK_KINDS = ("index node", "tile header", "page", "write record")
+FILE_KINDS = (
+    "newest version",
+    "older version",
+    "HEAD",
+    ".ok",
+    "tag",
+    "removed tag",
+    "tombstone",
+    "log header",
+)
+BLOCK_KINDS = ("index node", "tile header", "page", "write record", "log records")
 TAG = "early"
 
 
@@ -128,22 +137,41 @@ def build(recipe: Recipe, path: Path, rng: np.random.Generator) -> Specimen:
     models[x.version] = model.copy()
     cells = np.divmod(rng.choice(300 * columns, 200, replace=False), columns)
     x[cells] = model[cells] = values(200) + 1
-    models[x.version] = model
+    models[x.version] = model.copy()
+    x = arraystore.open(path, "r+")  # with locks, small commits are logged
+    for step in range(6):
+        if step % 3:
+            x[step, 3] = model[step, 3] = step
+        else:
+            x[:, step::2] = model[:, step::2] = values(len(model), len(model.T[step::2]))
+        models[x.version] = model.copy()
     return Specimen(path, models, x.version, (0, 1), _parts(path, models, x.version))
 
 
 def _parts(path: Path, models: dict[int | str, np.ndarray], newest: int) -> dict[str, list[Part]]:
     parts: dict[str, list[Part]] = defaultdict(list)
+    repo, users, kinds = open_repository(path), defaultdict(list), {}
+    pins = {name: repo.pin(name) for name in models}
     for file in sorted(
         each for folder in ("versions", "tags", "retired") for each in (path / folder).iterdir()
     ):
         name: int | str = int(file.name) if file.name.isdigit() else file.name
-        part = Part(str(file.relative_to(path)), 0, file.stat().st_size, (name,) if name in models else ())
-        parts[_file_kind(part, newest)].append(part)
-    repo, users, kinds = open_repository(path), defaultdict(list), {}
-    for name in models:
-        for ref, kind in _block_kinds(Head(repo, repo.pin(name))).items():
-            users[ref].append(name)
+        own = tuple(each for each, pin in pins.items() if (pin.tag or pin.version.file) == name)
+        part = Part(str(file.relative_to(path)), 0, file.stat().st_size, own)
+        if file.suffix == ".log":
+            logged = {
+                each: pin.place
+                for each, pin in pins.items()
+                if pin.place and f"{pin.version.file}" == file.stem
+            }
+            end = max(place.offset for place in logged.values())
+            parts["log records"].append(Part(part.file, 12, end - 12, tuple(logged)))
+            parts["log header"].append(replace(part, length=12))
+        else:
+            parts[_file_kind(part, pins[newest].version.file)].append(part)
+    for name, pin in pins.items():
+        for ref, kind in _block_kinds(Head(repo, repo.pin(pin.tag or pin.version.file))).items():
+            users[ref] += [name] if not (pin.version.depth and kind == "write record") else []
             kinds[ref] = kind
     for ref, kind in kinds.items():
         base, nonce, start, length = as_refs(ref)[["base", "nonce", "offset", "length"]].item(0)

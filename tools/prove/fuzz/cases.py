@@ -92,7 +92,7 @@ def _imported(path: Path) -> None:
 
 
 def _store_steps(path: Path, part: str, rng: np.random.Generator) -> Iterable[uses.Use]:
-    if part in ("write record", "version file", "reference"):
+    if part in ("write record", "version file", "reference", "log record"):
         number = int((path / "versions/HEAD").read_text())
         yield (
             "commit beside",

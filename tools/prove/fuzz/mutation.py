@@ -1,6 +1,7 @@
 """Changing one thing in a store's newest version, and making every checksum above it sound again."""
 
 import json
+import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +12,10 @@ from typing import Any
 import _arraystore_kernels as kernels
 import numpy as np
 
+import arraystore
+from arraystore.read.catalog.logged import takes_writes
 from arraystore.storage.codecs import codec_of
+from arraystore.storage.history.access import open_repository
 from arraystore.storage.refs import REF, segment_name
 
 PARTS = (
@@ -23,6 +27,7 @@ PARTS = (
     "reference",
     "compressed block",
     "version file",
+    "log record",
 )
 
 _EDGES = [0, 1, 2, 3, 4, 7, 8, 16, 33, 255, 256, 2**15, 2**16, 2**24, 2**26, 2**30, 2**31, 2**32 - 1, 2**40]
@@ -211,12 +216,15 @@ def mutate_store(rng: Random, path: Path) -> str:
     blocks = [block for root in editor.roots.values() for block in root.family()]
     choices = {part: [block for block in blocks if block.part == part] for part in PARTS}
     choices["page"] = choices["page"] or choices["tile header"]  # which then hold their pages
-    choices["reference"] = choices["version file"] = blocks
+    choices["reference"] = choices["version file"] = choices["log record"] = blocks
     choices["compressed block"] = [block for block in blocks if block.ref["codec"][0]]
     weights = [
-        weight * bool(choices[part]) for part, weight in zip(PARTS, (7, 5, 5, 4, 1, 2, 1, 3), strict=True)
+        weight * bool(choices[part]) for part, weight in zip(PARTS, (7, 5, 5, 4, 1, 2, 1, 3, 2), strict=True)
     ]
     [part] = rng.choices(PARTS, weights)
+    if part == "log record":
+        _log_a_mutant(rng, path)
+        return part
     if part == "version file":
         if rng.random() < 0.15:  # only history, verify and vacuum read an older one
             editor = Editor(path, back=1)
@@ -243,6 +251,34 @@ def mutate_store(rng: Random, path: Path) -> str:
     editor.link()
     editor.finish()
     return part
+
+
+def _log_a_mutant(rng: Random, path: Path) -> None:
+    """Make a small commit, and log a changed copy of its record after it."""
+    with arraystore.open(path, "r+") as x, x.transaction():
+        x.attrs["step"] = 1
+        if takes_writes(x._schema):
+            x[(0,) * x.ndim], x[(slice(1, 2),) * x.ndim] = 1, 2
+            if math.prod(x.shape[1:]) < 1000:
+                x.append(np.ones(x.shape[1:], x.dtype))
+    repo = open_repository(path)
+    with repo.turn():
+        newest, appender = repo.appender(repo.newest())
+        record, note = newest.version.log[-1], {"operation": "write", "changes": {"data": {}}}
+        end = 20 + int.from_bytes(record[16:20], "little")
+        edits = json.loads(record[20:end])
+        if (kind := rng.random()) < 0.75:
+            holder, key = rng.choice(list(_places(edits if kind < 0.6 else note)))
+            old = holder[key]
+            holder[key] = (
+                _near(rng, old, 12) if isinstance(old, int) and rng.random() < 0.7 else rng.choice(_JSON)
+            )
+        text = json.dumps(edits).encode()
+        record = record[:16] + struct.pack("<I", len(text)) + text + record[end:]
+        assert appender and appender.add(
+            note | {"operation": "write"}, record if kind < 0.75 else mutated(rng, record)
+        )
+        appender.commit(repo.guard)
 
 
 def _mutated_payload(rng: Random, payload: bytes, part: str) -> bytes:
