@@ -34,6 +34,7 @@ from arraystore.runtime.progress import Progress, counting
 from arraystore.storage.disk.files import Files
 from arraystore.storage.disk.local import LocalFiles, Location, files_at
 from arraystore.storage.history.creation import has_versions, publish_first
+from arraystore.storage.history.log import log_path
 from arraystore.storage.history.pins import Pinned
 from arraystore.storage.history.repository import Repository
 from arraystore.storage.history.tags import keeping_tags, publish_tag, tag_path
@@ -41,6 +42,7 @@ from arraystore.storage.history.versions import FORMAT, VACUUM, Version, acknowl
 from arraystore.storage.receipts import ReceiptSink
 from arraystore.storage.refs import Ref, segment_name
 from arraystore.storage.relocation import Census, Copier, copier
+from arraystore.storage.replayed import IN_MEMORY
 from arraystore.storage.sink import Sink
 from arraystore.storage.walk import live_bytes
 from arraystore.upkeep.claim import check_outside, claimed, forget_claim, taken
@@ -90,7 +92,7 @@ def copy_store(
 
 def is_copy(version: Version) -> bool:
     """Whether it is as `copy_to` left it. A vacuum may have repeated it since."""
-    return "copy_of" in version.body and version.operation in (_COPY, VACUUM)
+    return "copy_of" in version.body and version.operation in (_COPY, VACUUM) and not version.log
 
 
 class _Copy:
@@ -100,6 +102,7 @@ class _Copy:
         self, head: Head, repo: Repository, tagged: dict[str, Version] | None, progress: Progress | None
     ) -> None:
         self._head, self._repo, self._tagged, self._progress = head, repo, tagged, progress
+        self._catalogs: dict[str | None, Catalog] = {}  # of what is wanted
 
     def create(self, resumable: bool) -> tuple[int, int]:
         """The version that it made, and the bytes that it sent."""
@@ -194,7 +197,10 @@ class _Copy:
 
     def _survey(self, wanted: _Wanted) -> Census:
         source, target = self._head.repo.files, self._repo.files
-        census = Census(source, [root for each in wanted.values() for root in catalog_roots(each).values()])
+        self._catalogs = {tag: Catalog.of(version, source) for tag, version in wanted.items()}
+        replayed = [each.arrays[name].root for each in self._catalogs.values() for name in each.logged]
+        stored = [root for each in wanted.values() for root in catalog_roots(each).values()]
+        census = Census(source, [*stored, *filter(None, replayed)])
         if isinstance(source, LocalFiles) and isinstance(target, LocalFiles):
             target.limit_to(source, _paths_read(self._head, list(filter(None, wanted)), census))
         return census
@@ -207,7 +213,7 @@ class _Copy:
         advance = counting(self._progress, total)
         _check_space(sink.files, total - sum(sink.reusable.values()))
         sink.expect(total)
-        catalogs = {tag: Catalog.of(version, source) for tag, version in wanted.items()}
+        catalogs = self._catalogs
         with copier(source, census, sink, ChainMap(sink.sizes, sink.reusable), advance) as blocks:
             moved = _copy_arrays(self._head, list(catalogs.values()), sink, blocks)
         made = {}
@@ -254,6 +260,9 @@ class _Copy:
             body=body,
             floor=self._head.version.number,
             format=FORMAT,
+            log=(),
+            logs=False,
+            depth=0,
         )
 
     def _commit(self, version: Version, base: Head, sink: Sink, pins: list[Pinned]) -> Head:
@@ -278,8 +287,9 @@ class _Copy:
 
 
 def _paths_read(head: Head, tags: Iterable[str], census: Census) -> list[str]:
-    own = tag_path(head.pin.tag) if head.pin.tag else version_path(head.version.number)
-    files = [own, *map(tag_path, tags), *(segment_name(*segment) for segment in census.live)]
+    own = tag_path(head.pin.tag) if head.pin.tag else version_path(head.version.file)
+    files = [own, *[log_path(head.version.file)] * bool(head.version.depth), *map(tag_path, tags)]
+    files += [segment_name(*segment) for segment in census.live if segment[0] != IN_MEMORY]
     return ["", *{os.path.dirname(path) for path in files}, *files]
 
 

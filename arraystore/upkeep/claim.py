@@ -47,7 +47,7 @@ def claimed(target: Files, source: Version, guard: SyncGuard, *, resumable: bool
     resumes = resumable and target.exists(UNFINISHED_COPY)
     store_id = _take_over(target, source, guard) if resumes else _claim(target, source, guard)
     # Base 0 lets a vacuum of the copy delete these segments as soon as nothing needs them.
-    base, sink = Pinned(replace(source, number=0, store_id=store_id), None, None), None
+    base, sink = Pinned(replace(source, number=0, depth=0, store_id=store_id), None, None), None
     try:
         guard.run(target.sync_folder, "")
         if has_versions(target):  # a faster copy has come and gone

@@ -93,7 +93,7 @@ def commit(base: Head, plan: Plan, note: dict[str, Any]) -> Head | None:
         newest = repo.newest(pin)
         if newest.version.number < version.number or repo.read(version.number).id != version.id:
             return None
-    return Head(repo, pin.moved(repo.files, version, place), catalog)
+    return Head(repo, pin.moved(repo.files, version, place), catalog, after=base)
 
 
 def _lead(own: _Proposal, waiting: deque[_Proposal]) -> None:

@@ -37,8 +37,8 @@ def disk(fast_folder):
 
 
 def filled(place, versions=4):
-    """Version n holds n in every cell."""
-    with arraystore.save(place, np.full(100, 1)) as x:
+    """Version n holds n in every cell. They are too many for a log."""
+    with arraystore.save(place, np.full(2000, 1)) as x:
         for number in range(2, versions + 1):
             x[:] = number
     return internals.files_at(place)

@@ -62,10 +62,10 @@ class _Within:
     def __getattr__(self, call: str) -> Any:
         method, prefix = getattr(self._machine, call), self._prefix
 
-        def within(path: str, *others: Any) -> Any:
+        def within(path: str, *others: Any, **named: Any) -> Any:
             if call in ("link", "rename"):
                 others = ((prefix + others[0]).strip("/"),)
-            result = method((prefix + path).strip("/"), *others)
+            result = method((prefix + path).strip("/"), *others, **named)
             return _Handle(result, prefix) if call == "open" else result
 
         found = self.__dict__[call] = method if call == "free_bytes" else within

@@ -180,7 +180,7 @@ class Catalog(Listing):
     def replaying(self, records: Sequence[bytes]) -> "Catalog":
         if not records:
             return self
-        with well_formed(f"a log of {self.arrays._tree.files.location}"):
+        with WellFormed(self.arrays._tree.files, "*.log"):
             commits = [decode(record) for record in records]
             for edit in (edit for _, edits in commits for edit in edits if edit.attrs):
                 check_stored_attrs(edit.attrs)

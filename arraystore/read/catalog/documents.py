@@ -53,7 +53,7 @@ class WellFormed:
 
     __slots__ = ("_files", "_source")
 
-    def __init__(self, files: Files, source: Ref | int) -> None:
+    def __init__(self, files: Files, source: Ref | int | str) -> None:
         self._files, self._source = files, source
 
     def __enter__(self) -> None:
@@ -63,9 +63,9 @@ class WellFormed:
         if isinstance(error, _MALFORMED):
             source = self._source
             file = (
-                f"versions/{source}"
-                if isinstance(source, int)
-                else segment_name(*segment_of(as_refs(source)))
+                segment_name(*segment_of(as_refs(source)))
+                if isinstance(source, bytes)
+                else f"versions/{source}"
             )
             if isinstance(error, UnsupportedError):
                 raise UnsupportedError(f"cannot read {self._files.location}/{file}: {error}") from None

@@ -23,7 +23,7 @@ from arraystore.layouts.registry import bind_layout
 from arraystore.model.schema import Schema
 from arraystore.model.selection import MAX_LENGTH, Region
 from arraystore.model.values import Box, Cells, Write
-from arraystore.read.catalog.documents import well_formed
+from arraystore.read.catalog.documents import WellFormed
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.disk.files import Files
 from arraystore.storage.history.log import LOG_BYTES, encode_json
@@ -162,7 +162,7 @@ class Replay:
     def root(self) -> Root:
         if not self._made:  # threads may race here, and then all take the first
             sink = MemorySink(self._files)
-            with well_formed(f"a log of {self._files.location}"):
+            with WellFormed(self._files, "*.log"):
                 writes = self._squashed()
             settings = {**self.schema.layout, "capacity": self.schema.layout["capacity"] or _CAPACITY}
             layout = bind_layout(replace(self.schema, layout=settings), Blocks(self._files))

@@ -4,6 +4,7 @@ from arraystore.model.schema import Schema
 from arraystore.model.selection import MAX_LENGTH
 from arraystore.read.catalog.catalog import Catalog
 from arraystore.read.catalog.documents import WellFormed
+from arraystore.read.catalog.logged import boxes_of, decode
 from arraystore.storage.disk.files import Files
 from arraystore.storage.history.versions import Version
 
@@ -24,7 +25,11 @@ def check_changes(version: Version, files: Files) -> None:
     with WellFormed(files, version.number):
         arrays = Catalog.stored(version, files).arrays
         _check_keys(version.body.get("changed_attrs", []))
-        for name, change in version.body.get("changes", {}).items():
+        changes = list(version.body.get("changes", {}).items())
+        for edit in decode(version.log[-1])[1] if version.depth else ():
+            boxes = [[*box.lo, *box.hi] for write in edit.writes for box in boxes_of(write)]
+            changes.append((edit.name, {"attrs": [*edit.attrs, *edit.removed], "boxes": boxes}))
+        for name, change in changes:
             _check_keys(change.get("attrs", []))
             for box in change.get("boxes", []):
                 rank = arrays[name].schema.rank

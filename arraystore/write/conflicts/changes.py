@@ -7,7 +7,7 @@ import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.model.selection import MAX_LENGTH, Points, Region
-from arraystore.read.catalog.documents import Body, well_formed
+from arraystore.read.catalog.documents import Body
 from arraystore.read.catalog.logged import boxes_of, decode
 from arraystore.storage.blocks import malformed
 from arraystore.storage.codecs import Codec
@@ -128,10 +128,9 @@ class Change:
     @staticmethod
     def logged(record: bytes, name: str) -> "Change":
         change = Change()
-        with well_formed("a record of the log"):
-            for edit in (edit for edit in decode(record)[1] if edit.name == name):
-                change.attrs.update(edit.attrs, edit.removed)
-                change.boxes += [box for write in edit.writes for box in boxes_of(write)]
+        for edit in (edit for edit in decode(record)[1] if edit.name == name):
+            change.attrs.update(edit.attrs, edit.removed)
+            change.boxes += [box for write in edit.writes for box in boxes_of(write)]
         return change
 
     def _store_boxes(self, sink: Sink) -> None:
