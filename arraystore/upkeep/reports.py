@@ -164,6 +164,11 @@ def _describe(file: str, damage: list[Damage]) -> str:
 
 
 def _damaged_regions(head: Head, names: list[str], bad: set[Ref | None]) -> dict[str, list[Region]]:
-    snapshots = {name: head.snapshot(name) for name in names}
-    found = {name: x.layout.regions_to_overwrite(x.root, bad) for name, x in snapshots.items() if x.root}
-    return {name: regions for name, regions in found.items() if regions}
+    def regions_of(name: str) -> list[Region]:
+        try:
+            x = head.snapshot(name)
+        except CorruptionError:  # its logged writes lie over a damaged root
+            return [head.entry(name).schema.domain]
+        return x.layout.regions_to_overwrite(x.root, bad) if x.root else []
+
+    return {name: regions for name in names if (regions := regions_of(name))}

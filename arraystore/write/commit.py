@@ -14,10 +14,9 @@ from arraystore.read.catalog.soundness import check_growth
 from arraystore.read.head import Head
 from arraystore.read.snapshot import Snapshot, Window
 from arraystore.runtime.errors import ConflictError, CorruptionError, VersionExpiredError
-from arraystore.storage.history.versions import Version, VersionFileError
-from arraystore.storage.segments import BlockError
 from arraystore.write import small
 from arraystore.write.conflicts.changes import Change
+from arraystore.write.conflicts.premises import versions_between
 from arraystore.write.draft import Draft
 from arraystore.write.transaction import Transaction
 
@@ -119,7 +118,7 @@ def _rebase(txn: Transaction, winner: Head) -> None:
     repo.check_floor(txn.sink.base, winner.version)
     theirs = {name: Change() for name in txn.drafts}
     their_keys: set[str] = set()
-    for version in _versions_between(base, winner):
+    for version in versions_between(base, winner):
         their_keys.update(version.body.get("changed_attrs", ()))
         for name in theirs.keys() & version.body.get("changes", {}).keys():
             theirs[name].absorb(Change.of(version, name))
@@ -128,23 +127,6 @@ def _rebase(txn: Transaction, winner: Head) -> None:
         txn.drafts[name] = _rebase_array(txn, name, draft, theirs[name], winner)
     txn.attrs = _with_keys(winner.catalog.attrs, txn.attrs, txn.attr_keys)
     txn.base = winner
-
-
-def _versions_between(base: Head, winner: Head) -> Iterator[Version]:
-    """The commits after `base`, up to `winner`. One that cannot be read is a conflict: its changes are unknown."""
-    before = base.version
-    while before.id != winner.version.id:
-        try:
-            version = winner.commit(before.following)
-        except (VersionFileError, BlockError, VersionExpiredError):
-            version = None
-        if version is None or version.parent != before.id:
-            raise ConflictError(
-                f"a version of {base.repo.location} was damaged or removed after this write began; "
-                "nothing was committed, so run it again"
-            )
-        yield version
-        before = version
 
 
 def _rebase_array(

@@ -26,7 +26,7 @@ from arraystore.storage.history.pins import Pinned
 from arraystore.storage.history.turns import has_turn
 from arraystore.storage.history.versions import Version
 from arraystore.write.conflicts import boxes
-from arraystore.write.conflicts.premises import Footprint
+from arraystore.write.conflicts.premises import Footprint, versions_between
 from arraystore.write.draft import SMALL_BYTES, Draft
 from arraystore.write.transaction import Transaction
 
@@ -176,6 +176,8 @@ def _edits(
 ) -> list[Edit] | None:
     base, edits = txn.base, list[Edit]()
     written: dict[str | None, Footprint] = {None: Footprint(list, txn.attr_keys)}
+    if head.version.file != base.version.file:
+        deque(versions_between(base, head), 0)  # raises if a recovery lies between them
     for draft in drafts:
         name, own, keys = draft.name, writes[draft.name], draft.change.attrs
         before, now = base.entry(name), head.entry(name)

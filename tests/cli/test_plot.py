@@ -61,7 +61,7 @@ def test_info_cuts_long_attributes_short(path):
 def test_a_huge_matrix_with_too_many_tiles(path, tmp_path, monkeypatch):
     x = arraystore.create(path, (1 << 62, 10**9), "f4")
     x[5, 7] = x[-1, -1] = 1
-    internals.replace(monkeypatch, plot_outlines=1)
+    internals.replace(monkeypatch, plot_outlines=0)
     result = as_json("plot", path, "-o", tmp_path / "x.png", "--memory", "16MB")
     assert (result["entries"], result["sparse_tiles"]) == (2, None)
 

@@ -167,13 +167,14 @@ def test_damage_that_only_history_or_a_tag_holds(path, layout):
 
 @pytest.mark.parametrize("harm", ["delete", "truncate", "flip"])
 def test_a_damaged_newest_version_never_opens_as_the_one_before(path, layout, harm):
-    arraystore.save(path, VALUES, layout=layout)[0] = 0
-    HARMS[harm](path, path / "versions" / "2")
-    with pytest.raises(CorruptionError, match="versions/2"):
+    arraystore.save(path, VALUES, layout=layout)[:8] = 0
+    file = "versions/1.log" if layout == "fragments" else "versions/2"
+    HARMS[harm](path, path / file)
+    with pytest.raises(CorruptionError, match=file):
         arraystore.open(path)
     older = arraystore.open(path, version=1)
     assert_array_equal(older[...], VALUES)
-    with pytest.raises(CorruptionError, match="versions/2"):
+    with pytest.raises(CorruptionError, match=file):
         older.verify()
 
 

@@ -97,8 +97,8 @@ def test_dense_tiles_beside_deletions_give_a_sound_matrix(tmp_path):
 
 
 def twice_written(path):
-    with arraystore.save(path, EYE) as x:
-        x[np.arange(20), np.arange(20)] = 5
+    with arraystore.save(path, EYE) as x, x.transaction():
+        x[np.arange(20), np.arange(20)], x.keep = 5, 99  # a new policy keeps it out of the log
     return Editor(path)
 
 

@@ -196,8 +196,8 @@ def test_damaged_blocks_of_the_newest_version(place):
 
 
 def test_a_damaged_record_of_writes_loses_no_values(disk):
-    x = arraystore.save(disk, np.zeros(1000, int))
-    x[np.arange(0, 1000, 10)] = 1
+    x = arraystore.save(disk, np.zeros(30_000, int))
+    x[np.arange(0, 30_000, 10)] = 1
     offset = internals.write_record_offset(x)
     x.close()
     files = internals.files_at(disk)
@@ -205,7 +205,7 @@ def test_a_damaged_record_of_writes_loses_no_values(disk):
     data[offset] ^= 1
     files.note(segment(files, 2), data)
     follow(verify_message(disk))
-    assert arraystore.open(disk)[:].sum() == 100
+    assert arraystore.open(disk)[:].sum() == 3000
     assert_as_new(disk)
 
 

@@ -20,7 +20,8 @@ from arraystore.read.catalog.entries import Entry
 from arraystore.read.head import Head
 from arraystore.read.indexing.keys import first_axis_item, select, select_outer
 from arraystore.runtime.errors import ConflictError, CorruptionError, VersionExpiredError
-from arraystore.storage.history.versions import Version
+from arraystore.storage.history.versions import Version, VersionFileError
+from arraystore.storage.segments import BlockError
 from arraystore.write.conflicts import boxes
 from arraystore.write.conflicts.changes import Change
 from arraystore.write.conflicts.reads import OuterKey, Reads, ReadSet, content_of, versions
@@ -137,6 +138,23 @@ class Premises:
             return lambda: _while_readable(change, head, len(reads.shape) or 1)
 
         return since
+
+
+def versions_between(base: Head, winner: Head) -> Iterator[Version]:
+    """The commits after `base`, up to `winner`. One that cannot be read is a conflict: its changes are unknown."""
+    before = base.version
+    while before.id != winner.version.id:
+        try:
+            version = winner.commit(before.following)
+        except (VersionFileError, BlockError, VersionExpiredError):
+            version = None
+        if version is None or version.parent != before.id:
+            raise ConflictError(
+                f"a version of {base.repo.location} was damaged or removed after this write began; "
+                "nothing was committed, so run it again"
+            )
+        yield version
+        before = version
 
 
 def _while_readable(change: Change, head: Head, rank: int) -> Iterator[np.ndarray]:
