@@ -84,8 +84,8 @@ def test_an_index_that_does_not_add_up(tmp_path, layout, position, number, words
 
 
 def test_dense_tiles_beside_deletions_give_a_sound_matrix(tmp_path):
-    with arraystore.save(path := tmp_path / "x.arr", EYE + 1) as x:
-        x[[3, 9], [5, 6]] = 7
+    with arraystore.save(path := tmp_path / "x.arr", EYE + 1) as x, x.transaction():
+        x[[3, 9], [5, 6]], x.keep = 7, 99
     editor = Editor(path)
     editor.fields["body"]["arrays"]["data"]["sparse"] = True
     editor.store(with_number(editor.roots["array/data"], -2, 1))

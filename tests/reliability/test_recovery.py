@@ -284,7 +284,7 @@ def test_a_write_from_before_the_recovery_does_not_commit(place, how, later):
         harm(files, f"versions/{2 + later}", how)
         follow(message(Store, place))
     x.append([1 + later])
-    assert (value(place), len(x)) == (1 + later, 101)
+    assert (value(place), len(x)) == (1 + later, 2001)
 
 
 def test_racing_recoveries(disk):
