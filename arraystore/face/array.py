@@ -415,7 +415,7 @@ class Array(Handle, Immediate):
         return snapshot
 
 
-def _save_like(path: Location, data: object, options: dict[str, Any], made_from: Lineage) -> Array:
+def _save_like(path: Location, data: object, options: dict[str, Any], made_from: Lineage | None) -> Array:
     name, progress = options.pop("name", DEFAULT_NAME), options.pop("progress", None)
     return created(path, new_array(path, name, data, progress, options, made_from))
 

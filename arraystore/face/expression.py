@@ -1,7 +1,7 @@
 """`Expression`: arithmetic on stored arrays that waits to be computed."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -36,6 +36,7 @@ class Arithmetic(Methods["Expression"], NDArrayOperatorsMixin):
 
     # `arraystore.save`, for the operators, which lie below the face. The module of `Array` sets it.
     _save_like: ClassVar[Callable[..., Any]]
+    _is_lazy: ClassVar[bool] = False
 
     @property
     def _turned(self) -> "Expression | None":
@@ -45,13 +46,9 @@ class Arithmetic(Methods["Expression"], NDArrayOperatorsMixin):
         """The values as the engine reads them, on a Dask client if one is given."""
         raise NotImplementedError
 
-    def _reduced(self, make: MakeReducer, axis: Axes, out: None, keepdims: bool) -> Any:
+    def _reduced(self, make: MakeReducer, axis: Axes, keepdims: bool) -> Any:
         """Any reduction: at once for an array, and lazily for an expression."""
         raise NotImplementedError
-
-    def _settled(self, result: "Expression", progress: Progress | None = None) -> Any:
-        """What a reduction or product of this gives: the result's values for an array, or else the result itself."""
-        return result.compute(progress=progress)
 
     def _overwrite(self, values: object) -> None:
         refuse_out(self)
@@ -69,7 +66,7 @@ class Arithmetic(Methods["Expression"], NDArrayOperatorsMixin):
         from arraystore.face.groups import Groups
 
         own = node_of(labels) if isinstance(labels, Arithmetic) else labels
-        return Groups(node_of(self), own, lambda node: self._settled(Expression(node)))
+        return Groups(node_of(self), own, lambda node: settled(Expression(node), self, waits=True))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any) -> Any:
         is_plain = method == "__call__" and options.keys() <= {"dtype"}
@@ -88,11 +85,14 @@ class Arithmetic(Methods["Expression"], NDArrayOperatorsMixin):
         return Methods._functions().dispatch(function, args, kwargs)
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
-        """The values, loaded, for `from_dlpack` in NumPy, PyTorch or JAX."""
-        if copy is False:
-            raise BufferError("stored values cannot be handed over without a copy")
+        """The values, loaded, for `from_dlpack` in NumPy, PyTorch or JAX.
+
+        With `copy=False` they are read-only, since a write to them could not reach the store.
+        """
         check_loadable(self.nbytes, "call .toarray()")
-        return self.toarray().__dlpack__(copy=copy, **options)
+        values = self.toarray()
+        values.setflags(write=False if copy is False else None)
+        return values.__dlpack__(copy=copy, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return np.empty(0).__dlpack_device__()
@@ -109,6 +109,8 @@ class Expression(Arithmetic):
 
     `compute` gives its values, `arraystore.save` stores them, and `explain` says what either would read.
     """
+
+    _is_lazy = True
 
     def __init__(self, node: "Node") -> None:
         self._node = node
@@ -210,13 +212,21 @@ class Expression(Arithmetic):
             raise InvalidError(str(error)) from error
 
     def __iter__(self) -> Iterator[Any]:
-        def refuse() -> NoReturn:
-            raise UnsupportedError(
-                "an expression cannot be iterated; call .compute() on it or on a slice, or save it"
-            )
+        if not self.ndim:
+            raise TypeError("iteration over a 0-d array")
+        return self._rows()
 
-        # The first item raises, not this call, which np.iterable and pandas would take to mean a scalar.
-        return iter(refuse, None) if self.ndim else refuse()
+    def _rows(self) -> Iterator[Any]:
+        """The earlier passes are taken once, and only when the first row is asked for."""
+        from arraystore.engine.sources.feeds import Feed
+
+        source = self._source()
+        if isinstance(source, Feed) and self.ndim > 1:
+            yield from map(source.row, range(len(self)))
+        else:
+            for start in range(0, len(self), step := source.block_rows(1)):
+                yield from source.dense_rows(slice(start, start + step))
+        source.check()
 
     def __rmatmul__(self, other: Any) -> Any:
         if hasattr(other, "tocoo") and self.sparse:  # only a product that is computed now can be sparse
@@ -273,22 +283,15 @@ class Expression(Arithmetic):
         keepdims: bool,
         progress: Progress | None,
         ddof: float,
-    ) -> "Expression":
-        from arraystore.ops.reductions.reducers import reducer_of
+    ) -> Any:
+        from arraystore.ops.reductions.named import reducer_of
 
-        return self._settled(
-            self._reduced(lambda own: reducer_of(name, own, dtype, ddof), axis, None, keepdims), progress
-        )
+        found = self._reduced(lambda own: reducer_of(name, own, dtype, ddof), axis, keepdims)
+        return settled(found, self, waits=True, progress=progress)
 
-    def _settled(self, result: "Expression", progress: Progress | None = None) -> "Expression":
-        if progress:
-            raise UnsupportedError("a reduction of an expression is lazy; give progress= to compute")
-        return result
-
-    def _reduced(self, make: MakeReducer, axis: Axes, out: None, keepdims: bool) -> "Expression":
+    def _reduced(self, make: MakeReducer, axis: Axes, keepdims: bool) -> "Expression":
         from arraystore.ops.expressions import builders
 
-        refuse_out(out)
         return Expression(builders.reduce(self._node, make(self.dtype), axis, keepdims))
 
     def _stream(self) -> "Stream | Batches":
@@ -317,6 +320,20 @@ def compute(*expressions: object, progress: Progress | None = None) -> tuple[Any
                 "compute takes each expression as an argument; write compute(*expressions)"
             )
     return plan.compute([node_of(each) for each in expressions], Job.begin(progress))
+
+
+def settled(
+    result: Expression, operand: object, *, waits: bool | None = None, progress: Progress | None = None
+) -> Any:
+    """The values of a function's result, unless its operand is an expression and the function `waits`.
+
+    By default it waits if the result follows the operand's rows, and so may be as large.
+    """
+    if not isinstance(operand, Expression) or not (result._node.streams if waits is None else waits):
+        return result.compute(progress=progress)
+    if progress:
+        raise UnsupportedError("a reduction of an expression is lazy; give progress= to compute")
+    return result
 
 
 def expression_of(snapshot: Snapshot) -> Expression:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from arraystore import ops
-from arraystore.face.expression import Arithmetic, Expression, MakeReducer, refuse_out
+from arraystore.face.expression import Arithmetic, Expression, MakeReducer
 from arraystore.face.methods import Axes
 from arraystore.read.indexing.masks import unmasked
 from arraystore.read.snapshot import Snapshot
@@ -69,10 +69,9 @@ class Immediate(Arithmetic):
 
         return eager.named_reduction(self._view(), name, dtype, ddof, axis, keepdims, progress)
 
-    def _reduced(self, make: MakeReducer, axis: Axes, out: None, keepdims: bool) -> Any:
+    def _reduced(self, make: MakeReducer, axis: Axes, keepdims: bool) -> Any:
         import arraystore.ops.eager as eager
 
-        refuse_out(out)
         return eager.reduction(self._view(), make, axis, keepdims)
 
     def _matrix(self) -> Snapshot:

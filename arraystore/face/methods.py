@@ -13,6 +13,7 @@ from arraystore.runtime.progress import Progress
 
 E = TypeVar("E")  # `Expression`, which is built on this
 Axes = int | tuple[int, ...] | None
+Order = Literal["C", "F", "A", "K"] | None
 Out = np.ndarray | None
 
 
@@ -68,7 +69,7 @@ class Methods(Generic[E]):
         mean: object = None,
         ddof: float = 0,
     ) -> Any:
-        if out is None and where is True and initial is mean is None and name != "prod":
+        if out is None and where is True and initial is mean is None:
             return self._reduce(name, axis, dtype, keepdims, progress, ddof)
         return Methods._functions().reductions.reduction(
             name, self, axis, dtype, out, keepdims, progress, ddof, where, initial, mean
@@ -243,25 +244,30 @@ class Methods(Generic[E]):
     def astype(
         self,
         dtype: DTypeLike,
-        *,
+        order: Order = "K",
         casting: Literal["no", "equiv", "safe", "same_kind", "unsafe"] = "unsafe",
+        subok: bool = True,
         copy: bool = True,
     ) -> E:
-        """The values cast as NumPy would, lazily. An expression never changes, so it is as good as any `copy`."""
-        if casting != "unsafe":
-            np.empty(0, self.dtype).astype(dtype, casting=casting)
+        """The values cast as NumPy would, lazily.
+
+        An expression never changes and has no order in memory, so it serves for any `order`, `subok` and `copy`.
+        """
+        if casting != "unsafe" or order != "K":
+            np.empty(0, self.dtype).astype(dtype, order, casting)
         return _call(np.astype, self, dtype)
 
     def clip(self, min: object = None, max: object = None, out: None = None) -> E:
         """The values limited to an interval, lazily."""
         return _call(np.clip, self, min, max, out)
 
-    def compress(self, condition: object, axis: int | None = None) -> E:
+    def compress(self, condition: object, axis: int | None = None, out: Out = None) -> E:
         """`np.compress`, lazily."""
-        return _call(np.compress, condition, self, axis)
+        return _call(np.compress, condition, self, axis, out)
 
-    def copy(self) -> E:
-        """The values as they are now, which later writes do not change."""
+    def copy(self, order: Order = "C") -> E:
+        """The values as they are now, which later writes do not change. They have no `order` in memory."""
+        np.empty(0).copy(order)
         return self.lazy()
 
     def reshape(self, *shape: Any, **options: Any) -> E:
@@ -281,6 +287,10 @@ class Methods(Generic[E]):
         """The values as nested lists. Like `np.asarray`, it refuses more than the memory budget."""
         return np.asarray(self).tolist()
 
+    def tobytes(self, order: Order = "C") -> bytes:
+        """The values' bytes. Like `np.asarray`, it refuses more than the memory budget."""
+        return np.asarray(self).tobytes(order)
+
     def item(self, *index: Any) -> Any:
         """One value as a Python scalar, computed at once. Without an index, there must be only one."""
         key: Any = index[0] if len(index) == 1 else index
@@ -297,6 +307,11 @@ class Methods(Generic[E]):
 
     def __int__(self) -> int:
         return int(self._scalar())
+
+    def __index__(self) -> int:
+        if self.dtype.kind not in "iu":
+            raise UnsupportedError(f"only an integer can be an index, not {self.dtype}")
+        return int(self)
 
     def __complex__(self) -> complex:
         return complex(self._scalar())

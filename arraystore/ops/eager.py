@@ -17,7 +17,8 @@ from arraystore.engine.sources.source import Source
 from arraystore.ops.products.contraction import Contraction, multiplied
 from arraystore.ops.reductions.calls import Axes, checked_axes, reduce
 from arraystore.ops.reductions.fold import Reduce
-from arraystore.ops.reductions.reducers import Reducer, reducer_of
+from arraystore.ops.reductions.named import reducer_of
+from arraystore.ops.reductions.reducers import Reducer
 from arraystore.read.parts import Pages, StoredRows
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.job import Job

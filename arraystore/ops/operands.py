@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol, TypeGuard, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeGuard, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,17 +23,21 @@ T = TypeVar("T")
 class Operand(Protocol):
     """A stored array, its transpose `x.T`, or an expression."""
 
+    _is_lazy: ClassVar[bool]
+
+    def lazy(self) -> Any: ...
+
     @property
     def _turned(self) -> "Operand | None":
         """The matrix of which this is the transpose, if it is one."""
 
     def _source(self, client: object = None) -> Source: ...
 
-    def _reduced(
-        self, make: Callable[[np.dtype], Reducer], axis: int | None, out: None, keepdims: bool
-    ) -> Any: ...
+    def _reduced(self, make: Callable[[np.dtype], Reducer], axis: int | None, keepdims: bool) -> Any: ...
 
-    def _save_like(self, path: Any, data: object, options: dict[str, Any], made_from: Lineage) -> Any: ...
+    def _save_like(
+        self, path: Any, data: object, options: dict[str, Any], made_from: Lineage | None
+    ) -> Any: ...
 
 
 def is_operand(value: object) -> TypeGuard[Operand]:

@@ -9,16 +9,12 @@ import numpy as np
 
 from arraystore.engine.fold import Lane
 from arraystore.engine.scan import once, run
-from arraystore.engine.sources.feeds import Feed
 from arraystore.engine.sources.source import Source
-from arraystore.engine.sources.views import Viewed
 from arraystore.engine.wholes import Place
-from arraystore.model.selection import Region
 from arraystore.ops import operands
 from arraystore.ops.operands import Operand
-from arraystore.ops.results import check_options
+from arraystore.ops.results import check_options, deliver_lazy
 from arraystore.read.lineage import Descent
-from arraystore.read.retiler import Chunked
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
@@ -53,19 +49,16 @@ def transpose(
     """
     check_options("transpose", out, options)
     job = Job.begin(progress)
-    x = operands.source(a, "transpose") if out is None else operands.local(a, "transpose")
+    if (operands.is_operand(a) and a._is_lazy) or (x := operands.source(a, "transpose")).cluster or x.sparse:
+        own = a.lazy()
+        found = deliver_lazy(own.transpose(_checked_axes(axes, own.ndim)), out, progress, options)
+        return np.asarray(found) if isinstance(found, np.generic) else found
     order = _checked_axes(axes, len(x.shape))
-    if isinstance(x, Feed) and out is None:
-        return Viewed(x, [None] * len(order), order).to_scipy(job)
     if out is None:
         return _in_memory(x, order, job)
+    assert x.stored is not None  # its unwritten tiles stay unwritten, which an expression's would not
     shape, given = tuple(x.shape[axis] for axis in order), {**options, "progress": progress}
     inputs = operands.Inputs.of(a, x, descent=Descent.permuting(x.shape, order))
-    if isinstance(x, Feed):
-        return inputs.save(out, Viewed(x, [None] * len(order), order).as_batches(), given)
-    if x.stored is None:
-        chunks = tuple(x.page[axis] for axis in order) or None
-        return inputs.save(out, Chunked(shape, x.dtype, chunks, partial(_read, x, order or (0,))), given)
     given = given if "dtype" in options else {"fill_value": x.fill[0]} | given
     whole = partial(_in_memory, x, order, job.quiet())
     return inputs.save(out, Computed(shape, x.dtype, whole, partial(permuted_writes, x.stored, order)), given)
@@ -90,8 +83,3 @@ def _in_memory(x: Source, order: tuple[int, ...], job: Job) -> np.ndarray:
     result = np.empty([x.shape[axis] for axis in order], x.dtype)
     run(once(Lane(x, Place(result.transpose(np.argsort(order))))), job)
     return result
-
-
-def _read(x: Source, order: tuple[int, ...], region: Region) -> np.ndarray:
-    ranges = region.ranges()
-    return x.read([ranges[order.index(axis)] for axis in range(len(order))]).transpose(order)

@@ -5,6 +5,7 @@ from typing import Any
 
 from arraystore.ops import operands
 from arraystore.runtime.errors import UnsupportedError
+from arraystore.runtime.progress import Progress
 from arraystore.storage.disk.local import Location
 from arraystore.storage.s3.address import S3
 from arraystore.write.copies import Computed
@@ -24,3 +25,12 @@ def deliver(
 ) -> Any:
     """The result as a NumPy array or, given `out`, stored there in one commit."""
     return result.whole() if out is None else like.save(out, result, options)
+
+
+def deliver_lazy(
+    expression: Any, out: Location | None, progress: Progress | None, options: Mapping[str, object]
+) -> Any:
+    """The same for an expression, which runs on its arrays' cluster if they have one."""
+    if out is None:
+        return expression.compute(progress=progress)
+    return expression._save_like(out, expression, {**options, "progress": progress}, None)

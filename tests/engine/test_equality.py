@@ -159,5 +159,3 @@ def test_an_expression_of_one_cell_has_a_truth_value(fast_path):
     assert x.sum() > 0 and not x.max() > 4 and (x >= 0).all() and not x.all() and x[:1, :1] == table()[0, 0]
     assert [1, x.max()].index(4) == 1
     assert np.iterable(x) and not np.iterable(x.sum())
-    with pytest.raises(arraystore.UnsupportedError, match="iterated"):
-        list(x)

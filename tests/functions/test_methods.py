@@ -21,6 +21,24 @@ def test_arrays_and_expressions_have_the_same_methods_of_ndarray():
     )
 
 
+@pytest.mark.parametrize("shape", [(300,), (50, 6), (10, 5, 6)])
+@pytest.mark.parametrize("make", [np.asarray, scipy.sparse.coo_array])
+def test_an_expression_is_iterated_as_an_array_is(fast_path, shape, make):
+    x = arraystore.save(fast_path, make(A.reshape(shape)))
+    for got, expected in zip(x * 2 * (x.lazy().max() > 0), x, strict=True):
+        assert type(got) is type(expected) and not abs(got - 2 * expected).sum()
+
+
+def test_conversions(fast_path):
+    x = arraystore.save(fast_path, A.astype(int))
+    assert range(99)[x.lazy().max()] == A.max() and A[x.lazy().min(), 0] == A[1, 0]
+    assert x.astype("f4", "F").copy(order="K").tobytes("F") == A.astype("f4").tobytes("F")
+    assert not np.from_dlpack(x, copy=False).flags.writeable and np.from_dlpack(x).flags.writeable
+    for wrong in (x, x.lazy().mean()):
+        with pytest.raises(TypeError):
+            operator.index(wrong)
+
+
 @pytest.mark.parametrize("name", ["iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow"])
 @pytest.mark.parametrize("other", [2, A[0], A[:, :1]], ids=["scalar", "row", "column"])
 def test_an_operator_in_place_is_one_commit(fast_path, name, other):

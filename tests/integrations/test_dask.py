@@ -8,11 +8,13 @@ import sys
 import time
 from dataclasses import astuple
 from datetime import timedelta
+from functools import partial
 
 import dask
 import dask.array as da
 import numpy as np
 import pytest
+import scipy.sparse
 from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
@@ -429,11 +431,28 @@ def test_results_that_exceed_the_budget_come_in_turns(fast_path, table, client, 
     assert_same(x.on(client) @ v, expected)
 
 
+@pytest.mark.parametrize("make", [np.asarray, scipy.sparse.coo_array])
+def test_operators_with_large_results_use_the_client(client, fast_path, make):
+    rng, store = np.random.default_rng(0), arraystore.Store(fast_path, "a")
+    a, m = rng.integers(3, size=(40, 6), dtype="i1"), rng.integers(9, size=(6, 6), dtype="i1")
+    on, other = store.save("a", make(a)).on(client), store.save("m", m)
+    for call, expected in [
+        (partial(ops.matmul, on, other), a @ m.astype(int)),
+        (partial(ops.matmul, m, on.T), m.astype(int) @ a.T),
+        (partial(ops.transpose, on), a.T),
+        (partial(ops.ttv, on, a[:, 0], 0), a[:, 0].astype(int) @ a),
+        (partial(ops.ttm, on, m[:4], 1), a @ m[:4].astype(int).T),
+    ]:
+        for got in (call(), call(out=fast_path.with_name("out"), overwrite=True)):
+            np.testing.assert_array_equal(
+                got.toarray() if hasattr(got, "toarray") else got, expected, strict=True
+            )
+
+
 def test_what_cannot_use_the_client_says_so(x, client, fast_path):
     on, v = x.on(client), np.ones(COLUMNS)
     for call in [
-        lambda: ops.matmul(on, v),
-        lambda: ops.ttv(on, v, 1),
+        lambda: ops.map_blocks(lambda rows: rows @ v, on),
         lambda: algorithms.sgd(on, np.ones(ROWS)),
     ]:
         with pytest.raises(arraystore.UnsupportedError, match="cannot run on a Dask client"):

@@ -70,6 +70,20 @@ def test_linear_models_match(given, intercept):
         assert_array_equal(ours.predict(x), theirs.predict(values))
 
 
+def test_rows_may_have_weights(given, fast_path):
+    (values, y), weights = table(), np.random.default_rng(1).integers(4, size=400) / 3
+    x, stored = given(values), arraystore.save(fast_path.with_name("weights"), weights)
+    newton = linear_model.LogisticRegression(solver="newton-cg", tol=1e-10)
+    for ours, theirs, wanted, names in [
+        (Ridge(3), linear_model.Ridge(3), np.column_stack([y, y**2]), ["coef_", "intercept_"]),
+        (LogisticRegression(), newton, np.digitize(y, np.quantile(y, [0.3, 0.6])), ["coef_", "intercept_"]),
+        (StandardScaler(with_mean=False), preprocessing.StandardScaler(), None, ["mean_", "scale_"]),
+    ]:
+        ours.fit(x, wanted, stored), theirs.fit(values, wanted, weights)
+        for name in names:
+            assert_allclose(getattr(ours, name), getattr(theirs, name), atol=1e-4, strict=True)
+
+
 def test_transformers_match(given):
     values = table()[0]
     x = given(values)

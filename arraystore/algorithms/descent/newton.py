@@ -63,6 +63,7 @@ def logistic(
 ) -> tuple[np.ndarray, np.ndarray, bool, int]:
     """Logistic regression by Newton's method alone, until at most `tolerance` of the loss is left to remove.
 
+    `y` has each row's class, and may have a second column of weights whose mean is 1.
     Returns the coefficients and intercepts of one output for two classes, or else of one for each class.
     Then come whether it converged, and its scans.
     """
@@ -134,15 +135,16 @@ class Objective:
         (size, outputs), rows, predict = model.shape, self.x.shape[0], self._predictor(model, narrow)
 
         def work(block: Block) -> tuple[np.ndarray, np.ndarray]:
-            z, y = predict(block), block.targets
+            z, (y, weights) = predict(block), _split(block)
             slopes, bends = self._slopes(z, y)
             if outputs > 1:
                 bends = bends * np.maximum(1 - bends, _LEAST_BEND)
+            slopes, bends, loss = slopes * weights, bends * weights, self._total(z, block)
             if not narrow:
-                return slopes, np.append(self._losses(z, y).sum(), bends.sum(axis=0))
+                return slopes, np.append(loss, bends.sum(axis=0))
             values = np.column_stack([block.values, np.full(len(z), float(self.intercept))])
             weighted = (values * own[:, None] for own in np.sqrt(bends.T))
-            return slopes, np.append(self._losses(z, y).sum(), [each.T @ each for each in weighted])
+            return slopes, np.append(loss, [each.T @ each for each in weighted])
 
         gradient, found = self._weighted_sum(work, outputs, narrow)
         penalties, found = self._penalty_times(np.ones((size, 1))), found / rows
@@ -162,10 +164,11 @@ class Objective:
         predict = self._predictor(model)
 
         def work(change: Callable[[Block], np.ndarray], block: Block) -> tuple[np.ndarray, np.ndarray]:
-            bends, along = self._slopes(predict(block), block.targets)[1], change(block)
+            y, weights = _split(block)
+            bends, along = self._slopes(predict(block), y)[1], change(block)
             if outputs > 1:
                 along -= np.einsum("ij,ij->i", bends, along)[:, None]
-            return bends * along, np.empty(0)
+            return bends * along * weights, np.empty(0)
 
         for count in range(1, _PRODUCTS[1] + 1):
             image = self._weighted_sum(partial(work, self._predictor(direction)), outputs)[0]
@@ -190,7 +193,7 @@ class Objective:
 
         def work(block: Block) -> np.ndarray:
             z, along = predict(block), change(block)
-            return np.array([self._losses(z + length * along, block.targets).sum() for length in lengths])
+            return np.array([self._total(z + length * along, block) for length in lengths])
 
         while lengths[0] > _LEAST_LENGTH:
             values = self._next_scan().fold(
@@ -202,6 +205,10 @@ class Objective:
                 return float(lengths[values.argmin()])
             lengths = lengths / 2 ** len(lengths)
         return 0
+
+    def _total(self, z: np.ndarray, block: Block) -> float:
+        y, weights = _split(block)
+        return float((self._losses(z, y).reshape(len(z), -1) * weights).sum())
 
     def _losses(self, z: np.ndarray, y: np.ndarray) -> np.ndarray:
         if self.loss == "squared":
@@ -270,6 +277,11 @@ class Objective:
         if self.x.sparse and not dense:
             sums -= np.outer(self.centre, found[:outputs])
         return np.vstack([sums, self.intercept * found[:outputs]]), found[outputs:]
+
+
+def _split(block: Block) -> tuple[np.ndarray, np.ndarray | float]:
+    """The rows' targets, and their weights."""
+    return block.targets[:, :1], block.targets[:, 1:] if block.targets.shape[1] > 1 else 1.0
 
 
 def _less_greatest(z: np.ndarray) -> np.ndarray:

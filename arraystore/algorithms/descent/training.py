@@ -19,7 +19,7 @@ from arraystore.engine.sources.stored import Stored
 from arraystore.ops import operands
 from arraystore.ops.operands import Operand
 from arraystore.ops.reductions.calls import reduce
-from arraystore.ops.reductions.reducers import reducer_of
+from arraystore.ops.reductions.named import reducer_of
 from arraystore.read.parts import DECODED_BYTES
 from arraystore.runtime import budget
 from arraystore.runtime.blas import one_blas_thread

@@ -151,6 +151,10 @@ class Feed(Source):
         axes: list[range | np.ndarray] = [indices, *map(range, self.shape[1:])]
         return to_scipy(self._taken(axes), tuple(map(len, axes)))
 
+    def row(self, index: int) -> "sparray":
+        cells = self._taken([range(index, index + 1), *map(range, self.shape[1:])])
+        return to_scipy(Cells(cells.coords[1:], cells.values), self.shape[1:])
+
     def select(
         self, selection: Outer, sweep: Sweep | None = None, out: np.ndarray | None = None
     ) -> np.ndarray:

@@ -8,15 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from arraystore.face.functions import (
-    comparisons,
     counts,
     elementwise,
-    facts,
     joins,
     norms,
     picks,
     products,
-    quantiles,
     reductions,
     running,
     shapes,
@@ -26,15 +23,12 @@ from arraystore.face.functions import (
 from arraystore.face.functions.table import Table, unsupported
 
 FUNCTIONS: Table = {
-    **comparisons.FUNCTIONS,
     **counts.FUNCTIONS,
     **elementwise.FUNCTIONS,
-    **facts.FUNCTIONS,
     **joins.FUNCTIONS,
     **norms.FUNCTIONS,
     **picks.FUNCTIONS,
     **products.FUNCTIONS,
-    **quantiles.FUNCTIONS,
     **reductions.FUNCTIONS,
     **running.FUNCTIONS,
     **shapes.FUNCTIONS,

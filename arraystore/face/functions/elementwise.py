@@ -1,4 +1,4 @@
-"""Element-wise functions that are not ufuncs."""
+"""Element-wise functions that are not ufuncs, and comparisons of whole arrays."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,9 +7,14 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
+from arraystore.engine.graph.nodes import Constant, Node
+from arraystore.engine.plan import shape_of
 from arraystore.face.expression import Arithmetic, Expression, elementwise, node_of
-from arraystore.face.functions.table import Operand, Table, into, lazy
-from arraystore.ops.expressions import builders
+from arraystore.face.functions.table import Operand, Table, into
+from arraystore.face.methods import Order
+from arraystore.ops.expressions import builders, equality
+from arraystore.read.indexing.masks import unmasked
+from arraystore.runtime.errors import Error
 
 _ABSENT: Any = object()
 
@@ -54,8 +59,8 @@ def _astype(
     return Expression(builders.cast(node_of(x), dtype))
 
 
-def _copy(a: Arithmetic, *layout: object, **options: object) -> Any:
-    return NotImplemented if layout or options else lazy(a)
+def _copy(a: Arithmetic, order: Order = "K", subok: bool = False) -> Any:
+    return a.copy(order)
 
 
 def _plain(function: Callable[..., Any], *operands: Operand, **options: Any) -> Any:
@@ -79,6 +84,49 @@ _PLAIN = (
     np.sinc,
 )
 
+
+def _array_equal(a1: Operand, a2: Operand, equal_nan: bool = False) -> bool:
+    a, b = _compared(a1), _compared(a2)
+    return a is not None and b is not None and shape_of(a) == shape_of(b) and equality.equal(a, b, equal_nan)
+
+
+def _array_equiv(a1: Operand, a2: Operand) -> bool:
+    a, b = _compared(a1), _compared(a2)
+    if a is None or b is None:
+        return False
+    fit = all(m == n or 1 in (m, n) for m, n in zip(shape_of(a)[::-1], shape_of(b)[::-1], strict=False))
+    return fit and equality.equal(a, b, False)
+
+
+def _allclose(a: Operand, b: Operand, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    if np.ndim(rtol) or np.ndim(atol) or atol < 0:
+        return bool(elementwise(np.isclose, a, b, rtol, atol, equal_nan).all())
+    # A Python number takes the other's precision.
+    first, second = (
+        _compared(np.array(own, np.result_type(other.dtype, own)) if type(own) is float else own)
+        for own, other in ((a, b), (b, a))
+    )
+    if first is None or second is None:
+        return NotImplemented
+    return equality.agree(first, second, partial(_are_apart, rtol=rtol, atol=atol, equal_nan=equal_nan))
+
+
+def _are_apart(a: np.ndarray, b: np.ndarray, **options: Any) -> np.ndarray:
+    return np.asarray(~np.isclose(a, b, **options))
+
+
+def _compared(value: object) -> Node | None:
+    """None if it is no array, such as a ragged list. The answer comes at once, so values in memory need no copy."""
+    if isinstance(value, Arithmetic) or hasattr(value, "tocoo"):
+        return node_of(value)
+    try:
+        return Constant(unmasked(value))
+    except Error:
+        raise
+    except ValueError:
+        return None
+
+
 FUNCTIONS: Table = {
     np.around: _round,
     np.astype: _astype,
@@ -88,4 +136,7 @@ FUNCTIONS: Table = {
     np.round: _round,
     np.where: _where,
     **{function: partial(_plain, function) for function in _PLAIN},
+    np.allclose: _allclose,
+    np.array_equal: _array_equal,
+    np.array_equiv: _array_equiv,
 }

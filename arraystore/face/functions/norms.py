@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from arraystore.engine.fold import Each, Lane
 from arraystore.engine.scan import once, run
-from arraystore.face.expression import Expression, elementwise
-from arraystore.face.functions.table import Operand, Table, dense_node, lazy, settled
+from arraystore.face.expression import Expression, elementwise, settled
+from arraystore.face.functions.table import Operand, Table, dense_node, lazy
 from arraystore.face.methods import Axes
 from arraystore.ops.dtypes import widened
 from arraystore.runtime.errors import InvalidError, UnsupportedError

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from arraystore.engine.graph.gathers import Positions
 from arraystore.engine.graph.indices import as_array
 from arraystore.engine.graph.nodes import Node
-from arraystore.engine.plan import compute, counted, shape_of
+from arraystore.engine.plan import counted, shape_of
 from arraystore.face.expression import Arithmetic, Expression, node_of
 from arraystore.face.functions.table import Operand, Table, into
 from arraystore.ops.expressions import builders, shapes, zeros
@@ -29,10 +29,7 @@ def _along(a: Operand, axis: int | None) -> tuple[Node, int, int]:
 
 
 def _at_hand(values: Operand) -> np.ndarray:
-    if not isinstance(values, Arithmetic):
-        return np.asarray(values)
-    node = node_of(values)
-    return np.asarray(compute([zeros.densified(node) if node.sparse else node])[0])
+    return values.toarray() if isinstance(values, Arithmetic) else np.asarray(values)
 
 
 def _take(

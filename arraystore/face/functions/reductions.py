@@ -12,15 +12,14 @@ from numpy.typing import DTypeLike
 
 from arraystore.engine.graph.nodes import streamed
 from arraystore.engine.graph.overlaps import Windows
-from arraystore.face.expression import Arithmetic, Expression, elementwise, node_of
-from arraystore.face.functions.table import Operand, Table, into, lazy, settled
+from arraystore.face.expression import Arithmetic, Expression, elementwise, node_of, settled
+from arraystore.face.functions.table import Operand, Table, into, lazy
 from arraystore.face.methods import Axes
 from arraystore.ops.expressions import zeros
-from arraystore.ops.reductions import positions
 from arraystore.ops.reductions.calls import checked_axes
-from arraystore.ops.reductions.products import Prod
-from arraystore.ops.reductions.reducers import Extreme, Moments, NanExtreme, Reducer, Sum, reducer_of
-from arraystore.ops.reductions.skipping import Skipping, nan_as
+from arraystore.ops.reductions.named import reducer_of
+from arraystore.ops.reductions.positions import Position
+from arraystore.ops.reductions.skipping import nan_as
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.runtime.progress import Progress
 
@@ -33,18 +32,6 @@ _JOINS = {
     "nanmin": np.fmin,
     "nanmax": np.fmax,
 }
-
-
-def _reducer(name: str, dtype: DTypeLike | None, ddof: float, values: np.dtype) -> Reducer:
-    if name == "prod":
-        return Prod(np.prod(np.zeros(1, values), dtype=dtype).dtype)
-    inner = reducer_of(name.removeprefix("nan"), values, dtype, ddof)
-    if name == inner.name or values.kind in "biu":
-        return inner
-    if isinstance(inner, Extreme):
-        return NanExtreme(inner.name, values)
-    assert isinstance(inner, Sum | Moments)
-    return inner if values.kind == "m" else Skipping(inner)
 
 
 def reduction(
@@ -70,8 +57,8 @@ def reduction(
         found = _moments(name, x, axis, dtype, keepdims, ddof, where, mean)
     else:
         found = _joined(name, x, axis, dtype, keepdims, ddof, where, initial)
-    is_due = not isinstance(a, Arithmetic) or (name.startswith("nan") and not _takes_windows(x))
-    return into(out, found.compute(progress=progress) if is_due else a._settled(found, progress))  # type: ignore[union-attr]
+    waits = not name.startswith("nan") or _takes_windows(x)
+    return into(out, settled(found, a, waits=waits, progress=progress))
 
 
 def _takes_windows(x: Expression) -> bool:
@@ -92,7 +79,7 @@ def _joined(
     """What `where` leaves out becomes a value that changes nothing, and `initial` joins at the end."""
     if name == "nanprod":
         name, x = "prod", elementwise(nan_as, x, 1)
-    make, base = partial(_reducer, name, dtype, ddof), name.removeprefix("nan")
+    make, base = partial(reducer_of, name, asked=dtype, ddof=ddof), name.removeprefix("nan")
     if initial is not None:
         initial = np.array(initial, make(x.dtype).dtype)[()]
     neutral = _IDENTITIES.get(base, initial)
@@ -105,7 +92,7 @@ def _joined(
         x = elementwise(np.where, where, x, np.array(neutral).astype(x.dtype))
     if initial is not None and not _length(x, axis):
         return lazy(np.full(np.empty(x.shape, bool).any(axis, keepdims=keepdims).shape, initial))
-    found = x._reduced(make, axis, None, keepdims)
+    found = x._reduced(make, axis, keepdims)
     return found if initial is None else elementwise(_JOINS.get(name) or _JOINS[base], found, initial)
 
 
@@ -120,7 +107,7 @@ def _moments(
     mean: Any,
 ) -> Expression:
     """Means and spreads of some of the cells, or about a given mean, as sums in double precision."""
-    result = _reducer(name, dtype, ddof, x.dtype).dtype
+    result = reducer_of(name, x.dtype, dtype, ddof).dtype
     wide = None if x.dtype.kind == "m" else np.dtype(complex if x.dtype.kind == "c" else float)
     if name.startswith("nan"):
         where = elementwise(_is_known, _with_zeros(x), where)
@@ -172,9 +159,19 @@ def _entry(function: Callable[..., Any]) -> Callable[..., Any]:
     return entry
 
 
+def _position(
+    name: str, a: Operand, axis: int | None = None, out: Any = None, *, keepdims: bool = False
+) -> Any:
+    """Computed at once, even for an expression, since a position is mostly wanted as an index."""
+    if isinstance(axis, tuple):
+        raise UnsupportedError(f"{name} takes one axis or None, not {axis}")
+    found = (a if isinstance(a, Arithmetic) else lazy(a))._reduced(partial(Position, name), axis, keepdims)
+    return into(out, found.compute() if isinstance(found, Expression) else found)
+
+
 def _ptp(a: Arithmetic, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Any:
     x = lazy(a)
-    return into(out, a._settled(x.max(axis, keepdims=keepdims) - x.min(axis, keepdims=keepdims)))
+    return into(out, settled(x.max(axis, keepdims=keepdims) - x.min(axis, keepdims=keepdims), a, waits=True))
 
 
 def _count_nonzero(a: Operand, axis: Axes = None, *, keepdims: bool = False) -> Any:
@@ -229,7 +226,7 @@ _NAMES = "sum", "prod", "mean", "var", "std", "min", "max"
 FUNCTIONS: Table = {
     **{f: _entry(f) for name in _NAMES for f in (getattr(np, name), getattr(np, f"nan{name}"))},
     **{function: _entry(function) for function in (np.amin, np.amax, np.any, np.all)},
-    **positions.FUNCTIONS,
+    **{f: partial(_position, f.__name__) for f in (np.argmax, np.argmin, np.nanargmax, np.nanargmin)},
     np.average: _average,
     np.count_nonzero: _count_nonzero,
     np.linalg.trace: lambda x, /, *, offset=0, dtype=None: _trace(x, offset, -2, -1, dtype),

@@ -2,7 +2,7 @@
 
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -10,8 +10,8 @@ from numpy.typing import DTypeLike
 
 from arraystore.engine.graph.nodes import shared
 from arraystore.engine.graph.overlaps import Windows
-from arraystore.face.expression import Expression, elementwise
-from arraystore.face.functions.table import Operand, Table, dense_node, into, lazy
+from arraystore.face.expression import Axes, Expression, elementwise
+from arraystore.face.functions.table import Operand, Table, dense_node, in_memory, into, lazy
 from arraystore.ops.expressions.running import Running
 from arraystore.ops.reductions.skipping import nan_as
 from arraystore.runtime.errors import InvalidError
@@ -77,6 +77,52 @@ def _diff(
     return terms[0]
 
 
+def _gradient(f: Operand, *spacings: Any, axis: Axes = None, edge_order: Literal[1, 2] = 1) -> Any:
+    x, given = lazy(f), [each if np.isscalar(each) else in_memory(each) for each in spacings]
+    axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    if x.dtype.kind not in "iufc" or not axes:
+        return NotImplemented
+    stand_ins: list[Any] = [np.arange(3) if np.ndim(each) == 1 else each for each in given]
+    np.gradient(np.zeros((3,) * x.ndim), *stand_ins, axis=axis, edge_order=edge_order)  # NumPy judges them
+    x = x.astype(float) if x.dtype.kind in "iu" else x
+    steps = given if len(given) == len(axes) else (given or [1.0]) * len(axes)
+    found = tuple(_slopes(x, own, step, edge_order) for own, step in zip(axes, steps, strict=True))
+    return found[0] if len(found) == 1 else found
+
+
+def _slopes(x: Expression, axis: int, step: Any, order: int) -> Expression:
+    """`step` is a distance, or else the coordinates along the axis."""
+    n, others = x.shape[axis], [slice(None)] * axis
+    if n <= order or np.shape(step) not in ((), (n,)):
+        raise InvalidError(
+            f"a gradient takes at least {order + 1} values along axis {axis}, and a coordinate for each"
+        )
+    if np.ndim(step):
+        step = step.astype(float) if step.dtype.kind in "iu" else step
+        gaps = np.diff(step)
+        step = gaps[0] if (gaps == gaps[0]).all() else step
+    low, middle, high = (x[(*others, slice(start, n - 2 + start))] for start in range(3))
+    if np.ndim(step):
+        a, b = (own.reshape(-1, *[1] * (x.ndim - axis - 1)) for own in (gaps[:-1], gaps[1:]))
+        inner = -b / (a * (a + b)) * low + (b - a) / (a * b) * middle + a / (b * (a + b)) * high
+    else:
+        inner = (high - low) / (2.0 * step)
+
+    def end(first: int, which: int) -> Expression:
+        rows = (x[(*others, slice(i, i + 1))] for i in range(first, first + order + 1))
+        spacing = (
+            tuple(step[first : first + order + 1].tolist()) if np.ndim(step) else np.asarray(step).item()
+        )
+        return elementwise(_at_end, *rows, spacing=spacing, which=which)
+
+    parts: list[Any] = [end(0, 0), inner.astype(x.dtype), end(n - order - 1, -1)]
+    return lazy(np.concatenate(parts, axis))
+
+
+def _at_end(*rows: np.ndarray, spacing: float | tuple[float, ...], which: int) -> np.ndarray:
+    return np.asarray(np.gradient(np.stack(rows), spacing, axis=0, edge_order=2 if rows[2:] else 1)[which])
+
+
 def _windows(
     x: Operand, window_shape: Any, axis: Any = None, *, subok: bool = False, writeable: bool = False
 ) -> Any:
@@ -97,6 +143,7 @@ FUNCTIONS: Table = {
     np.cumulative_prod: partial(_cumulative, np.multiply),
     np.cumulative_sum: partial(_cumulative, np.add),
     np.diff: _diff,
+    np.gradient: _gradient,
     np.lib.stride_tricks.sliding_window_view: _windows,
     np.nancumprod: partial(_skipping, np.multiply),
     np.nancumsum: partial(_skipping, np.add),

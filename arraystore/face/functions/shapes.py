@@ -1,4 +1,4 @@
-"""Shapes, and arrays shaped like another.
+"""Shapes, arrays shaped like another, and facts about an array.
 
 NumPy checks most arguments itself, on a stand-in that has the operand's shape and no values.
 """
@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -16,12 +16,11 @@ from numpy.typing import DTypeLike
 from arraystore.engine.graph.nodes import Node
 from arraystore.engine.plan import counted, shape_of
 from arraystore.face.expression import Arithmetic, Axes, Expression, node_of
-from arraystore.face.functions.table import Operand, Table
+from arraystore.face.functions.table import Operand, Table, numpys_own
+from arraystore.face.methods import Order
 from arraystore.ops.expressions import builders, shapes
 from arraystore.runtime import allowances
 from arraystore.runtime.errors import InvalidError
-
-Order = Literal["C", "F", "A", "K"] | None
 
 
 def stand_in(node: Node) -> np.ndarray:
@@ -154,6 +153,7 @@ _OPERANDS: dict[Any, str] = {
     **dict.fromkeys([np.matrix_transpose, np.linalg.matrix_transpose], "x"),
 }
 
+
 FUNCTIONS: Table = {
     **{function: partial(_rearranging, function, name) for function, name in _OPERANDS.items()},
     **{function: partial(_at_least, function) for function in (np.atleast_1d, np.atleast_2d, np.atleast_3d)},
@@ -169,4 +169,7 @@ FUNCTIONS: Table = {
     np.empty_like: partial(_filled_like, 0),
     np.zeros_like: partial(_filled_like, 0),
     np.ones_like: partial(_filled_like, 1),
+    **numpys_own(
+        np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj, np.ndim, np.result_type, np.shape, np.size
+    ),
 }

@@ -28,12 +28,6 @@ def dense_node(x: Expression) -> Node:
     return builders.numbered(zeros.with_zeros(node_of(x)))
 
 
-def settled(result: Expression, *operands: object) -> Any:
-    """A result's values, unless it follows the rows of an operand that is an expression, and so may be as large."""
-    waits = node_of(result).streams and any(isinstance(each, Expression) for each in operands)
-    return result if waits else result.compute()
-
-
 def into(out: Any, result: Any) -> Any:
     """The result or, given `out`, that with the result's values."""
     if out is None:
@@ -94,5 +88,5 @@ def in_memory(value: Operand) -> np.ndarray:
     """A small argument, such as the edges of bins, which may be stored."""
     if not isinstance(value, Arithmetic):
         return unmasked(value)
-    check_loadable((own := value.lazy()).nbytes, "call .compute()")
-    return np.asarray(own.compute().toarray() if own.sparse else own.compute())
+    check_loadable(value.nbytes, "call .compute()")
+    return value.toarray()

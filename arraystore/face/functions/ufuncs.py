@@ -44,10 +44,11 @@ def _into(
 ) -> Any:
     if not isinstance(out, Arithmetic | np.ndarray):
         refuse_out(out)
+    operands = [each if np.isscalar(each) else lazy(each) for each in inputs]
     if not ufunc.signature:  # NumPy judges the cast
-        empty = [each if np.isscalar(each) else np.empty(0, lazy(each).dtype) for each in inputs]
+        empty = [np.empty(0, each.dtype) if isinstance(each, Arithmetic) else each for each in operands]
         ufunc(*empty, out=np.empty(0, out.dtype), **typed, **casting)
-    result = ufunc(*(each.lazy() if isinstance(each, Arithmetic) else each for each in inputs), **typed)
+    result = ufunc(*operands, **typed)
     result = lazy(result).astype(out.dtype, casting=casting.get("casting", "same_kind"))
     if np.broadcast_shapes(result.shape, out.shape) != out.shape:
         raise InvalidError(f"a result of shape {result.shape} does not fit an output of shape {out.shape}")

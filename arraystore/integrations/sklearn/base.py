@@ -14,7 +14,8 @@ from arraystore.algorithms import arguments
 from arraystore.engine.sources.source import Source
 from arraystore.engine.sources.stored import InMemory
 from arraystore.face.array import Array
-from arraystore.face.expression import Expression, node_of
+from arraystore.face.expression import Expression, compute, node_of
+from arraystore.ops.expressions import zeros
 from arraystore.runtime.errors import InvalidError
 
 if TYPE_CHECKING:
@@ -62,6 +63,22 @@ def source(table: Table) -> Source:
 def loaded(values: Given) -> ArrayLike:
     """For predictions, and the targets that they are compared with."""
     return values.lazy().compute() if isinstance(values, Array | Expression) else values
+
+
+def row_weights(sample_weight: Given, rows: int) -> tuple[Expression, float]:
+    """A column of the weights, and their sum. They may be stored, or be one number for all rows."""
+    is_stored = isinstance(sample_weight, Array | Expression)
+    given = sample_weight if is_stored else np.asarray(sample_weight, np.float64)
+    weights = Expression(node_of(given)).astype(np.float64)
+    if weights.shape not in ((), (rows,)):
+        raise InvalidError(f"sample_weight must have shape ({rows},) to match X, not {weights.shape}")
+    weights = Expression(zeros.with_zeros(node_of(np.broadcast_to(weights, rows))))
+    total, least = compute(weights.sum(), weights.min(initial=0))
+    if not (0 < total < np.inf and least == 0):
+        raise InvalidError(
+            "sample weights must be finite and not negative, with at least one non-zero weight"
+        )
+    return weights[:, None], float(total)
 
 
 def float_dtype(table: Table) -> type[np.floating]:

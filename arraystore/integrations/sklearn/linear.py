@@ -13,8 +13,8 @@ from sklearn.utils.validation import column_or_1d
 from arraystore.algorithms import arguments, linreg_cg
 from arraystore.algorithms.descent import newton
 from arraystore.face.array import Array
-from arraystore.face.expression import Expression
-from arraystore.integrations.sklearn.base import Estimator, Given, loaded, source
+from arraystore.face.expression import Expression, compute
+from arraystore.integrations.sklearn.base import Estimator, Given, expression, loaded, row_weights, source
 from arraystore.runtime.arguments import check_flag
 from arraystore.runtime.errors import InvalidError
 
@@ -47,20 +47,34 @@ class Ridge(MultiOutputMixin, RegressorMixin, _Linear):
     ) -> None:
         self.alpha, self.fit_intercept, self.tol, self.max_iter = alpha, fit_intercept, tol, max_iter
 
-    def fit(self, X: Given, y: Given) -> Self:
+    def fit(self, X: Given, y: Given, sample_weight: "Given | None" = None) -> Self:
         """`y` is a vector, or has a column for each target."""
-        x, wanted = source(self._table(X, fitting=True)), self._targets(y, dtype=np.float64)
+        table, wanted = self._table(X, fitting=True), self._targets(y, dtype=np.float64)
+        check_flag(self.fit_intercept, "fit_intercept")
+        x_mean, y_mean = np.zeros(table.shape[1]), 0.0
+        if sample_weight is not None:  # centred and scaled rows have the same solution, with no intercept
+            arguments.targets(wanted, table.shape[0], "Ridge", several=True)
+            weights, total = row_weights(sample_weight, table.shape[0])
+            table, wanted = expression(table), expression(wanted)
+            if self.fit_intercept:
+                x_mean, y_mean = compute(*(weights[:, 0] @ each / total for each in (table, wanted)))
+            roots = np.sqrt(weights)
+            table, wanted = (
+                (table - x_mean) * roots,
+                (wanted - y_mean) * (roots if wanted.ndim > 1 else roots[:, 0]),
+            )
         fit = linreg_cg(
-            x,
+            source(table),
             wanted,
             arguments.number(self.alpha, "alpha"),
-            intercept=self.fit_intercept,
+            intercept=self.fit_intercept and sample_weight is None,
             tolerance=self.tol,
             max_iterations=self.max_iter,
         )
         self._warn_unless(fit.converged)
         self.coef_ = fit.coefficients.T.reshape(-1) if np.size(fit.intercept) == 1 else fit.coefficients.T
-        self.intercept_, self.n_iter_ = fit.intercept if self.fit_intercept else 0.0, fit.iterations + 1
+        self.intercept_ = fit.intercept + y_mean - x_mean @ fit.coefficients if self.fit_intercept else 0.0
+        self.n_iter_ = fit.iterations + 1
         return self
 
     def predict(self, X: Given) -> np.ndarray:
@@ -83,7 +97,7 @@ class LogisticRegression(ClassifierMixin, _Linear):
     ) -> None:
         self.C, self.fit_intercept, self.tol, self.max_iter = C, fit_intercept, tol, max_iter
 
-    def fit(self, X: Given, y: Given) -> Self:
+    def fit(self, X: Given, y: Given, sample_weight: "Given | None" = None) -> Self:
         """`y` has a label for each row."""
         name, labels = type(self).__name__, self._targets(y, dtype=None)
         x = arguments.table(source(self._table(X, fitting=True)), name)
@@ -95,11 +109,16 @@ class LogisticRegression(ClassifierMixin, _Linear):
         if len(classes) < 2:
             raise InvalidError(f"{name} needs at least 2 classes, but y has only one class")
         check_flag(self.fit_intercept, "fit_intercept")
+        numbers, total = np.searchsorted(classes, labels), float(rows := x.shape[0])
+        wanted = arguments.targets(numbers, rows, name, several=False)
+        if sample_weight is not None:
+            shares, total = row_weights(sample_weight, rows)
+            wanted = source(np.column_stack([numbers, shares * (rows / total)]))
         weights, offsets, converged, scans = newton.logistic(
             x,
-            arguments.targets(np.searchsorted(classes, labels), x.shape[0], name, several=False),
+            wanted,
             len(classes),
-            0 if np.inf == self.C else 1 / arguments.number(self.C, "C", zero=False) / x.shape[0],
+            0 if np.inf == self.C else 1 / arguments.number(self.C, "C", zero=False) / total,
             self.fit_intercept,
             arguments.number(self.tol, "tol"),
             arguments.integer(self.max_iter, "max_iter", 1),

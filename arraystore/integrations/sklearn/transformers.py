@@ -22,6 +22,7 @@ from arraystore.integrations.sklearn.base import (
     expression,
     float_dtype,
     loaded,
+    row_weights,
     seed_of,
     source,
 )
@@ -44,6 +45,28 @@ class _Transformer(TransformerMixin, Estimator):
         return loaded(found) if issparse(table) else found
 
 
+def _moments(table: Expression) -> tuple[np.ndarray, np.ndarray, np.ndarray | float]:
+    """Each column's mean and variance without NaN, and how many values those rest on."""
+    mean, variance = compute(table.mean(0, dtype=np.float64), table.var(0, dtype=np.float64))
+    if np.isfinite(variance).all():
+        return mean, variance, table.shape[0]
+    skipping = np.nanmean(table, 0, np.float64), np.nanvar(table, 0, np.float64)
+    mean, variance, gaps = compute(*map(expression, skipping), np.isnan(table).sum(0))
+    return mean, variance, table.shape[0] - gaps
+
+
+@np.errstate(all="ignore")
+def _weighted_moments(
+    table: Expression, sample_weight: Given
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | float]:
+    column, total = row_weights(sample_weight, table.shape[0])
+    weights, gaps = column[:, 0], np.isnan(table)
+    sums, missed = compute(weights @ np.where(gaps, 0, table), weights @ gaps)
+    seen = (weights @ ~gaps).compute() if missed.any() else total
+    squares = (weights @ np.where(gaps, 0, np.square(table - sums / seen))).compute()
+    return sums / seen, squares / seen, seen
+
+
 class StandardScaler(OneToOneFeatureMixin, _Transformer):
     """Centres each column and scales it to unit variance. NaN is skipped, and stays NaN.
 
@@ -58,22 +81,20 @@ class StandardScaler(OneToOneFeatureMixin, _Transformer):
         tags.input_tags.allow_nan, tags.input_tags.sparse = True, not self.with_mean
         return tags
 
-    def fit(self, X: Given, y: object = None) -> Self:
-        """Measure the columns, in one scan unless some hold NaN."""
+    def fit(self, X: Given, y: object = None, sample_weight: "Given | None" = None) -> Self:
+        """Measure the columns, in one scan unless some hold NaN or the rows have weights."""
         check_flag(self.with_mean, "with_mean")
         check_flag(self.with_std, "with_std")
         table = expression(self._columns(X, fitting=True))
-        mean, variance = compute(table.mean(0, dtype=np.float64), table.var(0, dtype=np.float64))
-        if not (seen := table.shape[0]):
+        if not table.shape[0]:
             raise InvalidError("StandardScaler needs at least one row")
-        if not np.isfinite(variance).all():
-            skipping = np.nanmean(table, 0, np.float64), np.nanvar(table, 0, np.float64)
-            mean, variance, gaps = compute(*map(expression, skipping), np.isnan(table).sum(0))
-            seen = seen - gaps
-            if len(bad := np.flatnonzero(~np.isfinite(variance) & (seen > 0))):
-                raise InvalidError(f"column {bad[0]} of X holds infinity or a value too large to square")
+        mean, variance, seen = (
+            _moments(table) if sample_weight is None else _weighted_moments(table, sample_weight)
+        )
+        if len(bad := np.flatnonzero(~np.isfinite(variance) & (seen > 0))):
+            raise InvalidError(f"column {bad[0]} of X holds infinity or a value too large to square")
         # A spread that the rounding of the mean could explain is none.
-        is_constant = variance <= np.square(seen * _EPSILON * mean)
+        is_constant = variance <= np.square(table.shape[0] * _EPSILON * mean)
         self.n_samples_seen_, self.mean_ = seen, mean if self.with_mean or self.with_std else None
         self.var_ = variance if self.with_std else None
         self.scale_ = np.where(is_constant, 1, np.sqrt(variance)) if self.with_std else None

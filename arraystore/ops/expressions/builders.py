@@ -34,7 +34,8 @@ from arraystore.ops.expressions.aggregates import Product, Reduction, untranspos
 from arraystore.ops.expressions.factorized import Builders
 from arraystore.ops.expressions.rewrites import rewritten
 from arraystore.ops.reductions.calls import Axes, checked_axes
-from arraystore.ops.reductions.reducers import Extreme, Reducer, Sum, reducer_of
+from arraystore.ops.reductions.named import reducer_of
+from arraystore.ops.reductions.reducers import Extreme, Reducer, Sum
 from arraystore.read.indexing.masks import unmasked
 from arraystore.read.parts import Indices
 from arraystore.read.sparse.results import check_dense

@@ -21,7 +21,7 @@ from arraystore.engine.stream import Stream
 from arraystore.model.selection import Region
 from arraystore.ops.expressions import builders, zeros
 from arraystore.ops.expressions.aggregates import Reduction
-from arraystore.ops.reductions.reducers import reducer_of
+from arraystore.ops.reductions.named import reducer_of
 from arraystore.read.pieces import regions, written_share
 from arraystore.runtime import allowances, budget
 from arraystore.runtime.job import Job

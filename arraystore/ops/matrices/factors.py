@@ -62,7 +62,7 @@ class Factor(Oriented):
         if operands.is_operand(value):
             turned = value._turned
             factor = Factor(
-                operands.local(value if turned is None else turned, "matmul"), turned is not None, value
+                operands.source(value if turned is None else turned, "matmul"), turned is not None, value
             )
         else:
             values = unmasked(value)

@@ -19,8 +19,8 @@ from arraystore.ops.matrices.result import DenseResult, Fill, Pair
 from arraystore.ops.matrices.sparse.factors import SparseFactor, is_scipy
 from arraystore.ops.matrices.sparse.mixed import MixedProduct
 from arraystore.ops.matrices.sparse.product import SparseProduct
-from arraystore.ops.operands import Inputs
-from arraystore.ops.results import check_options, deliver
+from arraystore.ops.operands import Inputs, is_operand
+from arraystore.ops.results import check_options, deliver, deliver_lazy
 from arraystore.read.retiler import cut
 from arraystore.runtime import budget
 from arraystore.runtime.blas import add_product, can_add_product, one_blas_thread
@@ -75,6 +75,14 @@ def matmul(
         shapes = [x.source.shape if x.is_vector else x.shape for x in (left, right)]
         raise InvalidError(f"shapes {shapes[0]} and {shapes[1]} do not line up for matmul")
     dtype = matmul_dtype(left.source.dtype, right.source.dtype, dtype)
+    if left.source.cluster or right.source.cluster:
+        if isinstance(left, SparseFactor) and isinstance(right, SparseFactor):
+            raise UnsupportedError(
+                "a product of two sparse matrices cannot run on a Dask client; leave out on()"
+            )
+        first, second = (each.lazy() if is_operand(each) else each for each in (a, b))
+        lazy = handle.lazy().__array_ufunc__(np.matmul, "__call__", first, second, dtype=dtype)
+        return deliver_lazy(lazy, out, progress, options)
     like = Inputs.of(handle, left.source, right.source)
     if isinstance(left, SparseFactor) and isinstance(right, SparseFactor):
         return SparseProduct(left, right, dtype, job).deliver(like, out, options)

@@ -12,7 +12,8 @@ from arraystore.ops.dtypes import summing_dtype, widened
 from arraystore.ops.groups import ByGroup, Rule
 from arraystore.ops.order.keys import has_nan
 from arraystore.ops.order.spool import OfSources
-from arraystore.ops.reductions.reducers import nan_of, reducer_of
+from arraystore.ops.reductions.named import reducer_of
+from arraystore.ops.reductions.reducers import nan_of
 from arraystore.runtime.job import Job
 
 _FLOAT = np.dtype(np.float64)

@@ -18,7 +18,7 @@ def kept_sums(part: Pages, dtype: np.dtype, mask: np.ndarray | RowFunction) -> t
     """
     (height, *others), number = part.rows.selection.shape, value_code(dtype)
     sums, count, is_whole = np.zeros(math.prod(others)), 0, True
-    taken = np.array(mask) if isinstance(mask, np.ndarray) else np.empty(height, bool)
+    taken = np.require(mask, None, ["C", "W"]) if isinstance(mask, np.ndarray) else np.empty(height, bool)
     comparisons = np.empty(0, COMPARISON) if isinstance(mask, np.ndarray) else mask.comparisons
 
     def add(batch: AnyBatch) -> None:

@@ -1,15 +1,11 @@
 """`argmax`, `argmin` and their forms that skip NaN."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import numpy as np
 
-from arraystore.ops.operands import Operand
 from arraystore.ops.reductions.reducers import Count, Locate, Reducer, State
-from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.runtime.errors import InvalidError
 
 
 @dataclass
@@ -67,22 +63,3 @@ class Position(Reducer):
         if not state[2].all():
             raise InvalidError("All-NaN slice encountered")
         return state[1]
-
-
-def _function(
-    name: str, a: Operand, axis: int | None = None, out: np.ndarray | None = None, *, keepdims: bool = False
-) -> Any:
-    """Computed at once, even for an expression, since a position is mostly wanted as an index."""
-    if isinstance(axis, tuple):
-        raise UnsupportedError(f"{name} takes one axis or None, not {axis}")
-    found = a._reduced(partial(Position, name), axis, None, keepdims)
-    found = found if isinstance(found, np.ndarray | np.generic) else found.compute()
-    if out is not None:
-        out[...] = found
-    return found if out is None else out
-
-
-FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
-    function: partial(_function, function.__name__)
-    for function in (np.argmax, np.argmin, np.nanargmax, np.nanargmin)
-}

@@ -8,11 +8,8 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from arraystore.ops.dtypes import widened
 from arraystore.ops.summation import accumulated, add_compensated
-from arraystore.runtime.errors import UnsupportedError
 
 State = tuple[np.ndarray, ...]
 Count = int | np.ndarray
@@ -263,27 +260,6 @@ class Moments(Reducer):
 
     def of_kernel(self, found: np.ndarray) -> State:
         return found[..., 1], found[..., 2]
-
-
-def reducer_of(name: str, values: np.dtype, asked: DTypeLike | None = None, ddof: float = 0) -> Reducer:
-    """NumPy's function of that name, except that floats narrower than float32 are summed as float32."""
-    cell = np.zeros(1, values)  # on which NumPy judges the arguments, and names the result's dtype
-    if name in ("min", "max", "any", "all"):
-        return Extreme(name, getattr(np, name)(cell).dtype)
-    spread = name in ("var", "std")
-    if values.kind == "M" or (values.kind == "m" and spread):
-        raise UnsupportedError(f"{name} cannot be taken of {values} values; convert them with astype")
-    if asked is not None:
-        asked = np.dtype(asked)
-        loses_part = values.kind == "c" and asked.kind != "c"
-        if asked.kind in "OSUT" or asked.names or (spread and (asked.kind in "biu" or loses_part)):
-            raise UnsupportedError(
-                f"a {name} of {values} values cannot be taken as {asked}; leave out dtype="
-            )
-    elif values.kind not in "bium" and widened(values) != values:
-        asked = widened(values)
-    dtype = getattr(np, name)(cell, dtype=asked).dtype
-    return Moments(name, dtype, values, ddof) if spread else Sum(name, dtype)
 
 
 def nan_of(dtype: np.dtype) -> np.ndarray:

@@ -13,7 +13,7 @@ from arraystore.model.values import Cells
 from arraystore.ops import operands
 from arraystore.ops.dtypes import checked_dtype, product_dtype, summing_dtype, widened
 from arraystore.ops.operands import Operand
-from arraystore.ops.results import check_options
+from arraystore.ops.results import check_options, deliver_lazy
 from arraystore.ops.tensors import fibres
 from arraystore.ops.tensors.arguments import checked_mode, in_memory
 from arraystore.ops.tensors.dense import DenseContraction
@@ -54,7 +54,7 @@ def ttv(
         Options of `save` for the stored result, such as `name`, `overwrite` and `encoding`.
     """
     check_options("ttv", out, options)
-    x = operands.local(t, "ttv")
+    x = operands.source(t, "ttv")
     mode, vector = checked_mode(x, mode, "ttv"), in_memory(v, "v", 1)
     if len(vector) != x.shape[mode]:
         raise InvalidError(
@@ -79,7 +79,7 @@ def ttm(
     each row of `m`. The other arguments are those of `ttv`.
     """
     check_options("ttm", out, options)
-    x = operands.local(t, "ttm")
+    x = operands.source(t, "ttm")
     mode, matrix = checked_mode(x, mode, "ttm"), in_memory(m, "m", 2)
     if matrix.shape[1] != x.shape[mode]:
         raise InvalidError(
@@ -103,6 +103,9 @@ def _contract(
     own, job = checked_dtype(dtype, product_dtype(x.dtype, matrix.dtype)), Job.begin(progress)
     shape = (*x.shape[:mode], *matrix.shape[:keep], *x.shape[mode + 1 :])
     like = operands.Inputs.of(t, x)
+    if x.cluster and out is not None and not x.sparse:
+        terms = np.tensordot(t.lazy(), matrix.astype(summing_dtype(widened(own))), (mode, 1)).astype(own)
+        return deliver_lazy(np.moveaxis(terms, -1, mode) if keep else terms[..., 0], out, progress, options)
     if not x.sparse:
         dense = DenseContraction(x, matrix, mode, shape, own, job if out is None else job.quiet())
         if out is None:

@@ -1,4 +1,6 @@
 CALLS = """
+np.gradient(x), np.gradient(i, 0.5, axis=0, edge_order=2), np.gradient(u, np.arange(60) * 2)
+np.gradient(f, np.arange(60.0) ** 1.5, 3, edge_order=2), np.gradient(n, np.cumsum(abs(v) + 1), axis=-1)
 np.cumsum(x, 0), np.cumsum(x, 1), np.cumsum(i), np.cumsum(b, 0), t.cumsum(1, "f4"), np.cumsum(x.T, 1)
 np.cumsum(x, 0)[[50, 3, 4, 31]], np.cumsum(x, 0)[::-1], np.cumsum(u)[5::23], np.cumsum(x, 0).sum(0)
 np.cumsum((x * 1)[:0], 0), np.cumsum(np.ones_like(u)), np.cumsum(np.ones_like(x), 0) * x
