@@ -78,11 +78,7 @@ def _roll(a: Operand, shift: ArrayLike, axis: Axes = None) -> Expression:
     if pairs.ndim > 1:
         raise InvalidError("roll takes a scalar or a 1-D sequence for each of shift and axis")
     for places, own in pairs:
-        every = range(shape[own])
-        cut = -int(places) % max(len(every), 1)
-        node = shapes.concatenate(
-            [shapes.picked(node, own, part) for part in (every[cut:], every[:cut])], own
-        )
+        node = shapes.roll(node, own, int(places))
     return Expression(node)
 
 

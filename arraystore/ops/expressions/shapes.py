@@ -173,6 +173,14 @@ def repeat(node: Node, axis: int, count: int, *, whole_axis: bool = False) -> No
     return node if count == 1 else merged(broadcast_to(expand_dims(node, [new]), shape), axis, axis + 2)
 
 
+def roll(node: Node, axis: int, places: int) -> Node:
+    every = range(counted(node.shape[axis]))
+    cut = -places % max(len(every), 1)
+    if cut and _is_short(node, axis, len(every)):
+        return picked(node, axis, np.roll(every, -cut))
+    return concatenate([picked(node, axis, part) for part in (every[cut:], every[:cut])], axis)
+
+
 def pad(
     node: Node, axis: int, widths: Sequence[int], mode: str, values: Sequence[ArrayLike] = (0, 0)
 ) -> Node:

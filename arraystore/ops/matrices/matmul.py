@@ -75,7 +75,7 @@ def matmul(
         shapes = [x.source.shape if x.is_vector else x.shape for x in (left, right)]
         raise InvalidError(f"shapes {shapes[0]} and {shapes[1]} do not line up for matmul")
     dtype = matmul_dtype(left.source.dtype, right.source.dtype, dtype)
-    if left.source.cluster or right.source.cluster:
+    if any(x.handle is not None and x.source.cluster for x in (left, right)):
         if isinstance(left, SparseFactor) and isinstance(right, SparseFactor):
             raise UnsupportedError(
                 "a product of two sparse matrices cannot run on a Dask client; leave out on()"
