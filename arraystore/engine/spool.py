@@ -1,15 +1,16 @@
-"""`Spool`: an array in a temporary file."""
+"""Temporary files: a `Spool` holds an array, and `Parked` holds batches of entries."""
 
 import math
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise, product
 
 import numpy as np
 
 from arraystore.engine.graph.indices import as_array
 from arraystore.engine.sources.stored import InMemory
+from arraystore.model.values import Cells
 from arraystore.read.indexing.selection import split
 from arraystore.read.parts import Indices
 from arraystore.runtime import allowances
@@ -133,3 +134,30 @@ class Spool:
     def __reduce__(self) -> tuple[object, ...]:
         check_portable(math.prod(self.shape) * self.dtype.itemsize)
         return InMemory, (self.read(list(map(range, self.shape))),)
+
+
+class Parked:
+    """Takes all the batches at once, and gives any of them back. Safe across threads."""
+
+    def __init__(self, batches: Iterable[Cells], rank: int, dtype: np.dtype) -> None:
+        self._file, self._rank, self._dtype = ScratchFile(), rank, dtype
+        self._each, self.starts, self.rows = 8 * rank + dtype.itemsize, [0], list[list[int]]()
+        for cells in batches:
+            data = np.asarray(cells.coords, np.int64).tobytes() + np.asarray(cells.values, dtype).tobytes()
+            self._file.write(memoryview(data), self.nbytes)
+            self.starts.append(self.starts[-1] + len(cells))
+            self.rows.append(cells.coords[0, [0, -1]].tolist())  # of its first and last entry
+
+    @property
+    def nbytes(self) -> int:
+        return self.starts[-1] * self._each
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, number: int) -> Cells:
+        count = self.starts[number + 1] - self.starts[number]
+        data = bytearray(count * self._each)
+        self._file.read_into(self.starts[number] * self._each, memoryview(data))
+        coords = np.ndarray((self._rank, count), np.int64, data)
+        return Cells(coords, np.frombuffer(data, self._dtype, count, coords.nbytes))

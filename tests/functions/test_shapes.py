@@ -106,6 +106,21 @@ def test_a_loop_over_a_sparse_array_takes_time_in_proportion(fast_path, step):
     )
 
 
+def test_many_sparse_arrays_are_merged_within_the_budget_to_the_same_bits(fast_path):
+    a = scipy.sparse.random_array((3000, 500), density=0.1, rng=0, format="csr")
+    x = arraystore.save(fast_path, a).lazy()
+    total = sum(x[i : i - 6] for i in range(6)).sum(0)
+    expected = total.compute()
+    arraystore.configure(memory="16MB")
+    tracemalloc.start()
+    try:
+        assert_array_equal(total.compute(), expected)
+        assert tracemalloc.get_traced_memory()[1] < 16e6
+    finally:
+        tracemalloc.stop()
+    assert_allclose(expected, sum(a[i : i - 6].sum(0) for i in range(6)))
+
+
 def test_a_save_into_tiles_that_cut_across_the_rows_reads_each_page_about_once(large, fast_path):
     stored, values = large
     arraystore.configure(memory="12MB")

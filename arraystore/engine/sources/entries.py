@@ -1,5 +1,6 @@
 """The feeds that expressions start from: a stored sparse array, entries in memory, and those of a dense source."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -7,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from arraystore.engine.graph.indices import as_array, compose
+from arraystore.engine.graph.indices import compose
 from arraystore.engine.sources.feeds import ROWS, Feed, Task, even
 from arraystore.engine.sources.source import Cursor, Source, Sweeps
-from arraystore.engine.spool import check_portable
+from arraystore.engine.spool import Parked, check_portable
 from arraystore.layouts.batches import BATCH_BYTES
 from arraystore.layouts.tiles import SparseTiles
 from arraystore.model.selection import Outer, Picks, Region
@@ -23,7 +24,6 @@ from arraystore.read.snapshot import Snapshot
 from arraystore.read.sparse.entries import bands, entries
 from arraystore.read.sparse.rows import csr_rows, has_patched_rows
 from arraystore.read.sparse.shares import Share, count_entries, most_entries, shares
-from arraystore.storage.disk.scratch import ScratchFile
 from arraystore.storage.pool import Sweep
 
 if TYPE_CHECKING:
@@ -195,39 +195,26 @@ class Spilled(Feed):
 
     def __init__(self, feed: Feed) -> None:
         self._like(feed.shape, feed.dtype, [])
-        self._file, self._rank = ScratchFile(), len(feed.shape)
-        rows = []
         with closing(feed.in_order(ROWS, feed.domain)) as batches:
-            for cells in even(batches, _SPILLED_ENTRIES):
-                data = cells.coords.astype(np.int64).tobytes() + cells.values.tobytes()
-                self._file.write(memoryview(data), self.weight * (8 * self._rank + self.dtype.itemsize))
-                rows.append(cells.coords[0, [0, -1]])
-                self.weight += len(cells)
-        self._firsts, self._lasts = np.array(rows, np.int64).reshape(-1, 2).T
+            self._parked = Parked(even(batches, _SPILLED_ENTRIES), len(feed.shape), feed.dtype)
+        self.weight = self._parked.starts[-1]
+        self._firsts, self._lasts = np.array(self._parked.rows, np.int64).reshape(-1, 2).T
 
     def tasks(self, region: Region, ordered: bool) -> Iterator[Task]:
         for number in range(self._lasts.searchsorted(region.lo[0]), self._firsts.searchsorted(region.hi[0])):
-            yield Task(self._count(number), partial(self._batch, number))
+            yield Task.of(self._parked[number])
 
     def cells_in(self, selection: Outer) -> Cells:
-        rows = as_array(selection.indices()[0])
-        met = np.flatnonzero(rows.searchsorted(self._firsts) < rows.searchsorted(self._lasts, "right"))
-        found = [cells.where(selection.holds(cells.coords)) for cells in map(self._batch, met.tolist())]
-        return Cells.join([Cells.none(self._rank, self.dtype), *found])
-
-    def _count(self, number: int) -> int:
-        return min(self.weight - number * _SPILLED_ENTRIES, _SPILLED_ENTRIES)
-
-    def _batch(self, number: int, _: object = None) -> Cells:
-        count, each = self._count(number), 8 * self._rank + self.dtype.itemsize
-        data = bytearray(count * each)
-        self._file.read_into(number * _SPILLED_ENTRIES * each, memoryview(data))
-        coords = np.ndarray((self._rank, count), np.int64, data)
-        return Cells(coords, np.frombuffer(data, self.dtype, count, coords.nbytes))
+        rows = selection.indices()[0]
+        met = [
+            i for i, (a, b) in enumerate(self._parked.rows) if bisect_left(rows, a) < bisect_right(rows, b)
+        ]
+        found = [cells.where(selection.holds(cells.coords)) for cells in map(self._parked.__getitem__, met)]
+        return Cells.join([Cells.none(len(self.shape), self.dtype), *found])
 
     def __reduce__(self) -> tuple[object, ...]:
-        check_portable(self.weight * (8 * self._rank + self.dtype.itemsize))
-        cells = Cells.join([Cells.none(self._rank, self.dtype), *map(self._batch, range(len(self._lasts)))])
+        check_portable(self._parked.nbytes)
+        cells = self.cells_in(self.domain.selection())
         return Listed, (self.shape, cells.coords, cells.values)
 
 

@@ -6,15 +6,18 @@ from functools import partial
 
 import numpy as np
 
-from arraystore.engine.sources.feeds import ROWS, Feed, Order, Task
+from arraystore.engine.sources.feeds import ROWS, Feed, Order, Task, even
+from arraystore.engine.spool import Parked
 from arraystore.model.selection import Outer, Region
 from arraystore.model.values import Cells, numbered
 from arraystore.read import pieces
+from arraystore.runtime import allowances
 
 Combine = Callable[[np.ndarray, list[np.ndarray]], Cells]
 """From coordinates, and each feed's values there, to the result's entries, which keep their order."""
 
 _PROBES = 512
+_STREAM_BATCHES = 2  # that an open stream holds
 
 
 class Combined(Feed):
@@ -52,11 +55,22 @@ class Combined(Feed):
 
 
 def in_step(feeds: Sequence[Feed], streams: Sequence[Iterator[Cells]], order: Order) -> Iterator[list[Cells]]:
-    """A part of each stream, all cut at the same cell."""
+    """A part of each stream, all cut at the same cell.
+
+    If the budget cannot hold all their scans at once, they run one by one, into temporary files.
+    """
     heads = [Cells.none(len(feed.shape), feed.dtype) for feed in feeds]
     most = max(pieces.PIECE_ENTRIES // (2 * len(feeds)), 1)  # a union makes several copies
+    is_large = [feed.weight > pieces.PIECE_ENTRIES // 4 for feed in feeds]
+    each = _STREAM_BATCHES * pieces.PIECE_ENTRIES * 8 * (len(feeds[0].shape) + 1)
+    if sum(is_large) * each > allowances.UNSPLIT():
+        streams = [
+            _parked(even(own, most), feeds[i]) if is_large[i] else own for i, own in enumerate(streams)
+        ]
     while True:
-        heads = [head if len(head) else next(rest, head) for head, rest in zip(heads, streams, strict=True)]
+        for i, rest in enumerate(streams):  # so the cuts do not follow the batches
+            while len(heads[i]) < most and (more := next(rest, None)) is not None:
+                heads[i] = Cells.join([heads[i], more]) if len(heads[i]) else more
         lasts = np.concatenate([head.coords[:, :most][:, -1:] for head in heads], axis=1)
         if not lasts.size:
             return
@@ -67,6 +81,11 @@ def in_step(feeds: Sequence[Feed], streams: Sequence[Iterator[Cells]], order: Or
         heads = [
             Cells(head.coords[:, cut:], head.values[cut:]) for head, cut in zip(heads, cuts, strict=True)
         ]
+
+
+def _parked(batches: Iterator[Cells], feed: Feed) -> Iterator[Cells]:
+    parked = Parked(batches, len(feed.shape), feed.dtype)
+    yield from (parked[number] for number in range(len(parked)))
 
 
 def _through(cells: Cells, bound: np.ndarray, order: Order) -> int:
