@@ -102,6 +102,7 @@ print(*(result.result() for result in results), os.waitpid(child, 0)[1])
     assert run(code, tmp_path / "x.arr") == ["3.0", "3.0", "3.0", "3.0", "0"]
 
 
+@pytest.mark.slow
 def test_a_loader_may_be_first_used_at_exit(tmp_path):
     arraystore.save(tmp_path / "x.arr", [1, 2, 3], codec=None)
     code = """

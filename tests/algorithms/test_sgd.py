@@ -147,6 +147,7 @@ class TestTwin:
         assert sgd(stored, y, "hinge", precision="rising", epochs=2).precisions == (8, 16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", LOSSES)
 def test_defaults_match_scikit_learn_on_sorted_data(fast_path, loss):
     from sklearn.linear_model import SGDClassifier, SGDRegressor
@@ -205,6 +206,7 @@ def test_columns_of_unlike_scale_and_offset(fast_folder, loss, penalty, intercep
         assert intercept or fit.intercept == 0
 
 
+@pytest.mark.slow
 def test_standardized_steps_work_in_every_mode_and_repeat(fast_path):
     x, y = unlike()
     stored, best = arraystore.save(fast_path, x), least(x, y > 0, "logistic", 1e-4, True)
@@ -267,6 +269,7 @@ def defeated():
     return x, y
 
 
+@pytest.mark.slow
 def test_a_default_run_gives_way_to_an_outlier_on_the_wrong_side(fast_path):
     x, y = defeated()
     # At the optimum that row's score is next to nothing beside its size, so the rest are fitted across it.

@@ -29,6 +29,7 @@ def measured(*expressions):
     return arraystore.compute(*expressions), arraystore.io_stats()["bytes_read"] - before
 
 
+@pytest.mark.slow
 def test_three_aggregates_read_and_decode_each_array_once(large, monkeypatch):
     x, y, a, b = large
     arraystore.configure(memory="24MiB", threads=3)

@@ -39,6 +39,7 @@ def passes(x, work):
     return work(), (arraystore.io_stats()["bytes_read"] - before) / x.nbytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", ["40MB", "400MB"])
 def test_threads_share_their_reads_to_the_bit(x, memory):
     arraystore.configure(memory=memory, threads=1)

@@ -63,6 +63,7 @@ def test_a_narrow_filter_reads_little(sorted_table, name, tmp_path):
     assert nbytes <= 0.04 * x.stats().stored_bytes
 
 
+@pytest.mark.slow
 def test_a_stored_array_takes_such_a_mask_too(sorted_table):
     x, key, values = sorted_table
     found, nbytes = cold(lambda: x[(key >= LOW) & (key < HIGH)])

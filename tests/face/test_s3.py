@@ -161,6 +161,7 @@ def test_a_pickle_opens_in_a_new_process_even_at_its_exit(s3_path):
     assert reopened(s3_path)[:].tolist() == [1, 2, 3, 6]
 
 
+@pytest.mark.slow
 def test_a_process_may_first_use_a_bucket_at_its_exit(s3_path):
     x = arraystore.save(s3_path, [1, 2, 3])
     script = """

@@ -60,6 +60,7 @@ def mode(path):
     return stat.S_IMODE(os.stat(path).st_mode)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("killed", KILLED)
 def test_the_next_transfer_removes_what_a_killed_one_left(x, killed):
     kill_during(KILLED[killed])

@@ -166,6 +166,7 @@ def test_first_places_follow_the_rows_and_not_the_storage(fast_path):
     assert_array_equal(np.unique(x, True)[1], np.unique(values, True)[1])
 
 
+@pytest.mark.slow
 def test_xarray_takes_quantiles_above_the_budget(fast_path):
     xr = pytest.importorskip("xarray")
     values = np.random.default_rng(0).normal(size=(500, 40, 30)).round(1)

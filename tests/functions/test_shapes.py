@@ -25,6 +25,7 @@ def large(tmp_path_factory):
     }, values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [

@@ -137,6 +137,7 @@ def test_a_product_with_a_huge_thin_matrix_costs_its_cells(path, order):
     assert cost["hits"] + cost["misses"] <= 4 * x.stats().structure["leaves"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ORDERS)
 def test_damage_anywhere_in_a_deep_tree_can_be_written_over(fast_folder, order):
     rng = np.random.default_rng(0)

@@ -24,6 +24,7 @@ def dense(result):
     return result.toarray() if scipy.sparse.issparse(result) else result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"sparse": True}, {"tile": (64, 50)}], ids=str)
 def test_with_operands_in_memory(fast_path, options):
     x = arraystore.save(fast_path, A, **options)

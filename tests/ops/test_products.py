@@ -218,6 +218,7 @@ def test_many_vectors_and_a_tall_tile_fit_a_small_budget(save):
     assert_same(u @ x, u @ model)
 
 
+@pytest.mark.slow
 @pytest.mark.sampled
 @pytest.mark.parametrize("order", ["row", "column"])
 def test_results_repeat_to_the_bit_across_threads_and_budgets(save, order):

@@ -67,6 +67,7 @@ def test_scratch_stays_within_the_budget(fast_path, small_budget, is_sparse, tho
         assert np.array_equal(dense(result), expected), name
 
 
+@pytest.mark.slow
 def test_the_pool_makes_room_and_each_page_is_read_about_once(fast_path, small_budget):
     data = np.random.default_rng(0).random(4_000_000)
     x = arraystore.save(fast_path, data, codec=None)

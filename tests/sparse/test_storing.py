@@ -61,6 +61,7 @@ def test_a_huge_matrix_costs_its_entries(matrix_layout, fast_path):
             x[key] = 1
 
 
+@pytest.mark.slow
 def test_a_stream_larger_than_the_budget_is_sorted_on_disk(path, monkeypatch):
     arraystore.configure(memory="8MB")
     runs, spill = [], internals.find("sort_run_to_disk")

@@ -62,6 +62,7 @@ def test_a_trial_run_prints_the_chosen_works(tmp_path):
     assert "| Write" not in result.stdout and not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_partial_run_is_never_recorded():
     result = run_bench("--write", "--scale=0.1")
     assert result.returncode == 2 and "whole runs only" in result.stderr

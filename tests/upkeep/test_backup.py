@@ -217,6 +217,7 @@ def test_copies_beside_a_running_writer_are_whole_commits(fast_path, fast_folder
     assert len(versions) == 5
 
 
+@pytest.mark.slow
 def test_a_copy_stays_within_the_budget(path, tmp_path):
     x = arraystore.save(path, np.random.default_rng(0).random((2500, 1000)), encoding="plain", codec=None)
     arraystore.configure(memory="2MB")
