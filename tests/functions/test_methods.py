@@ -32,6 +32,7 @@ def test_an_expression_is_iterated_as_an_array_is(fast_path, shape, make):
 def test_conversions(fast_path):
     x = arraystore.save(fast_path, A.astype(int))
     assert range(99)[x.lazy().max()] == A.max() and A[x.lazy().min(), 0] == A[1, 0]
+    assert x.lazy()[: x.lazy().max()].shape == (A.max(), 6)
     assert x.astype("f4", "F").copy(order="K").tobytes("F") == A.astype("f4").tobytes("F")
     assert not np.from_dlpack(x, copy=False).flags.writeable and np.from_dlpack(x).flags.writeable
     for wrong in (x, x.lazy().mean()):

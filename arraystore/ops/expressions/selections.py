@@ -128,7 +128,7 @@ def _is_mask(item: object) -> bool:
 
 
 def _picks(item: int | slice | np.ndarray, axis: int, node: Node) -> range | np.ndarray | None:
-    if isinstance(item, slice) and item == slice(None):
+    if isinstance(item, slice) and item.start is item.stop is item.step is None:
         return None
     length = counted(node.shape[axis])
     if isinstance(item, slice):
