@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -68,12 +68,12 @@ def find_damage(repo: Repository, progress: Progress | None = None, audit: Audit
     if files.remote:
         caches.clear_cache()  # of what was fetched ahead, perhaps before the damage
     oldest = hold_oldest(files)
-    if oldest is None:
+    if oldest is None and not list_tags(files):
         with advising(files, newest=True):
             raise no_versions(files)
-    with closing(oldest[1]), keeping_tags(files):
+    with closing(oldest[1]) if oldest else nullcontext(), keeping_tags(files):
         roots, damage = _read_roots(repo)
-        damage += _lost_newest(repo, damage)
+        damage += _lost_newest(repo, damage) if oldest else [Damage("versions", "the version files are gone")]
         blocks, stored, reasons = _read_blocks(files, roots, progress)
         if audit:
             reasons = audit(files, _versions(files, roots)) | reasons

@@ -262,6 +262,7 @@ class _Copy:
             format=FORMAT,
             log=(),
             logs=False,
+            skips=0,
             depth=0,
         )
 
@@ -272,6 +273,9 @@ class _Copy:
             while not self._is_current((parent := base.newest()).version):
                 if parent.version.body["copy_of"] != base.version.body["copy_of"]:
                     raise ConflictError(f"another update of {repo.location} was faster; run this one again")
+                if parent.version.following < version.number:
+                    repo.commit_blank(_COPY, skip_to=version.number)
+                    continue
                 pin = repo.commit(
                     parent.pin,
                     sink,

@@ -81,7 +81,7 @@ def test_the_copy_names_its_last_whole_version_and_is_restored_to_it(fast_folder
         for line in report.stderr.partition("or in a shell:\n")[2].splitlines():
             succeed(*shlex.split(line)[1:])
         succeed("verify", copy)
-    version = max(whole) if report.exit_code else values(copy)[0]  # a sound copy may have a later tag
+    version = max(whole) if "restore" in report.stderr else values(copy)[0]  # which may be older than a tag
     np.testing.assert_array_equal(values(copy)[1], writer.models[version])
     arraystore.open(copy, "r+")[0, 0] = 1
     succeed("verify", copy)

@@ -61,6 +61,7 @@ def test_moved_blocks_are_found_by_their_bytes_in_a_bucket(fast_path, s3_path):
         store.compact()
         store.vacuum(keep=1)
         assert store.copy_to(s3_path, update=True).bytes_written < whole / 10
+        assert Store(s3_path).version == store.version
         Store(s3_path, "r+").vacuum(keep=1, older_than=timedelta(0))
     np.testing.assert_array_equal(read(s3_path), model)
 
@@ -111,7 +112,11 @@ def test_tags_follow_and_the_backups_own_stay(fast_path, target):
     with x.transaction(message="two"):
         x[0] = 2
     assert as_json("copy", fast_path, target, "--update")["tags"] == x.tags
-    assert Store(target).history()[-1].message == "two"
+    assert [(each.version, each.message) for each in Store(target).history()] == [
+        (1, None),
+        (2, None),
+        (3, "two"),
+    ]
     x.tag("late")
     x.copy_to(target, update=True)
     assert {name: read(target, name)[0] for name in Store(target).tags} == {
@@ -156,7 +161,8 @@ def test_only_an_untouched_earlier_copy_is_updated(fast_path, fast_folder):
 def test_the_keep_policy_holds_and_receipts_stay_few(fast_path, target):
     x = arraystore.save(fast_path, np.zeros(3), keep=2)
     for step in range(70):
+        x[...] = -1
         x[...] = step
         x.copy_to(target, update=True)
     assert len(Store(target).history()) == 2 and len(list((target / "receipts").iterdir())) < 10
-    assert read(target)[0] == 69
+    assert read(target, x.version)[0] == 69

@@ -40,7 +40,9 @@ def inspect(path: Path, scenario: Scenario, known: Acknowledged) -> Acknowledged
         assert len(store) or not scenario.staged, "the new store is empty"
         if files_at(path).names("retired"):  # only a vacuum reads the removed tags
             store.vacuum(keep=1, dry_run=True)
-        return Acknowledged(known.calls + _which(path, store, models, scenario.gaps), store.version)
+        return Acknowledged(
+            known.calls + _which(path, store, models, scenario.gaps, scenario.backup), store.version
+        )
 
 
 def recover(user: User, scenario: Scenario, found: Acknowledged, machine: Simulator | None = None) -> None:
@@ -72,7 +74,7 @@ def recover(user: User, scenario: Scenario, found: Acknowledged, machine: Simula
     user.close()
 
 
-def _which(path: Path, store: Store, models: list[Model], gaps: bool = False) -> int:
+def _which(path: Path, store: Store, models: list[Model], gaps: bool = False, skips: bool = False) -> int:
     """The position of the first model that the store matches, in every version and tag."""
 
     def read_at(version: int | str) -> Contents:
@@ -93,7 +95,7 @@ def _which(path: Path, store: Store, models: list[Model], gaps: bool = False) ->
         commits = models[fitting[0]].commits
         assert all(read_at(number) == commits[number] for number in numbers), "an old version has changed"
         return fitting[0]
-    assert numbers == list(range(numbers[0], numbers[-1] + 1)), f"the versions {numbers} have a gap"
+    assert skips or numbers == list(range(numbers[0], numbers[-1] + 1)), f"the versions {numbers} have a gap"
     # Compaction, and vacuum without locks, add versions that repeat the one before.
     history = tuple(contents for contents, _ in groupby([*map(read_at, numbers[:-1]), head]))
     assert history == models[fitting[0]].commits[-len(history) :], "an old version has changed"

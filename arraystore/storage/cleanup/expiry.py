@@ -146,7 +146,8 @@ def _cut(files: Files, done: Expiry, file: int, cut: int, dry_run: bool) -> None
     in_use = {depth for depth in marks if depth < cut}
     if done.held is None and (in_use or file != done.oldest_wanted):
         done.held = file + min(in_use, default=0)
-    if header and cut > header.cut:
-        done.versions += len(set(range(header.cut, cut)) - in_use)
+    before = header.cut if header else 0  # a power loss can take the header, which is never synced
+    if cut > before and (header or files.exists(log_path(file))):
+        done.versions += len(set(range(before, cut)) - in_use)
         if not dry_run:
             cut_log(files, file, cut)
