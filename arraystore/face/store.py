@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from numpy.typing import DTypeLike
 
+from arraystore.face import collections
 from arraystore.face.array import Array, created, new_array
 from arraystore.face.handle import Handle
 from arraystore.layouts.registry import check_fits
@@ -100,6 +101,44 @@ class Store(Handle):
         """Add an array that holds only its fill value. The keywords are those of `arraystore.create`."""
         _empty(name, _given(locals())).create(self._session)
         return Array(self._session, name, shared=True)
+
+    def update(self, collection: object) -> None:
+        """Store every part of a collection, in one commit.
+
+        Parameters
+        ----------
+        collection
+            A dict, such as a `state_dict`, of arrays, tensors, numbers, None, texts and bytes, and of dicts, lists
+            and tuples of those. An array is named by the path of its keys, as in "model/fc.weight". As in
+            `dict.update`, each key that is given replaces all that it held, and the other keys stay.
+        """
+        handler = collections.handler_of(collection)
+        with collections.one_commit(self._session, "update"):
+            handler.update(self, collection)
+
+    def append(self, collection: object, *, dim: str | None = None) -> None:
+        """Add a collection's parts to the ends of the arrays with the same names, in one commit.
+
+        Parameters
+        ----------
+        collection
+            Of a kind that `update` takes.
+        dim
+            The name of the axis that grows.
+        """
+        handler = collections.handler_of(collection)
+        with collections.one_commit(self._session, "append"):
+            handler.append(self, collection, dim)
+
+    def to_dict(self, *, framework: Literal["numpy", "torch"] = "numpy") -> dict[Any, Any]:
+        """Load the whole store: the dicts that `update` was given, and any other array under its name.
+
+        Parameters
+        ----------
+        framework
+            With "torch", arrays of numbers come as tensors on the CPU.
+        """
+        return collections.handler("nested").to_dict(self, framework)
 
     def stats(self) -> "StoreStats":
         """Sizes of the store and of each committed array, and what `compact` and `vacuum` would gain."""
