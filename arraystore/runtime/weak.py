@@ -24,7 +24,7 @@ class WeakValues(MutableMapping[K, V]):
 
     def get(self, key: K, default: None = None) -> V | None:  # type: ignore[override]
         ref = self._refs.get(key)
-        return ref and ref()
+        return None if ref is None else ref()
 
     def __setitem__(self, key: K, value: V) -> None:
         self._refs[key] = weakref.ref(value, partial(self._refs.pop, key))

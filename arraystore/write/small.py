@@ -132,7 +132,9 @@ def _record(proposal: _Proposal, head: Head, appender: Appender) -> Catalog | No
         catalog = head.catalog.edited([(content.hex(), edits)])
     except Exception:  # it may be another thread's
         return None
-    note = proposal.note | {"changes": {edit.name: {} for edit in edits if edit.name is not None}}
+    note: dict[str, Any] = proposal.note | {
+        "changes": {edit.name: {} for edit in edits if edit.name is not None}
+    }
     if (last := edits[-1]).name is None:
         note["changed_attrs"] = sorted([*last.attrs, *last.removed])
     return catalog if len(record) <= SMALL_BYTES + 1024 and appender.add(note, record) else None

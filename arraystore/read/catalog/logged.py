@@ -8,8 +8,9 @@
 import json
 import math
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby, pairwise
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -97,7 +98,7 @@ def unpacked(where: list[int], data: bytes, schema: Schema) -> Write:
     rank = schema.rank
     if len(where) % 2:
         coords = _coords(where, data, rank)
-        return Cells(coords, np.frombuffer(data, schema.dtype, offset=coords.nbytes).reshape(where[2]))
+        return Cells(coords.copy(), np.frombuffer(data[coords.nbytes :], schema.dtype).reshape(where[2]))
     lo, hi = where[:rank], where[rank:]
     if not all(
         type(a) is type(b) is int and 0 <= a <= b <= n for a, b, n in zip(lo, hi, schema.extent, strict=True)
@@ -177,7 +178,7 @@ class Replay:
         if not takes_writes(schema) or added.size * schema.dtype.itemsize > LOG_BYTES:
             raise ValueError("it changes an array as no record can")
         rows, listed = schema.filled(added.shape if added.size else (0,)), list[Cells]()
-        for where, data in self.writes:
+        for where, data in _joined(self.writes, schema):
             write = unpacked(where, data, schema)
             if isinstance(write, Box):
                 assert isinstance(write.values, np.ndarray)
@@ -187,15 +188,34 @@ class Replay:
                 write = Cells.of_box(write.lo, write.values)
             if added.size and (new := write.coords[0] >= first).any():
                 _check_inside(write, schema.domain)
-                rows[(write.coords[0][new] - first, *write.coords[1:, new])] = write.values[new]
+                later = write.where(new).in_row_order(last_only=True)
+                rows[(later.coords[0] - first, *later.coords[1:])] = later.values
                 write = write.where(~new)
             listed.append(write)
         cells = Cells.join(listed) if listed else Cells.none(schema.rank, schema.dtype)
         _check_inside(cells, schema.domain)
-        cells = Cells(
-            np.array(cells.coords, order="C"), cells.values.copy()
-        )  # aligned, unlike a record's bytes
         return [*[Box(added.lo, rows)] * bool(math.prod(added.shape)), *[cells] * bool(len(cells))]
+
+
+def _joined(writes: Iterable[Packed], schema: Schema) -> Iterator[Packed]:
+    """The same writes, with each run of single cells, or of rows that follow one another, as one."""
+    rank, rest = schema.rank, list(schema.extent[1:])
+    one_cell, zeros, split = [0, rank, 1], [0] * (rank - 1), 8 * rank
+
+    def kind(write: Packed) -> str | None:
+        where = write[0]
+        is_rows = len(where) == 2 * rank and where[1:rank] == zeros and where[rank + 1 :] == rest
+        return "cell" if where == one_cell else "rows" if is_rows else None
+
+    for what, group in groupby(writes, kind):
+        places, data = zip(*group, strict=True)
+        if what == "cell":
+            coords = np.frombuffer(b"".join([each[:split] for each in data]), np.int64).reshape(-1, rank)
+            yield [0, rank, len(data)], b"".join([coords.T.tobytes(), *(each[split:] for each in data)])
+        elif what == "rows" and all(a[rank] == b[0] for a, b in pairwise(places)):
+            yield [places[0][0], *places[-1][1:]], b"".join(data)
+        else:
+            yield from zip(places, data, strict=True)
 
 
 def _check_inside(cells: Cells, domain: Region) -> None:

@@ -14,7 +14,7 @@ from itertools import pairwise
 
 from arraystore.runtime.errors import CorruptionError, StorageError
 from arraystore.storage.disk.files import Files, MissingError, size_or_zero, write_synced
-from arraystore.storage.history.log import cut_log, end_path, log_path, read_header
+from arraystore.storage.history.log import Header, cut_log, end_path, log_path, read_header
 from arraystore.storage.history.pins import LATER, held_in, locked
 from arraystore.storage.history.repository import Repository
 from arraystore.storage.history.versions import (
@@ -142,12 +142,11 @@ def _bury(repo: Repository, file: int, tombstone: bytes) -> bool:
 
 def _cut(files: Files, done: Expiry, file: int, cut: int, dry_run: bool) -> None:
     """Let the first `cut` versions of a file that stays expire, but for those in use."""
-    marks, header = held_in(files, file), read_header(files, file)
+    marks, header = held_in(files, file), read_header(files, file) or Header()
     in_use = {depth for depth in marks if depth < cut}
     if done.held is None and (in_use or file != done.oldest_wanted):
         done.held = file + min(in_use, default=0)
-    before = header.cut if header else 0  # a power loss can take the header, which is never synced
-    if cut > before and (header or files.exists(log_path(file))):
-        done.versions += len(set(range(before, cut)) - in_use)
+    if cut > header.cut and files.exists(log_path(file)):
+        done.versions += len(set(range(header.cut, cut)) - in_use)
         if not dry_run:
             cut_log(files, file, cut)

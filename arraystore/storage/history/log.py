@@ -11,6 +11,7 @@
 
 import errno
 import json
+import os
 import struct
 import time
 from collections.abc import Iterator
@@ -28,7 +29,6 @@ from arraystore.storage.history.versions import (
     VersionFileError,
     check_note,
     damaged_file,
-    new_id,
     ok_path,
     version_path,
 )
@@ -39,7 +39,7 @@ _HEADER = struct.Struct("<III")  # the checksum of the rest, the durable records
 _RECORD = struct.Struct("<III16sd")  # checksum, bytes of the note and of the data, commit id, time
 _U32 = struct.Struct("<I")
 _PAGE = 4096  # a log grows by zeroed pages, since a sync that leaves a file's size alone is a third faster
-encode_json = json.JSONEncoder(separators=(",", ":")).encode
+encode_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def log_path(file: int) -> str:
@@ -259,15 +259,17 @@ class Appender:
 
     def add(self, note: dict[str, Any], data: bytes) -> bool:
         """Make `version` the next one, if its record fits. `note` has its operation, and its own keys of a body."""
-        before, text, commit, now = self.version, encode_json(note).encode(), new_id(), time.time()
-        rest = _RECORD.pack(0, len(text), len(data), bytes.fromhex(commit), now)[4:] + text + data
+        before, text, commit, now = self.version, encode_json(note).encode(), os.urandom(16), time.time()
+        rest = _RECORD.pack(0, len(text), len(data), commit, now)[4:] + text + data
         end = self.place.offset + 4 + len(rest)
         if len(before.log) >= MOST_LOGGED or end > LOG_BYTES:
             return False
         checksum = _U32.pack(kernels.crc32c(self.place.checksum + rest))
         self._records.append(checksum + rest)
         self.place = Place(end, checksum)
-        self.version = before.logging((data,), commit, None, now, note | {"bytes_written": 4 + len(rest)})
+        self.version = before.logging(
+            (data,), commit.hex(), None, now, note | {"bytes_written": 4 + len(rest)}
+        )
         return True
 
     def commit(self, guard: SyncGuard) -> None:

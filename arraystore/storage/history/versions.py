@@ -1,6 +1,7 @@
 """Version files: their bytes, their names, and finding the newest."""
 
 import json
+import os
 import re
 import struct
 from binascii import a2b_base64, b2a_base64
@@ -132,18 +133,29 @@ class Version:
         self, records: tuple[bytes, ...], commit: str, parent: str | None, time: float, note: dict[str, Any]
     ) -> "Version":
         """The version after some more records of the log. `note` is the last one's; by default `parent` is this."""
-        roots, body = self.unchanged()
+        roots, body = (self.roots, self.body.copy()) if self.depth else self.unchanged()
+        body.pop("message", None)
+        body["changed_attrs"] = []
         body |= note
         count, operation = len(records), body.pop("operation")
-        return Version(
-            *(self.number + count, commit, self.store_id, parent or self.id, time, operation, roots, body),
-            *(self.keep, self.floor, self.written, self.format, self.features),
-            *(self.log + records, True, 0, self.depth + count),
+        later = object.__new__(Version)  # `replace` would add a twentieth to a small commit
+        later.__dict__.update(
+            self.__dict__,
+            number=self.number + count,
+            id=commit,
+            parent=parent or self.id,
+            time=time,
+            operation=operation,
+            roots=roots,
+            body=body,
+            log=self.log + records,
+            depth=self.depth + count,
         )
+        return later
 
 
 def new_id() -> str:
-    return f"{new_nonce():016x}{new_nonce():016x}"
+    return os.urandom(16).hex()
 
 
 def version_path(number: int) -> str:

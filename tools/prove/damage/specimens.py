@@ -98,8 +98,8 @@ class Specimen:
 class _WithoutLocks(LocalFiles):
     """A disk on which vacuum leaves tombstones."""
 
-    def open(self, path: str) -> Any:
-        handle: Any = super().open(path)
+    def open(self, path: str, write: bool = False) -> Any:
+        handle: Any = super().open(path, write)
         handle.lock = _refuse
         return handle
 
@@ -150,7 +150,7 @@ def build(recipe: Recipe, path: Path, rng: np.random.Generator) -> Specimen:
 
 def _parts(path: Path, models: dict[int | str, np.ndarray], newest: int) -> dict[str, list[Part]]:
     parts: dict[str, list[Part]] = defaultdict(list)
-    repo, users, kinds = open_repository(path), defaultdict(list), {}
+    repo, users, kinds = open_repository(path), defaultdict[Ref, list[int | str]](list), {}
     pins = {name: repo.pin(name) for name in models}
     for file in sorted(
         each for folder in ("versions", "tags", "retired") for each in (path / folder).iterdir()
