@@ -15,11 +15,11 @@ from tools.prove.damage.specimens import BLOCK_KINDS, FILE_KINDS, RECIPES, build
 
 @pytest.mark.slow
 def test_every_kind_of_file_on_every_layout(fast_folder):
-    outcomes = campaign.run(campaign.plan(120, 4), 0, 1, fast_folder)
+    outcomes = campaign.run(campaign.plan(150, 4), 0, 1, fast_folder)
     assert [each.failure for each in outcomes if each.failure] == []
     assert {each.kind for each in outcomes} == {*FILE_KINDS, *BLOCK_KINDS}
     assert any(each.mended for each in outcomes)
-    assert "| all | 120 |" in campaign.table(outcomes)
+    assert "| all | 150 |" in campaign.table(outcomes)
 
 
 def test_the_large_store_is_read_past_the_pool(fast_folder):

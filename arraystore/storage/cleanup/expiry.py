@@ -81,6 +81,8 @@ def expire(repo: Repository, counts: dict[int, int], first: int, dry_run: bool) 
                 if done.stayed[-1:] == [file] and LATER in held_in(files, file):
                     return done
             if start + _FILES_A_TURN > len(older) and first > done.oldest_wanted:
+                if done.gone and not dry_run:  # or an earlier version could come back beside the cut
+                    repo.guard.run(files.sync_folder, "versions")
                 _cut(files, done, done.oldest_wanted, first - done.oldest_wanted, dry_run)
     return done
 
