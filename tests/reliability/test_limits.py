@@ -69,8 +69,8 @@ def huge_version(path):
 
 def sparse_store(path, layout):
     """An editor for a store of one cell, and its root."""
-    with arraystore.create(path, (2**20, 2**20), layout=layout, sparse=True) as x:
-        x[3, 4] = 1
+    with arraystore.create(path, (2**20, 2**20), layout=layout, sparse=True) as x, x.transaction():
+        x[3, 4], x.keep = 1, 99  # a new policy keeps it out of the log
     editor = Editor(path)
     return editor, editor.roots["array/data"]
 

@@ -81,9 +81,7 @@ def expire(repo: Repository, counts: dict[int, int], first: int, dry_run: bool) 
                 if done.stayed[-1:] == [file] and LATER in held_in(files, file):
                     return done
             if start + _FILES_A_TURN > len(older) and first > done.oldest_wanted:
-                if done.gone and not dry_run:  # or an earlier version could come back beside the cut
-                    repo.guard.run(files.sync_folder, "versions")
-                _cut(files, done, done.oldest_wanted, first - done.oldest_wanted, dry_run)
+                _cut(repo, done, done.oldest_wanted, first - done.oldest_wanted, dry_run)
     return done
 
 
@@ -102,7 +100,7 @@ def _expire(repo: Repository, done: Expiry, file: int, count: int, bury: bool, d
         if not unpinned or (bury and is_tombstone):
             done.stayed.append(file)
             if not unpinned:
-                _cut(files, done, file, count, dry_run)
+                _cut(repo, done, file, count, dry_run)
             return not is_tombstone
         header = read_header(files, file)
         parts = [log_path(file), end_path(file), *[ok_path(file)] * (not bury)]
@@ -142,8 +140,9 @@ def _bury(repo: Repository, file: int, tombstone: bytes) -> bool:
     return True
 
 
-def _cut(files: Files, done: Expiry, file: int, cut: int, dry_run: bool) -> None:
+def _cut(repo: Repository, done: Expiry, file: int, cut: int, dry_run: bool) -> None:
     """Let the first `cut` versions of a file that stays expire, but for those in use."""
+    files = repo.files
     marks, header = held_in(files, file), read_header(files, file) or Header()
     in_use = {depth for depth in marks if depth < cut}
     if done.held is None and (in_use or file != done.oldest_wanted):
@@ -151,4 +150,7 @@ def _cut(files: Files, done: Expiry, file: int, cut: int, dry_run: bool) -> None
     if cut > header.cut and files.exists(log_path(file)):
         done.versions += len(set(range(header.cut, cut)) - in_use)
         if not dry_run:
+            repo.guard.run(
+                files.sync_folder, "versions"
+            )  # or an earlier version could come back beside the cut
             cut_log(files, file, cut)
