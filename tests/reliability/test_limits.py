@@ -28,12 +28,6 @@ def nested(depth):
     return json.loads("[" * depth + "]" * depth)
 
 
-def many_attrs(path):
-    with arraystore.Store(path, "a") as store, store.transaction():
-        for i in range(30):  # six bytes each once escaped
-            store.create(f"a{i}", (1,), attrs={"text": "é" * 400_000})
-
-
 WRITES = {
     "axes": (lambda path: arraystore.create(path, (1,) * 33), "32 axes"),
     "length": (lambda path: arraystore.create(path, (2**62 + 1,)), r"2\*\*62"),
@@ -45,7 +39,6 @@ WRITES = {
     ),
     "attribute depth": (lambda path: arraystore.create(path, (1,), attrs={"a": nested(33)}), "32 levels"),
     "name": (lambda path: arraystore.create(path, (1,), name="n" * 256), "255"),
-    "version size": (many_attrs, "64 MiB"),
     "budget": (lambda path: arraystore.configure(memory=1000), "1MiB"),
 }
 

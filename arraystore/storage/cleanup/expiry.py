@@ -150,7 +150,5 @@ def _cut(repo: Repository, done: Expiry, file: int, cut: int, dry_run: bool) -> 
     if cut > header.cut and files.exists(log_path(file)):
         done.versions += len(set(range(header.cut, cut)) - in_use)
         if not dry_run:
-            repo.guard.run(
-                files.sync_folder, "versions"
-            )  # or an earlier version could come back beside the cut
+            repo.guard.run(files.sync_folder, "versions")  # or an earlier version could come back
             cut_log(files, file, cut)

@@ -187,8 +187,8 @@ def encode_version(version: Version, tag: str | None = None) -> bytes:
     covered = _U32.pack(version.format) + json.dumps(fields, separators=(",", ":")).encode()
     if len(covered) > MAX_VERSION_BYTES - _SPARE_BYTES and tag is None and version.operation != VACUUM:
         raise InvalidError(
-            f"the store's schemas and attributes would take {len(covered):,} bytes, and the limit is 64 MiB; "
-            "nothing was committed. Store large attributes as arrays, or use several stores"
+            f"the version would take {len(covered):,} bytes, and the limit is 64 MiB; "
+            "nothing was committed. Use several stores"
         )
     return _MAGIC + _U32.pack(kernels.crc32c(covered)) + covered
 
