@@ -37,6 +37,7 @@ from arraystore.write.conflicts.premises import Footprint, Premises
 from arraystore.write.conflicts.reads import Reads, ReadSet
 from arraystore.write.draft import SMALL_BYTES, Draft
 from arraystore.write.lossy import rounded
+from arraystore.write.sparse.batches import Batches, entries_of
 
 T = TypeVar("T")
 
@@ -351,7 +352,7 @@ class Transaction:
         before = draft.entry.schema.shape
         with self.savepoint(name):
             draft.reshape((rows.hi[0], *before[1:]))
-            self._write(draft, [rows] if 0 not in rows.values.shape else [])
+            self._write(draft, _appended(rows, draft))
         added = rows.region
         self._watch(name, Footprint(lambda: [boxes.table_of([added])], set(), appends=True))
         draft.appended += rows.values.shape[0]
@@ -436,11 +437,12 @@ class Transaction:
         write, item = first[0], draft.entry.schema.dtype.itemsize
         size = math.prod(write.values.shape) * item if isinstance(write, Box) else write.nbytes
         sparse = draft.entry.schema.sparse
-        most = 0 if sparse else SMALL_BYTES  # that a statement buffers, in case its commit is logged
-        solid = isinstance(write, Box) and size > (
-            most if self.statement else _LISTED_CELLS * item if sparse else size
-        )
-        if len(first) > 1 or size > self.buffer_limit // 2 or solid:
+        most = self.buffer_limit // 2
+        if isinstance(write, Box) and self.statement:  # it waits only in case the commit is logged
+            most = min(most, 0 if sparse else SMALL_BYTES)
+        elif isinstance(write, Box) and sparse:
+            most = min(most, _LISTED_CELLS * item)
+        if len(first) > 1 or size > most:
             return draft.store(chain(first, writes))
         if sparse and isinstance(write, Box):  # its reads list cells, so its buffer holds no boxes
             write = Cells.of_box(write.lo, np.array(write.values[write.region.slices(write.lo)]))
@@ -449,6 +451,17 @@ class Transaction:
             draft.spill(draft.buffer.nbytes // 2)
         self._make_room(draft, size)
         draft.buffer.add(write)
+
+
+def _appended(rows: Box, draft: Draft) -> list[Write]:
+    """New rows hide nothing, so a few of a sparse array are just their entries, which can be buffered."""
+    schema, size = draft.entry.schema, rows.region.size
+    count = rows.values.count if isinstance(rows.values, Batches) else size // 16
+    if size and schema.sparse and count is not None and count <= _LISTED_CELLS:
+        listed = list(entries_of(rows.values, schema).ordered(draft.layout.grid, rows.lo))
+        if sum(cells.nbytes for cells in listed) <= SMALL_BYTES:
+            return [Cells.join(listed)] if listed else []
+    return [rows] if size else []
 
 
 def _listing_boxes(writes: Iterable[Write], tables: list[np.ndarray]) -> Iterator[Write]:

@@ -118,6 +118,15 @@ def test_many_appends_take_few_files_and_bytes(fast_path):
     ] < 5
 
 
+def test_sparse_rows_are_logged_as_their_entries(fast_path):
+    rows = sparse.random_array((60, 10**6), density=2e-5, format="csr", rng=0)
+    rows = sparse.vstack([rows, sparse.csr_array((1, 10**6))], format="csr")
+    x = arraystore.create(fast_path, (0, 10**6), sparse=True)
+    for row in range(61):
+        x.append(rows[[row]])
+    assert len(files_in(fast_path)) < 10 and (x[...] != rows).nnz == 0 and x.nnz == rows.nnz
+
+
 def test_a_logged_version_gives_the_same_bits_after_its_log_is_folded(fast_path):
     rng = np.random.default_rng(0)
     x = arraystore.save(fast_path, rng.standard_normal((3000, 4)))
