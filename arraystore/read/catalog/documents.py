@@ -20,7 +20,7 @@ Body = dict[str, Any]
 Roots = dict[str, Ref]
 
 _GROWTH = 5  # parsed JSON takes about so many times the bytes of its text
-_MALFORMED = LookupError, TypeError, ValueError, AttributeError, RecursionError
+_MALFORMED = LookupError, OverflowError, TypeError, ValueError, AttributeError, RecursionError
 _ENCODER = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, allow_nan=False, check_circular=False)
 
 

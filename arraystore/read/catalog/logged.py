@@ -11,6 +11,7 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
+from operator import index
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -83,14 +84,14 @@ def decode(record: bytes) -> tuple[str, list[Edit]]:
 
 
 def _coords(where: list[int], data: bytes, rank: int) -> np.ndarray:
-    return np.frombuffer(data, np.int64, max(where[1] * where[2], 0)).reshape(rank, where[2])
+    return np.frombuffer(data[: 8 * index(where[1]) * index(where[2])], np.int64).reshape(rank, where[2])
 
 
 def boxes_of(write: Packed) -> list[Region]:
     where, data = write
     if len(where) % 2:
         cells = _coords(where, data, where[1]).T.tolist()
-        return [Region(tuple(cell), tuple(index + 1 for index in cell)) for cell in cells]
+        return [Region(tuple(cell), tuple(i + 1 for i in cell)) for cell in cells]
     return [Region(tuple(map(int, where[: len(where) // 2])), tuple(map(int, where[len(where) // 2 :])))]
 
 
