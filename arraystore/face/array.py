@@ -14,15 +14,20 @@ from arraystore.face.expression import Arithmetic, Expression, check_loadable, e
 from arraystore.face.handle import Handle
 from arraystore.face.immediate import Immediate
 from arraystore.face.methods import Methods
+from arraystore.face.names import Labels, keyed
 from arraystore.layouts.registry import LayoutName
-from arraystore.model.conventions import column_names
+from arraystore.model.conventions import COLUMNS, DIMENSIONS, column_names
 from arraystore.model.lossy import ErrorBound
+from arraystore.model.owned import CODED, labels_role, owned_name
 from arraystore.model.schema import OrderName, Schema
+from arraystore.model.texts import RAGGED
 from arraystore.read.catalog.options import DEFAULT_NAME
 from arraystore.read.head import Head
 from arraystore.read.indexing import answers
 from arraystore.read.indexing.keys import Key
+from arraystore.read.items import ItemSnapshot, dtype_of, nbytes_of
 from arraystore.read.lineage import Descent, Lineage
+from arraystore.read.names import categories_of, dims_of, labels_of
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.errors import Error, InvalidError, UnsupportedError
 from arraystore.runtime.limits import format_bytes
@@ -31,7 +36,7 @@ from arraystore.storage.codecs import describe_codec
 from arraystore.storage.disk.local import Location
 from arraystore.write import assignment
 from arraystore.write.conflicts.reads import MOST_KEYS
-from arraystore.write.save_options import CodecName, EncodingOption, Lengths
+from arraystore.write.save_options import AxisLabels, Categories, CodecName, Dims, EncodingOption, Lengths
 from arraystore.write.sessions import access
 from arraystore.write.sessions.session import Session
 from arraystore.write.sessions.views import ViewSession
@@ -45,6 +50,7 @@ if TYPE_CHECKING:
     from arraystore.layouts.trees.keyspace import CellOrder
     from arraystore.upkeep.stats import ArrayStats
     from arraystore.write.new_array import NewArray
+    from arraystore.write.transaction import Transaction
 
 _SCALARS = frozenset({bool, int, float, complex, *np.sctypeDict.values()})
 _ITERATION_BYTES = 1 << 20
@@ -76,7 +82,70 @@ class Array(Handle, Immediate):
     @property
     def dtype(self) -> np.dtype:
         """The type of the values, as reads return them."""
-        return self._schema.dtype
+        return (
+            dtype_of(self._session.snapshot(self._name)) if (schema := self._schema).holds else schema.dtype
+        )
+
+    @property
+    def ragged(self) -> bool:
+        """Whether each row is a sequence of its own length."""
+        return self._schema.holds == RAGGED
+
+    @property
+    def dims(self) -> tuple[str | None, ...]:
+        """Each axis's name, or None. Assign to it to name them."""
+        return dims_of(access.named(self._session, self._name, DIMENSIONS))
+
+    @dims.setter
+    def dims(self, dims: Dims) -> None:
+        from arraystore.write import names, statements
+
+        statements.rename(self._session, lambda txn: names.set_dims(txn, self._name, dims))
+
+    @property
+    def labels(self) -> Labels:
+        """`x.labels[axis]` is an axis's labels, or None. Assign to it to label the axis."""
+        return Labels(self.dims, self._labels, self._relabel)
+
+    @labels.setter
+    def labels(self, labels: AxisLabels) -> None:
+        from arraystore.write.names import by_axis
+
+        given = {} if labels is None else by_axis(self._session.snapshot(self._name), _frozen_labels(labels))
+        with self.transaction():
+            for axis in range(self.ndim):
+                self._relabel(axis, given.get(axis))
+
+    def _labels(self, axis: int) -> np.ndarray | None:
+        snapshot = access.named(self._session, self._name, COLUMNS * (axis == 1), labels_role(axis))
+        return None if (found := labels_of(snapshot, axis)) is None else found[...]
+
+    def _relabel(self, axis: int, labels: object) -> None:
+        from arraystore.write import names, statements
+
+        labels = _frozen(labels)
+        statements.rename(self._session, lambda txn: names.set_labels(txn, self._name, axis, labels))
+
+    @property
+    def categories(self) -> Mapping[Any, np.ndarray]:
+        """The texts of each coded column, by its label or else its index: code `i` stands for text `i`.
+
+        Assign a whole dict to change them.
+        """
+        found = categories_of(access.named(self._session, self._name, "", CODED))
+        return keyed(found, self._labels(1) if found and self.ndim > 1 else None)
+
+    @categories.setter
+    def categories(self, categories: Categories) -> None:
+        from arraystore.write import names, statements
+
+        def change(txn: "Transaction") -> None:
+            rewrites.check_not_behind(txn, owned_name(self._name, CODED))
+            names.set_categories(txn, self._name, names.by_column(txn.snapshot(self._name), categories))
+
+        from arraystore.write.conflicts import rewrites
+
+        statements.rename(self._session, change)
 
     @property
     def ndim(self) -> int:
@@ -116,7 +185,9 @@ class Array(Handle, Immediate):
     @property
     def fill_value(self) -> Any:
         """What unwritten cells hold."""
-        return self._schema.fill_value
+        if (schema := self._schema).holds:
+            return cast(ItemSnapshot, self._session.snapshot(self._name)).decode(schema.fill_value)
+        return schema.fill_value
 
     @property
     def sparse(self) -> bool:
@@ -195,6 +266,8 @@ class Array(Handle, Immediate):
         # exists is noted here, and only the others go through `access`.
         session, name = self._session, self._name
         if type(key) is Expression and key.dtype == bool and key.ndim:
+            if isinstance(own := self._whole(), ItemSnapshot):
+                return own.decode(expression_of(own.codes)[key].compute())
             return self.lazy()[key].compute()
         if (
             "xarray" in sys.modules
@@ -249,7 +322,7 @@ class Array(Handle, Immediate):
 
             if shortcuts.assign_cell(self._session, self._name, key, value):
                 return
-        if type(key) is Expression and key.dtype == bool and key.ndim and type(value) in _SCALARS:
+        if type(key) is Expression and key.dtype == bool and key.ndim and _is_scalar(value):
             from arraystore.engine import stream
 
             self._assign(key._stream(), value, stream.masked_writes, _lineage(key))
@@ -282,10 +355,10 @@ class Array(Handle, Immediate):
         )
 
     def __iter__(self) -> Iterator[Any]:
-        snapshot, length = self._view(), len(self)
+        snapshot, length = self._whole(), len(self)
         if self.sparse:
             return (snapshot[row] for row in range(length))
-        step = max(_ITERATION_BYTES * length // max(self.nbytes, 1), 1)
+        step = max(_ITERATION_BYTES * length // max(nbytes_of(snapshot), 1), 1)
         return (row for start in range(0, length, step) for row in snapshot[start : start + step])
 
     def cells(
@@ -309,7 +382,7 @@ class Array(Handle, Immediate):
 
         return cells.cells(self._session, self._name, order)
 
-    def append(self, rows: object, at: int | None = None) -> int:
+    def append(self, rows: object, at: int | None = None, *, labels: object = None) -> int:
         """Add rows, or one row, at the end of the first axis, and return the index of the first.
 
         Parameters
@@ -320,6 +393,8 @@ class Array(Handle, Immediate):
             So are a stored array's, if it has the same names in another order.
         at
             Raise `ConflictError` unless the array has exactly this length, which makes a retry safe.
+        labels
+            Of the new rows, if the first axis has labels. By default, those of a stored array or an expression.
 
         Returns
         -------
@@ -329,18 +404,20 @@ class Array(Handle, Immediate):
         """
         from arraystore.write.statements import append
 
-        if isinstance(rows, Array):
+        own = labels_of(rows._whole(), 0) if isinstance(rows, Array) and rows.ndim == self.ndim else None
+        if isinstance(rows, Array) and not rows._schema.holds:
             rows = _in_order_of(self, rows)
-        return append(self._session, self._name, _frozen(rows), at)
+        return append(self._session, self._name, _frozen(rows), at, _frozen(labels), own)
 
-    def resize(self, shape: Lengths) -> None:
+    def resize(self, shape: Lengths, *, labels: AxisLabels = None) -> None:
         """Change the length of any axes. Cells keep their indices, and new cells hold the fill value.
 
+        An axis with labels that grows needs `labels`, a dict by axis of those of the new indices.
         Raises `ConflictError` if another writer has changed the array since the handle's version.
         """
         from arraystore.write import statements
 
-        statements.resize(self._session, self._name, shape)
+        statements.resize(self._session, self._name, shape, _frozen_labels(labels))
 
     def stats(self) -> "ArrayStats":
         """Sizes, encodings and structure of the committed array."""
@@ -363,8 +440,21 @@ class Array(Handle, Immediate):
         if self.sparse and self.ndim > 1:
             refusals.refuse_sparse_to_sklearn("x[...]")
         check_loadable(self.nbytes, "write x[...]")
+        if self._schema.holds:
+            return np.asarray(self.toarray(), dtype)
         values = access.everything(self._session, self._name)
         return np.asarray(answers.read(self._view(), ...) if values is None else values, dtype)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the values in memory, or about that for texts and sequences. `stats` gives the size on disk."""
+        return nbytes_of(self._session.snapshot(self._name)) if self._schema.holds else super().nbytes
+
+    def toarray(self) -> np.ndarray:
+        """The values as a NumPy array, even if they are sparse, and whatever their size. Sequences are objects."""
+        if self.ragged:
+            return np.fromiter(self[...], object)
+        return self[...] if self._schema.holds else super().toarray()
 
     def __bool__(self) -> bool:
         if self.size != 1:
@@ -373,8 +463,9 @@ class Array(Handle, Immediate):
 
     def __repr__(self) -> str:
         try:
-            size = "sparse" if self.sparse else format_bytes(self._schema.nbytes)
-            state = f"{self._schema.shape} {self.dtype}, {size}, {self.layout}, version {self.version}"
+            size = "sparse" if self.sparse else format_bytes(self.nbytes)
+            kind = "ragged " * self.ragged + str(self.dtype)
+            state = f"{self._schema.shape} {kind}, {size}, {self.layout}, version {self.version}"
             state += f", {self.precision} bits" if self.precision else ""
         except Error:
             state = "closed" if self._session.closed else "deleted"
@@ -400,6 +491,15 @@ class Array(Handle, Immediate):
 
     def _view(self) -> Snapshot:
         """The array as this thread sees it now, with its transaction's writes."""
+        if (snapshot := access.whole(self._session, self._name)).schema.holds:
+            raise UnsupportedError(
+                f"array {self._name!r} holds {'sequences' if self.ragged else 'texts'}, and this needs an array "
+                "of numbers; index it, and work on what that gives"
+            )
+        return snapshot
+
+    def _whole(self) -> Snapshot:
+        """`_view`, for a caller that also takes texts and sequences."""
         return access.whole(self._session, self._name)
 
     def _source(self, client: object = None) -> "Source":
@@ -438,11 +538,14 @@ def new_array(
     options: Mapping[str, object],
     made_from: Lineage | None = None,
 ) -> "NewArray":
+    from arraystore.write.names import Names
     from arraystore.write.new_array import NewArray, store_id_at
 
     def store_id() -> str | None:
         return target.head.version.store_id if isinstance(target, Session) else store_id_at(target)
 
+    if "labels" in options:
+        options = {**options, "labels": _frozen_labels(options["labels"])}
     if type(data) is np.ndarray and made_from is None:
         return NewArray.of(name, data, None, progress, options, Lineage(), store_id)
     made_from = made_from or _lineage(data)
@@ -453,14 +556,27 @@ def new_array(
         data = dask.as_source(data)
     else:
         data = _frozen(data)
-    return NewArray.of(name, data, attrs, progress, options, made_from, store_id)
+    new = NewArray.of(name, data, attrs, progress, options, made_from, store_id)
+    if isinstance(data, Snapshot):
+        new.names = Names.of(data)
+    return new
 
 
 def _frozen(value: object) -> object:
     """A stored array or an expression as a source of its present values, which no write can change."""
     if isinstance(value, Expression):
         return value._stream()
-    return value._view() if isinstance(value, Array) else value
+    return value._whole() if isinstance(value, Array) else value
+
+
+def _frozen_labels(labels: object) -> object:
+    if isinstance(labels, Mapping):
+        return {axis: _frozen(each) for axis, each in labels.items()}
+    return list(map(_frozen, labels)) if isinstance(labels, list | tuple | Labels) else labels
+
+
+def _is_scalar(value: object) -> bool:
+    return type(value) in _SCALARS or isinstance(value, str | None)
 
 
 def _in_order_of(table: Array, rows: Array) -> Array | Expression:
@@ -474,7 +590,7 @@ def _in_order_of(table: Array, rows: Array) -> Array | Expression:
 def _lineage(data: object) -> Lineage:
     data = neighbours.unwrapped(data)
     if isinstance(data, Array):
-        return Lineage([data._view()], lambda x: Descent.permuting(x.shape, range(len(x.shape))))
+        return Lineage([data._whole()], lambda x: Descent.permuting(x.shape, range(len(x.shape))))
     if isinstance(data, Expression):
         from arraystore.engine.graph import lineage
 

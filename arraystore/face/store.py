@@ -9,6 +9,7 @@ from arraystore.face import collections
 from arraystore.face.array import Array, created, new_array
 from arraystore.face.handle import Handle
 from arraystore.layouts.registry import check_fits
+from arraystore.model.owned import listed
 from arraystore.model.schema import OrderName
 from arraystore.read.catalog.options import DEFAULT_NAME
 from arraystore.read.head import list_names, no_such_array
@@ -17,7 +18,10 @@ from arraystore.runtime.progress import Progress
 from arraystore.storage.disk.local import Location
 from arraystore.write.save_options import (
     UNSET,
+    AxisLabels,
+    Categories,
     CodecOption,
+    Dims,
     EncodingOption,
     LayoutOption,
     Lengths,
@@ -31,7 +35,8 @@ if TYPE_CHECKING:
     from arraystore.upkeep.stats import StoreStats
     from arraystore.write.new_array import NewArray
 
-_OPTIONS = {*SaveOptions.__annotations__, "shape", "dtype"} - {"name"}
+_NAMING = ("dims", "labels", "categories")
+_OPTIONS = {*SaveOptions.__annotations__, "shape", "dtype", "ragged"} - {"name"}
 
 
 class Store(Handle):
@@ -69,6 +74,10 @@ class Store(Handle):
         interleave: Sequence[int] | Unset | None = UNSET,
         codec: CodecOption | Unset = UNSET,
         fill_value: object = UNSET,
+        ragged: bool = False,
+        dims: Dims | Unset = UNSET,
+        labels: AxisLabels | Unset = UNSET,
+        categories: Categories | Unset = UNSET,
         attrs: Mapping[str, object] | Unset | None = UNSET,
         overwrite: bool = False,
         keep: int | None = None,
@@ -93,6 +102,10 @@ class Store(Handle):
         interleave: Sequence[int] | None = None,
         codec: CodecOption = "auto",
         fill_value: object = None,
+        ragged: bool = False,
+        dims: Dims = None,
+        labels: AxisLabels = None,
+        categories: Categories = None,
         attrs: Mapping[str, object] | None = None,
         overwrite: bool = False,
         keep: int | None = None,
@@ -164,13 +177,13 @@ class Store(Handle):
         statements.delete(self._session, name)
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and name in self._session.names(name)
+        return isinstance(name, str) and name.isprintable() and name in self._session.names(name)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(list(self._session.names()))
+        return iter(listed(self._session.names()))
 
     def __len__(self) -> int:
-        return len(self._session.names())
+        return len(listed(self._session.names()))
 
     def __repr__(self) -> str:
         names = [] if self._session.closed else list(self._session.catalog().arrays)
@@ -195,6 +208,10 @@ def save(
     interleave: Sequence[int] | Unset | None = UNSET,
     codec: CodecOption | Unset = UNSET,
     fill_value: object = UNSET,
+    ragged: bool = False,
+    dims: Dims | Unset = UNSET,
+    labels: AxisLabels | Unset = UNSET,
+    categories: Categories | Unset = UNSET,
     attrs: Mapping[str, object] | Unset | None = UNSET,
     overwrite: bool = False,
     keep: int | None = None,
@@ -211,7 +228,7 @@ def save(
         An ndarray, a memmap, a SciPy sparse array, an `Array`, an `Expression`, a Dask array, or anything with
         a shape, a dtype and slicing. With `shape=`, an iterable of (coordinates, values) batches in any order.
         Coordinates are an (n, ndim) array or a tuple of one array for each axis. Values given for one cell
-        are summed.
+        are summed. Texts, or an iterator of texts or of batches of them, make a text array.
     name
         The array's name in the store.
     dtype
@@ -238,6 +255,11 @@ def save(
         numcodecs codec.
     fill_value
         What unwritten cells hold. By default, that of a stored array that is copied, or else zero.
+    ragged
+        The data is sequences of different lengths, in a list or an iterator.
+    dims, labels, categories
+        A name for each axis; a dict of labels by axis; a dict of texts by the label of a coded column.
+        By default, those of a stored array or an expression. None gives none.
     attrs
         JSON attributes. By default, those of a stored array that is copied.
     overwrite
@@ -269,6 +291,10 @@ def create(
     interleave: Sequence[int] | None = None,
     codec: CodecOption = "auto",
     fill_value: object = None,
+    ragged: bool = False,
+    dims: Dims = None,
+    labels: AxisLabels = None,
+    categories: Categories = None,
     attrs: Mapping[str, object] | None = None,
     overwrite: bool = False,
     keep: int | None = None,
@@ -302,6 +328,10 @@ def create(
         Compression on disk: "auto", None, a name such as "entropy" or "shuffle+lz4", or a numcodecs codec.
     fill_value
         What unwritten cells hold. By default, zero.
+    ragged
+        Make `shape[0]` empty sequences. Any further lengths are the shape of their elements.
+    dims, labels, categories
+        A name for each axis; a dict of labels by axis; a dict of texts by the label of a coded column.
     attrs
         JSON attributes.
     overwrite
@@ -322,6 +352,7 @@ def _given(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def _empty(name: str, options: dict[str, Any]) -> "NewArray":
     from arraystore.write.new_array import NewArray
 
+    options = {key: value for key, value in options.items() if value is not None or key not in _NAMING}
     return NewArray.empty(name, options.pop("shape"), options.pop("dtype"), **options)
 
 
@@ -347,7 +378,7 @@ def open(
     """
     session = Session.open(path, mode, version, ("r", "r+"))
     if name is None:
-        names = list(session.catalog().arrays)
+        names = listed(session.catalog().arrays)
         if len(names) != 1:
             found = f"the arrays {list_names(names)}; choose one with name=" if names else "no arrays"
             raise NotFoundError(f"{session.repo.location} holds {found}")

@@ -29,6 +29,8 @@ class Schema:
     bits: tuple[int, ...] = ()  # the axis of each key bit, if the encoding orders cells by a key
     lossy: Lossy | None = None  # how written values are rounded; `encoding` holds what its codes cannot
     probe: tuple[tuple[int, ...], ...] = ()  # of a registered linearization: a shape, and some cells' keys
+    holds: str = ""  # what the cells are codes of, if anything: see `model/texts.py`
+    owns: tuple[str, ...] = ()  # the roles of the arrays that it owns: see `model/owned.py`
 
     @property
     def encoding_option(self) -> str | Lossy:

@@ -7,11 +7,13 @@ import numpy as np
 from arraystore.layouts.fragments.small import MANY_ARRAYS, read_small
 from arraystore.layouts.protocol import Layout
 from arraystore.layouts.registry import bind_layout
+from arraystore.model.owned import listed, owned_name
 from arraystore.model.schema import Schema
 from arraystore.read.catalog.catalog import Catalog
 from arraystore.read.catalog.commits import with_changes
 from arraystore.read.catalog.entries import Entry
 from arraystore.read.catalog.soundness import check_changes
+from arraystore.read.items import owning
 from arraystore.read.reader import Learned
 from arraystore.read.snapshot import LostSnapshot, Origin, Refreshed, Snapshot
 from arraystore.runtime.errors import (
@@ -105,6 +107,8 @@ class Head:
                 entry.content,
                 learned,
             )
+            if roles := entry.schema.owns:
+                snapshot = owning(snapshot, {role: self.snapshot(owned_name(name, role)) for role in roles})
             self.snapshots[name] = snapshot
         return snapshot
 
@@ -122,8 +126,9 @@ class Head:
             return None
         self._read_once.add(name)
         entry = self.entry(name)
+        is_plain = entry.root and not entry.schema.holds
         try:
-            return read_small(self.repo.files, entry.schema, entry.root) if entry.root else None
+            return read_small(self.repo.files, entry.schema, entry.root) if is_plain else None
         except CorruptionError:  # the general path tells damage from a replaced store
             return None
 
@@ -155,5 +160,6 @@ def no_such_array(location: str, name: object, names: list[str]) -> NotFoundErro
 
 
 def list_names(names: list[str]) -> str:
+    names = listed(names)
     more = f" and {len(names) - 20} more" if len(names) > 20 else ""
     return ", ".join(map(repr, names[:20])) + more if names else "none"

@@ -2,8 +2,9 @@
 
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Protocol
 
 import numpy as np
@@ -54,6 +55,8 @@ class Snapshot(CellReader):
     With a `cluster`, scans run on its workers. A pickle leaves the cluster behind.
     """
 
+    owned: Mapping[str, "Snapshot"] = MappingProxyType({})  # by role
+
     def __init__(
         self,
         layout: Layout,
@@ -77,6 +80,11 @@ class Snapshot(CellReader):
         self.rests_on: Entry | None = None  # other than the origin's, if its replayed blocks are among these
         self._coarse: dict[int, Snapshot] = {}
 
+    @property
+    def attrs(self) -> Mapping[str, object]:
+        entry = self.rests_on or self.origin.entry
+        return entry.attrs if entry else {}
+
     def __reduce__(self) -> tuple:
         if self.reopen is None:
             raise InvalidError("uncommitted writes cannot be pickled; end the transaction first")
@@ -92,6 +100,7 @@ class Snapshot(CellReader):
         reopen = _reopen_coarse, (self.reopen, schema.precision)
         layout, content = bind_layout(schema, self._blocks), f"{self.content}/{schema.precision}"
         view = Snapshot(layout, self.root, self.pin, self.origin, (), reopen, self._blocks, content)
+        view.owned = self.owned
         return self._coarse.setdefault(schema.precision, view)
 
     def on(self, cluster: Cluster) -> "Snapshot":
@@ -105,7 +114,7 @@ class Snapshot(CellReader):
             self._blocks,
             self.content,
         )
-        view.cluster = cluster
+        view.cluster, view.owned = cluster, self.owned
         return view
 
     def __getitem__(self, key: object) -> Any:

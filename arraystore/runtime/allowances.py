@@ -46,6 +46,7 @@ SPILL = Allowance(6, 4 * _MB)  # the pages that a layout decodes and merges when
 COPIED_CELLS = Allowance(32, 8 * _MB)  # the scattered cells that a copy writes at a time
 QUADTREE_EDIT = Allowance(4, 96 * _MB)  # the tiles that an edit to an AT Matrix holds
 UPLOADS = Allowance(8, 256 * _MB)  # the segments that wait to be sent to a bucket
+KNOWN_TEXTS = Allowance(4, 512 * _MB)  # the texts that a write remembers, so as to store each once
 SHARED_BLOCKS = Allowance(8)  # a copy's record of where it put the blocks that have two parents
 RECEIPTS = Allowance(3)  # an update's record of the blocks that a backup has
 

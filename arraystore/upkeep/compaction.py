@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from arraystore.layouts.protocol import Layout, Root
 from arraystore.read.catalog.catalog import catalog_roots
 from arraystore.read.catalog.commits import LONG_LIST, with_changes
+from arraystore.read.catalog.entries import family
 from arraystore.read.head import Head
 from arraystore.runtime.errors import StorageError
 from arraystore.runtime.limits import format_bytes
@@ -45,7 +46,7 @@ def compact(session: Session, name: str | None, progress: Progress | None) -> Co
     before = started = 0
 
     def names(head: Head) -> list[str]:
-        return list(head.catalog.arrays) if name is None else [name]
+        return list(head.catalog.arrays) if name is None else family(head.catalog.arrays, name)
 
     def fragments(head: Head) -> int:
         snapshots = map(head.snapshot, names(head))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
 
+from arraystore.model.owned import owners
 from arraystore.model.selection import Region
 from arraystore.read.catalog.catalog import Catalog
 from arraystore.read.catalog.commits import with_changes
@@ -56,7 +57,7 @@ def history(repo: Repository, name: str | None) -> list[VersionInfo]:
             version.number,
             datetime.fromtimestamp(version.time, UTC),
             version.operation,
-            tuple(with_changes(version, repo.files).body.get("changes", ())),
+            tuple(owners(with_changes(version, repo.files).body.get("changes", ()))),
             version.body.get("bytes_written", 0),
             tuple(sorted(tags[version.number])),
             version.body.get("message"),

@@ -7,6 +7,7 @@ from itertools import islice
 
 import numpy as np
 
+from arraystore.model.owned import listed
 from arraystore.model.selection import Region
 from arraystore.read.head import Head
 from arraystore.read.sparse.shares import count_entries
@@ -117,7 +118,7 @@ def _parse_tile(block: np.ndarray, ref: np.ndarray) -> tuple[Header, Counter[str
 def store_stats(head: Head, *, advised: bool) -> StoreStats:
     repo = head.repo
     live = sum(live_bytes(repo.files, head.version.roots.values()).values())
-    arrays = [array_stats(head, name) for name in head.catalog.arrays]
+    arrays = [array_stats(head, name) for name in listed(head.catalog.arrays)]
     advice = advise(head) if advised else None
     return StoreStats(
         repo.location, head.version.number, len(repo.history()), live, repo.disk_bytes(), arrays, advice

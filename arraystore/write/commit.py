@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from arraystore.model.owned import owner_of
 from arraystore.model.selection import Region
 from arraystore.model.values import Box, Cells, Write
 from arraystore.read.catalog.attributes import Attributes
@@ -16,7 +17,7 @@ from arraystore.read.snapshot import Snapshot, Window
 from arraystore.runtime.errors import ConflictError, CorruptionError, VersionExpiredError
 from arraystore.write import small
 from arraystore.write.conflicts.changes import Change
-from arraystore.write.conflicts.premises import versions_between
+from arraystore.write.conflicts.premises import stale, versions_between
 from arraystore.write.draft import Draft
 from arraystore.write.transaction import Transaction
 
@@ -134,8 +135,10 @@ def _rebase_array(
 ) -> Draft | None:
     before, now = txn.base.catalog.arrays.get(name), winner.catalog.arrays.get(name)
     grew = bool(before and now and before.schema.shape != now.schema.shape)
-    what = f"array {name!r}"
+    what = f"array {owner_of(name)!r}"
     if draft is None or draft.change.replaced:
+        if before and now and before.schema.owns != now.schema.owns:  # some would be left without an owner
+            raise stale(what)
         if txn.statement:
             # Only a name that has appeared or gone can change the outcome. Its source may not rewind.
             if (now is None and draft is None) or (before is None and now is not None):
@@ -151,6 +154,8 @@ def _rebase_array(
     result.compacted, result.claimed = draft.compacted, draft.claimed
 
     if draft.appended and txn.append_only:
+        if (theirs.replaced or theirs.resized) and (before.schema.owns or now.schema.owns):
+            raise _conflict(txn, f"replaced, resized or relabelled {what}")
         return _append_again(txn, name, draft, result, grew)
     if theirs.replaced or theirs.resized:
         raise _conflict(txn, f"{'replaced or restored' if theirs.replaced else 'resized'} {what}")
@@ -184,7 +189,7 @@ def _append_again(txn: Transaction, name: str, draft: Draft, result: Draft, grew
     if ours.lossy != theirs.lossy or (ours.lossy and ours.fill != theirs.fill):  # the rows are rounded
         raise _conflict(txn, f"changed how array {name!r} rounds its values")
     if draft.length_required and grew:
-        raise _conflict(txn, f"changed the length of array {name!r} to {theirs.shape[0]}")
+        raise _conflict(txn, f"changed the length of array {owner_of(name)!r}")
     rows = ours.domain.along(0, ours.shape[0] - draft.appended, ours.shape[0])
     lo = (theirs.shape[0], *rows.lo[1:])
     txn.moved[name] = txn.moved.get(name, 0) + lo[0] - rows.lo[0]

@@ -141,6 +141,7 @@ class Draft:
         if (
             last is None
             or (last.root, last.layout, len(last.pending)) != (self.entry.root, self.layout, len(pending))
+            or (last.rests_on and last.rests_on.attrs is not self.entry.attrs)
             or any(a is not b for a, b in zip(last.pending, pending, strict=True))
         ):
             origin = self._base.origin(self.name)

@@ -11,6 +11,9 @@ from numpy.typing import DTypeLike
 from arraystore.layouts.fragments.small import MANY_ARRAYS, is_small, write_small
 from arraystore.model.conventions import COLUMNS
 from arraystore.model.dtypes import check_dtype, exact_cast
+from arraystore.model.owned import listed
+from arraystore.model.schema import Schema
+from arraystore.model.texts import RAGGED, has_texts, is_text_dtype
 from arraystore.model.values import Box, BoxValues, OnDemand
 from arraystore.read.catalog.attributes import Attributes
 from arraystore.read.catalog.attrs import Attrs
@@ -31,15 +34,19 @@ from arraystore.storage.disk.local import Location, files_at
 from arraystore.storage.history.access import open_repository
 from arraystore.storage.history.versions import new_id
 from arraystore.storage.history.withdrawal import withdrawn_on_failure
-from arraystore.write import copies, frames
+from arraystore.write import copies, frames, items, names
 from arraystore.write.conflicts import rewrites
 from arraystore.write.conflicts.inheritance import inherited_attrs, inherited_settings
 from arraystore.write.copies import Computed, Delegated
+from arraystore.write.items import Rows
 from arraystore.write.lossy import is_rounded, rounded, with_range
+from arraystore.write.names import Names
 from arraystore.write.sessions.session import Session
 from arraystore.write.sparse.batches import Batches, as_batches, from_stream
 from arraystore.write.transaction import Transaction
 from arraystore.write.unchanged import holds_already
+
+_NAMING = ("dims", "labels", "categories")
 
 
 @dataclass
@@ -59,6 +66,10 @@ class NewArray:
     comparable: BoxValues | None = (
         None  # the values, if they can be read once more to compare with the old ones
     )
+    rows: Rows | None = None  # instead of `source`, for a text or ragged array
+    owned: dict[str, Schema] = field(default_factory=dict)
+    names: Names = field(default_factory=Names)  # the data's own
+    naming: Mapping[str, object] = field(default_factory=dict)  # the keywords that take their place
 
     @staticmethod
     def empty(
@@ -74,7 +85,14 @@ class NewArray:
         keep: int | None = None,
         **options: Any,
     ) -> "NewArray":
-        if isinstance(data, np.ndarray) and dtype is data.dtype and options == {"sparse": None}:
+        naming = {key: options.pop(key) for key in _NAMING if key in options}
+        ragged = check_flag(options.pop("ragged", False), "ragged")
+        rows, owned = data if isinstance(data, Rows) else None, dict[str, Schema]()
+        if ragged or rows or (data is None and is_text_dtype(dtype)):
+            kind = rows or items.blank(check_shape(shape), dtype)
+            owned, data = items.schemas_of(kind, options), None
+            schema = owned.pop("")
+        elif isinstance(data, np.ndarray) and dtype is data.dtype and options == {"sparse": None}:
             schema = default_schema(data.shape, np.dtype(data.dtype))
         else:
             schema = make_schema(shape, dtype, **options)
@@ -115,6 +133,9 @@ class NewArray:
             check_keep(keep),
             progress,
             is_rounded=is_rounded(data, schema),
+            rows=rows,
+            owned=owned,
+            naming=naming,
         )
 
     @staticmethod
@@ -130,7 +151,12 @@ class NewArray:
         """`attrs` are the data's own. `store_id` names the target store; it is called only for an overwrite."""
         options: dict[str, Any] = dict(given)
         stored, in_memory = data if isinstance(data, Snapshot) else None, hasattr(data, "tocoo")
-        if type(data) is not np.ndarray or "shape" in options:
+        if isinstance(data, Iterator) and "shape" not in options:
+            data, is_text = items.peeked(data)
+            options = {"dtype": "T"} | options if is_text else options
+        if rows := _as_rows(data, options):
+            data = rows
+        elif type(data) is not np.ndarray or "shape" in options:
             data = _as_sliceable(data, options)
         if isinstance(data, Snapshot) and "dtype" not in options and not options.get("sparse"):
             options.setdefault("fill_value", data.schema.fill_value)
@@ -138,14 +164,16 @@ class NewArray:
 
         named = options.get("overwrite") and any(each.origin.name == name for each in lineage.inputs)
         own = lineage.of_array(store_id() or "", name) if named else []
-        if not own:
+        if not own or rows:
+            if own and isinstance(data, Rows):
+                attrs = inherited_attrs(own[0].attrs, own[0].shape, Descent())
             options = options if attrs is None else {"attrs": attrs} | options
             new = NewArray.empty(name, shape, dtype, data, progress, **options)
             new.lineage = lineage
             new.comparable = new.source if in_memory or isinstance(data, np.ndarray) else stored
             return new
         old, descent = own[0], lineage.descent(own[0]) if len(own) == 1 else Descent()
-        others = {key: options.pop(key) for key in ("attrs", "overwrite", "keep") if key in options}
+        others = {key: options.pop(key) for key in ("attrs", "overwrite", "keep", *_NAMING) if key in options}
         settings = inherited_settings(old.schema, descent, check_shape(shape), check_dtype(dtype), options)
         new = NewArray.empty(name, shape, dtype, data, progress, **others, **settings)
         # Rounding again could add error, and what a lossy code cannot hold is stored exactly anyway.
@@ -176,6 +204,13 @@ class NewArray:
 
     def create(self, session: Session, *, is_new_handle: bool = False) -> None:
         def statement(txn: Transaction) -> None:
+            if not (self.naming or self.owned or any(vars(self.names).values())):
+                return fill(txn)
+            with txn.savepoint():
+                fill(txn)
+                names.give(txn, self.name, self.names, self.naming)
+
+        def fill(txn: Transaction) -> None:
             if (old := txn.find(self.name)) and not self.overwrite:
                 raise ExistsError(
                     f"{session.repo.location} already has an array {self.name!r}; "
@@ -190,6 +225,10 @@ class NewArray:
             schema, source = self.entry.schema, self.source
             attrs, advance = self._attrs(txn), counting(self.progress, schema.nbytes)
             entry = Entry(schema, None, attrs.sharing(old.attrs) if old else attrs)
+            if self.owned:
+                if self.keep:
+                    txn.set_keep(self.keep)
+                return items.create(txn, self.name, entry, self.owned, self.rows, advance)
             if old and self._is_stored_in(txn):
                 entry, source = replace(old, attrs=entry.attrs), None
             elif (
@@ -219,7 +258,7 @@ class NewArray:
                     draft.entry = replace(draft.entry, content=self.content)
 
         with rewrites.refreshed_on_conflict(self.lineage, session, self.name):
-            session.run("create" if self.source is None else "save", statement)
+            session.run("create" if self.source is self.rows is None else "save", statement)
 
     def _is_stored_in(self, txn: Transaction) -> bool:
         """Whether the committed array of this name already has these values and settings."""
@@ -236,6 +275,22 @@ class NewArray:
             txn.reads(self.name).note_attr(None)
             entry = txn.entry(self.name)
         return Attributes({}).changed(inherited_attrs(entry.attrs, old.shape, descent))
+
+
+def _as_rows(data: Any, options: dict[str, Any]) -> Rows | None:
+    """The data for a text or ragged array, if that is what it is."""
+    dtype, ragged = options.get("dtype"), check_flag(options.pop("ragged", False), "ragged")
+    if "shape" in options:
+        if ragged or is_text_dtype(dtype):
+            raise UnsupportedError("a text or ragged array is saved from its rows in order, without shape=")
+        return None
+    if ragged or (isinstance(data, Snapshot) and data.schema.holds == RAGGED):
+        return items.sequences_of(data, dtype)
+    if frames.is_series(data) and has_texts(values := np.asarray(data)):
+        data = values
+    if not (items.is_text(data) or is_text_dtype(dtype)):
+        return None
+    return items.streamed_texts(data, dtype) if isinstance(data, Iterator) else items.rows_of(data, dtype)
 
 
 def _as_sliceable(data: Any, options: dict[str, Any]) -> Any:
@@ -259,8 +314,8 @@ def _as_sliceable(data: Any, options: dict[str, Any]) -> Any:
 def _from_frame(frame: Any, options: dict[str, Any]) -> np.ndarray:
     """The frame's values. Its columns' names join the attributes in `options`."""
     attrs = options.get("attrs") or {}
-    if (names := frames.labels_of(frame)) and isinstance(attrs, Mapping):
-        options["attrs"] = {COLUMNS: names, **attrs}
+    if (columns := frames.labels_of(frame)) and isinstance(attrs, Mapping):
+        options["attrs"] = {COLUMNS: columns, **attrs}
     return frames.values_of(frame, check_dtype(options["dtype"]) if "dtype" in options else None)
 
 
@@ -269,10 +324,11 @@ def _check_sole_array(txn: Transaction, name: str, keep: int) -> None:
     if (policy := txn.base.version.keep) is not None and policy <= keep:
         return
     txn.read_set().all_names = True
-    others = set(txn.begun.arrays) - {name}
+    others = set(listed(txn.begun.arrays)) - {name}
     if not others:  # a deleted array can still be restored
         repo = txn.base.repo
-        others = {each for old in repo.history() for each in Catalog.stored(old, repo.files).arrays} - {name}
+        catalogs = (Catalog.stored(old, repo.files) for old in repo.history())
+        others = {each for catalog in catalogs for each in listed(catalog.arrays)} - {name}
     if others:
         raise InvalidError(
             f"keep={keep} would also erase the history of {list_names(sorted(others))} in {txn.base.repo.location}; "

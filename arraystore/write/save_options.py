@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from enum import Enum
-from typing import Literal, Protocol, TypedDict
+from typing import Any, Literal, Protocol, TypedDict
 
 from arraystore.layouts.registry import LayoutName, LayoutSettings
 from arraystore.model.lossy import Lossy, LossyFormat
@@ -22,6 +22,9 @@ class NumcodecsCodec(Protocol):
     def get_config(self) -> Mapping[str, object]: ...
 
 
+Dims = Sequence[str | None] | None
+AxisLabels = Mapping[int, object] | Mapping[str, object] | Sequence[object] | None
+Categories = Mapping[Any, object] | None
 Lengths = int | Sequence[int]
 LayoutOption = LayoutName | LayoutSettings
 EncodingOption = EncodingName | LossyFormat | Lossy
@@ -39,6 +42,9 @@ class ArrayOptions(TypedDict, total=False):
     interleave: Sequence[int] | None
     codec: CodecOption
     fill_value: object
+    dims: Dims
+    labels: AxisLabels
+    categories: Categories
     attrs: Mapping[str, object] | None
     overwrite: bool
     keep: int | None

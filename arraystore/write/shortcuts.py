@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from arraystore.model.dtypes import exact_cast
+from arraystore.model.owned import labels_role
 from arraystore.read.catalog.logged import Edit, takes_writes
 from arraystore.read.head import Head
 from arraystore.read.resident import INTEGERS
@@ -22,9 +23,11 @@ def append(session: Session, name: str, rows: Any, at: int | None) -> int | None
     if type(rows) is not np.ndarray or not 0 < rows.size <= SMALL_BYTES or not _is_free(session):
         return None
     schema = session.head.entry(name).schema
-    row, dtype, start = schema.shape[1:], schema.dtype, 0
+    row, dtype, start, file = schema.shape[1:], schema.dtype, 0, session.head.version.file
     count = 1 if rows.shape == row else len(rows) if rows.ndim and rows.shape[1:] == row else 0
     if not (count and schema.shape) or schema.sparse or rows.size * dtype.itemsize > SMALL_BYTES:
+        return None
+    if schema.holds or labels_role(0) in schema.owns:
         return None
     data = (rows if rows.dtype is dtype else exact_cast(rows, dtype)).tobytes()
 
@@ -32,7 +35,14 @@ def append(session: Session, name: str, rows: Any, at: int | None) -> int | None
         nonlocal start
         now = head.catalog.arrays[name].schema
         start = now.shape[0]
-        if (now.shape[1:], now.dtype, now.sparse) != (row, dtype, False) or not takes_writes(now):
+        if (now.shape[1:], now.dtype, now.sparse, now.owns) != (
+            row,
+            dtype,
+            False,
+            schema.owns,
+        ) or not takes_writes(now):
+            return None
+        if schema.owns and head.version.file != file:  # its categories may have been replaced
             return None
         where = [start, *[0] * len(row), start + count, *row]
         return [Edit(name, count, [(where, data)])] if at is None or operator.index(at) == start else None
@@ -45,7 +55,7 @@ def assign_cell(session: Session, name: str, key: Any, value: object) -> bool:
     if not _is_free(session):
         return False
     schema, key = session.head.entry(name).schema, key if type(key) is tuple else (key,)
-    if not (key and len(key) == len(schema.shape) and INTEGERS.issuperset(map(type, key))):
+    if schema.holds or not (key and len(key) == len(schema.shape) and INTEGERS.issuperset(map(type, key))):
         return False
     if min(key) < 0 or not all(map(operator.lt, key, schema.shape)) or not takes_writes(schema):
         return False

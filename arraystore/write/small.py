@@ -184,6 +184,8 @@ def _edits(
         name, own, keys = draft.name, writes[draft.name], draft.change.attrs
         before, now = base.entry(name), head.entry(name)
         if now is not before:
+            if now.schema.owns and head.version.file != base.version.file:  # those may have been replaced
+                return None
             is_blind = txn.append_only or txn.statement
             if now.content != before.content and not is_blind:
                 return None

@@ -8,25 +8,29 @@ from typing import Any, cast
 
 import numpy as np
 
-from arraystore.model.conventions import COLUMNS, column_names
+from arraystore.model.conventions import column_names
 from arraystore.model.dtypes import exact_cast
+from arraystore.model.owned import owners
 from arraystore.model.values import Box, BoxValues
 from arraystore.read.catalog.catalog import catalog_roots
-from arraystore.read.catalog.entries import Entry
+from arraystore.read.catalog.entries import Entry, family
 from arraystore.read.catalog.options import check_keep, check_shape
 from arraystore.read.head import Head
 from arraystore.read.indexing import assigned
 from arraystore.read.indexing.assigned import exact_source
 from arraystore.read.indexing.keys import select, select_outer
 from arraystore.read.indexing.masks import filled
+from arraystore.read.items import ItemSnapshot
 from arraystore.read.lineage import Lineage
+from arraystore.read.resident import INTEGERS
 from arraystore.read.sparse.keys import is_sparse_mask, true_cells
-from arraystore.runtime.errors import ConflictError, InvalidError
+from arraystore.runtime.errors import ConflictError, InvalidError, UnsupportedError
 from arraystore.storage.history.pins import PATIENCE, attempts, busy
 from arraystore.storage.history.recovery import recover
 from arraystore.storage.history.versions import Version, VersionFileError
-from arraystore.write import assignment, frames, shortcuts
+from arraystore.write import assignment, frames, items, names, shortcuts
 from arraystore.write.conflicts import rewrites
+from arraystore.write.conflicts.premises import stale
 from arraystore.write.conflicts.reads import ReadSet
 from arraystore.write.save_options import Lengths
 from arraystore.write.sessions.session import Session, check_version
@@ -55,7 +59,9 @@ def assign(
     masked: bool,
 ) -> None:
     """`lineage` is that of the value and the key. `author` is as in `Session.run`."""
-    value = as_batches(value) or _as_values(value, session.entry(name), key)
+    holds = session.entry(name).schema.holds
+    if not holds:
+        value = as_batches(_numbers(value)) or _as_values(value, session.entry(name), key)
 
     def statement(txn: Transaction) -> None:
         rewrites.rest_on_parts(lineage, txn, name)
@@ -68,6 +74,10 @@ def assign(
     def write(txn: Transaction) -> None:
         schema = txn.entry(name).schema
         own = true_cells(key, schema.shape) if masked else key
+        if _same_kind(txn, name, holds):
+            with txn.savepoint():
+                codes = _coded(txn, name, key, value)
+                return txn.write(name, plan(schema.shape, schema.dtype, own, codes, txn.buffer_limit))
         if (schema.sparse or isinstance(value, Batches)) and plan in _SELECTORS:
             selection = _SELECTORS[plan](schema.shape, own)
             return txn.write(
@@ -77,6 +87,28 @@ def assign(
 
     with rewrites.refreshed_on_conflict(lineage, session, name):
         session.run("write", statement, author=author)
+
+
+def _numbers(value: Any) -> Any:
+    if isinstance(value, ItemSnapshot):
+        raise UnsupportedError(
+            f"array {value.origin.name!r} holds texts or sequences, and this one takes numbers"
+        )
+    return value
+
+
+def _same_kind(txn: Transaction, name: str, holds: str) -> str:
+    if bool(holds) != bool(txn.entry(name).schema.holds):
+        raise stale(f"what array {name!r} holds")
+    return holds
+
+
+def _coded(txn: Transaction, name: str, key: object, value: object) -> Any:
+    """Store the items that are assigned, and return their codes."""
+    rows = items.given_rows(cast(ItemSnapshot, txn.snapshot(name)), value, is_one=type(key) in INTEGERS)
+    with items.coder(txn, name) as encode:
+        codes = [encode(batch) for batch in rows.batches()]
+    return np.concatenate([np.empty((0, *rows.shape[1:]), np.int64), *codes]) if rows.shape else codes[0][()]
 
 
 def _as_values(value: Any, entry: Entry, key: object) -> Any:
@@ -90,29 +122,48 @@ def _as_values(value: Any, entry: Entry, key: object) -> Any:
         return [_as_values(row, entry, key) for row in value]
     if not (frames.is_series(value) or frames.is_frame(value)):
         return filled(value, dtype)
-    names = _names_of_rows(entry, key)
-    return frames.values_of(value, dtype, names if frames.is_frame(value) or len(value) == len(names) else [])
+    own = _names_of_rows(entry, key)
+    return frames.values_of(value, dtype, own if frames.is_frame(value) or len(value) == len(own) else [])
 
 
 def _names_of_rows(entry: Entry, key: object) -> list[object]:
     """The names of a table's columns, if the key picks whole rows."""
-    shape, items = entry.schema.shape, key if isinstance(key, tuple) else (key,)
-    if len(shape) != 2 or any(getattr(item, "ndim", 0) > 1 for item in items[:1]):
+    shape, parts = entry.schema.shape, key if isinstance(key, tuple) else (key,)
+    if len(shape) != 2 or any(getattr(item, "ndim", 0) > 1 for item in parts[:1]):
         return []
-    for item in items[1:]:
+    for item in parts[1:]:
         if item is not ... and not (type(item) is slice and item.indices(shape[1]) == (0, shape[1], 1)):
             return []
     return column_names(entry.attrs, shape) or []
 
 
-def append(session: Session, name: str, rows: Any, at: int | None) -> int:
-    if (start := shortcuts.append(session, name, rows, at)) is not None:
+def append(
+    session: Session, name: str, rows: Any, at: int | None, labels: Any = None, own: Any = None
+) -> int:
+    """`own` is the labels that the rows bring, which are used if the array needs some and none are given."""
+    if labels is None and (start := shortcuts.append(session, name, rows, at)) is not None:
         return start
-    rows = as_batches(rows) or _as_values(rows, session.entry(name), ...)
-    shape = tuple(rows.shape) if assigned.is_sliceable(rows) else np.shape(rows)
+    if holds := session.entry(name).schema.holds:
+        rows = items.given_rows(cast(ItemSnapshot, session.snapshot(name)), rows)
+    else:
+        rows = as_batches(_numbers(rows)) or _as_values(rows, session.entry(name), ...)
+    shape = tuple(rows.shape) if holds or assigned.is_sliceable(rows) else np.shape(rows)
     count = 0
 
     def statement(txn: Transaction) -> int:
+        before = txn.entry(name)
+        if labels is None and not before.schema.owns:
+            return add_rows(txn)
+        with txn.savepoint():
+            start = add_rows(txn)
+            added = own if labels is None and names.has_labels(before, 0) else labels
+            is_one = (
+                added is not None and not (hasattr(added, "shape") and added.shape) and not np.ndim(added)
+            )
+            names.fit(txn, name, before, {0: [added] if is_one else added})
+        return start
+
+    def add_rows(txn: Transaction) -> int:
         nonlocal count
         schema = txn.entry(name).schema
         if not schema.shape:
@@ -126,11 +177,18 @@ def append(session: Session, name: str, rows: Any, at: int | None) -> int:
             raise ConflictError(f"append(at={at}) found {start} rows in array {name!r}; nothing was appended")
         check_shape((start + count,))
         source: BoxValues
-        if isinstance(rows, Batches):
-            source = rows.with_shape((count, *schema.shape[1:])).cast(schema.dtype, exact_cast)
+        if _same_kind(txn, name, holds):
+            batches = rows.batches()
+            if len(shape) < len(schema.shape):
+                batches = [np.concatenate([each.reshape(1, -1) for each in batches], 1).reshape(1, *shape)]
+            items.append(txn, name, batches, length_required=at is not None)
+            count = txn.entry(name).schema.shape[0] - start
         else:
-            source = exact_source(rows, (count, *schema.shape[1:]), schema.dtype)
-        txn.append(name, Box((start, *schema.domain.lo[1:]), source), length_required=at is not None)
+            if isinstance(rows, Batches):
+                source = rows.with_shape((count, *schema.shape[1:])).cast(schema.dtype, exact_cast)
+            else:
+                source = exact_source(rows, (count, *schema.shape[1:]), schema.dtype)
+            txn.append(name, Box((start, *schema.domain.lo[1:]), source), length_required=at is not None)
         return start if txn.statement or at is not None else _appended_index(txn, name, start)
 
     return session.run("append", statement, lambda head: head.entry(name).schema.shape[0] - count)
@@ -147,7 +205,7 @@ def _appended_index(txn: Transaction, name: str, start: int) -> int:
     return cast(int, AppendedIndex(value))
 
 
-def resize(session: Session, name: str, shape: Lengths) -> None:
+def resize(session: Session, name: str, shape: Lengths, labels: object = None) -> None:
     shape = check_shape(shape)
 
     def statement(txn: Transaction) -> None:
@@ -161,12 +219,22 @@ def resize(session: Session, name: str, shape: Lengths) -> None:
                 f"array {name!r} has a range for each of its {before[-1]} columns, so their number cannot change; "
                 "save it again in the new shape"
             )
-        txn.resize(name, shape)
-        if (names := column_names(txn.entry(name).attrs, before)) and shape[1] != before[1]:
-            kept = {COLUMNS: names[: shape[1]]} if shape[1] < before[1] else {}
-            txn.change_attrs(name, kept, [] if kept else [COLUMNS])
+        entry, added = txn.entry(name), {} if labels is None else names.by_axis(txn.snapshot(name), labels)
+        with txn.savepoint():
+            txn.resize(name, shape)
+            names.fit(txn, name, entry, added)
 
     session.run("resize", statement)
+
+
+def rename(session: Session, change: Callable[[Transaction], None]) -> None:
+    """Change axis names, labels or categories."""
+
+    def statement(txn: Transaction) -> None:
+        with txn.savepoint():
+            change(txn)
+
+    session.run("labels", statement)
 
 
 def delete(session: Session, name: str) -> None:
@@ -188,18 +256,23 @@ def restore(session: Session, name: str | None, version: int | str) -> Version |
     source = Head(repo, repo.pin(check_version(version)))
     changes = False
 
+    def put_back(txn: Transaction, owner: str) -> None:
+        for each in family(source.catalog.arrays, owner):
+            txn.put(each, source.catalog.arrays.get(each))
+
     def statement(txn: Transaction) -> None:
         nonlocal changes
         txn.sources.append(source)
         if txn.statement:  # undoing what others wrote is its purpose, whatever the thread has read
             txn.premises.earlier = ReadSet()
         if name is not None:
-            txn.put(name, source.entry(name))
+            source.entry(name)
+            put_back(txn, name)
         else:
             if txn.statement:
                 txn.salvage()
-            for each in dict.fromkeys([*txn.catalog.arrays, *source.catalog.arrays]):
-                txn.put(each, source.catalog.arrays.get(each))
+            for each in owners([*txn.catalog.arrays, *source.catalog.arrays]):
+                put_back(txn, each)
             removed = [key for key in txn.attrs if key not in source.catalog.attrs]
             txn.change_attrs(None, source.catalog.attrs, removed)
         changes = bool(txn.drafts or txn.attr_keys)

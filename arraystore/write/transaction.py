@@ -13,7 +13,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from typing import Literal, NamedTuple, TypeVar
@@ -21,12 +21,14 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 
 from arraystore.layouts.protocol import FlushName
+from arraystore.model.owned import owned_name
 from arraystore.model.selection import Region
 from arraystore.model.values import Box, Cells, Write
 from arraystore.read.catalog.attributes import Attributes
 from arraystore.read.catalog.catalog import Catalog, Listing
 from arraystore.read.catalog.entries import Entry
 from arraystore.read.head import Head, no_such_array
+from arraystore.read.items import owning
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime import allowances, budget
 from arraystore.runtime.errors import InvalidError
@@ -237,7 +239,11 @@ class Transaction:
         return self.base.catalog.arrays.get(name)
 
     def snapshot(self, name: str) -> Snapshot:
-        return self._drafted(name).snapshot() if name in self.drafts else self.base.snapshot(name)
+        own = self._drafted(name).snapshot() if name in self.drafts else self.base.snapshot(name)
+        if not own.schema.owns:
+            return own
+        owned = {role: self.snapshot(owned_name(name, role)) for role in own.schema.owns}
+        return own if owned == own.owned else owning(own, owned)
 
     @property
     def catalog(self) -> Listing:
@@ -305,7 +311,9 @@ class Transaction:
         self.keep, self.sets_keep = keep, True
 
     def put(self, name: str, entry: Entry | None) -> None:
-        """Create, replace or, given None, delete an array."""
+        """Create, replace or, given None, delete an array. What the old one owned is deleted."""
+        for role in old.schema.owns if (old := self.find(name)) else ():
+            self.put(owned_name(name, role), None)
         self.append_only = False
         self._watch(name, Footprint(None, set()))
         if self._marks:
@@ -365,6 +373,15 @@ class Transaction:
             draft.change.resized = True
             self._watch(name, Footprint(list, set(), resizes=True))
             self.append_only = False
+
+    def set_owned(self, name: str, role: str, is_there: bool) -> None:
+        """Say that an owned array is put or deleted. To other writers, that is like a change of shape."""
+        draft = self.draft(name)
+        roles = {*draft.entry.schema.owns} - {role} | ({role} if is_there else set())
+        schema = replace(draft.entry.schema, owns=tuple(sorted(roles)))
+        draft.entry, draft.layout = draft.entry.changed(schema=schema), self.base.layout(schema)
+        draft.change.resized, self.append_only = True, False
+        self._watch(name, Footprint(list, set(), resizes=True))
 
     def change_attrs(self, name: str | None, updates: Mapping[str, object], removed: list[str]) -> None:
         """Change an array's attributes or, given no name, the store's."""

@@ -151,13 +151,13 @@ def _scalar(value: object, path: str) -> object:
 
 def _refuse(self: object, *args: object, **kwargs: object) -> NoReturn:
     raise UnsupportedError(
-        "an attribute's value cannot be changed in place, because the store would not see it; assign "
+        "this value cannot be changed in place, because the store would not see it; assign "
         "a new one, as in attrs['k'] = [*attrs['k'], item] or attrs['k'] = {**attrs['k'], 'name': item}"
     )
 
 
 # Copies and pickles of these two are plain, since a copy is what one makes in order to edit.
-class _FrozenDict(dict[str, object]):
+class FrozenDict(dict[Any, Any]):
     __slots__ = ()
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
@@ -176,7 +176,7 @@ class _FrozenList(list[object]):
 
 def _freeze(value: object) -> object:
     if isinstance(value, dict):
-        return _FrozenDict((key, _freeze(item)) for key, item in value.items())
+        return FrozenDict((key, _freeze(item)) for key, item in value.items())
     return _FrozenList(map(_freeze, value)) if isinstance(value, list) else value
 
 

@@ -9,7 +9,9 @@ from typing import Any
 
 from arraystore.layouts.registry import LAYOUTS
 from arraystore.model.lossy import FORMATS, Lossy
+from arraystore.model.owned import roles
 from arraystore.model.schema import ORDERS
+from arraystore.model.texts import TEXT, is_known
 from arraystore.runtime.errors import UnsupportedError
 from arraystore.storage.codecs import NUMBERS, SPEC_KEYS
 from arraystore.storage.history.versions import Version
@@ -19,7 +21,7 @@ _BODY = {"arrays", "catalog", "attrs", "changes", "changed_attrs", "bytes_writte
 _CHANGE = {"replaced", "resized", "attrs", "boxes"}
 _RECORD = {
     *("shape", "dtype", "fill", "tile", "order", "layout"),
-    *("encoding", "codec", "sparse", "bits", "lossy", "probe"),
+    *("encoding", "codec", "sparse", "bits", "lossy", "probe", "holds", "owns"),
 }
 _LOSSY = {field.name for field in fields(Lossy)}
 _SETTINGS = {name: {"name", *(field.name for field in fields(kind))} for name, kind in LAYOUTS.items()}
@@ -50,6 +52,8 @@ def check_record(record: Mapping[str, Any]) -> None:
     _known("encoding", [record["encoding"]], OPTIONS)
     _known("layout", [layout["name"]], LAYOUTS)
     _known("layout setting", layout.keys(), _SETTINGS[layout["name"]])
+    _known("role", record.get("owns", ()), roles(len(record["shape"])))
+    _known("kind of item", [each for each in [record.get("holds", TEXT)] if not is_known(each)], ())
     _known("lossy setting", lossy.keys(), _LOSSY)
     _known("lossy format", [lossy.get("format")], FORMATS)
     if isinstance(codec, dict):

@@ -3,6 +3,7 @@
 import json
 import marshal
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ from arraystore.layouts.protocol import Root
 from arraystore.layouts.registry import layout_record, layout_settings
 from arraystore.model import lossy as settings
 from arraystore.model.dtypes import parse_dtype
+from arraystore.model.owned import CATEGORIES, CODED, OFFSETS, VALUES, owned_name, owner_of
 from arraystore.model.schema import ORDERS, Schema
 from arraystore.read.catalog.attributes import NO_ATTRIBUTES, Attributes
 from arraystore.read.catalog.compatibility import check_record, check_roots
@@ -65,10 +67,16 @@ class Entry:
         return (self.content, self.root, self.schema) == (other.content, other.root, other.schema)
 
 
+def family(arrays: Mapping[str, Entry], name: str) -> list[str]:
+    """An array, and after it all that it owns."""
+    roles = entry.schema.owns if (entry := arrays.get(name)) else ()
+    return [name, *(each for role in roles for each in family(arrays, owned_name(name, role)))]
+
+
 def entry_of(name: str, stored: Record, files: Files) -> Entry:
     record, root = stored.fields, stored.roots.get("array")
     check_roots(stored.roots)
-    check_name(name)
+    check_name(owner_of(name))
     common = dict(record)
     for key in "attrs", "content", "position":
         common.pop(key, None)
@@ -105,6 +113,10 @@ def record_of(entry: Entry, sink: Sink, *, whole: bool) -> Record:
         record["lossy"] = settings.record(schema.lossy)
     if schema.probe:
         record["probe"] = list(map(list, schema.probe))
+    if schema.holds:
+        record["holds"] = schema.holds
+    if schema.owns:
+        record["owns"] = list(schema.owns)
     root = entry.root and sink.stored_root(entry.root)
     roots = {"array": root, "attrs": entry.attrs.write(record, sink, whole=whole)}
     return Record(record, {kind: ref for kind, ref in roots.items() if ref})
@@ -147,6 +159,11 @@ def _schema(record: Body) -> Schema:
     probe = tuple(map(tuple, record.get("probe", ())))
     if probe and (len(probe) != 2 or len(check_shape(probe[0])) != len(record["tile"]) or 0 in probe[0]):
         raise ValueError("bad probe")
+    holds, owns = record.get("holds", ""), tuple(record.get("owns", ()))
+    if holds and not (dtype == np.int64 and not sparse and {OFFSETS, VALUES} <= set(owns)):
+        raise ValueError("bad codes")
+    if not all(isinstance(role, str) for role in owns) or (CODED in owns) != (CATEGORIES in owns):
+        raise ValueError("bad roles")
     return Schema(
         shape,
         dtype,
@@ -160,4 +177,6 @@ def _schema(record: Body) -> Schema:
         check_interleave(record["bits"], len(shape)),
         lossy,
         probe,
+        holds,
+        owns,
     )

@@ -59,7 +59,7 @@ def make_schema(
     if unknown:
         raise UnsupportedError(
             f"unknown option {next(iter(unknown))!r}; the options are name, layout, sparse, tile, order, "
-            "encoding, interleave, codec, fill_value, attrs, overwrite and keep"
+            "encoding, interleave, codec, fill_value, ragged, dims, labels, categories, attrs, overwrite and keep"
         )
     shape, dtype = check_shape(shape), check_dtype(dtype)
     record = layout_record(layout)

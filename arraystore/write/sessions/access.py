@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from arraystore.model.owned import owned_name
 from arraystore.read.catalog.attrs import Attrs
 from arraystore.read.head import Head
 from arraystore.read.resident import INTEGERS
@@ -25,6 +26,16 @@ def whole(session: Session, name: str) -> Snapshot:
     state, records = session.reading(name)
     for reads in records:
         reads.whole, reads.is_vague = True, False
+    return state.snapshot(name)
+
+
+def named(session: Session, name: str, key: str, role: str | None = None) -> Snapshot:
+    """The array, for a caller that reads an attribute, if `key` is not empty, and the array that it owns in a role."""
+    state, records = session.reading(name)
+    for reads in records if key else ():
+        reads.note_attr(key)
+    if role and session.transactions and (own := owned_name(name, role)) in session.names(own):
+        whole(session, own)
     return state.snapshot(name)
 
 
@@ -62,7 +73,7 @@ def noted(session: Session, name: str, key: object) -> Any:
 def single_cell(txn: "Transaction", name: str, key: Any) -> tuple[int, ...] | None:
     """The key as in-range indices, if it is plainly one cell of a draft that no other thread can change."""
     draft = txn.drafts.get(name)
-    if draft is None or txn.is_shared:
+    if draft is None or txn.is_shared or draft.entry.schema.holds:
         return None
     if type(key) is not tuple:
         key = (key,)

@@ -16,6 +16,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from arraystore.model.owned import owners
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.errors import ConflictError, InvalidError
 from arraystore.storage.history.pins import PATIENCE
@@ -155,7 +156,7 @@ class SharedTransaction(Transaction):
             for name in changed
         }
         stale = self.drafts.keys() if self._has_spilled else changed  # a snapshot keeps its buffer in memory
-        fresh = {name: draft.snapshot() for name in stale if (draft := self.drafts.get(name))}
+        fresh = {name: self.snapshot(name) for name in {*stale, *owners(stale)} if name in arrays}
         self._snapshots = drafts = self._snapshots | fresh
         for name in changed - fresh.keys():
             drafts.pop(name, None)

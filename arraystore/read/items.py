@@ -1,0 +1,144 @@
+"""Reading text and ragged arrays.
+
+Such an array's cells are codes. Code `i` stands for the item `values[offsets[i] : offsets[i + 1]]`, of the two arrays
+that it owns: a sequence, or the UTF-8 of a text. Item 0 is the fill value. Items never change, and cells may share one.
+"""
+
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any, cast
+
+import numpy as np
+
+from arraystore.model.owned import OFFSETS, VALUES
+from arraystore.model.texts import MISSING, RAGGED, text_dtype
+from arraystore.read.resident import Resident
+from arraystore.read.snapshot import Snapshot
+from arraystore.runtime import allowances
+from arraystore.runtime.errors import CorruptionError
+
+_LONG_RUN = 512  # values: reading such a run by itself costs less than listing its indices
+_FEW = 1024  # texts, among which it does not pay to look for repeats
+
+
+class _Absent:
+    def cell(self, key: object) -> None:
+        return None
+
+
+class ItemSnapshot(Snapshot):
+    """Indexing gives items. All else, such as `dtype` and `read`, is of the `codes`."""
+
+    def __init__(self, codes: Snapshot) -> None:
+        self.__dict__.update(codes.__dict__)
+        self.codes, self.resident = codes, cast(Resident, _Absent())
+        self.offsets, self.values = codes.owned[OFFSETS], codes.owned[VALUES]
+        self.is_ragged = self.schema.holds == RAGGED
+
+    @property
+    def item_dtype(self) -> np.dtype:
+        return self.values.dtype if self.is_ragged else text_dtype(self.schema.holds)
+
+    @property
+    def count(self) -> int:
+        """Of the items, whether or not a cell has them."""
+        return self.offsets.shape[0] - 1
+
+    def __getitem__(self, key: object) -> Any:
+        return self.decode(self.codes[key])
+
+    index = __getitem__
+
+    def outer(self, key: object) -> Any:
+        return self.decode(self.codes.outer(key))
+
+    def rows(self, indices: np.ndarray) -> Any:
+        return self.decode(self.codes.rows(indices))
+
+    def decode(self, codes: Any) -> Any:
+        """For one code, its item. For an array of them, an array of texts or a list of sequences."""
+        if not self.is_ragged:
+            found = self._texts(codes.ravel()).reshape(codes.shape)
+            return found if isinstance(codes, np.ndarray) else found[()]
+        if codes.ndim > 1:
+            return [self.decode(row) for row in codes]
+        values, bounds = self.runs(codes.ravel())
+        return [values[a:b] for a, b in pairwise(bounds.tolist())] if codes.ndim else values
+
+    def runs(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """These items' values in one array, and where each starts there, and the last ends."""
+        count = len(codes)
+        bounds = np.zeros(count + 1, np.int64)
+        if not count:
+            return self.values[:0], bounds
+        if codes.min() < 0 or codes.max() >= self.count:
+            raise self._damage()
+        ends = self.offsets.rows(np.concatenate([codes, codes + 1]))
+        starts, stops = ends[:count], ends[count:]
+        lengths, first, last = stops - starts, int(starts.min()), int(stops.max())
+        if first < 0 or last > self.values.shape[0] or lengths.min() < 0:
+            raise self._damage()
+        np.cumsum(lengths, out=bounds[1:])
+        if (starts[1:] == stops[:-1]).all():
+            return self.values[first:last], bounds
+        return _gathered(self.values, starts, bounds), bounds
+
+    def _texts(self, codes: np.ndarray) -> np.ndarray:
+        dtype, places = self.item_dtype, None
+        has_missing = hasattr(dtype, "na_object") and MISSING in codes
+        if has_missing or len(codes) > _FEW:
+            codes, places = np.unique(codes, return_inverse=True)
+        texts = np.empty(len(codes), dtype)
+        if has_missing:
+            texts[0] = cast(Any, dtype).na_object
+        step = allowances.SMALL_BATCH.count(128)
+        for start in range(has_missing, len(codes), step):
+            values, bounds = self.runs(codes[start : start + step])
+            data = values.tobytes()
+            try:
+                texts[start : start + step] = [data[a:b].decode() for a, b in pairwise(bounds.tolist())]
+            except UnicodeDecodeError:
+                raise self._damage() from None
+        return texts if places is None else texts[places]
+
+    def _damage(self) -> CorruptionError:
+        return CorruptionError(f"the codes, offsets and values of array {self.origin.name!r} do not agree")
+
+
+def _gathered(values: Snapshot, starts: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    total = int(bounds[-1])
+    out = np.empty((total, *values.shape[1:]), values.dtype)
+    if out.size >= _LONG_RUN * len(starts):
+        for start, (a, b) in zip(starts.tolist(), pairwise(bounds.tolist()), strict=True):
+            out[a:b] = values[start : start + b - a]
+        return out
+    for a in range(0, total, step := allowances.SMALL_BATCH.count(16)):
+        b = min(a + step, total)
+        indices = np.arange(a, b) + (starts - bounds[:-1]).repeat(np.diff(bounds.clip(a, b)))
+        low, high = indices.min(), indices.max() + 1
+        out[a:b] = values[low:high][indices - low] if high - low < 8 * (b - a) else values.rows(indices)
+    return out
+
+
+def owning(snapshot: Snapshot, owned: Mapping[str, Snapshot]) -> Snapshot:
+    """The same cells, with these as the arrays that it owns."""
+    plain = object.__new__(Snapshot)
+    plain.__dict__.update(codes_of(snapshot).__dict__, owned=owned)
+    if any(each.reopen is None for each in owned.values()):
+        plain.reopen = None
+    return ItemSnapshot(plain) if plain.schema.holds else plain
+
+
+def codes_of(snapshot: Snapshot) -> Snapshot:
+    return snapshot.codes if isinstance(snapshot, ItemSnapshot) else snapshot
+
+
+def dtype_of(snapshot: Snapshot) -> np.dtype:
+    """The dtype that a user sees."""
+    return snapshot.item_dtype if isinstance(snapshot, ItemSnapshot) else snapshot.dtype
+
+
+def nbytes_of(snapshot: Snapshot) -> int:
+    """What the values take in memory. A repeated text counts once."""
+    own = snapshot.schema.nbytes
+    return 2 * own + snapshot.values.schema.nbytes if isinstance(snapshot, ItemSnapshot) else own

@@ -1,0 +1,1 @@
+"""Text and ragged arrays, axis names, labels and categories."""

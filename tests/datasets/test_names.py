@@ -1,0 +1,64 @@
+"""Axis names, labels and categories."""
+
+import numpy as np
+import pytest
+
+import arraystore
+
+A = np.arange(24.0).reshape(6, 4)
+DAYS = np.datetime64("2024-01-01") + np.arange(6)
+NAMES = np.array(list("abcd"), "T")
+
+
+def named(x):
+    return x.dims, [None if each is None else each.tolist() for each in x.labels]
+
+
+@pytest.fixture
+def x(path):
+    return arraystore.save(
+        path, A, dims=("day", "kind"), labels={"day": DAYS, 1: NAMES}, categories={"c": ["u"]}
+    )
+
+
+def test_names_are_given_and_assigned(path, x):
+    assert named(arraystore.open(path)) == (("day", "kind"), [DAYS.tolist(), list("abcd")])
+    assert x.attrs["columns"] == list("abcd")
+    with x.transaction():
+        x.dims = None, "site"
+        x.labels[0] = list("uvwxyz")
+        x.labels["site"] = [1.5, 2.5, 3.5, 4.5]
+        assert named(x) == ((None, "site"), [list("uvwxyz"), [1.5, 2.5, 3.5, 4.5]])
+    assert named(arraystore.open(path)) == named(x)
+    assert "columns" not in x.attrs
+    del x.labels[0]
+    assert x.labels[0] is None
+    with pytest.raises(arraystore.InvalidError, match="needs 6 labels"):
+        x.labels[0] = [1, 2]
+
+
+def test_labels_may_be_too_many_for_attributes(path):
+    genes = np.strings.add("a long name for gene ", np.arange(60_000).astype("T"))
+    x = arraystore.create(path, (2, len(genes)), labels={1: genes})
+    assert not x.attrs
+    assert np.array_equal(x.labels[1], genes)
+
+
+def test_append_and_resize_keep_the_labels_whole(x):
+    for grow in lambda: x.append(A), lambda: x.resize((7, 4)):
+        with pytest.raises(arraystore.InvalidError, match="has labels"):
+            grow()
+    x.append(A[:2], labels=DAYS[:2] + 6)
+    x.append(A[0], labels=DAYS[2] + 6)
+    x.resize((10, 5), labels={"day": DAYS[3:4] + 6, "kind": ["e"]})
+    assert named(x)[1] == [(DAYS[0] + np.arange(10)).tolist(), list("abcde")]
+    x.resize((3, 2))
+    assert (named(x)[1], x.categories) == ([DAYS[:3].tolist(), list("ab")], {})
+
+
+def test_categories_are_extended_and_replaced(path, x):
+    for wanted in {"c": ["u", "v"], "a": []}, {"c": ["u", "v", ""], "a": ["u"]}, {"d": ["z"]}, {}:
+        x.categories = wanted
+        assert {key: each.tolist() for key, each in arraystore.open(path).categories.items()} == wanted
+    with pytest.raises(arraystore.InvalidError, match="no such column"):
+        x.categories = {"q": []}
