@@ -463,7 +463,8 @@ class Array(Handle, Immediate):
 
     def __repr__(self) -> str:
         try:
-            size = "sparse" if self.sparse else format_bytes(self.nbytes)
+            nbytes = self.nbytes if self._schema.holds else self._schema.nbytes
+            size = "sparse" if self.sparse else format_bytes(nbytes)
             kind = "ragged " * self.ragged + str(self.dtype)
             state = f"{self._schema.shape} {kind}, {size}, {self.layout}, version {self.version}"
             state += f", {self.precision} bits" if self.precision else ""
