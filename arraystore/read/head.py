@@ -26,6 +26,7 @@ from arraystore.runtime.errors import (
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.disk.local import Location
 from arraystore.storage.history.access import open_repository
+from arraystore.storage.history.log import Log
 from arraystore.storage.history.pins import Pinned
 from arraystore.storage.history.repository import Repository
 from arraystore.storage.history.versions import Version
@@ -47,6 +48,9 @@ class Head:
         self.blocks = Blocks(repo.files)
         self.snapshots: dict[str, Snapshot] = {}
         self.learned: dict[str, tuple[Entry, Layout, Learned]] = after.learned if after else {}
+        for name in after.catalog.logged if after and after.version.file != pin.version.file else ():
+            self.learned.pop(name, None)  # it would keep the replayed blocks, which lie outside the budget
+        self._log: Log | None = None  # the last in which an earlier version was found
         self._layouts: dict[int, tuple[Schema, Layout]] = {}
         self._read_once: set[str] = set()
         self._handle: weakref.ref[Refreshed] | None = None
@@ -67,13 +71,18 @@ class Head:
         if pin is self.pin:
             return self
         ours, theirs, count = self.version, pin.version, len(self.version.log)
-        if (theirs.store_id, theirs.file) != (ours.store_id, ours.file) or theirs.log[:count] != ours.log:
+        # The store may have been replaced, even by a copy of itself.
+        if theirs.file != ours.file or theirs.log[:count] != ours.log or not self.pin.in_chain():
             return Head(self.repo, pin, after=self)
         return Head(self.repo, pin, self.catalog.replaying(theirs.log[count:]), after=self)
 
     def commit(self, number: int) -> Version:
         """Version `number`, or this one if that is no older, checked so that a writer can rely on its changes."""
-        version = self.version if number >= self.version.number else self.repo.read(number)
+        version, log = self.version, self._log
+        if number < version.number:
+            if log is None or not 0 <= number - log.start.number <= len(log.records):
+                log = self._log = self.repo.log_with(number)
+            version = log.at(number - log.start.number)[0]
         version = with_changes(version, self.repo.files)
         check_changes(version, self.repo.files)
         return version

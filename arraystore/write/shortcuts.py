@@ -1,6 +1,7 @@
 """Appending a few rows, and writing one cell, without a transaction, which would cost more than their sync.
 
-Each makes the record that its statement would, or returns None for the statement to be run.
+Each makes the record that its statement would, or returns None for the statement to be run. A cast that fails
+is left to the statement too, since the array may have another dtype by now.
 """
 
 import operator
@@ -29,7 +30,10 @@ def append(session: Session, name: str, rows: Any, at: int | None) -> int | None
         return None
     if schema.holds or labels_role(0) in schema.owns:
         return None
-    data = (rows if rows.dtype is dtype else exact_cast(rows, dtype)).tobytes()
+    try:
+        data = (rows if rows.dtype is dtype else exact_cast(rows, dtype)).tobytes()
+    except Exception:
+        return None
 
     def plan(head: Head) -> list[Edit] | None:
         nonlocal start
@@ -60,7 +64,10 @@ def assign_cell(session: Session, name: str, key: Any, value: object) -> bool:
     if min(key) < 0 or not all(map(operator.lt, key, schema.shape)) or not takes_writes(schema):
         return False
     cell, reads = np.empty(1, schema.dtype), session.remembered.newest.get(name)
-    cell[0] = value
+    try:
+        cell[0] = value
+    except Exception:
+        return False
     write = [0, len(key), 1], np.array(key, np.int64).tobytes() + cell.tobytes()
 
     def plan(head: Head) -> list[Edit] | None:

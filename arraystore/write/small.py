@@ -21,11 +21,13 @@ from arraystore.read.catalog.logged import Edit
 from arraystore.read.head import Head
 from arraystore.runtime.errors import CorruptionError, StorageError
 from arraystore.runtime.weak import WeakValues
+from arraystore.storage.disk.files import UncertainError
 from arraystore.storage.history.log import Appender, Place
 from arraystore.storage.history.pins import Pinned
-from arraystore.storage.history.turns import has_turn
+from arraystore.storage.history.turns import Turn, own_turn
 from arraystore.storage.history.versions import Version
 from arraystore.write.conflicts import boxes
+from arraystore.write.conflicts.changes import Change
 from arraystore.write.conflicts.premises import Footprint, versions_between
 from arraystore.write.draft import SMALL_BYTES, Draft
 from arraystore.write.transaction import Transaction
@@ -35,14 +37,13 @@ Plan = Callable[[Head], list[Edit] | None]
 
 
 class _Proposal:
-    __slots__ = ("base", "error", "is_durable", "is_taken", "made", "note", "plan")
+    __slots__ = ("base", "error", "is_durable", "made", "note", "plan")
 
     def __init__(self, base: Head, plan: Plan, note: dict[str, Any]) -> None:
         self.base, self.plan, self.note = base, plan, note
-        self.is_taken = self.is_durable = False
-        self.made: tuple[Pinned, Version, Place, Catalog] | None = (
-            None  # once its record may have been written
-        )
+        self.is_durable = False
+        # Set once its record may have been written.
+        self.made: tuple[Pinned, Version, Place, Catalog] | None = None
         self.error: StorageError | None = None
 
 
@@ -59,6 +60,14 @@ class _Queue:
     def __init__(self) -> None:
         self.leading, self.waiting = threading.RLock(), deque[_Proposal]()
 
+    def take(self, proposal: _Proposal) -> bool:
+        """False if a leader has taken it already."""
+        try:
+            self.waiting.remove(proposal)
+        except ValueError:
+            return False
+        return True
+
 
 _queues: WeakValues[str, _Queue] = WeakValues()  # one lives while a commit is under way
 os.register_at_fork(after_in_child=_queues.clear)
@@ -67,57 +76,58 @@ os.register_at_fork(after_in_child=_queues.clear)
 def commit(base: Head, plan: Plan, note: dict[str, Any]) -> Head | None:
     """The new version, or None if the commit was declined. `note` has its operation and any message."""
     repo, own = base.repo, _Proposal(base, plan, note)
-    if not repo.trusts_locks():
+    if not repo.trusts_locks() or own_turn(repo.files):  # a signal handler may be inside another commit
         return None
-    if has_turn(repo.files):  # the leader may be waiting for it
-        _lead(own, deque())
-    else:
-        if (queue := _queues.get(repo.location)) is None:  # threads that race here merely share no sync
-            queue = _queues[repo.location] = _Queue()
-        try:
-            queue.waiting.append(own)
-            with queue.leading:
-                if not own.is_taken:
-                    queue.waiting.remove(own)
-                    with repo.turn():
-                        _lead(own, queue.waiting)
-        finally:
-            if not own.is_taken and own in queue.waiting:
-                queue.waiting.remove(own)
+    if (queue := _queues.get(repo.location)) is None:  # threads that race here merely share no sync
+        queue = _queues[repo.location] = _Queue()
+    leads = False
+    try:
+        queue.waiting.append(own)
+        with queue.leading:
+            if leads := queue.take(own):
+                _lead(own, queue.waiting)
+    except BaseException:
+        if not (leads or queue.take(own)):
+            with queue.leading:  # another thread has it, and must not commit it after this call has ended
+                pass
+        raise
     if own.error:
         raise copy(own.error)
     if own.made is None:
         return None
     pin, version, place, catalog = own.made
-    if not own.is_durable:  # Ctrl-C stopped the leader, before or after its write
-        newest = repo.newest(pin)
-        if newest.version.number < version.number or repo.read(version.number).id != version.id:
-            return None
+    if not (
+        own.is_durable or repo.has_logged(pin, version)
+    ):  # a signal came before or after the leader's write
+        return None
     return Head(repo, pin.moved(repo.files, version, place), catalog, after=base)
 
 
 def _lead(own: _Proposal, waiting: deque[_Proposal]) -> None:
-    repo = own.base.repo
-    pin, appender = repo.appender(own.base.pin)
-    head, taken = own.base.on(pin), []
-    waiting.appendleft(own)
-    for _ in range(len(waiting)):
-        try:
-            proposal = waiting.popleft()
-        except IndexError:  # its thread was interrupted
-            break
-        proposal.is_taken = True
-        if appender and (catalog := _record(proposal, head, appender)):
-            proposal.made = pin, appender.version, appender.place, catalog
-            taken.append(proposal)
-            if waiting:
-                head = _Unwritten(repo, Pinned(appender.version, None, None), catalog)
-    if appender and taken:
+    base, repo, taken = own.base, own.base.repo, list[_Proposal]()
+    with (turn := Turn(repo.files, needed=True, appends=True)):
+        pin, appender = repo.appender(base.pin)
+        head = base.on(pin)
+        for place in range(1 + len(waiting)):
+            try:
+                proposal = waiting.popleft() if place else own
+            except IndexError:  # its thread was interrupted
+                break
+            if appender and (catalog := _record(proposal, head, appender)):
+                proposal.made = pin, appender.version, appender.place, catalog
+                taken.append(proposal)
+                if waiting:
+                    head = _Unwritten(repo, Pinned(appender.version, None, None), catalog)
+        if not (appender and taken):
+            return
         try:
             appender.commit(repo.guard)
         except StorageError as error:
+            if turn.interrupted and isinstance(error, UncertainError):  # the log now tells which came first
+                return
             for proposal in taken:
                 proposal.error = copy(error)
+                proposal.base.repo.guard.follow(repo.guard)
             return
         for proposal in taken:
             proposal.is_durable = True
@@ -125,6 +135,7 @@ def _lead(own: _Proposal, waiting: deque[_Proposal]) -> None:
 
 def _record(proposal: _Proposal, head: Head, appender: Appender) -> Catalog | None:
     try:
+        proposal.base.repo.guard.check()
         if proposal.base.version.store_id != head.version.store_id or not (edits := proposal.plan(head)):
             return None
         content = os.urandom(16)
@@ -151,10 +162,22 @@ def plan_of(txn: Transaction, moved: dict[str, int]) -> Plan | None:
         draft.buffer.close_singles()
     if sum(draft.buffer.nbytes for draft in drafts) > SMALL_BYTES:
         return None
+    changed = [
+        (txn.base.entry(draft.name).attrs, draft.entry.attrs) for draft in drafts if draft.change.attrs
+    ]
+    if any(_is_reordered(*pair) for pair in [*changed, (txn.base.catalog.attrs, txn.attrs)]):
+        return None
     writes = {draft.name: list(draft.buffer.writes()) for draft in drafts}
     if not all(_can_log(draft, writes[draft.name]) for draft in drafts):
         return None
     return partial(_edits, txn, drafts, writes, moved)
+
+
+def _is_reordered(before: Attributes, after: Attributes) -> bool:
+    """Whether a key was removed and set again, which a record cannot say."""
+    return before is not after and list(after) != [
+        key for key in dict.fromkeys([*before, *after]) if key in after
+    ]
 
 
 def _can_log(draft: Draft, writes: list[Write]) -> bool:
@@ -179,7 +202,10 @@ def _edits(
     base, edits = txn.base, list[Edit]()
     written: dict[str | None, Footprint] = {None: Footprint(list, txn.attr_keys)}
     if head.version.file != base.version.file:
-        deque(versions_between(base, head), 0)  # raises if a recovery lies between them
+        for version in versions_between(base, head):  # raises if a recovery lies between them
+            theirs = (Change.of(version, name) for name in writes if not version.depth)
+            if any(change.replaced or change.resized for change in theirs):
+                return None
     for draft in drafts:
         name, own, keys = draft.name, writes[draft.name], draft.change.attrs
         before, now = base.entry(name), head.entry(name)

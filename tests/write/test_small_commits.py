@@ -1,9 +1,11 @@
 """Small commits go through a log, and are versions like any other."""
 
 import gc
+import itertools
 import multiprocessing
 import os
 import pickle
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -261,3 +263,120 @@ def test_reading_between_commits_keeps_no_replayed_blocks_or_files(fast_path):
     gc.collect()
     assert len(os.listdir("/dev/fd")) <= before + 1 and x[...].tolist() == [2] * 50
     assert sum(type(each).__name__ == "MemorySegment" for each in gc.get_objects()) < 12
+
+
+def at_each_call(start, work, intrusion):
+    """Run `work` on a handle once for each call that it makes to the disk, with the `intrusion` before that call."""
+    for wanted in itertools.count():
+        disk, calls = Simulator(), itertools.count()
+        start(disk)
+        x, other = arraystore.open(disk, "r+"), arraystore.open(disk, "r+")
+        disk.on_call = lambda: next(calls) == wanted and intrusion(other)  # noqa: B023
+        work(x)
+        disk.on_call = None
+        if next(calls) <= wanted:
+            return
+        yield arraystore.open(disk.after_power_loss())
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [(1, 1), (1, 5000), (5000, 1)])
+def test_a_signal_handler_may_commit_in_the_midst_of_a_commit(ours, theirs):
+    def start(disk):
+        arraystore.create(disk, (0,), "i8").append([0])
+
+    for x in at_each_call(
+        start, lambda x: x.append(np.full(ours, 1)), lambda x: x.append(np.full(theirs, 2))
+    ):
+        assert np.bincount(x[...]).tolist() == [1, ours, theirs] and len(x.history()) >= 4
+
+
+def test_a_statement_survives_whatever_expires_as_it_begins():
+    def start(disk):
+        arraystore.save(disk, np.zeros(3, int), keep=1)
+
+    for x in at_each_call(
+        start, lambda x: x.append([1]), lambda x: [x.append(np.zeros(5000, int)) for _ in "ab"]
+    ):
+        assert np.bincount(x[...]).tolist() == [10003, 1]
+
+
+def test_a_small_statement_is_not_laid_over_an_array_that_was_replaced_meanwhile(fast_path):
+    class Late:
+        def __array__(self, dtype=None, copy=None):
+            if len(other) == 3:
+                arraystore.save(fast_path, np.zeros(5), overwrite=True), other.refresh()
+            return np.ones(())
+
+    x, other = arraystore.save(fast_path, np.zeros(3)), arraystore.open(fast_path)
+    x[...] = Late()
+    assert x[...].tolist() == [1] * 5
+
+
+def test_a_copy_made_of_hard_links_outlives_the_first_record(fast_path):
+    x = arraystore.save(fast_path, np.zeros(2))
+    shutil.copytree(fast_path, copy := fast_path.with_name("copy"), copy_function=os.link)
+    x[0] = 1
+    assert arraystore.open(copy)[...].tolist() == [0, 0]
+
+
+def test_a_handle_follows_a_store_that_a_copy_has_replaced(fast_path):
+    x = arraystore.save(fast_path, np.zeros(2))
+    shutil.copytree(fast_path, copy := fast_path.with_name("copy"))
+    x.resize((3,))
+    shutil.rmtree(fast_path), copy.rename(fast_path)
+    arraystore.open(fast_path, "r+").resize((5,))
+    x.append([1])
+    assert x[...].tolist() == [0, 0, 0, 0, 0, 1]
+
+
+def test_appends_go_on_after_a_recovery_that_carries_a_long_log(fast_path):
+    x, rows = arraystore.create(fast_path, (0, 3000), "i8"), np.arange(32)[:, None] + np.arange(3000)
+    good = [(x.append(row), x.version) for row in rows[:16]][-1][1]
+    x.resize((1, 3000))
+    (fast_path / f"versions/{x.version}").write_bytes(b"damaged")
+    Store(fast_path, "r+", version=good).restore(good)
+    for row in rows[16:]:
+        x.append(row)
+    assert_array_equal(arraystore.open(fast_path)[...], rows)
+
+
+@pytest.mark.parametrize("lost", ["leaf", "attributes"])
+def test_damage_beneath_a_record_spares_the_other_arrays_and_can_be_restored(fast_path, lost):
+    with Store(fast_path, "a") as store:
+        with store.transaction():
+            for number in range(60):
+                store.save(f"a{number:02}", np.arange(3))
+        good, before = store.version, set(files_in(fast_path / "segments"))
+        with store.transaction():
+            store["a00"].resize((4,))
+            store["a00"].attrs["long"] = store.attrs["long"] = "x" * 2000
+        (segment,) = set(files_in(fast_path / "segments")) - before
+        store["a00"].attrs["late"] = store.attrs["late"] = 1
+    sound = segment.read_bytes()
+    segment.write_bytes(
+        bytes(len(sound)) if lost == "leaf" else sound.replace(b'{"attrs":{"long"', bytes(16))
+    )
+    arraystore.clear_cache()
+    store = Store(fast_path, "r+")
+    assert store["a50"][...].tolist() == [0, 1, 2]
+    for use in (lambda: store["a00"].attrs["late"], lambda: store.attrs["late"], store.verify):
+        with pytest.raises(CorruptionError):
+            use()
+    store.restore(good)
+    assert store["a00"][...].tolist() == [0, 1, 2] and not store.attrs
+    segment.write_bytes(sound)
+
+
+def test_a_shortcut_casts_to_the_dtype_that_the_array_has_now(fast_path):
+    x, y = arraystore.save(fast_path, np.zeros(1, "i1")), arraystore.open(fast_path, "r+")
+    arraystore.save(fast_path, np.zeros(1), overwrite=True)
+    x.append(np.array([0.5]))
+    y[0] = 300
+    assert y[...].tolist() == [300, 0.5]
+
+
+def test_an_attribute_that_is_set_again_goes_last_as_in_a_dict(fast_path):
+    x = arraystore.save(fast_path, np.zeros(1), attrs={"a": 1, "b": 2})
+    with x.transaction():
+        x.attrs["a"] = x.attrs.pop("a")
+    assert list(arraystore.open(fast_path).attrs) == ["b", "a"]

@@ -7,6 +7,7 @@ of its own. A block is read when it is asked for, and written when it has change
 import json
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from copy import copy
 from typing import NamedTuple
 
 from arraystore.read.catalog.attrs import check_attrs_size, check_stored_attrs
@@ -140,6 +141,17 @@ class Attributes(Mapping[str, object]):
     def _text(self, value: _Large) -> bytes:
         assert self._files
         return read_block(self._files, value.ref)
+
+
+class LostAttributes(Attributes):
+    """Those of a damaged table that a log has changed. Even if it is mended, the table alone is out of date."""
+
+    def __init__(self, error: CorruptionError) -> None:
+        super().__init__(None)
+        self._error = copy(error)
+
+    def load(self) -> Mapping[str, object]:
+        raise copy(self._error)
 
 
 NO_ATTRIBUTES = Attributes({})

@@ -5,10 +5,11 @@ version file, and are all overlay. Nothing but listing the arrays takes time in 
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from arraystore.read.catalog.attributes import NO_ATTRIBUTES, Attributes
+from arraystore.read.catalog.attributes import NO_ATTRIBUTES, Attributes, LostAttributes
 from arraystore.read.catalog.attrs import check_stored_attrs
 from arraystore.read.catalog.compatibility import check_understood
 from arraystore.read.catalog.documents import Body, Roots, WellFormed
@@ -41,13 +42,14 @@ class _Placed(NamedTuple):
 class Arrays(Mapping[str, Entry]):
     """Entries by name, each read when it is first asked for. It is then always the same object."""
 
-    __slots__ = ("_count", "_found", "_names", "_next", "_overlay", "_tree")
+    __slots__ = ("_count", "_found", "_names", "_next", "_overlay", "_tree", "lost")
 
     def __init__(self, tree: Tree, count: int = 0, next_position: int = 0) -> None:
         self._tree, self._count, self._next = tree, count, next_position
         self._overlay: dict[str, _Placed | None] = {}
         self._found: dict[str, _Placed] = {}  # in the tree
         self._names: list[str] | None = None
+        self.lost: Mapping[str, CorruptionError] = {}  # those that a log changes, in damaged leaves
 
     def __len__(self) -> int:
         return self._count
@@ -78,7 +80,7 @@ class Arrays(Mapping[str, Entry]):
 
     def changed(self, changes: Mapping[str, Entry | None]) -> "Arrays":
         other = Arrays(self._tree, self._count, self._next)
-        other._found, other._overlay = self._found, self._overlay.copy()
+        other._found, other._overlay, other.lost = self._found, self._overlay.copy(), self.lost
         for name, entry in changes.items():
             old = self._placed(name)
             other._overlay[name] = _Placed(old.position if old else other._next, entry) if entry else None
@@ -89,7 +91,7 @@ class Arrays(Mapping[str, Entry]):
     def differing(self, other: "Arrays") -> list[str]:
         """The names that only one has, or whose entries differ, sorted. Shared subtrees are not read."""
         names = set() if self._tree is other._tree else self._tree.differing(other._tree)
-        names |= {name for a, b in ((self, other), (other, self)) for name in a._overlay}
+        names |= {name for a, b in ((self, other), (other, self)) for name in (*a._overlay, *a.lost)}
         return sorted(
             name for name in names if (a := self.get(name)) is not (b := other.get(name)) and a != b
         )
@@ -112,6 +114,8 @@ class Arrays(Mapping[str, Entry]):
     def _placed(self, name: str) -> _Placed | None:
         if name in self._overlay:
             return self._overlay[name]
+        if name in self.lost:
+            raise copy(self.lost[name])
         placed = self._found.get(name)
         if placed is None and isinstance(name, str) and (found := self._tree.find(name)):
             placed = self._found.setdefault(name, _parse(name, *found, self._tree.files))
@@ -187,26 +191,33 @@ class Catalog(Listing):
             return self.edited(commits)
 
     def edited(self, commits: Iterable[tuple[str, Iterable[Edit]]]) -> "Catalog":
-        """After logged commits, each of which is a content id and its edits."""
+        """After logged commits, each a content id and its edits. Damage is reported when what it hides is read."""
         gathered: dict[str | None, Gathered] = {}
         for content, edits in commits:
             for edit in edits:
                 (gathered.get(edit.name) or gathered.setdefault(edit.name, Gathered())).add(content, edit)
-        entries, attrs, logged = {}, self.attrs, self.logged
+        entries, lost, attrs, logged = {}, {}, self.attrs, self.logged
         for name, own in gathered.items():
             if name is None:
-                attrs = attrs.changed({}, own.removed).changed(own.attrs)
+                attrs = _edited_attrs(attrs, own)
                 continue
-            entry = self.arrays[name]
+            try:
+                entry = self.arrays[name]
+            except CorruptionError as error:
+                lost[name], logged = copy(error), logged | {name}  # so that no fold drops its records
+                continue
             if own.attrs or own.removed:
-                entry = entry.changed(attrs=entry.attrs.changed({}, own.removed).changed(own.attrs))
+                entry = entry.changed(attrs=_edited_attrs(entry.attrs, own))
             if own.content:
                 replay = entry.replay or Replay(self.arrays._tree.files, entry.schema, entry.root)
                 replay = replay.after(own)
                 entry = entry.changed(schema=replay.schema, content=own.content, replay=replay)
                 logged = logged if name in logged else logged | {name}
             entries[name] = entry
-        return Catalog(self.arrays.changed(entries), attrs, logged)
+        arrays = self.arrays.changed(entries)
+        if lost:
+            arrays.lost = {**arrays.lost, **lost}
+        return Catalog(arrays, attrs, logged)
 
     def write(self, sink: Sink, *, whole: bool = False) -> tuple[Body, Roots]:
         """Write the blocks that have changed, and return the catalog's part of a version's body and roots.
@@ -246,6 +257,13 @@ class Catalog(Listing):
         except CorruptionError:
             attrs = NO_ATTRIBUTES
         return Catalog(arrays, attrs)
+
+
+def _edited_attrs(attrs: Attributes, edits: Gathered) -> Attributes:
+    try:
+        return attrs.changed({}, edits.removed).changed(edits.attrs)
+    except CorruptionError as error:
+        return LostAttributes(error)
 
 
 def catalog_roots(version: Version) -> Roots:

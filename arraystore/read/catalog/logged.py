@@ -149,6 +149,9 @@ class Replay:
             if (length := schema.shape[0] + edits.rows) > MAX_LENGTH:
                 raise ValueError("a record adds too many rows")
             schema = schema.with_length(length)
+            added = (length - self.length) * math.prod(schema.shape[1:]) * schema.dtype.itemsize
+            if added > LOG_BYTES and not schema.sparse:  # a file may carry the records of an earlier log
+                raise ValueError("a log adds too many rows")
         other = Replay(self._files, schema, self.stored)
         other.length, other.writes = self.length, (*self.writes, *edits.writes)
         other.listed = self.listed
@@ -176,7 +179,7 @@ class Replay:
         """The new rows of a dense array as one box, and all else as one list of cells."""
         schema, first = self.schema, self.schema.extent[0] if self.schema.sparse else self.length
         added = schema.domain.along(0, first, schema.extent[0])
-        if not takes_writes(schema) or added.size * schema.dtype.itemsize > LOG_BYTES:
+        if not takes_writes(schema):
             raise ValueError("it changes an array as no record can")
         rows, listed = schema.filled(added.shape if added.size else (0,)), list[Cells]()
         for where, data in _joined(self.writes, schema):

@@ -190,6 +190,10 @@ class SyncGuard:
             self._failure = error.strerror
             raise
 
+    def follow(self, other: "SyncGuard") -> None:
+        """Take on the failure of a sync that `other` made for both."""
+        self._failure = self._failure or other._failure
+
     def check(self) -> None:
         if self._failure is not None:
             raise StorageError(

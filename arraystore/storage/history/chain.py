@@ -51,7 +51,6 @@ class Chain:
         self.files = files
         self.location = files.location
         self.guard = SyncGuard(files.location)
-        self._last_read: Log | None = None
 
     def newest(self, known: Pinned | None = None) -> Pinned:
         """Pin the newest version; `known` itself is returned if it still is the newest."""
@@ -77,14 +76,18 @@ class Chain:
                 self._check_untagged(int(version))
                 raise
 
-    def read(self, number: int) -> Version:
-        """What a version says, for as long as its file is there. Reading them in order costs little."""
-        log = self._last_read
-        if log is None or not log.start.number <= number <= log.start.number + len(log.records):
-            with advising(self.files):
-                log = self._find(number)[1]
-            self._last_read = log if log.is_durable else None
-        return log.at(number - log.start.number)[0]
+    def log_with(self, number: int) -> Log:
+        """The file and log that hold a version, for as long as they are there, though the version may have expired."""
+        with advising(self.files):
+            return self._find(number)[1]
+
+    def has_logged(self, pinned: Pinned, version: Version) -> bool:
+        """Whether an append after `pinned` that did not finish has left this version. If so, it is durable now."""
+        log, count = read_log(self.files, pinned.version, pinned.place), version.depth - pinned.version.depth
+        if count > len(log.records) or log.at(count)[0].id != version.id:
+            return False
+        self.guard.run(make_durable, self.files, version.file)
+        return True
 
     def history(self) -> list[Version]:
         """The versions that vacuum has not removed nor a recovery abandoned, oldest first."""

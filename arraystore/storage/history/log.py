@@ -6,7 +6,8 @@
 3. `N.ok` says so once the log has a durable record, which makes a missing or emptied log damage too.
 4. Only the holder of the writers' turn changes a log. It writes the header, and otherwise only past the last record.
 5. A writer whose turn other hosts cannot see first ends the log, by making `N.end`. An appender looks for that
-   file before it writes and after, so of the two at least one sees the other.
+   file before it writes and after, so of the two at least one sees the other. A signal handler that commits
+   in the midst of its own thread's append does the same.
 """
 
 import errno
@@ -191,6 +192,13 @@ def _is_promised(files: Files, file: int) -> bool:
     return False
 
 
+def _promise(files: Files, file: int) -> None:
+    with suppress(MissingError):
+        if files.open(ok_path(file)).links > 1:  # a copy made of hard links shares it, and has no such log
+            files.remove(ok_path(file))
+    files.note(ok_path(file), _HAS_LOG)
+
+
 def ends_at(files: Files, version: Version, place: Place) -> bool:
     """Whether the log surely has no record after this version."""
     try:
@@ -299,7 +307,7 @@ class Appender:
         cut = max(self._header.cut, version.depth + 1 - version.keep if version.keep else 0)
         try:  # a reader syncs what the header does not vouch for, so neither write is needed
             if not self._header.durable:
-                files.note(ok_path(version.file), _HAS_LOG)
+                _promise(files, version.file)
             log.write(0, Header(version.depth, cut).pack())
         except StorageError:
             pass

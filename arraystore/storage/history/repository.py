@@ -8,8 +8,8 @@
 """
 
 import time
-from collections.abc import Iterable
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 
 from arraystore.runtime.errors import (
     ConflictError,
@@ -25,7 +25,7 @@ from arraystore.storage.history.creation import create_store, has_versions, no_v
 from arraystore.storage.history.log import Appender, Place, end_path
 from arraystore.storage.history.pins import LATER, Pinned, busy, hold, locks_work
 from arraystore.storage.history.tags import list_tags, publish_tag, retire_tag, tag_path
-from arraystore.storage.history.turns import Turn
+from arraystore.storage.history.turns import Turn, own_turn
 from arraystore.storage.history.versions import (
     TombstoneError,
     Version,
@@ -77,6 +77,16 @@ class Repository(Chain):
         if not self.files.remote:  # the commit will examine every version since
             base = base.moved(self.files, base.version, base.place, LATER)
         return Sink(self.files, base, self.guard)
+
+    @contextmanager
+    def keeping_later(self, known: Pinned) -> Iterator[None]:
+        """Let no later version expire between finding the newest and starting a `sink` on it."""
+        pin = known.share() if self.files.remote else known.moved(self.files, known.version, None, LATER)
+        del known  # a traceback would keep it
+        try:
+            yield
+        finally:
+            pin.release()
 
     def commit(
         self,
@@ -147,9 +157,9 @@ class Repository(Chain):
                 return known, appender
         newest = self.newest(known)
         place = newest.place or Place.first(newest.version)
-        return newest, Appender.after(
-            files, newest.version, place, checked=True
-        ) if self.trusts_locks() else None
+        if not self.trusts_locks():
+            return newest, None
+        return newest, Appender.after(files, newest.version, place, checked=True)
 
     def trusts_locks(self) -> bool:
         """Whether every user's locks show here. On a network mount, they may work on each host and not between them."""
@@ -223,7 +233,9 @@ class Repository(Chain):
         version = parent.version
         if not version.logs:
             return True
-        if not (self.trusts_locks() or self.files.remote):
+        if (turn := own_turn(self.files)) and turn.appends:
+            turn.interrupted = True
+        if (turn and turn.interrupted) or not (self.trusts_locks() or self.files.remote):
             self.files.note(end_path(version.file), b"")
         return self.newest(parent) is parent
 

@@ -16,17 +16,21 @@ os.register_at_fork(after_in_child=_held.clear)
 
 
 class Turn:
-    """After a minute's wait, raises if the turn is `needed`, and otherwise goes on without it."""
+    """After a minute's wait, raises if the turn is `needed`, and otherwise goes on without it.
 
-    __slots__ = ("__weakref__", "_files", "_folder", "_needed")
+    One that `appends` to a log is `interrupted` if its own thread commits meanwhile, as a signal handler may.
+    """
 
-    def __init__(self, files: Files, *, needed: bool) -> None:
+    __slots__ = ("__weakref__", "_files", "_folder", "_needed", "appends", "interrupted")
+
+    def __init__(self, files: Files, *, needed: bool, appends: bool = False) -> None:
         self._files, self._needed = files, needed
+        self.appends, self.interrupted = appends, False
         self._folder: Handle | None = None
 
     def __enter__(self) -> None:
         files = self._files
-        if files.remote or has_turn(files):
+        if files.remote or own_turn(files):
             return
         try:
             folder = files.open("versions")
@@ -52,5 +56,6 @@ class Turn:
             pass
 
 
-def has_turn(files: Files) -> bool:
-    return _held.get((files.location, threading.get_ident())) is not None
+def own_turn(files: Files) -> Turn | None:
+    """The turn, if this thread has it."""
+    return _held.get((files.location, threading.get_ident()))

@@ -57,12 +57,12 @@ _PICKLED_IN_TRANSACTION = (
     "survive a rollback; send it after the transaction, or open another handle to write apart from it"
 )
 
-_moving = threading.Lock()
+_moving = threading.RLock()  # a signal handler may write too
 
 
 def _after_fork() -> None:
     global _moving
-    _moving = threading.Lock()
+    _moving = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -226,7 +226,8 @@ class Session:
             return
         size = None if buffer is None else max(parse_bytes(buffer), 1)
         policy, kind = check_policy(flush), SharedTransaction if shared else Transaction
-        txn = kind(self.refresh(), "transaction", self._premises(thread), buffer=size, policy=policy)
+        with self.repo.keeping_later(self.head.pin):
+            txn = kind(self.refresh(), "transaction", self._premises(thread), buffer=size, policy=policy)
         txn.message = message
         with self._ending(txn):
             self.transactions[thread] = txn
@@ -269,7 +270,10 @@ class Session:
                 # No local keeps the previous version, as a traceback would then keep it from vacuum.
                 held = [self.head]
                 rests_on = self._premises(author)
-                txn = Transaction(self.refresh(), operation, rests_on, previous=held.pop(), is_rerun=has_turn)
+                with self.repo.keeping_later(self.head.pin):
+                    txn = Transaction(
+                        self.refresh(), operation, rests_on, previous=held.pop(), is_rerun=has_turn
+                    )
                 try:
                     with self._ending(txn):
                         result = statement(txn)
