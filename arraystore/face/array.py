@@ -20,6 +20,7 @@ from arraystore.model.conventions import COLUMNS, DIMENSIONS, column_names
 from arraystore.model.lossy import ErrorBound
 from arraystore.model.owned import CODED, labels_role, owned_name
 from arraystore.model.schema import OrderName, Schema
+from arraystore.model.tensors import from_tensor, is_tensor
 from arraystore.model.texts import RAGGED
 from arraystore.read.catalog.options import DEFAULT_NAME
 from arraystore.read.head import Head
@@ -567,6 +568,8 @@ def _frozen(value: object) -> object:
     """A stored array or an expression as a source of its present values, which no write can change."""
     if isinstance(value, Expression):
         return value._stream()
+    if is_tensor(value):
+        return from_tensor(value)
     return value._whole() if isinstance(value, Array) else value
 
 

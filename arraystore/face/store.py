@@ -11,6 +11,7 @@ from arraystore.face.handle import Handle
 from arraystore.layouts.registry import check_fits
 from arraystore.model.owned import listed
 from arraystore.model.schema import OrderName
+from arraystore.model.tensors import from_tensor, is_tensor
 from arraystore.read.catalog.options import DEFAULT_NAME
 from arraystore.read.head import list_names, no_such_array
 from arraystore.runtime.errors import NotFoundError, UnsupportedError
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 
 _NAMING = ("dims", "labels", "categories")
 _OPTIONS = {*SaveOptions.__annotations__, "shape", "dtype", "ragged"} - {"name"}
+_NO_OPTIONS = {"sparse": None, "ragged": False, "overwrite": False, "keep": None}
 
 
 class Store(Handle):
@@ -85,7 +87,12 @@ class Store(Handle):
         **options: Unpack[NoOptions],
     ) -> Array:
         """Store `data` as a new array called `name`. The keywords are those of `arraystore.save`."""
-        new_array(self._session, name, data, progress, _given(locals())).create(self._session)
+        given = _given(locals())
+        from arraystore.write import bulk
+
+        data = from_tensor(data) if is_tensor(data) else data
+        if not (given == _NO_OPTIONS and progress is None and bulk.save_small(self._session, name, data)):
+            new_array(self._session, name, data, progress, given).create(self._session)
         return Array(self._session, name, shared=True)
 
     def create(
@@ -225,8 +232,9 @@ def save(
     path
         The store's folder, or an `s3://` URL or `S3`.
     data
-        An ndarray, a memmap, a SciPy sparse array, an `Array`, an `Expression`, a Dask array, or anything with
-        a shape, a dtype and slicing. With `shape=`, an iterable of (coordinates, values) batches in any order.
+        An ndarray, a memmap, a SciPy sparse array, an `Array`, an `Expression`, a Dask array, a tensor that
+        offers DLPack, or anything with a shape, a dtype and slicing.
+        With `shape=`, an iterable of (coordinates, values) batches in any order.
         Coordinates are an (n, ndim) array or a tuple of one array for each axis. Values given for one cell
         are summed. Texts, or an iterator of texts or of batches of them, make a text array.
     name

@@ -8,16 +8,23 @@ An array's name follows its kind only where it is not the path. A plain dict of 
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from itertools import chain, count
+from contextlib import contextmanager
+from copy import copy
+from functools import partial
+from itertools import chain, count, groupby
 from typing import Any
 
 import numpy as np
 
 from arraystore.face.store import Store
+from arraystore.model.dtypes import is_storable
 from arraystore.model.tensors import from_tensor, is_tensor
 from arraystore.read.catalog.attrs import MAX_DEPTH
 from arraystore.read.catalog.options import MAX_NAME_LENGTH
-from arraystore.runtime.errors import Error, InvalidError, UnsupportedError
+from arraystore.read.head import list_names
+from arraystore.runtime.errors import Error, InvalidError, NotFoundError, UnsupportedError
+from arraystore.write import bulk
+from arraystore.write.sessions import access
 
 OUTLINE = "__outline__"
 
@@ -32,62 +39,58 @@ _METADATA = ["metadata"]  # the key of what PyTorch hangs on a state_dict: the v
 
 
 def update(store: Store, collection: Mapping[object, object]) -> None:
-    old = store.attrs.get(OUTLINE)
-    kept = {} if old is None else _items(old)
-    replaced = {key: kept[key] for key in collection if key in kept}
-    others = {name for key in kept.keys() - replaced for name in _names(kept[key], (key,))}
+    old, paths = _outline(store)
+    others = {name for path, name in paths.items() if path[0] not in collection}
     outliner = _Outliner(others)
     new = outliner.node(collection, ())
     # A key that named an array and now holds something else replaces it too.
-    stale = [key for key in collection if isinstance(key, str) and key not in others]
-    stale += [name for key, node in replaced.items() for name in _names(node, (key,))]
-    for name in stale:
-        if name not in outliner.arrays and name in store:
+    for name in dict.fromkeys([*paths.values(), *(key for key in collection if isinstance(key, str))]):
+        if name not in outliner.arrays and name not in others and name in store:
             del store[name]
-    for name, (path, values) in outliner.arrays.items():
-        try:
-            store.save(name, values, overwrite=True)
-        except (UnsupportedError, InvalidError) as error:
-            raise _at(path, error) from None
+    _save(store, outliner.arrays)
     is_plain = all(type(key) is str and "/" not in key for key in new[1::2])
-    if old is None and new[0] == "dict" and is_plain and all(node == ["array"] for node in new[2::2]):
+    if old == ["dict"] == new[:1] and is_plain and all(node == ["array"] for node in new[2::2]):
         return
-    keys = [*(old or ())[1::2], *new[1::2]]
-    nodes = kept | _items(new)
-    spelt = {_key(key): key for key in keys}
-    store.attrs[OUTLINE] = [new[0], *chain.from_iterable((spelt[key], nodes[key]) for key in nodes)]
+    keys, nodes = {_key(key): key for key in (*old[1::2], *new[1::2])}, _items(old) | _items(new)
+    kind = "ordered" if _Metadata in nodes else new[0]
+    try:
+        store.attrs[OUTLINE] = [kind, *chain.from_iterable((keys[key], nodes[key]) for key in nodes)]
+    except InvalidError as error:
+        raise InvalidError(f"the keys and plain values of this dict cannot be stored: {error}") from None
 
 
 def append(store: Store, collection: Mapping[object, object], dim: str | None) -> None:
-    if dim is not None:
-        raise UnsupportedError("a dict's arrays grow along their first axes, so it takes no dim=")
-    for path, rows in _leaves(collection, ()):
-        try:
-            store[_name(path)].append(rows)
-        except (UnsupportedError, InvalidError) as error:
-            raise _at(path, error) from None
+    paths, leaves = _outline(store)[1], dict(_leaves(collection, ()))
+    arrays = {path: store[paths.get(path) or _name(path)] for path in leaves}
+    along = [] if dim is None else [x for name in store if dim in ((x := store[name]).dims or ())]
+    if dim is not None and {x.name for x in arrays.values()} != {x.name for x in along if x.dims[0] == dim}:
+        raise InvalidError(
+            f"the dict must hold just the arrays whose first axis is named {dim!r}: "
+            + list_names([x.name for x in along if x.dims[0] == dim])
+        )
+    for path, rows in leaves.items():
+        with _naming(path):
+            arrays[path].append(rows)
+    if len({x.shape[x.dims.index(dim)] for x in along}) > 1:
+        raise InvalidError(f"{list_names([x.name for x in along])} would differ in length along {dim!r}")
 
 
 def to_dict(store: Store, framework: str) -> dict[Any, Any]:
     if framework not in ("numpy", "torch"):
         raise InvalidError(f"framework must be 'numpy' or 'torch', not {framework!r}")
-    outline = store.attrs.get(OUTLINE) or ["dict"]
-    arrays = {name: store[name][...] for name in store}
-    values = arrays
+    store = copy(store)
+    store._session, loaded = access.all_at_once(store._session)
+    outline, paths = _outline(store)
+    values = arrays = {name: loaded[name] if name in loaded else store[name][...] for name in store}
     if framework == "torch":
-        from arraystore.integrations.torch import to_tensor
-
-        values = {
-            name: to_tensor(each) if each.dtype.kind not in "mMOT" else each for name, each in arrays.items()
-        }
+        values = {name: _as_tensors(each) for name, each in arrays.items()}
 
     def build(node: Node, path: Path) -> Any:
         if not isinstance(node, list):
             return node
-        kind = node[0]
-        if kind in _STORED:
-            name = _name_in(node, path)
-            store[name]
+        if (kind := node[0]) in _STORED:
+            if (name := paths[path]) not in arrays:
+                raise NotFoundError(f"array {name!r} has been deleted; store {path[0]!r} again with update")
             return values[name] if kind == "array" else arrays[name][()]
         if kind in _SPELT:
             return _SPELT[kind](node[1])
@@ -97,15 +100,58 @@ def to_dict(store: Store, framework: str) -> dict[Any, Any]:
         for key, item in _items(node).items():
             if key is _Metadata:
                 result._metadata = build(item, (*path, key))
-            else:
+            elif (name := paths.get((*path, key))) is None or name in arrays:  # or it has been deleted
                 result[key] = build(item, (*path, key))
         return result
 
-    result, listed = build(outline, ()), set(_names(outline, ()))
+    result, named = build(outline, ()), set(paths.values())
     for name in values:
-        if name not in listed:
+        if name not in named:
             result[name] = values[name]
     return result
+
+
+def _as_tensors(values: Any) -> Any:
+    from arraystore.integrations.torch import to_tensor
+
+    if isinstance(values, list):  # of a ragged array
+        return list(map(_as_tensors, values))
+    return values if values.dtype.kind in "mMT" else to_tensor(values)
+
+
+def _outline(store: Store) -> tuple[Node, dict[Path, str]]:
+    """The store's outline, and the name of the array at each path."""
+    outline = store.attrs.get(OUTLINE, ["dict"])
+    try:
+        if outline[0] not in _MAPPINGS:
+            raise ValueError
+        return outline, dict(_names(outline, ()))
+    except (LookupError, TypeError, ValueError):
+        raise InvalidError(f"the attribute {OUTLINE!r} of {store.path} is no outline; delete it") from None
+
+
+def _save(store: Store, arrays: dict[str, tuple[Path, Any]]) -> None:
+    """Tied weights, which are views of the same memory, are stored once."""
+    seen: dict[object, str] = {}
+    firsts = {name: seen.setdefault(_memory(values) or name, name) for name, (_, values) in arrays.items()}
+    kinds = groupby(arrays, lambda name: "tied" if firsts[name] != name else bulk.suits(arrays[name][1]))
+    run = partial(store._session.run, "update")
+    for kind, names in kinds:
+        if kind is True:
+            run(partial(bulk.save_all, arrays={name: arrays[name][1] for name in names}))
+            continue
+        for name in names:
+            if kind == "tied":
+                run(partial(bulk.save_again, name=name, other=firsts[name]))
+            else:
+                with _naming(arrays[name][0]):
+                    store.save(name, arrays[name][1], overwrite=True)
+
+
+def _memory(values: object) -> object:
+    if type(values) is np.ndarray and is_storable(values.dtype):
+        return values.__array_interface__["data"][0], values.shape, values.strides, values.dtype
+    return None
 
 
 class _Metadata:
@@ -120,7 +166,7 @@ class _Outliner:
         self.arrays: dict[str, tuple[Path, object]] = {}
 
     def node(self, value: object, path: Path) -> Node:
-        if is_tensor(value) or hasattr(value, "shape"):
+        if is_tensor(value) or (hasattr(value, "shape") and hasattr(value, "dtype")):
             return self._stored(value, path)
         if not isinstance(value, Mapping | list | tuple) or hasattr(value, "_fields"):
             return _constant(value, path)
@@ -137,10 +183,10 @@ class _Outliner:
         return node
 
     def _stored(self, value: object, path: Path) -> Node:
-        try:
-            values = from_tensor(value) if is_tensor(value) else value
-        except UnsupportedError as error:
-            raise _at(path, error) from None
+        values = value
+        if is_tensor(value):
+            with _naming(path):
+                values = from_tensor(value)
         name = wanted = _name(path)
         if not self._is_free(name):
             stem = "".join(c if c.isprintable() else "_" for c in wanted)[-(MAX_NAME_LENGTH - 10) :]
@@ -184,13 +230,17 @@ def _items(node: Node) -> dict[object, Node]:
     """The outlines of what a container holds, by key or index."""
     if node[0] in _SEQUENCES:
         return dict(enumerate(node[1:]))
-    return dict(zip(map(_key, node[1::2]), node[2::2], strict=True)) if node[0] in _MAPPINGS else {}
+    if node[0] not in _MAPPINGS:
+        raise ValueError(node[0])
+    return dict(zip(map(_key, node[1::2]), node[2::2], strict=True))
 
 
-def _names(node: Node, path: Path) -> Iterator[str]:
+def _names(node: Node, path: Path) -> Iterator[tuple[Path, str]]:
     """Of the arrays in an outline."""
     if isinstance(node, list) and node[0] in _STORED:
-        yield _name_in(node, path)
+        yield path, node[1] if len(node) > 1 else _name(path)
+    elif isinstance(node, list) and node[0] in _SPELT:
+        _SPELT[node[0]](node[1])
     elif isinstance(node, list):
         for key, item in _items(node).items():
             yield from _names(item, (*path, key))
@@ -208,8 +258,12 @@ def _name(path: Path) -> str:
     return "/".join(map(str, path))
 
 
-def _name_in(node: Node, path: Path) -> str:
-    return node[1] if len(node) > 1 else _name(path)
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (UnsupportedError, InvalidError) as error:
+        raise _at(path, error) from None
 
 
 def _at(path: Path, error: Error) -> Error:

@@ -50,7 +50,7 @@ class Sealer:
         auto = self._option == "auto"
         if self._option is None or (auto and (not lasting or tile.nbytes < _TINY_BYTES)):
             codec, blocks = None, _seal(tile, None)
-        elif auto and tile.nbytes <= _SMALL_BYTES:
+        elif auto and (tile.nbytes <= _SMALL_BYTES or (tile.is_noise and not _repeats(tile))):
             codec, blocks = _first_codec(tile), unsurveyed(tile)
         else:
             codec, blocks = self._compress(tile)
@@ -93,6 +93,10 @@ class Sealer:
 def unsurveyed(tile: Encoded) -> list[Sealed]:
     """A tile's blocks under the likeliest codec, with no other tried."""
     return _seal(tile, _first_codec(tile))
+
+
+def _repeats(tile: Encoded) -> bool:
+    return share_left(Codec("lz4"), [tile.page(tile.pages // 2)]) < 0.9
 
 
 def _first_codec(tile: Encoded) -> Codec:

@@ -142,7 +142,8 @@ class TileWriter:
         if values.ndim > 2:
             tile = tile.with_channels(values.shape[-1])
         cells = {"row": values, "column": values.T, "z": given}[schema.order]
-        surveyed = Surveyed(schema, cells, tile) if deserve_statistics(schema, largest) else None
+        is_surveyed = deserve_statistics(schema, largest) and not tile.is_noise
+        surveyed = Surveyed(schema, cells, tile) if is_surveyed else None
         prepared = self._prepare(region, tile, self._zeros(values))
         return prepared._replace(statistics=surveyed.sealed(prepared.packed.nbytes) if surveyed else None)
 

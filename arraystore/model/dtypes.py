@@ -2,6 +2,7 @@
 
 import numbers
 import re
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,15 @@ def check_dtype(dtype: Any) -> np.dtype:
     if dtype.type in (np.longdouble, np.clongdouble) or dtype.names or not _is_known(dtype.name):
         raise UnsupportedError(f"dtype {dtype} cannot be stored; convert to one of: {_SUPPORTED}")
     return parse_dtype(dtype.name)
+
+
+@lru_cache(maxsize=64)
+def is_storable(dtype: np.dtype) -> bool:
+    """Whether values of `dtype` are stored just as they are."""
+    try:
+        return check_dtype(dtype) == dtype
+    except UnsupportedError:
+        return False
 
 
 def parse_dtype(name: str) -> np.dtype:

@@ -49,17 +49,23 @@ class _AsBits:
 
 def is_tensor(value: object) -> bool:
     """Whether it offers DLPack and is not NumPy's own. Arrow's arrays have missing values, which DLPack lacks."""
-    is_arrow = hasattr(type(value), "__arrow_c_array__")
-    return hasattr(type(value), "__dlpack__") and not isinstance(value, np.ndarray) and not is_arrow
+    kind = type(value)
+    return (
+        not issubclass(kind, np.ndarray) and hasattr(kind, "__dlpack__") and not hasattr(kind, "null_count")
+    )
 
 
 def from_tensor(tensor: Any) -> np.ndarray:
     """A view of the tensor, or a copy if it is on another device."""
+    is_torch = isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ()))
     try:
-        if isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ())):
+        if is_torch:
             tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
         bits: Any = _AsBits(tensor)
-        array = np.from_dlpack(bits, device=None if tensor.__dlpack_device__()[0] == _CPU else "cpu")
+        is_here = is_torch or tensor.__dlpack_device__()[0] == _CPU
+        array = np.from_dlpack(bits) if is_here else np.from_dlpack(bits, device="cpu")
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        if hasattr(tensor, "__array__") and not is_torch:  # as for one that lies on several devices
+            return np.asarray(tensor)
         raise UnsupportedError(f"this {type(tensor).__name__} cannot be read as an array: {error}") from None
     return array.view(parse_dtype(bits.narrow)) if bits.narrow else array

@@ -1,10 +1,12 @@
 """A pinned version with its catalog: what a handle stands on."""
 
 import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 import numpy as np
 
-from arraystore.layouts.fragments.small import MANY_ARRAYS, read_small
+from arraystore.layouts.fragments.small import BATCH_BYTES, MANY_ARRAYS, read_plain, read_small
 from arraystore.layouts.protocol import Layout
 from arraystore.layouts.registry import bind_layout
 from arraystore.model.owned import listed, owned_name
@@ -16,6 +18,7 @@ from arraystore.read.catalog.soundness import check_changes
 from arraystore.read.items import owning
 from arraystore.read.reader import Learned
 from arraystore.read.snapshot import LostSnapshot, Origin, Refreshed, Snapshot
+from arraystore.runtime import allowances, budget
 from arraystore.runtime.errors import (
     CorruptionError,
     Error,
@@ -23,6 +26,8 @@ from arraystore.runtime.errors import (
     StoreNotFoundError,
     VersionExpiredError,
 )
+from arraystore.runtime.workers import run_all
+from arraystore.storage import caches
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.disk.local import Location
 from arraystore.storage.history.access import open_repository
@@ -35,6 +40,7 @@ Address = tuple[Location, int | str, str]
 """A store's `Files.address`, a version's number or tag, and its commit id."""
 
 _LAYOUTS = 256
+_MOST_AHEAD = 128  # arrays
 
 
 class Head:
@@ -53,6 +59,8 @@ class Head:
         self._log: Log | None = None  # the last in which an earlier version was found
         self._layouts: dict[int, tuple[Schema, Layout]] = {}
         self._read_once: set[str] = set()
+        self._ahead: dict[str, np.ndarray] = {}  # small arrays that a loop is about to ask for
+        self._place = 0  # of that loop, in the list of arrays
         self._handle: weakref.ref[Refreshed] | None = None
 
     def follow(self, session: Refreshed) -> None:
@@ -130,16 +138,63 @@ class Head:
         return known[1]
 
     def first_read(self, name: str) -> np.ndarray | None:
-        """All of a small array among many, if it has not been read before. Loading them all needs no snapshots."""
+        """All of a small array among many, if it has not been read before. Loading them all needs no snapshots.
+
+        A loop over the list of arrays has the next ones read ahead.
+        """
+        if (values := self._ahead.pop(name, None)) is not None:
+            return values
         if name in self._read_once or name in self.learned or len(self.catalog.arrays) <= MANY_ARRAYS:
             return None
-        self._read_once.add(name)
-        entry = self.entry(name)
-        is_plain = entry.root and not entry.schema.holds
-        try:
-            return read_small(self.repo.files, entry.schema, entry.root) if is_plain else None
-        except CorruptionError:  # the general path tells damage from a replaced store
-            return None
+        order, names = self.catalog.arrays.listed, [name]
+        if name in (near := order[self._place : self._place + MANY_ARRAYS]):
+            start, nbytes = self._place + near.index(name), self.entry(name).schema.nbytes
+            with suppress(Error):  # another array's trouble
+                for other in order[start + 1 : start + min(start, _MOST_AHEAD)]:
+                    if (nbytes := nbytes + self.entry(other).schema.nbytes) > BATCH_BYTES:
+                        break
+                    names.append(other)
+            self._place = start + len(names)
+        self._read_once.update(names)
+        found = dict(self.small_arrays(names))
+        values = found.pop(name, None)
+        self._ahead = found or self._ahead
+        return values
+
+    def small_arrays(self, names: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
+        """Those of these arrays that can be read with no snapshot."""
+        entries = ((name, self.entry(name)) for name in names)
+        plain = (
+            (name, e.schema, e.root) for name, e in entries if not (e.replay or e.schema.holds) and e.root
+        )
+        return read_small(self.repo.files, plain)
+
+    def read_all(self, names: Iterable[str]) -> dict[str, np.ndarray]:
+        """The values of those that are dense numbers, on all the threads, and past the pool where that can be.
+
+        Arrays that share their blocks share their memory too.
+        """
+        entries = {name: e for name in names if not ((e := self.entry(name)).schema.sparse or e.schema.holds)}
+        seen: dict[object, str] = {}
+        firsts = {name: seen.setdefault((e.root or name, id(e.schema)), name) for name, e in entries.items()}
+        found = dict(self.small_arrays(seen.values()))
+
+        def read(name: str) -> None:
+            schema, root = entries[name].schema, entries[name].root
+            if root is None or (values := read_plain(self.repo.files, schema, root)) is None:
+                sweep = caches.pool().sweep(root)
+                sweep.direct = True
+                values = self.snapshot(name).select(schema.domain.selection(), sweep)
+            found[name] = values.reshape(schema.shape)
+
+        rest = {name: entries[name].schema.nbytes for name in seen.values() if name not in found}
+        total = sum(rest.values())
+        with budget.scratch(allowances.TILE(), "reading arrays") as parallel:
+            for name, nbytes in rest.items():
+                if 2 * parallel * nbytes > total:  # it would keep one thread busy after the others
+                    read(name)
+            run_all(read, [name for name in rest if name not in found], parallel)
+        return {name: found[first] for name, first in firsts.items()}
 
     def address(self) -> Address:
         """What a pickle needs to find this very version again."""

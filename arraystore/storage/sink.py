@@ -15,7 +15,7 @@ Segments grow with what the write has stored so far: each is a small share of a 
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -102,18 +102,23 @@ class Sink:
             sealed.refs["children"] = len(children)
         return self._append(sealed, index=index, header=children is not None and not index).tobytes()
 
-    def put_under(self, child: bytes, payload: bytes) -> Ref:
-        """Write a block as it is, and its parent beside it, with one system call. Returns the parent."""
-        size, own, checksum = len(child), FIELDS.size + len(payload), kernels.crc32c(child)
-        parent = b""
+    def put_under(self, pairs: Sequence[tuple[bytes, bytes]]) -> list[Ref]:
+        """Write each block as it is, and beside it a parent with a payload, in one system call. Returns the parents."""
+        parents: list[Ref] = []
 
-        def both(segment: SegmentId, start: int) -> bytes:
-            nonlocal parent
-            parent = FIELDS.pack(*segment, start, size, size, checksum, 0, 0) + payload
-            return child + parent
+        def joined(segment: SegmentId, start: int) -> bytes:
+            blocks = []
+            for child, payload in pairs:
+                size, own = len(child), FIELDS.size + len(payload)
+                parent = FIELDS.pack(*segment, start, size, size, kernels.crc32c(child), 0, 0) + payload
+                parents.append(FIELDS.pack(*segment, start + size, own, own, kernels.crc32c(parent), 1, 0))
+                blocks += child, parent
+                start += size + own
+            return b"".join(blocks)
 
-        segment, start = self._place(both, size + own, 2, index=False, header=False)
-        return FIELDS.pack(*segment, start + size, own, own, kernels.crc32c(parent), 1, 0)
+        length = sum([len(child) + FIELDS.size + len(payload) for child, payload in pairs])
+        self._place(joined, length, 2 * len(pairs), index=False, header=False)
+        return parents
 
     def stored(self, refs: Refs) -> Refs:
         """The same blocks, with a copy in place of each that is only in memory."""

@@ -5,7 +5,7 @@ out for more and more of the following tiles, for as long as they look alike. So
 at the speed of a copy.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -56,6 +56,8 @@ class Chooser:
         if self._option in DENSE:
             return DENSE[self._option].encode(matrix) or plain.encode(matrix)
         best = frame.encode(matrix) or plain.encode(matrix)
+        if best.header.encoding == plain.ID and _are_weights(matrix):
+            return replace(best, fields=b"", is_noise=True)
         if len(best.data) <= _SMALL_BYTES or (best.header.encoding == plain.ID and _is_noise(matrix)):
             return best
         look = best.width, matrix.shape[1], _variety(matrix)
@@ -141,6 +143,22 @@ def _is_noise(matrix: np.ndarray) -> bool:
     return bool(telling * 200 < len(cells)) and not (
         cells.itemsize == 8 and _are_short(cells[:: len(cells) // 64 | 1])
     )
+
+
+def _are_weights(matrix: np.ndarray) -> bool:
+    """The same for floats of 16 bits or fewer, which must repeat: they vary as noise does, down every column."""
+    rows = max(_GLANCE_CELLS // matrix.shape[1], 8)
+    if matrix.itemsize > 2 or matrix.dtype.kind in "biu" or len(matrix) < 2 * rows:
+        return False
+    bits = matrix.view(f"u{matrix.itemsize}")
+    step = len(matrix) // rows
+    cells, below = bits[:-1:step, :_GLANCE_CELLS], bits[1::step, :_GLANCE_CELLS]
+    repeats = np.count_nonzero(cells == below) + np.count_nonzero(cells[1:] == cells[:-1])
+    if matrix.itemsize == 1:
+        return repeats * 8 < cells.size
+    seen = np.zeros(1 << 16, bool)
+    seen[cells] = True
+    return repeats * 100 < cells.size and np.count_nonzero(seen) > 2 * 256  # beyond any code of one byte
 
 
 @np.errstate(all="ignore")

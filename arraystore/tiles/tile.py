@@ -61,6 +61,7 @@ class Encoded:
     fields: bytes = b""  # if a page is records of several fields, the width of each
     lanes: int = 1  # how many items of each field a record has; 0 for as many as the page has rows
     shared_parts: Parts = ()  # the fields at the start of `shared`
+    is_noise: bool = False  # only the entropy codec can shrink it, unless it has long repeats
 
     @property
     def nbytes(self) -> int:

@@ -107,7 +107,7 @@ def _write_version(txn: Transaction, changes: dict[str, Change]) -> tuple[Body, 
 def _is_idle(txn: Transaction, name: str, draft: Draft | None) -> bool:
     if draft is None:
         return name not in txn.base.catalog.arrays
-    return draft.change == Change() and not (draft.appended or draft.compacted)
+    return not draft.change.replaced and draft.change == Change() and not (draft.appended or draft.compacted)
 
 
 def _rebase(txn: Transaction, winner: Head) -> None:

@@ -236,7 +236,8 @@ class NewArray:
                 and isinstance(source, np.ndarray | Broadcast)
                 and is_small(schema)
             ):
-                root = write_small(source[tuple([slice(0, n) for n in schema.extent])], schema, txn.sink)
+                values = source[tuple([slice(0, n) for n in schema.extent])]
+                (root,) = write_small([(schema, values)], txn.sink)
                 entry, source = Entry(schema, root, entry.attrs, self.content or new_id()), None
             if entry.root:
                 advance(schema.nbytes)

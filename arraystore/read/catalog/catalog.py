@@ -69,6 +69,11 @@ class Arrays(Mapping[str, Entry]):
             self._names = names
         return iter(self._names)
 
+    @property
+    def listed(self) -> Sequence[str]:
+        """The names in order if they have been asked for, and else none."""
+        return self._names or ()
+
     def readable(self, on_damage: OnDamage | None = None) -> list[str]:
         """The names in order, without those under the damaged nodes of which `on_damage` is told."""
         positions = {name: placed.position for name, placed in self._overlay.items() if placed}

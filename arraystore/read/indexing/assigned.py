@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from arraystore.model.dtypes import exact_cast
+from arraystore.model.tensors import from_tensor, is_tensor
 from arraystore.model.values import BoxValues, Sliceable
 from arraystore.read.indexing.masks import filled
 from arraystore.read.indexing.selection import Shape
@@ -48,7 +49,7 @@ def exact_source(value: Any, shape: Shape, dtype: np.dtype) -> BoxValues:
 def lossless_array(value: object, dtype: np.dtype) -> np.ndarray:
     """`np.asanyarray(value)`, in a dtype that loses nothing that `dtype` could hold."""
     try:
-        array = np.asanyarray(value)
+        array = from_tensor(value) if is_tensor(value) else np.asanyarray(value)
     except ValueError as error:
         raise InvalidError(f"the values do not form an array: {error}") from None
     # NumPy rounds large integers that share a list with a float, or with an integer of another signedness.

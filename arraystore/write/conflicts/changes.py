@@ -103,6 +103,8 @@ class Change:
 
     def record(self, sink: Sink) -> tuple[Body, Ref | None]:
         """The form in which a version keeps it: JSON, and a block."""
+        if self.replaced and not (self.resized or self.attrs or self.boxes or self.parts):
+            return {"replaced": True}, None
         if len(self.boxes) > _LISTED:
             self._store_boxes(sink)
         if len(self.parts) > 1:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from arraystore.model.owned import owned_name
+from arraystore.model.owned import listed, owned_name
 from arraystore.read.catalog.attrs import Attrs
 from arraystore.read.head import Head
 from arraystore.read.resident import INTEGERS
@@ -46,6 +46,20 @@ def everything(session: Session, name: str) -> np.ndarray | None:
         for reads in session.reading(name)[1]:
             reads.note(..., False)
     return values
+
+
+def all_at_once(session: Session) -> tuple[Session, dict[str, np.ndarray]]:
+    """For a caller that reads the whole store: a session that no other thread moves, and its dense arrays' values.
+
+    There are none of those in a transaction, whose own writes the caller must see.
+    """
+    if session.current():
+        return session, {}
+    head = session.head
+    for name in (None, *head.catalog.arrays) if session.writable else ():
+        reads = session.remembered.of(name, head.version.number, *head.catalog.owner(name))
+        reads.note_attr(None) if name is None else reads.note(..., False)
+    return Session(head, writable=False, fixed=True), head.read_all(listed(head.catalog.arrays))
 
 
 def outer(session: Session, name: str, key: object) -> Any:
