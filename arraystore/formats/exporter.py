@@ -58,8 +58,8 @@ def export_file(
     members
         The arrays to take from a store. By default, all.
     format
-        "npy", "npz", "zarr", "hdf5", "tiledb", "lmdb", "csv", "tsv", "parquet", "mtx", "libsvm" or "tns".
-        By default, the suffix decides.
+        "npy", "npz", "zarr", "hdf5", "tiledb", "lmdb", "csv", "tsv", "parquet", "mtx", "libsvm", "tns" or
+        "safetensors". By default, the suffix decides.
     overwrite
         Replace an existing file, or a folder that holds only this format. Otherwise it is an error.
     progress

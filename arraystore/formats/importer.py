@@ -55,8 +55,8 @@ def import_file(
     members
         The arrays to take from a file that holds several. By default, all.
     format
-        "npy", "npz", "zarr", "hdf5", "tiledb", "lmdb", "csv", "tsv", "parquet", "mtx", "libsvm", "tns" or "h5ad".
-        By default, the suffix or the contents decide.
+        "npy", "npz", "zarr", "hdf5", "tiledb", "lmdb", "csv", "tsv", "parquet", "mtx", "libsvm", "tns", "h5ad",
+        "safetensors" or "mat". By default, the suffix or the contents decide.
     progress
         Called with the raw bytes done and their total.
     **options

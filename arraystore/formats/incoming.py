@@ -26,7 +26,7 @@ from arraystore.write.sparse.compressed import Vector
 # The first bytes of files that are easily taken for ones that can be read, with what to do about each.
 _UNREAD = {
     (b"CDF\x01", b"CDF\x02", b"CDF\x05"): "a NetCDF-3 file; convert it to NetCDF-4, as with nccopy -k nc4",
-    (b"MATLAB 5.0",): "a MATLAB file older than 7.3; save it with -v7.3, or load it with scipy.io.loadmat",
+    (b"MATLAB 5.0",): "a MATLAB file older than 7.3; give format='mat' (--format mat)",
     (b"\x0e\x03\x13\x01",): "an HDF4 file; convert it to HDF5, as with h4toh5",
     (
         b"PK\x03\x04",

@@ -8,9 +8,21 @@ from numpy.typing import DTypeLike
 from arraystore.write.save_options import ArrayOptions, Lengths
 
 ExportFormat = Literal[
-    "npy", "npz", "zarr", "hdf5", "tiledb", "lmdb", "csv", "tsv", "parquet", "mtx", "libsvm", "tns"
+    "npy",
+    "npz",
+    "zarr",
+    "hdf5",
+    "tiledb",
+    "lmdb",
+    "csv",
+    "tsv",
+    "parquet",
+    "mtx",
+    "libsvm",
+    "tns",
+    "safetensors",
 ]
-ImportFormat = ExportFormat | Literal["h5ad"]
+ImportFormat = ExportFormat | Literal["mat", "h5ad"]
 Columns = str | int | Iterable[str | int]  # names, or positions from 0
 
 

@@ -87,6 +87,8 @@ FORMATS = {
             "tns", "lines.tns", _packed(".tns"), opening=rb"sptensor\s",
             read_options=("base", "shape", "dtype"), write_options=("header",), sparse=math.inf, scans=True,
         ),
+        Format("safetensors", "binary.safetensors", (".safetensors",), library="safetensors"),
+        Format("mat", "binary.mat", (".mat",), opening=rb"MATLAB 5\.0"),
         Format("h5ad", "chunked.h5ad", (".h5ad",), library="h5py", extra="hdf5", read_options=("layer",)),
     )
 }  # fmt: skip

@@ -48,11 +48,12 @@ class _AsBits:
 
 
 def is_tensor(value: object) -> bool:
-    """Whether it offers DLPack and is not NumPy's own. Arrow's arrays have missing values, which DLPack lacks."""
+    """Whether to read it through DLPack. What acts as a NumPy array is read as one, as it may not be in memory."""
     kind = type(value)
-    return (
-        not issubclass(kind, np.ndarray) and hasattr(kind, "__dlpack__") and not hasattr(kind, "null_count")
-    )
+    if kind is np.ndarray or not hasattr(kind, "__dlpack__") or hasattr(kind, "null_count"):  # Arrow has gaps
+        return False
+    is_like_numpy = hasattr(kind, "__array__") and isinstance(getattr(value, "dtype", None), np.dtype)
+    return not is_like_numpy or hasattr(value, "__cuda_array_interface__")
 
 
 def from_tensor(tensor: Any) -> np.ndarray:
@@ -65,7 +66,5 @@ def from_tensor(tensor: Any) -> np.ndarray:
         is_here = is_torch or tensor.__dlpack_device__()[0] == _CPU
         array = np.from_dlpack(bits) if is_here else np.from_dlpack(bits, device="cpu")
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        if hasattr(tensor, "__array__") and not is_torch:  # as for one that lies on several devices
-            return np.asarray(tensor)
         raise UnsupportedError(f"this {type(tensor).__name__} cannot be read as an array: {error}") from None
     return array.view(parse_dtype(bits.narrow)) if bits.narrow else array

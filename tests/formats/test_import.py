@@ -208,7 +208,6 @@ def test_damage_anywhere_in_an_archive_is_refused_or_harmless(tmp_path):
         (npy_bytes(np.ones(3)).replace(b"(3,), ", b"(-3,),"), InvalidError, "damaged header"),
         (npy_bytes(np.ones(3)) * 2, InvalidError, "data after its array"),
         (npy_bytes(np.array([{}, None])), UnsupportedError, "pickled"),
-        (npy_bytes(np.array(["text"])), UnsupportedError, "dtype <U4"),
         (npy_bytes(np.zeros(2, "i4,f4")), UnsupportedError, "only numbers"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -271,3 +270,17 @@ def test_covertype(tmp_path):
     with import_file(COVTYPE, tmp_path / "out.arr") as store, np.load(COVTYPE) as expected:
         assert sorted(store) == ["X", "y"]
         assert all(np.array_equal(store[name][...], expected[name]) for name in store)
+
+
+def test_text_members_of_an_npz(fast_path):
+    words = np.array([["é", ""], ["a😀", "xyz"]])
+    members = {"c": words, "f": words.T, "big": words.astype(">U3"), "one": np.array("hi"), "none": words[:0]}
+    np.savez_compressed(
+        path := fast_path.with_suffix(".npz"), n=np.ones(2), raw=np.strings.encode(words), **members
+    )
+    store = arraystore.import_file(path, fast_path, dtype="f4")
+    for name, values in (members | {"raw": words, "n": np.ones(2)}).items():
+        assert store[name][...].tolist() == values.tolist()
+    np.savez(path, raw=np.array([b"\xff"]))
+    with pytest.raises(arraystore.InvalidError, match=r"'raw'.*valid text"):
+        arraystore.import_file(path, fast_path, overwrite=True)

@@ -1,4 +1,6 @@
-"""MATLAB 7.3 files, laid out as MATLAB does it."""
+"""MATLAB files: older ones against SciPy, and 7.3 laid out as MATLAB does it."""
+
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -7,7 +9,7 @@ import scipy.io
 import scipy.sparse
 from numpy.testing import assert_array_equal
 
-from arraystore import UnsupportedError, import_file
+from arraystore import InvalidError, UnsupportedError, import_file
 from tests.paths import DATASETS
 
 REAL = DATASETS / "real"
@@ -76,25 +78,87 @@ def test_variables_have_the_shape_and_class_that_they_have_in_matlab(source, fas
     assert not any(store[name].attrs for name in store)
 
 
-def test_other_classes_are_refused_by_name(source, fast_path):
+def test_texts_cells_and_struct_arrays_come_in_and_objects_are_named(source, fast_path):
     with h5py.File(source, "r+") as file:
-        mark(file.create_dataset("word", data=np.array([[104], [105]], "u2")), "char")
-        mark(file.create_dataset("list", data=[[file["#refs#/a"].ref]], dtype=h5py.ref_dtype), "cell")
+
+        def chars(name, text):
+            mark(
+                node := file.create_dataset(
+                    name, data=np.frombuffer(text.encode("utf-16-le"), "u2")[:, None]
+                ),
+                "char",
+            )
+            return node.ref
+
+        def refs(name, *rows):
+            return file.create_dataset(name, data=np.array(rows, h5py.ref_dtype).T)
+
+        a, b, one = chars("#refs#/b", "é"), chars("#refs#/c", "a😀"), file["#refs#/a"].ref
+        chars("word", "hi")
+        mark(refs("names", [a, b, b], [a, a, b]), "cell")
+        mark(refs("mixed", [one, a]), "cell")
+        refs("people/name", [a, b]), refs("people/age", [one, one])
+        mark(file["people"], "struct")
+    store = import_file(source, fast_path)
+    assert {name: store[name][...].tolist() for name in set(store) - {*DENSE, *SPARSE}} == {
+        "word": ["hi"],
+        "names": [["é", "a😀", "a😀"], ["é", "é", "a😀"]],
+        "mixed/1": ["é"],
+        "people/name": [["é", "a😀"]],
+    } | {name: [[1.0]] for name in ("mixed/0", "people/0/age", "people/1/age")}
+    with h5py.File(source, "r+") as file:
         mark(file.create_dataset("when", data=np.ones((1, 6), "u4")), "datetime")
-    with pytest.raises(UnsupportedError, match=r"(?s)'list'.*'cell'.*'datetime'.*'char'.*members=.*'matrix'"):
+    with pytest.raises(UnsupportedError, match=r"(?s)'when'.*'datetime'.*members=.*'matrix'"):
+        import_file(source, fast_path, overwrite=True)
+    assert import_file(source, fast_path, members="matrix", name="m")["m"][5, 6] == DENSE["matrix"][5, 6]
+    with h5py.File(source, "r+") as file:
+        file["mixed"][0, 0] = file["mixed"].ref
+    with pytest.raises(InvalidError, match=r"mixed.*nested"):
         import_file(source, fast_path)
-    assert (
-        import_file(source, fast_path, members="matrix", tile=(4, 3))["matrix"][5, 6] == DENSE["matrix"][5, 6]
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_an_older_file(fast_path, compressed):
+    dense = {name: values for name, values in DENSE.items() if "/" not in name}
+    cells = np.empty((2, 2), object)
+    cells[0], cells[1, 0], cells[1, 1] = ("é", ""), dense["waves"], {"x": dense["cube"]}
+    others = {"s": dense | SPARSE, "c": cells, "words": np.array(["a", "bcd"], object), "none": {}}
+    scipy.io.savemat(
+        path := fast_path.with_suffix(".mat"), dense | SPARSE | others, do_compression=compressed
     )
+    found = import_file(path, fast_path).to_dict()
+    for prefix in "", "s/":
+        for name, values in dense.items():
+            assert_array_equal(found.pop(prefix + name), values, strict=True)
+        for name, matrix in SPARSE.items():
+            assert_array_equal(found.pop(prefix + name).toarray(), matrix.toarray(), strict=True)
+    assert {name: values.tolist() for name, values in found.items()} == {
+        "c/0/0": ["é"],
+        "c/0/1": [],
+        "c/1/0": dense["waves"].tolist(),
+        "c/1/1/x": dense["cube"].tolist(),
+        "words": [["a", "bcd"]],
+        "none": [[[]]],
+    }
+    with pytest.raises(UnsupportedError, match="format='mat'"):
+        import_file(path, fast_path, format="hdf5")
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(InvalidError, match="ends early"):
+        import_file(path, fast_path)
 
 
-@pytest.mark.parametrize("format", [None, "hdf5"])
-def test_older_files_are_refused_by_name(fast_path, format):
-    scipy.io.savemat(fast_path.with_suffix(".mat"), {"a": np.eye(2)})
-    scipy.io.netcdf_file(fast_path.with_suffix(".nc"), "w").close()
-    for suffix, match in {".mat": "-v7.3", ".nc": "NetCDF-3.*nccopy"}.items():
-        with pytest.raises(UnsupportedError, match=match):
-            import_file(fast_path.with_suffix(suffix), fast_path, format=format)
+@pytest.mark.parametrize("version", ["4_SOL2", "6.1_SOL2", "7.4_GLNX86"])
+@pytest.mark.parametrize("name", ["matrix", "complex", "sparsecomplex", "stringarray"])
+def test_files_that_matlab_wrote(fast_path, name, version):
+    path = (
+        Path(scipy.io.matlab.__file__).parent
+        / f"tests/data/test{name}_{version.replace('4_S', '4.2c_S')}.mat"
+    )
+    if not path.exists():
+        pytest.skip("SciPy came without its samples")
+    found, wanted = import_file(path, fast_path)[f"test{name}"][...], scipy.io.loadmat(path)[f"test{name}"]
+    found, wanted = (x.toarray() if scipy.sparse.issparse(x) else x for x in (found, wanted))
+    assert found.tolist() == wanted.tolist() and found.dtype.char in "dDT"
 
 
 @pytest.mark.skipif(not REAL.is_dir(), reason="the sample data is absent")

@@ -2,6 +2,7 @@
 
 import io
 import os
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from arraystore.formats.binary.raw import RawArray, ReadInto, pread_into, raw_bytes
-from arraystore.formats.incoming import Contents, Import, Member
+from arraystore.formats.incoming import Contents, Import, Member, damage_as
 from arraystore.formats.outgoing import Export, Outgoing
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 
@@ -23,7 +24,27 @@ def read(request: Import) -> Contents:
     descriptor = request.hold(source.open("rb", buffering=0)).fileno()
     read_into = partial(pread_into, descriptor, str(source))
     data = open_npy(read_into, os.fstat(descriptor).st_size, str(source), sequential=False)
-    return Contents([Member(name, data, data.nbytes)])
+    return Contents([member_of(name, data, str(source))])
+
+
+def member_of(name: str, data: RawArray, label: str) -> Member:
+    is_text = data.dtype.kind in "SU"
+    return Member(name, _Texts(data, data.shape, label) if is_text else data, data.nbytes, beside=is_text)
+
+
+@dataclass(frozen=True)
+class _Texts:
+    """Strings of a fixed width. Bytes must be UTF-8."""
+
+    raw: RawArray
+    shape: tuple[int, ...]
+    label: str
+    dtype = np.dtype("T")
+
+    def __getitem__(self, key: slice) -> np.ndarray:
+        values = self.raw[key if self.shape else ()]
+        with damage_as(f"{self.label} does not hold valid text"):
+            return (np.strings.decode(values) if values.dtype.kind == "S" else values).astype(self.dtype)
 
 
 def open_npy(read_into: ReadInto, size: int, label: str, *, sequential: bool) -> RawArray:
@@ -31,8 +52,10 @@ def open_npy(read_into: ReadInto, size: int, label: str, *, sequential: bool) ->
     shape, fortran_order, dtype, offset = _read_header(read_into, label)
     if dtype.hasobject:
         raise UnsupportedError(f"{label} holds pickled Python objects, which are never loaded")
-    if dtype.kind not in "biufcmM":
-        raise UnsupportedError(f"{label} has dtype {dtype}; only numbers, booleans and times can be stored")
+    if dtype.kind not in "biufcmMSU":
+        raise UnsupportedError(
+            f"{label} has dtype {dtype}; only numbers, booleans, times and texts can be stored"
+        )
     if any(length < 0 for length in shape):
         raise InvalidError(f"{label} has a damaged header: its shape is {shape}")
     data = RawArray(read_into, offset, shape, dtype, fortran_order, sequential)

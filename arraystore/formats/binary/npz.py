@@ -13,10 +13,10 @@ from typing import IO
 
 import numpy as np
 
-from arraystore.formats.binary.npy import open_npy, write_npy
+from arraystore.formats.binary.npy import member_of, open_npy, write_npy
 from arraystore.formats.binary.npz_sparse import is_scipy_sparse, read_sparse, write_sparse
 from arraystore.formats.binary.raw import RawArray
-from arraystore.formats.incoming import Contents, Import, Member, damage_as, reading, sparse_member
+from arraystore.formats.incoming import Contents, Import, damage_as, reading, sparse_member
 from arraystore.formats.outgoing import Export
 from arraystore.formats.spool import Spool
 from arraystore.runtime.errors import InvalidError, UnsupportedError
@@ -50,7 +50,7 @@ def read(request: Import) -> Contents:
     if is_scipy_sparse(entries):
         return Contents([sparse_member(request.only_name(), *read_sparse(entries, array, load, label))])
     return Contents(
-        request.open_members(entries, lambda name: Member(name, data := array(name), data.nbytes))
+        request.open_members(entries, lambda name: member_of(name, array(name), f"{name!r} in {label}"))
     )
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import h5py
 
 from arraystore.formats.attributes import are_numbers, is_text, pack
+from arraystore.formats.binary.mat_values import Leaf, leaves
 from arraystore.formats.chunked import matlab, netcdf
 from arraystore.formats.chunked.cf import FILL, fill_code
 from arraystore.formats.chunked.dimensions import own_dimensions
@@ -33,24 +34,25 @@ def read(request: Import, *, decode: bool = True) -> Contents:
 def _open_all(file: h5py.File, request: Import, decode: bool) -> Contents:
     source = request.source
     arrays: dict[str, str] = {}  # the path of each
+    variables: dict[str, Leaf] = {}  # MATLAB's
     groups, unfollowed = [], []
     for path, node in _walk(file, source):
         if node is None:
             unfollowed.append(path)
         elif matlab.is_variable(node):
-            arrays[path] = path
+            variables.update(leaves(path, matlab.value_of(node)))
         elif isinstance(node, h5py.Group):
             groups.append(path)
         elif isinstance(node, h5py.Dataset) and not netcdf.is_bare_dimension(node):
             arrays[netcdf.variable_name(path)] = path
 
     def open_one(name: str) -> Member:
-        node, label = file[arrays[name]], f"{name!r} in {source}"
-        if matlab.is_variable(node):
-            return matlab.open_variable(name, node, label)
-        return open_dataset(name, node, label, decode=decode)
+        label = f"{name!r} in {source}"
+        if name in variables:
+            return variables[name](name, label)
+        return open_dataset(name, file[arrays[name]], label, decode=decode)
 
-    opened = request.open_members(arrays, open_one)
+    opened = request.open_members([*arrays, *variables], open_one)
     if request.wanted is None and unfollowed:
         warn(f"the soft or external links {unfollowed} in {source} are not followed")
     for group in groups:
