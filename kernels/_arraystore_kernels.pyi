@@ -223,6 +223,18 @@ def resident_rows(
 def parse_window(
     key: object, shape: tuple[int, ...], integers: frozenset[type], most: int
 ) -> tuple[bytes, tuple[int, ...]] | None: ...
+def resident_boxes(
+    table: _I32,
+    slots: _Records,
+    arena: _Bytes,
+    now: int,
+    layers: tuple[bytes, ...],
+    reversed: bool,
+    fill: bytes,
+    boxes: _I64,
+    rank: int,
+    result: _WritableBytes,
+) -> tuple[int, bytes, bytes] | None: ...
 def resident_window(
     table: _I32,
     slots: _Records,

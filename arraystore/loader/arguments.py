@@ -1,5 +1,6 @@
 """Checks of the loader's arguments."""
 
+import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, TypedDict, TypeVar
@@ -7,7 +8,9 @@ from typing import Literal, TypedDict, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from arraystore.engine.sources.source import Source
 from arraystore.loader.sources import RowSource
+from arraystore.loader.windows import Windows
 from arraystore.model.dtypes import check_dtype
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 
@@ -17,6 +20,7 @@ Shuffle = bool | Literal["block"]
 Uneven = Literal["pad", "drop", "exact"]
 BatchDTypes = DTypeLike | Sequence[DTypeLike | None] | None  # for the first array, or for each
 Transform = Callable[..., object]
+Lengths = int | Sequence[int]
 
 
 class LoaderOptions(TypedDict, total=False):
@@ -37,6 +41,8 @@ class LoaderOptions(TypedDict, total=False):
     world_size: int
     uneven: Uneven
     block_rows: int | None
+    window: Lengths | None
+    stride: Lengths | None
 
 
 def integer(name: str, value: object, minimum: int) -> int:
@@ -115,6 +121,41 @@ def _sample_weights(name: str, vector: np.ndarray, rows: int, indices: np.ndarra
             "give row_weights if weights[i] is for row i, or index_weights if it is for row indices[i]"
         )
     return chosen
+
+
+def windowed(sources: list[RowSource], window: Lengths | None, stride: Lengths | None) -> list[RowSource]:
+    if window is None:
+        if stride is not None:
+            raise InvalidError("stride is the step from one window to the next, so it needs window")
+        return sources
+    sides = [integer("window", each, 1) for each in (window if isinstance(window, Sequence) else [window])]
+    given = sides if stride is None else stride if isinstance(stride, Sequence) else [stride] * len(sides)
+    steps = [integer("stride", each, 1) for each in given]
+    if not sides or len(steps) != len(sides):
+        raise InvalidError(
+            f"window and stride need a length for each of the same axes, not {window} and {stride}"
+        )
+    dense = [source for source in sources if isinstance(source, Source) and not source.sparse]
+    if len(dense) < len(sources):
+        raise UnsupportedError("window takes only dense arrays of numbers")
+    if len(shapes := {source.shape[: len(sides)] for source in dense}) > 1:
+        raise InvalidError(f"the arrays must agree on the window's axes, but they have {sorted(shapes)}")
+    return [Windows(source, sides, steps) for source in dense]
+
+
+def takes_rng(transform: Transform | None, arrays: int) -> bool:
+    """Whether it has a parameter `rng` that neither a batch nor `functools.partial` fills."""
+    if transform is None or "rng" in getattr(transform, "keywords", ()):
+        return False
+    try:
+        parameters = list(inspect.signature(getattr(transform, "forward", transform)).parameters.values())
+    except (TypeError, ValueError):  # some built-ins have no signature
+        return False
+    return any(
+        each.name == "rng"
+        and (each.kind is each.KEYWORD_ONLY or (each.kind is each.POSITIONAL_OR_KEYWORD and place >= arrays))
+        for place, each in enumerate(parameters)
+    )
 
 
 def batch_dtypes(dtype: BatchDTypes, sources: Sequence[RowSource]) -> list[np.dtype | None]:

@@ -4,19 +4,38 @@
 2. The share's batches are cut into windows of nearly equal length.
 3. A window is delivered `echo` times. It is shuffled each time, but for the first where the order of
    step 1 is already final.
+4. An epoch that goes on among another number of ranks has as its order what the earlier ranks had not delivered.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from arraystore.loader.order import LANES, BlockGrid, BlockOrder, Draws, index_dtype, permutation
+from arraystore.loader.order import LANES, BlockGrid, BlockOrder, Draws, generator, index_dtype, permutation
 
 _ECHO_BATCHES = 32  # in a window, unless blocks decide. It is part of the order
 _BLOCK_BYTES = 64  # for each block, at the peak of ordering them
 _WINDOW_BYTES = 24  # for each row of the window that is being shuffled
+
+
+Leg = tuple[int, int, int]
+"""A part of an epoch: its `world_size`, its `batch_size`, and the batches that each rank took."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Rest:
+    """The places in an epoch's order that its `legs` have left: runs, each of which ends at one of `ends`."""
+
+    legs: tuple[Leg, ...]
+    ends: np.ndarray
+    shifts: np.ndarray
+    before: "Rest | None"  # whose places these are, if there were earlier legs
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        positions = positions + self.shifts[self.ends.searchsorted(positions, "right")]
+        return self.before.take(positions) if self.before else positions
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -35,16 +54,22 @@ class Sampling:
     world_size: int
     uneven: str
     grid: BlockGrid | None
+    rest: Rest | None = None  # for one epoch only
 
     @property
     def samples(self) -> int:
-        """In an epoch, over all ranks, before padding and echoing."""
+        """In a whole epoch, over all ranks, before padding and echoing."""
         return self.rows if self.indices is None else len(self.indices)
+
+    @property
+    def shared(self) -> int:
+        """The samples that the ranks divide."""
+        return int(self.rest.ends[-1]) if self.rest else self.samples
 
     @property
     def count(self) -> int:
         """This rank's samples, before echoing."""
-        count, extra = divmod(self.samples, self.world_size)
+        count, extra = divmod(self.shared, self.world_size)
         count += {"pad": extra > 0, "drop": False, "exact": self.rank < extra}[self.uneven]
         return count - count % self.batch_size if self.drop_last else count
 
@@ -62,20 +87,27 @@ class Sampling:
 
 
 class Epoch:
-    """Immutable, so threads may share it. It needs at least one batch."""
+    """Immutable, so threads may share it. It needs at least one batch.
 
-    def __init__(self, sampling: Sampling, number: int) -> None:
+    Given the count of `blocks`, if there are any, it makes no order and knows only places in one.
+    """
+
+    def __init__(self, sampling: Sampling, number: int, blocks: int | None = None) -> None:
         self._sampling, self._number = sampling, number
         self._count, self._fresh = sampling.count, sampling.batches // sampling.echo
         self._order: np.ndarray | Draws | BlockOrder | None = None
         window = _ECHO_BATCHES if sampling.echo > 1 else 1
-        if sampling.grid:
+        if blocks is not None:
+            pass
+        elif sampling.grid:
             self._order = order = BlockOrder(sampling.seed, number, _starts(sampling), sampling.samples)
-            window = -(-LANES * sampling.samples // (order.blocks * sampling.batch_size))
+            blocks = order.blocks
         elif sampling.cumulative is not None:
             self._order = Draws(sampling.seed, number, sampling.cumulative)
         elif sampling.shuffle:
             self._order = permutation(sampling.seed, number, sampling.samples)
+        if blocks:
+            window = -(-LANES * sampling.samples // (blocks * sampling.batch_size))
         self._windows = -(-self._fresh // window)
         self.window = -(-self._fresh // self._windows)  # the most batches in one, before echoing
 
@@ -97,6 +129,27 @@ class Epoch:
         else:
             rows = np.concatenate([self._share(batch * size, (batch + 1) * size) for batch in batches])
         return rows, [*range(size, len(rows), size), len(rows)]
+
+    def generator(self, batch: int) -> np.random.Generator:
+        sampling = self._sampling
+        return generator(
+            sampling.seed, self._number, len(sampling.rest.legs) if sampling.rest else 0, sampling.rank, batch
+        )
+
+    def delivered(self, batches: int) -> tuple[int, np.ndarray]:
+        """After so many batches: how much of the share has been begun, and the positions in that still to come."""
+        sampling, size = self._sampling, self._sampling.batch_size
+        if batches >= sampling.batches or not (sampling.grid or sampling.echo > 1):
+            return min(batches * size, self._count), np.empty(0, np.int64)
+        window = self._window_of(batches)
+        first, end = self._first_batch(window), self._first_batch(window + 1)
+        start, stop = first * size, min(end * size, self._count)
+        positions = np.arange(start, stop)
+        if sampling.grid:
+            positions = positions.take(
+                permutation(sampling.seed, self._number, stop - start, (sampling.rank, window, 0))
+            )
+        return stop, np.sort(positions[(batches - first * sampling.echo) * size :])
 
     def _first_batch(self, window: int) -> int:
         return window * self._fresh // self._windows
@@ -122,16 +175,40 @@ class Epoch:
     def _share(self, start: int, stop: int) -> np.ndarray:
         """The rows at these positions of the rank's share."""
         sampling, stop = self._sampling, min(stop, self._count)
-        each, extra = divmod(sampling.samples, sampling.world_size)
-        if sampling.uneven == "drop":
-            extra = 0
-        offset = sampling.rank * each + min(sampling.rank, extra)
+        offset, end = _bounds(sampling, sampling.rank), _bounds(sampling, sampling.rank + 1)
         positions = np.arange(offset + start, offset + stop)
-        if sampling.rank >= extra and stop > each:  # padding repeats the first samples of the order
-            positions[-1] = (sampling.rank - extra) % sampling.samples
+        if offset + stop > end:  # padding repeats the first samples of the order
+            positions[-1] = (sampling.rank - sampling.shared % sampling.world_size) % sampling.shared
+        if sampling.rest:
+            positions = sampling.rest.take(positions)
         if self._order is not None:
             positions = self._order.take(positions).astype(np.int64, copy=False)
         return positions if sampling.indices is None else sampling.indices.take(positions)
+
+
+def _bounds(sampling: Sampling, rank: int) -> int:
+    """Where a rank's share begins in the order."""
+    each, extra = divmod(sampling.shared, sampling.world_size)
+    return rank * each + min(rank, 0 if sampling.uneven == "drop" else extra)
+
+
+def rest_after(sampling: Sampling, epoch: int, legs: tuple[Leg, ...]) -> Rest | None:
+    """None if they have left nothing."""
+    blocks, rest = len(_starts(sampling)) if sampling.grid else 0, None
+    for count, (ranks, size, batches) in enumerate(legs, 1):
+        leg, runs = replace(sampling, world_size=ranks, batch_size=size, rest=rest), []
+        for rank in range(min(ranks, leg.shared)):
+            own, start, end = replace(leg, rank=rank), _bounds(leg, rank), _bounds(leg, rank + 1)
+            begun, waiting = (
+                Epoch(own, epoch, blocks).delivered(batches) if own.batches else (0, np.empty(0, int))
+            )
+            waiting = waiting[waiting < end - start] + start
+            runs += [np.column_stack([waiting, waiting + 1]), [[min(start + begun, end), end]]]
+        starts, stops = np.concatenate([*runs, [[_bounds(leg, ranks), leg.shared]]]).T
+        if not (ends := (stops - starts).cumsum())[-1]:
+            return None
+        rest = Rest(legs[:count], ends, stops - ends, rest)
+    return rest
 
 
 def _starts(sampling: Sampling) -> np.ndarray:

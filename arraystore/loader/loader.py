@@ -21,6 +21,7 @@ from arraystore.loader import state as states
 from arraystore.loader.agreement import Agreement
 from arraystore.loader.arguments import (
     BatchDTypes,
+    Lengths,
     Shuffle,
     Transform,
     Uneven,
@@ -29,8 +30,10 @@ from arraystore.loader.arguments import (
     cumulative_weights,
     integer,
     row_numbers,
+    takes_rng,
+    windowed,
 )
-from arraystore.loader.epoch import Sampling
+from arraystore.loader.epoch import Rest, Sampling, rest_after
 from arraystore.loader.order import BlockGrid
 from arraystore.loader.passes import Pass, tracked
 from arraystore.loader.sources import block_grid, source_of
@@ -88,6 +91,7 @@ class Loader:
         In place of `weights`, to say which is meant. One is needed if there are as many indices as rows.
     transform
         Called with one argument for each array, on several threads. Its result is yielded as the batch.
+        If it has a parameter `rng`, that gets a NumPy generator, fixed by the seed, epoch, rank and batch.
     dtype
         Convert the first array's batches, before `transform`. A tuple has a dtype or None for each array.
     echo
@@ -100,6 +104,12 @@ class Loader:
         "exact" yields each row once, so some ranks may get one batch more.
     block_rows
         Rows in a block, for shuffle="block". The default is about a page of the widest stored array.
+    window
+        A sample is then so many consecutive rows or, given a tuple, a patch with those lengths on the first axes.
+        Samples are numbered in C order, which is what `indices` and `weights` refer to. One that would stick out
+        is left out.
+    stride
+        The step from one window to the next, on each axis. By default it is the window, so that none overlap.
     """
 
     def __init__(
@@ -121,17 +131,21 @@ class Loader:
         world_size: int = 1,
         uneven: Uneven = "pad",
         block_rows: int | None = None,
+        window: Lengths | None = None,
+        stride: Lengths | None = None,
     ) -> None:
         if not arrays:
             raise InvalidError("Loader needs at least one array")
-        sources = [source_of(array) for array in arrays]
+        sources = windowed([source_of(array) for array in arrays], window, stride)
         lengths = [source.shape[0] for source in sources]
         if len(set(lengths)) > 1:
             raise InvalidError(f"the arrays must have the same number of rows, but they have {lengths}")
         if transform is not None and not callable(transform):
             raise UnsupportedError(f"transform must be a function, not {type(transform).__name__}")
         prefetch = min(integer("prefetch", prefetch, 0), _MOST)
-        self._feed = Feed(sources, batch_dtypes(dtype, sources), transform, prefetch)
+        self._feed = Feed(
+            sources, batch_dtypes(dtype, sources), transform, prefetch, takes_rng(transform, len(sources))
+        )
 
         shuffle, grid = choice("shuffle", shuffle, _SHUFFLES), None
         indices = None if indices is None else row_numbers(indices, lengths[0])
@@ -172,6 +186,7 @@ class Loader:
         self._insists = False  # `set_epoch` chose `_epoch`, so it is not skipped even if nothing is left
         self._latest, self._running = Pass(), False
         self._agreement = Agreement()
+        self._rest: tuple[int, Rest] | None = None  # an epoch that began among another number of ranks
         self._description: dict[str, Any] | None = None
 
     @property
@@ -187,6 +202,7 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass the given epoch. The first is 0. A restored place in that same epoch is kept."""
         epoch = integer("epoch", epoch, 0)
+        self._rest = self._rest if epoch == self._epoch else None
         self._seek(epoch, self._start if epoch == self._epoch else 0)
         self._insists = True
         self._agreement.reset()
@@ -198,17 +214,27 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, object]) -> None:
         """Make the next pass go on from a saved place. A loader made without a seed takes the saved one.
 
+        With another `world_size`, and then any `batch_size`, the ranks divide the rows that the epoch had left.
+
         Raises
         ------
         InvalidError
             If an array's values or shape have changed, or the order is another. The loader is then unchanged.
         """
-        seed, epoch, batch = states.checked(state, self._described())
-        if self._seeded and seed != self.seed and (self._sampling.shuffle or self._sampling.echo > 1):
+        seed, epoch, batch, legs = states.checked(state, self._described())
+        sampling = replace(self._sampling, seed=seed)
+        if (
+            self._seeded
+            and seed != self.seed
+            and (sampling.shuffle or sampling.echo > 1 or self._feed.takes_rng)
+        ):
             raise InvalidError(f"the state was saved with seed={seed}, not {self.seed}")
-        if batch > (most := replace(self._sampling, rank=0).batches):
+        rest = rest_after(sampling, epoch, legs)
+        if batch > (most := replace(sampling, rank=0, rest=rest).batches):
             raise InvalidError(f"the state is at batch {batch:,}, but an epoch has {most:,}")
-        self._sampling = replace(self._sampling, seed=seed)
+        if legs and not (rest and most):  # the earlier ranks left no batch of this epoch
+            batch, rest = replace(sampling, rank=0).batches, None
+        self._sampling, self._rest = sampling, rest and (epoch, rest)
         self._seek(epoch, batch)
         self._agreement.reset()
 
@@ -223,7 +249,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         epoch, start = self._next_pass()
-        sampling, observe = self._sampling, None
+        sampling, observe = self._sampling_of(epoch), None
         if sampling.world_size > 1 and (prepared := accelerate.prepared(self)) and prepared.ranks > 1:
             raise InvalidError(
                 "Accelerate divides this loader's share among the ranks again, so rows would be missed; "
@@ -255,7 +281,15 @@ class Loader:
 
     def _batches(self, epoch: int, start: int = 0, step: int = 1) -> Generator[object, None, None]:
         """Batches start, start + step, ... of this rank's epoch. It changes no state."""
-        return batches(self._feed, self._sampling, epoch, range(start, len(self), step))
+        sampling = self._sampling_of(epoch)
+        return batches(self._feed, sampling, epoch, range(start, sampling.batches, step))
+
+    def _sampling_of(self, epoch: int) -> Sampling:
+        return (
+            replace(self._sampling, rest=self._rest[1])
+            if self._rest and self._rest[0] == epoch
+            else self._sampling
+        )
 
     def _position(self) -> tuple[int, int]:
         """The epoch and the next batch, which is `len(self)` between the last batch and the end of its loop."""
@@ -266,7 +300,8 @@ class Loader:
 
     def _state(self, epoch: int, batch: int) -> dict[str, Any]:
         # The seed is text, because many JSON readers round long numbers.
-        return {**copy.deepcopy(self._described()), "seed": str(self.seed), "epoch": epoch, "batch": batch}
+        state = {**copy.deepcopy(self._described()), "seed": str(self.seed), "epoch": epoch, "batch": batch}
+        return states.with_legs(state, rest.legs if (rest := self._sampling_of(epoch).rest) else ())
 
     def _adopt(self, rank: int, world_size: int, seed: int) -> None:
         """Take the share and the seed that a dataset's pass has. Passes under way keep theirs."""
@@ -283,7 +318,7 @@ class Loader:
 
     def _next_pass(self) -> tuple[int, int]:
         # Rank 0 has the most batches, and all ranks must move on together.
-        spent = self._start and self._start >= replace(self._sampling, rank=0).batches
+        spent = self._start and self._start >= replace(self._sampling_of(self._epoch), rank=0).batches
         return (self._epoch + 1, 0) if spent and not self._insists else (self._epoch, self._start)
 
     def _described(self) -> dict[str, Any]:

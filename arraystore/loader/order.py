@@ -27,6 +27,13 @@ def permutation(seed: int, epoch: int, rows: int, stream: tuple[int, ...] = ()) 
     return order
 
 
+def generator(seed: int, epoch: int, *place: int) -> np.random.Generator:
+    """For a transform. The key is longer than any of an order's, so it shares no stream with them."""
+    return np.random.Generator(
+        np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(epoch, 0, 0, 0, *place)))
+    )
+
+
 class Draws:
     """Independent weighted draws, any of which is computed without those before it."""
 

@@ -11,18 +11,20 @@ from arraystore.engine.sources.source import Source
 from arraystore.engine.sources.stored import InMemory
 from arraystore.loader.order import BlockGrid
 from arraystore.loader.slices import SciPyRows
+from arraystore.loader.windows import Windows
 from arraystore.model.values import Shaped
 from arraystore.ops import operands
 from arraystore.read.snapshot import Snapshot
 from arraystore.read.sparse.shares import count_entries
 from arraystore.runtime.errors import InvalidError, UnsupportedError
+from arraystore.write import frames
 
 # These are part of the block order, so they stay as they are even if pages change.
 _PAGE_BYTES = 32 << 10
 _MOST_BLOCK_BYTES = 256 << 10
 _MOST_BLOCK_ROWS = 1024  # or else ordering a window of narrow rows would take far more memory than they do
 
-RowSource = Source | SciPyRows
+RowSource = Source | SciPyRows | Windows
 
 
 def source_of(array: Shaped) -> RowSource:
@@ -35,9 +37,11 @@ def source_of(array: Shaped) -> RowSource:
         source = InMemory(np.asarray(array))
     elif hasattr(array, "tocoo"):
         source = SciPyRows(array)
+    elif hasattr(array, "__dlpack__") or frames.is_series(array):
+        source = InMemory(frames.values_of(array) if frames.is_series(array) else np.asarray(array))
     else:
         raise UnsupportedError(
-            "Loader takes stored, NumPy or SciPy arrays and expressions, each as its own argument, "
+            "Loader takes stored, NumPy or SciPy arrays, tensors, Series and expressions, each as its own argument, "
             f"not {type(array).__name__}"
         )
     for snapshot in source.snapshots:

@@ -7,6 +7,7 @@ are finished by a second stage, a few at a time, so that a long span is neither 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from arraystore.loader.epoch import Epoch, Sampling
 from arraystore.loader.prefetch import in_background, prefetched
 from arraystore.loader.slices import Rows, slice_rows, take_rows
 from arraystore.loader.sources import RowSource, fits_pages, row_bytes
+from arraystore.loader.windows import Windows
 from arraystore.runtime import budget
 from arraystore.runtime.job import Job
 from arraystore.storage.pool import Sweep
@@ -44,21 +46,22 @@ class Feed:
     dtypes: Sequence[np.dtype | None]
     transform: Transform | None
     prefetch: int
+    takes_rng: bool = False
 
     def check(self) -> None:
         """Raise if a NumPy operand that an expression has borrowed has changed."""
         for source in self.sources:
-            if isinstance(source, Source):
-                source.check()
+            if isinstance(own := source.source if isinstance(source, Windows) else source, Source):
+                own.check()
 
-    def finish(self, parts: Sequence[Rows]) -> object:
+    def finish(self, parts: Sequence[Rows], rng: Callable[[], np.random.Generator]) -> object:
         """The batch that the user gets, given each array's rows."""
         parts = [
             part if dtype is None else part.astype(dtype, copy=False)
             for part, dtype in zip(parts, self.dtypes, strict=True)
         ]
         if self.transform is not None:
-            return self.transform(*parts)
+            return self.transform(*parts, rng=rng()) if self.takes_rng else self.transform(*parts)
         return tuple(parts) if len(parts) > 1 else parts[0]
 
 
@@ -66,6 +69,7 @@ class _Span(NamedTuple):
     arrays: list[Rows]
     places: np.ndarray | None  # of the batches' rows in the arrays, unless they lie in order
     bounds: list[int]  # of the batches
+    numbers: range
 
 
 def batches(feed: Feed, sampling: Sampling, epoch: int, wanted: range) -> Generator[object, None, None]:
@@ -91,7 +95,8 @@ def batches(feed: Feed, sampling: Sampling, epoch: int, wanted: range) -> Genera
 
 
 def _is_computed(source: RowSource) -> bool:
-    return source.stored is None and bool(source.snapshots)
+    own = source.source if isinstance(source, Windows) else source
+    return own.stored is None and bool(own.snapshots)
 
 
 def _crosses_pages(source: RowSource) -> bool:
@@ -230,7 +235,7 @@ class _Pass:
         if self._sorting:
             rows, places = np.unique(rows, return_inverse=True)
         arrays = [self._read(*pair, rows) for pair in zip(self._feed.sources, self._sweeps, strict=True)]
-        return _Span(arrays, places, [0, *ends])
+        return _Span(arrays, places, [0, *ends], numbers)
 
     def _read(self, source: RowSource, sweep: Sweep | None, rows: np.ndarray) -> Rows:
         if source.stored is not None and not source.sparse:
@@ -247,17 +252,21 @@ class _Pass:
     def _split(self, spans: Iterator[_Span]) -> Iterator[_Span]:
         for span in spans:
             for first in range(0, len(span.bounds) - 1, self._task):
-                yield span._replace(bounds=span.bounds[first : first + self._task + 1])
+                yield span._replace(
+                    bounds=span.bounds[first : first + self._task + 1], numbers=span.numbers[first:]
+                )
             del span
 
     def _finish(self, task: _Span) -> list[object]:
-        arrays, places, bounds = task
+        arrays, places, bounds, numbers = task
         if places is not None:
             arrays = [take_rows(array, places[bounds[0] : bounds[-1]]) for array in arrays]
             bounds = [bound - bounds[0] for bound in bounds]
         return [
-            self._feed.finish([slice_rows(array, start, stop) for array in arrays])
-            for start, stop in pairwise(bounds)
+            self._feed.finish(
+                [slice_rows(array, *rows) for array in arrays], partial(self._epoch.generator, number)
+            )
+            for rows, number in zip(pairwise(bounds), numbers, strict=False)
             if not self._stopped
         ]
 

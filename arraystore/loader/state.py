@@ -8,12 +8,14 @@ import numpy as np
 
 from arraystore.engine.sources.source import Source
 from arraystore.loader.arguments import integer
-from arraystore.loader.epoch import Sampling
+from arraystore.loader.epoch import Leg, Sampling
 from arraystore.loader.sources import RowSource
+from arraystore.loader.windows import Windows
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 
-_FORMAT = 1
+_FORMAT = 2  # of a state with `earlier` legs or windows, which release 1.0 would ignore. Others have 1
+_DIVISION = "world_size", "batch_size"
 _KEYS = {"format": int, "epoch": int, "batch": int, "seed": str, "order": Mapping, "arrays": Sequence}
 
 
@@ -31,10 +33,17 @@ def describe(sampling: Sampling, sources: Sequence[RowSource]) -> dict[str, Any]
         "uneven": sampling.uneven,
         "block_rows": grid and [grid.length, grid.period],
     }
-    return {"format": _FORMAT, "order": order, "arrays": list(map(_identity, sources))}
+    windowed = any(isinstance(source, Windows) for source in sources)
+    return {"format": _FORMAT if windowed else 1, "order": order, "arrays": list(map(_identity, sources))}
+
+
+def with_legs(state: dict[str, Any], legs: Sequence[Leg]) -> dict[str, Any]:
+    return state | {"format": _FORMAT, "earlier": list(map(list, legs))} if legs else state
 
 
 def _identity(source: RowSource) -> dict[str, object]:
+    if isinstance(source, Windows):
+        return _identity(source.source) | {"window": source.window, "stride": source.stride}
     identity: dict[str, object] = {"shape": list(source.shape), "dtype": source.dtype.name}
     if source.stored is not None:
         return identity | _version_of(source.stored)
@@ -61,8 +70,11 @@ def _digest(values: np.ndarray | None) -> str | None:
     return None if values is None else hashlib.sha256(values.data).hexdigest()[:32]
 
 
-def checked(state: object, own: Mapping[str, Any]) -> tuple[int, int, int]:
-    """The seed, epoch and batch of a state that matches `own`, the loader's description."""
+def checked(state: object, own: Mapping[str, Any]) -> tuple[int, int, int, tuple[Leg, ...]]:
+    """The seed, epoch, batch and earlier legs of a state that matches `own`, the loader's description.
+
+    If it was saved among another number of ranks, what they took is one more leg.
+    """
     if isinstance(state, Mapping) and isinstance(found := state.get("format"), int) and found > _FORMAT:
         raise UnsupportedError(f"this loader state has format {found}; it needs a newer arraystore")
     if not (
@@ -80,14 +92,23 @@ def checked(state: object, own: Mapping[str, Any]) -> tuple[int, int, int]:
         )
     for position, (saved, array) in enumerate(zip(state["arrays"], own["arrays"], strict=True)):
         _check_array(position, saved, array)
+    is_redivided = state["order"].get("world_size") != own["order"]["world_size"]
     for name, value in own["order"].items():
-        if (saved := state["order"].get(name)) != value:
+        if (saved := state["order"].get(name)) != value and not (is_redivided and name in _DIVISION):
             hidden = name in ("indices", "weights")
             difference = f"other {name}" if hidden else f"{name}={saved!r}, not {value!r}"
             raise InvalidError(
                 f"the state was saved with {difference}; make the loader with the same arguments"
             )
-    return int(state["seed"]), integer("epoch", state["epoch"], 0), integer("batch", state["batch"], 0)
+    batch, legs = integer("batch", state["batch"], 0), state.get("earlier", [])
+    if not (isinstance(legs, list) and all(isinstance(leg, list) and len(leg) == 3 for leg in legs)):
+        raise InvalidError(f"this is not what Loader.state_dict() returns: earlier={legs!r:.200}")
+    if is_redivided and batch:
+        legs, batch = [*legs, [*map(state["order"].get, _DIVISION), batch]], 0
+    found = tuple(
+        (integer("world_size", a, 1), integer("batch_size", b, 1), integer("batch", c, 0)) for a, b, c in legs
+    )
+    return int(state["seed"]), integer("epoch", state["epoch"], 0), batch, found
 
 
 def _check_array(position: int, saved: Mapping[str, object], own: Mapping[str, object]) -> None:
@@ -97,7 +118,7 @@ def _check_array(position: int, saved: Mapping[str, object], own: Mapping[str, o
         raise InvalidError(f"array {position} was in memory when the state was saved, but is now stored")
     if "commit" in saved and saved.get("precision") == own.get("precision"):
         _check_content(f"array {position}", saved, own)
-    for key in ("precision", "shape", "dtype"):
+    for key in ("precision", "shape", "dtype", "window", "stride"):
         if saved.get(key) != own.get(key):
             raise InvalidError(
                 f"array {position} had {key} {saved.get(key)} when the state was saved, but has {own.get(key)}"

@@ -4,7 +4,7 @@ Each method answers None when it cannot serve. The general path then does the wo
 """
 
 import math
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import _arraystore_kernels as kernels
@@ -18,12 +18,15 @@ from arraystore.runtime import allowances, budget
 from arraystore.runtime.counters import totals
 from arraystore.runtime.errors import CorruptionError
 from arraystore.storage import caches
+from arraystore.storage.refs import REF
+from arraystore.tiles.numbers import as_bytes
 from arraystore.tiles.tile import PAGE_BYTES
 
 INTEGERS = frozenset({int, *(np.dtype(code).type for code in np.typecodes["AllInteger"])})
 
 _PROBES = 4096
-_LISTED_TILES = 1 << 14
+_LISTED_TILES, _TILES_FOR_BOXES = 1 << 14, 1 << 18
+_ROUNDS = 4  # for boxes: the tiles' headers may be missing, and then their pages
 # The pool is locked during the copy, so a larger read would hold up other threads.
 _ROWS, _ROW_BYTES, _WINDOW_BYTES = 4096, 2 << 20, 512 << 10
 _LAYERED_STEPS = 16  # up to so many such reads in turn cost less than painting each layer on all cores
@@ -53,6 +56,7 @@ class Resident:
         self._layers: tuple[bytes, ...] | None = None
         self._index: RowIndex | None = None  # if it has no patches
         self._holds_rows = self._usable and not schema.sparse and (schema.order == "row" or schema.rank == 1)
+        self._gave_up_boxes = False
         self._is_indexed = True  # unless the patches are too many
         self._most_rows = self._step = min(_ROW_BYTES // max(self._row_bytes, 1), _ROWS)
         self._patch_pages = self._rows_asked = 0
@@ -120,6 +124,30 @@ class Resident:
             ):
                 return None
         return out
+
+    def boxes(self, lines: np.ndarray, out: np.ndarray) -> np.ndarray:
+        """Copy boxes, given as `kernels.resident_boxes` takes them, reading what the pool lacks. Returns those left."""
+        if self._layers is None and not self._gave_up_boxes:
+            self._count_read(0, _TILES_FOR_BOXES)
+            self._gave_up_boxes = self._layers is None
+        if self._layers is None:
+            return lines
+        with ExitStack() as held, suppress(CorruptionError):
+            for _ in range(_ROUNDS):
+                pool = caches.pool()
+                with pool.lock:
+                    pool.clock += 1
+                    arguments = self._layers, *self._arguments[:2], lines, self._schema.rank, as_bytes(out)
+                    if (found := kernels.resident_boxes(*pool.views, pool.clock, *arguments)) is None:
+                        break
+                totals["hits"] += found[0]
+                if not len(lines := lines[np.frombuffer(found[1], np.int64)]):
+                    break
+                missed = np.unique(np.frombuffer(found[2], f"V{REF.itemsize}")).view(REF)
+                if missed["size"].sum() > pool.capacity // 2:
+                    break
+                held.enter_context(self._layout.blocks.hold(missed))
+        return lines
 
     def _gathered(self, index: RowIndex | None, indices: np.ndarray, out: np.ndarray) -> np.ndarray | None:
         if index is None:
@@ -193,13 +221,13 @@ class Resident:
     def _space_tiles(self) -> int:
         return math.prod(-(-n // side) for n, side in zip(self._shape, self._schema.tile, strict=True))
 
-    def _count_read(self, enough: int) -> None:
+    def _count_read(self, enough: int, most_tiles: int = _LISTED_TILES) -> None:
         """List all the tiles once there have been `enough` reads, or else give up windows and rows for good."""
         self._reads += 1
         if self._reads < enough:
             return
         tables, domain = None, self._schema.domain
-        if self._usable and domain.size and self._space_tiles() <= _LISTED_TILES:
+        if self._usable and domain.size and self._space_tiles() <= most_tiles:
             with suppress(CorruptionError):  # damage elsewhere in the index must not fail this read
                 tables = self._tables(domain)
         if tables is None:

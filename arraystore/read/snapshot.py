@@ -23,12 +23,15 @@ from arraystore.read.reader import CellReader, Learned
 from arraystore.read.resident import INTEGERS, Resident
 from arraystore.runtime.cluster import Cluster
 from arraystore.runtime.errors import CorruptionError, InvalidError
+from arraystore.storage import caches
 from arraystore.storage.blocks import Blocks
 from arraystore.storage.history.pins import Pinned
+from arraystore.tiles.tile import PAGE_BYTES
 
 Reopen = tuple[Callable[..., "Snapshot"], tuple]
 """A function and its arguments, by which another process gets the same snapshot."""
 
+_BOXES_BYTES = 1 << 20
 _INT64 = np.dtype(np.int64)
 
 
@@ -153,6 +156,21 @@ class Snapshot(CellReader):
             return self[indices]
         rows = self.resident.rows(indices)
         return self.read([indices, *map(range, self.shape[1:])]) if rows is None else rows
+
+    def boxes(self, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
+        """The cells of valid boxes of a dense array, end to end, each in C order. Both arguments are (n, rank)."""
+        sizes = (highs - lows).prod(axis=1)
+        ends = sizes.cumsum()
+        lines, out = np.column_stack([lows, highs, ends - sizes]), np.empty(sizes.sum(), self.dtype)
+        each = out.nbytes // max(len(lines), 1) + 1
+        # The pool is locked while it is copied from, and must hold the pages of a step at once.
+        step = min(_BOXES_BYTES // each, caches.pool().capacity // (4 * (each + 2 * PAGE_BYTES)))
+        for start in range(0, len(lines), step or 1):
+            some = lines[start : start + (step or 1)]
+            for line in (self.resident.boxes(some, out) if step else some).tolist():
+                box = Region(tuple(line[: self.schema.rank]), tuple(line[self.schema.rank : -1]))
+                self.select(box.selection(), out=out[line[-1] :][: box.size].reshape(box.shape))
+        return out
 
     def cell(self, key: tuple[int, ...]) -> np.generic:
         """One cell, given an integer for each axis."""

@@ -309,8 +309,8 @@ bool gather_resident(Resident& resident, const Tile& tile, const Box& box, const
     Gatherer gatherer(s, out);
     bool found = true;
     each_needed_page(tile, box, s.axes[0], columns, [&](i64 number, i64 begin, i64 end) {
-        auto block = found ? resident.page(tile, number) : std::nullopt;
-        if (!(found = block.has_value())) return;
+        auto block = found || resident.missed ? resident.page(tile, number) : std::nullopt;
+        if (!(found = found && block)) return;
         Page page(tile, number, *block);
         reader->check(page);
         gatherer.outer(*reader, page, box, {0, number, begin, end});

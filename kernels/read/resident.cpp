@@ -337,22 +337,15 @@ bool gather_reversed(Resident& resident, const Tile& tile, const Box& box, Selec
     return gather_resident(resident, tile, Box(bounds, s.rank), s, out);
 }
 
-// Copies a window from `parse_window`, or any other outer selection, out of all the layers of an array,
-// oldest first. Returns the pool hits plus one, or 0 if a block must be read first.
-size_t resident_window(Span<std::int32_t> table, Span<Slot> slots, Span<const u8> arena, i64 now,
-                       nb::tuple layers, bool reversed, nb::bytes fill, nb::bytes packed,
-                       Span<u8> result) try {
-    Selection s(numbers_in(packed));
-    Result out(result, fill.size());
-    require(!s.points && s.axes[0].count, "bad window");
-    auto layer = [&](size_t i) { return Layer{numbers_in(layers[i]), s.rank}; };
+// Copies an outer selection out of all the layers of an array, oldest first. False if a block is missing.
+bool paint_layers(Resident& resident, std::span<const Layer> layers, bool reversed, const void* fill,
+                  const Selection& s, const Result& out) {
     size_t covering = layers.size();  // one past the newest layer that hides all older ones, or 0
-    while (covering && !layer(covering - 1).covers(s, out.size)) --covering;
+    while (covering && !layers[covering - 1].covers(s, out.size)) --covering;
     if (!covering)
-        with_item_size(out.item, [&, value = fill.data()](auto item) {
-            for (size_t i = 0; i < out.size; ++i) std::memcpy(out.data + i * item, value, item);
+        with_item_size(out.item, [&](auto item) {
+            for (size_t i = 0; i < out.size; ++i) std::memcpy(out.data + i * item, fill, item);
         });
-    Resident resident({table, slots}, arena, now);
     auto copy = [&](const Box& box, bool dense, const Ref& ref) {
         auto block = resident(ref);
         if (!block) return false;
@@ -362,11 +355,69 @@ size_t resident_window(Span<std::int32_t> table, Span<Slot> slots, Span<const u8
         return reversed ? gather_reversed(resident, tile, box, s, out)
                         : gather_resident(resident, tile, box, s, out);
     };
-    for (size_t i = covering ? covering - 1 : 0; i < layers.size(); ++i)
-        if (!layer(i).each_tile(s, copy)) return 0;
-    return resident.hits + 1;
+    bool found = true;
+    for (size_t i = covering ? covering - 1 : 0; i < layers.size() && (found || resident.missed); ++i)
+        layers[i].each_tile(s, [&](const Box& box, bool dense, const Ref& ref) {
+            found = copy(box, dense, ref) && found;
+            return found || resident.missed;
+        });
+    return found;
+}
+
+std::vector<Layer> layers_in(nb::tuple layers, size_t rank) {
+    std::vector<Layer> found;
+    for (nb::handle each : layers) found.push_back({numbers_in(each), rank});
+    return found;
+}
+
+// Copies a window from `parse_window`, or any other outer selection. Returns the pool hits plus one, or 0 if
+// a block must be read first.
+size_t resident_window(Span<std::int32_t> table, Span<Slot> slots, Span<const u8> arena, i64 now,
+                       nb::tuple layers, bool reversed, nb::bytes fill, nb::bytes packed,
+                       Span<u8> result) try {
+    Selection s(numbers_in(packed));
+    require(!s.points && s.axes[0].count, "bad window");
+    Resident resident({table, slots}, arena, now);
+    Result out(result, fill.size());
+    return paint_layers(resident, layers_in(layers, s.rank), reversed, fill.data(), s, out)
+               ? resident.hits + 1
+               : 0;
 } catch (const Malformed&) {
     return 0;  // the general path reports it, with the file's name
+}
+
+// Copies boxes into `result`, each in C order. A line of `boxes` is the lows, the highs, and the first cell's
+// place in the result. Returns (pool hits, the lines that lacked a block, those blocks), or None for damage.
+nb::object resident_boxes(Span<std::int32_t> table, Span<Slot> slots, Span<const u8> arena, i64 now,
+                          nb::tuple layers, bool reversed, nb::bytes fill, Span<const i64> boxes, size_t rank,
+                          Span<u8> result) try {
+    size_t pitch = 2 * rank + 1;
+    require(rank >= 1 && rank <= MAX_RANK && boxes.size % pitch == 0, "bad boxes");
+    i64 packed[2 + 6 * MAX_RANK] = {i64(rank), 0};
+    for (size_t a = 0; a < rank; ++a) packed[3 + 6 * a] = 1;
+    Selection s({packed, 2 + 6 * rank});
+    Result whole(result, fill.size());
+    Resident resident({table, slots}, arena, now);
+    std::vector<Ref> missed;
+    std::vector<i64> lacking;
+    resident.missed = &missed;
+    auto all = layers_in(layers, rank);
+    for (size_t i = 0; i < boxes.size / pitch; ++i) {
+        const i64* line = boxes.data + i * pitch;
+        u64 cells = 1;
+        for (size_t a = rank; a--;) {
+            require(0 <= line[a] && line[a] <= line[rank + a], "bad boxes");
+            Axis& axis = s.axes[a];
+            axis.start = line[a], axis.count = line[rank + a] - line[a], axis.stride = cells;
+            require(!__builtin_mul_overflow(cells, u64(axis.count), &cells), "bad boxes");
+        }
+        if (!cells) continue;
+        Result out({whole.at(line[2 * rank], cells), cells * whole.item}, whole.item);
+        if (!paint_layers(resident, all, reversed, fill.data(), s, out)) lacking.push_back(i);
+    }
+    return nb::make_tuple(resident.hits, as_bytes(lacking), as_bytes(missed));
+} catch (const Malformed&) {
+    return nb::none();  // the general path reports it, with the file's name
 }
 
 }  // namespace
@@ -378,6 +429,8 @@ KERNELS(m) {
     m.def("resident_rows", resident_rows, "table"_a, "slots"_a, "arena"_a, "now"_a, "bands"_a, "filter"_a,
           "patches"_a, "patch_pages"_a, "indices"_a, "out"_a, "others"_a);
     m.def("parse_window", parse_window, "key"_a.none(), "shape"_a, "integers"_a, "most"_a);
+    m.def("resident_boxes", resident_boxes, "table"_a, "slots"_a, "arena"_a, "now"_a, "layers"_a,
+          "reversed"_a, "fill"_a, "boxes"_a, "rank"_a, "result"_a);
     m.def("resident_window", resident_window, "table"_a, "slots"_a, "arena"_a, "now"_a, "layers"_a,
           "reversed"_a, "fill"_a, "packed"_a, "result"_a);
 }

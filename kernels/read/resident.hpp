@@ -14,6 +14,7 @@ class Resident {
 
 public:
     size_t hits = 0;
+    std::vector<Ref>* missed = nullptr;  // if set, it gets the blocks that were not there
 
     Resident(SlotTable index, Span<const u8> arena, i64 now)
         : index(index), arena{arena.data, arena.size}, now(now) {}
@@ -26,7 +27,10 @@ public:
 
     std::optional<Bytes> operator()(const Ref& ref) {
         Slot* slot = index.find(ref);
-        if (!slot || slot->state != READY) return std::nullopt;
+        if (!slot || slot->state != READY) {
+            if (missed) missed->push_back(ref);
+            return std::nullopt;
+        }
         slot->used = now;
         slot->swept = 0;
         ++hits;

@@ -8,6 +8,7 @@ batches have types of their own, which otherwise act as the tensors, tuples and 
 from collections.abc import Mapping, Sequence
 from typing import Any, SupportsIndex
 
+import numpy as np
 import torch
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
@@ -76,6 +77,45 @@ class Rows(Sequence):
         return _marked(to_tensors(_row(self.batch, index, self._count)), _ROWS)
 
 
+class JoinedRows(Sequence):
+    """The rows of several fetched batches. Row i is at `places[i]` among all of theirs, end to end."""
+
+    def __init__(self, parts: list[Sequence], places: np.ndarray) -> None:
+        self._parts, self._places = parts, places
+        self._ends = np.cumsum([len(part) for part in parts])
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        place = self._places[index]
+        owner = int(self._ends.searchsorted(place, "right"))
+        return self._parts[owner][place - self._ends[owner] + len(self._parts[owner])]
+
+    @property
+    def tensors(self) -> object:
+        """The whole batch. None unless every part has the same dense tensors, with a row for each of its rows."""
+        parts, lengths = [getattr(part, "tensors", None) for part in self._parts], list(map(len, self._parts))
+
+        def joined(alike: Sequence[Any]) -> object:
+            first = alike[0]
+            if all(isinstance(each, torch.Tensor) and each.layout == torch.strided for each in alike):
+                if [each.shape for each in alike] == [(count, *first.shape[1:]) for count in lengths]:
+                    return torch.cat(list(alike))[torch.from_numpy(self._places)]
+            elif all(type(each) is tuple and len(each) == len(first) for each in alike):
+                return tuple(map(joined, zip(*alike, strict=True)))
+            elif all(type(each) is dict and each.keys() == first.keys() for each in alike):
+                return {key: joined([each[key] for each in alike]) for key in first}
+            raise LookupError
+
+        try:
+            return parts[0] if len(parts) == 1 else joined(parts)
+        except LookupError:
+            return None
+
+
 def ready_batch(batch: object) -> object:
     """A batch as tensors, to which a `DataLoader` of default size adds no axis."""
     return _marked(to_tensors(batch), _BATCHES)
@@ -124,9 +164,9 @@ def _stack(rows: Sequence, *, collate_fn_map: dict) -> object:
 
 
 def _collate_rows(rows: Sequence, *, collate_fn_map: dict) -> object:
-    if isinstance(rows, Rows):
-        return _plain(rows.tensors)
-    # Wrappers such as ConcatDataset fetch one row at a time.
+    if isinstance(rows, Rows | JoinedRows) and (tensors := rows.tensors) is not None:
+        return _plain(tensors)
+    # Other wrappers fetch one row at a time.
     return collate([_plain(row) for row in rows], collate_fn_map=collate_fn_map | {torch.Tensor: _stack})
 
 

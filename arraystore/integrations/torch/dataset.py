@@ -10,8 +10,10 @@ from numpy.typing import ArrayLike
 
 from arraystore.integrations.torch.allowance import Allowance
 from arraystore.integrations.torch.collate import Rows
+from arraystore.integrations.torch.concatenation import batch_concatenations_of
+from arraystore.integrations.torch.devices import Device, moved
 from arraystore.loader import Loader
-from arraystore.loader.arguments import BatchDTypes, Transform
+from arraystore.loader.arguments import BatchDTypes, Lengths, Transform
 from arraystore.model.values import Shaped
 from arraystore.runtime.errors import InvalidError
 
@@ -20,13 +22,23 @@ class Dataset(torch.utils.data.Dataset):
     """Rows of stored, NumPy or SciPy arrays, or expressions, of one length, as tensors. Several give tuples.
 
     A DataLoader reads each batch in one call. The dataset stays on the versions that the arrays have now.
-    `transform` and `dtype` are those of `Loader`: they act on whole NumPy or SciPy batches.
+    `transform` and `dtype` are those of `Loader`: they act on whole NumPy or SciPy batches. So are `window` and
+    `stride`. A transform's `rng` is seeded from PyTorch's generator. With `device`, batches are copied there.
     """
 
     def __init__(
-        self, *arrays: Shaped, transform: Transform | None = None, dtype: BatchDTypes = None
+        self,
+        *arrays: Shaped,
+        transform: Transform | None = None,
+        dtype: BatchDTypes = None,
+        window: Lengths | None = None,
+        stride: Lengths | None = None,
+        device: Device = None,
     ) -> None:
-        self._feed = Loader(*arrays, batch_size=1, transform=transform, dtype=dtype)._feed
+        self._feed = Loader(
+            *arrays, batch_size=1, transform=transform, dtype=dtype, window=window, stride=stride
+        )._feed
+        self._device = None if device is None else torch.device(device)
         self._allowance = Allowance()
         self._unchecked = 0  # rows to fetch before the next `Feed.check`, which reads whole operands
 
@@ -60,4 +72,12 @@ class Dataset(torch.utils.data.Dataset):
             self._feed.check()
             self._unchecked = length
         self._unchecked -= len(rows)
-        return Rows(self._feed.finish([source.rows(rows) for source in self._feed.sources]), len(rows))
+        batch = self._feed.finish([source.rows(rows) for source in self._feed.sources], _generator)
+        return Rows(batch if self._device is None else moved(batch, self._device), len(rows))
+
+
+def _generator() -> np.random.Generator:
+    return np.random.default_rng(torch.randint(1 << 62, (2,)).tolist())
+
+
+batch_concatenations_of(Dataset)

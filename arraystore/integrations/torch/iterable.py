@@ -20,6 +20,7 @@ import torch.utils.data
 
 from arraystore.integrations.torch.allowance import Allowance
 from arraystore.integrations.torch.collate import ready_batch
+from arraystore.integrations.torch.devices import Device, on_device
 from arraystore.integrations.torch.division import Division
 from arraystore.integrations.torch.ledger import Counting, Ledger, Position
 from arraystore.integrations.torch.tap import Following, Tap, launching
@@ -45,10 +46,14 @@ class IterableDataset(torch.utils.data.IterableDataset):
 
     It takes `Loader`'s arguments, `batch_size` among them, so the DataLoader needs none. `transform` sees NumPy
     and SciPy batches. `rank` and `world_size` default to those of `torch.distributed`. In a DataLoader that
-    Accelerate has prepared, the rows are divided among Accelerate's ranks, once.
+    Accelerate has prepared, the rows are divided among Accelerate's ranks, once. With `device`, each batch is
+    copied there from pinned memory while the one before it is in use.
     """
 
-    def __init__(self, *arrays: Shaped, batch_size: int, **options: Unpack[LoaderOptions]) -> None:
+    def __init__(
+        self, *arrays: Shaped, batch_size: int, device: Device = None, **options: Unpack[LoaderOptions]
+    ) -> None:
+        self._device = None if device is None else torch.device(device)
         self._division = division = Division.of(options)
         options["rank"], options["world_size"] = division.rank, division.world_size
         self._loader = Loader(*arrays, batch_size=batch_size, **options)
@@ -98,9 +103,9 @@ class IterableDataset(torch.utils.data.IterableDataset):
             self._followed = position, progress
         else:
             progress, observe = self._follow(position)
-        return _ready(
-            tracked(loader._batches(position.epoch, start, step), progress, observe), _copies(prepared)
-        )
+        batches = loader._batches(position.epoch, start, step)
+        batches = batches if self._device is None else on_device(batches, self._device)
+        return _ready(tracked(batches, progress, observe), _copies(prepared))
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass the given epoch. A restored place in that same epoch is kept."""
@@ -132,7 +137,7 @@ class IterableDataset(torch.utils.data.IterableDataset):
         seen = self._followed[1].current() if self._followed and self._followed[0] == latest else None
         epoch, start = (seen.epoch, seen.start) if seen else (position.epoch, position.batch)
         if batches is not None:
-            left, stride = max(len(loader) - start, 0), position.stride or 1
+            left, stride = max(loader._sampling_of(epoch).batches - start, 0), position.stride or 1
             if integer("batches", batches, 0) > (most := -(-left // stride)):
                 raise InvalidError(f"batches is {batches}, but this pass has only {most}")
             state = loader._state(epoch, start + min(int(batches) * stride, left))
@@ -152,6 +157,16 @@ class IterableDataset(torch.utils.data.IterableDataset):
         if isinstance(state, Mapping) and state.get("prepared") and isinstance(state.get("order"), Mapping):
             ranks = integer("the state's world_size", state["order"].get("world_size"), 1)
         self._divide(ranks)
+        order = state.get("order") if isinstance(state, Mapping) else None
+        is_redivided = isinstance(order, Mapping) and order.get("world_size") != ranks
+        if is_redivided and _in_torchdata():
+            raise InvalidError(
+                "a StatefulDataLoader resumes only with the world_size that its state was saved with"
+            )
+        if (is_redivided or (order and state.get("earlier"))) and self._has_run():
+            raise InvalidError(
+                "this state began with another world_size, so load it before the dataset's first pass"
+            )
         if _in_torchdata():
             loader.load_state_dict(_of_this_worker(state))
             # Even a finished pass is restored, as torchdata decides for itself whether to begin the next.
@@ -174,7 +189,7 @@ class IterableDataset(torch.utils.data.IterableDataset):
             position = self._ledger.positions()[1]
             batch = position.batch + worker
         state = self._loader._state(
-            position.epoch, min(batch, replace(self._loader._sampling, rank=0).batches)
+            position.epoch, min(batch, replace(self._loader._sampling_of(position.epoch), rank=0).batches)
         )
         return state | {"seed": str(position.seed), "worker": [worker, workers]}
 
@@ -188,12 +203,18 @@ class IterableDataset(torch.utils.data.IterableDataset):
         if position.restored:
             loader._agreement.reset()
         advance = partial(self._ledger.advance, position)
-        return progress, loader._agreement.follow(progress, loader._sampling, advance, ahead=position.stride)
+        return progress, loader._agreement.follow(
+            progress, loader._sampling_of(position.epoch), advance, ahead=position.stride
+        )
 
     def _follow_workers(self, rank: int, name: list[int]) -> Following:
         position = self._ledger.find(name)
         self._loader._adopt(rank, position.ranks, position.seed)
         return self._follow(position)
+
+    def _has_run(self) -> bool:
+        """Then workers may live on, and they learn only the epoch and the batch of a state."""
+        return self._ledger.positions()[0] is not None and not _in_torchdata()
 
     def _note_length(self, progress: Pass) -> None:
         if progress.ended or progress.batches == FEW:
