@@ -191,7 +191,7 @@ def test_other_orders_and_other_objects_are_refused():
     loader = Loader(x, **options)
     state = saved(loader)
     changes = {"batch_size": 3, "shuffle": "block", "seed": 2, "drop_last": True, "indices": x, "weights": x}
-    for name, value in (changes | {"echo": 2, "world_size": 2, "uneven": "drop"}).items():
+    for name, value in (changes | {"echo": 2, "uneven": "drop"}).items():
         with pytest.raises(InvalidError, match=name):
             Loader(x, **{**options, name: value}).load_state_dict(state)
     for arrays in (x, x), (x[1:],), (x / 2,):
@@ -201,5 +201,5 @@ def test_other_orders_and_other_objects_are_refused():
         with pytest.raises(InvalidError):
             loader.load_state_dict(wrong)
     with pytest.raises(UnsupportedError, match="newer"):
-        loader.load_state_dict({"format": 2})
+        loader.load_state_dict({"format": 3})
     assert loader.state_dict() == state

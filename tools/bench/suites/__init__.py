@@ -29,6 +29,7 @@ SUITES = (
     "spgemm",
     "tensors",
     "loader",
+    "windows",
     "planes",
     "toc",
     "sgd",
