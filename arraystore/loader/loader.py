@@ -234,7 +234,7 @@ class Loader:
             raise InvalidError(f"the state is at batch {batch:,}, but an epoch has {most:,}")
         if legs and not (rest and most):  # the earlier ranks left no batch of this epoch
             batch, rest = replace(sampling, rank=0).batches, None
-        self._sampling, self._rest = sampling, rest and (epoch, rest)
+        self._sampling, self._rest = sampling, (epoch, rest) if rest else None
         self._seek(epoch, batch)
         self._agreement.reset()
 

@@ -132,14 +132,27 @@ class Resident:
             self._gave_up_boxes = self._layers is None
         if self._layers is None:
             return lines
+        (transposed, fill, _), rank = self._arguments, self._schema.rank
         with ExitStack() as held, suppress(CorruptionError):
             for _ in range(_ROUNDS):
                 pool = caches.pool()
                 with pool.lock:
                     pool.clock += 1
-                    arguments = self._layers, *self._arguments[:2], lines, self._schema.rank, as_bytes(out)
-                    if (found := kernels.resident_boxes(*pool.views, pool.clock, *arguments)) is None:
-                        break
+                    table, slots, arena = pool.views
+                    found = kernels.resident_boxes(
+                        table,
+                        slots,
+                        arena,
+                        pool.clock,
+                        self._layers,
+                        transposed,
+                        fill,
+                        lines,
+                        rank,
+                        as_bytes(out),
+                    )
+                if found is None:
+                    break
                 totals["hits"] += found[0]
                 if not len(lines := lines[np.frombuffer(found[1], np.int64)]):
                     break
