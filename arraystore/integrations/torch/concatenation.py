@@ -39,4 +39,4 @@ def batch_concatenations_of(ours: type) -> None:
         return _fetch.__get__(joined)
 
     if not hasattr(ConcatDataset, "__getitems__"):
-        ConcatDataset.__getitems__ = property(method)  # type: ignore[attr-defined]
+        ConcatDataset.__getitems__ = property(method)
