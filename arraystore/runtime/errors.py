@@ -8,6 +8,12 @@ from typing import Any
 class Error(Exception):
     """Base class of arraystore's errors."""
 
+    def __copy__(self) -> "Error":
+        """Without the traceback, whose frames hold pins. The default takes it along once Dask is imported."""
+        other = type(self)(*self.args)
+        other.__dict__.update(self.__dict__)
+        return other
+
 
 class CorruptionError(Error, OSError):
     """Stored bytes are damaged or missing. The message names the file.

@@ -39,12 +39,8 @@ def append(session: Session, name: str, rows: Any, at: int | None) -> int | None
         nonlocal start
         now = head.catalog.arrays[name].schema
         start = now.shape[0]
-        if (now.shape[1:], now.dtype, now.sparse, now.owns) != (
-            row,
-            dtype,
-            False,
-            schema.owns,
-        ) or not takes_writes(now):
+        is_alike = (now.shape[1:], now.dtype, now.owns) == (row, dtype, schema.owns)
+        if now.sparse or not (is_alike and takes_writes(now)):
             return None
         if schema.owns and head.version.file != file:  # its categories may have been replaced
             return None

@@ -127,6 +127,7 @@ def test_a_damaged_newest_version(place, how, shell):
 
 
 def test_a_kept_error_pins_nothing(disk):
+    pytest.importorskip("dask.array")  # which changes how exceptions are copied
     harm(filled(disk), "versions/4", "delete")
     with pytest.raises(CorruptionError) as caught:
         arraystore.open(disk)

@@ -380,3 +380,11 @@ def test_an_attribute_that_is_set_again_goes_last_as_in_a_dict(fast_path):
     with x.transaction():
         x.attrs["a"] = x.attrs.pop("a")
     assert list(arraystore.open(fast_path).attrs) == ["b", "a"]
+
+
+@pytest.mark.parametrize("key", [-1, (slice(None), 0)])
+def test_an_appended_row_without_entries_changes_what_a_transaction_has_read(fast_path, key):
+    x, other = arraystore.save(fast_path, np.ones((2, 3)), sparse=True), arraystore.open(fast_path, "r+")
+    with pytest.raises(ConflictError), x.transaction():
+        x.attrs["least"] = float(x[key].min())
+        other.append(np.zeros(3))

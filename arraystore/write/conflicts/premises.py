@@ -10,6 +10,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 
@@ -174,8 +175,14 @@ def _check_all(name: str | None, reads: Reads, now: Entry | None, attrs: Attribu
         raise stale(f"the shape of array {name!r}")
     if reads.has_cells and len(read := _cells_read(reads)):
         theirs = since(reads) if now and reads.entry and not reads.whole else None
-        if theirs is None or _any(boxes.overlaps(theirs(), read)):
+        if theirs is None or _any(boxes.overlaps(chain(_new_rows(before, after), theirs()), read)):
             raise stale(f"cells of array {name!r}")
+
+
+def _new_rows(before: tuple[int, ...], after: tuple[int, ...]) -> list[np.ndarray]:
+    """An append to a sparse array lists only its entries as written."""
+    grew = len(before) == len(after) and before[:1] < after[:1]
+    return [boxes.table_of([Region.whole(after).along(0, before[0], after[0])])] if grew else []
 
 
 def check_written(
