@@ -223,7 +223,9 @@ def test_an_idle_copy_opens_where_nothing_can_be_written(fast_folder, path, medi
     copy = fast_folder / "copy.arr"
     subprocess.run(["cp", "-r", path, copy], check=True)
     shutil.rmtree(path)
-    (copy / "versions" / "2.ok").unlink()  # so that the reader wants to sync
+    (copy / "versions/1.ok").unlink()  # so that the reader wants to sync the folder
+    with open(copy / "versions/1.log", "r+b") as log:  # and the log, whose header is then torn
+        log.write(bytes(12))
     if medium == "mount":  # as on a squashfs or a DVD, which may have neither syncs nor locks
 
         def refuse(code):
@@ -233,6 +235,7 @@ def test_an_idle_copy_opens_where_nothing_can_be_written(fast_folder, path, medi
             return call
 
         monkeypatch.setattr(os, "fsync", refuse(errno.EROFS))
+        monkeypatch.setattr(os, "fdatasync", refuse(errno.EROFS), raising=False)
         monkeypatch.setattr(fcntl, "flock", refuse(errno.ENOLCK))
     subprocess.run(["chmod", "-R", "a=rX", fast_folder], check=True)
     reader = multiprocessing.get_context("fork").Process(target=_read_as_a_stranger, args=(copy,))

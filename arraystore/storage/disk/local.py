@@ -386,6 +386,7 @@ class LocalFiles:
                 os.makedirs(changed[0], exist_ok=True)
             try:
                 os.mkdir(full, allowed.first_mode)
+                self._changed = True
                 allowed.finish(full)
             except OSError:  # a read-only disk may say so before it says that the folder exists
                 if not os.path.isdir(full):
@@ -394,7 +395,7 @@ class LocalFiles:
                     permissions.narrow(full, self._limit)
             for parent in changed:
                 with suppress(PermissionError):  # a parent that we may pass through but not open
-                    _sync_folder(parent, changed=True)
+                    _sync_folder(parent, changed=self._changed)
 
     def sync_folder(self, folder: str) -> None:
         with _Doing("sync", self._root + folder) as full:

@@ -34,7 +34,7 @@ def test_a_file_system_without_hard_links_is_named(path, monkeypatch, code):
     x = arraystore.save(path, [1, 2])
     monkeypatch.setattr(os, "link", failing(code))
     with pytest.raises(StorageError, match="hard links"):
-        x[0] = 5
+        x.resize((3,))
     assert arraystore.open(path)[:].tolist() == [1, 2]
 
 
@@ -47,7 +47,7 @@ def test_a_disk_that_turns_read_only_acknowledges_nothing_but_can_be_read(path, 
 
     monkeypatch.setattr(os, "link", link_and_shut_down)
     with pytest.raises(StorageError, match="sync"):
-        x[0] = 5
+        x.resize((3,))
     assert arraystore.open(path)[1] == 2
     monkeypatch.undo()
 
