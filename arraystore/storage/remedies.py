@@ -11,7 +11,6 @@ from arraystore.storage.history.links import links
 from arraystore.storage.history.log import read_log
 from arraystore.storage.history.tags import list_tags, tag_path
 from arraystore.storage.history.versions import (
-    VACUUM,
     VersionFileError,
     list_versions,
     read_version,
@@ -65,7 +64,7 @@ def describe_source(source: int | str) -> str:
 def commits_after(files: Files, number: int) -> int:
     """A `keep` under which vacuum removes this version, with locks or without. Zero if there is none."""
     logs = (link.log for link in links(files, number) if link.log and link.file > number)
-    return sum(len(log.records) + (log.start.operation != VACUUM and not log.start.skips) for log in logs)
+    return sum(len(log.records) + log.start.counts for log in logs)
 
 
 def last_readable(files: Files) -> int | str | None:

@@ -38,7 +38,15 @@ from arraystore.storage.history.log import log_path
 from arraystore.storage.history.pins import Pinned
 from arraystore.storage.history.repository import Repository
 from arraystore.storage.history.tags import keeping_tags, publish_tag, tag_path
-from arraystore.storage.history.versions import FORMAT, VACUUM, Version, acknowledge, new_id, version_path
+from arraystore.storage.history.versions import (
+    FORMAT,
+    SKIP,
+    VACUUM,
+    Version,
+    acknowledge,
+    new_id,
+    version_path,
+)
 from arraystore.storage.receipts import ReceiptSink
 from arraystore.storage.refs import Ref, segment_name
 from arraystore.storage.relocation import Census, Copier, copier
@@ -92,7 +100,7 @@ def copy_store(
 
 def is_copy(version: Version) -> bool:
     """Whether it is as `copy_to` left it. A vacuum may have repeated it since."""
-    return "copy_of" in version.body and version.operation in (_COPY, VACUUM) and not version.log
+    return "copy_of" in version.body and version.operation in (_COPY, SKIP, VACUUM) and not version.log
 
 
 class _Copy:
@@ -274,7 +282,7 @@ class _Copy:
                 if parent.version.body["copy_of"] != base.version.body["copy_of"]:
                     raise ConflictError(f"another update of {repo.location} was faster; run this one again")
                 if parent.version.following < version.number:
-                    repo.commit_blank(_COPY, skip_to=version.number)
+                    repo.commit_blank(SKIP, skip_to=version.number)
                     continue
                 pin = repo.commit(
                     parent.pin,

@@ -18,12 +18,14 @@ from arraystore.storage.history.log import Header, cut_log, end_path, log_path, 
 from arraystore.storage.history.pins import LATER, held_in, locked
 from arraystore.storage.history.repository import Repository
 from arraystore.storage.history.versions import (
+    SKIP,
     TombstoneError,
     Version,
     encode_tombstone,
     list_versions,
     ok_path,
     read_version,
+    readable_versions,
     temporary_path,
     version_path,
 )
@@ -49,10 +51,12 @@ def spans(files: Files, newest: Version) -> dict[int, int]:
     listed, acknowledged = list_versions(files, names)
     numbers = sorted({*(each for each in (*listed, *acknowledged) if each < newest.file), newest.file})
     # Without a log, a file that is not followed at once is a tombstone, or only skips numbers.
-    return {
+    counts = {
         file: after - file if f"{file}.log" in names or after == file + 1 else 0
         for file, after in pairwise([*numbers, newest.number + 1])
     }
+    copied = readable_versions(files, numbers[:-1]) if "copy_of" in newest.body else ()
+    return counts | {version.number: 0 for version in copied if version.operation == SKIP}
 
 
 def first_kept(counts: dict[int, int], keep: int) -> int:

@@ -136,7 +136,7 @@ def _oldest_kept(chain: list[Link], keep: int) -> int:
     """Vacuum's own versions do not count, or each run would push out one more. A log stays or goes whole."""
     for link in reversed(chain):
         if link.log:
-            keep -= len(link.log.records) + (link.log.start.operation != VACUUM and not link.log.start.skips)
+            keep -= len(link.log.records) + link.log.start.counts
         elif link.damage:  # marking reports it, if it stays
             keep -= 1
         if keep <= 0:

@@ -23,6 +23,7 @@ from arraystore.storage.history.pins import PATIENCE, Pinned, attempts, busy, ho
 from arraystore.storage.history.tags import list_tags, pin_tag, tag_path
 from arraystore.storage.history.versions import (
     MOST_LOGGED,
+    SKIP,
     TombstoneError,
     Version,
     VersionFileError,
@@ -103,7 +104,9 @@ class Chain:
                     self.check_expired(link.file, link.error)
                     found = found if link.error.skipped else []
                 found += [
-                    each for each in link.versions(files) if first <= each.number < last and not each.skips
+                    each
+                    for each in link.versions(files)
+                    if first <= each.number < last and each.operation != SKIP
                 ]
         return [*found, newest.version]
 
@@ -192,6 +195,9 @@ class Chain:
     def _pin_number(self, number: int, is_wanted: bool) -> Pinned:
         pinned, log = self._find(number)
         depth = number - log.start.number
+        if not (depth or is_wanted) and log.start.operation == SKIP and self._is_followed(log.start):
+            pinned.release()
+            raise NotFoundError(f"{self.location} is a copy, and version {number} was never copied to it")
         if depth < log.cut and not (is_wanted if (held := pinned.others()) is None else depth in held):
             pinned.release()
             raise removed_version(self.files, number)

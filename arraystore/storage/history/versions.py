@@ -28,6 +28,7 @@ FEATURES: frozenset[str] = frozenset()  # the additions to format 2 that this re
 HEAD = "versions/HEAD"
 PROBE = ".probe"
 VACUUM = "vacuum"  # the operation of a commit that only raises FLOOR
+SKIP = "skip"  # of one that only uses up numbers, so that a backup can have its source's. It is never shown
 UNKNOWN_ID = 32 * "0"  # of a version too damaged to give its own
 MOST_LOGGED = 512  # small commits that a version may rest on
 PLACEHOLDER = b"LOST\n"  # keeps the number of a missing version taken
@@ -122,6 +123,11 @@ class Version:
     @property
     def following(self) -> int:
         return self.number + 1 + self.skips
+
+    @property
+    def counts(self) -> bool:
+        """Towards `keep`, without locks."""
+        return self.operation not in (VACUUM, SKIP)
 
     def unchanged(self) -> tuple[dict[str, Ref], dict[str, Any]]:
         """The roots and the body of a commit that only repeats this one."""

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from arraystore import CorruptionError, StorageError, VersionExpiredError
+from arraystore import CorruptionError, NotFoundError, StorageError, VersionExpiredError
 from arraystore.storage.cleanup.vacuum import apply_policy, vacuum
 from arraystore.storage.history import log
 from arraystore.storage.history.access import create_repository, open_repository
@@ -155,9 +155,11 @@ def test_an_idle_pin_holds_back_its_own_version_only(real, tmp_path):
 def test_numbers_can_be_skipped():
     repo = filled(disk := Simulator(), 1)
     idle = repo.newest()
-    repo.commit_blank("copy", skip_to=40)
+    repo.commit_blank("skip", skip_to=40)
     assert write(repo, b"x").version.number == repo.newest(idle).version.number == 40
     assert numbers(open_repository(disk)) == [0, 1, 40]
+    with pytest.raises(NotFoundError, match="never copied"):
+        repo.pin(2)
     idle.release()
     vacuum(repo, keep=2)
     assert numbers(repo) == [1, 40]
