@@ -100,7 +100,7 @@ def to_dict(store: Store, framework: str) -> dict[Any, Any]:
         for key, item in _items(node).items():
             if key is _Metadata:
                 result._metadata = build(item, (*path, key))
-            elif (name := paths.get((*path, key))) is None or name in arrays:  # or it has been deleted
+            elif (own := paths.get((*path, key))) is None or own in arrays:  # or it has been deleted
                 result[key] = build(item, (*path, key))
         return result
 

@@ -107,7 +107,7 @@ class Sink:
         parents: list[Ref] = []
 
         def joined(segment: SegmentId, start: int) -> bytes:
-            blocks = []
+            blocks: list[bytes] = []
             for child, payload in pairs:
                 size, own = len(child), FIELDS.size + len(payload)
                 parent = FIELDS.pack(*segment, start, size, size, kernels.crc32c(child), 0, 0) + payload

@@ -153,12 +153,12 @@ def _are_weights(matrix: np.ndarray) -> bool:
     bits = matrix.view(f"u{matrix.itemsize}")
     step = len(matrix) // rows
     cells, below = bits[:-1:step, :_GLANCE_CELLS], bits[1::step, :_GLANCE_CELLS]
-    repeats = np.count_nonzero(cells == below) + np.count_nonzero(cells[1:] == cells[:-1])
+    repeats = int(np.count_nonzero(cells == below) + np.count_nonzero(cells[1:] == cells[:-1]))
     if matrix.itemsize == 1:
         return repeats * 8 < cells.size
     seen = np.zeros(1 << 16, bool)
     seen[cells] = True
-    return repeats * 100 < cells.size and np.count_nonzero(seen) > 2 * 256  # beyond any code of one byte
+    return repeats * 100 < cells.size and int(np.count_nonzero(seen)) > 2 * 256  # beyond any code of one byte
 
 
 @np.errstate(all="ignore")

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import h5py
 import numpy as np
@@ -57,7 +58,7 @@ def value_of(variable: h5py.HLObject) -> Value:
                 )
         if kind == "char":
             return _texts(node)
-        parts = {"": node} if kind == "cell" else {name: netcdf.hard_linked(node, name) for name in node}
+        parts: dict[str, Any] = {"": node} if kind == "cell" else {name: netcdf.hard_linked(node, name) for name in node}
         # Each field of a struct array is like a cell array with no class.
         lists = {name: part for name, part in parts.items() if part and (not name or not is_variable(part))}
         repeats += sum(part.size for part in lists.values()) + len(parts) if node in seen else 0
