@@ -1,6 +1,8 @@
 """`Store`, and the functions that open one for a single array."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from numpy.typing import DTypeLike
@@ -88,10 +90,8 @@ class Store(Handle):
     ) -> Array:
         """Store `data` as a new array called `name`. The keywords are those of `arraystore.save`."""
         given = _given(locals())
-        from arraystore.write import bulk
-
         data = from_tensor(data) if is_tensor(data) else data
-        if not (given == _NO_OPTIONS and progress is None and bulk.save_small(self._session, name, data)):
+        if not (given == _NO_OPTIONS and progress is None and _bulk().save_small(self._session, name, data)):
             new_array(self._session, name, data, progress, given).create(self._session)
         return Array(self._session, name, shared=True)
 
@@ -351,9 +351,16 @@ def create(
     return created(path, _empty(name, _given(locals())))
 
 
+@cache
+def _bulk() -> ModuleType:
+    from arraystore.write import bulk
+
+    return bulk
+
+
 def _given(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The options that a call was given, out of its `locals()`. Misspelt ones stay in, to be refused by name."""
-    known = {key: value for key, value in arguments.items() if key in _OPTIONS and value is not UNSET}
+    known = {key: value for key, value in arguments.items() if value is not UNSET and key in _OPTIONS}
     return known | arguments["options"]
 
 

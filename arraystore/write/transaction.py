@@ -44,6 +44,7 @@ from arraystore.write.sparse.batches import Batches, entries_of
 T = TypeVar("T")
 
 _LISTED_CELLS = 4096
+_REPLACED = Footprint(None, set())
 _FREED = 4  # a full buffer frees at least one part in this many, which spreads the cost of choosing pages
 
 
@@ -215,7 +216,7 @@ class Transaction:
         written: dict[str | None, Footprint] = {None: Footprint(list, self.attr_keys)}
         for name, draft in self.drafts.items():
             if draft is None or draft.change.replaced:
-                written[name] = Footprint(None, set())
+                written[name] = _REPLACED
             elif not self.append_only:
                 tables = partial(draft.change.tables, self.base.repo.files, draft.entry.schema.rank)
                 written[name] = Footprint(tables, draft.change.attrs, draft.change.resized)
@@ -315,7 +316,7 @@ class Transaction:
         for role in old.schema.owns if (old := self.find(name)) else ():
             self.put(owned_name(name, role), None)
         self.append_only = False
-        self._watch(name, Footprint(None, set()))
+        self._watch(name, _REPLACED)
         if self._marks:
             self._keep_for_undo(name)
         change = Change(replaced=True)

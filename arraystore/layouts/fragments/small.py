@@ -104,31 +104,30 @@ def read_plain(files: Files, schema: Schema, root: Ref) -> np.ndarray | None:
 
 
 def _read(files: Files, batch: list[tuple[str, Schema, Ref, _Form]]) -> Iterator[tuple[str, np.ndarray]]:
-    kept, tiles = [], []
+    kept, tiles, split = [], [], REF.itemsize
     try:
-        for (name, schema, _, form), node in zip(
-            batch, _blocks(files, [each[2] for each in batch]), strict=True
-        ):
-            if node[REF.itemsize :] == form.entry and _extent(node[: REF.itemsize]) == (form.nbytes, 0):
-                kept.append((name, schema, form))
-                tiles.append(node[: REF.itemsize])
+        for each, view in zip(batch, _blocks(files, [each[2] for each in batch]), strict=True):
+            node, form = bytes(view), each[3]
+            if node[split:] == form.entry and _extent(node[:split]) == (form.nbytes, 0):
+                kept.append(each)
+                tiles.append(node[:split])
         blocks = _blocks(files, tiles)
     except CorruptionError:  # the general path tells which array it is in, and damage from a replaced store
         return
-    for (name, schema, form), block in zip(kept, blocks, strict=True):
-        if block[:HEADER_BYTES] == form.packed:
-            yield name, np.ndarray(schema.shape, schema.dtype, bytearray(block[HEADER_BYTES:]))
+    for (name, schema, _, form), block in zip(kept, blocks, strict=True):
+        if (own := bytearray(block)).startswith(form.packed):
+            yield name, np.ndarray(schema.shape, schema.dtype, own, HEADER_BYTES)
 
 
-def _blocks(files: Files, refs: Sequence[Ref | memoryview]) -> list[memoryview]:
+def _blocks(files: Files, refs: list[Ref]) -> list[memoryview]:
     if len(refs) < 2:
-        return [read_array(files, bytes(ref)).data for ref in refs]
+        return [read_array(files, ref).data for ref in refs]
     buffer, offsets = read_packed(files, np.frombuffer(b"".join(refs), REF))
     view = buffer.data
     return [view[start:stop] for start, stop in pairwise([*offsets.tolist(), len(buffer)])]
 
 
-def _extent(ref: Ref | memoryview) -> tuple[int, int]:
+def _extent(ref: Ref) -> tuple[int, int]:
     """A block's size, and how many children it has."""
     _, _, _, _, size, _, children, _ = FIELDS.unpack(ref)
     return size, children

@@ -7,7 +7,7 @@ version file, and are all overlay. Nothing but listing the arrays takes time in 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from arraystore.read.catalog.attributes import NO_ATTRIBUTES, Attributes, LostAttributes
 from arraystore.read.catalog.attrs import check_stored_attrs
@@ -58,6 +58,9 @@ class Arrays(Mapping[str, Entry]):
         if placed := self._placed(name):
             return placed.entry
         raise KeyError(name)
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        return placed.entry if (placed := self._placed(name)) else default
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and self._placed(name) is not None

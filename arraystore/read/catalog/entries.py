@@ -75,7 +75,8 @@ def family(arrays: Mapping[str, Entry], name: str) -> list[str]:
 
 def entry_of(name: str, stored: Record, files: Files) -> Entry:
     record, root = stored.fields, stored.roots.get("array")
-    check_roots(stored.roots)
+    if len(stored.roots) > (root is not None):
+        check_roots(stored.roots)
     check_name(owner_of(name))
     common = dict(record)
     for key in "attrs", "content", "position":
@@ -97,16 +98,16 @@ def record_of(entry: Entry, sink: Sink, *, whole: bool) -> Record:
     """`sink` and `whole` are for its attributes."""
     schema = entry.schema
     record: dict[str, object] = {
-        "shape": list(schema.shape),
+        "shape": schema.shape,
         "dtype": _name_of(schema.dtype),
         "fill": schema.fill.hex(),
-        "tile": list(schema.tile),
+        "tile": schema.tile,
         "order": schema.order,
         "encoding": schema.encoding,
         "codec": schema.codec,
         "layout": schema.layout,
         "sparse": schema.sparse,
-        "bits": list(schema.bits),
+        "bits": schema.bits,
         "content": entry.content,
     }
     if schema.lossy:
@@ -118,8 +119,10 @@ def record_of(entry: Entry, sink: Sink, *, whole: bool) -> Record:
     if schema.owns:
         record["owns"] = list(schema.owns)
     root = entry.root and sink.stored_root(entry.root)
-    roots = {"array": root, "attrs": entry.attrs.write(record, sink, whole=whole)}
-    return Record(record, {kind: ref for kind, ref in roots.items() if ref})
+    roots = {"array": root} if root else {}
+    if attrs := entry.attrs.write(record, sink, whole=whole):
+        roots["attrs"] = attrs
+    return Record(record, roots)
 
 
 @lru_cache(maxsize=512)
