@@ -197,7 +197,7 @@ class Export:
         for array in self.arrays:
             if lost := [key for key in array.attrs if key not in kept]:
                 warn(f"{format} has no attributes, so {lost} of array {array.name!r} are left out")
-            if array.source.stored and array.source.stored.schema.owns:
+            if array.source.stored and array.source.stored.schema.owns and not kept:
                 warn(f"{format} has no labels or categories, so those of array {array.name!r} are left out")
             if any(array.fill):
                 warn(

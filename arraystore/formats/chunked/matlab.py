@@ -58,7 +58,9 @@ def value_of(variable: h5py.HLObject) -> Value:
                 )
         if kind == "char":
             return _texts(node)
-        parts: dict[str, Any] = {"": node} if kind == "cell" else {name: netcdf.hard_linked(node, name) for name in node}
+        parts: dict[str, Any] = (
+            {"": node} if kind == "cell" else {name: netcdf.hard_linked(node, name) for name in node}
+        )
         # Each field of a struct array is like a cell array with no class.
         lists = {name: part for name, part in parts.items() if part and (not name or not is_variable(part))}
         repeats += sum(part.size for part in lists.values()) + len(parts) if node in seen else 0

@@ -22,6 +22,7 @@ SUITES = (
     "functions",
     "pruning",
     "catalog",
+    "models",
     "sizes",
     "updates",
     "commits",

@@ -19,26 +19,37 @@ _FEW, _MANY, _TENSORS = 30, 3000, 2000
 _SHAPES = (256,), (64, 64), (128, 128)
 _OPENINGS, _COMMITS, _TURNS = 101, 21, 5
 
-_Tensors = dict[str, np.ndarray]
+Tensors = dict[str, np.ndarray]
+Side = tuple[Callable[[Path, Tensors], None], Callable[[Path], Tensors]]
 
 
-def _tensors(count: int, shape: tuple[int, ...]) -> _Tensors:
+def _tensors(count: int, shape: tuple[int, ...]) -> Tensors:
     rng = np.random.default_rng(0)
     return {f"layers.{i}.weight": rng.standard_normal(shape, np.float32) for i in range(count)}
 
 
-def _save(path: Path, tensors: _Tensors) -> None:
+def _save(path: Path, tensors: Tensors) -> None:
     with arraystore.Store(path, "a") as store, store.transaction():
         for name, values in tensors.items():
             store.save(name, values)
 
 
-def _load(path: Path) -> _Tensors:
+def _load(path: Path) -> Tensors:
     with arraystore.Store(path) as store:
         return {name: store[name][...] for name in store}
 
 
-def _save_peer(path: Path, tensors: _Tensors) -> None:
+def _update(path: Path, tensors: Tensors) -> None:
+    with arraystore.Store(path, "a") as store:
+        store.update(tensors)
+
+
+def _to_dict(path: Path) -> Tensors:
+    with arraystore.Store(path) as store:
+        return store.to_dict()
+
+
+def _save_peer(path: Path, tensors: Tensors) -> None:
     from safetensors.numpy import save_file
 
     path.mkdir()
@@ -48,10 +59,14 @@ def _save_peer(path: Path, tensors: _Tensors) -> None:
         os.close(descriptor)
 
 
-def _load_peer(path: Path) -> _Tensors:
+def _load_peer(path: Path) -> Tensors:
     from safetensors.numpy import load_file
 
     return dict(load_file(path / "tensors"))
+
+
+IN_BULK: Side = _update, _to_dict
+PEER: Side = _save_peer, _load_peer
 
 
 def _among(path: Path, count: int) -> tuple[float, float]:
@@ -72,8 +87,8 @@ def _among(path: Path, count: int) -> tuple[float, float]:
     ) / _COMMITS
 
 
-def _round_trip(
-    path: Path, tensors: _Tensors, save: Callable[[Path, _Tensors], None], load: Callable[[Path], _Tensors]
+def round_trip(
+    path: Path, tensors: Tensors, save: Callable[[Path, Tensors], None], load: Callable[[Path], Tensors]
 ) -> tuple[float, float]:
     saving, _ = timed(save, path, tensors)
     arraystore.clear_cache()
@@ -85,17 +100,18 @@ def _round_trip(
 
 
 def _tensor_rows(settings: Settings, count: int) -> Iterator[list[str]]:
-    sides = [(_save, _load), *[(_save_peer, _load_peer)] * ("safetensors" in settings.peers)]
+    sides = [(_save, _load), IN_BULK, *[PEER] * ("safetensors" in settings.peers)]
     for shape in _SHAPES:
         tensors, path = _tensors(count, shape), settings.folder / "tensors"
-        turns = [[_round_trip(path, tensors, *side) for side in sides] for _ in range(_TURNS)]
-        for work, (ours, *peer) in zip(("Save", "Load"), np.median(turns, axis=0).T, strict=True):
-            beside = (
-                [format_seconds(peer[0]), f"{ours / peer[0]:.1f}", verdict(ours <= 5 * peer[0])]
-                if peer
-                else [""] * 3
-            )
-            yield [f"{work}, {' x '.join(map(str, shape))}", format_seconds(ours), *beside]
+        turns = [[round_trip(path, tensors, *side) for side in sides] for _ in range(_TURNS)]
+        for work, (loop, bulk, *peer) in zip(("Save", "Load"), np.median(turns, axis=0).T, strict=True):
+            for way, ours in ("a loop", loop), ("at once", bulk):
+                beside = (
+                    [format_seconds(peer[0]), f"{ours / peer[0]:.1f}", verdict(ours <= 5 * peer[0])]
+                    if peer
+                    else [""] * 3
+                )
+                yield [f"{work}, {' x '.join(map(str, shape))}, {way}", format_seconds(ours), *beside]
 
 
 def run(settings: Settings) -> Report:

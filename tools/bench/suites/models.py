@@ -24,7 +24,9 @@ def _model(scale: float) -> Tensors:
     for i in range(max(int(_LAYERS * scale), 1)):
         for name, shape in layer.items():
             shapes |= {f"layers.{i}.{name}.weight": shape, f"layers.{i}.{name}.bias": shape[:1]}
-    return {name: (rng.standard_normal(shape, np.float32) / 50).astype(bfloat16) for name, shape in shapes.items()}
+    return {
+        name: (rng.standard_normal(shape, np.float32) / 50).astype(bfloat16) for name, shape in shapes.items()
+    }
 
 
 def _size(path: Path, model: Tensors, side: Side) -> int:
@@ -46,7 +48,13 @@ def run(settings: Settings) -> Report:
     ):
         texts = [f"{each:,}" if work == "Bytes" else format_seconds(each) for each in figures]
         ratio = figures[0] / figures[-1]
-        rows.append([work, *texts, *([f"{ratio:.2f}", str(most), verdict(ratio <= most)] if settings.peers else [""] * 4)])
+        rows.append(
+            [
+                work,
+                *texts,
+                *([f"{ratio:.2f}", str(most), verdict(ratio <= most)] if settings.peers else [""] * 4),
+            ]
+        )
     title = f"{len(model)} tensors, {sum(each.nbytes for each in model.values()) / 1e6:.0f} MB"
     return Report(
         "Times are medians, from an empty pool and a warm file cache. Saving includes the syncs, "
