@@ -48,6 +48,7 @@ read_options = stacked(
     click.option(
         "--columns", type=parse_columns, metavar="A,B", help="CSV, TSV, Parquet: names, or positions from 0."
     ),
+    click.option("--text", type=parse_columns, metavar="A,B", help="CSV, TSV: columns to read as text."),
     click.option("--header/--no-header", default=None, help="CSV, TSV: whether the first line is names."),
     _delimiter,
     click.option("--decimal", type=click.Choice([".", ","]), help="CSV, TSV: the decimal mark."),

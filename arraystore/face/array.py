@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Mapping
+from functools import partial
 from threading import Thread
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
@@ -9,14 +10,14 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from arraystore.face import neighbours, refusals
+from arraystore.face import collections, neighbours, refusals
 from arraystore.face.expression import Arithmetic, Expression, check_loadable, expression_of
 from arraystore.face.handle import Handle
 from arraystore.face.immediate import Immediate
 from arraystore.face.methods import Methods
 from arraystore.face.names import Labels, keyed
 from arraystore.layouts.registry import LayoutName
-from arraystore.model.conventions import COLUMNS, DIMENSIONS, column_names
+from arraystore.model.conventions import COLUMNS, DIMENSIONS, TABLE, column_names
 from arraystore.model.lossy import ErrorBound
 from arraystore.model.owned import CODED, labels_role, owned_name
 from arraystore.model.schema import OrderName, Schema
@@ -391,7 +392,8 @@ class Array(Handle, Immediate):
         rows
             A cast to the array's dtype may round floats, but is refused if it changes values otherwise.
             Masked floats become NaN. A data frame's columns are matched by name to the attribute "columns".
-            So are a stored array's, if it has the same names in another order.
+            So are a stored array's, if it has the same names in another order. The matrix of a table also takes
+            a file's path, and then grows with the table's other arrays and categories, as in `Store.append`.
         at
             Raise `ConflictError` unless the array has exactly this length, which makes a retry safe.
         labels
@@ -405,10 +407,20 @@ class Array(Handle, Immediate):
         """
         from arraystore.write.statements import append
 
+        if labels is None and type(rows) is not np.ndarray and self._takes_table(rows):
+            work = partial(collections.handler("tables").append_to, self, rows, at)
+            start = collections.append_rows(self._session, work)
+            return start if self._session.current() else int(start)
         own = labels_of(rows._whole(), 0) if isinstance(rows, Array) and rows.ndim == self.ndim else None
         if isinstance(rows, Array) and not rows._schema.holds:
             rows = _in_order_of(self, rows)
         return append(self._session, self._name, _frozen(rows), at, _frozen(labels), own)
+
+    def _takes_table(self, rows: object) -> bool:
+        entry = self._session.entry(self._name)
+        if len(entry.schema.shape) != 2 or entry.schema.holds or not collections.is_table(rows, or_file=True):
+            return False
+        return TABLE in entry.attrs or bool(entry.schema.owns) or not collections.is_table(rows)
 
     def resize(self, shape: Lengths, *, labels: AxisLabels = None) -> None:
         """Change the length of any axes. Cells keep their indices, and new cells hold the fill value.

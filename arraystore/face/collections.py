@@ -5,22 +5,45 @@ A handler stands above the face and works through it, so the table names it as t
 """
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
+from typing import TypeVar
 
-from arraystore.runtime.errors import UnsupportedError
+from arraystore.runtime.errors import ConflictError, UnsupportedError
+from arraystore.runtime.exports import optional_import
+from arraystore.storage.history.pins import PATIENCE, attempts
 from arraystore.write.sessions.session import Session
+
+T = TypeVar("T")
+
+_TABLES = (("pandas", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch"), ("polars", "DataFrame"))
+_FILES = (("builtins", "str"), ("os", "PathLike"))
 
 # The module of a class, its name, and its handler in `arraystore.integrations`. The first match wins.
 _HANDLERS = (
+    *((library, kind, "tables") for library, kind in (*_TABLES, *_FILES)),
     ("collections.abc", "Mapping", "nested"),  # last, since an xarray Dataset is a mapping too
 )
 
 
 def handler(name: str) -> ModuleType:
-    return import_module(f"arraystore.integrations.{name}")
+    with optional_import("tables need the pyarrow package", "tables", "pyarrow", UnsupportedError):
+        return import_module(f"arraystore.integrations.{name}")
+
+
+def is_table(data: object, *, or_file: bool = False) -> bool:
+    kinds = (*_TABLES, ("arraystore.formats.tables.table", "Table"), *_FILES * or_file)
+    return any(isinstance(data, getattr(sys.modules.get(library), kind, ())) for library, kind in kinds)
+
+
+def saves_as_table(data: object) -> bool:
+    """Without pyarrow, a frame of numbers is still saved as their matrix."""
+    from arraystore.write.frames import is_matrix
+
+    return is_table(data) and not is_matrix(data) and find_spec("pyarrow") is not None
 
 
 def handler_of(collection: object) -> ModuleType:
@@ -43,3 +66,21 @@ def one_commit(session: Session, operation: str) -> Iterator[None]:
         if not outer and (txn := session.current()):
             txn.operation = operation
         yield
+
+
+def append_rows(session: Session, work: Callable[[], T]) -> T:
+    """A table's append reads the categories, so another writer can overtake it. It then runs again, in its turn."""
+
+    def once() -> T:
+        with one_commit(session, "append"):
+            return work()
+
+    if session.current():
+        return once()
+    with suppress(ConflictError):
+        return once()
+    with session.repo.turn():
+        for _ in attempts(PATIENCE if session.repo.files.remote else 0):  # a bucket has no turns
+            with suppress(ConflictError):
+                return once()
+        return once()

@@ -5,12 +5,14 @@ from functools import cache
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from arraystore.face import collections
 from arraystore.face.array import Array, created, new_array
 from arraystore.face.handle import Handle
 from arraystore.layouts.registry import check_fits
+from arraystore.model.conventions import TABLE
 from arraystore.model.owned import listed
 from arraystore.model.schema import OrderName
 from arraystore.model.tensors import from_tensor, is_tensor
@@ -18,7 +20,8 @@ from arraystore.read.catalog.options import DEFAULT_NAME
 from arraystore.read.head import list_names, no_such_array
 from arraystore.runtime.errors import NotFoundError, UnsupportedError
 from arraystore.runtime.progress import Progress
-from arraystore.storage.disk.local import Location
+from arraystore.storage.disk.local import Location, files_at
+from arraystore.storage.history.withdrawal import withdrawn_on_failure
 from arraystore.write.save_options import (
     UNSET,
     AxisLabels,
@@ -35,6 +38,8 @@ from arraystore.write.save_options import (
 from arraystore.write.sessions.session import Session
 
 if TYPE_CHECKING:
+    import pandas
+
     from arraystore.upkeep.stats import StoreStats
     from arraystore.write.new_array import NewArray
 
@@ -62,6 +67,12 @@ class Store(Handle):
     ) -> None:
         self._session = Session.open(path, mode, version, ("r", "r+", "a"))
         self._name = None
+
+    @classmethod
+    def _of(cls, session: Session) -> "Store":
+        store = cls.__new__(cls)
+        store._session, store._name = session, None
+        return store
 
     def save(
         self,
@@ -91,7 +102,10 @@ class Store(Handle):
         """Store `data` as a new array called `name`. The keywords are those of `arraystore.save`."""
         given = _given(locals())
         data = from_tensor(data) if is_tensor(data) else data
-        if not (given == _NO_OPTIONS and progress is None and _bulk().save_small(self._session, name, data)):
+        if type(data) is not np.ndarray and collections.saves_as_table(data):
+            with collections.one_commit(self._session, "save"):
+                collections.handler("tables").save(self, name, data, progress, given)
+        elif not (given == _NO_OPTIONS and progress is None and _bulk().save_small(self._session, name, data)):
             new_array(self._session, name, data, progress, given).create(self._session)
         return Array(self._session, name, shared=True)
 
@@ -131,6 +145,7 @@ class Store(Handle):
             A dict, such as a `state_dict`, of arrays, tensors, numbers, None, texts and bytes, and of dicts, lists
             and tuples of those. An array is named by the path of its keys, as in "model/fc.weight". As in
             `dict.update`, each key that is given replaces all that it held, and the other keys stay.
+            A data frame, an Arrow table or the path of a CSV or Parquet file replaces the table "data".
         """
         handler = collections.handler_of(collection)
         with collections.one_commit(self._session, "update"):
@@ -142,11 +157,13 @@ class Store(Handle):
         Parameters
         ----------
         collection
-            Of a kind that `update` takes.
+            Of a kind that `update` takes. A table's columns are matched by name, and new texts join the categories.
         dim
             The name of the axis that grows.
         """
         handler = collections.handler_of(collection)
+        if collections.is_table(collection, or_file=True):
+            return collections.append_rows(self._session, lambda: handler.append(self, collection, dim))
         with collections.one_commit(self._session, "append"):
             handler.append(self, collection, dim)
 
@@ -159,6 +176,16 @@ class Store(Handle):
             With "torch", arrays of numbers come as tensors on the CPU.
         """
         return collections.handler("nested").to_dict(self, framework)
+
+    def to_pandas(self, name: str | None = None) -> "pandas.DataFrame":
+        """Load a table, with its columns in their order and dtypes, and its index.
+
+        Parameters
+        ----------
+        name
+            Its matrix, or any other matrix or vector. By default "data", or else the store's only table.
+        """
+        return collections.handler("tables").to_pandas(self, name)
 
     def stats(self) -> "StoreStats":
         """Sizes of the store and of each committed array, and what `compact` and `vacuum` would gain."""
@@ -237,6 +264,7 @@ def save(
         With `shape=`, an iterable of (coordinates, values) batches in any order.
         Coordinates are an (n, ndim) array or a tuple of one array for each axis. Values given for one cell
         are summed. Texts, or an iterator of texts or of batches of them, make a text array.
+        A data frame or an Arrow table makes this its matrix, beside an array for each column that cannot share it.
     name
         The array's name in the store.
     dtype
@@ -282,7 +310,17 @@ def save(
     """
     if hasattr(path, "shape"):
         raise UnsupportedError("save takes the store's path first, and then the data")
-    return created(path, new_array(path, name, data, progress, _given(locals())))
+    given = _given(locals())
+    if type(data) is np.ndarray or not collections.saves_as_table(data):
+        return created(path, new_array(path, name, data, progress, given))
+    with withdrawn_on_failure(files := files_at(path)):
+        session = Session.open(files, "a", None, ("a",))
+        try:
+            Store._of(session).save(name, data, progress=progress, **given)
+        except BaseException:
+            session.head.pin.release()  # the traceback would keep it
+            raise
+    return Array(session, name, shared=False)
 
 
 def create(
@@ -387,13 +425,15 @@ def open(
     mode
         "r" to read, "r+" to write as well.
     name
-        Needed only if the store has several arrays.
+        Needed only if the store has several arrays, and "data" is not the matrix of a table.
     version
         A version number or tag to read, instead of the newest. Such a handle is read-only.
     """
     session = Session.open(path, mode, version, ("r", "r+"))
     if name is None:
         names = listed(session.catalog().arrays)
+        if DEFAULT_NAME in names and TABLE in session.entry(DEFAULT_NAME).attrs:
+            names = [DEFAULT_NAME]
         if len(names) != 1:
             found = f"the arrays {list_names(names)}; choose one with name=" if names else "no arrays"
             raise NotFoundError(f"{session.repo.location} holds {found}")

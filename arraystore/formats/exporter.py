@@ -58,7 +58,7 @@ def export_file(
     members
         The arrays to take from a store. By default, all.
     format
-        "npy", "npz", "zarr", "hdf5", "tiledb", "lmdb", "csv", "tsv", "parquet", "mtx", "libsvm", "tns" or
+        "npy", "npz", "zarr", "hdf5", "tiledb", "lmdb", "csv", "tsv", "txt", "parquet", "mtx", "libsvm", "tns" or
         "safetensors". By default, the suffix decides.
     overwrite
         Replace an existing file, or a folder that holds only this format. Otherwise it is an error.
@@ -77,6 +77,11 @@ def export_file(
     remove_abandoned(target)
     _check_target(target, chosen, overwrite)
 
+    module, table = load(chosen, writing=True), None
+    if chosen.extra == "tables":
+        from arraystore.formats.tables.stored import exported
+
+        arrays, table = exported(arrays, job, is_all=members is None)
     sources = {name: operands.source(x, "export_file") for name, x in arrays.items()}
     stays_sparse = len(arrays) <= chosen.sparse
     for name, x in sources.items():
@@ -84,22 +89,24 @@ def export_file(
             others = ", ".join(format.name for format in FORMATS.values() if format.sparse)
             remedy = f"export it alone to a sparse format ({others}), or first copy it with save(path, x, sparse=False)"
             check_dense(x.shape, x.dtype, f"the export of sparse array {name!r}", remedy)
-    module = load(chosen, writing=True)
     counts = [_count_entries(x) if isinstance(x, Feed) and stays_sparse else None for x in sources.values()]
     total = sum(map(_raw_bytes, sources.values(), counts))
-    advance = job.counter(total)
+    advance = (lambda _: None) if table else job.counter(total)
     with staging_folder(target, "exporting") as staging:
         outgoing = [
             Outgoing(name, x, _attrs(arrays[name]), job, str(staging), advance, count)
             for (name, x), count in zip(sources.items(), counts, strict=True)
         ]
         is_group = isinstance(source, Store)
-        export = Export(outgoing, _attrs(source) if is_group else {}, is_group, chosen.name, Path(path).name)
+        export = Export(
+            outgoing, _attrs(source) if is_group else {}, is_group, chosen.name, Path(path).name, table
+        )
         module.write(staging / NEW, export, **options)
         for x in sources.values():
             x.check()
         advance(total)
         stores = {Path(each.layout.blocks.files.location) for x in sources.values() for each in x.snapshots}
+        stores |= {Path(source.path)} if isinstance(source, Array | Store) else set()
         keep_private(staging / NEW, *stores, target)
         _sync_tree(staging)
         _check_target(target, chosen, overwrite)  # again, as an export can take hours

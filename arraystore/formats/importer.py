@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Unpack, cast
+from typing import TYPE_CHECKING, Unpack, cast
 
 from arraystore.face.store import Store
 from arraystore.formats.incoming import Contents, Import, Member
@@ -13,8 +13,9 @@ from arraystore.formats.options import ImportFormat, ImportOptions
 from arraystore.formats.registry import FORMATS, check_options, find_format, load, local_path
 from arraystore.formats.work_folder import NEW, keep_private, nearest_folder, remove_abandoned, staging_folder
 from arraystore.model.dtypes import check_dtype
+from arraystore.model.values import Shaped
 from arraystore.read.indexing.assigned import fill_bytes
-from arraystore.runtime.errors import ExistsError, InvalidError, StorageError
+from arraystore.runtime.errors import ExistsError, InvalidError, StorageError, UnsupportedError
 from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
 from arraystore.runtime.warning import warn
@@ -24,6 +25,9 @@ from arraystore.storage.history.pins import hold
 from arraystore.storage.history.versions import ok_path, version_path
 from arraystore.storage.history.withdrawal import withdrawn_on_failure
 from arraystore.write.save_options import ArrayOptions
+
+if TYPE_CHECKING:
+    from arraystore.formats.tables.table import Table
 
 _READ_OPTIONS = {option for each in FORMATS.values() for option in each.read_options} - {"dtype"}
 _FOR_ANY_ARRAY = ("overwrite", "keep", "codec")
@@ -46,7 +50,7 @@ def import_file(
     Parameters
     ----------
     source
-        A local file, or a Zarr, TileDB or LMDB folder. Pickled data is never loaded.
+        A local file, or a Zarr, TileDB, LMDB or Parquet folder. Pickled data is never loaded.
     path
         The store: a folder, or a place in a bucket.
     name
@@ -55,7 +59,7 @@ def import_file(
     members
         The arrays to take from a file that holds several. By default, all.
     format
-        "npy", "npz", "zarr", "hdf5", "tiledb", "lmdb", "csv", "tsv", "parquet", "mtx", "libsvm", "tns", "h5ad",
+        "npy", "npz", "zarr", "hdf5", "tiledb", "lmdb", "csv", "tsv", "txt", "parquet", "mtx", "libsvm", "tns", "h5ad",
         "safetensors" or "mat". By default, the suffix or the contents decide.
     progress
         Called with the raw bytes done and their total.
@@ -64,7 +68,7 @@ def import_file(
         and `row_shape` say what its values are, and `key_order` ("bytes", "decimal" or "little") how its keys count.
         `base` (0 or 1) is the first index in LIBSVM and `.tns`; `width` and `shape` give their sizes. `layer` picks
         a layer of an `.h5ad`. `decode=False` keeps the codes of Zarr and HDF5 variables that are packed or masked
-        by the CF conventions. Tables take `columns`, and delimited text also `header`, `delimiter`,
+        by the CF conventions. Tables take `columns`, and delimited text also `text`, `header`, `delimiter`,
         `decimal`, `skip_rows`, `missing`, `empty_rows` and `text_encoding`.
 
     Returns
@@ -102,6 +106,19 @@ def import_file(
             contents = replace(contents, members=[replace(contents.members[0], name=name)])
         told = _part_of(progress, used, size - used, size) if chosen.scans else progress
         return import_contents(contents, source, files, told, saving)
+
+
+def open_table(
+    source: str | os.PathLike[str], store: Store, held: ExitStack, texts: Sequence[str]
+) -> "Table":
+    """The table in a file, which can be read until `held` is closed."""
+    (source := local_path(source)).stat()
+    chosen = find_format(source, None, look_inside=True)
+    if chosen.extra != "tables":
+        raise UnsupportedError(f"{source} is not a table but {chosen.name}; use import_file")
+    scratch = _scratch(store._session.repo.files)
+    request = Import(source, chosen.name, None, Job.begin(None), scratch, lambda _: None, held, texts)
+    return replace(cast("Table", load(chosen).read(request).members[0].data), shape=None)
 
 
 def import_contents(
@@ -144,7 +161,9 @@ def _options_for(member: Member, given: dict[str, object]) -> dict[str, object]:
         options["attrs"] = {**member.attrs, **added}
     if member.fill_value is not None and "fill_value" not in given:
         try:
-            fill_bytes(member.fill_value, check_dtype(given.get("dtype", member.data.dtype)))
+            fill_bytes(
+                member.fill_value, check_dtype(options.get("dtype") or cast(Shaped, member.data).dtype)
+            )
             options["fill_value"] = member.fill_value
         except InvalidError:
             warn(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -22,6 +22,9 @@ from arraystore.runtime.job import Job
 from arraystore.runtime.warning import warn
 from arraystore.write.sparse.batches import Batches, from_vectors
 from arraystore.write.sparse.compressed import Vector
+
+if TYPE_CHECKING:
+    from arraystore.formats.tables.table import Table
 
 # The first bytes of files that are easily taken for ones that can be read, with what to do about each.
 _UNREAD = {
@@ -42,7 +45,7 @@ class Member:
     """One array of a file. `data` is anything that `save` accepts."""
 
     name: str
-    data: Shaped
+    data: "Shaped | Table"
     raw_bytes: int
     attrs: Mapping[str, object] = field(default_factory=dict)
     fill_value: np.generic | None = None
@@ -67,6 +70,7 @@ class Import:
     scratch: str  # the folder for temporary files
     scanned: Callable[[int], None]  # told how much of the source a first pass has read
     held: ExitStack  # is closed once the arrays have been saved
+    texts: Collection[str] = ()  # columns that are text in the table that the rows are for
 
     def hold(self, resource: AbstractContextManager[T]) -> T:
         return self.held.enter_context(resource)

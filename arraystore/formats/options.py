@@ -16,6 +16,7 @@ ExportFormat = Literal[
     "lmdb",
     "csv",
     "tsv",
+    "txt",
     "parquet",
     "mtx",
     "libsvm",
@@ -30,6 +31,7 @@ class TextOptions(TypedDict, total=False):
     """How to read delimited text. None leaves a choice to the file."""
 
     columns: Columns | None
+    text: Columns | None
     header: bool | None
     delimiter: str | None
     decimal: Literal[".", ","] | None

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from arraystore.engine.sources.feeds import Feed
 from arraystore.engine.sources.source import Source
 from arraystore.formats.incoming import key_of
 from arraystore.layouts.grid import TILE_BYTES, Grid
+from arraystore.model.conventions import COLUMNS, DIMENSIONS, TABLE
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
 from arraystore.read.catalog.options import check_tile
@@ -23,6 +25,9 @@ from arraystore.runtime.warning import warn
 from arraystore.write.save_options import Lengths
 from arraystore.write.sparse.batches import Batches, from_stored
 from arraystore.write.sparse.order import batch_cells
+
+if TYPE_CHECKING:
+    from arraystore.formats.tables.table import Table
 
 _COPIES = 5  # of a block: ours, and the library's as it reorders and compresses it
 
@@ -59,6 +64,16 @@ class Outgoing:
     @property
     def sparse(self) -> bool:
         return self.source.sparse
+
+    def column_names(self, width: int) -> list[str] | None:
+        names = self.attrs.get(COLUMNS)
+        if isinstance(names, list) and len(names) == width and all(isinstance(name, str) for name in names):
+            return names
+        if names is not None:
+            warn(
+                f"the attribute {COLUMNS!r} of array {self.name!r} is not {width} texts, so it names no columns"
+            )
+        return None
 
     def has_fill(self, value: object) -> bool:
         """Whether `value` is the fill value, bit for bit."""
@@ -173,6 +188,7 @@ class Export:
     is_group: bool  # a store was given, rather than one array
     format: str
     file_name: str  # that the target will have, whose suffix may ask for compression
+    table: "Table | None" = None  # for a format of tables, what the arrays hold if that is more than a matrix
 
     def only(self, format: str) -> Outgoing:
         if len(self.arrays) > 1:
@@ -194,6 +210,7 @@ class Export:
         """For a format that has no fill values, and no attributes but those that are `kept`."""
         if self.attrs:
             warn(f"{format} has no attributes, so the store's {list(self.attrs)} are left out")
+        kept = (*kept, TABLE, DIMENSIONS) if self.table else (*kept, TABLE)
         for array in self.arrays:
             if lost := [key for key in array.attrs if key not in kept]:
                 warn(f"{format} has no attributes, so {lost} of array {array.name!r} are left out")

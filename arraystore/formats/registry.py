@@ -43,7 +43,7 @@ def _packed(*suffixes: str) -> tuple[str, ...]:
 
 def _delimited(name: str) -> Format:
     return Format(
-        name, "tables.text_reader", _packed(f".{name}"), writer="tables.text_writer", library="pyarrow", extra="tables",
+        name, "delimited.reader", _packed(f".{name}"), writer="delimited.writer", library="pyarrow", extra="tables",
         read_options=("dtype", *TextOptions.__annotations__), write_options=("header", "delimiter"), scans=True,
     )  # fmt: skip
 
@@ -71,9 +71,11 @@ FORMATS = {
         ),
         _delimited("csv"),
         _delimited("tsv"),
+        _delimited("txt"),
         Format(
             "parquet", "columnar.parquet", (".parquet", ".pq"), writer="columnar.writer",
             library="pyarrow", extra="tables", read_options=("dtype", "columns"), write_options=("row_lists",),
+            opening=b"PAR1",
         ),
         Format(
             "mtx", "lines.mtx", _packed(".mtx", ".mm"), opening=rb"(?i)%%?MatrixMarket", sparse=math.inf, scans=True
@@ -127,9 +129,11 @@ def find_format(path: Path, name: str | None, *, look_inside: bool = False) -> F
         return FORMATS[name]
     by_suffix = [format for format in FORMATS.values() if path.name.lower().endswith(format.suffixes)]
     found = by_suffix or [f for f in FORMATS.values() if any((path / entry).exists() for entry in f.markers)]
-    if not found and look_inside and path.is_file():
+    if not found and look_inside and path.is_dir() and any(path.rglob("*.parquet")):
+        found = [FORMATS["parquet"]]
+    if found in ([], [FORMATS["txt"]]) and look_inside and path.is_file():
         start = opening_of(path)
-        found = [f for f in FORMATS.values() if f.opening and re.match(f.opening, start)]
+        found = [f for f in FORMATS.values() if f.opening and re.match(f.opening, start)] or found
         if not found:
             check_readable(path)
     if not found:

@@ -26,6 +26,19 @@ def is_series(value: object) -> bool:
     return hasattr(value, "isna") and len(getattr(value, "shape", ())) == 1
 
 
+def is_matrix(frame: Any) -> bool:
+    """Whether it is a pandas frame that one matrix with names holds whole, or whose numbers Arrow does not take."""
+    if not hasattr(frame, "iloc"):
+        return False
+    kinds, names, index = set(frame.dtypes), frame.columns, frame.index
+    if not names.is_unique or any(kind.kind == "c" or hasattr(kind, "subtype") for kind in kinds):
+        return True
+    is_plain = len(kinds) == 1 and isinstance(kind := kinds.pop(), np.dtype) and kind.kind in "biuf"
+    is_counted = (getattr(index, "start", None), getattr(index, "step", None), index.name) == (0, 1, None)
+    is_named = names.name is None and (names.inferred_type == "string" or labels_of(frame) is None)
+    return is_plain and is_counted and is_named and not frame.attrs
+
+
 def labels_of(value: Any) -> list[str] | None:
     """The names of a frame's columns, or of a Series' items. None if they are only positions."""
     if is_frame(value):

@@ -79,7 +79,7 @@ def test_a_netcdf_variable_keeps_its_gaps(tmp_path, fast_path, way, length):
             way(tmp_path / "i.arr", file["i4"], "i4")
 
 
-@WAYS
+@pytest.mark.parametrize("way", [appended, assigned])
 @pytest.mark.parametrize("form", [pd.DataFrame, pa.table])
 @pytest.mark.parametrize("other", [[0.5, 1.5], np.array([1, 2], "u8")])
 def test_ids_are_never_rounded(fast_path, way, form, other):
@@ -91,22 +91,21 @@ def test_a_frame_is_saved_with_its_names(fast_path):
     frame = pd.DataFrame({"n": [1, 2**53], "ok": [True, False], "gap": pd.array([None, 4], "Int32"), 7: 0.5})
     x = arraystore.save(fast_path, frame, attrs={"k": 1})
     assert_array_equal(x[...], [[1, 1, np.nan, 0.5], [2**53, 0, 4, 0.5]])
-    assert x.attrs == {"columns": ["n", "ok", "gap", "7"], "k": 1}
+    assert (x.attrs["columns"], x.attrs["k"]) == (["n", "ok", "gap", "7"], 1)
     ids = arraystore.save(fast_path, pd.DataFrame({0: [BIG], 1: np.int8(1)}), name="ids")
-    assert (ids[...].tolist(), dict(ids.attrs)) == ([[BIG, 1]], {})
+    assert (ids[...].tolist(), ids.labels[1]) == ([[BIG, 1]], None)
 
 
 @pytest.mark.parametrize(
     ("data", "message"),
     [
         (pd.Series([BIG, None], dtype="Int64"), "missing values"),
-        (pa.table({"id": [BIG, None]}), "missing values"),
-        (pd.DataFrame({"n": [1], "city": ["Oslo"]}), "'city'"),
-        (pd.DataFrame({"n": [1], "day": pd.to_datetime(["2020-01-01"])}), "'day'"),
+        (pd.DataFrame({"n": [1, 2], "city": ["Oslo", 3]}), "'city'"),
+        (pd.DataFrame({"n": [1], "bin": pd.cut([1], 2)}), "'bin'"),
     ],
 )
 def test_what_cannot_be_kept_is_named(fast_path, data, message):
-    with pytest.raises(InvalidError, match=message):
+    with pytest.raises(arraystore.Error, match=message):
         arraystore.save(fast_path, data)
 
 

@@ -4,37 +4,28 @@ No 64-bit unit has both their range and their precision, and pyarrow wraps or tr
 So the columns are first read in two units, to see which holds them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from arraystore.formats.columnar.fields import Column, batches
-from arraystore.formats.columnar.rows import batch_rows
 from arraystore.formats.tables.columns import shown
+from arraystore.formats.tables.table import batch_rows
 from arraystore.runtime.errors import InvalidError
-from arraystore.runtime.job import Job
 
 _GREGORIAN_START = np.datetime64("1582-10-15", "us")
 _JULIAN_MARK = b"org.apache.spark.legacyINT96"
 
 
-def is_int96(file: pq.ParquetFile, column: Column) -> bool:
-    return file.schema.column(column.leaf).physical_type == "INT96"
-
-
-def needs_microseconds(
-    fine: pq.ParquetFile, coarse: pq.ParquetFile, columns: Sequence[Column], label: str, job: Job
-) -> bool:
-    """Whether any time is beyond the range of nanoseconds. `fine` reads in those, and `coarse` in microseconds."""
+def needs_microseconds(columns: Iterable[tuple[pq.ParquetFile, pq.ParquetFile, int]], label: str) -> bool:
+    """Whether any time is beyond the range of nanoseconds. A column comes with its file, opened in each unit."""
     far = precise = None
-    is_julian = _JULIAN_MARK in (fine.metadata.metadata or {})
-    for column in columns:
-        groups, rows = range(fine.num_row_groups), batch_rows(job, 2 * column.width)
-        for pair in zip(
-            *(batches(file, groups, [column.leaf], rows) for file in (fine, coarse)), strict=True
-        ):
+    for fine, coarse, leaf in columns:
+        is_julian, groups = _JULIAN_MARK in (fine.metadata.metadata or {}), range(fine.num_row_groups)
+        readers = (file.reader.iter_batches(batch_rows(64), groups, [leaf], False) for file in (fine, coarse))
+        for pair in zip(*readers, strict=True):
+            column = pair[0].schema[0]
             nanos, micros = map(_counts, pair)
             times = micros.view("M8[us]")
             if (is_far := (nanos // 1000 != micros) | np.isnat(nanos.view("M8[ns]"))).any():

@@ -1,10 +1,11 @@
-"""Parquet files, through pyarrow."""
+"""Importing Parquet files and folders of them, through pyarrow."""
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -12,160 +13,193 @@ import pyarrow.parquet as pq
 from numpy.typing import DTypeLike
 
 from arraystore.formats.attributes import storable_attrs
-from arraystore.formats.columnar import fields
-from arraystore.formats.columnar.fields import Column
-from arraystore.formats.columnar.int96 import is_int96, needs_microseconds
-from arraystore.formats.columnar.record import KEY, Record, decode, made_up_names
-from arraystore.formats.columnar.rows import Rows, batch_rows
-from arraystore.formats.incoming import Contents, Import, chunked_member, reading
+from arraystore.formats.columnar.int96 import needs_microseconds
+from arraystore.formats.columnar.record import decode, made_up_names
+from arraystore.formats.incoming import Contents, Import, Member, reading
 from arraystore.formats.options import Columns
-from arraystore.formats.tables.columns import listed, others_hint, pick_columns, shown, title
-from arraystore.formats.tables.numbers import common_dtype
+from arraystore.formats.spool import Spool
+from arraystore.formats.tables.columns import pick_columns
+from arraystore.formats.tables.shelf import shelve
+from arraystore.formats.tables.table import Batch, Table, batch_of, batch_rows, columns_of, pandas_of
 from arraystore.model.conventions import COLUMNS
-from arraystore.model.dtypes import check_dtype
-from arraystore.runtime.errors import InvalidError, UnsupportedError
-from arraystore.runtime.job import Job
+from arraystore.runtime import budget
+from arraystore.runtime.errors import InvalidError
 from arraystore.runtime.warning import warn
 
 _BUFFER_BYTES = 16 << 10  # without a buffer, a column's whole part of a row group is read at once
+_PAGE_BYTES = 1 << 20  # the usual limit on a page, and on a dictionary
+_THREADED_BYTES = 256 << 20  # each of Arrow's threads keeps a heap, which a smaller budget has no room for
 
 
 def read(request: Import, *, dtype: DTypeLike | None = None, columns: Columns | None = None) -> Contents:
-    source, name, label = request.source, request.only_name(), str(request.source)
-    given = None if dtype is None else check_dtype(dtype)
-    if source.is_dir():
-        raise UnsupportedError(f"{source} is a folder; import the Parquet files in it one by one")
-    stream = request.hold(pa.OSFile(label))
-    with reading(f"{source} as Parquet"):
-        file = _open(stream, "ns")
-        record = decode(file.schema_arrow, label)
-        picked, whole = _open_columns(file, label, columns, given)
-        if int96 := [column for column in picked if is_int96(file, column)]:
-            coarse = _open(stream, "us")
-            if needs_microseconds(file, coarse, int96, label, request.job):
-                file = coarse
-                picked = [
-                    replace(each, dtype=np.dtype("M8[us]")) if each in int96 else each for each in picked
-                ]
-        found = _dtype(file, label, picked, request.job) if given is None else given
-    attrs = _attrs(record, picked, whole, is_all=columns is None)
-    store_attrs = storable_attrs(record.store_attrs, label) if record else {}
-    row_shape = picked[0].shape if len(picked) == 1 and picked[0].shape else (_width(picked),)
-    shape, fill = (file.metadata.num_rows, *row_shape), None
-    if record and record.fits(shape[0], whole) and (not picked or _may_be(found, record.dtype, given)):
-        shape = record.shape if columns is None else shape
-        found, fill = (
-            record.dtype if given is None else given,
-            np.frombuffer(record.fill, record.dtype)[0],
+    name, label = request.only_name(), str(request.source)
+    with reading(f"{label} as Parquet"):
+        files = _Files(request)
+        names = files.schema.names
+        picked = (
+            list(range(len(names))) if columns is None else pick_columns(label, names, len(names), columns)
         )
-    elif record:
-        warn(f"{source} has changed since its export, so its recorded shape, dtype and fill are left out")
-    if not picked and record is None:
-        raise InvalidError(f"{source} has no columns of data")
-    rows = request.hold(closing(Rows(file, request, picked, found, rounding=given is not None)))
-    chunks = (1, *shape[1:]) if shape and all(shape) else None
-    member = chunked_member(name, label, lambda region: rows.read(region, shape[1:]), shape, found, chunks)
-    return Contents([replace(member, attrs=storable_attrs(attrs, label), fill_value=fill)], store_attrs)
-
-
-def _open(stream: pa.NativeFile, int96_unit: str) -> pq.ParquetFile:
-    return pq.ParquetFile(
-        stream,
-        buffer_size=_BUFFER_BYTES,
-        pre_buffer=False,
-        page_checksum_verification=True,
-        coerce_int96_timestamp_unit=int96_unit,
-    )
-
-
-def _width(columns: Sequence[Column]) -> int:
-    return sum(column.width for column in columns)
-
-
-def _may_be(found: np.dtype, recorded: np.dtype, given: np.dtype | None) -> bool:
-    """False for integers that have gained nulls."""
-    return given is not None or found.kind == recorded.kind
-
-
-def _open_columns(
-    file: pq.ParquetFile, label: str, wanted: Columns | None, given: np.dtype | None
-) -> tuple[list[Column], list[Column]]:
-    """The columns to take, and all that could be, for comparison with what an export recorded."""
-    schema = file.schema_arrow
-    names, kinds, index = schema.names, schema.types, _index_names(schema)
-    data = [i for i, name in enumerate(names) if name not in index]
-    places = data if wanted is None else pick_columns(label, names, len(names), wanted)
-    usable = [i for i in data if fields.is_usable(kinds[i])]
-    if refused := [i for i in places if not fields.is_usable(kinds[i])]:
-        which = listed([f"{title(names, i)} ({_described(kinds[i])})" for i in refused])
-        raise UnsupportedError(
-            f"{label} has columns that are not numbers: {which}. {others_hint(names, usable)}"
+        files.choose_unit(picked)
+        schema, record = files.schema, decode(files.schema, label)
+        whole = columns_of(schema, files.read)
+    chosen = [whole[place] if columns is None else replace(whole[place], is_index=False) for place in picked]
+    pandas = pandas_of(schema)
+    table = Table(label, chosen, files.rows, lambda some: files.read([picked[i] for i in some]), is_file=True)
+    table = replace(table, pandas=pandas and (pandas if columns is None else pandas | {"index_columns": []}))
+    member = Member(name, table, 8 * table.rows * sum(column.width for column in chosen))
+    if record is None:
+        if all(column.is_index for column in chosen):
+            raise InvalidError(f"{label} has no columns of data")
+        return Contents([member])
+    attrs = dict(record.attrs)
+    if record.made_up_names and names in (made_up_names(len(names), is_whole=each) for each in (False, True)):
+        table = replace(table, has_names=False)
+    if table.has_names or (columns is not None and len(whole) > 1):
+        attrs.pop(COLUMNS, None)
+    if record.fits(table.rows, whole):
+        table = replace(table, shape=record.shape) if columns is None else table
+        member = replace(
+            member, fill_value=np.frombuffer(record.fill, record.dtype)[0], options={"dtype": record.dtype}
         )
-    inner = {i: fields.inner_type(kinds[i]) for i in places}
-    decimals = [title(names, i) for i in places if pa.types.is_decimal(inner[i])]
-    if decimals and (given is None or given.kind != "f"):
-        raise UnsupportedError(
-            f"the columns {listed(decimals)} of {label} are decimals; allow rounding with dtype='float64', "
-            "or pick others with columns= (--columns)"
-        )
-    if zoned := [title(names, i) for i in places if getattr(inner[i], "tz", None) not in (None, "UTC")]:
-        warn(f"the columns {listed(zoned)} of {label} have a time zone; their times are stored in UTC")
-    leaves = list(itertools.accumulate(map(fields.count_leaves, kinds), initial=0))
-    needed = {*places, *(usable if KEY in (schema.metadata or {}) else ())}
-    opened = {i: fields.open_column(file, schema.field(i), leaves[i]) for i in needed}
-    return [opened[i] for i in places], [opened[i] for i in usable if i in opened]
+        if dtype is None and record.dtype.kind in "biu" and any(map(files.has_nulls, picked)):
+            member, table = replace(member, fill_value=None, options={}), replace(table, shape=None)
+    if record.shape is not None and not member.options:
+        warn(f"{label} has changed since its export, so its recorded shape, dtype and fill are left out")
+    member = replace(member, data=table, attrs=storable_attrs(attrs, label))
+    return Contents([member], storable_attrs(record.store_attrs, label))
 
 
-def _described(kind: pa.DataType) -> str:
-    return "text" if "string" in str(kind) and not kind.num_fields else str(kind)[:40]
+class _Files:
+    """One file, or those under a folder. A column that a file lacks is missing, or given by its folders' names."""
+
+    def __init__(self, request: Import) -> None:
+        self._request, self._unit, source = request, "ns", request.source
+        self._parts: dict[Path, dict[str, object]] = {source: {}}
+        self._keys = pa.schema([])
+        if source.is_dir():
+            from pyarrow import dataset
+
+            found = dataset.dataset(source, format="parquet", partitioning="hive")
+            parts = {
+                Path(e.path): dataset.get_partition_keys(e.partition_expression)
+                for e in found.get_fragments()
+            }
+            if not parts:
+                raise InvalidError(f"{source} has no Parquet files")
+            self._parts = dict(sorted(parts.items(), key=lambda item: _in_order(item[0])))
+            self._keys = pa.schema(
+                [each for each in found.schema if any(each.name in p for p in parts.values())]
+            )
+        self._survey()
+
+    def _survey(self) -> None:
+        self.rows, schemas = 0, list[pa.Schema]()
+        for path in self._parts:
+            with self._open(path, self._unit) as file:
+                self.rows += file.metadata.num_rows
+                schemas += [] if file.schema_arrow in schemas else [file.schema_arrow]
+        schemas += [pa.schema([key]) for key in self._keys if key.name not in schemas[0].names]
+        self.schema = pa.unify_schemas(schemas, promote_options="permissive") if schemas[1:] else schemas[0]
+
+    def _open(self, path: Path, unit: str) -> pq.ParquetFile:
+        checks = {"page_checksum_verification": True, "coerce_int96_timestamp_unit": unit}
+        return pq.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False, **checks)
+
+    def _leaves(self, file: pq.ParquetFile, places: Sequence[int]) -> list[int | None]:
+        """Parquet counts the columns inside structs, where Arrow counts a struct as one."""
+        own, names = file.schema_arrow, self.schema.names
+        starts = list(itertools.accumulate(map(_count_leaves, own.types), initial=0))
+        by_name, is_same = dict(zip(own.names, starts, strict=False)), own.names == names
+        return [starts[place] if is_same else by_name.get(names[place]) for place in places]
+
+    def choose_unit(self, places: Sequence[int]) -> None:
+        def pairs() -> Iterator[tuple[pq.ParquetFile, pq.ParquetFile, int]]:
+            for path in self._parts:
+                with self._open(path, "ns") as fine:
+                    for leaf in self._leaves(fine, places):
+                        if leaf is not None and fine.schema.column(leaf).physical_type == "INT96":
+                            with self._open(path, "us") as coarse:
+                                yield fine, coarse, leaf
+
+        if needs_microseconds(pairs(), str(self._request.source)):
+            self._unit = "us"
+            self._survey()
+
+    def has_nulls(self, place: int) -> bool:
+        """By the statistics. Without those, the import refuses a missing value where it meets it."""
+        with self._open(next(iter(self._parts)), self._unit) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            found = [group.column(place).statistics for group in groups]
+            return any(each is not None and each.has_null_count and each.null_count for each in found)
+
+    def read(self, places: Sequence[int]) -> Iterator[Batch]:
+        for path, keys in self._parts.items():
+            with reading(f"{path} as Parquet"), self._open(path, self._unit) as file:
+                leaves, count = self._leaves(file, places), 0
+                distinct = sorted({leaf for leaf in leaves if leaf is not None})
+                for group in range(file.num_row_groups):
+                    for batch in self._group(file, group, distinct):
+                        count += len(batch)
+                        if leaves != distinct:
+                            own = dict(zip(distinct, batch.columns, strict=True))
+                            fields = (self.schema[place] for place in places)
+                            batch = batch_of(
+                                [
+                                    pa.repeat(pa.scalar(keys.get(field.name), field.type), len(batch))
+                                    if leaf is None
+                                    else own[leaf]
+                                    for leaf, field in zip(leaves, fields, strict=True)
+                                ]
+                            )
+                        yield batch
+                if count != file.metadata.num_rows:
+                    raise InvalidError(f"{path} is damaged: its row groups do not add up to its rows")
+
+    def _group(self, file: pq.ParquetFile, group: int, leaves: list[int]) -> Iterator[pa.RecordBatch]:
+        """A reader holds a page and a dictionary for each open column, so a large row group cannot be read across.
+
+        Then it goes into a temporary file a band of columns at a time, and its rows come from there.
+        """
+        job, chunks = self._request.job, file.metadata.row_group(group)
+        room, bands, used, size = job.memory // 4, [list[int]()], 0, 0
+        for chunk, leaf in zip(map(chunks.column, leaves), leaves, strict=True):
+            # A page, compressed and not. A dictionary is held twice more.
+            cost = _BUFFER_BYTES + (2 + 2 * chunk.has_dictionary_page) * min(
+                chunk.total_uncompressed_size, _PAGE_BYTES
+            )
+            if used and used + cost > room:
+                bands, used = [*bands, []], 0
+            bands[-1].append(leaf)
+            used += cost
+            size += max(
+                chunk.total_uncompressed_size,
+                chunk.num_values * (32 if chunk.physical_type == "BYTE_ARRAY" else 8),
+            )
+        rows = 2 * batch_rows(size / max(chunks.num_rows, 1))
+        threads = job.threads > 1 and job.memory >= _THREADED_BYTES
+
+        def band(leaves: list[int]) -> Iterator[pa.RecordBatch]:
+            # By position, as a name may be repeated or hold a dot, which `file.iter_batches` takes for a path.
+            for number, batch in enumerate(file.reader.iter_batches(rows, [group], leaves, threads)):
+                if number % 64 == 0 and job.memory < _THREADED_BYTES:  # Arrow keeps freed pages for a while
+                    pa.default_memory_pool().release_unused()
+                yield batch
+
+        with budget.reserve(room if bands[1:] else used):
+            if not bands[1:]:
+                yield from band(leaves)
+                return
+            with closing(Spool(self._request.scratch)) as spool:
+                shelves = [[shelve(spool, batch) for batch in band(each)] for each in bands]
+                for parts in zip(*shelves, strict=True):
+                    yield batch_of([column for fetch in parts for column in fetch().columns])
 
 
-def _index_names(schema: pa.Schema) -> set[str]:
-    """The columns in which pandas saved its row labels."""
-    try:
-        named = {name for name in schema.pandas_metadata["index_columns"] if isinstance(name, str)}
-    except (KeyError, TypeError, ValueError):
-        named = set()
-    return named | {name for name in schema.names if re.fullmatch(r"__index_level_\d+__", name)}
+def _in_order(path: Path) -> tuple[object, ...]:
+    """Folders by name, and in each, part-2 before part-10."""
+    return f"{path.parent}/", re.sub(r"\d+", lambda found: found[0].zfill(20), path.name)
 
 
-def _dtype(file: pq.ParquetFile, label: str, columns: Sequence[Column], job: Job) -> np.dtype:
-    families: dict[str, list[str]] = {}
-    for column in columns:
-        if column.dtype is not None:
-            family = {"M": "times", "m": "durations"}.get(column.dtype.kind, "numbers")
-            families.setdefault(family, []).append(shown(column.name))
-    if len(families) > 1:
-        parts = " and ".join(f"{family} ({listed(names)})" for family, names in families.items())
-        raise InvalidError(
-            f"{label} has {parts}, which cannot share an array; pick with columns= (--columns)"
-        )
-    dtypes = {column.dtype for column in columns if column.dtype is not None} or {np.dtype(np.float64)}
-    is_whole = all(dtype.kind in "biu" for dtype in dtypes)
-    has_nulls = is_whole and any(
-        column.dtype is None or fields.has_nulls(file, column, batch_rows(job, column.width))
-        for column in columns
-    )
-    has_negatives = np.dtype(np.uint64) in dtypes and any(fields.may_be_negative(file, c) for c in columns)
-    return common_dtype(dtypes, has_nulls=has_nulls, has_negatives=has_negatives)
-
-
-def _attrs(
-    record: Record | None, picked: Sequence[Column], whole: Sequence[Column], *, is_all: bool
-) -> dict[str, object]:
-    """The recorded attributes, with the file's own column names unless an export made them up."""
-    attrs = dict(record.attrs) if record else {}
-    names = [column.name for column in whole]
-    made_up = [made_up_names(len(names), is_whole=is_whole) for is_whole in (False, True)]
-    if record and record.made_up_names and names in made_up:
-        if not is_all and len(whole) > 1:
-            attrs.pop(COLUMNS, None)
-        return attrs
-    attrs.pop(COLUMNS, None)
-    if len(picked) != 1 or not picked[0].shape:
-        attrs[COLUMNS] = [
-            column.name + "".join(f"[{i}]" for i in place)
-            for column in picked
-            for place in np.ndindex(column.shape)
-        ]
-    return attrs
+def _count_leaves(kind: pa.DataType) -> int:
+    kind = getattr(kind, "storage_type", kind)
+    return sum(_count_leaves(kind.field(i).type) for i in range(kind.num_fields)) or 1

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from arraystore.formats.columnar.fields import Column
+from arraystore.formats.tables.table import Column
 from arraystore.model.dtypes import parse_dtype
 from arraystore.runtime.errors import Error
 from arraystore.runtime.warning import warn
@@ -21,7 +21,7 @@ KEY = b"arraystore"
 
 @dataclass(frozen=True)
 class Record:
-    shape: tuple[int, ...]
+    shape: tuple[int, ...] | None  # None for a table, whose columns say it all
     dtype: np.dtype
     fill: bytes
     attrs: dict[str, object]
@@ -32,6 +32,8 @@ class Record:
         return {KEY: json.dumps(vars(self) | {"dtype": self.dtype.name, "fill": self.fill.hex()})}
 
     def fits(self, rows: int, columns: Sequence[Column]) -> bool:
+        if self.shape is None:
+            return False
         width = math.prod(self.shape[1:])
         if not width:
             return not columns
@@ -41,7 +43,7 @@ class Record:
         return (
             (rows, sum(column.width for column in columns)) == ((self.shape or (1,))[0], width)
             and written is not None
-            and all(column.dtype is not None and column.dtype == written for column in columns)
+            and all(column.family and column.dtype == written for column in columns)
         )
 
 
@@ -50,8 +52,9 @@ def decode(schema: pa.Schema, label: str) -> Record | None:
         return None
     try:
         given = json.loads(schema.metadata[KEY])
-        shape, dtype, fill = tuple(given["shape"]), parse_dtype(given["dtype"]), bytes.fromhex(given["fill"])
-        if len(fill) == dtype.itemsize and all(type(length) is int and length >= 0 for length in shape):
+        shape = None if given["shape"] is None else tuple(given["shape"])
+        dtype, fill = parse_dtype(given["dtype"]), bytes.fromhex(given["fill"])
+        if len(fill) == dtype.itemsize and all(type(length) is int and length >= 0 for length in shape or ()):
             attrs = dict(given["attrs"]), dict(given["store_attrs"])
             return Record(shape, dtype, fill, *attrs, bool(given["made_up_names"]))
     except (Error, KeyError, TypeError, ValueError, RecursionError):

@@ -5,7 +5,7 @@ the budget allows, and those entries are counted in it.
 """
 
 import math
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from pathlib import Path
 
@@ -15,9 +15,10 @@ import pyarrow.parquet as pq
 
 from arraystore.formats.columnar.record import Record, made_up_names, written_dtype
 from arraystore.formats.outgoing import Export, Outgoing
-from arraystore.formats.tables.columns import names_of
-from arraystore.formats.tables.numbers import POOL
-from arraystore.model.conventions import COLUMNS
+from arraystore.formats.tables.cells import nested
+from arraystore.formats.tables.stored import schema_of
+from arraystore.formats.tables.table import POOL, Column, Table, arrays_of
+from arraystore.model.conventions import COLUMNS, TABLE
 from arraystore.model.dtypes import exact_cast
 from arraystore.runtime import budget
 from arraystore.runtime.errors import InvalidError
@@ -31,12 +32,30 @@ _LEVEL_BYTES = 8  # for each cell of a list, while pyarrow works out where rows 
 
 
 def write(target: Path, export: Export, *, row_lists: bool | None = None) -> None:
+    if table := export.table:
+        if row_lists not in (None, False):
+            raise InvalidError(
+                f"{table.label} is a table, which row_lists= does not apply to; export a copy of its values"
+            )
+        attrs = {key: value for each in export.arrays for key, value in each.attrs.items() if key != TABLE}
+        schema = schema_of(table)
+        record = Record(None, np.dtype(bool), b"\0", attrs, dict(export.attrs), not table.has_names)
+        schema = schema.with_metadata((schema.metadata or {}) | record.encode())
+        row_bytes = 16 * sum(column.width for column in table.columns)
+        return _write(
+            target,
+            schema,
+            table.rows,
+            row_bytes,
+            table.label,
+            lambda rows: _table_groups(table, schema, rows),
+        )
     array = export.only("a Parquet file")
     if (dtype := written_dtype(array.dtype)) is None:
         raise array.refusal("Parquet")
     row_shape = array.shape[1:]
     width = math.prod(row_shape)
-    names = names_of(array, width) if len(row_shape) == 1 else None
+    names = array.column_names(width) if len(row_shape) == 1 else None
     lists = row_shape if _as_lists(array, row_lists, is_named=names is not None) else ()
     attrs = dict(array.attrs)
     # pyarrow and pandas cannot open a file whose names repeat.
@@ -49,36 +68,69 @@ def write(target: Path, export: Export, *, row_lists: bool | None = None) -> Non
         kind = pa.list_(kind, length)
     record = Record(array.shape, array.dtype, array.fill, attrs, dict(export.attrs), is_made_up)
     schema = pa.schema([(name, kind) for name in names or ()], record.encode())
-    length = array.shape[0] if array.shape else 1
-    limit, row_bytes = array.job.memory, max(width, 1) * (dtype.itemsize + _LEVEL_BYTES * bool(lists))
-    group_bytes = min(_GROUP_BYTES, limit // (6 if len(schema) > 1 else 16))
-    rows, page_bytes = max(min(group_bytes // row_bytes, length), 1), min(_PAGE_BYTES, limit // 256)
-    footer = -(-length // rows) * len(schema) * _ENTRY_BYTES
-    nbytes = rows * row_bytes + footer + min(_ARROW_BYTES, limit // 3)
-    what = f"exporting array {array.name!r} to Parquet"
+    what = f"array {array.name!r}"
     if len(schema) > 1:
         what += f" as {len(schema):,} columns, and not as one with row_lists=True (--row-lists),"
+
+    def groups(rows: int) -> Generator[pa.RecordBatch, None, None]:
+        with closing(_groups(array, np.empty((rows, width), dtype, order="C" if lists else "F"))) as found:
+            for group in found:
+                parts = [group.reshape(-1)] if lists else group.T
+                yield pa.record_batch(
+                    [nested(pa.array(each, memory_pool=POOL), lists) for each in parts], schema
+                )
+
+    row_bytes = width * (dtype.itemsize + _LEVEL_BYTES * bool(lists))
+    _write(target, schema, (*array.shape, 1)[0], row_bytes, what, groups)
+
+
+def _write(
+    target: Path,
+    schema: pa.Schema,
+    length: int,
+    row_bytes: int,
+    what: str,
+    groups: Callable[[int], Generator[pa.Table, None, None]],
+) -> None:
+    """`groups` gives row groups of about so many rows."""
+    limit, row_bytes = budget.memory_limit(), max(row_bytes, 1)
+    rows, page_bytes = max(min(_group_bytes(schema) // row_bytes, length), 1), min(_PAGE_BYTES, limit // 256)
+    footer = -(-length // rows) * len(schema) * _ENTRY_BYTES
+    nbytes = rows * row_bytes + footer + min(_ARROW_BYTES, limit // 3)
     with (
-        budget.reserve(nbytes, nbytes, what),
+        budget.reserve(nbytes, nbytes, f"exporting to Parquet {what}"),
         pa.OSFile(str(target), "wb") as file,
         pq.ParquetWriter(
             file,
             schema,
             # A dictionary seldom pays for floats, and costs a hash table for each column.
-            use_dictionary=dtype.kind != "f",
+            use_dictionary=not all(Column("", kind).dtype.kind == "f" for kind in set(schema.types)),
             dictionary_pagesize_limit=page_bytes // 8,  # its hash table is some thirty times as large
             data_page_size=page_bytes,
             write_page_checksum=True,
             memory_pool=POOL,
         ) as writer,
-        closing(_groups(array, np.empty((rows, width), dtype, order="C" if lists else "F"))) as groups,
+        closing(groups(rows)) as found,
     ):
-        for group in groups:
-            columns = (
-                [_nested(group.reshape(-1), lists)] if lists else [_nested(each, ()) for each in group.T]
-            )
-            writer.write_batch(pa.record_batch(columns, schema=schema), row_group_size=len(group))
+        for group in found:
+            writer.write(group, row_group_size=len(group))
             pa.default_memory_pool().release_unused()  # Arrow would keep the freed pages for a while
+
+
+def _group_bytes(schema: pa.Schema) -> int:
+    return min(_GROUP_BYTES, budget.memory_limit() // (6 if len(schema) > 1 else 16))
+
+
+def _table_groups(table: Table, schema: pa.Schema, rows: int) -> Generator[pa.Table, None, None]:
+    held, count, nbytes = [], 0, 0
+    for batch in table.read(range(len(schema))):
+        held.append(pa.RecordBatch.from_arrays(arrays_of(batch), schema=schema))
+        count, nbytes = count + len(batch), nbytes + batch.nbytes
+        if count >= rows or nbytes >= _group_bytes(schema):
+            yield pa.Table.from_batches(held)
+            held, count, nbytes = [], 0, 0
+    if count:
+        yield pa.Table.from_batches(held)
 
 
 def _groups(array: Outgoing, buffer: np.ndarray) -> Generator[np.ndarray, None, None]:
@@ -118,10 +170,3 @@ def _as_written(values: np.ndarray, dtype: np.dtype, array: Outgoing) -> np.ndar
             f"array {array.name!r} has times beyond the range of Parquet; export it to .npy or Zarr"
         ) from None
     return values
-
-
-def _nested(values: np.ndarray, lists: tuple[int, ...]) -> pa.Array:
-    column = pa.array(values, memory_pool=POOL)
-    for length in reversed(lists):
-        column = pa.FixedSizeListArray.from_arrays(column, length)
-    return column

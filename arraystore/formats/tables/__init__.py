@@ -1,1 +1,1 @@
-"""Tables of named columns: delimited text and Parquet."""
+"""Tables from any source, as Arrow batches, and the arrays that hold them in a store."""

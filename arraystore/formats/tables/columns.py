@@ -5,23 +5,21 @@ import re
 from collections.abc import Iterable, Sequence
 
 from arraystore.formats.options import Columns
-from arraystore.formats.outgoing import Outgoing
-from arraystore.model.conventions import COLUMNS
 from arraystore.runtime.errors import InvalidError, NotFoundError
-from arraystore.runtime.warning import warn
 
 _LISTED = 20
-# What a spreadsheet would run, or the empty name, which marks row labels. Earlier apostrophes count too,
-# so that every name has its own escaped form.
-_UNSAFE = re.compile(r"'*(?:\s*[-=+@]|[\t\r\n]|\Z)")
+# The start of what a spreadsheet would run. Earlier apostrophes count too, so that every text has its own escaped form.
+UNSAFE = r"'*(?:\s*[-=+@]|[\t\r\n])"
+ESCAPED = f"^'({UNSAFE})"
+_UNSAFE_NAME = re.compile(rf"{UNSAFE}|'*\Z")  # the empty name marks row labels
 
 
 def escaped(name: str) -> str:
-    return "'" + name if _UNSAFE.match(name) else name
+    return "'" + name if _UNSAFE_NAME.match(name) else name
 
 
 def unescaped(name: str) -> str:
-    return name[1:] if name.startswith("'") and _UNSAFE.match(name, 1) else name
+    return name[1:] if name.startswith("'") and _UNSAFE_NAME.match(name, 1) else name
 
 
 def shown(text: str) -> str:
@@ -59,21 +57,3 @@ def pick_columns(label: str, names: Sequence[str] | None, width: int, wanted: Co
     if not picked:
         raise InvalidError("columns is empty; leave it out to take every column")
     return picked
-
-
-def others_hint(names: Sequence[str] | None, usable: Sequence[int]) -> str:
-    if not usable:
-        return "Only numbers, booleans and times can be stored"
-    return f"Pick the others with columns= (--columns): {listed([title(names, i) for i in usable])}"
-
-
-def names_of(array: Outgoing, width: int) -> list[str] | None:
-    """The array's column names, if it has one for each column."""
-    names = array.attrs.get(COLUMNS)
-    if isinstance(names, list) and len(names) == width and all(isinstance(name, str) for name in names):
-        return names
-    if names is not None:
-        warn(
-            f"the attribute {COLUMNS!r} of array {array.name!r} is not {width} texts, so it names no columns"
-        )
-    return None

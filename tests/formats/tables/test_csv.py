@@ -87,7 +87,7 @@ def test_files_as_people_save_them(load, habit):
         ("1,500\n2,250\n", {"decimal": ","}, [[1.5], [2.25]], None),
         ("a;b\n1.234;2\n", {"decimal": ","}, [[1234, 2]], ["a", "b"]),
         ("run,7\na,b,c\n1,2,3\n", {"skip_rows": 1}, [[1, 2, 3]], ["a", "b", "c"]),
-        ("a,b\n?,-999\n1,2\n", {"missing": ["?", "-999"]}, [[NAN, NAN], [1, 2]], ["a", "b"]),
+        ("a,b\n?,-999\n1,2\n", {"missing": ["-999"]}, [[NAN, NAN], [1, 2]], ["a", "b"]),
         ("a,b\n-9.0, -9\n1, 2\n", {"missing": "-9"}, [[NAN, NAN], [1, 2]], ["a", "b"]),
         ("a\n1\n \n2\n", {"empty_rows": "skip"}, [[1], [2]], ["a"]),
         ("a,b\n,\n1,2\n", {"empty_rows": "skip"}, [[1, 2]], ["a", "b"]),
@@ -113,16 +113,15 @@ def test_dtypes_and_options(load, text, options, values, names):
         (b"a,b\n1,2\n\xe9,3\n", {}, "line 3.*text_encoding="),
         (CLEAN + "1,2\n", {}, "line 5.*2 fields"),
         (CLEAN + "\n1,2,3,4\n", {}, "line 6.*4 fields"),
-        (CLEAN + "1,?,3\n", {}, r"line 5.*column 'b'.*missing='\?'"),
+        (CLEAN + "1,#DIV/0!,3\n", {}, "line 5.*column 'b'.*missing='#DIV/0!'.*text='b'"),
+        ("a,b\n1,#REF!\n2,#REF!\n3,4\n", {}, "line 2.*column 'b'.*#REF!"),
+        ("t,a\n2020-01-02,1\nsoon,2\n", {}, "line 3.*column 't'.*'soon'"),
         (CLEAN + "1,(2),3\n", {}, "line 5.*column 'b'.*Save numbers plainly"),
         (CLEAN + '1,"2,3\n', {}, "line 5.*quote"),
-        ("n,a,m\nx,1,y\nz,2,w\n", {}, "line 2.*'n' has text.*'m' has text.*columns=.*'a'"),
-        ("t,a\n2020-01-02,1\n", {}, "line 2.*'t' has times.*columns="),
         ("run,7\na,b,c\n1,2,3\n4,5,6\n", {}, "line 1.*skip_rows=1"),
         ("a;b\n1.234;2\n", {}, "line 2.*decimal="),
         ("1,500\n2,250\n", {}, "line 1.*delimiter=.*decimal="),
         ("a,b\n0x10,1\n2,3\n", {}, "line 2.*not a number"),
-        (f"a,b\n1,.5\n{BIG},1\n", {}, "line 3.*rounded.*dtype="),
         (f"a\n.5\n{BIG}\n", {}, "line 3.*rounded.*dtype="),
         ("a,b\n1,2\n3,300\n", {"dtype": "int8"}, "line 3.*'b'.*int8"),
         ("a,b\n1,2\n3,\n", {"dtype": "int8"}, "line 3.*'b'.*missing"),
@@ -156,9 +155,11 @@ def test_floats_after_many_integers(load, fast_folder):
 def test_a_large_integer_is_not_rounded_by_a_later_block(load):
     arraystore.configure(memory="16MB")
     text = f"a,b\n1,{BIG}\n" + "1,2\n" * 100_000
-    with pytest.raises(arraystore.InvalidError, match=r"line 2: in column 'b'.*rounded"):
-        load(text + "1.5,2\n")
     assert load(text)[0, 1] == BIG
+    x = load(text + "1.5,2\n", overwrite=True)
+    assert x[-1].tolist() == [1.5] and arraystore.open(x.path, name="b")[0] == BIG
+    with pytest.raises(arraystore.InvalidError, match=r"line 2: in column 'b'.*rounded"):
+        load(text + "1,2.5\n", overwrite=True)
 
 
 @pytest.mark.parametrize("quote", ["", '"'])
@@ -186,10 +187,11 @@ def test_quoted_line_ends_across_blocks(load):
     assert_array_equal(load(text, columns="a")[:, 0], np.arange(20_000))
 
 
-def test_the_index_of_pandas_is_left_out_with_a_warning(load):
+def test_the_index_of_pandas_labels_the_rows(load):
     with pytest.warns(UserWarning, match="row labels"):
         x = load(pd.DataFrame(VALUES).to_csv())
     assert_array_equal(x[...], VALUES)
+    assert x.labels[0].tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize(

@@ -113,13 +113,12 @@ def test_metadata_that_does_not_fit_is_distrusted(path, change):
     assert x.fill_value == 0
 
 
-def test_text_is_refused_by_name_and_the_index_is_left_out(path):
+def test_columns_are_picked_and_the_index_labels_the_rows(path):
     frame = pd.DataFrame(
         {"a": [1, 2], "city": ["x", "y"], "b": [0.5, 1.5]}, index=pd.Index([7, 9], name="id")
     )
     frame.to_parquet(path)
-    with pytest.raises(UnsupportedError, match=r"'city' \(text\).*columns=.*'a', 'b'$"):
-        load(path)
+    assert load(path).labels[0].tolist() == [7, 9]
     x = load(path, columns=["b", 0, "id", "b"])
     assert_same_bits(x[...], [[0.5, 1, 7, 0.5], [1.5, 2, 9, 1.5]])
     frame[["a", "b"]].to_parquet(path)
@@ -129,6 +128,8 @@ def test_text_is_refused_by_name_and_the_index_is_left_out(path):
 def test_columns_after_a_struct_are_found(path):
     x = imported(path, {"s": [{"a": 1, "b": 2}], "s.a": [3], "c": [4]}, columns=["c", "s.a"])
     assert_same_bits(x[...], [[4, 3]])
+    with pytest.raises(UnsupportedError, match=r"'s' \(struct.*columns="):
+        load(path)
 
 
 @pytest.mark.parametrize("statistics", [True, False])
@@ -142,8 +143,8 @@ def test_nulls_are_nan_or_refused(path, statistics):
 
 @pytest.mark.parametrize("other", [[0.5, 1.0], [None, 1]])
 def test_integers_are_rounded_only_when_asked(path, other):
-    with pytest.raises(InvalidError, match=r"'id'.*would be rounded"):
-        imported(path, {"id": [1, 2**53 + 1], "b": other})
+    x = imported(path, {"id": [1, 2**53 + 1], "b": other})
+    assert arraystore.open(x.path, name="id")[...].tolist() == [1, 2**53 + 1]
     assert load(path, dtype="float64")[1, 0] == 2.0**53
     assert int(load(path, columns="id")[1, 0]) == 2**53 + 1
 
@@ -151,8 +152,8 @@ def test_integers_are_rounded_only_when_asked(path, other):
 def test_unsigned_beside_signed(path):
     large = pa.array([2**64 - 1], "uint64")
     assert imported(path, {"a": large, "b": [1]})[...].tolist() == [[2**64 - 1, 1]]
-    with pytest.raises(InvalidError, match="cannot be stored as int64"):
-        imported(path, {"a": large, "b": [-1]})
+    x = imported(path, {"a": large, "b": [-1]})
+    assert (x[...].tolist(), arraystore.open(x.path, name="a")[0]) == ([[-1]], 2**64 - 1)
 
 
 def test_lists_and_tensors(path):
@@ -166,16 +167,10 @@ def test_lists_and_tensors(path):
 
 
 def test_times_and_decimals(path):
-    with pytest.raises(InvalidError, match=r"times \('t'\) and numbers \('n'\)"):
-        imported(path, {"t": pa.array([5], pa.timestamp("ms", "+02:00")).cast("timestamp[ms]"), "n": [1]})
-    with pytest.warns(UserWarning, match="UTC"):
-        assert_same_bits(
-            imported(path, {"t": pa.array([5], pa.timestamp("ms", "+02:00"))})[0], np.array([5], "M8[ms]")
-        )
+    x = imported(path, {"t": pa.array([5], pa.timestamp("ms", "+02:00"))})
+    assert_same_bits(x[0], np.array([5], "M8[ms]"))
     assert imported(path, {"t": [datetime.time(1)]})[0, 0] == np.timedelta64(1, "h")
-    with pytest.raises(UnsupportedError, match="decimals"):
-        imported(path, {"d": [decimal.Decimal("0.3")]})
-    assert load(path, dtype="float64")[0, 0] == 0.3
+    assert imported(path, {"d": [decimal.Decimal("0.3")]})[0, 0] == 0.3
 
 
 @pytest.mark.parametrize("tile", [None, (5000, 20), (60_000, 1)])

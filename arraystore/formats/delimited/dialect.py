@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from arraystore.formats.delimited.records import Records
 from arraystore.formats.options import Columns
 from arraystore.formats.tables.columns import shown
-from arraystore.formats.tables.records import Records
 from arraystore.runtime.errors import InvalidError
 
 Row = tuple[int, list[str]]
@@ -26,7 +26,7 @@ _EITHER = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 _GROUPED = re.compile(r"[-+]?(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+(?:\.[0-9]+)?|[0-9]{1,3})")
 _DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+(?:,[0-9]+)?")
 
-DELIMITERS = {"csv": ",", "tsv": "\t"}  # the usual one of each format
+DELIMITERS = {"csv": ",", "tsv": "\t", "txt": "\t"}  # the usual one of each format
 
 _SAMPLE_ROWS, _SAMPLE_CELLS, _FEWEST_ROWS = 1000, 5000, 8
 
@@ -36,6 +36,7 @@ class Options:
     """As the caller gave them. None leaves the choice to the file."""
 
     columns: Columns | None = None
+    text: Columns | None = None
     header: bool | None = None
     delimiter: str | None = None
     decimal: str | None = None
@@ -109,9 +110,9 @@ def usual_width(rows: Sequence[Row]) -> int:
     return Counter(len(fields) for _, fields in valued).most_common(1)[0][0]
 
 
-def find_delimiter(block: Records, default: str, decimal: str | None) -> str:
-    """The candidate that cuts the rows into the largest share of values."""
-    best, best_score = default, (0.0, 0.0)
+def find_delimiter(block: Records, format: str, decimal: str | None) -> str:
+    """The candidate that cuts all rows alike, or else into the largest share of values."""
+    best, best_score = DELIMITERS[format], (False, 0.0, 0.0)
     for delimiter in dict.fromkeys(["\t", ";", "|", ",", " "]):
         if delimiter.encode() not in block.data:
             continue
@@ -124,15 +125,20 @@ def find_delimiter(block: Records, default: str, decimal: str | None) -> str:
         if not rows or (width := usual_width(rows)) == 1:
             continue
         alike = [fields for _, fields in rows if len(fields) == width]
-        # Spaces come last, and must part only values, or else R's row names, for which its header has no field.
-        first = int(delimiter == " " and not best_score[0] and len(rows[0][1]) == width - 1)
-        cells = [cell for fields in alike[len(alike) > 1 :] for cell in fields[first:] if cell not in MISSING]
-        score = sum(map(is_value, cells)) / max(len(cells), 1), len(alike) / len(rows)
+        cells = [cell for fields in alike[len(alike) > 1 :] for cell in fields if cell not in MISSING]
+        score = (
+            len(alike) == len(rows),
+            sum(map(is_value, cells)) / max(len(cells), 1),
+            len(alike) / len(rows),
+        )
+        # Spaces come last. They part words only if nothing else does, and the file's suffix or quotes speak for it.
         if delimiter == " " and not all(NUMBER.fullmatch(cell) or cell in TRUE + FALSE for cell in cells):
-            continue
+            is_likely = format == "txt" or block.data.startswith(b'"') or len(rows[0][1]) == width - 1 > 1
+            if best_score[2] > 0.5 or not is_likely or not score[1]:
+                continue
         if score > best_score:
             best, best_score = delimiter, score
-    return ";" if best == decimal and not best_score[1] else best
+    return ";" if best == decimal and not best_score[2] else best
 
 
 def check_one_or_two(block: Records, rows: Sequence[Row], delimiter: str) -> None:

@@ -1,24 +1,27 @@
-"""The top of a delimited file: its title, its header, and which columns become the array."""
+"""The top of a delimited file: its title, its header, and which columns to take."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import islice
 
-from arraystore.formats.tables import dialect
-from arraystore.formats.tables.columns import listed, others_hint, pick_columns, shown, title, unescaped
-from arraystore.formats.tables.dialect import INTEGER, NUMBER, TIME, Options, Row, is_value
-from arraystore.formats.tables.first_row import Verdict, judge
-from arraystore.formats.tables.records import Records
+from arraystore.formats.delimited import dialect
+from arraystore.formats.delimited.dialect import INTEGER, Options, Row, is_value
+from arraystore.formats.delimited.first_row import Verdict, judge
+from arraystore.formats.delimited.records import Records
+from arraystore.formats.tables.columns import pick_columns, shown, unescaped
 from arraystore.runtime.errors import InvalidError
 from arraystore.runtime.warning import warn
 
+_FIRST_ROWS = 8
+_QUOTED = rb'"(?:[^"]++|"")*+"'
 SKIP_HINT = "skip_rows={0} (--skip-rows {0})"
 _HEADER_HINT = "header=True (--header) or header=False (--no-header)"
 _SEP_LINE = re.compile(rb'"?sep=([^\r\n])"?[,;\t]*\r?(?:\n|(?<=\r))', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Table:
+class Heading:
     """How to read the rows. Columns are known by their positions in the file."""
 
     delimiter: str
@@ -31,17 +34,25 @@ class Table:
     padding: list[int]  # left out for being empty, which they must remain
     markers: tuple[str, ...]
     empty_rows: str | None
+    quotes_all: bool  # so quotes do not tell the text "NA" from a missing value
+    is_padded: bool  # with spaces around the delimiters, which are then no part of a text
+    has_row_labels: bool  # in the first of the picked columns
+    texts: set[int]  # places among the picked columns, as are the next two
+    said_texts: set[int]  # by the caller, or by their quotes
+    floats: set[int]  # by their first rows
 
 
-def read_heading(block: Records, default_delimiter: str, options: Options) -> tuple[Table, Records]:
-    """The table that starts in this block, and the rest of the block."""
+def read_heading(
+    block: Records, format: str, options: Options, texts: Collection[str]
+) -> tuple[Heading, Records]:
+    """The table that starts in this block, and the rest of the block. Any columns named in `texts` are text."""
     block.check_text()
     delimiter = options.delimiter
     if sep := _SEP_LINE.match(block.data):
         delimiter, block = delimiter or sep[1].decode(), block.after(block.first + 1)
     is_guessed = delimiter is None
     delimiter = dialect.check_delimiter(
-        dialect.find_delimiter(block, default_delimiter, options.decimal) if is_guessed else delimiter
+        dialect.find_delimiter(block, format, options.decimal) if is_guessed else delimiter
     )
     rows = dialect.sample(block, delimiter)
     if not any(any(fields) for _, fields in rows):
@@ -75,30 +86,52 @@ def read_heading(block: Records, default_delimiter: str, options: Options) -> tu
     ]
     # One column is padding only beside a header, or at the end: else it may start with missing values.
     first, end = (used[0] if names else 0), used[-1] + 1
+    has_row_labels = False
     if options.columns is not None:
         picked, padding = pick_columns(block.label, _plain(names), width, options.columns), []
     else:
         picked, padding = list(range(first, end)), [*range(first), *range(end, width)]
-        if lacks_corner:
-            del picked[0]
-        elif len(picked) > 1 and (not names[first] if names else _has_quoted_count(block, body, delimiter)):
-            del picked[0]
+        is_unnamed = not names[first] if names else _has_quoted_count(block, body, delimiter)
+        has_row_labels = len(picked) > 1 and is_unnamed
+        if has_row_labels and not lacks_corner:
             warn(
-                f"the first column of {block.label} has no name, so it is taken for row labels and left out; "
-                "to keep it, list it by position in columns= (--columns)"
+                f"the first column of {block.label} has no name, so it is taken for row labels; "
+                "to have it as a column, list it by position in columns= (--columns)"
             )
     names = names and _plain(names + [""] * (width - len(names)))
-    _refuse_text(block, body, names, picked, options)
+    said = {index for index, name in enumerate(names or map(str, range(width))) if name in texts}
+    said |= set() if options.text is None else set(pick_columns(block.label, names, width, options.text))
+    cells = [[row[index] for _, row in body if index < len(row)] for index in picked]
+    quoted = _quoted(block, body[0][0], delimiter) if body else []
+    if (
+        has_header and _is_quoted(block, rows[0][0], delimiter) and not all(quoted)
+    ):  # as R and exports mark text
+        said |= {i for i, cell in enumerate(body[0][1]) if any(quoted[i : i + 1]) and INTEGER.fullmatch(cell)}
+        said -= (
+            {picked[0]}
+            if has_row_labels and all(map(str.isdecimal, cells[0])) and cells[0][0][0] != "0"
+            else set()
+        )
+    said_texts = {place for place, index in enumerate(picked) if index in said}
+    wordy = {p for p, each in enumerate(cells) if any(_is_text(cell, options) for cell in each[:_FIRST_ROWS])}
     decimal, thousands = options.decimal, True
     if decimal is None:
-        decimal, thousands = dialect.find_decimal(block, body, picked, delimiter)
-    table = Table(
-        delimiter, decimal, thousands, width, end, names, picked, padding, options.markers, options.empty_rows
-    )
+        others = [index for place, index in enumerate(picked) if place not in said_texts | wordy]
+        decimal, thousands = dialect.find_decimal(block, body, others, delimiter)
+    starts = {p: [c for c in each[:_FIRST_ROWS] if c not in options.markers] for p, each in enumerate(cells)}
+    table = Heading(
+        delimiter, decimal, thousands, width, end, names, picked, padding, options.markers, options.empty_rows,
+        quotes_all=all(quoted) and any(map(is_value, body[0][1] if body else ())),
+        is_padded=bool(body) and _is_padded(block.after(body[0][0]), delimiter),
+        has_row_labels=has_row_labels,
+        texts=said_texts | {place for place in wordy if not any(cell[0] in "-+.0123456789" for cell in starts[place])},
+        said_texts=said_texts,
+        floats={place for place, each in starts.items() if not all(map(INTEGER.fullmatch, each))},
+    )  # fmt: skip
     if not has_header:
         return table, block.after(rows[0][0])
     following = (line for line, _ in block.records(delimiter) if line > rows[0][0])
-    return table, block.after(next(following, block.first + len(block.lines())))
+    return table, block.after(next(following, block.first + len(list(block.lines()))))
 
 
 def _plain(names: list[str] | None) -> list[str] | None:
@@ -106,7 +139,7 @@ def _plain(names: list[str] | None) -> list[str] | None:
 
 
 def _is_text(cell: str, options: Options) -> bool:
-    return cell not in options.markers and not is_value(cell)
+    return cell not in options.markers and cell != "?" and not is_value(cell)
 
 
 def _is_note(fields: list[str], options: Options) -> bool:
@@ -186,7 +219,8 @@ def _lacks_a_corner(block: Records, rows: list[Row], delimiter: str, options: Op
     labels = [row[0] for row in body]
     if dialect.usual_width(rows[1:]) != len(names) + 1 or not any(row[-1] for row in body):
         return False
-    if not all(labels) or not any(is_value(cell) or cell in options.markers for cell in body[0][1:]):
+    is_count = labels == [str(number + 1) for number in range(len(labels))]
+    if not all(labels) or not (is_count or any(not _is_text(cell, options) for cell in body[0][1:])):
         return False  # a title above a header
     if _is_quoted(block, line, delimiter) and _starts_quoted(block, rows[1][0]):
         return True
@@ -194,7 +228,6 @@ def _lacks_a_corner(block: Records, rows: list[Row], delimiter: str, options: Op
         return True
     if delimiter == "," or len(names) == 1:
         return False  # without quotes, a comma inside a number or a title looks just the same
-    is_count = labels == [str(number + 1) for number in range(len(labels))]
     are_texts = all(_is_text(label, options) for label in labels)
     return options.header or are_texts or (is_count and not any(map(is_value, names)))
 
@@ -217,10 +250,21 @@ def _names_a_column(first: list[str], options: Options) -> bool:
     )
 
 
+def _quoted(block: Records, line: int, delimiter: str) -> list[bool]:
+    """Whether each field of the record is in quotes."""
+    record = re.match(rb"(?:%s|[^\r\n])*+" % _QUOTED, block.after(line).data)
+    return [
+        each == b'"' for each in re.sub(_QUOTED, b'"', record[0] if record else b"").split(delimiter.encode())
+    ]
+
+
 def _is_quoted(block: Records, line: int, delimiter: str) -> bool:
-    """Whether every field of the record is in quotes."""
-    field, mark = rb'"(?:[^"]++|"")*+"', re.escape(delimiter.encode())
-    return bool(re.match(rb"%s(?:%s%s)*+[\r\n]" % (field, mark, field), block.after(line).data))
+    return all(_quoted(block, line, delimiter))
+
+
+def _is_padded(body: Records, delimiter: str) -> bool:
+    mark, bare = delimiter.encode(), re.sub(_QUOTED, b'"', b"".join(islice(body.lines(), _FIRST_ROWS)))
+    return 2 * max(bare.count(mark + b" "), bare.count(b" " + mark)) > bare.count(mark)
 
 
 def _names(block: Records, rows: list[Row], delimiter: str, width: int) -> list[str]:
@@ -250,34 +294,4 @@ def _refuse_first_row(block: Records, rows: list[Row], delimiter: str, width: in
         line,
         f"this line has {len(fields)} fields, and line {other} has {width}. {row_names}"
         f"If it is no part of the table, give {SKIP_HINT.format(other - 1)}{commas}",
-    )
-
-
-def _refuse_text(
-    block: Records, body: Sequence[Row], names: list[str] | None, picked: list[int], options: Options
-) -> None:
-    """Name at once every column that is mostly text, or times among numbers."""
-    texts: dict[int, tuple[int, str]] = {}
-    times: dict[int, tuple[int, str]] = {}
-    has_numbers = False
-    for index in picked:
-        cells = [(n, row[index]) for n, row in body if index < len(row) and row[index] not in options.markers]
-        if not cells or any(NUMBER.fullmatch(cell) for _, cell in cells):
-            has_numbers = has_numbers or bool(cells)
-        elif TIME.fullmatch(cells[0][1]):
-            times[index] = cells[0]
-        elif not is_value(cells[0][1]):
-            texts[index] = cells[0]
-    refused = texts | (times if has_numbers else {})
-    if not refused:
-        return
-    found = [
-        f"{title(names, index)} has {'text' if index in texts else 'times'} ({shown(cell)})"
-        for index, (_, cell) in refused.items()
-    ]
-    raise block.error(
-        min(line for line, _ in refused.values()),
-        f"not every column holds numbers: {listed(found)}. "
-        + others_hint(names, [index for index in picked if index not in refused])
-        + (". If that text marks a missing value, give it with missing= (--missing)" if texts else ""),
     )

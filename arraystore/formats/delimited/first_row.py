@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import pairwise
 from statistics import median
 
-from arraystore.formats.tables.dialect import INTEGER, NUMBER, TIME, is_value
+from arraystore.formats.delimited.dialect import INTEGER, NUMBER, TIME, is_value
 
 _YEARS = range(1800, 2201)
 _SORTED_CELLS = 7  # one row in 2,520 of this length is sorted by chance

@@ -1,6 +1,7 @@
 """Cutting delimited text into blocks of whole records, and walking the records of one."""
 
 import csv
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from arraystore.runtime.limits import format_bytes
 ENCODING_HINT = "give its encoding with text_encoding= (--text-encoding), such as 'utf-16' or 'latin-1'"
 
 _USUAL_FIELD_BYTES = 8
+_CACHED_BYTES = 2 << 20  # a larger block parses no faster
+_LINE = re.compile(rb"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]++")
 _LINE_END = re.compile(rb"\r\n|\n|\r(?=.)", re.DOTALL)
 # A quote opens a field only at its start. Elsewhere, as in 5", it is a character like any other.
 _RECORDS = re.compile(
@@ -39,12 +42,12 @@ class Records(Lines):
                 f"byte {self.data[offset]:#04x} is not UTF-8 text; if the file is text, {ENCODING_HINT}",
             )
 
-    def lines(self) -> list[bytes]:
-        return self.data.splitlines(keepends=True)
+    def lines(self) -> Iterator[bytes]:
+        return (found[0] for found in _LINE.finditer(self.data))
 
     def after(self, line: int) -> "Records":
         """From that line on."""
-        skipped = sum(map(len, self.lines()[: line - self.first]))
+        skipped = sum(map(len, itertools.islice(self.lines(), line - self.first)))
         return Records(self.label, line, self.data[skipped:])
 
     def records(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -75,9 +78,10 @@ def blocks(
 
     Blocks of short fields are smaller, since those grow the most when they are parsed.
     """
-    rest, line = read(size).removeprefix(b"\xef\xbb\xbf"), 1
+    most = min(size, _CACHED_BYTES)
+    rest, line = read(most).removeprefix(b"\xef\xbb\xbf"), 1
     Records(label, 1, rest[:2] if rest[:2] in (b"\xff\xfe", b"\xfe\xff") else b"").check_text()
-    ended, step = False, size
+    ended, step = False, most
     while rest or not ended:
         start = 0
         while line <= skip and (found := _LINE_END.search(rest, start)):
@@ -86,7 +90,7 @@ def blocks(
         if line > skip and (end := _last_record_end(rest, ended)):
             block, rest = Records(label, line, rest[:end]), rest[end:]
             line += count_lines(block.data)
-            step = max(min(size * _field_bytes(block.data) // _USUAL_FIELD_BYTES, size), 1)
+            step = max(min(size * _field_bytes(block.data) // _USUAL_FIELD_BYTES, most), 1)
             yield block
         if ended:
             if rest and line > skip:
