@@ -54,6 +54,7 @@ def read(request: Import, *, dtype: DTypeLike | None = None, **given: Unpack[Tex
 
     def line_of(row: int) -> int:
         """Slow, for messages."""
+        assert rows is not None
         index = bisect.bisect(rows.starts, row) - 1
         with pieces(quiet) as found:
             block = next(itertools.islice(found, index, None))
@@ -181,7 +182,7 @@ class _Rows:
         if types and types <= {pa.int64(), pa.uint64(), pa.float64()}:
             return next(kind for kind in (pa.float64(), pa.uint64(), pa.int64()) if kind in types)
         if all(map(pa.types.is_temporal, types)) and len({getattr(kind, "tz", None) for kind in types}) == 1:
-            return min(types, key=lambda kind: np.timedelta64(1, np.datetime_data(dtype_of(kind))[0]))
+            return min(types, key=lambda kind: np.ones((), dtype_of(kind)).astype("M8[ns]").item())
         return pa.null() if not types else pa.bool_() if types == {pa.bool_()} else pa.string()
 
     def late_texts(self) -> set[int]:

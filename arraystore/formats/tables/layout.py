@@ -107,7 +107,7 @@ def plan(table: Table, dtype: np.dtype | None, like: Layout | None = None) -> La
 
     def common() -> np.dtype:
         dtypes = {each for place, each in needs.items() if place not in voids}
-        result = np.result_type(*dtypes or {np.float64})
+        result = np.result_type(*dtypes or {np.dtype(np.float64)})
         if result.kind == "f" and dtypes and all(each.kind != "f" for each in dtypes):  # uint64 and signed
             result = np.dtype(np.int64 if found.is_negative[list(needs)].any() else np.uint64)
         has_nulls = voids or found.has_nulls[list(needs)].any()

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ from arraystore.formats.tables.columns import listed, shown
 from arraystore.runtime import allowances
 from arraystore.runtime.errors import UnsupportedError
 
-Batch = pa.RecordBatch | np.ndarray
+Batch: TypeAlias = pa.RecordBatch | np.ndarray
 """Some rows. Numbers of one dtype may come as a matrix, with NaN for missing, which costs nothing for each column."""
 
 Pandas = dict[str, Any]  # the JSON by which pyarrow restores a frame's index and dtypes

@@ -267,10 +267,10 @@ def test_edited_arrays_have_the_last_word(store):
     frame = store.to_pandas()
     assert list(frame) == ["a", "b", "c", "d", "at"] and frame.iloc[0, :3].tolist() == [0.5, "M", 2]
     x[0, 1] = 3
-    with pytest.raises(InvalidError, match="'b'.*holds 3"):
+    with pytest.raises(InvalidError, match=r"'b'.*holds 3"):
         store.to_pandas()
     x.append(np.zeros(4))
-    with pytest.raises(InvalidError, match="'at'.*201 rows"):
+    with pytest.raises(InvalidError, match=r"'at'.*201 rows"):
         store.to_pandas()
 
 
