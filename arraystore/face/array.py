@@ -1,7 +1,8 @@
 """`Array`: a stored array, with NumPy's manners."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from threading import Thread
 from types import ModuleType
@@ -17,7 +18,7 @@ from arraystore.face.immediate import Immediate
 from arraystore.face.methods import Methods
 from arraystore.face.names import Labels, keyed
 from arraystore.layouts.registry import LayoutName
-from arraystore.model.conventions import COLUMNS, DIMENSIONS, TABLE, column_names
+from arraystore.model.conventions import COLUMNS, DIMENSIONS, TABLE
 from arraystore.model.lossy import ErrorBound
 from arraystore.model.owned import CODED, labels_role, owned_name
 from arraystore.model.schema import OrderName, Schema
@@ -51,6 +52,7 @@ if TYPE_CHECKING:
     from arraystore.layouts.trees import BTree
     from arraystore.layouts.trees.keyspace import CellOrder
     from arraystore.upkeep.stats import ArrayStats
+    from arraystore.write.names import Names
     from arraystore.write.new_array import NewArray
     from arraystore.write.transaction import Transaction
 
@@ -256,7 +258,21 @@ class Array(Handle, Immediate):
 
     def lazy(self) -> Expression:
         """The array as it is now, as an expression, whose selections, reductions and products also wait."""
-        return expression_of(self._view())
+        if isinstance(snapshot := self._whole(), ItemSnapshot):
+            from arraystore.face.functions.items import ItemExpression
+            from arraystore.ops.expressions.coded import Coded
+
+            return ItemExpression(Coded.of(snapshot))
+        return expression_of(snapshot)
+
+    @property
+    def _items(self) -> Expression | None:
+        return self.lazy() if self._schema.holds else None
+
+    @property
+    def T(self) -> Any:
+        """The transpose, as an expression. Products such as `x.T @ u` are computed at once."""
+        return self.lazy().T if self._schema.holds else super().T
 
     def __len__(self) -> int:
         if not (shape := self.shape):
@@ -268,8 +284,6 @@ class Array(Handle, Immediate):
         # exists is noted here, and only the others go through `access`.
         session, name = self._session, self._name
         if type(key) is Expression and key.dtype == bool and key.ndim:
-            if isinstance(own := self._whole(), ItemSnapshot):
-                return own.decode(expression_of(own.codes)[key].compute())
             return self.lazy()[key].compute()
         if (
             "xarray" in sys.modules
@@ -391,9 +405,10 @@ class Array(Handle, Immediate):
         ----------
         rows
             A cast to the array's dtype may round floats, but is refused if it changes values otherwise.
-            Masked floats become NaN. A data frame's columns are matched by name to the attribute "columns".
-            So are a stored array's, if it has the same names in another order. The matrix of a table also takes
-            a file's path, and then grows with the table's other arrays and categories, as in `Store.append`.
+            Masked floats become NaN. A data frame's columns are matched by name to the labels of axis 1.
+            So are those of a stored array or an expression, if it has the same labels in another order.
+            The matrix of a table also takes a file's path, and then grows with the table's other arrays and
+            categories, as in `Store.append`.
         at
             Raise `ConflictError` unless the array has exactly this length, which makes a retry safe.
         labels
@@ -411,9 +426,9 @@ class Array(Handle, Immediate):
             work = partial(collections.handler("tables").append_to, self, rows, at)
             start = collections.append_rows(self._session, work)
             return start if self._session.current() else int(start)
-        own = labels_of(rows._whole(), 0) if isinstance(rows, Array) and rows.ndim == self.ndim else None
-        if isinstance(rows, Array) and not rows._schema.holds:
-            rows = _in_order_of(self, rows)
+        own = None
+        if isinstance(rows, Array | Expression) and rows.ndim == self.ndim:
+            rows, own = _matched(self, rows)
         return append(self._session, self._name, _frozen(rows), at, _frozen(labels), own)
 
     def _takes_table(self, rows: object) -> bool:
@@ -454,7 +469,7 @@ class Array(Handle, Immediate):
             refusals.refuse_sparse_to_sklearn("x[...]")
         check_loadable(self.nbytes, "write x[...]")
         if self._schema.holds:
-            return np.asarray(self.toarray(), dtype)
+            return np.asarray(self.lazy().toarray(), dtype)
         values = access.everything(self._session, self._name)
         return np.asarray(answers.read(self._view(), ...) if values is None else values, dtype)
 
@@ -487,11 +502,11 @@ class Array(Handle, Immediate):
         return f"<arraystore.Array {self._name!r} {state}, mode {mode!r}, at {self.path!r}>"
 
     def __str__(self) -> str:
-        from arraystore.engine.graph.nodes import Input
         from arraystore.face.corners import corners
+        from arraystore.ops.expressions.coded import Coded
 
         try:
-            return f"{self!r}\n{corners(Input(self._session.snapshot(self._name)))}".rstrip()
+            return f"{self!r}\n{corners(Coded.of(self._session.snapshot(self._name)))}".rstrip()
         except Error:  # closed or deleted, as the `repr` says
             return repr(self)
 
@@ -552,7 +567,6 @@ def new_array(
     options: Mapping[str, object],
     made_from: Lineage | None = None,
 ) -> "NewArray":
-    from arraystore.write.names import Names
     from arraystore.write.new_array import NewArray, store_id_at
 
     def store_id() -> str | None:
@@ -563,17 +577,28 @@ def new_array(
     if type(data) is np.ndarray and made_from is None:
         return NewArray.of(name, data, None, progress, options, Lineage(), store_id)
     made_from = made_from or _lineage(data)
-    attrs = data.attrs if isinstance(data, Array) else None
+    attrs, names = data.attrs if isinstance(data, Array) else None, _names(data, made_from, options)
     if neighbours.is_dask(data):
         from arraystore.integrations import dask
 
         data = dask.as_source(data)
     else:
         data = _frozen(data)
-    new = NewArray.of(name, data, attrs, progress, options, made_from, store_id)
-    if isinstance(data, Snapshot):
-        new.names = Names.of(data)
-    return new
+    return replace(NewArray.of(name, data, attrs, progress, options, made_from, store_id), names=names)
+
+
+def _names(data: object, lineage: Lineage, given: Container[str]) -> "Names":
+    """What the data brings."""
+    from arraystore.write.names import Names
+
+    if not isinstance(data := neighbours.unwrapped(data), Expression):
+        found = (Names.of(each, lineage.descent(each)) for each in lineage.inputs)
+        return next(filter(None, found), Names())
+    from arraystore.ops.expressions import names
+
+    node = data._cells._node
+    labels = {axis: own for axis in range(node.ndim) if (own := names.labels_of(node, axis))}
+    return Names(names.dims_of(node), labels, {} if "categories" in given else names.categories_of(node))
 
 
 def _frozen(value: object) -> object:
@@ -595,12 +620,20 @@ def _is_scalar(value: object) -> bool:
     return type(value) in _SCALARS or isinstance(value, str | None)
 
 
-def _in_order_of(table: Array, rows: Array) -> Array | Expression:
+def _matched(table: Array, rows: Array | Expression) -> tuple[Array | Expression, object]:
+    """Rows to append, with their columns in the table's order, and their labels."""
+    from arraystore.ops.expressions import names
     from arraystore.write import frames
 
-    ours, theirs = (column_names(x._session.entry(x._name).attrs, x._schema.shape) for x in (table, rows))
-    order = ours and theirs and ours != theirs and rows.ndim == table.ndim and frames.order_of(theirs, ours)
-    return rows.lazy()[:, order] if order else rows
+    own = table._session.snapshot(table._name)
+    ours = labels_of(own, 1) if table.ndim > 1 else None
+    if ours is not None and (theirs := rows.labels[1]) is not None:
+        order = frames.order_of(theirs, ours[...])
+        rows = rows.lazy()[:, order] if order and order != sorted(order) else rows
+    node = rows.lazy()._cells._node
+    if categories := categories_of(own):
+        names.check_codes_agree(names.categories_of(node), categories, "append a data frame, or recode them")
+    return rows, names.labels_of(node, 0) if table.ndim and labels_role(0) in own.schema.owns else None
 
 
 def _lineage(data: object) -> Lineage:
@@ -608,9 +641,9 @@ def _lineage(data: object) -> Lineage:
     if isinstance(data, Array):
         return Lineage([data._whole()], lambda x: Descent.permuting(x.shape, range(len(x.shape))))
     if isinstance(data, Expression):
-        from arraystore.engine.graph import lineage
+        from arraystore.ops.expressions.names import lineage_of
 
-        return lineage.lineage_of(data._node)
+        return lineage_of(data._cells._node)
     if neighbours.is_dask(data):
         return Lineage([each for source in neighbours.dask_sources(data) for each in _lineage(source).inputs])
     read = getattr(data, "_snapshot", None)  # by a reader of `to_dask`

@@ -1,6 +1,6 @@
 """`Expression`: arithmetic on stored arrays that waits to be computed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from arraystore import ops
 from arraystore.face import refusals
 from arraystore.face.methods import Axes, Methods
+from arraystore.face.names import Labels, keyed
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime import allowances
 from arraystore.runtime.errors import BudgetError, InvalidError, UnsupportedError
@@ -42,6 +43,11 @@ class Arithmetic(Methods["Expression"], NDArrayOperatorsMixin):
     def _turned(self) -> "Expression | None":
         return None
 
+    @property
+    def _items(self) -> Any:
+        """An `ItemExpression`, if the cells are texts or sequences."""
+        return None
+
     def _source(self, client: object = None) -> "Source":
         """The values as the engine reads them, on a Dask client if one is given."""
         raise NotImplementedError
@@ -69,6 +75,8 @@ class Arithmetic(Methods["Expression"], NDArrayOperatorsMixin):
         return Groups(node_of(self), own, lambda node: settled(Expression(node), self, waits=True))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any) -> Any:
+        if any(isinstance(each, Arithmetic) and each._items is not None for each in inputs):
+            return Methods._functions().items.apply(ufunc, method, inputs, options)
         is_plain = method == "__call__" and options.keys() <= {"dtype"}
         if ufunc.signature and "out" not in options and (is_plain or ufunc is not np.matmul):
             if own := Methods._functions().FUNCTIONS.get(ufunc):
@@ -82,6 +90,8 @@ class Arithmetic(Methods["Expression"], NDArrayOperatorsMixin):
         return tuple(elementwise(_output, *inputs, ufunc=ufunc, place=place, **options) for place in places)
 
     def __array_function__(self, function: Any, types: object, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if self._items is not None:
+            return Methods._functions().items.call(function, args, kwargs)
         return Methods._functions().dispatch(function, args, kwargs)
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
@@ -116,11 +126,16 @@ class Expression(Arithmetic):
         self._node = node
 
     @property
+    def _cells(self) -> "Expression":
+        """Itself or, if it is of texts or sequences, their codes."""
+        return self
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """After a lazy mask, finding it takes a pass, once."""
         from arraystore.engine import plan
 
-        return plan.shape_of(self._node)
+        return plan.shape_of(self._cells._node)
 
     @property
     def dtype(self) -> np.dtype:
@@ -130,12 +145,38 @@ class Expression(Arithmetic):
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return self._node.ndim
+        return self._cells._node.ndim
 
     @property
     def sparse(self) -> bool:
         """Whether it computes to a SciPy array, and saves as a sparse one."""
-        return self._node.sparse
+        return self._cells._node.sparse
+
+    @property
+    def dims(self) -> tuple[str | None, ...]:
+        """Each axis's name, or None."""
+        from arraystore.ops.expressions import names
+
+        return names.dims_of(self._cells._node)
+
+    @property
+    def labels(self) -> Labels:
+        """`X.labels[axis]` works out an axis's labels from those of the stored arrays, or is None."""
+        from arraystore.ops.expressions import names
+
+        def read(axis: int) -> np.ndarray | None:
+            found = names.labels_of(self._cells._node, axis)
+            return found and np.array(found.compute())
+
+        return Labels(self.dims, read)
+
+    @property
+    def categories(self) -> Mapping[Any, np.ndarray]:
+        """Those of the coded columns that it selects or joins, by their labels or else their indices."""
+        from arraystore.ops.expressions import names
+
+        found = names.categories_of(self._cells._node)
+        return keyed(found, self.labels[1] if found and self.ndim > 1 else None)
 
     @property
     def T(self) -> Any:
@@ -156,7 +197,7 @@ class Expression(Arithmetic):
         """Print the passes, reads and memory of computing this expression, together with any others."""
         from arraystore.engine import explanation
 
-        print(explanation.predict([self._node, *map(node_of, others)]).text)
+        print(explanation.predict([self._cells._node, *map(node_of, others)]).text)
 
     def __getitem__(self, key: object) -> "Expression":
         from arraystore.ops.expressions import selections
@@ -179,7 +220,7 @@ class Expression(Arithmetic):
 
         if not self.ndim:
             raise TypeError("len() of unsized object")
-        return plan.counted(self._node.shape[0])
+        return plan.counted(self._cells._node.shape[0])
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         from arraystore.engine.wholes import held_bytes, whole
@@ -251,8 +292,9 @@ class Expression(Arithmetic):
 
     def __str__(self) -> str:
         from arraystore.face.corners import corners
+        from arraystore.ops.expressions.coded import Coded
 
-        return f"{self!r}\n{corners(self._node)}".rstrip() if self.ndim else str(self.compute())
+        return f"{self!r}\n{corners(Coded(self._node, None))}".rstrip() if self.ndim else str(self.compute())
 
     @property
     def _turned(self) -> "Expression | None":
@@ -319,7 +361,14 @@ def compute(*expressions: object, progress: Progress | None = None) -> tuple[Any
             raise UnsupportedError(
                 "compute takes each expression as an argument; write compute(*expressions)"
             )
-    return plan.compute([node_of(each) for each in expressions], Job.begin(progress))
+    coded = [each._items if isinstance(each, Arithmetic) else None for each in expressions]
+    nodes = [
+        node_of(each if own is None else own._cells) for each, own in zip(expressions, coded, strict=True)
+    ]
+    found = plan.compute(nodes, Job.begin(progress))
+    return tuple(
+        each if own is None else own._book.decode(each) for each, own in zip(found, coded, strict=True)
+    )
 
 
 def settled(

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from itertools import islice
 
-from arraystore.engine.graph.nodes import Input
 from arraystore.face.corners import corners
 from arraystore.model.schema import Schema
+from arraystore.ops.expressions.coded import Coded
 from arraystore.runtime.limits import format_bytes
 from arraystore.storage.codecs import describe_codec
 from arraystore.write.sessions.session import Session
@@ -36,7 +36,7 @@ def to_html(session: Session, name: str | None) -> str:
             "fill value": str(schema.fill_value),
         }
         title, attrs = f"arraystore.Array {name}", entry.attrs
-        values = corners(Input(session.snapshot(name)))
+        values = corners(Coded.of(session.snapshot(name)))
         table = _table([], settings.items(), len(settings)) + f"<pre>{escape(values)}</pre>"
     # The classes keep MathJax from typesetting what lies between two dollar signs.
     return (

@@ -168,6 +168,10 @@ def batch_dtypes(dtype: BatchDTypes, sources: Sequence[RowSource]) -> list[np.dt
     for source, each in zip(sources, dtypes, strict=True):
         if source.sparse and each is not None and (each.char not in np.typecodes["AllInteger"] + "?fdFD"):
             raise UnsupportedError(f"SciPy has no sparse arrays of dtype {each}; use float32")
+        if source.dtype.kind == "T" and each is not None:
+            raise UnsupportedError(
+                f"texts cannot be converted to {each}; give dtype a tuple with None for them"
+            )
         if source.dtype.kind == "c" and each is not None and each.kind != "c":
             raise UnsupportedError(f"dtype {each} would discard imaginary parts; use a transform")
     return dtypes

@@ -4,11 +4,14 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
+from arraystore.engine.sources.source import Source
 from arraystore.engine.sources.stored import InMemory
 from arraystore.read.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from scipy.sparse import sparray
+
+    from arraystore.ops.expressions.coded import Book
 
 Rows: TypeAlias = "np.ndarray | sparray"
 
@@ -34,6 +37,21 @@ class SciPyRows:
         return take_rows(self._array, indices)
 
 
+class ItemRows:
+    """A text or ragged array, likewise. Its sequences are the objects of an array, until a batch is finished."""
+
+    sparse, stored = False, None
+
+    def __init__(self, codes: Source, book: "Book") -> None:
+        self.codes, self.book, self.is_ragged = codes, book, book.element is not None
+        self.shape, self.dtype, self.snapshots = codes.shape, book.dtype, codes.snapshots
+        self.encoded_bytes = codes.encoded_bytes + book.item_bytes * book.starts[-1]
+
+    def rows(self, indices: np.ndarray) -> np.ndarray:
+        found = self.book.decode(self.codes.rows(indices))
+        return np.fromiter(found, object, len(found)) if self.is_ragged else found
+
+
 def slice_rows(array: Rows, start: int, stop: int) -> Rows:
     if getattr(array, "format", None) != "coo":
         return array[start:stop]
@@ -43,7 +61,7 @@ def slice_rows(array: Rows, start: int, stop: int) -> Rows:
 def take_rows(array: Rows, indices: np.ndarray) -> Rows:
     """A copy of these rows."""
     if isinstance(array, np.ndarray):
-        return InMemory(array).rows(indices)
+        return array[indices] if array.dtype.hasobject else InMemory(array).rows(indices)
     if array.format != "coo":
         return array[indices]
     rows, *others = array.coords

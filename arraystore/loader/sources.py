@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from arraystore.engine.sources.of_nodes import stored_source
 from arraystore.engine.sources.source import Source
 from arraystore.engine.sources.stored import InMemory
 from arraystore.loader.order import BlockGrid
-from arraystore.loader.slices import SciPyRows
+from arraystore.loader.slices import ItemRows, SciPyRows
 from arraystore.loader.windows import Windows
 from arraystore.model.values import Shaped
 from arraystore.ops import operands
@@ -24,14 +25,16 @@ _PAGE_BYTES = 32 << 10
 _MOST_BLOCK_BYTES = 256 << 10
 _MOST_BLOCK_ROWS = 1024  # or else ordering a window of narrow rows would take far more memory than they do
 
-RowSource = Source | SciPyRows | Windows
+RowSource = Source | SciPyRows | ItemRows | Windows
 
 
 def source_of(array: Shaped) -> RowSource:
     source: RowSource
     if isinstance(array, np.ma.MaskedArray):
         raise UnsupportedError("batches would lose a masked array's mask; pass its filled() and its mask")
-    if operands.is_operand(array):
+    if (items := getattr(array, "_items", None)) is not None and operands.is_operand(array):
+        source = ItemRows(items._cells._source(), items._book)
+    elif operands.is_operand(array):
         source = operands.source(array, "Loader")
     elif isinstance(array, np.ndarray):
         source = InMemory(np.asarray(array))
@@ -57,6 +60,8 @@ def source_of(array: Shaped) -> RowSource:
 def row_bytes(source: RowSource, dtype: np.dtype | None = None) -> int:
     """In a batch. For a sparse array, the mean."""
     item = (source.dtype if dtype is None else dtype).itemsize
+    if isinstance(source, ItemRows):
+        item = source.book.item_bytes * item // source.dtype.itemsize
     if not source.sparse:
         return math.prod(source.shape[1:]) * item
     index = 8 if len(source.shape) == 2 else 8 * len(source.shape)
@@ -67,7 +72,7 @@ def _entries(source: RowSource) -> int:
     """Of a sparse source. An expression is taken to be as dense as its stored sparse arrays together."""
     stored = [snapshot for snapshot in source.snapshots if snapshot.schema.sparse]
     if not stored:
-        return source.entries
+        return cast(SciPyRows, source).entries
     cells = math.prod(source.shape)
     return min(sum(_counted(each) * cells // max(math.prod(each.shape), 1) for each in stored), cells)
 
@@ -76,8 +81,13 @@ def _counted(snapshot: Snapshot) -> int:
     return stored_source(snapshot).prepared("entries", partial(count_entries, snapshot))
 
 
+def cells_of(source: RowSource) -> RowSource:
+    return source.codes if isinstance(source, ItemRows) else source
+
+
 def block_grid(sources: Sequence[RowSource]) -> BlockGrid:
     """Blocks that match the pages of the widest stored array, from facts that compaction cannot change."""
+    sources = list(map(cells_of, sources))
     widest = max(sources, key=lambda source: (bool(source.snapshots), row_bytes(source)))
     pages = _page_grid(widest)
     most = min(max(_MOST_BLOCK_BYTES // max(*map(row_bytes, sources), 1), 1), _MOST_BLOCK_ROWS)

@@ -19,7 +19,7 @@ from arraystore.loader import bypass
 from arraystore.loader.arguments import Transform
 from arraystore.loader.epoch import Epoch, Sampling
 from arraystore.loader.prefetch import in_background, prefetched
-from arraystore.loader.slices import Rows, slice_rows, take_rows
+from arraystore.loader.slices import ItemRows, Rows, slice_rows, take_rows
 from arraystore.loader.sources import RowSource, fits_pages, row_bytes
 from arraystore.loader.windows import Windows
 from arraystore.runtime import budget
@@ -57,12 +57,22 @@ class Feed:
     def finish(self, parts: Sequence[Rows], rng: Callable[[], np.random.Generator]) -> object:
         """The batch that the user gets, given each array's rows."""
         parts = [
-            part if dtype is None else part.astype(dtype, copy=False)
-            for part, dtype in zip(parts, self.dtypes, strict=True)
+            _converted(part, dtype, source)
+            for part, dtype, source in zip(parts, self.dtypes, self.sources, strict=True)
         ]
         if self.transform is not None:
             return self.transform(*parts, rng=rng()) if self.takes_rng else self.transform(*parts)
         return tuple(parts) if len(parts) > 1 else parts[0]
+
+
+def _is_ragged(source: RowSource) -> bool:
+    return isinstance(source, ItemRows) and source.is_ragged
+
+
+def _converted(part: Rows, dtype: np.dtype | None, source: RowSource) -> Any:
+    if _is_ragged(source):
+        return [each if dtype is None else each.astype(dtype, copy=False) for each in part]
+    return part if dtype is None else part.astype(dtype, copy=False)
 
 
 class _Span(NamedTuple):
@@ -127,7 +137,7 @@ class _Pass:
         self._looking_ahead = not self._cached and (scattered or any(map(_crosses_pages, feed.sources)))
         self._sorting = self._looking_ahead or sampling.echo > 1
         converts = feed.transform is not None or any(dtype is not None for dtype in feed.dtypes)
-        self._staged = self._sorting or converts or any(source.sparse for source in feed.sources)
+        self._staged = self._sorting or converts or any(x.sparse or _is_ragged(x) for x in feed.sources)
 
         values = max(min(sampling.batch_size, sampling.count) * sum(map(row_bytes, feed.sources)), each // 4)
         self._first = max(min(_SPAN_BYTES // values, limit // 16 // each), epoch.window)

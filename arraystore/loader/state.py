@@ -9,7 +9,7 @@ import numpy as np
 from arraystore.engine.sources.source import Source
 from arraystore.loader.arguments import integer
 from arraystore.loader.epoch import Leg, Sampling
-from arraystore.loader.sources import RowSource
+from arraystore.loader.sources import RowSource, cells_of
 from arraystore.loader.windows import Windows
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.errors import InvalidError, UnsupportedError
@@ -34,7 +34,11 @@ def describe(sampling: Sampling, sources: Sequence[RowSource]) -> dict[str, Any]
         "block_rows": grid and [grid.length, grid.period],
     }
     windowed = any(isinstance(source, Windows) for source in sources)
-    return {"format": _FORMAT if windowed else 1, "order": order, "arrays": list(map(_identity, sources))}
+    return {
+        "format": _FORMAT if windowed else 1,
+        "order": order,
+        "arrays": list(map(_identity, map(cells_of, sources))),
+    }
 
 
 def with_legs(state: dict[str, Any], legs: Sequence[Leg]) -> dict[str, Any]:

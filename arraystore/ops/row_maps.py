@@ -85,7 +85,9 @@ def map_blocks(
         mapping = _Mapping(function, inputs, None if dtype is None else check_dtype(dtype), progress)
         # The function may reorder a row's cells, so only the axes are known, and only if it keeps the shape.
         axes = [
-            (axis, None) if not axis or {mapping.shape} == set(shapes) else None
+            (axis, None if axis else range(shapes[0][0]))
+            if not axis or {mapping.shape} == set(shapes)
+            else None
             for axis in range(len(mapping.shape))
         ]
         like = operands.Inputs.of(stored[0], *inputs, descent=Descent(axes))

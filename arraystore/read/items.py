@@ -34,6 +34,7 @@ class ItemSnapshot(Snapshot):
         self.codes, self.resident = codes, cast(Resident, _Absent())
         self.offsets, self.values = codes.owned[OFFSETS], codes.owned[VALUES]
         self.is_ragged = self.schema.holds == RAGGED
+        self.element = self.values.shape[1:] if self.is_ragged else None
 
     @property
     def item_dtype(self) -> np.dtype:

@@ -51,14 +51,21 @@ def is_text(data: object) -> bool:
     return texts.has_texts(data) or texts.is_text_dtype(getattr(data, "dtype", None))
 
 
+def element_of(data: object) -> tuple[int, ...] | None:
+    """The shape of the elements of a stored or lazy ragged array. None for anything else."""
+    return element if isinstance(element := getattr(data, "element", None), tuple) else None
+
+
 def rows_of(data: Any, dtype: Any = None) -> Rows:
     """Of texts or numbers in memory or behind slicing, or of a stored array of any kind."""
     if isinstance(data, np.ma.MaskedArray) or not is_sliceable(data):
         data = texts.as_array(data) if is_text(data) or dtype is not None else np.asarray(data)
     own = dtype_of(data) if isinstance(data, Snapshot) else np.dtype(data.dtype)
     batches = lambda: _batches(data)  # noqa: E731
-    if isinstance(data, ItemSnapshot) and data.is_ragged:
-        return Rows(RAGGED, check_dtype(dtype or own), data.shape, batches, data.values.shape[1:])
+    if (element := element_of(data)) is not None:
+        if len(data.shape) != 1:
+            raise InvalidError(f"a ragged array has one axis, not the shape {data.shape}")
+        return Rows(RAGGED, check_dtype(dtype or own), data.shape, batches, element)
     if dtype is None and not is_text(data):
         return Rows("", check_dtype(own), tuple(data.shape), batches)
     if dtype is not None and not texts.is_text_dtype(dtype):
@@ -109,7 +116,7 @@ def streamed_texts(batches: Iterator[Any], dtype: Any) -> Rows:
 
 def sequences_of(data: Any, dtype: Any = None) -> Rows:
     """Without a `dtype`, a list's sequences get their common one, and an iterator's that of the first with values."""
-    if isinstance(data, ItemSnapshot) and data.is_ragged:
+    if element_of(data) is not None:
         return rows_of(data, dtype)
     if hasattr(data, "null_count"):  # Arrow
         data = np.asarray(data)

@@ -12,6 +12,7 @@ from arraystore.model.conventions import COLUMNS, DIMENSIONS, column_names
 from arraystore.model.owned import CATEGORIES, CODED, labels_role, owned_name
 from arraystore.read.catalog.documents import as_json
 from arraystore.read.catalog.entries import Entry
+from arraystore.read.lineage import Descent
 from arraystore.read.names import Dims, categories_of, dims_of, labels_of
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.errors import InvalidError, UnsupportedError
@@ -31,10 +32,18 @@ class Names:
     categories: Mapping[int, np.ndarray] = field(default_factory=dict)
 
     @staticmethod
-    def of(snapshot: Snapshot) -> "Names":
-        found = {axis: labels_of(snapshot, axis) for axis in range(len(snapshot.shape))}
-        labels = {axis: each for axis, each in found.items() if each is not None}
-        return Names(dims_of(snapshot), labels, categories_of(snapshot))
+    def of(snapshot: Snapshot, descent: Descent) -> "Names":
+        """Of a copy of a stored array, or of an operator's result."""
+        dims, labels = dims_of(snapshot), {}
+        for axis, (own, picks) in ((axis, each) for axis, each in enumerate(descent.axes) if each):
+            if isinstance(picks, range) and (found := labels_of(snapshot, own)) is not None:
+                labels[axis] = found
+        is_coded = descent.same_values and (len(dims) < 2 or descent.picks(1, 1) is not None)
+        named = tuple(each and dims[each[0]] for each in descent.axes)
+        return Names(named, labels, categories_of(snapshot) if is_coded else {})
+
+    def __bool__(self) -> bool:
+        return bool(any(self.dims) or self.labels or self.categories)
 
 
 def give(txn: Transaction, name: str, own: Names, given: Mapping[str, Any]) -> None:

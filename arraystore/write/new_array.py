@@ -13,7 +13,7 @@ from arraystore.model.conventions import COLUMNS
 from arraystore.model.dtypes import check_dtype, exact_cast
 from arraystore.model.owned import listed
 from arraystore.model.schema import Schema
-from arraystore.model.texts import RAGGED, has_texts, is_text_dtype
+from arraystore.model.texts import has_texts, is_text_dtype
 from arraystore.model.values import Box, BoxValues, OnDemand
 from arraystore.read.catalog.attributes import Attributes
 from arraystore.read.catalog.attrs import Attrs
@@ -204,7 +204,7 @@ class NewArray:
 
     def create(self, session: Session, *, is_new_handle: bool = False) -> None:
         def statement(txn: Transaction) -> None:
-            if not (self.naming or self.owned or any(vars(self.names).values())):
+            if not (self.naming or self.owned or self.names):
                 return fill(txn)
             with txn.savepoint():
                 fill(txn)
@@ -285,7 +285,7 @@ def _as_rows(data: Any, options: dict[str, Any]) -> Rows | None:
         if ragged or is_text_dtype(dtype):
             raise UnsupportedError("a text or ragged array is saved from its rows in order, without shape=")
         return None
-    if ragged or (isinstance(data, Snapshot) and data.schema.holds == RAGGED):
+    if ragged or (items.element_of(data) is not None):
         return items.sequences_of(data, dtype)
     if frames.is_series(data) and has_texts(values := np.asarray(data)):
         data = values

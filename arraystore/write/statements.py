@@ -90,10 +90,8 @@ def assign(
 
 
 def _numbers(value: Any) -> Any:
-    if isinstance(value, ItemSnapshot):
-        raise UnsupportedError(
-            f"array {value.origin.name!r} holds texts or sequences, and this one takes numbers"
-        )
+    if isinstance(value, ItemSnapshot) or getattr(value, "book", None):
+        raise UnsupportedError("these values are texts or sequences, and this array takes numbers")
     return value
 
 

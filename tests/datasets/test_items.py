@@ -120,7 +120,7 @@ def test_what_does_not_fit_is_refused_and_changes_nothing(path):
     for call, cause in [
         (t.sum, "holds texts"),
         (lambda: t + 1, "holds texts"),
-        (lambda: np.mean(r), "holds sequences"),
+        (lambda: np.mean(r), "sequences"),
         (lambda: t.append([1, 2]), "takes texts"),
         (lambda: t.__setitem__(0, 5), "takes texts"),
         (lambda: t.append(["a", None]), "missing one"),
@@ -147,3 +147,42 @@ def test_owned_arrays_come_and_go_with_their_owner(path):
     assert store.stats().live_bytes == 0
     store.restore(first)
     assert (len(store), x[...].tolist(), x.labels[0].tolist()) == (1, WORDS, WORDS)
+
+
+@pytest.mark.parametrize("dtype", [StringDType(), StringDType(na_object=np.nan)])
+def test_texts_filter_and_rearrange_lazily(path, dtype):
+    store, a, b = arraystore.Store(path, "a"), words((40, 3), 0, dtype), words((40, 3), 1, dtype)
+    if hasattr(dtype, "na_object"):
+        a[::7] = b[::5] = np.nan
+    t, u, n = store.save("t", a), store.save("u", b), store.save("n", np.arange(40))
+    for f in [
+        lambda t, u: t == "naïve",
+        lambda t, u: t != "absent",
+        lambda t, u: t == u,
+        lambda t, u: b[0] < t,
+        lambda t, u: np.isin(t, ["a", "", "absent"], invert=True),
+        lambda t, u: np.strings.startswith(t, "n"),
+        lambda t, u: np.concatenate([t, b, u, t])[::-3].T,
+        lambda t, u: t.reshape(-1)[5],
+    ]:
+        found = f(t, u)
+        assert isinstance(found, arraystore.Expression)
+        assert repr(found.compute()) == repr(f(a, b))
+    same(n[t.lazy()[:, 0] == "a"], np.flatnonzero(a[:, 0] == "a"))
+    same(t[t == "a"], a[a == "a"])
+    t[t == "a"] = a[a == "a"] = "b"
+    store.save("t", t.lazy()[n > 9], overwrite=True)
+    assert repr(t[...]) == repr(a[10:])
+    assert ("b" in t, "a" in t) == (True, False)
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "block"])
+def test_a_loader_takes_texts_and_sequences_beside_numbers(path, shuffle):
+    store, a, rows = arraystore.Store(path, "a"), words(300), sequences(300)
+    arrays = store.save("n", np.arange(300)), store.save("t", a), store.save("r", rows, ragged=True)
+    seen = []
+    for numbers, texts, runs in arraystore.Loader(*arrays, batch_size=64, shuffle=shuffle, seed=1, echo=2):
+        same(texts, a[numbers])
+        same(runs, [rows[i] for i in numbers])
+        seen += numbers.tolist()
+    assert sorted(seen) == sorted([*range(300)] * 2)

@@ -62,3 +62,45 @@ def test_categories_are_extended_and_replaced(path, x):
         assert {key: each.tolist() for key, each in arraystore.open(path).categories.items()} == wanted
     with pytest.raises(arraystore.InvalidError, match="no such column"):
         x.categories = {"q": []}
+
+
+D, N = DAYS.tolist(), list("abcd")
+FOLLOWED = {
+    "slices": (lambda X: X[::-2, [3, 0]], ("day", "kind"), [D[::-2], ["d", "a"]]),
+    "a column": (lambda X: X[:, 1], ("day",), [D]),
+    "a new axis": (lambda X: X[2, None], (None, "kind"), [None, N]),
+    "filters": (lambda X: (Y := X[X[:, 0] > 5])[Y[:, 0] < 20][1:], ("day", "kind"), [D[3:5], N]),
+    "a filter of columns": (lambda X: X[:, X.sum(0) > 66], ("day", "kind"), [D, N[2:]]),
+    "a filter of cells": (lambda X: X[X > 3], (None,), [None]),
+    "sorted rows": (lambda X: X[np.argsort(-X[:, 0])], ("day", "kind"), [D[::-1], N]),
+    "a transpose": (lambda X: X.T, ("kind", "day"), [N, D]),
+    "element-wise": (lambda X: np.exp(X - X.mean(0)) / X.sum(1, keepdims=True) + A, ("day", "kind"), [D, N]),
+    "unlike operands": (lambda X: X[1:] - X[:-1], ("day", "kind"), [None, N]),
+    "a reduction": (lambda X: X.std(0), ("kind",), [N]),
+    "a product": (lambda X: X.T @ X, ("kind", "kind"), [N, N]),
+    "joined rows": (lambda X: np.concatenate([X, X[:1] * 2]), ("day", "kind"), [D + D[:1], N]),
+    "joined columns": (lambda X: np.hstack([X[:, 2:], X]), ("day", "kind"), [D, N[2:] + N]),
+    "joined to no labels": (lambda X: np.concatenate([X, A]), ("day", "kind"), [None, N]),
+    "a reshape": (lambda X: X.reshape(3, 2, 4), (None, None, "kind"), [None, None, N]),
+}
+
+
+@pytest.mark.parametrize("case", FOLLOWED)
+def test_names_follow_an_expression_and_are_saved_with_it(path, x, case):
+    make, dims, labels = FOLLOWED[case]
+    result = make(x.lazy())
+    assert named(result) == (dims, labels)
+    assert named(arraystore.save(path, result, overwrite=True)) == (dims, labels)
+
+
+def test_categories_stay_with_their_codes(path, x):
+    X, store = x.lazy(), arraystore.Store(path, "r+")
+    kept = X[X[:, 0] > 3][:, ::-1], np.concatenate([X, X]), X[:, 2], X + 1, X.T
+    assert [list(each.categories) for each in kept] == [["c"], ["c"], [0], [], []]
+    assert store.save("copy", kept[0]).categories["c"].tolist() == ["u"]
+    other = store.save("other", x, categories={"c": ["v"]})
+    for call in lambda: x.append(other), lambda: store.save("both", np.concatenate([x, other])):
+        with pytest.raises(arraystore.InvalidError, match="different categories"):
+            call()
+    x.append(kept[0])
+    assert (x.labels[0].tolist(), x[6:].tolist()) == (D + D[1:], A[1:].tolist())

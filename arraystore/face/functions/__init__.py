@@ -10,6 +10,7 @@ from typing import Any
 from arraystore.face.functions import (
     counts,
     elementwise,
+    items,
     joins,
     norms,
     picks,
@@ -35,7 +36,7 @@ FUNCTIONS: Table = {
     **sorting.FUNCTIONS,
 }
 
-__all__ = ["FUNCTIONS", "dispatch", "reductions", "ufuncs"]
+__all__ = ["FUNCTIONS", "dispatch", "items", "reductions", "ufuncs"]
 
 
 def dispatch(function: Callable[..., Any], arguments: tuple, options: dict[str, Any]) -> Any:

@@ -71,15 +71,8 @@ def _lossy(old: Schema, lossy: Lossy, descent: Descent, shape: tuple[int, ...]) 
 
 
 def inherited_attrs(attrs: Mapping[str, Any], shape: tuple[int, ...], descent: Descent) -> dict[str, Any]:
-    """The attributes of an array of `shape`. Names follow their columns and axes, or else go."""
-    kept = {key: value for key, value in attrs.items() if descent.same_values or key not in CODING}
-    if are_dimensions(attrs.get(DIMENSIONS), len(shape)):
-        kept[DIMENSIONS] = [axis and attrs[DIMENSIONS][axis[0]] for axis in descent.axes]
-        if not any(kept[DIMENSIONS]):
-            del kept[DIMENSIONS]
-    if names := column_names(attrs, shape):
-        if (picks := descent.picks(1, 1)) is None:
-            del kept[COLUMNS]
-        else:
-            kept[COLUMNS] = [names[index] for index in picks]
-    return kept
+    """The attributes of an array of `shape`, less the names of its axes and columns, which follow the data."""
+    gone = set() if descent.same_values else set(CODING)
+    gone |= {DIMENSIONS} if are_dimensions(attrs.get(DIMENSIONS), len(shape)) else set()
+    gone |= {COLUMNS} if column_names(attrs, shape) else set()
+    return {key: value for key, value in attrs.items() if key not in gone}
