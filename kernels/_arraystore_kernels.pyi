@@ -220,6 +220,17 @@ def resident_rows(
     out: _WritableBytes,
     others: list[int],
 ) -> int: ...
+def resident_runs(
+    table: _I32,
+    slots: _Records,
+    arena: _Bytes,
+    now: int,
+    bands: _Records,
+    starts: _I64,
+    bounds: _I64,
+    out: _WritableBytes,
+) -> int: ...
+def run_bounds(ends: _I64, length: int, bounds: _I64) -> int: ...
 def parse_window(
     key: object, shape: tuple[int, ...], integers: frozenset[type], most: int
 ) -> tuple[bytes, tuple[int, ...]] | None: ...

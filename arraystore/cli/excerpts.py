@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from arraystore.cli.slices import Pick, result_axes
 from arraystore.engine.sources.feeds import ascending
 from arraystore.face.array import Array
+from arraystore.read.items import ItemSnapshot, kind_of
+from arraystore.read.names import labels_of
 from arraystore.read.sparse.entries import bands
 
 _PLANES = 4  # matrices shown of a slice with more than two axes
@@ -32,6 +35,7 @@ class Table(Excerpt):
     indices: list[list[int]]
     columns: list[str] | None  # the names along the last axis of `values`
     values: np.ndarray
+    labels: list[list[str] | None]  # along each axis of `values`
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,9 @@ class Listing(Excerpt):
 
 
 def column_names(x: Array) -> list[str] | None:
-    """The `columns` attribute, if it names each index of the last axis."""
+    """The texts that label the last axis, or else the `columns` attribute if it names each index of that."""
+    if x.ndim > 1 and (labels := x.labels[-1]) is not None and labels.dtype.kind == "T":
+        return list(map(str, labels))
     names = x.attrs.get("columns")
     if x.ndim and isinstance(names, list | tuple) and len(names) == x.shape[-1]:
         return list(names) if all(isinstance(name, str) for name in names) else None
@@ -60,7 +66,7 @@ def excerpt(x: Array, picks: Sequence[Pick], rows: int, columns: int) -> Table |
         _ends(taken[axis], most) for axis, most in zip(axes, _limits(shape, rows, columns), strict=True)
     ]
     shown = tuple(map(len, indices))
-    about = x.name, x.version, str(x.dtype), shape
+    about = x.name, x.version, kind_of(x._whole()), shape
     if 0 in shape:
         values = np.empty(shown, x.dtype)
     elif x.sparse and shown != shape:
@@ -69,12 +75,27 @@ def excerpt(x: Array, picks: Sequence[Pick], rows: int, columns: int) -> Table |
         return Listing(*about, len(found) > rows, coords[:rows], labels, found[:rows])
     elif x.ndim:
         chosen = dict(enumerate(taken)) | dict(zip(axes, indices, strict=True))
-        values = x._view().read([np.array(each, np.int64) for each in chosen.values()])
+        values = (own := x._whole()).read([np.array(each, np.int64) for each in chosen.values()])
+        if isinstance(own, ItemSnapshot):
+            values = np.fromiter(own.decode(values.ravel()), object).reshape(values.shape)
         values = np.moveaxis(values, axes, range(len(axes))).reshape(shown)
     else:
         values = np.asarray(x)
     labels = [names[i] for i in indices[-1]] if names and axes and axes[-1] == x.ndim - 1 else None
-    return Table(*about, shown != shape and 0 not in shape, axes, indices, labels, values)
+    return Table(
+        *about,
+        shown != shape and 0 not in shape,
+        axes,
+        indices,
+        labels,
+        values,
+        list(map(partial(_labels, x), axes, indices)),
+    )
+
+
+def _labels(x: Array, axis: int, indices: list[int]) -> list[str] | None:
+    found = labels_of(x._whole(), axis)
+    return None if found is None else list(map(str, found[np.array(indices, np.int64)]))
 
 
 def _limits(shape: Sequence[int], rows: int, columns: int) -> list[int]:

@@ -12,13 +12,13 @@ from arraystore.runtime.errors import Error
 _EDGE, _MOST_AXES, _CHARACTERS = 3, 8, 60
 
 
-def corners(own: Coded) -> str:
+def corners(own: Coded, most: int | None = None) -> str:
     """Nothing, if they would take a pass over an array."""
     node, book = own.node, own.book
     if node.filtered or Plan([node]).passes or node.ndim > _MOST_AXES:
         return ""
     shape, edge = shape_of(node), _EDGE if node.ndim <= 3 else 1
-    is_cut = math.prod(shape) > np.get_printoptions()["threshold"]
+    is_cut = math.prod(shape) > (most or np.get_printoptions()["threshold"])
     # NumPy puts dots in place of the one in the middle.
     picks = [np.r_[:edge, 0, n - edge : n] if is_cut and n > 2 * edge else None for n in shape]
     try:

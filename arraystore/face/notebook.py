@@ -6,8 +6,11 @@ from html import escape
 from itertools import islice
 
 from arraystore.face.corners import corners
-from arraystore.model.schema import Schema
+from arraystore.model.owned import listed
 from arraystore.ops.expressions.coded import Coded
+from arraystore.read.items import kind_of, nbytes_of
+from arraystore.read.names import dims_of, labels_of
+from arraystore.read.snapshot import Snapshot
 from arraystore.runtime.limits import format_bytes
 from arraystore.storage.codecs import describe_codec
 from arraystore.write.sessions.session import Session
@@ -22,21 +25,28 @@ def to_html(session: Session, name: str | None) -> str:
     place = f"at {session.repo.location}, version {session.head.version.number}"
     if name is None:
         catalog = session.catalog()
-        rows = ([each, *_summary(entry.schema)] for each, entry in catalog.arrays.items())
+        names = listed(catalog.arrays)
+        rows = ([each, *_summary(session.snapshot(each))] for each in names)
         title, attrs = "arraystore.Store", catalog.attrs
-        table = _table(["array", *_FIELDS], rows, len(catalog.arrays))
+        table = _table(["array", *_FIELDS], rows, len(names))
     else:
-        entry = session.entry(name)
+        entry, snapshot = session.entry(name), session.snapshot(name)
         schema = entry.schema
-        settings = dict(zip(_FIELDS, _summary(schema), strict=True)) | {
+        settings = dict(zip(_FIELDS, _summary(snapshot), strict=True)) | {
             "tile": _lengths(schema.tile[: len(schema.shape)]),
             "order": schema.order,
             "encoding": str(schema.encoding_option),
             "codec": describe_codec(schema.codec),
-            "fill value": str(schema.fill_value),
+            "fill value": "empty" if schema.holds else str(schema.fill_value),
         }
+        for axis, dim in enumerate(dims_of(snapshot)):
+            labels = labels_of(snapshot, axis)
+            if dim or labels is not None:
+                settings[f"axis {axis}" + f", {dim}" * bool(dim)] = (
+                    "" if labels is None else corners(Coded.of(labels), 6)
+                )
         title, attrs = f"arraystore.Array {name}", entry.attrs
-        values = corners(Coded.of(session.snapshot(name)))
+        values = corners(Coded.of(snapshot))
         table = _table([], settings.items(), len(settings)) + f"<pre>{escape(values)}</pre>"
     # The classes keep MathJax from typesetting what lies between two dollar signs.
     return (
@@ -45,9 +55,10 @@ def to_html(session: Session, name: str | None) -> str:
     )
 
 
-def _summary(schema: Schema) -> list[str]:
-    size = "sparse" if schema.sparse else format_bytes(schema.nbytes)
-    return [_lengths(schema.shape), str(schema.dtype), size, schema.layout["name"]]
+def _summary(snapshot: Snapshot) -> list[str]:
+    schema = snapshot.schema
+    size = "sparse" if schema.sparse else format_bytes(nbytes_of(snapshot))
+    return [_lengths(schema.shape), kind_of(snapshot), size, schema.layout["name"]]
 
 
 def _lengths(lengths: Sequence[int]) -> str:

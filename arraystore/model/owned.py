@@ -33,3 +33,8 @@ def listed(names: Iterable[str]) -> list[str]:
 
 def owners(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(map(owner_of, names)))
+
+
+def holds_items(name: str) -> bool:
+    """Whether it is the offsets or the values of a text or ragged array."""
+    return name.endswith((SEPARATOR + OFFSETS, SEPARATOR + VALUES))

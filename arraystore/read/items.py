@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, cast
 
+import _arraystore_kernels as kernels
 import numpy as np
 
 from arraystore.model.owned import OFFSETS, VALUES
@@ -18,6 +19,7 @@ from arraystore.runtime import allowances
 from arraystore.runtime.errors import CorruptionError
 
 _LONG_RUN = 512  # values: reading such a run by itself costs less than listing its indices
+_BOTH_ENDS = np.array([[0], [1]])
 _FEW = 1024  # texts, among which it does not pay to look for repeats
 
 
@@ -69,20 +71,18 @@ class ItemSnapshot(Snapshot):
     def runs(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """These items' values in one array, and where each starts there, and the last ends."""
         count = len(codes)
-        bounds = np.zeros(count + 1, np.int64)
         if not count:
-            return self.values[:0], bounds
-        if codes.min() < 0 or codes.max() >= self.count:
+            return self.values[:0], np.zeros(1, np.int64)
+        wanted, bounds = (codes + _BOTH_ENDS).ravel(), np.empty(count + 1, np.int64)
+        if (ends := self.offsets.resident.rows(wanted)) is None:
+            if codes.min() < 0 or codes.max() >= self.count:
+                raise self._damage()
+            ends = self.offsets.rows(wanted)
+        if (joined := kernels.run_bounds(ends, self.values.shape[0], bounds)) < 0:
             raise self._damage()
-        ends = self.offsets.rows(np.concatenate([codes, codes + 1]))
-        starts, stops = ends[:count], ends[count:]
-        lengths, first, last = stops - starts, int(starts.min()), int(stops.max())
-        if first < 0 or last > self.values.shape[0] or lengths.min() < 0:
-            raise self._damage()
-        np.cumsum(lengths, out=bounds[1:])
-        if (starts[1:] == stops[:-1]).all():
-            return self.values[first:last], bounds
-        return _gathered(self.values, starts, bounds), bounds
+        if joined == count - 1:
+            return self.values[int(ends[0]) : int(ends[-1])], bounds
+        return _gathered(self.values, ends[:count], bounds), bounds
 
     def _texts(self, codes: np.ndarray) -> np.ndarray:
         dtype, places = self.item_dtype, None
@@ -109,6 +109,8 @@ class ItemSnapshot(Snapshot):
 def _gathered(values: Snapshot, starts: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     total = int(bounds[-1])
     out = np.empty((total, *values.shape[1:]), values.dtype)
+    if values.resident.runs(starts, bounds, out) is not None:
+        return out
     if out.size >= _LONG_RUN * len(starts):
         for start, (a, b) in zip(starts.tolist(), pairwise(bounds.tolist()), strict=True):
             out[a:b] = values[start : start + b - a]
@@ -143,3 +145,8 @@ def nbytes_of(snapshot: Snapshot) -> int:
     """What the values take in memory. A repeated text counts once."""
     own = snapshot.schema.nbytes
     return 2 * own + snapshot.values.schema.nbytes if isinstance(snapshot, ItemSnapshot) else own
+
+
+def kind_of(snapshot: Snapshot) -> str:
+    """The dtype's name, for a report."""
+    return "ragged " * (snapshot.schema.holds == RAGGED) + str(dtype_of(snapshot))

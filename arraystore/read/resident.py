@@ -162,6 +162,23 @@ class Resident:
                 held.enter_context(self._layout.blocks.hold(missed))
         return lines
 
+    def runs(self, starts: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> np.ndarray | None:
+        """Fill `out[bounds[i] : bounds[i + 1]]` with the rows from `starts[i]` on."""
+        if self._layers is None and self._holds_rows:
+            self._count_read(1)
+        if not (self._holds_rows and self._layers and 0 < out.nbytes <= _LAYERED_STEPS * _ROW_BYTES):
+            return None
+        if (
+            index := self._index or (None if self._patch_pages else self._indexed(0))
+        ) is None or index.patches:
+            return None
+        pool = caches.pool()
+        with pool.lock:
+            pool.clock += 1
+            found = kernels.resident_runs(*pool.views, pool.clock, index.bands, starts, bounds, out)
+            totals["hits"] += found and found - 1
+        return out if found else None
+
     def _gathered(self, index: RowIndex | None, indices: np.ndarray, out: np.ndarray) -> np.ndarray | None:
         if index is None:
             return self._layered(indices, out)

@@ -26,6 +26,7 @@ from arraystore.storage.relocation import Census, copier
 from arraystore.storage.segments import list_segments, segment_sizes
 from arraystore.upkeep.backup import is_copy
 from arraystore.upkeep.claim import forget_claim
+from arraystore.upkeep.renumbering import renumber
 from arraystore.write.sessions import retention
 from arraystore.write.sessions.session import Session
 from arraystore.write.transaction import Transaction
@@ -62,7 +63,10 @@ def compact(session: Session, name: str | None, progress: Progress | None) -> Co
         written = 0 if head.version.number == started else head.version.body["bytes_written"]
         return CompactResult(head.version.number, written, before, fragments(head))
 
+    session.check_writable()
+    renumbered = renumber(session, names)
     done = session.run("compact", statement, result)
+    done = replace(done, bytes_written=done.bytes_written + renumbered)
     # A copy that has been written to takes no more updates, and its receipts tell of values that it once had.
     if RECEIPTS in session.repo.files.names("") and not is_copy(session.head.version):
         remove_receipts(session.repo.files)

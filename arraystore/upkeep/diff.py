@@ -1,15 +1,21 @@
 """`diff`: the arrays, attributes and cells that differ between two versions."""
 
+import operator
 from dataclasses import dataclass
 from typing import Literal, cast
 
 import numpy as np
 
+from arraystore.model import texts
+from arraystore.model.owned import CATEGORIES, CODED, OFFSETS, VALUES, owned_name, owners
 from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
 from arraystore.read.catalog.attributes import Attributes
 from arraystore.read.head import Head, no_such_array
+from arraystore.read.items import ItemSnapshot, codes_of, kind_of, nbytes_of
+from arraystore.read.retiler import cut, grown
 from arraystore.read.snapshot import Snapshot
+from arraystore.runtime import allowances
 from arraystore.runtime.job import Job
 from arraystore.upkeep.unshared import Pair, unshared_values
 
@@ -59,7 +65,7 @@ def diff(old: Head, new: Head, name: str | None, job: Job) -> StoreDiff:
     before, after = old.catalog.arrays, new.catalog.arrays
     if name is not None and name not in before and name not in after:
         raise no_such_array(new.repo.location, name, list(after))
-    names = before.differing(after) if name is None else [name]
+    names = owners(before.differing(after)) if name is None else [name]
     found = [_array_diff(each, old, new, job.step(i, len(names))) for i, each in enumerate(names)]
     attrs = _changed_keys(old.catalog.attrs, new.catalog.attrs) if name is None else {}
     return StoreDiff(old.version.number, new.version.number, attrs, list(filter(None, found)))
@@ -69,14 +75,14 @@ def _array_diff(name: str, old: Head, new: Head, job: Job) -> ArrayDiff | None:
     (one, old_attrs), (other, new_attrs) = old.catalog.owner(name), new.catalog.owner(name)
     before, after = one.schema if one else None, other.schema if other else None
     attrs, tally, common, settings = _changed_keys(old_attrs, new_attrs), _Tally(), None, dict[str, None]()
+    old_dtype, new_dtype = _dtype(old, name), _dtype(new, name)
     if before and after:
         settings = {said: None for key, said in _SETTINGS.items() if _setting_differs(before, after, key)}
+        settings |= _renamed(name, old, new, job)
         if len(before.shape) == len(after.shape):
             common = before.domain.meet(after.domain)
             tally.compare(old.snapshot(name), new.snapshot(name), common, job)
-        if not (
-            attrs or settings or tally.cells or (before.shape, before.dtype) != (after.shape, after.dtype)
-        ):
+        if not (attrs or settings or tally.cells or (before.shape, old_dtype) != (after.shape, new_dtype)):
             return None
     compared = common.size if common else 0
     regions = tally.regions() + (_outside(after.domain, common) if after else [])
@@ -85,8 +91,8 @@ def _array_diff(name: str, old: Head, new: Head, job: Job) -> ArrayDiff | None:
         change="changed" if before and after else "added" if after else "removed",
         old_shape=before.shape if before else None,
         new_shape=after.shape if after else None,
-        old_dtype=str(before.dtype) if before else None,
-        new_dtype=str(after.dtype) if after else None,
+        old_dtype=old_dtype,
+        new_dtype=new_dtype,
         settings=tuple(settings),
         attrs=attrs,
         cells_changed=tally.cells,
@@ -95,6 +101,24 @@ def _array_diff(name: str, old: Head, new: Head, job: Job) -> ArrayDiff | None:
         largest_difference=tally.largest,
         regions=[tuple(map(slice, *region))[: len(after.shape)] for region in regions] if after else [],
     )
+
+
+def _dtype(head: Head, name: str) -> str | None:
+    if (entry := head.catalog.arrays.get(name)) is None:
+        return None
+    return kind_of(head.snapshot(name)) if entry.schema.holds else str(entry.schema.dtype)
+
+
+def _renamed(name: str, old: Head, new: Head, job: Job) -> dict[str, None]:
+    """Whether "labels" or "categories" differ. The labels of added or removed cells go without saying."""
+    found = dict[str, None]()
+    for role in sorted({*old.entry(name).schema.owns, *new.entry(name).schema.owns} - {OFFSETS, VALUES}):
+        if own := _array_diff(owned_name(name, role), old, new, job.quiet()):
+            if role in (CATEGORIES, CODED):
+                found["categories"] = None
+            elif own.cells_changed or own.old_dtype != own.new_dtype:
+                found["labels"] = None
+    return found
 
 
 def _setting_differs(before: Schema, after: Schema, key: str) -> bool:
@@ -129,20 +153,45 @@ class _Tally:
         self._boxes: np.ndarray | None = None
 
     def compare(self, old: Snapshot, new: Snapshot, common: Region, job: Job) -> None:
-        if old.content is None or old.content != new.content:
-            unshared_values(old, new, common, self._add, job)
+        if old.content is not None and old.content == new.content:
+            return
+        if not (old.schema.holds or new.schema.holds):
+            return unshared_values(old, new, common, self._add, job)
+        self._sides = old, new
+        if _have_same_items(old, new, job.quiet()):
+            return unshared_values(codes_of(old), codes_of(new), common, self._add_codes, job)
+        advance = job.counter(common.size)
+        for part in cut(common, grown((1,) * len(common.shape), common.shape, 64)) if common.size else ():
+            self._add_codes(Pair(part, old.read(part.ranges()), new.read(part.ranges())), are_alike=False)
+            advance(part.size)
+
+    def _add_codes(self, pair: Pair, *, are_alike: bool = True) -> None:
+        """Of text or ragged arrays. If they `are_alike`, the same code stands for the same item."""
+        old, new = self._sides
+        changed = np.asarray(pair.old != pair.new) if are_alike else np.ones(pair.old.shape, bool)
+        if isinstance(old, ItemSnapshot) and isinstance(new, ItemSnapshot) and old.element == new.element:
+            places = np.flatnonzero(changed)
+            step = allowances.SMALL_BATCH.count(256 + sum(nbytes_of(x) // x.count for x in (old, new)))
+            for some in np.split(places, range(step, len(places), step)):
+                a, b = old.decode(pair.old.flat[some]), new.decode(pair.new.flat[some])
+                if not old.is_ragged:
+                    a, b = (texts.checked(each, each.dtype) for each in (a, b))
+                changed.flat[some] = list(map(_sequences_differ if old.is_ragged else operator.ne, a, b))
+        self._note(pair, changed)
 
     def regions(self) -> list[Region]:
         return [] if self._boxes is None else [Region.of_row(row, len(row) // 2) for row in self._boxes]
 
     def _add(self, pair: Pair) -> None:
-        changed = _unequal(pair.old, pair.new)
-        if not changed.any():
-            return
-        self.cells += int(np.count_nonzero(changed)) * pair.repeats
+        self._note(pair, changed := _unequal(pair.old, pair.new))
         found = _largest(pair.old[changed], pair.new[changed])
         if found is not None and (self.largest is None or found > self.largest):
             self.largest = found
+
+    def _note(self, pair: Pair, changed: np.ndarray) -> None:
+        if not changed.any():
+            return
+        self.cells += int(np.count_nonzero(changed)) * pair.repeats
         if not isinstance(pair.where, Region):
             boxes = np.concatenate([cells := pair.where[:, changed], cells + 1]).T
         elif changed.shape == pair.where.shape:
@@ -150,6 +199,22 @@ class _Tally:
         else:
             boxes = np.array([pair.where.lo + pair.where.hi])
         self._boxes = _joined(boxes if self._boxes is None else np.concatenate([self._boxes, boxes]))
+
+
+def _have_same_items(old: Snapshot, new: Snapshot, job: Job) -> bool:
+    """Whether the codes that both have stand for the same items, as they do until one is saved anew or compacted."""
+    if not old.schema.holds or kind_of(old) != kind_of(new):
+        return False
+    tally = _Tally()
+    for one, other in ((old.owned[role], new.owned[role]) for role in (OFFSETS, VALUES)):
+        if one.shape[1:] != other.shape[1:]:
+            return False
+        tally.compare(one, other, one.schema.domain.meet(other.schema.domain), job)
+    return not tally.cells
+
+
+def _sequences_differ(old: np.ndarray, new: np.ndarray) -> bool:
+    return old.shape != new.shape or bool(_unequal(old, new).any())
 
 
 def _row_boxes(changed: np.ndarray) -> np.ndarray:

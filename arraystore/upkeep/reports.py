@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
 
-from arraystore.model.owned import owners
+from arraystore.model.owned import owner_of, owners
 from arraystore.model.selection import Region
 from arraystore.read.catalog.catalog import Catalog
 from arraystore.read.catalog.commits import with_changes
@@ -99,6 +99,10 @@ def _regions(
         names, lost = head.catalog.losses()
         lines += lost[:_LISTED]
         for name, damaged in _damaged_regions(head, names, {damage.ref for damage in found.damage}).items():
+            if name != owner_of(name):
+                lines.append(f"array {owner_of(name)!r} has lost items, labels or categories; save it anew")
+                regions.setdefault(owner_of(name), [])
+                continue
             more = f" and {len(damaged) - _LISTED} more" if len(damaged) > _LISTED else ""
             lines.append(f"array {name!r} is damaged in {', '.join(map(str, damaged[:_LISTED]))}{more}")
             rank = len(head.entry(name).schema.shape)

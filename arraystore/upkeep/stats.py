@@ -9,7 +9,9 @@ import numpy as np
 
 from arraystore.model.owned import listed
 from arraystore.model.selection import Region
+from arraystore.read.catalog.entries import family
 from arraystore.read.head import Head
+from arraystore.read.items import kind_of, nbytes_of
 from arraystore.read.sparse.shares import count_entries
 from arraystore.storage.codecs import codec_of, describe_codec
 from arraystore.storage.pool import Sweep
@@ -23,7 +25,10 @@ from arraystore.upkeep.advice import Advice, advise
 
 @dataclass(frozen=True)
 class ArrayStats:
-    """Sizes are of this version: raw as NumPy would hold it, encoded as in the pool, stored as on disk."""
+    """Sizes are of this version: raw as NumPy would hold it, encoded as in the pool, stored as on disk.
+
+    The last two take in the array's labels and categories.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -62,21 +67,23 @@ def array_stats(head: Head, name: str) -> ArrayStats:
     snapshot = head.snapshot(name)
     schema, root = snapshot.schema, snapshot.root
     encodings, groups, codecs = Counter[str](), Counter[str](), Counter[int]()
-    for header, forms, pages in _tile_headers(head, snapshot.layout.tiles(root) if root else iter(())):
+    stores = [each for each in map(head.snapshot, family(head.catalog.arrays, name)) if each.root]
+    tiles = (tile for each in stores if each.root for tile in each.layout.tiles(each.root))
+    for header, forms, pages in _tile_headers(head, tiles):
         encodings[NAMES.get(header.encoding, "unknown")] += 1
         groups.update(forms)
         codecs.update(pages["codec"].tolist())
     names = Counter[str]()
     for number, count in codecs.items():
         names[describe_codec(vars(codec_of(number))) if number else "none"] += count
-    raw = schema.nbytes
-    stored = sum(live_bytes(head.repo.files, [root] if root else []).values())
-    encoded = snapshot.encoded_bytes
+    raw = nbytes_of(snapshot)
+    stored = sum(live_bytes(head.repo.files, [each.root for each in stores if each.root]).values())
+    encoded = sum(each.encoded_bytes for each in stores)
     nnz = count_entries(snapshot) if schema.sparse else None
     return ArrayStats(
         name=name,
         shape=schema.shape,
-        dtype=str(schema.dtype),
+        dtype=kind_of(snapshot),
         layout=schema.layout["name"],
         raw_bytes=raw,
         encoded_bytes=encoded,

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from arraystore.model.owned import owner_of
+from arraystore.model.owned import holds_items, owner_of
 from arraystore.model.selection import Region
 from arraystore.model.values import Box, Cells, Write
 from arraystore.read.catalog.attributes import Attributes
@@ -19,6 +19,7 @@ from arraystore.write import small
 from arraystore.write.conflicts.changes import Change
 from arraystore.write.conflicts.premises import stale, versions_between
 from arraystore.write.draft import Draft
+from arraystore.write.items import renumbered
 from arraystore.write.transaction import Transaction
 
 _SYNC_EARLY_BYTES = 1 << 20
@@ -156,7 +157,7 @@ def _rebase_array(
     if draft.appended and txn.append_only:
         if (theirs.replaced or theirs.resized) and (before.schema.owns or now.schema.owns):
             raise _conflict(txn, f"replaced, resized or relabelled {what}")
-        return _append_again(txn, name, draft, result, grew)
+        return _append_again(txn, name, draft, result, winner, grew)
     if theirs.replaced or theirs.resized:
         raise _conflict(txn, f"{'replaced or restored' if theirs.replaced else 'resized'} {what}")
     check_growth(before.schema, now.schema, winner.version, winner.repo.files)
@@ -181,14 +182,16 @@ def _rebase_array(
     return result
 
 
-def _append_again(txn: Transaction, name: str, draft: Draft, result: Draft, grew: bool) -> Draft:
+def _append_again(
+    txn: Transaction, name: str, draft: Draft, result: Draft, winner: Head, grew: bool
+) -> Draft:
     """Move the appended rows to the winner's end."""
     ours, theirs = draft.entry.schema, result.entry.schema
     if (ours.shape[1:], ours.dtype, len(ours.shape)) != (theirs.shape[1:], theirs.dtype, len(theirs.shape)):
         raise _conflict(txn, f"changed the rows of array {name!r} to another shape or dtype")
     if ours.lossy != theirs.lossy or (ours.lossy and ours.fill != theirs.fill):  # the rows are rounded
         raise _conflict(txn, f"changed how array {name!r} rounds its values")
-    if draft.length_required and grew:
+    if draft.length_required and grew and not holds_items(name):
         raise _conflict(txn, f"changed the length of array {owner_of(name)!r}")
     rows = ours.domain.along(0, ours.shape[0] - draft.appended, ours.shape[0])
     lo = (theirs.shape[0], *rows.lo[1:])
@@ -196,7 +199,7 @@ def _append_again(txn: Transaction, name: str, draft: Draft, result: Draft, grew
     result.reshape((theirs.shape[0] + draft.appended, *theirs.shape[1:]))
     if rows.size:
         alike = (ours.order, ours.encoding) == (theirs.order, theirs.encoding)
-        result.store([Box(lo, Window(draft.snapshot(), rows, lo, alike))])
+        result.store([Box(lo, renumbered(Window(draft.snapshot(), rows, lo, alike), name, txn.base, winner))])
     return result
 
 

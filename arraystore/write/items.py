@@ -1,7 +1,7 @@
 """Writing text and ragged arrays, in the form that `read/items.py` describes, and any other array row by row."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -11,12 +11,13 @@ import numpy as np
 
 from arraystore.model import texts
 from arraystore.model.dtypes import check_dtype, exact_cast
-from arraystore.model.owned import OFFSETS, VALUES, owned_name, owner_of
+from arraystore.model.owned import OFFSETS, SEPARATOR, VALUES, owned_name, owner_of
 from arraystore.model.schema import Schema
 from arraystore.model.texts import MISSING, RAGGED
-from arraystore.model.values import Box
+from arraystore.model.values import Box, BoxValues
 from arraystore.read.catalog.entries import Entry
 from arraystore.read.catalog.options import make_schema
+from arraystore.read.head import Head
 from arraystore.read.indexing.assigned import is_sliceable, lossless_array
 from arraystore.read.indexing.masks import filled
 from arraystore.read.items import ItemSnapshot, dtype_of
@@ -61,7 +62,7 @@ def rows_of(data: Any, dtype: Any = None) -> Rows:
     if isinstance(data, np.ma.MaskedArray) or not is_sliceable(data):
         data = texts.as_array(data) if is_text(data) or dtype is not None else np.asarray(data)
     own = dtype_of(data) if isinstance(data, Snapshot) else np.dtype(data.dtype)
-    batches = lambda: _batches(data)  # noqa: E731
+    batches = lambda: batches_of(data)  # noqa: E731
     if (element := element_of(data)) is not None:
         if len(data.shape) != 1:
             raise InvalidError(f"a ragged array has one axis, not the shape {data.shape}")
@@ -106,7 +107,7 @@ def streamed_texts(batches: Iterator[Any], dtype: Any) -> Rows:
                 yield np.array(singles, object)
                 singles, size = [], 0
             if not is_single:
-                yield from _batches(np.atleast_1d(texts.as_array(each)))
+                yield from batches_of(np.atleast_1d(texts.as_array(each)))
         if singles:
             yield np.array(singles, object)
 
@@ -177,7 +178,7 @@ def _once(batches: Iterator[np.ndarray]) -> Callable[[], Iterator[np.ndarray]]:
     return take
 
 
-def _batches(data: Any) -> Iterator[np.ndarray]:
+def batches_of(data: Any) -> Iterator[np.ndarray]:
     """The size of texts is known only once they are read, so each batch's length follows from the one before."""
     if not data.shape:
         yield np.asarray(data[...])
@@ -221,12 +222,15 @@ def create(
     schemas: dict[str, Schema],
     rows: Rows | None,
     advance: Advance | None = None,
+    kept: Mapping[str, Entry] | None = None,
 ) -> None:
-    """Put an array and those that it owns. Without `rows`, it holds the fill value."""
+    """Put an array and those that it owns, which are new or else `kept`. Without `rows`, it holds the fill value."""
     schema = entry.schema
     txn.put(name, replace(entry, schema=schema.with_length(0)) if rows and schema.shape else entry)
-    for role in schema.owns:
+    for role in (OFFSETS, VALUES) if schema.holds else ():
         txn.put(owned_name(name, role), Entry(schemas[role]))
+    for each, old in (kept or {}).items():
+        txn.put(each, old)
     if rows and schema.shape:
         append(txn, name, rows.batches(), advance=advance)
     elif rows:
@@ -268,7 +272,7 @@ def coder(txn: Transaction, name: str) -> Iterator[Callable[[np.ndarray], np.nda
         yield heap.sequences if snapshot.is_ragged else heap.texts
         heap.close()
     finally:
-        heap.known.release()
+        heap.known.close()
 
 
 def given_rows(snapshot: ItemSnapshot, data: Any, *, is_one: bool = False) -> Rows:
@@ -283,6 +287,34 @@ def given_rows(snapshot: ItemSnapshot, data: Any, *, is_one: bool = False) -> Ro
     if not is_one:
         return sequences_of(data, dtype)
     return Rows(RAGGED, dtype, (), lambda: [_objects([_sequence(data, dtype)]).reshape(())])
+
+
+def renumbered(rows: BoxValues, name: str, before: Head, after: Head) -> BoxValues:
+    """Rows that were appended to `before`, for `after`. Codes and offsets move with what they point to."""
+    owner, _, role = name.rpartition(SEPARATOR)
+    if role == OFFSETS and owner:
+        target = owned_name(owner, VALUES)
+    elif before.entry(name).schema.holds:
+        target = owned_name(name, OFFSETS)
+    else:
+        return rows
+    old, new = (head.entry(target).schema.shape[0] for head in (before, after))
+    return _Moved(rows, old - 1, new - old) if new > old else rows
+
+
+@dataclass(frozen=True)
+class _Moved:
+    rows: BoxValues
+    first: int
+    by: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.rows.shape
+
+    def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
+        values = self.rows[key]
+        return values + (values >= self.first) * self.by
 
 
 class _Tail:
@@ -317,23 +349,25 @@ class Known(dict[str | None, int]):
 
     def __init__(self) -> None:
         self.room, self._held = allowances.KNOWN_TEXTS(), list[budget.Reservation]()
+        self.learnt = 0  # texts, with any repeats
 
     def learn(self, items: list[str], first: int) -> None:
         sizes = np.cumsum(np.fromiter(map(len, items), np.int64, len(items)) + ITEM_BYTES)
         count = int(sizes.searchsorted(self.room, "right"))
         self.update(zip(islice(items, count), range(first, first + count), strict=True))
+        self.learnt += count
         if count and sizes[count - 1] > 1 << 16:
             self._held.append(budget.reserve(int(sizes[count - 1])))
         self.room = self.room - int(sizes[-1]) if count == len(items) > 0 else self.room * (not items)
 
     def learn_stored(self, snapshot: ItemSnapshot, start: int, stop: int) -> None:
-        for batch in _batches(_Numbered(snapshot, start, stop)):
+        for batch in batches_of(_Numbered(snapshot, start, stop)):
             if not self.room:
                 return
             self.learn(batch.tolist(), start)
             start += len(batch)
 
-    def release(self) -> None:
+    def close(self) -> None:
         while self._held:
             self._held.pop().release()
 
@@ -350,7 +384,7 @@ class _Numbered:
 
 
 class _Heap:
-    """Adds items. Their codes rest on how many there were, so another writer's additions are a conflict."""
+    """Adds items. If another writer adds some first, `renumbered` moves their codes at the commit."""
 
     def __init__(self, txn: Transaction, name: str, snapshot: ItemSnapshot) -> None:
         self._snapshot, self.known = snapshot, Known()

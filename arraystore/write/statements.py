@@ -8,12 +8,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from arraystore.model.conventions import column_names
 from arraystore.model.dtypes import exact_cast
 from arraystore.model.owned import owners
 from arraystore.model.values import Box, BoxValues
 from arraystore.read.catalog.catalog import catalog_roots
-from arraystore.read.catalog.entries import Entry, family
+from arraystore.read.catalog.entries import family
 from arraystore.read.catalog.options import check_keep, check_shape
 from arraystore.read.head import Head
 from arraystore.read.indexing import assigned
@@ -22,7 +21,9 @@ from arraystore.read.indexing.keys import select, select_outer
 from arraystore.read.indexing.masks import filled
 from arraystore.read.items import ItemSnapshot
 from arraystore.read.lineage import Lineage
+from arraystore.read.names import labels_of
 from arraystore.read.resident import INTEGERS
+from arraystore.read.snapshot import Snapshot
 from arraystore.read.sparse.keys import is_sparse_mask, true_cells
 from arraystore.runtime.errors import ConflictError, InvalidError, UnsupportedError
 from arraystore.storage.history.pins import PATIENCE, attempts, busy
@@ -61,7 +62,7 @@ def assign(
     """`lineage` is that of the value and the key. `author` is as in `Session.run`."""
     holds = session.entry(name).schema.holds
     if not holds:
-        value = as_batches(_numbers(value)) or _as_values(value, session.entry(name), key)
+        value = as_batches(_numbers(value)) or _as_values(value, session, name, key)
 
     def statement(txn: Transaction) -> None:
         rewrites.rest_on_parts(lineage, txn, name)
@@ -76,8 +77,9 @@ def assign(
         own = true_cells(key, schema.shape) if masked else key
         if _same_kind(txn, name, holds):
             with txn.savepoint():
-                codes = _coded(txn, name, key, value)
-                return txn.write(name, plan(schema.shape, schema.dtype, own, codes, txn.buffer_limit))
+                if (codes := _coded(txn, name, key, value)) is not None:
+                    txn.write(name, plan(schema.shape, schema.dtype, own, codes, txn.buffer_limit))
+            return
         if (schema.sparse or isinstance(value, Batches)) and plan in _SELECTORS:
             selection = _SELECTORS[plan](schema.shape, own)
             return txn.write(
@@ -102,37 +104,48 @@ def _same_kind(txn: Transaction, name: str, holds: str) -> str:
 
 
 def _coded(txn: Transaction, name: str, key: object, value: object) -> Any:
-    """Store the items that are assigned, and return their codes."""
-    rows = items.given_rows(cast(ItemSnapshot, txn.snapshot(name)), value, is_one=type(key) in INTEGERS)
+    """Store the items that are assigned, and return their codes. A run of rows is written here, a batch at a time."""
+    snapshot = cast(ItemSnapshot, txn.snapshot(name))
+    rows = items.given_rows(snapshot, value, is_one=type(key) in INTEGERS)
+    shape, run = snapshot.shape, range(0)
+    if shape and (key is ... or type(key) is slice):
+        run = range(shape[0])[slice(None) if key is ... else key]
     with items.coder(txn, name) as encode:
+        if run.step == 1 and run and rows.shape == (len(run), *shape[1:]):
+            start = run.start
+            for batch in filter(len, rows.batches()):
+                txn.write(name, [Box((start, *[0] * len(shape[1:])), encode(batch))] * bool(batch.size))
+                start += len(batch)
+            return None
         codes = [encode(batch) for batch in rows.batches()]
-    return np.concatenate([np.empty((0, *rows.shape[1:]), np.int64), *codes]) if rows.shape else codes[0][()]
+    empty = np.empty((0, *rows.shape[1:]), np.int64)
+    return np.concatenate([empty, *codes]) if rows.shape else codes[0][()]
 
 
-def _as_values(value: Any, entry: Entry, key: object) -> Any:
+def _as_values(value: Any, session: Session, name: str, key: object) -> Any:
     """Masks and frames as plain values, to be written at `key`."""
-    dtype = entry.schema.dtype
+    dtype = session.entry(name).schema.dtype
     if (
         isinstance(value, list | tuple)
         and value
         and (frames.is_series(value[0]) or frames.is_frame(value[0]))
     ):
-        return [_as_values(row, entry, key) for row in value]
+        return [_as_values(row, session, name, key) for row in value]
     if not (frames.is_series(value) or frames.is_frame(value)):
         return filled(value, dtype)
-    own = _names_of_rows(entry, key)
+    own = _names_of_rows(session.snapshot(name), key)
     return frames.values_of(value, dtype, own if frames.is_frame(value) or len(value) == len(own) else [])
 
 
-def _names_of_rows(entry: Entry, key: object) -> list[object]:
+def _names_of_rows(table: Snapshot, key: object) -> list[object]:
     """The names of a table's columns, if the key picks whole rows."""
-    shape, parts = entry.schema.shape, key if isinstance(key, tuple) else (key,)
+    shape, parts = table.shape, key if isinstance(key, tuple) else (key,)
     if len(shape) != 2 or any(getattr(item, "ndim", 0) > 1 for item in parts[:1]):
         return []
     for item in parts[1:]:
         if item is not ... and not (type(item) is slice and item.indices(shape[1]) == (0, shape[1], 1)):
             return []
-    return column_names(entry.attrs, shape) or []
+    return [] if (labels := labels_of(table, 1)) is None else labels[...].tolist()
 
 
 def append(
@@ -144,7 +157,7 @@ def append(
     if holds := session.entry(name).schema.holds:
         rows = items.given_rows(cast(ItemSnapshot, session.snapshot(name)), rows)
     else:
-        rows = as_batches(_numbers(rows)) or _as_values(rows, session.entry(name), ...)
+        rows = as_batches(_numbers(rows)) or _as_values(rows, session, name, ...)
     shape = tuple(rows.shape) if holds or assigned.is_sliceable(rows) else np.shape(rows)
     count = 0
 

@@ -21,7 +21,8 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 
 from arraystore.layouts.protocol import FlushName
-from arraystore.model.owned import owned_name
+from arraystore.model.conventions import column_names
+from arraystore.model.owned import labels_role, owned_name
 from arraystore.model.selection import Region
 from arraystore.model.values import Box, Cells, Write
 from arraystore.read.catalog.attributes import Attributes
@@ -397,6 +398,10 @@ class Transaction:
             draft = self.draft(name)
             draft.entry = draft.entry.changed(attrs=attrs)
             draft.change.attrs.update(updates, removed)
+            role, schema = labels_role(1), draft.entry.schema
+            if role in schema.owns and column_names(updates, schema.shape):  # these labels replace the others
+                self.set_owned(name, role, False)
+                self.put(owned_name(name, role), None)
 
     def check_process(self) -> None:
         if self.pid != os.getpid():

@@ -1,6 +1,8 @@
 // Small reads from blocks that are already in the pool, each in one call.
 #include "read/resident.hpp"
 
+#include <unordered_map>
+
 #include "tiles/sparse/search.hpp"
 
 namespace {
@@ -235,6 +237,94 @@ size_t resident_rows(Span<std::int32_t> table, Span<Slot> slots, Span<const u8> 
     return 0;  // the general path reports it, with the file's name
 }
 
+// Copies runs of rows one after another, from bands without patches. Run i starts at row `starts[i]`, and
+// fills the rows from `bounds[i]` to `bounds[i + 1]` of the result. Returns as `resident_rows` does, and 0
+// also if no tile holds one of the rows whole.
+size_t resident_runs(Span<std::int32_t> table, Span<Slot> slots, Span<const u8> arena, i64 now,
+                     Span<const Band> bands, Span<const i64> starts, Span<const i64> bounds,
+                     Span<u8> out) try {
+    require(bounds.size == starts.size + 1 && bands.size >= 2 && !bounds[0], "lengths differ");
+    i64 total = bounds[starts.size];
+    require(total > 0 && out.size % total == 0, "lengths differ");
+    size_t row_bytes = out.size / total;
+    Resident resident({table, slots}, arena, now);
+    struct Open {
+        Tile tile;
+        std::unique_ptr<DenseReader> reader;
+    };
+    struct Part {
+        Open* open;
+        size_t number, row, rows, place;
+        Ref ref;
+        Bytes block;
+    };
+    std::unordered_map<const Band*, Open> tiles;
+    std::vector<Part> parts;
+    parts.reserve(starts.size + starts.size / 4);
+    for (size_t i = 0; i < starts.size; ++i) {
+        require(bounds[i] <= bounds[i + 1] && bounds[i + 1] <= total, "bad bounds");
+        for (i64 row = starts[i], place = bounds[i]; place < bounds[i + 1];) {
+            if (row < bands[0].start || row >= bands[bands.size - 1].start) return 0;
+            const Band* band = bands.data;
+            for (size_t left = bands.size - 1; left > 1; left -= left / 2)
+                band += band[left / 2].start <= row ? left / 2 : 0;
+            if (row < band->lo || row >= band->hi) return 0;
+            auto found = tiles.find(band);
+            if (found == tiles.end()) {
+                auto block = resident(band->ref);
+                if (!block) return 0;
+                Tile tile(band->ref, *block);
+                if (tile.page_cols != tile.cols || tile.rows != band->hi - band->lo) return 0;
+                require(size_t(tile.cols) * tile.item == row_bytes, "a tile does not fit its array");
+                found = tiles.emplace(band, Open{tile, Readers<DenseReader>::of(tile)}).first;
+            }
+            const Tile& tile = found->second.tile;
+            u32 number = u32(row - band->lo) / tile.page_rows, first = u32(row - band->lo) % tile.page_rows;
+            i64 rows = std::min(
+                {bounds[i + 1] - place, i64(tile.page_rows - first), band[1].start - row, band->hi - row});
+            require(rows > 0, "bad bands");
+            parts.push_back(
+                {&found->second, number, first, size_t(rows), size_t(place), tile.page_ref(number), {}});
+            row += rows, place += rows;
+        }
+    }
+    for (const Part& part : parts) resident.expect(part.ref, false);
+    for (const Part& part : parts) resident.expect(part.ref, true);
+    for (Part& part : parts) {
+        auto block = resident(part.ref);
+        if (!block) return 0;
+        part.block = *block;
+        // The first values of a page of one width. For any other page this is only a harmless guess.
+        size_t pitch = block->size / part.open->tile.page_rows,
+               end = std::min<size_t>(part.rows * pitch, 256);
+        for (size_t at = 0; at < end; at += 64) __builtin_prefetch(block->data + part.row * pitch + at, 0, 2);
+    }
+    for (const Part& part : parts) {
+        Page page(part.open->tile, part.number, part.block);
+        part.open->reader->check(page);
+        part.open->reader->decode(page, part.row, part.rows, 0, page.cols, out.data + part.place * row_bytes,
+                                  row_bytes);
+    }
+    return resident.hits + 1;
+} catch (const Malformed&) {
+    return 0;  // the general path reports it, with the file's name
+}
+
+// Given the starts of some runs and then their ends, fills in where each goes if they are put one after
+// another. Returns how many of them begin where the last one ended, or -1 if one is not within `length`.
+i64 run_bounds(Span<const i64> ends, i64 length, Span<i64> bounds) {
+    size_t count = ends.size / 2;
+    require(bounds.size == count + 1, "lengths differ");
+    i64 joined = bounds[0] = 0;
+    for (size_t i = 0; i < count; ++i) {
+        i64 start = ends[i], stop = ends[count + i];
+        if (start < 0 || start > stop || stop > length) return -1;
+        if (__builtin_add_overflow(bounds[i], stop - start, &bounds[i + 1])) return -1;
+        joined += i && start == ends[count + i - 1];
+    }
+    return joined;
+}
+
 // Parses a key of integers, slices that step forwards, None and an ellipsis. `integers` has the types that
 // count as integers. Returns (the packed Selection, the result's shape), or None for any other key and for a
 // window that is out of bounds, empty, or of more than `most` cells.
@@ -428,6 +518,9 @@ KERNELS(m) {
           "space_tile"_a, "key"_a, "reversed"_a, "fill"_a, "value"_a);
     m.def("resident_rows", resident_rows, "table"_a, "slots"_a, "arena"_a, "now"_a, "bands"_a, "filter"_a,
           "patches"_a, "patch_pages"_a, "indices"_a, "out"_a, "others"_a);
+    m.def("resident_runs", resident_runs, "table"_a, "slots"_a, "arena"_a, "now"_a, "bands"_a, "starts"_a,
+          "bounds"_a, "out"_a);
+    m.def("run_bounds", run_bounds, "ends"_a, "length"_a, "bounds"_a);
     m.def("parse_window", parse_window, "key"_a.none(), "shape"_a, "integers"_a, "most"_a);
     m.def("resident_boxes", resident_boxes, "table"_a, "slots"_a, "arena"_a, "now"_a, "layers"_a,
           "reversed"_a, "fill"_a, "boxes"_a, "rank"_a, "result"_a);

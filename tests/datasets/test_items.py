@@ -160,7 +160,7 @@ def test_texts_filter_and_rearrange_lazily(path, dtype):
         lambda t, u: t != "absent",
         lambda t, u: t == u,
         lambda t, u: b[0] < t,
-        lambda t, u: np.isin(t, ["a", "", "absent"], invert=True),
+        lambda t, u: ~np.isin(t, ["a", "", "absent"]),
         lambda t, u: np.strings.startswith(t, "n"),
         lambda t, u: np.concatenate([t, b, u, t])[::-3].T,
         lambda t, u: t.reshape(-1)[5],

@@ -11,6 +11,7 @@ from arraystore.cli.output import facts, print_text, progress_bar
 from arraystore.cli.text import field_values
 from arraystore.face.array import Array
 from arraystore.face.store import Store
+from arraystore.read.names import labels_of
 from arraystore.runtime.job import Job
 from arraystore.upkeep.diff import StoreDiff, diff
 from arraystore.upkeep.stats import ArrayStats, StoreStats
@@ -34,7 +35,9 @@ def _describe(x: Array) -> dict[str, object]:
     settings = facts(
         x, "raw_bytes", "layout", "tile", "order", "encoding", "error_bound", "codec", "fill_value"
     )
-    return facts(x, "sparse") | count | settings | {"attrs": dict(x.attrs)}
+    labelled = [axis for axis in range(x.ndim) if labels_of(x._whole(), axis) is not None]
+    names = {"dims": x.dims if any(x.dims) else None, "labelled_axes": labelled}
+    return facts(x, "sparse", "ragged") | count | settings | names | {"attrs": dict(x.attrs)}
 
 
 @command("ls data.arr", "ls data.arr --version raw --json")

@@ -18,6 +18,7 @@ from arraystore.cli.options import (
 from arraystore.cli.output import print_table
 from arraystore.cli.slices import parse_slice
 from arraystore.cli.text import format_field, printable, shortened
+from arraystore.face.corners import excerpt_of
 from arraystore.face.store import Store
 
 T = TypeVar("T")
@@ -50,7 +51,9 @@ def _print_listing(found: Listing) -> None:
 
 
 def _print_planes(found: Table) -> None:
-    labels = [list(map(str, indices)) for indices in found.indices]
+    labels = [
+        list(map(_label, own or map(str, at))) for own, at in zip(found.labels, found.indices, strict=True)
+    ]
     if found.columns:
         labels[-1] = list(map(_label, found.columns))
     if len(labels) == 1:
@@ -76,8 +79,10 @@ def _gapped(shown: list[T], length: int, gap: T) -> list[T]:
     return shown if len(shown) == length else [*shown[:middle], gap, *shown[middle:]]
 
 
-def _number(value: np.generic | np.ndarray) -> str:
-    """Floats to six digits, so that a row fits. JSON has them in full."""
+def _number(value: object) -> str:
+    """Floats to six digits, and only the start of a text, so that a row fits. JSON has them in full."""
+    if not isinstance(value, np.generic):
+        return printable(excerpt_of(value))
     return f"{value:.6g}" if value.dtype.kind in "fc" else printable(str(value))
 
 

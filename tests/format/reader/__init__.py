@@ -3,7 +3,7 @@
 It is slow and holds whole arrays in memory. If it needs a fact that the page lacks, mend the page.
 """
 
-from .arrays import read_cells, read_dense, tiles_of
+from .arrays import read_cells, read_dense, read_items, tiles_of
 from .store import Folder
 
-__all__ = ["Folder", "read_cells", "read_dense", "tiles_of"]
+__all__ = ["Folder", "read_cells", "read_dense", "read_items", "tiles_of"]

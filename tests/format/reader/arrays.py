@@ -115,3 +115,16 @@ def read_dense(folder, version, name, bits=None):
     dense[...] = np.frombuffer(bytes.fromhex(record["fill"]), raw)[0]
     dense[tuple(coords)] = values.view(raw)
     return dense.view(values.dtype).reshape(record["shape"])
+
+
+def read_items(folder, version, name):
+    """The cells of a text or ragged array, in a flat list. A missing text is None."""
+    record = version["body"]["arrays"][name]
+    assert {"offsets", "values"} <= set(record["owns"])
+    codes, offsets, values = (
+        read_dense(folder, version, name + role) for role in ("", "\x1foffsets", "\x1fvalues")
+    )
+    items = [None if code == -1 else values[offsets[code] : offsets[code + 1]] for code in codes.flat]
+    if record["holds"] == "ragged":
+        return items
+    return [item if item is None else item.tobytes().decode("utf-8") for item in items]
