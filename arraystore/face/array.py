@@ -98,7 +98,8 @@ class Array(Handle, Immediate):
     @property
     def dims(self) -> tuple[str | None, ...]:
         """Each axis's name, or None. Assign to it to name them."""
-        return dims_of(access.named(self._session, self._name, DIMENSIONS))
+        dims = dims_of(access.named(self._session, self._name, DIMENSIONS))
+        return neighbours.dims_for(sys._getframe().f_back, dims)
 
     @dims.setter
     def dims(self, dims: Dims) -> None:

@@ -1,5 +1,6 @@
 """`Expression`: arithmetic on stored arrays that waits to be computed."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
@@ -8,7 +9,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import ArrayLike, DTypeLike
 
 from arraystore import ops
-from arraystore.face import refusals
+from arraystore.face import neighbours, refusals
 from arraystore.face.methods import Axes, Methods
 from arraystore.face.names import Labels, keyed
 from arraystore.read.snapshot import Snapshot
@@ -157,7 +158,7 @@ class Expression(Arithmetic):
         """Each axis's name, or None."""
         from arraystore.ops.expressions import names
 
-        return names.dims_of(self._cells._node)
+        return neighbours.dims_for(sys._getframe().f_back, names.dims_of(self._cells._node))
 
     @property
     def labels(self) -> Labels:

@@ -76,3 +76,12 @@ def _is_in(top: FrameType | None, function: str) -> bool:
 
 def _module_of(frame: FrameType | None) -> str:
     return frame.f_globals.get("__name__", "") if frame else ""
+
+
+def dims_for(caller: FrameType | None, dims: tuple[str | None, ...]) -> tuple[str | None, ...]:
+    """xarray takes the `dims` of what it wraps, and mixes up axes whose names are the same or None."""
+    if not _module_of(caller).startswith("xarray."):
+        return dims
+    return tuple(
+        name if name and dims.index(name) == axis else f"dim_{axis}" for axis, name in enumerate(dims)
+    )

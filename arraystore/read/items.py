@@ -19,7 +19,6 @@ from arraystore.runtime import allowances
 from arraystore.runtime.errors import CorruptionError
 
 _LONG_RUN = 512  # values: reading such a run by itself costs less than listing its indices
-_BOTH_ENDS = np.array([[0], [1]])
 _FEW = 1024  # texts, among which it does not pay to look for repeats
 
 
@@ -66,23 +65,27 @@ class ItemSnapshot(Snapshot):
         if codes.ndim > 1:
             return [self.decode(row) for row in codes]
         values, bounds = self.runs(codes.ravel())
-        return [values[a:b] for a, b in pairwise(bounds.tolist())] if codes.ndim else values
+        return kernels.cut_sequences(values, bounds) if codes.ndim else values
 
     def runs(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """These items' values in one array, and where each starts there, and the last ends."""
         count = len(codes)
         if not count:
             return self.values[:0], np.zeros(1, np.int64)
-        wanted, bounds = (codes + _BOTH_ENDS).ravel(), np.empty(count + 1, np.int64)
-        if (ends := self.offsets.resident.rows(wanted)) is None:
+        bounds, pairs = np.arange(0, 2 * count + 1, 2), np.empty(2 * count, np.int64)
+        if self.offsets.resident.runs(codes, bounds, pairs) is None:
             if codes.min() < 0 or codes.max() >= self.count:
                 raise self._damage()
-            ends = self.offsets.rows(wanted)
-        if (joined := kernels.run_bounds(ends, self.values.shape[0], bounds)) < 0:
+            _gather(self.offsets, codes, bounds, pairs)
+        starts = np.empty(count, np.int64)
+        if (joined := kernels.run_bounds(pairs, self.values.shape[0], starts, bounds)) < 0:
             raise self._damage()
         if joined == count - 1:
-            return self.values[int(ends[0]) : int(ends[-1])], bounds
-        return _gathered(self.values, ends[:count], bounds), bounds
+            return self.values[int(pairs[0]) : int(pairs[-1])], bounds
+        out = np.empty((bounds[-1], *self.values.shape[1:]), self.values.dtype)
+        if self.values.resident.runs(starts, bounds, out) is None:
+            _gather(self.values, starts, bounds, out)
+        return out, bounds
 
     def _texts(self, codes: np.ndarray) -> np.ndarray:
         dtype, places = self.item_dtype, None
@@ -94,10 +97,8 @@ class ItemSnapshot(Snapshot):
             texts[0] = cast(Any, dtype).na_object
         step = allowances.SMALL_BATCH.count(128)
         for start in range(has_missing, len(codes), step):
-            values, bounds = self.runs(codes[start : start + step])
-            data = values.tobytes()
             try:
-                texts[start : start + step] = [data[a:b].decode() for a, b in pairwise(bounds.tolist())]
+                texts[start : start + step] = kernels.cut_texts(*self.runs(codes[start : start + step]))
             except UnicodeDecodeError:
                 raise self._damage() from None
         return texts if places is None else texts[places]
@@ -106,21 +107,18 @@ class ItemSnapshot(Snapshot):
         return CorruptionError(f"the codes, offsets and values of array {self.origin.name!r} do not agree")
 
 
-def _gathered(values: Snapshot, starts: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    total = int(bounds[-1])
-    out = np.empty((total, *values.shape[1:]), values.dtype)
-    if values.resident.runs(starts, bounds, out) is not None:
-        return out
+def _gather(values: Snapshot, starts: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> None:
+    """As `Resident.runs`, for rows that may have to be read."""
+    total = len(out)
     if out.size >= _LONG_RUN * len(starts):
         for start, (a, b) in zip(starts.tolist(), pairwise(bounds.tolist()), strict=True):
             out[a:b] = values[start : start + b - a]
-        return out
+        return
     for a in range(0, total, step := allowances.SMALL_BATCH.count(16)):
         b = min(a + step, total)
         indices = np.arange(a, b) + (starts - bounds[:-1]).repeat(np.diff(bounds.clip(a, b)))
         low, high = indices.min(), indices.max() + 1
         out[a:b] = values[low:high][indices - low] if high - low < 8 * (b - a) else values.rows(indices)
-    return out
 
 
 def owning(snapshot: Snapshot, owned: Mapping[str, Snapshot]) -> Snapshot:

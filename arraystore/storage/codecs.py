@@ -110,6 +110,10 @@ class Codec:
             kernels.delta_bytes(out, self.width, True)
 
 
+LONG_BLOCK = 256 << 10
+LONG_ZSTD = Codec("zstd", settings=(("level", 3),))  # level 1 misses most of such a block's distant repeats
+
+
 @lru_cache(maxsize=256)
 def codec_of(number: int) -> Codec:
     """The codec with this id, with default settings."""
@@ -289,6 +293,10 @@ def choose_codec(
     if shares[best] < _FAIRLY_SMALL:
         others += [Codec("zstd", width > 1, True, math.gcd(width, 8))]
         others += [Codec("zstd", True, width=width)] if width > 1 else []
+    if width == 1 and len(pages[0]) == LONG_BLOCK:
+        others += [LONG_ZSTD]
+    elif width == 1 and others and (period := _period(pages[len(pages) // 2])) > 4:
+        others += [Codec("zstd", True, width=period)]
     # One page turns most of them away.
     middle = [pages[len(pages) // 2]]
     bar = share_left(best, middle) if others else 0
@@ -299,6 +307,15 @@ def choose_codec(
     if costs[other] < to_beat:
         return other
     return None if sparingly and shares[best] > _FAIRLY_SMALL else best
+
+
+def _period(page: Bytes) -> int:
+    """The distance at which many bytes repeat, as they do in texts of one length and pattern. 0 if there is none."""
+    data = np.frombuffer(page, np.uint8)[:1024]
+    if len(data) < 1024:
+        return 0
+    same = (np.lib.stride_tricks.sliding_window_view(data, 960)[1:] == data[:960]).mean(axis=1)
+    return int((same > 0.95 * same.max()).argmax()) + 1 if same.max() > 0.3 else 0
 
 
 def share_left(codec: Codec, sample: Sequence[Bytes]) -> float:

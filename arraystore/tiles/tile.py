@@ -123,13 +123,18 @@ def items_at(meta: bytes, dtype: DTypeLike, count: int, start: int) -> np.ndarra
 
 
 def fixed_width(
-    encoding: int, matrix: np.ndarray, data: np.ndarray, width: int, meta: bytes = b""
+    encoding: int,
+    matrix: np.ndarray,
+    data: np.ndarray,
+    width: int,
+    meta: bytes = b"",
+    page_bytes: int = PAGE_BYTES,
 ) -> Encoded:
     """A tile whose `data` has `width` bytes for each cell of `matrix`, row by row."""
     rows, cols = matrix.shape
     row_bytes = cols * width
     if row_bytes <= WHOLE_ROW_BYTES:
-        page_rows, page_cols = min(max(PAGE_BYTES // row_bytes, 1), rows) if width else rows, cols
+        page_rows, page_cols = min(max(page_bytes // row_bytes, 1), rows) if width else rows, cols
         starts = np.arange(0, rows, page_rows) * row_bytes
     else:
         page_rows, page_cols = 1, -(-cols // -(-row_bytes // PAGE_BYTES))

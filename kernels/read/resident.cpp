@@ -310,21 +310,6 @@ size_t resident_runs(Span<std::int32_t> table, Span<Slot> slots, Span<const u8> 
     return 0;  // the general path reports it, with the file's name
 }
 
-// Given the starts of some runs and then their ends, fills in where each goes if they are put one after
-// another. Returns how many of them begin where the last one ended, or -1 if one is not within `length`.
-i64 run_bounds(Span<const i64> ends, i64 length, Span<i64> bounds) {
-    size_t count = ends.size / 2;
-    require(bounds.size == count + 1, "lengths differ");
-    i64 joined = bounds[0] = 0;
-    for (size_t i = 0; i < count; ++i) {
-        i64 start = ends[i], stop = ends[count + i];
-        if (start < 0 || start > stop || stop > length) return -1;
-        if (__builtin_add_overflow(bounds[i], stop - start, &bounds[i + 1])) return -1;
-        joined += i && start == ends[count + i - 1];
-    }
-    return joined;
-}
-
 // Parses a key of integers, slices that step forwards, None and an ellipsis. `integers` has the types that
 // count as integers. Returns (the packed Selection, the result's shape), or None for any other key and for a
 // window that is out of bounds, empty, or of more than `most` cells.
@@ -520,7 +505,6 @@ KERNELS(m) {
           "patches"_a, "patch_pages"_a, "indices"_a, "out"_a, "others"_a);
     m.def("resident_runs", resident_runs, "table"_a, "slots"_a, "arena"_a, "now"_a, "bands"_a, "starts"_a,
           "bounds"_a, "out"_a);
-    m.def("run_bounds", run_bounds, "ends"_a, "length"_a, "bounds"_a);
     m.def("parse_window", parse_window, "key"_a.none(), "shape"_a, "integers"_a, "most"_a);
     m.def("resident_boxes", resident_boxes, "table"_a, "slots"_a, "arena"_a, "now"_a, "layers"_a,
           "reversed"_a, "fill"_a, "boxes"_a, "rank"_a, "result"_a);
