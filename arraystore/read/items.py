@@ -5,7 +5,6 @@ that it owns: a sequence, or the UTF-8 of a text. Item 0 is the fill value. Item
 """
 
 from collections.abc import Mapping
-from itertools import pairwise
 from typing import Any, cast
 
 import _arraystore_kernels as kernels
@@ -18,7 +17,6 @@ from arraystore.read.snapshot import Snapshot
 from arraystore.runtime import allowances
 from arraystore.runtime.errors import CorruptionError
 
-_LONG_RUN = 512  # values: reading such a run by itself costs less than listing its indices
 _FEW = 1024  # texts, among which it does not pay to look for repeats
 
 
@@ -76,16 +74,13 @@ class ItemSnapshot(Snapshot):
         if self.offsets.resident.runs(codes, bounds, pairs) is None:
             if codes.min() < 0 or codes.max() >= self.count:
                 raise self._damage()
-            _gather(self.offsets, codes, bounds, pairs)
+            pairs = self.offsets.rows((codes[:, None] + [0, 1]).ravel())
         starts = np.empty(count, np.int64)
         if (joined := kernels.run_bounds(pairs, self.values.shape[0], starts, bounds)) < 0:
             raise self._damage()
         if joined == count - 1:
             return self.values[int(pairs[0]) : int(pairs[-1])], bounds
-        out = np.empty((bounds[-1], *self.values.shape[1:]), self.values.dtype)
-        if self.values.resident.runs(starts, bounds, out) is None:
-            _gather(self.values, starts, bounds, out)
-        return out, bounds
+        return _gathered(self.values, starts, bounds), bounds
 
     def _texts(self, codes: np.ndarray) -> np.ndarray:
         dtype, places = self.item_dtype, None
@@ -107,18 +102,19 @@ class ItemSnapshot(Snapshot):
         return CorruptionError(f"the codes, offsets and values of array {self.origin.name!r} do not agree")
 
 
-def _gather(values: Snapshot, starts: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> None:
-    """As `Resident.runs`, for rows that may have to be read."""
-    total = len(out)
-    if out.size >= _LONG_RUN * len(starts):
-        for start, (a, b) in zip(starts.tolist(), pairwise(bounds.tolist()), strict=True):
-            out[a:b] = values[start : start + b - a]
-        return
-    for a in range(0, total, step := allowances.SMALL_BATCH.count(16)):
-        b = min(a + step, total)
-        indices = np.arange(a, b) + (starts - bounds[:-1]).repeat(np.diff(bounds.clip(a, b)))
-        low, high = indices.min(), indices.max() + 1
-        out[a:b] = values[low:high][indices - low] if high - low < 8 * (b - a) else values.rows(indices)
+def _gathered(values: Snapshot, starts: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """The runs of rows that begin at `starts`, with each at its place in `bounds`."""
+    out = np.empty((bounds[-1], *values.shape[1:]), values.dtype)
+    if not out.size or values.resident.runs(starts, bounds, out) is not None:
+        return out
+    lengths = np.diff(bounds)
+    low, high = int(starts.min()), int((starts + lengths).max())
+    if high - low < 4 * len(out) and len(out) < allowances.BATCH.count(16 + 4 * out[:1].nbytes):
+        return values[low:high][np.arange(len(out)) + (starts - low - bounds[:-1]).repeat(lengths)]
+    lows = np.zeros((len(starts), out.ndim), np.int64)
+    highs = lows + values.shape
+    lows[:, 0], highs[:, 0] = starts, starts + lengths
+    return values.boxes(lows[lengths > 0], highs[lengths > 0]).reshape(out.shape)
 
 
 def owning(snapshot: Snapshot, owned: Mapping[str, Snapshot]) -> Snapshot:
