@@ -629,7 +629,7 @@ def _matched(table: Array, rows: Array | Expression) -> tuple[Array | Expression
     own = table._session.snapshot(table._name)
     ours = labels_of(own, 1) if table.ndim > 1 else None
     if ours is not None and (theirs := rows.labels[1]) is not None:
-        order = frames.order_of(theirs, ours[...])
+        order = frames.order_of(list(theirs), list(ours[...]))
         rows = rows.lazy()[:, order] if order and order != sorted(order) else rows
     node = rows.lazy()._cells._node
     if categories := categories_of(own):

@@ -167,7 +167,7 @@ class Expression(Arithmetic):
 
         def read(axis: int) -> np.ndarray | None:
             found = names.labels_of(self._cells._node, axis)
-            return found and np.array(found.compute())
+            return np.array(found.compute()) if found else None
 
         return Labels(self.dims, read)
 

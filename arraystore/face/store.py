@@ -105,7 +105,9 @@ class Store(Handle):
         if type(data) is not np.ndarray and collections.saves_as_table(data):
             with collections.one_commit(self._session, "save"):
                 collections.handler("tables").save(self, name, data, progress, given)
-        elif not (given == _NO_OPTIONS and progress is None and _bulk().save_small(self._session, name, data)):
+        elif not (
+            given == _NO_OPTIONS and progress is None and _bulk().save_small(self._session, name, data)
+        ):
             new_array(self._session, name, data, progress, given).create(self._session)
         return Array(self._session, name, shared=True)
 

@@ -47,7 +47,8 @@ class ItemSnapshot(Snapshot):
     def __getitem__(self, key: object) -> Any:
         return self.decode(self.codes[key])
 
-    index = __getitem__
+    def index(self, key: Any) -> Any:
+        return self.decode(self.codes[key])
 
     def outer(self, key: object) -> Any:
         return self.decode(self.codes.outer(key))

@@ -65,8 +65,8 @@ def give(txn: Transaction, name: str, own: Names, given: Mapping[str, Any]) -> N
 def set_dims(txn: Transaction, name: str, dims: Sequence[str | None] | str | None) -> None:
     entry = txn.entry(name)
     rank = len(entry.schema.shape)
-    names = [None] * rank if dims is None else list(dims) if np.iterable(dims) else [dims]
-    names = [dims] if isinstance(dims, str) else names
+    given: Any = [None] * rank if dims is None else dims
+    names = [given] if isinstance(given, str) or not np.iterable(given) else list(given)
     if len(names) != rank or not all(isinstance(each, str | None) for each in names):
         raise InvalidError(f"dims needs a text or None for each of the {rank} axes, not {dims!r:.200}")
     names = [each and texts.encoded([each])[0].decode() for each in names]
@@ -188,16 +188,16 @@ def by_column(snapshot: Snapshot, categories: object) -> dict[int, np.ndarray]:
     if categories and (not snapshot.shape or snapshot.schema.holds or snapshot.dtype.kind not in "iuf"):
         raise InvalidError("categories are for the columns of an array of integers or floats")
     labels = labels_of(snapshot, 1) if len(snapshot.shape) > 1 else None
-    width, found = (*snapshot.shape, 1)[1] if snapshot.shape else 0, {}
+    width, found = (*snapshot.shape, 1)[1] if snapshot.shape else 0, dict[int, np.ndarray]()
     keys = None if labels is None else labels[...]
     for key, each in (categories or {}).items():
         if keys is None:
-            columns = [key] if isinstance(key, int | np.integer) and 0 <= key < width else []
+            columns = [int(key)] if isinstance(key, int | np.integer) and 0 <= key < width else []
         else:
             columns = np.flatnonzero(keys == key).tolist()
         if not columns:
             raise InvalidError(f"categories are given for {key!r}, but there is no such column")
-        found |= dict.fromkeys(map(int, columns), _texts(each))
+        found |= dict.fromkeys(columns, _texts(each))
     return found
 
 

@@ -146,10 +146,10 @@ def _joined(node: Concatenate, parts: list[Mapping[int, np.ndarray]]) -> Mapping
         return {
             at + c: each for at, part in zip(node.starts, parts, strict=False) for c, each in part.items()
         }
-    longest = {c: max((part.get(c, ()) for part in parts), key=len) for part in parts for c in part}
+    longest = {c: max((each[c] for each in parts if c in each), key=len) for part in parts for c in part}
     for part in parts:
         check_codes_agree(part, longest, "give categories= when you save them")
-    return {column: np.asarray(each, "T") for column, each in longest.items()}
+    return longest
 
 
 def check_codes_agree(own: Mapping[int, np.ndarray], others: Mapping[int, np.ndarray], remedy: str) -> None:

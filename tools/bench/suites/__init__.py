@@ -22,6 +22,7 @@ SUITES = (
     "functions",
     "pruning",
     "catalog",
+    "texts",
     "models",
     "sizes",
     "updates",
