@@ -74,7 +74,7 @@ read_options = stacked(
     click.option(
         "--decode/--no-decode",
         default=None,
-        help="Zarr, HDF5: apply scale_factor, add_offset and _FillValue (the default), or keep the codes.",
+        help="Zarr, NetCDF, HDF5: apply scale_factor, add_offset and _FillValue (the default), or keep the codes.",
     ),
     click.option("--layer", metavar="NAME", help="h5ad: take this layer instead of the matrix."),
     click.option(
@@ -89,6 +89,7 @@ read_options = stacked(
 write_options = stacked(
     click.option("--chunks", type=parse_tile, metavar="SHAPE", help="Zarr, HDF5, TileDB: chunk shape."),
     click.option("--zarr-format", type=click.IntRange(2, 3), metavar="2|3", help="Zarr: 3 by default."),
+    click.option("--netcdf-format", type=click.IntRange(3, 4), metavar="3|4", help="NetCDF: 4 by default."),
     click.option(
         "--header/--no-header", default=None, help="CSV, TSV: write a line of names. tns: write the shape."
     ),

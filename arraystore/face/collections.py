@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import TypeVar
 
+from arraystore.face.neighbours import is_data_array
 from arraystore.runtime.errors import ConflictError, UnsupportedError
 from arraystore.runtime.exports import optional_import
 from arraystore.storage.history.pins import PATIENCE, attempts
@@ -25,6 +26,8 @@ _FILES = (("builtins", "str"), ("os", "PathLike"))
 # The module of a class, its name, and its handler in `arraystore.integrations`. The first match wins.
 _HANDLERS = (
     *((library, kind, "tables") for library, kind in (*_TABLES, *_FILES)),
+    ("xarray", "Dataset", "xarray.writer"),
+    ("xarray", "DataArray", "xarray.writer"),
     ("collections.abc", "Mapping", "nested"),  # last, since an xarray Dataset is a mapping too
 )
 
@@ -39,11 +42,13 @@ def is_table(data: object, *, or_file: bool = False) -> bool:
     return any(isinstance(data, getattr(sys.modules.get(library), kind, ())) for library, kind in kinds)
 
 
-def saves_as_table(data: object) -> bool:
-    """Without pyarrow, a frame of numbers is still saved as their matrix."""
+def saver_of(data: object) -> ModuleType | None:
+    """The handler whose `save` stores this as several arrays. Without pyarrow, a frame of numbers is one matrix."""
     from arraystore.write.frames import is_matrix
 
-    return is_table(data) and not is_matrix(data) and find_spec("pyarrow") is not None
+    if is_data_array(data):
+        return handler("xarray.writer")
+    return handler("tables") if is_table(data) and not is_matrix(data) and find_spec("pyarrow") else None
 
 
 def handler_of(collection: object) -> ModuleType:
@@ -69,7 +74,7 @@ def one_commit(session: Session, operation: str) -> Iterator[None]:
 
 
 def append_rows(session: Session, work: Callable[[], T]) -> T:
-    """A table's append reads the categories, so another writer can overtake it. It then runs again, in its turn."""
+    """An append that reads categories or texts, or grows a later axis, can be overtaken: it then runs again."""
 
     def once() -> T:
         with one_commit(session, "append"):

@@ -14,10 +14,16 @@ def is_dask(data: object) -> bool:
     return isinstance(data, getattr(sys.modules.get("dask.array"), "Array", ()))
 
 
+def is_data_array(data: object) -> bool:
+    return isinstance(data, getattr(sys.modules.get("xarray"), "DataArray", ()))
+
+
 def unwrapped(data: object) -> object:
-    """What a DataArray holds, or else `data` itself."""
-    if isinstance(data, getattr(sys.modules.get("xarray"), "DataArray", ())):
-        return cast(Any, data).variable._data  # `data` would load one that is not in memory
+    """What a DataArray or one of xarray's lazy wrappers holds, or else `data` itself."""
+    if is_data_array(data):
+        data = cast(Any, data).variable._data  # `data` would load one that is not in memory
+    while type(data).__module__ == "xarray.core.indexing" and hasattr(data, "array"):
+        data = cast(Any, data).array
     return data
 
 

@@ -1,7 +1,7 @@
 """`Store`, and the functions that open one for a single array."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
@@ -12,13 +12,14 @@ from arraystore.face import collections
 from arraystore.face.array import Array, created, new_array
 from arraystore.face.handle import Handle
 from arraystore.layouts.registry import check_fits
-from arraystore.model.conventions import TABLE
+from arraystore.model.conventions import TABLE, XARRAY
 from arraystore.model.owned import listed
 from arraystore.model.schema import OrderName
 from arraystore.model.tensors import from_tensor, is_tensor
 from arraystore.read.catalog.options import DEFAULT_NAME
 from arraystore.read.head import list_names, no_such_array
 from arraystore.runtime.errors import NotFoundError, UnsupportedError
+from arraystore.runtime.exports import optional_import
 from arraystore.runtime.progress import Progress
 from arraystore.storage.disk.local import Location, files_at
 from arraystore.storage.history.withdrawal import withdrawn_on_failure
@@ -39,6 +40,7 @@ from arraystore.write.sessions.session import Session
 
 if TYPE_CHECKING:
     import pandas
+    import xarray
 
     from arraystore.upkeep.stats import StoreStats
     from arraystore.write.new_array import NewArray
@@ -102,9 +104,9 @@ class Store(Handle):
         """Store `data` as a new array called `name`. The keywords are those of `arraystore.save`."""
         given = _given(locals())
         data = from_tensor(data) if is_tensor(data) else data
-        if type(data) is not np.ndarray and collections.saves_as_table(data):
+        if type(data) is not np.ndarray and (saver := collections.saver_of(data)):
             with collections.one_commit(self._session, "save"):
-                collections.handler("tables").save(self, name, data, progress, given)
+                saver.save(self, name, data, progress, given)
         elif not (
             given == _NO_OPTIONS and progress is None and _bulk().save_small(self._session, name, data)
         ):
@@ -148,6 +150,7 @@ class Store(Handle):
             and tuples of those. An array is named by the path of its keys, as in "model/fc.weight". As in
             `dict.update`, each key that is given replaces all that it held, and the other keys stay.
             A data frame, an Arrow table or the path of a CSV or Parquet file replaces the table "data".
+            An xarray Dataset's variables replace the arrays of their names, and must fit the others on their axes.
         """
         handler = collections.handler_of(collection)
         with collections.one_commit(self._session, "update"):
@@ -160,14 +163,16 @@ class Store(Handle):
         ----------
         collection
             Of a kind that `update` takes. A table's columns are matched by name, and new texts join the categories.
+            A Dataset has every variable on the axis `dim`. Its other coordinates must equal the store's.
         dim
             The name of the axis that grows.
         """
         handler = collections.handler_of(collection)
-        if collections.is_table(collection, or_file=True):
-            return collections.append_rows(self._session, lambda: handler.append(self, collection, dim))
-        with collections.one_commit(self._session, "append"):
-            handler.append(self, collection, dim)
+        work = partial(handler.append, self, collection, dim)
+        if handler.__name__.endswith(".nested"):  # a dict may hold iterators, which cannot be read again
+            with collections.one_commit(self._session, "append"):
+                return work()
+        collections.append_rows(self._session, work)
 
     def to_dict(self, *, framework: Literal["numpy", "torch"] = "numpy") -> dict[Any, Any]:
         """Load the whole store: the dicts that `update` was given, and any other array under its name.
@@ -188,6 +193,17 @@ class Store(Handle):
             Its matrix, or any other matrix or vector. By default "data", or else the store's only table.
         """
         return collections.handler("tables").to_pandas(self, name)
+
+    def to_xarray(self, *, drop_variables: str | Iterable[str] | None = None) -> "xarray.Dataset":
+        """This version as a lazy Dataset: a variable for each array, and a coordinate for each axis with labels.
+
+        Parameters
+        ----------
+        drop_variables
+            Those to leave out.
+        """
+        with optional_import("this needs the xarray package", "xarray", "xarray"):
+            return collections.handler("xarray.reader").to_xarray(self, drop_variables)
 
     def stats(self) -> "StoreStats":
         """Sizes of the store and of each committed array, and what `compact` and `vacuum` would gain."""
@@ -267,6 +283,7 @@ def save(
         Coordinates are an (n, ndim) array or a tuple of one array for each axis. Values given for one cell
         are summed. Texts, or an iterator of texts or of batches of them, make a text array.
         A data frame or an Arrow table makes this its matrix, beside an array for each column that cannot share it.
+        A DataArray brings its dims, labels and attributes, and an array for each of its other coordinates.
     name
         The array's name in the store.
     dtype
@@ -313,7 +330,7 @@ def save(
     if hasattr(path, "shape"):
         raise UnsupportedError("save takes the store's path first, and then the data")
     given = _given(locals())
-    if type(data) is np.ndarray or not collections.saves_as_table(data):
+    if type(data) is np.ndarray or not collections.saver_of(data):
         return created(path, new_array(path, name, data, progress, given))
     with withdrawn_on_failure(files := files_at(path)):
         session = Session.open(files, "a", None, ("a",))
@@ -411,6 +428,14 @@ def _empty(name: str, options: dict[str, Any]) -> "NewArray":
     return NewArray.empty(name, options.pop("shape"), options.pop("dtype"), **options)
 
 
+def _is_main(session: Session, names: list[str]) -> bool:
+    """Whether the other arrays only go with "data", as a table's columns and a DataArray's coordinates do."""
+    notes = session.catalog().attrs.get(XARRAY)
+    if isinstance(notes, dict) and all("coordinate" in notes.get(n, ()) for n in names if n != DEFAULT_NAME):
+        return True
+    return TABLE in session.entry(DEFAULT_NAME).attrs
+
+
 def open(
     path: Location,
     mode: Literal["r", "r+"] = "r",
@@ -427,14 +452,14 @@ def open(
     mode
         "r" to read, "r+" to write as well.
     name
-        Needed only if the store has several arrays, and "data" is not the matrix of a table.
+        Needed only if the store has several arrays, and "data" is neither the matrix of a table nor a saved DataArray.
     version
         A version number or tag to read, instead of the newest. Such a handle is read-only.
     """
     session = Session.open(path, mode, version, ("r", "r+"))
     if name is None:
         names = listed(session.catalog().arrays)
-        if DEFAULT_NAME in names and TABLE in session.entry(DEFAULT_NAME).attrs:
+        if DEFAULT_NAME in names and len(names) > 1 and _is_main(session, names):
             names = [DEFAULT_NAME]
         if len(names) != 1:
             found = f"the arrays {list_names(names)}; choose one with name=" if names else "no arrays"

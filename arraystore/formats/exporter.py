@@ -58,14 +58,15 @@ def export_file(
     members
         The arrays to take from a store. By default, all.
     format
-        "npy", "npz", "zarr", "hdf5", "tiledb", "lmdb", "csv", "tsv", "txt", "parquet", "mtx", "libsvm", "tns" or
-        "safetensors". By default, the suffix decides.
+        "npy", "npz", "zarr", "netcdf", "hdf5", "tiledb", "lmdb", "csv", "tsv", "txt", "parquet",
+        "mtx", "libsvm", "tns" or "safetensors". By default, the suffix decides.
     overwrite
         Replace an existing file, or a folder that holds only this format. Otherwise it is an error.
     progress
         Called with the raw bytes done and their total.
     **options
-        `chunks`, a shape, for Zarr, HDF5 and TileDB; `zarr_format`, 2 or 3; `sparse_format`, "csr" or "coo", for
+        `chunks`, a shape, for Zarr, HDF5 and TileDB; `zarr_format`, 2 or 3; `netcdf_format`, 3 or 4;
+        `sparse_format`, "csr" or "coo", for
         `.npz`; `base`, 0 or 1, for LIBSVM; `header` for `.tns`, CSV and TSV; `delimiter` for the last two;
         `row_lists` for Parquet.
     """
@@ -82,7 +83,8 @@ def export_file(
         from arraystore.formats.tables.stored import exported
 
         arrays, table = exported(arrays, job, is_all=members is None)
-    sources = {name: operands.source(x, "export_file") for name, x in arrays.items()}
+    texts = [name for name, x in arrays.items() if chosen.name == "netcdf" and x.dtype.kind == "T"]
+    sources = {name: operands.source(x, "export_file") for name, x in arrays.items() if name not in texts}
     stays_sparse = len(arrays) <= chosen.sparse
     for name, x in sources.items():
         if x.sparse and not stays_sparse:
@@ -99,7 +101,13 @@ def export_file(
         ]
         is_group = isinstance(source, Store)
         export = Export(
-            outgoing, _attrs(source) if is_group else {}, is_group, chosen.name, Path(path).name, table
+            outgoing,
+            _attrs(source) if is_group else {},
+            is_group,
+            chosen.name,
+            Path(path).name,
+            table,
+            arrays,
         )
         module.write(staging / NEW, export, **options)
         for x in sources.values():
@@ -142,12 +150,12 @@ def _raw_bytes(x: Source, nnz: int | None) -> int:
 def _check_target(target: Path, format: Format, overwrite: bool) -> None:
     if not target.exists():
         return
-    if format.markers:
+    if is_folder := format.markers and target.suffix.lower() != ".zip":
         replaceable = target.is_dir() and (not any(target.iterdir()) or load(format).owns(target))
     else:
         replaceable = target.is_file()
     if not replaceable:
-        kind = f"a folder of only {format.name} data" if format.markers else "a file"
+        kind = f"a folder of only {format.name} data" if is_folder else "a file"
         raise ExistsError(f"{target} exists and is not {kind}, so it is never replaced; choose another path")
     if not overwrite:
         raise ExistsError(

@@ -59,15 +59,15 @@ def import_file(
     members
         The arrays to take from a file that holds several. By default, all.
     format
-        "npy", "npz", "zarr", "hdf5", "tiledb", "lmdb", "csv", "tsv", "txt", "parquet", "mtx", "libsvm", "tns", "h5ad",
-        "safetensors" or "mat". By default, the suffix or the contents decide.
+        "npy", "npz", "zarr", "netcdf", "hdf5", "tiledb", "lmdb", "csv", "tsv", "txt", "parquet",
+        "mtx", "libsvm", "tns", "h5ad", "safetensors" or "mat". By default, the suffix or the contents decide.
     progress
         Called with the raw bytes done and their total.
     **options
         Options of `save`, applied to every array. For an LMDB database that another program wrote, `dtype`
         and `row_shape` say what its values are, and `key_order` ("bytes", "decimal" or "little") how its keys count.
         `base` (0 or 1) is the first index in LIBSVM and `.tns`; `width` and `shape` give their sizes. `layer` picks
-        a layer of an `.h5ad`. `decode=False` keeps the codes of Zarr and HDF5 variables that are packed or masked
+        a layer of an `.h5ad`. `decode=False` keeps the codes of variables that are packed or masked
         by the CF conventions. Tables take `columns`, and delimited text also `text`, `header`, `delimiter`,
         `decimal`, `skip_rows`, `missing`, `empty_rows` and `text_encoding`.
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 # The first bytes of files that are easily taken for ones that can be read, with what to do about each.
 _UNREAD = {
-    (b"CDF\x01", b"CDF\x02", b"CDF\x05"): "a NetCDF-3 file; convert it to NetCDF-4, as with nccopy -k nc4",
+    (b"CDF\x01", b"CDF\x02", b"CDF\x05"): "a NetCDF-3 file; give format='netcdf' (--format netcdf)",
     (b"MATLAB 5.0",): "a MATLAB file older than 7.3; give format='mat' (--format mat)",
     (b"\x0e\x03\x13\x01",): "an HDF4 file; convert it to HDF5, as with h4toh5",
     (
@@ -202,3 +202,22 @@ def chunked_member(
     fill = None if fill_value is None else np.asarray(fill_value).astype(dtype).flat[0]
     data = Chunked(tuple(shape), dtype, tuple(chunks) if chunks else None, native, fill, stored)
     return Member(name, data, math.prod(shape) * dtype.itemsize, attrs or {}, fill)
+
+
+@dataclass(frozen=True)
+class _Texts:
+    shape: tuple[int, ...]
+    read: Callable[[object], object]
+    label: str
+    dtype = np.dtype("T")
+
+    def __getitem__(self, key: object) -> np.ndarray:
+        with reading(self.label):
+            return np.asarray(self.read(key), object)
+
+
+def text_member(
+    name: str, label: str, read: Callable[[object], object], shape: Sequence[int], attrs: Mapping[str, object]
+) -> Member:
+    """A member of texts, which a library reads by slices of the first axis."""
+    return Member(name, _Texts(tuple(shape), read, label), 8 * math.prod(shape), attrs, beside=True)

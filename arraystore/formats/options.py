@@ -11,6 +11,7 @@ ExportFormat = Literal[
     "npy",
     "npz",
     "zarr",
+    "netcdf",
     "hdf5",
     "tiledb",
     "lmdb",
@@ -55,6 +56,7 @@ class ImportOptions(ArrayOptions, TextOptions, total=False):
 class ExportOptions(TypedDict, total=False):
     chunks: Lengths | None
     zarr_format: Literal[2, 3]
+    netcdf_format: Literal[3, 4]
     sparse_format: Literal["csr", "coo"] | None
     base: Literal[0, 1]
     header: bool | None

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,6 +27,8 @@ from arraystore.write.sparse.batches import Batches, from_stored
 from arraystore.write.sparse.order import batch_cells
 
 if TYPE_CHECKING:
+    from arraystore.face.array import Array
+    from arraystore.face.expression import Expression
     from arraystore.formats.tables.table import Table
 
 _COPIES = 5  # of a block: ours, and the library's as it reorders and compresses it
@@ -189,6 +191,7 @@ class Export:
     format: str
     file_name: str  # that the target will have, whose suffix may ask for compression
     table: "Table | None" = None  # for a format of tables, what the arrays hold if that is more than a matrix
+    given: "Mapping[str, Array | Expression]" = field(default_factory=dict)  # for NetCDF, with those of texts
 
     def only(self, format: str) -> Outgoing:
         if len(self.arrays) > 1:

@@ -54,8 +54,13 @@ FORMATS = {
         Format("npy", "binary.npy", (".npy",)),
         Format("npz", "binary.npz", (".npz",), write_options=("sparse_format",), sparse=1),
         Format(
-            "zarr", "chunked.zarr", (".zarr",), library="zarr", markers=("zarr.json", ".zarray", ".zgroup"),
+            "zarr", "chunked.zarr", (".zarr", ".zarr.zip"), library="zarr", markers=("zarr.json", ".zarray", ".zgroup"),
+            opening=rb"(?s)PK\x03\x04.*?(zarr\.json|\.z(group|array|attrs|metadata))",
             read_options=("decode",), write_options=("chunks", "zarr_format"),
+        ),
+        Format(
+            "netcdf", "chunked.netcdf_files", (".nc", ".nc4"), library="netCDF4", opening=rb"CDF[\x01\x02\x05]",
+            read_options=("decode",), write_options=("netcdf_format",),
         ),
         Format(
             "hdf5", "chunked.hdf5", (".h5", ".hdf5", ".hdf"), library="h5py", opening=rb"\x89HDF|MATLAB 7\.",

@@ -6,6 +6,7 @@ from typing import TypeGuard
 COLUMNS = "columns"
 DIMENSIONS = "dimension_names"
 TABLE = "__table__"  # of a table's matrix: its columns' types, and the arrays of those that are not in it
+XARRAY = "__xarray__"  # of a store
 CODING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
 """By the CF conventions, these say what the stored codes stand for."""
 

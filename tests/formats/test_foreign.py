@@ -59,7 +59,7 @@ def test_zarr_groups(fast_path, version):
     inner.create_array(
         "b/x", shape=(9,), dtype="i4", chunks=(2,), fill_value=7, attributes={"k": [1], "nan": np.nan}
     )[:2] = 1
-    root.create_array("names", shape=(2,), dtype=str)
+    root.create_array("names", shape=(2,), dtype="S2")
     with pytest.warns(UserWarning):
         assert_refused(source, UnsupportedError, "'names' in .*--member.*'a/b/x'")
     with pytest.warns(UserWarning) as caught, import_file(source, fast_path, members="a/b/x") as store:

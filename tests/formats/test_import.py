@@ -218,7 +218,7 @@ def test_bad_npy_files(tmp_path, content, error, match):
 
 
 def test_a_member_that_cannot_be_stored_can_be_left_out(tmp_path):
-    np.savez(tmp_path / "in.npz", X=MATRIX, names=np.array(["a", "b"]))
+    np.savez(tmp_path / "in.npz", X=MATRIX, names=np.zeros(2, "i4,f4"))
     assert_refused(tmp_path / "in.npz", UnsupportedError, "'names' in .*--member")
     with import_file(tmp_path / "in.npz", tmp_path / "out.arr", members="X") as store:
         assert list(store) == ["X"]

@@ -1,4 +1,4 @@
-"""HDF5 files, through h5py. NetCDF-4 and MATLAB 7.3 files are among them."""
+"""HDF5 files, through h5py. MATLAB 7.3 files are among them, and NetCDF-4 files are handed on."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,6 +13,7 @@ from arraystore.formats.chunked.dimensions import own_dimensions
 from arraystore.formats.chunked.hdf5_datasets import open_dataset, read_attrs
 from arraystore.formats.incoming import Contents, Import, Member, check_readable, reading
 from arraystore.formats.outgoing import Export, Outgoing
+from arraystore.formats.registry import FORMATS, load
 from arraystore.runtime.arguments import check_flag
 from arraystore.runtime.errors import StorageError, UnsupportedError
 from arraystore.runtime.warning import warn
@@ -28,12 +29,15 @@ def read(request: Import, *, decode: bool = True) -> Contents:
     with reading(f"{source} as HDF5"):
         file = request.hold(h5py.File(source, "r", rdcc_nbytes=0))  # reads follow the chunks, so no cache
     with reading(str(source)):
+        if netcdf.is_netcdf(file):
+            file.close()
+            return load(FORMATS["netcdf"]).read(request, decode=decode)
         return _open_all(file, request, decode)
 
 
 def _open_all(file: h5py.File, request: Import, decode: bool) -> Contents:
     source = request.source
-    arrays: dict[str, str] = {}  # the path of each
+    arrays: list[str] = []
     variables: dict[str, Leaf] = {}  # MATLAB's
     groups, unfollowed = [], []
     for path, node in _walk(file, source):
@@ -44,13 +48,13 @@ def _open_all(file: h5py.File, request: Import, decode: bool) -> Contents:
         elif isinstance(node, h5py.Group):
             groups.append(path)
         elif isinstance(node, h5py.Dataset) and not netcdf.is_bare_dimension(node):
-            arrays[netcdf.variable_name(path)] = path
+            arrays.append(path)
 
     def open_one(name: str) -> Member:
         label = f"{name!r} in {source}"
         if name in variables:
             return variables[name](name, label)
-        return open_dataset(name, file[arrays[name]], label, decode=decode)
+        return open_dataset(name, file[name], label, decode=decode)
 
     opened = request.open_members([*arrays, *variables], open_one)
     if request.wanted is None and unfollowed:
@@ -58,7 +62,7 @@ def _open_all(file: h5py.File, request: Import, decode: bool) -> Contents:
     for group in groups:
         keys = [key for key in file[group].attrs if not key.startswith(matlab.PREFIX)]
         request.warn_of_group(group, keys, opened)
-    return Contents(opened, read_attrs(file, str(source), is_netcdf="_NCProperties" in file.attrs))
+    return Contents(opened, read_attrs(file, str(source)))
 
 
 def _walk(file: h5py.File, source: Path) -> Iterator[tuple[str, h5py.HLObject | None]]:

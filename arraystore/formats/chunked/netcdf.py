@@ -2,12 +2,13 @@
 
 import posixpath
 from collections.abc import Sequence
+from pathlib import Path
 
 import h5py
-import numpy as np
 
 from arraystore.formats.chunked.dimensions import own_dimensions, shared_dimensions
 from arraystore.formats.outgoing import Outgoing
+from arraystore.runtime.errors import UnsupportedError
 
 _BOOKKEEPING = {
     *("DIMENSION_LIST", "REFERENCE_LIST"),
@@ -15,8 +16,6 @@ _BOOKKEEPING = {
 }
 _SCALE = "DIMENSION_SCALE"
 _NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable."
-_NO_COORDINATE = "_nc4_non_coord_"  # before the name of a variable that shares it with a dimension
-_DEFAULT_FILL = 9.969209968386869e36
 
 
 def text_of(value: object) -> str:
@@ -34,12 +33,26 @@ def bookkeeping(attrs: h5py.AttributeManager | dict[str, object]) -> set[str]:
     return _BOOKKEEPING | ({"CLASS", "NAME"} if text_of(attrs.get("CLASS")) == _SCALE else set())
 
 
-def is_netcdf(dataset: h5py.Dataset) -> bool:
+def is_netcdf(file: h5py.File) -> bool:
     """Files from before netCDF 4.4.1 have no `_NCProperties`, and are known by their dimensions."""
-    return "_NCProperties" in dataset.file.attrs or any(
-        scale is not None and ("_Netcdf4Dimid" in scale.attrs or is_bare_dimension(scale))
-        for scale in _scales(dataset)
-    )
+    nodes = filter(None, (hard_linked(file, name) for name in file))
+    return "_NCProperties" in file.attrs or any("_Netcdf4Dimid" in node.attrs for node in nodes)
+
+
+def check_closed(source: Path) -> None:
+    """Refuse a file that leads to others, which the netCDF library would open."""
+
+    def leads_out(path: str, link: object) -> str | None:
+        node = file[path] if isinstance(link, h5py.HardLink) else None
+        return (
+            path
+            if node is None or (isinstance(node, h5py.Dataset) and (node.is_virtual or node.external))
+            else None
+        )
+
+    with h5py.File(source, "r") as file:
+        if path := file.visititems_links(leads_out):
+            raise UnsupportedError(f"{path!r} in {source} is a link, or keeps its values in other files")
 
 
 def is_bare_dimension(dataset: h5py.Dataset) -> bool:
@@ -47,43 +60,11 @@ def is_bare_dimension(dataset: h5py.Dataset) -> bool:
     return dataset.is_scale and text_of(dataset.attrs.get("NAME")).startswith(_NO_VARIABLE)
 
 
-def variable_name(path: str) -> str:
-    group, name = posixpath.split(path)
-    return posixpath.join(group, name.removeprefix(_NO_COORDINATE))
-
-
 def dimension_names(dataset: h5py.Dataset) -> list[str | None]:
-    return [scale.name and posixpath.basename(scale.name) if scale else None for scale in _scales(dataset)]
-
-
-def variable_shape(dataset: h5py.Dataset) -> tuple[int, ...]:
-    """An unlimited dimension is as long as its longest variable. The others end in their fill value."""
-    shape = list(dataset.shape)
-    for axis, scale in enumerate(_scales(dataset)):
-        if scale is not None and scale.maxshape[0] is None:
-            users = scale.attrs.get("REFERENCE_LIST", ())
-            shape[axis] = max(shape[axis], len(scale), *(scale.file[ref].shape[at] for ref, at in users))
-    return tuple(shape)
-
-
-def default_fill(dataset: h5py.Dataset) -> np.generic | None:
-    """What netCDF writes for a missing float, in a variable that has no `_FillValue` to say otherwise."""
-    if dataset.dtype.kind == "f" and dataset.dtype.itemsize >= 4 and dataset.fillvalue == _DEFAULT_FILL:
-        return dataset.fillvalue
-    return None
-
-
-def _scales(dataset: h5py.Dataset) -> list[h5py.Dataset | None]:
-    """The dimension of each axis."""
-    if not dataset.is_scale:
-        attached = dataset.attrs.get("DIMENSION_LIST", [()] * dataset.ndim)
-        return [dataset.file[refs[0]] if len(refs) else None for refs in attached]
-    # A scale cannot have scales. So a coordinate with several axes lists the others by number.
-    numbers = np.ravel(dataset.attrs.get("_Netcdf4Coordinates", [-1] * dataset.ndim))[1:]
-    nodes = [hard_linked(dataset.parent, name) for name in dataset.parent] if len(numbers) else []
-    scales = [node for node in nodes if isinstance(node, h5py.Dataset) and node.is_scale]
-    by_number = {int(np.ravel(scale.attrs.get("_Netcdf4Dimid", -2))[0]): scale for scale in scales}
-    return [dataset, *map(by_number.get, numbers.tolist())][: dataset.ndim]
+    attached = dataset.attrs.get("DIMENSION_LIST", [()] * dataset.ndim)
+    scales = [dataset.file[refs[0]] if len(refs) else None for refs in attached]
+    scales[:1] = [dataset] if dataset.is_scale and dataset.ndim else scales[:1]
+    return [scale.name and posixpath.basename(scale.name) if scale else None for scale in scales]
 
 
 def attach_dimensions(file: h5py.File, arrays: Sequence[Outgoing]) -> None:

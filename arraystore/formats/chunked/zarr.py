@@ -3,13 +3,15 @@
 import base64
 import json
 import re
+import shutil
 import struct
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import zarr
-from zarr.storage import LocalStore
+from zarr.storage import LocalStore, ZipStore
 
 from arraystore.face.store import DEFAULT_NAME
 from arraystore.formats.attributes import storable_attrs
@@ -29,6 +31,7 @@ from arraystore.formats.incoming import (
     key_of,
     reading,
     storable_dtype,
+    text_member,
 )
 from arraystore.formats.outgoing import Export, Outgoing
 from arraystore.model.conventions import CODING, are_dimensions
@@ -47,17 +50,35 @@ _MOST_UNWRITTEN_BYTES = 64 << 30
 
 def read(request: Import, *, decode: bool = True) -> Contents:
     check_flag(decode, "decode")
-    check_readable(source := request.source)
+    source = request.source
+    root: Path | zipfile.Path = source
+    store: LocalStore | ZipStore = LocalStore(
+        source, read_only=True
+    )  # in a string, zarr would look for a URL
+    top = ""
     with reading(str(source)):
-        nodes = dict(_walk(source, ""))
+        if source.suffix.lower() == ".zip" or zipfile.is_zipfile(source):
+            root = zipfile.Path(request.hold(zipfile.ZipFile(source)))
+            store = request.hold(ZipStore(source, mode="r"))
+            folders = [each for each in root.iterdir() if _is_array(each) is not None]
+            if _is_array(root) is None and len(folders) == 1:  # the folder itself was zipped
+                root, top = folders[0], f"{folders[0].name}/"
+        nodes = dict(_walk(root, ""))
     if not nodes:
+        check_readable(source)
         raise InvalidError(f"{source} is not a Zarr array or group: it has no zarr.json, .zarray or .zgroup")
-    arrays = {name or DEFAULT_NAME: source / name for name, is_array in nodes.items() if is_array}
-    opened = request.open_members(arrays, lambda name: _open_array(name, arrays[name], decode))
+    arrays = {name or DEFAULT_NAME: name for name, is_array in nodes.items() if is_array}
+
+    def open_one(name: str) -> Member:
+        with reading(label := f"{name!r} in {source / arrays[name]}"):
+            array = zarr.open_array(store, path=top + arrays[name], mode="r")
+        return _member(name, array, label, decode)
+
+    opened = request.open_members(arrays, open_one)
     attrs: dict[str, object] = {}
     for group in (name for name, is_array in nodes.items() if not is_array):
         with reading(str(source / group)):
-            found = zarr.open_group(_store(source / group), mode="r", use_consolidated=False).attrs.asdict()
+            found = zarr.open_group(store, path=top + group, mode="r", use_consolidated=False).attrs.asdict()
         if not group:
             attrs = storable_attrs(found, str(source))
         else:
@@ -65,32 +86,25 @@ def read(request: Import, *, decode: bool = True) -> Contents:
     return Contents(opened, attrs)
 
 
-def _store(folder: Path) -> LocalStore:
-    return LocalStore(folder, read_only=True)  # given a string, zarr would look in it for a URL
-
-
-def _is_array(folder: Path) -> bool | None:
+def _is_array(folder: Path | zipfile.Path) -> bool | None:
     """None if it is not a group either."""
     if (folder / "zarr.json").is_file():
         return json.loads((folder / "zarr.json").read_bytes())["node_type"] == "array"
     return True if (folder / ".zarray").is_file() else False if (folder / ".zgroup").is_file() else None
 
 
-def _walk(folder: Path, name: str) -> Iterator[tuple[str, bool]]:
+def _walk(folder: Path | zipfile.Path, name: str) -> Iterator[tuple[str, bool]]:
     """Every node, and whether it is an array. Zarr's own walk fails if it cannot open any one of them."""
     is_array = _is_array(folder)
     if is_array is not None:
         yield name, is_array
     if is_array is False:
-        for child in sorted(folder.iterdir()):
-            yield from _walk(child, f"{name}/{child.name}".lstrip("/"))
+        for child in sorted(each.name for each in folder.iterdir()):
+            yield from _walk(folder / child, f"{name}/{child}".lstrip("/"))
 
 
-def _open_array(name: str, folder: Path, decode: bool) -> Member:
-    label = f"{name!r} in {folder}"
-    with reading(label):
-        array = zarr.open_array(_store(folder), mode="r")
-    dtype = storable_dtype(array.dtype, label)
+def _member(name: str, array: zarr.Array, label: str, decode: bool) -> Member:
+    dtype = array.dtype if array.dtype.kind in "TU" else storable_dtype(array.dtype, label)
     # Version 2 may name any codec of numcodecs, and this one runs code from the file.
     if any(getattr(codec, "codec_id", None) == "pickle" for codec in (*array.filters, *array.compressors)):
         raise UnsupportedError(f"{label} holds pickled data, which is never loaded")
@@ -106,6 +120,9 @@ def _open_array(name: str, folder: Path, decode: bool) -> Member:
                 coding[FILL] = fill  # where xarray keeps it in version 2
         if _OWN_FILL in attrs:
             (fill,) = np.frombuffer(bytes.fromhex(attrs.pop(_OWN_FILL)), dtype)
+    attrs = dimension_attrs(name, dimensions) | storable_attrs(attrs, label)
+    if dtype.kind in "TU":
+        return text_member(name, label, array.__getitem__, array.shape, attrs)
     member = chunked_member(
         name,
         label,
@@ -113,7 +130,7 @@ def _open_array(name: str, folder: Path, decode: bool) -> Member:
         shape=array.shape,
         dtype=dtype,
         chunks=array.chunks,  # of a sharded array, the inner ones, which are read one by one
-        attrs=dimension_attrs(name, dimensions) | storable_attrs(attrs, label),
+        attrs=attrs,
         fill_value=fill,
     )
     return interpreted(member, coding, label, decode=decode)
@@ -142,7 +159,8 @@ def write(target: Path, export: Export, *, chunks: Lengths | None = None, zarr_f
         raise InvalidError(f"zarr_format must be 2 or 3, not {zarr_format!r}")
     export.check_dtypes("Zarr")
     shapes = [array.chunks(chunks) for array in export.arrays]
-    store = LocalStore(target)
+    folder = target.with_name("unzipped") if export.file_name.lower().endswith(".zip") else target
+    store = LocalStore(folder)
     if export.is_group:
         export.check_paths("Zarr", ("__", *_METADATA))
         zarr.create_group(store, zarr_format=zarr_format, attributes=dict(export.attrs))
@@ -151,6 +169,11 @@ def write(target: Path, export: Export, *, chunks: Lengths | None = None, zarr_f
         # xarray opens only groups, so an array by itself needs no names made up.
         names = dimensions[array.name] if export.is_group or any(own_dimensions(array)[0]) else None
         _write_array(store, array.name if export.is_group else "", array, shape, names, zarr_format)
+    if folder != target:
+        with zipfile.ZipFile(target, "x") as archive:  # the chunks are compressed already
+            for file in sorted(filter(Path.is_file, folder.rglob("*"))):
+                archive.write(file, file.relative_to(folder))
+        shutil.rmtree(folder)
 
 
 def _write_array(

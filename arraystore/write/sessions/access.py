@@ -49,17 +49,21 @@ def everything(session: Session, name: str) -> np.ndarray | None:
 
 
 def all_at_once(session: Session) -> tuple[Session, dict[str, np.ndarray]]:
-    """For a caller that reads the whole store: a session that no other thread moves, and its dense arrays' values.
-
-    There are none of those in a transaction, whose own writes the caller must see.
-    """
-    if session.current():
+    """`held`, and its dense arrays' values. There are none in a transaction, whose own writes the caller must see."""
+    if (own := held(session)) is session:
         return session, {}
+    return own, own.head.read_all(listed(own.head.catalog.arrays))
+
+
+def held(session: Session) -> Session:
+    """For a caller that reads the whole store: a session that no other thread moves."""
+    if session.current():
+        return session
     head = session.head
     for name in (None, *head.catalog.arrays) if session.writable else ():
         reads = session.remembered.of(name, head.version.number, *head.catalog.owner(name))
         reads.note_attr(None) if name is None else reads.note(..., False)
-    return Session(head, writable=False, fixed=True), head.read_all(listed(head.catalog.arrays))
+    return Session(head, writable=False, fixed=True)
 
 
 def outer(session: Session, name: str, key: object) -> Any:

@@ -32,6 +32,7 @@ SUITES = (
     "tensors",
     "loader",
     "windows",
+    "cubes",
     "planes",
     "toc",
     "sgd",
