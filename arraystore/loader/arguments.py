@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from arraystore.engine.sources.source import Source
+from arraystore.loader.slices import ItemRows
 from arraystore.loader.sources import RowSource
 from arraystore.loader.windows import Windows
-from arraystore.model.dtypes import check_dtype
+from arraystore.model.dtypes import check_dtype, exact_cast
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 
 T = TypeVar("T")
@@ -43,6 +44,8 @@ class LoaderOptions(TypedDict, total=False):
     block_rows: int | None
     window: Lengths | None
     stride: Lengths | None
+    pad: object
+    group_by_length: bool
 
 
 def integer(name: str, value: object, minimum: int) -> int:
@@ -141,6 +144,21 @@ def windowed(sources: list[RowSource], window: Lengths | None, stride: Lengths |
     if len(shapes := {source.shape[: len(sides)] for source in dense}) > 1:
         raise InvalidError(f"the arrays must agree on the window's axes, but they have {sorted(shapes)}")
     return [Windows(source, sides, steps) for source in dense]
+
+
+def ragged_ones(
+    sources: Sequence[RowSource], dtypes: Sequence[np.dtype | None], pad: object, grouped: bool
+) -> list[ItemRows]:
+    """Raises unless there are some for `pad` and `group_by_length`, and their dtypes hold `pad`."""
+    found = []
+    for source, dtype in zip(sources, dtypes, strict=True):
+        if isinstance(source, ItemRows) and source.is_ragged:
+            found.append(source)
+            if pad is not None and exact_cast(np.asarray(pad), source.dtype if dtype is None else dtype).ndim:
+                raise InvalidError("pad must be one value")
+    if not found and (grouped or pad is not None):
+        raise InvalidError(f"{'group_by_length' if grouped else 'pad'} is only for ragged arrays")
+    return found
 
 
 def takes_rng(transform: Transform | None, arrays: int) -> bool:

@@ -3,11 +3,11 @@
 1. All ranks put the samples in one order, and each takes a consecutive share of it.
 2. The share's batches are cut into windows of nearly equal length.
 3. A window is delivered `echo` times. It is shuffled each time, but for the first where the order of
-   step 1 is already final.
+   step 1 is already final. It may then be sorted by length, and its batches shuffled.
 4. An epoch that goes on among another number of ranks has as its order what the earlier ranks had not delivered.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from arraystore.loader.order import LANES, BlockGrid, BlockOrder, Draws, generator, index_dtype, permutation
 
-_ECHO_BATCHES = 32  # in a window, unless blocks decide. It is part of the order
+_WINDOW_BATCHES = 32  # in a window, unless blocks decide. It is part of the order
 _BLOCK_BYTES = 64  # for each block, at the peak of ordering them
 _WINDOW_BYTES = 24  # for each row of the window that is being shuffled
 
@@ -54,6 +54,9 @@ class Sampling:
     world_size: int
     uneven: str
     grid: BlockGrid | None
+    lengths: Callable[[np.ndarray], np.ndarray] | None = (
+        None  # of some rows, if like ones are to share a batch
+    )
     rest: Rest | None = None  # for one epoch only
 
     @property
@@ -87,27 +90,18 @@ class Sampling:
 
 
 class Epoch:
-    """Immutable, so threads may share it. It needs at least one batch.
+    """Immutable, so threads may share it. It needs at least one batch. It takes the order of one that it is `like`."""
 
-    Given the count of `blocks`, if there are any, it makes no order and knows only places in one.
-    """
-
-    def __init__(self, sampling: Sampling, number: int, blocks: int | None = None) -> None:
+    def __init__(self, sampling: Sampling, number: int, like: "Epoch | None" = None) -> None:
         self._sampling, self._number = sampling, number
         self._count, self._fresh = sampling.count, sampling.batches // sampling.echo
-        self._order: np.ndarray | Draws | BlockOrder | None = None
-        window = _ECHO_BATCHES if sampling.echo > 1 else 1
-        if blocks is not None:
-            pass
-        elif sampling.grid:
-            self._order = order = BlockOrder(sampling.seed, number, _starts(sampling), sampling.samples)
-            blocks = order.blocks
-        elif sampling.cumulative is not None:
-            self._order = Draws(sampling.seed, number, sampling.cumulative)
-        elif sampling.shuffle:
-            self._order = permutation(sampling.seed, number, sampling.samples)
-        if blocks:
-            window = -(-LANES * sampling.samples // (blocks * sampling.batch_size))
+        self._order: np.ndarray | Draws | BlockOrder | None = (
+            like._order if like else _order(sampling, number)
+        )
+        self._is_windowed = bool(sampling.grid or sampling.echo > 1 or sampling.lengths)
+        window = _WINDOW_BATCHES if self._is_windowed else 1
+        if isinstance(self._order, BlockOrder):
+            window = -(-LANES * sampling.samples // (self._order.blocks * sampling.batch_size))
         self._windows = -(-self._fresh // window)
         self.window = -(-self._fresh // self._windows)  # the most batches in one, before echoing
 
@@ -120,8 +114,8 @@ class Epoch:
 
     def rows(self, batches: range) -> tuple[np.ndarray, list[int]]:
         """The int64 rows of these batches, end to end, and where each batch ends."""
-        sampling, size = self._sampling, self._sampling.batch_size
-        if sampling.grid or sampling.echo > 1:
+        size = self._sampling.batch_size
+        if self._is_windowed:
             parts = list(self._shuffled(batches))
             return np.concatenate(parts), np.cumsum([len(part) for part in parts]).tolist()
         if batches.step == 1:
@@ -139,17 +133,32 @@ class Epoch:
     def delivered(self, batches: int) -> tuple[int, np.ndarray]:
         """After so many batches: how much of the share has been begun, and the positions in that still to come."""
         sampling, size = self._sampling, self._sampling.batch_size
-        if batches >= sampling.batches or not (sampling.grid or sampling.echo > 1):
+        if batches >= sampling.batches or not self._is_windowed:
             return min(batches * size, self._count), np.empty(0, np.int64)
         window = self._window_of(batches)
         first, end = self._first_batch(window), self._first_batch(window + 1)
-        start, stop = first * size, min(end * size, self._count)
-        positions = np.arange(start, stop)
-        if sampling.grid:
-            positions = positions.take(
-                permutation(sampling.seed, self._number, stop - start, (sampling.rank, window, 0))
-            )
-        return stop, np.sort(positions[(batches - first * sampling.echo) * size :])
+        places = self._arranged(self._share(first * size, end * size), window, 0) + first * size
+        return first * size + len(places), np.sort(places[(batches - first * sampling.echo) * size :])
+
+    def _arranged(self, rows: np.ndarray, window: int, turn: int) -> np.ndarray:
+        """The order in which a window's rows are delivered."""
+        sampling, size, stream = (
+            self._sampling,
+            self._sampling.batch_size,
+            (self._sampling.rank, window, turn),
+        )
+        is_shuffled = turn or sampling.grid
+        places = (
+            permutation(sampling.seed, self._number, len(rows), stream)
+            if is_shuffled
+            else np.arange(len(rows))
+        )
+        if sampling.lengths:
+            places = places[sampling.lengths(rows[places]).argsort(kind="stable")]
+            whole = places[: len(rows) // size * size].reshape(-1, size)
+            if sampling.shuffle:
+                whole[:] = whole[permutation(sampling.seed, self._number, len(whole), (*stream, 1))]
+        return places.astype(np.int64, copy=False)
 
     def _first_batch(self, window: int) -> int:
         return window * self._fresh // self._windows
@@ -167,9 +176,7 @@ class Epoch:
                 turn, place = divmod(batch - first * sampling.echo, end - first)
                 start, stop = batch - place, batch - place + end - first
                 rows = self._share(first * size, end * size)
-                if turn or sampling.grid:
-                    stream = sampling.rank, window, turn
-                    rows = rows.take(permutation(sampling.seed, self._number, len(rows), stream))
+                rows = rows.take(self._arranged(rows, window, turn))
             yield rows[(batch - start) * size :][:size]
 
     def _share(self, start: int, stop: int) -> np.ndarray:
@@ -186,6 +193,14 @@ class Epoch:
         return positions if sampling.indices is None else sampling.indices.take(positions)
 
 
+def _order(sampling: Sampling, epoch: int) -> np.ndarray | Draws | BlockOrder | None:
+    if sampling.grid:
+        return BlockOrder(sampling.seed, epoch, _starts(sampling), sampling.samples)
+    if sampling.cumulative is not None:
+        return Draws(sampling.seed, epoch, sampling.cumulative)
+    return permutation(sampling.seed, epoch, sampling.samples) if sampling.shuffle else None
+
+
 def _bounds(sampling: Sampling, rank: int) -> int:
     """Where a rank's share begins in the order."""
     each, extra = divmod(sampling.shared, sampling.world_size)
@@ -194,14 +209,15 @@ def _bounds(sampling: Sampling, rank: int) -> int:
 
 def rest_after(sampling: Sampling, epoch: int, legs: tuple[Leg, ...]) -> Rest | None:
     """None if they have left nothing."""
-    blocks, rest = len(_starts(sampling)) if sampling.grid else 0, None
+    rest = latest = None
     for count, (ranks, size, batches) in enumerate(legs, 1):
         leg, runs = replace(sampling, world_size=ranks, batch_size=size, rest=rest), []
         for rank in range(min(ranks, leg.shared)):
             own, start, end = replace(leg, rank=rank), _bounds(leg, rank), _bounds(leg, rank + 1)
-            begun, waiting = (
-                Epoch(own, epoch, blocks).delivered(batches) if own.batches else (0, np.empty(0, int))
-            )
+            begun, waiting = 0, np.empty(0, np.int64)
+            if own.batches:
+                latest = Epoch(own, epoch, latest)
+                begun, waiting = latest.delivered(batches)
             waiting = waiting[waiting < end - start] + start
             runs += [np.column_stack([waiting, waiting + 1]), [[min(start + begun, end), end]]]
         starts, stops = np.concatenate([*runs, [[_bounds(leg, ranks), leg.shared]]]).T

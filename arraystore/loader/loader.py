@@ -29,6 +29,7 @@ from arraystore.loader.arguments import (
     choice,
     cumulative_weights,
     integer,
+    ragged_ones,
     row_numbers,
     takes_rng,
     windowed,
@@ -110,6 +111,10 @@ class Loader:
         is left out.
     stride
         The step from one window to the next, on each axis. By default it is the window, so that none overlap.
+    pad
+        A ragged array's batch is then `(padded, lengths)`, with this value after the end of each shorter sequence.
+    group_by_length
+        Sort about 32 batches at a time by the lengths in the first ragged array, so that little is padding.
     """
 
     def __init__(
@@ -133,6 +138,8 @@ class Loader:
         block_rows: int | None = None,
         window: Lengths | None = None,
         stride: Lengths | None = None,
+        pad: object = None,
+        group_by_length: bool = False,
     ) -> None:
         if not arrays:
             raise InvalidError("Loader needs at least one array")
@@ -143,9 +150,12 @@ class Loader:
         if transform is not None and not callable(transform):
             raise UnsupportedError(f"transform must be a function, not {type(transform).__name__}")
         prefetch = min(integer("prefetch", prefetch, 0), _MOST)
-        self._feed = Feed(
-            sources, batch_dtypes(dtype, sources), transform, prefetch, takes_rng(transform, len(sources))
+        dtypes, grouped = (
+            batch_dtypes(dtype, sources),
+            choice("group_by_length", group_by_length, (True, False)),
         )
+        ragged = ragged_ones(sources, dtypes, pad, grouped)
+        self._feed = Feed(sources, dtypes, transform, prefetch, takes_rng(transform, len(sources)), pad)
 
         shuffle, grid = choice("shuffle", shuffle, _SHUFFLES), None
         indices = None if indices is None else row_numbers(indices, lengths[0])
@@ -181,6 +191,7 @@ class Loader:
             world_size=int(world_size),
             uneven=choice("uneven", uneven, ("pad", "drop", "exact")),
             grid=grid,
+            lengths=ragged[0].lengths if grouped else None,
         )
         self._epoch = self._start = 0
         self._insists = False  # `set_epoch` chose `_epoch`, so it is not skipped even if nothing is left

@@ -28,7 +28,7 @@ def permutation(seed: int, epoch: int, rows: int, stream: tuple[int, ...] = ()) 
 
 
 def generator(seed: int, epoch: int, *place: int) -> np.random.Generator:
-    """For a transform. The key is longer than any of an order's, so it shares no stream with them."""
+    """For a transform. Its key is longer than any of an order's, so it shares no stream with them."""
     return np.random.Generator(
         np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(epoch, 0, 0, 0, *place)))
     )

@@ -1,11 +1,12 @@
 """Rows of a fetched array: NumPy, CSR, or COO whose entries are sorted, which SciPy's own indexing would not use."""
 
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 import numpy as np
 
 from arraystore.engine.sources.source import Source
 from arraystore.engine.sources.stored import InMemory
+from arraystore.read.items import ItemSnapshot
 from arraystore.read.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -50,6 +51,23 @@ class ItemRows:
     def rows(self, indices: np.ndarray) -> np.ndarray:
         found = self.book.decode(self.codes.rows(indices))
         return np.fromiter(found, object, len(found)) if self.is_ragged else found
+
+    def lengths(self, indices: np.ndarray) -> np.ndarray:
+        """Of these sequences, whose values are not read."""
+        codes, found = self.codes.rows(indices), np.empty(len(indices), np.int64)
+        for part, start, stop in zip(self.book.parts, self.book.starts, self.book.starts[1:], strict=False):
+            if (mine := (start <= codes) & (codes < stop)).any():
+                own, offsets = codes[mine].astype(np.int64) - start, cast(ItemSnapshot, part).offsets
+                found[mine] = offsets.rows(own + 1) - offsets.rows(own)
+        return found
+
+
+def padded(sequences: list[np.ndarray], pad: object) -> tuple[np.ndarray, np.ndarray]:
+    """One or more sequences as the rows of an array, and their lengths."""
+    lengths, first = np.fromiter(map(len, sequences), np.int64, len(sequences)), sequences[0]
+    batch = np.full((len(sequences), lengths.max(), *first.shape[1:]), pad, first.dtype)
+    batch[np.arange(batch.shape[1]) < lengths[:, None]] = np.concatenate(sequences)
+    return batch, lengths
 
 
 def slice_rows(array: Rows, start: int, stop: int) -> Rows:

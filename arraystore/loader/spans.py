@@ -19,7 +19,7 @@ from arraystore.loader import bypass
 from arraystore.loader.arguments import Transform
 from arraystore.loader.epoch import Epoch, Sampling
 from arraystore.loader.prefetch import in_background, prefetched
-from arraystore.loader.slices import ItemRows, Rows, slice_rows, take_rows
+from arraystore.loader.slices import ItemRows, Rows, padded, slice_rows, take_rows
 from arraystore.loader.sources import RowSource, fits_pages, row_bytes
 from arraystore.loader.windows import Windows
 from arraystore.runtime import budget
@@ -47,6 +47,7 @@ class Feed:
     transform: Transform | None
     prefetch: int
     takes_rng: bool = False
+    pad: object = None
 
     def check(self) -> None:
         """Raise if a NumPy operand that an expression has borrowed has changed."""
@@ -57,7 +58,7 @@ class Feed:
     def finish(self, parts: Sequence[Rows], rng: Callable[[], np.random.Generator]) -> object:
         """The batch that the user gets, given each array's rows."""
         parts = [
-            _converted(part, dtype, source)
+            _converted(part, dtype, source, self.pad)
             for part, dtype, source in zip(parts, self.dtypes, self.sources, strict=True)
         ]
         if self.transform is not None:
@@ -69,9 +70,10 @@ def _is_ragged(source: RowSource) -> bool:
     return isinstance(source, ItemRows) and source.is_ragged
 
 
-def _converted(part: Rows, dtype: np.dtype | None, source: RowSource) -> Any:
+def _converted(part: Rows, dtype: np.dtype | None, source: RowSource, pad: object) -> Any:
     if _is_ragged(source):
-        return [each if dtype is None else each.astype(dtype, copy=False) for each in part]
+        sequences = [each if dtype is None else each.astype(dtype, copy=False) for each in part]
+        return sequences if pad is None else padded(sequences, pad)
     return part if dtype is None else part.astype(dtype, copy=False)
 
 

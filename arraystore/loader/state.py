@@ -31,9 +31,10 @@ def describe(sampling: Sampling, sources: Sequence[RowSource]) -> dict[str, Any]
         "echo": sampling.echo,
         "world_size": sampling.world_size,
         "uneven": sampling.uneven,
+        "group_by_length": bool(sampling.lengths) or None,
         "block_rows": grid and [grid.length, grid.period],
     }
-    windowed = any(isinstance(source, Windows) for source in sources)
+    windowed = sampling.lengths or any(isinstance(source, Windows) for source in sources)
     return {
         "format": _FORMAT if windowed else 1,
         "order": order,

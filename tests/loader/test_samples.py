@@ -86,6 +86,37 @@ def test_windows_resume_and_refuse(fast_path):
         Loader(arraystore.save(fast_path, np.eye(9), name="s", sparse=True), batch_size=1, window=2)
 
 
+@pytest.mark.parametrize("shuffle", [False, True, "block"])
+def test_sequences_are_padded_and_grouped(fast_path, shuffle):
+    rng = np.random.default_rng(0)
+    sequences = [rng.integers(1, 99, (n, 2)) for n in rng.integers(0, 200, 1003)]
+    x, numbers = arraystore.save(fast_path, sequences, ragged=True), np.arange(1003)
+    make = partial(Loader, x, numbers, batch_size=8, shuffle=shuffle, seed=0, pad=-1, uneven="exact")
+    cells = {}
+    for grouped in False, True:
+        batches = list(make(group_by_length=grouped, dtype="f4"))
+        for (padded, lengths), rows in batches:
+            assert padded.dtype == "f4" and padded.shape == (len(rows), lengths.max(), 2)
+            for own, length, row in zip(padded, lengths, rows, strict=True):
+                assert np.array_equal(own[:length], sequences[row]) and (own[length:] == -1).all()
+        assert sorted(np.concatenate([rows for _, rows in batches])) == numbers.tolist()
+        cells[grouped] = sum(padded.size for (padded, _), _ in batches)
+    assert cells[True] < 1.1 * sum(each.size for each in sequences) < 0.7 * cells[False]
+
+    seen = []
+    for rank in range(2):
+        batches = iter(loader := make(group_by_length=True, rank=rank, world_size=2))
+        seen += [row for _ in range(11) for row in next(batches)[1]]
+    (later := make(group_by_length=True)).load_state_dict(state := loader.state_dict())
+    assert sorted(seen + [row for _, rows in later for row in rows]) == numbers.tolist()
+    with pytest.raises(InvalidError, match="group_by_length"):
+        make().load_state_dict(state)
+    with pytest.raises(InvalidError, match=r"0\.5"):
+        make(pad=0.5)
+    with pytest.raises(InvalidError, match="ragged"):
+        Loader(numbers, batch_size=1, pad=0)
+
+
 def test_a_transform_gets_the_same_generator_in_every_run():
     def draws(state=None, taken=None, **options):
         loader = Loader(

@@ -22,8 +22,8 @@ class Dataset(torch.utils.data.Dataset):
     """Rows of stored, NumPy or SciPy arrays, or expressions, of one length, as tensors. Several give tuples.
 
     A DataLoader reads each batch in one call. The dataset stays on the versions that the arrays have now.
-    `transform` and `dtype` are those of `Loader`: they act on whole NumPy or SciPy batches. So are `window` and
-    `stride`. A transform's `rng` is seeded from PyTorch's generator. With `device`, batches are copied there.
+    `transform` and `dtype` are those of `Loader`: they act on whole NumPy or SciPy batches. So are `window`,
+    `stride` and `pad`. A transform's `rng` is seeded from PyTorch's generator. With `device`, batches are copied there.
     """
 
     def __init__(
@@ -33,10 +33,11 @@ class Dataset(torch.utils.data.Dataset):
         dtype: BatchDTypes = None,
         window: Lengths | None = None,
         stride: Lengths | None = None,
+        pad: object = None,
         device: Device = None,
     ) -> None:
         self._feed = Loader(
-            *arrays, batch_size=1, transform=transform, dtype=dtype, window=window, stride=stride
+            *arrays, batch_size=1, transform=transform, dtype=dtype, window=window, stride=stride, pad=pad
         )._feed
         self._device = None if device is None else torch.device(device)
         self._allowance = Allowance()
