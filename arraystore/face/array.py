@@ -397,6 +397,8 @@ class Array(Handle, Immediate):
         """
         from arraystore.face import cells
 
+        if self._schema.holds:
+            self._view()  # which refuses it
         return cells.cells(self._session, self._name, order)
 
     def append(self, rows: object, at: int | None = None, *, labels: object = None) -> int:

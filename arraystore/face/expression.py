@@ -72,7 +72,11 @@ class Arithmetic(Methods["Expression"], NDArrayOperatorsMixin):
         """The rows in groups, by a label for each: a vector in memory, a stored one or an expression."""
         from arraystore.face.groups import Groups
 
-        own = node_of(labels) if isinstance(labels, Arithmetic) else labels
+        own: Any
+        if isinstance(labels, Arithmetic):
+            own = node_of(labels) if labels._items is None else np.asarray(labels)
+        else:
+            own = labels
         return Groups(node_of(self), own, lambda node: settled(Expression(node), self, waits=True))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **options: Any) -> Any:

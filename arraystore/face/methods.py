@@ -300,7 +300,8 @@ class Methods(Generic[E]):
             key = np.unravel_index(range(self.size)[key or 0], self.shape)
         if len(key) != len(self.shape):
             raise InvalidError("incorrect number of indices for array")
-        return self._own()[key].compute().item()
+        found = self._own()[key].compute()
+        return found.item() if isinstance(found, np.generic) else found
 
     def __float__(self) -> float:
         return float(self._scalar())

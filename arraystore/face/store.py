@@ -465,5 +465,7 @@ def open(
             found = f"the arrays {list_names(names)}; choose one with name=" if names else "no arrays"
             raise NotFoundError(f"{session.repo.location} holds {found}")
         name = names[0]
+    elif name not in listed([str(name)]):
+        raise no_such_array(session.repo.location, name, list(session.catalog().arrays))
     check_fits(session.entry(name).schema)
     return Array(session, name, shared=False)

@@ -4,6 +4,7 @@ Such an array's cells are codes. Code `i` stands for the item `values[offsets[i]
 that it owns: a sequence, or the UTF-8 of a text. Item 0 is the fill value. Items never change, and cells may share one.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -17,6 +18,7 @@ from arraystore.read.snapshot import Snapshot
 from arraystore.runtime import allowances
 from arraystore.runtime.errors import CorruptionError
 
+_LONG_RUN = 4096  # bytes: reading such a run by itself costs less than listing its rows
 _FEW = 1024  # texts, among which it does not pay to look for repeats
 
 
@@ -43,6 +45,11 @@ class ItemSnapshot(Snapshot):
     def count(self) -> int:
         """Of the items, whether or not a cell has them."""
         return self.offsets.shape[0] - 1
+
+    @property
+    def item_bytes(self) -> int:
+        """The mean, in memory."""
+        return self.values.schema.nbytes // max(self.count - 1, 1) + (128 if self.is_ragged else 16)
 
     def __getitem__(self, key: object) -> Any:
         return self.decode(self.codes[key])
@@ -91,7 +98,7 @@ class ItemSnapshot(Snapshot):
         texts = np.empty(len(codes), dtype)
         if has_missing:
             texts[0] = cast(Any, dtype).na_object
-        step = allowances.SMALL_BATCH.count(128)
+        step = allowances.SMALL_BATCH.count(128 + 2 * self.item_bytes)
         for start in range(has_missing, len(codes), step):
             try:
                 texts[start : start + step] = kernels.cut_texts(*self.runs(codes[start : start + step]))
@@ -108,14 +115,17 @@ def _gathered(values: Snapshot, starts: np.ndarray, bounds: np.ndarray) -> np.nd
     out = np.empty((bounds[-1], *values.shape[1:]), values.dtype)
     if not out.size or values.resident.runs(starts, bounds, out) is not None:
         return out
-    lengths = np.diff(bounds)
-    low, high = int(starts.min()), int((starts + lengths).max())
-    if high - low < 4 * len(out) and len(out) < allowances.BATCH.count(16 + 4 * out[:1].nbytes):
-        return values[low:high][np.arange(len(out)) + (starts - low - bounds[:-1]).repeat(lengths)]
-    lows = np.zeros((len(starts), out.ndim), np.int64)
-    highs = lows + values.shape
-    lows[:, 0], highs[:, 0] = starts, starts + lengths
-    return values.boxes(lows[lengths > 0], highs[lengths > 0]).reshape(out.shape)
+    if out.nbytes >= _LONG_RUN * len(starts):
+        lows = np.zeros((len(starts), out.ndim), np.int64)
+        highs, lengths = lows + values.shape, np.diff(bounds)
+        lows[:, 0], highs[:, 0] = starts, starts + lengths
+        return values.boxes(lows[lengths > 0], highs[lengths > 0]).reshape(out.shape)
+    for a in range(0, len(out), step := allowances.SMALL_BATCH.count(16)):
+        b = min(a + step, len(out))
+        rows = np.arange(a, b) + (starts - bounds[:-1]).repeat(np.diff(bounds.clip(a, b)))
+        low, high = rows.min(), rows.max() + 1
+        out[a:b] = values[low:high][rows - low] if high - low < 16 * (b - a) else values.rows(rows)
+    return out
 
 
 def owning(snapshot: Snapshot, owned: Mapping[str, Snapshot]) -> Snapshot:
@@ -137,9 +147,10 @@ def dtype_of(snapshot: Snapshot) -> np.dtype:
 
 
 def nbytes_of(snapshot: Snapshot) -> int:
-    """What the values take in memory. A repeated text counts once."""
-    own = snapshot.schema.nbytes
-    return 2 * own + snapshot.values.schema.nbytes if isinstance(snapshot, ItemSnapshot) else own
+    """What the values take in memory. Each text or sequence counts as the mean one."""
+    if isinstance(snapshot, ItemSnapshot):
+        return math.prod(snapshot.shape) * snapshot.item_bytes
+    return snapshot.schema.nbytes
 
 
 def kind_of(snapshot: Snapshot) -> str:

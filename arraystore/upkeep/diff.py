@@ -12,7 +12,7 @@ from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
 from arraystore.read.catalog.attributes import Attributes
 from arraystore.read.head import Head, no_such_array
-from arraystore.read.items import ItemSnapshot, codes_of, kind_of, nbytes_of
+from arraystore.read.items import ItemSnapshot, codes_of, kind_of
 from arraystore.read.retiler import cut, grown
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime import allowances
@@ -171,7 +171,7 @@ class _Tally:
         changed = np.asarray(pair.old != pair.new) if are_alike else np.ones(pair.old.shape, bool)
         if isinstance(old, ItemSnapshot) and isinstance(new, ItemSnapshot) and old.element == new.element:
             places = np.flatnonzero(changed)
-            step = allowances.SMALL_BATCH.count(256 + sum(nbytes_of(x) // x.count for x in (old, new)))
+            step = allowances.SMALL_BATCH.count(256 + 2 * (old.item_bytes + new.item_bytes))
             for some in np.split(places, range(step, len(places), step)):
                 a, b = old.decode(pair.old.flat[some]), new.decode(pair.new.flat[some])
                 if not old.is_ragged:

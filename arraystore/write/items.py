@@ -59,8 +59,12 @@ def element_of(data: object) -> tuple[int, ...] | None:
 
 def rows_of(data: Any, dtype: Any = None) -> Rows:
     """Of texts or numbers in memory or behind slicing, or of a stored array of any kind."""
-    if isinstance(data, np.ma.MaskedArray) or not is_sliceable(data):
+    if isinstance(given := data, np.ma.MaskedArray) or not is_sliceable(data):
         data = texts.as_array(data) if is_text(data) or dtype is not None else np.asarray(data)
+        data = (
+            texts.as_array(given) if data.dtype.kind == "U" else data
+        )  # NumPy turns numbers beside texts into text
+        dtype = "T" if dtype is None and data.dtype == object else dtype
     own = dtype_of(data) if isinstance(data, Snapshot) else np.dtype(data.dtype)
     batches = lambda: batches_of(data)  # noqa: E731
     if (element := element_of(data)) is not None:
@@ -134,12 +138,15 @@ def sequences_of(data: Any, dtype: Any = None) -> Rows:
             element = values.shape[1:] if element is None else element
             if is_stream or dtype is not None:
                 break
-    dtype = check_dtype(np.result_type(*kinds) if dtype is None and kinds else dtype)
+    is_chosen = dtype is not None
+    dtype = check_dtype(dtype if is_chosen or not kinds else np.result_type(*kinds))
 
     def batches() -> Iterator[np.ndarray]:
         batch, size = [], 0
         for each in chain(seen, data):
             batch.append(values := _sequence(each, dtype))
+            if not (is_chosen or values is each or values.dtype.kind not in "fc"):
+                _check_unrounded(np.asarray(each), values)
             if (size := size + values.nbytes + ITEM_BYTES) > allowances.SMALL_BATCH():
                 yield _objects(batch)
                 batch, size = [], 0
@@ -158,6 +165,15 @@ def _sequence(given: object, dtype: np.dtype | None) -> np.ndarray:
     if dtype is None:
         return values
     return exact_cast(values, dtype) if values.size else np.empty(values.shape, dtype)
+
+
+def _check_unrounded(given: np.ndarray, values: np.ndarray) -> None:
+    with np.errstate(invalid="ignore"):
+        back = (values if given.dtype.kind == "c" else values.real).astype(given.dtype)
+    if ((back != given) & (given == given)).any():
+        raise InvalidError(
+            f"these sequences are stored as {values.dtype}, which would round some of {given.dtype}; choose a dtype="
+        )
 
 
 def _objects(items: list[np.ndarray]) -> np.ndarray:
@@ -201,8 +217,8 @@ def schemas_of(rows: Rows, options: dict[str, Any]) -> dict[str, Schema]:
     if not rows.holds:
         return {"": make_schema(rows.shape, rows.dtype)}
     options = dict(options)
-    if options.pop("sparse", None) or options.pop("fill_value", None) is not None:
-        raise InvalidError("a text or ragged array takes neither sparse=True nor a fill_value")
+    if options.pop("sparse", None) or options.pop("fill_value", None) not in (None, ""):
+        raise InvalidError("a text or ragged array cannot be sparse, and its fill value is always empty")
     codec = options.get("codec", "auto")
     if rows.holds == RAGGED:
         encoding = options.pop("encoding", "auto")

@@ -53,7 +53,8 @@ def give(txn: Transaction, name: str, own: Names, given: Mapping[str, Any]) -> N
         set_dims(txn, name, given.get("dims", own.dims))
     labels = {axis: each for axis, each in own.labels.items() if axis != 1 or COLUMNS not in entry.attrs}
     if "labels" in given:
-        labels = {} if given["labels"] is None else labels | by_axis(txn.snapshot(name), given["labels"])
+        none = dict.fromkeys(range(len(entry.schema.shape)))
+        labels = none if given["labels"] is None else labels | by_axis(txn.snapshot(name), given["labels"])
     for axis, each in labels.items():
         set_labels(txn, name, axis, each)
     if "categories" in given:
@@ -98,12 +99,17 @@ def by_axis(snapshot: Snapshot, labels: object) -> dict[int, object]:
 
 
 def _label_rows(labels: Any, length: int, axis: int) -> Rows:
-    if getattr(getattr(labels, "dtype", None), "tz", None):
+    are_times = isinstance(labels, list | tuple) and labels and hasattr(labels[0], "isoformat")
+    if (
+        getattr(labels[0], "tzinfo", None)
+        if are_times
+        else getattr(getattr(labels, "dtype", None), "tz", None)
+    ):
         raise UnsupportedError("labels cannot have a time zone; convert them with tz_convert(None)")
     if frames.is_series(labels):
         labels = frames.values_of(labels)
-    elif isinstance(labels, list | tuple) and labels and hasattr(labels[0], "isoformat"):
-        labels = np.array(labels, "datetime64")
+    elif are_times:  # NumPy would cut the nanoseconds off pandas' times
+        labels = np.array([getattr(each, "asm8", each) for each in labels], "datetime64")
     is_empty = isinstance(labels, np.ndarray) and labels.dtype == object and not labels.size
     rows = items.rows_of(labels, "T" if is_empty else None)
     if rows.shape != (length,) or rows.holds == texts.RAGGED:

@@ -9,12 +9,12 @@ from typing import Any, cast
 import numpy as np
 
 from arraystore.model.dtypes import exact_cast
-from arraystore.model.owned import owners
+from arraystore.model.owned import owner_of, owners
 from arraystore.model.values import Box, BoxValues
 from arraystore.read.catalog.catalog import catalog_roots
 from arraystore.read.catalog.entries import family
 from arraystore.read.catalog.options import check_keep, check_shape
-from arraystore.read.head import Head
+from arraystore.read.head import Head, no_such_array
 from arraystore.read.indexing import assigned
 from arraystore.read.indexing.assigned import exact_source
 from arraystore.read.indexing.keys import select, select_outer
@@ -250,7 +250,8 @@ def rename(session: Session, change: Callable[[Transaction], None]) -> None:
 
 def delete(session: Session, name: str) -> None:
     def statement(txn: Transaction) -> None:
-        txn.entry(name)
+        if not txn.find(name) or name != owner_of(name):
+            raise no_such_array(session.repo.location, name, list(txn.catalog.arrays))
         txn.put(name, None)
 
     session.run("delete", statement)

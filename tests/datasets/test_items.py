@@ -1,6 +1,7 @@
 """Text and ragged arrays, against NumPy and lists."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -130,6 +131,9 @@ def test_what_does_not_fit_is_refused_and_changes_nothing(path):
         (lambda: n.__setitem__(..., t), "takes numbers"),
         (lambda: store.save("m", ["a", 1]), "takes texts"),
         (lambda: store.save("m", [1, 2], ragged=True), "sequence"),
+        (lambda: store.save("m", [[2**53 + 1], [0.5]], ragged=True), "would round"),
+        (t.cells, "holds texts"),
+        (lambda: store.__delitem__("t\x1fvalues"), "no array"),
     ]:
         with pytest.raises(arraystore.Error, match=cause):
             call()
@@ -186,3 +190,28 @@ def test_a_loader_takes_texts_and_sequences_beside_numbers(path, shuffle):
         same(runs, [rows[i] for i in numbers])
         seen += numbers.tolist()
     assert sorted(seen) == sorted([*range(300)] * 2)
+
+
+def test_a_failed_statement_leaves_a_shared_transaction_whole(path):
+    x = arraystore.save(path, ["a"], labels=[["first"]])
+    with x.transaction(shared=True), ThreadPoolExecutor(1) as other:
+        x.append("b", labels="second")
+        with pytest.raises(arraystore.InvalidError):
+            x.append(["lost"], labels=["too", "many"])
+        other.submit(x.__setitem__, 0, "c").result()
+        assert other.submit(lambda: (x.tolist(), x.labels[0].tolist())).result() == (
+            ["c", "b"],
+            ["first", "second"],
+        )
+    assert arraystore.open(path).tolist() == ["c", "b"]
+
+
+def test_texts_beyond_the_budget_stream(path):
+    arraystore.configure(memory="8MB")
+    texts = [f"{i % 30_011:>300}" for i in range(40_000)]
+    x = arraystore.save(path, iter(texts))
+    assert all(a == b for a, b in zip(x, texts, strict=True))
+    assert x[::-97].tolist() == texts[::-97]
+    assert np.flatnonzero(x == texts[5]).tolist() == [5, 30_016]
+    with pytest.raises(arraystore.BudgetError):
+        np.asarray(x)

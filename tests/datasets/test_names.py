@@ -104,3 +104,18 @@ def test_categories_stay_with_their_codes(path, x):
             call()
     x.append(kept[0])
     assert (x.labels[0].tolist(), x[6:].tolist()) == (D + D[1:], A[1:].tolist())
+
+
+def test_an_expression_exports_its_names_as_text(x, tmp_path):
+    x.categories, x.labels[0], x.labels[1] = None, ["=1+1", *"vwxyz"], ["a", "@b", "c", "d"]
+    arraystore.export_file(x.lazy()[:1, 1:3], tmp_path / "x.csv")
+    assert (tmp_path / "x.csv").read_text() == '"day","\'@b","c"\n"\'=1+1",1.0,2.0\n'
+
+
+def test_xarray_gets_distinct_names(path):
+    xr = pytest.importorskip("xarray")
+    x = arraystore.save(path, A, dims=(None, "kind"))
+    assert (xr.DataArray(x).dims, xr.DataArray(x.T.lazy() @ x.lazy()).dims) == (
+        ("dim_0", "kind"),
+        ("kind", "dim_1"),
+    )

@@ -21,7 +21,16 @@ _MOVES = {
     *(np.transpose, np.matrix_transpose, np.swapaxes, np.moveaxis, np.flip, np.roll, np.take, np.diagonal),
 }
 _JOINS = {np.concatenate, np.stack, np.vstack, np.hstack, np.column_stack}
-_LOADED = {np.array_equal, np.unique, np.unique_counts, np.sort, np.argsort, np.searchsorted, np.astype}
+_LOADED = {
+    np.array_equal,
+    np.isin,
+    np.unique,
+    np.unique_counts,
+    np.sort,
+    np.argsort,
+    np.searchsorted,
+    np.astype,
+}
 
 
 class ItemExpression(Expression):
@@ -68,9 +77,6 @@ class ItemExpression(Expression):
         if not self.ragged:
             return self._book.decode(self._cells.toarray())
         return np.fromiter(self.ravel().compute(), object).reshape(self.shape)
-
-    def item(self, *index: Any) -> Any:
-        return self._book.decode(np.int64(self._cells.item(*index)))
 
     def __getitem__(self, key: object) -> "ItemExpression":
         return _with_book(self._cells[key], self._book)

@@ -23,6 +23,7 @@ from arraystore.formats.tables.layout import Layout
 from arraystore.formats.tables.table import TEXT, Batch, Column, Pandas, Table, batch_of, batch_rows
 from arraystore.model.conventions import TABLE
 from arraystore.model.dtypes import exact_cast
+from arraystore.ops.expressions import names
 from arraystore.read.items import dtype_of, nbytes_of
 from arraystore.read.names import labels_of
 from arraystore.runtime.errors import InvalidError, UnsupportedError
@@ -76,7 +77,10 @@ def is_table(x: Array | Expression) -> bool:
     """Whether a bare matrix with the attribute `columns` would not tell all."""
     if isinstance(x, Array):
         return not x.ragged and x.ndim in (1, 2) and bool(_record(x) or x._schema.owns)
-    return False
+    if x.ndim not in (1, 2) or x.sparse or getattr(x, "ragged", False):
+        return False
+    node = x._cells._node
+    return x.dtype.kind == "T" or bool(x.categories) or any(names.labels_of(node, a) for a in range(x.ndim))
 
 
 @dataclass(frozen=True)

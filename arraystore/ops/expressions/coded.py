@@ -16,11 +16,11 @@ from arraystore.model.texts import MISSING
 from arraystore.ops.expressions import builders
 from arraystore.read.items import ItemSnapshot
 from arraystore.read.snapshot import Snapshot
+from arraystore.runtime import allowances
 from arraystore.runtime.errors import UnsupportedError
 from arraystore.runtime.job import Job
 
 _TABLED = 1 << 16  # texts, for each of which a function is worked out beforehand
-_STEP = 1 << 12  # cells that are decoded at a time
 
 
 class Book:
@@ -55,9 +55,13 @@ class Book:
 
     @property
     def item_bytes(self) -> int:
-        """The mean, in memory."""
-        total = sum(p.nbytes if isinstance(p, np.ndarray) else p.values.schema.nbytes for p in self.parts)
-        return total // max(self.starts[-1] - 1, 1) + (16 if self.element is None else 128)
+        """The mean in memory, of the part in which that is greatest."""
+        return max(part.itemsize if isinstance(part, np.ndarray) else part.item_bytes for part in self.parts)
+
+    @property
+    def step(self) -> int:
+        """How many items to decode at a time."""
+        return allowances.SMALL_BATCH.count(128 + 2 * self.item_bytes)
 
     def identity(self) -> list[object]:
         return [p.tolist() if isinstance(p, np.ndarray) else p.content or id(p) for p in self.parts]
@@ -119,8 +123,10 @@ class Coded:
         if self.shape != other.shape or (len(kinds) > 1 and not kinds <= set("iuf")):
             return False
         ours, theirs = Coded(self.node, self.book), Coded(other.node, other.book)
-        for start in range(0, self.shape[0], 4 * _STEP):
-            a, b = (each[start : start + 4 * _STEP] for each in (ours, theirs))
+        for start in range(
+            0, self.shape[0], step := self.book.step if self.book else allowances.SMALL_BATCH.count(16)
+        ):
+            a, b = (each[start : start + step] for each in (ours, theirs))
             if not (a.tolist() == b.tolist() if self.book else np.array_equal(a, b, equal_nan=True)):
                 return False
         return True
@@ -180,8 +186,9 @@ class _OfTexts:
             return self.table.take(blocks[0], mode="clip")
         whole = np.broadcast_arrays(*blocks)
         flat = [each.ravel() for each in whole]
-        steps = range(0, max(len(flat[0]), 1), _STEP)
-        return np.concatenate([self._of([each[a : a + _STEP] for each in flat]) for a in steps]).reshape(
+        step = min(each.step for each in self.operands if isinstance(each, Book))
+        steps = range(0, max(len(flat[0]), 1), step)
+        return np.concatenate([self._of([each[a : a + step] for each in flat]) for a in steps]).reshape(
             whole[0].shape
         )
 
