@@ -217,7 +217,7 @@ class Export:
         for array in self.arrays:
             if lost := [key for key in array.attrs if key not in kept]:
                 warn(f"{format} has no attributes, so {lost} of array {array.name!r} are left out")
-            if array.source.stored and array.source.stored.schema.owns and not kept:
+            if array.source.stored and array.source.stored.schema.owns and not self.table:
                 warn(f"{format} has no labels or categories, so those of array {array.name!r} are left out")
             if any(array.fill):
                 warn(

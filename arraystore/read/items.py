@@ -91,20 +91,24 @@ class ItemSnapshot(Snapshot):
         return _gathered(self.values, starts, bounds), bounds
 
     def _texts(self, codes: np.ndarray) -> np.ndarray:
-        dtype, places = self.item_dtype, None
+        dtype = text_dtype(self.schema.holds)
         has_missing = hasattr(dtype, "na_object") and MISSING in codes
-        if has_missing or len(codes) > _FEW:
-            codes, places = np.unique(codes, return_inverse=True)
+        if len(codes) <= _FEW and not has_missing:
+            return np.array(self._strings(codes), dtype)
+        codes, places = np.unique(codes, return_inverse=True)
         texts = np.empty(len(codes), dtype)
         if has_missing:
             texts[0] = cast(Any, dtype).na_object
         step = allowances.SMALL_BATCH.count(128 + 2 * self.item_bytes)
         for start in range(has_missing, len(codes), step):
-            try:
-                texts[start : start + step] = kernels.cut_texts(*self.runs(codes[start : start + step]))
-            except UnicodeDecodeError:
-                raise self._damage() from None
-        return texts if places is None else texts[places]
+            texts[start : start + step] = self._strings(codes[start : start + step])
+        return texts[places]
+
+    def _strings(self, codes: np.ndarray) -> list[str]:
+        try:
+            return kernels.cut_texts(*self.runs(codes))
+        except UnicodeDecodeError:
+            raise self._damage() from None
 
     def _damage(self) -> CorruptionError:
         return CorruptionError(f"the codes, offsets and values of array {self.origin.name!r} do not agree")
