@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from arraystore.face.expression import Expression
     from arraystore.formats.tables.table import Table
 
+_KEEP_LABELS = "netcdf", "h5ad", "anndata"  # the names of such formats start with these
 _COPIES = 5  # of a block: ours, and the library's as it reorders and compresses it
 
 
@@ -205,6 +206,13 @@ class Export:
             if not is_numpy_dtype(array.dtype) or array.dtype.kind in lacking:
                 raise array.refusal(format)
 
+    def __post_init__(self) -> None:
+        for array in () if self.table or self.format.startswith(_KEEP_LABELS) else self.arrays:
+            if array.source.stored and array.source.stored.schema.owns:
+                warn(
+                    f"{self.format} has no labels or categories, so those of array {array.name!r} are left out"
+                )
+
     def warn_of_store_attrs(self, format: str) -> None:
         if self.attrs:
             warn(f"{format} holds one array, so the store's attributes {list(self.attrs)} are left out")
@@ -217,8 +225,6 @@ class Export:
         for array in self.arrays:
             if lost := [key for key in array.attrs if key not in kept]:
                 warn(f"{format} has no attributes, so {lost} of array {array.name!r} are left out")
-            if array.source.stored and array.source.stored.schema.owns and not self.table:
-                warn(f"{format} has no labels or categories, so those of array {array.name!r} are left out")
             if any(array.fill):
                 warn(
                     f"{format} has no fill value; unwritten cells of array {array.name!r} "

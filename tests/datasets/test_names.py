@@ -119,3 +119,9 @@ def test_xarray_gets_distinct_names(path):
         ("dim_0", "kind"),
         ("kind", "dim_1"),
     )
+
+
+def test_a_format_without_labels_says_so(x, tmp_path):
+    x.dims, x.labels[1], x.categories = None, None, None
+    with pytest.warns(UserWarning, match="no labels"):
+        arraystore.export_file(x, tmp_path / "x.npy")
