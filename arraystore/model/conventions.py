@@ -5,6 +5,7 @@ from typing import TypeGuard
 
 COLUMNS = "columns"
 DIMENSIONS = "dimension_names"
+ZARR_2_DIMENSIONS = "_ARRAY_DIMENSIONS"  # which has the same meaning
 TABLE = "__table__"  # of a table's matrix: its columns' types, and the arrays of those that are not in it
 XARRAY = "__xarray__"  # of a store
 CODING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
@@ -19,3 +20,8 @@ def column_names(attrs: Mapping[str, object], shape: tuple[int, ...]) -> list[ob
 
 def are_dimensions(names: object, rank: int) -> TypeGuard[list[str | None]]:
     return isinstance(names, list) and len(names) == rank and all(isinstance(n, str | None) for n in names)
+
+
+def dimension_keys(attrs: Mapping[str, object], rank: int) -> list[str]:
+    """The attributes that name the axes. The first counts."""
+    return [key for key in (DIMENSIONS, ZARR_2_DIMENSIONS) if are_dimensions(attrs.get(key), rank)]

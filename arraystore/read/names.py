@@ -4,9 +4,11 @@ Axis names lie in an attribute. An axis's labels are an owned array, except that
 lies in an attribute too. The categories of all columns are one text array, beside one that has the column of each.
 """
 
+from typing import cast
+
 import numpy as np
 
-from arraystore.model.conventions import DIMENSIONS, are_dimensions, column_names
+from arraystore.model.conventions import column_names, dimension_keys
 from arraystore.model.owned import CATEGORIES, CODED, labels_role
 from arraystore.read.snapshot import Snapshot
 
@@ -14,8 +16,8 @@ Dims = tuple[str | None, ...]
 
 
 def dims_of(snapshot: Snapshot) -> Dims:
-    rank = len(snapshot.shape)
-    return tuple(names) if are_dimensions(names := snapshot.attrs.get(DIMENSIONS), rank) else (None,) * rank
+    attrs, rank = snapshot.attrs, len(snapshot.shape)
+    return tuple(cast(list, attrs[keys[0]])) if (keys := dimension_keys(attrs, rank)) else (None,) * rank
 
 
 def labels_of(snapshot: Snapshot, axis: int) -> Snapshot | np.ndarray | None:

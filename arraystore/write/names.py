@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from arraystore.model import texts
-from arraystore.model.conventions import COLUMNS, DIMENSIONS, column_names
+from arraystore.model.conventions import COLUMNS, DIMENSIONS, column_names, dimension_keys
 from arraystore.model.owned import CATEGORIES, CODED, labels_role, owned_name
 from arraystore.read.catalog.documents import as_json
 from arraystore.read.catalog.entries import Entry
@@ -49,7 +49,7 @@ class Names:
 def give(txn: Transaction, name: str, own: Names, given: Mapping[str, Any]) -> None:
     """Name a new array as the keywords `dims`, `labels` and `categories` say, or else its attributes, or else `own`."""
     entry = txn.entry(name)
-    if "dims" in given or (any(own.dims) and DIMENSIONS not in entry.attrs):
+    if "dims" in given or (any(own.dims) and not any(dims_of(txn.snapshot(name)))):
         set_dims(txn, name, given.get("dims", own.dims))
     labels = {axis: each for axis, each in own.labels.items() if axis != 1 or COLUMNS not in entry.attrs}
     if "labels" in given:
@@ -71,10 +71,9 @@ def set_dims(txn: Transaction, name: str, dims: Sequence[str | None] | str | Non
     if len(names) != rank or not all(isinstance(each, str | None) for each in names):
         raise InvalidError(f"dims needs a text or None for each of the {rank} axes, not {dims!r:.200}")
     names = [each and texts.encoded([each])[0].decode() for each in names]
-    if any(names):
-        txn.change_attrs(name, {DIMENSIONS: names}, [])
-    elif DIMENSIONS in entry.attrs:
-        txn.change_attrs(name, {}, [DIMENSIONS])
+    updates = {DIMENSIONS: names} if any(names) else {}
+    if (removed := [key for key in dimension_keys(entry.attrs, rank) if key not in updates]) or updates:
+        txn.change_attrs(name, updates, removed)
 
 
 def axis_of(dims: Dims, key: object) -> int:

@@ -125,3 +125,12 @@ def test_a_format_without_labels_says_so(x, tmp_path):
     x.dims, x.labels[1], x.categories = None, None, None
     with pytest.warns(UserWarning, match="no labels"):
         arraystore.export_file(x, tmp_path / "x.npy")
+
+
+@pytest.mark.parametrize("key", ["dimension_names", "_ARRAY_DIMENSIONS"])
+def test_the_attributes_that_importers_wrote_are_names(path, key):
+    x = arraystore.save(path, A, attrs={key: ["day", "kind"]}, labels={1: range(4)})
+    x.attrs["columns"] = N
+    assert named(x) == (("day", "kind"), [None, N])
+    x = arraystore.save(path, x.T, overwrite=True)
+    assert (named(x), dict(x.attrs)) == ((("kind", "day"), [N, None]), {"dimension_names": ["kind", "day"]})

@@ -4,9 +4,7 @@ import posixpath
 from collections.abc import Mapping, Sequence
 
 from arraystore.formats.outgoing import Outgoing
-from arraystore.model.conventions import DIMENSIONS, are_dimensions
-
-ZARR_2_DIMENSIONS = "_ARRAY_DIMENSIONS"
+from arraystore.model.conventions import DIMENSIONS, ZARR_2_DIMENSIONS, are_dimensions
 
 
 def dimension_attrs(array: str, names: Sequence[str | None]) -> dict[str, list[str | None]]:

@@ -17,7 +17,6 @@ from arraystore.face.store import DEFAULT_NAME
 from arraystore.formats.attributes import storable_attrs
 from arraystore.formats.chunked.cf import FILL, fill_code, interpreted
 from arraystore.formats.chunked.dimensions import (
-    ZARR_2_DIMENSIONS,
     dimension_attrs,
     own_dimensions,
     shared_dimensions,
@@ -34,7 +33,7 @@ from arraystore.formats.incoming import (
     text_member,
 )
 from arraystore.formats.outgoing import Export, Outgoing
-from arraystore.model.conventions import CODING, are_dimensions
+from arraystore.model.conventions import CODING, ZARR_2_DIMENSIONS, are_dimensions
 from arraystore.runtime.arguments import check_flag
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.runtime.limits import format_bytes

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from arraystore.layouts.registry import layout_record, layout_settings
-from arraystore.model.conventions import CODING, COLUMNS, DIMENSIONS, are_dimensions, column_names
+from arraystore.model.conventions import CODING, COLUMNS, column_names, dimension_keys
 from arraystore.model.lossy import Lossy
 from arraystore.model.schema import Schema
 from arraystore.read.catalog.options import make_schema
@@ -73,6 +73,6 @@ def _lossy(old: Schema, lossy: Lossy, descent: Descent, shape: tuple[int, ...]) 
 def inherited_attrs(attrs: Mapping[str, Any], shape: tuple[int, ...], descent: Descent) -> dict[str, Any]:
     """The attributes of an array of `shape`, less the names of its axes and columns, which follow the data."""
     gone = set() if descent.same_values else set(CODING)
-    gone |= {DIMENSIONS} if are_dimensions(attrs.get(DIMENSIONS), len(shape)) else set()
+    gone |= set(dimension_keys(attrs, len(shape)))
     gone |= {COLUMNS} if column_names(attrs, shape) else set()
     return {key: value for key, value in attrs.items() if key not in gone}
