@@ -431,9 +431,13 @@ def _empty(name: str, options: dict[str, Any]) -> "NewArray":
 def _is_main(session: Session, names: list[str]) -> bool:
     """Whether the other arrays only go with "data", as a table's columns and a DataArray's coordinates do."""
     notes = session.catalog().attrs.get(XARRAY)
-    if isinstance(notes, dict) and all("coordinate" in notes.get(n, ()) for n in names if n != DEFAULT_NAME):
-        return True
-    return TABLE in session.entry(DEFAULT_NAME).attrs
+    notes = (
+        {name: note for name, note in notes.items() if isinstance(note, dict)}
+        if isinstance(notes, dict)
+        else {}
+    )
+    is_data_array = all("coordinate" in notes.get(name, ()) for name in names if name != DEFAULT_NAME)
+    return is_data_array or TABLE in session.entry(DEFAULT_NAME).attrs
 
 
 def open(

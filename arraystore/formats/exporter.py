@@ -23,6 +23,7 @@ from arraystore.formats.options import ExportFormat, ExportOptions
 from arraystore.formats.outgoing import Export, Outgoing, batches_of
 from arraystore.formats.registry import FORMATS, Format, check_options, find_format, load, local_path
 from arraystore.formats.work_folder import NEW, OLD, keep_private, remove_abandoned, staging_folder
+from arraystore.model.conventions import XARRAY
 from arraystore.ops import operands
 from arraystore.read.sparse.results import check_dense
 from arraystore.runtime.arguments import check_flag
@@ -66,9 +67,8 @@ def export_file(
         Called with the raw bytes done and their total.
     **options
         `chunks`, a shape, for Zarr, HDF5 and TileDB; `zarr_format`, 2 or 3; `netcdf_format`, 3 or 4;
-        `sparse_format`, "csr" or "coo", for
-        `.npz`; `base`, 0 or 1, for LIBSVM; `header` for `.tns`, CSV and TSV; `delimiter` for the last two;
-        `row_lists` for Parquet.
+        `sparse_format`, "csr" or "coo", for `.npz`; `base`, 0 or 1, for LIBSVM; `header` for `.tns`, CSV and TSV;
+        `delimiter` for the last two; `row_lists` for Parquet.
     """
     job, overwrite = Job.begin(progress), check_flag(overwrite, "overwrite")
     arrays = _arrays(source, [members] if isinstance(members, str) else members)
@@ -83,7 +83,9 @@ def export_file(
         from arraystore.formats.tables.stored import exported
 
         arrays, table = exported(arrays, job, is_all=members is None)
-    texts = [name for name, x in arrays.items() if chosen.name == "netcdf" and x.dtype.kind == "T"]
+    notes = source.attrs.get(XARRAY, ()) if isinstance(source, Store) and chosen.name == "zarr" else ()
+    by_xarray = chosen.name == "netcdf" or all(name in notes for name in arrays)
+    texts = [name for name, x in arrays.items() if by_xarray and x.dtype.kind == "T"]
     sources = {name: operands.source(x, "export_file") for name, x in arrays.items() if name not in texts}
     stays_sparse = len(arrays) <= chosen.sparse
     for name, x in sources.items():
@@ -107,7 +109,7 @@ def export_file(
             chosen.name,
             Path(path).name,
             table,
-            arrays,
+            arrays if by_xarray else {},
         )
         module.write(staging / NEW, export, **options)
         for x in sources.values():

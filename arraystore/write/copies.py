@@ -57,9 +57,10 @@ class Delegated(Chunked):
     """
 
     write: Callable[[Schema, Address, Sink, Advance], BoxValues]
+    fits: Callable[[Schema], bool]  # whether those tasks would have the memory
 
     def suits(self, schema: Schema) -> bool:
-        return schema.layout["name"] == "fragments" and not schema.sparse
+        return schema.layout["name"] == "fragments" and not schema.sparse and self.fits(schema)
 
 
 def writes(data: BoxValues, schema: Schema, folder: str, advance: Advance) -> Iterator[Write]:

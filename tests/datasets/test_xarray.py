@@ -195,6 +195,15 @@ def test_a_data_array_is_saved_with_its_coordinates(fast_path, name):
     assert_identical(xr.open_dataarray(fast_path, engine=ENGINE), xr.concat([expected, more], "time"))
 
 
+def test_data_arrays_replace_and_stand_beside_each_other(fast_path):
+    arraystore.save(fast_path, weather(calendar="noleap").t)
+    arraystore.save(fast_path, expected := weather(2, 2, "noleap").t.drop_vars("z"), overwrite=True)
+    with pytest.raises(InvalidError, match=r"'time'.*calendar is 360_day"):
+        arraystore.save(fast_path, weather(calendar="360_day").t, name="other")
+    Store(fast_path, "r+").update(expected := expected + 1)
+    assert_identical(xr.open_dataarray(fast_path, engine=ENGINE), expected)
+
+
 def joined(parts):
     return xr.concat(parts, "time", data_vars="minimal", coords="minimal", compat="override")
 
@@ -221,6 +230,7 @@ def test_appends_match_by_name(fast_path, calendar):
         (lambda d: d.assign(land=~d.land), "'land'.*differs"),
         (lambda d: d.assign(rain=d.rain + 0.5), "'rain'.*would change"),
         (lambda d: d.assign(t=d.t.assign_attrs(units="C")), "'t'.*units='C'"),
+        (lambda d: d.assign_coords(time=[4, 5]), "'time'.*int64"),
         (lambda d: d.drop_vars("time"), "has labels"),
         (lambda d: weather(4, 2, "noleap"), "calendar is noleap"),
     ],
@@ -305,3 +315,14 @@ def test_zipped_zarr(fast_path, inner):
     export_file(store, out := fast_path.with_name("out.zarr.zip"), members=["t", "lat"])
     shutil.unpack_archive(out, unpacked := fast_path.with_name("out.zarr"))
     assert_array_equal(xr.open_zarr(unpacked, consolidated=False).t, expected.t)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_dataset_is_exported_to_zarr_whole(fast_path, version):
+    store, out = stored(fast_path, expected := weather(calendar="noleap")), fast_path.with_suffix(".zarr")
+    export_file(store, out, zarr_format=version)
+    assert_identical(xr.open_zarr(out, consolidated=False).load(), expected)
+    export_file(store, out, members="t", chunks=(2, 2, 1), overwrite=True)
+    assert xr.open_zarr(out, consolidated=False).t.encoding["chunks"] == (2, 2, 1)
+    with pytest.warns(UserWarning, match="those of array 't' are left out"):
+        export_file(store["t"], out, overwrite=True)

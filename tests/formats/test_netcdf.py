@@ -213,6 +213,21 @@ def test_decoding_stays_within_the_budget(tmp_path):
     assert_array_equal(x[::7], np.where(codes == 7, np.nan, codes / 2)[::7])
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+def test_xarray_streams_within_the_budget(tmp_path):
+    values = np.random.default_rng(0).normal(size=(160, 200, 250))  # 64 MB
+    for name, part in (("small", values[:20]), ("large", values)):
+        xr.Dataset({"a": (("t", "y", "x"), part)}).to_netcdf(tmp_path / f"{name}.nc")
+    work = (
+        "(store := arraystore.Store(path + '.arr', 'a'))"
+        ".update(__import__('xarray').open_dataset(path, chunks={'t': 2})), "
+        "arraystore.export_file(store, path + '.nc')"
+    )
+    assert_within(32 << 20, work, sorted(tmp_path.iterdir())[::-1])
+    assert_array_equal(read(tmp_path / "large.nc.nc").a, values)
+
+
 @pytest.mark.skipif(not REAL.is_dir(), reason="the sample data is absent")
 def test_a_real_file(fast_path):
     store, expected = import_file(REAL / "netcdf4_packed.nc", fast_path), read(REAL / "netcdf4_packed.nc")

@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,8 @@ import netCDF4
 import numpy as np
 import xarray as xr
 
-from arraystore.face.array import Array
-from arraystore.formats.attributes import are_numbers, is_text, pack, storable_attrs, unpack
-from arraystore.formats.chunked.cf import FILL, fill_code, interpreted
+from arraystore.formats.attributes import storable_attrs, unpack
+from arraystore.formats.chunked.cf import FILL, interpreted
 from arraystore.formats.chunked.dimensions import dimension_attrs
 from arraystore.formats.chunked.netcdf import check_closed
 from arraystore.formats.incoming import (
@@ -27,18 +26,13 @@ from arraystore.formats.incoming import (
     text_member,
 )
 from arraystore.formats.outgoing import Export, is_numpy_dtype
-from arraystore.integrations.xarray.notes import notes_in
-from arraystore.integrations.xarray.reader import dataset_of, dims_for
-from arraystore.model.conventions import CODING, XARRAY
-from arraystore.model.owned import CODED
-from arraystore.read.retiler import grown
-from arraystore.runtime import allowances, budget
+from arraystore.model.conventions import CODING
+from arraystore.runtime import allowances
 from arraystore.runtime.arguments import check_flag
-from arraystore.runtime.errors import Error, InvalidError, StorageError, UnsupportedError
+from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.runtime.warning import warn
 
 _VERSIONS = {3: "NETCDF3_64BIT", 4: "NETCDF4"}
-_COPIES = 8  # of a block, as xarray encodes it
 
 
 def read(request: Import, *, decode: bool = True) -> Contents:
@@ -157,7 +151,8 @@ def _labels(member: Member) -> np.ndarray | None:
 
 
 def write(target: Path, export: Export, *, netcdf_format: int = 4) -> None:
-    import dask
+
+    from arraystore.formats.chunked.datasets import write_groups
 
     if netcdf_format not in _VERSIONS:
         raise InvalidError(f"netcdf_format must be 3 or 4, not {netcdf_format!r}")
@@ -165,81 +160,5 @@ def write(target: Path, export: Export, *, netcdf_format: int = 4) -> None:
     for array in export.arrays:
         if not is_numpy_dtype(array.dtype) or array.dtype == np.float16:
             raise array.refusal("NetCDF")
-    advance = export.arrays[0].advance if export.arrays else lambda _: None
-    groups = sorted({"", *map(posixpath.dirname, export.given)})
-    nbytes = _COPIES * allowances.SMALL_BATCH()
-    with budget.reserve(nbytes, nbytes, "exporting NetCDF"), dask.config.set(scheduler="synchronous"):
-        for group in groups:
-            dataset = _dataset(export, group)
-            for name, variable in dataset.variables.items():
-                if name not in dataset.xindexes:
-                    variable.data = _streamed(variable, advance)
-            options = {"group": group or None, "mode": "a" if group else "w"}
-            try:
-                dataset.to_netcdf(
-                    target, engine="netcdf4", format=_VERSIONS[netcdf_format], auto_complex=True, **options
-                )
-            except (Error, Warning):
-                raise
-            except (ValueError, TypeError, OverflowError, AttributeError, RuntimeError) as error:
-                kind = StorageError if "HDF error" in str(error) else UnsupportedError  # as on a full disk
-                cause = " ".join([str(error), *getattr(error, "__notes__", ())])
-                raise kind(f"NetCDF {netcdf_format} cannot be written: {cause:.500}") from error
-
-
-def _dataset(export: Export, group: str) -> xr.Dataset:
-    """Arrays that hold codes are written as they are."""
-    given = {name: x for name, x in export.given.items() if posixpath.dirname(name) == group}
-    stored = [x for x in given.values() if isinstance(x, Array)]
-    attrs = export.attrs
-    if stored and not export.is_group:
-        attrs = {
-            XARRAY: {
-                name: note for name, note in notes_in(stored[0]._session.catalog().attrs).items() if name
-            }
-        }
-    as_stored = dict.fromkeys(("mask_and_scale", "decode_times", "decode_timedelta", "decode_coords"), False)
-    dataset = dataset_of(stored, attrs, decoders=as_stored)
-    for name, x in given.items():
-        if not isinstance(x, Array):
-            import dask.array
-
-            read = lambda x, key: x[key].toarray()  # noqa: E731
-            chunks = grown((1,) * x.ndim, x.shape, x.dtype.itemsize, allowances.SMALL_BATCH())
-            meta = np.empty((0,) * x.ndim, x.dtype)
-            dataset[name] = (
-                dims_for(name, x),
-                dask.array.from_array(x, chunks, False, getitem=read, meta=meta),
-            )
-            labels = zip(dims_for(name, x), x.labels, strict=True)
-            dataset = dataset.assign_coords({dim: each for dim, each in labels if each is not None})
-        elif CODED in x._schema.owns:
-            warn(f"NetCDF has no categories, so array {name!r} is written as its codes")
-    dataset = dataset.rename_vars({name: posixpath.basename(name) for name in dataset.variables})
-    dataset.attrs = {} if group else pack(dataset.attrs, _is_native)
-    for variable in dataset.variables.values():
-        fill = fill_code(variable.attrs, variable.dtype)
-        variable.attrs = pack({k: v for k, v in variable.attrs.items() if k != FILL}, _is_native)
-        variable.attrs |= {} if fill is None else {FILL: fill}
-    return dataset
-
-
-def _streamed(variable: xr.Variable, advance: Any) -> object:
-    """xarray picks the units of times and the width of texts from all their values, so it is given those whole."""
-
-    def counted(block: np.ndarray) -> np.ndarray:
-        advance(block.nbytes)
-        return block
-
-    if variable.nbytes <= allowances.SMALL_BATCH() or variable.dtype.kind in "OSUT":
-        return variable.values.astype(object) if variable.dtype.kind == "T" else variable.values
-    chunks = grown((1,) * variable.ndim, variable.shape, variable.dtype.itemsize, allowances.SMALL_BATCH())
-    data = variable.chunk(dict(zip(variable.dims, chunks, strict=True))).data
-    return data.map_blocks(counted, meta=data._meta, name=f"counted-{data.name}")
-
-
-def _is_native(key: str, value: object) -> bool:
-    if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.kind in "iufU" and value.ndim < 2
-    items = value if isinstance(value, list | tuple) else [value]
-    return is_text(value) or are_numbers(items) or (len(items) > 1 and all(map(is_text, items)))
+    options = {"path": target, "engine": "netcdf4", "format": _VERSIONS[netcdf_format], "auto_complex": True}
+    write_groups(export, f"NetCDF {netcdf_format}", partial(xr.Dataset.to_netcdf, **options))

@@ -7,6 +7,7 @@ import shutil
 import struct
 import zipfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -157,17 +158,26 @@ def write(target: Path, export: Export, *, chunks: Lengths | None = None, zarr_f
     if zarr_format not in (2, 3):
         raise InvalidError(f"zarr_format must be 2 or 3, not {zarr_format!r}")
     export.check_dtypes("Zarr")
-    shapes = [array.chunks(chunks) for array in export.arrays]
+    shapes = {array.name: array.chunks(chunks) for array in export.arrays}
     folder = target.with_name("unzipped") if export.file_name.lower().endswith(".zip") else target
     store = LocalStore(folder)
     if export.is_group:
         export.check_paths("Zarr", ("__", *_METADATA))
-        zarr.create_group(store, zarr_format=zarr_format, attributes=dict(export.attrs))
-    dimensions = shared_dimensions(export.arrays)
-    for array, shape in zip(export.arrays, shapes, strict=True):
-        # xarray opens only groups, so an array by itself needs no names made up.
-        names = dimensions[array.name] if export.is_group or any(own_dimensions(array)[0]) else None
-        _write_array(store, array.name if export.is_group else "", array, shape, names, zarr_format)
+    if export.given:
+        import xarray
+
+        from arraystore.formats.chunked.datasets import write_groups
+
+        to_zarr = partial(xarray.Dataset.to_zarr, store=store, zarr_format=zarr_format, consolidated=False)
+        write_groups(export, "Zarr", to_zarr, shapes)
+    else:
+        if export.is_group:
+            zarr.create_group(store, zarr_format=zarr_format, attributes=dict(export.attrs))
+        dimensions = shared_dimensions(export.arrays)
+        for array in export.arrays:
+            # xarray opens only groups, so an array by itself needs no names made up.
+            names = dimensions[array.name] if export.is_group or any(own_dimensions(array)[0]) else None
+            _write_array(store, array.name * export.is_group, array, shapes[array.name], names, zarr_format)
     if folder != target:
         with zipfile.ZipFile(target, "x") as archive:  # the chunks are compressed already
             for file in sorted(filter(Path.is_file, folder.rglob("*"))):

@@ -55,7 +55,28 @@ def as_source(array: da.Array) -> Delegated | Batches:
     if hasattr(array._meta, "tocoo"):
         return from_stream(_entries(array), shape, array.dtype)
     batch = grown(array.chunksize, shape, array.itemsize, allowances.DASK_BATCH())
-    return Delegated(shape, array.dtype, batch, partial(_read, array), write=partial(_write, array))
+    return Delegated(
+        shape,
+        array.dtype,
+        batch,
+        partial(_read, array),
+        write=partial(_write, array),
+        fits=partial(_fits, array),
+    )
+
+
+def _fits(array: da.Array, schema: Schema) -> bool:
+    """To cut tiles across small chunks, Dask holds all that one tile meets. Here that counts against the budget."""
+    met = math.prod(map(min, map(max, array.chunksize, schema.tile), array.shape))
+    is_crossed = (
+        met * array.itemsize > allowances.UNSPLIT() >= 4 * math.prod(array.chunksize) * array.itemsize
+    )
+    return not is_crossed or _client([array]) is not None
+
+
+def _client(collections: list[object]) -> Client | None:
+    client = getattr(get_scheduler(collections=collections), "__self__", None)
+    return client if isinstance(client, Client) else None
 
 
 def _read(array: da.Array, region: Region) -> np.ndarray:
@@ -123,8 +144,7 @@ def _check_arrived(files: Files, segments: list[str]) -> None:
 
 def _results(tasks: list[Delayed]) -> Generator[_Written, None, None]:
     """As they finish, from whichever scheduler Dask is set to use."""
-    client = getattr(get_scheduler(collections=tasks), "__self__", None)
-    if not isinstance(client, Client):
+    if (client := _client(tasks)) is None:
         yield from dask.compute(*tasks)
         return
     futures = client.compute(tasks)

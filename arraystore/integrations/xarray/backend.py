@@ -45,4 +45,7 @@ class Backend(xr.backends.BackendEntrypoint):
                 preferred = variable.encoding.get("preferred_chunks", {})
                 for dim in chunks if isinstance(chunks, Mapping) else list(preferred) * (chunks != "auto"):
                     preferred.pop(dim, None)
+        if caller.get("create_default_indexes") is False:
+            close, dataset = dataset._close, dataset.drop_indexes(list(dataset.xindexes))
+            dataset.set_close(close)
         return dataset

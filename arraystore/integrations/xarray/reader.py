@@ -98,7 +98,7 @@ class Part:
             opened.append(lazy)
         unit = (1,) * len(self.dims) if schema.sparse else schema.tile[: len(self.dims)]
         chunks = grown(unit, schema.shape, schema.dtype.itemsize, _CHUNK_BYTES)
-        encoding = {"preferred_chunks": dict(zip(self.dims, chunks, strict=True))}
+        encoding = {"preferred_chunks": dict(zip(self.dims, chunks, strict=True)), "array": self.array.name}
         return xr.Variable(self.dims, indexing.LazilyIndexedArray(lazy), self.attrs, encoding)
 
 

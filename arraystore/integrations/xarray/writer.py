@@ -36,7 +36,9 @@ _MEANING = ("units", "calendar", *CODING)  # attributes without which the same n
 
 def update(store: Store, given: xr.Dataset | xr.DataArray) -> None:
     if isinstance(given, xr.DataArray):
-        return save(store, _name_of(given), given, None, {"overwrite": True})
+        if given.name is None or given.name in given.coords:
+            return save(store, _name_of(given), given, None, {"overwrite": True})
+        given = given.to_dataset()
     notes = notes_in(store.attrs)
     with _naming("the Dataset"):
         attrs, note = split_attrs(given.attrs)
@@ -64,6 +66,14 @@ def save(
             {**options, "progress": progress} if each == name else {"overwrite": overwrite or each in shared}
         )
 
+    others = [each for each in store if each != name and each not in given.coords] if notes else []
+    if overwrite and name in notes and all("coordinate" in notes.get(each, ()) for each in others):
+        while others:  # coordinates of the DataArray that is replaced
+            del store[others.pop()]
+    for dim in {dim for each in others for dim in store[each].dims} & notes.keys() & given.coords.keys():
+        with _naming(f"beside the other arrays on that axis, {dim!r}"):  # they share its note
+            _check_meaning(given[dim].variable, joined_attrs({}, notes[dim], has_array=False))
+            _fitted(given[dim].variable, dict(notes[dim]))
     own = DATAARRAY_VARIABLE if given.name is None else given.name
     is_free = name == DEFAULT_NAME and own != name and isinstance(own, str) and own not in given.coords
     _write(store, dataset, notes, options_for, {name: own if is_free else name})
@@ -83,7 +93,8 @@ def _write(
     """`alone` has the array that `save` was called for, and its variable's name. It need not fit other arrays."""
     variables, indexes = _variables(dataset), _indexes(dataset)
     used = {dim for name, each in variables.items() for dim in each.dims if dim != name}
-    names = {note["name"]: name for name, note in notes.items() if "name" in note and not alone}
+    renamed = [store[name] for name, note in notes.items() if "name" in note and name in store and not alone]
+    names = {name: part.array.name for name, part in parts_of(renamed, notes).items()}
     labels: dict[str, np.ndarray] = {}
     for name, variable in dataset.variables.items():
         is_labels = variable.dims == (name,) and name in used and name not in store
@@ -245,6 +256,9 @@ def append(store: Store, given: xr.Dataset | xr.DataArray, dim: str | None) -> N
     for name, variable in variables.items():
         with _naming(repr(name), "appended"):
             if name in labelled.values() and variable.dims == (name,):
+                array, axis = next(key for key, each in labelled.items() if each == name)
+                if (known := labels_of(along[array].snapshot, axis)) is not None:
+                    _check_times(variable.dtype, known.dtype)
                 labels[name] = _fitted(variable, notes.setdefault(name, {}))(variable.values)
                 if name not in parts:
                     _check_meaning(variable, joined_attrs({}, notes[name], has_array=False))
@@ -261,6 +275,8 @@ def append(store: Store, given: xr.Dataset | xr.DataArray, dim: str | None) -> N
             if sorted(variable.dims) != sorted(part.dims) or part.dims.count(dim) > 1:
                 raise InvalidError(f"it has the axes {variable.dims}, and the array has {part.dims}")
             _check_meaning(variable, part.attrs)
+            is_decoded = not (part.note or variable.attrs.keys() & {*_MEANING} & part.attrs.keys())
+            _check_times(variable.dtype, stored[name].dtype if is_decoded else part.array.dtype)
             convert = _fitted(variable, part.note) if part.note else _coder(stored[name], part, variable)
             own = labels.get(dim) if (name, axis) in labelled else None
             _grow(part, axis, variable, convert, own)
@@ -274,6 +290,12 @@ def _check_meaning(variable: xr.Variable, stored: Mapping[str, object]) -> None:
     for key in variable.attrs.keys() & stored.keys() & {*_MEANING}:
         if not same(np.asarray(variable.attrs[key]), np.asarray(stored[key])):
             raise InvalidError(f"it has {key}={variable.attrs[key]!r}, and the store has {stored[key]!r}")
+
+
+def _check_times(given: np.dtype, stored: np.dtype) -> None:
+    """NumPy would take integers for counts of the stored unit."""
+    if stored.kind in "mM" and given.kind in "iu":
+        raise InvalidError(f"it holds {given}, and the store has {stored}")
 
 
 def _fitted(variable: xr.Variable, note: Note) -> Callable[[np.ndarray], np.ndarray]:
