@@ -171,17 +171,20 @@ class _Files:
                 bands, used = [*bands, []], 0
             bands[-1].append(leaf)
             used += cost
-            size += max(
-                chunk.total_uncompressed_size,
-                chunk.num_values * (32 if chunk.physical_type == "BYTE_ARRAY" else 8),
-            )
+            size += max(chunk.total_uncompressed_size, 8 * chunk.num_values)
+            if chunk.physical_type == "BYTE_ARRAY" and chunks.num_rows:  # a repeated text is in the file once
+                size += (
+                    next(file.reader.iter_batches(64, [group], [leaf], False)).nbytes * chunks.num_rows // 64
+                )
         rows = 2 * batch_rows(size / max(chunks.num_rows, 1))
         threads = job.threads > 1 and job.memory >= _THREADED_BYTES
 
         def band(leaves: list[int]) -> Iterator[pa.RecordBatch]:
             # By position, as a name may be repeated or hold a dot, which `file.iter_batches` takes for a path.
             for number, batch in enumerate(file.reader.iter_batches(rows, [group], leaves, threads)):
-                if number % 64 == 0 and job.memory < _THREADED_BYTES:  # Arrow keeps freed pages for a while
+                if (
+                    number % (4 * len(bands)) == 0 and job.memory < _THREADED_BYTES
+                ):  # Arrow keeps freed pages for a while
                     pa.default_memory_pool().release_unused()
                 yield batch
 

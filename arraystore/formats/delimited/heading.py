@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from arraystore.formats.delimited import dialect
-from arraystore.formats.delimited.dialect import INTEGER, Options, Row, is_value
+from arraystore.formats.delimited.dialect import INTEGER, NUMBER, Options, Row, is_value
 from arraystore.formats.delimited.first_row import Verdict, judge
 from arraystore.formats.delimited.records import Records
 from arraystore.formats.tables.columns import pick_columns, shown, unescaped
@@ -37,9 +37,10 @@ class Heading:
     quotes_all: bool  # so quotes do not tell the text "NA" from a missing value
     is_padded: bool  # with spaces around the delimiters, which are then no part of a text
     has_row_labels: bool  # in the first of the picked columns
-    texts: set[int]  # places among the picked columns, as are the next two
+    texts: set[int]  # places among the picked columns, as are the rest
     said_texts: set[int]  # by the caller, or by their quotes
     floats: set[int]  # by their first rows
+    others: set[int]  # likewise, those that are not numbers
 
 
 def read_heading(
@@ -127,6 +128,7 @@ def read_heading(
         texts=said_texts | {place for place in wordy if not any(cell[0] in "-+.0123456789" for cell in starts[place])},
         said_texts=said_texts,
         floats={place for place, each in starts.items() if not all(map(INTEGER.fullmatch, each))},
+        others={place for place, each in starts.items() if not all(map(NUMBER.fullmatch, each))},
     )  # fmt: skip
     if not has_header:
         return table, block.after(rows[0][0])

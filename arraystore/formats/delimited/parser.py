@@ -1,8 +1,8 @@
 """One block of delimited text as a batch.
 
 pyarrow parses it and infers each column's type. That has a fixed cost for each column, in time and memory, which
-would outweigh a small block. So a block of numbers alone is given to it as one long column. In any other, only
-a column that came out as text, or too large to trust, is looked at again.
+would outweigh a small block. So a block of numbers, or the numbers of a wide one, are given to it as one long column.
+Of the others, only a column that came out as text, or too large to trust, is looked at again.
 """
 
 import csv
@@ -10,6 +10,7 @@ import io
 import itertools
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 
 import _arraystore_kernels as kernels
@@ -24,7 +25,7 @@ from arraystore.formats.delimited.records import Records
 from arraystore.formats.delimited.text_cells import as_text, as_values
 from arraystore.formats.tables.cells import EXACT_LIMIT, CellError, cells_of, reaches, stacked
 from arraystore.formats.tables.columns import shown, title
-from arraystore.formats.tables.table import POOL, Batch, batch_of
+from arraystore.formats.tables.table import POOL, batch_of
 
 _CODED = pa.dictionary(pa.int32(), pa.string())
 _COLUMNS_AT_ONCE = 64  # pyarrow holds about 10 KB for each column while it converts them
@@ -34,7 +35,8 @@ _SPACES_ALONE = re.compile(rb"(?m)^ +\r?$")
 
 @dataclass(frozen=True)
 class Parsed:
-    batch: Batch  # text comes as dictionaries
+    columns: dict[int, pa.Array]  # by their places; text comes as dictionaries
+    numbers: np.ndarray | None = None  # the remaining columns
     empty_line: int | None = None  # of a row without values, which may or may not be meant as one
 
 
@@ -51,7 +53,9 @@ class Parser:
         self._as_found = self._conversions(
             [*heading.picked, *heading.padding], [heading.picked[i] for i in texts]
         )
-        self._is_matrix = not (texts or heading.padding) and heading.picked == list(range(heading.width))
+        self.others = sorted({*texts, *heading.others})
+        self._numbers = np.delete(heading.picked, self.others)
+        self._is_wide = len(self._numbers) > _COLUMNS_AT_ONCE or len(set(self._numbers)) == heading.width
         # A marker such as -999 is also meant where it is written -999.0, or after a space.
         marks = (float(text.replace(",", ".")) for text in heading.markers if NUMBER.fullmatch(text))
         self._marks = [mark for mark in marks if abs(mark) < EXACT_LIMIT]
@@ -65,8 +69,20 @@ class Parser:
         data, heading = block.data, self._heading
         # pyarrow reads 0xFFFFFFFFFFFFFFFF as -1.
         is_hex = any(x in data and _HEX[x].search(data) for x in _HEX)
-        if self._is_matrix and not is_hex and (values := self._as_one_column(data)) is not None:
-            return Parsed(values)
+        if (
+            self._is_wide
+            and not (is_hex or heading.padding)
+            and (numbers := self._as_one_column(data)) is not None
+        ):
+            fields = [heading.picked[place] for place in self.others]
+            with suppress(pa.ArrowInvalid):
+                columns = self._read(
+                    data, self._conversions(fields, [heading.picked[i] for i in self._texts])
+                )
+                if all(len(each) == len(numbers) for each in columns):
+                    return Parsed(
+                        self._settled(block, data, dict(zip(self.others, columns, strict=True))), numbers
+                    )
         try:
             # With spaces between the fields, pyarrow takes each extra one for an empty cell.
             is_regular = heading.delimiter != " " or b"  " not in data
@@ -82,7 +98,7 @@ class Parser:
             data = self._regular(block)
             columns = self._read(data, self._as_found)
         if not columns:
-            return Parsed(np.empty((0, 0)), empty_line)
+            return Parsed({}, None, empty_line)
         for index, column in zip(heading.padding, columns[len(heading.picked) :], strict=True):
             for row, cell in enumerate(column.to_pylist() if column.null_count < len(column) else ()):
                 if cell is not None and str(cell).strip():
@@ -91,19 +107,20 @@ class Parser:
                         f"column {index} has a value, but none in the first rows, which seemed to end in "
                         "a spare delimiter; list the columns to take with columns= (--columns)",
                     )
-        return Parsed(
-            batch_of(self._settled(block, data, columns[: len(heading.picked)], is_hex)), empty_line
-        )
+        picked = dict(enumerate(columns[: len(heading.picked)]))
+        return Parsed(self._settled(block, data, picked, is_hex), None, empty_line)
 
-    def _settled(self, block: Records, data: bytes, columns: list[pa.Array], is_hex: bool) -> list[pa.Array]:
+    def _settled(
+        self, block: Records, data: bytes, columns: dict[int, pa.Array], is_hex: bool = False
+    ) -> dict[int, pa.Array]:
         heading = self._heading
-        if doubtful := [place for place, column in enumerate(columns) if _is_doubtful(column, is_hex)]:
+        if doubtful := [place for place, column in columns.items() if _is_doubtful(column, is_hex)]:
             fields = [heading.picked[place] for place in doubtful]
             for place, text in zip(
                 doubtful, self._read(data, self._conversions(fields, fields)), strict=True
             ):
                 columns[place] = text
-        for place, column in enumerate(columns):
+        for place, column in columns.items():
             if column.type == _CODED:
                 try:
                     values = None if place in self._texts else as_values(column, heading, self._dtype)
@@ -111,7 +128,7 @@ class Parser:
                     name = title(heading.names, heading.picked[place])
                     raise block.error(self.line_of(block, error.row), f"in column {name}, {error}") from None
                 columns[place] = as_text(column, heading) if values is None else values
-        return list(map(self._unmarked, columns)) if self._marks else columns
+        return {place: self._unmarked(column) for place, column in columns.items()}
 
     def _unmarked(self, column: pa.Array) -> pa.Array:
         if not self._marks or column.type not in (pa.int64(), pa.uint64(), pa.float64()):
@@ -159,13 +176,17 @@ class Parser:
         return list(itertools.chain.from_iterable(parts))
 
     def _as_one_column(self, data: bytes) -> np.ndarray | None:
-        """The matrix of a block whose cells are numbers or missing, and whose every row has a number."""
+        """The columns of numbers, if their cells are plain numbers or missing, and every row has something."""
         heading, lines = self._heading, np.empty(len(data), np.uint8)
         if (
             not data.endswith(b"\n")
             or (rows := kernels.line_for_each_field(data, ord(heading.delimiter), heading.width, lines)) < 0
         ):
             return None
+        if len(set(self._numbers)) < heading.width:  # the other fields are overwritten with zeros
+            ends = np.flatnonzero(lines == ord("\n"))
+            is_other = np.tile(np.isin(np.arange(heading.width), self._numbers, invert=True), rows)
+            lines[np.repeat(is_other, np.diff(ends, prepend=-1))], lines[ends] = ord("0"), ord("\n")
         # Inference would try every kind of time before it came to floats.
         has_fractions = heading.decimal != heading.delimiter and heading.decimal.encode() in data
         unquoted = arrow_csv.ParseOptions(
@@ -183,7 +204,9 @@ class Parser:
         # With spaces between the fields, an extra one looks like an empty cell.
         if column.null_count and (heading.delimiter == " " or np.isnan(values).all(axis=1).any()):
             return None
-        return None if values.dtype.kind == "f" and reaches(values) else values
+        if values.dtype.kind == "f" and reaches(values):
+            return None
+        return values if np.array_equal(self._numbers, range(heading.width)) else values[:, self._numbers]
 
     def _regular(self, block: Records) -> bytes:
         """The same rows, each with the table's number of fields, and no spaces before quotes."""

@@ -6,9 +6,11 @@ in its own types, and a temporary file collects them. If a column turns to text,
 
 import bisect
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import Unpack, cast
 
 import numpy as np
@@ -26,7 +28,7 @@ from arraystore.formats.spool import Parked
 from arraystore.formats.tables.cells import CellError
 from arraystore.formats.tables.columns import title
 from arraystore.formats.tables.shelf import Shelved, shelve
-from arraystore.formats.tables.table import Batch, Column, Table, batch_of, dtype_of
+from arraystore.formats.tables.table import Batch, Column, Table, arrays_of, batch_of, dtype_of
 from arraystore.formats.text import count_lines
 from arraystore.model.dtypes import check_dtype
 from arraystore.runtime import budget
@@ -37,6 +39,9 @@ from arraystore.runtime.workers import ordered_map
 _BLOCK_BYTES, _LEAST_BYTES = 8 << 20, 16 << 10
 _GROWTH = 24  # "0," becomes an offset in the parser, and eight bytes in a column and again in the matrix
 _HEADING_LINES = 20
+Places = tuple[int, ...]
+
+_TOTAL = re.compile(r"(?i)\s*((grand )?totals?|sum):?\s*")
 _PACKINGS = {b"\x1f\x8b": "gzip", b"BZh": "bz2"}  # not by the suffix, which an unpacked download may keep
 
 
@@ -79,6 +84,8 @@ def read(request: Import, *, dtype: DTypeLike | None = None, **given: Unpack[Tex
             f"line {rows.empty_line} of {label} is an empty row, and such rows are {done}; "
             f"to {other} them, give empty_rows={other!r} (--empty-rows)"
         )
+    if _TOTAL.fullmatch(rows.last_label):
+        warn(f"the last row of {label} starts with {rows.last_label!r}; if it is no data, remove it")
     has_names = heading.names is not None
     table = Table(label, rows.columns(), rows.starts[-1], rows.read, has_names, None, line_of, is_file=True)
     for place, mixture in rows.mixtures.items():
@@ -131,7 +138,8 @@ class _Rows:
 
     def __init__(self, request: Import, heading: Heading, texts: set[int]) -> None:
         self._spool, self._heading, self.texts = request.spool(), heading, texts
-        self._parked: list[Parked | list[tuple[list[int], Shelved]]] = []
+        self._parked: list[tuple[list[tuple[Places, Shelved]], Places, Parked | None]] = []
+        self._shared: dict[Places, Places] = {}  # one copy of each, as a wide table's are long
         self.starts = [0]  # the first row of each block, and then the number of rows
         self._types: list[set[pa.DataType]] = [set() for _ in heading.picked]
         # A block that is one matrix has one dtype, so there the values must tell which columns are integers.
@@ -139,38 +147,50 @@ class _Rows:
         self._has_floats = False
         self.mixtures = {place: Mixture(heading) for place in sorted(texts - heading.said_texts)}
         self.empty_line: int | None = None
+        self.last_label = ""
 
     def add(self, parsed: Parsed) -> None:
-        batch, self.empty_line = parsed.batch, self.empty_line or parsed.empty_line
-        self.starts.append(self.starts[-1] + len(batch))
-        if not len(batch):
-            self._parked.append([])
-        elif isinstance(batch, np.ndarray):
-            self._parked.append(self._spool.park(self._noted(batch)))
-        else:
-            columns, groups = batch.columns, dict[int, list[int]]()
-            for place, values in enumerate(columns):
-                self._types[place].add(values.type)
-                if place in self.mixtures:
-                    self.mixtures[place].add(values)
-                # Times and texts may get arrays of their own, which are read one by one.
-                is_apart = pa.types.is_temporal(values.type) or place in self.texts
-                groups.setdefault(place if is_apart else -1, []).append(place)
-            self._parked.append([(each, shelve(self._spool, batch.select(each))) for each in groups.values()])
+        columns, numbers, groups = parsed.columns, parsed.numbers, dict[int, list[int]]()
+        self.starts.append(self.starts[-1] + len(columns.get(0, ()) if numbers is None else numbers))
+        self.empty_line = self.empty_line or parsed.empty_line
+        for place, values in columns.items():
+            self._types[place].add(values.type)
+            if place in self.mixtures:
+                self.mixtures[place].add(values)
+            # Times and texts may get arrays of their own, which are read one by one.
+            is_apart = pa.types.is_temporal(values.type) or place in self.texts
+            groups.setdefault(place if is_apart else -1, []).append(place)
+        if 0 in self.texts and columns:
+            self.last_label = columns[0][-1].as_py() or ""
+        shelved = [
+            (self._one(each), shelve(self._spool, batch_of([columns[p] for p in each])))
+            for each in groups.values()
+        ]
+        rest = self._one([place for place in range(len(self._types)) if place not in columns])
+        self._parked.append(
+            (
+                shelved,
+                rest,
+                None if numbers is None else self._spool.park(self._noted(numbers, np.array(rest))),
+            )
+        )
 
-    def _noted(self, values: np.ndarray) -> np.ndarray:
+    def _one(self, places: list[int]) -> Places:
+        return self._shared.setdefault(tuple(places), tuple(places))
+
+    def _noted(self, values: np.ndarray, places: np.ndarray) -> np.ndarray:
         """Integers come back in their fewest bytes."""
         if values.dtype.kind == "i":
-            self._has_values[:] = True
+            self._has_values[places] = True
             return values.astype(
                 np.min_scalar_type(min(int(values.min()), -int(values.max()) - 1)), copy=False
             )
-        if (unknown := ~self._has_fractions).any():
+        if (unknown := ~self._has_fractions[places]).any():
             some = values[:, unknown]
             is_there = some == some
-            self._has_values[unknown] |= is_there.any(axis=0)
+            self._has_values[places[unknown]] |= is_there.any(axis=0)
             is_odd = (some != np.rint(some)) | (np.signbit(some) & (some == 0))
-            self._has_fractions[unknown] |= (is_there & is_odd).any(axis=0)
+            self._has_fractions[places[unknown]] |= (is_there & is_odd).any(axis=0)
             self._has_floats |= bool(is_there.all())
         return values
 
@@ -201,15 +221,23 @@ class _Rows:
         return index + list(map(Column, map(str, names), types))
 
     def read(self, places: Sequence[int]) -> Iterator[Batch]:
-        wanted, is_all = set(places), list(places) == list(range(len(self._types)))
-        for parked, (start, stop) in zip(self._parked, itertools.pairwise(self.starts), strict=True):
-            if isinstance(parked, Parked):
-                yield parked.rows(0, stop - start)[:, slice(None) if is_all else places]
-            elif parked:
-                needed = (
-                    zip(each, fetch().columns, strict=True)
-                    for each, fetch in parked
-                    if wanted.intersection(each)
-                )
-                columns = dict(itertools.chain.from_iterable(needed))
+        wanted = set(places)
+
+        @cache
+        def among(held: Places) -> dict[int, int]:
+            return {place: at for at, place in enumerate(held) if place in wanted}
+
+        for (shelved, rest, parked), (start, stop) in zip(
+            self._parked, itertools.pairwise(self.starts), strict=True
+        ):
+            columns = {}
+            if parked and (found := among(rest)):
+                numbers = parked.rows(0, stop - start)
+                if len(found) == len(wanted):
+                    yield numbers if tuple(places) == rest else numbers[:, [found[place] for place in places]]
+                    continue
+                columns = dict(zip(found, arrays_of(numbers[:, list(found.values())]), strict=True))
+            for held, fetch in shelved:
+                columns |= zip(held, fetch().columns, strict=True) if among(held) else ()
+            if columns:
                 yield batch_of([columns[place] for place in places])

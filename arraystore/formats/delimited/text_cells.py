@@ -20,9 +20,10 @@ _TIME_TYPES = (
 )
 _FLOAT = r"(?i)^[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity|nan)$"
 _DRESSED = (  # with a unit, brackets or another country's marks
-    r"^[-+\x{2212}(<>$€£¥\s]*([0-9]{1,3}([,.'\x{2019}\s\x{a0}\x{202f}][0-9]{2,3})+|[0-9]*)([.,]?[0-9]+)[-%)$€£\s\x{a0}]*$"
+    r"^[-+\x{2212}(<>$€£¥\s]*([0-9]{1,3}([,.'\x{2019}\s\x{a0}\x{202f}][0-9]{2,3})+|[0-9]*)([.,]?[0-9]+)"
+    r"([-%)$€£\s\x{a0}]*| [\pL°/]{1,4})$"
 )
-_DATE = r"^[0-9]{1,4}[-/. ]([0-9]{1,2}|[A-Z][a-z]{2})[-/. ][0-9]{2,4}\b"
+_DATE = r"^([0-9]{1,4}[-/. ]([0-9]{1,2}|\pL{3,9})|\pL{3,9} [0-9]{1,2},)[-/. ][0-9]{1,4}\b"
 _FORMULA_ERROR = r"^(#[A-Z/0]{3,}[!?]|#{3,}|Err:[0-9]+)$"
 _FEW_STRAYS = 3
 
@@ -100,12 +101,21 @@ class Mixture:
         self._heading, self._rows = heading, 0
         self.values = self.dressed = self.dates = self.errors = self.strays = 0
         self._kinds: set[str] = set()  # a few of the strays
-        self._first = 0, ""
+        self._first, self._waiting = (0, ""), list[pa.Array]()
 
     def add(self, coded: pa.DictionaryArray) -> None:
+        """Each look compiles some patterns, so small blocks wait for others."""
+        self._waiting.append(coded)
+        if len(self._waiting) > 15 or sum(each.nbytes for each in self._waiting) > 1 << 16:
+            self._count()
+
+    def _count(self) -> None:
+        coded, self._waiting = pa.concat_arrays(self._waiting), []
         texts, (codes, nulls) = coded.dictionary, cells_of(coded.indices)
         counts = np.bincount(codes if nulls is None else codes[~nulls], minlength=len(texts))
-        is_odd = pc.match_substring_regex(texts, r"^([^A-Za-z]|$|Err:|(?i:inf))")  # the others are words
+        is_odd = pc.match_substring_regex(
+            texts, r"^([^A-Za-z]|$|Err:|(?i:inf)|\pL{3,9} [0-9])"
+        )  # the others are words
         is_stray = ~cells_of(is_odd)[0]
         if len(odd := _trimmed(texts.filter(is_odd), (*self._heading.markers, "?"))):
             is_value = _matches(_plain(odd, self._heading), _FLOAT) | _matches(odd, f"^{TIME.pattern}$")
@@ -124,6 +134,8 @@ class Mixture:
 
     def complaint(self, name: str) -> str | None:
         """A warning if the column may be meant as numbers or times. Raises `CellError` if it plainly is."""
+        if self._waiting:
+            self._count()
         (row, cell), option = self._first, f"text={name} (--text)"
         is_spoilt = self.values >= self.strays and len(self._kinds) <= _FEW_STRAYS
         if self.values and self.strays and (is_spoilt or self.strays == self.dressed + self.errors):

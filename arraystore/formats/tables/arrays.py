@@ -15,7 +15,7 @@ from arraystore.formats.tables.cells import CellError, blocks, cells_of, flat
 from arraystore.formats.tables.columns import listed, shown
 from arraystore.formats.tables.layout import Layout, Survey, plan
 from arraystore.formats.tables.stored import Stored, entry_of, own_names
-from arraystore.formats.tables.table import TEXT, Column, Table, arrays_of, batch_of
+from arraystore.formats.tables.table import TEXT, Column, Table, arrays_of, batch_of, batch_rows
 from arraystore.model.conventions import COLUMNS, DIMENSIONS, TABLE
 from arraystore.model.dtypes import check_dtype
 from arraystore.model.selection import Region
@@ -26,6 +26,7 @@ from arraystore.runtime.errors import InvalidError
 from arraystore.runtime.progress import Progress
 from arraystore.write.frames import order_of
 
+_WIDE = 64
 _COPIES = 8  # of a batch: as it grows in Arrow, its cast, and the matrix
 
 
@@ -71,7 +72,30 @@ class _Rows:
 def _matrix(table: Table, layout: Layout, shape: tuple[int, ...], *, rounding: bool = False) -> _Rows:
     shared = [place for place in range(len(table.columns)) if place not in layout.own]
     levels = _coded(table, layout)
-    return _Rows(lambda: blocks(table, shared, layout.dtype, levels, rounding=rounding), shape, layout.dtype)
+
+    def rows(places: list[int], shape: tuple[int, ...]) -> _Rows:
+        return _Rows(
+            lambda: blocks(table, places, layout.dtype, levels, rounding=rounding), shape, layout.dtype
+        )
+
+    def joined() -> Iterator[np.ndarray]:
+        """Apart from the text, the numbers of a wide table can come as matrices."""
+        is_coded = np.repeat([place in levels for place in shared], [table.columns[p].width for p in shared])
+        codes = rows(sorted(levels), (table.rows, len(levels)))
+        numbers = rows(
+            [place for place in shared if place not in levels], (table.rows, shape[1] - len(levels))
+        )
+        for start in range(0, table.rows, step := batch_rows(8 * shape[1])):
+            part = slice(start, start + step)
+            yield np.insert(
+                numbers[part], np.flatnonzero(is_coded) - np.arange(len(levels)), codes[part], axis=1
+            )
+
+    return (
+        _Rows(joined, shape, layout.dtype)
+        if levels and len(shared) > len(levels) + _WIDE
+        else rows(shared, shape)
+    )
 
 
 def _coded(table: Table, layout: Layout) -> dict[int, pa.Array]:

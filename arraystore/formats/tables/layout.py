@@ -40,19 +40,21 @@ class Survey:
             for i, column in enumerate(columns)
             if column.dtype == TEXT or i in self._declared
         }
-        places = [
-            i
-            for i, column in enumerate(columns)
-            if i in self.levels or column.dtype.kind in "biu" or pa.types.is_decimal(column.inner)
-        ]
-        for batch in table.read(places) if places else ():
+        numbers = [i for i, c in enumerate(columns) if c.dtype.kind in "biu" or pa.types.is_decimal(c.inner)]
+        for places in filter(
+            None, (list(self.levels), [place for place in numbers if place not in self.levels])
+        ):
+            self._scan(table, places)
+
+    def _scan(self, table: Table, places: list[int]) -> None:
+        for batch in table.read(places):
             if isinstance(batch, np.ndarray):
                 self.has_nulls[places] |= np.isnan(batch).any(axis=0)
                 self._note_range(places, np.fmin.reduce(batch), np.fmax.reduce(batch))
                 continue
             for place, values in zip(places, batch.columns, strict=True):
                 with suppress(CellError):  # the pass that writes it says where
-                    self._note(place, flat(values, columns[place].shape))
+                    self._note(place, flat(values, table.columns[place].shape))
             while sum(sizes := [self.levels[i].nbytes for i in self._open()]) > _LEVELS_BYTES:
                 del self.levels[self._open()[int(np.argmax(sizes))]]
 

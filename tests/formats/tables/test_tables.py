@@ -2,6 +2,7 @@
 
 import csv
 import datetime
+import re
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
@@ -161,8 +162,6 @@ def test_a_file_without_a_header_and_text_on_request(fast_folder):
     store = loaded(fast_folder, "5.1,007,setosa\n4.9,12,setosa\n6.3,X,virginica\n", text=1)
     expected = pd.DataFrame([[5.1, "007", "setosa"], [4.9, "12", "setosa"], [6.3, "X", "virginica"]])
     assert_frame_equal(store.to_pandas(), expected)
-    with pytest.warns(UserWarning, match=r"'price'.*text.*'\$5'"):
-        assert loaded(fast_folder, "price,n\n$5,1\n$7,2\n").to_pandas().price.tolist() == ["$5", "$7"]
 
 
 def test_what_a_column_holds_shows_late(fast_folder):
@@ -176,6 +175,25 @@ def test_what_a_column_holds_shows_late(fast_folder):
     assert set(store) == {"data", "ticket", "id"}
     with pytest.raises(InvalidError, match=r"line 30002: in column 'v', '#DIV/0!'"):
         loaded(fast_folder, "ticket,rare,id,v\n" + early + "1,,1,#DIV/0!\n")
+
+
+@pytest.mark.parametrize("odd", ["plain", "a,b"])
+def test_a_wide_file_with_text_and_times(fast_folder, odd):
+    frame = (
+        pd.DataFrame(RANDOM.integers(-9, 99, (9, 80))).add_prefix("c").assign(c3=0.5, c70=[np.nan, 1, 2] * 3)
+    )
+    frame.insert(0, "day", pd.date_range("2020", periods=9, freq="h", unit="s"))
+    frame.insert(9, "kind", ["x.y", None, odd] * 3)
+    frame["last"] = ["p", "q", "7up"] * 3
+    assert_frame_equal(loaded(fast_folder, text := frame.to_csv(index=False)).to_pandas(), frame)
+    picked = list(frame.columns[:2:-1])
+    assert_frame_equal(loaded(fast_folder, text, columns=picked).to_pandas(), frame[picked])
+
+
+@pytest.mark.parametrize("cell", ["$5", "5 kg", "1/2/2024", "March 3, 2024", "Total"])
+def test_text_that_may_be_meant_otherwise_is_named(fast_folder, cell):
+    with pytest.warns(UserWarning, match=re.escape(repr(cell))):
+        assert loaded(fast_folder, f'a,n\n"{cell}",1\n').to_pandas().a.tolist() == [cell]
 
 
 def test_a_folder_of_parquet_files(fast_folder):
