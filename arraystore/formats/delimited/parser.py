@@ -178,6 +178,8 @@ class Parser:
     def _as_one_column(self, data: bytes) -> np.ndarray | None:
         """The columns of numbers, if their cells are plain numbers or missing, and every row has something."""
         heading, lines = self._heading, np.empty(len(data), np.uint8)
+        if self.others:  # reading those shows whether quotes hide any field's end
+            data = data.replace(b'"', b"q")
         if (
             not data.endswith(b"\n")
             or (rows := kernels.line_for_each_field(data, ord(heading.delimiter), heading.width, lines)) < 0

@@ -9,11 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from arraystore.formats.tables.cells import EXACT_LIMIT, NULLABLE_TEXT, CellError, flat
-from arraystore.formats.tables.table import TEXT, Column, Table
+from arraystore.formats.tables.cells import EXACT_LIMIT, NULLABLE_TEXT, CellError, flat, reaches, stacked
+from arraystore.formats.tables.table import POOL, TEXT, Column, Table
 
 _MOST_LEVELS = 1 << 16
 _LEVELS_BYTES = 4 << 20  # for all columns; fixed, because the layout must not follow the budget
+_COLUMN_BYTES = 3 << 19
 _FEW_LEVELS, _SHORT_BYTES = 64, 32  # so few and so short texts are coded even if none repeats
 
 
@@ -48,6 +49,14 @@ class Survey:
 
     def _scan(self, table: Table, places: list[int]) -> None:
         for batch in table.read(places):
+            is_wide = len(batch) < 64 * len(places) and places[0] not in self.levels
+            if (
+                is_wide
+                and not isinstance(batch, np.ndarray)
+                and len(batch)
+                and set(batch.schema.types) == {pa.int64()}
+            ):
+                batch = batch if reaches(numbers := stacked(batch)) else numbers
             if isinstance(batch, np.ndarray):
                 self.has_nulls[places] |= np.isnan(batch).any(axis=0)
                 self._note_range(places, np.fmin.reduce(batch), np.fmax.reduce(batch))
@@ -68,8 +77,10 @@ class Survey:
         if (known := self.levels.get(place)) is not None and not known.equals(
             more := values.cast(known.type)
         ):
-            self.levels[place] = pc.unique(pa.concat_arrays([known, more.drop_null()]))
-            if len(self.levels[place]) > _MOST_LEVELS and place not in self._declared:
+            self.levels[place] = known = pc.unique(
+                pa.chunked_array([known, more]), memory_pool=POOL
+            ).drop_null()
+            if (len(known) > _MOST_LEVELS or known.nbytes > _COLUMN_BYTES) and place not in self._declared:
                 del self.levels[place]
         if pa.types.is_integer(values.type) and values.null_count < len(values):
             self._note_range(place, *pc.min_max(values).as_py().values())
