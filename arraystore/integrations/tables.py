@@ -27,6 +27,7 @@ from arraystore.model.conventions import TABLE
 from arraystore.read.head import list_names
 from arraystore.runtime.errors import InvalidError, NotFoundError, UnsupportedError
 from arraystore.runtime.progress import Progress
+from arraystore.runtime.warning import warn
 from arraystore.write.frames import labels_of
 
 if TYPE_CHECKING:
@@ -129,9 +130,16 @@ def _of_frame(frame: "pandas.DataFrame") -> Table:
     """It is converted a batch at a time."""
     import pandas
 
+    frame = frame.copy(deep=False)
     if frame.columns.inferred_type.startswith("mixed") and frame.columns.nlevels == 1:
-        frame = frame.copy(deep=False)
         frame.columns = frame.columns.map(str)
+    kinds = {
+        getattr(each, "categories", each).inferred_type
+        for each in getattr(frame.index, "levels", [frame.index])
+    }
+    if len(frame) and (odd := kinds & {"period", "interval", "mixed", "mixed-integer"}):
+        warn(f"the frame's index is stored as text, since no array holds {odd.pop()} values")
+        frame.index = frame.index.map(str)
     index, width = frame.index, frame.shape[1]
     is_range = isinstance(index, pandas.RangeIndex) and (index.start, index.step) == (0, 1)
     dtypes = frame.dtypes.tolist()

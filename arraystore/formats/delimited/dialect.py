@@ -91,7 +91,7 @@ def is_value(cell: str) -> bool:
     return bool(NUMBER.fullmatch(cell) or cell in TRUE + FALSE or TIME.fullmatch(cell))
 
 
-def sample(block: Records, delimiter: str) -> list[Row]:
+def sample(block: Records, delimiter: str, most: int = _SAMPLE_ROWS) -> list[Row]:
     """The first records that are not blank lines."""
     rows: list[Row] = []
     cells = 0
@@ -99,7 +99,7 @@ def sample(block: Records, delimiter: str) -> list[Row]:
         if fields:
             rows.append((line, [field.strip() for field in fields]))
             cells += len(fields)
-        if len(rows) >= _SAMPLE_ROWS or (cells >= _SAMPLE_CELLS and len(rows) >= _FEWEST_ROWS):
+        if len(rows) >= most or (cells >= _SAMPLE_CELLS and len(rows) >= _FEWEST_ROWS):
             break
     return rows
 
@@ -119,7 +119,7 @@ def find_delimiter(block: Records, format: str, decimal: str | None) -> str:
         if delimiter == decimal and b'"' not in block.data:
             continue
         try:
-            rows = sample(block, delimiter)[:100]
+            rows = sample(block, delimiter, 100)
         except InvalidError:  # with the wrong delimiter, quotes pair up wrongly
             continue
         if not rows or (width := usual_width(rows)) == 1:

@@ -25,7 +25,7 @@ from arraystore.formats.delimited.text_cells import Mixture
 from arraystore.formats.incoming import Contents, Import, Member, reading
 from arraystore.formats.options import TextOptions
 from arraystore.formats.spool import Parked
-from arraystore.formats.tables.cells import CellError
+from arraystore.formats.tables.cells import CellError, cells_of
 from arraystore.formats.tables.columns import title
 from arraystore.formats.tables.shelf import Shelved, shelve
 from arraystore.formats.tables.table import Batch, Column, Table, arrays_of, batch_of, dtype_of
@@ -95,7 +95,17 @@ def read(request: Import, *, dtype: DTypeLike | None = None, **given: Unpack[Tex
                 warn(f"column {column} of {label} {complaint}")
         except CellError as error:
             raise InvalidError(f"{table.place(error.row)}: in column {column}, {error}") from None
+    if heading.has_row_labels and any(_counts_from(table, first) for first in (0, 1)):
+        table = table.select(range(1, len(table.columns)))
     return Contents([Member(name, table, 8 * table.rows * len(table.columns))])
+
+
+def _counts_from(table: Table, first: int) -> bool:
+    """Whether the first column only numbers the rows, as pandas and R do by default."""
+    return table.columns[0].type == pa.int64() and all(
+        np.array_equal(cells_of(values)[0], np.arange(first, first := first + len(values)))
+        for (values,) in map(arrays_of, table.read([0]))
+    )
 
 
 @contextmanager

@@ -109,7 +109,7 @@ def blocks(
 def _field_bytes(data: bytes) -> int:
     """About how long the last fields are, with their delimiters."""
     tail = data[-4096:]
-    return len(tail) // max(len(tail.translate(None, b"0123456789.-")), 1)
+    return len(tail) // max(len(tail) - len(tail.translate(None, b",;|\t \n")), 1)
 
 
 def _last_record_end(data: bytes, ended: bool) -> int:

@@ -205,6 +205,7 @@ class Stored:
         wanted = [self.held[place] for place in places]
         sources = [each.values for each in wanted if each.span is None] + [self._matrix]
         nbytes = sum(nbytes_of(each) if hasattr(each, "schema") else each.nbytes for each in sources)
+        nbytes += sum(self._rows * each.nbytes // max(len(each), 1) for each in self.levels.values())
         step = max(batch_rows(nbytes / max(self._rows, 1) + 8 * len(places)), min(self._width // 8, 256))
         for start in range(0, max(self._rows, 1), step):
             rows = slice(start, start + step)
@@ -264,7 +265,7 @@ def exported(
     """If the arrays are one table, its matrix and the table. Otherwise the arrays as they are."""
     owned = {name for x in arrays.values() for name in own_names(x)}
     (name, x), *others = [item for item in arrays.items() if item[0] not in owned]
-    if others or not is_table(x):
+    if others or not is_table(x) or (x.shape[1:] == (0,) and not owned):
         return arrays, None
     stored = Stored(x)
     left_out = set() if is_all else set(own_names(x)) - arrays.keys()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from arraystore.layouts.registry import layout_record, layout_settings
-from arraystore.model.conventions import CODING, COLUMNS, column_names, dimension_keys
+from arraystore.model.conventions import CODING, COLUMNS, TABLE, column_names, dimension_keys
 from arraystore.model.lossy import Lossy
 from arraystore.model.schema import Schema
 from arraystore.read.catalog.options import make_schema
@@ -75,4 +75,7 @@ def inherited_attrs(attrs: Mapping[str, Any], shape: tuple[int, ...], descent: D
     gone = set() if descent.same_values else set(CODING)
     gone |= set(dimension_keys(attrs, len(shape)))
     gone |= {COLUMNS} if column_names(attrs, shape) else set()
+    picks = [descent.picks(axis, axis) for axis in range(len(shape))]
+    if not all(isinstance(each, range) and each == range(n) for each, n in zip(picks, shape, strict=True)):
+        gone.add(TABLE)  # the table's other arrays are no longer in step
     return {key: value for key, value in attrs.items() if key not in gone}

@@ -191,7 +191,9 @@ def test_the_index_of_pandas_labels_the_rows(load):
     with pytest.warns(UserWarning, match="row labels"):
         x = load(pd.DataFrame(VALUES).to_csv())
     assert_array_equal(x[...], VALUES)
-    assert x.labels[0].tolist() == [0, 1, 2]
+    assert x.labels[0] is None
+    with pytest.warns(UserWarning, match="row labels"):
+        assert load(pd.DataFrame(VALUES, [0, 1, 3]).to_csv(), overwrite=True).labels[0].tolist() == [0, 1, 3]
 
 
 @pytest.mark.parametrize(

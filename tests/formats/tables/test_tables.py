@@ -102,6 +102,12 @@ def test_what_shares_the_matrix(fast_path):
         assert_frame_equal(Store(fast_path).to_pandas(), FRAME.set_index(index))
 
 
+def test_an_index_that_no_array_holds_becomes_text(store):
+    with pytest.warns(UserWarning, match="period"):
+        store.update(pd.DataFrame({"a": [1]}, pd.period_range("2020-05", periods=1, freq="M")))
+    assert store["data"].labels[0].tolist() == ["2020-05"]
+
+
 def test_arrow_types_come_back(fast_folder):
     table = pa.table(
         {
@@ -290,6 +296,19 @@ def test_edited_arrays_have_the_last_word(store):
     x.append(np.zeros(4))
     with pytest.raises(InvalidError, match=r"'at'.*201 rows"):
         store.to_pandas()
+
+
+def test_expressions_keep_their_texts_and_a_shuffle_leaves_the_other_arrays(fast_folder, store):
+    store.update(frame := FRAME[["size", "score", "at"]])
+    x = store["data"]
+    export_file(x.lazy()[::2], fast_folder / "a.parquet")
+    assert pq.read_table(fast_folder / "a.parquet")["size"].equals(
+        pa.chunked_array([pa.array(frame["size"][::2]).cast("string")])
+    )
+    store.save("data", x, order="column", overwrite=True)
+    assert_frame_equal(store.to_pandas(), frame)
+    store.save("data", x.lazy()[::-1], overwrite=True)
+    assert list(store.to_pandas()) == ["size", "score"]
 
 
 @pytest.mark.slow

@@ -1,4 +1,7 @@
-"""Importing a file ten times the budget: peak memory, and time against the format's own library."""
+"""Importing a file ten times the budget: peak memory, and time against the format's own library.
+
+And importing the flights table as it is, against pyarrow's conversion to Parquet.
+"""
 
 import compileall
 import json
@@ -7,6 +10,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +23,7 @@ from pyarrow import compute, csv, parquet
 
 import arraystore
 from arraystore.runtime.limits import format_bytes
-from tools.bench import ROOT
+from tools.bench import ROOT, datasets
 from tools.bench.measure import files_under, log, require_equal
 from tools.bench.report import Report, Table, format_seconds, verdict
 from tools.bench.suites import Settings
@@ -35,11 +39,11 @@ LIBRARIES = {
     "tns": "NumPy's `loadtxt`",
 }
 PEERS: tuple[str, ...] = ()
-WORKS = tuple(LIBRARIES)
+WORKS = (*LIBRARIES, "flights")
 
 BUDGET = 16 << 20
 FILE_OVER_BUDGET = 10
-MEMORY_TARGET, TIME_TARGET = 1, 1.5
+MEMORY_TARGET, TIME_TARGET, FLIGHTS_TARGET = 1, 1.5, 2
 COLUMNS, SPARSE_COLUMNS, ROW_ENTRIES = 32, 4096, 16
 SAMPLE_ROWS = 2000
 RUNS, ALLOWANCE = 3, 15  # no new run once a format has taken so many seconds
@@ -49,16 +53,65 @@ _SPARSE = ("mtx", "libsvm", "tns")
 def run(settings: Settings) -> Report:
     for package in ("arraystore", "indexes"):  # as pip does when it installs
         compileall.compile_dir(ROOT / package, quiet=1)
-    rows = [_measure(format, settings) for format in settings.works]
+    rows = [_measure(format, settings) for format in settings.works if format in LIBRARIES]
     header = ["Format", "File", "Memory growth", "In budgets", f"At most {MEMORY_TARGET}x", "Import"]
     header += ["Library", "Its read, and `save`", "Ratio", f"At most {TIME_TARGET}x"]
+    tables = [Table(f"Importing with a budget of {format_bytes(BUDGET)}", header, rows)] if rows else []
     return Report(
         f"Random float64: a matrix of {COLUMNS} columns, or for the sparse formats {ROW_ENTRIES} entries a row. "
         f"Times are medians of up to {RUNS} runs, each in a new process, after a tiny file has loaded the code, "
         "with the file in the page cache. Memory is the greatest of them. "
-        "The library reads the whole file into memory, and `save` then has the same budget.",
-        [Table(f"Importing with a budget of {format_bytes(BUDGET)}", header, rows)],
+        "The library reads the whole file into memory, and `save` then has the same budget. "
+        "The flights table has the default budget, and both sides run in this process and sync what they write.",
+        tables + ([_flights(settings)] if "flights" in settings.works else []),
     )
+
+
+def _flights(settings: Settings) -> Table:
+    packed, plain = datasets.path_of("nycflights13"), settings.folder / "flights.csv"
+    plain.write_bytes(pa.input_stream(packed).read())
+    store, converted = settings.folder / "flights.arr", settings.folder / "flights.parquet"
+    rows = []
+
+    def ours(source: Path) -> None:
+        arraystore.import_file(source, store).close()
+
+    def theirs(source: Path) -> None:
+        with converted.open("wb") as file:
+            parquet.write_table(
+                csv.read_csv(source, convert_options=csv.ConvertOptions(strings_can_be_null=True)), file
+            )
+            file.flush()
+            os.fsync(file.fileno())
+
+    for source in (packed, plain):
+        times: list[list[float]] = [[], []]
+        for _ in range(1 + max(round(7 * min(settings.scale, 1)), 1)):  # the first run loads the code
+            shutil.rmtree(store, ignore_errors=True)
+            for way, runs in zip((ours, theirs), times, strict=True):
+                start = time.perf_counter()
+                way(source)
+                runs.append(time.perf_counter() - start)
+        with arraystore.Store(store) as imported:
+            arraystore.export_file(imported, back := settings.folder / "back.parquet", overwrite=True)
+        require_equal(parquet.read_table(back).equals(parquet.read_table(converted)), True, "the table")
+        mine, other = (statistics.median(runs[1:]) for runs in times)
+        rows.append([
+            source.name, format_seconds(mine), format_seconds(other), f"{mine / other:.2f}x",
+            verdict(mine <= FLIGHTS_TARGET * other), format_bytes(_size(store)), format_bytes(_size(converted)),
+            verdict(_size(store) <= _size(converted)),
+        ])  # fmt: skip
+    header = [
+        "File",
+        "Import",
+        "pyarrow",
+        "Ratio",
+        f"At most {FLIGHTS_TARGET}x",
+        "Store",
+        "Parquet",
+        "No larger",
+    ]
+    return Table("The flights table as it is, beside CSV to Parquet", header, rows)
 
 
 def _measure(format: str, settings: Settings) -> list[str]:
