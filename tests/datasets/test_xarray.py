@@ -278,13 +278,14 @@ def test_netcdf_out_and_in_again(fast_path, version, calendar):
 
 
 def test_netcdf_takes_an_array_an_expression_and_large_parts(fast_path):
-    values = da.random.default_rng(0).normal(size=(40, 100, 100), chunks=(7, 100, 100))
+    values = da.random.default_rng(0).normal(size=(40, 200, 200), chunks=(7, 200, 200))
     expected = xr.DataArray(values, {"t": np.arange(40)}, ("t", "y", "x"), "cube")
     x, file, told = arraystore.save(fast_path, expected), fast_path.with_suffix(".nc"), []
     arraystore.configure(memory="16MB")
     export_file(x, file, progress=lambda done, total: told.append(done))
     assert_identical(xr.load_dataarray(file), expected)
     assert len(set(told)) > 5 and told[-1] == x.nbytes
+    assert_identical(stored(fast_path.with_name("copy"), opened(fast_path)).to_xarray().cube, expected)
     export_file(x * 2, file, overwrite=True)
     assert_array_equal(xr.load_dataarray(file), values * 2)
 

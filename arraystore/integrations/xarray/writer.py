@@ -211,7 +211,8 @@ def _source(variable: xr.Variable, form: Note) -> Any:
     dtype = np.dtype(np.int64) if "calendar" in form else variable.dtype.newbyteorder("=")
     preferred = variable.encoding.get("preferred_chunks", {})
     chunks = tuple(map(preferred.get, variable.dims))
-    is_chunked = chunks and all(isinstance(side, int) for side in chunks)
+    # A store's chunks are only a size that suits Dask: it reads any region for about the cost of its cells.
+    is_chunked = chunks and all(isinstance(side, int) for side in chunks) and "array" not in variable.encoding
     origin = getattr(neighbours.unwrapped(data), "_snapshot", None)
     return _Read(variable.shape, dtype, chunks if is_chunked else None, read, _snapshot=origin)
 

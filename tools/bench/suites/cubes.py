@@ -78,14 +78,14 @@ def run(settings: Settings) -> Report:
     def appending(append: Callable[[Any], object]) -> float:
         later = (_cube(day, 1) for day in count(days))
         append(next(later))
-        return median_of(lambda: timed(append, next(later))[0], 9, np.inf)
+        return float(np.mean([timed(append, next(later))[0] for _ in range(30)]))  # some also merge tiles
 
-    times["Append a day"] = [
+    times["Append a day, the mean of 30"] = [
         appending(lambda day: arraystore.Store(ours, "r+").append(day, dim="time")),
         appending(lambda day: day.to_zarr(theirs, append_dim="time")),
     ]
     for opener in openers:
-        require_equal(opener().t2m[days:].values, _cube(days, 10).t2m.values, "the appended days")
+        require_equal(opener().t2m[days:].values, _cube(days, 31).t2m.values, "the appended days")
     rows = [[name, *map(format_seconds, pair), f"{pair[1] / pair[0]:.2f}x"] for name, pair in times.items()]
     return Report(
         f"A float32 cube of shape {cube.t2m.shape}: {sizes[0]:.0f} MB here and {sizes[1]:.0f} MB in Zarr, both with "
