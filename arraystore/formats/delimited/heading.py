@@ -10,6 +10,7 @@ from arraystore.formats.delimited.dialect import INTEGER, NUMBER, Options, Row, 
 from arraystore.formats.delimited.first_row import Verdict, judge
 from arraystore.formats.delimited.records import Records
 from arraystore.formats.tables.columns import pick_columns, shown, unescaped
+from arraystore.formats.text import count_lines
 from arraystore.runtime.errors import InvalidError
 from arraystore.runtime.warning import warn
 
@@ -133,7 +134,7 @@ def read_heading(
     if not has_header:
         return table, block.after(rows[0][0])
     following = (line for line, _ in block.records(delimiter) if line > rows[0][0])
-    return table, block.after(next(following, block.first + len(list(block.lines()))))
+    return table, block.after(next(following, block.first + count_lines(block.data) + 1))
 
 
 def _plain(names: list[str] | None) -> list[str] | None:

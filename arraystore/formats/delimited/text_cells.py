@@ -21,9 +21,9 @@ _TIME_TYPES = (
 _FLOAT = r"(?i)^[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity|nan)$"
 _DRESSED = (  # with a unit, brackets or another country's marks
     r"^[-+\x{2212}(<>$€£¥\s]*([0-9]{1,3}([,.'\x{2019}\s\x{a0}\x{202f}][0-9]{2,3})+|[0-9]*)([.,]?[0-9]+)"
-    r"([-%)$€£\s\x{a0}]*| [\pL°/]{1,4})$"
+    r"([-%)$€£\s\x{a0}]*| [A-Za-z°/]{1,4})$"
 )
-_DATE = r"^([0-9]{1,4}[-/. ]([0-9]{1,2}|\pL{3,9})|\pL{3,9} [0-9]{1,2},)[-/. ][0-9]{1,4}\b"
+_DATE = r"^([0-9]{1,4}[-/. ]([0-9]{1,2}|[A-Za-z]{3,9})|[A-Za-z]{3,9} [0-9]{1,2},)[-/. ][0-9]{1,4}\b"
 _FORMULA_ERROR = r"^(#[A-Z/0]{3,}[!?]|#{3,}|Err:[0-9]+)$"
 _FEW_STRAYS = 3
 
@@ -114,7 +114,7 @@ class Mixture:
         texts, (codes, nulls) = coded.dictionary, cells_of(coded.indices)
         counts = np.bincount(codes if nulls is None else codes[~nulls], minlength=len(texts))
         is_odd = pc.match_substring_regex(
-            texts, r"^([^A-Za-z]|$|Err:|(?i:inf)|\pL{3,9} [0-9])"
+            texts, r"^([^A-Za-z]|$|Err:|(?i:inf)|[A-Za-z]{3,9} [0-9])"
         )  # the others are words
         is_stray = ~cells_of(is_odd)[0]
         if len(odd := _trimmed(texts.filter(is_odd), (*self._heading.markers, "?"))):
