@@ -67,6 +67,7 @@ class Parser:
     def __call__(self, block: Records) -> Parsed:
         block.check_text()
         data, heading = block.data, self._heading
+        columns: list[pa.Array] | None
         # pyarrow reads 0xFFFFFFFFFFFFFFFF as -1.
         is_hex = any(x in data and _HEX[x].search(data) for x in _HEX)
         if (

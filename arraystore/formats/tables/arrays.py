@@ -14,7 +14,7 @@ from arraystore.face.store import DEFAULT_NAME, Store
 from arraystore.formats.tables.cells import CellError, blocks, cells_of, flat
 from arraystore.formats.tables.columns import listed, shown
 from arraystore.formats.tables.layout import Layout, Survey, plan
-from arraystore.formats.tables.stored import Stored, entry_of, own_names
+from arraystore.formats.tables.stored import Entry, Stored, entry_of, own_names
 from arraystore.formats.tables.table import TEXT, Column, Table, arrays_of, batch_of, batch_rows
 from arraystore.model.conventions import COLUMNS, DIMENSIONS, TABLE
 from arraystore.model.dtypes import check_dtype
@@ -126,65 +126,62 @@ def save(
     like: Layout | None = None,
 ) -> None:
     """The `options` of `save` are for the matrix."""
-    options = dict(options)
+    options, columns = dict(options), table.columns
     dtype = None if (given := options.pop("dtype", None)) is None else check_dtype(given)
     with budget.reserve(_COPIES * allowances.SMALL_BATCH()):
-        columns, layout = table.columns, plan(table, dtype, like)
-        shared = [column for place, column in enumerate(columns) if place not in layout.own]
-        labels = [label for column in shared for label in column.labels]
-        is_one_list = len(columns) == 1 and bool(shared and shared[0].shape)
+        layout = plan(table, dtype, like)
+        labels = [each for place, c in enumerate(columns) if place not in layout.own for each in c.labels]
+        is_one_list = len(columns) == 1 and bool(columns[0].shape) and not layout.own
         shape = (table.rows, *(columns[0].shape if is_one_list else [len(labels)]))
         shape = shape if table.shape is None else table.shape
-        coded, index = _coded(table, layout), [p for p, column in enumerate(columns) if column.is_index]
-        entries = [entry_of(c, None if p in coded else layout.levels.get(p)) for p, c in enumerate(columns)]
-        for place, column in enumerate(columns):
-            if place not in layout.own and not column.shape:  # the matrix tells what it can
-                del entries[place]["name"]
-                if place not in coded and (
-                    dtype is not None or column.type == pa.from_numpy_dtype(layout.dtype)
-                ):
-                    entries[place] = {}
-        naming: dict[str, Any] = {
-            "labels": {1: labels} if table.has_names and labels and not is_one_list else {}
-        }
         arrays = {place: _own(table, layout, place) for place in layout.own}
-        if (
-            len(index) == 1
-            and "mask" not in arrays[index[0]]
-            and not columns[index[0]].shape
-            and len(shape) == 2
-        ):
-            naming["labels"][0] = arrays.pop(index[0])["array"]
-        naming["categories"] = _categories(table, layout, labels if table.has_names else range(len(labels)))
-        attrs = options.pop("attrs", None) or {}
-        if isinstance(attrs, Mapping) and COLUMNS in attrs and not coded:
-            naming["labels"].pop(1, None)
-        if arrays and not (isinstance(attrs, Mapping) and DIMENSIONS in attrs):
-            naming["dims"] = [f"{name}_" * (name != DEFAULT_NAME) + axis for axis in ("row", "column")]
-        if isinstance(options.get("labels"), Mapping):
-            options["labels"] = naming["labels"] | options["labels"]
+        categories = _categories(table, layout, labels if table.has_names else range(len(labels)))
+
+        # What the caller names, by a keyword or an attribute, keeps that name.
+        attrs = options["attrs"] if isinstance(options.get("attrs"), Mapping) else {}
+        axes: dict[int, object] = {}
+        if table.has_names and labels and not is_one_list and (categories or COLUMNS not in attrs):
+            axes[1] = labels
+        index = [place for place, column in enumerate(columns) if column.is_index]
+        if len(index) == 1 and index[0] not in layout.masked and not columns[index[0]].shape and shape:
+            axes[0] = arrays.pop(index[0])["array"]
+        if isinstance(options.setdefault("labels", {}), Mapping):
+            options["labels"] = axes | options["labels"]
+        if arrays and DIMENSIONS not in attrs:
+            options.setdefault("dims", [_prefix(name) + "row", _prefix(name) + "column"])
 
         for old in own_names(store[name]) if options.get("overwrite") and name in store else ():
             del store[old]
         matrix = _matrix(table, layout, shape, rounding=dtype is not None and table.is_file).source()
-        naming = {key: value for key, value in naming.items() if value}
-        x = store.save(name, matrix, progress=progress, attrs=attrs, **naming | options)
+        x = store.save(name, matrix, progress=progress, **{"categories": categories} | options)
+        entries = _entries(table, layout, is_cast=dtype is not None)
         for place, parts in arrays.items():
             for key, rows in parts.items():
-                entries[place][key] = _free_name(
-                    store, name, columns[place].name + ".missing" * (key == "mask")
-                )
+                wanted = _prefix(name) + columns[place].name + ".missing" * (key == "mask")
+                entries[place][key] = own = _free_name(store, wanted)
                 dims = [x.dims[0], *[None] * len(columns[place].shape)]
-                store.save(entries[place][key], rows.source(), dims=dims, codec=options.get("codec", "auto"))
-        if len(shape) == 2 and not is_one_list and (table.pandas or any(entries)):
-            runs = [(entry, len(list(run))) for entry, run in groupby(entries)]
-            listing = [entry | {"count": length} if length > 1 else entry for entry, length in runs]
-            x.attrs[TABLE] = {
-                "matrix": name,
-                "named": table.has_names,
-                "columns": listing,
-                "pandas": table.pandas,
-            }
+                store.save(own, rows.source(), dims=dims, codec=options.get("codec", "auto"))
+    if len(shape) == 2 and not is_one_list and (table.pandas or any(entries)):
+        runs = [(entry, len(list(run))) for entry, run in groupby(entries)]
+        entries = [entry | {"count": length} if length > 1 else entry for entry, length in runs]
+        x.attrs[TABLE] = dict(matrix=name, named=table.has_names, columns=entries, pandas=table.pandas)
+
+
+def _entries(table: Table, layout: Layout, *, is_cast: bool) -> list[Entry]:
+    """For each column, what the matrix does not tell."""
+    coded, entries = _coded(table, layout), []
+    for place, column in enumerate(table.columns):
+        entry = entry_of(column, None if place in coded else layout.levels.get(place))
+        if place not in layout.own and not column.shape:
+            del entry["name"]
+            if place not in coded and (is_cast or column.type == pa.from_numpy_dtype(layout.dtype)):
+                entry = {}
+        entries.append(entry)
+    return entries
+
+
+def _prefix(matrix: str) -> str:
+    return "" if matrix == DEFAULT_NAME else f"{matrix}_"
 
 
 def _categories(table: Table, layout: Layout, keys: Sequence[object]) -> dict[object, list[str]]:
@@ -196,8 +193,7 @@ def _categories(table: Table, layout: Layout, keys: Sequence[object]) -> dict[ob
     return found
 
 
-def _free_name(store: Store, matrix: str, column: str) -> str:
-    wanted = f"{matrix}_" * (matrix != DEFAULT_NAME) + column
+def _free_name(store: Store, wanted: str) -> str:
     stem = "".join(c if c.isprintable() else "_" for c in wanted)[: MAX_NAME_LENGTH - 10]
     return next(
         name for name in chain([stem], (f"{stem}~{n}" for n in count(1))) if name and name not in store
