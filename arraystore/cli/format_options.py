@@ -76,7 +76,8 @@ read_options = stacked(
         default=None,
         help="Zarr, NetCDF, HDF5: apply scale_factor, add_offset and _FillValue (the default), or keep the codes.",
     ),
-    click.option("--layer", metavar="NAME", help="h5ad: take this layer instead of the matrix."),
+    click.option("--layer", metavar="NAME", help="AnnData: take only this layer."),
+    click.option("--genome", metavar="NAME", help="10x: take only this genome."),
     click.option(
         "--row-shape",
         type=parse_row_shape,

@@ -28,12 +28,16 @@ _HANDLERS = (
     *((library, kind, "tables") for library, kind in (*_TABLES, *_FILES)),
     ("xarray", "Dataset", "xarray.writer"),
     ("xarray", "DataArray", "xarray.writer"),
+    ("anndata", "AnnData", "anndata"),
     ("collections.abc", "Mapping", "nested"),  # last, since an xarray Dataset is a mapping too
 )
 
 
 def handler(name: str) -> ModuleType:
-    with optional_import("tables need the pyarrow package", "tables", "pyarrow", UnsupportedError):
+    with (
+        optional_import("tables need the pyarrow package", "tables", "pyarrow", UnsupportedError),
+        optional_import("AnnData needs the anndata package", "anndata", "anndata", UnsupportedError),
+    ):
         return import_module(f"arraystore.integrations.{name}")
 
 

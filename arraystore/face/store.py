@@ -6,13 +6,13 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from arraystore.face import collections
 from arraystore.face.array import Array, created, new_array
 from arraystore.face.handle import Handle
 from arraystore.layouts.registry import check_fits
-from arraystore.model.conventions import TABLE, XARRAY
+from arraystore.model.conventions import DIMENSIONS, TABLE, XARRAY
 from arraystore.model.owned import listed
 from arraystore.model.schema import OrderName
 from arraystore.model.tensors import from_tensor, is_tensor
@@ -39,6 +39,7 @@ from arraystore.write.save_options import (
 from arraystore.write.sessions.session import Session
 
 if TYPE_CHECKING:
+    import anndata
     import pandas
     import xarray
 
@@ -151,6 +152,7 @@ class Store(Handle):
             `dict.update`, each key that is given replaces all that it held, and the other keys stay.
             A data frame, an Arrow table or the path of a CSV or Parquet file replaces the table "data".
             An xarray Dataset's variables replace the arrays of their names, and must fit the others on their axes.
+            An AnnData, backed or not, replaces the one that the store holds.
         """
         handler = collections.handler_of(collection)
         with collections.one_commit(self._session, "update"):
@@ -164,6 +166,7 @@ class Store(Handle):
         collection
             Of a kind that `update` takes. A table's columns are matched by name, and new texts join the categories.
             A Dataset has every variable on the axis `dim`. Its other coordinates must equal the store's.
+            An AnnData's genes are matched by name, and new ones come last.
         dim
             The name of the axis that grows.
         """
@@ -204,6 +207,16 @@ class Store(Handle):
         """
         with optional_import("this needs the xarray package", "xarray", "xarray"):
             return collections.handler("xarray.reader").to_xarray(self, drop_variables)
+
+    def to_anndata(self, rows: slice | ArrayLike | None = None) -> "anndata.AnnData":
+        """Load the AnnData that the store holds. Sparse matrices come as CSR.
+
+        Parameters
+        ----------
+        rows
+            The cells to load: a slice, positions, a mask or names. By default, all.
+        """
+        return collections.handler("anndata").to_anndata(self, rows)
 
     def stats(self) -> "StoreStats":
         """Sizes of the store and of each committed array, and what `compact` and `vacuum` would gain."""
@@ -456,7 +469,7 @@ def open(
     mode
         "r" to read, "r+" to write as well.
     name
-        Needed only if the store has several arrays, and "data" is neither the matrix of a table nor a saved DataArray.
+        Needed only if the store has several arrays, and is not one table, DataArray or AnnData.
     version
         A version number or tag to read, instead of the newest. Such a handle is read-only.
     """
@@ -465,6 +478,8 @@ def open(
         names = listed(session.catalog().arrays)
         if DEFAULT_NAME in names and len(names) > 1 and _is_main(session, names):
             names = [DEFAULT_NAME]
+        elif "X" in names and session.entry("X").attrs.get(DIMENSIONS) in (["obs", "var"], ("obs", "var")):
+            names = ["X"]
         if len(names) != 1:
             found = f"the arrays {list_names(names)}; choose one with name=" if names else "no arrays"
             raise NotFoundError(f"{session.repo.location} holds {found}")

@@ -22,6 +22,7 @@ from arraystore.formats.incoming import pick_members
 from arraystore.formats.options import ExportFormat, ExportOptions
 from arraystore.formats.outgoing import Export, Outgoing, batches_of
 from arraystore.formats.registry import FORMATS, Format, check_options, find_format, load, local_path
+from arraystore.formats.single_cell import signs
 from arraystore.formats.work_folder import NEW, OLD, keep_private, remove_abandoned, staging_folder
 from arraystore.model.conventions import XARRAY
 from arraystore.ops import operands
@@ -60,7 +61,7 @@ def export_file(
         The arrays to take from a store. By default, all.
     format
         "npy", "npz", "zarr", "netcdf", "hdf5", "tiledb", "lmdb", "csv", "tsv", "txt", "parquet",
-        "mtx", "libsvm", "tns" or "safetensors". By default, the suffix decides.
+        "mtx", "libsvm", "tns", "safetensors", "h5ad" or "anndata_zarr". By default, the suffix decides.
     overwrite
         Replace an existing file, or a folder that holds only this format. Otherwise it is an error.
     progress
@@ -71,14 +72,21 @@ def export_file(
         `delimiter` for the last two; `row_lists` for Parquet.
     """
     job, overwrite = Job.begin(progress), check_flag(overwrite, "overwrite")
-    arrays = _arrays(source, [members] if isinstance(members, str) else members)
-    chosen = find_format(local_path(path), format)
+    chosen, wanted = find_format(local_path(path), format), [members] if isinstance(members, str) else members
+    if format is None and chosen.name == "zarr" and isinstance(source, Store) and signs.is_annotated(source):
+        chosen = FORMATS["anndata_zarr"]
+    is_annotated = chosen.library == "anndata"
+    arrays = {} if is_annotated and isinstance(source, Store) else _arrays(source, wanted)
     check_options(chosen, options, chosen.write_options)
     target = Path(os.path.realpath(path))
     remove_abandoned(target)
     _check_target(target, chosen, overwrite)
 
-    module, table = load(chosen, writing=True), None
+    module, table, annotations = load(chosen, writing=True), None, dict[str, object]()
+    if is_annotated:
+        from arraystore.formats.single_cell import stored
+
+        arrays, annotations = stored.exported(source, wanted)
     if chosen.extra == "tables":
         from arraystore.formats.tables.stored import exported
 
@@ -110,6 +118,7 @@ def export_file(
             Path(path).name,
             table,
             arrays if by_xarray else {},
+            annotations,
         )
         module.write(staging / NEW, export, **options)
         for x in sources.values():
@@ -153,7 +162,9 @@ def _check_target(target: Path, format: Format, overwrite: bool) -> None:
     if not target.exists():
         return
     if is_folder := format.markers and target.suffix.lower() != ".zip":
-        replaceable = target.is_dir() and (not any(target.iterdir()) or load(format).owns(target))
+        replaceable = target.is_dir() and (
+            not any(target.iterdir()) or load(format, writing=True).owns(target)
+        )
     else:
         replaceable = target.is_file()
     if not replaceable:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack, cast
 
+from arraystore.face.collections import handler
 from arraystore.face.store import Store
 from arraystore.formats.incoming import Contents, Import, Member
 from arraystore.formats.options import ImportFormat, ImportOptions
@@ -50,7 +51,7 @@ def import_file(
     Parameters
     ----------
     source
-        A local file, or a Zarr, TileDB, LMDB or Parquet folder. Pickled data is never loaded.
+        A local file, or a Zarr, TileDB, LMDB, Parquet or 10x folder. Pickled data is never loaded.
     path
         The store: a folder, or a place in a bucket.
     name
@@ -60,14 +61,16 @@ def import_file(
         The arrays to take from a file that holds several. By default, all.
     format
         "npy", "npz", "zarr", "netcdf", "hdf5", "tiledb", "lmdb", "csv", "tsv", "txt", "parquet",
-        "mtx", "libsvm", "tns", "h5ad", "safetensors" or "mat". By default, the suffix or the contents decide.
+        "mtx", "libsvm", "tns", "h5ad", "anndata_zarr", "10x", "safetensors" or "mat".
+        By default, the suffix or the contents decide.
     progress
         Called with the raw bytes done and their total.
     **options
         Options of `save`, applied to every array. For an LMDB database that another program wrote, `dtype`
         and `row_shape` say what its values are, and `key_order` ("bytes", "decimal" or "little") how its keys count.
         `base` (0 or 1) is the first index in LIBSVM and `.tns`; `width` and `shape` give their sizes. `layer` picks
-        a layer of an `.h5ad`. `decode=False` keeps the codes of variables that are packed or masked
+        a layer of an AnnData, and `genome` one of a 10x file.
+        `decode=False` keeps the codes of variables that are packed or masked
         by the CF conventions. Tables take `columns`, and delimited text also `text`, `header`, `delimiter`,
         `decimal`, `skip_rows`, `missing`, `empty_rows` and `text_encoding`.
 
@@ -95,10 +98,12 @@ def import_file(
             progress(used, size)
 
     with ExitStack() as held:
-        request = Import(source, chosen.name, wanted, job, _scratch(files), scanned, held)
+        request = Import(
+            source, chosen.name, wanted, job, _scratch(files), scanned, held, is_named=name is not None
+        )
         contents = load(chosen).read(request, **reading)
         if name is not None:
-            if len(contents.members) > 1:
+            if len(contents.members) != 1:
                 names = ", ".join(repr(member.name) for member in contents.members)
                 raise InvalidError(
                     f"one name cannot serve the arrays {names} of {source}; pick one with members= (--member)"
@@ -136,7 +141,14 @@ def import_contents(
                 warn(f"{files.location} already has an attribute {key!r}, which keeps its value")
                 del attrs[key]
         store.attrs.update(attrs)
+        if options.get("overwrite") and contents.clear:
+            contents.clear(store)
+        taken = [key for key in contents.nested if key in handler("nested").keys(store)]
+        if taken and not options.get("overwrite"):
+            raise ExistsError(f"{files.location} already has {taken[0]!r}; give overwrite=True (--overwrite)")
         save_all(store, contents.members, progress, options)
+        if contents.nested:
+            store.update(contents.nested)
     return Store(files, mode="r+")
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from arraystore.face.store import DEFAULT_NAME
+from arraystore.face.store import DEFAULT_NAME, Store
 from arraystore.formats.spool import Spool
 from arraystore.model.dtypes import check_dtype
 from arraystore.model.selection import Region
@@ -57,6 +57,8 @@ class Member:
 class Contents:
     members: list[Member]
     attrs: Mapping[str, object] = field(default_factory=dict)  # of the file as a whole
+    nested: Mapping[str, object] = field(default_factory=dict)  # what `Store.update` adds to the members
+    clear: Callable[[Store], None] | None = None  # deletes the data set that this one overwrites
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Import:
     scanned: Callable[[int], None]  # told how much of the source a first pass has read
     held: ExitStack  # is closed once the arrays have been saved
     texts: Collection[str] = ()  # columns that are text in the table that the rows are for
+    is_named: bool = False  # `name=` was given
 
     def hold(self, resource: AbstractContextManager[T]) -> T:
         return self.held.enter_context(resource)

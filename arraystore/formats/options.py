@@ -23,8 +23,10 @@ ExportFormat = Literal[
     "libsvm",
     "tns",
     "safetensors",
+    "h5ad",
+    "anndata_zarr",
 ]
-ImportFormat = ExportFormat | Literal["mat", "h5ad"]
+ImportFormat = ExportFormat | Literal["mat", "10x"]
 Columns = str | int | Iterable[str | int]  # names, or positions from 0
 
 
@@ -50,6 +52,7 @@ class ImportOptions(ArrayOptions, TextOptions, total=False):
     width: int | None
     shape: Lengths | None
     layer: str | None
+    genome: str | None
     decode: bool
 
 

@@ -195,6 +195,7 @@ class Export:
     file_name: str  # that the target will have, whose suffix may ask for compression
     table: "Table | None" = None  # for a format of tables, what the arrays hold if that is more than a matrix
     given: "Mapping[str, Array | Expression]" = field(default_factory=dict)  # all, if xarray writes them
+    annotations: Mapping[str, object] = field(default_factory=dict)  # an AnnData's frames and `uns`
 
     def only(self, format: str) -> Outgoing:
         if len(self.arrays) > 1:

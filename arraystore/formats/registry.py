@@ -15,6 +15,7 @@ from typing import Protocol
 from arraystore.formats.incoming import Contents, Import, check_readable
 from arraystore.formats.options import TextOptions
 from arraystore.formats.outgoing import Export
+from arraystore.formats.single_cell import signs
 from arraystore.formats.text import opening_of
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.runtime.exports import optional_import
@@ -45,6 +46,15 @@ def _delimited(name: str) -> Format:
     return Format(
         name, "delimited.reader", _packed(f".{name}"), writer="delimited.writer", library="pyarrow", extra="tables",
         read_options=("dtype", *TextOptions.__annotations__), write_options=("header", "delimiter"), scans=True,
+    )  # fmt: skip
+
+
+def _annotated(
+    name: str, suffixes: tuple[str, ...], options: tuple[str, ...], markers: tuple[str, ...] = ()
+) -> Format:
+    return Format(
+        name, "single_cell.reader", suffixes, writer="single_cell.writer", library="anndata", extra="anndata",
+        markers=markers, read_options=("layer",), write_options=("chunks", *options), sparse=math.inf,
     )  # fmt: skip
 
 
@@ -96,7 +106,9 @@ FORMATS = {
         ),
         Format("safetensors", "binary.safetensors", (".safetensors",), library="safetensors"),
         Format("mat", "binary.mat", (".mat",), opening=rb"MATLAB 5\.0"),
-        Format("h5ad", "chunked.h5ad", (".h5ad",), library="h5py", extra="hdf5", read_options=("layer",)),
+        _annotated("h5ad", (".h5ad",), ()),
+        _annotated("anndata_zarr", (), ("zarr_format",), ("zarr.json", ".zgroup")),
+        Format("10x", "single_cell.tenx", (), library="anndata", extra="anndata", read_options=("genome",)),
     )
 }  # fmt: skip
 
@@ -139,8 +151,10 @@ def find_format(path: Path, name: str | None, *, look_inside: bool = False) -> F
     if found in ([], [FORMATS["txt"]]) and look_inside and path.is_file():
         start = opening_of(path)
         found = [f for f in FORMATS.values() if f.opening and re.match(f.opening, start)] or found
-        if not found:
-            check_readable(path)
+    if look_inside and (inner := signs.format_of(path, found[0].name if found else None)):
+        return FORMATS[inner]
+    if not found and look_inside:
+        check_readable(path)
     if not found:
         raise UnsupportedError(
             f"cannot tell the format of {path} from its suffix; "

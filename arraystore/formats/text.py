@@ -104,13 +104,13 @@ class Text:
 def open_text(request: Import, largest: int, *, parts: int = 64, is_scan: bool = True) -> Iterator[Text]:
     """Blocks take up to `largest` bytes, and one of so many `parts` of the budget. A scan reports its progress."""
     size = min(largest, request.job.memory // parts)
-    with request.source.open("rb") as raw, _unpacked(raw) as file, budget.reserve(_COPIES * size):
+    with request.source.open("rb") as raw, unpacked(raw) as file, budget.reserve(_COPIES * size):
         yield Text(file, request, size, lambda: request.scanned(raw.tell()) if is_scan else None)
 
 
 def opening_of(source: Path) -> bytes:
     """The start of a file's text."""
-    with source.open("rb") as raw, _unpacked(raw) as file, damage_as(f"{source}{_DAMAGED}"):
+    with source.open("rb") as raw, unpacked(raw) as file, damage_as(f"{source}{_DAMAGED}"):
         return file.read(_FIRST_BYTES).removeprefix(codecs.BOM_UTF8).replace(b"\r", b"\n").lstrip() + b"\n"
 
 
@@ -120,7 +120,7 @@ def most_text(source: Path) -> float:
         return source.stat().st_size * {b"\x1f\x8b": 1032, b"BZ": 5e7}.get(raw.read(2), 1)
 
 
-def _unpacked(raw: io.BufferedReader) -> Binary:
+def unpacked(raw: io.BufferedReader) -> Binary:
     # Not by the suffix: browsers unpack what they download and keep its name.
     magic = raw.peek(3)
     if magic.startswith(b"\x1f\x8b"):

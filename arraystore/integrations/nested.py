@@ -3,9 +3,11 @@
 That attribute is the outline. In it None, booleans, integers, finite floats and texts stand for themselves, and
 anything else is a list that begins with its kind: `["tuple", 0.9, 0.99]`, `["dict", "w", ["array"], 7, None]`.
 An array's name follows its kind only where it is not the path. A plain dict of arrays needs no outline.
+A data frame is a table, and an array of records has an array for each field.
 """
 
 import math
+import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,7 +18,9 @@ from typing import Any
 
 import numpy as np
 
+from arraystore.face.collections import handler
 from arraystore.face.store import Store
+from arraystore.model.conventions import OUTLINE
 from arraystore.model.dtypes import is_storable
 from arraystore.model.tensors import from_tensor, is_tensor
 from arraystore.read.catalog.attrs import MAX_DEPTH
@@ -26,28 +30,35 @@ from arraystore.runtime.errors import Error, InvalidError, NotFoundError, Unsupp
 from arraystore.write import bulk
 from arraystore.write.sessions import access
 
-OUTLINE = "__outline__"
-
 Node = Any  # JSON
 Path = tuple[object, ...]
 
-_MAPPINGS: dict[str, type] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
+_MAPPINGS: dict[str, type] = {"counter": Counter, "ordered": OrderedDict, "dict": dict, "records": dict}
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple}
 _SPELT: dict[str, Callable[[str], object]] = {"float": float, "complex": complex, "bytes": bytes.fromhex}
-_STORED = ("array", "scalar")
+_TABLES = ("frame", "series", "column")  # the last is one of pandas' own arrays, such as a Categorical
+_STORED = ("array", "scalar", *_TABLES)
 _METADATA = ["metadata"]  # the key of what PyTorch hangs on a state_dict: the version of each module
 
 
 def update(store: Store, collection: Mapping[object, object]) -> None:
     old, paths = _outline(store)
-    others = {name for path, name in paths.items() if path[0] not in collection}
+    others = {name for key, names in _keys(store, old).items() if key not in collection for name in names}
     outliner = _Outliner(others)
     new = outliner.node(collection, ())
     # A key that named an array and now holds something else replaces it too.
-    for name in dict.fromkeys([*paths.values(), *(key for key in collection if isinstance(key, str))]):
+    for name in dict.fromkeys(
+        [*paths.values(), *_owned(store, old), *(key for key in collection if isinstance(key, str))]
+    ):
         if name not in outliner.arrays and name not in others and name in store:
             del store[name]
+    frames = {name: outliner.arrays.pop(name) for name in outliner.tables}
     _save(store, outliner.arrays)
+    for name in frames:  # so that the arrays of no table's columns take the name of a later table
+        store.create(name, (), overwrite=True)
+    for name, (path, frame) in frames.items():
+        with _naming(path):
+            handler("tables").save(store, name, frame, None, {"overwrite": True})
     is_plain = all(type(key) is str and "/" not in key for key in new[1::2])
     if old == ["dict"] == new[:1] and is_plain and all(node == ["array"] for node in new[2::2]):
         return
@@ -81,17 +92,55 @@ def to_dict(store: Store, framework: str) -> dict[Any, Any]:
     store = copy(store)
     store._session, loaded = access.all_at_once(store._session)
     outline, paths = _outline(store)
-    values = arrays = {name: loaded[name] if name in loaded else store[name][...] for name in store}
-    if framework == "torch":
-        values = {name: _as_tensors(each) for name, each in arrays.items()}
+    result, named = _built(store, outline, (), loaded, framework), {*paths.values(), *_owned(store, outline)}
+    for name in store:
+        if name not in named:
+            values = loaded[name] if name in loaded else store[name][...]
+            result[name] = _as_tensors(values) if framework == "torch" else values
+    return result
 
-    def build(node: Node, path: Path) -> Any:
+
+def keys(store: Store) -> dict[object, list[str]]:
+    """The keys that `update` was given, each with the names of its arrays."""
+    return _keys(store, _outline(store)[0])
+
+
+def value(store: Store, key: object) -> Any:
+    """What one of those keys holds."""
+    return _built(store, _items(_outline(store)[0])[key], (key,), {}, "numpy")
+
+
+def _keys(store: Store, outline: Node) -> dict[object, list[str]]:
+    return {
+        key: [*dict(_names(node, (key,))).values(), *_owned(store, node, (key,))]
+        for key, node in _items(outline).items()
+    }
+
+
+def _owned(store: Store, node: Node, path: Path = ()) -> list[str]:
+    """The arrays that the tables in an outline have beside their matrices."""
+    tables = [name for _, name in _names(node, path, _TABLES) if name in store]
+    return [own for name in tables for own in handler("tables").own_names(store[name])]
+
+
+def _built(store: Store, top: Node, start: Path, loaded: Mapping[str, np.ndarray], framework: str) -> Any:
+    paths = dict(_names(top, start))
+
+    def build(node: Node, path: Path, framework: str = framework) -> Any:
         if not isinstance(node, list):
             return node
         if (kind := node[0]) in _STORED:
-            if (name := paths[path]) not in arrays:
+            if (name := paths[path]) not in loaded and name not in store:
                 raise NotFoundError(f"array {name!r} has been deleted; store {path[0]!r} again with update")
-            return values[name] if kind == "array" else arrays[name][()]
+            if kind in _TABLES:
+                frame = store.to_pandas(name)
+                if kind == "series":
+                    return frame.iloc[:, 0].rename(None if frame.columns[0] == "" else frame.columns[0])
+                return frame if kind == "frame" else frame.iloc[:, 0].array
+            values = loaded[name] if name in loaded else store[name][...]
+            return values[()] if kind == "scalar" else _as_tensors(values) if framework == "torch" else values
+        if kind == "records":
+            return _records({key: build(item, (*path, key), "numpy") for key, item in _items(node).items()})
         if kind in _SPELT:
             return _SPELT[kind](node[1])
         if kind in _SEQUENCES:
@@ -100,14 +149,24 @@ def to_dict(store: Store, framework: str) -> dict[Any, Any]:
         for key, item in _items(node).items():
             if key is _Metadata:
                 result._metadata = build(item, (*path, key))
-            elif (own := paths.get((*path, key))) is None or own in arrays:  # or it has been deleted
+            elif (
+                (own := paths.get((*path, key))) is None or own in loaded or own in store
+            ):  # or it has been deleted
                 result[key] = build(item, (*path, key))
         return result
 
-    result, named = build(outline, ()), set(paths.values())
-    for name in values:
-        if name not in named:
-            result[name] = values[name]
+    return build(top, start)
+
+
+def _records(fields: dict[Any, np.ndarray]) -> np.ndarray:
+    """Texts become objects, as NumPy's own cannot be fields."""
+    dtype = [
+        (key, object if each.dtype.kind == "T" else each.dtype, each.shape[1:])
+        for key, each in fields.items()
+    ]
+    result = np.empty(len(next(iter(fields.values()))), dtype)
+    for key, each in fields.items():
+        result[key] = each
     return result
 
 
@@ -164,8 +223,25 @@ class _Outliner:
     def __init__(self, taken: set[str]) -> None:
         self._taken = taken
         self.arrays: dict[str, tuple[Path, object]] = {}
+        self.tables: list[str] = []  # those of the arrays that are data frames
 
-    def node(self, value: object, path: Path) -> Node:
+    def node(self, value: Any, path: Path) -> Node:
+        if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame):
+            return self._stored(value, path, "frame")
+        if (
+            pandas
+            and isinstance(value, pandas.Series)
+            and not value.index.equals(pandas.RangeIndex(len(value)))
+        ):
+            return self._stored(value.to_frame("" if value.name is None else value.name), path, "series")
+        if pandas and isinstance(value, pandas.api.extensions.ExtensionArray):
+            return self._stored(pandas.DataFrame({"values": value}), path, "column")
+        if isinstance(value, np.ndarray) and value.dtype.names and value.ndim == 1:
+            return ["records", *self.node({key: value[key] for key in value.dtype.names}, path)[1:]]
+        if isinstance(value, np.str_):
+            return str(value)
+        if isinstance(value, np.ndarray) and value.dtype == object and not value.size:
+            value = value.astype("T")
         if is_tensor(value) or (hasattr(value, "shape") and hasattr(value, "dtype")):
             return self._stored(value, path)
         if not isinstance(value, Mapping | list | tuple) or hasattr(value, "_fields"):
@@ -182,7 +258,7 @@ class _Outliner:
             node += _METADATA, self.node(value._metadata, (*path, _Metadata))
         return node
 
-    def _stored(self, value: object, path: Path) -> Node:
+    def _stored(self, value: object, path: Path, kind: str = "array") -> Node:
         values = value
         if is_tensor(value):
             with _naming(path):
@@ -192,7 +268,8 @@ class _Outliner:
             stem = "".join(c if c.isprintable() else "_" for c in wanted)[-(MAX_NAME_LENGTH - 10) :]
             name = next(filter(self._is_free, (f"{stem}~{n}" for n in count(1))))
         self.arrays[name] = path, values
-        kind = "scalar" if isinstance(value, np.generic) else "array"
+        self.tables += [name] * (kind in _TABLES)
+        kind = "scalar" if isinstance(value, np.generic) else kind
         return [kind] if name == wanted else [kind, name]
 
     def _is_free(self, name: str) -> bool:
@@ -235,15 +312,16 @@ def _items(node: Node) -> dict[object, Node]:
     return dict(zip(map(_key, node[1::2]), node[2::2], strict=True))
 
 
-def _names(node: Node, path: Path) -> Iterator[tuple[Path, str]]:
+def _names(node: Node, path: Path, kinds: tuple[str, ...] = _STORED) -> Iterator[tuple[Path, str]]:
     """Of the arrays in an outline."""
     if isinstance(node, list) and node[0] in _STORED:
-        yield path, node[1] if len(node) > 1 else _name(path)
+        if node[0] in kinds:
+            yield path, node[1] if len(node) > 1 else _name(path)
     elif isinstance(node, list) and node[0] in _SPELT:
         _SPELT[node[0]](node[1])
     elif isinstance(node, list):
         for key, item in _items(node).items():
-            yield from _names(item, (*path, key))
+            yield from _names(item, (*path, key), kinds)
 
 
 def _leaves(value: object, path: Path) -> Iterator[tuple[Path, object]]:

@@ -58,11 +58,17 @@ def append_to(x: Array, data: object, at: int | None) -> int:
         return arrays.append(store, x, _table(data, store, held, x), at)
 
 
-def to_pandas(store: Store, name: str | None) -> "pandas.DataFrame":
+def delete(store: Store, name: str) -> None:
+    """An array and, if it is a table's matrix, the arrays of the other columns."""
+    for each in (*own_names(store[name]), name):
+        del store[each]
+
+
+def to_pandas(store: Store, name: str | None, rows: np.ndarray | None = None) -> "pandas.DataFrame":
     import pandas
 
     x = _matrix(store, name)
-    stored = Stored(x)
+    stored = Stored(x, rows)
     table = stored.table()
     schema, places = schema_of(table), range(len(table.columns))
     batches = [pa.RecordBatch.from_arrays(arrays_of(each), schema=schema) for each in table.read(places)]
@@ -113,7 +119,7 @@ def _table(data: Any, store: Store, held: ExitStack, like: Array | None = None) 
         return open_table(data, store, held, texts)
     if isinstance(data, Table):
         return data
-    return _of_frame(data) if hasattr(data, "iloc") else _of_arrow(pa.table(data))
+    return of_frame(data) if hasattr(data, "iloc") else _of_arrow(pa.table(data))
 
 
 def _of_arrow(table: pa.Table) -> Table:
@@ -126,7 +132,7 @@ def _of_arrow(table: pa.Table) -> Table:
     return Table("the Arrow table", columns, len(table), read, has_names, pandas_of(table.schema))
 
 
-def _of_frame(frame: "pandas.DataFrame") -> Table:
+def of_frame(frame: "pandas.DataFrame") -> Table:
     """It is converted a batch at a time."""
     import pandas
 

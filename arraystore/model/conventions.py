@@ -8,6 +8,7 @@ DIMENSIONS = "dimension_names"
 ZARR_2_DIMENSIONS = "_ARRAY_DIMENSIONS"  # which has the same meaning
 TABLE = "__table__"  # of a table's matrix: its columns' types, and the arrays of those that are not in it
 XARRAY = "__xarray__"  # of a store
+OUTLINE = "__outline__"  # of a store: the keys and plain values of its nested dict
 CODING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
 """By the CF conventions, these say what the stored codes stand for."""
 

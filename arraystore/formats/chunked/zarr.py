@@ -7,6 +7,7 @@ import shutil
 import struct
 import zipfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -155,12 +156,27 @@ def _as_attribute(fill: np.generic) -> object:
 
 
 def write(target: Path, export: Export, *, chunks: Lengths | None = None, zarr_format: int = 3) -> None:
+    with new_store(target, export, zarr_format) as store:
+        _fill(store, export, chunks, zarr_format)
+
+
+@contextmanager
+def new_store(target: Path, export: Export, zarr_format: int) -> Iterator[LocalStore]:
+    """A folder, which is zipped afterwards if the target is a zip."""
     if zarr_format not in (2, 3):
         raise InvalidError(f"zarr_format must be 2 or 3, not {zarr_format!r}")
+    folder = target.with_name("unzipped") if export.file_name.lower().endswith(".zip") else target
+    yield LocalStore(folder)
+    if folder != target:
+        with zipfile.ZipFile(target, "x") as archive:  # the chunks are compressed already
+            for file in sorted(filter(Path.is_file, folder.rglob("*"))):
+                archive.write(file, file.relative_to(folder))
+        shutil.rmtree(folder)
+
+
+def _fill(store: LocalStore, export: Export, chunks: Lengths | None, zarr_format: int) -> None:
     export.check_dtypes("Zarr")
     shapes = {array.name: array.chunks(chunks) for array in export.arrays}
-    folder = target.with_name("unzipped") if export.file_name.lower().endswith(".zip") else target
-    store = LocalStore(folder)
     if export.is_group:
         export.check_paths("Zarr", ("__", *_METADATA))
     if export.given:
@@ -178,11 +194,6 @@ def write(target: Path, export: Export, *, chunks: Lengths | None = None, zarr_f
             # xarray opens only groups, so an array by itself needs no names made up.
             names = dimensions[array.name] if export.is_group or any(own_dimensions(array)[0]) else None
             _write_array(store, array.name * export.is_group, array, shapes[array.name], names, zarr_format)
-    if folder != target:
-        with zipfile.ZipFile(target, "x") as archive:  # the chunks are compressed already
-            for file in sorted(filter(Path.is_file, folder.rglob("*"))):
-                archive.write(file, file.relative_to(folder))
-        shutil.rmtree(folder)
 
 
 def _write_array(

@@ -96,12 +96,13 @@ class _Held:
 class Stored:
     """The table whose matrix is `x`, as it is now. Any other matrix or vector reads as a table too."""
 
-    def __init__(self, x: Array | Expression) -> None:
+    def __init__(self, x: Array | Expression, rows: np.ndarray | None = None) -> None:
         self.label = f"array {x.name!r}" if isinstance(x, Array) else "the expression"
         if x.ndim not in (1, 2) or (isinstance(x, Array) and x.ragged):
             raise UnsupportedError(f"a table is a matrix or a vector, and {self.label} is neither")
         self._matrix, self._dtype = x._whole() if isinstance(x, Array) else x, x.dtype
         self._rows, self._width, record = x.shape[0], (*x.shape, 1)[1], _record(x)
+        self._picked, count = rows, self._rows if rows is None else len(rows)
         self.labels = x.labels[1] if x.ndim == 2 else None
         self._pandas: Pandas | None = record.get("pandas")
         self.held = self._find(x, record.get("columns", []))
@@ -126,7 +127,7 @@ class Stored:
         masked = {place for place, held in enumerate(self.held) if held.mask is not None}
         self.layout = Layout(x.dtype, own, masked, self.levels)
         has_names = self.labels is not None or record.get("named", False)
-        self.declared = Table(self.label, self._columns, self._rows, self._read, has_names, self._pandas)
+        self.declared = Table(self.label, self._columns, count, self._read, has_names, self._pandas)
         """With the types as they were written, which edited values may no longer fit."""
 
     def _find(self, x: Array | Expression, entries: list[Entry]) -> list[_Held]:
@@ -207,12 +208,12 @@ class Stored:
         nbytes = sum(nbytes_of(each) if hasattr(each, "schema") else each.nbytes for each in sources)
         nbytes += sum(self._rows * each.nbytes // max(len(each), 1) for each in self.levels.values())
         step = max(batch_rows(nbytes / max(self._rows, 1) + 8 * len(places)), min(self._width // 8, 256))
-        for start in range(0, max(self._rows, 1), step):
-            rows = slice(start, start + step)
+        for start in range(0, max(self.declared.rows, 1), step):
+            rows = slice(start, start + step) if self._picked is None else self._picked[start : start + step]
             block = _dense(self._matrix[rows]) if any(each.span for each in wanted) else np.empty(0)
             block = block.reshape(len(block), self._width)
 
-            def cells(place: int, rows: slice = rows, block: np.ndarray = block) -> tuple[np.ndarray, Any]:
+            def cells(place: int, rows: object = rows, block: np.ndarray = block) -> tuple[np.ndarray, Any]:
                 held = self.held[place]
                 values = block[:, held.span] if held.span else _dense(held.values[rows])
                 return values, None if held.mask is None else held.mask[rows]

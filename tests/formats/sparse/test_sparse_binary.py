@@ -3,7 +3,6 @@
 import subprocess
 import sys
 
-import h5py
 import numpy as np
 import pytest
 import tiledb
@@ -116,26 +115,6 @@ def test_tiledb_tiles_beyond_the_budget_are_refused(fast_folder, small_batches, 
     assert_refused(fast_folder / "a.tdb", "raise the .*budget", arraystore.BudgetError)
     arraystore.configure(memory=80 << 20)
     assert values_of(fast_folder / "a.tdb", "a").nnz == 300_000
-
-
-def test_anndata(fast_folder, small_batches):
-    anndata = pytest.importorskip("anndata")
-    data = anndata.AnnData(MATRIX.tocsr(), layers={"csc": 2 * MATRIX.tocsc(), "dense": 3 * MATRIX.toarray()})
-    data.var_names = names = [f"gène{i}" for i in range(200)]
-    data.raw = data[:, :7].copy()
-    data.write_h5ad(source := fast_folder / "a.h5ad", compression="gzip")
-    for layer, expected in {None: data.X, "raw": data.raw.X, **data.layers}.items():
-        found, attrs = imported(source, layer=layer)[layer or "X"]
-        assert (listed(found), attrs) == (listed(expected), {"columns": names[: expected.shape[1]]})
-        assert sparse.issparse(found) == (layer != "dense")
-    assert_refused(source, "no layer 'counts'.*'csc', 'dense'", arraystore.NotFoundError, layer="counts")
-
-
-def test_column_names_that_do_not_fit_are_left_out(fast_folder):
-    with h5py.File(source := fast_folder / "a.h5ad", "w") as file:
-        file["X"], file["var/_index"] = np.ones((1, 2000)), np.array([b"n" * 600] * 2000)
-    with pytest.warns(UserWarning, match="'columns'.*1 MiB"):
-        assert imported(source)["X"][1] == {}
 
 
 @pytest.mark.parametrize("suffix", [".npz", ".tdb", ".mtx", ".tns", ".svm"])
