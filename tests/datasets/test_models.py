@@ -59,7 +59,7 @@ def test_update_replaces_the_keys_that_it_is_given(store):
     assert sorted(store) == ["m/a", "m/a~1", "step/0", "y"]
 
 
-@pytest.mark.parametrize("part", [object(), {1}, np.array([None]), np.zeros(2, "i1,i1")])
+@pytest.mark.parametrize("part", [object(), {1}, np.array([None]), np.zeros(2, "i1,S1")])
 def test_a_part_that_cannot_be_stored_is_named(store, part):
     store.update({"w": np.ones(2)})
     with pytest.raises(arraystore.Error, match=r"\['opt'\]\[1\]"):

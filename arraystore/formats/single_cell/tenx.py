@@ -53,7 +53,7 @@ def read(request: Import, *, genome: str | None = None) -> Contents:
     else:
         file = hdf5_file.opened(request)
         with reading(str(source)):
-            attrs = read_attrs(file, str(source), without=_PYTABLES, is_netcdf=False)
+            attrs = read_attrs(file, str(source), without=_PYTABLES)
             keys = [key for key, node in file.items() if isinstance(node, h5py.Group) and "barcodes" in node]
             genomes = {key: _of_group(file[key], f"{key!r} in {source}") for key in keys}
             others = {key: _value(file[key]) for key in file if key not in keys}

@@ -122,7 +122,13 @@ class Stored:
                 column = replace(column, type=plain)
             if texts is not None or pa.types.is_dictionary(column.type):
                 levels = array_of(np.array(entry.get("levels", []) if texts is None else texts, TEXT))
-                self.levels[place] = levels if column.dtype == TEXT else levels.cast(column.inner)
+                self.levels[place] = (
+                    levels
+                    if column.dtype == TEXT
+                    else levels.cast(column.inner)
+                    if len(levels)
+                    else pa.nulls(0, column.inner)
+                )
             self._columns.append(column)
         masked = {place for place, held in enumerate(self.held) if held.mask is not None}
         self.layout = Layout(x.dtype, own, masked, self.levels)

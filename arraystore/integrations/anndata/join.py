@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from arraystore.face.array import Array
 from arraystore.face.store import Store
 from arraystore.formats.incoming import key_of
 from arraystore.formats.single_cell import parts
@@ -76,7 +77,7 @@ def append(store: Store, adata: anndata.AnnData) -> None:
     for name in (name for name in names if name not in frames):
         data = parts.member_of(name, given).data if name in given else None
         with parts.naming(name):
-            differing += _add_matrix(store, stored, name, data, axes)
+            differing += _add_matrix(store, stored, name, data, values.get(name), axes)
     if (uns := _merged(old := stored.uns(), adata.uns, UNS, differing)) is not old:
         store.update({UNS: uns})
     if differing:
@@ -144,9 +145,12 @@ def _add_genes(store: Store, stored: Annotated, name: str, frame: pd.DataFrame, 
 
 
 def _add_matrix(
-    store: Store, stored: Annotated, name: str, data: Any, axes: Mapping[str, _Axis]
+    store: Store, stored: Annotated, name: str, data: Any, value: Any, axes: Mapping[str, _Axis]
 ) -> list[str]:
-    """`data` is None if the sample lacks it. Returns the name if the two disagree on genes that both have."""
+    """`value` is the sample's matrix, or None, and `data` is the same as `save` takes it.
+
+    Returns the name if the two disagree on genes that both have.
+    """
     x = store[name] if name in stored.arrays else None
     like = data if x is None else x
     dims = dims_of(name, len(like.shape))
@@ -165,7 +169,6 @@ def _add_matrix(
     dtype = like.dtype if x is None or data is None or _holds(x.dtype, data) else _common(x.dtype, data.dtype)
     dtype = _common(dtype, np.dtype(float)) if has_gaps and blank and dtype.kind not in "fc" else dtype
     gap = np.array(blank).astype(dtype) if has_gaps else np.zeros((), dtype)
-    differs = x is not None and data is not None and dims[0] != "obs" and _differs(x, data, places, old)
 
     labelled = [axes[str(dim)] for dim in dims] if parts.is_labelled(name) else []
     if x is None:
@@ -182,11 +185,11 @@ def _add_matrix(
         for axis in range(1, len(new)) if start and gap.tobytes() != x._schema.fill else ():
             x[(slice(None),) * axis + (slice(before[axis], None),)] = gap
     if new[0] > start:
-        places[0] = places[0] - start
-        rows = _placed(data, places, (new[0] - start, *new[1:]), gap)
+        rows = _placed(data, [places[0] - start, *places[1:]], (new[0] - start, *new[1:]), gap)
         has_labels = labelled and (not start or labels_of(x._whole(), 0) is not None)
         x.append(rows, labels=parts.labels_of(labelled[0].added) if has_labels else None)
-    return [name] * differs
+    agrees = not start or data is None or dims[0] == "obs" or _add_known(x, value, places, old)
+    return [] if agrees else [name]
 
 
 def _common(ours: np.dtype, theirs: np.dtype) -> np.dtype:
@@ -240,23 +243,25 @@ def _placed(data: Any, places: Sequence[np.ndarray], shape: tuple[int, ...], gap
     return read(Region.whole(shape)) if gap.dtype.kind == "T" or not all(shape) else source
 
 
-def _differs(x: Any, data: Any, places: Sequence[np.ndarray], old: tuple[int, ...]) -> bool:
-    """Whether the rows of stored genes, which stay as they are, lack something of the sample's."""
+def _add_known(x: Array, data: Any, places: Sequence[np.ndarray], old: tuple[int, ...]) -> bool:
+    """Fill the gaps in the rows of genes that were stored. Returns whether those now agree with the sample's."""
     known = np.flatnonzero(places[0] < old[0])
-    step, inside = (
-        grown([1, *data.shape[1:]], data.shape, 64)[0],
-        [each < n for each, n in zip(places, old, strict=True)],
+    key, is_new = (places[0][known], *places[1:]), places[1] >= old[1] if old[1:] else False
+    ours, theirs = (
+        x.oindex[key],
+        sparse.csr_array(data)[known] if sparse.issparse(data) else np.asarray(data)[known],
     )
-    for rows in (known[at : at + step] for at in range(0, len(known), step)):
-        key = (slice(rows[0], rows[-1] + 1), *(slice(0, n) for n in data.shape[1:]))
-        theirs = np.asarray(data[key])[rows - rows[0]]
-        ours = x.oindex[
-            (places[0][rows], *(each[kept] for each, kept in zip(places[1:], inside[1:], strict=True)))
-        ]
-        shared = theirs[np.ix_(np.arange(len(rows)), *inside[1:])]
-        if not _same(ours, shared) or np.count_nonzero(theirs) > np.count_nonzero(shared):
-            return True
-    return False
+    if x.sparse:
+        theirs = sparse.csr_array(theirs)
+        merged = ours + theirs.multiply(is_new).astype(x.dtype)
+    else:
+        theirs = theirs.toarray() if sparse.issparse(theirs) else theirs
+        merged = np.where(
+            ((ours != ours).swapaxes(1 % x.ndim, -1) | is_new).swapaxes(1 % x.ndim, -1), theirs, ours
+        )
+    if not _same(merged, ours):
+        x.oindex[key] = merged
+    return _same(merged, theirs)
 
 
 def _same(ours: Any, theirs: Any) -> bool:
@@ -264,7 +269,7 @@ def _same(ours: Any, theirs: Any) -> bool:
         return ours.shape == theirs.shape and not (ours != theirs).nnz
     if hasattr(ours, "equals"):
         return type(ours) is type(theirs) and ours.equals(theirs)
-    a, b = (each.toarray() if sparse.issparse(each) else np.asarray(each, object) for each in (ours, theirs))
+    a, b = (each.toarray() if sparse.issparse(each) else np.asarray(each) for each in (ours, theirs))
     return a.shape == b.shape and bool(np.all((a == b) | ((a != a) & (b != b))))
 
 

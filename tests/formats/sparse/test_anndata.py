@@ -54,6 +54,7 @@ def everything():
         text=[f"{i} words" * 9 for i in range(12)],
         big=np.arange(12, dtype="u8") + 2**63,
         score=np.array(some, "f4"),
+        unset=pd.Categorical([None] * 12, pd.Index([], object)),
         ok=np.arange(12) > 4,
     )
     adata.var["mean"] = rng.random(7)
@@ -248,7 +249,7 @@ def test_appending_keeps_what_is_known_of_genes(fast_path):
         [True, False, True],
     )
     first.var["n"], second.var["n"] = [1, 2, 3], [9, 4, 1]
-    first.varm["v"], second.varm["v"] = np.array([[1.0], [2], [3]]), np.array([[3.0], [4], [1]])
+    first.varm["v"], second.varm["v"] = np.array([[1.0], [2], [np.nan]]), np.array([[3.0], [4], [1]])
     first.varp["p"], second.varp["p"] = sparse.csr_matrix(np.eye(3)), sparse.csr_matrix(np.ones((3, 3)))
     first.uns, second.uns = {"a": {"x": 1, "y": np.ones(2)}}, {"a": {"x": 2, "y": np.ones(2), "z": "new"}}
     first.raw, second.raw = first.copy(), sample("qa", seed=1)
@@ -261,6 +262,7 @@ def test_appending_keeps_what_is_known_of_genes(fast_path):
     assert_same(found.raw.X, expected.raw.X)
     assert found.var.to_dict("list") == {"id": [*"ABCD"], "n": [1, 2, 3, 4], "hv": [True, None, True, False]}
     assert found.varm["v"].ravel().tolist() == [1, 2, 3, 4]
+    assert found.varp["p"].toarray().tolist() == [[1, 0, 0, 1], [0, 1, 0, 0], [0, 0, 1, 1], [1, 0, 1, 1]]
     assert_same(found.uns, {"a": {"x": 1, "y": np.ones(2), "z": "new"}})
 
 
