@@ -153,7 +153,8 @@ def save(
         for old in own_names(store[name]) if options.get("overwrite") and name in store else ():
             del store[old]
         matrix = _matrix(table, layout, shape, rounding=dtype is not None and table.is_file).source()
-        x = store.save(name, matrix, progress=progress, **{"categories": categories} | options)
+        options.setdefault("categories", categories)
+        x = store.save(name, matrix, progress=progress, **options)
         entries = _entries(table, layout, is_cast=dtype is not None)
         for place, parts in arrays.items():
             for key, rows in parts.items():

@@ -316,9 +316,8 @@ def test_expressions_keep_their_texts_and_a_shuffle_leaves_the_other_arrays(fast
 def test_real_files(fast_folder):
     flights = DATASETS / "matrices/nycflights13.csv.gz"
     frame = import_file(flights, fast_folder / "a").to_pandas()
-    assert_frame_equal(
-        frame.fillna({"tailnum": ""}), pd.read_csv(flights, parse_dates=["time_hour"]).fillna({"tailnum": ""})
-    )
+    expected = pd.read_csv(flights, parse_dates=["time_hour"]).astype({"time_hour": "datetime64[s, UTC]"})
+    assert_frame_equal(frame.fillna({"tailnum": ""}), expected.fillna({"tailnum": ""}))
     x = import_file(text := DATASETS / "real/krumsiek11.txt", fast_folder / "b")["data"]
     assert_array_equal(x[...], np.loadtxt(text))
     assert x.attrs["columns"][:2] == ["it", "Gata2"]
