@@ -28,7 +28,7 @@ from arraystore.read.catalog.options import DEFAULT_NAME
 from arraystore.read.head import Head
 from arraystore.read.indexing import answers
 from arraystore.read.indexing.keys import Key
-from arraystore.read.items import ItemSnapshot, dtype_of, nbytes_of
+from arraystore.read.items import ItemSnapshot, decoded, dtype_of, nbytes_of
 from arraystore.read.lineage import Descent, Lineage
 from arraystore.read.names import categories_of, dims_of, labels_of
 from arraystore.read.snapshot import Snapshot
@@ -344,6 +344,8 @@ class Array(Handle, Immediate):
 
             self._assign(key._stream(), value, stream.masked_writes, _lineage(key))
         else:
+            if isinstance(value, Array | Expression) and CODED in self._schema.owns:
+                _check_codes(self.lazy()[key], value)
             inputs = [*_lineage(key).inputs, *_lineage(value).inputs]
             self._assign(key, value, assignment.writes, Lineage(inputs), author)
 
@@ -362,6 +364,19 @@ class Array(Handle, Immediate):
             key = _frozen(key) if masked else np.asarray(key)
         assign(self._session, self._name, key, _frozen(value), plan, lineage, author, masked=masked)
 
+    def sort(self, axis: int = -1, kind: Any = None, *, stable: bool | None = None) -> None:
+        """Sort in place, in one commit. An axis with labels or coded columns is refused, as those would not move."""
+        from arraystore.write.names import axis_of
+
+        own = self._whole()
+        along = axis_of(self.dims, axis)
+        if labels_of(own, along) is not None or (along == 1 and CODED in own.schema.owns):
+            raise UnsupportedError(
+                f"sorting would part the values from the labels or categories of axis {along}; "
+                "save x.lazy()[order] with overwrite=True, which moves both"
+            )
+        super().sort(along, kind, stable=stable)
+
     def _overwrite(self, values: object) -> None:
         author = neighbours.author_of_write(neighbours.first_outsider(sys._getframe()))
         self._assign(..., values, assignment.writes, Lineage(_lineage(values).inputs), author)
@@ -375,6 +390,8 @@ class Array(Handle, Immediate):
         snapshot, length = self._whole(), len(self)
         if self.sparse:
             return (snapshot[row] for row in range(length))
+        if isinstance(snapshot, ItemSnapshot):
+            return (row for batch in decoded(snapshot, snapshot.codes) for row in batch)
         step = max(_ITERATION_BYTES * length // max(nbytes_of(snapshot), 1), 1)
         return (row for start in range(0, length, step) for row in snapshot[start : start + step])
 
@@ -637,6 +654,15 @@ def _matched(table: Array, rows: Array | Expression) -> tuple[Array | Expression
     if categories := categories_of(own):
         names.check_codes_agree(names.categories_of(node), categories, "append a data frame, or recode them")
     return rows, names.labels_of(node, 0) if table.ndim and labels_role(0) in own.schema.owns else None
+
+
+def _check_codes(cells: Expression, values: Array | Expression) -> None:
+    """Refuse codes that would stand for other texts in these cells."""
+    from arraystore.ops.expressions import names
+
+    ours, theirs = (names.categories_of(each.lazy()._cells._node) for each in (cells, values))
+    if ours and cells.ndim == values.ndim:
+        names.check_codes_agree(theirs, ours, "recode them, or assign a NumPy array of the codes")
 
 
 def _lineage(data: object) -> Lineage:

@@ -24,13 +24,15 @@ from arraystore.formats.outgoing import Export, Outgoing, batches_of
 from arraystore.formats.registry import FORMATS, Format, check_options, find_format, load, local_path
 from arraystore.formats.single_cell import signs
 from arraystore.formats.work_folder import NEW, OLD, keep_private, remove_abandoned, staging_folder
-from arraystore.model.conventions import XARRAY
+from arraystore.model.conventions import COLUMNS, XARRAY
 from arraystore.ops import operands
+from arraystore.ops.expressions import names
 from arraystore.read.sparse.results import check_dense
 from arraystore.runtime.arguments import check_flag
 from arraystore.runtime.errors import ExistsError, UnsupportedError
 from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
+from arraystore.runtime.warning import warn
 from arraystore.storage.disk.files import TakenError
 from arraystore.storage.disk.local import LocalFiles
 
@@ -93,6 +95,8 @@ def export_file(
         arrays, table = exported(arrays, job, is_all=members is None)
     notes = source.attrs.get(XARRAY, ()) if isinstance(source, Store) and chosen.name == "zarr" else ()
     by_xarray = chosen.name == "netcdf" or all(name in notes for name in arrays)
+    if not (table or by_xarray or chosen.name.startswith(("h5ad", "anndata"))):
+        _check_names(arrays, chosen.name)
     texts = [name for name, x in arrays.items() if by_xarray and x.dtype.kind == "T"]
     sources = {name: operands.source(x, "export_file") for name, x in arrays.items() if name not in texts}
     stays_sparse = len(arrays) <= chosen.sparse
@@ -145,6 +149,24 @@ def _arrays(source: object, members: Sequence[str] | None) -> dict[str, Array | 
     return {source.name if isinstance(source, Array) else DEFAULT_NAME: source}
 
 
+def _check_names(arrays: Mapping[str, Array | Expression], format: str) -> None:
+    """For a format without labels or categories. Values are whole without labels, but codes mean nothing alone."""
+    for name, x in arrays.items():
+        if isinstance(x, Array) and not x._schema.owns:
+            continue
+        node = x.lazy()._cells._node
+        if names.categories_of(node):
+            raise UnsupportedError(
+                f"{format} cannot hold the categories of array {name!r}; export it to Parquet or CSV, "
+                "or export its bare codes as x.lazy() + 0"
+            )
+        for axis, dim in enumerate(x.dims):
+            # The labels may go along as an attribute, or as the array that is named after their axis.
+            is_kept = dim in arrays or (axis == 1 and isinstance(x, Array) and COLUMNS in x.attrs)
+            if not is_kept and names.labels_of(node, axis):
+                warn(f"{format} has no labels, so those of axis {axis} of array {name!r} are left out")
+
+
 def _attrs(x: Array | Expression | Store) -> Mapping[str, object]:
     return x.attrs.asdict() if isinstance(x, Array | Store) else {}
 
@@ -178,8 +200,8 @@ def _check_target(target: Path, format: Format, overwrite: bool) -> None:
 
 def _sync_tree(root: Path) -> None:
     files = LocalFiles(root)
-    for folder, _, names in os.walk(root, topdown=False):
-        for name in (*names, ""):
+    for folder, _, inside in os.walk(root, topdown=False):
+        for name in (*inside, ""):
             files.sync_folder(os.path.relpath(os.path.join(folder, name), root))  # it syncs a file as well
 
 

@@ -13,11 +13,9 @@ from arraystore.engine.sources.source import Source
 from arraystore.formats.incoming import key_of
 from arraystore.layouts.grid import TILE_BYTES, Grid
 from arraystore.model.conventions import COLUMNS, DIMENSIONS, TABLE
-from arraystore.model.owned import labels_role
 from arraystore.model.selection import Region
 from arraystore.model.values import Cells
 from arraystore.read.catalog.options import check_tile
-from arraystore.read.names import dims_of
 from arraystore.read.retiler import Shape, cut, grown
 from arraystore.runtime import allowances, budget
 from arraystore.runtime.errors import InvalidError, UnsupportedError
@@ -33,7 +31,6 @@ if TYPE_CHECKING:
     from arraystore.face.expression import Expression
     from arraystore.formats.tables.table import Table
 
-_KEEP_LABELS = "h5ad", "anndata"
 _COPIES = 5  # of a block: ours, and the library's as it reorders and compresses it
 
 
@@ -208,17 +205,6 @@ class Export:
         for array in self.arrays:
             if not is_numpy_dtype(array.dtype) or array.dtype.kind in lacking:
                 raise array.refusal(format)
-
-    def __post_init__(self) -> None:
-        """Labels are not lost if an array that is named after their axis goes too, as after an import."""
-        names = {array.name for array in self.arrays}
-        for array in () if self.table or self.given or self.format in _KEEP_LABELS else self.arrays:
-            dims = dims_of(stored) if (stored := array.source.stored) else ()
-            kept = {labels_role(axis) for axis, dim in enumerate(dims) if dim in names}
-            if stored and set(stored.schema.owns) - kept:
-                warn(
-                    f"{self.format} has no labels or categories, so those of array {array.name!r} are left out"
-                )
 
     def warn_of_store_attrs(self, format: str) -> None:
         if self.attrs:

@@ -1,12 +1,11 @@
 """Rows of a fetched array: NumPy, CSR, or COO whose entries are sorted, which SciPy's own indexing would not use."""
 
-from typing import TYPE_CHECKING, TypeAlias, cast
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from arraystore.engine.sources.source import Source
 from arraystore.engine.sources.stored import InMemory
-from arraystore.read.items import ItemSnapshot
 from arraystore.read.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -54,12 +53,7 @@ class ItemRows:
 
     def lengths(self, indices: np.ndarray) -> np.ndarray:
         """Of these sequences, whose values are not read."""
-        codes, found = self.codes.rows(indices), np.empty(len(indices), np.int64)
-        for part, start, stop in zip(self.book.parts, self.book.starts, self.book.starts[1:], strict=False):
-            if (mine := (start <= codes) & (codes < stop)).any():
-                own, offsets = codes[mine].astype(np.int64) - start, cast(ItemSnapshot, part).offsets
-                found[mine] = offsets.rows(own + 1) - offsets.rows(own)
-        return found
+        return self.book.lengths(self.codes.rows(indices))
 
 
 def padded(sequences: list[np.ndarray], pad: object) -> tuple[np.ndarray, np.ndarray]:

@@ -5,7 +5,7 @@ that it owns: a sequence, or the UTF-8 of a text. Item 0 is the fill value. Item
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 import _arraystore_kernels as kernels
@@ -18,6 +18,7 @@ from arraystore.read.snapshot import Snapshot
 from arraystore.runtime import allowances
 from arraystore.runtime.errors import CorruptionError
 
+ITEM_BYTES = 160  # that Python takes for an item in a list or a dict, beside its values
 _LONG_RUN = 4096  # bytes: reading such a run by itself costs less than listing its rows
 _FEW = 1024  # texts, among which it does not pay to look for repeats
 
@@ -73,17 +74,36 @@ class ItemSnapshot(Snapshot):
         values, bounds = self.runs(codes.ravel())
         return kernels.cut_sequences(values, bounds) if codes.ndim else values
 
+    def lengths(self, codes: np.ndarray) -> np.ndarray:
+        """Of these sequences, or of these texts in bytes. A missing text is empty."""
+        pairs = self._pairs(np.maximum(codes.ravel(), 0, dtype=np.int64))
+        return (pairs[1::2] - pairs[::2]).reshape(codes.shape)
+
+    def sizes(self, codes: np.ndarray) -> np.ndarray:
+        """The bytes of these items' values."""
+        return self.lengths(codes) * (math.prod(self.values.shape[1:]) * self.values.dtype.itemsize)
+
+    def _pairs(self, codes: np.ndarray) -> np.ndarray:
+        """Each item's start and end among the values, in turn."""
+        pairs = np.empty(2 * len(codes), np.int64)
+        if len(codes) and self.offsets.resident.runs(codes, np.arange(0, len(pairs) + 1, 2), pairs) is None:
+            low, high = int(codes.min()), int(codes.max())
+            if low < 0 or high >= self.count:
+                raise self._damage()
+            rows = (codes[:, None] + [0, 1]).ravel()
+            return (
+                self.offsets[low : high + 2][rows - low]
+                if high - low < 4 * len(codes)
+                else self.offsets.rows(rows)
+            )
+        return pairs
+
     def runs(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """These items' values in one array, and where each starts there, and the last ends."""
         count = len(codes)
         if not count:
             return self.values[:0], np.zeros(1, np.int64)
-        bounds, pairs = np.arange(0, 2 * count + 1, 2), np.empty(2 * count, np.int64)
-        if self.offsets.resident.runs(codes, bounds, pairs) is None:
-            if codes.min() < 0 or codes.max() >= self.count:
-                raise self._damage()
-            pairs = self.offsets.rows((codes[:, None] + [0, 1]).ravel())
-        starts = np.empty(count, np.int64)
+        pairs, starts, bounds = self._pairs(codes), np.empty(count, np.int64), np.zeros(count + 1, np.int64)
         if (joined := kernels.run_bounds(pairs, self.values.shape[0], starts, bounds)) < 0:
             raise self._damage()
         if joined == count - 1:
@@ -99,9 +119,9 @@ class ItemSnapshot(Snapshot):
         texts = np.empty(len(codes), dtype)
         if has_missing:
             texts[0] = cast(Any, dtype).na_object
-        step = allowances.SMALL_BATCH.count(128 + 2 * self.item_bytes)
-        for start in range(has_missing, len(codes), step):
-            texts[start : start + step] = self._strings(codes[start : start + step])
+        present = slice(int(has_missing), None)
+        for part in pieces(self.sizes(codes[present])):
+            texts[present][part] = self._strings(codes[present][part])
         return texts[places]
 
     def _strings(self, codes: np.ndarray) -> list[str]:
@@ -112,6 +132,25 @@ class ItemSnapshot(Snapshot):
 
     def _damage(self) -> CorruptionError:
         return CorruptionError(f"the codes, offsets and values of array {self.origin.name!r} do not agree")
+
+
+def pieces(sizes: np.ndarray) -> Iterator[slice]:
+    """Runs of one row or more that fit a small batch, given the bytes of each item in each row."""
+    ends = (2 * sizes + ITEM_BYTES).sum(tuple(range(1, sizes.ndim))).cumsum()
+    start, room = 0, allowances.SMALL_BATCH()
+    while start < len(ends):
+        stop = max(int(ends.searchsorted(room + (start and ends[start - 1]), "right")), start + 1)
+        yield slice(start, stop)
+        start = stop
+
+
+def decoded(book: Any, codes: Any) -> Iterator[Any]:
+    """The items of all the rows of `codes`, in small batches. `book` is an `ItemSnapshot`, or acts as one."""
+    step = allowances.SMALL_BATCH.count(32 * max(math.prod(np.shape(codes)[1:]), 1))
+    for start in range(0, np.shape(codes)[0], step):
+        some = codes[start : start + step]
+        for part in pieces(book.sizes(some)):
+            yield book.decode(some[part])
 
 
 def _gathered(values: Snapshot, starts: np.ndarray, bounds: np.ndarray) -> np.ndarray:

@@ -12,10 +12,9 @@ from arraystore.model.schema import Schema
 from arraystore.model.selection import Region
 from arraystore.read.catalog.attributes import Attributes
 from arraystore.read.head import Head, no_such_array
-from arraystore.read.items import ItemSnapshot, codes_of, kind_of
+from arraystore.read.items import ItemSnapshot, codes_of, kind_of, pieces
 from arraystore.read.retiler import cut, grown
 from arraystore.read.snapshot import Snapshot
-from arraystore.runtime import allowances
 from arraystore.runtime.job import Job
 from arraystore.upkeep.unshared import Pair, unshared_values
 
@@ -171,8 +170,8 @@ class _Tally:
         changed = np.asarray(pair.old != pair.new) if are_alike else np.ones(pair.old.shape, bool)
         if isinstance(old, ItemSnapshot) and isinstance(new, ItemSnapshot) and old.element == new.element:
             places = np.flatnonzero(changed)
-            step = allowances.SMALL_BATCH.count(256 + 2 * (old.item_bytes + new.item_bytes))
-            for some in np.split(places, range(step, len(places), step)):
+            sizes = old.sizes(pair.old.flat[places]) + new.sizes(pair.new.flat[places])
+            for some in map(places.__getitem__, pieces(sizes)):
                 a, b = old.decode(pair.old.flat[some]), new.decode(pair.new.flat[some])
                 if not old.is_ragged:
                     a, b = (texts.checked(each, each.dtype) for each in (a, b))

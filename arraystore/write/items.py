@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, islice
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from arraystore.read.catalog.options import make_schema
 from arraystore.read.head import Head
 from arraystore.read.indexing.assigned import is_sliceable, lossless_array
 from arraystore.read.indexing.masks import filled
-from arraystore.read.items import ItemSnapshot, dtype_of
+from arraystore.read.items import ITEM_BYTES, ItemSnapshot, decoded, dtype_of, pieces
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime import allowances, budget
 from arraystore.runtime.errors import ConflictError, InvalidError, UnsupportedError
@@ -28,7 +29,6 @@ from arraystore.runtime.progress import Advance
 from arraystore.write import frames
 from arraystore.write.transaction import Transaction
 
-ITEM_BYTES = 160  # that Python takes for an item in a list or a dict, beside its values
 _ALWAYS_SOUGHT = 1 << 12  # so many stored texts are searched for repeats even by the smallest write
 
 
@@ -195,20 +195,23 @@ def _once(batches: Iterator[np.ndarray]) -> Callable[[], Iterator[np.ndarray]]:
 
 
 def batches_of(data: Any) -> Iterator[np.ndarray]:
-    """The size of texts is known only once they are read, so each batch's length follows from the one before."""
+    """The size of foreign texts is known only once they are read, so each read's length follows from the one before."""
     if not data.shape:
         yield np.asarray(data[...])
         return
+    if (book := data if isinstance(data, ItemSnapshot) else getattr(data, "book", None)) is not None:
+        yield from (_objects(each) if isinstance(each, list) else each for each in decoded(book, data.codes))
+        return
     start, step = 0, 1
     while start < data.shape[0]:
-        batch = data[start : start + step]
-        batch = _objects(batch) if isinstance(batch, list) else np.asarray(batch)
-        yield batch
+        batch = np.asarray(data[start : start + step])
         start, size = start + step, batch.nbytes
         if batch.dtype.kind in "OTU":
-            sample = batch.ravel()[:: max(batch.size // 256, 1)].tolist()
-            sizes = [getattr(each, "nbytes", len(each) if isinstance(each, str) else 0) for each in sample]
-            size = batch.size * (ITEM_BYTES + 2 * sum(sizes) // max(len(sizes), 1))
+            sizes = np.fromiter(map(length_hint, batch.flat), np.int64, batch.size).reshape(batch.shape)
+            size = batch.size * ITEM_BYTES + 2 * int(sizes.sum())
+            yield from (batch[part] for part in pieces(sizes))
+        else:
+            yield batch
         step = max(min(16 * step, step * allowances.SMALL_BATCH() // max(size, 1)), 1)
 
 
@@ -343,18 +346,24 @@ class _Tail:
         self.row, self._waiting = schema.shape[1:], list[np.ndarray]()
         row_bytes = max(math.prod(self.row), 1) * schema.dtype.itemsize
         self._step = min(schema.tile[0], allowances.TILE.count(row_bytes))
+        self._step_bytes = self._step * row_bytes
+        self._held: budget.Reservation | None = None
 
     def add(self, rows: np.ndarray) -> None:
         self._waiting.append(rows)
         self.length += len(rows)
+        if not self._held and self.length - self._stored > self._step // 8:
+            self._held = budget.reserve(2 * self._step_bytes)  # the rows that wait, and their joined copy
         self._store(self.length - self.length % self._step)
 
     def close(self) -> None:
         self._store(self.length)
+        if self._held:
+            self._held.release()
 
     def _store(self, end: int) -> None:
         if (count := end - self._stored) > 0:
-            rows = np.concatenate(self._waiting)
+            rows, self._waiting = np.concatenate(self._waiting), []
             box = Box((self._stored, *[0] * len(self.row)), rows[:count])
             self._txn.append(self._name, box, length_required=self._length_required)
             self._stored, self._waiting = end, [rows[count:].copy()]
@@ -368,7 +377,9 @@ class Known(dict[str | None, int]):
         self.learnt = 0  # texts, with any repeats
 
     def learn(self, items: list[str], first: int) -> None:
-        sizes = np.cumsum(np.fromiter(map(len, items), np.int64, len(items)) + ITEM_BYTES)
+        if not self.room:
+            return
+        sizes = np.cumsum(np.fromiter(map(str.__sizeof__, items), np.int64, len(items)) + ITEM_BYTES)
         count = int(sizes.searchsorted(self.room, "right"))
         self.update(zip(islice(items, count), range(first, first + count), strict=True))
         self.learnt += count
@@ -377,26 +388,17 @@ class Known(dict[str | None, int]):
         self.room = self.room - int(sizes[-1]) if count == len(items) > 0 else self.room * (not items)
 
     def learn_stored(self, snapshot: ItemSnapshot, start: int, stop: int) -> None:
-        for batch in batches_of(_Numbered(snapshot, start, stop)):
-            if not self.room:
-                return
-            self.learn(batch.tolist(), start)
-            start += len(batch)
+        step = allowances.SMALL_BATCH.count(32)
+        for first in range(start, stop, step):
+            for batch in decoded(snapshot, np.arange(first, min(first + step, stop))):
+                if not self.room:
+                    return
+                self.learn(batch.tolist(), start)
+                start += len(batch)
 
     def close(self) -> None:
         while self._held:
             self._held.pop().release()
-
-
-class _Numbered:
-    """Some of an array's items, by their codes."""
-
-    def __init__(self, snapshot: ItemSnapshot, start: int, stop: int) -> None:
-        self._snapshot, self._codes, self.shape = snapshot, range(start, stop), (stop - start,)
-
-    def __getitem__(self, key: slice) -> Any:
-        codes = self._codes[key]
-        return self._snapshot.decode(np.arange(codes.start, codes.stop))
 
 
 class _Heap:

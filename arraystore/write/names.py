@@ -216,11 +216,13 @@ def _texts(given: Any) -> np.ndarray:
 
 
 def set_categories(txn: Transaction, name: str, categories: Mapping[int, np.ndarray]) -> None:
-    """If they only add to the stored ones, that is an append, which disturbs no writer that adds none."""
+    """Adding to the stored ones is an append, which disturbs other writers only if a column is newly coded."""
     old = {column: ["", *each.tolist()] for column, each in categories_of(txn.snapshot(name)).items()}
     new = {column: ["", *each.tolist()] for column, each in categories.items()}
     extends = bool(old) and all(new.get(column, [])[: len(each)] == each for column, each in old.items())
     if extends:
+        if len(new) > len(old):
+            txn.set_owned(name, CODED, True)  # another writer may be removing the newly coded column
         new = {column: each[len(old.get(column, ())) :] for column, each in new.items()}
     added: dict[str, np.ndarray] = {
         CATEGORIES: np.array([text for each in new.values() for text in each], object),

@@ -1,6 +1,7 @@
 """Text and ragged arrays, against NumPy and lists."""
 
 import pickle
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -215,3 +216,20 @@ def test_texts_beyond_the_budget_stream(path):
     assert np.flatnonzero(x == texts[5]).tolist() == [5, 30_016]
     with pytest.raises(arraystore.BudgetError):
         np.asarray(x)
+
+
+def test_long_texts_among_short_ones_stay_within_the_budget(path):
+    arraystore.configure(memory="8MB")
+    texts = [str(i) for i in range(6000)] + [f"{i}" + "x" * 100_000 for i in range(150)]
+    store = arraystore.Store(path, "a")
+    tracemalloc.start()
+    try:
+        x = store.save("x", texts)
+        for each in x, store.save("y", x.lazy()[:]).lazy():
+            assert all(a == b for a, b in zip(each, texts, strict=True))
+        assert (x == store["y"]).all()
+        x[0] = "first"
+        store.compact()
+        assert tracemalloc.get_traced_memory()[1] < 8e6
+    finally:
+        tracemalloc.stop()

@@ -125,6 +125,38 @@ def test_a_format_without_labels_says_so(x, tmp_path):
     x.dims, x.labels[1], x.categories = None, None, None
     with pytest.warns(UserWarning, match="no labels"):
         arraystore.export_file(x, tmp_path / "x.npy")
+    with pytest.warns(UserWarning, match="labels, so those of axis 0"):
+        arraystore.export_file(x.lazy()[::2], tmp_path / "some.npy")
+
+
+@pytest.mark.filterwarnings("ignore:.*has no labels")
+def test_codes_are_not_exported_without_their_categories(x, tmp_path):
+    for source in x, x.lazy()[:, 2]:
+        with pytest.raises(arraystore.UnsupportedError, match="categories of array"):
+            arraystore.export_file(source, tmp_path / "x.npy")
+    arraystore.export_file(x.lazy() + 0, tmp_path / "x.npy")
+    assert np.array_equal(np.load(tmp_path / "x.npy"), A)
+
+
+def test_values_do_not_leave_their_labels_or_categories(x, tmp_path):
+    other = arraystore.save(tmp_path / "other", A + 1, categories={2: ["v"]})
+    for axis in 0, -1:
+        with pytest.raises(arraystore.UnsupportedError, match="sorting"):
+            x.sort(axis)
+    for key, value in (..., other), (np.s_[:, 2], other.lazy()[:, 2]), ([0, 1], other.lazy()[:2]):
+        with pytest.raises(arraystore.InvalidError, match="different categories"):
+            x[key] = value
+    with pytest.raises(arraystore.InvalidError, match="coded in only some"):
+        arraystore.save(tmp_path / "joined", np.concatenate([x.lazy(), x.lazy()[:, ::-1]]))
+    x[:2] = x.lazy()[4:]
+    assert np.array_equal(x[...], A[[4, 5, 2, 3, 4, 5]])
+
+
+def test_a_column_is_not_coded_while_another_writer_removes_it(path, x):
+    with pytest.raises(arraystore.ConflictError), x.transaction():
+        x.categories = {"c": ["u"], "d": ["v"]}
+        arraystore.open(path, "r+").resize((6, 3))
+    assert list(arraystore.open(path).categories) == ["c"]
 
 
 @pytest.mark.parametrize("key", ["dimension_names", "_ARRAY_DIMENSIONS"])

@@ -325,5 +325,5 @@ def test_a_dataset_is_exported_to_zarr_whole(fast_path, version):
     assert_identical(xr.open_zarr(out, consolidated=False).load(), expected)
     export_file(store, out, members="t", chunks=(2, 2, 1), overwrite=True)
     assert xr.open_zarr(out, consolidated=False).t.encoding["chunks"] == (2, 2, 1)
-    with pytest.warns(UserWarning, match="those of array 't' are left out"):
+    with pytest.warns(UserWarning, match="of array 't' are left out"):
         export_file(store["t"], out, overwrite=True)

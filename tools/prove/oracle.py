@@ -9,7 +9,7 @@ import arraystore
 from arraystore import Store, StoreNotFoundError
 from arraystore.storage.disk.local import files_at
 from arraystore.storage.history.access import open_repository
-from tools.prove.scenarios import VACUUM, Contents, Model, Scenario, User
+from tools.prove.scenarios import VACUUM, Contents, Model, Scenario, User, listed
 from tools.prove.simulator import Simulator
 
 
@@ -24,6 +24,9 @@ class Acknowledged:
 def read(store: Store) -> Contents:
     arrays = {name: store[name][...] for name in store}
     arrays = {name: x.toarray() if hasattr(x, "toarray") else x for name, x in arrays.items()}
+    for name, x in arrays.items():
+        if isinstance(x, list) or x.dtype.kind == "T":
+            arrays[name] = listed(x, store[name].labels[0])
     return Contents(arrays, dict(store.attrs))
 
 

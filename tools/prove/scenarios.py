@@ -265,6 +265,31 @@ def _backups(kind: Kind, folder: Path) -> list[Call]:
     ]
 
 
+def _items(ragged: bool) -> list[Call]:
+    """A labelled text or ragged array is saved, appended to, and assigned to."""
+    given: list[Any] = [[5, 1], [], [7], [2, 2, 2], [9]] if ragged else ["red", "", "red", "cyan", "blue"]
+    labels = list("abcd")
+
+    def holding(*picks: int) -> Callable[[Model], Model]:
+        return _adding({"x": listed([given[at] for at in picks], labels[: len(picks)])})
+
+    def save(user: User) -> None:
+        arraystore.save(user.path, given[:3], name="x", ragged=ragged, labels={0: labels[:3]}).close()
+
+    return [
+        Call(save, holding(0, 1, 2)),
+        Call(lambda user: user.store["x"].append(given[3:4], labels=labels[3:]), holding(0, 1, 2, 3)),
+        Call(lambda user: user.store["x"].__setitem__(3, given[4]), holding(0, 1, 2, 4)),
+    ]
+
+
+def listed(items: Any, labels: Any) -> np.ndarray:
+    """Texts or sequences with their labels, in a form that `Contents` compares."""
+    return np.array(
+        [f"{label}: {np.asarray(item).tolist()!r}" for label, item in zip(labels, items, strict=True)]
+    )
+
+
 def _delete(name: str) -> Call:
     return _edit(lambda arrays, _: arrays.__delitem__(name))
 
@@ -325,6 +350,7 @@ def scenarios(kind: Kind, folder: Path) -> dict[str, Scenario]:
     imported, backups = _import(kind, folder), _backups(kind, folder)
     logs = [*saved, _cell((1, 2), 5), _cell((1, 2), 6), _save(kind, "y", 2), _cell((3, 4), 5)]
     logs += [_save(kind, "z", 3), _save(kind, "y", 4), _cell((3, 4), 6), _cell((3, 4), 7)]
+    items = _items(ragged=kind.sparse)
     return {
         "commit": Scenario([*saved, _save(kind, "y", 2)], [_edit(_several)]),
         "append and shrink": Scenario(saved, [_append(kind), _SHRINK]),
@@ -348,4 +374,6 @@ def scenarios(kind: Kind, folder: Path) -> dict[str, Scenario]:
         "vacuum of logs": Scenario(logs, [VACUUM, _cell((5, 6), 7)]),
         "vacuum around a reader": Scenario(logs, [_beside_a_reader(VACUUM, 2)], gaps=True),
         "erasure": Scenario([*saved, _save(kind, "y", 2), _delete("y")], [_COMPACT, VACUUM]),
+        "texts or sequences": Scenario(items[:1], items[1:]),
+        "erasure of an item": Scenario(items, [_COMPACT, VACUUM]),
     }

@@ -1,6 +1,7 @@
 """`ItemExpression`: selections and joins of text and ragged arrays, and NumPy's functions of them."""
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,7 +12,7 @@ from arraystore.face.corners import corners
 from arraystore.face.expression import Arithmetic, Expression, check_loadable, node_of
 from arraystore.model import texts
 from arraystore.ops.expressions.coded import Book, Coded, in_one_book, of_texts
-from arraystore.runtime import allowances
+from arraystore.read.items import decoded
 from arraystore.runtime.errors import UnsupportedError
 from arraystore.runtime.job import Job
 from arraystore.runtime.progress import Progress
@@ -82,9 +83,9 @@ class ItemExpression(Expression):
         return _with_book(self._cells[key], self._book)
 
     def __iter__(self) -> Iterator[Any]:
-        step = allowances.SMALL_BATCH.count(max(self.nbytes // max(len(self), 1), 1))
-        rows = self._stream()
-        return (row for start in range(0, len(self), step) for row in rows[start : start + step])
+        if not self.ndim:
+            raise TypeError("iteration over a 0-d array")
+        return chain.from_iterable(decoded(self._book, self._coded.codes))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:

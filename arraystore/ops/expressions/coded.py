@@ -1,6 +1,7 @@
 """Texts and sequences in expressions. The engine rearranges their codes, and a `Book` says what those stand for."""
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import accumulate
@@ -14,7 +15,7 @@ from arraystore.engine.stream import Stream
 from arraystore.model import texts
 from arraystore.model.texts import MISSING
 from arraystore.ops.expressions import builders
-from arraystore.read.items import ItemSnapshot
+from arraystore.read.items import ITEM_BYTES, ItemSnapshot, pieces
 from arraystore.read.snapshot import Snapshot
 from arraystore.runtime import allowances
 from arraystore.runtime.errors import UnsupportedError
@@ -58,10 +59,19 @@ class Book:
         """The mean in memory, of the part in which that is greatest."""
         return max(part.itemsize if isinstance(part, np.ndarray) else part.item_bytes for part in self.parts)
 
-    @property
-    def step(self) -> int:
-        """How many items to decode at a time."""
-        return allowances.SMALL_BATCH.count(128 + 2 * self.item_bytes)
+    def lengths(self, codes: np.ndarray) -> np.ndarray:
+        """As `ItemSnapshot.lengths`. Texts in memory count as empty."""
+        found = np.zeros(codes.shape, np.int64)
+        for part, start, stop in zip(self.parts, self.starts, self.starts[1:], strict=False):
+            if isinstance(part, ItemSnapshot):
+                mine = (start <= codes) & (codes < stop)
+                found[mine] = part.lengths(codes[mine] - start)
+        return found
+
+    def sizes(self, codes: np.ndarray) -> np.ndarray:
+        return self.lengths(codes) * (
+            1 if self.element is None else math.prod(self.element) * self.dtype.itemsize
+        )
 
     def identity(self) -> list[object]:
         return [p.tolist() if isinstance(p, np.ndarray) else p.content or id(p) for p in self.parts]
@@ -91,6 +101,10 @@ class Coded:
     @property
     def shape(self) -> tuple[int, ...]:
         return plan.shape_of(self.node)
+
+    @property
+    def codes(self) -> "Coded":
+        return Coded(self.node, None)
 
     def compute(self, job: Job | None = None) -> Any:
         return self._decoded(plan.compute([self.node], job or Job.begin())[0])
@@ -122,12 +136,14 @@ class Coded:
         kinds = {self.dtype.kind, other.dtype.kind}
         if self.shape != other.shape or (len(kinds) > 1 and not kinds <= set("iuf")):
             return False
-        ours, theirs = Coded(self.node, self.book), Coded(other.node, other.book)
-        for start in range(
-            0, self.shape[0], step := self.book.step if self.book else allowances.SMALL_BATCH.count(16)
-        ):
+        ours, theirs = self.codes, other.codes
+        for start in range(0, self.shape[0], step := allowances.SMALL_BATCH.count(32)):
             a, b = (each[start : start + step] for each in (ours, theirs))
-            if not (a.tolist() == b.tolist() if self.book else np.array_equal(a, b, equal_nan=True)):
+            if self.book and other.book:
+                parts = pieces(self.book.sizes(a) + other.book.sizes(b))
+                if any(self.book.decode(a[at]).tolist() != other.book.decode(b[at]).tolist() for at in parts):
+                    return False
+            elif not np.array_equal(a, b, equal_nan=True):
                 return False
         return True
 
@@ -185,19 +201,26 @@ class _OfTexts:
         if self.table is not None:
             return self.table.take(blocks[0], mode="clip")
         whole = np.broadcast_arrays(*blocks)
-        flat = [each.ravel() for each in whole]
-        step = min(each.step for each in self.operands if isinstance(each, Book))
-        steps = range(0, max(len(flat[0]), 1), step)
-        return np.concatenate([self._of([each[a : a + step] for each in flat]) for a in steps]).reshape(
-            whole[0].shape
-        )
+        results = []
+        for start in range(0, max(whole[0].size, 1), step := allowances.SMALL_BATCH.count(ITEM_BYTES)):
+            results += self._of([each.flat[start : start + step] for each in whole])
+        return np.concatenate(results).reshape(whole[0].shape)
 
-    def _of(self, blocks: list[np.ndarray]) -> np.ndarray:
-        arguments = []
-        for each in self.operands:
-            if isinstance(each, Book):  # the engine tries a function on values that no cell has
-                least = MISSING if hasattr(each.dtype, "na_object") else 0
-                arguments.append(each.decode(blocks.pop(0).clip(least, each.starts[-1] - 1)))
-            else:
-                arguments.append(each.value if each else blocks.pop(0))
-        return self.function(*arguments, **self.options)
+    def _of(self, blocks: list[np.ndarray]) -> list[np.ndarray]:
+        books = [each for each in self.operands if not isinstance(each, _Given)]
+        sizes = np.zeros(len(blocks[0]), np.int64)
+        for at, book in enumerate(books):
+            if book:  # the engine tries a function on values that no cell has
+                blocks[at] = blocks[at].clip(
+                    MISSING if hasattr(book.dtype, "na_object") else 0, book.starts[-1] - 1
+                )
+                sizes += book.sizes(blocks[at])
+        results = []
+        for part in list(pieces(sizes)) or [slice(0)]:
+            own = (
+                book.decode(each[part]) if book else each[part]
+                for book, each in zip(books, blocks, strict=True)
+            )
+            arguments = [each.value if isinstance(each, _Given) else next(own) for each in self.operands]
+            results.append(self.function(*arguments, **self.options))
+        return results

@@ -146,9 +146,12 @@ def _joined(node: Concatenate, parts: list[Mapping[int, np.ndarray]]) -> Mapping
         return {
             at + c: each for at, part in zip(node.starts, parts, strict=False) for c, each in part.items()
         }
+    remedy = "give categories= when you save them"
     longest = {c: max((each[c] for each in parts if c in each), key=len) for part in parts for c in part}
-    for part in parts:
-        check_codes_agree(part, longest, "give categories= when you save them")
+    for part in filter(None, parts):  # a part without any categories is taken for bare codes
+        if odd := longest.keys() - part.keys():
+            raise InvalidError(f"column {min(odd)} is coded in only some of these arrays; {remedy}")
+        check_codes_agree(part, longest, remedy)
     return longest
 
 

@@ -258,8 +258,11 @@ def _log_a_mutant(rng: Random, path: Path) -> None:
     with arraystore.open(path, "r+") as x, x.transaction():
         x.attrs["step"] = 1
         if takes_writes(x._schema):
-            x[(0,) * x.ndim], x[(slice(1, 2),) * x.ndim] = 1, 2
-            if math.prod(x.shape[1:]) < 1000:
+            values = ([1], [2]) if x.ragged else ("1", "2") if x.dtype.kind == "T" else (1, 2)
+            x[(0,) * x.ndim], x[(slice(1, 2),) * x.ndim] = values
+            if x._schema.holds:
+                x.append([values[0]], labels=["new"])
+            elif math.prod(x.shape[1:]) < 1000:
                 x.append(np.ones(x.shape[1:], x.dtype))
     repo = open_repository(path)
     with repo.turn():

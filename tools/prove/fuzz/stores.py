@@ -19,7 +19,9 @@ _DTYPES = ["float32", "float64", "int32", "uint8", "int64"]
 class Recipe:
     shape: tuple[int, ...]
     dtype: str = "float32"
-    values: str = "small"  # or "real", "decimals", "rising", "table", "ordered" or "rare"
+    values: str = (
+        "small"  # or "real", "decimals", "rising", "table", "ordered", "rare", "texts" or "sequences"
+    )
     options: dict[str, Any] = field(default_factory=dict)
 
 
@@ -85,6 +87,9 @@ def _recipes() -> dict[str, Recipe]:
         sparse=True,
         layout=ATMatrix(block=8, capacity=32, fanout=4),
     )
+    for values in ["texts", "sequences"]:
+        add(values, (60,), "int32", values, codec="none")
+        add(f"{values}-paged", (9000,), "int32", values, codec="auto")
     return found
 
 
@@ -147,9 +152,25 @@ def _values(rng: np.random.Generator, recipe: Recipe) -> np.ndarray:
     return values
 
 
+def _build_items(recipe: Recipe, rng: np.random.Generator, path: Path) -> None:
+    is_ragged = recipe.values == "sequences"
+    items: list[Any] = [
+        rng.integers(0, 300, n).astype(recipe.dtype) for n in rng.integers(0, 9, recipe.shape)
+    ]
+    items = items if is_ragged else ["".join(map(chr, each)) for each in items]
+    labels = {0: [f"row {at}" for at in range(len(items))]}
+    with (
+        arraystore.save(path, items, ragged=is_ragged, labels=labels, **recipe.options) as x,
+        x.transaction(),
+    ):
+        x[10:14], x[[3, 40]], x.keep = items[:4], items[4:6], 99
+
+
 def build(name: str, path: Path) -> None:
     """The newest commit writes both boxes and cells, so that it has write records of both kinds."""
     recipe, rng = RECIPES[name], np.random.default_rng(zlib.crc32(name.encode()))
+    if recipe.values in ("texts", "sequences"):
+        return _build_items(recipe, rng, path)
     values = _values(rng, recipe).astype(recipe.dtype)
     attrs = {"unit": "m", "list": [1, {"a": None}]}
     with arraystore.save(path, values, attrs=attrs, **recipe.options) as x, x.transaction():

@@ -48,7 +48,11 @@ def reads(x: Array, rng: np.random.Generator) -> Iterator[Use]:
     yield "loader", lambda: iter(arraystore.Loader(x, batch_size=max(len(x) // 3, 1), shuffle=True, seed=0))
     if x.encoding == "bitplanes":
         yield "coarse", lambda: x.at_precision(int(rng.integers(1, 33)))[...]
-    if x.dtype.kind in "fiu":
+    yield "labels", lambda: (list(x.labels), x.categories)
+    if x.ragged or x.dtype.kind == "T":
+        yield "iterate", lambda: iter(x)
+        yield "compare", lambda: (x == "a").sum()
+    elif x.dtype.kind in "fiu":
         yield from _algebra(x, rng)
 
 
@@ -83,13 +87,14 @@ def _algebra(x: Array, rng: np.random.Generator) -> Iterator[Use]:
 def writes(x: Array, rng: np.random.Generator, scratch: Path) -> Iterator[Use]:
     if x.size > _MOST_CELLS or not x.size or not x.ndim:
         return
-    one = np.ones((), x.dtype)
+    one = np.ones((1,) * x.ragged, x.dtype)
     box = tuple(slice(int(rng.integers(length)), None) for length in x.shape)
     cells = tuple(rng.integers(0, length, 30) for length in x.shape)
+    labels = ["a", "b"] if x.ragged or x.dtype.kind == "T" else None
     choices: list[Use] = [
         ("write a box", lambda: x.__setitem__(box, one)),
         ("write cells", lambda: x.__setitem__(cells, one)),
-        ("append", lambda: x.append(np.ones((2, *x.shape[1:]), x.dtype))),
+        ("append", lambda: x.append(np.ones((2, *x.shape[1:], *one.shape), x.dtype), labels=labels)),
         ("resize", lambda: x.resize([length // 2 + 1 for length in x.shape])),
         ("compact", x.compact),
         ("vacuum", lambda: x.vacuum(keep=1)),
