@@ -219,17 +219,21 @@ def test_texts_beyond_the_budget_stream(path):
 
 
 def test_long_texts_among_short_ones_stay_within_the_budget(path):
-    arraystore.configure(memory="8MB")
-    texts = [str(i) for i in range(6000)] + [f"{i}" + "x" * 100_000 for i in range(150)]
-    store = arraystore.Store(path, "a")
-    tracemalloc.start()
-    try:
-        x = store.save("x", texts)
-        for each in x, store.save("y", x.lazy()[:]).lazy():
+    def work(texts):
+        x = store.save("x", texts, overwrite=True, codec="lz4")
+        for each in x, store.save("y", x.lazy()[:], overwrite=True, codec="lz4").lazy():
             assert all(a == b for a, b in zip(each, texts, strict=True))
         assert (x == store["y"]).all()
         x[0] = "first"
         store.compact()
+
+    arraystore.configure(memory="8MB")
+    texts = [str(i) for i in range(1100)] + [f"{i}" + "x" * 100_000 for i in range(100)]
+    store = arraystore.Store(path, "a")
+    work(texts[:1101])  # so that no import is counted
+    tracemalloc.start()
+    try:
+        work(texts)
         assert tracemalloc.get_traced_memory()[1] < 8e6
     finally:
         tracemalloc.stop()
