@@ -85,6 +85,8 @@ def _element(name: str, node: Any, label: str) -> object:
         ):
             matrix = anndata.io.sparse_dataset(node)
             indptr, indices, data = (node[key] for key in ("indptr", "indices", "data"))
+            if not isinstance(node, h5py.Group):  # which has a cache of its own
+                indices, data = zarr_file.ReadAhead(indices), zarr_file.ReadAhead(data)
             order = "row" if matrix.format == "csr" else "column"
             return compressed_entries(indptr, indices, data, matrix.shape, order, label)
         if not hasattr(node, "shape") or node.dtype.kind not in "biufc":

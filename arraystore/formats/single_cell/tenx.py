@@ -83,8 +83,7 @@ def _of_group(group: h5py.Group, label: str) -> _Counts:
 
     def frame(found: dict[str, Any], index: str, length: int) -> pd.DataFrame:
         names, keys = found.pop(index), [key for key, each in found.items() if np.shape(each) == (length,)]
-        keys.sort(key=lambda key: _RENAMED.get(key, "~"), reverse=True)
-        keys.sort(key=lambda key: key not in _RENAMED)
+        keys = [key for key in dict.fromkeys([*_RENAMED, *keys]) if key in keys]
         return pd.DataFrame({_RENAMED.get(key, key): found.pop(key) for key in keys}, names)
 
     obs, var = (
@@ -112,10 +111,13 @@ def _of_folder(request: Import, matrix: Path) -> _Counts:
             found = pd.read_csv(file, sep="\t", header=None, dtype=str, keep_default_na=False)
         if len(found) != length:
             raise InvalidError(f"{path} has {len(found):,} lines, where {matrix.name} needs {length:,}")
+        if found.shape[1] == 1 and found[0].str.contains("[,;]").all():
+            raise InvalidError(f"{path} has commas or semicolons between its columns; save it with tabs")
         return found
 
     var, obs = table(entries.shape[0], "features", "genes"), table(entries.shape[1], "barcodes")
-    var, obs = var.rename(columns=dict(enumerate(_COLUMNS))).rename(columns=str), obs.rename(columns=str)
+    names = _COLUMNS if var.shape[1] == len(_COLUMNS) else _COLUMNS[:3]
+    var, obs = var.rename(columns=dict(enumerate(names))).rename(columns=str), obs.rename(columns=str)
     var.index = anndata.utils.make_index_unique(
         pd.Index(var.pop("name") if "name" in var else var["gene_ids"])
     )

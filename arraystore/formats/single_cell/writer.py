@@ -1,7 +1,7 @@
 """AnnData in HDF5 or Zarr. anndata writes each element. A matrix is written empty, and then grown in batches."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +16,26 @@ from arraystore.formats.attributes import is_text, pack
 from arraystore.formats.chunked.zarr import new_store
 from arraystore.formats.chunked.zarr import owns as owns
 from arraystore.formats.outgoing import Export, Outgoing
-from arraystore.formats.single_cell.parts import GROUPS
+from arraystore.formats.single_cell.parts import GROUPS, is_labelled
 from arraystore.formats.single_cell.reader import ENCODING
 from arraystore.model.conventions import COLUMNS, DIMENSIONS, OUTLINE
+from arraystore.model.values import Cells
 from arraystore.runtime.errors import UnsupportedError
 from arraystore.runtime.warning import warn
 from arraystore.write.save_options import Lengths
 
-_VECTOR_CHUNK = 1 << 17
+_VECTOR_CHUNK = 1 << 16
 
 
 def write(target: Path, export: Export, *, chunks: Lengths | None = None, zarr_format: int = 3) -> None:
     """`chunks` is for the dense matrices of cells by genes."""
     export.check_dtypes("AnnData", "mM")
     for array in export.arrays:
-        if lost := [key for key in array.attrs if key not in (COLUMNS, DIMENSIONS)]:
+        kept = (COLUMNS, DIMENSIONS) if is_labelled(array.name) else (DIMENSIONS,)
+        if lost := [key for key in array.attrs if key not in kept]:
             warn(f"an AnnData's arrays have no attributes, so {lost} of array {array.name!r} are left out")
     if export.format == "h5ad":
-        with h5py.File(target, "w-") as file:
+        with h5py.File(target, "w-", rdcc_nbytes=0) as file:
             return _fill(file, export, chunks)
     # Zarr would take a chunk of -0.0 for an empty one.
     with new_store(target, export, zarr_format) as store, zarr.config.set({"array.write_empty_chunks": True}):
@@ -57,7 +59,7 @@ def _fill(root: Any, export: Export, chunks: Lengths | None) -> None:
             _element(root, name, value)
         for array in export.arrays:
             if array.nnz is None:
-                _dense(root, array, chunks if array.name.endswith("X") or "layers/" in array.name else None)
+                _dense(root, array, chunks if is_labelled(array.name) else None)
             else:
                 _sparse(root, array, array.nnz)
 
@@ -102,6 +104,19 @@ def _dense(root: Any, array: Outgoing, given: Lengths | None) -> None:
         out[key] = values
 
 
+def _whole_chunks(batches: Iterator[Cells]) -> Iterator[Cells]:
+    """A write to part of a chunk would unpack it and pack it again."""
+    held: list[Cells] = []
+    for cells in batches:
+        held.append(cells)
+        if (count := sum(map(len, held))) >= _VECTOR_CHUNK:
+            joined, end = Cells.join(held), count - count % _VECTOR_CHUNK
+            yield joined.part(0, end)
+            held = [joined.part(end, count)]
+    if any(map(len, held)):
+        yield Cells.join(held)
+
+
 def _sparse(root: Any, array: Outgoing, count: int) -> None:
     if len(array.shape) != 2:
         raise UnsupportedError(
@@ -114,7 +129,7 @@ def _sparse(root: Any, array: Outgoing, count: int) -> None:
     indices, data, indptr, done = group["indices"], group["data"], empty.indptr, 0
     indices.resize((count,))
     data.resize((count,))
-    for cells in array.entries():
+    for cells in _whole_chunks(array.entries()):
         rows, part = cells.coords[0], slice(done, done := done + len(cells))
         indices[part], data[part] = cells.coords[1].astype(index), cells.values
         indptr[rows[0] + 1 : rows[-1] + 2] += np.bincount(rows - rows[0])

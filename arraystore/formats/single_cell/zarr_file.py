@@ -11,6 +11,7 @@ from zarr.storage import LocalStore, WrapperStore, ZipStore
 
 from arraystore.formats.incoming import Import, reading
 from arraystore.formats.single_cell.signs import zarr_root
+from arraystore.runtime import allowances
 from arraystore.runtime.errors import UnsupportedError
 
 
@@ -21,6 +22,24 @@ def opened(request: Import) -> zarr.Group:
         root = zarr.open_group(_Checked(store), path=zarr_root(source), mode="r", use_consolidated=False)
     request.hold(closing(store))
     return root
+
+
+class ReadAhead:
+    """A vector that is read in order, in slices shorter than its chunks. It holds the rest of the last one."""
+
+    def __init__(self, vector: zarr.Array) -> None:
+        self._vector, self.shape, self.dtype = vector, vector.shape, vector.dtype
+        self._start, self._held = 0, np.empty(0, vector.dtype)
+
+    def __getitem__(self, key: slice) -> np.ndarray:
+        start, stop, _ = key.indices(self.shape[0])
+        if not self._start <= start <= stop <= self._start + len(self._held):
+            ahead = min(-stop % self._vector.chunks[0], allowances.BLOCK.count(self.dtype.itemsize))
+            self._start, self._held = start, self._vector[start : stop + ahead]
+        found = self._held[start - self._start : stop - self._start].copy()
+        if stop == self.shape[0]:
+            self._held = found[:0].copy()
+        return found
 
 
 class _Checked(WrapperStore):

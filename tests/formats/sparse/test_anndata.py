@@ -15,7 +15,7 @@ from arraystore import export_file, import_file
 anndata, h5py, pd, zarr = map(pytest.importorskip, ("anndata", "h5py", "pandas", "zarr"))
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:Writing zarr v2", "ignore:.* names are not unique", "ignore:zarr v3 auto"
+    "error:.*left out", "ignore:Writing zarr v2", "ignore:.* names are not unique", "ignore:zarr v3 auto"
 )
 
 
@@ -202,7 +202,8 @@ def test_backed_matrices_are_streamed(fast_folder, dense, monkeypatch):
     monkeypatch.setattr(anndata.abc.CSRDataset, "to_memory", None)
     store = stored(fast_folder / "s.arr", backed)
     store.append(backed)
-    export_file(store, out := fast_folder / "b.h5ad")
+    export_file(store, out := fast_folder / ("b.h5ad" if dense else "b.zarr"))
+    assert_same(import_file(out, fast_folder / "t.arr", members="X")["X"][400:], adata.X)
     assert_same(read(out), anndata.concat([adata, adata], pairwise=True))
 
 
@@ -370,7 +371,8 @@ def test_10x_folders(fast_folder, genes):
         import_file(folder, fast_folder / "a").to_anndata(),
         anndata.AnnData(X, pd.DataFrame(index=[*"ABC1"]), var),
     )
-    with opener(folder / f"GSM1_barcodes.tsv{end}", "wt") as file:
-        file.write("A\n")
-    with pytest.raises(arraystore.InvalidError, match=r"has 1 lines.*needs 4"):
-        import_file(folder, fast_folder / "b")
+    for text, words in (("E1\ta\n", r"has 1 lines.*needs 3"), ("E1,a\nE2,b\nE3,c\n", "with tabs")):
+        with opener(folder / f"GSM1_{genes}", "wt") as file:
+            file.write(text)
+        with pytest.raises(arraystore.InvalidError, match=words):
+            import_file(folder, fast_folder / "b")
