@@ -255,7 +255,7 @@ def _add_known(x: Array, data: Any, places: Sequence[np.ndarray], old: tuple[int
         theirs = sparse.csr_array(theirs)
         merged = ours + theirs.multiply(is_new).astype(x.dtype)
     else:
-        theirs = theirs.toarray() if sparse.issparse(theirs) else theirs
+        theirs = sparse.csr_array(theirs).toarray() if sparse.issparse(theirs) else theirs
         merged = np.where(
             ((ours != ours).swapaxes(1 % x.ndim, -1) | is_new).swapaxes(1 % x.ndim, -1), theirs, ours
         )
