@@ -95,8 +95,8 @@ def export_file(
         arrays, table = exported(arrays, job, is_all=members is None)
     notes = source.attrs.get(XARRAY, ()) if isinstance(source, Store) and chosen.name == "zarr" else ()
     by_xarray = chosen.name == "netcdf" or all(name in notes for name in arrays)
-    if not (table or by_xarray or chosen.name.startswith(("h5ad", "anndata"))):
-        _check_names(arrays, chosen.name)
+    if not (table or by_xarray):
+        _check_names(arrays, chosen.name, is_annotated)
     texts = [name for name, x in arrays.items() if by_xarray and x.dtype.kind == "T"]
     sources = {name: operands.source(x, "export_file") for name, x in arrays.items() if name not in texts}
     stays_sparse = len(arrays) <= chosen.sparse
@@ -149,7 +149,7 @@ def _arrays(source: object, members: Sequence[str] | None) -> dict[str, Array | 
     return {source.name if isinstance(source, Array) else DEFAULT_NAME: source}
 
 
-def _check_names(arrays: Mapping[str, Array | Expression], format: str) -> None:
+def _check_names(arrays: Mapping[str, Array | Expression], format: str, is_annotated: bool) -> None:
     """For a format without labels or categories. Values are whole without labels, but codes mean nothing alone."""
     for name, x in arrays.items():
         if isinstance(x, Array) and not x._schema.owns:
@@ -163,6 +163,7 @@ def _check_names(arrays: Mapping[str, Array | Expression], format: str) -> None:
         for axis, dim in enumerate(x.dims):
             # The labels may go along as an attribute, or as the array that is named after their axis.
             is_kept = dim in arrays or (axis == 1 and isinstance(x, Array) and COLUMNS in x.attrs)
+            is_kept |= is_annotated and (name == "X" or dim in ("obs", "var", "raw_var"))  # or as names
             if not is_kept and names.labels_of(node, axis):
                 warn(f"{format} has no labels, so those of axis {axis} of array {name!r} are left out")
 

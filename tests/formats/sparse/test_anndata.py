@@ -278,6 +278,10 @@ def test_what_cannot_make_the_trip_is_named(fast_folder):
     with pytest.raises(arraystore.UnsupportedError, match=r"'obs'.*'mixed'"):
         store.update(odd)
     assert store.version == 1
+    store.save("obsm/coded", np.zeros((12, 1)), categories={0: ["a"]})
+    with pytest.raises(arraystore.UnsupportedError, match="categories of array 'obsm/coded'"):
+        export_file(store, fast_folder / "b.h5ad")
+    del store["obsm/coded"]
     store.update({"uns": {"a/b": 1}})
     with pytest.raises(arraystore.UnsupportedError, match="'a/b' in 'uns'"):
         export_file(store, fast_folder / "b.h5ad")
