@@ -74,7 +74,7 @@ def rows_of(data: Any, dtype: Any = None) -> Rows:
     if dtype is None and not is_text(data):
         return Rows("", check_dtype(own), tuple(data.shape), batches)
     if dtype is not None and not texts.is_text_dtype(dtype):
-        raise UnsupportedError(f"texts cannot be stored as {np.dtype(dtype)}; convert them first")
+        raise InvalidError(f"texts cannot be stored as {np.dtype(dtype)}; convert them first")
     if not hasattr(dtype, "na_object"):
         dtype = texts.dtype_of(data if isinstance(data, np.ndarray) else np.empty(0, own))
     return Rows(texts.holds_of(dtype), dtype, tuple(data.shape), batches)

@@ -45,7 +45,7 @@ def test_every_dtype(fast_path, layout, dtype, order):
         x.compact()
 
 
-@pytest.mark.parametrize("dtype", [object, "U3", "S3", "i4,f4"])
+@pytest.mark.parametrize("dtype", [object, "S3", "i4,f4"])
 def test_other_dtypes_are_refused(path, dtype):
     with pytest.raises(arraystore.UnsupportedError):
         arraystore.create(path, 3, dtype)

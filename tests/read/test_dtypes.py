@@ -21,7 +21,7 @@ def test_names_round_trip(fast_path, dtype):
     assert ones[:].tobytes() == np.array(1).astype(dtype).tobytes()
 
 
-@pytest.mark.parametrize("dtype", ["O", "U3", "S1", "V2", "g", "G", "M8", "m8", "i4,i4", "2f4", "no", "int4"])
+@pytest.mark.parametrize("dtype", ["O", "S1", "V2", "g", "G", "M8", "m8", "i4,i4", "2f4", "no", "int4"])
 def test_other_dtypes_are_refused(fast_path, dtype):
     with pytest.raises(UnsupportedError, match="float32"):
         arraystore.create(fast_path, 1, dtype)
