@@ -46,11 +46,12 @@ class Sealer:
         self._choices: dict[tuple[int, int], _Choice] = {}
 
     def pack(self, tile: Encoded, *, lasting: bool) -> Packed:
-        """Tiles that will soon be merged are not `lasting`, and not worth an automatic codec's time."""
+        """Tiles that will soon be merged are not `lasting`. Listed cells then get no codec, and a box no search for one."""
         auto = self._option == "auto"
-        if self._option is None or (auto and (not lasting or tile.nbytes < _TINY_BYTES)):
+        is_passing = tile.header.sparse and not lasting
+        if self._option is None or (auto and (is_passing or tile.nbytes < _TINY_BYTES)):
             codec, blocks = None, _seal(tile, None)
-        elif auto and (tile.nbytes <= _SMALL_BYTES or (tile.is_noise and not _repeats(tile))):
+        elif auto and (not lasting or tile.nbytes <= _SMALL_BYTES or (tile.is_noise and not _repeats(tile))):
             codec, blocks = _first_codec(tile), unsurveyed(tile)
         else:
             codec, blocks = self._compress(tile)

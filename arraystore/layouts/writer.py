@@ -77,10 +77,12 @@ class TileWriter:
         *,
         largest: int,
         sequential: bool = False,
+        lasting: bool = True,
     ) -> None:
         """Fetch, encode and store each region, of at most `largest` cells, on all cores, and `add` the rows in order.
 
         A job that is already a row passes through. A `sequential` source is only called from this thread.
+        Tiles that are not `lasting` are small, and their work holds the GIL, so this thread does it all.
         """
 
         def tasks() -> Iterator[tuple[list[np.ndarray], Region | None, np.ndarray | None]]:
@@ -98,7 +100,7 @@ class TileWriter:
         def prepare(task: tuple) -> tuple[list[np.ndarray], _Prepared | None]:
             rows, region, values = task
             values = fetch(region) if region and values is None else values
-            return rows, region and self._prepare_dense(region, values, largest)
+            return rows, region and self._prepare_dense(region, values, largest, lasting)
 
         tile_bytes = largest * self._schema.dtype.itemsize
         # Each task holds its tile, the compressed pages, and their concatenation. Rounding takes two more.
@@ -106,7 +108,7 @@ class TileWriter:
         what = f"writing a tile of {largest:,} cells"
         with (
             budget.scratch(copies * tile_bytes, what, shared=tile_bytes) as parallel,
-            closing(ordered_map(prepare, tasks(), parallel)) as results,
+            closing(ordered_map(prepare, tasks(), parallel if lasting else 1)) as results,
         ):
             for rows, tile in results:
                 for row in rows:
@@ -124,7 +126,9 @@ class TileWriter:
     def _zeros(self, values: np.ndarray) -> int:
         return count_zeros(values.ravel()) if self._schema.sparse else 0
 
-    def _prepare_dense(self, region: Region, values: np.ndarray, largest: int) -> _Prepared:
+    def _prepare_dense(
+        self, region: Region, values: np.ndarray, largest: int, lasting: bool = True
+    ) -> _Prepared:
         schema, given = self._schema, values
         if schema.order == "z" and values.ndim > 1:
             vector = np.empty(values.size, values.dtype)
@@ -138,13 +142,13 @@ class TileWriter:
             )
             tile = self._chooser.encode_rounded(matrix, schema.lossy, schema.fill, place)
         else:
-            tile = self._chooser.encode(matrix)
+            tile = self._chooser.encode(matrix, lasting=lasting)
         if values.ndim > 2:
             tile = tile.with_channels(values.shape[-1])
         cells = {"row": values, "column": values.T, "z": given}[schema.order]
         is_surveyed = deserve_statistics(schema, largest) and not tile.is_noise
         surveyed = Surveyed(schema, cells, tile) if is_surveyed else None
-        prepared = self._prepare(region, tile, self._zeros(values))
+        prepared = self._prepare(region, tile, self._zeros(values), lasting)
         return prepared._replace(statistics=surveyed.sealed(prepared.packed.nbytes) if surveyed else None)
 
     def _prepare(self, region: Region, tile: Encoded, zeros: int, lasting: bool = True) -> _Prepared:

@@ -46,8 +46,8 @@ class Chooser:
         self._planner = Planner(self._goal)
         self._rests: dict[tuple, _Rest] = {}
 
-    def encode(self, matrix: np.ndarray) -> Encoded:
-        """A tile that a forced encoding cannot shrink is stored plain."""
+    def encode(self, matrix: np.ndarray, *, lasting: bool = True) -> Encoded:
+        """A tile that a forced encoding cannot shrink is stored plain. One that is not `lasting` gets no search."""
         if self._option == bitplanes.NAME:  # readers count on its planes, so it is never plain
             return bitplanes.encode(matrix)
         if self._option == "columns":
@@ -56,6 +56,8 @@ class Chooser:
         if self._option in DENSE:
             return DENSE[self._option].encode(matrix) or plain.encode(matrix)
         best = frame.encode(matrix) or plain.encode(matrix)
+        if not lasting:
+            return best
         if best.header.encoding == plain.ID and _are_weights(matrix):
             return replace(best, fields=b"", is_noise=True)
         if len(best.data) <= _SMALL_BYTES or (best.header.encoding == plain.ID and _is_noise(matrix)):

@@ -184,3 +184,15 @@ def test_scattered_updates_rewrite_no_tile(fast_path):
 def test_bad_settings(settings):
     with pytest.raises(arraystore.InvalidError, match=next(iter(settings))):
         arraystore.Fragments(**settings)
+
+
+@pytest.mark.parametrize("places", [range(6), range(0, 192, 32)], ids=["merged", "each alone"])
+def test_thin_slices_are_compressed(fast_path, places):
+    model = np.zeros((192, 64, 128), "float32")
+    x = arraystore.create(fast_path, model.shape, model.dtype, tile=(32, 64, 64), keep=1)
+    rng = np.random.default_rng(0)
+    for at in places:
+        x[at] = model[at] = rng.choice([0, 0.25, 7.5], model.shape[1:], p=[0.9, 0.05, 0.05])
+    np.testing.assert_array_equal(x[...], model)
+    on_disk = sum(file.stat().st_size for file in (fast_path / "segments").iterdir())
+    assert on_disk < len(places) * model[0].nbytes / 3

@@ -35,6 +35,7 @@ _LOWEST_TIER = 8192  # fragments up to this weight count as alike
 _SPARSE_WEIGHT = 4  # a scattered cell costs about this many dense ones to store and read
 _CAPACITY = 16384
 _SMALL_BOX = 4096  # cells: such a box of a sparse array is laid over older tiles, not cut out of them
+_SLIVERS, _SLIVER_BYTES = 16, 32 << 10  # so thin a part of a tile takes longer to survey than to write
 _HUGE_BOX = 1 << 22  # cells: a smaller box of fill values is simply written, which reads nothing
 
 
@@ -87,6 +88,9 @@ class Edit:
             builder.add(row)
             advance(int(row[DENSE_CELLS]) * item)
 
+        largest = math.prod(map(min, region.shape, schema.tile))
+        whole = math.prod(map(min, schema.extent, schema.tile))
+        is_sliver = largest * _SLIVERS <= whole and largest * item <= _SLIVER_BYTES
         jobs: Iterable[Region | np.ndarray] = self._grid.tiles(region)
         if stored := getattr(box.values, "stored_tile", None):
             jobs = (part if (row := stored(part)) is None else row for part in jobs)
@@ -94,7 +98,8 @@ class Edit:
             jobs,
             lambda part: box.values[part.slices(box.lo)],
             add,
-            largest=math.prod(map(min, region.shape, schema.tile)),
+            largest=largest,
+            lasting=not is_sliver,
             sequential=getattr(box.values, "sequential", False),
         )
         self._drop_inside(region)

@@ -1,5 +1,6 @@
 """A climate cube through xarray, beside xarray on Zarr."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from itertools import count
@@ -46,6 +47,7 @@ def run(settings: Settings) -> Report:
     cube, ours, theirs = _cube(0, days), settings.folder / "cube.arr", settings.folder / "cube.zarr"
     with arraystore.Store(ours, "a") as store:
         store.update(cube)
+    warnings.filterwarnings("ignore", "Consolidated metadata")  # xarray's default, and the faster to open
     cube.to_zarr(theirs)
     preload(settings.folder)
     openers = [
