@@ -46,7 +46,7 @@ class Sealer:
         self._choices: dict[tuple[int, int], _Choice] = {}
 
     def pack(self, tile: Encoded, *, lasting: bool) -> Packed:
-        """Tiles that will soon be merged are not `lasting`. Listed cells then get no codec, and a box no search for one."""
+        """A tile that a merge will soon take is not `lasting`: cells then get no codec, and a box no trials."""
         auto = self._option == "auto"
         is_passing = tile.header.sparse and not lasting
         if self._option is None or (auto and (is_passing or tile.nbytes < _TINY_BYTES)):
