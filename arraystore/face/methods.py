@@ -1,13 +1,15 @@
 """The methods and conversions of `ndarray`, which stored arrays and expressions share."""
 
 import math
+import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from arraystore.face import neighbours
 from arraystore.runtime.errors import InvalidError, UnsupportedError
 from arraystore.runtime.progress import Progress
 
@@ -268,7 +270,7 @@ class Methods(Generic[E]):
     def copy(self, order: Order = "C") -> E:
         """The values as they are now, which later writes do not change. They have no `order` in memory."""
         np.empty(0).copy(order)
-        return self.lazy()
+        return cast(E, self) if neighbours.is_wrapping(sys._getframe().f_back) else self.lazy()
 
     def reshape(self, *shape: Any, **options: Any) -> E:
         """`np.reshape`, lazily."""

@@ -67,6 +67,11 @@ def lazy_part(array: Any, key: object, caller: FrameType | None) -> object:
     return part if part.nbytes > allowances.UNSPLIT() and not part.sparse else None
 
 
+def is_wrapping(caller: FrameType | None) -> bool:
+    """Whether this is Dask's `from_array`. It indexes a copy for its chunks, which must not be lazy."""
+    return _module_of(caller) == "dask.array.core" and cast(FrameType, caller).f_code.co_name == "from_array"
+
+
 def first_outsider(frame: FrameType | None) -> FrameType | None:
     """The caller of an in-place operator, which reaches an array through NumPy."""
     while frame and _module_of(frame).startswith(("arraystore.", "numpy.")):

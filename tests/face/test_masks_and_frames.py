@@ -179,3 +179,12 @@ def test_an_arrow_dictionary_keeps_its_gaps(fast_path):
 def test_missing_values_do_not_become_integers(fast_path, way):
     with pytest.raises(InvalidError, match="int64 has no NaN"):
         way(fast_path, pd.Series([1, None], dtype="Int64"), int)
+
+
+@pytest.mark.parametrize("chunks", [2, -1])
+@pytest.mark.parametrize("model", [np.arange(12.0).reshape(4, 3), np.array(["a", "bb", "c"], "T")], ids=len)
+def test_dask_gets_numpy_chunks(fast_path, model, chunks):
+    wrapped = da.from_array(arraystore.save(fast_path, model), chunks=chunks)
+    for found in wrapped.compute(), wrapped.blocks[0].compute(), wrapped[1:].compute():
+        assert type(found) is np.ndarray
+    assert wrapped.compute().tolist() == model.tolist()

@@ -32,6 +32,7 @@ from arraystore.storage.remedies import advising
 from arraystore.storage.segments import list_segments
 
 SWEPT = "versions/SWEPT"
+_RETRY_DEPTH = 32  # logged commits between a policy's looks at older files that were in use
 
 # A policy's sweep waits until the commits since the last one have earned its steps: a block read, or a file listed.
 _FREE_STEPS, _STEPS_A_COMMIT, _BYTES_A_STEP = 256, 32, 16 << 10
@@ -68,9 +69,9 @@ def apply_policy(repo: Repository, newest: Version, keep: int) -> None:
     if not repo.trusts_locks():
         if is_due(repo, newest):
             vacuum(repo)
-    elif not newest.depth or repo.tidy_at != newest.file:  # else the commit has cut its own log
+    elif newest.depth % _RETRY_DEPTH == 0 or repo.tidy_at != newest.file:  # else it has cut its own log
         done = _expire(repo, newest, keep, None, dry_run=False)
-        repo.tidy_at = done.oldest_wanted if not done.stayed else None
+        repo.tidy_at = done.oldest_wanted
         if (done.gone or not newest.depth) and _is_sweep_due(repo.files, newest):
             _sweep(repo, newest, done, dry_run=False, progress=None)
 

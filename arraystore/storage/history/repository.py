@@ -47,7 +47,7 @@ class Repository(Chain):
     """Also creates the store, and commits and tags its versions."""
 
     _trusted: bool | None = None
-    tidy_at: int | None = None  # a file that a `keep` policy has found to be the oldest
+    tidy_at: int | None = None  # a file that a `keep` policy has found to be the oldest wanted
 
     def check_exists(self) -> None:
         if not has_versions(self.files):
