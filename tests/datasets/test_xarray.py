@@ -104,6 +104,7 @@ def test_a_dataset_comes_back_identical(fast_path, way):
 
 def test_indexes_come_back(fast_path):
     expected = weather().stack(cell=("lat", "lon")).assign_coords(id=("site", [7, 8])).set_xindex("id")
+    expected = expected.drop_indexes("time")
     assert_same(stored(fast_path, expected).to_xarray(), expected)
 
 
@@ -135,6 +136,7 @@ def test_selections_read_only_what_they_need(fast_path):
     store.create("vast", (10**6, 10**6), "f4", dims=("y", "x"))[5:7, 8:10] = [[1, 2], [3, 4]]
     vast = opened(fast_path).vast
     assert_array_equal(vast[6:4:-1, [9, 8]], [[4, 3], [2, 1]])
+    assert vast[3:5:-2, [9, 8]].values.shape == (0, 2) and vast[0, 0:0:-1].values.shape == (0,)
     points = xr.Variable("p", np.arange(2000) * 7 + 6)
     assert vast.isel(y=points, x=points + 2).sum() == 3 and vast[5, 9] == 2
 
@@ -175,6 +177,9 @@ def test_an_update_made_from_the_store_loses_no_other_write(fast_path, chunks):
         (lambda d: d.assign({5: 1}), "5 cannot name"),
         (lambda d: d[["t"]].isel(time=[0]), "'time' has length"),
         (lambda d: d[["t"]].assign_coords(lat=[7, 8, 9]), "different labels along 'lat'"),
+        (lambda d: d.t.isel(time=0).rename("first"), "'time' names both an array and an axis"),
+        (lambda d: d[["t"]].assign_coords(lat=d.lat.assign_attrs(units="rad")), "'lat'.*units='rad'"),
+        (lambda d: weather(calendar="noleap")[["t"]], "'time'.*calendar is noleap"),
     ],
 )
 def test_what_cannot_be_stored_is_named_and_changes_nothing(fast_path, change, match):
@@ -230,6 +235,8 @@ def test_appends_match_by_name(fast_path, calendar):
         (lambda d: d.assign(land=~d.land), "'land'.*differs"),
         (lambda d: d.assign(rain=d.rain + 0.5), "'rain'.*would change"),
         (lambda d: d.assign(t=d.t.assign_attrs(units="C")), "'t'.*units='C'"),
+        (lambda d: d.assign(rain=d.rain.assign_attrs(scale_factor=0.5)), "'rain'.*scale_factor=0.5"),
+        (lambda d: d.assign(rain=d.rain.assign_attrs(_FillValue=-9)), "'rain'.*_FillValue=-9"),
         (lambda d: d.assign_coords(time=[4, 5]), "'time'.*int64"),
         (lambda d: d.drop_vars("time"), "has labels"),
         (lambda d: weather(4, 2, "noleap"), "calendar is noleap"),
@@ -240,6 +247,23 @@ def test_an_append_that_does_not_fit_changes_nothing(fast_path, change, match):
     with pytest.raises(InvalidError, match=match):
         store.append(change(weather(4, 2)), dim="time")
     assert_identical(opened(fast_path), weather())
+
+
+def test_an_append_keeps_the_meaning_of_codes_and_labels(fast_path):
+    first = xr.Dataset(
+        {"a": ("t", np.int16([2]), {"scale_factor": 0.5}), "depth": ((), 1, {"units": "m"})},
+        {"t": np.float32([0])},
+    )
+    store = stored(fast_path, first)
+    for more, match in [
+        (xr.decode_cf(first), "'a'.*scale_factor=None"),
+        (first.assign(depth=first.depth.assign_attrs(units="km")), "'depth'.*units='km'"),
+        (first.assign_coords(t=[1e8 + 1]), "'t'.*rounded to float32"),
+    ]:
+        with pytest.raises(InvalidError, match=match):
+            store.append(more, dim="t")
+    store.append(more := first.assign_coords(t=[1.5]), dim="t")
+    assert_identical(store.to_xarray(), xr.concat([first, more], "t", data_vars="minimal"))
 
 
 @pytest.mark.parametrize("names", [["t"], ["t", "rain", "sky"]])

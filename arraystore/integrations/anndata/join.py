@@ -85,12 +85,19 @@ def append(store: Store, adata: anndata.AnnData) -> None:
 
 
 def _concatenated(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """By anndata's rules for dtypes, except that new categories come after the first frame's."""
+    """By anndata's rules for dtypes, except that new categories come last and no integer is rounded."""
     bare = [
         each.set_axis(pd.Index([f"{i}-{j}" for j in range(len(each))], object))
         for i, each in enumerate(frames)
     ]
     joined = anndata.concat([anndata.AnnData(obs=each) for each in bare], join="outer").obs
+    for key in joined.select_dtypes("floating"):
+        columns = [each[key] for each in bare if key in each]
+        if any(each.dtype.kind in "iu" and ((each > 2**53) | (each < -(2**53))).any() for each in columns):
+            exact = pd.concat([each.convert_dtypes() for each in columns])
+            if exact.dtype.kind not in "iu":
+                raise InvalidError(f"column {key!r} has integers that the other side's dtype would round")
+            joined[key] = exact
     for key, column in frames[0].items():
         if column.dtype == "category" and joined[key].dtype == "category" and not joined[key].cat.ordered:
             order = column.cat.categories.append(joined[key].cat.categories).unique()

@@ -4,7 +4,8 @@ One attribute of the store has a note for each variable, in order, and under "" 
 
 - "dims": those of the array that it was made for. It is ignored once the array has others.
 - "name": the variable's, if that is not the array's.
-- "coordinate", "index", "levels": it is a coordinate, has an index though it names no axis, or stands for a MultiIndex.
+- "coordinate", "levels": it is a coordinate, or stands for a MultiIndex.
+- "index": whether it has one, if its name would say otherwise.
 - "dtype": of texts or bytes. "calendar": the name and `has_year_zero` of cftime dates, held as microseconds.
 - "attrs": those that JSON would change or cannot hold, each as `_spelt` gives it. All of them, for an axis's labels.
 """

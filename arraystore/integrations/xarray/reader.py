@@ -47,6 +47,11 @@ class _Lazy(xr.backends.BackendArray):
         self.__dict__.update(self.__getstate__())
 
     def __getitem__(self, key: Any) -> np.ndarray:
+        if not isinstance(
+            key, indexing.VectorizedIndexer
+        ):  # xarray cannot turn an empty backward slice round
+            pairs = zip(key.tuple, self.shape, strict=True)
+            key = type(key)(tuple(slice(0) if type(k) is slice and not range(n)[k] else k for k, n in pairs))
         # Scattered points are far fewer than the cells of the rows and columns that they lie in.
         is_points = isinstance(key, indexing.VectorizedIndexer) and slice not in map(type, key.tuple)
         if is_points and np.broadcast(*key.tuple).size < math.prod(part.size for part in key.tuple):
@@ -168,8 +173,10 @@ def axes_of(
                 if (found := part.array._labels(axis)) is not None:
                     agree(name, dim, found)
     labels = {dim: (name, from_store(own, notes.get(dim, {}))) for dim, (name, own) in labels.items()}
-    for dim in labels.keys() & variables.keys():
-        if variables[dim].dims == (dim,):
+    for dim in lengths.keys() & parts.keys():
+        if parts[dim].dims != (dim,) and (dim in labels or not parts[dim].dims):
+            raise InvalidError(f"{dim!r} names both an array and an axis of {lengths[dim][0]!r}; {remedy}")
+        if dim in labels and dim in variables:
             agree(dim, dim, variables[dim].values)
     return {dim: own for dim, (_, own) in labels.items()}
 
@@ -201,8 +208,6 @@ def dataset_of(
     for dim, labels in axes_of(parts, {} if decoders else variables, notes, dims, remedy).items():
         if dim not in variables and dim not in dropped:
             variables[dim] = xr.Variable(dim, labels, joined_attrs({}, notes.get(dim, {}), has_array=False))
-        elif dim in variables and variables[dim].dims != (dim,):
-            raise InvalidError(f"{dim!r} names both an array and an axis with labels; {remedy}")
     coordinates |= {name for name, part in parts.items() if part.note.get("coordinate")}
     coordinates |= {name for name, each in variables.items() if each.dims == (name,)}
     order = [*(note.get("name", name) for name, note in notes.items()), *variables]
@@ -211,6 +216,8 @@ def dataset_of(
     for name, note in notes.items():
         if note.get("index") and name in coordinates:
             dataset = dataset.set_xindex(name)
+        elif note.get("index") is False and name in dataset.xindexes:
+            dataset = dataset.drop_indexes(name)
         elif "levels" in note and name not in {*dropped, *variables} and coordinates >= {*note["levels"]}:
             dataset = dataset.set_xindex(note["levels"])
             dataset[name].attrs = joined_attrs({}, note, has_array=False)

@@ -70,10 +70,6 @@ def save(
     if overwrite and name in notes and all("coordinate" in notes.get(each, ()) for each in others):
         while others:  # coordinates of the DataArray that is replaced
             del store[others.pop()]
-    for dim in {dim for each in others for dim in store[each].dims} & notes.keys() & given.coords.keys():
-        with _naming(f"beside the other arrays on that axis, {dim!r}"):  # they share its note
-            _check_meaning(given[dim].variable, joined_attrs({}, notes[dim], has_array=False))
-            _fitted(given[dim].variable, dict(notes[dim]))
     own = DATAARRAY_VARIABLE if given.name is None else given.name
     is_free = name == DEFAULT_NAME and own != name and isinstance(own, str) and own not in given.coords
     _write(store, dataset, notes, options_for, {name: own if is_free else name})
@@ -95,6 +91,12 @@ def _write(
     used = {dim for name, each in variables.items() for dim in each.dims if dim != name}
     renamed = [store[name] for name, note in notes.items() if "name" in note and name in store and not alone]
     names = {name: part.array.name for name, part in parts_of(renamed, notes).items()}
+    others = set(store) - {*variables, *names.values()} if notes.keys() & dataset.coords.keys() else ()
+    for dim in {dim for each in others for dim in store[each].dims if dim} & notes.keys() & variables.keys():
+        with _naming(f"beside the other arrays on that axis, {dim!r}"):  # they share its note
+            shown = store[dim].attrs.asdict() if dim in store else {}
+            _check_meaning(variables[dim], joined_attrs(shown, notes[dim], has_array=dim in store))
+            _fitted(variables[dim], dict(notes[dim]))
     labels: dict[str, np.ndarray] = {}
     for name, variable in dataset.variables.items():
         is_labels = variable.dims == (name,) and name in used and name not in store
@@ -104,6 +106,8 @@ def _write(
             note |= split_attrs(_attrs(variable), has_array=name in variables and not is_labels)[1]
             if name in dataset.coords:
                 note["coordinate"] = True
+            if variable.dims == (name,) and name not in dataset.xindexes:
+                note["index"] = False
             if (own := (alone or {}).get(name, name)) != (stored := names.get(name, name)):
                 note["name"] = own
             notes[stored] = note
@@ -125,9 +129,10 @@ def _write(
     _set_notes(store, notes)
     if not alone:
         parts = parts_of((store[name] for name in store), notes)
-        axes = {dim: parts[dim].variable() for dim in dataset.dims if dim in parts}
+        dims = {*dataset.dims, *variables} & {dim for part in parts.values() for dim in part.dims}
+        axes = {dim: parts[dim].variable() for dim in dims if dim in parts}
         remedy = "nothing was stored. Give all the arrays on that axis together, or delete the others first"
-        axes_of(parts, decoded(axes, parts, {})[0], notes, dataset.dims, remedy)
+        axes_of(parts, decoded(axes, parts, {})[0], notes, dims, remedy)
 
 
 def _set_notes(store: Store, notes: dict[str, Note]) -> None:
@@ -260,13 +265,19 @@ def append(store: Store, given: xr.Dataset | xr.DataArray, dim: str | None) -> N
                 array, axis = next(key for key, each in labelled.items() if each == name)
                 if (known := labels_of(along[array].snapshot, axis)) is not None:
                     _check_times(variable.dtype, known.dtype)
+                    if name == dim:
+                        _check_unrounded(variable, known.dtype)
                 labels[name] = _fitted(variable, notes.setdefault(name, {}))(variable.values)
                 if name not in parts:
                     _check_meaning(variable, joined_attrs({}, notes[name], has_array=False))
             elif name not in along and name not in parts:
                 raise InvalidError("the store has no such array or labels; add it with update, or drop it")
-            if name in parts and name not in along and not _equal(stored[name], variable):
-                raise InvalidError(f"it has no axis {dim!r} in the store, and differs from what is stored")
+            if name in parts and name not in along:
+                if not _equal(stored[name], variable):
+                    raise InvalidError(
+                        f"it has no axis {dim!r} in the store, and differs from what is stored"
+                    )
+                _check_meaning(variable, stored[name].attrs)
     for (name, axis), each in labelled.items():
         if each != dim and each in labels and not same(along[name].array._labels(axis), labels[each]):  # type: ignore[arg-type]
             raise InvalidError(f"the labels along {each!r} differ from those of {name!r} in the store")
@@ -275,8 +286,11 @@ def append(store: Store, given: xr.Dataset | xr.DataArray, dim: str | None) -> N
             axis, variable = part.dims.index(dim), variables[name]
             if sorted(variable.dims) != sorted(part.dims) or part.dims.count(dim) > 1:
                 raise InvalidError(f"it has the axes {variable.dims}, and the array has {part.dims}")
-            _check_meaning(variable, part.attrs)
             is_decoded = not (part.note or variable.attrs.keys() & {*_MEANING} & part.attrs.keys())
+            is_unpacked = not (part.note or variable.attrs.keys() & {*CODING})  # `_coder` packs it
+            _check_meaning(
+                variable, {k: v for k, v in part.attrs.items() if not (is_unpacked and k in CODING)}
+            )
             _check_times(variable.dtype, stored[name].dtype if is_decoded else part.array.dtype)
             convert = _fitted(variable, part.note) if part.note else _coder(stored[name], part, variable)
             own = labels.get(dim) if (name, axis) in labelled else None
@@ -288,9 +302,27 @@ def append(store: Store, given: xr.Dataset | xr.DataArray, dim: str | None) -> N
 
 
 def _check_meaning(variable: xr.Variable, stored: Mapping[str, object]) -> None:
-    for key in variable.attrs.keys() & stored.keys() & {*_MEANING}:
-        if not same(np.asarray(variable.attrs[key]), np.asarray(stored[key])):
-            raise InvalidError(f"it has {key}={variable.attrs[key]!r}, and the store has {stored[key]!r}")
+    """Units may go unsaid on one side. But codes on one side and their values on the other would be mixed up."""
+    for key in _MEANING:
+        ours, theirs = stored.get(key), variable.attrs.get(key)
+        if ours is None:
+            differs = (
+                key in CODING and theirs is not None and not same(np.asarray(theirs), np.asarray(np.nan))
+            )
+        elif theirs is None:
+            differs = key in ("scale_factor", "add_offset", "_Unsigned")
+        else:
+            differs = not same(np.asarray(theirs), np.asarray(ours))
+        if differs:
+            raise InvalidError(f"it has {key}={theirs!r}, and the store has {ours!r}")
+
+
+def _check_unrounded(labels: xr.Variable, dtype: np.dtype) -> None:
+    """Values are rounded to an array's floats, but a rounded label would no longer find its row."""
+    if dtype.kind == "f" and not same(exact_cast(labels.values, dtype), labels.values):
+        raise InvalidError(
+            f"it would be rounded to {dtype}; convert it with astype() if that is what you want"
+        )
 
 
 def _check_times(given: np.dtype, stored: np.dtype) -> None:

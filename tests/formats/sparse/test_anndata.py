@@ -242,6 +242,17 @@ def test_appending_leaves_the_stored_cells_alone(fast_path):
     assert size() - before < before / 10
 
 
+def test_appending_rounds_no_id(fast_path):
+    first, second, big = sample("ab", 2), sample("bc", 1, seed=1), 2**60 + 1
+    first.obs["id"] = first.var["id"] = [1, big]
+    (store := stored(fast_path, first)).append(second)
+    found = store.to_anndata()
+    assert found.obs["id"].tolist() == found.var["id"].tolist() == [1, big, pd.NA]
+    second.obs["id"] = 0.5
+    with pytest.raises(arraystore.InvalidError, match=r"'id'.*would round"):
+        store.append(second)
+
+
 def test_appending_keeps_what_is_known_of_genes(fast_path):
     first, second = sample("abc"), sample("cda", seed=1)
     first.var["id"], second.var["id"], second.var["hv"] = (
