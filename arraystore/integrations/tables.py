@@ -76,23 +76,23 @@ def to_pandas(store: Store, name: str | None, rows: np.ndarray | None = None) ->
     frame = whole.to_pandas()
     index = [place for place in places if table.columns[place].is_index]  # they are last
     for place in places:
-        if place in stored.layout.masked and not table.columns[place].shape:  # floats would round these
-            exact = pandas.array(
-                whole[place].to_pylist(),
-                str(whole[place].type).title().replace("Ui", "UI").replace("Bool", "boolean"),
-            )
-            if place in index:
-                levels = [
-                    exact if each == place else frame.index.get_level_values(at)
-                    for at, each in enumerate(index)
-                ]
-                frame.index = (
-                    pandas.MultiIndex.from_arrays(levels, names=frame.index.names)
-                    if index[1:]
-                    else pandas.Index(exact, name=frame.index.name)
-                )
-            else:
-                frame.isetitem(place, exact)
+        column, values = table.columns[place], whole[place]
+        if (
+            place in stored.layout.masked and place not in stored.levels and not column.shape
+        ):  # floats would round these
+            dtype = str(column.inner).title().replace("Ui", "UI").replace("Bool", "boolean")
+            exact = pandas.array(values.to_pylist(), dtype)
+        elif place in stored.levels and column.family == "zoned times":  # pyarrow would drop the zone
+            dtype = pandas.CategoricalDtype(stored.levels[place].to_pandas(), column.type.ordered)
+            exact = pandas.Categorical(values.cast(column.inner).to_pandas(), dtype=dtype)
+        else:
+            continue
+        if place in index:
+            levels = [exact if p == place else frame.index.get_level_values(at) for at, p in enumerate(index)]
+            both = pandas.MultiIndex.from_arrays(levels, names=frame.index.names)
+            frame.index = both if index[1:] else both.get_level_values(0)
+        else:
+            frame.isetitem(place, exact)
     if table.pandas and table.pandas.get("freq"):
         with suppress(ValueError):  # appended rows may be off it
             frame.index.freq = table.pandas["freq"]
@@ -129,7 +129,7 @@ def _of_arrow(table: pa.Table) -> Table:
         return filter(len, some.to_batches(step))
 
     columns, has_names = columns_of(table.schema, read), labels_of(table) is not None
-    return Table("the Arrow table", columns, len(table), read, has_names, pandas_of(table.schema))
+    return Table("the Arrow table", columns, len(table), read, has_names, pandas_of(table.schema)).indexed()
 
 
 def of_frame(frame: "pandas.DataFrame") -> Table:
@@ -139,15 +139,13 @@ def of_frame(frame: "pandas.DataFrame") -> Table:
     frame = frame.copy(deep=False)
     if frame.columns.inferred_type.startswith("mixed") and frame.columns.nlevels == 1:
         frame.columns = frame.columns.map(str)
-    kinds = {
-        getattr(each, "categories", each).inferred_type
-        for each in getattr(frame.index, "levels", [frame.index])
-    }
-    if len(frame) and (odd := kinds & {"period", "interval", "mixed", "mixed-integer"}):
-        warn(f"the frame's index is stored as text, since no array holds {odd.pop()} values")
-        frame.index = frame.index.map(str)
+    if isinstance(index := frame.index, pandas.MultiIndex):
+        levels = map(_storable, index.levels, (-1 in codes for codes in index.codes))
+        frame.index = index.set_levels(list(levels), verify_integrity=False)
+    else:
+        frame.index = _storable(index)
     index, width = frame.index, frame.shape[1]
-    is_range = isinstance(index, pandas.RangeIndex) and (index.start, index.step) == (0, 1)
+    is_range = isinstance(index, pandas.RangeIndex) and (index.start, index.step, index.name) == (0, 1, None)
     dtypes = frame.dtypes.tolist()
     try:
         schema = pa.Schema.from_pandas(frame, preserve_index=None if is_range else True)
@@ -157,6 +155,13 @@ def of_frame(frame: "pandas.DataFrame") -> Table:
     def column(place: int, rows: slice) -> pa.Array:
         values = frame.iloc[rows, place] if place < width else index[rows].get_level_values(place - width)
         found = pa.array(values, schema[place].type, from_pandas=True)
+        if values.dtype == object and pa.types.is_temporal(found.type):  # pyarrow goes by the first one
+            for given, kept in zip(values, found.to_pylist(), strict=True):
+                if kept is not None and not _is_same_time(given, kept):
+                    raise UnsupportedError(
+                        f"the frame cannot be stored: in column {schema[place].name!r}, {given!r:.80} would become "
+                        f"{kept}; give it one type, as with pandas.to_datetime or astype(str)"
+                    )
         return found.combine_chunks() if isinstance(found, pa.ChunkedArray) else found
 
     def read(places: Sequence[int]) -> Iterator[Batch]:
@@ -177,6 +182,22 @@ def of_frame(frame: "pandas.DataFrame") -> Table:
     return Table(
         "the frame", columns_of(schema, read), len(frame), read, labels_of(frame) is not None, restoring
     )
+
+
+def _storable(level: "pandas.Index", has_gaps: bool = False) -> "pandas.Index":
+    """One level of an index. With gaps, pandas would give its integers as floats."""
+    kind = getattr(level, "categories", level.dropna() if level.dtype == object else level).inferred_type
+    if len(level) and kind in ("period", "interval", "mixed", "mixed-integer"):
+        warn(f"the frame's index is stored as text, since no array holds {kind} values")
+        return level.map(str, na_action="ignore")
+    return level.astype(object) if has_gaps and level.dtype.kind in "iu" else level
+
+
+def _is_same_time(given: Any, kept: Any) -> bool:
+    try:
+        return given == kept or not given - kept  # in the hour that repeats, `==` is false between zones
+    except TypeError:
+        return False
 
 
 def _cause(frame: "pandas.DataFrame") -> str | None:

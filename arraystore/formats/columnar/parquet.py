@@ -45,7 +45,7 @@ def read(request: Import, *, dtype: DTypeLike | None = None, columns: Columns | 
     chosen = [whole[place] if columns is None else replace(whole[place], is_index=False) for place in picked]
     pandas = pandas_of(schema)
     table = Table(label, chosen, files.rows, lambda some: files.read([picked[i] for i in some]), is_file=True)
-    table = replace(table, pandas=pandas and (pandas if columns is None else pandas | {"index_columns": []}))
+    table = replace(table, pandas=pandas).indexed() if columns is None else replace(table, pandas=pandas)
     member = Member(name, table, 8 * table.rows * sum(column.width for column in chosen))
     if record is None:
         if all(column.is_index for column in chosen):

@@ -15,7 +15,7 @@ from arraystore.formats.tables.cells import CellError, blocks, cells_of, flat
 from arraystore.formats.tables.columns import listed, shown
 from arraystore.formats.tables.layout import Layout, Survey, plan
 from arraystore.formats.tables.stored import Entry, Stored, entry_of, own_names
-from arraystore.formats.tables.table import TEXT, Column, Table, arrays_of, batch_of, batch_rows
+from arraystore.formats.tables.table import TEXT, Column, Table, arrays_of, batch_rows
 from arraystore.model.conventions import COLUMNS, DIMENSIONS, TABLE
 from arraystore.model.dtypes import check_dtype
 from arraystore.model.selection import Region
@@ -212,6 +212,7 @@ def append(store: Store, x: Array, table: Table, at: int | None = None) -> int:
     ]
     voids = [place for place in odd if _is_void(table, place)]
     table, odd = table.voided(voids), [place for place in odd if place not in voids]
+    _check_ranks(stored, table)
     with budget.reserve(_COPIES * allowances.SMALL_BATCH()), suppress(CellError), store.transaction():
         if not odd and (start := _extend(store, x, stored, table, at)) is not None:
             return start
@@ -226,6 +227,12 @@ def append(store: Store, x: Array, table: Table, at: int | None = None) -> int:
             )
     old = old.voided(odd)
     columns = [replace(a, type=_wider(a, b)) for a, b in zip(old.columns, table.columns, strict=True)]
+    numbers = [p for p, c in enumerate(columns) if pa.types.is_primitive(c.type) and c.family == "numbers"]
+    for side in (table.select(numbers), old.select(numbers)):  # no other type holds large integers
+        found = Survey(side, {})
+        for i in np.flatnonzero(found.is_large):
+            if found.is_unsigned[i] or columns[numbers[i]].dtype.kind == "f":
+                columns[numbers[i]] = replace(columns[numbers[i]], type=side.columns[i].type)
     changed = {a.name for a, b in zip(old.columns, columns, strict=True) if a.type != b.type}
     pandas = old.pandas and old.pandas | {
         "columns": [c for c in old.pandas["columns"] if c["name"] not in changed]
@@ -244,9 +251,27 @@ def append(store: Store, x: Array, table: Table, at: int | None = None) -> int:
     return start
 
 
+def _check_ranks(stored: Stored, table: Table) -> None:
+    """New categories come last, which must not contradict the order that the new rows declare."""
+    for place, known in stored.levels.items():
+        pair = stored.declared.columns[place], table.columns[place]
+        if all(getattr(column.type, "ordered", False) for column in pair):
+            given = Survey(table.select([place]), {}).levels[0].to_pylist()
+            ranks = {level: rank for rank, level in enumerate(dict.fromkeys(known.to_pylist() + given))}
+            if given != sorted(given, key=ranks.__getitem__):
+                raise InvalidError(
+                    f"column {shown(pair[0].name)} of {table.label} orders its categories otherwise than "
+                    f"{stored.label}, where new ones come last; reorder them, or save the whole table again"
+                )
+
+
 def _extend(store: Store, x: Array, stored: Stored, table: Table, at: int | None) -> int | None:
     """None, or a `CellError`, if the rows do not fit the layout."""
-    pairs = zip(stored.declared.columns, table.columns, strict=True)
+    pairs = list(zip(stored.declared.columns, table.columns, strict=True))
+    for place, (old, new) in enumerate(pairs):  # only a column of floats may round what it is given
+        is_exact = place not in stored.layout.own and not pa.types.is_floating(old.inner)
+        if is_exact and new.dtype.kind == x.dtype.kind == "f" and new.dtype.itemsize > x.dtype.itemsize:
+            return None
     table = replace(
         table, columns=[old if place in stored.levels else new for place, (old, new) in enumerate(pairs)]
     )
@@ -290,7 +315,7 @@ def _matched(ours: Table, theirs: Table) -> Table:
     theirs = theirs.select(sorted(kept, key=lambda place: theirs.columns[place].is_index))
     for column, counts in zip(ours.columns, is_count, strict=False):
         if counts and column.name not in given:
-            theirs = _numbered(theirs, column, ours.rows)
+            theirs = theirs.numbered(column, ours.rows)
     given = [column.name for column in theirs.columns]
     order = None if given == names else order_of(given, names)
     if (
@@ -302,24 +327,9 @@ def _matched(ours: Table, theirs: Table) -> Table:
         extra = listed([shown(name) for name in given if name not in names]) or "none"
         raise InvalidError(
             f"the columns of {theirs.label} cannot be matched by name to those of {ours.label}: "
-            f"it lacks {lacks}, and has {extra} besides"
+            + ("a name is repeated" if lacks == extra else f"it lacks {lacks}, and has {extra} besides")
         )
     return theirs.select(order) if order else theirs
-
-
-def _numbered(table: Table, column: Column, first: int) -> Table:
-    """With a last column that counts its rows from `first`."""
-    last = len(table.columns)
-
-    def read(places: Sequence[int]) -> Iterator[pa.RecordBatch]:
-        start = first
-        for batch in table.read([place % last for place in places]):
-            numbers = pa.array(np.arange(start, start := start + len(batch)))
-            yield batch_of(
-                [numbers if p == last else a for p, a in zip(places, arrays_of(batch), strict=True)]
-            )
-
-    return replace(table, columns=[*table.columns, replace(column, type=pa.int64())], read=read)
 
 
 def _is_void(table: Table, place: int) -> bool:

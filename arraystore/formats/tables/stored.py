@@ -294,12 +294,10 @@ def schema_of(table: Table) -> pa.Schema:
     """With what pandas needs to restore the index and its own dtypes."""
     names = [column.name for column in table.columns]
     schema = pa.schema([(column.name, column.type) for column in table.columns])
-    index: list[Any] = [column.name for column in table.columns if column.is_index]
+    index = [column.name for column in table.columns if column.is_index]
     if not (table.pandas or index):
         return schema
     pandas = table.pandas or {"index_columns": [], "column_indexes": [], "columns": []}
-    ranges = [each for each in pandas["index_columns"] if isinstance(each, dict)]
-    index = index or [each | {"stop": each["start"] + each["step"] * table.rows} for each in ranges]
     blank = {"pandas_type": "object", "numpy_type": "object", "metadata": None}
     known = {each.get("field_name", each["name"]): each for each in pandas["columns"]}
     entries = [

@@ -99,6 +99,27 @@ class Table:
         columns = [self.columns[place] for place in places]
         return replace(self, columns=columns, read=lambda some: self.read([places[i] for i in some]))
 
+    def numbered(self, column: Column, first: int, step: int = 1) -> "Table":
+        """With a last column that counts the rows from `first`."""
+        last = len(self.columns)
+
+        def read(places: Sequence[int]) -> Iterator[Batch]:
+            start = 0
+            for batch in self.read([place % last for place in places]):
+                numbers = pa.array(first + step * np.arange(start, start := start + len(batch)))
+                pairs = zip(places, arrays_of(batch), strict=True)
+                yield batch_of([numbers if place == last else each for place, each in pairs])
+
+        return replace(self, columns=[*self.columns, replace(column, type=pa.int64())], read=read)
+
+    def indexed(self) -> "Table":
+        """With a column for an index that pandas only described, as a range. As there, it must fit the rows."""
+        for each in self.pandas["index_columns"] if self.pandas and self.columns else ():
+            if isinstance(each, dict) and len(range(each["start"], each["stop"], each["step"])) == self.rows:
+                name = "__index_level_0__" if each["name"] is None else str(each["name"])
+                return self.numbered(Column(name, pa.int64(), is_index=True), each["start"], each["step"])
+        return self
+
     def voided(self, voids: Collection[int]) -> "Table":
         """With Arrow's null type for the columns at these places, which have no values."""
 

@@ -55,6 +55,8 @@ FRAMES = {
     "times alone": FRAME[["at"]],
     "numbers alone": FRAME[["score"]],
     "years as names": pd.DataFrame(np.eye(2), ["a", "b"], [2019, 2020]),
+    "by text with gaps": FRAME[["small", "note"]].set_index("note"),
+    "by a named range": FRAME[["small"]].rename_axis("n"),
     "no names": FRAME[["at", "city", "small"]].set_axis(range(3), axis=1),
     "all missing": pd.DataFrame({"a": [None, None], "b": [1, 2]}),
     "two levels of names": FRAME.groupby("ok").agg({"score": ["min", "max"], "small": "sum"}),
@@ -106,6 +108,53 @@ def test_an_index_that_no_array_holds_becomes_text(store):
     with pytest.warns(UserWarning, match="period"):
         store.update(pd.DataFrame({"a": [1]}, pd.period_range("2020-05", periods=1, freq="M")))
     assert store["data"].labels[0].tolist() == ["2020-05"]
+    levels = [[pd.Period("2020-05")], [BIG]]
+    with pytest.warns(UserWarning, match="period"):
+        store.update(pd.DataFrame({"a": [1, 2]}, pd.MultiIndex(levels, [[0, 0], [0, -1]], names=["p", "id"])))
+    assert store.to_pandas().reset_index().to_dict("list") == dict(
+        p=["2020-05"] * 2, id=[BIG, None], a=[1, 2]
+    )
+
+
+def test_a_range_that_pandas_only_describes_is_an_index_like_any_other(fast_folder):
+    parts = [FRAME[["small"]][5:9:2], FRAME[["small"]][20:23]]
+    (folder := fast_folder / "in").mkdir()
+    for number, part in enumerate(parts):
+        part.to_parquet(folder / f"{number}.parquet")
+    store = import_file(folder / "0.parquet", fast_folder / "a")
+    store.append(pa.table(parts[1]))
+    assert_frame_equal(store.to_pandas(), pd.concat(parts))
+    assert_frame_equal(import_file(folder, fast_folder / "b").to_pandas(), pd.read_parquet(folder))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [datetime.date(2020, 1, 1), datetime.datetime(2020, 1, 1, 5)],
+        [datetime.datetime(2020, 1, 1), 5],
+        [TIMES[0], datetime.datetime(2020, 1, 1)],
+        [pd.Timestamp(1)],
+        [datetime.time(1, tzinfo=datetime.UTC)],
+    ],
+)
+def test_time_objects_that_would_change_are_refused(store, values):
+    with pytest.raises(arraystore.UnsupportedError, match=r"'t'.*would become"):
+        store.update(pd.DataFrame({"t": pd.Series(values, dtype=object)}))
+    assert not list(store)
+
+
+def test_categories_keep_their_zone_and_order(store):
+    def sizes(*levels):
+        return pd.DataFrame(
+            {"size": pd.Categorical(levels[-1:], levels, True), "at": pd.Categorical(TIMES[:1])}
+        )
+
+    store.update(sizes("S", "L"))
+    with pytest.raises(InvalidError, match=r"'size'.*orders"):
+        store.append(sizes("S", "M", "L"))
+    assert_frame_equal(store.to_pandas(), sizes("S", "L"))
+    store.append(sizes("S", "L", "XL"))
+    assert store.to_pandas()["size"].max() == "XL"
 
 
 def test_arrow_types_come_back(fast_folder):
@@ -232,11 +281,15 @@ def test_appends_match_by_name(store, kind):
         ([1], [0.5]),
         (np.int8([1]), [300]),
         ([1], [BIG]),
+        ([BIG], [1.0, np.nan]),
+        ([np.nan], [BIG]),
+        ([1], np.uint64([2**64 - 1])),
+        (np.int8([1]), [2.0**24 + 1, np.nan]),
         (["x" * 99], [None]),
         (np.array(["2020"], "M8[s]"), np.array(["2020-01-01T00:00:00.5"], "M8[ms]")),
     ],
 )
-@pytest.mark.parametrize("other", [np.int8(1), 0.5])
+@pytest.mark.parametrize("other", [np.int8(1), 0.5, np.float32(0.5)])
 def test_the_layout_gives_way_to_new_values(store, first, more, other):
     parts = [pd.DataFrame({"v": each, "other": other, "k": key}) for each, key in ((first, "p"), (more, "q"))]
     store.save("data", parts[0], attrs={"unit": "m"})
