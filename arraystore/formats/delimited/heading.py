@@ -18,6 +18,7 @@ _FIRST_ROWS = 8
 _QUOTED = rb'"(?:[^"]++|"")*+"'
 SKIP_HINT = "skip_rows={0} (--skip-rows {0})"
 _HEADER_HINT = "header=True (--header) or header=False (--no-header)"
+_ZERO_LED = re.compile("0[0-9]{2,}")  # two digits are more often a month or an hour
 _SEP_LINE = re.compile(rb'"?sep=([^\r\n])"?[,;\t]*\r?(?:\n|(?<=\r))', re.IGNORECASE)
 
 
@@ -42,6 +43,7 @@ class Heading:
     said_texts: set[int]  # by the caller, or by their quotes
     floats: set[int]  # by their first rows
     others: set[int]  # likewise, those that are not numbers
+    zeros: set[int]  # likewise, those with codes such as 007
 
 
 def read_heading(
@@ -114,6 +116,8 @@ def read_heading(
             if has_row_labels and all(map(str.isdecimal, cells[0])) and cells[0][0][0] != "0"
             else set()
         )
+    zeros = {place for place, each in enumerate(cells) if any(map(_ZERO_LED.fullmatch, each))}
+    said |= {picked[place] for place in zeros if any(quoted[picked[place] :][:1])}
     said_texts = {place for place, index in enumerate(picked) if index in said}
     wordy = {p for p, each in enumerate(cells) if any(_is_text(cell, options) for cell in each[:_FIRST_ROWS])}
     decimal, thousands = options.decimal, True
@@ -130,6 +134,7 @@ def read_heading(
         said_texts=said_texts,
         floats={place for place, each in starts.items() if not all(map(INTEGER.fullmatch, each))},
         others={place for place, each in starts.items() if not all(map(NUMBER.fullmatch, each))},
+        zeros=zeros,
     )  # fmt: skip
     if not has_header:
         return table, block.after(rows[0][0])

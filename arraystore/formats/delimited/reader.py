@@ -26,7 +26,7 @@ from arraystore.formats.incoming import Contents, Import, Member, reading
 from arraystore.formats.options import TextOptions
 from arraystore.formats.spool import Parked
 from arraystore.formats.tables.cells import CellError, cells_of
-from arraystore.formats.tables.columns import title
+from arraystore.formats.tables.columns import listed, title
 from arraystore.formats.tables.shelf import Shelved, shelve
 from arraystore.formats.tables.table import Batch, Column, Table, arrays_of, batch_of, dtype_of
 from arraystore.formats.text import count_lines
@@ -95,6 +95,11 @@ def read(request: Import, *, dtype: DTypeLike | None = None, **given: Unpack[Tex
                 warn(f"column {column} of {label} {complaint}")
         except CellError as error:
             raise InvalidError(f"{table.place(error.row)}: in column {column}, {error}") from None
+    if led := [heading.picked[p] for p in sorted(heading.zeros) if table.columns[p].dtype.kind in "iu"]:
+        warn(
+            f"{label} has integers that start with 0, in column {listed([title(heading.names, i) for i in led])}; "
+            "to keep the zeros, give text= (--text)"
+        )
     if heading.has_row_labels and any(_counts_from(table, first) for first in (0, 1)):
         table = table.select(range(1, len(table.columns)))
     return Contents([Member(name, table, 8 * table.rows * len(table.columns))])

@@ -219,6 +219,14 @@ def test_a_file_without_a_header_and_text_on_request(fast_folder):
     assert_frame_equal(store.to_pandas(), expected)
 
 
+def test_leading_zeros_are_kept_or_named(fast_folder, store):
+    store.update(frame := pd.DataFrame({"zip": ["90210", "00501"], "city": ["a", "b"]}))
+    export_file(store, target := fast_folder / "a.csv")
+    assert_frame_equal(import_file(target, fast_folder / "again").to_pandas(), frame)
+    with pytest.warns(UserWarning, match="start with 0, in column 'zip';"):
+        assert loaded(fast_folder, "zip,month\n00501,01\n").to_pandas().values.tolist() == [[501, 1]]
+
+
 def test_what_a_column_holds_shows_late(fast_folder):
     arraystore.configure(memory="16MB")
     early = "".join(f"{row:06},,{row},{row}\n" for row in range(30_000))
