@@ -230,7 +230,7 @@ def append(store: Store, x: Array, table: Table, at: int | None = None) -> int:
     numbers = [p for p, c in enumerate(columns) if pa.types.is_primitive(c.type) and c.family == "numbers"]
     for side in (table.select(numbers), old.select(numbers)):  # no other type holds large integers
         found = Survey(side, {})
-        for i in np.flatnonzero(found.is_large):
+        for i in np.flatnonzero(found.is_large).tolist():
             if found.is_unsigned[i] or columns[numbers[i]].dtype.kind == "f":
                 columns[numbers[i]] = replace(columns[numbers[i]], type=side.columns[i].type)
     changed = {a.name for a, b in zip(old.columns, columns, strict=True) if a.type != b.type}
