@@ -351,3 +351,10 @@ def test_a_dataset_is_exported_to_zarr_whole(fast_path, version):
     assert xr.open_zarr(out, consolidated=False).t.encoding["chunks"] == (2, 2, 1)
     with pytest.warns(UserWarning, match="of array 't' are left out"):
         export_file(store["t"], out, overwrite=True)
+
+
+def test_attributes_keep_names_that_the_store_uses(fast_path):
+    attrs = {"dimension_names": ["a", "b"], "columns": ["c"]}
+    dataset = xr.Dataset({"v": (("x", "y"), np.ones((2, 1)), attrs)})
+    stored(fast_path, dataset)
+    xr.testing.assert_identical(opened(fast_path), dataset)

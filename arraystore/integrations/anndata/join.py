@@ -175,6 +175,8 @@ def _add_matrix(
     has_gaps = (not covered and new[0] > start) or (start > 0 and (x is None or old[1:] != new[1:]))
     dtype = like.dtype if x is None or data is None or _holds(x.dtype, data) else _common(x.dtype, data.dtype)
     dtype = _common(dtype, np.dtype(float)) if has_gaps and blank and dtype.kind not in "fc" else dtype
+    if not all(_holds(dtype, side) for side in (x, data) if side is not None and side.dtype.kind in "iu"):
+        raise InvalidError(f"it has integers that would be rounded as {dtype}, which the join needs")
     gap = np.array(blank).astype(dtype) if has_gaps else np.zeros((), dtype)
 
     labelled = [axes[str(dim)] for dim in dims] if parts.is_labelled(name) else []
@@ -209,16 +211,20 @@ def _holds(dtype: np.dtype, data: Any) -> bool:
     """Whether every value fits the stored dtype exactly."""
     if data.dtype.kind in "OTU" or dtype.kind == "T":
         return data.dtype.kind in "OTU" and dtype.kind == "T"
-    if np.can_cast(data.dtype, dtype):
+    is_long = data.dtype.kind in "iu" and data.dtype.itemsize == 8  # NumPy counts its rounding as safe
+    if np.can_cast(data.dtype, dtype) and not (is_long and dtype.kind in "fc"):
         return True
     if isinstance(data, Batches):
         blocks = (cells.values for cells in data.batches())
     else:
         regions = cut(Region.whole(data.shape), grown([1] * len(data.shape), data.shape, 32))
-        blocks = (np.asarray(data[key_of(region, len(data.shape))]) for region in regions)
+        pieces = (data[key_of(region, len(data.shape))] for region in regions)
+        blocks = (each.data if hasattr(each, "nnz") else np.asarray(each) for each in pieces)
     with np.errstate(all="ignore"):
         return data.dtype.kind != "c" and all(
-            np.array_equal(b.astype(dtype), b, equal_nan=True) for b in blocks
+            np.array_equal(cast := b.astype(dtype), b, equal_nan=True)
+            and (not is_long or np.array_equal(cast.real.astype(b.dtype), b))
+            for b in blocks
         )
 
 

@@ -143,7 +143,7 @@ def _set_notes(store: Store, notes: dict[str, Note]) -> None:
 
 def _attrs(variable: xr.Variable) -> Mapping[str, object]:
     """Without those that `xr.DataArray(x)` takes from a stored array, for which there are dims and labels."""
-    is_copied = isinstance(variable.attrs.get(DIMENSIONS), list) or isinstance(variable._data, Array)
+    is_copied = isinstance(variable._data, Array | Expression)
     return {k: v for k, v in variable.attrs.items() if not (is_copied and k in (DIMENSIONS, COLUMNS))}
 
 

@@ -253,6 +253,15 @@ def test_appending_rounds_no_id(fast_path):
         store.append(second)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_appending_rounds_no_cell(fast_path, order):
+    first, second = sample("ab", 2), sample("ab", 1, seed=1)
+    first.obsm["ids"] = np.array([[1], [2**60 + 1]])
+    first, second = [first, second][::order]
+    with pytest.raises(arraystore.InvalidError, match="would be rounded"):
+        stored(fast_path, first).append(second)
+
+
 def test_appending_keeps_what_is_known_of_genes(fast_path):
     first, second = sample("abc"), sample("cda", seed=1)
     first.var["id"], second.var["id"], second.var["hv"] = (
