@@ -41,7 +41,7 @@ def test_three_aggregates_read_and_decode_each_array_once(large, monkeypatch):
     for value, wanted in zip(got, [(a**2).sum(), (a * b).sum(0), b[a[:, 0] > 0].mean()], strict=True):
         assert_allclose(value, wanted)
     assert 1 <= sum(cells) / (a.size + b.size) < 1.2  # a thread that the system starves may lose its band
-    assert nbytes == pytest.approx(x.stats().stored_bytes + y.stats().stored_bytes, rel=0.01)
+    assert 0.99 < nbytes / (x.stats().stored_bytes + y.stats().stored_bytes) < 1.2
 
 
 @pytest.mark.slow

@@ -52,6 +52,8 @@ def read_link(files: Files, file: int) -> Link | None:
     """None if there is no such file, and no sign that there should be."""
     try:
         log = read_log(files, read_version(files, version_path(file), file))
+        if log.damage:  # unless vacuum has taken the file meanwhile, and then its log
+            read_version(files, version_path(file), file)
     except MissingError:
         return Link(file, None, lost_version(files, file)) if is_lost(files, file) else None
     except (TombstoneError, VersionFileError, StorageError) as error:
@@ -78,7 +80,8 @@ def links(files: Files, start: int = 0, known: dict[int, Link] | None = None) ->
         if known is not None and link and not link.error:
             known[file] = link
         if link is None and before is not None:
-            if not files.exists(version_path(before)):  # vacuum has overtaken us
+            again = read_link(files, before)
+            if again is None or isinstance(again.error, TombstoneError):  # vacuum has overtaken us
                 names = _names(files)
             elif names[-1] <= file:
                 return

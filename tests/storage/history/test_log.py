@@ -1,7 +1,9 @@
 """The log of small commits, and expiry around held versions, against a list of what was acknowledged."""
 
 import errno
+import itertools
 import random
+from contextlib import suppress
 
 import pytest
 
@@ -246,3 +248,41 @@ class Model:
 def test_the_model(seed, monkeypatch):
     monkeypatch.setattr(log, "LOG_BYTES", 400)
     Model(seed).run()
+
+
+def sweep(repo):
+    vacuum(repo, keep=99)
+
+
+def pin_each(repo):
+    for number in range(repo.newest().version.number):
+        with suppress(VersionExpiredError):
+            repo.pin(number).release()
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("has_logs", [False, True])
+@pytest.mark.parametrize("held", [None, 1])
+@pytest.mark.parametrize("walk", [numbers, assert_sound, sweep, pin_each], ids=lambda walk: walk.__name__)
+def test_a_vacuum_at_any_step_of_a_walk_is_not_taken_for_damage(walk, held, has_logs):
+    repo = filled(start := Simulator(), 1)
+    for _ in range(4):
+        assert not has_logs or logged(repo, b"small")
+        write(repo, b"large")
+    del repo
+    for step in itertools.count():
+        disk, calls = start.after_power_loss(0), itertools.count()
+        walker, other = open_repository(disk), open_repository(disk)
+        reader = held and other.pin(held)
+
+        def interfere(disk=disk, calls=calls, other=other, step=step):
+            if next(calls) == step:
+                disk.on_call = None
+                vacuum(other, keep=1)
+
+        disk.on_call = interfere
+        walk(walker)
+        if disk.on_call:
+            break
+        assert not reader or value(other, reader.version) == b"value 1"
+    assert step > 10
